@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOC_BIN := build/protoc/bin
+PROTOS := $(wildcard protos/rolltap/v1/*.proto)
+
+.PHONY: demo test test-install lint format stubs check-stubs clean
+
+demo: .venv/ready  ## Start everything, run one job and stop
+	$(BIN)/python clients/examples/demo.py
+
+test: .venv/ready  ## The main test suite
+	$(BIN)/pytest
+
+test-install: .venv/ready  ## Install the package outside the checkout, and run a job on it
+	$(BIN)/pytest -m install
+
+lint: .venv/ready check-stubs  ## Every static check
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+	$(BIN)/buf format --diff --exit-code protos
+
+format: .venv/ready
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/buf format --write protos
+
+protoc = $(PROTOC_BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
+
+stubs: build/protoc/ready  ## Regenerate the Python stubs
+	$(call protoc,clients/python)
+
+check-stubs: build/protoc/ready
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(call protoc,build/stubs)
+	diff -r -x __init__.py -x py.typed -x __pycache__ build/stubs/rolltap/v1 clients/python/rolltap/v1
+
+clean:
+	rm -rf .venv build dist
+
+.venv/ready: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rolltap needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Stubs from this old generator run on protobuf 4.25 and later; newer ones refuse the releases that trainers pin.
+# It conflicts with the main venv, and has wheels only up to Python 3.12.
+build/protoc/ready:
+	$(PYTHON) -m venv build/protoc
+	$(PROTOC_BIN)/pip install --quiet grpcio-tools==1.62.3 'setuptools<80'
+	touch $@

@@ -1,0 +1,29 @@
+"""Message sizes and connection settings, the same on both ends of every hop."""
+
+MIB = 1 << 20
+
+# What a server accepts.
+MAX_REQUEST_BYTES = 64 * MIB
+# Where replies are cut. The rest of gRPC's default 4 MiB is room for what surrounds the arrays.
+MAX_REPLY_BYTES = 3 * MIB
+
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # gRPC's own ceiling is two minutes, which would hide a restarted service for that long.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # Notices a peer that vanished without closing its socket.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Otherwise a new channel inherits the failed connection of an older one to the same address.
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+SERVER_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # With gRPC's default, a second server on a busy port would silently take half of the connections.
+    ("grpc.so_reuseport", 0),
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+)

@@ -1,0 +1,165 @@
+"""The exception tree, the error table, and an error's form on the wire."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+from rolltap.v1 import errors_pb2
+
+DOMAIN = "rolltap"
+STATUS_TRAILER = "grpc-status-details-bin"
+
+# Bytes of UTF-8. A message goes out twice, once percent-encoded at up to three times its size, and the trailers
+# must stay under 4 KiB.
+_MESSAGE_BYTES = 600
+_DETAIL_BYTES = 160
+
+_Code = grpc.StatusCode
+
+# Every reason in errors.proto, with its status code.
+CODES: Mapping[str, grpc.StatusCode] = {
+    "INVALID_FIELD": _Code.INVALID_ARGUMENT,
+    "UNKNOWN_FIELD": _Code.INVALID_ARGUMENT,
+    "UNSUPPORTED_FIELD": _Code.INVALID_ARGUMENT,
+    "NOT_FOUND": _Code.NOT_FOUND,
+    "MISSING_ROWS": _Code.NOT_FOUND,
+    "CORRUPT_ROWS": _Code.DATA_LOSS,
+    "NO_WORKER": _Code.UNAVAILABLE,
+    "WORKER_LOST": _Code.UNAVAILABLE,
+    "BAD_WORKER_REPLY": _Code.INTERNAL,
+    "OVERLOADED": _Code.RESOURCE_EXHAUSTED,
+    "SLOW_READER": _Code.RESOURCE_EXHAUSTED,
+    "STORE_UNAVAILABLE": _Code.UNAVAILABLE,
+    "DEADLINE_EXCEEDED": _Code.DEADLINE_EXCEEDED,
+    "INTERNAL": _Code.INTERNAL,
+}
+
+
+class RolltapError(Exception):
+    """A call failed. Picklable, so it crosses Ray and multiprocessing whole.
+
+    Attributes:
+        code: The gRPC status code.
+        reason: A stable name from errors.proto. If the error came from gRPC itself, the code's name.
+        field: The path of the request field at fault, if there is one.
+        retry_after: Seconds after which the same call may succeed, if the server said so.
+        metadata: Details that depend on the reason.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        code: grpc.StatusCode = _Code.UNKNOWN,
+        reason: str = "UNKNOWN",
+        field: str | None = None,
+        retry_after: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.reason = reason
+        self.field = field
+        self.retry_after = retry_after
+        self.metadata = dict(metadata or {})
+
+
+class InvalidRequestError(RolltapError):
+    """The request was refused before any work began. Sending it again will not help."""
+
+
+class NotFoundError(RolltapError):
+    """What the call names is not there, or not all of it."""
+
+
+class UnavailableError(RolltapError):
+    """The service is down or full. The same call may succeed later."""
+
+
+class DeadlineError(RolltapError):
+    """The call's timeout passed."""
+
+
+_CLASSES: Mapping[grpc.StatusCode, type[RolltapError]] = {
+    _Code.INVALID_ARGUMENT: InvalidRequestError,
+    _Code.NOT_FOUND: NotFoundError,
+    _Code.UNAVAILABLE: UnavailableError,
+    _Code.RESOURCE_EXHAUSTED: UnavailableError,
+    _Code.DEADLINE_EXCEEDED: DeadlineError,
+}
+
+
+def error(
+    reason: str, message: str, *, field: str | None = None, retry_after: float | None = None, **metadata: object
+) -> RolltapError:
+    """Makes the exception for a reason in `CODES`."""
+    code = CODES[reason]
+    details = {key: str(value) for key, value in metadata.items()}
+    return _CLASSES.get(code, RolltapError)(message, code, reason, field, retry_after, details)
+
+
+def invalid(field: str, problem: str) -> RolltapError:
+    return error("INVALID_FIELD", f"{field}: {problem}", field=field)
+
+
+def unsupported(field: str, problem: str) -> RolltapError:
+    return error("UNSUPPORTED_FIELD", f"{field}: {problem}", field=field)
+
+
+def to_status(failure: RolltapError) -> status_pb2.Status:
+    details = [
+        error_details_pb2.ErrorInfo(
+            domain=DOMAIN,
+            reason=failure.reason,
+            metadata={key: _clip(value, _DETAIL_BYTES) for key, value in failure.metadata.items()},
+        )
+    ]
+    if failure.field is not None:
+        violation = {"field": _clip(failure.field, _DETAIL_BYTES)}
+        details.append(error_details_pb2.BadRequest(field_violations=[violation]))
+    if failure.retry_after is not None:
+        details.append(error_details_pb2.RetryInfo())
+        details[-1].retry_delay.FromMilliseconds(round(failure.retry_after * 1000))
+    status = status_pb2.Status(code=failure.code.value[0], message=_clip(str(failure), _MESSAGE_BYTES))
+    for detail in details:
+        status.details.add().Pack(detail)
+    return status
+
+
+def from_rpc(failure: Any, address: str) -> RolltapError:
+    """Reads a `grpc.RpcError`, blocking or asyncio, from a call to `address`."""
+    code = failure.code()
+    info, bad, retry = error_details_pb2.ErrorInfo(), error_details_pb2.BadRequest(), error_details_pb2.RetryInfo()
+    for key, value in failure.trailing_metadata() or ():
+        if key == STATUS_TRAILER:
+            for detail in status_pb2.Status.FromString(value).details:
+                for kind in (info, bad, retry):
+                    detail.Unpack(kind)
+    return _CLASSES.get(code, RolltapError)(
+        failure.details() if info.reason else f"{address}: {code.name}: {failure.details()}",
+        code,
+        info.reason or code.name,
+        bad.field_violations[0].field if bad.field_violations else None,
+        retry.retry_delay.ToMilliseconds() / 1000 if retry.HasField("retry_delay") else None,
+        info.metadata,
+    )
+
+
+def to_message(failure: RolltapError) -> errors_pb2.Error:
+    return errors_pb2.Error(
+        reason=f"ERROR_REASON_{failure.reason}",
+        message=_clip(str(failure), _MESSAGE_BYTES),
+        field=_clip(failure.field or "", _DETAIL_BYTES),
+    )
+
+
+def from_message(message: errors_pb2.Error, **metadata: object) -> RolltapError:
+    known = errors_pb2.ErrorReason.DESCRIPTOR.values_by_number.get(message.reason)
+    reason = known.name.removeprefix("ERROR_REASON_") if known and message.reason else "INTERNAL"
+    return error(reason, message.message, field=message.field or None, retry_after=None, **metadata)
+
+
+def _clip(text: str, limit: int) -> str:
+    data = text.encode(errors="replace")
+    return data.decode() if len(data) <= limit else data[: limit - 3].decode(errors="ignore") + "..."

@@ -1,0 +1,61 @@
+"""NumPy arrays to and from `Tensor` messages."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from rolltap._wire.errors import invalid
+from rolltap.v1 import tensor_pb2
+
+Array: TypeAlias = npt.NDArray[Any]
+
+MAX_AXES = 8
+
+DTYPES: Mapping[tensor_pb2.DataType, np.dtype[Any]] = {
+    tensor_pb2.DATA_TYPE_FLOAT32: np.dtype("<f4"),
+    tensor_pb2.DATA_TYPE_FLOAT16: np.dtype("<f2"),
+    tensor_pb2.DATA_TYPE_BFLOAT16: np.dtype(ml_dtypes.bfloat16),
+    tensor_pb2.DATA_TYPE_FLOAT64: np.dtype("<f8"),
+    tensor_pb2.DATA_TYPE_INT32: np.dtype("<i4"),
+    tensor_pb2.DATA_TYPE_INT64: np.dtype("<i8"),
+}
+DATA_TYPES: Mapping[np.dtype[Any], tensor_pb2.DataType] = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def to_tensor(array: Array) -> tensor_pb2.Tensor:
+    if array.dtype not in DATA_TYPES:
+        raise TypeError(f"a tensor cannot hold {array.dtype}; use one of {', '.join(map(str, DATA_TYPES))}")
+    return tensor_pb2.Tensor(dtype=DATA_TYPES[array.dtype], shape=array.shape, data=array.tobytes())
+
+
+def from_tensor(tensor: tensor_pb2.Tensor, field: str = "tensor") -> Array:
+    """Returns a read-only array. A malformed tensor is refused under the name `field`."""
+    dtype = DTYPES.get(tensor.dtype)
+    if dtype is None:
+        raise invalid(f"{field}.dtype", f"must be one of {', '.join(map(str, DATA_TYPES))}")
+    shape, data = list(tensor.shape), tensor.data
+    _check_shape(shape, f"{field}.shape")
+    size = math.prod(shape) * dtype.itemsize
+    if len(data) != size:
+        raise invalid(f"{field}.data", f"has {len(data)} bytes, but {dtype} {shape} takes {size}")
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def from_vector(tensor: tensor_pb2.Tensor, dtype: npt.DTypeLike, field: str) -> Array:
+    """`from_tensor` for a field that must have one axis and a given dtype."""
+    array = from_tensor(tensor, field)
+    if array.dtype != dtype or array.ndim != 1:
+        raise invalid(field, f"must be {np.dtype(dtype)} with one axis, not {array.dtype} {list(array.shape)}")
+    return array
+
+
+def _check_shape(shape: Sequence[int], field: str) -> None:
+    if len(shape) > MAX_AXES:
+        raise invalid(field, f"has {len(shape)} axes; the most is {MAX_AXES}")
+    # An axis of 0 makes any other size fit the data, and NumPy overflows on absurd ones.
+    if min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) >= 1 << 48:
+        raise invalid(field, f"{shape} has a negative or impossible size")

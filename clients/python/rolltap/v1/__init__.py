@@ -1,0 +1,1 @@
+"""Stubs generated from protos/rolltap/v1 by `make stubs`."""

@@ -1,0 +1,165 @@
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from rolltap.v1 import generation_pb2 as _generation_pb2
+from rolltap.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class WriteRequest(_message.Message):
+    __slots__ = ("batches", "records")
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    batches: _containers.RepeatedCompositeFieldContainer[ActivationBatch]
+    records: _containers.RepeatedCompositeFieldContainer[RequestRecord]
+    def __init__(self, batches: _Optional[_Iterable[_Union[ActivationBatch, _Mapping]]] = ..., records: _Optional[_Iterable[_Union[RequestRecord, _Mapping]]] = ...) -> None: ...
+
+class WriteResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ActivationBatch(_message.Message):
+    __slots__ = ("model", "shard_rank", "shard_count", "segments", "tensors")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SHARD_RANK_FIELD_NUMBER: _ClassVar[int]
+    SHARD_COUNT_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    shard_rank: int
+    shard_count: int
+    segments: _containers.RepeatedCompositeFieldContainer[Segment]
+    tensors: _containers.RepeatedCompositeFieldContainer[HookTensor]
+    def __init__(self, model: _Optional[str] = ..., shard_rank: _Optional[int] = ..., shard_count: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[HookTensor, _Mapping]]] = ...) -> None: ...
+
+class Segment(_message.Message):
+    __slots__ = ("request_id", "attempt", "request_time", "start", "end")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    attempt: int
+    request_time: _timestamp_pb2.Timestamp
+    start: int
+    end: int
+    def __init__(self, request_id: _Optional[str] = ..., attempt: _Optional[int] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+
+class HookTensor(_message.Message):
+    __slots__ = ("hook", "layer", "tensor", "shard_axis")
+    HOOK_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    SHARD_AXIS_FIELD_NUMBER: _ClassVar[int]
+    hook: str
+    layer: int
+    tensor: _tensor_pb2.Tensor
+    shard_axis: int
+    def __init__(self, hook: _Optional[str] = ..., layer: _Optional[int] = ..., tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., shard_axis: _Optional[int] = ...) -> None: ...
+
+class RequestRecord(_message.Message):
+    __slots__ = ("request_id", "model", "request_time", "token_ids", "prompt_length", "logprobs", "sampling", "sample_index", "finish_reason", "weight_versions", "workers", "series")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    SERIES_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    model: str
+    request_time: _timestamp_pb2.Timestamp
+    token_ids: _tensor_pb2.Tensor
+    prompt_length: int
+    logprobs: _tensor_pb2.Tensor
+    sampling: _generation_pb2.Sampling
+    sample_index: int
+    finish_reason: _generation_pb2.FinishReason
+    weight_versions: _containers.RepeatedCompositeFieldContainer[WeightSpan]
+    workers: _containers.RepeatedScalarFieldContainer[str]
+    series: _containers.RepeatedCompositeFieldContainer[Series]
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prompt_length: _Optional[int] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., sample_index: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., workers: _Optional[_Iterable[str]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ...) -> None: ...
+
+class WeightSpan(_message.Message):
+    __slots__ = ("version", "start", "end")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    start: int
+    end: int
+    def __init__(self, version: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+
+class Series(_message.Message):
+    __slots__ = ("hook", "layers", "start", "end", "shared")
+    HOOK_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    hook: str
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    start: int
+    end: int
+    shared: _containers.RepeatedCompositeFieldContainer[SharedRows]
+    def __init__(self, hook: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[SharedRows, _Mapping]]] = ...) -> None: ...
+
+class SharedRows(_message.Message):
+    __slots__ = ("request_id", "start", "end")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    start: int
+    end: int
+    def __init__(self, request_id: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+
+class ReadRequest(_message.Message):
+    __slots__ = ("request_id", "hook", "layer", "start", "end", "wait_seconds")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    HOOK_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    hook: str
+    layer: int
+    start: int
+    end: int
+    wait_seconds: float
+    def __init__(self, request_id: _Optional[str] = ..., hook: _Optional[str] = ..., layer: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+
+class ReadResponse(_message.Message):
+    __slots__ = ("dtype", "shape", "start", "data")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    dtype: _tensor_pb2.DataType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    start: int
+    data: bytes
+    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class GetRequestRequest(_message.Message):
+    __slots__ = ("request_id", "wait_seconds")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    wait_seconds: float
+    def __init__(self, request_id: _Optional[str] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+
+class GetRequestResponse(_message.Message):
+    __slots__ = ("record",)
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    record: RequestRecord
+    def __init__(self, record: _Optional[_Union[RequestRecord, _Mapping]] = ...) -> None: ...

@@ -1,0 +1,137 @@
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from rolltap.v1 import errors_pb2 as _errors_pb2
+from rolltap.v1 import generation_pb2 as _generation_pb2
+from rolltap.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DescribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DescribeResponse(_message.Message):
+    __slots__ = ("model", "capabilities", "weight_version")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    model: ModelInfo
+    capabilities: Capabilities
+    weight_version: str
+    def __init__(self, model: _Optional[_Union[ModelInfo, _Mapping]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., weight_version: _Optional[str] = ...) -> None: ...
+
+class ModelInfo(_message.Message):
+    __slots__ = ("name", "vocab_size", "context_length", "layer_count", "eos_token_ids")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    LAYER_COUNT_FIELD_NUMBER: _ClassVar[int]
+    EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    vocab_size: int
+    context_length: int
+    layer_count: int
+    eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., layer_count: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Capabilities(_message.Message):
+    __slots__ = ("max_running", "max_top_logprobs", "hooks")
+    MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    HOOKS_FIELD_NUMBER: _ClassVar[int]
+    max_running: int
+    max_top_logprobs: int
+    hooks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, max_running: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., hooks: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ServeRequest(_message.Message):
+    __slots__ = ("submissions", "cancel_keys")
+    SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_KEYS_FIELD_NUMBER: _ClassVar[int]
+    submissions: _containers.RepeatedCompositeFieldContainer[Submission]
+    cancel_keys: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancel_keys: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Submission(_message.Message):
+    __slots__ = ("prompt_token_ids", "rollouts", "sampling", "outputs", "capture", "stream", "engine_options", "timeout_seconds", "request_time", "attempt")
+    class EngineOptionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    ROLLOUTS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    CAPTURE_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    prompt_token_ids: _tensor_pb2.Tensor
+    rollouts: _containers.RepeatedCompositeFieldContainer[SubmittedRollout]
+    sampling: _generation_pb2.Sampling
+    outputs: _generation_pb2.Outputs
+    capture: _generation_pb2.Capture
+    stream: bool
+    engine_options: _containers.ScalarMap[str, str]
+    timeout_seconds: float
+    request_time: _timestamp_pb2.Timestamp
+    attempt: int
+    def __init__(self, prompt_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., rollouts: _Optional[_Iterable[_Union[SubmittedRollout, _Mapping]]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., timeout_seconds: _Optional[float] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., attempt: _Optional[int] = ...) -> None: ...
+
+class SubmittedRollout(_message.Message):
+    __slots__ = ("key", "request_id", "sample_index")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    request_id: str
+    sample_index: int
+    def __init__(self, key: _Optional[int] = ..., request_id: _Optional[str] = ..., sample_index: _Optional[int] = ...) -> None: ...
+
+class ServeResponse(_message.Message):
+    __slots__ = ("payload", "chunks", "failures")
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    payload: bytes
+    chunks: _containers.RepeatedCompositeFieldContainer[WorkerChunk]
+    failures: _containers.RepeatedCompositeFieldContainer[Failure]
+    def __init__(self, payload: _Optional[bytes] = ..., chunks: _Optional[_Iterable[_Union[WorkerChunk, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
+
+class WorkerChunk(_message.Message):
+    __slots__ = ("key", "finish_reason", "weight_version", "cached_tokens", "arrays")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    finish_reason: _generation_pb2.FinishReason
+    weight_version: str
+    cached_tokens: int
+    arrays: _containers.RepeatedCompositeFieldContainer[ArrayLayout]
+    def __init__(self, key: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_version: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., arrays: _Optional[_Iterable[_Union[ArrayLayout, _Mapping]]] = ...) -> None: ...
+
+class ArrayLayout(_message.Message):
+    __slots__ = ("name", "shape")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("keys", "error")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[int]
+    error: _errors_pb2.Error
+    def __init__(self, keys: _Optional[_Iterable[int]] = ..., error: _Optional[_Union[_errors_pb2.Error, _Mapping]] = ...) -> None: ...

@@ -1,0 +1,32 @@
+"""Failures before a service can answer. Imports nothing outside the standard library."""
+
+import errno
+import socket
+
+
+class StartupError(Exception):
+    """The message is one line that tells the operator what to do."""
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def check_port(host: str, port: int, flag: str = "--port") -> None:
+    """Fails now if the port is taken, and not after a model has loaded. It does not listen."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(address)
+    except OSError as failure:
+        where = join_address(host, port)
+        if failure.errno == errno.EADDRINUSE:
+            raise StartupError(f"{where} is in use: stop what listens there, or choose another {flag}") from None
+        raise StartupError(f"cannot listen on {where} ({failure.strerror}): check --host and {flag}") from None
+
+
+def model_error(model: str, failure: Exception) -> StartupError:
+    """Words what transformers raised while it loaded `model`."""
+    cause = next(iter(str(failure).strip().splitlines()), type(failure).__name__).rstrip(".")
+    return StartupError(f"cannot load the model {model!r} ({cause}): give --model a Hugging Face name or a folder")
