@@ -1,6 +1,7 @@
 """Failures before a service can answer. Imports nothing outside the standard library."""
 
 import errno
+import re
 import socket
 
 
@@ -10,6 +11,12 @@ class StartupError(Exception):
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int] | None:
+    """The host and port of HOST:PORT, or None if it is not that."""
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", address)
+    return (match[1] or match[2], int(match[3])) if match and 0 < int(match[3]) < 65536 else None
 
 
 def check_port(host: str, port: int, flag: str = "--port") -> None:

@@ -1,1 +1,21 @@
-"""."""
+"""Python clients for the router and the telemetry service. They need no torch, transformers or ClickHouse."""
+
+from rolltap._wire.chunks import WeightSpan
+from rolltap._wire.errors import DeadlineError, InvalidRequestError, NotFoundError, RolltapError, UnavailableError
+from rolltap.client._client import AsyncClient, Client
+from rolltap.client._options import Capture, Options
+from rolltap.client._rollout import Rollout
+
+__all__ = [
+    "AsyncClient",
+    "Capture",
+    "Client",
+    "DeadlineError",
+    "InvalidRequestError",
+    "NotFoundError",
+    "Options",
+    "RolltapError",
+    "Rollout",
+    "UnavailableError",
+    "WeightSpan",
+]

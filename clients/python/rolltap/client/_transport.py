@@ -1,0 +1,152 @@
+"""One implementation for blocking and asyncio callers.
+
+Client code is written once, as coroutines over a `Transport`. The blocking transport never suspends, so its
+coroutines can be run to their end without an event loop or a thread, and Ctrl-C works as in any blocking call.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+import grpc
+from google.protobuf.message import Message
+
+from rolltap._wire import errors
+from rolltap._wire.channels import CHANNEL_OPTIONS, MAX_REQUEST_BYTES, MIB
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Reply = TypeVar("Reply", bound=Message)
+
+
+class Transport(ABC):
+    """Calls one server. An `rpc` is a name such as "GenerationService/Generate". Failures are RolltapErrors."""
+
+    def __init__(self, address: str) -> None:
+        if "://" in address and ":///" not in address:  # gRPC's own schemes, such as dns:///, pass
+            raise errors.invalid("address", f"give HOST:PORT without a scheme, not {address!r}")
+        self.address = address
+
+    @abstractmethod
+    async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply: ...
+
+    @abstractmethod
+    def stream(
+        self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
+    ) -> AsyncGenerator[Reply, None]:
+        """Closing the generator cancels the call."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class BlockingTransport(Transport):
+    def __init__(self, address: str) -> None:
+        super().__init__(address)
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+
+    async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
+        try:
+            return reply.FromString(self._channel.unary_unary(_path(rpc))(_encode(request), timeout=timeout))
+        except grpc.RpcError as failure:
+            raise errors.from_rpc(failure, self.address) from None
+
+    async def stream(
+        self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
+    ) -> AsyncGenerator[Reply, None]:
+        call: Any = self._channel.unary_stream(_path(rpc))(_encode(request), timeout=timeout)
+        try:
+            for data in call:
+                yield reply.FromString(data)
+        except grpc.RpcError as failure:
+            raise errors.from_rpc(failure, self.address) from None
+        finally:
+            call.cancel()
+
+    async def close(self) -> None:
+        self._channel.close()
+
+
+class AsyncTransport(Transport):
+    @functools.cached_property
+    def _channel(self) -> grpc.aio.Channel:
+        # A channel belongs to the event loop that it was made in, and a client may be made before its loop.
+        return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
+
+    async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
+        try:
+            return reply.FromString(await self._channel.unary_unary(_path(rpc))(_encode(request), timeout=timeout))
+        except grpc.RpcError as failure:
+            raise errors.from_rpc(failure, self.address) from None
+
+    async def stream(
+        self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
+    ) -> AsyncGenerator[Reply, None]:
+        call: Any = self._channel.unary_stream(_path(rpc))(_encode(request), timeout=timeout)
+        try:
+            async for data in call:
+                yield reply.FromString(data)
+        except grpc.RpcError as failure:
+            raise errors.from_rpc(failure, self.address) from None
+        finally:
+            call.cancel()
+
+    async def close(self) -> None:
+        if "_channel" in vars(self):
+            await self._channel.close()
+
+
+def finish(coroutine: Coroutine[Any, Any, R]) -> R:
+    """Runs a coroutine that awaits nothing but a `BlockingTransport`."""
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return cast(R, end.value)
+    raise RuntimeError("a blocking call tried to suspend")
+
+
+def iterate(items: AsyncGenerator[R, None]) -> Generator[R, None, None]:
+    """`finish` for a generator."""
+    try:
+        while True:
+            yield finish(anext(items))
+    except StopAsyncIteration:
+        pass
+    finally:
+        finish(items.aclose())
+
+
+def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]) -> Callable[Concatenate[Any, P], R]:
+    """Makes an async method into one for a class that keeps its async twin in `_twin`."""
+
+    @functools.wraps(method)
+    def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return finish(method(self._twin, *args, **kwargs))
+
+    return run
+
+
+def blocking_stream(
+    method: Callable[Concatenate[Any, P], AsyncGenerator[R, None]],
+) -> Callable[Concatenate[Any, P], Generator[R, None, None]]:
+    """`blocking` for a generator."""
+
+    @functools.wraps(method)
+    def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Generator[R, None, None]:
+        return iterate(method(self._twin, *args, **kwargs))
+
+    return run
+
+
+def _path(rpc: str) -> str:
+    return f"/rolltap.v1.{rpc}"
+
+
+def _encode(request: Message) -> bytes:
+    data = request.SerializeToString()
+    if len(data) > MAX_REQUEST_BYTES:
+        # gRPC would call this RESOURCE_EXHAUSTED, which invites a retry.
+        problem = f"the request is {len(data) / MIB:.1f} MiB and the limit is {MAX_REQUEST_BYTES // MIB} MiB: split it"
+        raise errors.error("INVALID_FIELD", problem)
+    return data

@@ -1,0 +1,3 @@
+from rolltap.cli.main import main
+
+main()

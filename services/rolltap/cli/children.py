@@ -1,0 +1,58 @@
+"""Services as child processes that cannot outlive their parent."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import IO
+
+from rolltap.cli.running import STOP_WITH_STDIN, ready_prefix
+
+# Seconds that a service gets to flush before it is killed.
+_STOP_TIMEOUT = 30
+
+
+class ChildFailed(Exception):
+    """A service ended before it was ready. It has said why on its standard error."""
+
+
+class Child:
+    """Runs `rolltap NAME ARGUMENTS...`."""
+
+    def __init__(
+        self,
+        name: str,
+        arguments: Sequence[object],
+        environment: Mapping[str, str] | None = None,
+        stderr: IO[str] | None = None,
+    ) -> None:
+        self.name = name
+        # In a session of its own it misses the terminal's Ctrl-C, so the parent chooses the order of stopping.
+        # Its standard input closes when the parent dies, even by kill -9, and then it stops by itself.
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "rolltap.cli", name, *map(str, arguments)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            text=True,
+            start_new_session=True,
+            env={**(environment or {}), **os.environ, STOP_WITH_STDIN: "1"},
+        )
+
+    def wait_until_ready(self) -> str:
+        """Returns the address that it listens on."""
+        for line in self.process.stdout or ():
+            if line.startswith(ready_prefix(self.name)):
+                return line.split()[-1]
+        raise ChildFailed(f"the {self.name} ended with status {self.process.wait()}")
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(_STOP_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        for pipe in (self.process.stdin, self.process.stdout):
+            if pipe:
+                pipe.close()

@@ -1,0 +1,46 @@
+"""The table of commands."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from rolltap.cli.router import router
+from rolltap.cli.telemetry import telemetry
+from rolltap.cli.up import up
+from rolltap.cli.worker import worker
+from rolltap.serving.startup import StartupError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+for command in (up, router, worker, telemetry):
+    # --data-dir is ROLLTAP_DATA_DIR, and so on, in every command.
+    app.command(context_settings={"auto_envvar_prefix": "ROLLTAP"})(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"rolltap {version('rolltap')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Exact RL rollouts through a gRPC router, with their activations in ClickHouse."""
+
+
+def main() -> None:
+    # Libraries stay quiet unless asked, so that a failure to start is one line.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(prog_name="rolltap")
+    except StartupError as failure:
+        sys.exit(f"rolltap: {failure}")

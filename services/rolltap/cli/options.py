@@ -1,0 +1,22 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rolltap.serving.startup import split_address
+
+
+def _address(text: str | None) -> str | None:
+    if text is not None and split_address(text) is None:
+        raise typer.BadParameter(f"give HOST:PORT, not {text!r}")
+    return text
+
+
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="The gRPC port. 0 takes any free one.")]
+DataDir = Annotated[Path, typer.Option(help="The folder for stored data.")]
+Telemetry = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", callback=_address, help="The telemetry service. Capture needs it.")
+]

@@ -1,0 +1,57 @@
+"""`rolltap router`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from rolltap.cli.options import Host, Port, Telemetry
+from rolltap.cli.running import needs_extra, run_service
+from rolltap.router.config import RouterConfig
+from rolltap.serving.startup import check_port
+
+
+def router(
+    worker: Annotated[list[str], typer.Option(metavar="grpc://HOST:PORT", help="A worker. Repeat it for each.")],
+    model: Annotated[
+        str | None,
+        typer.Option(help="Where to read the tokenizer: a name or a folder. By default, the workers' model."),
+    ] = None,
+    host: Host = RouterConfig.host,
+    port: Port = RouterConfig.port,
+    telemetry: Telemetry = None,
+    max_rollouts: Annotated[
+        int, typer.Option(min=1, help="The most rollouts in one call: prompts times n.")
+    ] = RouterConfig.max_rollouts,
+    max_queued_calls: Annotated[
+        int, typer.Option(min=0, help="The most calls that wait for room on a worker.")
+    ] = RouterConfig.max_queued_calls,
+    max_unread_mb: Annotated[
+        int, typer.Option(min=1, help="The most output, in MiB, that one call may leave unread.")
+    ] = RouterConfig.max_unread_mb,
+    health_interval: Annotated[
+        float, typer.Option(min=0.01, help="Seconds between health checks of a worker.")
+    ] = RouterConfig.health_interval,
+    health_timeout: Annotated[
+        float, typer.Option(min=0.01, help="Seconds that a worker has to answer a health check.")
+    ] = RouterConfig.health_timeout,
+) -> None:
+    """Spread generation over workers."""
+    config = RouterConfig(
+        workers=tuple(worker),
+        model=model,
+        host=host,
+        port=port,
+        telemetry=telemetry,
+        max_rollouts=max_rollouts,
+        max_queued_calls=max_queued_calls,
+        max_unread_mb=max_unread_mb,
+        health_interval=health_interval,
+        health_timeout=health_timeout,
+    )
+    check_port(host, port)
+    with needs_extra("router"):
+        # transformers loads torch wherever it finds it, which costs seconds and hundreds of MB.
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        from rolltap.router.app import serve
+    run_service("router", serve(config))

@@ -1,0 +1,85 @@
+"""A service's life as a process: its extra, its signals and the line that says it is ready."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from rolltap.serving.startup import StartupError
+
+if TYPE_CHECKING:
+    from rolltap.serving.server import Server
+
+# `rolltap up` sets this for its children, and holds their standard input open for as long as it lives.
+STOP_WITH_STDIN = "ROLLTAP_STOP_WITH_STDIN"
+
+_SERVING = ("grpc_health", "grpc_reflection", "uvloop")
+_MODULES = {
+    "router": (*_SERVING, "transformers", "jinja2"),
+    "worker": (*_SERVING, "transformers", "torch"),
+    "telemetry": (*_SERVING, "chdb", "clickhouse_connect", "filelock"),
+}
+_MODULES["all"] = tuple(dict.fromkeys(module for modules in _MODULES.values() for module in modules))
+
+
+def check_extra(extra: str) -> None:
+    missing = [module for module in _MODULES[extra] if find_spec(module) is None]
+    if missing:
+        raise StartupError(
+            f"this command needs the {extra!r} extra (missing: {', '.join(missing)}): "
+            f"run pip install '.[{extra}]' in a rolltap checkout"
+        )
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wraps a service's imports, which take seconds."""
+    check_extra(extra)
+    watch_parent()
+    yield
+
+
+def watch_parent() -> None:
+    if os.environ.get(STOP_WITH_STDIN):
+        threading.Thread(target=_stop_with_stdin, daemon=True).start()
+
+
+def run_service(name: str, service: "AbstractAsyncContextManager[Server]") -> None:
+    """Serves until SIGINT or SIGTERM, then stops in order. A second signal ends the process at once."""
+    import uvloop
+
+    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s")
+    logging.getLogger("rolltap").setLevel(logging.INFO)
+    _default_signals()  # while it starts there is nothing to flush
+    uvloop.run(_serve(name, service))
+
+
+def ready_prefix(name: str) -> str:
+    return f"rolltap {name} is ready on "
+
+
+async def _serve(name: str, service: "AbstractAsyncContextManager[Server]") -> None:
+    stop = asyncio.Event()
+    async with service as server:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        print(ready_prefix(name) + server.address, flush=True)
+        await stop.wait()
+        _default_signals()
+
+
+def _default_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _stop_with_stdin() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)

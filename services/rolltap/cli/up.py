@@ -1,0 +1,88 @@
+"""`rolltap up`: every service, on one machine."""
+
+import os
+import signal
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from rolltap.cli.children import Child, ChildFailed
+from rolltap.cli.options import DataDir, Host, Port
+from rolltap.cli.running import check_extra, ready_prefix, watch_parent
+from rolltap.serving.startup import StartupError, check_port
+
+
+def up(
+    model: Annotated[str, typer.Option(help="A Hugging Face name or a folder.")],
+    workers: Annotated[int, typer.Option(min=1, help="How many workers to start.")] = 1,
+    data_dir: DataDir = Path("rolltap-data"),
+    host: Host = "127.0.0.1",
+    port: Port = 7400,
+    telemetry_port: Port = 7401,
+) -> None:
+    """Start the telemetry service, workers and a router, and run until Ctrl-C.
+
+    Set their other flags through the environment, such as ROLLTAP_DTYPE=bfloat16.
+    """
+    check_extra("all")
+    check_port(host, port)
+    check_port(host, telemetry_port, "--telemetry-port")
+    if port and port == telemetry_port:
+        raise StartupError(f"--port and --telemetry-port are both {port}: choose another for one of them")
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    watch_parent()
+
+    children: list[Child] = []
+    # The stack stops them last to first, so that the router and the workers can flush to the telemetry service.
+    with ExitStack() as stack:
+
+        def start(name: str, *arguments: object, **keywords: Any) -> Child:
+            children.append(Child(name, arguments, **keywords))
+            stack.callback(children[-1].stop)
+            return children[-1]
+
+        try:
+            store = start("telemetry", "--host", host, "--port", telemetry_port, "--data-dir", data_dir)
+            telemetry = store.wait_until_ready()
+            print(ready_prefix("telemetry") + telemetry, flush=True)
+            shared = ("--model", model, "--telemetry", telemetry)
+            urls = []
+            for index in range(workers):  # one by one, so that a model downloads once and a fault is told once
+                worker = start(
+                    "worker", *shared, "--host", "127.0.0.1", "--port", 0, environment=_share(index, workers)
+                )
+                urls.append(f"--worker=grpc://{worker.wait_until_ready()}")
+            address = start("router", *shared, "--host", host, "--port", port, *urls).wait_until_ready()
+            print(ready_prefix("router") + address, flush=True)
+            _watch(children)
+        except KeyboardInterrupt:
+            pass
+        except ChildFailed:
+            raise typer.Exit(1) from None
+        finally:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                signal.signal(number, signal.SIG_IGN)
+
+
+def _share(index: int, workers: int) -> dict[str, str]:
+    """A worker's part of the machine, unless the environment says otherwise."""
+    if workers == 1:
+        return {}
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return {"ROLLTAP_THREADS": str(max(1, cores // workers))}
+
+
+def _watch(children: list[Child]) -> NoReturn:
+    """Waits for a signal, or for the end of a service that the others cannot do without."""
+    while True:
+        time.sleep(0.2)
+        for child in [child for child in children if child.process.poll() is not None]:
+            children.remove(child)
+            ending = f"the {child.name} ended with status {child.process.returncode}"
+            if not any(other.name == child.name for other in children):
+                raise StartupError(f"{ending}: see its log above, and start again")
+            typer.echo(f"rolltap: {ending}; the other workers go on", err=True)

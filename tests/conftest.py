@@ -1,0 +1,32 @@
+import inspect
+import os
+
+import pytest
+
+from tests.support.services import process, run
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+# Tests run several models at once, and threads that spin while they wait starve the others.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs an `async def` test on the loop that in-process services use."""
+    if not inspect.iscoroutinefunction(pyfuncitem.obj):
+        return None
+    run(pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}))
+    return True
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from tests.support.models import tiny_model
+
+    return tiny_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def telemetry(tmp_path_factory):
+    """The address of a telemetry service on embedded ClickHouse."""
+    with process("telemetry", "--data-dir", tmp_path_factory.mktemp("telemetry")) as service:
+        yield service.address
