@@ -1,0 +1,150 @@
+"""Reads stored activations and request records."""
+
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import chain
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+
+from rolltap._wire import errors
+from rolltap._wire.chunks import WeightSpan
+from rolltap._wire.tensors import DTYPES, Array, from_tensor
+from rolltap.client._options import converting
+from rolltap.client._rollout import finish_name
+from rolltap.client._transport import BlockingTransport, finish, iterate
+from rolltap.v1.telemetry_pb2 import GetRequestRequest, GetRequestResponse, ReadRequest, ReadResponse
+
+M = TypeVar("M", bound=Message)
+
+
+@dataclass(frozen=True, eq=False)
+class RequestRecord:
+    """What a request was, and what was stored for it. It has P prompt tokens and T output tokens."""
+
+    request_id: str
+    model: str
+    request_time: datetime
+    """When the request began, in UTC."""
+    prompt_token_ids: Array
+    """int32 [P]."""
+    token_ids: Array
+    """int32 [T], the output, as in `Rollout`."""
+    logprobs: Array | None
+    """float32 [T]. None if the producer had none."""
+    sampling: dict[str, Any]
+    """The sampling options that the caller set, by their names in `generate`."""
+    sample_index: int
+    """Its index among its prompt's n samples."""
+    finish_reason: str | None
+    weight_versions: list[WeightSpan]
+    workers: list[str]
+    """The worker of each attempt, in order."""
+    series: dict[tuple[str, int | None], range]
+    """The positions that can be read, by (hook, layer)."""
+
+
+class TelemetryClient:
+    """A blocking client of the telemetry service. Threads may share one."""
+
+    def __init__(self, address: str = "127.0.0.1:7401") -> None:
+        self._transport = BlockingTransport(address)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        finish(self._transport.close())
+
+    def read(
+        self,
+        request_id: str,
+        hook: str,
+        layer: int | None = None,
+        *,
+        start: int | None = None,
+        end: int | None = None,
+        wait: float = 0,
+        timeout: float | None = None,
+    ) -> Array:
+        """Returns one request's tensor, with a row per position. It is never shorter than asked for.
+
+        Args:
+            layer: None for a hook that belongs to no layer.
+            start, end: A window of positions. Each defaults to the series' own bound.
+            wait: Seconds to wait for what has not arrived. Rows are stored a moment after their rollout ends.
+            timeout: Seconds for the whole call, waiting included.
+
+        Raises:
+            NotFoundError: The request is unknown, the hook or layer was not captured, or positions are missing.
+        """
+        request = _request(
+            ReadRequest, request_id=request_id, hook=hook, layer=layer, start=start, end=end, wait_seconds=wait
+        )
+        with self._stream("Read", request, ReadResponse, timeout) as replies:
+            first = next(replies)
+            if first.dtype not in DTYPES:
+                raise errors.error("UNSUPPORTED_FIELD", f"the tensor has unknown dtype {first.dtype}; upgrade rolltap")
+            array = np.empty(first.shape, DTYPES[first.dtype])
+            unfilled = array.reshape(-1).view(np.uint8)
+            for reply in chain([first], replies):
+                data = np.frombuffer(reply.data, np.uint8)
+                if len(data) > len(unfilled):
+                    raise errors.error("INTERNAL", f"{self._transport.address} sent more bytes than the tensor has")
+                unfilled[: len(data)] = data
+                unfilled = unfilled[len(data) :]
+        if len(unfilled):
+            raise errors.error(
+                "INTERNAL", f"{self._transport.address} left out the tensor's last {len(unfilled)} bytes"
+            )
+        return array
+
+    def request(self, request_id: str, *, wait: float = 0, timeout: float | None = None) -> RequestRecord:
+        """Returns a request's record. `wait` and `timeout` are as in `read`."""
+        request = _request(GetRequestRequest, request_id=request_id, wait_seconds=wait)
+        with self._stream("GetRequest", request, GetRequestResponse, timeout) as replies:
+            parts = [reply.record for reply in replies]
+        first = parts[0]
+        token_ids = np.concatenate([from_tensor(part.token_ids) for part in parts if part.HasField("token_ids")])
+        logprobs = [from_tensor(part.logprobs) for part in parts if part.HasField("logprobs")]
+        return RequestRecord(
+            request_id=first.request_id,
+            model=first.model,
+            request_time=first.request_time.ToDatetime(UTC),
+            prompt_token_ids=token_ids[: first.prompt_length],
+            token_ids=token_ids[first.prompt_length :],
+            logprobs=np.concatenate(logprobs) if logprobs else None,
+            sampling={
+                field.name: list(value) if isinstance(value, Iterable) else value
+                for field, value in first.sampling.ListFields()
+            },
+            sample_index=first.sample_index,
+            finish_reason=finish_name(first.finish_reason),
+            weight_versions=[WeightSpan(span.version, span.start, span.end) for span in first.weight_versions],
+            workers=list(first.workers),
+            series={
+                (series.hook, layer): range(series.start, series.end)
+                for series in first.series
+                for layer in series.layers or [None]
+            },
+        )
+
+    def _stream(
+        self, rpc: str, request: Message, reply: type[M], timeout: float | None
+    ) -> "closing[Generator[M, None, None]]":
+        return closing(iterate(self._transport.stream(f"TelemetryService/{rpc}", request, reply, timeout)))
+
+
+def _request(kind: type[M], **fields: object) -> M:
+    request = kind()
+    for name, value in fields.items():
+        if value is not None:
+            with converting(name):
+                setattr(request, name, value)
+    return request

@@ -1,0 +1,32 @@
+"""Puts the service together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from rolltap.serving.server import Server, listen
+from rolltap.serving.startup import check_port
+from rolltap.telemetry.arrivals import Arrivals
+from rolltap.telemetry.commits import Committer
+from rolltap.telemetry.config import TelemetryConfig
+from rolltap.telemetry.embedded import open_embedded
+from rolltap.telemetry.service import TelemetryService
+from rolltap.v1 import telemetry_pb2
+
+SERVICE = telemetry_pb2.DESCRIPTOR.services_by_name["TelemetryService"]
+
+
+@asynccontextmanager
+async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
+    """Serves until the block ends. The embedded engine allows one of these in a process at a time."""
+    check_port(config.host, config.port)
+    with open_embedded(config.data_dir / "telemetry") as store:
+        arrivals = Arrivals()
+        committer = Committer(store, arrivals, config.max_queued_mb)
+        service = TelemetryService(store, committer, arrivals, config.max_reads)
+        commits = asyncio.create_task(committer.run())
+        try:
+            async with listen(config.host, config.port, {SERVICE: service}) as server:
+                yield server
+        finally:
+            commits.cancel()

@@ -1,0 +1,45 @@
+"""Checks that batches, records and reads have in common. Each names its field."""
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from rolltap._wire.errors import invalid
+from rolltap.v1.telemetry_pb2 import RequestRecord, Segment
+
+MAX_NAME_BYTES = 256
+MAX_MODEL_BYTES = 4096  # it may be a path
+_YEAR_2100 = 4_102_444_800
+
+
+def check_name(name: str, field: str) -> None:
+    if not 1 <= (size := len(name.encode())) <= MAX_NAME_BYTES:
+        raise invalid(field, f"must have 1 to {MAX_NAME_BYTES} bytes, not {size}")
+
+
+def check_model(model: str, field: str) -> None:
+    if (size := len(model.encode())) > MAX_MODEL_BYTES:
+        raise invalid(field, f"has {size} bytes; the most is {MAX_MODEL_BYTES}")
+
+
+def check_layer(layer: int, field: str) -> None:
+    if layer < 0:
+        raise invalid(field, f"layers count from 0, so there is no layer {layer}")
+
+
+def check_range(start: int, end: int, prefix: str) -> None:
+    """`prefix` is the path of the message with the fields `start` and `end`, with a dot at its end."""
+    if start < 0:
+        raise invalid(f"{prefix}start", f"must be at least 0, not {start}")
+    if end < start:
+        raise invalid(f"{prefix}end", f"the range [{start}, {end}) is reversed")
+
+
+def check_request(message: Segment | RequestRecord, path: str) -> None:
+    check_name(message.request_id, f"{path}.request_id")
+    if not message.HasField("request_time"):
+        raise invalid(f"{path}.request_time", "is required")
+    if not _is_storable(message.request_time):
+        raise invalid(f"{path}.request_time", "must be a valid time in the years 1970 to 2099")
+
+
+def _is_storable(time: Timestamp) -> bool:
+    return 0 <= time.seconds < _YEAR_2100 and 0 <= time.nanos < 10**9

@@ -1,0 +1,113 @@
+"""Group commit: the calls that arrive during one commit share the next."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rolltap._wire.channels import MIB
+from rolltap._wire.errors import error, invalid
+from rolltap.telemetry import batches, records
+from rolltap.telemetry.arrivals import Arrivals
+from rolltap.telemetry.store import Store
+from rolltap.v1.telemetry_pb2 import RequestRecord, Segment, WriteRequest
+
+# An insert has a fixed cost, which is small beside this many bytes.
+GROUP_BYTES = 16 * MIB
+# Segments times tensors. A small message could otherwise grow into any number of rows.
+MAX_ROWS_PER_CALL = 100_000
+# Each date is a partition, and so a part to write and to sync.
+MAX_DATES_PER_CALL = 32
+
+
+@dataclass(frozen=True, slots=True)
+class _Insert:
+    """One call, checked and encoded."""
+
+    activations: bytes
+    requests: bytes
+    request_ids: frozenset[str]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.activations) + len(self.requests)
+
+
+class Committer:
+    def __init__(self, store: Store, arrivals: Arrivals, max_queued_mb: int) -> None:
+        self._store = store
+        self._arrivals = arrivals
+        self._max_queued_mb = max_queued_mb
+        self._queue: deque[tuple[_Insert, asyncio.Future[None]]] = deque()
+        self._queued_bytes = 0  # being encoded, waiting or being committed
+        self._work = asyncio.Event()
+
+    async def commit(self, request: WriteRequest) -> None:
+        """Returns once all of the call is on disk."""
+        size = request.ByteSize()
+        # An empty queue takes any call, or one above the limit could never be stored.
+        if self._queued_bytes and self._queued_bytes + size > self._max_queued_mb * MIB:
+            message = f"the writes that wait for their commit have reached --max-queued-mb ({self._max_queued_mb})"
+            raise error("OVERLOADED", message, retry_after=0.1)
+        self._queued_bytes += size
+        try:
+            insert = await asyncio.to_thread(_encode, request)
+        finally:
+            self._queued_bytes -= size
+        self._queued_bytes += insert.nbytes
+        committed = asyncio.get_running_loop().create_future()
+        self._queue.append((insert, committed))
+        self._work.set()
+        await committed
+
+    async def run(self) -> None:
+        while True:
+            await self._work.wait()
+            self._work.clear()
+            while self._queue:
+                await self._commit_group()
+
+    async def _commit_group(self) -> None:
+        group, size = [], 0
+        while self._queue and size < GROUP_BYTES:
+            group.append(self._queue.popleft())
+            size += group[-1][0].nbytes
+        inserts, callers = zip(*group, strict=True)
+        failure = None
+        try:
+            # Rows go first, so that a record's reader finds those that came with it.
+            await self._store.insert("activations", batches.COLUMNS, [insert.activations for insert in inserts])
+            await self._store.insert("requests", records.COLUMNS, [insert.requests for insert in inserts])
+        except Exception as raised:
+            failure = raised
+        self._queued_bytes -= size
+        self._arrivals.announce({request_id for insert in inserts for request_id in insert.request_ids})
+        for committed in callers:
+            if committed.cancelled():
+                continue
+            if failure:
+                committed.set_exception(failure)
+            else:
+                committed.set_result(None)
+
+
+def _encode(request: WriteRequest) -> _Insert:
+    rows = sum(len(batch.segments) * len(batch.tensors) for batch in request.batches)
+    if rows > MAX_ROWS_PER_CALL:
+        raise invalid("batches", f"segments times tensors come to {rows}; the most in one call is {MAX_ROWS_PER_CALL}")
+    activations = b"".join(
+        piece for index, batch in enumerate(request.batches) for piece in batches.encode(batch, f"batches[{index}]")
+    )
+    requests = b"".join(records.encode(record, f"records[{index}]") for index, record in enumerate(request.records))
+
+    segments = [segment for batch in request.batches for segment in batch.segments]
+    _check_dates(segments, "batches")
+    _check_dates(request.records, "records")
+    request_ids = {segment.request_id for segment in segments} | {record.request_id for record in request.records}
+    return _Insert(activations, requests, frozenset(request_ids))
+
+
+def _check_dates(items: Iterable[Segment | RequestRecord], field: str) -> None:
+    dates = len({item.request_time.seconds // 86_400 for item in items})
+    if dates > MAX_DATES_PER_CALL:
+        raise invalid(field, f"the request times fall on {dates} dates; the most in one call is {MAX_DATES_PER_CALL}")

@@ -1,0 +1,131 @@
+"""Checks request records, and converts them to and from rows of the table `requests`."""
+
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+from google.protobuf.json_format import MessageToJson
+
+from rolltap._wire.channels import MAX_REPLY_BYTES
+from rolltap._wire.errors import invalid
+from rolltap._wire.tensors import from_vector, to_tensor
+from rolltap.telemetry import checks, rowbinary
+from rolltap.telemetry.schema import NO_LAYER
+from rolltap.v1.generation_pb2 import FinishReason
+from rolltap.v1.telemetry_pb2 import RequestRecord, Series
+
+# A reply has a third each for the header, token ids and logprobs.
+MAX_HEADER_BYTES = MAX_REPLY_BYTES // 3
+_TOKENS_PER_REPLY = MAX_REPLY_BYTES // 3 // 4
+
+COLUMNS = (
+    *("request_id", "model", "request_time", "sample_index", "prompt_length", "token_ids", "logprobs", "sampling"),
+    *("finish_reason", "weight_versions", "workers", "series", "header"),
+)
+
+
+def encode(record: RequestRecord, path: str) -> bytes:
+    """The record's row as RowBinary."""
+    checks.check_request(record, path)
+    checks.check_model(record.model, f"{path}.model")
+    token_ids = from_vector(record.token_ids, np.int32, f"{path}.token_ids")
+    if not 0 <= record.prompt_length <= len(token_ids):
+        raise invalid(f"{path}.prompt_length", f"must be from 0 to {len(token_ids)}, not {record.prompt_length}")
+    output_length = len(token_ids) - record.prompt_length
+    logprobs = np.empty(0, np.float32)
+    if record.HasField("logprobs"):
+        logprobs = from_vector(record.logprobs, np.float32, f"{path}.logprobs")
+        if len(logprobs) != output_length:
+            raise invalid(f"{path}.logprobs", f"has {len(logprobs)} values for {output_length} output tokens")
+    header = _header(record, path)
+    _check_weight_versions(record, output_length, path)
+    _check_series(record, len(token_ids), path)
+
+    finish_reason = FinishReason.Name(record.finish_reason).removeprefix("FINISH_REASON_").lower()
+    return b"".join(
+        (
+            rowbinary.string(record.request_id),
+            rowbinary.string(record.model),
+            struct.pack("<qIq", record.request_time.ToNanoseconds(), record.sample_index, record.prompt_length),
+            rowbinary.vector(token_ids),
+            rowbinary.vector(logprobs),
+            rowbinary.string(MessageToJson(record.sampling, preserving_proto_field_name=True, indent=None)),
+            rowbinary.string(finish_reason),
+            rowbinary.array([_span(span.version, span.start, span.end) for span in record.weight_versions]),
+            rowbinary.array([rowbinary.string(worker) for worker in record.workers]),
+            rowbinary.array([_series(series) for series in record.series]),
+            rowbinary.string(header),
+        )
+    )
+
+
+def in_replies(header: bytes, token_data: bytes, logprob_data: bytes) -> Iterator[RequestRecord]:
+    """Rebuilds a stored record, cut as GetRequestResponse describes."""
+    token_ids, logprobs = np.frombuffer(token_data, np.int32), np.frombuffer(logprob_data, np.float32)
+    record = RequestRecord.FromString(header)
+    has_logprobs = record.HasField("logprobs")
+    for start in range(0, max(1, len(token_ids)), _TOKENS_PER_REPLY):
+        record.token_ids.CopyFrom(to_tensor(token_ids[start : start + _TOKENS_PER_REPLY]))
+        if has_logprobs:
+            record.logprobs.CopyFrom(to_tensor(logprobs[start : start + _TOKENS_PER_REPLY]))
+        yield record
+        record = RequestRecord()
+
+
+def layers(series: Series) -> list[int]:
+    return list(series.layers) or [NO_LAYER]
+
+
+def _header(record: RequestRecord, path: str) -> bytes:
+    """The record without its tensors' data. Reads use it, and the other columns are there for SQL."""
+    header = RequestRecord()
+    header.CopyFrom(record)
+    header.token_ids.ClearField("data")
+    if header.HasField("logprobs"):
+        header.logprobs.ClearField("data")
+    data = header.SerializeToString()
+    if len(data) > MAX_HEADER_BYTES:
+        raise invalid(path, f"has {len(data)} bytes beside token_ids and logprobs; the most is {MAX_HEADER_BYTES}")
+    return data
+
+
+def _check_weight_versions(record: RequestRecord, output_length: int, path: str) -> None:
+    covered = 0
+    for index, span in enumerate(record.weight_versions):
+        if span.start != covered:
+            raise invalid(f"{path}.weight_versions[{index}].start", f"must be {covered}, to leave no gap or overlap")
+        checks.check_range(span.start, span.end, f"{path}.weight_versions[{index}].")
+        covered = span.end
+    if record.weight_versions and covered != output_length:
+        raise invalid(f"{path}.weight_versions", f"cover {covered} of {output_length} output tokens")
+
+
+def _check_series(record: RequestRecord, token_count: int, path: str) -> None:
+    seen: set[tuple[str, int]] = set()
+    for index, series in enumerate(record.series):
+        field = f"{path}.series[{index}]"
+        checks.check_name(series.hook, f"{field}.hook")
+        checks.check_layer(min(series.layers, default=0), f"{field}.layers")
+        checks.check_range(series.start, series.end, f"{field}.")
+        if series.end > token_count:
+            raise invalid(f"{field}.end", f"is {series.end}, but the request has {token_count} tokens")
+        for layer in layers(series):
+            if (series.hook, layer) in seen:
+                raise invalid(field, f"lists a series of {series.hook!r} for the second time")
+            seen.add((series.hook, layer))
+        for number, shared in enumerate(series.shared):
+            checks.check_name(shared.request_id, f"{field}.shared[{number}].request_id")
+            checks.check_range(shared.start, shared.end, f"{field}.shared[{number}].")
+
+
+def _span(name: str, start: int, end: int) -> bytes:
+    return rowbinary.string(name) + struct.pack("<qq", start, end)
+
+
+def _series(series: Series) -> bytes:
+    return (
+        rowbinary.string(series.hook)
+        + rowbinary.numbers("i", series.layers)
+        + struct.pack("<qq", series.start, series.end)
+        + rowbinary.array([_span(shared.request_id, shared.start, shared.end) for shared in series.shared])
+    )

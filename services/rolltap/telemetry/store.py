@@ -1,0 +1,130 @@
+"""Every statement that the running service sends to ClickHouse, run off the event loop."""
+
+import asyncio
+import logging
+import queue
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import TypeVar
+
+from clickhouse_connect.driver.client import Client
+from clickhouse_connect.driver.exceptions import ClickHouseError
+
+from rolltap._wire.errors import error
+from rolltap.telemetry import rowbinary, schema
+from rolltap.telemetry.plan import Row, RowKey, SeriesKey
+from rolltap.v1.telemetry_pb2 import RequestRecord
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+READ_THREADS = 4
+
+SETTINGS = {
+    # Commits are grouped here, and must be on disk when the insert returns.
+    "async_insert": 0,
+    # ClickHouse's log of recent inserts can outlive the rows in a crash, and would then swallow their resend.
+    "insert_deduplicate": 0,
+    # One group holds the dates of many calls. Exceeding a limit would fail them all.
+    "max_partitions_per_insert_block": 0,
+}
+
+_OF_SERIES = """
+FROM activations FINAL WHERE request_id = {request_id:String} AND hook = {hook:String} AND layer = {layer:Int32}
+"""
+ROWS_QUERY = f"""
+SELECT token_start, token_end, attempt, shard_rank,
+       shard_count, shard_axis, toUnixTimestamp64Nano(request_time), dtype, shape, checksum
+{_OF_SERIES} AND token_start < {{end:Int64}} AND token_end > {{start:Int64}}
+LIMIT {{limit:UInt64}}
+"""
+PAYLOADS_QUERY = f"""
+SELECT token_start, token_end, attempt, shard_rank, payload
+{_OF_SERIES} AND token_start BETWEEN {{first:Int64}} AND {{last:Int64}}
+AND (token_start, token_end, attempt, shard_rank) IN {{keys:Array(Tuple(Int64, Int64, UInt32, UInt32))}}
+"""
+HEADER_QUERY = "SELECT header FROM requests FINAL WHERE request_id = {request_id:String}"
+RECORD_QUERY = "SELECT header, token_ids, logprobs FROM requests FINAL WHERE request_id = {request_id:String}"
+
+
+class Store:
+    """`connect` makes a client with `SETTINGS`, for the embedded engine or for a server."""
+
+    def __init__(self, connect: Callable[[], Client]) -> None:
+        with closing(connect()) as client:
+            schema.migrate(client)
+            # Reads have threads of their own, so that they never delay a commit.
+            self._writer = _Pool(connect, 1, "telemetry-write")
+            self._readers = _Pool(connect, READ_THREADS, "telemetry-read")
+
+    def close(self) -> None:
+        self._readers.close()
+        self._writer.close()
+
+    async def insert(self, table: str, columns: Sequence[str], blocks: Sequence[bytes]) -> None:
+        if any(blocks):
+            await self._writer.run(lambda client: client.raw_insert(table, columns, b"".join(blocks), fmt="RowBinary"))
+
+    async def header(self, request_id: str) -> RequestRecord | None:
+        """The record without its tensors' data."""
+        data = await self._record_row(HEADER_QUERY, request_id)
+        return RequestRecord.FromString(rowbinary.split(data, [1])[0]) if data else None
+
+    async def record(self, request_id: str) -> list[bytes] | None:
+        """The bytes of the record's header, token ids and logprobs."""
+        data = await self._record_row(RECORD_QUERY, request_id)
+        return rowbinary.split(data, [1, 4, 4]) if data else None
+
+    async def rows(self, series: SeriesKey, start: int, end: int, limit: int) -> list[Row]:
+        """Describes up to `limit` of the rows that reach into [start, end)."""
+        parameters = {**series._asdict(), "start": start, "end": end, "limit": limit}
+
+        def query(client: Client) -> list[Row]:
+            return [Row(RowKey(*row[:4]), *row[4:]) for row in client.query(ROWS_QUERY, parameters).result_rows]
+
+        return await self._readers.run(query)
+
+    async def payloads(self, series: SeriesKey, keys: Sequence[RowKey]) -> dict[RowKey, bytes]:
+        parameters = {**series._asdict(), "first": min(keys).start, "last": max(keys).start, "keys": list(keys)}
+
+        def query(client: Client) -> dict[RowKey, bytes]:
+            result = client.query(PAYLOADS_QUERY, parameters, column_formats={"payload": "bytes"})
+            return {RowKey(*row[:4]): row[4] for row in result.result_rows}
+
+        return await self._readers.run(query)
+
+    async def _record_row(self, query: str, request_id: str) -> bytes:
+        parameters = {"request_id": request_id}
+        return await self._readers.run(lambda client: client.raw_query(query, parameters, fmt="RowBinary"))
+
+
+class _Pool:
+    """Threads with a client each, because a client runs one statement at a time."""
+
+    def __init__(self, connect: Callable[[], Client], size: int, name: str) -> None:
+        self._threads = ThreadPoolExecutor(size, name)
+        self._clients: queue.SimpleQueue[Client] = queue.SimpleQueue()
+        for _ in range(size):
+            client = connect()
+            client.database = schema.DATABASE
+            self._clients.put(client)
+
+    async def run(self, work: Callable[[Client], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, work)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        while not self._clients.empty():
+            self._clients.get().close()
+
+    def _run(self, work: Callable[[Client], T]) -> T:
+        client = self._clients.get()
+        try:
+            return work(client)
+        except (ClickHouseError, OSError) as failure:
+            log.error("ClickHouse failed: %s", failure)
+            raise error("STORE_UNAVAILABLE", f"ClickHouse failed: {failure}", retry_after=1.0) from failure
+        finally:
+            self._clients.put(client)

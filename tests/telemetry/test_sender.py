@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+from rolltap._wire.sender import Rows, Sender
+from rolltap.client import InvalidRequestError, NotFoundError
+from tests.telemetry.messages import HOOK, TIME, assert_same_bits, record, values
+
+
+@pytest.fixture
+def sender(address):
+    sender = Sender(address)
+    yield sender
+    sender.close(0)
+
+
+def rows(request_id, *pieces, start=0):
+    return Rows("m", request_id, 0, TIME, start, {(HOOK, 0): pieces})
+
+
+def test_pieces_and_large_rows_arrive(sender, store, name):
+    large, ids = values(2500, 1024), np.arange(2500, dtype=np.int32)
+    tensors = {(HOOK, 0): [large[2:900], large[900:]], ("ids", None): [ids[2:]]}
+    sender.send_rows(Rows("m", name, 0, TIME, 2, tensors))
+    sender.send_rows(rows(name, large[:1], large[1:2]))
+    sender.send_rows(rows(name))
+    sender.send_record(record(name, 2500))
+    sender.flush(60)
+    assert_same_bits(store.read(name, HOOK, 0), large)
+    sender.send_record(record(name, 2500, hook="ids", layers=[]))
+    sender.close(60)
+    assert_same_bits(store.read(name, "ids", start=2), ids[2:])
+    with pytest.raises(RuntimeError, match="closed"):
+        sender.send_record(record(name, 1))
+
+
+@pytest.mark.parametrize(
+    ("tensors", "problem"),
+    [
+        ({(HOOK, -1): [values(2, 2)]}, "no layer -1"),
+        ({(HOOK, 0): [np.zeros((2, 2), bool)]}, "cannot hold bool"),
+        ({(HOOK, 0): [values(1, 2), np.zeros((1, 2))]}, "float64"),
+        ({(HOOK, 0): [values(2, 2)], (HOOK, 1): [values(3, 2)]}, "different lengths"),
+        ({(HOOK, 0): [np.zeros((1, 17 << 20), np.float32)]}, "over 64 MiB"),
+    ],
+)
+def test_a_refusal_is_loud_and_takes_nothing_with_it(sender, store, name, caplog, tensors, problem):
+    array = values(40, 2)
+    for at in range(40):
+        sender.send_rows(rows(name, array[at : at + 1], start=at))
+        if at == 30:
+            sender.send_rows(Rows("m", "bad", 0, TIME, 0, tensors))
+    with pytest.raises(InvalidRequestError, match=f"'bad' was refused.*{problem}"):
+        sender.flush(60)
+    assert caplog.text.count("was refused") == 1
+    sender.flush(0)
+    assert_same_bits(store.read(name, HOOK, 0, start=0, end=40), array)
+    with pytest.raises(NotFoundError):
+        store.read("bad", HOOK, 0, start=0, end=1)
