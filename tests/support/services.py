@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from rolltap.cli.children import Child
+from rolltap.cli.running import ready_prefix
 
 
 @contextmanager
@@ -19,6 +20,20 @@ def process(name, *arguments, port=0):
     try:
         child.address = child.wait_until_ready()
         yield child
+    finally:
+        child.stop()
+
+
+@contextmanager
+def up(*arguments, **environment):
+    """Runs `rolltap up`. Yields its process, with the addresses `router` and `telemetry`."""
+    child = Child("up", ["--port", 0, "--telemetry-port", 0, *arguments], environment)
+    try:
+        for name in ("telemetry", "router"):
+            line = child.process.stdout.readline()
+            assert line.startswith(ready_prefix(name))
+            setattr(child.process, name, line.split()[-1])
+        yield child.process
     finally:
         child.stop()
 

@@ -12,8 +12,8 @@ from rolltap._wire.errors import RolltapError, error
 
 def check_known(message: Message, path: str = "") -> None:
     """Checks `message` and all inside it. `path` is its own path, with a dot at the end."""
-    for unknown in UnknownFieldSet(message):
-        raise _unknown(f"{path}{unknown.field_number}", f"{message.DESCRIPTOR.name} has no field with this number")
+    if unknown := UnknownFieldSet(message):
+        raise _unknown(f"{path}{unknown[0].field_number}", f"{message.DESCRIPTOR.name} has no field with this number")
     for field in _nested_fields(message.DESCRIPTOR):
         if field.has_presence and not message.HasField(field.name):
             continue

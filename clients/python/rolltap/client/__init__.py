@@ -5,6 +5,7 @@ from rolltap._wire.errors import DeadlineError, InvalidRequestError, NotFoundErr
 from rolltap.client._client import AsyncClient, Client
 from rolltap.client._options import Capture, Options
 from rolltap.client._rollout import Rollout
+from rolltap.client._telemetry import RequestRecord, TelemetryClient
 
 __all__ = [
     "AsyncClient",
@@ -14,8 +15,10 @@ __all__ = [
     "InvalidRequestError",
     "NotFoundError",
     "Options",
-    "RolltapError",
+    "RequestRecord",
     "Rollout",
+    "RolltapError",
+    "TelemetryClient",
     "UnavailableError",
     "WeightSpan",
 ]

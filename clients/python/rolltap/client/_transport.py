@@ -44,7 +44,7 @@ class Transport(ABC):
 class BlockingTransport(Transport):
     def __init__(self, address: str) -> None:
         super().__init__(address)
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._channel: Any = grpc.insecure_channel(address, CHANNEL_OPTIONS)
 
     async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
         try:
@@ -55,7 +55,7 @@ class BlockingTransport(Transport):
     async def stream(
         self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
     ) -> AsyncGenerator[Reply, None]:
-        call: Any = self._channel.unary_stream(_path(rpc))(_encode(request), timeout=timeout)
+        call = self._channel.unary_stream(_path(rpc))(_encode(request), timeout=timeout)
         try:
             for data in call:
                 yield reply.FromString(data)
@@ -70,7 +70,7 @@ class BlockingTransport(Transport):
 
 class AsyncTransport(Transport):
     @functools.cached_property
-    def _channel(self) -> grpc.aio.Channel:
+    def _channel(self) -> Any:
         # A channel belongs to the event loop that it was made in, and a client may be made before its loop.
         return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
 
@@ -83,7 +83,7 @@ class AsyncTransport(Transport):
     async def stream(
         self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
     ) -> AsyncGenerator[Reply, None]:
-        call: Any = self._channel.unary_stream(_path(rpc))(_encode(request), timeout=timeout)
+        call = self._channel.unary_stream(_path(rpc))(_encode(request), timeout=timeout)
         try:
             async for data in call:
                 yield reply.FromString(data)

@@ -1,0 +1,50 @@
+"""Puts the router together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from rolltap._wire.sender import Sender
+from rolltap.router.config import RouterConfig
+from rolltap.router.core import Core
+from rolltap.router.engines.base import Engine
+from rolltap.router.engines.native import NativeEngine
+from rolltap.router.fleet import Fleet
+from rolltap.router.fronts.generation import GenerationFront
+from rolltap.router.records import Recorder
+from rolltap.router.vocabulary import Vocabulary, load_tokenizer
+from rolltap.serving.server import Server, listen
+from rolltap.serving.startup import StartupError, split_address
+from rolltap.v1 import generation_pb2
+
+# Seconds that unsent records get when the router stops.
+_FLUSH_TIMEOUT = 10
+
+
+@asynccontextmanager
+async def serve(config: RouterConfig) -> AsyncIterator[Server]:
+    async with AsyncExitStack() as stack:
+        fleet = Fleet([_engine(url) for url in dict.fromkeys(config.workers)], config)
+        stack.push_async_callback(fleet.close)
+        # A wrong --model is told at once, even while the workers are down.
+        tokenizer = await asyncio.to_thread(load_tokenizer, config.model) if config.model else None
+        await fleet.start()
+        tokenizer = tokenizer or await asyncio.to_thread(load_tokenizer, fleet.model.name)
+        vocabulary = await asyncio.to_thread(Vocabulary, tokenizer, fleet.model.vocab_size)
+
+        recorder = None
+        if config.telemetry:
+            sender = Sender(config.telemetry)
+            stack.push_async_callback(asyncio.to_thread, sender.close, _FLUSH_TIMEOUT)
+            recorder = Recorder(sender, fleet.model)
+
+        core = Core(config, fleet, vocabulary, recorder)
+        services = {generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(core)}
+        yield await stack.enter_async_context(listen(config.host, config.port, services))
+
+
+def _engine(url: str) -> Engine:
+    scheme, _, address = url.partition("://")
+    if scheme != "grpc" or split_address(address) is None:
+        raise StartupError(f"cannot use the worker {url!r}: give --worker grpc://HOST:PORT")
+    return NativeEngine(url)

@@ -1,0 +1,1 @@
+"""Adapters that make each kind of worker look the same to the fleet."""

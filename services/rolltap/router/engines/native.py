@@ -1,0 +1,158 @@
+"""rolltap's own worker: one gRPC stream that carries every rollout."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import deque
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from rolltap._wire import errors
+from rolltap._wire.channels import CHANNEL_OPTIONS, MAX_REPLY_BYTES
+from rolltap._wire.tensors import to_tensor
+from rolltap.router.engines.base import Job, Receiver
+from rolltap.serving.frames import unpack_step
+from rolltap.v1.worker_pb2 import DescribeRequest, DescribeResponse, ServeRequest, Submission, SubmittedRollout
+
+log = logging.getLogger(__name__)
+
+_SERVICE = "rolltap.v1.WorkerService"
+
+
+class NativeEngine:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._channel = grpc.aio.insecure_channel(url.removeprefix("grpc://"), CHANNEL_OPTIONS)
+        self._link: asyncio.Task[None] | None = None
+        self._new_keys = itertools.count()
+        self._rollouts: dict[int, Receiver] = {}
+        self._keys: dict[Receiver, int] = {}
+        # Unsent. The fleet's limit on a worker's load bounds both.
+        self._submissions: deque[Submission] = deque()
+        self._cancels: list[int] = []
+        self._has_news = asyncio.Event()
+
+    @property
+    def load(self) -> int:
+        return len(self._rollouts)
+
+    @property
+    def connected(self) -> bool:
+        return self._link is not None
+
+    async def check(self, timeout: float) -> DescribeResponse:
+        try:
+            asked = health_pb2.HealthCheckRequest(service=_SERVICE)
+            health = await health_pb2_grpc.HealthStub(self._channel).Check(asked, timeout=timeout)
+            if health.status != health.SERVING:
+                raise errors.error("WORKER_LOST", f"{self.url} says that it is not serving")
+            describe: Any = self._channel.unary_unary(f"/{_SERVICE}/Describe")
+            reply = await describe(DescribeRequest().SerializeToString(), timeout=timeout)
+        except grpc.RpcError as failure:
+            raise errors.from_rpc(failure, self.url) from None
+        self._link = self._link or asyncio.create_task(self._run_link())
+        return DescribeResponse.FromString(reply)
+
+    def submit(self, job: Job) -> None:
+        request = job.request
+        submission = Submission(
+            prompt_token_ids=to_tensor(job.prompt),
+            sampling=request.sampling,
+            outputs=request.outputs,
+            capture=request.capture,
+            stream=request.stream,
+            engine_options=request.engine_options,
+            timeout_seconds=None if request.deadline is None else max(request.deadline - time.monotonic(), 1e-3),
+            request_time=job.request_time,
+        )
+        for rollout in job.rollouts:
+            key = self._keys[rollout] = next(self._new_keys)
+            self._rollouts[key] = rollout
+            submission.rollouts.append(
+                SubmittedRollout(key=key, request_id=rollout.request_id, sample_index=rollout.sample_index)
+            )
+        self._submissions.append(submission)
+        self._has_news.set()
+
+    def cancel(self, rollout: Receiver) -> None:
+        key = self._keys.get(rollout)
+        if key is not None:
+            self._forget(key)
+            self._cancels.append(key)
+            self._has_news.set()
+
+    def disconnect(self, why: str) -> None:
+        self._drop_link(
+            errors.error("WORKER_LOST", f"lost the worker {self.url}: {why}", retry_after=1, worker=self.url)
+        )
+
+    async def close(self) -> None:
+        self.disconnect("the router is stopping")
+        await self._channel.close()
+
+    def _forget(self, key: int) -> Receiver | None:
+        rollout = self._rollouts.pop(key, None)
+        if rollout is not None:
+            del self._keys[rollout]
+        return rollout
+
+    def _drop_link(self, failure: errors.RolltapError) -> None:
+        if self._link is not None:
+            self._link.cancel()
+        rollouts = list(self._keys)
+        self._link, self._rollouts, self._keys, self._submissions, self._cancels = None, {}, {}, deque(), []
+        for rollout in rollouts:
+            rollout.fail(failure)
+
+    async def _run_link(self) -> None:
+        # No deserializer: replies stay bytes, and their arrays become views.
+        call: Any = self._channel.stream_stream(f"/{_SERVICE}/Serve", ServeRequest.SerializeToString)()
+        writer = asyncio.create_task(self._write(call))
+        try:
+            async for data in call:
+                self._deliver(data)
+            self.disconnect("it ended its stream")
+        except grpc.aio.AioRpcError as failure:
+            self.disconnect(f"{failure.code().name}: {failure.details()}")
+        except Exception:
+            log.exception("could not handle a reply from %s", self.url)
+            self.disconnect("the router could not handle its reply; see the router's log")
+        finally:
+            writer.cancel()
+            call.cancel()
+
+    async def _write(self, call: Any) -> None:
+        while True:
+            await self._has_news.wait()
+            message, size = ServeRequest(), 0
+            while self._submissions and size < MAX_REPLY_BYTES:
+                size += self._submissions[0].ByteSize()
+                message.submissions.append(self._submissions.popleft())
+            if not self._submissions:  # a cancel must not overtake its submission
+                message.cancel_keys.extend(self._cancels)
+                self._cancels = []
+                self._has_news.clear()
+            try:
+                await call.write(message)
+            except (grpc.RpcError, asyncio.InvalidStateError):
+                return  # the reader learns why
+
+    def _deliver(self, data: bytes) -> None:
+        try:
+            chunks, failures = unpack_step(data)
+        except (ValueError, DecodeError) as fault:
+            message = f"the worker {self.url} sent a malformed message: {fault}"
+            self._drop_link(errors.error("BAD_WORKER_REPLY", message, worker=self.url))
+            return
+        for chunk in chunks:
+            rollout = self._forget(chunk.index) if chunk.finish_reason else self._rollouts.get(chunk.index)
+            if rollout is not None:
+                rollout.receive(chunk)
+        for failure in failures:
+            for key in failure.keys:
+                if (rollout := self._forget(key)) is not None:
+                    rollout.fail(errors.from_message(failure.error, worker=self.url))

@@ -1,0 +1,1 @@
+"""Fronts translate between a protocol and the core, and do nothing else."""

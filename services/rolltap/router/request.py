@@ -1,0 +1,19 @@
+"""The one request type. Every front makes it, and every engine adapter reads it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    """How to sample each of a call's prompts. See GenerateRequest in generation.proto."""
+
+    n: int = 1
+    sampling: Sampling = field(default_factory=Sampling)
+    outputs: Outputs = field(default_factory=Outputs)
+    capture: Capture | None = None
+    stream: bool = False
+    engine_options: Mapping[str, str] = field(default_factory=dict)
+    deadline: float | None = None  # on time.monotonic()

@@ -1,0 +1,91 @@
+"""The commands as processes: how they fail to start, and how they stop."""
+
+import signal
+import socket
+from pathlib import Path
+
+import psutil
+import pytest
+import typer.main
+
+from rolltap.cli.main import app
+from rolltap.client import Capture, Client, TelemetryClient
+from tests.support.canned import CannedWorker
+from tests.support.services import eventually, in_process, one_line_error, process, run_command, up
+
+
+@pytest.fixture
+def busy_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener.getsockname()[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flag"),
+    [
+        (["router", "--worker", "grpc://127.0.0.1:1"], "--port"),
+        (["worker", "--model", "m"], "--port"),
+        (["telemetry"], "--port"),
+        (["up", "--model", "m", "--telemetry-port", 0], "--port"),
+        (["up", "--model", "m", "--port", 0], "--telemetry-port"),
+    ],
+)
+def test_a_busy_port_gets_one_line(busy_port, tmp_path, arguments, flag):
+    line = one_line_error(run_command(*arguments, flag, busy_port, ROLLTAP_DATA_DIR=str(tmp_path)))
+    assert f"{busy_port} is in use" in line
+    assert f"another {flag}" in line
+
+
+def test_an_unknown_model_gets_one_line(tmp_path):
+    missing = tmp_path / "no-such-model"
+    for arguments in (["up", "--telemetry-port", 0, "--data-dir", tmp_path], ["router", "--worker=grpc://127.0.0.1:1"]):
+        line = one_line_error(run_command(*arguments, "--port", 0, "--model", missing))
+        assert str(missing) in line
+        assert "--model" in line
+
+
+def test_a_worker_without_a_scheme_gets_one_line():
+    assert "grpc://HOST:PORT" in one_line_error(run_command("router", "--port", 0, "--worker", "127.0.0.1:1"))
+
+
+def test_every_flag_has_its_environment_variable():
+    for name, command in typer.main.get_command(app).commands.items():
+        assert command.context_settings["auto_envvar_prefix"] == "ROLLTAP"
+        for option in command.params:
+            # The variable is named after the parameter, so that must be the flag's name too.
+            assert option.opts in ([f"--{option.name.replace('_', '-')}"], [option.name]), name
+
+
+def test_the_router_reads_its_environment_and_never_loads_torch(tiny_llama, monkeypatch):
+    with in_process(CannedWorker(tiny_llama).listening()) as worker:
+        monkeypatch.setenv("ROLLTAP_WORKER", worker.url)
+        with process("router") as router, Client(router.address) as client:
+            assert len(client.generate(["a"], n=2)) == 2
+            libraries = {Path(region.path).name for region in psutil.Process(router.process.pid).memory_maps()}
+    assert any("tokenizers" in name for name in libraries)
+    assert not any("torch" in name for name in libraries)
+
+
+def alive(processes):
+    return [child for child in processes if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_ctrl_c_stores_what_was_captured_and_leaves_no_process(tiny_llama, tmp_path):
+    with up("--model", tiny_llama, "--workers", 2, "--data-dir", tmp_path) as services:
+        children = psutil.Process(services.pid).children(recursive=True)
+        assert len(children) == 4
+        with Client(services.router) as client:
+            rollouts = client.generate([[1, 2], [3, 4]], max_tokens=4, ignore_eos=True, capture=Capture(["resid_post"]))
+        services.send_signal(signal.SIGINT)
+        assert services.wait() == 0
+        assert not alive(children)
+    with process("telemetry", "--data-dir", tmp_path) as service, TelemetryClient(service.address) as store:
+        assert [store.read(rollout.request_id, "resid_post", 2).shape for rollout in rollouts] == [(5, 32)] * 2
+
+
+def test_services_do_not_outlive_a_killed_up(tiny_llama, tmp_path):
+    with up("--model", tiny_llama, "--data-dir", tmp_path) as services:
+        children = psutil.Process(services.pid).children(recursive=True)
+        assert len(alive(children)) == 3
+        services.kill()
+        eventually(lambda: not alive(children))

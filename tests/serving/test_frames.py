@@ -1,0 +1,68 @@
+"""The hand-made framing against protobuf's own, and the cutting of chunks."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rolltap._wire.chunks import LENGTH, Chunk, in_messages, join_arrays
+from rolltap._wire.tensors import from_tensor
+from rolltap.client._rollout import read_chunk
+from rolltap.serving.frames import chunk_field, pack_step, unpack_step
+from rolltap.v1.generation_pb2 import GenerateResponse
+from rolltap.v1.worker_pb2 import Failure, ServeResponse
+from tests.support.canned import canned_arrays
+
+
+def as_bytes(arrays):
+    return {name: (array.shape, array.tobytes()) for name, array in arrays.items()}
+
+
+def test_a_step_is_a_plain_serve_response_and_unpacks_without_a_copy():
+    chunks = [Chunk(7, canned_arrays([1], 0, 5, 3), LENGTH, "v1", 2), Chunk(8), Chunk(9, canned_arrays([2], 0, 1, 0))]
+    data = pack_step(chunks, [Failure(keys=[4])])
+    parsed = ServeResponse.FromString(data)
+    assert parsed.payload == b"".join(array.tobytes() for chunk in chunks for array in chunk.arrays.values())
+
+    back, failures = unpack_step(data)
+    assert [as_bytes(chunk.arrays) for chunk in back] == [as_bytes(chunk.arrays) for chunk in chunks]
+    assert (back[0].index, back[0].finish_reason, back[0].weight_version, back[0].cached_tokens) == (7, LENGTH, "v1", 2)
+    assert list(failures) == [Failure(keys=[4])]
+    assert all(array.base is data for array in back[0].arrays.values())
+
+
+def test_the_payload_may_come_last():
+    head = ServeResponse(chunks=[{"arrays": [{"name": "token_ids", "shape": [1]}]}])
+    [chunk], _ = unpack_step(head.SerializeToString() + ServeResponse(payload=b"\x05\0\0\0").SerializeToString())
+    assert chunk.arrays["token_ids"].tolist() == [5]
+
+
+@pytest.mark.parametrize(("name", "size", "problem"), [("logprobs", 4, "ends inside"), ("logprobs", 12, "no array")])
+def test_a_payload_that_does_not_fit_its_shapes_is_refused(name, size, problem):
+    step = ServeResponse(payload=bytes(size), chunks=[{"arrays": [{"name": name, "shape": [2]}]}])
+    with pytest.raises(ValueError, match=problem):
+        unpack_step(step.SerializeToString())
+
+
+def test_a_forwarded_chunk_is_a_plain_rollout_chunk():
+    arrays = canned_arrays([1], 0, 200, 128)
+    data = b"".join(chunk_field(1, Chunk(3, arrays, LENGTH, "v1", 2, "id", "tëxt")))
+    [chunk] = GenerateResponse.FromString(data).chunks
+    assert (chunk.index, chunk.request_id, chunk.text, chunk.finish_reason) == (3, "id", "tëxt", LENGTH)
+    assert as_bytes({name: from_tensor(getattr(chunk, name)) for name in arrays}) == as_bytes(arrays)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(1, 3000), st.integers(1, 300), st.integers(0, 16), st.integers(0, 3000), st.integers(1000, 9000))
+def test_any_chunk_is_cut_to_fit_and_joins_again(prompt, tokens, k, letters, limit):
+    arrays = {**canned_arrays([1], 0, tokens, k), "prompt_token_ids": np.arange(prompt, dtype=np.int32)}
+    whole = Chunk(0, arrays, LENGTH, "v1", 0, "id", "\U0001f600" * letters)
+    pieces = []
+    for message in in_messages([whole], limit):
+        data = b"".join(part for piece in message for part in chunk_field(1, piece))
+        assert len(data) <= limit
+        pieces += map(read_chunk, GenerateResponse.FromString(data).chunks)
+    assert as_bytes(join_arrays(pieces)) == as_bytes(arrays)
+    assert "".join(piece.text for piece in pieces) == whole.text
+    assert all(len(piece.arrays.get("logprobs", ())) == piece.token_count for piece in pieces)
+    assert [piece.finish_reason for piece in pieces] == [0] * (len(pieces) - 1) + [LENGTH]

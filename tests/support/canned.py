@@ -1,0 +1,101 @@
+"""A scripted worker, for what a real one cannot be made to do on cue: hang, send wrong arrays, or flood."""
+
+import asyncio
+from contextlib import asynccontextmanager, contextmanager
+
+import numpy as np
+
+from rolltap.router import app
+from rolltap.router.config import RouterConfig
+from rolltap.serving.server import listen
+from rolltap.v1 import generation_pb2, worker_pb2
+from tests.support.models import VOCAB_SIZE
+from tests.support.services import in_process
+
+
+def canned_arrays(prompt, sample_index, tokens, k):
+    """The arrays that a rollout gets. They differ by prompt and sample, and hold -inf."""
+    random = np.random.default_rng([int(np.sum(prompt)), sample_index])
+    arrays = {
+        "token_ids": random.integers(3, VOCAB_SIZE, tokens, np.int32),
+        "logprobs": -random.random(tokens, np.float32),
+    }
+    if k:
+        arrays["top_token_ids"] = random.integers(0, VOCAB_SIZE, (tokens, k), np.int32)
+        arrays["top_logprobs"] = -random.random((tokens, k), np.float32)
+        arrays["top_logprobs"][:, -1] = -np.inf
+    return arrays
+
+
+class CannedWorker:
+    def __init__(self, model, *, max_running=64, hooks=(), context_length=1 << 21):
+        self.description = worker_pb2.DescribeResponse(
+            model={"name": model, "vocab_size": VOCAB_SIZE, "context_length": context_length, "layer_count": 3},
+            capabilities={"max_running": max_running, "max_top_logprobs": 128, "hooks": hooks},
+        )
+        self.submissions = []
+        self.cancelled = []
+        self.running = {}
+        self.held = False  # while true, rollouts stop after their first chunk
+        self.hung = False
+        self.tamper = lambda submission, arrays: arrays
+
+    @asynccontextmanager
+    async def listening(self, port=0):
+        service = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]
+        async with listen("127.0.0.1", port, {service: self}) as self.server:
+            self.url = f"grpc://{self.server.address}"
+            yield self
+
+    async def describe(self, request, context):
+        while self.hung:
+            await asyncio.sleep(0.01)
+        return self.description
+
+    async def serve(self, requests, context):
+        replies = asyncio.Queue(4)
+        reader = asyncio.create_task(self._read(requests, replies))
+        try:
+            while True:
+                yield await replies.get()
+        finally:
+            for task in [reader, *self.running.values()]:
+                task.cancel()
+
+    async def _read(self, requests, replies):
+        async for request in requests:
+            for submission in request.submissions:
+                self.submissions.append(submission)
+                for rollout in submission.rollouts:
+                    task = self.running[rollout.key] = asyncio.create_task(self._run(submission, rollout, replies))
+                    task.add_done_callback(lambda _, key=rollout.key: self.running.pop(key))
+            for key in request.cancel_keys:
+                self.cancelled.append(key)
+                if key in self.running:
+                    self.running[key].cancel()
+
+    async def _run(self, submission, rollout, replies):
+        prompt = np.frombuffer(submission.prompt_token_ids.data, np.int32)
+        tokens = submission.sampling.max_tokens or 4
+        whole = canned_arrays(prompt, rollout.sample_index, tokens, submission.outputs.top_logprobs)
+        step = 1 if submission.stream or self.held else 8192
+        for start in range(0, tokens, step):
+            arrays = self.tamper(submission, {name: array[start : start + step] for name, array in whole.items()})
+            chunk = worker_pb2.WorkerChunk(
+                key=rollout.key,
+                weight_version="canned",
+                finish_reason=generation_pb2.FINISH_REASON_LENGTH if start + step >= tokens else 0,
+                arrays=[{"name": name, "shape": array.shape} for name, array in arrays.items()],
+            )
+            payload = b"".join(array.tobytes() for array in arrays.values())
+            await replies.put(worker_pb2.ServeResponse(payload=payload, chunks=[chunk]))
+            while self.held:
+                await asyncio.sleep(0.01)
+
+
+@contextmanager
+def router(*workers, **settings):
+    """A router in this process, in front of workers or their URLs. Yields its address."""
+    urls = tuple(getattr(worker, "url", worker) for worker in workers)
+    with in_process(app.serve(RouterConfig(urls, port=0, **{"health_interval": 0.05, **settings}))) as server:
+        yield server.address
