@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from rolltap._wire import errors
-from rolltap.client._telemetry import TelemetryClient
+from rolltap.client import TelemetryClient
 from rolltap.telemetry.app import serve
 from rolltap.telemetry.config import TelemetryConfig
 from rolltap.v1.telemetry_pb2 import WriteRequest

@@ -8,8 +8,7 @@ import clickhouse_connect
 import pytest
 
 from rolltap._wire.sender import Rows, Sender
-from rolltap.client import DeadlineError
-from rolltap.client._telemetry import TelemetryClient
+from rolltap.client import DeadlineError, TelemetryClient
 from rolltap.serving.startup import StartupError
 from rolltap.telemetry import schema
 from rolltap.telemetry.embedded import open_embedded

@@ -11,6 +11,8 @@ NO_LAYER = -1
 
 # A merge deletes the parts that it replaces, so it must reach the disk just as an insert must.
 _DURABLE = "fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1"
+# By default the parts that a merge replaced may stay for minutes, at several times the size of what was written.
+_TIDY = "cleanup_delay_period = 5, max_cleanup_delay_period = 10, cleanup_delay_period_random_add = 1"
 
 _VERSIONS = f"""
 CREATE TABLE IF NOT EXISTS schema_versions (version UInt32, applied_at DateTime('UTC') DEFAULT now())
@@ -40,7 +42,7 @@ CREATE TABLE IF NOT EXISTS activations (
 ENGINE = ReplacingMergeTree
 PARTITION BY toDate(request_time)
 ORDER BY (request_id, hook, layer, token_start, token_end, attempt, shard_rank)
-SETTINGS index_granularity = 1024, index_granularity_bytes = 1048576, {_DURABLE}
+SETTINGS index_granularity = 1024, index_granularity_bytes = 1048576, {_DURABLE}, {_TIDY}
 """
 
 _REQUESTS = f"""
@@ -81,7 +83,7 @@ def migrate(client: Client) -> None:
     client.command(f"CREATE DATABASE IF NOT EXISTS {DATABASE}")
     client.database = DATABASE
     client.command(_VERSIONS)
-    stored = client.query("SELECT max(version) FROM schema_versions").first_row[0]
+    stored = client.query("SELECT max(version) FROM schema_versions").result_rows[0][0]
     if stored > len(MIGRATIONS):
         raise StartupError(
             f"the stored telemetry has schema version {stored}, and this rolltap knows up to {len(MIGRATIONS)}: "
