@@ -1,1 +1,1 @@
-"""."""
+"""Takes activations from a running torch model."""

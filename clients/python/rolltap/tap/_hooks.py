@@ -1,0 +1,57 @@
+"""Finds where each hook sits in a Hugging Face model, and records the values that pass there."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import torch
+from torch import Tensor, nn
+
+from rolltap._wire.tensors import Array
+
+HOOKS = ("resid_post",)
+
+
+class Site(NamedTuple):
+    hook: str
+    layer: int
+
+
+def find_sites(model: nn.Module, layer_count: int) -> dict[Site, nn.Module]:
+    """Maps each site to the module whose output it is. Raises LookupError if the layers cannot be told."""
+    find_decoder: Any = getattr(model, "get_decoder", lambda: model)
+    # modules() goes outside in, so the layers come before any list inside one, such as its experts.
+    for module in find_decoder().modules():
+        if isinstance(module, nn.ModuleList) and len(module) == layer_count:
+            return {Site("resid_post", number): layer for number, layer in enumerate(module)}
+    raise LookupError(f"{type(model).__name__} has no list of {layer_count} layers")
+
+
+class Recording:
+    """Chosen token rows of one forward pass, at several sites."""
+
+    def __init__(self, sites: Sequence[Site], rows: Tensor) -> None:
+        self.sites = sites
+        self._rows = rows  # indexes the pass's tokens, with batch and position flattened
+        self._values: dict[Site, Tensor] = {}
+
+    @contextmanager
+    def attached(self, modules: Mapping[Site, nn.Module]) -> Iterator[None]:
+        with ExitStack() as handles:
+            for site in self.sites:
+                handles.enter_context(modules[site].register_forward_hook(partial(self._take, site)))
+            yield
+
+    def to_host(self) -> Array:
+        """[sites, rows, width] in the model's dtype, through one copy from the device."""
+        values = torch.stack([self._values[site] for site in self.sites]).cpu()
+        if values.dtype == torch.bfloat16:
+            return values.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return values.numpy()
+
+    def _take(self, site: Site, _module: nn.Module, _inputs: object, output: Tensor | Sequence[Tensor]) -> None:
+        value = output if isinstance(output, Tensor) else output[0]
+        # index_select copies, so a later layer may change the original in place.
+        self._values[site] = value.detach().flatten(0, -2).index_select(0, self._rows)

@@ -1,0 +1,68 @@
+"""`rolltap worker`."""
+
+from typing import Annotated
+
+import typer
+
+from rolltap.cli.options import Host, Port, Telemetry
+from rolltap.cli.running import needs_extra, run_service
+from rolltap.serving.startup import check_port
+from rolltap.worker.config import DTYPES, WorkerConfig
+
+
+def worker(
+    model: Annotated[str, typer.Option(help="A Hugging Face name or a folder, with safetensors weights.")],
+    host: Host = WorkerConfig.host,
+    port: Port = WorkerConfig.port,
+    device: Annotated[
+        str, typer.Option(help="cpu, cuda or cuda:N. auto takes CUDA where there is one.")
+    ] = WorkerConfig.device,
+    dtype: Annotated[
+        str, typer.Option(metavar="|".join(DTYPES), help="auto is float32 on CPU, and the checkpoint's on CUDA.")
+    ] = WorkerConfig.dtype,
+    telemetry: Telemetry = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads for torch. By default, one per core.")] = None,
+    weight_version: Annotated[
+        str, typer.Option(help="The name under which outputs report these weights.")
+    ] = WorkerConfig.weight_version,
+    kv_cache_mb: Annotated[
+        int | None,
+        typer.Option(min=1, help="MiB for keys and values. By default, 4096 on CPU and 70% of free memory on CUDA."),
+    ] = None,
+    max_running: Annotated[
+        int, typer.Option(min=1, help="The most rollouts that run at once.")
+    ] = WorkerConfig.max_running,
+    max_waiting: Annotated[
+        int, typer.Option(min=0, help="The most rollouts held beyond --max-running.")
+    ] = WorkerConfig.max_waiting,
+    max_step_tokens: Annotated[
+        int, typer.Option(min=1, help="The most tokens in one forward pass. Longer prompts take several.")
+    ] = WorkerConfig.max_step_tokens,
+    max_unsent_mb: Annotated[
+        int, typer.Option(min=1, help="The most output, in MiB, that one router may leave unread.")
+    ] = WorkerConfig.max_unsent_mb,
+    capture_buffer_mb: Annotated[
+        int, typer.Option(min=1, help="MiB for activations that are not stored yet. When it is full, capture waits.")
+    ] = WorkerConfig.capture_buffer_mb,
+) -> None:
+    """Serve a Hugging Face causal model."""
+    config = WorkerConfig(
+        model=model,
+        host=host,
+        port=port,
+        device=device,
+        dtype=dtype,
+        telemetry=telemetry,
+        threads=threads,
+        weight_version=weight_version,
+        kv_cache_mb=kv_cache_mb,
+        max_running=max_running,
+        max_waiting=max_waiting,
+        max_step_tokens=max_step_tokens,
+        max_unsent_mb=max_unsent_mb,
+        capture_buffer_mb=capture_buffer_mb,
+    )
+    check_port(host, port)
+    with needs_extra("worker"):
+        from rolltap.worker.app import serve
+    run_service("worker", serve(config))

@@ -1,0 +1,54 @@
+"""Starts and stops a worker."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+
+from rolltap._wire.sender import Sender
+from rolltap.serving.server import Server, listen
+from rolltap.serving.startup import check_port
+from rolltap.v1 import worker_pb2
+from rolltap.worker.build import build_engine, capture_bytes
+from rolltap.worker.config import WorkerConfig
+from rolltap.worker.service import WorkerService
+from rolltap.worker.thread import EngineLoop
+
+log = logging.getLogger(__name__)
+
+# Seconds that captured rows get to reach the telemetry service when the worker stops.
+_FLUSH_SECONDS = 10.0
+
+
+@asynccontextmanager
+async def serve(config: WorkerConfig) -> AsyncIterator[Server]:
+    check_port(config.host, config.port)
+    loop = asyncio.get_running_loop()
+    async with AsyncExitStack() as stack:
+        sender = None
+        if config.telemetry:
+            sender = Sender(config.telemetry, capture_bytes(config))
+            stack.push_async_callback(asyncio.to_thread, sender.close, _FLUSH_SECONDS)
+
+        # The model loads on the thread that will run it, since each thread that uses torch gets a pool of its own.
+        thread = stack.enter_context(ThreadPoolExecutor(1, "engine"))
+        engine = await loop.run_in_executor(thread, build_engine, config, sender)
+        engine_loop = EngineLoop(engine)
+        service = WorkerService(config, engine.description, engine_loop)
+        running = loop.run_in_executor(thread, engine_loop.run, partial(loop.call_soon_threadsafe, service.deliver))
+        stack.push_async_callback(asyncio.wait, [running])
+        stack.callback(engine_loop.stop)
+
+        services = {worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]: service}
+        server = await stack.enter_async_context(listen(config.host, config.port, services))
+        stack.callback(asyncio.create_task(_watch(running, server)).cancel)
+        yield server
+
+
+async def _watch(running: "asyncio.Future[None]", server: Server) -> None:
+    """A worker whose engine has died must not look healthy."""
+    await asyncio.wait([running])
+    log.error("the engine has stopped; restart the worker", exc_info=running.exception())
+    await server.set_healthy(False)

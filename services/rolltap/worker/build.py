@@ -1,0 +1,65 @@
+"""Puts an engine together from the worker's settings."""
+
+import logging
+
+import torch
+
+from rolltap._wire.channels import MIB
+from rolltap.serving.startup import StartupError
+from rolltap.serving.validation import MAX_TOP_LOGPROBS
+from rolltap.tap._hooks import HOOKS, find_sites
+from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse, ModelInfo
+from rolltap.worker.capture import Capturer, RowSink
+from rolltap.worker.config import WorkerConfig
+from rolltap.worker.engine import Engine
+from rolltap.worker.memory import PAGE_TOKENS, KVMemory
+from rolltap.worker.model import eos_token_ids, load_model
+from rolltap.worker.runner import PackedRunner
+from rolltap.worker.scheduler import Scheduler
+from rolltap.worker.support import UnsupportedModelError
+
+log = logging.getLogger(__name__)
+
+
+def capture_bytes(config: WorkerConfig) -> int:
+    """Half of the capture buffer. One half gathers rows, and the other holds them until they are acknowledged."""
+    return int(config.capture_buffer_mb * MIB / 2)
+
+
+def build_engine(config: WorkerConfig, sink: RowSink | None) -> Engine:
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    model = load_model(config.model, config.device, config.dtype)
+    try:
+        runner = PackedRunner(model, config.kv_cache_mb, config.max_running)
+    except UnsupportedModelError as problem:
+        raise StartupError(f"cannot serve {config.model!r}, which has {problem}: choose another --model") from None
+
+    text = model.config.get_text_config()
+    capturer = None
+    if sink is not None:
+        try:
+            modules = find_sites(model, text.num_hidden_layers)
+        except LookupError as problem:
+            raise StartupError(f"cannot capture from {config.model!r} ({problem}): leave out --telemetry") from None
+        capturer = Capturer(config.model, modules, model.device, sink, capture_bytes(config))
+
+    description = DescribeResponse(
+        model=ModelInfo(
+            name=config.model,
+            vocab_size=text.vocab_size,
+            context_length=runner.context_length,
+            layer_count=text.num_hidden_layers,
+            eos_token_ids=eos_token_ids(model),
+        ),
+        capabilities=Capabilities(
+            max_running=config.max_running, max_top_logprobs=MAX_TOP_LOGPROBS, hooks=HOOKS if capturer else ()
+        ),
+        weight_version=config.weight_version,
+    )
+    log.info(
+        "loaded %s on %s in %s: a context of %d tokens, and a KV cache of %d",
+        *(config.model, model.device, model.dtype, runner.context_length, runner.page_count * PAGE_TOKENS),
+    )
+    scheduler = Scheduler(KVMemory(runner.page_count), config.max_running, config.max_step_tokens)
+    return Engine(description, scheduler, runner, capturer)

@@ -1,0 +1,25 @@
+"""The worker's settings. Imports no torch, so that the command line starts fast."""
+
+from dataclasses import dataclass
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """Each field is a flag of `rolltap worker`."""
+
+    model: str
+    host: str = "127.0.0.1"
+    port: int = 7410
+    device: str = "auto"
+    dtype: str = "auto"
+    telemetry: str | None = None
+    threads: int | None = None
+    weight_version: str = "0"
+    kv_cache_mb: float | None = None
+    max_running: int = 256
+    max_waiting: int = 65_536
+    max_step_tokens: int = 2048
+    max_unsent_mb: int = 256
+    capture_buffer_mb: int = 512

@@ -1,0 +1,139 @@
+"""The decode loop's one step: schedule, run the model, sample, report. One thread makes every call."""
+
+import itertools
+import logging
+import math
+import time
+from collections.abc import Hashable, Iterable
+from contextlib import nullcontext
+
+from rolltap._wire.chunks import GOES_ON, LENGTH, STOP
+from rolltap._wire.errors import RolltapError, error
+from rolltap.v1.worker_pb2 import DescribeResponse
+from rolltap.worker.capture import Capturer
+from rolltap.worker.outputs import Outputs, Report
+from rolltap.worker.runner import PackedRunner
+from rolltap.worker.sampler import Draw, Token, sample
+from rolltap.worker.scheduler import Scheduler
+from rolltap.worker.state import Request, Rollout, Sequence, Span
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(
+        self, description: DescribeResponse, scheduler: Scheduler, runner: PackedRunner, capturer: Capturer | None
+    ) -> None:
+        self.description = description
+        self.scheduler = scheduler
+        self.moved = False  # whether the last step ran the model
+        self._runner = runner
+        self._capturer = capturer
+        self._outputs = Outputs(description.weight_version)
+        self._arrivals = itertools.count()
+        self._next_deadline = math.inf  # no live request's is earlier
+
+    @property
+    def idle(self) -> bool:
+        return not (self.scheduler.running or self.scheduler.waiting)
+
+    def submit(self, request: Request) -> None:
+        request_id = request.capture.prompt_request_id if request.capture else ""
+        self._start(Sequence(request, dict.fromkeys(request.rollouts), (next(self._arrivals), 0), request_id))
+        self._next_deadline = min(self._next_deadline, request.deadline)
+
+    def cancel(self, rollouts: Iterable[Rollout]) -> None:
+        for rollout in rollouts:
+            self._outputs.drop(rollout)
+            self._detach(rollout)
+
+    def cancel_all(self) -> None:
+        self.cancel(rollout for request in self._live_requests() for rollout in request.rollouts)
+
+    def step(self) -> dict[Hashable, Report]:
+        """Returns what each owner should be sent. A fault fails the requests in this step, and no others."""
+        spans: list[Span] = []
+        try:
+            self._expire()
+            spans = self.scheduler.plan(hold_capture=self._capturer is not None and self._capturer.full)
+            if spans:
+                self._run(spans)
+            if self._capturer:
+                self._capturer.send_due()
+        except Exception as fault:
+            log.exception("a step failed")
+            failure = error("INTERNAL", f"the worker's step failed with {type(fault).__name__}; see its log")
+            for request in {span.sequence.request for span in spans} or self._live_requests():
+                self._fail(request.rollouts, failure, keep_cached=False)
+        self.moved = bool(spans)
+        return self._outputs.take()
+
+    def _run(self, spans: list[Span]) -> None:
+        with self._capturer.watching(spans) if self._capturer else nullcontext():
+            logits = self._runner.run(spans)
+        for span in spans:
+            self.scheduler.memory.advance(span.sequence, span.end)
+
+        sequences = [span.sequence for span in spans if span.samples]
+        draws = [
+            Draw(row, sequence.request.sampling, rollout.noise_stream, sequence.length)
+            for row, sequence in enumerate(sequences)
+            for rollout in sequence.rollouts
+        ]
+        takers = [(sequence, rollout) for sequence in sequences for rollout in sequence.rollouts]
+        for (sequence, rollout), token in zip(takers, sample(logits, draws), strict=True):
+            if token is None:
+                problem = f"the model's logits for position {sequence.length} are NaN or infinite"
+                self._fail([rollout], error("INTERNAL", f"{problem}; check its weights and --dtype"), keep_cached=False)
+            else:
+                self._accept(sequence, rollout, token)
+
+    def _accept(self, sequence: Sequence, rollout: Rollout, token: Token) -> None:
+        request = sequence.request
+        full = len(sequence.output) + 1 == request.max_tokens
+        finish_reason = STOP if token.id in request.stop_token_ids else LENGTH if full else GOES_ON
+        self._outputs.add(rollout, token, finish_reason)
+        if finish_reason != GOES_ON:
+            self._detach(rollout)
+        elif sequence.output:
+            sequence.output.append(token.id)
+        else:
+            # The rollout leaves its prompt's sequence, whose pages it will find in the prefix cache.
+            self._detach(rollout)
+            rank = (sequence.rank[0], next(self._arrivals))
+            own = Sequence(request, {rollout: None}, rank, rollout.request_id, [token.id], captured=sequence.length)
+            self._start(own)
+
+    def _start(self, sequence: Sequence) -> None:
+        for rollout in sequence.rollouts:
+            rollout.sequence = sequence
+        self.scheduler.add(sequence)
+
+    def _detach(self, rollout: Rollout, keep_cached: bool = True) -> None:
+        """Takes a rollout off its sequence, which ends with the last of them."""
+        sequence, rollout.sequence = rollout.sequence, None
+        if sequence is not None:
+            del sequence.rollouts[rollout]
+            if not sequence.rollouts:
+                self.scheduler.remove(sequence, keep_cached=keep_cached)
+                if self._capturer:
+                    self._capturer.send(sequence)
+
+    def _fail(self, rollouts: Iterable[Rollout], failure: RolltapError, *, keep_cached: bool) -> None:
+        for rollout in rollouts:
+            if rollout.sequence is not None:
+                self._outputs.fail(rollout, failure)
+                self._detach(rollout, keep_cached)
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        if now >= self._next_deadline:
+            requests = self._live_requests()
+            failure = error("DEADLINE_EXCEEDED", "the deadline passed before the rollout ended")
+            for request in requests:
+                if request.deadline <= now:
+                    self._fail(request.rollouts, failure, keep_cached=True)
+            self._next_deadline = min((r.deadline for r in requests if r.deadline > now), default=math.inf)
+
+    def _live_requests(self) -> set[Request]:
+        return {sequence.request for sequence in (*self.scheduler.running, *self.scheduler.waiting)}

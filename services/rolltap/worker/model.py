@@ -1,0 +1,88 @@
+"""Loads a Hugging Face causal model, and runs it with attention of the caller's choice."""
+
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from rolltap.serving.startup import StartupError, model_error
+from rolltap.worker.config import DTYPES
+
+ATTENTION_NAME = "rolltap"
+# Not cuDNN, which builds a plan for each new shape, and here every step has one.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+# Not every model passes keyword arguments down to its attention, so the step's attention travels beside the call.
+_attention: ContextVar[Callable[..., Tensor]] = ContextVar("attention")
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    return _attention.get()(module, query, key, value, attention_mask, **options), None
+
+
+transformers.AttentionInterface.register(ATTENTION_NAME, _attend)
+
+
+def load_model(name: str, device_name: str, dtype_name: str) -> Any:
+    device = _find_device(device_name)
+    if dtype_name not in DTYPES:
+        raise StartupError(f"unknown --dtype {dtype_name!r}: choose one of {', '.join(DTYPES)}")
+    if dtype_name == "auto" and device.type == "cpu":
+        dtype_name = "float32"
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    try:
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype_name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as failure:
+        raise model_error(name, failure) from None
+    model, report = loaded
+    if missing := report["missing_keys"]:  # transformers would fill them with random numbers
+        raise StartupError(f"{name!r} has no weights for {min(missing)}: give --model a whole causal language model")
+    try:
+        return model.to(device).eval()
+    except torch.OutOfMemoryError:
+        raise StartupError(f"{name!r} does not fit on {device}: choose another --device or --dtype") from None
+
+
+def eos_token_ids(model: Any) -> list[int]:
+    found: set[int] = set()
+    config = model.config.get_text_config()
+    for source in (model.config, config, model.generation_config):
+        ids = getattr(source, "eos_token_id", None)
+        found.update([ids] if isinstance(ids, int) else ids or ())
+    return sorted(token for token in found if 0 <= token < config.vocab_size)
+
+
+@torch.inference_mode()
+def forward(
+    model: Any, attention: Callable[..., Tensor], token_ids: list[int], positions: list[int], keep: list[int]
+) -> Tensor:
+    """Runs packed tokens as a batch of one, and returns the logits [len(keep), vocabulary] of the rows in `keep`."""
+    inputs = torch.tensor(token_ids + positions + keep, device=model.device)
+    ids, places, rows = inputs.split([len(token_ids), len(positions), len(keep)])
+    previous = _attention.set(attention)
+    try:
+        with sdpa_kernel(_KERNELS):
+            output = model(input_ids=ids[None], position_ids=places[None], use_cache=False, logits_to_keep=rows)
+    finally:
+        _attention.reset(previous)
+    logits: Tensor = output.logits[0]
+    return logits
+
+
+def _find_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    choices = ["cpu", *(["cuda", *gpus] if gpus else [])]
+    if name not in choices:
+        raise StartupError(f"torch finds no device {name!r} here: set --device to {' or '.join(choices)}")
+    return torch.device(name)

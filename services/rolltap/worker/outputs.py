@@ -1,0 +1,67 @@
+"""Gathers sampled tokens into chunks, and sorts chunks and failures by whom they are for."""
+
+import time
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rolltap._wire.chunks import GOES_ON, Chunk
+from rolltap._wire.errors import RolltapError
+from rolltap._wire.tensors import Array
+from rolltap.v1.generation_pb2 import FinishReason
+from rolltap.worker.sampler import Token
+from rolltap.worker.state import Rollout
+
+# How often rollouts that are not streamed send what they have.
+_FLUSH_SECONDS = 1.0
+
+
+@dataclass(slots=True)
+class Report:
+    """What one step has for one owner. A failure ends its keys, after their chunks."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+    failures: dict[RolltapError, list[int]] = field(default_factory=dict)
+
+
+class Outputs:
+    def __init__(self, weight_version: str) -> None:
+        self.weight_version = weight_version
+        self._unsent: dict[Rollout, list[Token]] = {}
+        self._oldest = 0.0
+        self._reports: defaultdict[Hashable, Report] = defaultdict(Report)
+
+    def add(self, rollout: Rollout, token: Token, finish_reason: FinishReason) -> None:
+        if not self._unsent:
+            self._oldest = time.monotonic()
+        self._unsent.setdefault(rollout, []).append(token)
+        if finish_reason != GOES_ON or rollout.request.stream:
+            self._flush(rollout, finish_reason)
+
+    def fail(self, rollout: Rollout, failure: RolltapError) -> None:
+        if rollout in self._unsent:
+            self._flush(rollout, GOES_ON)
+        self._reports[rollout.request.owner].failures.setdefault(failure, []).append(rollout.key)
+
+    def drop(self, rollout: Rollout) -> None:
+        self._unsent.pop(rollout, None)
+
+    def take(self) -> dict[Hashable, Report]:
+        if time.monotonic() - self._oldest >= _FLUSH_SECONDS:
+            for rollout in list(self._unsent):
+                self._flush(rollout, GOES_ON)
+        reports = dict(self._reports)
+        self._reports.clear()
+        return reports
+
+    def _flush(self, rollout: Rollout, finish_reason: FinishReason) -> None:
+        request = rollout.request
+        ids, logprobs, top_ids, top_logprobs = zip(*self._unsent.pop(rollout), strict=True)
+        arrays: dict[str, Array] = {"token_ids": np.array(ids, np.int32), "logprobs": np.array(logprobs, np.float32)}
+        if request.sampling.top_logprobs:
+            arrays |= {"top_token_ids": np.array(top_ids), "top_logprobs": np.array(top_logprobs)}
+        cached_tokens = 0 if finish_reason == GOES_ON else request.cached_tokens or 0
+        chunk = Chunk(rollout.key, arrays, finish_reason, self.weight_version, cached_tokens)
+        self._reports[request.owner].chunks.append(chunk)

@@ -1,0 +1,140 @@
+"""Draws tokens from logits, for a whole batch at once and with each row's own options.
+
+A row's result depends on its logits, options and noise alone. Tokens are ranked by logit and then by id, so ties
+fall the same way in any batch.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rolltap._wire.tensors import Array
+from rolltap.worker.noise import gumbel
+
+# Rows times vocabulary in one pass, which bounds the memory however many rollouts share a prompt.
+_PASS_ELEMENTS = 1 << 24
+# Ids in a block. Part of what a seed means: changing it changes every seeded rollout.
+_BLOCK = 256
+# Top-p first looks among this many candidates, and sorts a whole row only if they fall short.
+_NUCLEUS_GUESS = 1024
+_ID_MASK = (1 << 32) - 1
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingOptions:
+    """Greedy decoding is temperature 1 with top_k 1."""
+
+    temperature: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_logprobs: int = 0
+
+
+class Draw(NamedTuple):
+    """One token to sample."""
+
+    row: int  # of the logits
+    options: SamplingOptions
+    noise_stream: int
+    position: int
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float
+    top_ids: Array  # int32 [k]
+    top_logprobs: Array  # float32 [k]
+
+
+def sample(logits: Tensor, draws: Sequence[Draw]) -> Iterator[Token | None]:
+    """Yields each draw's token, or None where its row of `logits` [rows, vocabulary] is no distribution."""
+    size = max(_PASS_ELEMENTS // logits.shape[1], 1)
+    for start in range(0, len(draws), size):
+        yield from _sample(logits, draws[start : start + size])
+
+
+def _sample(logits: Tensor, draws: Sequence[Draw]) -> Iterator[Token | None]:
+    vocabulary, device = logits.shape[1], logits.device
+    options = [draw.options for draw in draws]
+    top_ks = [o.top_k if 0 < o.top_k < vocabulary else vocabulary for o in options]
+    integers = [(draw.row, draw.noise_stream, draw.position, k) for draw, k in zip(draws, top_ks, strict=True)]
+    rows, streams, positions, top_k = torch.tensor(integers, device=device).split(1, dim=1)  # each [R, 1]
+    reals = [(o.temperature, o.top_p, o.min_p) for o in options]
+    temperature, top_p, min_p = torch.tensor(reals, dtype=torch.float64, device=device).split(1, dim=1)
+
+    gaps, valid = _gaps(logits.index_select(0, rows[:, 0]).float())
+    scaled = gaps / -temperature.clamp(_FLOAT32.tiny, _FLOAT32.max).float()  # at most 0, and 0 for the best
+    weights = scaled.exp()
+    total = weights.sum(1, keepdim=True)
+
+    reported = max(o.top_logprobs for o in options)
+    filtered = max(_candidates_needed(k, o.top_p, vocabulary) for k, o in zip(top_ks, options, strict=True))
+    best = rows[:, :0]
+    if reported or filtered:
+        # The bits of a float that is not negative sort as it does. A rank is those bits and then the id.
+        ranks = torch.add(torch.arange(vocabulary, device=device), gaps.view(torch.int32), alpha=_ID_MASK + 1)
+        best = ranks.topk(min(max(reported, filtered), vocabulary), largest=False).values
+        if filtered:
+            weights.masked_fill_(ranks > _last_rank(ranks, best, weights, total, top_k, top_p), 0)
+    if any(o.min_p for o in options):
+        weights.masked_fill_(scaled < min_p.log().float(), 0)
+
+    ids = torch.cat([_choose(weights, streams, positions), best[:, :reported] & _ID_MASK], dim=1)
+    logprobs = scaled.gather(1, ids) - total.log()
+    padding = (0, 1 + reported - ids.shape[1])
+    ids = functional.pad(ids.masked_fill(logprobs.isneginf() | ~valid, -1), padding, value=-1)
+    host_ids, host_logprobs = ids.int().cpu().numpy(), functional.pad(logprobs, padding, value=-math.inf).cpu().numpy()
+    for o, row_ids, row_logprobs in zip(options, host_ids, host_logprobs, strict=True):
+        top = slice(1, 1 + o.top_logprobs)
+        yield (
+            Token(int(row_ids[0]), float(row_logprobs[0]), row_ids[top], row_logprobs[top]) if row_ids[0] >= 0 else None
+        )
+
+
+def _gaps(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """How far each logit is below its row's best, in place, and which rows [R, 1] have a finite best."""
+    peak = logits.amax(1, keepdim=True)  # NaN if any is
+    return logits.sub_(peak).abs_().nan_to_num_(nan=0.0, posinf=math.inf), peak.isfinite()
+
+
+def _candidates_needed(top_k: int, top_p: float, vocabulary: int) -> int:
+    if top_k < vocabulary:
+        return top_k
+    return _NUCLEUS_GUESS if top_p < 1 else 0
+
+
+def _last_rank(ranks: Tensor, best: Tensor, weights: Tensor, total: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """The rank [R, 1] of the last token that top-k and then top-p keep. `best` is each row's lowest ranks, sorted."""
+    vocabulary, width = ranks.shape[1], best.shape[1]
+    mass = weights.gather(1, best & _ID_MASK).double().cumsum(1)
+    after_top_k = torch.where(top_k < vocabulary, mass.gather(1, top_k.clamp(max=width) - 1), total)
+    nucleus = (mass < top_p * after_top_k).sum(1, keepdim=True) + 1
+    kept = torch.where(top_p < 1, torch.minimum(top_k, nucleus), top_k)
+    last = best.gather(1, kept.clamp(max=width) - 1).masked_fill(kept == vocabulary, torch.iinfo(torch.int64).max)
+    short = ((kept > width) & (top_p < 1))[:, 0].nonzero()[:, 0]
+    if len(short):
+        whole = ranks[short]
+        last[short] = _last_rank(whole, whole.sort().values, weights[short], total[short], top_k[short], top_p[short])
+    return last
+
+
+def _choose(weights: Tensor, streams: Tensor, positions: Tensor) -> Tensor:
+    """Samples ids [R, 1] in proportion to `weights`, by Gumbel-max: first a block of ids, then one within it.
+
+    Unlike an inverse CDF, this changes its answer under rounding noise only when two candidates nearly tie. Two
+    levels need a few hundred random numbers a row, where one level would need one for each id.
+    """
+    if spare := -weights.shape[1] % _BLOCK:
+        weights = functional.pad(weights, (0, spare))
+    blocks = weights.unflatten(1, (-1, _BLOCK))
+    noise = gumbel(streams, positions, _BLOCK + blocks.shape[1])
+    block = (blocks.sum(2).log() + noise[:, _BLOCK:]).argmax(1, keepdim=True)
+    members = blocks.take_along_dim(block[:, :, None], dim=1)[:, 0]
+    return block * _BLOCK + (members.log() + noise[:, :_BLOCK]).argmax(1, keepdim=True)

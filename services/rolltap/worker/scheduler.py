@@ -1,0 +1,107 @@
+"""Chooses the tokens of each step. Knows nothing of the model."""
+
+from bisect import bisect_left, insort
+from operator import attrgetter
+
+from rolltap.worker.memory import PAGE_TOKENS, KVMemory
+from rolltap.worker.state import Sequence, Span
+
+_RANK = attrgetter("rank")
+
+
+class Scheduler:
+    """Oldest first. The oldest sequence may take any other's pages and always fits alone, so work never stops."""
+
+    def __init__(self, memory: KVMemory, max_running: int, max_step_tokens: int) -> None:
+        self.memory = memory
+        self.running: list[Sequence] = []  # these hold pages; both lists are sorted by rank
+        self.waiting: list[Sequence] = []
+        self._max_running = max_running
+        self._max_step_tokens = max_step_tokens
+        self._hold_capture = False
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_RANK)
+
+    def remove(self, sequence: Sequence, *, keep_cached: bool = True) -> None:
+        if _discard(self.running, sequence):
+            self.memory.release(sequence, keep=keep_cached)
+        else:
+            _discard(self.waiting, sequence)
+
+    def plan(self, hold_capture: bool) -> list[Span]:
+        """With `hold_capture`, capturing sequences stand still, and give up their places to any that can move."""
+        self._hold_capture = hold_capture
+        crowded = self._grow()
+        room = self._max_step_tokens
+        spans = []
+        # Decoding goes first, so that a long prompt delays no one's next token.
+        for sequence in sorted(self.running, key=lambda s: s.length - s.computed > 1):
+            if room and not self._held(sequence):
+                spans.append(_next_span(sequence, room))
+                room -= len(spans[-1])
+        return spans if crowded else spans + self._admit(room)
+
+    def _grow(self) -> bool:
+        """Finds pages for the tokens sampled last step. True if some sequence had to be preempted."""
+        crowded = False
+        for sequence in list(self.running):
+            while sequence.table.pages and not self._held(sequence) and not self.memory.extend(sequence):
+                self._preempt(self._newest_held() or self.running[-1])
+                crowded = True
+        return crowded
+
+    def _admit(self, room: int) -> list[Span]:
+        spans = []
+        index = 0
+        # A prompt counts for all its rollouts, or it would be prefilled long before they could run.
+        seats = sum(len(sequence.rollouts) for sequence in self.running)
+        prefilling = {sequence.request for sequence in self.running if _prefilling(sequence)}
+        while room and index < len(self.waiting):
+            sequence = self.waiting[index]
+            if self._held(sequence) or sequence.request in prefilling:
+                index += 1
+            # A spare page for each running sequence keeps a newcomer from being preempted at once.
+            elif seats < self._max_running and self.memory.admit(sequence, spare=len(self.running)):
+                insort(self.running, self.waiting.pop(index), key=_RANK)
+                seats += len(sequence.rollouts)
+                if _prefilling(sequence):
+                    prefilling.add(sequence.request)
+                if sequence.request.cached_tokens is None:
+                    sequence.request.cached_tokens = sequence.computed
+                spans.append(_next_span(sequence, room))
+                room -= len(spans[-1])
+            elif held := self._newest_held():
+                seats -= len(held.rollouts)
+                self._preempt(held)
+            else:
+                break
+        return spans
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.add(sequence)
+
+    def _held(self, sequence: Sequence) -> bool:
+        return self._hold_capture and sequence.request.capture is not None
+
+    def _newest_held(self) -> Sequence | None:
+        return next(filter(self._held, reversed(self.running)), None)
+
+
+def _prefilling(sequence: Sequence) -> bool:
+    """Whether it is computing pages of the prompt that its siblings should wait for and share."""
+    return len(sequence.request.prompt) - sequence.computed >= PAGE_TOKENS
+
+
+def _next_span(sequence: Sequence, room: int) -> Span:
+    end = min(sequence.length, sequence.computed + room)
+    return Span(sequence, sequence.computed, end, samples=end == sequence.length)
+
+
+def _discard(sequences: list[Sequence], sequence: Sequence) -> bool:
+    index = bisect_left(sequences, sequence.rank, key=_RANK)
+    found = index < len(sequences) and sequences[index] is sequence
+    if found:
+        del sequences[index]
+    return found

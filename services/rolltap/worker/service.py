@@ -1,0 +1,102 @@
+"""WorkerService. Everything here runs on the event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator, Hashable, Iterable
+
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from rolltap._wire.channels import MIB
+from rolltap._wire.errors import RolltapError, error, invalid
+from rolltap.serving.rpc import Context
+from rolltap.serving.strict import check_known
+from rolltap.v1.worker_pb2 import DescribeRequest, DescribeResponse, ServeRequest, Submission
+from rolltap.worker.config import WorkerConfig
+from rolltap.worker.outputs import Report
+from rolltap.worker.stream import Stream
+from rolltap.worker.submissions import read_submission
+from rolltap.worker.thread import EngineLoop
+
+
+class WorkerService:
+    def __init__(self, config: WorkerConfig, description: DescribeResponse, engine: EngineLoop) -> None:
+        self._config = config
+        self._description = description
+        self._engine = engine
+        self._streams: set[Stream] = set()
+
+    async def describe(self, request: DescribeRequest, context: Context) -> DescribeResponse:
+        return self._description
+
+    async def serve(self, requests: AsyncIterator[ServeRequest], context: Context) -> AsyncIterator[bytes]:
+        stream = Stream()
+        self._streams.add(stream)
+        reader = asyncio.create_task(self._read(stream, requests))
+        try:
+            async for message in stream.messages():
+                yield message
+        finally:
+            reader.cancel()
+            self._streams.remove(stream)
+            self._cancel(stream, list(stream.live))
+
+    def deliver(self, reports: dict[Hashable, Report]) -> None:
+        for stream in self._streams:
+            if report := reports.get(stream):
+                self._check_reader(stream)
+                stream.report(report)
+
+    async def _read(self, stream: Stream, requests: AsyncIterator[ServeRequest]) -> None:
+        try:
+            async for request in requests:
+                self._check_reader(stream)
+                if stream.broken:
+                    return
+                self._take(stream, request)
+        except Exception as failure:
+            self._break(stream, failure)
+        else:
+            stream.end_of_input()
+
+    def _take(self, stream: Stream, request: ServeRequest) -> None:
+        refused: list[tuple[RolltapError, list[int]]] = []
+        try:
+            if len(UnknownFieldSet(request)):  # it may have been meant for any of the submissions
+                check_known(request)
+        except RolltapError as failure:
+            refused.append((failure, [each.key for one in request.submissions for each in one.rollouts]))
+        else:
+            for submission in request.submissions:
+                try:
+                    self._submit(stream, submission)
+                except RolltapError as failure:
+                    refused.append((failure, [each.key for each in submission.rollouts]))
+        # A failure ends its keys, so an earlier rollout that has one of them must end too.
+        self._cancel(stream, [*request.cancel_keys, *(key for _, keys in refused for key in keys)])
+        stream.send((), refused)
+
+    def _submit(self, stream: Stream, submission: Submission) -> None:
+        count, limit = len(submission.rollouts), self._config.max_running + self._config.max_waiting
+        room = f"the worker holds at most {limit} rollouts (--max-running plus --max-waiting)"
+        if count > limit:
+            raise invalid("rollouts", f"has {count}, and {room}")
+        request = read_submission(submission, self._description, stream)
+        if any(rollout.key in stream.live for rollout in request.rollouts):
+            raise invalid("rollouts", "a key is already in use on this stream")
+        if count + sum(len(each.live) for each in self._streams) > limit:
+            raise error("OVERLOADED", f"{room}, and has no room for {count} more")
+        stream.live.update((rollout.key, rollout) for rollout in request.rollouts)
+        self._engine.submit(request)
+
+    def _check_reader(self, stream: Stream) -> None:
+        """Looks before more is queued, so that one large step is never held against a prompt reader."""
+        if stream.unsent_bytes > self._config.max_unsent_mb * MIB:
+            problem = f"over {self._config.max_unsent_mb:g} MiB of the worker's stream is unread (--max-unsent-mb)"
+            self._break(stream, error("SLOW_READER", problem))
+
+    def _break(self, stream: Stream, failure: Exception) -> None:
+        stream.fail(failure)
+        self._cancel(stream, list(stream.live))  # now, since the call may be stuck in a write
+
+    def _cancel(self, stream: Stream, keys: Iterable[int]) -> None:
+        if rollouts := stream.forget(keys):
+            self._engine.cancel(rollouts)

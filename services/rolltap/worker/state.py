@@ -1,0 +1,95 @@
+"""What the engine knows of its work. A request is a prompt, a rollout is one sample of it, and a sequence is a run of
+tokens with keys and values of its own.
+
+A request starts as one sequence, its prompt, whose last logits give every rollout a first token. Each rollout that
+goes on then gets its own sequence.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from rolltap._wire.tensors import Array
+from rolltap.tap._hooks import Site
+from rolltap.worker.sampler import SamplingOptions
+
+
+@dataclass(frozen=True, slots=True)
+class CaptureOptions:
+    sites: tuple[Site, ...]
+    prompt_request_id: str  # the prompt's rows are stored under this
+    request_time: Timestamp
+    attempt: int
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    owner: Hashable  # whom the outputs are for
+    prompt: Array  # int32 [P]
+    sampling: SamplingOptions
+    max_tokens: int  # already cut to the context
+    stop_token_ids: frozenset[int]  # with the end-of-text tokens, unless those are ignored
+    stream: bool
+    capture: CaptureOptions | None
+    deadline: float  # on time.monotonic(); inf for none
+    rollouts: list["Rollout"] = field(default_factory=list)
+    cached_tokens: int | None = None  # known once the prompt has been admitted
+
+
+@dataclass(eq=False, slots=True)
+class Rollout:
+    request: Request
+    key: int
+    request_id: str
+    noise_stream: int
+    sequence: "Sequence | None" = None  # None once it has ended
+
+
+@dataclass(slots=True)
+class PageTable:
+    """Where a sequence's keys and values are. Only KVMemory changes it."""
+
+    pages: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)  # digests[i] names all the tokens up to the end of page i
+    published: int = 0  # leading pages already offered to the prefix cache
+    copy: tuple[int, int] | None = None  # (from, to): a page to copy before the next forward pass
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    rollouts: dict[Rollout, None]  # those that sample from its logits, as an ordered set
+    rank: tuple[int, int]  # lower is older
+    request_id: str  # its captured rows are stored under this
+    output: list[int] = field(default_factory=list)
+    computed: int = 0  # leading positions that have keys and values; 0 again after preemption
+    captured: int = 0  # leading positions whose rows have been taken; never goes back
+    table: PageTable = field(default_factory=PageTable)
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.output)
+
+    @property
+    def reusable(self) -> int:
+        """How many leading positions need no forward pass if they are cached. The last one always does."""
+        return self.captured if self.request.capture else self.length - 1
+
+    def tokens(self, start: int, end: int) -> list[int]:
+        prompt = self.request.prompt
+        head: list[int] = prompt[start:end].tolist()
+        return head + self.output[max(start - len(prompt), 0) : max(end - len(prompt), 0)]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Positions [start, end) of a sequence, consumed in one step."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool  # it reaches the sequence's end, so its last logits give the next token
+
+    def __len__(self) -> int:
+        return self.end - self.start

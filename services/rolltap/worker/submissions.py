@@ -1,0 +1,93 @@
+"""Checks a Submission and turns it into the engine's Request."""
+
+import math
+import secrets
+import time
+from collections.abc import Hashable
+
+import numpy as np
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from rolltap._wire.errors import invalid
+from rolltap._wire.tensors import from_vector
+from rolltap.serving import validation
+from rolltap.serving.strict import check_known
+from rolltap.tap._hooks import Site
+from rolltap.v1.worker_pb2 import DescribeResponse, ModelInfo, Submission
+from rolltap.worker.noise import noise_stream
+from rolltap.worker.sampler import SamplingOptions
+from rolltap.worker.state import CaptureOptions, Request, Rollout
+
+_MAX_REQUEST_ID_BYTES = 256
+_YEAR_2100 = 4_102_444_800
+
+
+def read_submission(submission: Submission, worker: DescribeResponse, owner: Hashable) -> Request:
+    """Raises RolltapError, naming the field, if the submission is bad."""
+    check_known(submission)
+    model, sampling = worker.model, submission.sampling
+    capture = submission.capture if submission.HasField("capture") else None
+    prompt = from_vector(submission.prompt_token_ids, np.int32, "prompt_token_ids")
+    validation.check_prompt(prompt, model, "prompt_token_ids")
+    validation.check_sampling(sampling, model)
+    validation.check_outputs(submission.outputs)
+    validation.check_supported(worker.capabilities, submission.outputs, capture, submission.engine_options)
+    if not submission.rollouts:
+        raise invalid("rollouts", "give at least one")
+    if len({rollout.key for rollout in submission.rollouts}) < len(submission.rollouts):
+        raise invalid("rollouts", "two have the same key")
+    if math.isnan(submission.timeout_seconds):
+        raise invalid("timeout_seconds", "must be a number, not nan")
+
+    room = model.context_length - len(prompt)
+    request = Request(
+        owner=owner,
+        prompt=prompt,
+        sampling=_sampling_options(submission),
+        max_tokens=min(sampling.max_tokens or room, room),
+        stop_token_ids=frozenset([*sampling.stop_token_ids, *(() if sampling.ignore_eos else model.eos_token_ids)]),
+        stream=submission.stream,
+        capture=None if capture is None else _capture_options(submission, model),
+        deadline=time.monotonic() + submission.timeout_seconds if submission.HasField("timeout_seconds") else math.inf,
+    )
+    seed = sampling.seed if sampling.HasField("seed") else secrets.randbits(63)
+    request.rollouts = [
+        Rollout(request, each.key, each.request_id, noise_stream(seed, each.sample_index))
+        for each in submission.rollouts
+    ]
+    return request
+
+
+def _sampling_options(submission: Submission) -> SamplingOptions:
+    sampling, top_logprobs = submission.sampling, submission.outputs.top_logprobs
+    if sampling.HasField("temperature") and sampling.temperature == 0:
+        return SamplingOptions(top_k=1, top_logprobs=top_logprobs)
+    return SamplingOptions(
+        temperature=sampling.temperature or 1.0,
+        top_k=max(sampling.top_k, 0),
+        top_p=sampling.top_p or 1.0,
+        min_p=sampling.min_p,
+        top_logprobs=top_logprobs,
+    )
+
+
+def _capture_options(submission: Submission, model: ModelInfo) -> CaptureOptions:
+    """Also refuses what the telemetry service would, since by then no one is left to tell."""
+    validation.check_capture(submission.capture, model)
+    began = submission.request_time
+    if not (submission.HasField("request_time") and 0 <= began.seconds < _YEAR_2100 and 0 <= began.nanos < 10**9):
+        raise invalid("request_time", "capture needs a time in the years 1970 to 2099")
+    request_ids = [rollout.request_id for rollout in submission.rollouts]
+    for index, request_id in enumerate(request_ids):
+        if not 1 <= len(request_id.encode()) <= _MAX_REQUEST_ID_BYTES:
+            raise invalid(f"rollouts[{index}].request_id", f"must be 1 to {_MAX_REQUEST_ID_BYTES} bytes with capture")
+    if len(set(request_ids)) < len(request_ids):
+        raise invalid("rollouts", "two have the same request_id")
+
+    layers = validation.captured_layers(submission.capture, model)
+    return CaptureOptions(
+        sites=tuple(Site(hook, layer) for hook in sorted(set(submission.capture.hooks)) for layer in layers),
+        prompt_request_id=request_ids[0],
+        request_time=Timestamp(seconds=began.seconds, nanos=began.nanos),  # the original keeps its whole message alive
+        attempt=submission.attempt,
+    )
