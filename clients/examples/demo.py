@@ -51,7 +51,7 @@ def rolltap_up(model: str) -> Iterator[dict[str, str]]:
 def run_job(client: Client, store: TelemetryClient, layers: list[int]) -> None:
     began = time.monotonic()
     capture = Capture(hooks=["resid_post"], layers=layers)
-    rollouts = client.generate(PROMPTS, n=2, max_tokens=24, temperature=0.7, seed=1, top_logprobs=128, capture=capture)
+    rollouts = client.generate(PROMPTS, n=2, max_tokens=16, temperature=0.7, seed=1, top_logprobs=128, capture=capture)
     seconds = time.monotonic() - began
 
     table = Table("Prompt and output", "P + T", "Mean\nlogprob", "Top-k", "Stored resid_post", show_lines=True)

@@ -94,7 +94,7 @@ def test_the_record_holds_the_rollout(tiny_llama, client, store):
 
 def test_a_cancelled_rollout_is_stored_as_far_as_it_got(tiny_llama, client, store):
     stream = client.stream([random_prompt(9)], ignore_eos=True, capture=EVERY_LAYER)
-    request_id = [next(stream) for _ in range(5)][0].request_id
+    request_id = [next(stream) for _ in range(5)][-1].request_id
     stream.close()
     record = store.request(request_id, wait=60)
     assert record.finish_reason == "abort"
@@ -105,10 +105,13 @@ def test_a_cancelled_rollout_is_stored_as_far_as_it_got(tiny_llama, client, stor
 
 def test_a_real_model_through_rolltap_up(tmp_path):
     prompts = ["Hi", "The capital of France is", "One, two, three, " * 12]
-    with up("--model", SMOLLM2, "--data-dir", tmp_path, ROLLTAP_DEVICE="cpu") as services:
-        with Client(services.router) as client, TelemetryClient(services.telemetry) as store:
-            capture = Capture(["resid_post"], [0, 11, 29])
-            rollouts = client.generate(prompts, n=2, max_tokens=8, temperature=0.7, top_logprobs=128, capture=capture)
-            for rollout in rollouts:
-                assert_equals_solo(SMOLLM2, rollout, store, capture.layers, 0.7, tolerance=2e-3)
-            assert "Paris" in client.generate(prompts[1], max_tokens=2, temperature=0)[0].text
+    with (
+        up("--model", SMOLLM2, "--data-dir", tmp_path, ROLLTAP_DEVICE="cpu") as services,
+        Client(services.router) as client,
+        TelemetryClient(services.telemetry) as store,
+    ):
+        capture = Capture(["resid_post"], [0, 11, 29])
+        rollouts = client.generate(prompts, n=2, max_tokens=8, temperature=0.7, top_logprobs=128, capture=capture)
+        for rollout in rollouts:
+            assert_equals_solo(SMOLLM2, rollout, store, capture.layers, 0.7, tolerance=2e-3)
+        assert "Paris" in client.generate(prompts[1], max_tokens=2, temperature=0)[0].text

@@ -1,7 +1,10 @@
 """`rolltap up`: every service, on one machine."""
 
 import os
+import shutil
 import signal
+import subprocess
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -51,10 +54,8 @@ def up(
             print(ready_prefix("telemetry") + telemetry, flush=True)
             shared = ("--model", model, "--telemetry", telemetry)
             urls = []
-            for index in range(workers):  # one by one, so that a model downloads once and a fault is told once
-                worker = start(
-                    "worker", *shared, "--host", "127.0.0.1", "--port", 0, environment=_share(index, workers)
-                )
+            for share in _shares(workers):  # one by one, so that a model downloads once and a fault is told once
+                worker = start("worker", *shared, "--host", "127.0.0.1", "--port", 0, environment=share)
                 urls.append(f"--worker=grpc://{worker.wait_until_ready()}")
             address = start("router", *shared, "--host", host, "--port", port, *urls).wait_until_ready()
             print(ready_prefix("router") + address, flush=True)
@@ -68,12 +69,17 @@ def up(
                 signal.signal(number, signal.SIG_IGN)
 
 
-def _share(index: int, workers: int) -> dict[str, str]:
-    """A worker's part of the machine, unless the environment says otherwise."""
+def _shares(workers: int) -> list[dict[str, str]]:
+    """Each worker's part of the machine, unless the environment says otherwise."""
     if workers == 1:
-        return {}
+        return [{}]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return {"ROLLTAP_THREADS": str(max(1, cores // workers))}
+    count_gpus = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+    gpus = int(subprocess.check_output(count_gpus)) if shutil.which("nvidia-smi") else 0
+    return [
+        {"ROLLTAP_THREADS": str(max(1, cores // workers)), "ROLLTAP_DEVICE": f"cuda:{index % gpus}" if gpus else "auto"}
+        for index in range(workers)
+    ]
 
 
 def _watch(children: list[Child]) -> NoReturn:
