@@ -5,7 +5,6 @@ import logging
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
 
 from rolltap._wire.sender import Sender
 from rolltap.serving.server import Server, listen
@@ -37,7 +36,9 @@ async def serve(config: WorkerConfig) -> AsyncIterator[Server]:
         engine = await loop.run_in_executor(thread, build_engine, config, sender)
         engine_loop = EngineLoop(engine)
         service = WorkerService(config, engine.description, engine_loop)
-        running = loop.run_in_executor(thread, engine_loop.run, partial(loop.call_soon_threadsafe, service.deliver))
+        running = loop.run_in_executor(
+            thread, engine_loop.run, lambda reports: loop.call_soon_threadsafe(service.deliver, reports)
+        )
         stack.push_async_callback(asyncio.wait, [running])
         stack.callback(engine_loop.stop)
 

@@ -137,4 +137,5 @@ def _choose(weights: Tensor, streams: Tensor, positions: Tensor) -> Tensor:
     noise = gumbel(streams, positions, _BLOCK + blocks.shape[1])
     block = (blocks.sum(2).log() + noise[:, _BLOCK:]).argmax(1, keepdim=True)
     members = blocks.take_along_dim(block[:, :, None], dim=1)[:, 0]
-    return block * _BLOCK + (members.log() + noise[:, :_BLOCK]).argmax(1, keepdim=True)
+    ids: Tensor = block * _BLOCK + (members.log() + noise[:, :_BLOCK]).argmax(1, keepdim=True)
+    return ids

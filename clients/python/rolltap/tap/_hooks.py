@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import ml_dtypes
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -48,7 +49,7 @@ class Recording:
         """[sites, rows, width] in the model's dtype, through one copy from the device."""
         values = torch.stack([self._values[site] for site in self.sites]).cpu()
         if values.dtype == torch.bfloat16:
-            return values.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+            return np.asarray(values.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
         return values.numpy()
 
     def _take(self, site: Site, _module: nn.Module, _inputs: object, output: Tensor | Sequence[Tensor]) -> None:

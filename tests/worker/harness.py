@@ -1,0 +1,161 @@
+"""Builds submissions, and drives an engine by hand."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rolltap._wire.chunks import GOES_ON, join_arrays
+from rolltap._wire.tensors import to_tensor
+from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling
+from rolltap.v1.worker_pb2 import Submission
+from rolltap.worker.build import build_engine
+from rolltap.worker.config import WorkerConfig
+from rolltap.worker.submissions import read_submission
+from tests.support import reference
+from tests.support.models import VOCAB_SIZE
+
+# The tiny Llama's keys and values for 16 tokens: 3 layers of 2 heads of 8 floats.
+PAGE_MB = 16 * 2 * 3 * 2 * 8 * 4 / 2**20
+_keys = itertools.count(1)
+
+
+def prompt(length, seed=0):
+    return np.random.default_rng([length, seed]).integers(3, VOCAB_SIZE, length).tolist()
+
+
+def submission(tokens, n=1, *, k=0, layers=None, stream=False, timeout=None, first_index=0, **sampling):
+    """`layers` turns capture on."""
+    keys = [next(_keys) for _ in range(n)]
+    return Submission(
+        prompt_token_ids=to_tensor(np.array(tokens, np.int32)),
+        rollouts=[{"key": key, "request_id": f"r{key}", "sample_index": first_index + i} for i, key in enumerate(keys)],
+        sampling=Sampling(**{"ignore_eos": True, "seed": 1, **sampling}),
+        outputs=Outputs(top_logprobs=k),
+        capture=None if layers is None else Capture(hooks=["resid_post"], layers=layers),
+        stream=stream,
+        timeout_seconds=timeout,
+        request_time={"seconds": 1_800_000_000},
+    )
+
+
+@dataclass
+class Result:
+    chunks: list = field(default_factory=list)
+    failure: Exception | None = None
+
+    def __getitem__(self, name):
+        return join_arrays(self.chunks)[name]
+
+    @property
+    def tokens(self):
+        return self["token_ids"].tolist() if self.chunks else []
+
+    @property
+    def finish_reason(self):
+        return self.chunks[-1].finish_reason if self.chunks else GOES_ON
+
+    @property
+    def ended(self):
+        return bool(self.failure or self.finish_reason != GOES_ON)
+
+
+class Sink:
+    """Stands where the telemetry sender does."""
+
+    def __init__(self):
+        self.full = False
+        self.sent = []
+
+    def send_rows(self, rows):
+        self.sent.append(rows)
+
+    def series(self, request_id, layer, start):
+        """A request's rows, which must run on from `start` with no gap and no repeat."""
+        pieces = []
+        for rows in self.sent:
+            if rows.request_id == request_id:
+                assert rows.start == start + sum(map(len, pieces))
+                pieces += rows.tensors["resid_post", layer]
+        return pieces
+
+
+class Bench:
+    def __init__(self, model, device="cpu", dtype="float32", pages=256, **settings):
+        self.model, self.dtype = model, dtype
+        self.sink = Sink()
+        cache_mb = pages and (pages + 0.5) * PAGE_MB / (1 if dtype == "float32" else 2)
+        config = WorkerConfig(model, device=device, dtype=dtype, kv_cache_mb=cache_mb, **settings)
+        self.engine = build_engine(config, self.sink)
+        self.scheduler = self.engine.scheduler
+        self.results = defaultdict(Result)
+        self.step_tokens = []
+        self.module = self.engine._runner._model
+        self.module.get_input_embeddings().register_forward_pre_hook(
+            lambda _module, inputs: self.step_tokens.append(inputs[0].numel())
+        )
+
+    def submit(self, message):
+        request = read_submission(message, self.engine.description, "test")
+        self.engine.submit(request)
+        return request
+
+    def step(self):
+        for report in self.engine.step().values():
+            for chunk in report.chunks:
+                assert not self.results[chunk.index].ended
+                self.results[chunk.index].chunks.append(chunk)
+            for failure, keys in report.failures.items():
+                for key in keys:
+                    assert not self.results[key].ended
+                    self.results[key].failure = failure
+
+    def finish(self):
+        while not self.engine.idle:
+            self.step()
+            assert self.engine.moved or self.engine.idle
+        assert self.scheduler.memory.available == self.scheduler.memory.page_count
+
+    def run(self, message):
+        request = self.submit(message)
+        self.finish()
+        return self.of(request)
+
+    def of(self, request):
+        return [self.results[rollout.key] for rollout in request.rollouts]
+
+    def check(self, request, rollouts=None):
+        """Compares everything that a finished request gave with a solo forward pass."""
+        for rollout in rollouts or request.rollouts:
+            result = self.results[rollout.key]
+            assert result.failure is None
+            assert len(result.tokens) == request.max_tokens
+            solo = reference.solo(self.model, request.prompt, result.tokens)
+            expected = solo.logprobs(request.sampling.temperature)
+            top = [result["top_token_ids"], result["top_logprobs"]] if request.sampling.top_logprobs else []
+            if self.dtype == "float32":
+                reference.assert_logprobs(expected, result["token_ids"], result["logprobs"], *top)
+            else:
+                self._assert_close(result["logprobs"], expected[np.arange(len(expected)), result.tokens])
+                if top:
+                    self._assert_close(top[1], np.take_along_axis(expected, top[0].astype(np.int64), 1))
+            for _, layer in request.capture.sites if request.capture else ():
+                rows = np.concatenate(self._rows(request, rollout, layer))
+                assert rows.dtype.name == self.dtype
+                self._assert_close(rows.astype(np.float32), solo.resid_post[layer])
+
+    def _rows(self, request, rollout, layer):
+        first = self.sink.series(request.rollouts[0].request_id, layer, 0)
+        if rollout is request.rollouts[0]:
+            return first
+        length = len(request.prompt)
+        return [np.concatenate(first)[:length], *self.sink.series(rollout.request_id, layer, length)]
+
+    def _assert_close(self, actual, expected):
+        if self.dtype == "float32":
+            reference.assert_close(actual, expected)
+        else:
+            # Against float32, half precision is off by a few percent. Another token's row is off by about 100%.
+            assert actual.shape == expected.shape
+            assert np.linalg.norm(actual - expected) < 0.1 * np.linalg.norm(expected)

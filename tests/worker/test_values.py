@@ -1,0 +1,106 @@
+"""Whatever the scheduler does, each rollout's logprobs, top-k and activations equal a solo forward pass."""
+
+import random
+
+import pytest
+
+from tests.worker.harness import prompt, submission
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"max_step_tokens": 7}, {"max_running": 2}, {"pages": 8}, {"pages": 9, "max_step_tokens": 20}],
+    ids=["roomy", "chunked prefill", "slot reuse", "tiny cache", "tiny cache and chunks"],
+)
+def test_overlapping_uneven_requests(make_bench, dtype, settings):
+    bench = make_bench(dtype, **settings)
+    shared = prompt(40)
+    requests = []
+    for message in [
+        submission([*shared, 5, 6], n=3, k=128, layers=[], max_tokens=30),
+        submission([7], k=5, layers=[1], max_tokens=50, temperature=0.7),
+        submission(shared + prompt(50), k=20, max_tokens=12, top_p=0.9),
+        submission(prompt(16), n=2, layers=[2, 0], max_tokens=40, top_k=10, stream=True),
+        submission(shared, n=2, k=1, layers=[0], max_tokens=1),
+        submission(shared[:33], n=2, max_tokens=25, temperature=0),
+    ]:
+        requests.append(bench.submit(message))
+        bench.step()
+        bench.step()
+    bench.finish()
+    for request in requests:
+        bench.check(request)
+    assert max(bench.step_tokens) <= settings.get("max_step_tokens", 2048)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_traffic_with_cancels_and_telemetry_stalls(make_bench, seed):
+    rng = random.Random(seed)
+    bench = make_bench(pages=rng.randint(5, 12), max_running=rng.randint(2, 8), max_step_tokens=rng.randint(5, 60))
+    live = {}
+    for _ in range(14):
+        tokens = prompt(50, rng.randrange(2))[: rng.randint(1, 50)]
+        layers = rng.choice([None, [1]])
+        message = submission(tokens, rng.randint(1, 3), k=3, layers=layers, max_tokens=rng.randint(1, 28))
+        request = bench.submit(message)
+        live[request] = list(request.rollouts)
+        bench.sink.full = rng.random() < 0.3
+        for _ in range(rng.randrange(8)):
+            bench.step()
+        if rng.random() < 0.3:
+            bench.engine.cancel([live[request].pop(0)])
+    bench.sink.full = False
+    bench.finish()
+    for request, rollouts in live.items():
+        if rollouts:
+            bench.check(request, rollouts)
+
+
+def test_prompts_of_five_and_three_tokens_at_four_a_step(make_bench):
+    bench = make_bench(max_step_tokens=4)
+    requests = [bench.submit(submission(prompt(length), layers=[], max_tokens=1)) for length in (5, 3)]
+    bench.finish()
+    assert bench.step_tokens == [4, 4]
+    for request in requests:
+        bench.check(request)
+
+
+def test_a_long_sequence_beside_short_ones(make_bench, dtype):
+    bench = make_bench(dtype, max_step_tokens=256)
+    requests = [bench.submit(submission(prompt(length), n=2, k=4, max_tokens=8)) for length in (3, 700, 9, 120)]
+    bench.finish()
+    for request in requests:
+        bench.check(request)
+
+
+def test_rows_are_copied_before_the_model_changes_them(make_bench):
+    bench = make_bench()
+    outputs = []
+    bench.module.model.layers[0].register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
+
+    def overwrite(*_):
+        outputs.pop().zero_()
+
+    bench.module.lm_head.register_forward_hook(overwrite)
+    request = bench.submit(submission(prompt(6), layers=[0], max_tokens=4))
+    bench.finish()
+    bench.check(request)
+
+
+def test_seeded_tokens_depend_on_neither_neighbours_nor_worker(make_bench):
+    options = {"n": 3, "max_tokens": 40, "seed": -7, "top_p": 0.95, "temperature": 1.3}
+    alone = [result.tokens for result in make_bench().run(submission(prompt(20), **options))]
+    assert len(set(map(tuple, alone))) == 3
+
+    crowded = make_bench(pages=7, max_step_tokens=9)
+    crowded.submit(submission(prompt(30), n=2, k=128, max_tokens=30, top_k=3, min_p=0.1))
+    assert [result.tokens for result in crowded.run(submission(prompt(20), **options))] == alone
+
+    rest = submission(prompt(20) + alone[2][:15], **{**options, "n": 1, "max_tokens": 25}, first_index=2)
+    assert make_bench().run(rest)[0].tokens == alone[2][15:]
+
+
+def test_unseeded_requests_differ(make_bench):
+    bench = make_bench()
+    first, second = (bench.run(submission(prompt(5), max_tokens=30, seed=None))[0].tokens for _ in range(2))
+    assert first != second
