@@ -77,7 +77,8 @@ def test_the_bare_install_works_on_the_lowest_versions(wheel, tiny_llama, tmp_pa
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_package_runs_the_demo(full_venv, wheel, source):
     full_venv.output("pip", "uninstall", "--yes", "rolltap")
-    full_venv.install(f"rolltap[all] @ {wheel.as_uri() if source == 'wheel' else 'git+' + ROOT.as_uri()}")
+    url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"  # older pips need the host
+    full_venv.install(f"rolltap[all] @ {url}")
     installed = full_venv.output("python", "-c", "import rolltap.cli; print(rolltap.cli.__file__)")
     assert installed.startswith(str(full_venv.folder))
 

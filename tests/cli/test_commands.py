@@ -41,7 +41,7 @@ def test_an_unknown_model_gets_one_line(tmp_path):
     for arguments in (["up", "--telemetry-port", 0, "--data-dir", tmp_path], ["router", "--worker=grpc://127.0.0.1:1"]):
         line = one_line_error(run_command(*arguments, "--port", 0, "--model", missing))
         assert str(missing) in line
-        assert "--model" in line
+        assert "no such folder" in line
 
 
 def test_a_worker_without_a_scheme_gets_one_line():

@@ -3,6 +3,7 @@
 import errno
 import re
 import socket
+from pathlib import Path
 
 
 class StartupError(Exception):
@@ -36,4 +37,6 @@ def check_port(host: str, port: int, flag: str = "--port") -> None:
 def model_error(model: str, failure: Exception) -> StartupError:
     """Words what transformers raised while it loaded `model`."""
     cause = next(iter(str(failure).strip().splitlines()), type(failure).__name__).rstrip(".")
+    if model.startswith(("/", ".", "~")) and not Path(model).is_dir():
+        cause = "there is no such folder"  # transformers would call it a malformed name
     return StartupError(f"cannot load the model {model!r} ({cause}): give --model a Hugging Face name or a folder")
