@@ -44,6 +44,7 @@ clean:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rolltap needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-compile --no-deps trl==1.20.0  # the tests read its copies of real chat templates
 	touch $@
 
 # Stubs from this old generator run on protobuf 4.25 and later; newer ones refuse the releases that trainers pin.

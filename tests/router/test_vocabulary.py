@@ -4,12 +4,12 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from rolltap.router.vocabulary import TextDecoder, Vocabulary, load_tokenizer
+from rolltap.router.vocabulary import Vocabulary, load_tokenizer
 from tests.support.models import SMOLLM2
 
 
 def by_token(vocabulary, ids):
-    decoder = TextDecoder(vocabulary)
+    decoder = vocabulary.decoder()
     return [decoder.decode([token], last=place == len(ids) - 1) for place, token in enumerate(ids)]
 
 

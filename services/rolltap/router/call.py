@@ -8,12 +8,11 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
-from rolltap._wire.tensors import Array
-from rolltap.router.engines.base import Engine, Job
-from rolltap.router.fleet import Fleet
+from rolltap.router.engines.base import Job
+from rolltap.router.fleet import Fleet, Worker
 from rolltap.router.outbox import Outbox
 from rolltap.router.records import Recorder, Recording
-from rolltap.router.request import Request
+from rolltap.router.request import Prompt, Request
 from rolltap.router.rollout import Rollout
 from rolltap.router.vocabulary import Vocabulary
 
@@ -35,7 +34,7 @@ class Call:
         self._unfinished = 0
         self._dispatcher: asyncio.Task[None] | None = None
 
-    async def run(self, prompts: Sequence[Array]) -> AsyncGenerator[list[Chunk], None]:
+    async def run(self, prompts: Sequence[Prompt]) -> AsyncGenerator[list[Chunk], None]:
         self._unfinished = len(prompts) * self._request.n
         self._dispatcher = asyncio.create_task(self._dispatch(prompts))
         try:
@@ -63,7 +62,7 @@ class Call:
             self._outbox.end(failure)
             self._stop()
 
-    async def _dispatch(self, prompts: Sequence[Array]) -> None:
+    async def _dispatch(self, prompts: Sequence[Prompt]) -> None:
         n = self._request.n
         try:
             for place, prompt in enumerate(prompts):
@@ -76,14 +75,14 @@ class Call:
         except Exception as failure:
             self.fail(failure)
 
-    def _start(self, prompt: Array, indices: range, engine: Engine) -> None:
-        rollouts = [Rollout(self, self._request, index, prompt, engine, self._vocabulary) for index in indices]
+    def _start(self, prompt: Prompt, indices: range, worker: Worker) -> None:
+        rollouts = [Rollout(self, self._request, index, prompt, worker, self._vocabulary) for index in indices]
         now = Timestamp()
         now.GetCurrentTime()
         job = Job(self._request, prompt, rollouts, now)
         for rollout in rollouts:
-            self._running[rollout] = self._recorder.begin(job, rollout, engine.url) if self._recorder else None
-        engine.submit(job)
+            self._running[rollout] = self._recorder.begin(job, rollout, worker.engine.url) if self._recorder else None
+        worker.engine.submit(job)
 
     def _retire(self, rollout: Rollout) -> None:
         rollout.engine.cancel(rollout)

@@ -2,80 +2,100 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 from rolltap._wire.chunks import Chunk
-from rolltap._wire.errors import invalid, unsupported
+from rolltap._wire.errors import converting, invalid, unsupported
 from rolltap._wire.tensors import Array
 from rolltap.router.call import Call
 from rolltap.router.config import RouterConfig
 from rolltap.router.fleet import Fleet
 from rolltap.router.outbox import Outbox
 from rolltap.router.records import Recorder
-from rolltap.router.request import Request
+from rolltap.router.request import Prompt, Request
 from rolltap.router.vocabulary import Vocabulary
 from rolltap.serving import validation
 
-_MAX_ENGINE_OPTION_BYTES = 1 << 20
+_MAX_JSON_MAP_CHARACTERS = 1 << 20
+
+Batches: TypeAlias = AsyncGenerator[list[Chunk], None]
 
 
 class Core:
     def __init__(self, config: RouterConfig, fleet: Fleet, vocabulary: Vocabulary, recorder: Recorder | None) -> None:
+        self.model = fleet.model
+        self.vocabulary = vocabulary
         self._config = config
         self._fleet = fleet
-        self._vocabulary = vocabulary
         self._recorder = recorder
 
-    def check(self, request: Request, prompt_count: int) -> None:
+    def check(self, request: Request, prompt_count: int = 1) -> None:
         """Everything but the prompts, which cost more to check."""
+        prompts = "items" if request.scoring else "prompts"
         if not prompt_count:
-            raise invalid("prompts", "give at least one prompt")
+            raise invalid(prompts, "give at least one")
         if request.n < 1:
             raise invalid("n", f"must be at least 1, not {request.n}")
         if prompt_count * request.n > (limit := self._config.max_rollouts):
-            field = "prompts" if prompt_count > limit else "n"
+            field = prompts if prompt_count > limit else "n"
             raise invalid(field, f"{prompt_count} x {request.n} rollouts are more than {limit} (--max-rollouts)")
-        validation.check_sampling(request.sampling, self._fleet.model)
-        validation.check_outputs(request.outputs)
-        _check_engine_options(request)
+        validation.check_sampling(request.sampling, self.model)
+        validation.check_outputs(request.outputs, request.sampling, scoring=request.scoring)
+        read_json_map(request.engine_options, "engine_options")
         if request.capture is not None:
-            validation.check_capture(request.capture, self._fleet.model)
+            validation.check_capture(request.capture, self.model)
             if self._recorder is None:
                 raise unsupported("capture", "the router has nowhere to record requests; start it with --telemetry")
         self._fleet.admit(request)
 
-    async def tokenize(self, prompts: Sequence[str | Array]) -> list[Array]:
-        """Checked token ids for each prompt."""
-        texts = {index: prompt for index, prompt in enumerate(prompts) if isinstance(prompt, str)}
-        for index, text in texts.items():
-            self._check_text(text, f"prompts[{index}].text")
-        encoded = iter(await asyncio.to_thread(self._vocabulary.encode, list(texts.values())) if texts else ())
-        token_ids = [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
-        for index, ids in enumerate(token_ids):
-            validation.check_prompt(
-                ids, self._fleet.model, f"prompts[{index}].{'text' if index in texts else 'token_ids'}"
-            )
-        return token_ids
+    async def tokenize(self, inputs: Mapping[str, str | Array], *, start_token: bool = True) -> dict[str, Array]:
+        """Token ids for texts or token ids, by the name of their field."""
+        texts = {field: text for field, text in inputs.items() if isinstance(text, str)}
+        for field, text in texts.items():
+            if not text:  # some tokenizers would make a start token of it
+                raise invalid(field, "the text is empty")
+            self.vocabulary.check_size(len(text), self.model.context_length, field)
+        encode = self.vocabulary.encode
+        encoded = iter(await asyncio.to_thread(encode, [*texts.values()], start_token=start_token) if texts else ())
+        return {field: next(encoded) if isinstance(given, str) else given for field, given in inputs.items()}
 
-    def generate(self, request: Request, prompts: Sequence[Array]) -> AsyncGenerator[list[Chunk], None]:
+    def prompt(self, request: Request, token_ids: Array, field: str) -> Prompt:
+        validation.check_prompt(token_ids, self.model, field)
+        validation.check_replay_start(request.outputs, token_ids)
+        return Prompt(token_ids)
+
+    def scored(self, prompt: Prompt, token_ids: Array, field: str) -> Prompt:
+        validation.check_scored(prompt.token_ids, token_ids, self.model, field)
+        return replace(prompt, scored=token_ids)
+
+    def generate(self, request: Request, prompts: Sequence[Prompt]) -> Batches:
         """Runs a checked request. Closing the generator cancels its rollouts."""
+        # Special tokens never reach the text, so a stop string that spells one must be found by its id.
+        special = self.vocabulary.special_ids
+        request = stopping_at(request, [special[stop] for stop in request.sampling.stop if stop in special])
         recorder = self._recorder if request.capture else None
-        return Call(request, self._fleet, self._vocabulary, Outbox(self._config.max_unread_mb), recorder).run(prompts)
-
-    def _check_text(self, text: str, field: str) -> None:
-        context = self._fleet.model.context_length
-        if not text:  # some tokenizers would make a start token of it
-            raise invalid(field, "the prompt is empty")
-        if len(text) > context * self._vocabulary.longest_token:  # spares the tokenizer a hopeless text
-            raise invalid(field, f"{len(text)} characters cannot fit in a context of {context} tokens")
+        return Call(request, self._fleet, self.vocabulary, Outbox(self._config.max_unread_mb), recorder).run(prompts)
 
 
-def _check_engine_options(request: Request) -> None:
-    options = request.engine_options
-    if sum(len(name) + len(value) for name, value in options.items()) > _MAX_ENGINE_OPTION_BYTES:
-        raise invalid("engine_options", f"they take more than {_MAX_ENGINE_OPTION_BYTES} characters")
-    for name, value in options.items():
+def stopping_at(request: Request, token_ids: Sequence[int]) -> Request:
+    if not token_ids:
+        return request
+    sampling = type(request.sampling)(stop_token_ids=token_ids)
+    sampling.MergeFrom(request.sampling)
+    return replace(request, sampling=sampling)
+
+
+def read_json_map(values: Mapping[str, str], field: str) -> dict[str, Any]:
+    if sum(len(name) + len(value) for name, value in values.items()) > _MAX_JSON_MAP_CHARACTERS:
+        raise invalid(field, f"they take more than {_MAX_JSON_MAP_CHARACTERS} characters")
+    return {name: read_json(value, f"{field}[{name}]") for name, value in values.items()}
+
+
+def read_json(text: str, field: str) -> Any:
+    with converting(field):
         try:
-            json.loads(value)
-        except (ValueError, RecursionError):
-            raise invalid(f"engine_options[{name}]", "the value must be JSON text") from None
+            return json.loads(text)
+        except json.JSONDecodeError as fault:
+            raise invalid(field, f"must be JSON text ({fault})") from None

@@ -43,6 +43,8 @@ class Worker:
             check_supported(self.description.capabilities, request.outputs, request.capture, request.engine_options)
         except errors.RolltapError as refusal:
             return refusal
+        if request.scoring and not self.description.capabilities.score:
+            return errors.unsupported("items", "the worker cannot score")
         return None
 
 
@@ -50,7 +52,7 @@ class Worker:
 class _Waiter:
     request: Request
     rollouts: int
-    start: Callable[[Engine], None]
+    start: Callable[[Worker], None]
     placed: asyncio.Future[None]
 
 
@@ -87,7 +89,7 @@ class Fleet:
             message = f"the workers are full, and {limit} calls wait for them (--max-queued-calls)"
             raise errors.error("OVERLOADED", message, retry_after=1)
 
-    async def place(self, request: Request, rollouts: int, start: Callable[[Engine], None]) -> None:
+    async def place(self, request: Request, rollouts: int, start: Callable[[Worker], None]) -> None:
         """Waits for room, then has `start` submit the rollouts to the least loaded worker that can honour them."""
         waiter = _Waiter(request, rollouts, start, asyncio.get_running_loop().create_future())
         self._waiters.append(waiter)
@@ -126,7 +128,7 @@ class Fleet:
             return
         worker = min(choices, key=lambda worker: (worker.engine.load / worker.capacity, worker.last_job))
         worker.last_job = next(self._jobs)
-        waiter.start(worker.engine)
+        waiter.start(worker)
         waiter.placed.set_result(None)
 
     def _candidates(self, request: Request) -> list[Worker]:

@@ -4,13 +4,16 @@ import asyncio
 
 import numpy as np
 
-from rolltap._wire.chunks import ABORT, Chunk, join_arrays, weight_spans
+from rolltap._wire.chunks import ABORT, ARRAYS, Axis, Chunk, join_arrays, weight_spans
 from rolltap._wire.sender import Rows, Sender
 from rolltap._wire.tensors import to_tensor
 from rolltap.router.engines.base import Job, Receiver
 from rolltap.serving.validation import captured_layers
 from rolltap.v1.telemetry_pb2 import RequestRecord, Series, SharedRows, WeightSpan
 from rolltap.v1.worker_pb2 import ModelInfo
+
+# Arrays that are stored as series, under their own names.
+_SERIES = ("top_token_ids", "top_logprobs", "routed_experts", "indexer_topk")
 
 
 class Recorder:
@@ -27,14 +30,16 @@ class Recorder:
             request_id=rollout.request_id,
             model=self._model.name,
             request_time=job.request_time,
-            prompt_length=len(job.prompt),
+            prompt_length=len(job.prompt.token_ids),
             sampling=job.request.sampling,
             sample_index=rollout.sample_index,
             workers=[worker],
         )
         if capture := job.request.capture:
             first = job.rollouts[0]  # the worker stores the prompt's rows under this one alone
-            shared = [] if rollout is first else [SharedRows(request_id=first.request_id, end=len(job.prompt))]
+            shared = (
+                [] if rollout is first else [SharedRows(request_id=first.request_id, end=len(job.prompt.token_ids))]
+            )
             layers = captured_layers(capture, self._model)
             record.series.extend(Series(hook=hook, layers=layers, shared=shared) for hook in sorted(set(capture.hooks)))
         return Recording(self._sender, record)
@@ -54,7 +59,7 @@ class Recording:
     def send(self) -> None:
         """A rollout that was cut short is recorded as far as it got."""
         record, arrays = self._record, join_arrays(self._chunks)
-        if "token_ids" not in arrays:
+        if not len(arrays.get("token_ids", ())):
             return
         token_ids = np.concatenate([arrays["prompt_token_ids"], arrays["token_ids"]])
         record.token_ids.CopyFrom(to_tensor(token_ids))
@@ -63,10 +68,13 @@ class Recording:
         record.weight_versions.extend(WeightSpan(**span._asdict()) for span in weight_spans(self._chunks))
         for series in record.series:
             series.end = len(token_ids) - 1
-        for name in ("top_token_ids", "top_logprobs"):
+        # Candidates belong to the output tokens, and replay rows to the passes, so each ends where its axis does.
+        ends = {Axis.OUTPUT: len(token_ids), Axis.PASS: len(token_ids) - 1}
+        for name in _SERIES:
             if name in arrays:
-                start = record.prompt_length
-                record.series.append(Series(hook=name, start=start, end=len(token_ids)))
+                end = ends[ARRAYS[name].axis]
+                start = end - len(arrays[name])
+                record.series.append(Series(hook=name, start=start, end=end))
                 rows = Rows(
                     record.model, record.request_id, 0, record.request_time, start, {(name, None): [arrays[name]]}
                 )

@@ -1,7 +1,10 @@
-"""Checks that a worker's chunk holds what was asked for, from the arrays' shapes alone."""
+"""Checks that a worker's chunks hold what was asked for, from the arrays' shapes and the masks' sizes."""
 
-from rolltap._wire.chunks import Chunk
-from rolltap.v1.generation_pb2 import Outputs
+from rolltap._wire.chunks import ARRAYS, LENGTH, STOP, Axis, Chunk
+from rolltap.router.request import Prompt, Request
+from rolltap.serving.validation import wants_mask
+from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs
+from rolltap.v1.worker_pb2 import DescribeResponse
 
 
 class BadReply(Exception):
@@ -10,23 +13,54 @@ class BadReply(Exception):
         self.field = field
 
 
-def expected_arrays(outputs: Outputs) -> dict[str, tuple[int, ...]]:
-    """The name of each array that has a row per output token, and the shape of a row."""
-    expected: dict[str, tuple[int, ...]] = {"token_ids": (), "logprobs": ()}
+class ReplyCheck:
+    """Follows one rollout."""
+
+    def __init__(self, request: Request, prompt: Prompt, worker: DescribeResponse) -> None:
+        self._row_shapes = _row_shapes(request.outputs, worker)
+        self._scored = None if prompt.scored is None else len(prompt.scored)
+        self._tokens = 0
+        # Passes that are due with the next token. They may come ahead of it.
+        self._passes_due = len(prompt.token_ids) - request.outputs.routed_experts_start
+
+    def check(self, chunk: Chunk) -> None:
+        if chunk.arrays:
+            self._check_arrays(chunk)
+        if chunk.finish_reason in (STOP, LENGTH) and self._tokens != (self._scored or self._tokens or 1):
+            raise BadReply("token_ids", f"has {self._tokens} tokens at the end")
+
+    def _check_arrays(self, chunk: Chunk) -> None:
+        arrays = chunk.arrays
+        if arrays.keys() != self._row_shapes.keys():
+            name = min(arrays.keys() ^ self._row_shapes.keys())
+            raise BadReply(name, "was not asked for" if name in arrays else "is missing")
+        tokens = arrays["token_ids"].size
+        passes = self._passes_due + tokens - 1 if tokens else None
+        for name, row_shape in self._row_shapes.items():
+            axis, shape = ARRAYS[name].axis, arrays[name].shape
+            if axis is Axis.OUTPUT:
+                rows = tokens
+            elif axis is Axis.SURVIVOR:
+                if arrays["mask_sizes"].min(initial=1) < 1:
+                    raise BadReply("mask_sizes", "has a token with no survivors")
+                rows = int(arrays["mask_sizes"].sum())
+            else:
+                rows = passes = min(shape[0] if shape else 0, self._passes_due) if passes is None else passes
+            if shape != (rows, *row_shape):
+                raise BadReply(name, f"has the shape {list(shape)}, not {[rows, *row_shape]}")
+        self._tokens += tokens
+        self._passes_due += tokens - (passes or 0)
+
+
+def _row_shapes(outputs: Outputs, worker: DescribeResponse) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {"token_ids": (), "logprobs": ()}
     if outputs.top_logprobs:
-        expected["top_token_ids"] = expected["top_logprobs"] = (outputs.top_logprobs,)
-    return expected
-
-
-def check_chunk(chunk: Chunk, expected: dict[str, tuple[int, ...]]) -> None:
-    arrays = chunk.arrays
-    if not arrays:
-        return
-    tokens = arrays["token_ids"].size if "token_ids" in arrays else 0
-    for name, row in expected.items():
-        if name not in arrays:
-            raise BadReply(name, "is missing")
-        if arrays[name].shape != (tokens, *row):
-            raise BadReply(name, f"has the shape {list(arrays[name].shape)}, not {[tokens, *row]}")
-    if len(arrays) > len(expected):
-        raise BadReply(min(arrays.keys() - expected.keys()), "was not asked for")
+        shapes["top_token_ids"] = shapes["top_logprobs"] = (outputs.top_logprobs,)
+    if wants_mask(outputs):
+        mode = "support" if outputs.sampling_mask == SAMPLING_MASK_MODE_SUPPORT else "selected"
+        shapes |= {"mask_sizes": (), "mask_token_ids": (), f"mask_{mode}_logprobs": ()}
+    if outputs.routed_experts:
+        shapes["routed_experts"] = (worker.model.layer_count, worker.capabilities.experts_per_token)
+    if outputs.indexer_topk:
+        shapes["indexer_topk"] = (worker.model.layer_count, worker.capabilities.indexer_topk)
+    return shapes

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling
 
 
@@ -17,3 +18,11 @@ class Request:
     stream: bool = False
     engine_options: Mapping[str, str] = field(default_factory=dict)
     deadline: float | None = None  # on time.monotonic()
+    scoring: bool = False
+    shown_tokens: frozenset[str] = frozenset()  # special tokens that stay in the text
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: Array
+    scored: Array | None = None  # the output, if the request is scoring

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer
 
+from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array
 from rolltap.serving.startup import StartupError, model_error
 
@@ -32,21 +33,38 @@ class Vocabulary:
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        own_bytes = _token_bytes(self._backend, size)
-        special = {token_id for token_id, token in self._backend.get_added_tokens_decoder().items() if token.special}
-        self.text_bytes = [b"" if token_id in special else data for token_id, data in enumerate(own_bytes)]
-        self.longest_token = max(map(len, own_bytes))
+        self.size = size
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = {
+            token.content: token_id for token_id, token in added.items() if token.special and token_id < size
+        }
+        self._own_bytes = _token_bytes(self._backend, size)
+        self._longest_token = max(map(len, self._own_bytes))
+        self._tables: dict[frozenset[str], list[bytes]] = {}  # one for plain text and one for chat
 
-    def encode(self, texts: Sequence[str]) -> list[Array]:
+    def encode(self, texts: Sequence[str], *, start_token: bool = True) -> list[Array]:
         """Releases the GIL, and may run on several threads at once."""
-        return [np.array(encoding.ids, np.int32) for encoding in self._backend.encode_batch_fast(texts)]
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=start_token)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def check_size(self, characters: int, context_length: int, field: str) -> None:
+        """Spares the tokenizer a hopeless text."""
+        if characters > context_length * self._longest_token:
+            raise invalid(field, f"{characters} characters cannot fit in a context of {context_length} tokens")
+
+    def decoder(self, shown: frozenset[str] = frozenset()) -> "TextDecoder":
+        """It leaves out special tokens, but for those in `shown`."""
+        if shown not in self._tables:
+            hidden = {token_id for name, token_id in self.special_ids.items() if name not in shown}
+            self._tables[shown] = [b"" if token_id in hidden else data for token_id, data in enumerate(self._own_bytes)]
+        return TextDecoder(self._tables[shown])
 
 
 class TextDecoder:
     """Decodes one rollout piece by piece, in linear time. What it has returned never changes."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._bytes_of = vocabulary.text_bytes.__getitem__
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
+        self._bytes_of = token_bytes.__getitem__
         self._unfinished = b""  # the start of a UTF-8 character
 
     def decode(self, token_ids: Sequence[int], last: bool) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 
 from rolltap._wire.chunks import ARRAYS, Chunk
 from rolltap._wire.tensors import DATA_TYPES
+from rolltap.v1.chat_pb2 import ChatChunk
 from rolltap.v1.generation_pb2 import RolloutChunk
 from rolltap.v1.tensor_pb2 import Tensor
 from rolltap.v1.worker_pb2 import ArrayLayout, Failure, ServeResponse, WorkerChunk
@@ -78,6 +79,16 @@ def chunk_field(number: int, chunk: Chunk) -> list[Any]:
         size += len(opening) + array.nbytes
     pieces[0] = field_opening(number, size)
     return pieces
+
+
+def chat_chunk_field(number: int, chunk: Chunk) -> list[Any]:
+    """`chunk_field` for a ChatChunk."""
+    pieces = chunk_field(ChatChunk.ROLLOUT_FIELD_NUMBER, chunk)
+    if delta := chunk.delta:
+        rest = ChatChunk(reasoning_content=delta.reasoning_content, content=delta.content, tool_calls=delta.tool_calls)
+        pieces.append(rest.SerializeToString())
+    size = sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
+    return [field_opening(number, size), *pieces]
 
 
 @lru_cache(maxsize=4096)

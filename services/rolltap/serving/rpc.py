@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
+from inspect import isawaitable
 from typing import Any, NoReturn, TypeAlias
 
 import grpc
@@ -22,7 +23,8 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 def service_handler(service: ServiceDescriptor, implementation: object) -> grpc.GenericRpcHandler:
     """Serves the RPC `GetThing` with `implementation.get_thing(request, context)`.
 
-    A method returns or yields messages, or bytes that are already encoded, and fails by raising RolltapError.
+    A reply is a message, or bytes that are already encoded. A method that streams is an async generator, or returns
+    one. Any method fails by raising RolltapError.
     A single request has been checked for unknown fields. A stream of requests has not, so that the method can
     refuse one item and go on.
     """
@@ -58,7 +60,8 @@ def _handler(method: MethodDescriptor, run: Callable[..., Any]) -> "grpc.RpcMeth
     async def stream(received: Any, context: Context) -> None:
         # Writing from a coroutine, where a generator would yield, makes a cancelled call unwind the method at once.
         try:
-            async with aclosing(run(accept(received), context)) as replies:
+            replies = run(accept(received), context)
+            async with aclosing(await replies if isawaitable(replies) else replies) as replies:
                 async for reply in replies:
                     try:
                         await context.write(_encoded(reply))

@@ -7,11 +7,21 @@ import numpy as np
 
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.tensors import Array
-from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling
+from rolltap.v1.generation_pb2 import (
+    SAMPLING_MASK_MODE_SELECTED,
+    SAMPLING_MASK_MODE_SUPPORT,
+    Capture,
+    Outputs,
+    Sampling,
+)
 from rolltap.v1.worker_pb2 import Capabilities, ModelInfo
 
 MAX_TOP_LOGPROBS = 128
+MAX_MASK_TOP_K = 4096
 MAX_STOP_TOKENS = 1024
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_BIAS = 10_000
 
 
 def check_prompt(token_ids: Array, model: ModelInfo, field: str) -> None:
@@ -21,6 +31,14 @@ def check_prompt(token_ids: Array, model: ModelInfo, field: str) -> None:
         raise invalid(
             field, f"{len(token_ids)} tokens leave no room for output in a context of {model.context_length} tokens"
         )
+    check_token_ids(token_ids, model, field)
+
+
+def check_scored(prompt: Array, token_ids: Array, model: ModelInfo, field: str) -> None:
+    if not len(token_ids):
+        raise invalid(field, "there is nothing to score")
+    if len(prompt) + len(token_ids) > model.context_length:
+        raise invalid(field, f"{len(prompt)} + {len(token_ids)} tokens pass the context of {model.context_length}")
     check_token_ids(token_ids, model, field)
 
 
@@ -41,6 +59,9 @@ def check_sampling(sampling: Sampling, model: ModelInfo) -> None:
         ("top_k", sampling.top_k >= -1, "at least 1, or 0 or -1 to keep all tokens"),
         ("top_p", 0 < sampling.top_p <= 1, "above 0 and at most 1"),
         ("min_p", 0 <= sampling.min_p <= 1, "from 0 to 1"),
+        ("repetition_penalty", 0 < sampling.repetition_penalty < math.inf, "finite and above 0"),
+        ("frequency_penalty", -2 <= sampling.frequency_penalty <= 2, "from -2 to 2"),
+        ("presence_penalty", -2 <= sampling.presence_penalty <= 2, "from -2 to 2"),
     ):
         if not allowed and sampling.HasField(name):
             raise invalid(f"sampling.{name}", f"must be {rule}, not {getattr(sampling, name)}")
@@ -48,11 +69,45 @@ def check_sampling(sampling: Sampling, model: ModelInfo) -> None:
         raise invalid("sampling.stop_token_ids", f"has {len(sampling.stop_token_ids)}; the most is {MAX_STOP_TOKENS}")
     if sampling.stop_token_ids:
         check_token_ids(np.array(sampling.stop_token_ids), model, "sampling.stop_token_ids")
+    if len(sampling.stop) > MAX_STOP_STRINGS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in sampling.stop):
+        raise invalid("sampling.stop", f"give up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
+    if sampling.logit_bias:
+        _check_bias(sampling.logit_bias, model)
 
 
-def check_outputs(outputs: Outputs) -> None:
+def _check_bias(bias: Mapping[int, float], model: ModelInfo) -> None:
+    for token_id, value in bias.items():
+        field = f"sampling.logit_bias[{token_id}]"
+        if not 0 <= token_id < model.vocab_size:
+            raise invalid(field, f"the token id is outside the vocabulary [0, {model.vocab_size})")
+        if not (abs(value) <= MAX_BIAS or value == -math.inf):
+            raise invalid(field, f"must be from -{MAX_BIAS} to {MAX_BIAS}, or -inf, not {value}")
+    if len(bias) == model.vocab_size and max(bias.values()) == -math.inf:
+        raise invalid("sampling.logit_bias", "it bans every token")
+
+
+def wants_mask(outputs: Outputs) -> bool:
+    return outputs.sampling_mask in (SAMPLING_MASK_MODE_SELECTED, SAMPLING_MASK_MODE_SUPPORT)
+
+
+def check_outputs(outputs: Outputs, sampling: Sampling, *, scoring: bool = False) -> None:
     if not 0 <= outputs.top_logprobs <= MAX_TOP_LOGPROBS:
         raise invalid("outputs.top_logprobs", f"must be from 0 to {MAX_TOP_LOGPROBS}, not {outputs.top_logprobs}")
+    if wants_mask(outputs):
+        greedy = sampling.HasField("temperature") and sampling.temperature == 0
+        if scoring:
+            raise invalid("outputs.sampling_mask", "scoring samples nothing, so it has no mask")
+        if not (greedy or 1 <= sampling.top_k <= MAX_MASK_TOP_K):
+            raise invalid("outputs.sampling_mask", f"needs temperature 0, or top_k from 1 to {MAX_MASK_TOP_K}")
+    if outputs.routed_experts_start and not (outputs.routed_experts or outputs.indexer_topk):
+        raise invalid("outputs.routed_experts_start", "needs routed_experts or indexer_topk")
+
+
+def check_replay_start(outputs: Outputs, prompt: Array) -> None:
+    if not 0 <= (start := outputs.routed_experts_start) <= len(prompt):
+        raise invalid(
+            "outputs.routed_experts_start", f"must be from 0 to the prompt's {len(prompt)} tokens, not {start}"
+        )
 
 
 def check_capture(capture: Capture, model: ModelInfo) -> None:
@@ -73,6 +128,13 @@ def check_supported(
     """Refuses, by name, the first field that a worker with these capabilities cannot honour."""
     if outputs.top_logprobs > capabilities.max_top_logprobs:
         raise unsupported("outputs.top_logprobs", f"the worker returns at most {capabilities.max_top_logprobs}")
+    for name, asked, able in (
+        ("sampling_mask", wants_mask(outputs), capabilities.sampling_mask),
+        ("routed_experts", outputs.routed_experts, capabilities.experts_per_token),
+        ("indexer_topk", outputs.indexer_topk, capabilities.indexer_topk),
+    ):
+        if asked and not able:
+            raise unsupported(f"outputs.{name}", "the worker does not return this for its model")
     if capture is not None:
         _check_hooks(capture.hooks, capabilities)
     if engine_options:

@@ -74,7 +74,7 @@ class Engine:
         for span in spans:
             self.scheduler.memory.advance(span.sequence, span.end)
 
-        sequences = [span.sequence for span in spans if span.samples]
+        sequences = [span.sequence for span in spans if span.logits]
         draws = [
             Draw(row, sequence.request.sampling, rollout.noise_stream, sequence.length)
             for row, sequence in enumerate(sequences)

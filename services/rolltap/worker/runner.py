@@ -47,7 +47,7 @@ class PackedRunner:
 
     @torch.inference_mode()
     def run(self, spans: Sequence[Span]) -> Tensor:
-        """Returns logits [spans that sample, vocabulary]. Hooks see the spans' tokens in order."""
+        """Returns logits [the spans' `logits` rows, vocabulary]. Hooks see the spans' tokens in order."""
         self._copy_pages([span.sequence.table.copy for span in spans if span.sequence.table.copy])
         attention = PackedAttention(self._pool, [Piece(s.sequence.table.pages, s.start, s.end) for s in spans])
         return forward(
@@ -55,7 +55,11 @@ class PackedRunner:
             attention,
             token_ids=[token for span in spans for token in span.sequence.tokens(span.start, span.end)],
             positions=[position for span in spans for position in range(span.start, span.end)],
-            keep=[end - 1 for span, end in zip(spans, accumulate(map(len, spans)), strict=True) if span.samples],
+            keep=[
+                row
+                for s, end in zip(spans, accumulate(map(len, spans)), strict=True)
+                for row in range(end - s.logits, end)
+            ],
         )
 
     def _copy_pages(self, copies: list[tuple[int, int]]) -> None:

@@ -96,7 +96,7 @@ def _prefilling(sequence: Sequence) -> bool:
 
 def _next_span(sequence: Sequence, room: int) -> Span:
     end = min(sequence.length, sequence.computed + room)
-    return Span(sequence, sequence.computed, end, samples=end == sequence.length)
+    return Span(sequence, sequence.computed, end, logits=int(end == sequence.length))
 
 
 def _discard(sequences: list[Sequence], sequence: Sequence) -> bool:

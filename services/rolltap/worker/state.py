@@ -89,7 +89,7 @@ class Span:
     sequence: Sequence
     start: int
     end: int
-    samples: bool  # it reaches the sequence's end, so its last logits give the next token
+    logits: int  # how many of its last positions need logits: 0, 1 to sample the next token, or more to score
 
     def __len__(self) -> int:
         return self.end - self.start

@@ -30,7 +30,7 @@ def read_submission(submission: Submission, worker: DescribeResponse, owner: Has
     prompt = from_vector(submission.prompt_token_ids, np.int32, "prompt_token_ids")
     validation.check_prompt(prompt, model, "prompt_token_ids")
     validation.check_sampling(sampling, model)
-    validation.check_outputs(submission.outputs)
+    validation.check_outputs(submission.outputs, sampling)
     validation.check_supported(worker.capabilities, submission.outputs, capture, submission.engine_options)
     if not submission.rollouts:
         raise invalid("rollouts", "give at least one")

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rolltap._wire.tensors import Array
 from rolltap.v1 import generation_pb2
+from rolltap.v1.chat_pb2 import ToolCall
 
 GOES_ON = generation_pb2.FINISH_REASON_UNSPECIFIED
 STOP = generation_pb2.FINISH_REASON_STOP
@@ -21,6 +23,8 @@ class Axis(Enum):
 
     PROMPT = auto()
     OUTPUT = auto()
+    SURVIVOR = auto()  # of the filters; mask_sizes counts them for each output token
+    PASS = auto()  # a position that a forward pass consumed
 
 
 class ArrayKind(NamedTuple):
@@ -37,10 +41,16 @@ ARRAYS: Mapping[str, ArrayKind] = {
     "logprobs": ArrayKind(_FLOAT32, Axis.OUTPUT),
     "top_token_ids": ArrayKind(_INT32, Axis.OUTPUT),
     "top_logprobs": ArrayKind(_FLOAT32, Axis.OUTPUT),
+    "mask_sizes": ArrayKind(_INT32, Axis.OUTPUT),
+    "mask_token_ids": ArrayKind(_INT32, Axis.SURVIVOR),
+    "mask_selected_logprobs": ArrayKind(_FLOAT32, Axis.OUTPUT),
+    "mask_support_logprobs": ArrayKind(_FLOAT32, Axis.SURVIVOR),
+    "routed_experts": ArrayKind(_INT32, Axis.PASS),
+    "indexer_topk": ArrayKind(_INT32, Axis.PASS),
 }
 
 # An upper bound on what a chunk takes on the wire beside its arrays and strings.
-_OVERHEAD_BYTES = 320
+_OVERHEAD_BYTES = 512
 
 
 class WeightSpan(NamedTuple):
@@ -49,6 +59,26 @@ class WeightSpan(NamedTuple):
     version: str
     start: int
     end: int
+
+
+@dataclass(slots=True)
+class Delta:
+    """What a piece of a reply adds to the assistant's message. False if that is nothing."""
+
+    reasoning_content: str = ""
+    content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.reasoning_content or self.content or self.tool_calls)
+
+    @classmethod
+    def join(cls, deltas: Sequence["Delta"]) -> "Delta":
+        return cls(
+            "".join(delta.reasoning_content for delta in deltas),
+            "".join(delta.content for delta in deltas),
+            [call for delta in deltas for call in delta.tool_calls],
+        )
 
 
 @dataclass(slots=True)
@@ -62,6 +92,7 @@ class Chunk:
     cached_tokens: int = 0
     request_id: str = ""
     text: str = ""
+    delta: Delta | None = None  # in a chat
 
     @property
     def token_count(self) -> int:
@@ -73,6 +104,9 @@ class Chunk:
         size = _OVERHEAD_BYTES + 4 * (len(self.text) + len(self.weight_version))
         for array in self.arrays.values():
             size += array.nbytes
+        if delta := self.delta:
+            size += 4 * (len(delta.reasoning_content) + len(delta.content))
+            size += sum(call.ByteSize() + 8 for call in delta.tool_calls)
         return size
 
     def copy(self) -> "Chunk":
@@ -87,6 +121,32 @@ def join_arrays(chunks: Iterable[Chunk]) -> dict[str, Array]:
         for name, array in chunk.arrays.items():
             pieces.setdefault(name, []).append(array)
     return {name: np.concatenate(arrays) for name, arrays in pieces.items()}
+
+
+def merge(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """One rollout's chunks, without their deltas, as one chunk for each run of a weight version."""
+    runs = [list(run) for _, run in groupby(chunks, lambda chunk: chunk.weight_version)]
+    return [
+        replace(
+            run[-1],
+            arrays=join_arrays(run) if len(run) > 1 else run[0].arrays,
+            request_id=run[0].request_id,
+            text="".join(chunk.text for chunk in run),
+            delta=None,
+        )
+        for run in runs
+    ]
+
+
+def split_arrays(arrays: Mapping[str, Array], tokens: int) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Cuts a chunk's arrays after its first `tokens` output tokens. The first part is what those need."""
+    later = len(arrays["token_ids"]) - tokens
+    survivors = int(arrays["mask_sizes"][:tokens].sum()) if "mask_sizes" in arrays else 0
+
+    def cut(axis: Axis, rows: int) -> int:
+        return {Axis.PROMPT: rows, Axis.OUTPUT: tokens, Axis.SURVIVOR: survivors, Axis.PASS: max(rows - later, 0)}[axis]
+
+    return _split(arrays, {name: cut(ARRAYS[name].axis, len(array)) for name, array in arrays.items()})
 
 
 def weight_spans(chunks: Iterable[Chunk], start: int = 0) -> list[WeightSpan]:
@@ -125,18 +185,33 @@ def _cut(chunk: Chunk, limit: int) -> list[tuple[Chunk, int]]:
 
 def _halve(chunk: Chunk) -> tuple[Chunk, Chunk] | None:
     """Splits a chunk into two smaller ones that mean the same, if it can be split."""
-    prompt = {name: array for name, array in chunk.arrays.items() if ARRAYS[name].axis is Axis.PROMPT}
-    text_cut = 0  # text never goes ahead of its tokens
-    if prompt and len(prompt) < len(chunk.arrays):
-        first, second = prompt, {name: array for name, array in chunk.arrays.items() if name not in prompt}
-    elif any(len(array) > 1 for array in chunk.arrays.values()):
-        first = {name: array[: len(array) // 2] for name, array in chunk.arrays.items()}
-        second = {name: array[len(array) // 2 :] for name, array in chunk.arrays.items()}
+    arrays, text_cut = chunk.arrays, 0  # text and deltas never go ahead of their tokens
+    early, late = None, chunk.delta
+    # The prompt and its passes can go ahead of the first token, but for the pass that sampled it.
+    ahead = {Axis.PROMPT: 0, Axis.PASS: chunk.token_count}
+    spare = {name: len(array) - ahead.get(ARRAYS[name].axis, len(array)) for name, array in arrays.items()}
+    if chunk.token_count > 1:
+        first, second = split_arrays(arrays, chunk.token_count // 2)
+    elif max(spare.values(), default=0) > (0 if chunk.token_count else 1):
+        share = 1 if chunk.token_count else 2
+        first, second = _split(arrays, {name: max(rows, 0) // share for name, rows in spare.items()})
     elif len(chunk.text) > 1:
-        first, second, text_cut = chunk.arrays, {}, len(chunk.text) // 2
+        first, second, text_cut = arrays, {}, len(chunk.text) // 2
+    elif late and len(late.reasoning_content) + len(late.content) + len(late.tool_calls) > 3:
+        first, second, text_cut = arrays, {}, len(chunk.text)
+        early, late = _halve_delta(late)
     else:
         return None
     return (
-        replace(chunk, arrays=first, text=chunk.text[:text_cut], finish_reason=GOES_ON, cached_tokens=0),
-        replace(chunk, arrays=second, text=chunk.text[text_cut:], request_id=""),
+        replace(chunk, arrays=first, text=chunk.text[:text_cut], delta=early, finish_reason=GOES_ON),
+        replace(chunk, arrays=second, text=chunk.text[text_cut:], delta=late, request_id=""),
     )
+
+
+def _halve_delta(delta: Delta) -> tuple[Delta, Delta]:
+    parts: list[Any] = [delta.reasoning_content, delta.content, delta.tool_calls]
+    return Delta(*(part[: len(part) // 2] for part in parts)), Delta(*(part[len(part) // 2 :] for part in parts))
+
+
+def _split(arrays: Mapping[str, Array], cuts: Mapping[str, int]) -> tuple[dict[str, Array], dict[str, Array]]:
+    return {name: a[: cuts[name]] for name, a in arrays.items()}, {name: a[cuts[name] :] for name, a in arrays.items()}

@@ -1,6 +1,7 @@
 """The exception tree, the error table, and an error's form on the wire."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
@@ -105,6 +106,15 @@ def invalid(field: str, problem: str) -> RolltapError:
 
 def unsupported(field: str, problem: str) -> RolltapError:
     return error("UNSUPPORTED_FIELD", f"{field}: {problem}", field=field)
+
+
+@contextmanager
+def converting(field: str) -> Iterator[None]:
+    """Names the field in protobuf's or json's complaints about a value."""
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError, RecursionError) as failure:
+        raise invalid(field, str(failure)) from None
 
 
 def to_status(failure: RolltapError) -> status_pb2.Status:

@@ -1,17 +1,18 @@
 """Keyword options, and how they become a request. The server checks values; this checks only names and types."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import numpy as np
 from google.protobuf.message import Message
 
 from rolltap._wire import errors
+from rolltap._wire.errors import converting
+from rolltap._wire.messages import json_values, to_json, to_messages
 from rolltap._wire.tensors import Array
 from rolltap.v1 import generation_pb2
+from rolltap.v1.chat_pb2 import ChatRequest
 
 Prompt: TypeAlias = str | Sequence[int] | Array
 
@@ -29,65 +30,85 @@ class Capture:
     layers: Sequence[int] | None = None
 
 
-class Options(TypedDict, total=False):
-    """The keywords of `generate`. None is the same as leaving one out."""
+class ScoreOptions(TypedDict, total=False):
+    """The keywords of `score`. None is the same as leaving one out."""
+
+    temperature: float | None
+    top_logprobs: int | None
+    routed_experts: bool | None
+    routed_experts_start: int | None
+    indexer_topk: bool | None
+    capture: Capture | None
+
+
+class Options(ScoreOptions, total=False):
+    """The keywords of `generate`."""
 
     n: int | None
     max_tokens: int | None
-    temperature: float | None
     top_k: int | None
     top_p: float | None
     min_p: float | None
     seed: int | None
+    stop: Sequence[str] | str | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
-    top_logprobs: int | None
-    capture: Capture | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    sampling_mask: Literal["selected", "support", "none"] | None
     engine_options: Mapping[str, Any] | None
 
 
-def set_options(request: Any, options: Mapping[str, Any]) -> None:
+class ChatOptions(Options, total=False):
+    """The keywords of `chat`."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+def chat_request(messages: Sequence[Mapping[str, Any]], options: ChatOptions, *, stream: bool) -> ChatRequest:
+    request = ChatRequest(messages=to_messages(messages), stream=stream)
+    set_options(request, options, ChatOptions)
+    return request
+
+
+def set_options(request: Any, options: Mapping[str, Any], allowed: type) -> None:
     """Puts each option in the field of its name: in the request's `sampling` or `outputs`, or in the request."""
+    parts = [part for part in ("sampling", "outputs") if _has_field(request, part)]
     for name, value in options.items():
-        if name not in Options.__annotations__:
-            known = ", ".join(Options.__annotations__)
+        if name not in allowed.__annotations__:
+            known = ", ".join(allowed.__annotations__)
             raise errors.error("UNKNOWN_FIELD", f"unknown option {name!r}; the options are {known}", field=name)
         if value is None:
             continue
-        part = next((part for part in ("sampling", "outputs") if _has_field(getattr(request, part), name)), None)
+        part = next((part for part in parts if _has_field(getattr(request, part), name)), None)
         with converting(f"{part}.{name}" if part else name):
             target = getattr(request, part) if part else request
             target.MergeFrom(type(target)(**{name: _CONVERTERS.get(name, _plain)(value)}))
 
 
-def prompt_messages(prompts: Sequence[Prompt] | str) -> list[generation_pb2.Prompt]:
+def prompt_messages(prompts: Sequence[Prompt] | str, field: str = "prompts") -> list[generation_pb2.Prompt]:
     """A lone string is one prompt, and not a prompt per character."""
     messages = []
-    with converting("prompts"):
+    with converting(field):
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
     for index, prompt in enumerate(listed):
-        with converting(f"prompts[{index}]"):
+        with converting(f"{field}[{index}]"):
             if isinstance(prompt, str):
                 messages.append(generation_pb2.Prompt(text=prompt))
             else:
-                messages.append(generation_pb2.Prompt(token_ids=token_ids_message(prompt)))
+                messages.append(generation_pb2.Prompt(token_ids=_token_ids(prompt)))
     return messages
 
 
-def token_ids_message(token_ids: Any) -> generation_pb2.TokenIds:
+def _token_ids(token_ids: Any) -> generation_pb2.TokenIds:
     ids = _plain(token_ids)
     if isinstance(ids, bytes | Mapping) or not isinstance(ids, Sequence):
         raise TypeError(f"a prompt is a string or a list of token ids, not {type(ids).__name__}")
     return generation_pb2.TokenIds(ids=ids)
-
-
-@contextmanager
-def converting(field: str) -> Iterator[None]:
-    """Names the field in protobuf's complaints about a value's type or size."""
-    try:
-        yield
-    except (TypeError, ValueError, OverflowError) as failure:
-        raise errors.invalid(field, str(failure)) from None
 
 
 def _has_field(message: Message, name: str) -> bool:
@@ -108,8 +129,20 @@ def _capture(capture: Capture) -> generation_pb2.Capture:
     return generation_pb2.Capture(hooks=hooks, layers=_plain(capture.layers))
 
 
-def _engine_options(options: Mapping[str, Any]) -> dict[str, str]:
-    return {name: json.dumps(value, allow_nan=False) for name, value in dict(options).items()}
+def _mask_mode(mode: str) -> str:
+    if mode not in ("selected", "support", "none"):
+        raise ValueError(f'must be "selected", "support" or "none", not {mode!r}')
+    return f"SAMPLING_MASK_MODE_{mode.upper()}"
 
 
-_CONVERTERS: Mapping[str, Any] = {"capture": _capture, "engine_options": _engine_options}
+_CONVERTERS: Mapping[str, Callable[[Any], Any]] = {
+    "capture": _capture,
+    "sampling_mask": _mask_mode,
+    "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
+    # JSON has only string keys, so biases that came through it have them.
+    "logit_bias": lambda bias: {int(key) if isinstance(key, str) else key: value for key, value in dict(bias).items()},
+    "tools": lambda tools: [to_json(tool) for tool in tools],
+    "tool_choice": lambda choice: choice if isinstance(choice, str) else to_json(choice),
+    "chat_template_kwargs": json_values,
+    "engine_options": json_values,
+}

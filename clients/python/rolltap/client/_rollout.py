@@ -1,13 +1,29 @@
 """A rollout as NumPy arrays, and how a stream of chunks becomes one."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from rolltap._wire.chunks import ARRAYS, Chunk, WeightSpan, join_arrays, weight_spans
+from rolltap._wire.chunks import ARRAYS, Chunk, Delta, WeightSpan, join_arrays, weight_spans
 from rolltap._wire.tensors import Array, from_tensor
+from rolltap.v1.chat_pb2 import ChatChunk
 from rolltap.v1.generation_pb2 import FinishReason, RolloutChunk
+
+
+@dataclass(frozen=True, eq=False)
+class SamplingMask:
+    """The tokens that survived the filters. Those for token r are `ids[offsets[r] : offsets[r + 1]]`, best first."""
+
+    ids: Array
+    """int32, flat."""
+    offsets: Array
+    """int64 [T + 1]."""
+    logprobs: Array
+    """float32, renormalised over the survivors. One per token in the mode "selected", and one per id in "support"."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,11 +44,16 @@ class Rollout:
     text: str
     """The output without special tokens. For people: train on `token_ids`."""
     logprobs: Array
-    """float32 [T], after temperature and before top-k, top-p and min-p."""
+    """float32 [T], after penalties, bias and temperature, and before top-k, top-p and min-p."""
     top_token_ids: Array | None
     """int32 [T, k], best first, padded with -1."""
     top_logprobs: Array | None
     """float32 [T, k], padded with -inf."""
+    sampling_mask: SamplingMask | None
+    routed_experts: Array | None
+    """int32 [P + T - 1 - start, layers, k]. Row r is from the pass that consumed position start + r."""
+    indexer_topk: Array | None
+    """int32, with the rows of `routed_experts`."""
     finish_reason: str | None
     """"stop", "length" or "abort". None on a streamed piece that is not the last."""
     weight_versions: list[WeightSpan]
@@ -41,7 +62,26 @@ class Rollout:
     """How many prompt tokens came from the worker's prefix cache."""
 
 
-def read_chunk(message: RolloutChunk) -> Chunk:
+async def collect(call: AsyncGenerator[Any, None], *, stream: bool) -> AsyncGenerator[tuple[Rollout, Delta], None]:
+    """Reads a call's replies, and yields each rollout as it ends. With `stream`, it yields every piece with news."""
+    collectors: dict[int, Collector] = defaultdict(Collector)
+    async with aclosing(call) as replies:
+        async for reply in replies:
+            for message in reply.chunks:
+                chunk = read_chunk(message)
+                collectors[chunk.index].add(chunk)
+                news = chunk.delta if isinstance(message, ChatChunk) else chunk.token_count or chunk.text
+                if chunk.finish_reason:
+                    yield collectors.pop(chunk.index).take()
+                elif stream and news:
+                    yield collectors[chunk.index].take()
+
+
+def read_chunk(message: RolloutChunk | ChatChunk) -> Chunk:
+    if isinstance(message, ChatChunk):
+        chunk = read_chunk(message.rollout)
+        chunk.delta = Delta(message.reasoning_content, message.content, list(message.tool_calls))
+        return chunk
     arrays = {name: from_tensor(getattr(message, name), name) for name in ARRAYS if message.HasField(name)}
     return Chunk(
         message.index,
@@ -69,7 +109,7 @@ class Collector:
             self._prompt = np.concatenate([self._prompt, chunk.arrays.pop("prompt_token_ids")])
         self._chunks.append(chunk)
 
-    def take(self) -> Rollout:
+    def take(self) -> tuple[Rollout, Delta]:
         """Joins and forgets the chunks added since the last take."""
         chunks: Sequence[Chunk] = self._chunks
         arrays, last = join_arrays(chunks), chunks[-1]
@@ -82,13 +122,24 @@ class Collector:
             logprobs=arrays.get("logprobs", np.empty(0, np.float32)),
             top_token_ids=arrays.get("top_token_ids"),
             top_logprobs=arrays.get("top_logprobs"),
+            sampling_mask=sampling_mask(arrays),
+            routed_experts=arrays.get("routed_experts"),
+            indexer_topk=arrays.get("indexer_topk"),
             finish_reason=finish_name(last.finish_reason),
             weight_versions=weight_spans(chunks, self._tokens_taken),
             cached_tokens=last.cached_tokens,
         )
         self._chunks = []
         self._tokens_taken += len(rollout.token_ids)
-        return rollout
+        return rollout, Delta.join([chunk.delta for chunk in chunks if chunk.delta])
+
+
+def sampling_mask(arrays: Mapping[str, Array]) -> SamplingMask | None:
+    if "mask_sizes" not in arrays:
+        return None
+    offsets = np.concatenate([np.zeros(1, np.int64), np.cumsum(arrays["mask_sizes"], dtype=np.int64)])
+    logprobs = arrays["mask_support_logprobs" if "mask_support_logprobs" in arrays else "mask_selected_logprobs"]
+    return SamplingMask(arrays["mask_token_ids"], offsets, logprobs)
 
 
 def finish_name(reason: int) -> str | None:

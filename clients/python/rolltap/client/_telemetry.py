@@ -1,6 +1,6 @@
 """Reads stored activations and request records."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,7 +13,6 @@ from google.protobuf.message import Message
 from rolltap._wire import errors
 from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.tensors import DTYPES, Array, from_tensor
-from rolltap.client._options import converting
 from rolltap.client._rollout import finish_name
 from rolltap.client._transport import BlockingTransport, finish, iterate
 from rolltap.v1.telemetry_pb2 import GetRequestRequest, GetRequestResponse, ReadRequest, ReadResponse
@@ -120,10 +119,7 @@ class TelemetryClient:
             prompt_token_ids=token_ids[: first.prompt_length],
             token_ids=token_ids[first.prompt_length :],
             logprobs=np.concatenate(logprobs) if logprobs else None,
-            sampling={
-                field.name: list(value) if isinstance(value, Iterable) else value
-                for field, value in first.sampling.ListFields()
-            },
+            sampling={field.name: _plain(value) for field, value in first.sampling.ListFields()},
             sample_index=first.sample_index,
             finish_reason=finish_name(first.finish_reason),
             weight_versions=[WeightSpan(span.version, span.start, span.end) for span in first.weight_versions],
@@ -141,10 +137,14 @@ class TelemetryClient:
         return closing(iterate(self._transport.stream(f"TelemetryService/{rpc}", request, reply, timeout)))
 
 
+def _plain(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else list(value) if isinstance(value, Iterable) else value
+
+
 def _request(kind: type[M], **fields: object) -> M:
     request = kind()
     for name, value in fields.items():
         if value is not None:
-            with converting(name):
+            with errors.converting(name):
                 setattr(request, name, value)
     return request

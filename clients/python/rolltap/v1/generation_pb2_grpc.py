@@ -26,6 +26,11 @@ class GenerationServiceStub(object):
                 request_serializer=rolltap_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_generation__pb2.GenerateResponse.FromString,
                 )
+        self.Score = channel.unary_stream(
+                '/rolltap.v1.GenerationService/Score',
+                request_serializer=rolltap_dot_v1_dot_generation__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_generation__pb2.ScoreResponse.FromString,
+                )
 
 
 class GenerationServiceServicer(object):
@@ -49,6 +54,14 @@ class GenerationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Score(self, request, context):
+        """Runs given tokens through the model, for distillation and reference logprobs. Each item comes back as a rollout
+        that sampled its completion and ended with FINISH_REASON_LENGTH. Otherwise it behaves as Generate does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GenerationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -56,6 +69,11 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=rolltap_dot_v1_dot_generation__pb2.GenerateRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_generation__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_stream_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=rolltap_dot_v1_dot_generation__pb2.ScoreRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_generation__pb2.ScoreResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -88,5 +106,22 @@ class GenerationService(object):
         return grpc.experimental.unary_stream(request, target, '/rolltap.v1.GenerationService/Generate',
             rolltap_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
             rolltap_dot_v1_dot_generation__pb2.GenerateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/rolltap.v1.GenerationService/Score',
+            rolltap_dot_v1_dot_generation__pb2.ScoreRequest.SerializeToString,
+            rolltap_dot_v1_dot_generation__pb2.ScoreResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -8,8 +8,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
-from rolltap._wire.tensors import Array
-from rolltap.router.request import Request
+from rolltap.router.request import Prompt, Request
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 
@@ -29,7 +28,7 @@ class Job:
     """Rollouts of one prompt that go to one worker together."""
 
     request: Request
-    prompt: Array
+    prompt: Prompt
     rollouts: Sequence[Receiver]
     request_time: Timestamp
 

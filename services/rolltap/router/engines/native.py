@@ -60,7 +60,8 @@ class NativeEngine:
     def submit(self, job: Job) -> None:
         request = job.request
         submission = Submission(
-            prompt_token_ids=to_tensor(job.prompt),
+            prompt_token_ids=to_tensor(job.prompt.token_ids),
+            scored_token_ids=None if job.prompt.scored is None else to_tensor(job.prompt.scored),
             sampling=request.sampling,
             outputs=request.outputs,
             capture=request.capture,
@@ -69,6 +70,7 @@ class NativeEngine:
             timeout_seconds=None if request.deadline is None else max(request.deadline - time.monotonic(), 1e-3),
             request_time=job.request_time,
         )
+        submission.sampling.ClearField("stop")
         for rollout in job.rollouts:
             key = self._keys[rollout] = next(self._new_keys)
             self._rollouts[key] = rollout

@@ -1,20 +1,17 @@
 """GenerationService."""
 
-import time
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Iterable
 
 import numpy as np
 
-from rolltap._wire.channels import MAX_REPLY_BYTES
-from rolltap._wire.chunks import in_messages
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array
 from rolltap.router.core import Core
+from rolltap.router.fronts.calls import deadline, read_request, responses
 from rolltap.router.request import Request
 from rolltap.serving.frames import chunk_field
 from rolltap.serving.rpc import Context
-from rolltap.v1.generation_pb2 import GenerateRequest, GenerateResponse, Prompt
+from rolltap.v1.generation_pb2 import GenerateRequest, Prompt, Sampling, ScoreRequest
 
 
 class GenerationFront:
@@ -22,28 +19,40 @@ class GenerationFront:
         self._core = core
 
     async def generate(self, message: GenerateRequest, context: Context) -> AsyncIterator[bytes]:
-        remaining = context.time_remaining()
+        request = read_request(message, context)
+        self._core.check(request, len(message.prompts))
+        given = await self._core.tokenize(_contents(message.prompts, "prompts[{}]"))
+        prompts = [self._core.prompt(request, token_ids, field) for field, token_ids in given.items()]
+        return responses(self._core.generate(request, prompts), chunk_field)
+
+    async def score(self, message: ScoreRequest, context: Context) -> AsyncIterator[bytes]:
         request = Request(
-            n=message.n if message.HasField("n") else 1,
-            sampling=message.sampling,
+            sampling=Sampling(temperature=message.temperature if message.HasField("temperature") else None),
             outputs=message.outputs,
             capture=message.capture if message.HasField("capture") else None,
-            stream=message.stream,
-            engine_options=message.engine_options,
-            deadline=None if remaining is None else time.monotonic() + remaining,
+            deadline=deadline(context),
+            scoring=True,
         )
-        self._core.check(request, len(message.prompts))
-        prompts = await self._core.tokenize([_content(prompt, index) for index, prompt in enumerate(message.prompts)])
-        number = GenerateResponse.CHUNKS_FIELD_NUMBER
-        async with aclosing(self._core.generate(request, prompts)) as batches:
-            async for batch in batches:
-                for chunks in in_messages(batch, MAX_REPLY_BYTES):
-                    yield b"".join([piece for chunk in chunks for piece in chunk_field(number, chunk)])
+        self._core.check(request, len(message.items))
+        before = _contents((item.prompt for item in message.items), "items[{}].prompt")
+        after = _contents((item.completion for item in message.items), "items[{}].completion")
+        given, scored = await self._core.tokenize(before), await self._core.tokenize(after, start_token=False)
+        prompts = [
+            self._core.scored(self._core.prompt(request, given[first], first), scored[second], second)
+            for first, second in zip(given, scored, strict=True)
+        ]
+        return responses(self._core.generate(request, prompts), chunk_field)
 
 
-def _content(prompt: Prompt, index: int) -> str | Array:
-    if prompt.HasField("text"):
-        return prompt.text
-    if prompt.HasField("token_ids"):
-        return np.array(prompt.token_ids.ids, np.int32)
-    raise invalid(f"prompts[{index}]", "the prompt is empty: set text or token_ids")
+def _contents(prompts: Iterable[Prompt], path: str) -> dict[str, str | Array]:
+    """By the name of their field."""
+    contents: dict[str, str | Array] = {}
+    for index, prompt in enumerate(prompts):
+        field = path.format(index)
+        if prompt.HasField("text"):
+            contents[f"{field}.text"] = prompt.text
+        elif prompt.HasField("token_ids"):
+            contents[f"{field}.token_ids"] = np.array(prompt.token_ids.ids, np.int32)
+        else:
+            raise invalid(field, "it is empty: set text or token_ids")
+    return contents

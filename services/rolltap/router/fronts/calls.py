@@ -1,0 +1,41 @@
+"""What the gRPC services that generate have in common."""
+
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any
+
+from rolltap._wire.channels import MAX_REPLY_BYTES
+from rolltap._wire.chunks import Chunk, in_messages
+from rolltap.router.core import Batches
+from rolltap.router.request import Request
+from rolltap.serving.rpc import Context
+from rolltap.v1.chat_pb2 import ChatRequest
+from rolltap.v1.generation_pb2 import GenerateRequest
+
+# The number of `chunks` in each response that has them.
+_CHUNKS = 1
+
+
+def read_request(message: GenerateRequest | ChatRequest, context: Context) -> Request:
+    return Request(
+        n=message.n if message.HasField("n") else 1,
+        sampling=message.sampling,
+        outputs=message.outputs,
+        capture=message.capture if message.HasField("capture") else None,
+        stream=message.stream,
+        engine_options=message.engine_options,
+        deadline=deadline(context),
+    )
+
+
+def deadline(context: Context) -> float | None:
+    remaining = context.time_remaining()
+    return None if remaining is None else time.monotonic() + remaining
+
+
+async def responses(batches: Batches, encode: Callable[[int, Chunk], list[Any]]) -> AsyncGenerator[bytes, None]:
+    async with aclosing(batches):
+        async for batch in batches:
+            for chunks in in_messages(batch, MAX_REPLY_BYTES):
+                yield b"".join([piece for chunk in chunks for piece in encode(_CHUNKS, chunk)])
