@@ -3,10 +3,32 @@
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
+from typing import Protocol
 
 from rolltap.worker.state import PageTable, Sequence
 
 PAGE_TOKENS = 16
+
+
+class Memory(Protocol):
+    """The budget for sequences' state, in pages. A sequence holds memory while `sequence.table.pages` is not empty."""
+
+    page_count: int
+
+    @property
+    def available(self) -> int: ...
+
+    def admit(self, sequence: Sequence, spare: int) -> bool:
+        """Gives it room for all its tokens if that leaves `spare` pages, and sets `computed` to what was cached."""
+
+    def extend(self, sequence: Sequence) -> bool:
+        """Gives it room for the tokens that it has gained, if there is enough."""
+
+    def advance(self, sequence: Sequence, end: int) -> None:
+        """Notes that a forward pass has filled its positions up to `end`."""
+
+    def release(self, sequence: Sequence, *, keep: bool) -> None:
+        """Takes its room back. A later sequence may continue from what it computed only if `keep`."""
 
 
 class KVMemory:

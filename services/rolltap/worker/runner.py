@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from rolltap._wire.channels import MIB
+from rolltap._wire.tensors import Array
 from rolltap.serving.startup import StartupError
+from rolltap.worker import state
 from rolltap.worker.attention import PackedAttention, Piece
 from rolltap.worker.memory import PAGE_TOKENS
 from rolltap.worker.model import forward
@@ -19,6 +21,17 @@ from rolltap.worker.support import new_pool, use_packed_attention
 _CPU_CACHE_BYTES = 4096 * MIB
 # Of the memory that is free once the weights are loaded. The rest is for a step's own tensors.
 _CUDA_CACHE_SHARE = 0.7
+
+
+class Runner(Protocol):
+    def run(self, spans: Sequence[Span]) -> Tensor:
+        """Returns logits [the spans' `logits` rows, vocabulary]. Hooks see the spans' tokens in order."""
+
+    def replay(self, wanted: Sequence[tuple[state.Sequence, int, int]]) -> list[dict[str, Array]]:
+        """For each (sequence, start, end), the model's choices at those positions, as int32 [end - start, layers, k].
+
+        The keys are "routed_experts" and "indexer_topk", where the model has them. The sequence must hold its memory.
+        """
 
 
 class PackedRunner:
