@@ -1,0 +1,36 @@
+"""The formats by name. A new one is a file in this package and a line in its table."""
+
+from collections.abc import Mapping
+
+from rolltap.router.parsing.formats import deepseek_r1, hermes, nemotron_v3, qwen3, qwen3_coder
+from rolltap.router.parsing.formats.kinds import Format, ReasoningFormat, ToolFormat
+
+# Detection takes the first that recognises a template, so the more particular come first.
+REASONING_FORMATS: Mapping[str, ReasoningFormat | None] = {
+    "none": None,
+    "nemotron_v3": nemotron_v3.FORMAT,
+    "deepseek_r1": deepseek_r1.FORMAT,
+    "qwen3": qwen3.FORMAT,
+}
+TOOL_FORMATS: Mapping[str, ToolFormat | None] = {
+    "none": None,
+    "qwen3_coder": qwen3_coder.FORMAT,
+    "hermes": hermes.FORMAT,
+}
+
+# A tokenizer may have these as single tokens.
+MARKERS: frozenset[str] = frozenset(
+    marker
+    for form in (*REASONING_FORMATS.values(), *TOOL_FORMATS.values())
+    if form
+    for marker in (form.opener, form.closer)
+)
+
+
+def detect_formats(template_source: str) -> tuple[str, str]:
+    """The names of the reasoning format and the tool format that a chat template teaches."""
+    return _detect(REASONING_FORMATS, template_source), _detect(TOOL_FORMATS, template_source)
+
+
+def _detect(formats: Mapping[str, Format | None], source: str) -> str:
+    return next((name for name, form in formats.items() if form and form.recognises(source)), "none")

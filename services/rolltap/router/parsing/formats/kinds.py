@@ -1,0 +1,48 @@
+"""What a format tells the parser."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rolltap.router.parsing import exact_json
+from rolltap.router.parsing.reader import Reader, Reading
+from rolltap.router.parsing.schemas import ToolSchemas
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+
+
+def make_call(name: object, arguments: object) -> Call | None:
+    """None unless these are a name and an object that can be sent."""
+    if not (isinstance(name, str) and name and isinstance(arguments, dict)):
+        return None
+    try:
+        name.encode()  # raises for a lone surrogate
+        return Call(name, exact_json.dumps(arguments))
+    except ValueError:
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    opener: str
+    closer: str
+    # Whether a chat template's source is of this format.
+    recognises: Callable[[str], bool]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReasoningFormat(Format):
+    # Whether a reply starts in reasoning even if neither it nor the prompt has the opener.
+    starts_inside: bool
+    # Whether, with these chat_template_kwargs, reasoning that no answer follows is the content.
+    may_be_content: Callable[[Mapping[str, Any]], bool] = lambda kwargs: False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat(Format):
+    # Reads from after the opener through the closer. If it returns None, what it has read becomes content,
+    # so it stops as soon as the text cannot be a call.
+    read_call: Callable[[Reader, ToolSchemas], Reading[Call | None]]
