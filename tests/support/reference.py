@@ -1,7 +1,8 @@
 """The independent answer: one plain transformers forward pass of one request."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ def solo(name, prompt_ids, output_ids):
     residuals = []
 
     def keep(_module, _inputs, output):
-        residuals.append((output[0] if isinstance(output, tuple) else output)[0].clone())
+        residuals.append((output[0] if isinstance(output, tuple | list) else output)[0].clone())
 
     hooks = [block.register_forward_hook(keep) for block in blocks]
     with torch.no_grad():
@@ -40,6 +41,37 @@ def solo(name, prompt_ids, output_ids):
     for hook in hooks:
         hook.remove()
     return Solo(logits[len(prompt_ids) - 1 :].numpy(), torch.stack(residuals).numpy())
+
+
+def routed_experts(name, token_ids):
+    """[tokens, layers, k], best first: each router's largest logits, worked out from its input and its weights.
+
+    That is the model's choice as long as it has one group of experts and no score correction.
+    """
+    model = load(name)
+    k = model.config.num_experts_per_tok
+    chosen = np.full((len(token_ids), len(model.base_model.layers), k), -1, np.int32)
+
+    def keep(layer, router, inputs):
+        logits = torch.nn.functional.linear(inputs[0].flatten(0, -2), router.weight, getattr(router, "bias", None))
+        chosen[:, layer] = logits.topk(k).indices
+
+    with ExitStack() as hooks, torch.no_grad():
+        for layer, block in enumerate(model.base_model.layers):
+            for module in block.modules():
+                if type(module).__name__.endswith("Router"):
+                    hooks.enter_context(module.register_forward_pre_hook(partial(keep, layer)))
+        model(torch.tensor([token_ids]), use_cache=False)
+    return chosen
+
+
+def attended_positions(name, token_ids, k):
+    """[tokens, layers, k]: the positions with any attention weight, last first, and then -1."""
+    with torch.no_grad():
+        weights = torch.cat(load(name)(torch.tensor([token_ids]), use_cache=False, output_attentions=True).attentions)
+    positions = torch.arange(len(token_ids)).where(weights.sum(1) > 0, -1)
+    assert (positions >= 0).sum(-1).max() <= k
+    return torch.nn.functional.pad(positions, (0, k), value=-1).topk(k).values.transpose(0, 1).int().numpy()
 
 
 def assert_close(actual, expected, tolerance=TOLERANCE):

@@ -6,15 +6,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
+from transformers.cache_utils import DynamicLayer
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from rolltap.serving.startup import StartupError
 from rolltap.worker.build import build_engine
+from rolltap.worker.cache_runner import CacheRunner
 from rolltap.worker.config import WorkerConfig
 from tests.support.models import EOS, tiny_model
-from tests.worker.harness import Bench, prompt, submission
+from tests.worker.families import FAMILIES
+from tests.worker.harness import PAGE_MB, Bench, prompt, submission
 
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LONGROPE = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "original_max_position_embeddings": 64}
 
 
@@ -25,52 +27,109 @@ def refusal(model, **settings):
     return str(raised.value)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "overrides"),
-    [
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
-        ("qwen2", {}),
-        ("qwen3", {"head_dim": 16}),
-        ("qwen3_moe", EXPERTS),
-        ("granitemoe", {"num_local_experts": 4}),
-        ("gemma", {"head_dim": 8}),
-        ("mistral", {"sliding_window": 8192}),
-    ],
-)
-def test_other_architectures_equal_a_solo_pass(tmp_path, device, model_type, overrides):
-    bench = Bench(tiny_model(tmp_path, model_type, **overrides), device, max_step_tokens=16)
+def run_uneven(bench):
+    """Requests that overlap, one of which arrives late."""
     requests = [bench.submit(submission(prompt(length), n=2, k=8, layers=[], max_tokens=6)) for length in (1, 37)]
+    bench.step()
+    requests.append(bench.submit(submission(prompt(20), k=8, max_tokens=3)))
     bench.finish()
     for request in requests:
         bench.check(request)
 
 
+def cache_bytes(memory):
+    """What the held and idle caches of a model with plain or sliding attention really take."""
+    pasts = [*memory.pasts.values(), *(idle.past for idle in memory._idle.values())]
+    layers = [layer for past in pasts if past.cache for layer in past.cache.layers]
+    return sum(each.untyped_storage().nbytes() for layer in layers for each in (layer.keys, layer.values))
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("gemma"), "gemma2", **FAMILIES["gemma2"])
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2", "qwen3", "qwen3_moe", "granitemoe", "gemma"])
+def test_packed_models_equal_a_solo_pass(tmp_path, device, family):
+    bench = Bench(tiny_model(tmp_path, family, **FAMILIES[family]), device, max_step_tokens=16)
+    assert not isinstance(bench.engine._runner, CacheRunner)
+    run_uneven(bench)
+
+
 @pytest.mark.parametrize(
-    ("model_type", "overrides", "cause"),
-    [
-        ("mistral", {"sliding_window": 64}, "a sliding window of 64"),
-        ("gemma2", {"head_dim": 8, "sliding_window": 8192}, "soft-capped"),
-        ("gpt_oss", {"head_dim": 8, "sliding_window": 8192, "num_local_experts": 4}, "sinks"),
-        ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, "other than plain attention"),
-        ("deepseek_v3", {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8}, "latent attention"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "depends on the sequence's length"),
-        ("phi3", {"rope_parameters": {"rope_type": "longrope", **LONGROPE}}, "depends on the sequence's length"),
-        ("falcon", {"alibi": True}, "ALiBi"),
-        ("xglm", {"ffn_dim": 16}, "AttentionInterface"),
-    ],
+    "family", ["mistral", "gemma2", "gpt_oss", "lfm2", "qwen3_next", "mamba", "deepseek_v32", "glm_moe_dsa", "bloom"]
 )
-def test_what_packing_would_get_wrong_is_refused(tmp_path, model_type, overrides, cause):
-    assert cause in refusal(tiny_model(tmp_path, model_type, **overrides))
+def test_models_on_their_own_cache_equal_a_solo_pass(tmp_path, device, family):
+    bench = Bench(tiny_model(tmp_path, family, **FAMILIES[family]), device, max_step_tokens=16)
+    assert isinstance(bench.engine._runner, CacheRunner)
+    run_uneven(bench)
 
 
-def test_a_model_that_ignores_position_ids_fails_the_trial(tiny_llama, device, dtype, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "rope", "context"),
+    [("llama", {"rope_type": "dynamic", "factor": 2.0}, 96), ("phi3", {"rope_type": "longrope", **LONGROPE}, 64)],
+)
+def test_the_context_ends_before_a_rope_changes(tmp_path, device, family, rope, context):
+    sizes = {"max_position_embeddings": 96} | ({"original_max_position_embeddings": 64} if family == "phi3" else {})
+    bench = Bench(tiny_model(tmp_path, family, rope_parameters=rope, **sizes), device, max_step_tokens=32)
+    assert bench.engine.description.model.context_length == context
+    request = bench.submit(submission(prompt(context - 4), max_tokens=4))
+    bench.finish()
+    bench.check(request)
+
+
+def test_own_caches_are_shared_by_samples_and_later_turns(gemma, device, dtype):
+    bench = Bench(gemma, device, dtype)
+    request = bench.submit(submission(prompt(40), n=3, max_tokens=4))
+    bench.finish()
+    assert bench.step_tokens == [40] + [1] * 9
+    turn = bench.submit(submission(prompt(40) + bench.of(request)[1].tokens + prompt(5), max_tokens=2))
+    bench.finish()
+    assert turn.cached_tokens == 43
+    bench.check(request)
+    bench.check(turn)
+
+
+def test_own_caches_stay_within_the_budget_through_waiting_and_preemption(gemma, device):
+    bench = Bench(gemma, device, pages=6)
+    assert bench.engine.description.model.context_length <= 6 * 16
+    requests = [bench.submit(submission(prompt(14, seed), n=2, layers=[], max_tokens=30)) for seed in range(3)]
+    while not bench.engine.idle:
+        bench.step()
+        assert cache_bytes(bench.scheduler.memory) <= 6.5 * PAGE_MB * 2**20
+    assert sum(bench.step_tokens) > 3 * (14 + 2 * 29)  # some were recomputed
+    for request in requests:
+        bench.check(request)
+
+
+def test_a_cache_that_forgets_when_given_several_tokens_gets_one_at_a_time(gemma, device, monkeypatch):
+    update = DynamicLayer.update
+
+    def forgetful(self, keys, values, *args, **options):
+        if keys.shape[-2] > 1 and self.is_initialized:
+            self.values = torch.zeros_like(self.values)
+        return update(self, keys, values, *args, **options)
+
+    monkeypatch.setattr(DynamicLayer, "update", forgetful)
+    bench = Bench(gemma, device, max_step_tokens=16)
+    request = bench.submit(submission(prompt(20), layers=[], max_tokens=2))
+    bench.finish()
+    assert bench.step_tokens == [16] + [1] * 5
+    bench.check(request)
+
+
+def test_a_model_that_ignores_position_ids_fails_both_trials(tiny_llama, device, dtype, monkeypatch):
     rotate = LlamaRotaryEmbedding.forward
 
     def by_place_in_batch(self, hidden, position_ids):
         return rotate(self, hidden, torch.arange(hidden.shape[1], device=hidden.device)[None])
 
     monkeypatch.setattr(LlamaRotaryEmbedding, "forward", by_place_in_batch)
-    assert "packed together" in refusal(tiny_llama, device=device, dtype=dtype)
+    assert "continues from its cache" in refusal(tiny_llama, device=device, dtype=dtype)
+
+
+def test_a_model_that_sees_later_tokens_is_refused(tmp_path):
+    assert "cannot serve" in refusal(tiny_model(tmp_path, "bert"))
 
 
 def test_missing_weights_are_not_made_up(tmp_path):

@@ -24,6 +24,16 @@ class Piece(NamedTuple):
     end: int
 
 
+def slots_of(pieces: Sequence[Piece], device: torch.device) -> Tensor:
+    """The pool's slot for each of the pieces' positions, in order."""
+    slots = [
+        pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
+        for pages, start, end in pieces
+        for position in range(start, end)
+    ]
+    return torch.tensor(slots, dtype=torch.long, device=device)
+
+
 class _Prefill(NamedTuple):
     rows: slice  # n tokens of the batch
     slots: Tensor  # [end]
@@ -46,12 +56,7 @@ class PackedAttention:
     def __init__(self, pool: Tensor, pieces: Sequence[Piece]) -> None:
         self._layers = iter(pool)
         self._device = pool.device
-        written = [
-            pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
-            for pages, start, end in pieces
-            for position in range(start, end)
-        ]
-        self._written = torch.tensor(written, device=self._device)
+        self.written = slots_of(pieces, self._device)
         placed = list(zip(accumulate((piece.end - piece.start for piece in pieces), initial=0), pieces, strict=False))
         self._prefills = [self._prefill(row, piece) for row, piece in placed if piece.end - piece.start > 1]
         single = [(row, piece) for row, piece in placed if piece.end - piece.start == 1]
@@ -63,7 +68,7 @@ class PackedAttention:
     ) -> Tensor:
         """Takes [1, heads, N, head size] and returns [1, N, heads, head size]."""
         pool, scale = next(self._layers), options.get("scaling")
-        pool.index_copy_(0, self._written, torch.stack([key[0], value[0]]).permute(2, 0, 1, 3).to(pool.dtype))
+        pool.index_copy_(0, self.written, torch.stack([key[0], value[0]]).permute(2, 0, 1, 3).to(pool.dtype))
         queries = query[0].transpose(0, 1).to(pool.dtype)  # [N, heads, head size]
         result = queries.new_empty(queries.shape)
         kv_heads = key.shape[1]

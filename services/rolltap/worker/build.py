@@ -1,6 +1,7 @@
 """Puts an engine together from the worker's settings."""
 
 import logging
+from typing import Any
 
 import torch
 
@@ -9,14 +10,15 @@ from rolltap.serving.startup import StartupError
 from rolltap.serving.validation import MAX_TOP_LOGPROBS
 from rolltap.tap._hooks import HOOKS, find_sites
 from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse, ModelInfo
+from rolltap.worker.cache_runner import CacheRunner
 from rolltap.worker.capture import Capturer, RowSink
+from rolltap.worker.choices import Choices
 from rolltap.worker.config import WorkerConfig
 from rolltap.worker.engine import Engine
-from rolltap.worker.memory import PAGE_TOKENS, KVMemory
 from rolltap.worker.model import eos_token_ids, load_model
 from rolltap.worker.runner import PackedRunner
 from rolltap.worker.scheduler import Scheduler
-from rolltap.worker.support import UnsupportedModelError
+from rolltap.worker.support import UnsupportedModelError, trial_run
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,9 @@ def build_engine(config: WorkerConfig, sink: RowSink | None) -> Engine:
         torch.set_num_threads(config.threads)
     model = load_model(config.model, config.device, config.dtype)
     try:
-        runner = PackedRunner(model, config.kv_cache_mb, config.max_running)
+        with trial_run():
+            choices = Choices(model)
+        runner = _choose_runner(model, choices, config)
     except UnsupportedModelError as problem:
         raise StartupError(f"cannot serve {config.model!r}, which has {problem}: choose another --model") from None
 
@@ -53,13 +57,27 @@ def build_engine(config: WorkerConfig, sink: RowSink | None) -> Engine:
             eos_token_ids=eos_token_ids(model),
         ),
         capabilities=Capabilities(
-            max_running=config.max_running, max_top_logprobs=MAX_TOP_LOGPROBS, hooks=HOOKS if capturer else ()
+            max_running=config.max_running,
+            max_top_logprobs=MAX_TOP_LOGPROBS,
+            hooks=HOOKS if capturer else (),
+            sampling_mask=True,
+            experts_per_token=choices.experts_per_token,
+            indexer_topk=choices.indexer_topk,
+            score=True,
         ),
         weight_version=config.weight_version,
     )
     log.info(
-        "loaded %s on %s in %s: a context of %d tokens, and a KV cache of %d",
-        *(config.model, model.device, model.dtype, runner.context_length, runner.page_count * PAGE_TOKENS),
+        "loaded %s on %s in %s: a context of %d tokens, and a KV cache of %.1f MiB",
+        *(config.model, model.device, model.dtype, runner.context_length, runner.cache_bytes / MIB),
     )
-    scheduler = Scheduler(KVMemory(runner.page_count), config.max_running, config.max_step_tokens)
+    scheduler = Scheduler(runner.memory, config.max_running, config.max_step_tokens)
     return Engine(description, scheduler, runner, capturer)
+
+
+def _choose_runner(model: Any, choices: Choices, config: WorkerConfig) -> PackedRunner | CacheRunner:
+    try:
+        return PackedRunner(model, choices, config.kv_cache_mb, config.max_running)
+    except UnsupportedModelError as problem:
+        log.info("%s has %s, so it runs one sequence at a time", config.model, str(problem))
+    return CacheRunner(model, choices, config.kv_cache_mb, config.max_running)

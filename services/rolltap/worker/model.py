@@ -15,7 +15,9 @@ from rolltap.worker.config import DTYPES
 
 ATTENTION_NAME = "rolltap"
 # Not cuDNN, which builds a plan for each new shape, and here every step has one.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# For models that state none, such as Mamba and BLOOM.
+_DEFAULT_CONTEXT = 32768
 
 # Not every model passes keyword arguments down to its attention, so the step's attention travels beside the call.
 _attention: ContextVar[Callable[..., Tensor]] = ContextVar("attention")
@@ -61,6 +63,16 @@ def eos_token_ids(model: Any) -> list[int]:
     return sorted(token for token in found if 0 <= token < config.vocab_size)
 
 
+def context_length(model: Any) -> int:
+    """Stops short of the length at which `longrope` changes every position's encoding, and so every cached key."""
+    config = model.config.get_text_config()
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0
+    rope = getattr(config, "rope_parameters", None) or {}
+    ropes = [each for each in (rope, *rope.values()) if isinstance(each, dict)]
+    switches = [each["original_max_position_embeddings"] for each in ropes if each.get("rope_type") == "longrope"]
+    return int(min([stated if stated > 0 else _DEFAULT_CONTEXT, *switches]))
+
+
 @torch.inference_mode()
 def forward(
     model: Any, attention: Callable[..., Tensor], token_ids: list[int], positions: list[int], keep: list[int]
@@ -70,7 +82,7 @@ def forward(
     ids, places, rows = inputs.split([len(token_ids), len(positions), len(keep)])
     previous = _attention.set(attention)
     try:
-        with sdpa_kernel(_KERNELS):
+        with sdpa_kernel(KERNELS):
             output = model(input_ids=ids[None], position_ids=places[None], use_cache=False, logits_to_keep=rows)
     finally:
         _attention.reset(previous)

@@ -1,4 +1,4 @@
-"""Turns a step's spans into logits. The only part of the engine that knows how the model keeps its state."""
+"""Turns a step's spans into logits. Only a runner knows how the model keeps its state."""
 
 import math
 from collections.abc import Sequence
@@ -12,9 +12,10 @@ from rolltap._wire.channels import MIB
 from rolltap._wire.tensors import Array
 from rolltap.serving.startup import StartupError
 from rolltap.worker import state
-from rolltap.worker.attention import PackedAttention, Piece
-from rolltap.worker.memory import PAGE_TOKENS
-from rolltap.worker.model import forward
+from rolltap.worker.attention import PackedAttention, Piece, slots_of
+from rolltap.worker.choices import Choices
+from rolltap.worker.memory import PAGE_TOKENS, KVMemory
+from rolltap.worker.model import context_length, forward
 from rolltap.worker.state import Span
 from rolltap.worker.support import new_pool, use_packed_attention
 
@@ -37,53 +38,75 @@ class Runner(Protocol):
 class PackedRunner:
     """Runs all of a step's tokens as one batch [1, N]. Raises UnsupportedModelError if that would be wrong."""
 
-    def __init__(self, model: Any, kv_cache_mb: float | None, max_running: int) -> None:
+    def __init__(self, model: Any, choices: Choices, kv_cache_mb: float | None, max_running: int) -> None:
         self._model = model
+        self._choices = choices
         shape = use_packed_attention(model)
-        model_context: int = model.config.get_text_config().max_position_embeddings
-        page_bytes = PAGE_TOKENS * 2 * math.prod(shape) * model.dtype.itemsize
-        if kv_cache_mb is None:
-            usable = max_running * math.ceil(model_context / PAGE_TOKENS)
-            self.page_count: int = min(_default_bytes(model.device) // page_bytes, usable)
-        else:
-            self.page_count = int(kv_cache_mb * MIB // page_bytes)
-        if self.page_count < 1:
-            raise StartupError(f"the KV cache holds no tokens: set --kv-cache-mb to {page_bytes / MIB:.3g} or more")
-        self.context_length = min(model_context, self.page_count * PAGE_TOKENS)
+        context = context_length(model)
+        page_bytes = PAGE_TOKENS * (2 * math.prod(shape) * model.dtype.itemsize + choices.row_bytes)
+        most = max_running * math.ceil(context / PAGE_TOKENS)
+        page_count = count_pages(model.device, kv_cache_mb, page_bytes, least=1, most=most)
+        self.context_length = min(context, page_count * PAGE_TOKENS)
+        self.cache_bytes: int = page_count * page_bytes
+        self.memory = KVMemory(page_count)
         try:
-            self._pool = new_pool(model, shape, self.page_count)
+            self._pool = new_pool(model, shape, page_count)
+            self._rows = choices.new_rows(page_count * PAGE_TOKENS)  # by slot, so a cached page brings its own
         except RuntimeError:
-            size = self.page_count * page_bytes // MIB
-            raise StartupError(
-                f"{model.device} has no room for a KV cache of {size} MiB: lower --kv-cache-mb"
-            ) from None
+            raise _no_room(model.device, self.cache_bytes) from None
 
     @torch.inference_mode()
     def run(self, spans: Sequence[Span]) -> Tensor:
-        """Returns logits [the spans' `logits` rows, vocabulary]. Hooks see the spans' tokens in order."""
         self._copy_pages([span.sequence.table.copy for span in spans if span.sequence.table.copy])
         attention = PackedAttention(self._pool, [Piece(s.sequence.table.pages, s.start, s.end) for s in spans])
-        return forward(
+        positions = [position for span in spans for position in range(span.start, span.end)]
+        logits = forward(
             self._model,
             attention,
             token_ids=[token for span in spans for token in span.sequence.tokens(span.start, span.end)],
-            positions=[position for span in spans for position in range(span.start, span.end)],
+            positions=positions,
             keep=[
                 row
                 for s, end in zip(spans, accumulate(map(len, spans)), strict=True)
                 for row in range(end - s.logits, end)
             ],
         )
+        if self._choices.row_bytes:
+            self._rows.index_copy_(0, attention.written, self._choices.last_pass(positions))
+        return logits
+
+    @torch.inference_mode()
+    def replay(self, wanted: Sequence[tuple[state.Sequence, int, int]]) -> list[dict[str, Array]]:
+        slots = slots_of(
+            [Piece(sequence.table.pages, start, end) for sequence, start, end in wanted], self._rows.device
+        )
+        return self._choices.to_host(self._rows[slots], [end - start for _, start, end in wanted])
 
     def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
         if copies:
             sources, targets = torch.tensor(copies, device=self._pool.device).T
-            pages = self._pool.unflatten(1, (-1, PAGE_TOKENS))
-            pages[:, targets] = pages[:, sources]  # all are read before any is written: a source may be a target
+            for slots in (self._pool, self._rows[None]):
+                pages = slots.unflatten(1, (self.memory.page_count, PAGE_TOKENS))
+                pages[:, targets] = pages[:, sources]  # all are read before any is written: a source may be a target
 
 
-def _default_bytes(device: torch.device) -> int:
-    if device.type == "cpu":
-        return _CPU_CACHE_BYTES
-    torch.cuda.empty_cache()
-    return int(torch.cuda.mem_get_info(device)[0] * _CUDA_CACHE_SHARE)
+def count_pages(device: torch.device, kv_cache_mb: float | None, page_bytes: int, *, least: int, most: int) -> int:
+    """How many pages the budget has. Fewer than `least` are of no use, and the default gives no more than `most`."""
+    free = math.inf
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(device)[0]
+    if kv_cache_mb is None:
+        count = min(int((_CPU_CACHE_BYTES if device.type == "cpu" else free * _CUDA_CACHE_SHARE) // page_bytes), most)
+    else:
+        count = int(kv_cache_mb * MIB // page_bytes)
+    if count < least:
+        enough = math.ceil(1000 * least * page_bytes / MIB) / 1000
+        raise StartupError(f"the KV cache holds no tokens: set --kv-cache-mb to {enough} or more")
+    if count * page_bytes > free:
+        raise _no_room(device, count * page_bytes)
+    return count
+
+
+def _no_room(device: torch.device, size: int) -> StartupError:
+    return StartupError(f"{device} has no room for a KV cache of {size // MIB} MiB: lower --kv-cache-mb")

@@ -4,6 +4,8 @@ Three checks, since none sees everything: the config, what the layers ask of att
 model's own forward pass.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 
 from rolltap.worker.attention import PackedAttention, Piece
 from rolltap.worker.memory import PAGE_TOKENS
-from rolltap.worker.model import ATTENTION_NAME, forward
+from rolltap.worker.model import ATTENTION_NAME, context_length, forward
 
 # Arguments to attention that PackedAttention honours, or that change nothing. The window is checked in the config.
 _HARMLESS = {"scaling", "dropout", "is_causal", "sliding_window", "position_ids", "cache_position", "use_cache"}
@@ -31,23 +33,51 @@ class KVShape(NamedTuple):
 
 @torch.inference_mode()
 def use_packed_attention(model: Any) -> KVShape:
-    """Switches the model to packed attention, or raises UnsupportedModelError."""
+    """Switches the model to packed attention, or leaves it as it was and raises UnsupportedModelError."""
     config = model.config.get_text_config()
     if problem := _config_problem(model, config):
         raise UnsupportedModelError(problem)
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(config.vocab_size, (2, _TRIAL_TOKENS), generator=generator)
+    before = model.config._attn_implementation
     try:
-        expected = model(input_ids=tokens.to(model.device), use_cache=False).logits
-        model.set_attn_implementation(ATTENTION_NAME)
-        shape = _survey(model, config.num_hidden_layers)
-        _compare(_trial(model, shape, tokens.tolist()), expected, model.dtype)
+        with trial_run():
+            tokens = trial_tokens(model, _TRIAL_TOKENS)
+            expected = model(input_ids=tokens, use_cache=False).logits
+            model.set_attn_implementation(ATTENTION_NAME)
+            shape = _survey(model, config.num_hidden_layers)
+            if distance(_trial(model, shape, tokens.tolist()), expected) > tolerance(model.dtype):
+                raise UnsupportedModelError("outputs that change when sequences are packed together")
+    except UnsupportedModelError:
+        model.set_attn_implementation(before)
+        raise
+    return shape
+
+
+@contextmanager
+def trial_run() -> Iterator[None]:
+    """Turns whatever the model raises into UnsupportedModelError."""
+    try:
+        yield
     except UnsupportedModelError:
         raise
     except Exception as failure:
         cause = str(failure).strip().partition("\n")[0]
         raise UnsupportedModelError(f"failed a trial run ({type(failure).__name__}: {cause})") from failure
-    return shape
+
+
+def trial_tokens(model: Any, length: int) -> Tensor:
+    """[2, length]"""
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(model.config.get_text_config().vocab_size, (2, length), generator=generator)
+    return tokens.to(model.device)
+
+
+def distance(logits: Tensor, expected: Tensor) -> float:
+    """Total variation at the median position: in half precision, rounding alone can send a token to another expert."""
+    return float((logits.float().softmax(-1) - expected.float().softmax(-1)).abs().sum(-1).nanmedian() / 2)
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    return 1e-3 if dtype == torch.float32 else 0.2
 
 
 def new_pool(model: Any, shape: KVShape, page_count: int) -> Tensor:
@@ -59,20 +89,18 @@ def _config_problem(model: Any, config: Any) -> str | None:
     def setting(name: str) -> Any:
         return getattr(config, name, None)
 
-    context, window = setting("max_position_embeddings"), setting("sliding_window")
+    context, window = context_length(model), setting("sliding_window")
     kinds = set(setting("layer_types") or ["sliding_attention"])
-    rope = setting("rope_parameters") or {}
-    rope_types = {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
     convolves = any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
     if convolves or kinds - {"full_attention", "sliding_attention"}:
         return "layers other than plain attention"
-    if setting("alibi") or not context:
-        return "ALiBi, or no stated context length"
+    if setting("alibi"):
+        return "ALiBi"
     if "sliding_attention" in kinds and window and window < context:
         return f"a sliding window of {window} tokens"
     if setting("kv_lora_rank"):
         return "latent attention"
-    if rope_types & {"dynamic", "longrope"} or setting("attn_temperature_tuning"):
+    if setting("attn_temperature_tuning"):
         return "a position encoding that depends on the sequence's length"
     return None
 
@@ -113,11 +141,3 @@ def _trial(model: Any, shape: KVShape, tokens: list[list[int]]) -> Tensor:
         logits = forward(model, attention, ids, [*range(start, end)] * 2, keep=[*range(len(ids))])
         steps.append(logits.unflatten(0, (2, -1)))
     return torch.cat(steps, dim=1)
-
-
-def _compare(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
-    got, wanted = logits.float().softmax(-1), expected.float().softmax(-1)
-    # The median, because in half precision rounding alone can send one token to another expert.
-    distance = (got - wanted).abs().sum(-1).nanmedian() / 2
-    if distance > (1e-3 if dtype == torch.float32 else 0.2):
-        raise UnsupportedModelError("outputs that change when sequences are packed together")
