@@ -3,13 +3,16 @@ BIN := .venv/bin
 PROTOC_BIN := build/protoc/bin
 PROTOS := $(wildcard protos/rolltap/v1/*.proto)
 
-.PHONY: demo test test-install lint format stubs check-stubs clean
+.PHONY: demo test test-slow test-install lint format stubs check-stubs clean
 
 demo: .venv/ready  ## Start everything, run one job and stop
 	$(BIN)/python clients/examples/demo.py
 
 test: .venv/ready  ## The main test suite
 	$(BIN)/pytest
+
+test-slow: .venv/ready  ## Tests on larger real models
+	$(BIN)/pytest -m slow
 
 test-install: .venv/ready  ## Install the package outside the checkout, and run a job on it
 	$(BIN)/pytest -m install

@@ -1,8 +1,14 @@
+import shutil
+
 import pytest
 
 from rolltap.client import Client, TelemetryClient
+from rolltap.worker.app import serve
+from rolltap.worker.config import WorkerConfig
 from tests.support.canned import router
-from tests.support.services import process
+from tests.support.models import tiny_model
+from tests.support.services import in_process, process
+from tests.support.templates import template_path
 
 
 @pytest.fixture(scope="package")
@@ -22,3 +28,17 @@ def client(workers, telemetry):
 def store(telemetry):
     with TelemetryClient(telemetry) as store:
         yield store
+
+
+@pytest.fixture(scope="package")
+def tiny_moe(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("moe")
+    tiny_model(folder, "qwen3_moe", num_experts=6, num_experts_per_tok=2, moe_intermediate_size=16)
+    shutil.copy(template_path("qwen3"), folder / "chat_template.jinja")
+    return str(folder)
+
+
+@pytest.fixture(scope="package")
+def moe_worker(tiny_moe, telemetry):
+    with in_process(serve(WorkerConfig(tiny_moe, port=0, device="cpu", telemetry=telemetry))) as server:
+        yield f"grpc://{server.address}"

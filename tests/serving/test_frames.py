@@ -5,13 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rolltap._wire.chunks import LENGTH, Chunk, in_messages, join_arrays
+from rolltap._wire.chunks import LENGTH, Chunk, Delta, in_messages, join_arrays
 from rolltap._wire.tensors import from_tensor
 from rolltap.client._rollout import read_chunk
-from rolltap.serving.frames import chunk_field, pack_step, unpack_step
-from rolltap.v1.generation_pb2 import GenerateResponse
+from rolltap.serving.frames import chat_chunk_field, chunk_field, pack_step, unpack_step
+from rolltap.v1.chat_pb2 import ChatResponse, ToolCall
+from rolltap.v1.generation_pb2 import GenerateResponse, Outputs
 from rolltap.v1.worker_pb2 import Failure, ServeResponse
-from tests.support.canned import canned_arrays
+from tests.support.canned import canned_arrays, canned_replay
 
 
 def as_bytes(arrays):
@@ -53,16 +54,25 @@ def test_a_forwarded_chunk_is_a_plain_rollout_chunk():
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.integers(1, 3000), st.integers(1, 300), st.integers(0, 16), st.integers(0, 3000), st.integers(1000, 9000))
-def test_any_chunk_is_cut_to_fit_and_joins_again(prompt, tokens, k, letters, limit):
-    arrays = {**canned_arrays([1], 0, tokens, k), "prompt_token_ids": np.arange(prompt, dtype=np.int32)}
-    whole = Chunk(0, arrays, LENGTH, "v1", 0, "id", "\U0001f600" * letters)
+@given(st.integers(1, 1000), st.integers(1, 300), st.integers(0, 16), st.integers(0, 3000), st.integers(1000, 9000))
+def test_any_chunk_is_cut_to_fit_and_joins_again(length, tokens, k, letters, limit):
+    prompt, text = np.arange(length, dtype=np.int32), "\U0001f600" * letters
+    outputs = Outputs(sampling_mask="SAMPLING_MASK_MODE_SUPPORT", routed_experts=True, routed_experts_start=length // 2)
+    arrays = {**canned_arrays([1], 0, tokens, k), "prompt_token_ids": prompt}
+    arrays |= canned_replay(prompt, arrays["token_ids"], outputs)
+    whole = Chunk(0, arrays, LENGTH, "v1", 0, "id", text, Delta(text, text[::2], [ToolCall(name="f")] * k))
     pieces = []
     for message in in_messages([whole], limit):
-        data = b"".join(part for piece in message for part in chunk_field(1, piece))
+        data = b"".join(part for piece in message for part in chat_chunk_field(1, piece))
         assert len(data) <= limit
-        pieces += map(read_chunk, GenerateResponse.FromString(data).chunks)
+        pieces += map(read_chunk, ChatResponse.FromString(data).chunks)
     assert as_bytes(join_arrays(pieces)) == as_bytes(arrays)
-    assert "".join(piece.text for piece in pieces) == whole.text
-    assert all(len(piece.arrays.get("logprobs", ())) == piece.token_count for piece in pieces)
+    assert "".join(piece.text for piece in pieces) == text
+    assert Delta.join([piece.delta for piece in pieces]) == whole.delta
     assert [piece.finish_reason for piece in pieces] == [0] * (len(pieces) - 1) + [LENGTH]
+    seen = 0
+    for piece in (piece for piece in pieces if piece.token_count):
+        seen += piece.token_count
+        assert len(piece.arrays["logprobs"]) == piece.token_count
+        assert len(piece.arrays["mask_token_ids"]) == piece.arrays["mask_sizes"].sum()
+        assert piece.arrays["routed_experts"][-1, 0, 0] == length + seen - 2

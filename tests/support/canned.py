@@ -5,11 +5,12 @@ from contextlib import asynccontextmanager, contextmanager
 
 import numpy as np
 
+from rolltap._wire.chunks import split_arrays
 from rolltap.router import app
 from rolltap.router.config import RouterConfig
 from rolltap.serving.server import listen
 from rolltap.v1 import generation_pb2, worker_pb2
-from tests.support.models import VOCAB_SIZE
+from tests.support.models import EOS, VOCAB_SIZE
 from tests.support.services import in_process
 
 
@@ -27,12 +28,38 @@ def canned_arrays(prompt, sample_index, tokens, k):
     return arrays
 
 
+def canned_replay(prompt, token_ids, outputs):
+    """Masks and expert rows. An expert row is its position and the token there, and then zeros."""
+    arrays = {}
+    if outputs.sampling_mask > generation_pb2.SAMPLING_MASK_MODE_NONE:
+        sizes = arrays["mask_sizes"] = token_ids % 3 + 1
+        arrays["mask_token_ids"] = np.repeat(token_ids, sizes)
+        if outputs.sampling_mask == generation_pb2.SAMPLING_MASK_MODE_SUPPORT:
+            arrays["mask_support_logprobs"] = -np.repeat(token_ids, sizes).astype(np.float32)
+        else:
+            arrays["mask_selected_logprobs"] = -token_ids.astype(np.float32)
+    for name in ("routed_experts", "indexer_topk"):
+        if getattr(outputs, name):
+            arrays[name] = canned_rows([*prompt, *token_ids[:-1]])[outputs.routed_experts_start :]
+    return arrays
+
+
+def canned_rows(consumed):
+    rows = np.zeros((len(consumed), 3, 2), np.int32)
+    rows[:, 0, 0], rows[:, 0, 1] = range(len(consumed)), consumed
+    return rows
+
+
 class CannedWorker:
-    def __init__(self, model, *, max_running=64, hooks=(), context_length=1 << 21):
+    def __init__(self, model, *, context_length=1 << 21, vocab_size=VOCAB_SIZE, eos=(EOS,), **capabilities):
+        sizes = {"vocab_size": vocab_size, "context_length": context_length, "layer_count": 3}
+        replay = {"sampling_mask": True, "experts_per_token": 2, "indexer_topk": 2}
         self.description = worker_pb2.DescribeResponse(
-            model={"name": model, "vocab_size": VOCAB_SIZE, "context_length": context_length, "layer_count": 3},
-            capabilities={"max_running": max_running, "max_top_logprobs": 128, "hooks": hooks},
+            model={"name": model, "eos_token_ids": eos, **sizes},
+            capabilities={"max_running": 64, "max_top_logprobs": 128, **replay, **capabilities},
         )
+        self.script = None  # gives the tokens to say, from the submission and the sample's index
+        self.weight_version = lambda token: "canned"
         self.submissions = []
         self.cancelled = []
         self.running = {}
@@ -76,15 +103,23 @@ class CannedWorker:
 
     async def _run(self, submission, rollout, replies):
         prompt = np.frombuffer(submission.prompt_token_ids.data, np.int32)
-        tokens = submission.sampling.max_tokens or 4
-        whole = canned_arrays(prompt, rollout.sample_index, tokens, submission.outputs.top_logprobs)
+        sampling = submission.sampling
+        said = self.script and self.script(submission, rollout.sample_index)[: sampling.max_tokens or None]
+        tokens = len(said) if said else sampling.max_tokens or 4
+        rest = canned_arrays(prompt, rollout.sample_index, tokens, submission.outputs.top_logprobs)
+        if said:
+            rest["token_ids"] = np.array(said, np.int32)
+        rest |= canned_replay(prompt, rest["token_ids"], submission.outputs)
+        stops = rest["token_ids"][-1] in [*sampling.stop_token_ids, *self.description.model.eos_token_ids]
+        ending = generation_pb2.FINISH_REASON_STOP if stops else generation_pb2.FINISH_REASON_LENGTH
         step = 1 if submission.stream or self.held else 8192
         for start in range(0, tokens, step):
-            arrays = self.tamper(submission, {name: array[start : start + step] for name, array in whole.items()})
+            arrays, rest = split_arrays(rest, min(step, tokens - start))
+            arrays = self.tamper(submission, arrays)
             chunk = worker_pb2.WorkerChunk(
                 key=rollout.key,
-                weight_version="canned",
-                finish_reason=generation_pb2.FINISH_REASON_LENGTH if start + step >= tokens else 0,
+                weight_version=self.weight_version(start),
+                finish_reason=ending if start + step >= tokens else 0,
                 arrays=[{"name": name, "shape": array.shape} for name, array in arrays.items()],
             )
             payload = b"".join(array.tobytes() for array in arrays.values())

@@ -49,3 +49,8 @@ def tiny_model(folder, model_type="llama", seed=0, **overrides):
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def spell(tokenizer, text):
+    """Token ids for `text`. A "¦" in it forces a boundary between tokens."""
+    return [token for piece in text.split("¦") for token in tokenizer.encode(piece, add_special_tokens=False)]

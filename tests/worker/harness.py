@@ -25,14 +25,17 @@ def prompt(length, seed=0):
     return np.random.default_rng([length, seed]).integers(3, VOCAB_SIZE, length).tolist()
 
 
-def submission(tokens, n=1, *, k=0, layers=None, stream=False, timeout=None, first_index=0, **sampling):
+def submission(
+    tokens, n=1, *, k=0, layers=None, stream=False, timeout=None, first_index=0, outputs=None, scored=None, **sampling
+):
     """`layers` turns capture on."""
     keys = [next(_keys) for _ in range(n)]
     return Submission(
         prompt_token_ids=to_tensor(np.array(tokens, np.int32)),
         rollouts=[{"key": key, "request_id": f"r{key}", "sample_index": first_index + i} for i, key in enumerate(keys)],
-        sampling=Sampling(**{"ignore_eos": True, "seed": 1, **sampling}),
-        outputs=Outputs(top_logprobs=k),
+        sampling=Sampling(**sampling if scored else {"ignore_eos": True, "seed": 1, **sampling}),
+        scored_token_ids=to_tensor(np.array(scored, np.int32)) if scored else None,
+        outputs=Outputs(top_logprobs=k, **outputs or {}),
         capture=None if layers is None else Capture(hooks=["resid_post"], layers=layers),
         stream=stream,
         timeout_seconds=timeout,

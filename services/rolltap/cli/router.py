@@ -1,6 +1,7 @@
 """`rolltap router`."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,6 +9,7 @@ import typer
 from rolltap.cli.options import Host, Port, Telemetry
 from rolltap.cli.running import needs_extra, run_service
 from rolltap.router.config import RouterConfig
+from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
 from rolltap.serving.startup import check_port
 
 
@@ -20,6 +22,15 @@ def router(
     host: Host = RouterConfig.host,
     port: Port = RouterConfig.port,
     telemetry: Telemetry = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A Jinja chat template. By default, the model's.")
+    ] = None,
+    reasoning_parser: Annotated[
+        str | None, typer.Option(metavar="|".join(REASONING_FORMATS), help="By default, chosen from the template.")
+    ] = None,
+    tool_parser: Annotated[
+        str | None, typer.Option(metavar="|".join(TOOL_FORMATS), help="By default, chosen from the template.")
+    ] = None,
     max_rollouts: Annotated[
         int, typer.Option(min=1, help="The most rollouts in one call: prompts times n.")
     ] = RouterConfig.max_rollouts,
@@ -43,6 +54,9 @@ def router(
         host=host,
         port=port,
         telemetry=telemetry,
+        chat_template=chat_template,
+        reasoning_parser=reasoning_parser,
+        tool_parser=tool_parser,
         max_rollouts=max_rollouts,
         max_queued_calls=max_queued_calls,
         max_unread_mb=max_unread_mb,

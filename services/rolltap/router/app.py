@@ -5,17 +5,20 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rolltap._wire.sender import Sender
+from rolltap.router.chat.chat import Chat, check_formats
+from rolltap.router.chat.template import ChatTemplate, read_template
 from rolltap.router.config import RouterConfig
 from rolltap.router.core import Core
 from rolltap.router.engines.base import Engine
 from rolltap.router.engines.native import NativeEngine
 from rolltap.router.fleet import Fleet
+from rolltap.router.fronts.chat import ChatFront
 from rolltap.router.fronts.generation import GenerationFront
 from rolltap.router.records import Recorder
 from rolltap.router.vocabulary import Vocabulary, load_tokenizer
 from rolltap.serving.server import Server, listen
 from rolltap.serving.startup import StartupError, split_address
-from rolltap.v1 import generation_pb2
+from rolltap.v1 import chat_pb2, generation_pb2
 
 # Seconds that unsent records get when the router stops.
 _FLUSH_TIMEOUT = 10
@@ -23,6 +26,8 @@ _FLUSH_TIMEOUT = 10
 
 @asynccontextmanager
 async def serve(config: RouterConfig) -> AsyncIterator[Server]:
+    check_formats(config)
+    template = read_template(config.chat_template) if config.chat_template else None
     async with AsyncExitStack() as stack:
         fleet = Fleet([_engine(url) for url in dict.fromkeys(config.workers)], config)
         stack.push_async_callback(fleet.close)
@@ -39,7 +44,11 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
             recorder = Recorder(sender, fleet.model)
 
         core = Core(config, fleet, vocabulary, recorder)
-        services = {generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(core)}
+        chat = Chat(core, await asyncio.to_thread(ChatTemplate, tokenizer, template), config)
+        services = {
+            generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(core),
+            chat_pb2.DESCRIPTOR.services_by_name["ChatService"]: ChatFront(chat),
+        }
         yield await stack.enter_async_context(listen(config.host, config.port, services))
 
 

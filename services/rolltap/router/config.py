@@ -1,6 +1,7 @@
 """The router's settings. Each is a flag of `rolltap router`, which documents it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -10,6 +11,9 @@ class RouterConfig:
     host: str = "127.0.0.1"
     port: int = 7400
     telemetry: str | None = None
+    chat_template: Path | None = None
+    reasoning_parser: str | None = None
+    tool_parser: str | None = None
     max_rollouts: int = 65_536
     max_queued_calls: int = 4096
     max_unread_mb: int = 512

@@ -2,8 +2,7 @@
 
 from rolltap._wire.chunks import ARRAYS, LENGTH, STOP, Axis, Chunk
 from rolltap.router.request import Prompt, Request
-from rolltap.serving.validation import wants_mask
-from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs
+from rolltap.serving.validation import row_shapes
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 
@@ -17,7 +16,7 @@ class ReplyCheck:
     """Follows one rollout."""
 
     def __init__(self, request: Request, prompt: Prompt, worker: DescribeResponse) -> None:
-        self._row_shapes = _row_shapes(request.outputs, worker)
+        self._row_shapes = row_shapes(request.outputs, worker)
         self._scored = None if prompt.scored is None else len(prompt.scored)
         self._tokens = 0
         # Passes that are due with the next token. They may come ahead of it.
@@ -50,17 +49,3 @@ class ReplyCheck:
                 raise BadReply(name, f"has the shape {list(shape)}, not {[rows, *row_shape]}")
         self._tokens += tokens
         self._passes_due += tokens - (passes or 0)
-
-
-def _row_shapes(outputs: Outputs, worker: DescribeResponse) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {"token_ids": (), "logprobs": ()}
-    if outputs.top_logprobs:
-        shapes["top_token_ids"] = shapes["top_logprobs"] = (outputs.top_logprobs,)
-    if wants_mask(outputs):
-        mode = "support" if outputs.sampling_mask == SAMPLING_MASK_MODE_SUPPORT else "selected"
-        shapes |= {"mask_sizes": (), "mask_token_ids": (), f"mask_{mode}_logprobs": ()}
-    if outputs.routed_experts:
-        shapes["routed_experts"] = (worker.model.layer_count, worker.capabilities.experts_per_token)
-    if outputs.indexer_topk:
-        shapes["indexer_topk"] = (worker.model.layer_count, worker.capabilities.indexer_topk)
-    return shapes

@@ -14,7 +14,7 @@ from rolltap.v1.generation_pb2 import (
     Outputs,
     Sampling,
 )
-from rolltap.v1.worker_pb2 import Capabilities, ModelInfo
+from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse, ModelInfo
 
 MAX_TOP_LOGPROBS = 128
 MAX_MASK_TOP_K = 4096
@@ -59,7 +59,7 @@ def check_sampling(sampling: Sampling, model: ModelInfo) -> None:
         ("top_k", sampling.top_k >= -1, "at least 1, or 0 or -1 to keep all tokens"),
         ("top_p", 0 < sampling.top_p <= 1, "above 0 and at most 1"),
         ("min_p", 0 <= sampling.min_p <= 1, "from 0 to 1"),
-        ("repetition_penalty", 0 < sampling.repetition_penalty < math.inf, "finite and above 0"),
+        ("repetition_penalty", 0.001 <= sampling.repetition_penalty <= 1000, "from 0.001 to 1000"),
         ("frequency_penalty", -2 <= sampling.frequency_penalty <= 2, "from -2 to 2"),
         ("presence_penalty", -2 <= sampling.presence_penalty <= 2, "from -2 to 2"),
     ):
@@ -88,6 +88,21 @@ def _check_bias(bias: Mapping[int, float], model: ModelInfo) -> None:
 
 def wants_mask(outputs: Outputs) -> bool:
     return outputs.sampling_mask in (SAMPLING_MASK_MODE_SELECTED, SAMPLING_MASK_MODE_SUPPORT)
+
+
+def row_shapes(outputs: Outputs, worker: DescribeResponse) -> dict[str, tuple[int, ...]]:
+    """The arrays that answer `outputs`, and the shape of a row of each."""
+    shapes: dict[str, tuple[int, ...]] = {"token_ids": (), "logprobs": ()}
+    if outputs.top_logprobs:
+        shapes["top_token_ids"] = shapes["top_logprobs"] = (outputs.top_logprobs,)
+    if wants_mask(outputs):
+        mode = "support" if outputs.sampling_mask == SAMPLING_MASK_MODE_SUPPORT else "selected"
+        shapes |= {"mask_sizes": (), "mask_token_ids": (), f"mask_{mode}_logprobs": ()}
+    if outputs.routed_experts:
+        shapes["routed_experts"] = (worker.model.layer_count, worker.capabilities.experts_per_token)
+    if outputs.indexer_topk:
+        shapes["indexer_topk"] = (worker.model.layer_count, worker.capabilities.indexer_topk)
+    return shapes
 
 
 def check_outputs(outputs: Outputs, sampling: Sampling, *, scoring: bool = False) -> None:

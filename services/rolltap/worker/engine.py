@@ -7,12 +7,13 @@ import time
 from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
 
-from rolltap._wire.chunks import GOES_ON, LENGTH, STOP
+from rolltap._wire.chunks import GOES_ON, LENGTH, PASS_ARRAYS, STOP
 from rolltap._wire.errors import RolltapError, error
+from rolltap._wire.tensors import Array
 from rolltap.v1.worker_pb2 import DescribeResponse
 from rolltap.worker.capture import Capturer
 from rolltap.worker.outputs import Outputs, Report
-from rolltap.worker.runner import PackedRunner
+from rolltap.worker.runner import Runner
 from rolltap.worker.sampler import Draw, Token, sample
 from rolltap.worker.scheduler import Scheduler
 from rolltap.worker.state import Request, Rollout, Sequence, Span
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 class Engine:
     def __init__(
-        self, description: DescribeResponse, scheduler: Scheduler, runner: PackedRunner, capturer: Capturer | None
+        self, description: DescribeResponse, scheduler: Scheduler, runner: Runner, capturer: Capturer | None
     ) -> None:
         self.description = description
         self.scheduler = scheduler
@@ -38,8 +39,12 @@ class Engine:
         return not (self.scheduler.running or self.scheduler.waiting)
 
     def submit(self, request: Request) -> None:
-        request_id = request.capture.prompt_request_id if request.capture else ""
-        self._start(Sequence(request, dict.fromkeys(request.rollouts), (next(self._arrivals), 0), request_id))
+        sequence = Sequence(request, dict.fromkeys(request.rollouts), (next(self._arrivals), 0), "")
+        if request.capture:
+            sequence.request_id, sequence.captured = request.capture.prompt_request_id, request.capture.start
+        if request.scored is not None:
+            sequence.output = request.scored[:-1].tolist()  # the last token is never consumed
+        self._start(sequence)
         self._next_deadline = min(self._next_deadline, request.deadline)
 
     def cancel(self, rollouts: Iterable[Rollout]) -> None:
@@ -74,27 +79,43 @@ class Engine:
         for span in spans:
             self.scheduler.memory.advance(span.sequence, span.end)
 
-        sequences = [span.sequence for span in spans if span.logits]
+        passes = self._passes(spans)
+        takers = [(span.sequence, end) for span in spans for end in range(span.end - span.logits + 1, span.end + 1)]
         draws = [
-            Draw(row, sequence.request.sampling, rollout.noise_stream, sequence.length)
-            for row, sequence in enumerate(sequences)
+            (rollout, _draw(row, sequence, rollout, position))
+            for row, (sequence, position) in enumerate(takers)
             for rollout in sequence.rollouts
         ]
-        takers = [(sequence, rollout) for sequence in sequences for rollout in sequence.rollouts]
-        for (sequence, rollout), token in zip(takers, sample(logits, draws), strict=True):
+        for (rollout, draw), token in zip(draws, list(sample(logits, [draw for _, draw in draws])), strict=True):
             if token is None:
-                problem = f"the model's logits for position {sequence.length} are NaN or infinite"
+                problem = f"the model's logits for position {draw.position} are NaN or infinite"
                 self._fail([rollout], error("INTERNAL", f"{problem}; check its weights and --dtype"), keep_cached=False)
-            else:
-                self._accept(sequence, rollout, token)
+            elif rollout.sequence:
+                start, rows = passes.get(rollout.sequence, (0, {}))
+                own = {name: array[rollout.next_pass - start : draw.position - start] for name, array in rows.items()}
+                rollout.next_pass = draw.position
+                self._accept(rollout.sequence, rollout, token, own)
 
-    def _accept(self, sequence: Sequence, rollout: Rollout, token: Token) -> None:
+    def _passes(self, spans: list[Span]) -> dict[Sequence, tuple[int, dict[str, Array]]]:
+        """The expert and indexer rows that are due with this step's tokens, and the position of the first."""
+        wanted = [
+            (span.sequence, next(iter(span.sequence.rollouts)).next_pass, span.end)
+            for span in spans
+            if span.logits and span.sequence.request.arrays & PASS_ARRAYS
+        ]
+        found = self._runner.replay(wanted) if wanted else []
+        return {sequence: (start, rows) for (sequence, start, _), rows in zip(wanted, found, strict=True)}
+
+    def _accept(self, sequence: Sequence, rollout: Rollout, token: Token, passes: dict[str, Array]) -> None:
         request = sequence.request
-        full = len(sequence.output) + 1 == request.max_tokens
+        rollout.token_count += 1
+        full = rollout.token_count == request.max_tokens
         finish_reason = STOP if token.id in request.stop_token_ids else LENGTH if full else GOES_ON
-        self._outputs.add(rollout, token, finish_reason)
+        self._outputs.add(rollout, token, passes, finish_reason)
         if finish_reason != GOES_ON:
             self._detach(rollout)
+        elif request.scored is not None:
+            pass
         elif sequence.output:
             sequence.output.append(token.id)
         else:
@@ -137,3 +158,9 @@ class Engine:
 
     def _live_requests(self) -> set[Request]:
         return {sequence.request for sequence in (*self.scheduler.running, *self.scheduler.waiting)}
+
+
+def _draw(row: int, sequence: Sequence, rollout: Rollout, position: int) -> Draw:
+    request = sequence.request
+    given = -1 if request.scored is None else int(request.scored[position - len(request.prompt)])
+    return Draw(row, request.sampling, rollout.noise_stream, position, sequence.output, given)

@@ -2,12 +2,12 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from rolltap._wire.chunks import GOES_ON, Chunk
+from rolltap._wire.chunks import GOES_ON, PASS_ARRAYS, Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import FinishReason
@@ -16,6 +16,17 @@ from rolltap.worker.state import Rollout
 
 # How often rollouts that are not streamed send what they have.
 _FLUSH_SECONDS = 1.0
+
+_GATHER: Mapping[str, Callable[[Sequence[Token]], Array]] = {
+    "token_ids": lambda tokens: np.array([t.id for t in tokens], np.int32),
+    "logprobs": lambda tokens: np.array([t.logprob for t in tokens], np.float32),
+    "top_token_ids": lambda tokens: np.array([t.top_ids for t in tokens]),
+    "top_logprobs": lambda tokens: np.array([t.top_logprobs for t in tokens]),
+    "mask_sizes": lambda tokens: np.array([len(t.mask_ids) for t in tokens], np.int32),
+    "mask_token_ids": lambda tokens: np.concatenate([t.mask_ids for t in tokens]),
+    "mask_selected_logprobs": lambda tokens: np.concatenate([t.mask_logprobs[t.mask_ids == t.id] for t in tokens]),
+    "mask_support_logprobs": lambda tokens: np.concatenate([t.mask_logprobs for t in tokens]),
+}
 
 
 @dataclass(slots=True)
@@ -29,14 +40,14 @@ class Report:
 class Outputs:
     def __init__(self, weight_version: str) -> None:
         self.weight_version = weight_version
-        self._unsent: dict[Rollout, list[Token]] = {}
+        self._unsent: dict[Rollout, list[tuple[Token, dict[str, Array]]]] = {}
         self._oldest = 0.0
         self._reports: defaultdict[Hashable, Report] = defaultdict(Report)
 
-    def add(self, rollout: Rollout, token: Token, finish_reason: FinishReason) -> None:
+    def add(self, rollout: Rollout, token: Token, passes: dict[str, Array], finish_reason: FinishReason) -> None:
         if not self._unsent:
             self._oldest = time.monotonic()
-        self._unsent.setdefault(rollout, []).append(token)
+        self._unsent.setdefault(rollout, []).append((token, passes))
         if finish_reason != GOES_ON or rollout.request.stream:
             self._flush(rollout, finish_reason)
 
@@ -58,10 +69,8 @@ class Outputs:
 
     def _flush(self, rollout: Rollout, finish_reason: FinishReason) -> None:
         request = rollout.request
-        ids, logprobs, top_ids, top_logprobs = zip(*self._unsent.pop(rollout), strict=True)
-        arrays: dict[str, Array] = {"token_ids": np.array(ids, np.int32), "logprobs": np.array(logprobs, np.float32)}
-        if request.sampling.top_logprobs:
-            arrays |= {"top_token_ids": np.array(top_ids), "top_logprobs": np.array(top_logprobs)}
-        cached_tokens = 0 if finish_reason == GOES_ON else request.cached_tokens or 0
-        chunk = Chunk(rollout.key, arrays, finish_reason, self.weight_version, cached_tokens)
+        tokens, passes = zip(*self._unsent.pop(rollout), strict=True)
+        arrays = {name: _GATHER[name](tokens) for name in _GATHER if name in request.arrays}
+        arrays |= {name: np.concatenate([rows[name] for rows in passes]) for name in request.arrays & PASS_ARRAYS}
+        chunk = Chunk(rollout.key, arrays, finish_reason, self.weight_version, request.cached_tokens or 0)
         self._reports[request.owner].chunks.append(chunk)

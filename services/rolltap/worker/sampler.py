@@ -9,12 +9,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from rolltap._wire.tensors import Array
 from rolltap.worker.noise import gumbel
+from rolltap.worker.penalties import Penalties, penalize
 
 # Rows times vocabulary in one pass, which bounds the memory however many rollouts share a prompt.
 _PASS_ELEMENTS = 1 << 24
@@ -35,6 +37,8 @@ class SamplingOptions:
     top_p: float = 1.0
     min_p: float = 0.0
     top_logprobs: int = 0
+    mask: bool = False  # needs a top_k
+    penalties: Penalties | None = None
 
 
 class Draw(NamedTuple):
@@ -44,6 +48,8 @@ class Draw(NamedTuple):
     options: SamplingOptions
     noise_stream: int
     position: int
+    output: Sequence[int] = ()  # so far, for penalties
+    given: int = -1  # the token to report, when scoring
 
 
 class Token(NamedTuple):
@@ -51,6 +57,8 @@ class Token(NamedTuple):
     logprob: float
     top_ids: Array  # int32 [k]
     top_logprobs: Array  # float32 [k]
+    mask_ids: Array  # int32, best first; empty without a mask
+    mask_logprobs: Array  # float32, renormalised
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Iterator[Token | None]:
@@ -64,38 +72,49 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Iterator[Token | None]:
     vocabulary, device = logits.shape[1], logits.device
     options = [draw.options for draw in draws]
     top_ks = [o.top_k if 0 < o.top_k < vocabulary else vocabulary for o in options]
-    integers = [(draw.row, draw.noise_stream, draw.position, k) for draw, k in zip(draws, top_ks, strict=True)]
-    rows, streams, positions, top_k = torch.tensor(integers, device=device).split(1, dim=1)  # each [R, 1]
+    integers = [(d.row, d.noise_stream, d.position, d.given, k) for d, k in zip(draws, top_ks, strict=True)]
+    rows, streams, positions, given, top_k = torch.tensor(integers, device=device).split(1, dim=1)  # each [R, 1]
     reals = [(o.temperature, o.top_p, o.min_p) for o in options]
     temperature, top_p, min_p = torch.tensor(reals, dtype=torch.float64, device=device).split(1, dim=1)
 
-    gaps, valid = _gaps(logits.index_select(0, rows[:, 0]).float())
+    own = logits.index_select(0, rows[:, 0]).float()
+    gaps, valid = _gaps(penalize(own, [(draw.options.penalties, draw.output) for draw in draws]))
     scaled = gaps / -temperature.clamp(_FLOAT32.tiny, _FLOAT32.max).float()  # at most 0, and 0 for the best
     weights = scaled.exp()
     total = weights.sum(1, keepdim=True)
 
     reported = max(o.top_logprobs for o in options)
+    masked = max(k if o.mask else 0 for k, o in zip(top_ks, options, strict=True))
     filtered = max(_candidates_needed(k, o.top_p, vocabulary) for k, o in zip(top_ks, options, strict=True))
     best = rows[:, :0]
-    if reported or filtered:
+    dropped = scaled < min_p.log().float()
+    if reported or filtered or masked:
         # The bits of a float that is not negative sort as it does. A rank is those bits and then the id.
         ranks = torch.add(torch.arange(vocabulary, device=device), gaps.view(torch.int32), alpha=_ID_MASK + 1)
-        best = ranks.topk(min(max(reported, filtered), vocabulary), largest=False).values
+        best = ranks.topk(min(max(reported, filtered, masked), vocabulary), largest=False).values
         if filtered:
-            weights.masked_fill_(ranks > _last_rank(ranks, best, weights, total, top_k, top_p), 0)
-    if any(o.min_p for o in options):
-        weights.masked_fill_(scaled < min_p.log().float(), 0)
+            dropped |= ranks > _last_rank(ranks, best, weights, total, top_k, top_p)
+    if filtered or any(o.min_p for o in options):
+        weights.masked_fill_(dropped, 0)
 
-    ids = torch.cat([_choose(weights, streams, positions), best[:, :reported] & _ID_MASK], dim=1)
-    logprobs = scaled.gather(1, ids) - total.log()
-    padding = (0, 1 + reported - ids.shape[1])
-    ids = functional.pad(ids.masked_fill(logprobs.isneginf() | ~valid, -1), padding, value=-1)
-    host_ids, host_logprobs = ids.int().cpu().numpy(), functional.pad(logprobs, padding, value=-math.inf).cpu().numpy()
-    for o, row_ids, row_logprobs in zip(options, host_ids, host_logprobs, strict=True):
-        top = slice(1, 1 + o.top_logprobs)
-        yield (
-            Token(int(row_ids[0]), float(row_logprobs[0]), row_ids[top], row_logprobs[top]) if row_ids[0] >= 0 else None
-        )
+    chosen = torch.where(given < 0, _choose(weights, streams, positions), given)
+    top_ids, mask_ids = best[:, :reported] & _ID_MASK, best[:, :masked] & _ID_MASK
+    # Each is a part of one row, so that the host gets two copies in all: the token, the top k, then the mask.
+    logprobs = scaled.gather(1, torch.cat([chosen, top_ids], dim=1)) - total.log()
+    mask_logprobs = scaled.gather(1, mask_ids).masked_fill(dropped.gather(1, mask_ids), -math.inf).log_softmax(1)
+    top_ids = top_ids.masked_fill(logprobs[:, 1:].isneginf(), -1)
+    padding = (0, reported - top_ids.shape[1])
+    ids = [chosen.masked_fill(~valid, -1), functional.pad(top_ids, padding, value=-1), mask_ids]
+    values = [functional.pad(logprobs, padding, value=-math.inf), mask_logprobs]
+    host = torch.cat(ids, dim=1).int().cpu().numpy(), torch.cat(values, dim=1).cpu().numpy()
+    for o, row_ids, row_values in zip(options, *host, strict=True):
+        yield _token(o, row_ids, row_values, 1 + reported) if row_ids[0] >= 0 else None
+
+
+def _token(options: SamplingOptions, ids: Array, logprobs: Array, mask_start: int) -> Token:
+    survivors = np.count_nonzero(logprobs[mask_start:] > -math.inf) if options.mask else 0
+    top, mask = slice(1, 1 + options.top_logprobs), slice(mask_start, mask_start + survivors)
+    return Token(int(ids[0]), float(logprobs[0]), ids[top], logprobs[top], ids[mask], logprobs[mask])
 
 
 def _gaps(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,22 +3,25 @@
 from bisect import bisect_left, insort
 from operator import attrgetter
 
-from rolltap.worker.memory import PAGE_TOKENS, KVMemory
+from rolltap.worker.memory import PAGE_TOKENS, Memory
 from rolltap.worker.state import Sequence, Span
 
 _RANK = attrgetter("rank")
+# Rows of logits in a step, beside one for each sequence. It keeps scoring from needing tokens times vocabulary.
+_SCORED_ROWS = 128
 
 
 class Scheduler:
     """Oldest first. The oldest sequence may take any other's pages and always fits alone, so work never stops."""
 
-    def __init__(self, memory: KVMemory, max_running: int, max_step_tokens: int) -> None:
+    def __init__(self, memory: Memory, max_running: int, max_step_tokens: int) -> None:
         self.memory = memory
         self.running: list[Sequence] = []  # these hold pages; both lists are sorted by rank
         self.waiting: list[Sequence] = []
         self._max_running = max_running
         self._max_step_tokens = max_step_tokens
         self._hold_capture = False
+        self._scored_room = 0
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_RANK)
@@ -32,13 +35,14 @@ class Scheduler:
     def plan(self, hold_capture: bool) -> list[Span]:
         """With `hold_capture`, capturing sequences stand still, and give up their places to any that can move."""
         self._hold_capture = hold_capture
+        self._scored_room = _SCORED_ROWS
         crowded = self._grow()
         room = self._max_step_tokens
         spans = []
         # Decoding goes first, so that a long prompt delays no one's next token.
         for sequence in sorted(self.running, key=lambda s: s.length - s.computed > 1):
             if room and not self._held(sequence):
-                spans.append(_next_span(sequence, room))
+                spans.append(self._next_span(sequence, room))
                 room -= len(spans[-1])
         return spans if crowded else spans + self._admit(room)
 
@@ -69,7 +73,7 @@ class Scheduler:
                     prefilling.add(sequence.request)
                 if sequence.request.cached_tokens is None:
                     sequence.request.cached_tokens = sequence.computed
-                spans.append(_next_span(sequence, room))
+                spans.append(self._next_span(sequence, room))
                 room -= len(spans[-1])
             elif held := self._newest_held():
                 seats -= len(held.rollouts)
@@ -77,6 +81,12 @@ class Scheduler:
             else:
                 break
         return spans
+
+    def _next_span(self, sequence: Sequence, room: int) -> Span:
+        first = sequence.next_logits
+        end = min(sequence.length, sequence.computed + room, first + 1 + self._scored_room)
+        self._scored_room -= max(end - first - 1, 0)
+        return Span(sequence, sequence.computed, end, logits=max(end - first, 0))
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -92,11 +102,6 @@ class Scheduler:
 def _prefilling(sequence: Sequence) -> bool:
     """Whether it is computing pages of the prompt that its siblings should wait for and share."""
     return len(sequence.request.prompt) - sequence.computed >= PAGE_TOKENS
-
-
-def _next_span(sequence: Sequence, room: int) -> Span:
-    end = min(sequence.length, sequence.computed + room)
-    return Span(sequence, sequence.computed, end, logits=int(end == sequence.length))
 
 
 def _discard(sequences: list[Sequence], sequence: Sequence) -> bool:

@@ -2,7 +2,7 @@
 tokens with keys and values of its own.
 
 A request starts as one sequence, its prompt, whose last logits give every rollout a first token. Each rollout that
-goes on then gets its own sequence.
+goes on then gets its own sequence. A request that scores is one sequence throughout, with its output already there.
 """
 
 from collections.abc import Hashable
@@ -21,13 +21,16 @@ class CaptureOptions:
     prompt_request_id: str  # the prompt's rows are stored under this
     request_time: Timestamp
     attempt: int
+    start: int  # the first position to capture
 
 
 @dataclass(eq=False, slots=True)
 class Request:
     owner: Hashable  # whom the outputs are for
     prompt: Array  # int32 [P]
+    scored: Array | None  # int32 [T]: the output, if it is given and not sampled
     sampling: SamplingOptions
+    arrays: frozenset[str]  # the names of those that each chunk has
     max_tokens: int  # already cut to the context
     stop_token_ids: frozenset[int]  # with the end-of-text tokens, unless those are ignored
     stream: bool
@@ -43,6 +46,8 @@ class Rollout:
     key: int
     request_id: str
     noise_stream: int
+    next_pass: int  # the first position whose expert and indexer rows it has yet to get
+    token_count: int = 0
     sequence: "Sequence | None" = None  # None once it has ended
 
 
@@ -72,9 +77,14 @@ class Sequence:
         return len(self.request.prompt) + len(self.output)
 
     @property
+    def next_logits(self) -> int:
+        """The first position whose logits are still needed."""
+        return len(self.request.prompt) - 1 + next(iter(self.rollouts)).token_count
+
+    @property
     def reusable(self) -> int:
-        """How many leading positions need no forward pass if they are cached. The last one always does."""
-        return self.captured if self.request.capture else self.length - 1
+        """How many leading positions need no forward pass if they are cached."""
+        return min(self.captured, self.next_logits) if self.request.capture else self.next_logits
 
     def tokens(self, start: int, end: int) -> list[int]:
         prompt = self.request.prompt

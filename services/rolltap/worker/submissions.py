@@ -8,13 +8,14 @@ from collections.abc import Hashable
 import numpy as np
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from rolltap._wire.errors import invalid
-from rolltap._wire.tensors import from_vector
+from rolltap._wire.errors import invalid, unsupported
+from rolltap._wire.tensors import Array, from_vector
 from rolltap.serving import validation
 from rolltap.serving.strict import check_known
 from rolltap.tap._hooks import Site
 from rolltap.v1.worker_pb2 import DescribeResponse, ModelInfo, Submission
 from rolltap.worker.noise import noise_stream
+from rolltap.worker.penalties import Penalties
 from rolltap.worker.sampler import SamplingOptions
 from rolltap.worker.state import CaptureOptions, Request, Rollout
 
@@ -30,7 +31,11 @@ def read_submission(submission: Submission, worker: DescribeResponse, owner: Has
     prompt = from_vector(submission.prompt_token_ids, np.int32, "prompt_token_ids")
     validation.check_prompt(prompt, model, "prompt_token_ids")
     validation.check_sampling(sampling, model)
-    validation.check_outputs(submission.outputs, sampling)
+    scored = _scored(submission, prompt, model) if submission.HasField("scored_token_ids") else None
+    validation.check_outputs(submission.outputs, sampling, scoring=scored is not None)
+    validation.check_replay_start(submission.outputs, prompt)
+    if sampling.stop:
+        raise unsupported("sampling.stop", "a worker has no text; the router enforces stop strings")
     validation.check_supported(worker.capabilities, submission.outputs, capture, submission.engine_options)
     if not submission.rollouts:
         raise invalid("rollouts", "give at least one")
@@ -40,40 +45,69 @@ def read_submission(submission: Submission, worker: DescribeResponse, owner: Has
         raise invalid("timeout_seconds", "must be a number, not nan")
 
     room = model.context_length - len(prompt)
+    stop_token_ids = [*sampling.stop_token_ids, *(() if sampling.ignore_eos else model.eos_token_ids)]
     request = Request(
         owner=owner,
         prompt=prompt,
-        sampling=_sampling_options(submission),
-        max_tokens=min(sampling.max_tokens or room, room),
-        stop_token_ids=frozenset([*sampling.stop_token_ids, *(() if sampling.ignore_eos else model.eos_token_ids)]),
+        scored=scored,
+        sampling=_sampling_options(submission, prompt),
+        arrays=frozenset(validation.row_shapes(submission.outputs, worker)),
+        max_tokens=min(sampling.max_tokens or room, room) if scored is None else len(scored),
+        stop_token_ids=frozenset(stop_token_ids if scored is None else ()),
         stream=submission.stream,
-        capture=None if capture is None else _capture_options(submission, model),
+        capture=None if capture is None else _capture_options(submission, prompt, model),
         deadline=time.monotonic() + submission.timeout_seconds if submission.HasField("timeout_seconds") else math.inf,
     )
     seed = sampling.seed if sampling.HasField("seed") else secrets.randbits(63)
+    start = submission.outputs.routed_experts_start
     request.rollouts = [
-        Rollout(request, each.key, each.request_id, noise_stream(seed, each.sample_index))
+        Rollout(request, each.key, each.request_id, noise_stream(seed, each.sample_index), start)
         for each in submission.rollouts
     ]
     return request
 
 
-def _sampling_options(submission: Submission) -> SamplingOptions:
-    sampling, top_logprobs = submission.sampling, submission.outputs.top_logprobs
-    if sampling.HasField("temperature") and sampling.temperature == 0:
-        return SamplingOptions(top_k=1, top_logprobs=top_logprobs)
+def _scored(submission: Submission, prompt: Array, model: ModelInfo) -> Array:
+    scored = from_vector(submission.scored_token_ids, np.int32, "scored_token_ids")
+    validation.check_scored(prompt, scored, model, "scored_token_ids")
+    if len(submission.rollouts) > 1:
+        raise invalid("rollouts", "scoring takes one")
+    for field, _ in submission.sampling.ListFields():
+        if field.name != "temperature":
+            raise invalid(f"sampling.{field.name}", "scoring takes only a temperature")
+    return scored
+
+
+def _sampling_options(submission: Submission, prompt: Array) -> SamplingOptions:
+    sampling = submission.sampling
+    greedy = sampling.HasField("temperature") and sampling.temperature == 0
+    penalties = None
+    if sampling.repetition_penalty or sampling.frequency_penalty or sampling.presence_penalty or sampling.logit_bias:
+        bias = dict(sampling.logit_bias)
+        penalties = Penalties(
+            repetition=sampling.repetition_penalty or 1.0,
+            frequency=sampling.frequency_penalty,
+            presence=sampling.presence_penalty,
+            prompt_ids=np.unique(prompt),
+            bias_ids=np.array([*bias], np.int64),
+            biases=np.array([*bias.values()]),
+        )
     return SamplingOptions(
         temperature=sampling.temperature or 1.0,
-        top_k=max(sampling.top_k, 0),
+        top_k=1 if greedy else max(sampling.top_k, 0),
         top_p=sampling.top_p or 1.0,
         min_p=sampling.min_p,
-        top_logprobs=top_logprobs,
+        top_logprobs=submission.outputs.top_logprobs,
+        mask=validation.wants_mask(submission.outputs),
+        penalties=penalties,
     )
 
 
-def _capture_options(submission: Submission, model: ModelInfo) -> CaptureOptions:
+def _capture_options(submission: Submission, prompt: Array, model: ModelInfo) -> CaptureOptions:
     """Also refuses what the telemetry service would, since by then no one is left to tell."""
     validation.check_capture(submission.capture, model)
+    if submission.capture_start > len(prompt):
+        raise invalid("capture_start", f"is past the prompt's {len(prompt)} tokens")
     began = submission.request_time
     if not (submission.HasField("request_time") and 0 <= began.seconds < _YEAR_2100 and 0 <= began.nanos < 10**9):
         raise invalid("request_time", "capture needs a time in the years 1970 to 2099")
@@ -90,4 +124,5 @@ def _capture_options(submission: Submission, model: ModelInfo) -> CaptureOptions
         prompt_request_id=request_ids[0],
         request_time=Timestamp(seconds=began.seconds, nanos=began.nanos),  # the original keeps its whole message alive
         attempt=submission.attempt,
+        start=submission.capture_start,
     )

@@ -49,6 +49,8 @@ ARRAYS: Mapping[str, ArrayKind] = {
     "indexer_topk": ArrayKind(_INT32, Axis.PASS),
 }
 
+PASS_ARRAYS = frozenset(name for name, kind in ARRAYS.items() if kind.axis is Axis.PASS)
+
 # An upper bound on what a chunk takes on the wire beside its arrays and strings.
 _OVERHEAD_BYTES = 512
 

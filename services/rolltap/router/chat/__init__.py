@@ -1,0 +1,1 @@
+"""Chat: messages become a prompt through the template, and chunks become a message through the parser."""

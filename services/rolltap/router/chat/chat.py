@@ -1,0 +1,74 @@
+"""Runs a chat on the core."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from rolltap._wire.errors import unsupported
+from rolltap._wire.tensors import Array
+from rolltap.router.chat.choices import Choices
+from rolltap.router.chat.conversation import Conversation
+from rolltap.router.chat.template import ChatTemplate
+from rolltap.router.config import RouterConfig
+from rolltap.router.core import Batches, Core, stopping_at
+from rolltap.router.parsing import MARKERS, REASONING_FORMATS, TOOL_FORMATS, ReplyParser, detect_formats
+from rolltap.router.request import Prompt, Request
+from rolltap.serving.startup import StartupError
+
+log = logging.getLogger(__name__)
+
+
+def check_formats(config: RouterConfig) -> None:
+    for flag, name, known in (
+        ("--reasoning-parser", config.reasoning_parser, REASONING_FORMATS),
+        ("--tool-parser", config.tool_parser, TOOL_FORMATS),
+    ):
+        if name is not None and name not in known:
+            raise StartupError(f"unknown {flag} {name!r}: choose one of {', '.join(known)}")
+
+
+class Chat:
+    def __init__(self, core: Core, template: ChatTemplate, config: RouterConfig) -> None:
+        self.core = core
+        self.template = template
+        reasoning, tool = detect_formats(template.source)
+        self._formats = config.reasoning_parser or reasoning, config.tool_parser or tool
+        self._takes_tools = config.tool_parser is not None or tool != "none"
+        if template.source:
+            log.info("chat uses the reasoning parser %s and the tool parser %s", *self._formats)
+
+    async def reply(self, request: Request, conversation: Conversation) -> Batches:
+        self.check(request, conversation)
+        text, token_ids = await self.tokenize(partial(self.template.render, conversation))
+        return self.generate(
+            request, self.core.prompt(request, token_ids, "messages"), self.choices(conversation, text)
+        )
+
+    def check(self, request: Request, conversation: Conversation) -> None:
+        self.core.check(request)
+        if conversation.tools and not self._takes_tools:
+            problem = "the chat template has no tool format that the router knows"
+            raise unsupported("tools", f"{problem}; start it with --tool-parser (none returns calls as content)")
+
+    async def tokenize(self, render: Callable[[], str]) -> tuple[str, Array]:
+        """Renders and encodes, off the event loop."""
+
+        def work() -> tuple[str, Array]:
+            text = render()
+            self.core.vocabulary.check_size(len(text), self.core.model.context_length, "messages")
+            return text, self.template.tokens.encode(text)
+
+        return await asyncio.to_thread(work)
+
+    def choices(self, conversation: Conversation, prompt_text: str) -> Choices:
+        tools, variables, ending = conversation.tools, conversation.variables, prompt_text[-256:]
+        return Choices(lambda: ReplyParser(*self._formats, tools=tools, prompt=ending, template_kwargs=variables))
+
+    def generate(self, request: Request, prompt: Prompt, choices: Choices) -> Batches:
+        # A base model's config does not know the token that ends a turn in the template that it is trained on.
+        end = self.template.end_of_turn
+        if end is not None and end not in self.core.model.eos_token_ids and not request.sampling.ignore_eos:
+            request = stopping_at(request, [end])
+        return choices.parse(self.core.generate(replace(request, shown_tokens=MARKERS), [prompt]))

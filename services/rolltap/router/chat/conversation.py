@@ -1,0 +1,59 @@
+"""The checked input of a chat."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rolltap._wire.errors import invalid, unsupported
+from rolltap.router.core import read_json, read_json_map
+from rolltap.v1.chat_pb2 import ChatRequest, Message, ToolCall
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+MAX_MESSAGES = 65_536
+MAX_TOOLS = 4096
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] = ()
+    variables: Mapping[str, Any] = field(default_factory=dict)  # chat_template_kwargs
+
+
+def read_conversation(request: ChatRequest) -> Conversation:
+    if not 1 <= len(request.messages) <= MAX_MESSAGES:
+        raise invalid("messages", f"give 1 to {MAX_MESSAGES}, not {len(request.messages)}")
+    if len(request.tools) > MAX_TOOLS:
+        raise invalid("tools", f"give at most {MAX_TOOLS}, not {len(request.tools)}")
+    if request.tool_choice not in ("", "auto", "none"):
+        problem = f'only "auto" and "none" are honoured, not {request.tool_choice!r}: nothing forces a model to call'
+        raise unsupported("tool_choice", problem)
+    messages = list(request.messages)
+    for index, message in enumerate(messages):
+        _check_message(message, index)
+    tools = [_tool(text, f"tools[{index}]") for index, text in enumerate(request.tools)]
+    variables = read_json_map(request.chat_template_kwargs, "chat_template_kwargs")
+    return Conversation(messages, () if request.tool_choice == "none" else tools, variables)
+
+
+def arguments(call: ToolCall, path: str) -> dict[str, Any]:
+    value = read_json(call.arguments.strip() or "{}", f"{path}.arguments")
+    if not isinstance(value, dict):
+        raise invalid(f"{path}.arguments", "must be a JSON object")
+    return value
+
+
+def _check_message(message: Message, index: int) -> None:
+    role = message.role
+    if role not in ROLES:
+        raise invalid(f"messages[{index}].role", f"unknown role {role!r}; the roles are {', '.join(ROLES)}")
+    if role != "assistant" and (message.tool_calls or message.reasoning_content):
+        name = "tool_calls" if message.tool_calls else "reasoning_content"
+        raise invalid(f"messages[{index}].{name}", "only an assistant's message has this")
+
+
+def _tool(text: str, path: str) -> dict[str, Any]:
+    match tool := read_json(text, path):
+        case {"type": "function", "function": {"name": str(name)}} if name:
+            return dict(tool)
+    raise invalid(path, 'must be {"type": "function", "function": {"name": ..., "parameters": ...}}')

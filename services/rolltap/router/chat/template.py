@@ -1,0 +1,135 @@
+"""Renders conversations with a model's chat template."""
+
+import inspect
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from rolltap._wire.errors import RolltapError, converting, invalid, unsupported
+from rolltap._wire.messages import to_json
+from rolltap.router.chat.conversation import Conversation, arguments
+from rolltap.router.chat.escaping import PromptTokenizer
+from rolltap.serving.startup import StartupError
+from rolltap.v1.chat_pb2 import Message
+
+# Stands for a message's text where only the template's own output matters.
+PROBE = "QzProbe7fXv"
+
+
+def read_template(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        source = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except (OSError, UnicodeDecodeError) as failure:
+        cause = getattr(failure, "strerror", "it is not UTF-8")
+        raise StartupError(f"cannot read {path} ({cause}): give --chat-template a Jinja file") from None
+    if "messages" not in source:
+        raise StartupError(f"{path} never reads `messages`: give --chat-template a Jinja chat template")
+    return source
+
+
+class ChatTemplate:
+    """Its methods may run on several threads at once."""
+
+    def __init__(self, tokenizer: Any, source: str | None = None) -> None:
+        self._tokenizer = tokenizer
+        self._override = source
+        own = tokenizer.chat_template or ""
+        self.source: str = source or ("\n".join(own.values()) if isinstance(own, dict) else own)
+        self.tokens = PromptTokenizer(tokenizer.backend_tokenizer, self.source)
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = {*parameters, *tokenizer.special_tokens_map, "self", "messages", "conversations"}
+        self.end_of_turn = self._find_end_of_turn() if self.source else None
+
+    def render(self, conversation: Conversation, first_index: int = 0) -> str:
+        """The prompt, escaped for `tokens.encode`. Errors number the messages from `first_index`."""
+        if not self.source:
+            raise unsupported("messages", "the model has no chat template; start the router with --chat-template")
+        for name in self._reserved.intersection(conversation.variables):
+            raise invalid(f"chat_template_kwargs[{name}]", "this name is reserved")
+        paths = [f"messages[{first_index + index}]" for index in range(len(conversation.messages))]
+        with converting("messages"):
+            messages = self.tokens.escape([*map(self._as_dict, conversation.messages, paths)])
+            text = self._render(messages, conversation)
+            text.encode()  # JSON can spell half of a surrogate pair, which is no text
+        self._check_nothing_dropped(messages, conversation, text, paths)
+        return text
+
+    def _as_dict(self, message: Message, path: str) -> dict[str, Any]:
+        role = "system" if message.role == "developer" and "developer" not in self.source else message.role
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": arguments(call, f"{path}.tool_calls[{index}]")},
+            }
+            for index, call in enumerate(message.tool_calls)
+        ]
+        optional = {name: getattr(message, name) for name in ("reasoning_content", "tool_call_id", "name")}
+        present = {name: value for name, value in {**optional, "tool_calls": calls}.items() if value}
+        return {"role": role, "content": message.content, **present}
+
+    def _render(self, messages: Sequence[dict[str, Any]], conversation: Conversation) -> str:
+        def run(given: Iterable[dict[str, Any]]) -> str:
+            text: str = self._tokenizer.apply_chat_template(
+                list(given),
+                tools=self.tokens.escape(conversation.tools) or None,
+                chat_template=self._override,
+                add_generation_prompt=True,
+                tokenize=False,
+                **self.tokens.escape(conversation.variables),
+            )
+            return text
+
+        try:
+            with suppress(TypeError):
+                return run(messages)
+            return run(map(_with_text_arguments, messages))  # some templates, such as DeepSeek's, want those
+        except jinja2.TemplateSyntaxError:
+            raise
+        except Exception as failure:  # a template is a program, and may fail in any way
+            raise invalid("messages", f"the chat template refused them: {failure}") from None
+
+    def _check_nothing_dropped(
+        self, messages: Sequence[dict[str, Any]], conversation: Conversation, text: str, paths: Sequence[str]
+    ) -> None:
+        """Some templates skip, without a word, a role that they lack or a second system message."""
+        doubtful, place = {}, 0
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" and (content := message["content"].strip()):
+                found = text.find(content, place)
+                if found < 0 or len(content) < len(PROBE):  # a short text may be there by chance
+                    doubtful[index] = f"{PROBE}{index}x"
+                place = max(found, place)
+        if doubtful:  # the template may only have trimmed, quoted or moved them
+            probed = [{**m, "content": doubtful[i]} if i in doubtful else m for i, m in enumerate(messages)]
+            text = self._render(probed, conversation)
+            shown = {piece.partition("x")[0] for piece in text.split(PROBE)[1:]}
+            for index in doubtful:
+                if str(index) not in shown:
+                    problem = f"the chat template leaves out a {messages[index]['role']} message in this place"
+                    raise unsupported(f"{paths[index]}.role", problem)
+
+    def _find_end_of_turn(self) -> int | None:
+        """The added token that follows an assistant's text, if one does."""
+        said = (("user", "Hello"), ("assistant", PROBE), ("user", "Go on"))
+        try:
+            text = self.render(Conversation([Message(role=role, content=content) for role, content in said]))
+        except jinja2.TemplateSyntaxError as fault:
+            problem = f"the chat template has an error on line {fault.lineno} ({fault.message})"
+            raise StartupError(f"{problem}: mend it, or give another --chat-template") from None
+        except RolltapError:  # it wants more, such as a system message
+            return None
+        after = self.tokens.encode(text.partition(PROBE)[2].lstrip()).tolist()
+        return after[0] if after and after[0] in self._tokenizer.added_tokens_decoder else None
+
+
+def _with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    calls = [
+        {**call, "function": {**call["function"], "arguments": to_json(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return {**message, "tool_calls": calls} if calls else message

@@ -1,0 +1,56 @@
+"""Penalties and logit bias, for all of a batch's rows at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rolltap._wire.tensors import Array
+
+
+@dataclass(frozen=True, slots=True)
+class Penalties:
+    repetition: float
+    frequency: float
+    presence: float
+    prompt_ids: Array  # each once
+    bias_ids: Array
+    biases: Array
+
+
+class _Edit(NamedTuple):
+    row: int
+    ids: Array  # each once
+    values: Array
+
+
+def penalize(logits: Tensor, rows: Sequence[tuple[Penalties | None, Sequence[int]]]) -> Tensor:
+    """Changes float32 `logits` [R, vocabulary] in place. Each row has its penalties and its output so far."""
+    factors, penalties, biases = [], [], []
+    for row, (options, output) in enumerate(rows):
+        if options is None:
+            continue
+        ids, counts = np.unique(np.array(output, np.int64), return_counts=True)
+        if options.repetition != 1:
+            seen = np.union1d(options.prompt_ids, ids)
+            factors.append(_Edit(row, seen, np.full(len(seen), options.repetition)))
+        penalties.append(_Edit(row, ids, -(options.frequency * counts + options.presence)))
+        biases.append(_Edit(row, options.bias_ids, options.biases))
+
+    flat = logits.view(-1)
+    if factors:
+        places, factor = _flatten(factors, logits)
+        flat[places] = torch.where(flat[places] > 0, flat[places] / factor, flat[places] * factor)
+    for edits in filter(None, (penalties, biases)):
+        places, amount = _flatten(edits, logits)
+        flat[places] += amount
+    return logits
+
+
+def _flatten(edits: Sequence[_Edit], logits: Tensor) -> tuple[Tensor, Tensor]:
+    places = np.concatenate([edit.ids.astype(np.int64) + edit.row * logits.shape[1] for edit in edits])
+    values = np.concatenate([edit.values for edit in edits]).astype(np.float32)
+    return torch.from_numpy(places).to(logits.device), torch.from_numpy(values).to(logits.device)
