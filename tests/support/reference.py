@@ -29,7 +29,7 @@ def solo(name, prompt_ids, output_ids):
     model = load(name)
     ids = [*map(int, prompt_ids), *map(int, output_ids)][:-1]
     # output_hidden_states gives the last layer after the final norm, so take the blocks' own outputs.
-    blocks = next(child for child in model.base_model.children() if isinstance(child, torch.nn.ModuleList))
+    blocks = next(child for child in model.base_model.modules() if isinstance(child, torch.nn.ModuleList))
     residuals = []
 
     def keep(_module, _inputs, output):

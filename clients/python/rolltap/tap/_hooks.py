@@ -56,7 +56,7 @@ class Recording:
     def to_host(self) -> Array:
         """[sites, rows, width] in the model's dtype, through one copy from the device."""
         values = torch.cat([piece for site in self.sites for piece in self._values[site]])
-        values = values.unflatten(0, (len(self.sites), len(self._rows))).cpu()
+        values = values.view(len(self.sites), len(self._rows), values.shape[1]).cpu()
         if values.dtype == torch.bfloat16:
             return np.asarray(values.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
         return values.numpy()
