@@ -62,9 +62,9 @@ def test_a_cached_prefix_leaves_no_hole(model, device):
 
 
 def test_preemption_repeats_and_loses_no_row(model, device):
-    bench = Bench(model, device, pages=5)
+    bench = Bench(model, device, pages=10)
     room = bench.engine.description.model.context_length
-    requests = [submit(bench, prompt(3, seed), max_tokens=room * 2 // 3) for seed in range(2)]
+    requests = [submit(bench, prompt(3, seed), max_tokens=room // 2 + 16) for seed in range(2)]
     bench.finish()
     assert sum(bench.step_tokens) > sum(2 + request.max_tokens for request in requests)
     for request in requests:
