@@ -17,7 +17,8 @@ SELECTED, SUPPORT = ({"sampling_mask": f"SAMPLING_MASK_MODE_{mode}"} for mode in
 
 def filtered(logprobs, top_k=1, top_p=1.0, min_p=0.0, **_):
     scores = torch.from_numpy(logprobs)
-    for warper in (TopKLogitsWarper(top_k), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)):
+    # generate() leaves out a top-p of 1, which would drop the tokens whose probability rounds to 0.
+    for warper in [TopKLogitsWarper(top_k), *[TopPLogitsWarper(top_p)] * (top_p < 1), MinPLogitsWarper(min_p)]:
         scores = warper(None, scores)
     return scores.log_softmax(-1).numpy()
 
