@@ -32,6 +32,7 @@ def run_uneven(bench):
     requests = [bench.submit(submission(prompt(length), n=2, k=8, layers=[], max_tokens=6)) for length in (1, 37)]
     bench.step()
     requests.append(bench.submit(submission(prompt(20), k=8, max_tokens=3)))
+    requests.append(bench.submit(submission(prompt(11), k=8, scored=prompt(24))))
     bench.finish()
     for request in requests:
         bench.check(request)
