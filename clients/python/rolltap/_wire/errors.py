@@ -35,6 +35,10 @@ CODES: Mapping[str, grpc.StatusCode] = {
     "STORE_UNAVAILABLE": _Code.UNAVAILABLE,
     "DEADLINE_EXCEEDED": _Code.DEADLINE_EXCEEDED,
     "INTERNAL": _Code.INTERNAL,
+    "TURN_CUT_OFF": _Code.FAILED_PRECONDITION,
+    "HISTORY_DIVERGED": _Code.FAILED_PRECONDITION,
+    "SESSION_FULL": _Code.FAILED_PRECONDITION,
+    "DUPLICATE_CALL": _Code.ABORTED,
 }
 
 
@@ -74,6 +78,10 @@ class NotFoundError(RolltapError):
     """What the call names is not there, or not all of it."""
 
 
+class ConflictError(RolltapError):
+    """The request does not fit the session as it stands."""
+
+
 class UnavailableError(RolltapError):
     """The service is down or full. The same call may succeed later."""
 
@@ -85,6 +93,8 @@ class DeadlineError(RolltapError):
 _CLASSES: Mapping[grpc.StatusCode, type[RolltapError]] = {
     _Code.INVALID_ARGUMENT: InvalidRequestError,
     _Code.NOT_FOUND: NotFoundError,
+    _Code.FAILED_PRECONDITION: ConflictError,
+    _Code.ABORTED: UnavailableError,
     _Code.UNAVAILABLE: UnavailableError,
     _Code.RESOURCE_EXHAUSTED: UnavailableError,
     _Code.DEADLINE_EXCEEDED: DeadlineError,

@@ -22,6 +22,10 @@ class ErrorReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ERROR_REASON_STORE_UNAVAILABLE: _ClassVar[ErrorReason]
     ERROR_REASON_DEADLINE_EXCEEDED: _ClassVar[ErrorReason]
     ERROR_REASON_INTERNAL: _ClassVar[ErrorReason]
+    ERROR_REASON_TURN_CUT_OFF: _ClassVar[ErrorReason]
+    ERROR_REASON_HISTORY_DIVERGED: _ClassVar[ErrorReason]
+    ERROR_REASON_SESSION_FULL: _ClassVar[ErrorReason]
+    ERROR_REASON_DUPLICATE_CALL: _ClassVar[ErrorReason]
 ERROR_REASON_UNSPECIFIED: ErrorReason
 ERROR_REASON_INVALID_FIELD: ErrorReason
 ERROR_REASON_UNKNOWN_FIELD: ErrorReason
@@ -37,6 +41,10 @@ ERROR_REASON_SLOW_READER: ErrorReason
 ERROR_REASON_STORE_UNAVAILABLE: ErrorReason
 ERROR_REASON_DEADLINE_EXCEEDED: ErrorReason
 ERROR_REASON_INTERNAL: ErrorReason
+ERROR_REASON_TURN_CUT_OFF: ErrorReason
+ERROR_REASON_HISTORY_DIVERGED: ErrorReason
+ERROR_REASON_SESSION_FULL: ErrorReason
+ERROR_REASON_DUPLICATE_CALL: ErrorReason
 
 class Error(_message.Message):
     __slots__ = ("reason", "message", "field")
