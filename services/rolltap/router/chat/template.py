@@ -1,8 +1,7 @@
 """Renders conversations with a model's chat template."""
 
 import inspect
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,23 +39,46 @@ class ChatTemplate:
         own = tokenizer.chat_template or ""
         self.source: str = source or ("\n".join(own.values()) if isinstance(own, dict) else own)
         self.tokens = PromptTokenizer(tokenizer.backend_tokenizer, self.source)
+        self.added_tokens: dict[int, str] = {
+            key: added.content for key, added in tokenizer.added_tokens_decoder.items()
+        }
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*parameters, *tokenizer.special_tokens_map, "self", "messages", "conversations"}
         self.end_of_turn = self._find_end_of_turn() if self.source else None
 
     def render(self, conversation: Conversation, first_index: int = 0) -> str:
         """The prompt, escaped for `tokens.encode`. Errors number the messages from `first_index`."""
+        return self.render_after(conversation, "", 0, first_index)
+
+    def render_after(self, conversation: Conversation, mark: str, start: int, first_index: int) -> str:
+        """The prompt's text after the last `mark`, which must show all the messages from `start` on."""
+        messages = self._prepare(conversation, first_index)
+
+        def written(given: Sequence[dict[str, Any]]) -> str:
+            text = self._render(given, conversation)
+            if mark not in text:
+                raise unsupported("messages", "the chat template leaves out an assistant's reply")
+            return text.rpartition(mark)[2] if mark else text
+
+        text = written(messages)
+        if (index := _find_dropped(messages, start, text, written)) is not None:
+            fault = "leaves out or moves" if mark else "leaves out"
+            problem = f"the chat template {fault} a {messages[index]['role']} message in this place"
+            raise unsupported(f"messages[{first_index + index}].role", problem)
+        return text
+
+    def render_history(self, conversation: Conversation) -> str:
+        """With no generation prompt, and no check that every message is shown."""
+        return self._render(self._prepare(conversation, 0), conversation, generation_prompt=False)
+
+    def _prepare(self, conversation: Conversation, first_index: int) -> list[dict[str, Any]]:
         if not self.source:
             raise unsupported("messages", "the model has no chat template; start the router with --chat-template")
         for name in self._reserved.intersection(conversation.variables):
             raise invalid(f"chat_template_kwargs[{name}]", "this name is reserved")
-        paths = [f"messages[{first_index + index}]" for index in range(len(conversation.messages))]
+        numbered = enumerate(conversation.messages, first_index)
         with converting("messages"):
-            messages = self.tokens.escape([*map(self._as_dict, conversation.messages, paths)])
-            text = self._render(messages, conversation)
-            text.encode()  # JSON can spell half of a surrogate pair, which is no text
-        self._check_nothing_dropped(messages, conversation, text, paths)
-        return text
+            return [self.tokens.escape(self._as_dict(message, f"messages[{index}]")) for index, message in numbered]
 
     def _as_dict(self, message: Message, path: str) -> dict[str, Any]:
         role = "system" if message.role == "developer" and "developer" not in self.source else message.role
@@ -72,46 +94,32 @@ class ChatTemplate:
         present = {name: value for name, value in {**optional, "tool_calls": calls}.items() if value}
         return {"role": role, "content": message.content, **present}
 
-    def _render(self, messages: Sequence[dict[str, Any]], conversation: Conversation) -> str:
+    def _render(
+        self, messages: Sequence[dict[str, Any]], conversation: Conversation, *, generation_prompt: bool = True
+    ) -> str:
         def run(given: Iterable[dict[str, Any]]) -> str:
             text: str = self._tokenizer.apply_chat_template(
                 list(given),
                 tools=self.tokens.escape(conversation.tools) or None,
                 chat_template=self._override,
-                add_generation_prompt=True,
+                add_generation_prompt=generation_prompt,
                 tokenize=False,
                 **self.tokens.escape(conversation.variables),
             )
             return text
 
         try:
-            with suppress(TypeError):
-                return run(messages)
-            return run(map(_with_text_arguments, messages))  # some templates, such as DeepSeek's, want those
+            try:
+                text = run(messages)
+            except TypeError:
+                text = run(map(_with_text_arguments, messages))  # some templates, such as DeepSeek's, want those
         except jinja2.TemplateSyntaxError:
             raise
         except Exception as failure:  # a template is a program, and may fail in any way
             raise invalid("messages", f"the chat template refused them: {failure}") from None
-
-    def _check_nothing_dropped(
-        self, messages: Sequence[dict[str, Any]], conversation: Conversation, text: str, paths: Sequence[str]
-    ) -> None:
-        """Some templates skip, without a word, a role that they lack or a second system message."""
-        doubtful, place = {}, 0
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant" and (content := message["content"].strip()):
-                found = text.find(content, place)
-                if found < 0 or len(content) < len(PROBE):  # a short text may be there by chance
-                    doubtful[index] = f"{PROBE}{index}x"
-                place = max(found, place)
-        if doubtful:  # the template may only have trimmed, quoted or moved them
-            probed = [{**m, "content": doubtful[i]} if i in doubtful else m for i, m in enumerate(messages)]
-            text = self._render(probed, conversation)
-            shown = {piece.partition("x")[0] for piece in text.split(PROBE)[1:]}
-            for index in doubtful:
-                if str(index) not in shown:
-                    problem = f"the chat template leaves out a {messages[index]['role']} message in this place"
-                    raise unsupported(f"{paths[index]}.role", problem)
+        with converting("messages"):
+            text.encode()  # JSON can spell half of a surrogate pair, which is no text
+        return text
 
     def _find_end_of_turn(self) -> int | None:
         """The added token that follows an assistant's text, if one does."""
@@ -124,7 +132,30 @@ class ChatTemplate:
         except RolltapError:  # it wants more, such as a system message
             return None
         after = self.tokens.encode(text.partition(PROBE)[2].lstrip()).tolist()
-        return after[0] if after and after[0] in self._tokenizer.added_tokens_decoder else None
+        return after[0] if after and after[0] in self.added_tokens else None
+
+
+def _find_dropped(
+    messages: Sequence[dict[str, Any]], start: int, text: str, written: Callable[[Sequence[dict[str, Any]]], str]
+) -> int | None:
+    """Some templates skip, without a word, a role that they lack or a second system message."""
+    contents = {
+        index: content
+        for index, message in enumerate(messages[start:], start)
+        if message["role"] != "assistant" and (content := message["content"].strip())
+    }
+    place = 0
+    for content in contents.values():
+        found = text.find(content, place)
+        if found < 0 or len(content) < len(PROBE):  # a short text may be there by chance
+            break
+        place = found + len(content)
+    else:
+        return None
+    # The template may only have trimmed, quoted or reordered them.
+    text = written([{**m, "content": f"{PROBE}{i}x"} if i in contents else m for i, m in enumerate(messages)])
+    shown = {piece.partition("x")[0] for piece in text.split(PROBE)[1:]}
+    return next((index for index in contents if str(index) not in shown), None)
 
 
 def _with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,110 @@
+"""The tokens between a recorded reply and the next turn.
+
+The template renders the new messages after a short stand-in for the history, in which the reply's text is a random
+mark. What follows the mark is the join.
+"""
+
+import hashlib
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import takewhile
+
+from rolltap._wire.errors import RolltapError, unsupported
+from rolltap._wire.messages import to_json
+from rolltap._wire.tensors import Array
+from rolltap.router.chat.conversation import Conversation
+from rolltap.router.chat.template import PROBE, ChatTemplate
+from rolltap.router.parsing import MARKERS
+from rolltap.v1.chat_pb2 import Message, ToolCall
+
+_QUESTION = Message(role="user", content=PROBE)
+_TOOL_ROUND = (
+    Message(role="assistant", tool_calls=[ToolCall(id="earlier00", name="earlier", arguments="{}")]),
+    Message(role="tool", content=PROBE, tool_call_id="earlier00"),
+)
+# Too rare to share a token with the text after it.
+_ANCHOR = "\u2e3c"
+
+
+class Joiner:
+    """Its methods block, and may run on several threads at once."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._anchor_ids = template.tokens.encode(_ANCHOR).tolist()
+
+    def head(self, conversation: Conversation) -> bytes:
+        """A digest of what the template writes before the first user's text."""
+        mark = _new_mark()
+        opening = [*_instructions(conversation.messages), Message(role="user", content=mark)]
+        text = self._template.render_history(replace(conversation, messages=opening))
+        return hashlib.blake2b(text.partition(mark)[0].encode(), digest_size=16).digest()
+
+    def join(
+        self, conversation: Conversation, reply_index: int, last_token_id: int, open_marker: str
+    ) -> tuple[str, Array]:
+        """The text and ids that follow the sampled ids of `messages[reply_index]`, up to the next sampled token.
+
+        `open_marker` closes reasoning that the reply left open. It is left out if the model closed the turn itself.
+        """
+        text = self._after_reply(conversation, reply_index)
+        sampled = self._template.added_tokens.get(last_token_id)
+        if sampled and text.lstrip().startswith(sampled):
+            # Encoded in place, since a token may swallow the spaces after it.
+            return text.lstrip().removeprefix(sampled), self._template.tokens.encode(text.lstrip())[1:]
+        return open_marker + text, self._encode_midway(open_marker + text)
+
+    def _after_reply(self, conversation: Conversation, reply_index: int) -> str:
+        """All that the template writes after the reply's own text, beginning with what closes its turn."""
+        messages, mark = conversation.messages, _new_mark()
+        new, history = messages[reply_index + 1 :], [*_instructions(messages), _QUESTION]
+        answered = any(message.role == "tool" for message in new)
+        if answered and any(messages[index].role == "tool" for index in range(reply_index)):
+            history += _TOOL_ROUND  # DeepSeek V3 opens the first round of results unlike the later ones
+
+        def after(reply: Message) -> str:
+            stand_in = replace(conversation, messages=[*history, reply, *new])
+            return self._template.render_after(stand_in, mark, len(history) + 1, reply_index - len(history))
+
+        plain = Message(role="assistant", content=mark)
+        if not (answered and messages[reply_index].tool_calls):
+            return after(plain)
+        calls = [
+            ToolCall(id=call.id, name=call.name, arguments=to_json({"value": mark}))
+            for call in messages[reply_index].tool_calls
+        ]
+        calling = Message(role="assistant", content=mark, tool_calls=calls)
+        try:
+            after_calls = after(calling)
+        except RolltapError:  # Llama 3.1 refuses to write two calls, but the model has already made them
+            return after(plain)
+        with suppress(RolltapError):
+            if after_calls.endswith(text := after(plain)):
+                return text
+        # The template reads the calls to write their results, or closes a turn with calls in another way.
+        alone = self._template.render_history(replace(conversation, messages=[*history, calling]))
+        return self._skip_calls(after_calls, alone.rpartition(mark)[2].rstrip(), reply_index)
+
+    def _skip_calls(self, text: str, ending: str, reply_index: int) -> str:
+        """`ending` is the rest of the last call, and then the token that closes the turn, if there is one."""
+        if not text.startswith(ending):
+            raise unsupported(f"messages[{reply_index}].tool_calls", "the chat template does not show where they end")
+        last = self._template.tokens.encode(ending).tolist()[-1:]
+        closer = self._template.added_tokens.get(last[0], "") if last else ""
+        return text.removeprefix(ending if closer in MARKERS else ending.removesuffix(closer))
+
+    def _encode_midway(self, text: str) -> Array:
+        """Without the space that some tokenizers put at the start of a text."""
+        ids, count = self._template.tokens.encode(_ANCHOR + text), len(self._anchor_ids)
+        return ids[count:] if ids[:count].tolist() == self._anchor_ids else self._template.tokens.encode(text)
+
+
+def _instructions(messages: Sequence[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message.role in ("system", "developer"), messages))
+
+
+def _new_mark() -> str:
+    """Random, so that no message can hold it."""
+    return f"Qz{secrets.token_hex(12)}"
