@@ -1,0 +1,90 @@
+"""A Store made of a database and a folder of large parts."""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from rolltap._wire.errors import error
+from rolltap.router.store.base import Log
+from rolltap.router.store.database import Database
+from rolltap.router.store.parts import COMMIT_SECONDS, DamagedError, Parts, file_name, part_name
+
+_EXPIRY_BATCH = 200
+
+
+class DurableStore:
+    def __init__(self, database: Database, parts: Parts) -> None:
+        self._database = database
+        self._parts = parts
+
+    async def create(self, session_id: str, header: bytes) -> bytes:
+        return await self._database.create(session_id, header)
+
+    async def read(self, session_id: str, start: int) -> Log | None:
+        return await self._database.read(session_id, start)
+
+    async def append(self, session_id: str, index: int, entry: bytes, parts: Mapping[str, bytes]) -> bool:
+        began = time.time()
+        with _disk():
+            records = await asyncio.to_thread(
+                lambda: {name: self._parts.pack(session_id, name, data) for name, data in parts.items()}
+            )
+        if time.time() - began > COMMIT_SECONDS:
+            raise error("STORE_UNAVAILABLE", f"writing to --data-dir took over {COMMIT_SECONDS} s", retry_after=1.0)
+        return await self._database.append(session_id, index, entry, records)
+
+    async def part(self, session_id: str, name: str) -> bytes:
+        record = await self._database.record(session_id, name, use=True)
+        if record is not None:
+            try:
+                with _disk():
+                    return await asyncio.to_thread(self._parts.unpack, session_id, record)
+            except DamagedError as damage:
+                # A delete since the record was read also takes the file.
+                if await self._database.record(session_id, name, use=False) is not None:
+                    raise error("CORRUPT_ROWS", f"part {name} of session {session_id} is lost: {damage}") from None
+        raise error("NOT_FOUND", f"there is no session {session_id}: it was deleted, expired or never existed")
+
+    async def headers(self, after: str, limit: int) -> list[tuple[str, bytes]]:
+        return await self._database.headers(after, limit)
+
+    async def delete(self, session_id: str, key: str) -> bool:
+        # Files are listed first, here and in `expire`, to spare those of a new session that takes the same id.
+        with _disk():
+            files = await asyncio.to_thread(self._parts.files, session_id)
+        existed = await self._database.delete(session_id, key)
+        if existed:
+            with suppress(OSError):  # the session is gone all the same, and `sweep` takes what is left
+                await asyncio.to_thread(self._parts.remove, session_id, files)
+        return existed
+
+    async def expire(self) -> None:
+        """Frees the space of expired sessions."""
+        while session_ids := await self._database.expired(_EXPIRY_BATCH):
+            files = await asyncio.to_thread(lambda: {each: self._parts.files(each) for each in session_ids})
+            for session_id in await self._database.purge(session_ids):
+                if files[session_id]:
+                    await asyncio.to_thread(self._parts.remove, session_id, files[session_id])
+
+    async def sweep(self) -> None:
+        """Removes the files that a crash or a failed append left behind."""
+        with await asyncio.to_thread(os.scandir, self._parts.folder) as folders:
+            while folder := await asyncio.to_thread(lambda: next(folders, None)):
+                orphans = []
+                for file in await asyncio.to_thread(self._parts.settled_files, folder.name):
+                    record = await self._database.record(folder.name, part_name(file), use=False)
+                    if file_name(record or b"") != file:
+                        orphans.append(file)
+                await asyncio.to_thread(self._parts.remove, folder.name, orphans)
+
+
+@contextmanager
+def _disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as failure:
+        raise error(
+            "STORE_UNAVAILABLE", f"the router's --data-dir failed: {failure.strerror}", retry_after=1.0
+        ) from None

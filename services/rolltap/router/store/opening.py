@@ -1,0 +1,96 @@
+"""Opens a store, pairs it with its folder, and keeps it tidy."""
+
+import asyncio
+import logging
+import secrets
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from rolltap._wire.errors import RolltapError
+from rolltap.router.store.base import Store
+from rolltap.router.store.database import Database, Lifetime
+from rolltap.router.store.durable import DurableStore
+from rolltap.router.store.parts import Parts, sync_folder
+from rolltap.router.store.sqlite import open_sqlite
+from rolltap.router.store.sqlite_sessions import SCHEMA, SqliteSessions
+from rolltap.router.store.valkey import open_valkey
+from rolltap.router.store.valkey_sessions import ValkeySessions
+from rolltap.serving.startup import StartupError
+
+log = logging.getLogger(__name__)
+
+_EXPIRY_SECONDS = 60.0
+_SWEEP_SECONDS = 3600.0
+
+
+@asynccontextmanager
+async def open_store(data_dir: Path, url: str | None, ttl_seconds: float) -> AsyncIterator[Store]:
+    """SQLite in `data_dir`, or the Valkey or Redis at `url`. Raises StartupError if it cannot be used."""
+    folder, lifetime = data_dir / "sessions", Lifetime(ttl_seconds)
+    async with AsyncExitStack() as stack:
+        database: Database
+        try:
+            await asyncio.to_thread(folder.mkdir, parents=True, exist_ok=True)
+            if url is None:
+                sqlite = await stack.enter_async_context(open_sqlite(folder / "sessions.sqlite", SCHEMA))
+                database = SqliteSessions(sqlite, lifetime)
+            else:
+                database = ValkeySessions(await stack.enter_async_context(open_valkey(url)), lifetime)
+            store = DurableStore(database, Parts(await _parts_folder(database, folder)))
+        except OSError as failure:
+            message = f"cannot write to {folder} ({failure.strerror}): give --data-dir a writable folder"
+            raise StartupError(message) from None
+        except RolltapError as failure:
+            raise StartupError(f"{failure}; repair the store, or choose another --store or --data-dir") from None
+        chores = [
+            asyncio.create_task(_repeat(store.expire, min(max(ttl_seconds, 1.0), _EXPIRY_SECONDS))),
+            asyncio.create_task(_repeat(store.sweep, _SWEEP_SECONDS)),
+        ]
+        try:
+            yield store
+        finally:
+            for chore in chores:
+                chore.cancel()
+            await asyncio.wait(chores)
+
+
+async def _parts_folder(database: Database, folder: Path) -> Path:
+    """The folder is named by the store's id, so no store touches another's files.
+
+    It is made before the store takes that id. A router that does not find it therefore has another --data-dir.
+    """
+    proposal = secrets.token_hex(8)
+    proposed = folder / f"parts-{proposal}"
+    await asyncio.to_thread(_make, proposed)
+    try:
+        parts = folder / f"parts-{await database.identify(proposal)}"
+    except StartupError:  # after any other failure, the store may have taken the id
+        await asyncio.to_thread(proposed.rmdir)
+        raise
+    if parts != proposed:
+        await asyncio.to_thread(proposed.rmdir)
+    try:
+        await asyncio.to_thread(lambda: tempfile.TemporaryFile(dir=parts).close())
+    except FileNotFoundError:
+        raise StartupError(
+            f"this store keeps its large arrays in {parts}, which is missing: give --data-dir the folder that the "
+            "store's other routers use, or, if the arrays are lost, create that folder empty"
+        ) from None
+    return parts
+
+
+def _make(folder: Path) -> None:
+    folder.mkdir()
+    sync_folder(folder.parent)
+    sync_folder(folder.parent.parent)
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+    while True:
+        try:
+            await chore()
+        except (RolltapError, OSError) as failure:
+            log.warning("cannot tidy the session store, and will try again in %g s: %s", seconds, failure)
+        await asyncio.sleep(seconds)

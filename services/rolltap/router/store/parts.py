@@ -1,0 +1,115 @@
+"""Parts: small ones inside their records, large ones in files. Everything here blocks, so call it in a thread.
+
+A record is the part's SHA-256, then either "=" and the part, or "@" and the name of its file.
+
+A file is <session id>/<part name>.<SHA-256>.<hour since the epoch>. The digest lets an append that lost a race use its
+file again, and keeps it from overwriting the winner's. The hour keeps appends and sweeps apart without a lock: an append
+uses only names of the present hour and commits within COMMIT_SECONDS, and a sweep takes only names two hours back.
+"""
+
+import os
+import secrets
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import BinaryIO
+
+INLINE_BYTES = 256 * 1024
+COMMIT_SECONDS = 1800
+
+_DIGEST_BYTES = 32
+_INLINE, _FILE = b"=", b"@"
+
+
+class DamagedError(Exception):
+    """The message says what is wrong with the part."""
+
+
+class Parts:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def pack(self, session_id: str, name: str, data: bytes) -> bytes:
+        """The part's record. If that names a file, the file is on disk."""
+        digest = sha256(data).digest()
+        if len(data) <= INLINE_BYTES:
+            return digest + _INLINE + data
+        hour = _hour()
+        path = self.folder / session_id / f"{name}.{digest.hex()}.{hour}"
+        if not path.exists():
+            draft = path.with_name(f"{name}.draft-{secrets.token_hex(8)}.{hour}")
+            try:
+                with _create(draft) as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+        sync_folder(path.parent)
+        sync_folder(self.folder)
+        return digest + _FILE + path.name.encode()
+
+    def unpack(self, session_id: str, record: bytes) -> bytes:
+        if not record:
+            raise DamagedError("the store has no record of it")
+        if name := file_name(record):
+            try:
+                data = (self.folder / session_id / name).read_bytes()
+            except FileNotFoundError:
+                raise DamagedError("its file is missing") from None
+        else:
+            data = record[_DIGEST_BYTES + 1 :]
+        if sha256(data).digest() != record[:_DIGEST_BYTES]:
+            raise DamagedError("it does not match its checksum")
+        return data
+
+    def files(self, session_id: str) -> list[str]:
+        try:
+            return [path.name for path in (self.folder / session_id).iterdir()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def settled_files(self, session_id: str) -> list[str]:
+        """Those that no append under way can still commit."""
+        latest = _hour() - 2
+        hours = {name: name.rpartition(".")[2] for name in self.files(session_id)}
+        return [name for name, hour in hours.items() if hour.isdecimal() and int(hour) <= latest]
+
+    def remove(self, session_id: str, names: Iterable[str]) -> None:
+        for name in names:
+            (self.folder / session_id / name).unlink(missing_ok=True)
+        with suppress(OSError):  # it has other files, or is gone
+            (self.folder / session_id).rmdir()
+
+
+def file_name(record: bytes) -> str | None:
+    if record[_DIGEST_BYTES : _DIGEST_BYTES + 1] != _FILE:
+        return None
+    name = record[_DIGEST_BYTES + 1 :].decode(errors="replace")
+    return name if name.isprintable() and "/" not in name else None
+
+
+def part_name(file: str) -> str:
+    return file.partition(".")[0]
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _create(path: Path) -> BinaryIO:
+    while True:
+        path.parent.mkdir(exist_ok=True)
+        with suppress(FileNotFoundError):  # a sweep took the folder while it was empty
+            return path.open("xb")
+
+
+def _hour() -> int:
+    return int(time.time() // 3600)

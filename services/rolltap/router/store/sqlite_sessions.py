@@ -1,0 +1,137 @@
+"""Sessions as SQLite rows."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from sqlite3 import Connection
+from typing import TypeVar
+
+from rolltap.router.store.base import Log
+from rolltap.router.store.database import DELETE_MEMORY_SECONDS, Lifetime
+from rolltap.router.store.sqlite import Sqlite
+
+T = TypeVar("T")
+
+SCHEMA = """
+CREATE TABLE IF NOT EXISTS store (id TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS sessions (
+    id TEXT PRIMARY KEY, deadline REAL NOT NULL, length INTEGER NOT NULL, header BLOB NOT NULL
+);
+CREATE INDEX IF NOT EXISTS sessions_by_deadline ON sessions (deadline);
+CREATE TABLE IF NOT EXISTS entries (
+    session TEXT REFERENCES sessions ON DELETE CASCADE, position INTEGER, entry BLOB NOT NULL,
+    PRIMARY KEY (session, position)
+);
+CREATE TABLE IF NOT EXISTS parts (
+    session TEXT REFERENCES sessions ON DELETE CASCADE, name TEXT, record BLOB NOT NULL,
+    PRIMARY KEY (session, name)
+);
+CREATE TABLE IF NOT EXISTS deletions (session TEXT, key TEXT, deadline REAL NOT NULL, PRIMARY KEY (session, key));
+CREATE INDEX IF NOT EXISTS deletions_by_deadline ON deletions (deadline)
+"""
+
+
+class SqliteSessions:
+    def __init__(self, sqlite: Sqlite, lifetime: Lifetime) -> None:
+        self._sqlite = sqlite
+        self._lifetime = lifetime
+
+    async def identify(self, proposal: str) -> str:
+        def work(db: Connection) -> str:
+            db.execute("INSERT INTO store SELECT ? WHERE NOT EXISTS (SELECT * FROM store)", (proposal,))
+            return str(db.execute("SELECT id FROM store").fetchone()[0])
+
+        return await self._sqlite.write(work)
+
+    async def create(self, session_id: str, header: bytes) -> bytes:
+        def work(db: Connection) -> bytes:
+            if self._renew(db, session_id):
+                return _header(db, session_id)
+            db.execute("DELETE FROM sessions WHERE id = ?", (session_id,))
+            db.execute("INSERT INTO sessions VALUES (?, ?, 0, ?)", (session_id, self._deadline(), header))
+            return header
+
+        return await self._sqlite.write(work)
+
+    async def read(self, session_id: str, start: int) -> Log | None:
+        def work(db: Connection) -> Log:
+            query = "SELECT entry FROM entries WHERE session = ? AND position >= ? ORDER BY position"
+            return Log(_header(db, session_id), [entry for (entry,) in db.execute(query, (session_id, start))])
+
+        return await self._look(session_id, work, use=True)
+
+    async def append(self, session_id: str, index: int, entry: bytes, records: Mapping[str, bytes]) -> bool:
+        def work(db: Connection) -> bool:
+            grow = "UPDATE sessions SET length = length + 1 WHERE id = ? AND length = ?"
+            if not (self._renew(db, session_id) and db.execute(grow, (session_id, index)).rowcount):
+                return False
+            db.execute("INSERT INTO entries VALUES (?, ?, ?)", (session_id, index, entry))
+            db.executemany("REPLACE INTO parts VALUES (?, ?, ?)", ((session_id, *each) for each in records.items()))
+            return True
+
+        return await self._sqlite.write(work)
+
+    async def record(self, session_id: str, name: str, *, use: bool) -> bytes | None:
+        def work(db: Connection) -> bytes:
+            row = db.execute("SELECT record FROM parts WHERE session = ? AND name = ?", (session_id, name)).fetchone()
+            return bytes(row[0]) if row else b""
+
+        return await self._look(session_id, work, use=use)
+
+    async def headers(self, after: str, limit: int) -> list[tuple[str, bytes]]:
+        # "+" keeps the planner on the ids' index, so that a page needs no sort.
+        query = "SELECT id, header FROM sessions WHERE id > ? AND +deadline > ? ORDER BY id LIMIT ?"
+        return await self._sqlite.read(lambda db: db.execute(query, (after, time.time(), limit)).fetchall())
+
+    async def delete(self, session_id: str, key: str) -> bool:
+        def work(db: Connection) -> bool:
+            now = time.time()
+            db.execute("DELETE FROM deletions WHERE deadline <= ?", (now,))
+            if not db.execute("DELETE FROM sessions WHERE id = ? AND deadline > ?", (session_id, now)).rowcount:
+                query = "SELECT 1 FROM deletions WHERE session = ? AND key = ?"
+                return db.execute(query, (session_id, key)).fetchone() is not None
+            if key:
+                db.execute("REPLACE INTO deletions VALUES (?, ?, ?)", (session_id, key, now + DELETE_MEMORY_SECONDS))
+            return True
+
+        return await self._sqlite.write(work)
+
+    async def expired(self, limit: int) -> list[str]:
+        query = "SELECT id FROM sessions WHERE deadline <= ? LIMIT ?"
+        return await self._sqlite.read(lambda db: [each for (each,) in db.execute(query, (time.time(), limit))])
+
+    async def purge(self, session_ids: Sequence[str]) -> list[str]:
+        query = "DELETE FROM sessions WHERE id = ? AND deadline <= ?"
+        return await self._sqlite.write(
+            lambda db: [each for each in session_ids if db.execute(query, (each, time.time())).rowcount]
+        )
+
+    async def _look(self, session_id: str, work: Callable[[Connection], T], *, use: bool) -> T | None:
+        """What `work` finds, if the session is alive."""
+
+        def look(db: Connection) -> tuple[float, T | None]:
+            left = _seconds_left(db, session_id)
+            return left, work(db) if left > 0 else None
+
+        left, found = await self._sqlite.read(look)
+        if use and 0 < left < self._lifetime.ttl:
+            return found if await self._sqlite.write(lambda db: self._renew(db, session_id)) else None
+        return found
+
+    def _renew(self, db: Connection, session_id: str) -> bool:
+        """Counts a use, and says whether the session is alive."""
+        left = _seconds_left(db, session_id)
+        if 0 < left < self._lifetime.ttl:
+            db.execute("UPDATE sessions SET deadline = ? WHERE id = ?", (self._deadline(), session_id))
+        return left > 0
+
+    def _deadline(self) -> float:
+        return time.time() + self._lifetime.ttl + self._lifetime.slack
+
+
+def _seconds_left(db: Connection, session_id: str) -> float:
+    row = db.execute("SELECT deadline FROM sessions WHERE id = ?", (session_id,)).fetchone()
+    return float(row[0]) - time.time() if row else 0.0
+
+
+def _header(db: Connection, session_id: str) -> bytes:
+    return bytes(db.execute("SELECT header FROM sessions WHERE id = ?", (session_id,)).fetchone()[0])

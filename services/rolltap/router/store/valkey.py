@@ -1,0 +1,123 @@
+"""A connection to Valkey or Redis. Knows nothing of sessions."""
+
+import logging
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from redis import exceptions
+from redis.asyncio import BlockingConnectionPool, Redis, SSLConnection
+from redis.asyncio.retry import Retry
+from redis.backoff import ConstantBackoff
+
+from rolltap._wire.errors import error
+from rolltap.serving.startup import StartupError, join_address
+
+log = logging.getLogger(__name__)
+
+Script = Callable[..., Awaitable[Any]]
+
+_CONNECTIONS = 32
+_CONNECT_SECONDS = 3.0
+_REPLY_SECONDS = 10.0
+_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_NEEDED = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
+
+
+class Valkey:
+    def __init__(self, url: str) -> None:
+        settings = _parse(url)
+        self.address = join_address(settings["host"], settings["port"])
+        self._password: str | None = settings["password"]
+        self.client = Redis.from_pool(
+            BlockingConnectionPool(
+                max_connections=_CONNECTIONS,
+                timeout=_REPLY_SECONDS,
+                socket_connect_timeout=_CONNECT_SECONDS,
+                socket_timeout=_REPLY_SECONDS,
+                retry=Retry(ConstantBackoff(0.05), 1),
+                protocol=2,
+                **settings,
+            )
+        )
+
+    def script(self, source: str) -> Script:
+        """A Lua script as a function of its ARGV. It is sent again if its reply is lost, and must be safe to repeat."""
+        script = self.client.register_script(source)
+
+        async def call(*arguments: str | bytes | float) -> Any:
+            try:
+                return await script(args=arguments)
+            except (exceptions.RedisError, OSError) as failure:
+                message = f"the store at {self.address} failed: {self.describe(failure)}"
+                raise error("STORE_UNAVAILABLE", message, retry_after=1.0) from None
+
+        return call
+
+    def describe(self, failure: Exception) -> str:
+        """One line. A server may quote a command that it refuses, and so the password."""
+        text = str(failure).partition(", with args beginning")[0] or type(failure).__name__
+        return " ".join((text.replace(self._password, "***") if self._password else text).split()).rstrip(".")
+
+
+@asynccontextmanager
+async def open_valkey(url: str) -> AsyncIterator[Valkey]:
+    valkey = Valkey(url)
+    async with valkey.client:
+        try:
+            await valkey.client.ping()
+            await _check_settings(valkey)
+        except (exceptions.RedisError, OSError) as failure:
+            if isinstance(failure, exceptions.AuthenticationError | exceptions.NoPermissionError):
+                advice = "check the user and password in --store"
+            else:
+                advice = "start Valkey or Redis there, or correct --store"
+            cause = valkey.describe(failure)
+            raise StartupError(f"cannot use the store at {valkey.address} ({cause}): {advice}") from None
+        yield valkey
+
+
+async def _check_settings(valkey: Valkey) -> None:
+    found: dict[str, Any] = {}
+    try:
+        for name in (*_NEEDED, "maxmemory"):
+            found |= await valkey.client.config_get(name)
+    except exceptions.ResponseError:
+        return  # managed servers refuse CONFIG
+    if found.get("maxmemory") == "0":
+        found.pop("maxmemory-policy", None)  # without a limit, nothing is evicted
+    if lacking := [f"`{name} {value}`" for name, value in _NEEDED.items() if found.get(name, value) != value]:
+        log.warning("the store at %s can lose stored turns: set %s", valkey.address, ", ".join(lacking))
+
+
+def _parse(url: str) -> dict[str, Any]:
+    """The client's settings. A refusal quotes nothing, since any piece of a malformed URL may be the password."""
+    refusal = StartupError(
+        "--store must be redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], with the password percent-encoded, or the same "
+        f"with valkey://; rediss:// and valkeys:// use TLS, and take the options {', '.join(_TLS_OPTIONS)}"
+    )
+    try:
+        parts = urlsplit(url)
+        port, options = parts.port, dict(parse_qsl(parts.query, strict_parsing=True))
+        (parts.hostname or "").encode("idna")
+    except ValueError:
+        raise refusal from None
+    tls = parts.scheme in ("rediss", "valkeys")
+    if (
+        not (tls or parts.scheme in ("redis", "valkey"))
+        or not parts.hostname
+        or not re.fullmatch(r"(/[0-9]{0,9})?", parts.path)
+        or parts.fragment
+        or options.keys() - (_TLS_OPTIONS if tls else ())
+    ):
+        raise refusal
+    return {
+        "host": parts.hostname,
+        "port": 6379 if port is None else port,
+        "db": int(parts.path[1:] or 0),
+        "username": unquote(parts.username or "") or None,
+        "password": unquote(parts.password or "") or None,
+        **({"connection_class": SSLConnection, "ssl_check_hostname": True, **options} if tls else {}),
+    }
