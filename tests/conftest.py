@@ -30,3 +30,12 @@ def telemetry(tmp_path_factory):
     """The address of a telemetry service on embedded ClickHouse."""
     with process("telemetry", "--data-dir", tmp_path_factory.mktemp("telemetry")) as service:
         yield service.address
+
+
+@pytest.fixture(scope="session")
+def valkey_url(tmp_path_factory):
+    """A Valkey or Redis server. Routers that share one of its databases must share their data folder too."""
+    from tests.support.valkey import valkey
+
+    with valkey(tmp_path_factory.mktemp("valkey")) as url:
+        yield url

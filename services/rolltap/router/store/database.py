@@ -11,7 +11,7 @@ DELETE_MEMORY_SECONDS = 3600
 
 
 class Lifetime(NamedTuple):
-    """Use moves a deadline only once it is less than `ttl` away, and then to `ttl + slack`: most reads write nothing."""
+    """Use moves a deadline only if it is under `ttl` away, and then to `ttl + slack`, so most reads write nothing."""
 
     ttl: float
 

@@ -1,7 +1,6 @@
 """A Store made of a database and a folder of large parts."""
 
 import asyncio
-import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -70,14 +69,14 @@ class DurableStore:
 
     async def sweep(self) -> None:
         """Removes the files that a crash or a failed append left behind."""
-        with await asyncio.to_thread(os.scandir, self._parts.folder) as folders:
-            while folder := await asyncio.to_thread(lambda: next(folders, None)):
-                orphans = []
-                for file in await asyncio.to_thread(self._parts.settled_files, folder.name):
-                    record = await self._database.record(folder.name, part_name(file), use=False)
-                    if file_name(record or b"") != file:
-                        orphans.append(file)
-                await asyncio.to_thread(self._parts.remove, folder.name, orphans)
+        session_ids = self._parts.session_ids()
+        while session_id := await asyncio.to_thread(next, session_ids, ""):
+            orphans = []
+            for file in await asyncio.to_thread(self._parts.settled_files, session_id):
+                record = await self._database.record(session_id, part_name(file), use=False)
+                if file_name(record or b"") != file:
+                    orphans.append(file)
+            await asyncio.to_thread(self._parts.remove, session_id, orphans)
 
 
 @contextmanager

@@ -44,16 +44,18 @@ async def open_store(data_dir: Path, url: str | None, ttl_seconds: float) -> Asy
             raise StartupError(message) from None
         except RolltapError as failure:
             raise StartupError(f"{failure}; repair the store, or choose another --store or --data-dir") from None
-        chores = [
+        chores = {
             asyncio.create_task(_repeat(store.expire, min(max(ttl_seconds, 1.0), _EXPIRY_SECONDS))),
             asyncio.create_task(_repeat(store.sweep, _SWEEP_SECONDS)),
-        ]
+        }
         try:
             yield store
         finally:
-            for chore in chores:
-                chore.cancel()
-            await asyncio.wait(chores)
+            # The client sends with asyncio.wait_for, which in Python 3.11 can swallow a cancellation.
+            while chores:
+                for chore in chores:
+                    chore.cancel()
+                _, chores = await asyncio.wait(chores, timeout=0.05)
 
 
 async def _parts_folder(database: Database, folder: Path) -> Path:

@@ -3,14 +3,14 @@
 A record is the part's SHA-256, then either "=" and the part, or "@" and the name of its file.
 
 A file is <session id>/<part name>.<SHA-256>.<hour since the epoch>. The digest lets an append that lost a race use its
-file again, and keeps it from overwriting the winner's. The hour keeps appends and sweeps apart without a lock: an append
-uses only names of the present hour and commits within COMMIT_SECONDS, and a sweep takes only names two hours back.
+file again, and keeps it from overwriting the winner's. The hour keeps appends and sweeps apart without a lock: an
+append uses only names of the present hour and commits within COMMIT_SECONDS, and a sweep takes names two hours back.
 """
 
 import os
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
@@ -65,6 +65,10 @@ class Parts:
         if sha256(data).digest() != record[:_DIGEST_BYTES]:
             raise DamagedError("it does not match its checksum")
         return data
+
+    def session_ids(self) -> Iterator[str]:
+        with os.scandir(self.folder) as entries:
+            yield from (entry.name for entry in entries)
 
     def files(self, session_id: str) -> list[str]:
         try:

@@ -80,7 +80,7 @@ async def open_valkey(url: str) -> AsyncIterator[Valkey]:
 
 
 async def _check_settings(valkey: Valkey) -> None:
-    found: dict[str, Any] = {}
+    found: dict[Any, Any] = {}
     try:
         for name in (*_NEEDED, "maxmemory"):
             found |= await valkey.client.config_get(name)

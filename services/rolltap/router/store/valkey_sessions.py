@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
-from itertools import chain
 from typing import Any
 
 from rolltap.router.store.base import Log
@@ -123,7 +122,7 @@ class ValkeySessions:
     async def identify(self, proposal: str) -> str:
         version, store_id = await self._valkey.script(_IDENTIFY + "return store")(proposal)
         check_format(int(version), f"the store at {self._valkey.address}")
-        self._store_id = store_id.decode()
+        self._store_id = bytes(store_id).decode()
         return self._store_id
 
     async def create(self, session_id: str, header: bytes) -> bytes:
@@ -135,7 +134,8 @@ class ValkeySessions:
 
     async def append(self, session_id: str, index: int, entry: bytes, records: Mapping[str, bytes]) -> bool:
         writer = secrets.token_bytes(16)  # by this, a resent script knows the entry for its own
-        return bool(await self._run("append", session_id, index, writer, entry, *chain.from_iterable(records.items())))
+        pairs = [each for name, record in records.items() for each in (name.encode(), record)]
+        return bool(await self._run("append", session_id, index, writer, entry, *pairs))
 
     async def record(self, session_id: str, name: str, *, use: bool) -> bytes | None:
         found: bytes | None = await self._run("record", session_id, name, int(use))
