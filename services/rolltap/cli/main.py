@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from rolltap.cli.check_template import check_template
 from rolltap.cli.router import router
 from rolltap.cli.telemetry import telemetry
 from rolltap.cli.up import up
@@ -15,7 +16,7 @@ from rolltap.serving.startup import StartupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for command in (up, router, worker, telemetry):
+for command in (up, router, worker, telemetry, check_template):
     # --data-dir is ROLLTAP_DATA_DIR, and so on, in every command.
     app.command(context_settings={"auto_envvar_prefix": "ROLLTAP"})(command)
 

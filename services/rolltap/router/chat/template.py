@@ -1,6 +1,7 @@
 """Renders conversations with a model's chat template."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,13 @@ from rolltap.v1.chat_pb2 import Message
 # Stands for a message's text where only the template's own output matters.
 PROBE = "QzProbe7fXv"
 
+# transformers gives a template plain data only, so a caller's clock arrives as a table of dates, read by this macro.
+_DATE_FORMAT = re.compile(r"""["']([^"'\n]*%-?[a-zA-Z][^"'\n]*)["']""")
+_FROZEN_CLOCK = (
+    "{% set live_clock = strftime_now %}"
+    "{% macro strftime_now(format) %}{{ frozen_dates.get(format) or live_clock(format) }}{% endmacro %}\n"
+)
+
 
 def read_template(path: Path) -> str:
     try:
@@ -31,7 +39,7 @@ def read_template(path: Path) -> str:
 
 
 class ChatTemplate:
-    """Its methods may run on several threads at once."""
+    """Its methods may run on several threads at once. A callable `strftime_now` variable replaces the clock."""
 
     def __init__(self, tokenizer: Any, source: str | None = None) -> None:
         self._tokenizer = tokenizer
@@ -42,6 +50,7 @@ class ChatTemplate:
         self.added_tokens: dict[int, str] = {
             key: added.content for key, added in tokenizer.added_tokens_decoder.items()
         }
+        self._date_formats = set(_DATE_FORMAT.findall(self.source)) if "strftime_now" in self.source else set()
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*parameters, *tokenizer.special_tokens_map, "self", "messages", "conversations"}
         self.end_of_turn = self._find_end_of_turn() if self.source else None
@@ -97,14 +106,23 @@ class ChatTemplate:
     def _render(
         self, messages: Sequence[dict[str, Any]], conversation: Conversation, *, generation_prompt: bool = True
     ) -> str:
+        with converting("messages"):
+            tools = self.tokens.escape(conversation.tools) or None
+            source, variables = self._override, self.tokens.escape(conversation.variables)
+        if callable(clock := variables.get("strftime_now")):
+            del variables["strftime_now"]
+            if self._date_formats:
+                source = _FROZEN_CLOCK + self._tokenizer.get_chat_template(source, tools)
+                variables["frozen_dates"] = {form: clock(form) for form in self._date_formats}
+
         def run(given: Iterable[dict[str, Any]]) -> str:
             text: str = self._tokenizer.apply_chat_template(
                 list(given),
-                tools=self.tokens.escape(conversation.tools) or None,
-                chat_template=self._override,
+                tools=tools,
+                chat_template=source,
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
-                **self.tokens.escape(conversation.variables),
+                **variables,
             )
             return text
 
