@@ -9,7 +9,7 @@ demo: .venv/ready  ## Start everything, run one job and stop
 	$(BIN)/python clients/examples/demo.py
 
 test: .venv/ready  ## The main test suite
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: .venv/ready  ## Tests on larger real models
 	$(BIN)/pytest -m slow

@@ -39,3 +39,11 @@ def valkey_url(tmp_path_factory):
 
     with valkey(tmp_path_factory.mktemp("valkey")) as url:
         yield url
+
+
+@pytest.fixture
+def own_valkey_url(valkey_url):
+    """An empty database on that server."""
+    from tests.support.valkey import emptied
+
+    return emptied(f"{valkey_url}/1")

@@ -14,6 +14,11 @@ from tests.support.canned import CannedWorker
 from tests.support.services import eventually, in_process, one_line_error, process, run_command, up
 
 
+@pytest.fixture(autouse=True)
+def _outside_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture
 def busy_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:

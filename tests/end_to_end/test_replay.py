@@ -17,10 +17,7 @@ def client(moe_worker, telemetry):
 
 
 def solo_experts(model, rollout):
-    ids = torch.tensor([[*rollout.prompt_token_ids, *rollout.token_ids[:-1]]])
-    with torch.no_grad():
-        logits = reference.load(model)(ids, output_router_logits=True).router_logits
-    return torch.stack(logits, 1).topk(2).indices.numpy()
+    return reference.routed_experts(model, [*rollout.prompt_token_ids, *rollout.token_ids[:-1]])
 
 
 def test_replay_outputs_equal_a_solo_pass_with_and_without_a_cached_prefix(tiny_moe, client):

@@ -29,7 +29,7 @@ def connect(stack):
 
     def start(*workers, **settings):
         address = stack.enter_context(router(*workers, **settings))
-        client = stack.enter_context(Client(address))
+        client = stack.enter_context(Client(address, retry_seconds=1))
         client.address = address
         return client
 

@@ -1,7 +1,9 @@
 """A scripted worker, for what a real one cannot be made to do on cue: hang, send wrong arrays, or flood."""
 
 import asyncio
+import tempfile
 from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -62,7 +64,8 @@ class CannedWorker:
         self.weight_version = lambda token: "canned"
         self.submissions = []
         self.cancelled = []
-        self.running = {}
+        self.running = set()
+        self.ending = None  # a finish reason to give in place of the true one
         self.held = False  # while true, rollouts stop after their first chunk
         self.hung = False
         self.tamper = lambda submission, arrays: arrays
@@ -80,26 +83,26 @@ class CannedWorker:
         return self.description
 
     async def serve(self, requests, context):
-        replies = asyncio.Queue(4)
-        reader = asyncio.create_task(self._read(requests, replies))
+        replies, tasks = asyncio.Queue(4), {}
+        reader = asyncio.create_task(self._read(requests, replies, tasks))
         try:
             while True:
                 yield await replies.get()
         finally:
-            for task in [reader, *self.running.values()]:
+            for task in [reader, *tasks.values()]:
                 task.cancel()
 
-    async def _read(self, requests, replies):
+    async def _read(self, requests, replies, tasks):
         async for request in requests:
             for submission in request.submissions:
                 self.submissions.append(submission)
                 for rollout in submission.rollouts:
-                    task = self.running[rollout.key] = asyncio.create_task(self._run(submission, rollout, replies))
-                    task.add_done_callback(lambda _, key=rollout.key: self.running.pop(key))
+                    task = tasks[rollout.key] = asyncio.create_task(self._run(submission, rollout, replies))
+                    self.running.add(task)
+                    task.add_done_callback(self.running.remove)
             for key in request.cancel_keys:
                 self.cancelled.append(key)
-                if key in self.running:
-                    self.running[key].cancel()
+                tasks[key].cancel()
 
     async def _run(self, submission, rollout, replies):
         prompt = np.frombuffer(submission.prompt_token_ids.data, np.int32)
@@ -119,7 +122,7 @@ class CannedWorker:
             chunk = worker_pb2.WorkerChunk(
                 key=rollout.key,
                 weight_version=self.weight_version(start),
-                finish_reason=ending if start + step >= tokens else 0,
+                finish_reason=(self.ending or ending) if start + step >= tokens else 0,
                 arrays=[{"name": name, "shape": array.shape} for name, array in arrays.items()],
             )
             payload = b"".join(array.tobytes() for array in arrays.values())
@@ -132,5 +135,7 @@ class CannedWorker:
 def router(*workers, **settings):
     """A router in this process, in front of workers or their URLs. Yields its address."""
     urls = tuple(getattr(worker, "url", worker) for worker in workers)
-    with in_process(app.serve(RouterConfig(urls, port=0, **{"health_interval": 0.05, **settings}))) as server:
-        yield server.address
+    with tempfile.TemporaryDirectory() as folder:
+        config = RouterConfig(urls, port=0, **{"health_interval": 0.05, "data_dir": Path(folder), **settings})
+        with in_process(app.serve(config)) as server:
+            yield server.address

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from rolltap.cli.options import Host, Port, Telemetry
+from rolltap.cli.options import DataDir, Host, Port, Telemetry
 from rolltap.cli.running import needs_extra, run_service
-from rolltap.router.config import RouterConfig
+from rolltap.router.config import HISTORIES, REPLAY_OUTPUTS, RouterConfig
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
 from rolltap.serving.startup import check_port
 
@@ -31,6 +31,29 @@ def router(
     tool_parser: Annotated[
         str | None, typer.Option(metavar="|".join(TOOL_FORMATS), help="By default, chosen from the template.")
     ] = None,
+    data_dir: DataDir = RouterConfig.data_dir,
+    store: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Valkey or Redis, for replicas that share sessions. By default, SQLite."),
+    ] = None,
+    history: Annotated[
+        str, typer.Option(metavar="|".join(HISTORIES), help="linear refuses to branch before a session's last turn.")
+    ] = RouterConfig.history,
+    replay: Annotated[
+        str, typer.Option(metavar=",".join(REPLAY_OUTPUTS), help="What training sessions return by default.")
+    ] = "",
+    session_ttl: Annotated[
+        float, typer.Option(min=1, help="Seconds after its last use that a session expires.")
+    ] = RouterConfig.session_ttl,
+    session_cache_mb: Annotated[
+        int, typer.Option(min=0, help="MiB for recently used sessions.")
+    ] = RouterConfig.session_cache_mb,
+    max_session_turns: Annotated[
+        int, typer.Option(min=1, help="The most turns in a session, over all its branches.")
+    ] = RouterConfig.max_session_turns,
+    max_session_tokens: Annotated[
+        int, typer.Option(min=1, help="The most tokens in a session, over all its branches.")
+    ] = RouterConfig.max_session_tokens,
     max_rollouts: Annotated[
         int, typer.Option(min=1, help="The most rollouts in one call: prompts times n.")
     ] = RouterConfig.max_rollouts,
@@ -57,6 +80,14 @@ def router(
         chat_template=chat_template,
         reasoning_parser=reasoning_parser,
         tool_parser=tool_parser,
+        data_dir=data_dir,
+        store=store,
+        history=history,
+        session_ttl=session_ttl,
+        session_cache_mb=session_cache_mb,
+        max_session_turns=max_session_turns,
+        max_session_tokens=max_session_tokens,
+        replay=tuple(replay.replace(",", " ").split()),
         max_rollouts=max_rollouts,
         max_queued_calls=max_queued_calls,
         max_unread_mb=max_unread_mb,

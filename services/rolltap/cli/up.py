@@ -57,7 +57,9 @@ def up(
             for share in _shares(workers):  # one by one, so that a model downloads once and a fault is told once
                 worker = start("worker", *shared, "--host", "127.0.0.1", "--port", 0, environment=share)
                 urls.append(f"--worker=grpc://{worker.wait_until_ready()}")
-            address = start("router", *shared, "--host", host, "--port", port, *urls).wait_until_ready()
+            address = start(
+                "router", *shared, "--host", host, "--port", port, "--data-dir", data_dir, *urls
+            ).wait_until_ready()
             print(ready_prefix("router") + address, flush=True)
             _watch(children)
         except KeyboardInterrupt:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rolltap._wire.sender import Sender
-from rolltap.router.chat.chat import Chat, check_formats
+from rolltap.router.chat.chat import Chat
 from rolltap.router.chat.template import ChatTemplate, read_template
 from rolltap.router.config import RouterConfig
 from rolltap.router.core import Core
@@ -14,11 +14,16 @@ from rolltap.router.engines.native import NativeEngine
 from rolltap.router.fleet import Fleet
 from rolltap.router.fronts.chat import ChatFront
 from rolltap.router.fronts.generation import GenerationFront
+from rolltap.router.fronts.sessions import SessionFront
 from rolltap.router.records import Recorder
+from rolltap.router.sessions.sessions import Sessions
+from rolltap.router.sessions.trees import Trees
+from rolltap.router.sessions.turns import Turns
+from rolltap.router.store import open_store
 from rolltap.router.vocabulary import Vocabulary, load_tokenizer
 from rolltap.serving.server import Server, listen
 from rolltap.serving.startup import StartupError, split_address
-from rolltap.v1 import chat_pb2, generation_pb2
+from rolltap.v1 import chat_pb2, generation_pb2, session_pb2
 
 # Seconds that unsent records get when the router stops.
 _FLUSH_TIMEOUT = 10
@@ -26,11 +31,11 @@ _FLUSH_TIMEOUT = 10
 
 @asynccontextmanager
 async def serve(config: RouterConfig) -> AsyncIterator[Server]:
-    check_formats(config)
     template = read_template(config.chat_template) if config.chat_template else None
     async with AsyncExitStack() as stack:
         fleet = Fleet([_engine(url) for url in dict.fromkeys(config.workers)], config)
         stack.push_async_callback(fleet.close)
+        store = await stack.enter_async_context(open_store(config.data_dir, config.store, config.session_ttl))
         # A wrong --model is told at once, even while the workers are down.
         tokenizer = await asyncio.to_thread(load_tokenizer, config.model) if config.model else None
         await fleet.start()
@@ -45,9 +50,12 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
 
         core = Core(config, fleet, vocabulary, recorder)
         chat = Chat(core, await asyncio.to_thread(ChatTemplate, tokenizer, template), config)
+        trees = Trees(store, config.session_cache_mb)
+        sessions = SessionFront(Sessions(core, trees, config), Turns(chat, trees, config))
         services = {
             generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(core),
             chat_pb2.DESCRIPTOR.services_by_name["ChatService"]: ChatFront(chat),
+            session_pb2.DESCRIPTOR.services_by_name["SessionService"]: sessions,
         }
         yield await stack.enter_async_context(listen(config.host, config.port, services))
 

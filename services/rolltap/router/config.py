@@ -3,6 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
+from rolltap.serving.startup import StartupError
+
+HISTORIES = ("tree", "linear")
+REPLAY_OUTPUTS = ("sampling_mask", "routed_experts", "indexer_topk")
+
 
 @dataclass(frozen=True)
 class RouterConfig:
@@ -14,8 +20,27 @@ class RouterConfig:
     chat_template: Path | None = None
     reasoning_parser: str | None = None
     tool_parser: str | None = None
+    data_dir: Path = Path("rolltap-data")
+    store: str | None = None
+    history: str = "tree"
+    replay: tuple[str, ...] = ()
+    session_ttl: float = 86_400
+    session_cache_mb: int = 256
+    max_session_turns: int = 4096
+    max_session_tokens: int = 4_194_304
     max_rollouts: int = 65_536
     max_queued_calls: int = 4096
     max_unread_mb: int = 512
     health_interval: float = 1.0
     health_timeout: float = 15.0
+
+    def __post_init__(self) -> None:
+        for flag, names, known in (
+            ("--reasoning-parser", [self.reasoning_parser or "none"], REASONING_FORMATS),
+            ("--tool-parser", [self.tool_parser or "none"], TOOL_FORMATS),
+            ("--history", [self.history], HISTORIES),
+            ("--replay", self.replay, REPLAY_OUTPUTS),
+        ):
+            for name in names:
+                if name not in known:
+                    raise StartupError(f"unknown {flag} {name!r}: choose from {', '.join(known)}")

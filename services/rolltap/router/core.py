@@ -41,14 +41,20 @@ class Core:
         if prompt_count * request.n > (limit := self._config.max_rollouts):
             field = prompts if prompt_count > limit else "n"
             raise invalid(field, f"{prompt_count} x {request.n} rollouts are more than {limit} (--max-rollouts)")
-        validation.check_sampling(request.sampling, self.model)
+        self.check_defaults(request)
         validation.check_outputs(request.outputs, request.sampling, scoring=request.scoring)
+        self._fleet.admit(request)
+
+    def check_defaults(self, request: Request) -> None:
+        """The checks that no other option could change the result of."""
+        validation.check_sampling(request.sampling, self.model)
+        validation.check_top_logprobs(request.outputs)
         read_json_map(request.engine_options, "engine_options")
         if request.capture is not None:
             validation.check_capture(request.capture, self.model)
             if self._recorder is None:
                 raise unsupported("capture", "the router has nowhere to record requests; start it with --telemetry")
-        self._fleet.admit(request)
+        self._fleet.able(request)
 
     async def tokenize(self, inputs: Mapping[str, str | Array], *, start_token: bool = True) -> dict[str, Array]:
         """Token ids for texts or token ids, by the name of their field."""

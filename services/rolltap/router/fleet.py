@@ -81,6 +81,14 @@ class Fleet:
             monitor.cancel()
         await asyncio.gather(*(worker.engine.close() for worker in self._workers))
 
+    def able(self, request: Request) -> list[Worker]:
+        """The workers that can honour a request, healthy or not. If there is none, it is refused by field."""
+        refusals = {worker: worker.refusal(request) for worker in self._workers if worker.description.model.name}
+        able = [worker for worker, refusal in refusals.items() if refusal is None]
+        if not able:
+            raise next(filter(None, refusals.values()))
+        return able
+
     def admit(self, request: Request) -> None:
         """Refuses a new call that no worker can honour, or that finds the queue full."""
         has_room = any(worker.has_room(request.n) for worker in self._candidates(request))
@@ -133,10 +141,7 @@ class Fleet:
 
     def _candidates(self, request: Request) -> list[Worker]:
         """The healthy workers that can honour a request. Raises if there is none."""
-        refusals = {worker: worker.refusal(request) for worker in self._workers if worker.description.model.name}
-        able = [worker for worker, refusal in refusals.items() if refusal is None]
-        if not able:
-            raise next(filter(None, refusals.values()))
+        able = self.able(request)
         healthy = [worker for worker in able if worker.healthy]
         if not healthy:
             problem = able[0].problem or f"{able[0].engine.url} broke its stream"

@@ -26,20 +26,22 @@ class Recorder:
             await asyncio.sleep(0.05)
 
     def begin(self, job: Job, rollout: Receiver, worker: str) -> "Recording":
+        lineage, length = job.prompt.lineage, len(job.prompt.token_ids)
         record = RequestRecord(
             request_id=rollout.request_id,
             model=self._model.name,
             request_time=job.request_time,
-            prompt_length=len(job.prompt.token_ids),
+            prompt_length=length,
             sampling=job.request.sampling,
             sample_index=rollout.sample_index,
             workers=[worker],
+            session_id=lineage.session_id,
+            turn=lineage.turn,
         )
         if capture := job.request.capture:
-            first = job.rollouts[0]  # the worker stores the prompt's rows under this one alone
-            shared = (
-                [] if rollout is first else [SharedRows(request_id=first.request_id, end=len(job.prompt.token_ids))]
-            )
+            shared = list(lineage.stored_rows)
+            if rollout is not (first := job.rollouts[0]):  # the worker stores the prompt's rows under this one alone
+                shared.append(SharedRows(request_id=first.request_id, start=lineage.capture_start, end=length))
             layers = captured_layers(capture, self._model)
             record.series.extend(Series(hook=hook, layers=layers, shared=shared) for hook in sorted(set(capture.hooks)))
         return Recording(self._sender, record)

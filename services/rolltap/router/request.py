@@ -1,10 +1,11 @@
 """The one request type. Every front makes it, and every engine adapter reads it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling
+from rolltap.v1.telemetry_pb2 import SharedRows
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,17 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Lineage:
+    """Where a prompt stands in a session."""
+
+    session_id: str = ""
+    turn: int = 0
+    capture_start: int = 0
+    stored_rows: Sequence[SharedRows] = ()  # which requests hold the activations before capture_start
+
+
+@dataclass(frozen=True)
 class Prompt:
     token_ids: Array
     scored: Array | None = None  # the output, if the request is scoring
+    lineage: Lineage = Lineage()

@@ -105,9 +105,13 @@ def row_shapes(outputs: Outputs, worker: DescribeResponse) -> dict[str, tuple[in
     return shapes
 
 
-def check_outputs(outputs: Outputs, sampling: Sampling, *, scoring: bool = False) -> None:
+def check_top_logprobs(outputs: Outputs) -> None:
     if not 0 <= outputs.top_logprobs <= MAX_TOP_LOGPROBS:
         raise invalid("outputs.top_logprobs", f"must be from 0 to {MAX_TOP_LOGPROBS}, not {outputs.top_logprobs}")
+
+
+def check_outputs(outputs: Outputs, sampling: Sampling, *, scoring: bool = False) -> None:
+    check_top_logprobs(outputs)
     if wants_mask(outputs):
         greedy = sampling.HasField("temperature") and sampling.temperature == 0
         if scoring:

@@ -20,7 +20,7 @@ _TOKENS_PER_REPLY = MAX_REPLY_BYTES // 3 // 4
 
 COLUMNS = (
     *("request_id", "model", "request_time", "sample_index", "prompt_length", "token_ids", "logprobs", "sampling"),
-    *("finish_reason", "weight_versions", "workers", "series", "header"),
+    *("finish_reason", "weight_versions", "workers", "series", "header", "session_id", "turn"),
 )
 
 
@@ -55,6 +55,8 @@ def encode(record: RequestRecord, path: str) -> bytes:
             rowbinary.array([rowbinary.string(worker) for worker in record.workers]),
             rowbinary.array([_series(series) for series in record.series]),
             rowbinary.string(header),
+            rowbinary.string(record.session_id),
+            struct.pack("<I", record.turn),
         )
     )
 

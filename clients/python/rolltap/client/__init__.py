@@ -1,19 +1,31 @@
 """Python clients for the router and the telemetry service. They need no torch, transformers or ClickHouse."""
 
 from rolltap._wire.chunks import WeightSpan
-from rolltap._wire.errors import DeadlineError, InvalidRequestError, NotFoundError, RolltapError, UnavailableError
+from rolltap._wire.errors import (
+    ConflictError,
+    DeadlineError,
+    InvalidRequestError,
+    NotFoundError,
+    RolltapError,
+    UnavailableError,
+)
 from rolltap.client._chat import Choice, Reply
 from rolltap.client._client import AsyncClient, Client
-from rolltap.client._options import Capture, ChatOptions, Options, ScoreOptions
+from rolltap.client._options import Capture, ChatOptions, Options, ScoreOptions, SessionOptions
 from rolltap.client._rollout import Rollout, SamplingMask
+from rolltap.client._samples import Batch, Sample, Turn, pad_samples
+from rolltap.client._session import AsyncSession, Session, SessionInfo
 from rolltap.client._telemetry import RequestRecord, TelemetryClient
 
 __all__ = [
     "AsyncClient",
+    "AsyncSession",
+    "Batch",
     "Capture",
     "ChatOptions",
     "Choice",
     "Client",
+    "ConflictError",
     "DeadlineError",
     "InvalidRequestError",
     "NotFoundError",
@@ -22,9 +34,15 @@ __all__ = [
     "RequestRecord",
     "Rollout",
     "RolltapError",
+    "Sample",
     "SamplingMask",
     "ScoreOptions",
+    "Session",
+    "SessionInfo",
+    "SessionOptions",
     "TelemetryClient",
+    "Turn",
     "UnavailableError",
     "WeightSpan",
+    "pad_samples",
 ]

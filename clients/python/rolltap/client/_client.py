@@ -1,26 +1,38 @@
 """The router's clients."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+import functools
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any, Self, Unpack
+from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from rolltap._wire.errors import invalid
+from rolltap._wire.errors import converting, invalid
+from rolltap._wire.messages import json_values
 from rolltap.client._chat import Choice, Reply, read_choices, read_reply
 from rolltap.client._options import (
     ChatOptions,
     Options,
     Prompt,
     ScoreOptions,
+    SessionOptions,
     chat_request,
     prompt_messages,
+    set_fields,
     set_options,
 )
 from rolltap.client._rollout import Rollout, collect
+from rolltap.client._session import AsyncSession, Session, SessionInfo, new_key, read_info
 from rolltap.client._transport import AsyncTransport, BlockingTransport, Transport, blocking, blocking_stream
+from rolltap.v1 import session_pb2 as pb
 from rolltap.v1.chat_pb2 import ChatResponse
 from rolltap.v1.generation_pb2 import GenerateRequest, GenerateResponse, ScoreRequest, ScoreResponse
 
+P = ParamSpec("P")
+A = TypeVar("A")
+B = TypeVar("B")
+
 DEFAULT_ADDRESS = "127.0.0.1:7400"
+# How long a session's calls are repeated while the router, its workers or its store are unavailable.
+RETRY_SECONDS = 10.0
 
 
 class _Calls:
@@ -86,6 +98,52 @@ class _Calls:
         request = chat_request(messages, options, stream=True)
         return read_choices(self._transport.stream("ChatService/Chat", request, ChatResponse, timeout), stream=True)
 
+    async def create_session(
+        self,
+        *,
+        evaluation: bool = False,
+        metadata: Mapping[str, Any] | None = None,
+        strict_matching: bool = False,
+        extend_after_length: bool = False,
+        idempotency_key: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[SessionOptions],
+    ) -> AsyncSession:
+        """Starts a session, which turns an agent's chat into exact training samples.
+
+        Args:
+            evaluation: True turns replay outputs off, and lets the temperature vary.
+            metadata: JSON values that each sample carries.
+            strict_matching: Refuses a history whose earlier replies were altered at all.
+            extend_after_length: Lets a turn that was cut by length be continued.
+            options: Defaults for each turn: those of `generate`, less `n`.
+        """
+        request = set_fields(pb.CreateSessionRequest(), idempotency_key=new_key(idempotency_key))
+        settings = request.settings
+        set_fields(
+            settings, evaluation=evaluation, strict_matching=strict_matching, extend_after_length=extend_after_length
+        )
+        set_options(settings, options, SessionOptions)
+        with converting("metadata"):
+            settings.metadata.update(json_values(metadata or {}))
+        rpc = "SessionService/CreateSession"
+        return self.session(
+            (await self._transport.call_retrying(rpc, request, pb.CreateSessionResponse, timeout)).session.id
+        )
+
+    def session(self, session_id: str) -> AsyncSession:
+        """A handle on an existing session. It makes no call."""
+        return AsyncSession(self._transport, session_id)
+
+    async def sessions(self, *, timeout: float | None = None) -> AsyncGenerator[SessionInfo, None]:
+        """Yields every session, fetching a page at a time."""
+        request = pb.ListSessionsRequest()
+        async for page in self._transport.pages(
+            "SessionService/ListSessions", request, pb.ListSessionsResponse, timeout
+        ):
+            for session in page.sessions:
+                yield read_info(session)
+
     async def close(self) -> None:
         """Closes the connection, and cancels the calls under way."""
         await self._transport.close()
@@ -102,11 +160,19 @@ async def _in_order(call: AsyncGenerator[Any, None]) -> list[Rollout]:
     return sorted([rollout async for rollout, _ in collect(call, stream=False)], key=lambda rollout: rollout.index)
 
 
+def _then(method: Callable[P, Awaitable[A]], convert: Callable[[A], B]) -> Callable[P, Coroutine[Any, Any, B]]:
+    @functools.wraps(method)
+    async def converted(*args: P.args, **kwargs: P.kwargs) -> B:
+        return convert(await method(*args, **kwargs))
+
+    return converted
+
+
 class AsyncClient(_Calls):
     """Talks to a router from asyncio. Use it in one event loop, from as many tasks as you like."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        super().__init__(AsyncTransport(address))
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, retry_seconds: float = RETRY_SECONDS) -> None:
+        super().__init__(AsyncTransport(address, retry_seconds))
 
     async def __aenter__(self) -> Self:
         return self
@@ -118,15 +184,21 @@ class AsyncClient(_Calls):
 class Client:
     """Talks to a router, and blocks. Threads may share one."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._twin = _Calls(BlockingTransport(address))
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, retry_seconds: float = RETRY_SECONDS) -> None:
+        self._twin = _Calls(BlockingTransport(address, retry_seconds))
 
     generate = blocking(_Calls.generate)
     stream = blocking_stream(_Calls.stream)
     score = blocking(_Calls.score)
     chat = blocking(_Calls.chat)
     stream_chat = blocking_stream(_Calls.stream_chat)
+    create_session = blocking(_then(_Calls.create_session, Session))
+    sessions = blocking_stream(_Calls.sessions)
     close = blocking(_Calls.close)
+
+    def session(self, session_id: str) -> Session:
+        """A handle on an existing session. It makes no call."""
+        return Session(self._twin.session(session_id))
 
     def __enter__(self) -> Self:
         return self

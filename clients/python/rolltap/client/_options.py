@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 from google.protobuf.message import Message
@@ -14,6 +14,7 @@ from rolltap._wire.tensors import Array
 from rolltap.v1 import generation_pb2
 from rolltap.v1.chat_pb2 import ChatRequest
 
+M = TypeVar("M", bound=Message)
 Prompt: TypeAlias = str | Sequence[int] | Array
 
 
@@ -41,10 +42,9 @@ class ScoreOptions(TypedDict, total=False):
     capture: Capture | None
 
 
-class Options(ScoreOptions, total=False):
-    """The keywords of `generate`."""
+class SessionOptions(ScoreOptions, total=False):
+    """The defaults that `create_session` takes."""
 
-    n: int | None
     max_tokens: int | None
     top_k: int | None
     top_p: float | None
@@ -59,6 +59,12 @@ class Options(ScoreOptions, total=False):
     logit_bias: Mapping[int, float] | None
     sampling_mask: Literal["selected", "support", "none"] | None
     engine_options: Mapping[str, Any] | None
+
+
+class Options(SessionOptions, total=False):
+    """The keywords of `generate`."""
+
+    n: int | None
 
 
 class ChatOptions(Options, total=False):
@@ -88,6 +94,15 @@ def set_options(request: Any, options: Mapping[str, Any], allowed: type) -> None
         with converting(f"{part}.{name}" if part else name):
             target = getattr(request, part) if part else request
             target.MergeFrom(type(target)(**{name: _CONVERTERS.get(name, _plain)(value)}))
+
+
+def set_fields(message: M, **fields: object) -> M:
+    """Sets those that are not None, and names the one whose type is wrong."""
+    for name, value in fields.items():
+        if value is not None:
+            with converting(name):
+                setattr(message, name, _plain(value))
+    return message
 
 
 def prompt_messages(prompts: Sequence[Prompt] | str, field: str = "prompts") -> list[generation_pb2.Prompt]:

@@ -24,6 +24,8 @@ class SamplingMask:
     """int64 [T + 1]."""
     logprobs: Array
     """float32, renormalised over the survivors. One per token in the mode "selected", and one per id in "support"."""
+    mode: str
+    """"selected" or "support"."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +124,7 @@ class Collector:
             logprobs=arrays.get("logprobs", np.empty(0, np.float32)),
             top_token_ids=arrays.get("top_token_ids"),
             top_logprobs=arrays.get("top_logprobs"),
-            sampling_mask=sampling_mask(arrays),
+            sampling_mask=read_mask(arrays) if "mask_sizes" in arrays else None,
             routed_experts=arrays.get("routed_experts"),
             indexer_topk=arrays.get("indexer_topk"),
             finish_reason=finish_name(last.finish_reason),
@@ -134,12 +136,10 @@ class Collector:
         return rollout, Delta.join([chunk.delta for chunk in chunks if chunk.delta])
 
 
-def sampling_mask(arrays: Mapping[str, Array]) -> SamplingMask | None:
-    if "mask_sizes" not in arrays:
-        return None
+def read_mask(arrays: Mapping[str, Array]) -> SamplingMask:
     offsets = np.concatenate([np.zeros(1, np.int64), np.cumsum(arrays["mask_sizes"], dtype=np.int64)])
-    logprobs = arrays["mask_support_logprobs" if "mask_support_logprobs" in arrays else "mask_selected_logprobs"]
-    return SamplingMask(arrays["mask_token_ids"], offsets, logprobs)
+    mode = "support" if "mask_support_logprobs" in arrays else "selected"
+    return SamplingMask(arrays["mask_token_ids"], offsets, arrays[f"mask_{mode}_logprobs"], mode)
 
 
 def finish_name(reason: int) -> str | None:

@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from rolltap._wire import errors
 from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.tensors import DTYPES, Array, from_tensor
+from rolltap.client._options import set_fields
 from rolltap.client._rollout import finish_name
 from rolltap.client._transport import BlockingTransport, finish, iterate
 from rolltap.v1.telemetry_pb2 import GetRequestRequest, GetRequestResponse, ReadRequest, ReadResponse
@@ -42,6 +43,10 @@ class RequestRecord:
     weight_versions: list[WeightSpan]
     workers: list[str]
     """The worker of each attempt, in order."""
+    session_id: str | None
+    """The session that it is a turn of."""
+    turn: int
+    """How many turns come before it on its path in that session."""
     series: dict[tuple[str, int | None], range]
     """The positions that can be read, by (hook, layer)."""
 
@@ -83,8 +88,8 @@ class TelemetryClient:
         Raises:
             NotFoundError: The request is unknown, the hook or layer was not captured, or positions are missing.
         """
-        request = _request(
-            ReadRequest, request_id=request_id, hook=hook, layer=layer, start=start, end=end, wait_seconds=wait
+        request = set_fields(
+            ReadRequest(), request_id=request_id, hook=hook, layer=layer, start=start, end=end, wait_seconds=wait
         )
         with self._stream("Read", request, ReadResponse, timeout) as replies:
             first = next(replies)
@@ -106,7 +111,7 @@ class TelemetryClient:
 
     def request(self, request_id: str, *, wait: float = 0, timeout: float | None = None) -> RequestRecord:
         """Returns a request's record. `wait` and `timeout` are as in `read`."""
-        request = _request(GetRequestRequest, request_id=request_id, wait_seconds=wait)
+        request = set_fields(GetRequestRequest(), request_id=request_id, wait_seconds=wait)
         with self._stream("GetRequest", request, GetRequestResponse, timeout) as replies:
             parts = [reply.record for reply in replies]
         first = parts[0]
@@ -124,6 +129,8 @@ class TelemetryClient:
             finish_reason=finish_name(first.finish_reason),
             weight_versions=[WeightSpan(span.version, span.start, span.end) for span in first.weight_versions],
             workers=list(first.workers),
+            session_id=first.session_id or None,
+            turn=first.turn,
             series={
                 (series.hook, layer): range(series.start, series.end)
                 for series in first.series
@@ -139,12 +146,3 @@ class TelemetryClient:
 
 def _plain(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else list(value) if isinstance(value, Iterable) else value
-
-
-def _request(kind: type[M], **fields: object) -> M:
-    request = kind()
-    for name, value in fields.items():
-        if value is not None:
-            with errors.converting(name):
-                setattr(request, name, value)
-    return request

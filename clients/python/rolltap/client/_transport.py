@@ -4,9 +4,13 @@ Client code is written once, as coroutines over a `Transport`. The blocking tran
 coroutines can be run to their end without an event loop or a thread, and Ctrl-C works as in any blocking call.
 """
 
+import asyncio
 import functools
+import math
+import random
+import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import grpc
@@ -23,10 +27,11 @@ Reply = TypeVar("Reply", bound=Message)
 class Transport(ABC):
     """Calls one server. An `rpc` is a name such as "GenerationService/Generate". Failures are RolltapErrors."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, retry_seconds: float = 0) -> None:
         if "://" in address and ":///" not in address:  # gRPC's own schemes, such as dns:///, pass
             raise errors.invalid("address", f"give HOST:PORT without a scheme, not {address!r}")
         self.address = address
+        self._retry_seconds = retry_seconds
 
     @abstractmethod
     async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply: ...
@@ -40,10 +45,42 @@ class Transport(ABC):
     @abstractmethod
     async def close(self) -> None: ...
 
+    @abstractmethod
+    async def sleep(self, seconds: float) -> None: ...
+
+    async def retrying(self, attempt: Callable[[float | None], Awaitable[R]], timeout: float | None) -> R:
+        """Repeats a call that is safe to repeat while its service is unavailable. `attempt` gets the time left."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        pause, give_up = 0.05, None
+        while True:
+            try:
+                return await attempt(None if timeout is None else deadline - time.monotonic())
+            except errors.UnavailableError as failure:
+                give_up = give_up or min(time.monotonic() + self._retry_seconds, deadline)
+                wait = max(pause, failure.retry_after or 0) * random.uniform(1, 1.5)
+                if failure.reason == "SLOW_READER" or time.monotonic() + wait > give_up:
+                    raise
+            await self.sleep(wait)
+            pause = min(2 * pause, 1)
+
+    async def call_retrying(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
+        return await self.retrying(lambda left: self.call(rpc, request, reply, left), timeout)
+
+    async def pages(
+        self, rpc: str, request: Any, reply: type[Reply], timeout: float | None
+    ) -> AsyncGenerator[Reply, None]:
+        """`timeout` is for each page."""
+        while True:
+            page: Any = await self.call_retrying(rpc, request, reply, timeout)
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
 
 class BlockingTransport(Transport):
-    def __init__(self, address: str) -> None:
-        super().__init__(address)
+    def __init__(self, address: str, retry_seconds: float = 0) -> None:
+        super().__init__(address, retry_seconds)
         self._channel: Any = grpc.insecure_channel(address, CHANNEL_OPTIONS)
 
     async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
@@ -66,6 +103,9 @@ class BlockingTransport(Transport):
 
     async def close(self) -> None:
         self._channel.close()
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
 
 
 class AsyncTransport(Transport):
@@ -95,6 +135,9 @@ class AsyncTransport(Transport):
     async def close(self) -> None:
         if "_channel" in vars(self):
             await self._channel.close()
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
 
 
 def finish(coroutine: Coroutine[Any, Any, R]) -> R:

@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from rolltap._wire.errors import unsupported
 from rolltap._wire.tensors import Array
@@ -13,20 +12,11 @@ from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.template import ChatTemplate
 from rolltap.router.config import RouterConfig
 from rolltap.router.core import Batches, Core, stopping_at
-from rolltap.router.parsing import MARKERS, REASONING_FORMATS, TOOL_FORMATS, ReplyParser, detect_formats
+from rolltap.router.parsing import MARKERS, ReplyParser, detect_formats
 from rolltap.router.request import Prompt, Request
-from rolltap.serving.startup import StartupError
+from rolltap.v1.chat_pb2 import Message
 
 log = logging.getLogger(__name__)
-
-
-def check_formats(config: RouterConfig) -> None:
-    for flag, name, known in (
-        ("--reasoning-parser", config.reasoning_parser, REASONING_FORMATS),
-        ("--tool-parser", config.tool_parser, TOOL_FORMATS),
-    ):
-        if name is not None and name not in known:
-            raise StartupError(f"unknown {flag} {name!r}: choose one of {', '.join(known)}")
 
 
 class Chat:
@@ -41,7 +31,7 @@ class Chat:
 
     async def reply(self, request: Request, conversation: Conversation) -> Batches:
         self.check(request, conversation)
-        text, token_ids = await self.tokenize(partial(self.template.render, conversation))
+        text, token_ids = await self.tokenize(conversation)
         return self.generate(
             request, self.core.prompt(request, token_ids, "messages"), self.choices(conversation, text)
         )
@@ -52,11 +42,15 @@ class Chat:
             problem = "the chat template has no tool format that the router knows"
             raise unsupported("tools", f"{problem}; start it with --tool-parser (none returns calls as content)")
 
-    async def tokenize(self, render: Callable[[], str]) -> tuple[str, Array]:
+    def check_size(self, messages: Sequence[Message]) -> None:
+        characters = sum(len(message.content) for message in messages)
+        self.core.vocabulary.check_size(characters, self.core.model.context_length, "messages")
+
+    async def tokenize(self, conversation: Conversation) -> tuple[str, Array]:
         """Renders and encodes, off the event loop."""
 
         def work() -> tuple[str, Array]:
-            text = render()
+            text = self.template.render(conversation)
             self.core.vocabulary.check_size(len(text), self.core.model.context_length, "messages")
             return text, self.template.tokens.encode(text)
 

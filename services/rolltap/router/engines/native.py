@@ -65,6 +65,7 @@ class NativeEngine:
             sampling=request.sampling,
             outputs=request.outputs,
             capture=request.capture,
+            capture_start=job.prompt.lineage.capture_start,
             stream=request.stream,
             engine_options=request.engine_options,
             timeout_seconds=None if request.deadline is None else max(request.deadline - time.monotonic(), 1e-3),

@@ -1,0 +1,166 @@
+"""Training samples as NumPy arrays."""
+
+import json
+import math
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rolltap._wire.chunks import WeightSpan
+from rolltap._wire.errors import invalid
+from rolltap._wire.tensors import Array, from_tensor
+from rolltap.client._rollout import SamplingMask, finish_name, read_mask
+from rolltap.v1 import session_pb2
+from rolltap.v1.tensor_pb2 import Tensor
+
+
+class Turn(NamedTuple):
+    """One choice of one request. It sampled positions [start, end) of any sample that has it."""
+
+    request_id: str
+    parent_request_id: str | None
+    start: int
+    end: int
+    finish_reason: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One path through a session, with N tokens. An output that no turn asked for is None."""
+
+    token_ids: Array
+    """int32 [N]. Every prompt and reply, as the model saw and sampled them."""
+    loss_mask: Array
+    """int32 [N]. 1 on sampled tokens. A turn that several samples share has 1 in only the first."""
+    logprobs: Array
+    """float32 [N]. Row r is for token r, and is 0 if that was not sampled."""
+    top_token_ids: Array | None
+    """int32 [N, k], with -1 where there is no candidate."""
+    top_logprobs: Array | None
+    """float32 [N, k], with -inf where there is no candidate."""
+    sampling_mask: SamplingMask | None
+    """Over all N tokens, and empty for those that were not sampled."""
+    routed_experts: Array | None
+    """int32 [N - 1, layers, k]. Row r is from the pass that consumed position r."""
+    indexer_topk: Array | None
+    """int32, with the rows of `routed_experts`."""
+    weight_versions: list[WeightSpan]
+    """Over the sample's positions. They cover the sampled tokens."""
+    turns: list[Turn]
+    reward: float | None
+    metadata: dict[str, Any]
+    truncated: bool
+    """Whether `max_seq_len` cut it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """B samples, padded on the right to N tokens. Each array is its `Sample`'s with a batch axis in front."""
+
+    token_ids: Array
+    attention_mask: Array
+    """int32 [B, N]. 0 on padding."""
+    loss_mask: Array
+    logprobs: Array
+    top_token_ids: Array | None
+    top_logprobs: Array | None
+    sampling_mask: SamplingMask | None
+    """Over B * N tokens: that of sample b and position r is at b * N + r."""
+    routed_experts: Array | None
+    indexer_topk: Array | None
+    rewards: Array
+    """float64 [B]. NaN where a sample has none."""
+
+
+def pad_samples(samples: Sequence[Sample], *, pad_token_id: int = 0, length: int | None = None) -> Batch:
+    """Pads to `length`, or to the longest sample. Padding is as for a token that was not sampled, and -1 in rows."""
+    longest = max((len(sample.token_ids) for sample in samples), default=0)
+    if not samples:
+        raise invalid("samples", "there are none")
+    if length is not None and length < longest:
+        raise invalid("length", f"a sample has {longest} tokens; cut them with samples(max_seq_len={length})")
+    size = length or longest
+
+    def padded(name: str, fill: float, rows: int = size) -> Any:
+        arrays = _from_all(samples, name)
+        return arrays and _stack(arrays, rows, fill)
+
+    masks = _from_all(samples, "sampling_mask")
+    return Batch(
+        token_ids=padded("token_ids", pad_token_id),
+        attention_mask=_stack([np.ones_like(sample.token_ids) for sample in samples], size, 0),
+        loss_mask=padded("loss_mask", 0),
+        logprobs=padded("logprobs", 0),
+        top_token_ids=padded("top_token_ids", -1),
+        top_logprobs=padded("top_logprobs", -math.inf),
+        sampling_mask=_join_masks(masks, size) if masks else None,
+        routed_experts=padded("routed_experts", -1, size - 1),
+        indexer_topk=padded("indexer_topk", -1, size - 1),
+        rewards=np.array([math.nan if sample.reward is None else sample.reward for sample in samples]),
+    )
+
+
+async def read_samples(call: AsyncGenerator[session_pb2.GetSamplesResponse, None]) -> list[Sample]:
+    gathered: list[tuple[session_pb2.SampleInfo, dict[str, list[Array]]]] = []
+    async with aclosing(call) as replies:
+        async for reply in replies:
+            if reply.HasField("info"):
+                gathered.append((reply.info, {}))
+            for field, value in reply.ListFields():
+                if isinstance(value, Tensor):
+                    gathered[-1][1].setdefault(field.name, []).append(from_tensor(value))
+    return [_sample(info, {name: np.concatenate(pieces.pop(name)) for name in [*pieces]}) for info, pieces in gathered]
+
+
+def read_turn(turn: session_pb2.Turn) -> Turn:
+    return Turn(turn.request_id, turn.parent_request_id or None, turn.start, turn.end, finish_name(turn.finish_reason))
+
+
+def _sample(info: session_pb2.SampleInfo, arrays: dict[str, Array]) -> Sample:
+    return Sample(
+        token_ids=arrays["token_ids"],
+        loss_mask=arrays["loss_mask"],
+        logprobs=arrays["logprobs"],
+        top_token_ids=arrays.get("top_token_ids"),
+        top_logprobs=arrays.get("top_logprobs"),
+        sampling_mask=read_mask(arrays) if "mask_sizes" in arrays else None,
+        routed_experts=arrays.get("routed_experts"),
+        indexer_topk=arrays.get("indexer_topk"),
+        weight_versions=[WeightSpan(span.version, span.start, span.end) for span in info.weight_versions],
+        turns=[read_turn(turn) for turn in info.turns],
+        reward=info.reward if info.HasField("reward") else None,
+        metadata={name: json.loads(value) for name, value in info.metadata.items()},
+        truncated=info.truncated,
+    )
+
+
+def _from_all(samples: Sequence[Sample], name: str) -> list[Any] | None:
+    """None if no sample has it."""
+    values = [getattr(sample, name) for sample in samples]
+    lacking = [index for index, value in enumerate(values) if value is None]
+    if 0 < len(lacking) < len(samples):
+        raise invalid(f"samples[{lacking[0]}].{name}", "it is None, but other samples have one")
+    return None if lacking else values
+
+
+def _stack(arrays: Sequence[Array], rows: int, fill: float) -> Array:
+    row_shape = np.max([array.shape for array in arrays], axis=0)[1:]
+    stacked = np.full((len(arrays), rows, *row_shape), fill, arrays[0].dtype)
+    for row, array in zip(stacked, arrays, strict=True):
+        row[tuple(map(slice, array.shape))] = array
+    return stacked
+
+
+def _join_masks(masks: Sequence[SamplingMask], size: int) -> SamplingMask:
+    if len({mask.mode for mask in masks}) > 1:
+        raise invalid("samples", "their sampling masks have different modes")
+    arrays = {
+        "mask_sizes": _stack([np.diff(mask.offsets) for mask in masks], size, 0).ravel(),
+        "mask_token_ids": np.concatenate([mask.ids for mask in masks]),
+    }
+    logprobs = [mask.logprobs for mask in masks]
+    joined = np.concatenate(logprobs) if masks[0].mode == "support" else _stack(logprobs, size, 0).ravel()
+    return read_mask({**arrays, f"mask_{masks[0].mode}_logprobs": joined})

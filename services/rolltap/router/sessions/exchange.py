@@ -1,0 +1,66 @@
+"""A finished request to and from what is stored of it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rolltap._wire.chunks import PASS_ARRAYS, Chunk, Delta, join_arrays, split_arrays, weight_spans
+from rolltap.router.sessions.matching import History
+from rolltap.router.sessions.parts import encode_part, load_part, prompt_part
+from rolltap.router.sessions.tree import Tree, Turn, sequence
+from rolltap.router.store.base import Store
+from rolltap.v1.chat_pb2 import Message
+from rolltap.v1.session_store_pb2 import StoredExchange, StoredText
+
+
+def add_turns(
+    exchange: StoredExchange,
+    choices: Sequence[tuple[Sequence[Chunk], str]],
+    history: History,
+    new_messages: Sequence[Message],
+) -> dict[str, bytes]:
+    """Adds a turn for each choice's chunks and open marker. Returns the exchange's parts."""
+    parts: dict[str, bytes] = {}
+    for chunks, open_marker in choices:
+        arrays = join_arrays(chunks)
+        token_ids, _ = arrays.pop("token_ids"), arrays.pop("prompt_token_ids")
+        said = Delta.join([chunk.delta for chunk in chunks if chunk.delta])
+        reply = Message(
+            role="assistant", reasoning_content=said.reasoning_content, content=said.content, tool_calls=said.tool_calls
+        )
+        turn = exchange.turns.add(
+            request_id=chunks[0].request_id,
+            token_ids=token_ids.tobytes(),
+            finish_reason=chunks[-1].finish_reason,
+            weight_versions=[span._asdict() for span in weight_spans(chunks)],
+            cached_tokens=chunks[-1].cached_tokens,
+            open_marker=open_marker,
+        )
+        history.stamp(turn, reply)
+
+        prompt_rows = {}  # the same for every choice, so stored once
+        for name in PASS_ARRAYS & arrays.keys():
+            prompt_rows[name], arrays[name] = np.split(arrays[name], [len(arrays[name]) - len(token_ids) + 1])
+        if not parts:
+            parts[prompt_part(turn.request_id)] = encode_part(prompt_rows, StoredText(messages=new_messages))
+        text = StoredText(messages=[reply], text="".join(chunk.text for chunk in chunks))
+        parts[turn.request_id] = encode_part(arrays, text)
+    return parts
+
+
+async def stored_chunks(store: Store, tree: Tree, turn: Turn, index: int) -> list[Chunk]:
+    """The reply that a turn was first sent as."""
+    exchange = turn.exchange
+    prompt_rows, _ = await load_part(store, tree.id, prompt_part(exchange.first_request_id))
+    arrays, text = await load_part(store, tree.id, turn.stored.request_id)
+    arrays |= {name: np.concatenate([rows, arrays[name]]) for name, rows in prompt_rows.items()}
+    arrays |= {"token_ids": turn.token_ids, "prompt_token_ids": sequence(exchange.parent, exchange.token_ids)}
+    chunks = []
+    for span in turn.stored.weight_versions:
+        own, arrays = split_arrays(arrays, span.end - span.start)
+        chunks.append(Chunk(index, own, weight_version=span.version, cached_tokens=turn.stored.cached_tokens))
+    [reply] = text.messages
+    delta = Delta(reply.reasoning_content, reply.content, list(reply.tool_calls))
+    chunks[0].request_id = turn.stored.request_id
+    return [*chunks[:-1], replace(chunks[-1], finish_reason=turn.stored.finish_reason, text=text.text, delta=delta)]

@@ -1,0 +1,93 @@
+"""Builds training samples from a tree, one turn's arrays at a time."""
+
+import math
+from collections.abc import AsyncGenerator, Iterator, Sequence
+
+import numpy as np
+
+from rolltap._wire.chunks import ARRAYS, PASS_ARRAYS, Axis
+from rolltap._wire.tensors import Array
+from rolltap.router.sessions.parts import load_part, prompt_part
+from rolltap.router.sessions.tree import Tree, Turn
+from rolltap.router.store.base import Store
+from rolltap.v1.session_pb2 import SampleInfo
+
+# What a token that was not sampled has in each array.
+_UNSAMPLED = {"top_token_ids": -1, "top_logprobs": -math.inf}
+
+
+async def samples(
+    store: Store, tree: Tree, *, max_length: int | None, include_retried: bool
+) -> AsyncGenerator[SampleInfo | dict[str, Array], None]:
+    """Yields each sample's info, and then pieces of its arrays. See GetSamplesResponse."""
+    trained: set[Turn] = set()
+    for leaf in tree.leaves(include_retried=include_retried):
+        length = min(leaf.end, max_length or leaf.end)
+        path = leaf.path()
+        k = max(turn.exchange.stored.outputs.top_logprobs for turn in path)
+        yield _info(tree, path, length)
+        for turn in path:
+            exchange = turn.exchange
+            if exchange.start >= length:
+                break
+            arrays, _ = await load_part(store, tree.id, turn.stored.request_id)
+            passes = {name: arrays.pop(name) for name in PASS_ARRAYS & arrays.keys()}
+            if passes:
+                prompt_rows, _ = await load_part(store, tree.id, prompt_part(exchange.first_request_id))
+                yield {name: rows[: length - 1 - max(exchange.start - 1, 0)] for name, rows in prompt_rows.items()}
+                yield {name: rows[: max(length - 1 - exchange.end, 0)] for name, rows in passes.items()}
+            arrays |= _widen(arrays, k)
+            yield _unsampled(exchange.token_ids[: length - exchange.start], arrays)
+            yield _sampled(turn.token_ids[: max(length - exchange.end, 0)], arrays, loss=turn not in trained)
+        trained.update(path)
+
+
+def _widen(arrays: dict[str, Array], k: int) -> dict[str, Array]:
+    """A turn's candidates, padded to the sample's k."""
+    widened = {}
+    for name, padding in _UNSAMPLED.items() if k else ():
+        own = arrays.get(name, np.empty((len(arrays["logprobs"]), 0), ARRAYS[name].dtype))
+        widened[name] = np.pad(own, ((0, 0), (0, k - own.shape[1])), constant_values=padding)
+    return widened
+
+
+def _unsampled(token_ids: Array, like: dict[str, Array]) -> dict[str, Array]:
+    """The fillers take no memory, however long the prompt."""
+    count = len(token_ids)
+    fillers = {
+        name: np.broadcast_to(array.dtype.type(_UNSAMPLED.get(name, 0)), (count, *array.shape[1:]))
+        for name, array in like.items()
+        if ARRAYS[name].axis is Axis.OUTPUT
+    }
+    return {**fillers, "token_ids": token_ids, "loss_mask": np.zeros(count, np.int32)}
+
+
+def _sampled(token_ids: Array, arrays: dict[str, Array], *, loss: bool) -> dict[str, Array]:
+    count = len(token_ids)
+    survivors = int(arrays["mask_sizes"][:count].sum()) if "mask_sizes" in arrays else 0
+    cut = {name: array[: count if ARRAYS[name].axis is Axis.OUTPUT else survivors] for name, array in arrays.items()}
+    return {**cut, "token_ids": token_ids, "loss_mask": np.full(count, loss, np.int32)}
+
+
+def _info(tree: Tree, path: Sequence[Turn], length: int) -> SampleInfo:
+    info = SampleInfo(metadata=tree.stored.settings.metadata, truncated=length < path[-1].end)
+    for turn in path:
+        if turn.exchange.end < length:
+            info.turns.append(turn.describe())
+            info.turns[-1].end = min(turn.end, length)
+    for version, start, end in _spans(path):
+        if start < length:
+            info.weight_versions.add(version=version, start=start, end=min(end, length))
+
+    depths = {"": -1, **{turn.stored.request_id: turn.exchange.depth for turn in path}}
+    for note in sorted((n for n in tree.annotations if n.request_id in depths), key=lambda n: depths[n.request_id]):
+        info.metadata.update(note.metadata)
+        if note.HasField("reward"):
+            info.reward = note.reward
+    return info
+
+
+def _spans(path: Sequence[Turn]) -> Iterator[tuple[str, int, int]]:
+    for turn in path:
+        for span in turn.stored.weight_versions:
+            yield span.version, turn.exchange.end + span.start, turn.exchange.end + span.end

@@ -1,0 +1,94 @@
+"""Creates, finds, annotates and deletes sessions."""
+
+import hashlib
+import math
+
+from google.protobuf.message import Message
+
+from rolltap._wire.channels import MAX_REPLY_BYTES
+from rolltap._wire.errors import error, invalid
+from rolltap.router.config import RouterConfig
+from rolltap.router.core import Core, read_json_map
+from rolltap.router.request import Request
+from rolltap.router.rollout import new_id
+from rolltap.router.sessions.settings import with_defaults, with_replay
+from rolltap.router.sessions.tree import Tree
+from rolltap.router.sessions.trees import SESSION_ID, Trees, no_session
+from rolltap.v1.session_pb2 import AnnotateRequest, Session, SessionSettings
+from rolltap.v1.session_store_pb2 import StoredEntry, StoredSession
+
+MAX_SETTINGS_BYTES = MAX_METADATA_BYTES = 256 * 1024
+# Headers read at once, so that a page of large ones is never all in memory.
+_LIST_STEP = 50
+
+
+class Sessions:
+    def __init__(self, core: Core, trees: Trees, config: RouterConfig) -> None:
+        self.trees = trees
+        self._core = core
+        self._config = config
+
+    async def create(self, asked: SessionSettings, key: str) -> Session:
+        if asked.ByteSize() > MAX_SETTINGS_BYTES:
+            raise invalid("settings", f"they take {asked.ByteSize()} bytes; the most is {MAX_SETTINGS_BYTES}")
+        read_json_map(asked.metadata, "metadata")
+        stored = StoredSession(settings=with_replay(asked, self._config.replay), request_digest=_digest(asked))
+        self._core.check_defaults(with_defaults(stored.settings, Request()))
+        stored.create_time.GetCurrentTime()
+        # With the id made from the key, a repeat finds the first session.
+        session_id = hashlib.sha256(key.encode()).hexdigest()[:32] if key else new_id()
+        first = StoredSession.FromString(await self.trees.store.create(session_id, stored.SerializeToString()))
+        if first.request_digest != stored.request_digest:
+            raise invalid("idempotency_key", "it was used for a session with other settings")
+        return _describe(session_id, first)
+
+    async def get(self, session_id: str) -> Session:
+        return _describe(session_id, (await self.trees.load(session_id)).stored)
+
+    async def page(self, after: str, size: int) -> tuple[list[Session], str]:
+        """Sessions with ids above `after`, and the id to go on from if there may be more."""
+        if after and not SESSION_ID.fullmatch(after):
+            raise invalid("page_token", "it did not come from this call")
+        sessions: list[Session] = []
+        room = MAX_REPLY_BYTES
+        while headers := await self.trees.store.headers(after, _LIST_STEP):
+            for session_id, header in headers:
+                room -= len(header) + 64
+                if len(sessions) == size or room < 0:
+                    return sessions, after
+                sessions.append(_describe(session_id, StoredSession.FromString(header)))
+                after = session_id
+        return sessions, ""
+
+    async def delete(self, session_id: str, key: str) -> None:
+        self.trees.forget(session_id)
+        if not (SESSION_ID.fullmatch(session_id) and await self.trees.store.delete(session_id, key)):
+            raise no_session(session_id)
+
+    async def annotate(self, request: AnnotateRequest) -> None:
+        if not math.isfinite(request.reward):
+            raise invalid("reward", f"must be finite, not {request.reward}")
+        read_json_map(request.metadata, "metadata")
+        entry = StoredEntry(idempotency_key=request.idempotency_key, annotation=request)
+        entry.annotation.session_id = entry.annotation.idempotency_key = ""
+        entry.annotation.SetInParent()
+        entry.request_digest = _digest(entry.annotation)
+
+        def check(tree: Tree) -> None:
+            if request.request_id and request.request_id not in tree.turns:
+                raise error("NOT_FOUND", f"the session has no turn {request.request_id[:64]!r}", field="request_id")
+            if len(tree.annotations) >= (limit := self._config.max_session_turns):
+                raise error("SESSION_FULL", f"the session may have {limit} annotations (--max-session-turns)")
+            notes = (*tree.annotations, request)
+            if sum(AnnotateRequest(metadata=note.metadata).ByteSize() for note in notes) > MAX_METADATA_BYTES:
+                raise invalid("metadata", f"a session's annotations may have {MAX_METADATA_BYTES} bytes of it in all")
+
+        await self.trees.append(await self.trees.load(request.session_id), entry, {}, check)
+
+
+def _describe(session_id: str, stored: StoredSession) -> Session:
+    return Session(id=session_id, settings=stored.settings, create_time=stored.create_time)
+
+
+def _digest(message: Message) -> bytes:
+    return hashlib.sha256(message.SerializeToString(deterministic=True)).digest()[:16]

@@ -1,0 +1,122 @@
+"""A session's settings, and how they and a turn's own make the request that runs."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from rolltap._wire.errors import invalid
+from rolltap._wire.messages import json_values
+from rolltap.router.core import read_json_map
+from rolltap.router.request import Request
+from rolltap.router.sessions.tree import Tree
+from rolltap.serving.validation import wants_mask
+from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SELECTED, Outputs, SamplingMaskMode
+from rolltap.v1.session_pb2 import SessionSettings
+
+M = TypeVar("M", bound=Message)
+
+# Each replay output, with the value that --replay gives it.
+REPLAY: Mapping[str, Any] = {"sampling_mask": SAMPLING_MASK_MODE_SELECTED, "routed_experts": True, "indexer_topk": True}
+
+# Ours, SGLang's and vLLM's names for the same things.
+_ENGINE_REPLAY = {
+    *REPLAY,
+    *(f"return_{name}" for name in REPLAY),
+    *("return_flat_raw_sampling_mask", "return_flat_raw_sampling_mask_b64", "sampling_logprobs_mode"),
+    *("routed_experts_start", "routed_experts_start_len", "routed_experts_prompt_start"),
+}
+# SGLang takes its sampling options inside this one.
+_NESTED = "sampling_params"
+
+
+def with_replay(settings: SessionSettings, replay: Collection[str]) -> SessionSettings:
+    """The settings to store, so that a router with other flags serves the session in the same way."""
+    if settings.evaluation:
+        return settings
+    outputs = _override(Outputs(**{name: REPLAY[name] for name in replay}), settings.outputs)
+    return _override(settings, SessionSettings(outputs=outputs))
+
+
+def with_defaults(settings: SessionSettings, request: Request) -> Request:
+    request = replace(
+        request,
+        sampling=_override(settings.sampling, request.sampling),
+        outputs=_override(settings.outputs, request.outputs),
+        capture=request.capture or (settings.capture if settings.HasField("capture") else None),
+        engine_options={**settings.engine_options, **request.engine_options},
+    )
+    options = read_json_map(request.engine_options, "engine_options")
+    nested = options[_NESTED] if isinstance(options.get(_NESTED), dict) else {}
+    if not settings.evaluation:
+        for name in sorted({*options, *nested} & {"temperature", *_ENGINE_REPLAY}):
+            raise invalid(f"engine_options[{name}]", "a training session must know this: set rolltap's own option")
+        if request.outputs.routed_experts_start:
+            raise invalid("outputs.routed_experts_start", "a session asks for the rows that it lacks by itself")
+        return request
+
+    for name in (*REPLAY, "routed_experts_start"):
+        request.outputs.ClearField(name)
+    kept = {name: value for name, value in request.engine_options.items() if name not in _ENGINE_REPLAY}
+    if nested.keys() & _ENGINE_REPLAY:
+        kept |= json_values({_NESTED: {name: value for name, value in nested.items() if name not in _ENGINE_REPLAY}})
+    return replace(request, engine_options=kept)
+
+
+def for_turn(tree: Tree, own: Request) -> Request:
+    """The request to run for one that a caller sent."""
+    settings = tree.stored.settings
+    if tree.exchanges and not settings.evaluation:  # what the first turn fixed is now a default too
+        first = tree.exchanges[0].stored
+        fixed = SessionSettings()
+        fixed.CopyFrom(settings)
+        fixed.outputs.MergeFrom(Outputs(**{name: getattr(first.outputs, name) for name in REPLAY}))
+        if first.temperature != 1:
+            fixed.sampling.temperature = first.temperature
+        settings = fixed
+    request = with_defaults(settings, own)
+    check_fixed(tree, request)
+    return request
+
+
+def check_fixed(tree: Tree, request: Request) -> None:
+    """A training session's turns must agree on what its samples mean."""
+    settings = tree.stored.settings
+    if settings.evaluation:
+        return
+    if tree.exchanges:
+        first = tree.exchanges[0].stored
+        fixed = _meaning(first.temperature, first.outputs)
+    else:
+        chosen = {field.name for part in (settings.sampling, settings.outputs) for field, _ in part.ListFields()}
+        given = _meaning(settings.sampling.temperature, settings.outputs)
+        fixed = {field: value for field, value in given.items() if field.partition(".")[2] in chosen}
+    for field, value in _meaning(temperature(request), request.outputs).items():
+        if fixed.get(field, value) != value:
+            rule = "a training session keeps the value from its creation or first turn"
+            raise invalid(field, f"{rule}, which is {fixed[field]}, not {value}")
+
+
+def temperature(request: Request) -> float:
+    return request.sampling.temperature if request.sampling.HasField("temperature") else 1.0
+
+
+def _meaning(temperature: float, outputs: Outputs) -> dict[str, object]:
+    mask = SamplingMaskMode.Name(outputs.sampling_mask).rpartition("_")[2].lower() if wants_mask(outputs) else "none"
+    return {
+        "sampling.temperature": temperature,
+        "outputs.sampling_mask": mask,
+        "outputs.routed_experts": outputs.routed_experts,
+        "outputs.indexer_topk": outputs.indexer_topk,
+    }
+
+
+def _override(defaults: M, overrides: M) -> M:
+    """Protobuf's own merge would append to lists."""
+    merged = type(defaults)()
+    merged.CopyFrom(defaults)
+    for field, _ in overrides.ListFields():
+        merged.ClearField(field.name)
+    merged.MergeFrom(overrides)
+    return merged

@@ -1,0 +1,128 @@
+"""A session in memory: its log, replayed. The large arrays stay in the store."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from rolltap._wire.errors import invalid
+from rolltap._wire.tensors import Array
+from rolltap.v1 import session_pb2
+from rolltap.v1.session_store_pb2 import StoredEntry, StoredExchange, StoredSession, StoredTurn
+
+# What Python and protobuf take for a tree, an entry or a turn, beside its bytes.
+_OBJECT_BYTES = 2048
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Exchange:
+    """One request. Its prompt added positions [start, end) to its parent's tokens."""
+
+    stored: StoredExchange
+    index: int  # in the log
+    parent: "Turn | None"
+    depth: int
+    start: int
+    end: int
+
+    @property
+    def token_ids(self) -> Array:
+        return np.frombuffer(self.stored.prompt_token_ids, np.int32)
+
+    @property
+    def first_request_id(self) -> str:
+        return self.stored.turns[0].request_id
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Turn:
+    """One choice of a request. It sampled positions [exchange.end, end)."""
+
+    stored: StoredTurn
+    exchange: Exchange
+    end: int
+
+    @property
+    def token_ids(self) -> Array:
+        return np.frombuffer(self.stored.token_ids, np.int32)
+
+    def lineage(self) -> Iterator["Turn"]:
+        """Itself, its parent, and so on to a root."""
+        turn: Turn | None = self
+        while turn:
+            yield turn
+            turn = turn.exchange.parent
+
+    def path(self) -> list["Turn"]:
+        return list(self.lineage())[::-1]
+
+    def describe(self) -> session_pb2.Turn:
+        return session_pb2.Turn(
+            request_id=self.stored.request_id,
+            parent_request_id=self.exchange.stored.parent_request_id,
+            start=self.exchange.end,
+            end=self.end,
+            finish_reason=self.stored.finish_reason,
+        )
+
+
+def sequence(parent: Turn | None, added: Array) -> Array:
+    """Every token up to the end of `parent`, and then `added`."""
+    earlier = [ids for turn in (parent.path() if parent else ()) for ids in (turn.exchange.token_ids, turn.token_ids)]
+    return np.concatenate([*earlier, added])
+
+
+class Tree:
+    def __init__(self, session_id: str, header: bytes) -> None:
+        self.id = session_id
+        self.header = header
+        self.stored = StoredSession.FromString(header)
+        self.length = 0  # of the log
+        self.last_entry = b""
+        self.nbytes = 3 * len(header) + _OBJECT_BYTES
+        self.token_count = 0
+        self.exchanges: list[Exchange] = []
+        self.turns: dict[str, Turn] = {}  # by request id, oldest first
+        self.turns_by_key: dict[bytes, list[Turn]] = {}  # by loose key
+        self.annotations: list[session_pb2.AnnotateRequest] = []
+        self._entries_by_key: dict[str, StoredEntry] = {}
+
+    def add(self, data: bytes) -> None:
+        entry = StoredEntry.FromString(data)
+        if entry.HasField("exchange"):
+            self._add_exchange(entry.exchange)
+        else:
+            self.annotations.append(entry.annotation)
+        if entry.idempotency_key:
+            self._entries_by_key[entry.idempotency_key] = entry
+        self.nbytes += 3 * len(data) + _OBJECT_BYTES * (1 + len(entry.exchange.turns))
+        self.length += 1
+        self.last_entry = data
+
+    def repeated(self, entry: StoredEntry) -> StoredEntry | None:
+        """The earlier entry with this one's idempotency key, if there is one."""
+        earlier = self._entries_by_key.get(entry.idempotency_key)
+        if earlier and earlier.request_digest != entry.request_digest:
+            raise invalid("idempotency_key", "it was used for another request in this session")
+        return earlier
+
+    def leaves(self, *, include_retried: bool) -> list[Turn]:
+        """Oldest first."""
+        seen_by_retries: dict[tuple[Turn | None, bytes], int] = {}
+        for exchange in self.exchanges:
+            prompt = exchange.parent, exchange.stored.prompt_token_ids
+            seen_by_retries[prompt] = max(seen_by_retries.get(prompt, 0), exchange.stored.entries_seen)
+        retried = {e for e in self.exchanges if e.index < seen_by_retries[e.parent, e.stored.prompt_token_ids]}
+        parents = {exchange.parent for exchange in self.exchanges}
+        return [t for t in self.turns.values() if t not in parents and (include_retried or t.exchange not in retried)]
+
+    def _add_exchange(self, stored: StoredExchange) -> None:
+        parent = self.turns[stored.parent_request_id] if stored.parent_request_id else None
+        depth, start = (parent.exchange.depth + 1, parent.end) if parent else (0, 0)
+        exchange = Exchange(stored, self.length, parent, depth, start, start + len(stored.prompt_token_ids) // 4)
+        self.exchanges.append(exchange)
+        self.token_count += exchange.end - start
+        for choice in stored.turns:
+            turn = self.turns[choice.request_id] = Turn(choice, exchange, exchange.end + len(choice.token_ids) // 4)
+            self.turns_by_key.setdefault(choice.loose_key, []).append(turn)
+            self.token_count += turn.end - exchange.end

@@ -1,0 +1,76 @@
+"""Keeps recent trees in memory, in step with a store that other routers write to as well."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+
+from rolltap._wire.channels import MIB
+from rolltap._wire.errors import RolltapError, error
+from rolltap.router.sessions.tree import Tree
+from rolltap.router.store.base import Store
+from rolltap.v1.session_store_pb2 import StoredEntry
+
+SESSION_ID = re.compile("[0-9a-f]{32}")
+
+
+class Trees:
+    def __init__(self, store: Store, cache_mb: int) -> None:
+        self.store = store
+        self.nbytes = 0
+        self._limit = cache_mb * MIB
+        self._cached: OrderedDict[str, tuple[Tree, int]] = OrderedDict()  # least recently used first, with sizes
+
+    async def load(self, session_id: str) -> Tree:
+        """Always asks the store, but only for what is new."""
+        if not SESSION_ID.fullmatch(session_id):
+            raise no_session(session_id)
+        tree, _ = self._cached.get(session_id, (None, 0))
+        # One entry overlaps, to notice a store that was restored from a backup or a session that was made anew.
+        start, overlap = (tree.length - 1, [tree.last_entry]) if tree and tree.length else (0, [])
+        log = await self.store.read(session_id, start)
+        if log is None:
+            self.forget(session_id)
+            raise no_session(session_id)
+        if tree and (log.header != tree.header or log.entries[: len(overlap)] != overlap):
+            self.forget(session_id)
+            return await self.load(session_id)
+        tree = tree or Tree(session_id, log.header)
+        for entry in log.entries[tree.length - start :]:  # another task may have added some meanwhile
+            tree.add(entry)
+        self._keep(tree)
+        return tree
+
+    async def append(
+        self, tree: Tree, entry: StoredEntry, parts: Mapping[str, bytes], check: Callable[[Tree], None]
+    ) -> StoredEntry | None:
+        """Stores `entry` if `check` passes on the tree just before it. If its key was taken, returns that entry."""
+        entry.time.GetCurrentTime()
+        data = entry.SerializeToString()
+        while (earlier := tree.repeated(entry)) is None:
+            check(tree)
+            index = tree.length
+            if await self.store.append(tree.id, index, data, parts):
+                if tree.length == index:
+                    tree.add(data)
+                    self._keep(tree)
+                break
+            header, tree = tree.header, await self.load(tree.id)
+            if tree.header != header or tree.length <= index:  # not the log that the entry was made for
+                raise no_session(tree.id)
+        return earlier
+
+    def forget(self, session_id: str) -> None:
+        _, size = self._cached.pop(session_id, (None, 0))
+        self.nbytes -= size
+
+    def _keep(self, tree: Tree) -> None:
+        self.forget(tree.id)
+        if tree.nbytes <= self._limit:
+            self._cached[tree.id] = tree, tree.nbytes
+            self.nbytes += tree.nbytes
+        while self.nbytes > self._limit:
+            self.forget(next(iter(self._cached)))
+
+
+def no_session(session_id: str) -> RolltapError:
+    return error("NOT_FOUND", f"there is no session {session_id[:64]!r}: it is unknown, deleted or expired")

@@ -1,0 +1,183 @@
+"""Takes a turn: finds where it attaches, runs it, and stores it before its reply ends."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
+from datetime import UTC
+from functools import partial
+
+from rolltap._wire.chunks import ABORT, LENGTH, Chunk
+from rolltap._wire.errors import error
+from rolltap._wire.tensors import Array
+from rolltap.router.chat.chat import Chat
+from rolltap.router.chat.conversation import Conversation
+from rolltap.router.chat.joins import Joiner
+from rolltap.router.config import RouterConfig
+from rolltap.router.core import Batches
+from rolltap.router.request import Lineage, Prompt, Request
+from rolltap.router.sessions import settings
+from rolltap.router.sessions.exchange import add_turns, stored_chunks
+from rolltap.router.sessions.matching import History
+from rolltap.router.sessions.tree import Tree, Turn, sequence
+from rolltap.router.sessions.trees import Trees
+from rolltap.v1.generation_pb2 import Capture
+from rolltap.v1.session_store_pb2 import StoredEntry, StoredExchange
+from rolltap.v1.telemetry_pb2 import SharedRows
+
+
+class Turns:
+    def __init__(self, chat: Chat, trees: Trees, config: RouterConfig) -> None:
+        self._chat = chat
+        self._joiner = Joiner(chat.template)
+        self._trees = trees
+        self._config = config
+        self._under_way: dict[tuple[str, str], asyncio.Event] = {}
+
+    async def take(self, session_id: str, key: str, request: Request, conversation: Conversation) -> Batches:
+        entry = StoredEntry(idempotency_key=key, request_digest=_request_digest(request, conversation))
+        async with self._alone(session_id, key):
+            tree = await self._trees.load(session_id)
+            if (earlier := tree.repeated(entry)) is None:
+                async with aclosing(self._run(tree, entry, request, conversation)) as batches:
+                    async for batch in batches:
+                        yield batch
+                return
+        for index, turn in enumerate(earlier.exchange.turns):
+            yield await stored_chunks(self._trees.store, tree, tree.turns[turn.request_id], index)
+
+    @asynccontextmanager
+    async def _alone(self, session_id: str, key: str) -> AsyncIterator[None]:
+        """A repeat that arrives while the first call runs waits for it."""
+        while key and (first := self._under_way.get((session_id, key))):
+            await first.wait()
+        ended = self._under_way[session_id, key] = asyncio.Event()
+        try:
+            yield
+        finally:
+            self._under_way.pop((session_id, key), None)
+            ended.set()
+
+    async def _run(self, tree: Tree, entry: StoredEntry, own: Request, conversation: Conversation) -> Batches:
+        exchange = entry.exchange
+        exchange.entries_seen, exchange.message_count = tree.length, len(conversation.messages)
+        request = settings.for_turn(tree, own)
+        self._chat.check(request, conversation)
+        # A template that writes the date must write the same one all session long.
+        began = tree.stored.create_time.ToDatetime(UTC)
+        conversation = replace(conversation, variables={"strftime_now": began.strftime, **conversation.variables})
+        history = History(conversation.messages, strict=tree.stored.settings.strict_matching)
+        exchange.head_digest = await asyncio.to_thread(self._joiner.head, conversation)
+        parent = history.find(tree, exchange.head_digest)
+        self._check_place(tree, parent)
+        text, added = await self._tokenize(conversation, parent)
+        request, prompt = self._prompt(tree, request, parent, added)
+        _describe(exchange, request, parent, prompt, added)
+        check = partial(self._check_fit, request, len(added))
+        check(tree)
+
+        choices = self._chat.choices(conversation, text)
+        chunks: list[list[Chunk]] = [[] for _ in range(request.n)]
+        unsent: list[Chunk] = []
+        async with aclosing(self._chat.generate(request, prompt, choices)) as batches:
+            async for batch in batches:
+                for chunk in map(Chunk.copy, batch):
+                    chunks[chunk.index].append(chunk)
+                    if chunk.finish_reason:
+                        unsent.append(chunk)
+                if ready := [chunk for chunk in batch if not chunk.finish_reason]:
+                    yield ready
+
+        if all(chunk.finish_reason != ABORT for chunk in unsent):
+            new_messages = conversation.messages[parent.exchange.stored.message_count + 1 if parent else 0 :]
+            ended = [(own, choices.parsers[index].open_marker) for index, own in enumerate(chunks)]
+            if await self._trees.append(tree, entry, add_turns(exchange, ended, history, new_messages), check):
+                problem = "another router stored a call with this idempotency key first; call again for its result"
+                raise error("DUPLICATE_CALL", problem, retry_after=0)
+        yield unsent
+
+    async def _tokenize(self, conversation: Conversation, parent: Turn | None) -> tuple[str, Array]:
+        """The text and tokens that the prompt adds to `parent`."""
+        if parent is None:
+            return await self._chat.tokenize(conversation)
+        index = parent.exchange.stored.message_count
+        self._chat.check_size(conversation.messages[index + 1 :])
+        last = int(parent.token_ids[-1])
+        return await asyncio.to_thread(self._joiner.join, conversation, index, last, parent.stored.open_marker)
+
+    def _prompt(self, tree: Tree, request: Request, parent: Turn | None, added: Array) -> tuple[Request, Prompt]:
+        """Asks only for rows that are new. The parent's last token has none yet, since no pass consumed it."""
+        lineage = Lineage(tree.id, parent.exchange.depth + 1 if parent else 0)
+        if parent and (request.outputs.routed_experts or request.outputs.indexer_topk):
+            request.outputs.routed_experts_start = parent.end - 1
+        if parent and request.capture and _covers(parent.exchange.stored.capture, request.capture):
+            lineage = replace(lineage, capture_start=parent.end - 1, stored_rows=_stored_rows(parent))
+        return request, replace(self._chat.core.prompt(request, sequence(parent, added), "messages"), lineage=lineage)
+
+    def _check_place(self, tree: Tree, parent: Turn | None) -> None:
+        if self._config.history == "linear" and tree.exchanges:
+            base = tree.exchanges[-1].parent
+            if parent is not base and not (parent and parent.exchange.parent is base):
+                problem = "they neither continue nor retry the last turn, and the router has --history linear"
+                raise error("HISTORY_DIVERGED", f"messages: {problem}", field="messages")
+        if parent and parent.stored.finish_reason == LENGTH and not tree.stored.settings.extend_after_length:
+            field = f"messages[{parent.exchange.stored.message_count}]"
+            advice = "retry it, or create the session with extend_after_length"
+            raise error("TURN_CUT_OFF", f"{field}: this turn was cut by length; {advice}", field=field)
+
+    def _check_fit(self, request: Request, added_tokens: int, tree: Tree) -> None:
+        """Runs again just before the append, since other turns may have been stored meanwhile."""
+        settings.check_fixed(tree, request)
+        for count, limit, unit in (
+            (len(tree.turns) + request.n, self._config.max_session_turns, "turns"),
+            (tree.token_count + added_tokens, self._config.max_session_tokens, "tokens"),
+        ):
+            if count > limit:
+                raise error("SESSION_FULL", f"the session may have {limit} {unit} (--max-session-{unit}), not {count}")
+
+
+def _describe(exchange: StoredExchange, request: Request, parent: Turn | None, prompt: Prompt, added: Array) -> None:
+    exchange.parent_request_id = parent.stored.request_id if parent else ""
+    exchange.prompt_token_ids = added.tobytes()
+    exchange.temperature = settings.temperature(request)
+    exchange.outputs.CopyFrom(request.outputs)
+    if request.capture:
+        exchange.capture.CopyFrom(request.capture)
+        exchange.capture_start = prompt.lineage.capture_start
+
+
+def _covers(earlier: Capture, wanted: Capture) -> bool:
+    every_layer = not earlier.layers
+    return {*wanted.hooks} <= {*earlier.hooks} and (
+        every_layer or (bool(wanted.layers) and {*wanted.layers} <= {*earlier.layers})
+    )
+
+
+def _stored_rows(parent: Turn) -> list[SharedRows]:
+    """Which request holds each of the activation rows up to the parent's last."""
+    rows = []
+    for turn in parent.lineage():
+        exchange = turn.exchange
+        rows.append(SharedRows(request_id=turn.stored.request_id, start=exchange.end, end=turn.end - 1))
+        rows.append(
+            SharedRows(request_id=exchange.first_request_id, start=exchange.stored.capture_start, end=exchange.end)
+        )
+        if not exchange.stored.capture_start:
+            break
+    return rows[::-1]
+
+
+def _request_digest(request: Request, conversation: Conversation) -> bytes:
+    """Of all that decides the result, which streaming and the deadline do not."""
+    rest = [
+        request.n,
+        sorted(request.engine_options.items()),
+        conversation.tools,
+        sorted(conversation.variables.items()),
+    ]
+    hasher = hashlib.sha256(ascii(rest).encode())
+    for message in (request.sampling, request.outputs, request.capture or Capture(), *conversation.messages):
+        data = message.SerializeToString(deterministic=True)
+        hasher.update(b"%d:%b" % (len(data), data))
+    return hasher.digest()[:16]
