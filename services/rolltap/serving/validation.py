@@ -156,7 +156,7 @@ def check_supported(
             raise unsupported(f"outputs.{name}", "the worker does not return this for its model")
     if capture is not None:
         _check_hooks(capture.hooks, capabilities)
-    if engine_options:
+    if engine_options and not capabilities.engine_options:
         raise unsupported(f"engine_options[{min(engine_options)}]", "rolltap's own worker has no such option")
 
 

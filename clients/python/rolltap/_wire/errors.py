@@ -39,6 +39,8 @@ CODES: Mapping[str, grpc.StatusCode] = {
     "HISTORY_DIVERGED": _Code.FAILED_PRECONDITION,
     "SESSION_FULL": _Code.FAILED_PRECONDITION,
     "DUPLICATE_CALL": _Code.ABORTED,
+    "UPDATE_UNDER_WAY": _Code.FAILED_PRECONDITION,
+    "WORKER_FAILED": _Code.INTERNAL,
 }
 
 
@@ -79,7 +81,7 @@ class NotFoundError(RolltapError):
 
 
 class ConflictError(RolltapError):
-    """The request does not fit the session as it stands."""
+    """The request does not fit the session or the fleet as it stands."""
 
 
 class UnavailableError(RolltapError):

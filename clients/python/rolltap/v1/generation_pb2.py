@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from rolltap.v1 import tensor_pb2 as rolltap_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1brolltap/v1/generation.proto\x12\nrolltap.v1\x1a\x17rolltap/v1/tensor.proto\"\xce\x02\n\x0fGenerateRequest\x12#\n\x07prompts\x18\x01 \x03(\x0b\x32\x12.rolltap.v1.Prompt\x12\x0e\n\x01n\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.rolltap.v1.Sampling\x12$\n\x07outputs\x18\x04 \x01(\x0b\x32\x13.rolltap.v1.Outputs\x12$\n\x07\x63\x61pture\x18\x05 \x01(\x0b\x32\x13.rolltap.v1.Capture\x12\x0e\n\x06stream\x18\x06 \x01(\x08\x12\x46\n\x0e\x65ngine_options\x18\x07 \x03(\x0b\x32..rolltap.v1.GenerateRequest.EngineOptionsEntry\x1a\x34\n\x12\x45ngineOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x04\n\x02_n\"\xaa\x01\n\x0cScoreRequest\x12$\n\x05items\x18\x01 \x03(\x0b\x32\x15.rolltap.v1.ScoreItem\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12$\n\x07outputs\x18\x03 \x01(\x0b\x32\x13.rolltap.v1.Outputs\x12$\n\x07\x63\x61pture\x18\x04 \x01(\x0b\x32\x13.rolltap.v1.CaptureB\x0e\n\x0c_temperature\"W\n\tScoreItem\x12\"\n\x06prompt\x18\x01 \x01(\x0b\x32\x12.rolltap.v1.Prompt\x12&\n\ncompletion\x18\x02 \x01(\x0b\x32\x12.rolltap.v1.Prompt\"9\n\rScoreResponse\x12(\n\x06\x63hunks\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.RolloutChunk\"N\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12)\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x14.rolltap.v1.TokenIdsH\x00\x42\t\n\x07\x63ontent\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xad\x04\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\x05\x12\x17\n\nignore_eos\x18\x08 \x01(\x08H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x1f\n\x12repetition_penalty\x18\n \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0b \x01(\x01H\x08\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0c \x01(\x01H\t\x88\x01\x01\x12\x37\n\nlogit_bias\x18\r \x03(\x0b\x32#.rolltap.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\r\n\x0b_ignore_eosB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penalty\"\x82\x02\n\x07Outputs\x12\x19\n\x0ctop_logprobs\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x33\n\rsampling_mask\x18\x02 \x01(\x0e\x32\x1c.rolltap.v1.SamplingMaskMode\x12\x1b\n\x0erouted_experts\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x19\n\x0cindexer_topk\x18\x04 \x01(\x08H\x02\x88\x01\x01\x12!\n\x14routed_experts_start\x18\x05 \x01(\x05H\x03\x88\x01\x01\x42\x0f\n\r_top_logprobsB\x11\n\x0f_routed_expertsB\x0f\n\r_indexer_topkB\x17\n\x15_routed_experts_start\"(\n\x07\x43\x61pture\x12\r\n\x05hooks\x18\x01 \x03(\t\x12\x0e\n\x06layers\x18\x02 \x03(\x05\"<\n\x10GenerateResponse\x12(\n\x06\x63hunks\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.RolloutChunk\"\x80\x05\n\x0cRolloutChunk\x12\r\n\x05index\x18\x01 \x01(\r\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12/\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12\x16\n\x0eweight_version\x18\x05 \x01(\t\x12\x15\n\rcached_tokens\x18\x06 \x01(\r\x12,\n\x10prompt_token_ids\x18\x07 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12%\n\ttoken_ids\x18\x08 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12$\n\x08logprobs\x18\t \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12)\n\rtop_token_ids\x18\n \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12(\n\x0ctop_logprobs\x18\x0b \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12&\n\nmask_sizes\x18\x0c \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12*\n\x0emask_token_ids\x18\r \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x32\n\x16mask_selected_logprobs\x18\x0e \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x31\n\x15mask_support_logprobs\x18\x0f \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12*\n\x0erouted_experts\x18\x10 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12(\n\x0cindexer_topk\x18\x11 \x01(\x0b\x32\x12.rolltap.v1.Tensor*\x94\x01\n\x10SamplingMaskMode\x12\"\n\x1eSAMPLING_MASK_MODE_UNSPECIFIED\x10\x00\x12\x1b\n\x17SAMPLING_MASK_MODE_NONE\x10\x01\x12\x1f\n\x1bSAMPLING_MASK_MODE_SELECTED\x10\x02\x12\x1e\n\x1aSAMPLING_MASK_MODE_SUPPORT\x10\x03*x\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x17\n\x13\x46INISH_REASON_ABORT\x10\x03\x32\x9c\x01\n\x11GenerationService\x12G\n\x08Generate\x12\x1b.rolltap.v1.GenerateRequest\x1a\x1c.rolltap.v1.GenerateResponse0\x01\x12>\n\x05Score\x12\x18.rolltap.v1.ScoreRequest\x1a\x19.rolltap.v1.ScoreResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1brolltap/v1/generation.proto\x12\nrolltap.v1\x1a\x17rolltap/v1/tensor.proto\"\xce\x02\n\x0fGenerateRequest\x12#\n\x07prompts\x18\x01 \x03(\x0b\x32\x12.rolltap.v1.Prompt\x12\x0e\n\x01n\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.rolltap.v1.Sampling\x12$\n\x07outputs\x18\x04 \x01(\x0b\x32\x13.rolltap.v1.Outputs\x12$\n\x07\x63\x61pture\x18\x05 \x01(\x0b\x32\x13.rolltap.v1.Capture\x12\x0e\n\x06stream\x18\x06 \x01(\x08\x12\x46\n\x0e\x65ngine_options\x18\x07 \x03(\x0b\x32..rolltap.v1.GenerateRequest.EngineOptionsEntry\x1a\x34\n\x12\x45ngineOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x04\n\x02_n\"I\n\x0c\x41\x62ortRequest\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12\x0b\n\x03\x61ll\x18\x02 \x01(\x08\x12\x17\n\x0fidempotency_key\x18\x03 \x01(\t\"\x0f\n\rAbortResponse\"\xaa\x01\n\x0cScoreRequest\x12$\n\x05items\x18\x01 \x03(\x0b\x32\x15.rolltap.v1.ScoreItem\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12$\n\x07outputs\x18\x03 \x01(\x0b\x32\x13.rolltap.v1.Outputs\x12$\n\x07\x63\x61pture\x18\x04 \x01(\x0b\x32\x13.rolltap.v1.CaptureB\x0e\n\x0c_temperature\"W\n\tScoreItem\x12\"\n\x06prompt\x18\x01 \x01(\x0b\x32\x12.rolltap.v1.Prompt\x12&\n\ncompletion\x18\x02 \x01(\x0b\x32\x12.rolltap.v1.Prompt\"9\n\rScoreResponse\x12(\n\x06\x63hunks\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.RolloutChunk\"N\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12)\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x14.rolltap.v1.TokenIdsH\x00\x42\t\n\x07\x63ontent\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xad\x04\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\x05\x12\x17\n\nignore_eos\x18\x08 \x01(\x08H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x1f\n\x12repetition_penalty\x18\n \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0b \x01(\x01H\x08\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0c \x01(\x01H\t\x88\x01\x01\x12\x37\n\nlogit_bias\x18\r \x03(\x0b\x32#.rolltap.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\r\n\x0b_ignore_eosB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penalty\"\x82\x02\n\x07Outputs\x12\x19\n\x0ctop_logprobs\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x33\n\rsampling_mask\x18\x02 \x01(\x0e\x32\x1c.rolltap.v1.SamplingMaskMode\x12\x1b\n\x0erouted_experts\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x19\n\x0cindexer_topk\x18\x04 \x01(\x08H\x02\x88\x01\x01\x12!\n\x14routed_experts_start\x18\x05 \x01(\x05H\x03\x88\x01\x01\x42\x0f\n\r_top_logprobsB\x11\n\x0f_routed_expertsB\x0f\n\r_indexer_topkB\x17\n\x15_routed_experts_start\"(\n\x07\x43\x61pture\x12\r\n\x05hooks\x18\x01 \x03(\t\x12\x0e\n\x06layers\x18\x02 \x03(\x05\"<\n\x10GenerateResponse\x12(\n\x06\x63hunks\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.RolloutChunk\"\x80\x05\n\x0cRolloutChunk\x12\r\n\x05index\x18\x01 \x01(\r\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12/\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12\x16\n\x0eweight_version\x18\x05 \x01(\t\x12\x15\n\rcached_tokens\x18\x06 \x01(\r\x12,\n\x10prompt_token_ids\x18\x07 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12%\n\ttoken_ids\x18\x08 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12$\n\x08logprobs\x18\t \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12)\n\rtop_token_ids\x18\n \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12(\n\x0ctop_logprobs\x18\x0b \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12&\n\nmask_sizes\x18\x0c \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12*\n\x0emask_token_ids\x18\r \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x32\n\x16mask_selected_logprobs\x18\x0e \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x31\n\x15mask_support_logprobs\x18\x0f \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12*\n\x0erouted_experts\x18\x10 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12(\n\x0cindexer_topk\x18\x11 \x01(\x0b\x32\x12.rolltap.v1.Tensor*\x94\x01\n\x10SamplingMaskMode\x12\"\n\x1eSAMPLING_MASK_MODE_UNSPECIFIED\x10\x00\x12\x1b\n\x17SAMPLING_MASK_MODE_NONE\x10\x01\x12\x1f\n\x1bSAMPLING_MASK_MODE_SELECTED\x10\x02\x12\x1e\n\x1aSAMPLING_MASK_MODE_SUPPORT\x10\x03*x\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x17\n\x13\x46INISH_REASON_ABORT\x10\x03\x32\xda\x01\n\x11GenerationService\x12G\n\x08Generate\x12\x1b.rolltap.v1.GenerateRequest\x1a\x1c.rolltap.v1.GenerateResponse0\x01\x12>\n\x05Score\x12\x18.rolltap.v1.ScoreRequest\x1a\x19.rolltap.v1.ScoreResponse0\x01\x12<\n\x05\x41\x62ort\x12\x18.rolltap.v1.AbortRequest\x1a\x19.rolltap.v1.AbortResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,36 +26,40 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GENERATEREQUEST_ENGINEOPTIONSENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLING_LOGITBIASENTRY']._options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_SAMPLINGMASKMODE']._serialized_start=2400
-  _globals['_SAMPLINGMASKMODE']._serialized_end=2548
-  _globals['_FINISHREASON']._serialized_start=2550
-  _globals['_FINISHREASON']._serialized_end=2670
+  _globals['_SAMPLINGMASKMODE']._serialized_start=2492
+  _globals['_SAMPLINGMASKMODE']._serialized_end=2640
+  _globals['_FINISHREASON']._serialized_start=2642
+  _globals['_FINISHREASON']._serialized_end=2762
   _globals['_GENERATEREQUEST']._serialized_start=69
   _globals['_GENERATEREQUEST']._serialized_end=403
   _globals['_GENERATEREQUEST_ENGINEOPTIONSENTRY']._serialized_start=345
   _globals['_GENERATEREQUEST_ENGINEOPTIONSENTRY']._serialized_end=397
-  _globals['_SCOREREQUEST']._serialized_start=406
-  _globals['_SCOREREQUEST']._serialized_end=576
-  _globals['_SCOREITEM']._serialized_start=578
-  _globals['_SCOREITEM']._serialized_end=665
-  _globals['_SCORERESPONSE']._serialized_start=667
-  _globals['_SCORERESPONSE']._serialized_end=724
-  _globals['_PROMPT']._serialized_start=726
-  _globals['_PROMPT']._serialized_end=804
-  _globals['_TOKENIDS']._serialized_start=806
-  _globals['_TOKENIDS']._serialized_end=829
-  _globals['_SAMPLING']._serialized_start=832
-  _globals['_SAMPLING']._serialized_end=1389
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1190
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1238
-  _globals['_OUTPUTS']._serialized_start=1392
-  _globals['_OUTPUTS']._serialized_end=1650
-  _globals['_CAPTURE']._serialized_start=1652
-  _globals['_CAPTURE']._serialized_end=1692
-  _globals['_GENERATERESPONSE']._serialized_start=1694
-  _globals['_GENERATERESPONSE']._serialized_end=1754
-  _globals['_ROLLOUTCHUNK']._serialized_start=1757
-  _globals['_ROLLOUTCHUNK']._serialized_end=2397
-  _globals['_GENERATIONSERVICE']._serialized_start=2673
-  _globals['_GENERATIONSERVICE']._serialized_end=2829
+  _globals['_ABORTREQUEST']._serialized_start=405
+  _globals['_ABORTREQUEST']._serialized_end=478
+  _globals['_ABORTRESPONSE']._serialized_start=480
+  _globals['_ABORTRESPONSE']._serialized_end=495
+  _globals['_SCOREREQUEST']._serialized_start=498
+  _globals['_SCOREREQUEST']._serialized_end=668
+  _globals['_SCOREITEM']._serialized_start=670
+  _globals['_SCOREITEM']._serialized_end=757
+  _globals['_SCORERESPONSE']._serialized_start=759
+  _globals['_SCORERESPONSE']._serialized_end=816
+  _globals['_PROMPT']._serialized_start=818
+  _globals['_PROMPT']._serialized_end=896
+  _globals['_TOKENIDS']._serialized_start=898
+  _globals['_TOKENIDS']._serialized_end=921
+  _globals['_SAMPLING']._serialized_start=924
+  _globals['_SAMPLING']._serialized_end=1481
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1282
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1330
+  _globals['_OUTPUTS']._serialized_start=1484
+  _globals['_OUTPUTS']._serialized_end=1742
+  _globals['_CAPTURE']._serialized_start=1744
+  _globals['_CAPTURE']._serialized_end=1784
+  _globals['_GENERATERESPONSE']._serialized_start=1786
+  _globals['_GENERATERESPONSE']._serialized_end=1846
+  _globals['_ROLLOUTCHUNK']._serialized_start=1849
+  _globals['_ROLLOUTCHUNK']._serialized_end=2489
+  _globals['_GENERATIONSERVICE']._serialized_start=2765
+  _globals['_GENERATIONSERVICE']._serialized_end=2983
 # @@protoc_insertion_point(module_scope)

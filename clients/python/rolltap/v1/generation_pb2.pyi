@@ -54,6 +54,20 @@ class GenerateRequest(_message.Message):
     engine_options: _containers.ScalarMap[str, str]
     def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
+class AbortRequest(_message.Message):
+    __slots__ = ("request_ids", "all", "idempotency_key")
+    REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
+    ALL_FIELD_NUMBER: _ClassVar[int]
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
+    request_ids: _containers.RepeatedScalarFieldContainer[str]
+    all: bool
+    idempotency_key: str
+    def __init__(self, request_ids: _Optional[_Iterable[str]] = ..., all: bool = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+
+class AbortResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class ScoreRequest(_message.Message):
     __slots__ = ("items", "temperature", "outputs", "capture")
     ITEMS_FIELD_NUMBER: _ClassVar[int]

@@ -31,6 +31,11 @@ class GenerationServiceStub(object):
                 request_serializer=rolltap_dot_v1_dot_generation__pb2.ScoreRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_generation__pb2.ScoreResponse.FromString,
                 )
+        self.Abort = channel.unary_unary(
+                '/rolltap.v1.GenerationService/Abort',
+                request_serializer=rolltap_dot_v1_dot_generation__pb2.AbortRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_generation__pb2.AbortResponse.FromString,
+                )
 
 
 class GenerationServiceServicer(object):
@@ -46,7 +51,8 @@ class GenerationServiceServicer(object):
     def Generate(self, request, context):
         """Samples `n` rollouts of each prompt. The whole request is checked before any work starts.
 
-        The call ends with OK once every rollout has had its last chunk. If a rollout fails, the call does.
+        The call ends with OK once every rollout has had its last chunk. A rollout whose worker fails goes on
+        with another, from the tokens already sent. If it cannot, the call fails.
         Cancelling the call, or passing its deadline, stops its rollouts on the workers.
         A request may be 64 MiB. Every reply fits in gRPC's default limit of 4 MiB.
         """
@@ -57,6 +63,14 @@ class GenerationServiceServicer(object):
     def Score(self, request, context):
         """Runs given tokens through the model, for distillation and reference logprobs. Each item comes back as a rollout
         that sampled its completion and ended with FINISH_REASON_LENGTH. Otherwise it behaves as Generate does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Abort(self, request, context):
+        """Ends rollouts early, on whichever replica they run. Each one's own call then gets what it has so far, with
+        FINISH_REASON_ABORT. To continue one, send its prompt and output as a new prompt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -74,6 +88,11 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Score,
                     request_deserializer=rolltap_dot_v1_dot_generation__pb2.ScoreRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_generation__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Abort': grpc.unary_unary_rpc_method_handler(
+                    servicer.Abort,
+                    request_deserializer=rolltap_dot_v1_dot_generation__pb2.AbortRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_generation__pb2.AbortResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -123,5 +142,22 @@ class GenerationService(object):
         return grpc.experimental.unary_stream(request, target, '/rolltap.v1.GenerationService/Score',
             rolltap_dot_v1_dot_generation__pb2.ScoreRequest.SerializeToString,
             rolltap_dot_v1_dot_generation__pb2.ScoreResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Abort(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.GenerationService/Abort',
+            rolltap_dot_v1_dot_generation__pb2.AbortRequest.SerializeToString,
+            rolltap_dot_v1_dot_generation__pb2.AbortResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -14,11 +14,12 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from rolltap.v1 import errors_pb2 as rolltap_dot_v1_dot_errors__pb2
+from rolltap.v1 import fleet_pb2 as rolltap_dot_v1_dot_fleet__pb2
 from rolltap.v1 import generation_pb2 as rolltap_dot_v1_dot_generation__pb2
 from rolltap.v1 import tensor_pb2 as rolltap_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rolltap/v1/worker.proto\x12\nrolltap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17rolltap/v1/errors.proto\x1a\x1brolltap/v1/generation.proto\x1a\x17rolltap/v1/tensor.proto\"\x11\n\x0f\x44\x65scribeRequest\"\x80\x01\n\x10\x44\x65scribeResponse\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.rolltap.v1.ModelInfo\x12.\n\x0c\x63\x61pabilities\x18\x02 \x01(\x0b\x32\x18.rolltap.v1.Capabilities\x12\x16\n\x0eweight_version\x18\x03 \x01(\t\"q\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\x05\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\x05\x12\x13\n\x0blayer_count\x18\x04 \x01(\x05\x12\x15\n\reos_token_ids\x18\x05 \x03(\x05\"\xa3\x01\n\x0c\x43\x61pabilities\x12\x13\n\x0bmax_running\x18\x01 \x01(\x05\x12\x18\n\x10max_top_logprobs\x18\x02 \x01(\x05\x12\r\n\x05hooks\x18\x03 \x03(\t\x12\x15\n\rsampling_mask\x18\x04 \x01(\x08\x12\x19\n\x11\x65xperts_per_token\x18\x05 \x01(\x05\x12\x14\n\x0cindexer_topk\x18\x06 \x01(\x05\x12\r\n\x05score\x18\x07 \x01(\x08\"P\n\x0cServeRequest\x12+\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x16.rolltap.v1.Submission\x12\x13\n\x0b\x63\x61ncel_keys\x18\x02 \x03(\x04\"\xa1\x04\n\nSubmission\x12,\n\x10prompt_token_ids\x18\x01 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12.\n\x08rollouts\x18\x02 \x03(\x0b\x32\x1c.rolltap.v1.SubmittedRollout\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.rolltap.v1.Sampling\x12$\n\x07outputs\x18\x04 \x01(\x0b\x32\x13.rolltap.v1.Outputs\x12$\n\x07\x63\x61pture\x18\x05 \x01(\x0b\x32\x13.rolltap.v1.Capture\x12\x0e\n\x06stream\x18\x06 \x01(\x08\x12\x41\n\x0e\x65ngine_options\x18\x07 \x03(\x0b\x32).rolltap.v1.Submission.EngineOptionsEntry\x12\x1c\n\x0ftimeout_seconds\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x30\n\x0crequest_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x61ttempt\x18\n \x01(\r\x12,\n\x10scored_token_ids\x18\x0b \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x15\n\rcapture_start\x18\x0c \x01(\r\x1a\x34\n\x12\x45ngineOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_seconds\"I\n\x10SubmittedRollout\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x14\n\x0csample_index\x18\x03 \x01(\r\"p\n\rServeResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\'\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x17.rolltap.v1.WorkerChunk\x12%\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\x13.rolltap.v1.Failure\"\xa3\x01\n\x0bWorkerChunk\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12\x16\n\x0eweight_version\x18\x03 \x01(\t\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\'\n\x06\x61rrays\x18\x05 \x03(\x0b\x32\x17.rolltap.v1.ArrayLayout\"*\n\x0b\x41rrayLayout\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\r\"9\n\x07\x46\x61ilure\x12\x0c\n\x04keys\x18\x01 \x03(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.rolltap.v1.Error2\x98\x01\n\rWorkerService\x12\x45\n\x08\x44\x65scribe\x12\x1b.rolltap.v1.DescribeRequest\x1a\x1c.rolltap.v1.DescribeResponse\x12@\n\x05Serve\x12\x18.rolltap.v1.ServeRequest\x1a\x19.rolltap.v1.ServeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rolltap/v1/worker.proto\x12\nrolltap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17rolltap/v1/errors.proto\x1a\x16rolltap/v1/fleet.proto\x1a\x1brolltap/v1/generation.proto\x1a\x17rolltap/v1/tensor.proto\"9\n\x12PauseWorkerRequest\x12#\n\x04mode\x18\x01 \x01(\x0e\x32\x15.rolltap.v1.PauseMode\"\x15\n\x13PauseWorkerResponse\"\x15\n\x13ResumeWorkerRequest\"\x16\n\x14ResumeWorkerResponse\"\x14\n\x12\x46lushWorkerRequest\"\x15\n\x13\x46lushWorkerResponse\"<\n\x13UpdateWorkerRequest\x12%\n\x04part\x18\x01 \x01(\x0b\x32\x17.rolltap.v1.WeightsPart\"\x16\n\x14UpdateWorkerResponse\"\x11\n\x0f\x44\x65scribeRequest\"\xaa\x01\n\x10\x44\x65scribeResponse\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.rolltap.v1.ModelInfo\x12.\n\x0c\x63\x61pabilities\x18\x02 \x01(\x0b\x32\x18.rolltap.v1.Capabilities\x12\x16\n\x0eweight_version\x18\x03 \x01(\t\x12\x0e\n\x06paused\x18\x04 \x01(\x08\x12\x18\n\x10unstored_seconds\x18\x05 \x01(\x01\"q\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\x05\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\x05\x12\x13\n\x0blayer_count\x18\x04 \x01(\x05\x12\x15\n\reos_token_ids\x18\x05 \x03(\x05\"\xbb\x01\n\x0c\x43\x61pabilities\x12\x13\n\x0bmax_running\x18\x01 \x01(\x05\x12\x18\n\x10max_top_logprobs\x18\x02 \x01(\x05\x12\r\n\x05hooks\x18\x03 \x03(\t\x12\x15\n\rsampling_mask\x18\x04 \x01(\x08\x12\x19\n\x11\x65xperts_per_token\x18\x05 \x01(\x05\x12\x14\n\x0cindexer_topk\x18\x06 \x01(\x05\x12\r\n\x05score\x18\x07 \x01(\x08\x12\x16\n\x0e\x65ngine_options\x18\x08 \x01(\x08\"d\n\x0cServeRequest\x12+\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x16.rolltap.v1.Submission\x12\x13\n\x0b\x63\x61ncel_keys\x18\x02 \x03(\x04\x12\x12\n\nabort_keys\x18\x03 \x03(\x04\"\xd1\x04\n\nSubmission\x12,\n\x10prompt_token_ids\x18\x01 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12.\n\x08rollouts\x18\x02 \x03(\x0b\x32\x1c.rolltap.v1.SubmittedRollout\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.rolltap.v1.Sampling\x12$\n\x07outputs\x18\x04 \x01(\x0b\x32\x13.rolltap.v1.Outputs\x12$\n\x07\x63\x61pture\x18\x05 \x01(\x0b\x32\x13.rolltap.v1.Capture\x12\x0e\n\x06stream\x18\x06 \x01(\x08\x12\x41\n\x0e\x65ngine_options\x18\x07 \x03(\x0b\x32).rolltap.v1.Submission.EngineOptionsEntry\x12\x1c\n\x0ftimeout_seconds\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x30\n\x0crequest_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x61ttempt\x18\n \x01(\r\x12,\n\x10scored_token_ids\x18\x0b \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x15\n\rcapture_start\x18\x0c \x01(\r\x12\x16\n\x0eresumed_tokens\x18\r \x01(\r\x12\x16\n\x0erecomputed_end\x18\x0e \x01(\r\x1a\x34\n\x12\x45ngineOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_seconds\"I\n\x10SubmittedRollout\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x14\n\x0csample_index\x18\x03 \x01(\r\"p\n\rServeResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\'\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x17.rolltap.v1.WorkerChunk\x12%\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\x13.rolltap.v1.Failure\"\xa3\x01\n\x0bWorkerChunk\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12\x16\n\x0eweight_version\x18\x03 \x01(\t\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\'\n\x06\x61rrays\x18\x05 \x03(\x0b\x32\x17.rolltap.v1.ArrayLayout\"*\n\x0b\x41rrayLayout\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\r\"9\n\x07\x46\x61ilure\x12\x0c\n\x04keys\x18\x01 \x03(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.rolltap.v1.Error2\xe0\x03\n\rWorkerService\x12\x45\n\x08\x44\x65scribe\x12\x1b.rolltap.v1.DescribeRequest\x1a\x1c.rolltap.v1.DescribeResponse\x12@\n\x05Serve\x12\x18.rolltap.v1.ServeRequest\x1a\x19.rolltap.v1.ServeResponse(\x01\x30\x01\x12N\n\x0bPauseWorker\x12\x1e.rolltap.v1.PauseWorkerRequest\x1a\x1f.rolltap.v1.PauseWorkerResponse\x12Q\n\x0cResumeWorker\x12\x1f.rolltap.v1.ResumeWorkerRequest\x1a .rolltap.v1.ResumeWorkerResponse\x12N\n\x0b\x46lushWorker\x12\x1e.rolltap.v1.FlushWorkerRequest\x1a\x1f.rolltap.v1.FlushWorkerResponse\x12S\n\x0cUpdateWorker\x12\x1f.rolltap.v1.UpdateWorkerRequest\x1a .rolltap.v1.UpdateWorkerResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,30 +28,46 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_SUBMISSION_ENGINEOPTIONSENTRY']._options = None
   _globals['_SUBMISSION_ENGINEOPTIONSENTRY']._serialized_options = b'8\001'
-  _globals['_DESCRIBEREQUEST']._serialized_start=151
-  _globals['_DESCRIBEREQUEST']._serialized_end=168
-  _globals['_DESCRIBERESPONSE']._serialized_start=171
-  _globals['_DESCRIBERESPONSE']._serialized_end=299
-  _globals['_MODELINFO']._serialized_start=301
-  _globals['_MODELINFO']._serialized_end=414
-  _globals['_CAPABILITIES']._serialized_start=417
-  _globals['_CAPABILITIES']._serialized_end=580
-  _globals['_SERVEREQUEST']._serialized_start=582
-  _globals['_SERVEREQUEST']._serialized_end=662
-  _globals['_SUBMISSION']._serialized_start=665
-  _globals['_SUBMISSION']._serialized_end=1210
-  _globals['_SUBMISSION_ENGINEOPTIONSENTRY']._serialized_start=1138
-  _globals['_SUBMISSION_ENGINEOPTIONSENTRY']._serialized_end=1190
-  _globals['_SUBMITTEDROLLOUT']._serialized_start=1212
-  _globals['_SUBMITTEDROLLOUT']._serialized_end=1285
-  _globals['_SERVERESPONSE']._serialized_start=1287
-  _globals['_SERVERESPONSE']._serialized_end=1399
-  _globals['_WORKERCHUNK']._serialized_start=1402
-  _globals['_WORKERCHUNK']._serialized_end=1565
-  _globals['_ARRAYLAYOUT']._serialized_start=1567
-  _globals['_ARRAYLAYOUT']._serialized_end=1609
-  _globals['_FAILURE']._serialized_start=1611
-  _globals['_FAILURE']._serialized_end=1668
-  _globals['_WORKERSERVICE']._serialized_start=1671
-  _globals['_WORKERSERVICE']._serialized_end=1823
+  _globals['_PAUSEWORKERREQUEST']._serialized_start=175
+  _globals['_PAUSEWORKERREQUEST']._serialized_end=232
+  _globals['_PAUSEWORKERRESPONSE']._serialized_start=234
+  _globals['_PAUSEWORKERRESPONSE']._serialized_end=255
+  _globals['_RESUMEWORKERREQUEST']._serialized_start=257
+  _globals['_RESUMEWORKERREQUEST']._serialized_end=278
+  _globals['_RESUMEWORKERRESPONSE']._serialized_start=280
+  _globals['_RESUMEWORKERRESPONSE']._serialized_end=302
+  _globals['_FLUSHWORKERREQUEST']._serialized_start=304
+  _globals['_FLUSHWORKERREQUEST']._serialized_end=324
+  _globals['_FLUSHWORKERRESPONSE']._serialized_start=326
+  _globals['_FLUSHWORKERRESPONSE']._serialized_end=347
+  _globals['_UPDATEWORKERREQUEST']._serialized_start=349
+  _globals['_UPDATEWORKERREQUEST']._serialized_end=409
+  _globals['_UPDATEWORKERRESPONSE']._serialized_start=411
+  _globals['_UPDATEWORKERRESPONSE']._serialized_end=433
+  _globals['_DESCRIBEREQUEST']._serialized_start=435
+  _globals['_DESCRIBEREQUEST']._serialized_end=452
+  _globals['_DESCRIBERESPONSE']._serialized_start=455
+  _globals['_DESCRIBERESPONSE']._serialized_end=625
+  _globals['_MODELINFO']._serialized_start=627
+  _globals['_MODELINFO']._serialized_end=740
+  _globals['_CAPABILITIES']._serialized_start=743
+  _globals['_CAPABILITIES']._serialized_end=930
+  _globals['_SERVEREQUEST']._serialized_start=932
+  _globals['_SERVEREQUEST']._serialized_end=1032
+  _globals['_SUBMISSION']._serialized_start=1035
+  _globals['_SUBMISSION']._serialized_end=1628
+  _globals['_SUBMISSION_ENGINEOPTIONSENTRY']._serialized_start=1556
+  _globals['_SUBMISSION_ENGINEOPTIONSENTRY']._serialized_end=1608
+  _globals['_SUBMITTEDROLLOUT']._serialized_start=1630
+  _globals['_SUBMITTEDROLLOUT']._serialized_end=1703
+  _globals['_SERVERESPONSE']._serialized_start=1705
+  _globals['_SERVERESPONSE']._serialized_end=1817
+  _globals['_WORKERCHUNK']._serialized_start=1820
+  _globals['_WORKERCHUNK']._serialized_end=1983
+  _globals['_ARRAYLAYOUT']._serialized_start=1985
+  _globals['_ARRAYLAYOUT']._serialized_end=2027
+  _globals['_FAILURE']._serialized_start=2029
+  _globals['_FAILURE']._serialized_end=2086
+  _globals['_WORKERSERVICE']._serialized_start=2089
+  _globals['_WORKERSERVICE']._serialized_end=2569
 # @@protoc_insertion_point(module_scope)

@@ -1,5 +1,6 @@
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from rolltap.v1 import errors_pb2 as _errors_pb2
+from rolltap.v1 import fleet_pb2 as _fleet_pb2
 from rolltap.v1 import generation_pb2 as _generation_pb2
 from rolltap.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
@@ -9,19 +10,59 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class PauseWorkerRequest(_message.Message):
+    __slots__ = ("mode",)
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    mode: _fleet_pb2.PauseMode
+    def __init__(self, mode: _Optional[_Union[_fleet_pb2.PauseMode, str]] = ...) -> None: ...
+
+class PauseWorkerResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ResumeWorkerRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ResumeWorkerResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class FlushWorkerRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class FlushWorkerResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class UpdateWorkerRequest(_message.Message):
+    __slots__ = ("part",)
+    PART_FIELD_NUMBER: _ClassVar[int]
+    part: _fleet_pb2.WeightsPart
+    def __init__(self, part: _Optional[_Union[_fleet_pb2.WeightsPart, _Mapping]] = ...) -> None: ...
+
+class UpdateWorkerResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class DescribeRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("model", "capabilities", "weight_version")
+    __slots__ = ("model", "capabilities", "weight_version", "paused", "unstored_seconds")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    UNSTORED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     model: ModelInfo
     capabilities: Capabilities
     weight_version: str
-    def __init__(self, model: _Optional[_Union[ModelInfo, _Mapping]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., weight_version: _Optional[str] = ...) -> None: ...
+    paused: bool
+    unstored_seconds: float
+    def __init__(self, model: _Optional[_Union[ModelInfo, _Mapping]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., unstored_seconds: _Optional[float] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
     __slots__ = ("name", "vocab_size", "context_length", "layer_count", "eos_token_ids")
@@ -38,7 +79,7 @@ class ModelInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., layer_count: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Capabilities(_message.Message):
-    __slots__ = ("max_running", "max_top_logprobs", "hooks", "sampling_mask", "experts_per_token", "indexer_topk", "score")
+    __slots__ = ("max_running", "max_top_logprobs", "hooks", "sampling_mask", "experts_per_token", "indexer_topk", "score", "engine_options")
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
     MAX_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     HOOKS_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +87,7 @@ class Capabilities(_message.Message):
     EXPERTS_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     INDEXER_TOPK_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     max_running: int
     max_top_logprobs: int
     hooks: _containers.RepeatedScalarFieldContainer[str]
@@ -53,18 +95,21 @@ class Capabilities(_message.Message):
     experts_per_token: int
     indexer_topk: int
     score: bool
-    def __init__(self, max_running: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., hooks: _Optional[_Iterable[str]] = ..., sampling_mask: bool = ..., experts_per_token: _Optional[int] = ..., indexer_topk: _Optional[int] = ..., score: bool = ...) -> None: ...
+    engine_options: bool
+    def __init__(self, max_running: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., hooks: _Optional[_Iterable[str]] = ..., sampling_mask: bool = ..., experts_per_token: _Optional[int] = ..., indexer_topk: _Optional[int] = ..., score: bool = ..., engine_options: bool = ...) -> None: ...
 
 class ServeRequest(_message.Message):
-    __slots__ = ("submissions", "cancel_keys")
+    __slots__ = ("submissions", "cancel_keys", "abort_keys")
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     CANCEL_KEYS_FIELD_NUMBER: _ClassVar[int]
+    ABORT_KEYS_FIELD_NUMBER: _ClassVar[int]
     submissions: _containers.RepeatedCompositeFieldContainer[Submission]
     cancel_keys: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancel_keys: _Optional[_Iterable[int]] = ...) -> None: ...
+    abort_keys: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancel_keys: _Optional[_Iterable[int]] = ..., abort_keys: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("prompt_token_ids", "rollouts", "sampling", "outputs", "capture", "stream", "engine_options", "timeout_seconds", "request_time", "attempt", "scored_token_ids", "capture_start")
+    __slots__ = ("prompt_token_ids", "rollouts", "sampling", "outputs", "capture", "stream", "engine_options", "timeout_seconds", "request_time", "attempt", "scored_token_ids", "capture_start", "resumed_tokens", "recomputed_end")
     class EngineOptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +129,8 @@ class Submission(_message.Message):
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     SCORED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_START_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTED_END_FIELD_NUMBER: _ClassVar[int]
     prompt_token_ids: _tensor_pb2.Tensor
     rollouts: _containers.RepeatedCompositeFieldContainer[SubmittedRollout]
     sampling: _generation_pb2.Sampling
@@ -96,7 +143,9 @@ class Submission(_message.Message):
     attempt: int
     scored_token_ids: _tensor_pb2.Tensor
     capture_start: int
-    def __init__(self, prompt_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., rollouts: _Optional[_Iterable[_Union[SubmittedRollout, _Mapping]]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., timeout_seconds: _Optional[float] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., attempt: _Optional[int] = ..., scored_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., capture_start: _Optional[int] = ...) -> None: ...
+    resumed_tokens: int
+    recomputed_end: int
+    def __init__(self, prompt_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., rollouts: _Optional[_Iterable[_Union[SubmittedRollout, _Mapping]]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., timeout_seconds: _Optional[float] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., attempt: _Optional[int] = ..., scored_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., capture_start: _Optional[int] = ..., resumed_tokens: _Optional[int] = ..., recomputed_end: _Optional[int] = ...) -> None: ...
 
 class SubmittedRollout(_message.Message):
     __slots__ = ("key", "request_id", "sample_index")

@@ -25,6 +25,26 @@ class WorkerServiceStub(object):
                 request_serializer=rolltap_dot_v1_dot_worker__pb2.ServeRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_worker__pb2.ServeResponse.FromString,
                 )
+        self.PauseWorker = channel.unary_unary(
+                '/rolltap.v1.WorkerService/PauseWorker',
+                request_serializer=rolltap_dot_v1_dot_worker__pb2.PauseWorkerRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_worker__pb2.PauseWorkerResponse.FromString,
+                )
+        self.ResumeWorker = channel.unary_unary(
+                '/rolltap.v1.WorkerService/ResumeWorker',
+                request_serializer=rolltap_dot_v1_dot_worker__pb2.ResumeWorkerRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_worker__pb2.ResumeWorkerResponse.FromString,
+                )
+        self.FlushWorker = channel.unary_unary(
+                '/rolltap.v1.WorkerService/FlushWorker',
+                request_serializer=rolltap_dot_v1_dot_worker__pb2.FlushWorkerRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_worker__pb2.FlushWorkerResponse.FromString,
+                )
+        self.UpdateWorker = channel.stream_unary(
+                '/rolltap.v1.WorkerService/UpdateWorker',
+                request_serializer=rolltap_dot_v1_dot_worker__pb2.UpdateWorkerRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_worker__pb2.UpdateWorkerResponse.FromString,
+                )
 
 
 class WorkerServiceServicer(object):
@@ -49,6 +69,34 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PauseWorker(self, request, context):
+        """The rest do for one worker what their twins in FleetService do for all. A paused worker stays healthy, and takes
+        submissions, which wait.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeWorker(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FlushWorker(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWorker(self, request_iterator, context):
+        """The weights change whole, between two steps, or else the call fails and they do not change at all. Rollouts under
+        way compute their keys and values anew. The tokens and rows that they have sent stay as they are.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -61,6 +109,26 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Serve,
                     request_deserializer=rolltap_dot_v1_dot_worker__pb2.ServeRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_worker__pb2.ServeResponse.SerializeToString,
+            ),
+            'PauseWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseWorker,
+                    request_deserializer=rolltap_dot_v1_dot_worker__pb2.PauseWorkerRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_worker__pb2.PauseWorkerResponse.SerializeToString,
+            ),
+            'ResumeWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeWorker,
+                    request_deserializer=rolltap_dot_v1_dot_worker__pb2.ResumeWorkerRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_worker__pb2.ResumeWorkerResponse.SerializeToString,
+            ),
+            'FlushWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.FlushWorker,
+                    request_deserializer=rolltap_dot_v1_dot_worker__pb2.FlushWorkerRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_worker__pb2.FlushWorkerResponse.SerializeToString,
+            ),
+            'UpdateWorker': grpc.stream_unary_rpc_method_handler(
+                    servicer.UpdateWorker,
+                    request_deserializer=rolltap_dot_v1_dot_worker__pb2.UpdateWorkerRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_worker__pb2.UpdateWorkerResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -104,5 +172,73 @@ class WorkerService(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/rolltap.v1.WorkerService/Serve',
             rolltap_dot_v1_dot_worker__pb2.ServeRequest.SerializeToString,
             rolltap_dot_v1_dot_worker__pb2.ServeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PauseWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.WorkerService/PauseWorker',
+            rolltap_dot_v1_dot_worker__pb2.PauseWorkerRequest.SerializeToString,
+            rolltap_dot_v1_dot_worker__pb2.PauseWorkerResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ResumeWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.WorkerService/ResumeWorker',
+            rolltap_dot_v1_dot_worker__pb2.ResumeWorkerRequest.SerializeToString,
+            rolltap_dot_v1_dot_worker__pb2.ResumeWorkerResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def FlushWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.WorkerService/FlushWorker',
+            rolltap_dot_v1_dot_worker__pb2.FlushWorkerRequest.SerializeToString,
+            rolltap_dot_v1_dot_worker__pb2.FlushWorkerResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def UpdateWorker(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(request_iterator, target, '/rolltap.v1.WorkerService/UpdateWorker',
+            rolltap_dot_v1_dot_worker__pb2.UpdateWorkerRequest.SerializeToString,
+            rolltap_dot_v1_dot_worker__pb2.UpdateWorkerResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

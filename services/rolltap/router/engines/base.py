@@ -1,6 +1,6 @@
 """What the fleet asks of an engine adapter."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,11 +9,15 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap.router.request import Prompt, Request
+from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 
 class Receiver(Protocol):
-    """One rollout, as an engine sees it. It gets chunks until one has a finish reason, or else one failure."""
+    """One rollout, as an engine sees it. It gets chunks until one has a finish reason, or else one failure.
+
+    After WORKER_LOST, INTERNAL or OVERLOADED it may go on with another worker. Any other failure ends its call.
+    """
 
     request_id: str
     sample_index: int
@@ -31,28 +35,54 @@ class Job:
     prompt: Prompt
     rollouts: Sequence[Receiver]
     request_time: Timestamp
+    # These are as in Submission. A later attempt's prompt and request already allow for the tokens that it has.
+    attempt: int = 0
+    resumed_tokens: int = 0
+    recomputed_end: int = 0
 
 
 class Engine(Protocol):
+    """Its coroutines fail by raising a RolltapError."""
+
     url: str
 
     @property
-    def load(self) -> int:
-        """How many rollouts it has that have not ended."""
+    def kind(self) -> str:
+        """As in WorkerStatus.engine."""
+
+    @property
+    def rollouts(self) -> Collection[Receiver]:
+        """Those that have not ended."""
 
     @property
     def connected(self) -> bool:
         """Whether it can take a job. Only `check` makes it so."""
 
     async def check(self, timeout: float) -> DescribeResponse:
-        """Raises a RolltapError unless the worker is healthy."""
+        """Fails unless the worker is healthy. A paused worker is healthy."""
 
-    def submit(self, job: Job) -> None: ...
+    def check_request(self, request: Request) -> None:
+        """Refuses, by field, what it cannot honour for reasons that its Capabilities do not show."""
+
+    def submit(self, job: Job) -> None:
+        """It leaves out `sampling.stop`, which the router enforces. No rollout hears anything before this returns."""
 
     def cancel(self, rollout: Receiver) -> None:
-        """The rollout hears nothing more. One that has ended is ignored."""
+        """Stops it on the worker, and it hears nothing more. One that has ended is ignored."""
+
+    def abort(self, rollout: Receiver) -> None:
+        """Soon gives it the tokens that the worker can still deliver, and a last chunk. That may have no arrays."""
 
     def disconnect(self, why: str) -> None:
         """Fails all its rollouts with WORKER_LOST."""
+
+    async def pause(self, mode: PauseMode) -> None: ...
+
+    async def resume(self) -> None: ...
+
+    async def flush_cache(self) -> None: ...
+
+    async def update_weights(self, source: WeightsSource, rest: AsyncIterator[WeightsPart]) -> None:
+        """Leaves the worker paused or not as it found it, with no cached prefix from the old weights."""
 
     async def close(self) -> None: ...
