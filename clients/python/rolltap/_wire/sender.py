@@ -41,12 +41,24 @@ class Rows:
     start: int
     # By (hook, layer): pieces [n, ...] to be concatenated, of the same total length for every key.
     tensors: Mapping[tuple[str, int | None], Sequence[Array]]
+    recomputed: bool = False
+    # time.monotonic() when the oldest row was computed. None means when they are handed over.
+    since: float | None = None
+
+
+@dataclass(eq=False, slots=True)
+class _Receipt:
+    """Follows one item until each of its parts is acknowledged or refused."""
+
+    request_id: str
+    since: float
+    parts_left: int = 1  # an item is one part until it is encoded
 
 
 class _Part(NamedTuple):
     """An encoded WriteRequest. Protobuf merges joined messages, so a call is its parts end to end."""
 
-    request_id: str
+    receipt: _Receipt
     data: bytes
 
 
@@ -61,13 +73,14 @@ class Sender:
             "/rolltap.v1.TelemetryService/Write"
         )
 
-        self._settled = threading.Condition()  # guards the next four
+        self._settled = threading.Condition()  # guards the next five
         self._unacknowledged = 0  # bytes
+        self._receipts: set[_Receipt] = set()
         self._refusal: errors.RolltapError | None = None  # the first since the last flush
         self._outage: errors.RolltapError | None = None
         self._closed = False
 
-        self._items: deque[tuple[Rows | RequestRecord, int]] = deque()
+        self._items: deque[tuple[Rows | RequestRecord, _Receipt, int]] = deque()
         self._events: queue.SimpleQueue[tuple[list[_Part], grpc.Future[bytes]] | None] = queue.SimpleQueue()
 
         # The thread's own.
@@ -84,8 +97,14 @@ class Sender:
     def full(self) -> bool:
         return self._unacknowledged >= self._max_bytes
 
+    @property
+    def oldest_unacknowledged(self) -> float | None:
+        """The least `since` among the items that are not yet wholly acknowledged or refused."""
+        with self._settled:
+            return min((receipt.since for receipt in self._receipts), default=None)
+
     def send_rows(self, rows: Rows) -> None:
-        self._add(rows, sum(piece.nbytes for pieces in rows.tensors.values() for piece in pieces))
+        self._add(rows, sum(piece.nbytes for pieces in rows.tensors.values() for piece in pieces), rows.since)
 
     def send_record(self, record: RequestRecord) -> None:
         self._add(record, record.ByteSize())
@@ -117,17 +136,23 @@ class Sender:
             self._thread.join()
             self._channel.close()
 
-    def _add(self, item: Rows | RequestRecord, size: int) -> None:
+    def _add(self, item: Rows | RequestRecord, size: int, since: float | None = None) -> None:
         size += _ITEM_BYTES
+        receipt = _Receipt(item.request_id, time.monotonic() if since is None else since)
         with self._settled:
             if self._closed:
                 raise RuntimeError("the telemetry sender is closed")
             self._unacknowledged += size
-        self._items.append((item, size))
+            self._receipts.add(receipt)
+        self._items.append((item, receipt, size))
         self._events.put(None)
 
-    def _release(self, size: int) -> None:
+    def _release(self, receipt: _Receipt, size: int) -> None:
+        """One part of an item needs no more sending."""
         with self._settled:
+            receipt.parts_left -= 1
+            if not receipt.parts_left:
+                self._receipts.remove(receipt)
             self._unacknowledged -= size
             self._settled.notify_all()
 
@@ -163,17 +188,18 @@ class Sender:
                 room -= len(call[-1].data)
         return call
 
-    def _encode(self, item: Rows | RequestRecord, size: int) -> None:
+    def _encode(self, item: Rows | RequestRecord, receipt: _Receipt, size: int) -> None:
         try:
             messages = _cut(item) if isinstance(item, Rows) else [WriteRequest(records=[item])]
-            parts = [_Part(item.request_id, message.SerializeToString()) for message in messages]
+            parts = [_Part(receipt, message.SerializeToString()) for message in messages]
             if any(len(part.data) > MAX_REQUEST_BYTES for part in parts):
                 raise ValueError(f"a record, or one position of a tensor, is over {MAX_REQUEST_BYTES // MIB} MiB")
         except Exception as failure:  # whatever is wrong with one item, the thread must outlive it
-            self._refuse(item.request_id, errors.error("INVALID_FIELD", str(failure)), size)
+            self._refuse(receipt, errors.error("INVALID_FIELD", str(failure)), size)
         else:
             self._parts.extend(parts)
-            self._release(size - sum(len(part.data) for part in parts))
+            receipt.parts_left += len(parts)
+            self._release(receipt, size - sum(len(part.data) for part in parts))
 
     def _settle(self, call: list[_Part], future: "grpc.Future[bytes]") -> None:
         self._in_flight.remove(future)
@@ -183,7 +209,8 @@ class Sender:
             if self._outage and not self._resends:
                 log.info("telemetry at %s takes writes again", self._address)
                 self._outage, self._backoff = None, FIRST_BACKOFF
-            self._release(sum(len(part.data) for part in call))
+            for part in call:
+                self._release(part.receipt, len(part.data))
         elif not isinstance(failure, errors.InvalidRequestError):
             if not self._outage:
                 log.warning("telemetry is not taking writes; resending until it does: %s", failure)
@@ -196,16 +223,16 @@ class Sender:
             # A refusal stores nothing of its call. Halving finds the part at fault and delivers the rest.
             self._resends += call[: len(call) // 2], call[len(call) // 2 :]
         else:
-            self._refuse(call[0].request_id, failure, len(call[0].data))
+            self._refuse(call[0].receipt, failure, len(call[0].data))
 
-    def _refuse(self, request_id: str, failure: errors.RolltapError, size: int) -> None:
-        message = f"telemetry for request {request_id!r} was refused: {failure}"
+    def _refuse(self, receipt: _Receipt, failure: errors.RolltapError, size: int) -> None:
+        message = f"telemetry for request {receipt.request_id!r} was refused: {failure}"
         log.error("%s", message)
         with self._settled:
             self._refusal = self._refusal or errors.InvalidRequestError(
                 message, failure.code, failure.reason, failure.field
             )
-            self._release(size)
+            self._release(receipt, size)
 
 
 def _cut(rows: Rows) -> Iterator[WriteRequest]:
@@ -228,6 +255,7 @@ def _cut(rows: Rows) -> Iterator[WriteRequest]:
                 request_time=rows.request_time,
                 start=rows.start + offset,
                 end=rows.start + offset + len(window),
+                recomputed=rows.recomputed,
             )
             batch.tensors.add(hook=hook, layer=layer, tensor=to_tensor(window))
             yield message
