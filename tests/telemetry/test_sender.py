@@ -1,8 +1,15 @@
+import asyncio
+import threading
+import time
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from rolltap._wire.sender import Rows, Sender
 from rolltap.client import InvalidRequestError, NotFoundError
+from rolltap.telemetry.commits import Committer
+from tests.support.services import eventually
 from tests.telemetry.messages import HOOK, TIME, assert_same_bits, record, values
 
 
@@ -33,6 +40,37 @@ def test_pieces_and_large_rows_arrive(sender, store, name):
         sender.send_record(record(name, 1))
 
 
+def test_recomputed_rows_are_marked(sender, store, name):
+    sender.send_rows(rows(name, values(2, 2)))
+    sender.send_rows(replace(rows(name, values(3, 2), start=2), recomputed=True))
+    sender.send_record(record(name, 5))
+    assert store.recomputed(name, HOOK, 0, wait=60) == [range(2, 5)]
+
+
+def test_an_item_is_unacknowledged_until_its_last_part_is(sender, store, name, monkeypatch):
+    opened, commit = threading.Event(), Committer.commit
+
+    async def hold_the_tail(self, request):
+        if any(batch.segments[0].start for batch in request.batches):
+            await asyncio.to_thread(opened.wait, 60)
+        await commit(self, request)
+
+    monkeypatch.setattr(Committer, "commit", hold_the_tail)
+    assert sender.oldest_unacknowledged is None
+    try:
+        before = time.monotonic()
+        sender.send_rows(rows(f"{name}a", values(1, 2), start=1))
+        assert before <= sender.oldest_unacknowledged <= time.monotonic()
+        sender.send_rows(replace(rows(name, values(2048, 1024)), since=-5.0))  # two calls
+        sender.send_rows(replace(rows(name), since=-9.0))  # empty, so settled when its turn comes
+        store.read(name, HOOK, 0, start=0, end=1024, wait=60)
+        eventually(lambda: sender.oldest_unacknowledged == -5.0)
+    finally:
+        opened.set()
+    sender.flush(60)
+    assert sender.oldest_unacknowledged is None
+
+
 @pytest.mark.parametrize(
     ("tensors", "problem"),
     [
@@ -53,6 +91,7 @@ def test_a_refusal_is_loud_and_takes_nothing_with_it(sender, store, name, caplog
         sender.flush(60)
     assert caplog.text.count("was refused") == 1
     sender.flush(0)
+    assert sender.oldest_unacknowledged is None
     assert_same_bits(store.read(name, HOOK, 0, start=0, end=40), array)
     with pytest.raises(NotFoundError):
         store.read("bad", HOOK, 0, start=0, end=1)

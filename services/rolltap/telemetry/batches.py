@@ -18,9 +18,9 @@ MAX_ROW_BYTES = MIB
 
 COLUMNS = (
     *("request_id", "hook", "layer", "token_start", "token_end", "attempt", "shard_rank", "shard_count", "shard_axis"),
-    *("request_time", "checksum", "model", "dtype", "shape", "payload"),
+    *("request_time", "checksum", "recomputed", "model", "dtype", "shape", "payload"),
 )
-_LAYER_TO_CHECKSUM = struct.Struct("<iqqIIIBqI")
+_LAYER_TO_RECOMPUTED = struct.Struct("<iqqIIIBqI?")
 
 
 def encode(batch: ActivationBatch, path: str) -> Iterator[bytes | memoryview]:
@@ -51,10 +51,11 @@ def encode(batch: ActivationBatch, path: str) -> Iterator[bytes | memoryview]:
                 values = array[offset : offset + end - start]
                 offset += end - start
                 payload = values.reshape(-1).view(np.uint8).data
+                numbers = layer, start, end, segment.attempt, *shard, time, zlib.crc32(payload), segment.recomputed
                 yield (
                     rowbinary.string(segment.request_id)
                     + hook
-                    + _LAYER_TO_CHECKSUM.pack(layer, start, end, segment.attempt, *shard, time, zlib.crc32(payload))
+                    + _LAYER_TO_RECOMPUTED.pack(*numbers)
                     + labels
                     + rowbinary.numbers("q", values.shape)
                     + rowbinary.length(len(payload))

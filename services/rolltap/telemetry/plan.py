@@ -41,6 +41,7 @@ class Row(NamedTuple):
     dtype: str
     shape: Sequence[int]
     checksum: int
+    recomputed: bool
 
     @property
     def nbytes(self) -> int:
@@ -83,11 +84,11 @@ class Plan:
     # Here `rows` are two or more that one attempt wrote for the same shard. They must hold the same values.
     overlaps: list[Piece] = field(default_factory=list)
 
-    def add(self, series: SeriesKey, start: int, end: int, rows: Sequence[Row]) -> None:
-        """Covers [start, end) with `rows`, or raises for the first range that they lack."""
+    def add(self, series: SeriesKey, start: int, end: int, rows: Sequence[Row], attempt_ends: Sequence[int]) -> None:
+        """Covers [start, end) with `rows`, each up to its attempt's end, or raises for the first range they lack."""
         if len({row.request_time for row in rows}) > 1:
             raise corrupt(series, start, end, "have rows with different request times; was the id used twice?")
-        stretches = _stretches(start, end, rows)
+        stretches = _stretches(start, end, rows, attempt_ends)
         for low, high, covering in stretches:
             shards = _earliest_complete(series, low, high, covering)
             if shards is None:
@@ -110,6 +111,15 @@ class Plan:
                 raise corrupt(piece.series, piece.start, piece.end, f"are {layout}, but earlier ones are {first}")
         return first
 
+    def recomputed(self, most: int) -> list[tuple[int, int]]:
+        """The ranges in which any shard was recomputed. Of more than `most`, the last given spans all the rest."""
+        ranges: list[tuple[int, int]] = []
+        for piece in self.pieces:
+            if any(row.recomputed for row in piece.rows):
+                joins = ranges and (ranges[-1][1] == piece.start or len(ranges) == most)
+                ranges.append((ranges.pop()[0] if joins else piece.start, piece.end))
+        return ranges
+
 
 def missing(series: SeriesKey, start: int, end: int, why: str) -> RolltapError:
     return error("MISSING_ROWS", f"positions [{start}, {end}) are missing ({why}) from {series}", start=start, end=end)
@@ -119,15 +129,21 @@ def corrupt(series: SeriesKey, start: int, end: int, problem: str) -> RolltapErr
     return error("CORRUPT_ROWS", f"positions [{start}, {end}) {problem}, in {series}", start=start, end=end)
 
 
-def _stretches(start: int, end: int, rows: Sequence[Row]) -> Iterator[tuple[int, int, list[Row]]]:
+def _stretches(
+    start: int, end: int, rows: Sequence[Row], attempt_ends: Sequence[int]
+) -> Iterator[tuple[int, int, list[Row]]]:
     """Cuts [start, end) wherever a row begins or ends. Yields each stretch with the rows that cover it."""
+
+    def reach(row: Row) -> int:
+        return min(row.key.end, attempt_ends[row.key.attempt]) if row.key.attempt < len(attempt_ends) else row.key.end
+
     ahead = sorted(rows, reverse=True)
-    edges = {start, end} | {edge for row in rows for edge in (row.key.start, row.key.end) if start < edge < end}
+    edges = {start, end} | {edge for row in rows for edge in (row.key.start, reach(row)) if start < edge < end}
     covering: list[Row] = []
     for low, high in pairwise(sorted(edges)):
         while ahead and ahead[-1].key.start <= low:
             covering.append(ahead.pop())
-        covering = [row for row in covering if row.key.end > low]
+        covering = [row for row in covering if reach(row) > low]
         yield low, high, covering.copy()
 
 

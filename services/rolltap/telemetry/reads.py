@@ -16,13 +16,15 @@ from rolltap.telemetry.arrivals import Arrivals, NotCapturedError
 from rolltap.telemetry.plan import DTYPES_BY_NAME, Piece, Plan, Row, SeriesKey, corrupt, missing
 from rolltap.telemetry.schema import NO_LAYER
 from rolltap.telemetry.store import Store
-from rolltap.v1.telemetry_pb2 import ReadRequest, ReadResponse, RequestRecord, Series
+from rolltap.v1.telemetry_pb2 import PositionRange, ReadRequest, ReadResponse, RequestRecord, Series
 
 # A query holds the GIL while it returns, and its keys must fit in an HTTP parameter.
 PAGE_BYTES = 4 * MIB
 PAGE_ROWS = 1000
 # Stored rows in one plan.
 MAX_ROWS_PER_READ = 250_000
+# A range takes at most 22 bytes of the first reply.
+MAX_RECOMPUTED_RANGES = 100_000
 
 
 class SeriesRead:
@@ -46,7 +48,9 @@ class SeriesRead:
                 raise corrupt(piece.series, piece.start, piece.end, "were written twice, with different values")
 
         dtype = DATA_TYPES[DTYPES_BY_NAME[layout.dtype]]
-        yield ReadResponse(dtype=dtype, shape=[end - start, *layout.shape], start=start)
+        ranges = plan.recomputed(MAX_RECOMPUTED_RANGES) if start < end else []
+        recomputed = [PositionRange(start=low, end=high) for low, high in ranges]
+        yield ReadResponse(dtype=dtype, shape=[end - start, *layout.shape], start=start, recomputed=recomputed)
         ready = bytearray()
         async for piece, shards in self._load(plan.pieces if start < end else []):
             ready += (np.concatenate(shards, piece.rows[0].shard_axis) if len(shards) > 1 else shards[0]).tobytes()
@@ -76,13 +80,16 @@ class SeriesRead:
         sources = list(_sources(self._key, series, low, high))
         self._request_ids.update(key.request_id for key, _, _ in sources)
         plan, room = Plan(), MAX_ROWS_PER_READ
+        attempt_ends = {self._key: _attempt_ends(record)}
         for key, low, high in sources:
             rows = await self._store.rows(key, low, high, room + 1)
             if (room := room - len(rows)) < 0:
                 raise invalid("end", f"the window spans over {MAX_ROWS_PER_READ} stored rows; read a smaller one")
             if record is not None and key == self._key:
                 _check_times(record, key, rows)
-            await asyncio.to_thread(plan.add, key, low, high, rows)
+            if key not in attempt_ends:
+                attempt_ends[key] = _attempt_ends(await self._store.header(key.request_id))
+            await asyncio.to_thread(plan.add, key, low, high, rows, attempt_ends[key])
         return start, end, plan
 
     def _window(self, series: Series) -> tuple[int, int]:
@@ -109,6 +116,10 @@ def no_record(request_id: str) -> RolltapError:
         "NOT_FOUND",
         f"there is no record of request {request_id!r}: it is unknown, was not captured, or has not arrived yet",
     )
+
+
+def _attempt_ends(record: RequestRecord | None) -> list[int]:
+    return [] if record is None else list(record.attempt_ends)
 
 
 def _find_series(record: RequestRecord, key: SeriesKey) -> Series:

@@ -20,7 +20,7 @@ _TOKENS_PER_REPLY = MAX_REPLY_BYTES // 3 // 4
 
 COLUMNS = (
     *("request_id", "model", "request_time", "sample_index", "prompt_length", "token_ids", "logprobs", "sampling"),
-    *("finish_reason", "weight_versions", "workers", "series", "header", "session_id", "turn"),
+    *("finish_reason", "weight_versions", "workers", "series", "header", "session_id", "turn", "attempt_ends"),
 )
 
 
@@ -40,6 +40,7 @@ def encode(record: RequestRecord, path: str) -> bytes:
     header = _header(record, path)
     _check_weight_versions(record, output_length, path)
     _check_series(record, len(token_ids), path)
+    _check_attempt_ends(record, len(token_ids), path)
 
     finish_reason = FinishReason.Name(record.finish_reason).removeprefix("FINISH_REASON_").lower()
     return b"".join(
@@ -57,6 +58,7 @@ def encode(record: RequestRecord, path: str) -> bytes:
             rowbinary.string(header),
             rowbinary.string(record.session_id),
             struct.pack("<I", record.turn),
+            rowbinary.numbers("q", record.attempt_ends),
         )
     )
 
@@ -118,6 +120,15 @@ def _check_series(record: RequestRecord, token_count: int, path: str) -> None:
         for number, shared in enumerate(series.shared):
             checks.check_name(shared.request_id, f"{field}.shared[{number}].request_id")
             checks.check_range(shared.start, shared.end, f"{field}.shared[{number}].")
+
+
+def _check_attempt_ends(record: RequestRecord, token_count: int, path: str) -> None:
+    field, ends = f"{path}.attempt_ends", record.attempt_ends
+    if 0 < len(record.workers) <= len(ends):
+        raise invalid(field, f"has {len(ends)} for {len(record.workers)} workers, but the last attempt has no end")
+    for index, end in enumerate(ends):
+        if not 0 <= end <= token_count:
+            raise invalid(f"{field}[{index}]", f"must be from 0 to {token_count}, not {end}")
 
 
 def _span(name: str, start: int, end: int) -> bytes:

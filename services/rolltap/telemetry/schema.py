@@ -60,6 +60,8 @@ CREATE TABLE IF NOT EXISTS requests (
     finish_reason LowCardinality(String),
     weight_versions Array(Tuple(version String, start Int64, end Int64)),
     workers Array(String),
+    attempt_ends Array(Int64),
+    attempts UInt32 DEFAULT length(attempt_ends) + 1,
     series Array(Tuple(
         hook String, layers Array(Int32), start Int64, end Int64,
         shared Array(Tuple(request_id String, start Int64, end Int64))
@@ -67,7 +69,7 @@ CREATE TABLE IF NOT EXISTS requests (
     header String,
     INDEX by_session session_id TYPE bloom_filter GRANULARITY 1
 )
-ENGINE = ReplacingMergeTree
+ENGINE = ReplacingMergeTree(attempts)
 PARTITION BY toDate(request_time)
 ORDER BY request_id
 SETTINGS index_granularity = 1024, index_granularity_bytes = 1048576, {_DURABLE}

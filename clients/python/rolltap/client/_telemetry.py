@@ -109,6 +109,17 @@ class TelemetryClient:
             )
         return array
 
+    def recomputed(
+        self, request_id: str, hook: str, layer: int | None = None, *, wait: float = 0, timeout: float | None = None
+    ) -> list[range]:
+        """Returns the positions of a series whose rows come from a later pass than the one that sampled, in order.
+
+        That happens when a worker is lost before it has stored them. The arguments and errors are as in `read`.
+        """
+        request = set_fields(ReadRequest(), request_id=request_id, hook=hook, layer=layer, wait_seconds=wait)
+        with self._stream("Read", request, ReadResponse, timeout) as replies:
+            return [range(positions.start, positions.end) for positions in next(replies).recomputed]
+
     def request(self, request_id: str, *, wait: float = 0, timeout: float | None = None) -> RequestRecord:
         """Returns a request's record. `wait` and `timeout` are as in `read`."""
         request = set_fields(GetRequestRequest(), request_id=request_id, wait_seconds=wait)
