@@ -69,6 +69,7 @@ class Sink:
 
     def __init__(self):
         self.full = False
+        self.oldest_unacknowledged = None
         self.sent = []
 
     def send_rows(self, rows):
@@ -94,7 +95,7 @@ class Bench:
         self.scheduler = self.engine.scheduler
         self.results = defaultdict(Result)
         self.step_tokens = []
-        self.module = self.engine._runner._model
+        self.module = self.engine.model
         self.module.get_input_embeddings().register_forward_pre_hook(
             lambda _module, inputs: self.step_tokens.append(inputs[0].numel())
         )

@@ -38,6 +38,9 @@ def worker(
     max_step_tokens: Annotated[
         int, typer.Option(min=1, help="The most tokens in one forward pass. Longer prompts take several.")
     ] = WorkerConfig.max_step_tokens,
+    max_step_seconds: Annotated[
+        int, typer.Option(min=1, help="The worker reports itself unhealthy while a step has taken longer than this.")
+    ] = WorkerConfig.max_step_seconds,
     max_unsent_mb: Annotated[
         int, typer.Option(min=1, help="The most output, in MiB, that one router may leave unread.")
     ] = WorkerConfig.max_unsent_mb,
@@ -59,6 +62,7 @@ def worker(
         max_running=max_running,
         max_waiting=max_waiting,
         max_step_tokens=max_step_tokens,
+        max_step_seconds=max_step_seconds,
         max_unsent_mb=max_unsent_mb,
         capture_buffer_mb=capture_buffer_mb,
     )

@@ -12,6 +12,7 @@ from rolltap.serving.startup import check_port
 from rolltap.v1 import worker_pb2
 from rolltap.worker.build import build_engine, capture_bytes
 from rolltap.worker.config import WorkerConfig
+from rolltap.worker.engine import Engine
 from rolltap.worker.service import WorkerService
 from rolltap.worker.thread import EngineLoop
 
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 
 # Seconds that captured rows get to reach the telemetry service when the worker stops.
 _FLUSH_SECONDS = 10.0
+# Seconds between looks at the engine's health.
+_WATCH_SECONDS = 0.25
 
 
 @asynccontextmanager
@@ -35,7 +38,7 @@ async def serve(config: WorkerConfig) -> AsyncIterator[Server]:
         thread = stack.enter_context(ThreadPoolExecutor(1, "engine"))
         engine = await loop.run_in_executor(thread, build_engine, config, sender)
         engine_loop = EngineLoop(engine)
-        service = WorkerService(config, engine.description, engine_loop)
+        service = WorkerService(config, engine, engine_loop)
         running = loop.run_in_executor(
             thread, engine_loop.run, lambda reports: loop.call_soon_threadsafe(service.deliver, reports)
         )
@@ -44,12 +47,26 @@ async def serve(config: WorkerConfig) -> AsyncIterator[Server]:
 
         services = {worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]: service}
         server = await stack.enter_async_context(listen(config.host, config.port, services))
-        stack.callback(asyncio.create_task(_watch(running, server)).cancel)
+        stack.callback(
+            asyncio.create_task(_watch(running, engine, engine_loop, server, config.max_step_seconds)).cancel
+        )
         yield server
 
 
-async def _watch(running: "asyncio.Future[None]", server: Server) -> None:
-    """A worker whose engine has died must not look healthy."""
-    await asyncio.wait([running])
-    log.error("the engine has stopped; restart the worker", exc_info=running.exception())
+async def _watch(
+    running: "asyncio.Future[None]", engine: Engine, engine_loop: EngineLoop, server: Server, max_step_seconds: float
+) -> None:
+    """A worker whose engine is stuck, dead or without its device must not look healthy."""
+    stuck = False
+    while not (running.done() or engine.broken):
+        if stuck != (engine_loop.step_seconds > max_step_seconds):
+            stuck = not stuck
+            if stuck:
+                log.error("a step has taken over %g seconds (--max-step-seconds)", max_step_seconds)
+            await server.set_healthy(not stuck)
+        await asyncio.wait([running], timeout=_WATCH_SECONDS)
+    if running.done():
+        log.error("the engine has stopped; restart the worker", exc_info=running.exception())
+    else:
+        log.error("the device has failed; restart the worker")
     await server.set_healthy(False)

@@ -72,7 +72,7 @@ def build_engine(config: WorkerConfig, sink: RowSink | None) -> Engine:
         *(config.model, model.device, model.dtype, runner.context_length, runner.cache_bytes / MIB),
     )
     scheduler = Scheduler(runner.memory, config.max_running, config.max_step_tokens)
-    return Engine(description, scheduler, runner, capturer)
+    return Engine(model, description, scheduler, runner, capturer)
 
 
 def _choose_runner(model: Any, choices: Choices, config: WorkerConfig) -> PackedRunner | CacheRunner:

@@ -100,6 +100,10 @@ class CacheMemory:
             self._evict(room=0)
         sequence.computed, sequence.table = 0, PageTable()
 
+    def clear(self) -> None:
+        self._idle.clear()
+        self._idle_pages = 0
+
     def _longest_prefix(self, sequence: Sequence) -> bytes | None:
         shortest, longest = sequence.length - self._max_continuation, sequence.reusable
         found, hasher, start = None, hashlib.sha256(), 0

@@ -23,6 +23,9 @@ class RowSink(Protocol):
     @property
     def full(self) -> bool: ...
 
+    @property
+    def oldest_unacknowledged(self) -> float | None: ...
+
     def send_rows(self, rows: Rows, /) -> None: ...
 
 
@@ -45,11 +48,18 @@ class Capturer:
         self._sink = sink
         self._max_bytes = max_bytes
         self._gathered: dict[Sequence, _Gathered] = {}  # oldest first
+        self._oldest: float | None = None  # the first one's `since`, for other threads
         self._nbytes = 0
 
     @property
     def full(self) -> bool:
         return self._sink.full
+
+    @property
+    def unstored_seconds(self) -> float:
+        """Safe on any thread: a row reaches the sink before it stops counting here, and this looks here first."""
+        times = [since for since in (self._oldest, self._sink.oldest_unacknowledged) if since is not None]
+        return time.monotonic() - min(times) if times else 0.0
 
     @contextmanager
     def watching(self, spans: list[Span]) -> Iterator[None]:
@@ -77,7 +87,10 @@ class Capturer:
         indexes = {each: [places[site] for site in each] for each in wanted}
         for sequence, options, own in takers:
             # Indexing by a list copies, so rows that wait keep no one else's alive.
-            self._add(sequence, options, values[indexes[options.sites], own])
+            piece = values[indexes[options.sites], own]
+            recomputed = options.recomputed_end - sequence.captured
+            for part in (piece[:, :recomputed], piece[:, recomputed:]) if 0 < recomputed < piece.shape[1] else (piece,):
+                self._add(sequence, options, part)
 
     def send(self, sequence: Sequence) -> None:
         """Hands over whatever has gathered for `sequence`."""
@@ -92,8 +105,11 @@ class Capturer:
                     request_time=options.request_time,
                     start=gathered.start,
                     tensors={site: [piece[i] for piece in gathered.pieces] for i, site in enumerate(options.sites)},
+                    recomputed=gathered.start < options.recomputed_end,
+                    since=gathered.since,
                 )
             )
+            self._note_oldest()
 
     def send_due(self) -> None:
         due = time.monotonic() - _GATHER_SECONDS
@@ -105,10 +121,14 @@ class Capturer:
     def _add(self, sequence: Sequence, options: CaptureOptions, piece: Array) -> None:
         if sequence not in self._gathered:
             self._gathered[sequence] = _Gathered(options, sequence.captured, time.monotonic())
+            self._note_oldest()
         gathered = self._gathered[sequence]
         gathered.pieces.append(piece)
         gathered.nbytes += piece.nbytes
         self._nbytes += piece.nbytes
         sequence.captured += piece.shape[1]
-        if gathered.nbytes >= _SERIES_BYTES * len(options.sites):
+        if gathered.nbytes >= _SERIES_BYTES * len(options.sites) or sequence.captured == options.recomputed_end:
             self.send(sequence)
+
+    def _note_oldest(self) -> None:
+        self._oldest = next((gathered.since for gathered in self._gathered.values()), None)

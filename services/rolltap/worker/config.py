@@ -21,5 +21,6 @@ class WorkerConfig:
     max_running: int = 256
     max_waiting: int = 65_536
     max_step_tokens: int = 2048
+    max_step_seconds: int = 300
     max_unsent_mb: int = 256
     capture_buffer_mb: int = 512

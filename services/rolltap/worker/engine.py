@@ -1,4 +1,4 @@
-"""The decode loop's one step: schedule, run the model, sample, report. One thread makes every call."""
+"""The decode loop's one step: schedule, run the model, sample, report. One thread makes every call but `describe`."""
 
 import itertools
 import logging
@@ -6,37 +6,58 @@ import math
 import time
 from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
+from typing import Any
 
 from rolltap._wire.chunks import GOES_ON, LENGTH, PASS_ARRAYS, STOP
 from rolltap._wire.errors import RolltapError, error
 from rolltap._wire.tensors import Array
+from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode
 from rolltap.v1.worker_pb2 import DescribeResponse
 from rolltap.worker.capture import Capturer
+from rolltap.worker.model import device_works
 from rolltap.worker.outputs import Outputs, Report
 from rolltap.worker.runner import Runner
 from rolltap.worker.sampler import Draw, Token, sample
 from rolltap.worker.scheduler import Scheduler
 from rolltap.worker.state import Request, Rollout, Sequence, Span
+from rolltap.worker.weights import Staging
 
 log = logging.getLogger(__name__)
 
 
 class Engine:
     def __init__(
-        self, description: DescribeResponse, scheduler: Scheduler, runner: Runner, capturer: Capturer | None
+        self, model: Any, description: DescribeResponse, scheduler: Scheduler, runner: Runner, capturer: Capturer | None
     ) -> None:
+        self.model = model
         self.description = description
         self.scheduler = scheduler
         self.moved = False  # whether the last step ran the model
+        self.broken = False  # for good: only a restart helps
         self._runner = runner
         self._capturer = capturer
         self._outputs = Outputs(description.weight_version)
         self._arrivals = itertools.count()
         self._next_deadline = math.inf  # no live request's is earlier
+        self._paused_at = math.inf  # requests that arrive from this number on wait for a resume
+        self._frozen = False  # whether the earlier ones wait too
 
     @property
     def idle(self) -> bool:
         return not (self.scheduler.running or self.scheduler.waiting)
+
+    @property
+    def still(self) -> bool:
+        """Whether a pause has taken hold, or nothing is left to run."""
+        return self._frozen or not self._under_way()
+
+    def describe(self) -> DescribeResponse:
+        reply = DescribeResponse()
+        reply.CopyFrom(self.description)
+        reply.weight_version = self._outputs.weight_version
+        reply.paused = self._paused_at < math.inf
+        reply.unstored_seconds = self._capturer.unstored_seconds if self._capturer else 0
+        return reply
 
     def submit(self, request: Request) -> None:
         sequence = Sequence(request, dict.fromkeys(request.rollouts), (next(self._arrivals), 0), "")
@@ -55,18 +76,48 @@ class Engine:
     def cancel_all(self) -> None:
         self.cancel(rollout for request in self._live_requests() for rollout in request.rollouts)
 
+    def abort(self, rollouts: Iterable[Rollout]) -> None:
+        for rollout in rollouts:
+            if rollout.sequence is not None:
+                self._outputs.abort(rollout)
+                self._detach(rollout)
+
+    def pause(self, mode: PauseMode) -> None:
+        """A second pause applies its mode to what was under way at the first, so a retry changes nothing."""
+        self._paused_at = min(self._paused_at, next(self._arrivals))
+        self._frozen = mode == PAUSE_MODE_KEEP
+        if mode == PAUSE_MODE_ABORT:
+            self.abort([rollout for sequence in self._under_way() for rollout in sequence.rollouts])
+        self._outputs.flush()
+
+    def resume(self) -> None:
+        self._paused_at, self._frozen = math.inf, False
+
+    def update(self, version: str, weights: Staging) -> None:
+        self._outputs.flush()  # under the version that sampled them
+        self.scheduler.flush_cache()
+        try:
+            weights.swap_in()
+        except Exception:
+            self.broken = True  # the copies need no memory, so the device has failed, and holds a mix
+            raise
+        self._outputs.weight_version = version
+
     def step(self) -> dict[Hashable, Report]:
         """Returns what each owner should be sent. A fault fails the requests in this step, and no others."""
         spans: list[Span] = []
         try:
             self._expire()
-            spans = self.scheduler.plan(hold_capture=self._capturer is not None and self._capturer.full)
+            if not self._frozen:
+                hold_capture = self._capturer is not None and self._capturer.full
+                spans = self.scheduler.plan(hold_capture, arrived_before=self._paused_at)
             if spans:
                 self._run(spans)
             if self._capturer:
                 self._capturer.send_due()
         except Exception as fault:
             log.exception("a step failed")
+            self.broken |= not device_works(self.model.device)
             failure = error("INTERNAL", f"the worker's step failed with {type(fault).__name__}; see its log")
             for request in {span.sequence.request for span in spans} or self._live_requests():
                 self._fail(request.rollouts, failure, keep_cached=False)
@@ -101,7 +152,7 @@ class Engine:
         wanted = [
             (span.sequence, next(iter(span.sequence.rollouts)).next_pass, span.end)
             for span in spans
-            if span.logits and span.sequence.request.arrays & PASS_ARRAYS
+            if span.logits and span.sequence.request.arrays.keys() & PASS_ARRAYS
         ]
         found = self._runner.replay(wanted) if wanted else []
         return {sequence: (start, rows) for (sequence, start, _), rows in zip(wanted, found, strict=True)}
@@ -156,6 +207,11 @@ class Engine:
                     self._fail(request.rollouts, failure, keep_cached=True)
             self._next_deadline = min((r.deadline for r in requests if r.deadline > now), default=math.inf)
 
+    def _under_way(self) -> list[Sequence]:
+        """The sequences of requests that arrived before the pause."""
+        waiting = itertools.takewhile(lambda sequence: sequence.rank[0] < self._paused_at, self.scheduler.waiting)
+        return [*self.scheduler.running, *waiting]
+
     def _live_requests(self) -> set[Request]:
         return {sequence.request for sequence in (*self.scheduler.running, *self.scheduler.waiting)}
 
@@ -163,4 +219,5 @@ class Engine:
 def _draw(row: int, sequence: Sequence, rollout: Rollout, position: int) -> Draw:
     request = sequence.request
     given = -1 if request.scored is None else int(request.scored[position - len(request.prompt)])
-    return Draw(row, request.sampling, rollout.noise_stream, position, sequence.output, given)
+    output = request.resumed + sequence.output if request.resumed and request.sampling.penalties else sequence.output
+    return Draw(row, request.sampling, rollout.noise_stream, position, output, given)

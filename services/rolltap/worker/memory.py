@@ -30,6 +30,9 @@ class Memory(Protocol):
     def release(self, sequence: Sequence, *, keep: bool) -> None:
         """Takes its room back. A later sequence may continue from what it computed only if `keep`."""
 
+    def clear(self) -> None:
+        """Empties the prefix cache. No sequence may hold memory."""
+
 
 class KVMemory:
     """A page is held by sequences, idle (cached and held by none) or free.
@@ -108,6 +111,12 @@ class KVMemory:
                 else:
                     self._free.append(page)
         sequence.computed, sequence.table = 0, PageTable(digests=table.digests)
+
+    def clear(self) -> None:
+        self._free += self._idle
+        self._idle.clear()
+        self._page_of.clear()
+        self._digest_of.clear()
 
     def _find_tail(self, sequence: Sequence, start: int) -> tuple[int | None, int]:
         """The longest part-filled page that continues from `start`, if any, and where its tokens end."""

@@ -90,6 +90,16 @@ def forward(
     return logits
 
 
+def device_works(device: torch.device) -> bool:
+    """After some faults, such as a failed assertion in a kernel, every CUDA call fails until the process ends."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError:
+            return False
+    return True
+
+
 def _find_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rolltap._wire.chunks import GOES_ON, PASS_ARRAYS, Chunk
+from rolltap._wire.chunks import ABORT, ARRAYS, GOES_ON, PASS_ARRAYS, Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import FinishReason
@@ -56,13 +56,23 @@ class Outputs:
             self._flush(rollout, GOES_ON)
         self._reports[rollout.request.owner].failures.setdefault(failure, []).append(rollout.key)
 
+    def abort(self, rollout: Rollout) -> None:
+        if rollout in self._unsent:
+            self._flush(rollout, ABORT)
+        else:
+            shapes = rollout.request.arrays
+            self._send(rollout, {name: np.empty((0, *shapes[name]), ARRAYS[name].dtype) for name in shapes}, ABORT)
+
+    def flush(self) -> None:
+        for rollout in list(self._unsent):
+            self._flush(rollout, GOES_ON)
+
     def drop(self, rollout: Rollout) -> None:
         self._unsent.pop(rollout, None)
 
     def take(self) -> dict[Hashable, Report]:
         if time.monotonic() - self._oldest >= _FLUSH_SECONDS:
-            for rollout in list(self._unsent):
-                self._flush(rollout, GOES_ON)
+            self.flush()
         reports = dict(self._reports)
         self._reports.clear()
         return reports
@@ -71,6 +81,10 @@ class Outputs:
         request = rollout.request
         tokens, passes = zip(*self._unsent.pop(rollout), strict=True)
         arrays = {name: _GATHER[name](tokens) for name in _GATHER if name in request.arrays}
-        arrays |= {name: np.concatenate([rows[name] for rows in passes]) for name in request.arrays & PASS_ARRAYS}
+        arrays |= {name: np.concatenate([rows[name] for rows in passes]) for name in PASS_ARRAYS & set(request.arrays)}
+        self._send(rollout, arrays, finish_reason)
+
+    def _send(self, rollout: Rollout, arrays: dict[str, Array], finish_reason: FinishReason) -> None:
+        request = rollout.request
         chunk = Chunk(rollout.key, arrays, finish_reason, self.weight_version, request.cached_tokens or 0)
         self._reports[request.owner].chunks.append(chunk)

@@ -32,8 +32,17 @@ class Scheduler:
         else:
             _discard(self.waiting, sequence)
 
-    def plan(self, hold_capture: bool) -> list[Span]:
-        """With `hold_capture`, capturing sequences stand still, and give up their places to any that can move."""
+    def flush_cache(self) -> None:
+        """Nothing computed so far is used again. Running sequences start over from their tokens."""
+        for sequence in list(self.running):
+            self._preempt(sequence)
+        self.memory.clear()
+
+    def plan(self, hold_capture: bool, arrived_before: float) -> list[Span]:
+        """With `hold_capture`, capturing sequences stand still, and give up their places to any that can move.
+
+        Requests numbered `arrived_before` or later are not admitted.
+        """
         self._hold_capture = hold_capture
         self._scored_room = _SCORED_ROWS
         crowded = self._grow()
@@ -44,7 +53,7 @@ class Scheduler:
             if room and not self._held(sequence):
                 spans.append(self._next_span(sequence, room))
                 room -= len(spans[-1])
-        return spans if crowded else spans + self._admit(room)
+        return spans if crowded else spans + self._admit(room, arrived_before)
 
     def _grow(self) -> bool:
         """Finds pages for the tokens sampled last step. True if some sequence had to be preempted."""
@@ -55,13 +64,13 @@ class Scheduler:
                 crowded = True
         return crowded
 
-    def _admit(self, room: int) -> list[Span]:
+    def _admit(self, room: int, arrived_before: float) -> list[Span]:
         spans = []
         index = 0
         # A prompt counts for all its rollouts, or it would be prefilled long before they could run.
         seats = sum(len(sequence.rollouts) for sequence in self.running)
         prefilling = {sequence.request for sequence in self.running if _prefilling(sequence)}
-        while room and index < len(self.waiting):
+        while room and index < len(self.waiting) and self.waiting[index].rank[0] < arrived_before:
             sequence = self.waiting[index]
             if self._held(sequence) or sequence.request in prefilling:
                 index += 1

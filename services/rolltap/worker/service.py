@@ -9,23 +9,55 @@ from rolltap._wire.channels import MIB
 from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap.serving.rpc import Context
 from rolltap.serving.strict import check_known
+from rolltap.v1 import worker_pb2
 from rolltap.v1.worker_pb2 import DescribeRequest, DescribeResponse, ServeRequest, Submission
 from rolltap.worker.config import WorkerConfig
+from rolltap.worker.engine import Engine
 from rolltap.worker.outputs import Report
 from rolltap.worker.stream import Stream
 from rolltap.worker.submissions import read_submission
 from rolltap.worker.thread import EngineLoop
+from rolltap.worker.updates import read_update, to_its_end
 
 
 class WorkerService:
-    def __init__(self, config: WorkerConfig, description: DescribeResponse, engine: EngineLoop) -> None:
+    def __init__(self, config: WorkerConfig, engine: Engine, engine_loop: EngineLoop) -> None:
         self._config = config
-        self._description = description
-        self._engine = engine
+        self._engine = engine  # only read from here
+        self._loop = engine_loop
+        self._updating = asyncio.Lock()
         self._streams: set[Stream] = set()
 
     async def describe(self, request: DescribeRequest, context: Context) -> DescribeResponse:
-        return self._description
+        return self._engine.describe()
+
+    async def pause_worker(
+        self, request: worker_pb2.PauseWorkerRequest, context: Context
+    ) -> worker_pb2.PauseWorkerResponse:
+        await asyncio.wrap_future(self._loop.pause(request.mode))
+        return worker_pb2.PauseWorkerResponse()
+
+    async def resume_worker(
+        self, request: worker_pb2.ResumeWorkerRequest, context: Context
+    ) -> worker_pb2.ResumeWorkerResponse:
+        await asyncio.wrap_future(self._loop.resume())
+        return worker_pb2.ResumeWorkerResponse()
+
+    async def flush_worker(
+        self, request: worker_pb2.FlushWorkerRequest, context: Context
+    ) -> worker_pb2.FlushWorkerResponse:
+        await asyncio.wrap_future(self._loop.flush_cache())
+        return worker_pb2.FlushWorkerResponse()
+
+    async def update_worker(
+        self, requests: AsyncIterator[worker_pb2.UpdateWorkerRequest], context: Context
+    ) -> worker_pb2.UpdateWorkerResponse:
+        if self._updating.locked():
+            raise error("UPDATE_UNDER_WAY", "the worker is taking another update; send this one when that has ended")
+        async with self._updating:
+            version, weights = await read_update(requests, self._engine.model)
+            await to_its_end(asyncio.wrap_future(self._loop.update(version, weights)))
+        return worker_pb2.UpdateWorkerResponse()
 
     async def serve(self, requests: AsyncIterator[ServeRequest], context: Context) -> AsyncIterator[bytes]:
         stream = Stream()
@@ -72,6 +104,8 @@ class WorkerService:
                     refused.append((failure, [each.key for each in submission.rollouts]))
         # A failure ends its keys, so an earlier rollout that has one of them must end too.
         self._cancel(stream, [*request.cancel_keys, *(key for _, keys in refused for key in keys)])
+        if aborted := [stream.live[key] for key in request.abort_keys if key in stream.live]:
+            self._loop.abort(aborted)
         stream.send((), refused)
 
     def _submit(self, stream: Stream, submission: Submission) -> None:
@@ -79,13 +113,13 @@ class WorkerService:
         room = f"the worker holds at most {limit} rollouts (--max-running plus --max-waiting)"
         if count > limit:
             raise invalid("rollouts", f"has {count}, and {room}")
-        request = read_submission(submission, self._description, stream)
+        request = read_submission(submission, self._engine.description, stream)
         if any(rollout.key in stream.live for rollout in request.rollouts):
             raise invalid("rollouts", "a key is already in use on this stream")
         if count + sum(len(each.live) for each in self._streams) > limit:
             raise error("OVERLOADED", f"{room}, and has no room for {count} more")
         stream.live.update((rollout.key, rollout) for rollout in request.rollouts)
-        self._engine.submit(request)
+        self._loop.submit(request)
 
     def _check_reader(self, stream: Stream) -> None:
         """Looks before more is queued, so that one large step is never held against a prompt reader."""
@@ -99,4 +133,4 @@ class WorkerService:
 
     def _cancel(self, stream: Stream, keys: Iterable[int]) -> None:
         if rollouts := stream.forget(keys):
-            self._engine.cancel(rollouts)
+            self._loop.cancel(rollouts)

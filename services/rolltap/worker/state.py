@@ -5,7 +5,7 @@ A request starts as one sequence, its prompt, whose last logits give every rollo
 goes on then gets its own sequence. A request that scores is one sequence throughout, with its output already there.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -22,15 +22,17 @@ class CaptureOptions:
     request_time: Timestamp
     attempt: int
     start: int  # the first position to capture
+    recomputed_end: int  # rows before this position are marked as recomputed
 
 
 @dataclass(eq=False, slots=True)
 class Request:
     owner: Hashable  # whom the outputs are for
     prompt: Array  # int32 [P]
+    resumed: list[int]  # the prompt's last tokens, which an earlier attempt sampled
     scored: Array | None  # int32 [T]: the output, if it is given and not sampled
     sampling: SamplingOptions
-    arrays: frozenset[str]  # the names of those that each chunk has
+    arrays: Mapping[str, tuple[int, ...]]  # those that each chunk has, with the shape of a row
     max_tokens: int  # already cut to the context
     stop_token_ids: frozenset[int]  # with the end-of-text tokens, unless those are ignored
     stream: bool
@@ -65,7 +67,7 @@ class PageTable:
 class Sequence:
     request: Request
     rollouts: dict[Rollout, None]  # those that sample from its logits, as an ordered set
-    rank: tuple[int, int]  # lower is older
+    rank: tuple[int, int]  # lower is older; the first is its request's number, in order of arrival
     request_id: str  # its captured rows are stored under this
     output: list[int] = field(default_factory=list)
     computed: int = 0  # leading positions that have keys and values; 0 again after preemption

@@ -43,15 +43,18 @@ def read_submission(submission: Submission, worker: DescribeResponse, owner: Has
         raise invalid("rollouts", "two have the same key")
     if math.isnan(submission.timeout_seconds):
         raise invalid("timeout_seconds", "must be a number, not nan")
+    if submission.resumed_tokens > len(prompt):
+        raise invalid("resumed_tokens", f"is more than the prompt's {len(prompt)} tokens")
 
     room = model.context_length - len(prompt)
     stop_token_ids = [*sampling.stop_token_ids, *(() if sampling.ignore_eos else model.eos_token_ids)]
     request = Request(
         owner=owner,
         prompt=prompt,
+        resumed=prompt[len(prompt) - submission.resumed_tokens :].tolist(),
         scored=scored,
         sampling=_sampling_options(submission, prompt),
-        arrays=frozenset(validation.row_shapes(submission.outputs, worker)),
+        arrays=validation.row_shapes(submission.outputs, worker),
         max_tokens=min(sampling.max_tokens or room, room) if scored is None else len(scored),
         stop_token_ids=frozenset(stop_token_ids if scored is None else ()),
         stream=submission.stream,
@@ -125,4 +128,5 @@ def _capture_options(submission: Submission, prompt: Array, model: ModelInfo) ->
         request_time=Timestamp(seconds=began.seconds, nanos=began.nanos),  # the original keeps its whole message alive
         attempt=submission.attempt,
         start=submission.capture_start,
+        recomputed_end=submission.recomputed_end,
     )

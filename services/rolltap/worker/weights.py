@@ -1,0 +1,110 @@
+"""Stages new weights in host memory, and checks them whole before any of the model's change."""
+
+import copy
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from rolltap._wire.errors import RolltapError, invalid
+
+
+class Staging:
+    """At most one copy of each of the model's tensors, in its dtype. A refusal names `field` and the tensor."""
+
+    def __init__(self, model: Any, field: str) -> None:
+        self._field = field
+        self._targets: dict[str, Tensor] = model.state_dict(keep_vars=True)
+        self._given: set[str] = set()
+        self._values: dict[Tensor, tuple[str, Tensor]] = {}  # by target, which tied names share
+
+    def check(self, name: str, shape: Sequence[int]) -> None:
+        """Refuses a tensor before any room is taken for it."""
+        if name not in self._targets:
+            raise invalid(self._field, f"the model has no tensor {name!r}")
+        if name in self._given:
+            raise invalid(self._field, f"{name!r} is given twice")
+        if list(shape) != (own := list(self._targets[name].shape)):
+            raise invalid(self._field, f"{name!r} has the shape {list(shape)}, and the model's has {own}")
+
+    def add(self, name: str, value: Tensor) -> None:
+        self.check(name, value.shape)
+        target = self._targets[name]
+        value = value.to(target.dtype, copy=True)  # the original may be a view of a file, which may change
+        if not value.isfinite().all():
+            raise invalid(self._field, f"{name!r} has values that are NaN or infinite in {target.dtype}")
+        twin, first = self._values.setdefault(target, (name, value))
+        if twin != name and not torch.equal(first, value):
+            raise invalid(self._field, f"{name!r} differs from {twin!r}, and the model ties them")
+        self._given.add(name)
+
+    def check_whole(self) -> None:
+        if missing := [name for name, target in self._targets.items() if target not in self._values]:
+            raise invalid(self._field, f"{_some(missing)} is missing")
+
+    @torch.inference_mode()
+    def swap_in(self) -> None:
+        """In place, so that ties and hooks hold and the device needs no more room."""
+        for target, (_, value) in self._values.items():
+            target.copy_(value)
+
+
+def stage_folder(model: Any, folder: str) -> Staging:
+    field = "part.source.folder"
+    try:
+        _check_folder(Path(folder), model.config.model_type, field)
+        # Only transformers knows how a checkpoint's tensors are renamed and fused. The model's own config bounds
+        # what it loads.
+        loaded, report = type(model).from_pretrained(
+            folder,
+            config=copy.deepcopy(model.config),
+            dtype=model.dtype,
+            attn_implementation="eager",
+            use_safetensors=True,
+            local_files_only=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except RolltapError:
+        raise
+    except Exception as failure:
+        cause = str(failure).strip().partition("\n")[0]
+        raise invalid(field, f"cannot load {folder!r} ({type(failure).__name__}: {cause})") from failure
+
+    staging = Staging(model, field)
+    for name, shape, _ in sorted(report["mismatched_keys"]):
+        staging.check(name, shape)
+    if unknown := sorted(report["unexpected_keys"]):
+        raise invalid(field, f"the model has no tensor {_some(unknown)}")
+    values = {name: value for name, value in loaded.state_dict().items() if name not in report["missing_keys"]}
+    del loaded  # so that each tensor is freed once it is staged
+    for name in list(values):
+        staging.add(name, values.pop(name))
+    staging.check_whole()
+    return staging
+
+
+def _check_folder(folder: Path, model_type: str, field: str) -> None:
+    """Finds what transformers would pass over."""
+    if not folder.is_dir():
+        raise invalid(field, f"the worker's host has no folder {str(folder)!r}")
+    if (config := folder / "config.json").exists():
+        found = json.loads(config.read_bytes()).get("model_type", model_type)
+        if found != model_type:
+            raise invalid(field, f"holds a {found} model, and the worker serves a {model_type} model")
+    if (index := folder / "model.safetensors.index.json").exists():
+        names: Counter[str] = Counter()
+        for shard in set(json.loads(index.read_bytes())["weight_map"].values()):
+            with safe_open(folder / shard, "pt") as tensors:
+                names.update(tensors.keys())
+        if repeated := sorted(name for name, count in names.items() if count > 1):
+            raise invalid(field, f"{_some(repeated)} is in two shards")
+
+
+def _some(names: Sequence[str]) -> str:
+    return repr(names[0]) + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")
