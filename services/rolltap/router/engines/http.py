@@ -12,6 +12,7 @@ from rolltap._wire import errors
 from rolltap._wire.chunks import ABORT, Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap.router.engines.base import Job, Receiver
+from rolltap.router.engines.sglang import Sglang
 from rolltap.router.engines.transport import Transport
 from rolltap.router.request import Request
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
@@ -51,7 +52,7 @@ class Dialect(Protocol):
         """`source` has a folder."""
 
 
-DIALECTS: Sequence[Callable[[Transport], Dialect]] = ()
+DIALECTS: Sequence[Callable[[Transport], Dialect]] = (Sglang,)
 
 
 @dataclass

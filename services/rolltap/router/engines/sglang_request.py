@@ -1,0 +1,144 @@
+"""The body of SGLang's /generate, and the requests that it cannot honour."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from rolltap._wire.errors import converting, invalid, unsupported
+from rolltap.router.engines.base import Job
+from rolltap.router.request import Request
+from rolltap.serving.validation import wants_mask
+from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs, Sampling
+
+_BAN = -1e30  # the lowest bias that SGLang takes
+_PENALTIES = ("frequency_penalty", "presence_penalty")
+
+# What an engine option may not set: the fields that we write, and those that would take their place.
+_OUR_FIELDS = frozenset(
+    {"rid", "input_ids", "text", "input_embeds", "stream", "return_logprob", "logprob_start_len", "top_logprobs_num"}
+    | {"return_flat_raw_output_top_logprobs", "return_flat_raw_top_logprobs_b64"}
+    | {"return_sampling_mask", "sampling_logprobs_mode"}
+    | {"return_flat_raw_sampling_mask", "return_flat_raw_sampling_mask_b64"}
+    | {"return_routed_experts", "routed_experts_start_len", "return_indexer_topk"}
+)
+_OUR_PARAMS = frozenset(
+    {"n", "max_new_tokens", "temperature", "top_k", "top_p", "min_p", "sampling_seed", "logit_bias"}
+    | {"stop", "stop_token_ids", "ignore_eos", *_PENALTIES}
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a request depends on, of how the server was started."""
+
+    context_length: int
+    takes_seeds: bool
+    deterministic: bool
+
+
+def check_request(request: Request, launch: Launch) -> None:
+    sampling = request.sampling
+    greedy = _temperature(sampling) == 0
+    if request.capture is not None:
+        raise unsupported("capture", "SGLang cannot capture activations; use rolltap's own worker")
+    if sampling.HasField("seed") and not (launch.takes_seeds or greedy):
+        raise unsupported("sampling.seed", "this SGLang ignores seeds; start it with --enable-deterministic-inference")
+    if sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1:
+        raise unsupported("sampling.repetition_penalty", "SGLang's leaves out the prompt; set it in engine_options")
+    if sampling.top_k > 1 and sampling.HasField("top_p") and sampling.top_p < 1 and not greedy:
+        raise unsupported("sampling.top_p", "SGLang does not renormalise after top_k; set only one of the two")
+    if sampling.top_k == 1 and _temperature(sampling) not in (0, 1):
+        raise unsupported("sampling.top_k", "at 1, SGLang may leave the temperature out of logprobs; use temperature 0")
+    if sampling.ignore_eos and sampling.stop_token_ids:
+        raise unsupported("sampling.ignore_eos", "SGLang would ignore the stop tokens too; set only one of the two")
+    _options(request)
+
+
+def generate_body(job: Job, sample_index: int, name: str, launch: Launch) -> dict[str, Any]:
+    request = job.request
+    options, params = _options(request)
+    # Expert and indexer rows come only at the end, and no token may go ahead of its rows.
+    # Stop strings need a stream, or the rollout would run to its full length before the router saw one.
+    has_rows = request.outputs.routed_experts or request.outputs.indexer_topk
+    stream = (request.stream or bool(request.sampling.stop)) and not has_rows
+    return {
+        **options,
+        "rid": name,
+        "input_ids": job.prompt.token_ids.tolist(),
+        "sampling_params": params | _sampling_params(job, sample_index, launch),
+        "stream": stream,
+        "return_logprob": True,
+        **_output_fields(request.outputs, flat=not stream),
+    }
+
+
+def _sampling_params(job: Job, sample_index: int, launch: Launch) -> dict[str, Any]:
+    sampling = job.request.sampling
+    for name in _PENALTIES:
+        if job.resumed_tokens and getattr(sampling, name):
+            raise unsupported(f"sampling.{name}", "SGLang cannot apply it to a rollout that another worker began")
+    room = launch.context_length - len(job.prompt.token_ids)
+    params: dict[str, Any] = {
+        # Null is up to the context. SGLang refuses a number that would pass it.
+        "max_new_tokens": sampling.max_tokens if 0 < sampling.max_tokens < room else None,
+        "temperature": _temperature(sampling),
+        "top_k": sampling.top_k or -1,
+        "top_p": sampling.top_p or 1.0,
+        "min_p": sampling.min_p,
+    }
+    params |= {name: getattr(sampling, name) for name in ("ignore_eos", *_PENALTIES) if sampling.HasField(name)}
+    if sampling.stop_token_ids:
+        params["stop_token_ids"] = list(sampling.stop_token_ids)
+    if sampling.logit_bias:
+        params["logit_bias"] = {str(token): max(bias, _BAN) for token, bias in sampling.logit_bias.items()}
+    if sampling.HasField("seed"):
+        digest = hashlib.blake2b(str(sampling.seed).encode(), digest_size=4).digest()
+        params["sampling_seed"] = (int.from_bytes(digest) + sample_index) % (1 << 31)
+    elif launch.deterministic:  # where all that have no seed share one
+        params["sampling_seed"] = secrets.randbits(31)
+    return params
+
+
+def _output_fields(outputs: Outputs, flat: bool) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if outputs.top_logprobs:
+        fields["top_logprobs_num"] = outputs.top_logprobs
+        if flat:
+            fields["return_flat_raw_output_top_logprobs"] = fields["return_flat_raw_top_logprobs_b64"] = True
+    if wants_mask(outputs):
+        fields["return_sampling_mask"] = True
+        fields["sampling_logprobs_mode"] = mask_mode(outputs)
+        if flat:
+            fields["return_flat_raw_sampling_mask"] = fields["return_flat_raw_sampling_mask_b64"] = True
+    if outputs.routed_experts:
+        fields |= {"return_routed_experts": True, "routed_experts_start_len": outputs.routed_experts_start}
+    if outputs.indexer_topk:
+        fields["return_indexer_topk"] = True
+    return fields
+
+
+def mask_mode(outputs: Outputs) -> str:
+    return "support" if outputs.sampling_mask == SAMPLING_MASK_MODE_SUPPORT else "selected"
+
+
+def _temperature(sampling: Sampling) -> float:
+    return sampling.temperature if sampling.HasField("temperature") else 1.0
+
+
+def _options(request: Request) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The engine options for the body, and those for its `sampling_params`."""
+    options = {}
+    for key, text in request.engine_options.items():
+        if key in _OUR_FIELDS:
+            raise unsupported(f"engine_options[{key}]", "it would replace a field that rolltap sets")
+        with converting(f"engine_options[{key}]"):
+            options[key] = orjson.loads(text)
+    params = options.pop("sampling_params", {})
+    if not isinstance(params, dict):
+        raise invalid("engine_options[sampling_params]", "must be a JSON object")
+    if taken := params.keys() & _OUR_PARAMS:
+        raise unsupported(f"engine_options[sampling_params].{min(taken)}", "it would replace a field that rolltap sets")
+    return options, params
