@@ -14,6 +14,7 @@ from rolltap._wire.errors import RolltapError
 from rolltap.router.engines.base import Job, Receiver
 from rolltap.router.engines.sglang import Sglang
 from rolltap.router.engines.transport import Transport
+from rolltap.router.engines.vllm import Vllm
 from rolltap.router.request import Request
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse
@@ -52,7 +53,7 @@ class Dialect(Protocol):
         """`source` has a folder."""
 
 
-DIALECTS: Sequence[Callable[[Transport], Dialect]] = (Sglang,)
+DIALECTS: Sequence[Callable[[Transport], Dialect]] = (Sglang, Vllm)
 
 
 @dataclass
