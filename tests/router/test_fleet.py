@@ -7,6 +7,7 @@ import pytest
 
 from rolltap.client import Capture, DeadlineError, InvalidRequestError, UnavailableError
 from tests.support.services import eventually, run
+from tests.support.templates import template_path
 
 
 def started(client, **options):
@@ -24,7 +25,7 @@ def serves(client):
 def test_the_least_loaded_worker_gets_the_job(canned, connect):
     first, second = canned(), canned()
     first.held = second.held = True
-    client = connect(first, second)
+    client = connect(first, second, policy="least_loaded")
     streams = [started(client, n=n) for n in (5, 1, 1, 2, 2, 1)]
     assert [len(submission.rollouts) for submission in first.submissions] == [5, 1]
     assert [len(submission.rollouts) for submission in second.submissions] == [1, 1, 2, 2]
@@ -73,28 +74,51 @@ def test_an_unhealthy_worker_leaves_the_rotation_and_returns(canned, connect):
     assert eventually(lambda: serves(client))[0].finish_reason == "length"
 
 
-def test_a_hung_worker_fails_its_rollouts_and_the_other_goes_on(canned, connect):
-    hung, sound = canned(), canned()
-    hung.held = True
-    client = connect(hung, sound, health_timeout=1)
-    stream = started(client)
-    hung.hung = True
-    with pytest.raises(UnavailableError, match=hung.url) as caught:
-        list(stream)
-    assert (caught.value.reason, caught.value.metadata) == ("WORKER_LOST", {"worker": hung.url})
-    client.generate([[1]] * 4)
-    assert (len(hung.submissions), len(sound.submissions)) == (1, 4)
-    hung.hung = False
-
-
 def test_a_worker_with_another_model_gets_nothing(canned, connect):
     ours, other = canned(), canned("some/other-model")
-    other.hung = True
-    client = connect(ours, other, health_timeout=1)
-    other.hung = False
-    for _ in range(50):
-        client.generate([[1]] * 2)
+    client = connect(ours, other)
+    client.generate([[1]] * 4)
     assert not other.submissions
+    assert [each.detail for each in client.workers() if each.url == other.url] == [
+        f"it serves 'some/other-model', and the fleet {ours.description.model.name!r}"
+    ]
+
+
+def test_round_robin_takes_no_notice_of_load(canned, connect):
+    first, second = canned(), canned()
+    first.held = second.held = True
+    client = connect(first, second, policy="round_robin")
+    streams = [started(client, n=n) for n in (9, 1, 2, 3)]
+    assert [len(submission.rollouts) for submission in first.submissions] == [9, 2]
+    for stream in streams:
+        stream.close()
+
+
+def test_a_prompt_goes_where_its_prefix_is_until_that_worker_is_overloaded(canned, connect):
+    workers = [canned(), canned(), canned()]
+    client = connect(*workers)
+    for turn in range(1, 5):
+        client.generate([[token] * (60 + 20 * turn) for token in (5, 6, 7)])
+    assert [len({s.prompt_token_ids.data[:4] for s in worker.submissions}) for worker in workers] == [1, 1, 1]
+
+    client.generate([[5] * 32 + [token] * 100 for token in (8, 9, 10)])  # a shared system prompt draws nothing
+    assert [len(worker.submissions) for worker in workers] == [5, 5, 5]
+    for worker in workers:
+        worker.held = True
+    stream = client.stream([[5] * 100] * 40)
+    next(stream)
+    eventually(lambda: sum(len(worker.running) for worker in workers) == 40)
+    assert all(worker.running for worker in workers)
+    stream.close()
+
+
+def test_replicas_send_a_sessions_turns_to_one_worker(canned, connect, tmp_path):
+    workers = [canned(), canned(), canned()]
+    clients = [connect(*workers, data_dir=tmp_path, chat_template=template_path("qwen3")) for _ in range(2)]
+    session = clients[0].create_session()
+    for turn in range(6):
+        clients[turn % 2].session(session.id).chat([{"role": "user", "content": str(turn)}])
+    assert sorted(len(worker.submissions) for worker in workers) == [0, 0, 6]
 
 
 def test_a_full_queue_refuses_new_calls_and_keeps_the_waiting_ones(canned, connect):

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rolltap._wire.chunks import split_arrays
+from rolltap._wire.errors import to_message
 from rolltap.router import app
 from rolltap.router.config import RouterConfig
 from rolltap.serving.server import listen
@@ -66,6 +67,7 @@ class CannedWorker:
         self.cancelled = []
         self.running = set()
         self.ending = None  # a finish reason to give in place of the true one
+        self.failure = None  # what rollouts and updates fail with
         self.held = False  # while true, rollouts stop after their first chunk
         self.hung = False
         self.tamper = lambda submission, arrays: arrays
@@ -81,6 +83,24 @@ class CannedWorker:
         while self.hung:
             await asyncio.sleep(0.01)
         return self.description
+
+    async def pause_worker(self, request, context):
+        self.description.paused = True
+        return worker_pb2.PauseWorkerResponse()
+
+    async def resume_worker(self, request, context):
+        self.description.paused = False
+        return worker_pb2.ResumeWorkerResponse()
+
+    async def flush_worker(self, request, context):
+        return worker_pb2.FlushWorkerResponse()
+
+    async def update_worker(self, requests, context):
+        parts = [request.part async for request in requests]
+        if self.failure:
+            raise self.failure
+        self.description.weight_version = parts[0].source.version
+        return worker_pb2.UpdateWorkerResponse()
 
     async def serve(self, requests, context):
         replies, tasks = asyncio.Queue(4), {}
@@ -103,8 +123,15 @@ class CannedWorker:
             for key in request.cancel_keys:
                 self.cancelled.append(key)
                 tasks[key].cancel()
+            for key in request.abort_keys:
+                if tasks[key].cancel():
+                    last = {"key": key, "finish_reason": generation_pb2.FINISH_REASON_ABORT}
+                    await replies.put(worker_pb2.ServeResponse(chunks=[last]))
 
     async def _run(self, submission, rollout, replies):
+        if self.failure:
+            failure = {"keys": [rollout.key], "error": to_message(self.failure)}
+            return await replies.put(worker_pb2.ServeResponse(failures=[failure]))
         prompt = np.frombuffer(submission.prompt_token_ids.data, np.int32)
         sampling = submission.sampling
         said = self.script and self.script(submission, rollout.sample_index)[: sampling.max_tokens or None]

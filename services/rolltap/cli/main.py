@@ -12,11 +12,12 @@ from rolltap.cli.router import router
 from rolltap.cli.telemetry import telemetry
 from rolltap.cli.up import up
 from rolltap.cli.worker import worker
+from rolltap.cli.workers import workers
 from rolltap.serving.startup import StartupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for command in (up, router, worker, telemetry, check_template):
+for command in (up, router, worker, telemetry, workers, check_template):
     # --data-dir is ROLLTAP_DATA_DIR, and so on, in every command.
     app.command(context_settings={"auto_envvar_prefix": "ROLLTAP"})(command)
 

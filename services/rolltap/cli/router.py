@@ -8,13 +8,20 @@ import typer
 
 from rolltap.cli.options import DataDir, Host, Port, Telemetry
 from rolltap.cli.running import needs_extra, run_service
-from rolltap.router.config import HISTORIES, REPLAY_OUTPUTS, RouterConfig
+from rolltap.router.config import HISTORIES, POLICY_NAMES, REPLAY_OUTPUTS, RouterConfig
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
 from rolltap.serving.startup import check_port
 
 
 def router(
-    worker: Annotated[list[str], typer.Option(metavar="grpc://HOST:PORT", help="A worker. Repeat it for each.")],
+    worker: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="URL",
+            help="grpc://HOST:PORT for rolltap's worker, or http://HOST:PORT for SGLang or vLLM. Repeat it for each. "
+            "With dns+ in front, every address of HOST is a worker.",
+        ),
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(help="Where to read the tokenizer: a name or a folder. By default, the workers' model."),
@@ -54,6 +61,15 @@ def router(
     max_session_tokens: Annotated[
         int, typer.Option(min=1, help="The most tokens in a session, over all its branches.")
     ] = RouterConfig.max_session_tokens,
+    policy: Annotated[
+        str, typer.Option(metavar="|".join(POLICY_NAMES), help="How a job's worker is chosen.")
+    ] = RouterConfig.policy,
+    max_attempts: Annotated[
+        int, typer.Option(min=1, help="How many workers may fail a rollout before its call fails.")
+    ] = RouterConfig.max_attempts,
+    reset_fleet: Annotated[
+        bool, typer.Option("--reset-fleet", help="Forget the stored workers, weight version and pause at start.")
+    ] = False,
     max_rollouts: Annotated[
         int, typer.Option(min=1, help="The most rollouts in one call: prompts times n.")
     ] = RouterConfig.max_rollouts,
@@ -72,7 +88,7 @@ def router(
 ) -> None:
     """Spread generation over workers."""
     config = RouterConfig(
-        workers=tuple(worker),
+        workers=tuple(worker or ()),
         model=model,
         host=host,
         port=port,
@@ -88,6 +104,9 @@ def router(
         max_session_turns=max_session_turns,
         max_session_tokens=max_session_tokens,
         replay=tuple(replay.replace(",", " ").split()),
+        policy=policy,
+        max_attempts=max_attempts,
+        reset_fleet=reset_fleet,
         max_rollouts=max_rollouts,
         max_queued_calls=max_queued_calls,
         max_unread_mb=max_unread_mb,

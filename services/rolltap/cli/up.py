@@ -58,7 +58,7 @@ def up(
                 worker = start("worker", *shared, "--host", "127.0.0.1", "--port", 0, environment=share)
                 urls.append(f"--worker=grpc://{worker.wait_until_ready()}")
             address = start(
-                "router", *shared, "--host", host, "--port", port, "--data-dir", data_dir, *urls
+                "router", *shared, "--host", host, "--port", port, "--data-dir", data_dir, "--reset-fleet", *urls
             ).wait_until_ready()
             print(ready_prefix("router") + address, flush=True)
             _watch(children)

@@ -5,14 +5,17 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rolltap._wire.sender import Sender
+from rolltap.router.aborts import Aborts
 from rolltap.router.chat.chat import Chat
 from rolltap.router.chat.template import ChatTemplate, read_template
 from rolltap.router.config import RouterConfig
 from rolltap.router.core import Core
-from rolltap.router.engines.base import Engine
-from rolltap.router.engines.native import NativeEngine
-from rolltap.router.fleet import Fleet
+from rolltap.router.fleet.control import Control
+from rolltap.router.fleet.members import Members
+from rolltap.router.fleet.placement import Placement
+from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fronts.chat import ChatFront
+from rolltap.router.fronts.fleet import FleetFront
 from rolltap.router.fronts.generation import GenerationFront
 from rolltap.router.fronts.sessions import SessionFront
 from rolltap.router.records import Recorder
@@ -22,8 +25,8 @@ from rolltap.router.sessions.turns import Turns
 from rolltap.router.store import open_store
 from rolltap.router.vocabulary import Vocabulary, load_tokenizer
 from rolltap.serving.server import Server, listen
-from rolltap.serving.startup import StartupError, split_address
-from rolltap.v1 import chat_pb2, generation_pb2, session_pb2
+from rolltap.v1 import chat_pb2, fleet_pb2, generation_pb2, session_pb2
+from rolltap.v1.fleet_store_pb2 import StoredFleet
 
 # Seconds that unsent records get when the router stops.
 _FLUSH_TIMEOUT = 10
@@ -33,22 +36,27 @@ _FLUSH_TIMEOUT = 10
 async def serve(config: RouterConfig) -> AsyncIterator[Server]:
     template = read_template(config.chat_template) if config.chat_template else None
     async with AsyncExitStack() as stack:
-        fleet = Fleet([_engine(url) for url in dict.fromkeys(config.workers)], config)
-        stack.push_async_callback(fleet.close)
         store = await stack.enter_async_context(open_store(config.data_dir, config.store, config.session_ttl))
+        shared = SharedState(store.fleet)
+        if config.reset_fleet:
+            await shared.change(StoredFleet.Clear)
+        members = Members(shared, config)
+        stack.push_async_callback(members.close)
+        placement, aborts = Placement(members, config), Aborts(shared)
         # A wrong --model is told at once, even while the workers are down.
         tokenizer = await asyncio.to_thread(load_tokenizer, config.model) if config.model else None
-        await fleet.start()
-        tokenizer = tokenizer or await asyncio.to_thread(load_tokenizer, fleet.model.name)
-        vocabulary = await asyncio.to_thread(Vocabulary, tokenizer, fleet.model.vocab_size)
+        await members.start()
+        tokenizer = tokenizer or await asyncio.to_thread(load_tokenizer, members.model.name)
+        vocabulary = await asyncio.to_thread(Vocabulary, tokenizer, members.model.vocab_size)
 
         recorder = None
         if config.telemetry:
             sender = Sender(config.telemetry)
             stack.push_async_callback(asyncio.to_thread, sender.close, _FLUSH_TIMEOUT)
-            recorder = Recorder(sender, fleet.model)
+            recorder = Recorder(sender, placement)
+            stack.push_async_callback(recorder.tasks.close)
 
-        core = Core(config, fleet, vocabulary, recorder)
+        core = Core(config, placement, aborts, vocabulary, recorder)
         chat = Chat(core, await asyncio.to_thread(ChatTemplate, tokenizer, template), config)
         trees = Trees(store, config.session_cache_mb)
         sessions = SessionFront(Sessions(core, trees, config), Turns(chat, trees, config))
@@ -56,12 +64,6 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
             generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(core),
             chat_pb2.DESCRIPTOR.services_by_name["ChatService"]: ChatFront(chat),
             session_pb2.DESCRIPTOR.services_by_name["SessionService"]: sessions,
+            fleet_pb2.DESCRIPTOR.services_by_name["FleetService"]: FleetFront(Control(members, shared, aborts)),
         }
         yield await stack.enter_async_context(listen(config.host, config.port, services))
-
-
-def _engine(url: str) -> Engine:
-    scheme, _, address = url.partition("://")
-    if scheme != "grpc" or split_address(address) is None:
-        raise StartupError(f"cannot use the worker {url!r}: give --worker grpc://HOST:PORT")
-    return NativeEngine(url)

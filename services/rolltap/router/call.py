@@ -1,53 +1,97 @@
-"""One call's life: its prompts go out to the fleet, and its chunks gather for the caller."""
+"""One call's life: its prompts go out to the fleet, its rollouts move when a worker fails, and its chunks gather."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Sequence
+import logging
+import time
+from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 from functools import partial
 
+import numpy as np
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from rolltap._wire.chunks import Chunk
+from rolltap._wire.chunks import ABORT, ARRAYS, LENGTH, Chunk
 from rolltap._wire.errors import RolltapError
+from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import Job
-from rolltap.router.fleet import Fleet, Worker
+from rolltap.router.fleet.placement import Need, Placement
+from rolltap.router.fleet.worker import Worker
 from rolltap.router.outbox import Outbox
 from rolltap.router.records import Recorder, Recording
 from rolltap.router.request import Prompt, Request
 from rolltap.router.rollout import Rollout
+from rolltap.router.tasks import Tasks
 from rolltap.router.vocabulary import Vocabulary
+from rolltap.serving.validation import row_shapes
+from rolltap.v1.worker_pb2 import DescribeResponse
+
+log = logging.getLogger(__name__)
 
 # The most samples of one prompt that go to one worker together. They share a prefill.
 _GROUP = 256
+# Failures that are the worker's, and not the request's.
+_MOVABLE = ("WORKER_LOST", "INTERNAL", "OVERLOADED")
 
 
 class Call:
     def __init__(
-        self, request: Request, fleet: Fleet, vocabulary: Vocabulary, outbox: Outbox, recorder: Recorder | None
+        self,
+        request: Request,
+        placement: Placement,
+        vocabulary: Vocabulary,
+        recorder: Recorder | None,
+        config: RouterConfig,
     ) -> None:
         """Each rollout is recorded if there is a `recorder`."""
+        self.began_ns = time.time_ns()
         self._request = request
-        self._fleet = fleet
+        self._placement = placement
         self._vocabulary = vocabulary
-        self._outbox = outbox
         self._recorder = recorder
+        self._max_attempts = config.max_attempts
+        self._outbox = Outbox(config.max_unread_mb)
+        self._description = next((worker.description for worker in placement.able(request)), DescribeResponse())
+        self._groups: Iterator[tuple[Prompt, range]] = iter(())  # not yet rollouts
         self._running: dict[Rollout, Recording | None] = {}
         self._unfinished = 0
-        self._dispatcher: asyncio.Task[None] | None = None
+        self._tasks = Tasks()
 
-    async def run(self, prompts: Sequence[Prompt]) -> AsyncGenerator[list[Chunk], None]:
-        self._unfinished = len(prompts) * self._request.n
-        self._dispatcher = asyncio.create_task(self._dispatch(prompts))
+    async def run(self, prompts: Sequence[Prompt], register: set["Call"]) -> AsyncGenerator[list[Chunk], None]:
+        """It is in `register` for as long as it runs."""
+        n = self._request.n
+        self._unfinished = len(prompts) * n
+        self._groups = (
+            (prompt, range(place * n + first, place * n + min(first + _GROUP, n)))
+            for place, prompt in enumerate(prompts)
+            for first in range(0, n, _GROUP)
+        )
+        register.add(self)
+        self._tasks.start(self._dispatch())
         try:
             while chunks := await self._outbox.take():
                 yield chunks
         finally:
+            register.remove(self)
             self._stop()
 
+    def abort(self, request_ids: Collection[str]) -> None:
+        for rollout in [rollout for rollout in self._running if rollout.request_id in request_ids]:
+            rollout.abort()
+
+    def abort_all(self) -> None:
+        self._tasks.cancel()
+        for rollout in list(self._running):
+            rollout.abort()
+        self._tasks.start(self._abort_the_rest())
+
     def deliver(self, rollout: Rollout, chunk: Chunk) -> None:
+        if rollout not in self._running:
+            return
+        if chunk.finish_reason and "token_ids" not in chunk.arrays:  # an output that was asked for is never absent
+            shapes = row_shapes(self._request.outputs, self._description)
+            chunk.arrays |= {name: np.empty((0, *shape), ARRAYS[name].dtype) for name, shape in shapes.items()}
         try:
             self._outbox.put(chunk)
         except RolltapError as failure:
-            self.fail(failure)
+            self._fail(failure)
             return
         if recording := self._running[rollout]:
             recording.add(chunk)
@@ -57,42 +101,93 @@ class Call:
             if not self._unfinished:
                 self._outbox.end()
 
-    def fail(self, failure: Exception) -> None:
-        if self._unfinished:
-            self._outbox.end(failure)
-            self._stop()
-
-    async def _dispatch(self, prompts: Sequence[Prompt]) -> None:
-        n = self._request.n
+    def can_move(self, rollout: Rollout) -> bool:
         try:
-            for place, prompt in enumerate(prompts):
-                for first in range(0, n, _GROUP):
-                    indices = range(place * n + first, place * n + min(first + _GROUP, n))
-                    await self._outbox.wait_for_reader()
-                    if self._recorder:
-                        await self._recorder.wait_for_room()
-                    await self._fleet.place(self._request, len(indices), partial(self._start, prompt, indices))
-        except Exception as failure:
-            self.fail(failure)
+            self._placement.serving(self._request, rollout.worker)
+        except RolltapError:
+            return False
+        return True
 
-    def _start(self, prompt: Prompt, indices: range, worker: Worker) -> None:
-        rollouts = [Rollout(self, self._request, index, prompt, worker, self._vocabulary) for index in indices]
+    def move(self, rollout: Rollout, left: Worker, failure: RolltapError | None) -> None:
+        """Continues a rollout that is off its worker, if it can."""
+        if rollout not in self._running:
+            return
+        if failure and failure.reason == "INTERNAL":
+            left.note_failure(self.began_ns)
+        if failure and (failure.reason not in _MOVABLE or rollout.failures >= self._max_attempts):
+            self._fail(failure)
+        elif rollout.is_whole(self._placement.model.context_length):
+            rollout.end(LENGTH)
+        else:
+            self._tasks.start(self._resume(rollout, left, failure))
+
+    async def _dispatch(self) -> None:
+        try:
+            for prompt, indices in self._groups:
+                rollouts = self._new_rollouts(prompt, indices)
+                await self._outbox.wait_for_reader()
+                if self._recorder:
+                    await self._recorder.wait_for_room()
+                await self._placement.place(
+                    Need(self._request, prompt, len(rollouts), partial(self._start, prompt, rollouts))
+                )
+        except Exception as failure:
+            self._fail(failure)
+
+    async def _abort_the_rest(self) -> None:
+        await self._outbox.wait_for_reader()
+        for prompt, indices in self._groups:
+            for rollout in self._new_rollouts(prompt, indices):
+                rollout.end(ABORT)
+            await self._outbox.wait_for_reader()
+
+    def _new_rollouts(self, prompt: Prompt, indices: range) -> list[Rollout]:
+        rollouts = [Rollout(self, self._request, index, prompt, self._vocabulary) for index in indices]
+        self._running |= dict.fromkeys(rollouts)
+        return rollouts
+
+    def _start(self, prompt: Prompt, rollouts: Sequence[Rollout], worker: Worker) -> None:
         now = Timestamp()
         now.GetCurrentTime()
         job = Job(self._request, prompt, rollouts, now)
         for rollout in rollouts:
-            self._running[rollout] = self._recorder.begin(job, rollout, worker.engine.url) if self._recorder else None
+            rollout.begin(job, worker)
+            if self._recorder:
+                self._running[rollout] = self._recorder.begin(job, rollout, worker)
         worker.engine.submit(job)
 
+    async def _resume(self, rollout: Rollout, left: Worker, cause: RolltapError | None) -> None:
+        job = rollout.continuation()
+
+        def start(worker: Worker) -> None:
+            if rollout in self._running:
+                log.info("%s moves from %s to %s: %s", rollout.request_id, left.url, worker.url, cause or "drained")
+                rollout.begin(job, worker)
+                if recording := self._running[rollout]:
+                    recording.move(worker, max(job.recomputed_end, len(job.prompt.token_ids) - job.resumed_tokens))
+                worker.engine.submit(job)
+
+        try:
+            await self._placement.place(Need(job.request, job.prompt, 1, start, left))
+        except Exception as failure:
+            if rollout in self._running:
+                self._fail(cause or failure)
+
     def _retire(self, rollout: Rollout) -> None:
-        rollout.engine.cancel(rollout)
+        if rollout.worker:
+            rollout.worker.engine.cancel(rollout)
         if recording := self._running.pop(rollout):
             recording.send()
-        self._fleet.review()
+        self._placement.review()
+
+    def _fail(self, failure: Exception) -> None:
+        if self._unfinished:
+            self._outbox.end(failure)
+            self._stop()
 
     def _stop(self) -> None:
         self._unfinished = 0
-        if self._dispatcher:
-            self._dispatcher.cancel()
+        self._groups = iter(())
+        self._tasks.cancel()
         for rollout in list(self._running):
             self._retire(rollout)

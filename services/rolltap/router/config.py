@@ -6,13 +6,14 @@ from pathlib import Path
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
 from rolltap.serving.startup import StartupError
 
+POLICY_NAMES = ("prefix", "least_loaded", "round_robin")
 HISTORIES = ("tree", "linear")
 REPLAY_OUTPUTS = ("sampling_mask", "routed_experts", "indexer_topk")
 
 
 @dataclass(frozen=True)
 class RouterConfig:
-    workers: tuple[str, ...]
+    workers: tuple[str, ...] = ()
     model: str | None = None
     host: str = "127.0.0.1"
     port: int = 7400
@@ -28,6 +29,9 @@ class RouterConfig:
     session_cache_mb: int = 256
     max_session_turns: int = 4096
     max_session_tokens: int = 4_194_304
+    policy: str = "prefix"
+    max_attempts: int = 3
+    reset_fleet: bool = False
     max_rollouts: int = 65_536
     max_queued_calls: int = 4096
     max_unread_mb: int = 512
@@ -38,6 +42,7 @@ class RouterConfig:
         for flag, names, known in (
             ("--reasoning-parser", [self.reasoning_parser or "none"], REASONING_FORMATS),
             ("--tool-parser", [self.tool_parser or "none"], TOOL_FORMATS),
+            ("--policy", [self.policy], POLICY_NAMES),
             ("--history", [self.history], HISTORIES),
             ("--replay", self.replay, REPLAY_OUTPUTS),
         ):

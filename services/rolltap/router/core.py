@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import converting, invalid, unsupported
 from rolltap._wire.tensors import Array
+from rolltap.router.aborts import Aborts
 from rolltap.router.call import Call
 from rolltap.router.config import RouterConfig
-from rolltap.router.fleet import Fleet
-from rolltap.router.outbox import Outbox
+from rolltap.router.fleet.placement import Placement
 from rolltap.router.records import Recorder
 from rolltap.router.request import Prompt, Request
 from rolltap.router.vocabulary import Vocabulary
@@ -24,11 +24,19 @@ Batches: TypeAlias = AsyncGenerator[list[Chunk], None]
 
 
 class Core:
-    def __init__(self, config: RouterConfig, fleet: Fleet, vocabulary: Vocabulary, recorder: Recorder | None) -> None:
-        self.model = fleet.model
+    def __init__(
+        self,
+        config: RouterConfig,
+        placement: Placement,
+        aborts: Aborts,
+        vocabulary: Vocabulary,
+        recorder: Recorder | None,
+    ) -> None:
+        self.model = placement.model
+        self.aborts = aborts
         self.vocabulary = vocabulary
         self._config = config
-        self._fleet = fleet
+        self._placement = placement
         self._recorder = recorder
 
     def check(self, request: Request, prompt_count: int = 1) -> None:
@@ -43,7 +51,7 @@ class Core:
             raise invalid(field, f"{prompt_count} x {request.n} rollouts are more than {limit} (--max-rollouts)")
         self.check_defaults(request)
         validation.check_outputs(request.outputs, request.sampling, scoring=request.scoring)
-        self._fleet.admit(request)
+        self._placement.admit(request)
 
     def check_defaults(self, request: Request) -> None:
         """The checks that no other option could change the result of."""
@@ -54,7 +62,7 @@ class Core:
             validation.check_capture(request.capture, self.model)
             if self._recorder is None:
                 raise unsupported("capture", "the router has nowhere to record requests; start it with --telemetry")
-        self._fleet.able(request)
+        self._placement.able(request)
 
     async def tokenize(self, inputs: Mapping[str, str | Array], *, start_token: bool = True) -> dict[str, Array]:
         """Token ids for texts or token ids, by the name of their field."""
@@ -82,7 +90,7 @@ class Core:
         special = self.vocabulary.special_ids
         request = stopping_at(request, [special[stop] for stop in request.sampling.stop if stop in special])
         recorder = self._recorder if request.capture else None
-        return Call(request, self._fleet, self.vocabulary, Outbox(self._config.max_unread_mb), recorder).run(prompts)
+        return Call(request, self._placement, self.vocabulary, recorder, self._config).run(prompts, self.aborts.calls)
 
 
 def stopping_at(request: Request, token_ids: Sequence[int]) -> Request:

@@ -19,6 +19,7 @@ class ReplyCheck:
         self._row_shapes = row_shapes(request.outputs, worker)
         self._scored = None if prompt.scored is None else len(prompt.scored)
         self._tokens = 0
+        self.next_pass = request.outputs.routed_experts_start
         # Passes that are due with the next token. They may come ahead of it.
         self._passes_due = len(prompt.token_ids) - request.outputs.routed_experts_start
 
@@ -49,3 +50,4 @@ class ReplyCheck:
                 raise BadReply(name, f"has the shape {list(shape)}, not {[rows, *row_shape]}")
         self._tokens += tokens
         self._passes_due += tokens - (passes or 0)
+        self.next_pass += passes or 0

@@ -1,63 +1,149 @@
-"""One rollout inside the router: what the worker's chunks need before the caller gets them."""
+"""One rollout inside the router: what a worker's chunks need before the caller gets them, and how it goes on."""
 
 import secrets
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Protocol
 
+import numpy as np
+
 from rolltap._wire import errors
-from rolltap._wire.chunks import GOES_ON, STOP, Chunk, split_arrays
-from rolltap._wire.tensors import Array
-from rolltap.router.fleet import Worker
+from rolltap._wire.chunks import ABORT, GOES_ON, STOP, Chunk, split_arrays
+from rolltap.router.engines.base import Job
+from rolltap.router.fleet.worker import Worker
 from rolltap.router.markers import MarkerScanner
 from rolltap.router.replies import BadReply, ReplyCheck
 from rolltap.router.request import Prompt, Request
 from rolltap.router.vocabulary import Vocabulary
+from rolltap.v1.generation_pb2 import FinishReason, Outputs, Sampling
 
 
 class Owner(Protocol):
     def deliver(self, rollout: "Rollout", chunk: Chunk) -> None: ...
 
-    def fail(self, failure: Exception) -> None: ...
+    def can_move(self, rollout: "Rollout") -> bool: ...
+
+    def move(self, rollout: "Rollout", left: Worker, failure: errors.RolltapError | None) -> None: ...
 
 
 class Rollout:
-    def __init__(
-        self, owner: Owner, request: Request, index: int, prompt: Prompt, worker: Worker, vocabulary: Vocabulary
-    ) -> None:
+    _job: Job  # these two are the latest attempt's
+    _check: ReplyCheck
+
+    def __init__(self, owner: Owner, request: Request, index: int, prompt: Prompt, vocabulary: Vocabulary) -> None:
         self.request_id = new_id()
         self.sample_index = index % request.n
-        self.engine = worker.engine
+        self.worker: Worker | None = None
+        self.failures = 0
         self._owner = owner
+        self._request = request
         self._index = index
-        self._unsent_prompt: Array | None = prompt.token_ids
-        self._check = ReplyCheck(request, prompt, worker.description)
+        self._prompt = prompt
+        self._output: list[int] = []  # delivered
+        self._started = self._aborted = self._leaving = False
         self._vocab_size = vocabulary.size
         self._decoder = vocabulary.decoder(request.shown_tokens)
         self._stops = MarkerScanner(request.sampling.stop) if request.sampling.stop else None
 
+    def begin(self, job: Job, worker: Worker) -> None:
+        self.worker, self._job, self._leaving = worker, job, False
+        self._check = ReplyCheck(job.request, job.prompt, worker.description)
+
     def receive(self, chunk: Chunk) -> None:
+        if (worker := self.worker) is None:
+            return
+        moves = chunk.finish_reason == ABORT and self._leaving and not self._aborted
+        if moves:
+            chunk.finish_reason = GOES_ON
         try:
             self._check.check(chunk)
             self._add_text(chunk)
         except BadReply as fault:
-            url = self.engine.url
-            message = f"bad reply from the worker {url}: {fault}"
-            self.fail(errors.error("BAD_WORKER_REPLY", message, field=fault.field, worker=url))
+            message = f"bad reply from the worker {worker.url}: {fault}"
+            self.fail(errors.error("BAD_WORKER_REPLY", message, field=fault.field, worker=worker.url))
             return
-        chunk.index = self._index
-        if self._unsent_prompt is not None:
-            chunk.request_id = self.request_id
-            chunk.arrays["prompt_token_ids"], self._unsent_prompt = self._unsent_prompt, None
-        self._owner.deliver(self, chunk)
+        if chunk.finish_reason not in (GOES_ON, ABORT):
+            worker.note_success()
+        if chunk.arrays or not moves:
+            self._deliver(chunk)
+        if moves:
+            self._move(None)
 
     def fail(self, failure: errors.RolltapError) -> None:
-        self._owner.fail(failure)
+        self.failures += 1
+        self._move(failure)
+
+    def leave(self) -> None:
+        """Moves to another worker with all that this one has sampled. If there is no other, it stays."""
+        if self.worker and not self._leaving and self._owner.can_move(self):
+            self._leaving = True
+            self.worker.engine.abort(self)
+
+    def abort(self) -> None:
+        self._aborted = True
+        if self.worker:
+            self.worker.engine.abort(self)
+        else:
+            self.end(ABORT)
+
+    def end(self, reason: FinishReason) -> None:
+        """Ends it without a worker."""
+        chunk = Chunk(self._index, finish_reason=reason)
+        self._add_text(chunk)
+        self._deliver(chunk)
+
+    def is_whole(self, context_length: int) -> bool:
+        """Whether it has every token, though its worker did not live to say so."""
+        scored, room = self._prompt.scored, context_length - len(self._prompt.token_ids)
+        return len(self._output) >= (
+            min(self._request.sampling.max_tokens or room, room) if scored is None else len(scored)
+        )
+
+    def continuation(self) -> Job:
+        """The next attempt. Its noise depends on positions alone, so it samples what the last would have."""
+        done, request, prompt = len(self._output), self._request, self._prompt
+        sampling, outputs = Sampling(), Outputs()
+        sampling.CopyFrom(request.sampling)
+        outputs.CopyFrom(request.outputs)
+        if sampling.max_tokens:
+            sampling.max_tokens -= done
+        if outputs.routed_experts or outputs.indexer_topk:
+            outputs.routed_experts_start = self._check.next_pass
+        token_ids = np.concatenate([prompt.token_ids, np.array(self._output, np.int32)])
+        return replace(
+            self._job,
+            request=replace(request, sampling=sampling, outputs=outputs),
+            prompt=replace(prompt, token_ids=token_ids, scored=None if prompt.scored is None else prompt.scored[done:]),
+            rollouts=[self],
+            attempt=self._job.attempt + 1,
+            resumed_tokens=done,
+            recomputed_end=len(token_ids) - 1 if done else 0,
+        )
+
+    def _move(self, failure: errors.RolltapError | None) -> None:
+        left, self.worker = self.worker, None
+        if left:
+            left.engine.cancel(self)
+            if self._aborted:
+                self.end(ABORT)
+            else:
+                self._owner.move(self, left, failure)
+
+    def _deliver(self, chunk: Chunk) -> None:
+        chunk.index = self._index
+        if not self._started:
+            self._started, chunk.request_id = True, self.request_id
+            chunk.arrays["prompt_token_ids"] = self._prompt.token_ids
+        # After a move, the worker's prompt has output tokens too.
+        chunk.cached_tokens = min(chunk.cached_tokens, len(self._prompt.token_ids))
+        self._owner.deliver(self, chunk)
 
     def _add_text(self, chunk: Chunk) -> None:
         token_ids = chunk.arrays["token_ids"].tolist() if chunk.arrays else []
         if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self._vocab_size:
             raise BadReply("token_ids", "has an id outside the vocabulary")
+        self._output += token_ids
         shown = token_ids[:-1] if chunk.finish_reason == STOP else token_ids
         if self._stops is None:
             chunk.text = self._decoder.decode(shown, last=chunk.finish_reason != GOES_ON)

@@ -11,6 +11,7 @@ from rolltap._wire.errors import (
 )
 from rolltap.client._chat import Choice, Reply
 from rolltap.client._client import AsyncClient, Client
+from rolltap.client._fleet import WorkerResult, WorkerStatus
 from rolltap.client._options import Capture, ChatOptions, Options, ScoreOptions, SessionOptions
 from rolltap.client._rollout import Rollout, SamplingMask
 from rolltap.client._samples import Batch, Sample, Turn, pad_samples
@@ -44,5 +45,7 @@ __all__ = [
     "Turn",
     "UnavailableError",
     "WeightSpan",
+    "WorkerResult",
+    "WorkerStatus",
     "pad_samples",
 ]

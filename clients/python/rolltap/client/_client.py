@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, Self, TypeVar, Unpack
 from rolltap._wire.errors import converting, invalid
 from rolltap._wire.messages import json_values
 from rolltap.client._chat import Choice, Reply, read_choices, read_reply
+from rolltap.client._fleet import FleetCalls
 from rolltap.client._options import (
     ChatOptions,
     Options,
@@ -24,18 +25,25 @@ from rolltap.client._session import AsyncSession, Session, SessionInfo, new_key,
 from rolltap.client._transport import AsyncTransport, BlockingTransport, Transport, blocking, blocking_stream
 from rolltap.v1 import session_pb2 as pb
 from rolltap.v1.chat_pb2 import ChatResponse
-from rolltap.v1.generation_pb2 import GenerateRequest, GenerateResponse, ScoreRequest, ScoreResponse
+from rolltap.v1.generation_pb2 import (
+    AbortRequest,
+    AbortResponse,
+    GenerateRequest,
+    GenerateResponse,
+    ScoreRequest,
+    ScoreResponse,
+)
 
 P = ParamSpec("P")
 A = TypeVar("A")
 B = TypeVar("B")
 
 DEFAULT_ADDRESS = "127.0.0.1:7400"
-# How long a session's calls are repeated while the router, its workers or its store are unavailable.
+# How long calls on sessions and the fleet are repeated while the router, its workers or its store are unavailable.
 RETRY_SECONDS = 10.0
 
 
-class _Calls:
+class _Calls(FleetCalls):
     """Every call on the router, over either transport."""
 
     def __init__(self, transport: Transport) -> None:
@@ -98,6 +106,17 @@ class _Calls:
         request = chat_request(messages, options, stream=True)
         return read_choices(self._transport.stream("ChatService/Chat", request, ChatResponse, timeout), stream=True)
 
+    async def abort(self, request_ids: Sequence[str] | str, *, timeout: float | None = None) -> None:
+        """Ends rollouts early, on any replica. Their calls return what they have, with finish reason "abort"."""
+        with converting("request_ids"):
+            request = AbortRequest(request_ids=[request_ids] if isinstance(request_ids, str) else request_ids)
+        if request.request_ids:
+            await self._abort(request, timeout)
+
+    async def abort_all(self, *, timeout: float | None = None) -> None:
+        """`abort` for every rollout of every call that has begun, whoever made it."""
+        await self._abort(AbortRequest(all=True), timeout)
+
     async def create_session(
         self,
         *,
@@ -148,6 +167,10 @@ class _Calls:
         """Closes the connection, and cancels the calls under way."""
         await self._transport.close()
 
+    async def _abort(self, request: AbortRequest, timeout: float | None) -> None:
+        request.idempotency_key = new_key()
+        await self._transport.call_retrying("GenerationService/Abort", request, AbortResponse, timeout)
+
     def _generate(
         self, prompts: Sequence[Prompt] | str, options: Options, timeout: float | None, *, stream: bool
     ) -> AsyncGenerator[GenerateResponse, None]:
@@ -194,6 +217,16 @@ class Client:
     stream_chat = blocking_stream(_Calls.stream_chat)
     create_session = blocking(_then(_Calls.create_session, Session))
     sessions = blocking_stream(_Calls.sessions)
+    abort = blocking(_Calls.abort)
+    abort_all = blocking(_Calls.abort_all)
+    workers = blocking(_Calls.workers)
+    add_worker = blocking(_Calls.add_worker)
+    drain_worker = blocking(_Calls.drain_worker)
+    remove_worker = blocking(_Calls.remove_worker)
+    pause = blocking(_Calls.pause)
+    resume = blocking(_Calls.resume)
+    flush_cache = blocking(_Calls.flush_cache)
+    update_weights = blocking(_Calls.update_weights)
     close = blocking(_Calls.close)
 
     def session(self, session_id: str) -> Session:

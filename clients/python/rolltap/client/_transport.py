@@ -10,7 +10,8 @@ import math
 import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import grpc
@@ -41,6 +42,11 @@ class Transport(ABC):
         self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
     ) -> AsyncGenerator[Reply, None]:
         """Closing the generator cancels the call."""
+
+    @abstractmethod
+    async def upload(
+        self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None
+    ) -> Reply: ...
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -77,6 +83,13 @@ class Transport(ABC):
                 return
             request.page_token = page.next_page_token
 
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as failure:
+            raise errors.from_rpc(failure, self.address) from None
+
 
 class BlockingTransport(Transport):
     def __init__(self, address: str, retry_seconds: float = 0) -> None:
@@ -84,22 +97,23 @@ class BlockingTransport(Transport):
         self._channel: Any = grpc.insecure_channel(address, CHANNEL_OPTIONS)
 
     async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
-        try:
+        with self._translating():
             return reply.FromString(self._channel.unary_unary(_path(rpc))(_encode(request), timeout=timeout))
-        except grpc.RpcError as failure:
-            raise errors.from_rpc(failure, self.address) from None
 
     async def stream(
         self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
     ) -> AsyncGenerator[Reply, None]:
         call = self._channel.unary_stream(_path(rpc))(_encode(request), timeout=timeout)
         try:
-            for data in call:
-                yield reply.FromString(data)
-        except grpc.RpcError as failure:
-            raise errors.from_rpc(failure, self.address) from None
+            with self._translating():
+                for data in call:
+                    yield reply.FromString(data)
         finally:
             call.cancel()
+
+    async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
+        with self._translating():
+            return reply.FromString(self._channel.stream_unary(_path(rpc))(map(_encode, requests), timeout=timeout))
 
     async def close(self) -> None:
         self._channel.close()
@@ -115,22 +129,25 @@ class AsyncTransport(Transport):
         return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
 
     async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
-        try:
+        with self._translating():
             return reply.FromString(await self._channel.unary_unary(_path(rpc))(_encode(request), timeout=timeout))
-        except grpc.RpcError as failure:
-            raise errors.from_rpc(failure, self.address) from None
 
     async def stream(
         self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
     ) -> AsyncGenerator[Reply, None]:
         call = self._channel.unary_stream(_path(rpc))(_encode(request), timeout=timeout)
         try:
-            async for data in call:
-                yield reply.FromString(data)
-        except grpc.RpcError as failure:
-            raise errors.from_rpc(failure, self.address) from None
+            with self._translating():
+                async for data in call:
+                    yield reply.FromString(data)
         finally:
             call.cancel()
+
+    async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
+        with self._translating():
+            return reply.FromString(
+                await self._channel.stream_unary(_path(rpc))(map(_encode, requests), timeout=timeout)
+            )
 
     async def close(self) -> None:
         if "_channel" in vars(self):

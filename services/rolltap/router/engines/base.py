@@ -26,6 +26,9 @@ class Receiver(Protocol):
 
     def fail(self, failure: RolltapError) -> None: ...
 
+    def leave(self) -> None:
+        """The fleet asks it to go on with another worker."""
+
 
 @dataclass(frozen=True)
 class Job:

@@ -5,18 +5,23 @@ import itertools
 import logging
 import time
 from collections import deque
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rolltap._wire import errors
 from rolltap._wire.channels import CHANNEL_OPTIONS, MAX_REPLY_BYTES
 from rolltap._wire.tensors import to_tensor
 from rolltap.router.engines.base import Job, Receiver
+from rolltap.router.request import Request
 from rolltap.serving.frames import unpack_step
-from rolltap.v1.worker_pb2 import DescribeRequest, DescribeResponse, ServeRequest, Submission, SubmittedRollout
+from rolltap.v1 import worker_pb2 as pb
+from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
+from rolltap.v1.worker_pb2 import DescribeResponse, ServeRequest, Submission, SubmittedRollout
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +29,8 @@ _SERVICE = "rolltap.v1.WorkerService"
 
 
 class NativeEngine:
+    kind = "rolltap"
+
     def __init__(self, url: str) -> None:
         self.url = url
         self._channel = grpc.aio.insecure_channel(url.removeprefix("grpc://"), CHANNEL_OPTIONS)
@@ -31,31 +38,32 @@ class NativeEngine:
         self._new_keys = itertools.count()
         self._rollouts: dict[int, Receiver] = {}
         self._keys: dict[Receiver, int] = {}
-        # Unsent. The fleet's limit on a worker's load bounds both.
+        # Unsent. The fleet's limit on a worker's load bounds them.
         self._submissions: deque[Submission] = deque()
         self._cancels: list[int] = []
+        self._aborts: list[int] = []
         self._has_news = asyncio.Event()
 
     @property
-    def load(self) -> int:
-        return len(self._rollouts)
+    def rollouts(self) -> Collection[Receiver]:
+        return self._keys.keys()
 
     @property
     def connected(self) -> bool:
         return self._link is not None
 
     async def check(self, timeout: float) -> DescribeResponse:
-        try:
-            asked = health_pb2.HealthCheckRequest(service=_SERVICE)
+        asked = health_pb2.HealthCheckRequest(service=_SERVICE)
+        with self._translating():
             health = await health_pb2_grpc.HealthStub(self._channel).Check(asked, timeout=timeout)
-            if health.status != health.SERVING:
-                raise errors.error("WORKER_LOST", f"{self.url} says that it is not serving")
-            describe: Any = self._channel.unary_unary(f"/{_SERVICE}/Describe")
-            reply = await describe(DescribeRequest().SerializeToString(), timeout=timeout)
-        except grpc.RpcError as failure:
-            raise errors.from_rpc(failure, self.url) from None
+        if health.status != health.SERVING:
+            raise errors.error("WORKER_LOST", "it says that it is not serving")
+        reply = await self._call("Describe", pb.DescribeRequest(), timeout)
         self._link = self._link or asyncio.create_task(self._run_link())
         return DescribeResponse.FromString(reply)
+
+    def check_request(self, request: Request) -> None:
+        """Its Capabilities say all."""
 
     def submit(self, job: Job) -> None:
         request = job.request
@@ -70,6 +78,9 @@ class NativeEngine:
             engine_options=request.engine_options,
             timeout_seconds=None if request.deadline is None else max(request.deadline - time.monotonic(), 1e-3),
             request_time=job.request_time,
+            attempt=job.attempt,
+            resumed_tokens=job.resumed_tokens if job.prompt.scored is None else 0,
+            recomputed_end=job.recomputed_end,
         )
         submission.sampling.ClearField("stop")
         for rollout in job.rollouts:
@@ -88,14 +99,50 @@ class NativeEngine:
             self._cancels.append(key)
             self._has_news.set()
 
+    def abort(self, rollout: Receiver) -> None:
+        if rollout in self._keys:
+            self._aborts.append(self._keys[rollout])
+            self._has_news.set()
+
     def disconnect(self, why: str) -> None:
         self._drop_link(
             errors.error("WORKER_LOST", f"lost the worker {self.url}: {why}", retry_after=1, worker=self.url)
         )
 
+    async def pause(self, mode: PauseMode) -> None:
+        await self._call("PauseWorker", pb.PauseWorkerRequest(mode=mode))
+
+    async def resume(self) -> None:
+        await self._call("ResumeWorker", pb.ResumeWorkerRequest())
+
+    async def flush_cache(self) -> None:
+        await self._call("FlushWorker", pb.FlushWorkerRequest())
+
+    async def update_weights(self, source: WeightsSource, rest: AsyncIterator[WeightsPart]) -> None:
+        async def requests() -> AsyncIterator[bytes]:
+            yield pb.UpdateWorkerRequest(part=WeightsPart(source=source)).SerializeToString()
+            async for part in rest:
+                yield pb.UpdateWorkerRequest(part=part).SerializeToString()
+
+        update: Any = self._channel.stream_unary(f"/{_SERVICE}/UpdateWorker")
+        with self._translating():
+            await update(requests())
+
     async def close(self) -> None:
         self.disconnect("the router is stopping")
         await self._channel.close()
+
+    async def _call(self, rpc: str, request: Message, timeout: float | None = None) -> bytes:
+        call: Any = self._channel.unary_unary(f"/{_SERVICE}/{rpc}")
+        with self._translating():
+            return bytes(await call(request.SerializeToString(), timeout=timeout))
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as failure:
+            raise errors.from_rpc(failure, self.url) from None
 
     def _forget(self, key: int) -> Receiver | None:
         rollout = self._rollouts.pop(key, None)
@@ -107,7 +154,8 @@ class NativeEngine:
         if self._link is not None:
             self._link.cancel()
         rollouts = list(self._keys)
-        self._link, self._rollouts, self._keys, self._submissions, self._cancels = None, {}, {}, deque(), []
+        self._link, self._rollouts, self._keys, self._submissions = None, {}, {}, deque()
+        self._cancels, self._aborts = [], []
         for rollout in rollouts:
             rollout.fail(failure)
 
@@ -137,7 +185,8 @@ class NativeEngine:
                 message.submissions.append(self._submissions.popleft())
             if not self._submissions:  # a cancel must not overtake its submission
                 message.cancel_keys.extend(self._cancels)
-                self._cancels = []
+                message.abort_keys.extend(self._aborts)
+                self._cancels, self._aborts = [], []
                 self._has_news.clear()
             try:
                 await call.write(message)

@@ -1,4 +1,4 @@
-"""What the gRPC services that generate have in common."""
+"""What the gRPC services have in common."""
 
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -7,6 +7,7 @@ from typing import Any
 
 from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.chunks import Chunk, in_messages
+from rolltap._wire.errors import invalid
 from rolltap.router.core import Batches
 from rolltap.router.request import Request
 from rolltap.serving.rpc import Context
@@ -15,6 +16,9 @@ from rolltap.v1.generation_pb2 import GenerateRequest
 
 # The number of `chunks` in each response that has them.
 _CHUNKS = 1
+
+MAX_KEY_BYTES = 256
+DEFAULT_PAGE, MAX_PAGE = 100, 1000
 
 
 def read_request(message: GenerateRequest | ChatRequest, context: Context) -> Request:
@@ -39,3 +43,15 @@ async def responses(batches: Batches, encode: Callable[[int, Chunk], list[Any]])
         async for batch in batches:
             for chunks in in_messages(batch, MAX_REPLY_BYTES):
                 yield b"".join([piece for chunk in chunks for piece in encode(_CHUNKS, chunk)])
+
+
+def idempotency_key(key: str) -> str:
+    if len(key.encode()) > MAX_KEY_BYTES:
+        raise invalid("idempotency_key", f"may have at most {MAX_KEY_BYTES} bytes")
+    return key
+
+
+def page_size(size: int) -> int:
+    if size > MAX_PAGE:
+        raise invalid("page_size", f"may be at most {MAX_PAGE}, not {size}")
+    return size or DEFAULT_PAGE

@@ -7,11 +7,11 @@ import numpy as np
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array
 from rolltap.router.core import Core
-from rolltap.router.fronts.calls import deadline, read_request, responses
+from rolltap.router.fronts.calls import deadline, idempotency_key, read_request, responses
 from rolltap.router.request import Request
 from rolltap.serving.frames import chunk_field
 from rolltap.serving.rpc import Context
-from rolltap.v1.generation_pb2 import GenerateRequest, Prompt, Sampling, ScoreRequest
+from rolltap.v1.generation_pb2 import AbortRequest, AbortResponse, GenerateRequest, Prompt, Sampling, ScoreRequest
 
 
 class GenerationFront:
@@ -42,6 +42,12 @@ class GenerationFront:
             for first, second in zip(given, scored, strict=True)
         ]
         return responses(self._core.generate(request, prompts), chunk_field)
+
+    async def abort(self, message: AbortRequest, context: Context) -> AbortResponse:
+        if bool(message.request_ids) == message.all:
+            raise invalid("request_ids", "set either these or `all`")
+        await self._core.aborts.publish(list(message.request_ids), idempotency_key(message.idempotency_key))
+        return AbortResponse()
 
 
 def _contents(prompts: Iterable[Prompt], path: str) -> dict[str, str | Array]:

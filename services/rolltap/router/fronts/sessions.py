@@ -8,16 +8,13 @@ from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array, to_tensor
 from rolltap.router.chat.conversation import read_conversation
-from rolltap.router.fronts.calls import read_request, responses
+from rolltap.router.fronts.calls import idempotency_key, page_size, read_request, responses
 from rolltap.router.sessions.samples import samples
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.turns import Turns
 from rolltap.serving.frames import chat_chunk_field
 from rolltap.serving.rpc import Context
 from rolltap.v1 import session_pb2 as pb
-
-MAX_KEY_BYTES = 256
-DEFAULT_PAGE, MAX_PAGE = 100, 1000
 
 
 class SessionFront:
@@ -26,22 +23,22 @@ class SessionFront:
         self._turns = turns
 
     async def create_session(self, request: pb.CreateSessionRequest, context: Context) -> pb.CreateSessionResponse:
-        session = await self._sessions.create(request.settings, _key(request.idempotency_key))
+        session = await self._sessions.create(request.settings, idempotency_key(request.idempotency_key))
         return pb.CreateSessionResponse(session=session)
 
     async def get_session(self, request: pb.GetSessionRequest, context: Context) -> pb.GetSessionResponse:
         return pb.GetSessionResponse(session=await self._sessions.get(request.session_id))
 
     async def list_sessions(self, request: pb.ListSessionsRequest, context: Context) -> pb.ListSessionsResponse:
-        sessions, token = await self._sessions.page(request.page_token, _page_size(request.page_size))
+        sessions, token = await self._sessions.page(request.page_token, page_size(request.page_size))
         return pb.ListSessionsResponse(sessions=sessions, next_page_token=token)
 
     async def delete_session(self, request: pb.DeleteSessionRequest, context: Context) -> pb.DeleteSessionResponse:
-        await self._sessions.delete(request.session_id, _key(request.idempotency_key))
+        await self._sessions.delete(request.session_id, idempotency_key(request.idempotency_key))
         return pb.DeleteSessionResponse()
 
     async def take_turn(self, request: pb.TakeTurnRequest, context: Context) -> AsyncIterator[bytes]:
-        chat, key = request.chat, _key(request.idempotency_key)
+        chat, key = request.chat, idempotency_key(request.idempotency_key)
         batches = self._turns.take(request.session_id, key, read_request(chat, context), read_conversation(chat))
         return responses(batches, chat_chunk_field)
 
@@ -49,13 +46,13 @@ class SessionFront:
         token = request.page_token or "0"
         if not (token.isascii() and token.isdigit() and len(token) < 10):
             raise invalid("page_token", "it did not come from this call")
-        start, end = int(token), int(token) + _page_size(request.page_size)
+        start, end = int(token), int(token) + page_size(request.page_size)
         turns = (await self._sessions.trees.load(request.session_id)).turns
         page = [turn.describe() for turn in islice(turns.values(), start, end)]
         return pb.ListTurnsResponse(turns=page, next_page_token=str(end) if end < len(turns) else "")
 
     async def annotate(self, request: pb.AnnotateRequest, context: Context) -> pb.AnnotateResponse:
-        _key(request.idempotency_key)
+        idempotency_key(request.idempotency_key)
         await self._sessions.annotate(request)
         return pb.AnnotateResponse()
 
@@ -80,15 +77,3 @@ def _replies(arrays: dict[str, Array]) -> Iterator[pb.GetSamplesResponse]:
             rows = array[len(array) * part // count : len(array) * (part + 1) // count]
             getattr(reply, name).CopyFrom(to_tensor(rows))
         yield reply
-
-
-def _key(key: str) -> str:
-    if len(key.encode()) > MAX_KEY_BYTES:
-        raise invalid("idempotency_key", f"may have at most {MAX_KEY_BYTES} bytes")
-    return key
-
-
-def _page_size(size: int) -> int:
-    if size > MAX_PAGE:
-        raise invalid("page_size", f"may be at most {MAX_PAGE}, not {size}")
-    return size or DEFAULT_PAGE

@@ -9,6 +9,14 @@ class Log(NamedTuple):
     entries: list[bytes]
 
 
+class Value(Protocol):
+    async def get(self) -> bytes:
+        """Empty at first."""
+
+    async def swap(self, old: bytes, new: bytes) -> bool:
+        """Sets it, durably, if it is still `old`."""
+
+
 class Store(Protocol):
     """A session is a header that never changes, a log that only grows, and named parts that entries refer to.
 
@@ -17,6 +25,8 @@ class Store(Protocol):
 
     Reading or appending counts as use. A session that has had no use for its time to live is gone.
     """
+
+    fleet: Value
 
     async def create(self, session_id: str, header: bytes) -> bytes:
         """Makes the session unless it exists. Returns the header that it now has."""

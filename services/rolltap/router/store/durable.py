@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from rolltap._wire.errors import error
-from rolltap.router.store.base import Log
+from rolltap.router.store.base import Log, Value
 from rolltap.router.store.database import Database
 from rolltap.router.store.parts import COMMIT_SECONDS, DamagedError, Parts, file_name, part_name
 
@@ -14,7 +14,8 @@ _EXPIRY_BATCH = 200
 
 
 class DurableStore:
-    def __init__(self, database: Database, parts: Parts) -> None:
+    def __init__(self, database: Database, parts: Parts, fleet: Value) -> None:
+        self.fleet = fleet
         self._database = database
         self._parts = parts
 

@@ -9,7 +9,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from rolltap._wire.errors import RolltapError
-from rolltap.router.store.base import Store
+from rolltap.router.store import values
+from rolltap.router.store.base import Store, Value
 from rolltap.router.store.database import Database, Lifetime
 from rolltap.router.store.durable import DurableStore
 from rolltap.router.store.parts import Parts, sync_folder
@@ -17,6 +18,7 @@ from rolltap.router.store.sqlite import open_sqlite
 from rolltap.router.store.sqlite_sessions import SCHEMA, SqliteSessions
 from rolltap.router.store.valkey import open_valkey
 from rolltap.router.store.valkey_sessions import ValkeySessions
+from rolltap.router.tasks import Tasks
 from rolltap.serving.startup import StartupError
 
 log = logging.getLogger(__name__)
@@ -31,31 +33,28 @@ async def open_store(data_dir: Path, url: str | None, ttl_seconds: float) -> Asy
     folder, lifetime = data_dir / "sessions", Lifetime(ttl_seconds)
     async with AsyncExitStack() as stack:
         database: Database
+        fleet: Value
         try:
             await asyncio.to_thread(folder.mkdir, parents=True, exist_ok=True)
             if url is None:
-                sqlite = await stack.enter_async_context(open_sqlite(folder / "sessions.sqlite", SCHEMA))
-                database = SqliteSessions(sqlite, lifetime)
+                sqlite = await stack.enter_async_context(
+                    open_sqlite(folder / "sessions.sqlite", f"{SCHEMA}; {values.SCHEMA}")
+                )
+                database, fleet = SqliteSessions(sqlite, lifetime), values.SqliteValue(sqlite, "fleet")
             else:
-                database = ValkeySessions(await stack.enter_async_context(open_valkey(url)), lifetime)
-            store = DurableStore(database, Parts(await _parts_folder(database, folder)))
+                valkey = await stack.enter_async_context(open_valkey(url))
+                database, fleet = ValkeySessions(valkey, lifetime), values.ValkeyValue(valkey, "fleet")
+            store = DurableStore(database, Parts(await _parts_folder(database, folder)), fleet)
         except OSError as failure:
             message = f"cannot write to {folder} ({failure.strerror}): give --data-dir a writable folder"
             raise StartupError(message) from None
         except RolltapError as failure:
             raise StartupError(f"{failure}; repair the store, or choose another --store or --data-dir") from None
-        chores = {
-            asyncio.create_task(_repeat(store.expire, min(max(ttl_seconds, 1.0), _EXPIRY_SECONDS))),
-            asyncio.create_task(_repeat(store.sweep, _SWEEP_SECONDS)),
-        }
-        try:
-            yield store
-        finally:
-            # The client sends with asyncio.wait_for, which in Python 3.11 can swallow a cancellation.
-            while chores:
-                for chore in chores:
-                    chore.cancel()
-                _, chores = await asyncio.wait(chores, timeout=0.05)
+        chores = Tasks()
+        stack.push_async_callback(chores.close)
+        chores.start(_repeat(store.expire, min(max(ttl_seconds, 1.0), _EXPIRY_SECONDS)))
+        chores.start(_repeat(store.sweep, _SWEEP_SECONDS))
+        yield store
 
 
 async def _parts_folder(database: Database, folder: Path) -> Path:

@@ -1,0 +1,88 @@
+"""GRPO on one machine: rolltap samples, torch trains, and the new weights go back after every step.
+
+    rolltap up --model HuggingFaceTB/SmolLM2-135M-Instruct
+    python clients/examples/grpo.py
+
+The task is to go on from "3 + 4 =" with the sum and nothing else.
+"""
+
+import argparse
+import random
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from rich.progress import Progress
+from transformers import AutoModelForCausalLM
+
+from rolltap.client import Client, Rollout
+
+PROMPTS, GROUP, MAX_TOKENS = 6, 8, 3
+LEARNING_RATE = 2e-5
+CLIP = 0.2
+MAX_LOGPROB_GAP = 1e-2
+
+
+def reward(text: str, answer: int) -> float:
+    """1 for the sum and a new line, and less for each part of that."""
+    number = re.match(r" (\d+)(\n?)", text)
+    return 0.2 + 0.6 * (int(number[1]) == answer) + 0.2 * bool(number[2]) if number else 0.0
+
+
+def trainer_logprobs(model: Any, rollouts: Sequence[Rollout]) -> torch.Tensor:
+    """[rollouts, MAX_TOKENS]. All prompts have one length, and so do all outputs."""
+    tokens = torch.tensor(np.stack([np.concatenate([r.prompt_token_ids, r.token_ids]) for r in rollouts])).long()
+    logits: torch.Tensor = model(tokens[:, :-1], logits_to_keep=MAX_TOKENS).logits
+    return logits.log_softmax(-1).gather(2, tokens[:, -MAX_TOKENS:, None])[:, :, 0]
+
+
+def train_step(client: Client, model: Any, optimizer: torch.optim.Optimizer, step: int) -> tuple[float, float]:
+    """Returns the mean reward, and the largest gap between the sampler's logprobs and the trainer's."""
+    version = f"step-{step}"
+    client.update_weights(model.state_dict(), version=version)
+
+    pairs = [(random.randint(0, 5), random.randint(0, 4)) for _ in range(PROMPTS)]
+    prompts = [f"{a} + {b} =" for a, b in pairs]
+    rollouts = client.generate(prompts, n=GROUP, max_tokens=MAX_TOKENS, ignore_eos=True, seed=step)
+    if any(span.version != version for rollout in rollouts for span in rollout.weight_versions):
+        raise SystemExit("a rollout came from other weights; is another trainer using this router?")
+    rewards = torch.tensor([reward(r.text, sum(pairs[r.index // GROUP])) for r in rollouts]).view(PROMPTS, GROUP)
+    advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)).view(-1, 1)
+
+    log_ratio = trainer_logprobs(model, rollouts) - torch.tensor(np.stack([r.logprobs for r in rollouts]))
+    gap = log_ratio.abs().max().item()
+    if gap > MAX_LOGPROB_GAP:
+        raise SystemExit(f"the sampler's logprobs are {gap:.3g} from the trainer's; run the workers in float32")
+    ratio = log_ratio.exp()
+    loss = -torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages).mean()
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return rewards.mean().item(), gap
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Train with GRPO on rollouts from rolltap.")
+    parser.add_argument("--router", default="127.0.0.1:7400")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--steps", type=int, default=15)
+    arguments = parser.parse_args()
+
+    random.seed(0)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, weight_decay=0, fused=True)
+    began = time.monotonic()
+    with Client(arguments.router) as client, Progress() as progress:
+        for step in progress.track(range(arguments.steps), description="Training"):
+            mean, gap = train_step(client, model, optimizer, step)
+            print(
+                f"step {step:2}  reward {mean:.2f}  logprob gap {gap:.0e}  {time.monotonic() - began:.0f} s", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""`rolltap workers`."""
+
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from rolltap.client import Client, RolltapError
+from rolltap.serving.startup import StartupError
+
+_STYLES = {"serving": "green", "stale": "red", "down": "red"}
+
+
+def workers(
+    router: Annotated[str, typer.Option(metavar="HOST:PORT", help="The router to ask.")] = "127.0.0.1:7400",
+) -> None:
+    """Show each worker's health, load and weight version."""
+    try:
+        with Client(router, retry_seconds=0) as client:
+            statuses = client.workers(timeout=30)
+    except RolltapError as failure:
+        raise StartupError(f"cannot ask the router ({failure}): start it, or set --router") from None
+    table = Table(Column("Worker", overflow="fold"), "Engine", "State", "Load", "Weights", "Detail", box=None)
+    for each in statuses:
+        state = Text(each.state, _STYLES.get(each.state, "yellow"))
+        load = f"{each.load}/{each.capacity}"
+        table.add_row(Text(each.url), each.engine, state, load, Text(each.weight_version), Text(each.detail))
+    Console().print(table)

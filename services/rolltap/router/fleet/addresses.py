@@ -1,0 +1,33 @@
+"""Worker URLs, and the adapter for each."""
+
+import asyncio
+import socket
+
+from rolltap.router.engines.base import Engine
+from rolltap.router.engines.http import HttpEngine
+from rolltap.router.engines.native import NativeEngine
+from rolltap.serving.startup import join_address, split_address
+
+DNS = "dns+"
+FORMS = "grpc://HOST:PORT or http://HOST:PORT"
+
+
+def normal_url(url: str) -> str | None:
+    """The one spelling of a worker's URL, or None if it is none."""
+    scheme, _, address = url.lower().removesuffix("/").partition("://")
+    parts = split_address(address) if len(url) < 300 else None
+    return f"{scheme}://{join_address(*parts)}" if parts and scheme in ("grpc", "http") else None
+
+
+def new_engine(url: str, model: str | None) -> Engine:
+    return NativeEngine(url) if url.startswith("grpc://") else HttpEngine(url, model)
+
+
+async def resolve(url: str) -> set[str]:
+    """A URL for each address of a name, such as a headless Service's. Raises OSError."""
+    scheme, _, address = url.partition("://")
+    host, _, port = address.rpartition(":")
+    found = await asyncio.get_running_loop().getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    # A pod with both kinds of address is one worker.
+    family = min(entry[0] for entry in found)
+    return {f"{scheme}://{join_address(str(entry[4][0]), int(port))}" for entry in found if entry[0] == family}

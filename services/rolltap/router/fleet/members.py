@@ -1,0 +1,197 @@
+"""Keeps the list of workers in step with flags, DNS and the store, and checks each one's health."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from rolltap._wire.errors import RolltapError
+from rolltap.router.config import RouterConfig
+from rolltap.router.engines.model_config import describe_model
+from rolltap.router.fleet.addresses import DNS, FORMS, new_engine, normal_url, resolve
+from rolltap.router.fleet.shared import SharedState
+from rolltap.router.fleet.worker import DRAINING, STALE, Worker
+from rolltap.router.tasks import Tasks
+from rolltap.serving.startup import StartupError
+from rolltap.v1.fleet_store_pb2 import StoredFleet
+from rolltap.v1.worker_pb2 import DescribeResponse, ModelInfo
+
+log = logging.getLogger(__name__)
+
+_CHECKS_PER_LOOKUP = 5
+
+
+class Members:
+    def __init__(self, shared: SharedState, config: RouterConfig) -> None:
+        self.workers: dict[str, Worker] = {}
+        # The first healthy worker's, with the shortest context of any, so that every worker can take every request.
+        self.model = ModelInfo()
+        self.on_change: Callable[[], None] = lambda: None
+        self._shared = shared
+        self._config = config
+        self._flagged = [_flag_url(url) for url in config.workers if not url.startswith(DNS)]
+        self._found: dict[str, set[str]] = {_flag_url(url): set() for url in config.workers if url.startswith(DNS)}
+        self._named = False  # whether `model` came from a worker
+        self._monitors: dict[Worker, asyncio.Task[None]] = {}
+        self._tasks = Tasks()
+
+    async def start(self) -> None:
+        """Returns once the model is known: from a healthy worker, or from --model if no flag names a worker."""
+        await self._shared.refresh()
+        await self._look_up()
+        self._sync(monitor=False)
+        if not (self.workers or self._found or self._config.model):
+            raise StartupError("give the router a --worker, or else a --model if its workers will be added later")
+        # So that replicas agree on the model whichever worker answers first.
+        began, workers = time.monotonic(), list(self.workers.values())
+        answers = dict(zip(workers, await asyncio.gather(*map(self._ask, workers)), strict=True))
+        for worker in sorted(workers, key=lambda worker: _model_name(answers[worker]) != self._config.model):
+            self._settle(worker, began, answers[worker])
+
+        self._sync()
+        self._shared.listeners.append(self._state_changed)
+        self._tasks.start(self._shared.follow())
+        self._tasks.start(self._follow_dns())
+        if not self.model.name and self._config.model and not self._flagged:
+            self.model.CopyFrom((await asyncio.to_thread(describe_model, self._config.model)).model)
+        if not self.model.name:
+            log.warning("waiting for a healthy worker before opening the port")
+        while not self.model.name:
+            await asyncio.sleep(0.05)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await asyncio.gather(*(worker.engine.close() for worker in self.workers.values()))
+
+    def configured(self) -> list[str]:
+        """The URLs from flags and DNS."""
+        return [*self._flagged, *(url for urls in self._found.values() for url in sorted(urls))]
+
+    async def check(self, worker: Worker) -> None:
+        if not worker.engine.connected:  # it may be back already, but without what it had in memory
+            worker.recompute_unstored()
+        began, answer = time.monotonic(), await self._ask(worker)
+        if not isinstance(answer, str) and self._shared.state.weight_version not in ("", answer.weight_version):
+            with suppress(RolltapError):
+                await self._shared.refresh()  # it may be our copy that is behind
+        if began > worker.checked_at:
+            self._settle(worker, began, answer)
+
+    async def _ask(self, worker: Worker) -> DescribeResponse | str:
+        """Its description, or what is wrong with it."""
+        try:
+            return await worker.engine.check(self._config.health_timeout)
+        except (RolltapError, StartupError) as failure:
+            return str(failure)
+
+    def _settle(self, worker: Worker, began: float, answer: DescribeResponse | str) -> None:
+        before, worker.checked_at = worker.problem, began
+        worker.problem = answer if isinstance(answer, str) else self._other_model(answer.model)
+        if isinstance(answer, str) or worker.problem:
+            worker.engine.disconnect(worker.problem or "")
+            worker.recompute_unstored()
+        else:
+            worker.description = answer
+            self.model.context_length = min(_contexts([worker, *self.workers.values()]))
+            while worker.unstored and worker.unstored[0][0] < began - answer.unstored_seconds:
+                worker.unstored.popleft()
+            if worker.condition()[0] in (DRAINING, STALE):
+                for rollout in list(worker.engine.rollouts):
+                    rollout.leave()
+        if worker.problem != before:
+            log.log(
+                logging.WARNING if worker.problem else logging.INFO, "%s: %s", worker.url, worker.problem or "healthy"
+            )
+        self.on_change()
+
+    def _other_model(self, theirs: ModelInfo) -> str | None:
+        ours = self.model
+        same_size = (theirs.vocab_size, theirs.layer_count) == (ours.vocab_size, ours.layer_count)
+        if not ours.name or (same_size and not self._named):
+            ours.CopyFrom(theirs)
+            self._named = True
+        elif not same_size or theirs.name != ours.name:
+            return f"it serves {theirs.name!r}, and the fleet {ours.name!r}"
+        return None
+
+    def _state_changed(self, before: StoredFleet) -> None:
+        self._sync()
+        state = self._shared.state
+        names = ("weight_version", "paused", "updating_until", "draining")
+        if any(getattr(before, name) != getattr(state, name) for name in names):
+            for worker in self.workers.values():
+                worker.doubted_at = time.monotonic()
+                worker.check_now.set()
+        self.on_change()
+
+    def _sync(self, *, monitor: bool = True) -> None:
+        state = self._shared.state
+        wanted = dict.fromkeys(url for url in (*self.configured(), *state.added) if url not in state.removed)
+        for url in self.workers.keys() - wanted.keys():
+            worker = self.workers.pop(url)
+            worker.problem = "it was removed"
+            self._monitors.pop(worker).cancel()
+            worker.engine.disconnect(worker.problem)
+            worker.recompute_unstored()
+            self._tasks.start(worker.engine.close())
+        for url in wanted:
+            worker = self.workers.get(url) or Worker(new_engine(url, self._config.model), self._shared)
+            self.workers[url] = worker
+            if monitor and worker not in self._monitors:
+                self._monitors[worker] = self._tasks.start(self._monitor(worker))
+
+    async def _monitor(self, worker: Worker) -> None:
+        while self.workers.get(worker.url) is worker:
+            if worker.checked_at:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._config.health_interval):
+                        await worker.check_now.wait()
+            worker.check_now.clear()
+            try:
+                await self.check(worker)
+            except Exception:
+                log.exception("could not check %s", worker.url)
+                self._settle(worker, time.monotonic(), "the router could not read its answer; see the router's log")
+
+    async def _follow_dns(self) -> None:
+        while self._found:
+            await asyncio.sleep(_CHECKS_PER_LOOKUP * self._config.health_interval)
+            before = set(self.configured())
+            await self._look_up()
+            self._sync()
+            self.on_change()
+            # Another pod may get the address, and must not inherit a drain or a removal.
+            if gone := before - set(self.configured()):
+                with suppress(RolltapError):
+                    await self._shared.change(lambda state: unlist(gone, state.removed, state.draining))
+
+    async def _look_up(self) -> None:
+        for name in self._found:
+            try:
+                self._found[name] = await resolve(name)
+            except OSError as failure:  # the last answer holds, and health checks take out what has gone
+                log.debug("cannot resolve %s: %s", name, failure)
+
+
+def unlist(urls: Iterable[str], *lists: Any) -> None:
+    """Takes URLs out of a StoredFleet's lists."""
+    unwanted = set(urls)
+    for listed in lists:
+        listed[:] = [url for url in listed if url not in unwanted]
+
+
+def _flag_url(flag: str) -> str:
+    url = normal_url(flag.removeprefix(DNS))
+    if url is None:
+        raise StartupError(f"cannot use the worker {flag!r}: give --worker {FORMS}, with {DNS} in front for a DNS name")
+    return url
+
+
+def _model_name(answer: DescribeResponse | str) -> str:
+    return "" if isinstance(answer, str) else answer.model.name
+
+
+def _contexts(workers: Iterable[Worker]) -> list[int]:
+    return [worker.description.model.context_length for worker in workers if worker.description.model.name]

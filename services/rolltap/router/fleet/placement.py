@@ -1,0 +1,108 @@
+"""The queue of jobs that wait for a worker."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rolltap._wire import errors
+from rolltap.router.config import RouterConfig
+from rolltap.router.fleet.members import Members
+from rolltap.router.fleet.policies import POLICIES
+from rolltap.router.fleet.worker import PAUSED, SERVING, UPDATING, Worker
+from rolltap.router.request import Prompt, Request
+
+
+@dataclass(frozen=True, eq=False)
+class Need:
+    request: Request
+    prompt: Prompt
+    rollouts: int
+    start: Callable[[Worker], None]  # submits the job
+    left: Worker | None = None  # the worker that it is moving from
+
+
+class Placement:
+    def __init__(self, members: Members, config: RouterConfig) -> None:
+        self.model = members.model
+        self._members = members
+        self._config = config
+        self._policy = POLICIES[config.policy]()
+        # First come, first served. A call has one new job here at a time, and rollouts that move go ahead of those.
+        self._moving: dict[Need, asyncio.Future[None]] = {}
+        self._new: dict[Need, asyncio.Future[None]] = {}
+        self._review_due = False
+        self._jobs = itertools.count()
+        members.on_change = self.review
+
+    def able(self, request: Request) -> list[Worker]:
+        """The known workers that can honour a request, healthy or not. If all refuse, so does this."""
+        refusals = {w: w.refusal(request) for w in self._members.workers.values() if w.description.model.name}
+        able = [worker for worker, refusal in refusals.items() if refusal is None]
+        if refusals and not able:
+            raise next(filter(None, refusals.values()))
+        return able
+
+    def serving(self, request: Request, left: Worker | None = None) -> list[Worker]:
+        """The workers that can take a request now. Raises NO_WORKER unless there is one, or one to wait for."""
+        conditions = {worker: worker.condition() for worker in self.able(request) if worker is not left}
+        if not any(state in (SERVING, PAUSED, UPDATING) for state, _ in conditions.values()):
+            problems = "; ".join(f"{worker.url}: {detail}" for worker, (_, detail) in conditions.items())
+            message = f"no worker can take this request ({problems or 'none has answered'})"
+            raise errors.error("NO_WORKER", message, retry_after=1)
+        return [worker for worker, (state, _) in conditions.items() if state == SERVING]
+
+    def admit(self, request: Request) -> None:
+        """Refuses a new call that no worker can take, or that finds the queue full."""
+        has_room = any(worker.has_room(request.n) for worker in self.serving(request))
+        limit = self._config.max_queued_calls
+        if len(self._new) >= limit and (self._new or not has_room):
+            message = f"the workers are full or paused, and {limit} calls wait for them (--max-queued-calls)"
+            raise errors.error("OVERLOADED", message, retry_after=1)
+
+    async def place(self, need: Need) -> None:
+        """Returns once the job has started."""
+        queue = self._moving if need.left else self._new
+        placed = queue[need] = asyncio.get_running_loop().create_future()
+        if len(self._moving) + len(self._new) == 1:
+            self._place_all()
+        else:
+            self.review()
+        try:
+            await placed
+        finally:
+            if queue.pop(need, None):  # it was cancelled, and may have been in others' way
+                self.review()
+
+    def review(self) -> None:
+        """Says that a worker's load or condition has changed."""
+        if (self._moving or self._new) and not self._review_due:
+            self._review_due = True
+            asyncio.get_running_loop().call_soon(self._place_all)
+
+    def _place_all(self) -> None:
+        self._review_due = False
+        reserved: set[Worker] = set()  # by an earlier job, or small jobs would starve a large one
+        serving = {worker for worker in self._members.workers.values() if worker.condition()[0] == SERVING}
+        for queue in (self._moving, self._new):
+            for need, placed in list(queue.items()):
+                try:
+                    if not placed.done() and self._try(need, reserved):
+                        placed.set_result(None)
+                except Exception as failure:
+                    placed.set_exception(failure)
+                if placed.done():
+                    del queue[need]
+                elif serving and reserved >= serving:
+                    return
+
+    def _try(self, need: Need, reserved: set[Worker]) -> bool:
+        workers = self.serving(need.request, need.left)
+        choices = [worker for worker in workers if worker not in reserved and worker.has_room(need.rollouts)]
+        if not choices:
+            reserved.update(workers)
+            return False
+        worker = self._policy(choices, need.prompt, need.rollouts)
+        worker.last_job = next(self._jobs)
+        need.start(worker)
+        return True

@@ -1,0 +1,68 @@
+"""Which of the workers that have room gets a job."""
+
+import hashlib
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from rolltap.router.fleet.worker import Worker
+from rolltap.router.request import Prompt
+
+# From the workers, the prompt and the number of its rollouts.
+Policy: TypeAlias = Callable[[Sequence[Worker], Prompt, int], Worker]
+
+_REMEMBERED_PREFIXES = 200_000
+_SHORTEST_STEP = 16
+
+
+def round_robin(workers: Sequence[Worker], prompt: Prompt, rollouts: int) -> Worker:
+    return min(workers, key=lambda worker: worker.last_job)
+
+
+def least_loaded(workers: Sequence[Worker], prompt: Prompt, rollouts: int) -> Worker:
+    return min(workers, key=lambda worker: (worker.load / worker.capacity, worker.last_job))
+
+
+class PrefixAware:
+    """Remembers where prompts went. That is only a hint, so a checksum is enough to name a prefix."""
+
+    def __init__(self) -> None:
+        self._urls: OrderedDict[int | str, str] = OrderedDict()  # by prefix or session, least recently used first
+
+    def __call__(self, workers: Sequence[Worker], prompt: Prompt, rollouts: int) -> Worker:
+        session, prefixes = prompt.lineage.session_id, list(_prefixes(prompt))
+        # Less than half is not worth it, or one system prompt would draw every request to one worker.
+        hints: list[int | str] = [key for length, key in reversed(prefixes) if 2 * length >= len(prompt.token_ids)]
+        by_url = {worker.url: worker for worker in workers}
+        known = (by_url.get(self._urls.get(key, "")) for key in ([session] if session else hints))
+        chosen = next(filter(None, known), None)
+        if chosen is None and session:  # every replica makes this same choice
+            chosen = max(workers, key=lambda worker: hashlib.sha256(f"{session} {worker.url}".encode()).digest())
+
+        idlest = least_loaded(workers, prompt, rollouts)
+        fair_load = idlest.load / idlest.capacity * (chosen or idlest).capacity
+        if chosen is None or chosen.load > 1.5 * fair_load + 2 * max(rollouts, 4):
+            chosen = idlest
+        for key in [session] if session else [key for _, key in prefixes]:
+            self._urls[key] = chosen.url
+            self._urls.move_to_end(key)
+        while len(self._urls) > _REMEMBERED_PREFIXES:
+            self._urls.popitem(last=False)
+        return chosen
+
+
+def _prefixes(prompt: Prompt) -> Iterator[tuple[int, int]]:
+    """The lengths and keys of a prompt's prefixes. The lengths grow by a quarter, and are the same for every prompt."""
+    checksum, start, end = 0, 0, _SHORTEST_STEP
+    while end <= len(prompt.token_ids):
+        checksum = zlib.crc32(prompt.token_ids[start:end].data, checksum)
+        yield end, end << 32 | checksum
+        start, end = end, end + max(end // 4, _SHORTEST_STEP)
+
+
+POLICIES: Mapping[str, Callable[[], Policy]] = {
+    "prefix": PrefixAware,
+    "least_loaded": lambda: least_loaded,
+    "round_robin": lambda: round_robin,
+}

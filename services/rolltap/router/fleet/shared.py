@@ -1,0 +1,61 @@
+"""This replica's copy of what all replicas agree on. See fleet_store.proto."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from rolltap._wire.errors import RolltapError
+from rolltap.router.store.base import Value
+from rolltap.v1.fleet_store_pb2 import StoredFleet
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+
+
+class SharedState:
+    def __init__(self, value: Value) -> None:
+        self.state = StoredFleet()
+        self.listeners: list[Callable[[StoredFleet], None]] = []  # each gets the state that was replaced
+        self._value = value
+        self._data = b""
+        self._lock = asyncio.Lock()  # or a slow read could undo a later change
+
+    @property
+    def updating(self) -> bool:
+        return self.state.updating_until.seconds > time.time()
+
+    async def refresh(self) -> None:
+        async with self._lock:
+            self._adopt(await self._value.get())
+
+    async def change(self, edit: Callable[[StoredFleet], None]) -> None:
+        """`edit` runs again if another replica got there first."""
+        async with self._lock:
+            while True:
+                old = await self._value.get()
+                state = StoredFleet.FromString(old)
+                edit(state)
+                new = state.SerializeToString()
+                if new == old or await self._value.swap(old, new):
+                    return self._adopt(new)
+
+    async def follow(self) -> None:
+        """While the store is down, the last state holds."""
+        down = False
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            try:
+                await self.refresh()
+                down = False
+            except RolltapError as failure:
+                if not down:
+                    log.warning("cannot read the fleet's state: %s", failure)
+                down = True
+
+    def _adopt(self, data: bytes) -> None:
+        if data != self._data:
+            before, self._data, self.state = self.state, data, StoredFleet.FromString(data)
+            for listener in self.listeners:
+                listener(before)

@@ -1,0 +1,110 @@
+"""One worker, as this replica sees it."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+
+from rolltap._wire import errors
+from rolltap.router.engines.base import Engine
+from rolltap.router.fleet.shared import SharedState
+from rolltap.router.request import Request
+from rolltap.serving.validation import check_supported
+from rolltap.v1 import fleet_pb2
+from rolltap.v1.fleet_pb2 import WorkerState, WorkerStatus
+from rolltap.v1.worker_pb2 import DescribeResponse
+
+SERVING = fleet_pb2.WORKER_STATE_SERVING
+PAUSED = fleet_pb2.WORKER_STATE_PAUSED
+UPDATING = fleet_pb2.WORKER_STATE_UPDATING
+DRAINING = fleet_pb2.WORKER_STATE_DRAINING
+STALE = fleet_pb2.WORKER_STATE_STALE
+DOWN = fleet_pb2.WORKER_STATE_DOWN
+
+# A worker gets up to this many times what it can run. The surplus keeps it busy between messages, and the rest waits
+# in the router for whichever worker frees up first.
+_OVERFILL = 2
+# A worker that passes its health checks and fails this many calls in a row is out for this many seconds.
+_FAILED_CALLS, _BENCH_SECONDS = 3, 30
+_MAX_UNSTORED = 16_384
+
+
+class Worker:
+    def __init__(self, engine: Engine, shared: SharedState) -> None:
+        self.engine = engine
+        self.url = engine.url
+        self.description = DescribeResponse()
+        self.problem: str | None = "it has not been checked yet"  # from its last health check
+        self.checked_at = self.doubted_at = 0.0  # the description may be out of date if it was doubted later
+        self.check_now = asyncio.Event()
+        self.last_job = -1
+        # Captured rollouts that ended here, and may still have rows in its memory: when, and how to recompute them.
+        self.unstored: deque[tuple[float, Callable[[], object]]] = deque(maxlen=_MAX_UNSTORED)
+        self._shared = shared
+        self._failed_calls: set[object] = set()
+        self._benched_until = 0.0
+
+    @property
+    def load(self) -> int:
+        return len(self.engine.rollouts)
+
+    @property
+    def capacity(self) -> int:
+        return max(self.description.capabilities.max_running, 1)
+
+    def has_room(self, rollouts: int) -> bool:
+        return not self.load or self.load + rollouts <= _OVERFILL * self.capacity
+
+    def condition(self) -> tuple[WorkerState, str]:
+        fleet, version = self._shared.state, self.description.weight_version
+        if self.problem or not self.engine.connected:
+            return DOWN, self.problem or "its connection broke"
+        if time.monotonic() < self._benched_until:
+            return DOWN, f"it failed {_FAILED_CALLS} calls in a row"
+        if self.url in fleet.draining:
+            return DRAINING, "it was drained"
+        if fleet.weight_version not in ("", version):
+            if self._shared.updating or self.doubted_at > self.checked_at:
+                return UPDATING, f"it is loading the weights {fleet.weight_version!r}"
+            return STALE, f"it has the weights {version!r}, and the fleet {fleet.weight_version!r}: update them"
+        if fleet.paused or self.description.paused:
+            return PAUSED, "the fleet is paused" if fleet.paused else "the engine is paused"
+        return SERVING, ""
+
+    def status(self) -> WorkerStatus:
+        state, detail = self.condition()
+        return WorkerStatus(
+            url=self.url,
+            engine=self.engine.kind,
+            state=state,
+            detail=detail,
+            load=self.load,
+            capacity=self.description.capabilities.max_running,
+            weight_version=self.description.weight_version,
+            model=self.description.model.name,
+        )
+
+    def refusal(self, request: Request) -> errors.RolltapError | None:
+        capabilities = self.description.capabilities
+        try:
+            self.engine.check_request(request)
+            check_supported(capabilities, request.outputs, request.capture, request.engine_options)
+        except errors.RolltapError as refusal:
+            return refusal
+        if request.scoring and not capabilities.score:
+            return errors.unsupported("items", "the worker cannot score")
+        return None
+
+    def note_failure(self, call: object) -> None:
+        self._failed_calls.add(call)
+        if len(self._failed_calls) >= _FAILED_CALLS:
+            self._failed_calls.clear()
+            self._benched_until = time.monotonic() + _BENCH_SECONDS
+
+    def note_success(self) -> None:
+        self._failed_calls.clear()
+        self._benched_until = 0.0
+
+    def recompute_unstored(self) -> None:
+        while self.unstored:
+            self.unstored.popleft()[1]()

@@ -1,0 +1,171 @@
+"""Rollouts that move or are aborted keep exactly what was delivered."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from rolltap._wire.errors import error, invalid
+from rolltap.client import InvalidRequestError, RolltapError, UnavailableError
+from tests.support.canned import canned_rows
+from tests.support.services import eventually, run
+
+
+def counting(worker):
+    """Each token is its position plus 10, whatever the worker."""
+
+    def script(submission, _):
+        start = 10 + len(submission.prompt_token_ids.data) // 4
+        return list(range(start, start + 50))
+
+    worker.script = script
+    return worker
+
+
+def states(client):
+    return {each.url: each.state for each in client.workers()}
+
+
+@pytest.mark.parametrize("event", ["unhealthy", "hung", "drained", "removed"])
+def test_a_rollout_goes_on_with_another_worker(canned, connect, event):
+    first, second = counting(canned()), counting(canned())
+    first.held, second.weight_version = True, lambda _: "second"
+    client = connect(first, second, health_timeout=1)
+    stream = client.stream([[1, 2, 3]], max_tokens=4, routed_experts=True, routed_experts_start=1, seed=3)
+    pieces = [next(stream)]
+    {
+        "unhealthy": lambda: run(first.server.set_healthy(False)),
+        "hung": lambda: setattr(first, "hung", True),
+        "drained": lambda: client.drain_worker(first.url),
+        "removed": lambda: client.remove_worker(first.url),
+    }[event]()
+    pieces += stream
+    first.hung = False
+
+    assert [token for piece in pieces for token in piece.token_ids] == [13, 14, 15, 16]
+    rows = np.concatenate([piece.routed_experts for piece in pieces])
+    np.testing.assert_array_equal(rows, canned_rows([1, 2, 3, 13, 14, 15])[1:])
+    assert [piece.weight_versions[0].version for piece in pieces] == ["canned", "second", "second", "second"]
+    [before], [after] = first.submissions, second.submissions
+    assert (after.attempt, after.resumed_tokens, after.recomputed_end, after.sampling.seed) == (1, 1, 3, 3)
+    assert after.rollouts[0].request_id == before.rollouts[0].request_id == pieces[-1].request_id
+
+
+def test_the_last_worker_keeps_its_rollouts_when_drained_and_fails_them_when_lost(canned, connect):
+    worker = canned()
+    worker.held = True
+    client = connect(worker)
+    stream = client.stream([[1]])
+    next(stream)
+    client.drain_worker(worker.url)
+    assert [(each.state, each.load) for each in client.workers()] == [("draining", 1)]
+    run(worker.server.set_healthy(False))
+    with pytest.raises(UnavailableError, match=worker.url) as caught:
+        list(stream)
+    assert (caught.value.reason, caught.value.metadata) == ("WORKER_LOST", {"worker": worker.url})
+
+
+def test_a_worker_that_fails_its_calls_is_taken_out_and_loses_none(canned, connect):
+    failing, sound = canned(), canned()
+    failing.failure = error("INTERNAL", "out of memory")
+    client = connect(failing, sound)
+    assert [len(client.generate([[1]])[0].token_ids) for _ in range(10)] == [4] * 10
+    assert (len(failing.submissions), states(client)[failing.url]) == (3, "down")
+
+
+def test_a_rollout_that_fails_everywhere_stops_after_its_attempts(canned, connect):
+    workers = [canned() for _ in range(4)]
+    client = connect(*workers)
+    for failure, kind, attempts in [
+        (error("INTERNAL", "NaN"), RolltapError, 3),
+        (invalid("x", "NaN"), InvalidRequestError, 1),
+    ]:
+        for worker in workers:
+            worker.failure, worker.submissions = failure, []
+        with pytest.raises(kind, match="NaN"):
+            client.generate([[1]])
+        assert sum(len(worker.submissions) for worker in workers) == attempts
+
+
+@pytest.fixture(params=["sqlite", "valkey"])
+def replica(request, connect, tmp_path):
+    store = request.getfixturevalue("own_valkey_url") if request.param == "valkey" else None
+    return lambda *workers, **settings: connect(*workers, data_dir=tmp_path, store=store, **settings)
+
+
+def test_an_abort_through_another_replica_returns_the_partial_rollout(canned, replica):
+    worker = counting(canned(max_running=1))
+    worker.held = True
+    client, other = replica(worker), replica(worker)
+    stream = client.stream([[1]], n=2, max_tokens=3)
+    first, _ = next(stream), next(stream)
+    other.abort(first.request_id)
+    last = next(stream)
+    assert (last.request_id, last.finish_reason) == (first.request_id, "abort")
+    worker.held = False
+    assert [piece.finish_reason for piece in stream] == [None, "length"]
+
+    worker.held = True
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(client.generate, [[1]] * 5, max_tokens=3, top_logprobs=2, routed_experts=True)
+        eventually(lambda: len(worker.running) == 2)
+        other.abort_all()
+    shapes = [(r.finish_reason, r.prompt_token_ids.tolist(), r.top_logprobs.shape) for r in call.result()]
+    assert shapes == [("abort", [1], (1, 2))] * 2 + [("abort", [1], (0, 2))] * 3
+    worker.held = False
+    assert client.generate([[1]], max_tokens=3)[0].finish_reason == "length"
+
+
+def test_replicas_and_restarts_agree_on_the_members(canned, replica, tiny_llama):
+    flagged, added = canned(), canned()
+    client, other = replica(flagged), replica(flagged)
+    assert client.add_worker(added.url.upper() + "/").state == "serving"
+    other.remove_worker(flagged.url)
+    assert states(client) == states(replica(model=tiny_llama)) == {added.url: "serving"}
+    client.drain_worker(added.url)
+    assert states(other) == {added.url: "draining"}
+    assert other.add_worker(added.url).state == "serving"
+    with pytest.raises(InvalidRequestError, match="url"):
+        client.add_worker("ftp://127.0.0.1:1")
+    assert states(replica(flagged, reset_fleet=True)) == {flagged.url: "serving"}
+
+
+def test_a_pause_holds_every_replicas_new_requests_and_is_no_death(canned, replica):
+    worker = canned()
+    client = replica(worker)
+    assert [(result.url, result.error) for result in client.pause("keep")] == [(worker.url, None)]
+    late = replica(worker)
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(late.generate, [[1]])
+        for _ in range(20):
+            assert (states(late), worker.submissions) == ({worker.url: "paused"}, [])
+        client.resume()
+    assert call.result()[0].finish_reason == "length"
+
+
+def test_only_workers_on_the_fleets_weights_serve(canned, replica):
+    updated, failing, newcomer = canned(), canned(), canned()
+    failing.failure = invalid("folder", "no such folder")
+    client, other = replica(updated, failing), replica(updated, failing)
+    with pytest.warns(RuntimeWarning, match="no such folder"):
+        results = client.update_weights({"w": np.ones(4_000_000, np.float32)}, version="v2")
+    assert [result.error and result.error.field for result in results] == [None, "folder"]
+    assert other.add_worker(newcomer.url).state == "stale"
+    other.generate([[1]] * 6)
+    assert (len(updated.submissions), failing.submissions, newcomer.submissions) == (6, [], [])
+
+    failing.failure = None
+    with warnings.catch_warnings(action="error"):
+        other.update_weights("/weights", version="v2")
+    assert set(states(other).values()) == {"serving"}
+
+
+def test_a_router_starts_empty_and_finds_workers_by_dns(canned, connect, tiny_llama):
+    worker = canned()
+    empty = connect(model=tiny_llama)
+    with pytest.raises(UnavailableError, match="none has answered"):
+        empty.generate(["a"])
+    empty.add_worker(worker.url)
+    assert len(empty.generate(["a"])) == 1
+    assert states(connect(f"dns+grpc://localhost:{worker.url.rpartition(':')[2]}")) == {worker.url: "serving"}
