@@ -5,11 +5,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
 from rolltap._wire.chunks import GOES_ON, join_arrays
 from rolltap._wire.tensors import to_tensor
 from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling
-from rolltap.v1.worker_pb2 import Submission
+from rolltap.v1.worker_pb2 import Submission, UpdateWorkerRequest
 from rolltap.worker.build import build_engine
 from rolltap.worker.config import WorkerConfig
 from rolltap.worker.submissions import read_submission
@@ -41,6 +42,21 @@ def submission(
         timeout_seconds=timeout,
         request_time={"seconds": 1_800_000_000},
     )
+
+
+def weight_parts(state):
+    """The fields of each WeightsPart that streams a state_dict as the version "new"."""
+    parts = [{"source": {"version": "new"}}]
+    for name, value in state.items():
+        dtype = f"DATA_TYPE_{str(value.dtype).removeprefix('torch.').upper()}"
+        data = value.flatten().view(torch.uint8).numpy().tobytes()
+        parts.append({"tensor": {"name": name, "dtype": dtype, "shape": value.shape}})
+        parts += [{"data": data[start : start + 5001]} for start in range(0, len(data), 5001)]
+    return [*parts, {"end": True}]
+
+
+def update_requests(parts):
+    return (UpdateWorkerRequest(part=part) for part in parts)
 
 
 @dataclass
@@ -145,11 +161,11 @@ class Bench:
                 if top:
                     self._assert_close(top[1], np.take_along_axis(expected, top[0].astype(np.int64), 1))
             for _, layer in request.capture.sites if request.capture else ():
-                rows = np.concatenate(self._rows(request, rollout, layer))
+                rows = np.concatenate(self.rows(request, rollout, layer))
                 assert rows.dtype.name == self.dtype
                 self._assert_close(rows.astype(np.float32), solo.resid_post[layer])
 
-    def _rows(self, request, rollout, layer):
+    def rows(self, request, rollout, layer):
         first = self.sink.series(request.rollouts[0].request_id, layer, 0)
         if rollout is request.rollouts[0]:
             return first

@@ -2,7 +2,6 @@
 
 import copy
 import json
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from rolltap._wire.errors import RolltapError, invalid
 
@@ -57,7 +57,8 @@ class Staging:
 def stage_folder(model: Any, folder: str) -> Staging:
     field = "part.source.folder"
     try:
-        _check_folder(Path(folder), model.config.model_type, field)
+        _check_config(Path(folder), model.config.model_type, field)
+        _check_converted(model, _read_shapes(Path(folder), field), field)
         # Only transformers knows how a checkpoint's tensors are renamed and fused. The model's own config bounds
         # what it loads.
         loaded, report = type(model).from_pretrained(
@@ -89,21 +90,45 @@ def stage_folder(model: Any, folder: str) -> Staging:
     return staging
 
 
-def _check_folder(folder: Path, model_type: str, field: str) -> None:
-    """Finds what transformers would pass over."""
+def _check_config(folder: Path, model_type: str, field: str) -> None:
     if not folder.is_dir():
         raise invalid(field, f"the worker's host has no folder {str(folder)!r}")
     if (config := folder / "config.json").exists():
         found = json.loads(config.read_bytes()).get("model_type", model_type)
         if found != model_type:
             raise invalid(field, f"holds a {found} model, and the worker serves a {model_type} model")
-    if (index := folder / "model.safetensors.index.json").exists():
-        names: Counter[str] = Counter()
-        for shard in set(json.loads(index.read_bytes())["weight_map"].values()):
-            with safe_open(folder / shard, "pt") as tensors:
-                names.update(tensors.keys())
-        if repeated := sorted(name for name, count in names.items() if count > 1):
+
+
+def _read_shapes(folder: Path, field: str) -> dict[str, list[int]]:
+    """From the headers of the files that transformers will load."""
+    files, index = {"model.safetensors"}, folder / "model.safetensors.index.json"
+    if index.exists() and not (folder / "model.safetensors").exists():
+        files = set(json.loads(index.read_bytes())["weight_map"].values())
+    shapes: dict[str, list[int]] = {}
+    for file in sorted(files):
+        with safe_open(folder / file, "pt") as tensors:
+            found = {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+        if repeated := sorted(found.keys() & shapes.keys()):
             raise invalid(field, f"{_some(repeated)} is in two shards")
+        shapes |= found
+    return shapes
+
+
+def _check_converted(model: Any, shapes: dict[str, list[int]], field: str) -> None:
+    """Checks the tensors that transformers will fuse. It stacks whichever experts it finds, whatever their numbers."""
+    own = {name: value.to("meta") for name, value in model.state_dict().items()}
+    saved = revert_weight_conversion(model, dict(own))
+    converted = {name: list(value.shape) for name, value in saved.items() if name not in own and ".experts." in name}
+    if not converted.keys() & shapes.keys():
+        return  # the folder has them fused already
+    for name, shape in converted.items():
+        if name not in shapes:
+            raise invalid(field, f"{name!r} is missing")
+        if shapes[name] != shape:
+            raise invalid(field, f"{name!r} has the shape {shapes[name]}, and the model's has {shape}")
+    layers = {name.partition(".experts.")[0] for name in converted}
+    if unknown := sorted(name for name in shapes.keys() - saved.keys() if name.partition(".experts.")[0] in layers):
+        raise invalid(field, f"the model has no tensor {_some(unknown)}")
 
 
 def _some(names: Sequence[str]) -> str:
