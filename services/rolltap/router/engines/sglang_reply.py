@@ -134,8 +134,8 @@ class ReplyReader:
         elif len(rows) != end - start:
             raise ValueError(f"{len(rows)} rows, not {end - start}")
         # A layer that chooses nothing is left at 0. Real choices differ from each other, if there are two or more.
-        unused = ~rows.any(axis=(0, 2))
-        return np.where(unused[:, None], np.int32(-1), rows) if k > 1 and unused.any() else rows
+        unused = ~rows.any(axis=(0, 2), keepdims=True)
+        return np.where(unused, np.int32(-1), rows) if k > 1 and unused.any() else rows
 
     def _by_version(self, arrays: dict[str, Array], version: str) -> list[Chunk]:
         chunks, at = [], self._start

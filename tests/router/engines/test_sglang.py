@@ -1,0 +1,350 @@
+import asyncio
+from contextlib import asynccontextmanager
+
+import numpy as np
+import pytest
+from google.protobuf.timestamp_pb2 import Timestamp
+from transformers import AutoConfig, GenerationConfig
+
+from rolltap._wire.chunks import ABORT, LENGTH, join_arrays, weight_spans
+from rolltap._wire.errors import RolltapError
+from rolltap.client import Client
+from rolltap.router.engines import http
+from rolltap.router.engines.base import Job
+from rolltap.router.engines.model_config import describe_model
+from rolltap.router.replies import BadReply, ReplyCheck
+from rolltap.router.request import Prompt, Request
+from rolltap.serving.startup import StartupError
+from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_WAIT, WeightsSource
+from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling
+from tests.support.canned import router
+from tests.support.models import SMALL, VOCAB_SIZE, tiny_tokenizer
+from tests.support.services import in_process
+from tests.support.sglang import MAX_REQ_LEN, FakeSglang, passes, step
+
+PROMPT = Prompt(np.array([4, 5, 6], np.int32))
+SUPPORT, SELECTED = "SAMPLING_MASK_MODE_SUPPORT", "SAMPLING_MASK_MODE_SELECTED"
+STYLES = pytest.mark.parametrize(("stream", "incremental"), [(False, False), (True, False), (True, True)])
+BUILDS = pytest.mark.parametrize("old", [False, True])
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("moe")
+    AutoConfig.for_model("qwen3_moe", **SMALL, num_experts_per_tok=2, index_topk=2).save_pretrained(folder)
+    GenerationConfig(eos_token_id=[2]).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+class Rollout:
+    def __init__(self, sample_index=0):
+        self.request_id, self.sample_index = "same", sample_index
+        self.chunks, self.failure = [], None
+
+    def receive(self, chunk):
+        self.chunks.append(chunk)
+
+    def fail(self, failure):
+        self.failure = failure
+
+    async def ended(self):
+        await until(lambda: self.failure or (self.chunks and self.chunks[-1].finish_reason))
+        return self
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+@asynccontextmanager
+async def serving(model, **launch):
+    async with FakeSglang(model, **launch).listening() as server:
+        engine = http.HttpEngine(server.url, None)
+        try:
+            await engine.check(60)
+            yield server, engine
+        finally:
+            await engine.close()
+
+
+def ask(outputs=(), stream=False, options=None, **sampling):
+    sampling = Sampling(**{"max_tokens": 5, **sampling})
+    return Request(1, sampling, Outputs(**dict(outputs)), stream=stream, engine_options=options or {})
+
+
+def start(engine, request, sample_index=0, **job):
+    rollout = Rollout(sample_index)
+    engine.check_request(request)
+    engine.submit(Job(request, PROMPT, [rollout], Timestamp(), **job))
+    return rollout
+
+
+async def held(server, engine, request):
+    """A rollout that stands still at two tokens."""
+    server.hold_at = 2
+    rollout = start(engine, request)
+    await until(lambda: [len(tokens) for tokens in server.running.values()] == [2])
+    return rollout
+
+
+async def checked(engine, request, rollout):
+    """Its arrays, once the router's own check has passed them."""
+    assert (await rollout.ended()).failure is None
+    check = ReplyCheck(request, PROMPT, await engine.check(60))
+    for chunk in rollout.chunks:
+        check.check(chunk)
+    return {name: array.tolist() for name, array in join_arrays(rollout.chunks).items()}
+
+
+def expected(count, k=0, mask=None):
+    tokens, tops, masks = zip(*(step(position, k) for position in range(3, 3 + count)), strict=True)
+    arrays = {"token_ids": list(tokens), "logprobs": [-token / 4 for token in tokens]}
+    if k:
+        arrays["top_token_ids"] = [[token for _, token in top[:-1]] + [-1] for top in tops]
+        arrays["top_logprobs"] = [[value for value, _ in top] for top in tops]
+    if mask:
+        arrays["mask_sizes"] = [len(row) for row in masks]
+        arrays["mask_token_ids"] = [token for row in masks for _, token in row]
+    if mask == SUPPORT:
+        arrays["mask_support_logprobs"] = [value for row in masks for value, _ in row]
+    if mask == SELECTED:
+        arrays["mask_selected_logprobs"] = [row[0][0] for row in masks]
+    return arrays
+
+
+@BUILDS
+async def test_it_describes_the_model_and_the_launch(model, old):
+    async with serving(model, old=old, enable_return_indexer_topk=False) as (_, engine):
+        worker = await engine.check(60)
+        info, able = worker.model, worker.capabilities
+        assert (engine.kind, info.name, info.vocab_size, info.layer_count) == ("sglang", model, VOCAB_SIZE, 3)
+        assert (info.context_length, info.eos_token_ids, worker.weight_version) == (MAX_REQ_LEN, [0, 2], "default")
+        assert (able.max_running, able.experts_per_token, able.indexer_topk, able.score) == (48, 2, 0, False)
+
+
+def test_a_missing_model_is_named(tmp_path):
+    with pytest.raises(StartupError, match="no such folder"):
+        describe_model(str(tmp_path / "gone"))
+
+
+@STYLES
+@pytest.mark.parametrize(("old", "mask"), [(True, None), (False, SELECTED), (False, SUPPORT)])
+async def test_every_form_gives_the_same_arrays(model, stream, incremental, old, mask):
+    async with serving(model, old=old, incremental=incremental) as (server, engine):
+        request = ask({"top_logprobs": 4, "sampling_mask": mask}, stream, top_k=3)
+        rollout = start(engine, request)
+        assert await checked(engine, request, rollout) == expected(5, 4, mask)
+        assert [chunk.token_count for chunk in rollout.chunks] == ([2, 2, 1] if stream else [5])
+        assert (rollout.chunks[-1].finish_reason, rollout.chunks[-1].cached_tokens) == (LENGTH, 1)
+        assert server.bodies[0].get("return_flat_raw_top_logprobs_b64", False) is not stream
+        assert not engine.rollouts
+
+
+@BUILDS
+@pytest.mark.parametrize("first", [0, 3])
+async def test_expert_and_indexer_rows_come_with_their_tokens(model, old, first):
+    async with serving(model, old=old) as (_, engine):
+        request = ask({"routed_experts": True, "indexer_topk": True, "routed_experts_start": first}, stream=True)
+        arrays = await checked(engine, request, start(engine, request))
+        for name, base in (("routed_experts", 0), ("indexer_topk", 1000)):
+            rows = passes(7, base)
+            rows[:, 0] = -1
+            assert arrays[name] == rows[first:].tolist()
+
+
+async def test_the_body_has_our_defaults_and_what_the_caller_set(model):
+    defaults = {"max_new_tokens": None, "temperature": 1, "top_k": -1, "top_p": 1, "min_p": 0}
+    options = {"lora_path": '"a"', "sampling_params": '{"regex": "b+"}'}
+    async with serving(model) as (server, engine):
+        rollout = await start(engine, Request()).ended()
+        full = ask(options=options, max_tokens=999, stop=["x"], stop_token_ids=[9], logit_bias={7: -np.inf, 8: 2})
+        await start(engine, full).ended()
+    plain, full = server.bodies
+    assert rollout.chunks[0].token_count == MAX_REQ_LEN - 3
+    assert len({plain.pop("rid"), full["rid"]}) == 2
+    assert plain == {"input_ids": [4, 5, 6], "sampling_params": defaults, "stream": False, "return_logprob": True}
+    assert (full["lora_path"], full["stream"]) == ("a", True)
+    extra = {"regex": "b+", "stop_token_ids": [9], "logit_bias": {"7": -1e30, "8": 2}}
+    assert full["sampling_params"] == defaults | extra
+
+
+async def test_samples_get_different_seeds(model):
+    async with serving(model, enable_deterministic_inference=True) as (server, engine):
+        for seed, index in ((1, 0), (1, 0), (1, 1), (2, 0), (None, 0), (None, 0)):
+            await start(engine, ask(seed=seed), index).ended()
+    seeds = [body["sampling_params"]["sampling_seed"] for body in server.bodies]
+    assert seeds[0] == seeds[1]
+    assert len(set(seeds)) == 5
+
+
+@pytest.mark.parametrize(
+    ("field", "asked"),
+    [
+        ("sampling.seed", ask(seed=1)),
+        ("sampling.repetition_penalty", ask(repetition_penalty=1.1)),
+        ("sampling.top_p", ask(top_k=5, top_p=0.9)),
+        ("sampling.top_k", ask(top_k=1, temperature=0.5)),
+        ("sampling.ignore_eos", ask(ignore_eos=True, stop_token_ids=[4])),
+        ("capture", Request(capture=Capture(hooks=["resid_post"]))),
+        ("engine_options[rid]", ask(options={"rid": '"a"'})),
+        ("engine_options[a]", ask(options={"a": "{"})),
+        ("engine_options[sampling_params]", ask(options={"sampling_params": "3"})),
+        ("engine_options[sampling_params].n", ask(options={"sampling_params": '{"n": 2}'})),
+    ],
+)
+async def test_what_it_cannot_honour_is_refused_by_name(model, field, asked):
+    async with serving(model, speculative_algorithm="EAGLE") as (_, engine):
+        with pytest.raises(RolltapError) as caught:
+            engine.check_request(asked)
+        assert caught.value.field == field
+
+
+async def test_a_moved_rollout_cannot_keep_its_penalty(model):
+    async with serving(model) as (_, engine):
+        rollout = await start(engine, ask(presence_penalty=1), resumed_tokens=1).ended()
+        assert rollout.failure.field == "sampling.presence_penalty"
+
+
+async def test_an_ignored_field_is_left_out(model):
+    async with serving(model, old=True) as (_, engine):
+        request = ask({"sampling_mask": SELECTED}, top_k=3)
+        with pytest.raises(BadReply, match=r"mask_.* is missing"):
+            await checked(engine, request, start(engine, request))
+
+
+@pytest.mark.parametrize(
+    ("field", "change"),
+    [
+        ("logprobs", {"output_token_logprobs": [[0.0, 1, None]]}),
+        ("top_logprobs", {"output_top_logprobs_val_flat_b64": "!"}),
+        ("routed_experts", {"routed_experts": "A" * 32}),
+        ("weight_versions", {"weight_versions": [{"version": "a", "start": 0, "end": 1}]}),
+        ("meta_info", {"finish_reason": {"type": "bored"}}),
+    ],
+)
+async def test_an_unreadable_reply_fails_its_rollout_only(model, field, change):
+    async with serving(model) as (server, engine):
+        server.tamper = lambda meta: "routed_experts" in meta and meta.update(change)
+        bad, good = start(engine, ask({"top_logprobs": 2, "routed_experts": True})), start(engine, ask())
+        failure = (await bad.ended()).failure
+        assert (failure.reason, failure.field, failure.metadata["worker"]) == ("BAD_WORKER_REPLY", field, server.url)
+        assert await checked(engine, ask(), good) == expected(5)
+
+
+@pytest.mark.parametrize(
+    ("status", "reason"), [(400, "INVALID_FIELD"), (429, "OVERLOADED"), (500, "INTERNAL"), (503, "WORKER_LOST")]
+)
+async def test_a_status_becomes_a_reason_also_inside_a_stream(model, status, reason):
+    async with serving(model) as (server, engine):
+        finish = {"type": "abort", "status_code": status, "message": "not today"}
+        server.tamper = lambda meta: meta.update(finish_reason=finish)
+        for server.refuse in (status, None):
+            failure = (await start(engine, ask(stream=True)).ended()).failure
+            assert (failure.reason, str(failure)) == (reason, f"the worker {server.url} answered {status}: not today")
+
+
+async def test_a_server_that_dies_loses_its_rollouts(model):
+    async with FakeSglang(model).listening() as server:
+        engine = http.HttpEngine(server.url, model)
+        await engine.check(60)
+        rollout = await held(server, engine, ask(stream=True))
+    assert (await rollout.ended()).failure.reason == "WORKER_LOST"
+    await engine.close()
+
+
+async def test_a_cancel_reaches_the_engine(model):
+    async with serving(model) as (server, engine):
+        rollout = await held(server, engine, ask())
+        engine.cancel(rollout)
+        await until(lambda: not server.running)
+        assert server.aborted == {server.bodies[0]["rid"]}
+        assert not (rollout.chunks or rollout.failure or engine.rollouts)
+
+
+@STYLES
+async def test_an_abort_returns_the_partial_output(model, stream, incremental):
+    async with serving(model, incremental=incremental) as (server, engine):
+        request = ask({"top_logprobs": 3}, stream)
+        rollout = await held(server, engine, request)
+        engine.abort(rollout)
+        assert await checked(engine, request, rollout) == expected(2, 3)
+        assert rollout.chunks[-1].finish_reason == ABORT
+
+
+async def test_an_abort_ends_a_rollout_that_a_pause_keeps_out(model, monkeypatch):
+    monkeypatch.setattr(http, "ABORT_SECONDS", 0.05)
+    async with serving(model) as (server, engine):
+        server.pause = "in_place"
+        assert (await engine.check(60)).paused
+        rollout = start(engine, ask())
+        engine.abort(rollout)
+        assert [(chunk.arrays, chunk.finish_reason) for chunk in (await rollout.ended()).chunks] == [({}, ABORT)]
+        assert "health" not in server.paths
+
+
+@BUILDS
+@pytest.mark.parametrize(("mode", "tokens"), [(PAUSE_MODE_WAIT, 5), (PAUSE_MODE_KEEP, 5), (PAUSE_MODE_ABORT, 2)])
+async def test_pause_modes(model, old, mode, tokens):
+    async with serving(model, old=old) as (server, engine):
+        rollout = await held(server, engine, ask())
+        pausing = asyncio.create_task(engine.pause(mode))
+        await asyncio.wait([pausing], timeout=0.05 if mode == PAUSE_MODE_WAIT else None)
+        assert pausing.done() == (mode != PAUSE_MODE_WAIT)
+        server.hold_at = None
+        await pausing
+        await until(lambda: bool(server.running) == (mode == PAUSE_MODE_KEEP))
+        assert (await engine.check(60)).paused
+        await engine.resume()
+        assert await checked(engine, ask(), rollout) == expected(tokens)
+        assert not (await engine.check(60)).paused
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_an_update_under_a_rollout_splits_it_by_version(model, stream):
+    async with serving(model) as (server, engine):
+        request = ask({"sampling_mask": SUPPORT}, stream, top_k=3)
+        rollout = await held(server, engine, request)
+        await engine.update_weights(WeightsSource(version="v2", folder="/steps/2"), None)
+        server.hold_at = None
+        assert await checked(engine, request, rollout) == expected(5, mask=SUPPORT)
+        assert weight_spans(rollout.chunks) == [("default", 0, 2), ("v2", 2, 5)]
+        assert server.cached_versions == {"v2"}
+
+
+@BUILDS
+async def test_an_update_keeps_the_pause_and_the_name(model, old):
+    async with serving(model, old=old) as (server, engine):
+        await engine.pause(PAUSE_MODE_KEEP)
+        await engine.update_weights(WeightsSource(version="v2", folder="/steps/2"), None)
+        later = http.HttpEngine(server.url, None)
+        for worker in (await engine.check(60), await later.check(60)):
+            assert (worker.model.name, worker.weight_version, server.pause) == (model, "v2", "retract")
+        await later.close()
+
+
+async def test_a_flush_works_under_load_and_bad_updates_are_named(model):
+    async with serving(model) as (server, engine):
+        await held(server, engine, ask())
+        await engine.flush_cache()
+        for folder, problem in (("", "only from a folder"), ("/missing", "weights iterator")):
+            with pytest.raises(RolltapError, match=problem):
+                await engine.update_weights(WeightsSource(version="v2", folder=folder), None)
+        assert (server.cached_versions, server.pause, server.version) == (set(), None, "default")
+        assert not server.aborted
+
+
+def test_through_the_router_an_ignored_field_fails_only_its_call(model):
+    with (
+        in_process(FakeSglang(model, old=True).listening()) as server,
+        router(server) as address,
+        Client(address) as client,
+    ):
+        with pytest.raises(RolltapError, match=f"{server.url}.*mask"):
+            client.generate([[4, 5, 6]], max_tokens=5, top_k=3, sampling_mask="selected")
+        for rollout in client.generate([[4, 5, 6]], n=2, max_tokens=5, top_logprobs=4, routed_experts=True):
+            assert {name: getattr(rollout, name).tolist() for name in expected(5, 4)} == expected(5, 4)
+            assert rollout.routed_experts[:, 1:].tolist() == passes(7, 0)[:, 1:].tolist()
+            assert rollout.weight_versions[0] == ("default", 0, 5)
