@@ -11,8 +11,8 @@ demo: .venv/ready  ## Start everything, run one job and stop
 test: .venv/ready  ## The main test suite
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-slow: .venv/ready  ## Tests on larger real models
-	$(BIN)/pytest -m slow
+test-slow: .venv/ready  ## Tests on larger models, and those that kill services
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
 test-install: .venv/ready  ## Install the package outside the checkout, and run a job on it
 	$(BIN)/pytest -m install

@@ -88,6 +88,7 @@ def test_ctrl_c_stores_what_was_captured_and_leaves_no_process(tiny_llama, tmp_p
         assert [store.read(rollout.request_id, "resid_post", 2).shape for rollout in rollouts] == [(5, 32)] * 2
 
 
+@pytest.mark.slow
 def test_services_do_not_outlive_a_killed_up(tiny_llama, tmp_path):
     with up("--model", tiny_llama, "--data-dir", tmp_path) as services:
         children = psutil.Process(services.pid).children(recursive=True)

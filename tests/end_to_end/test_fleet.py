@@ -1,7 +1,11 @@
 """Real workers that die, pause and take new weights."""
 
+import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +26,7 @@ def worker_here(stack, model, **settings):
     return f"grpc://{server.address}"
 
 
+@pytest.mark.slow
 def test_killing_one_of_two_workers_under_load_loses_nothing(tiny_moe, tmp_path):
     with ExitStack() as stack:
         # The telemetry service starts after the kill, so every row that the doomed worker captured dies with it.
@@ -123,3 +128,14 @@ def test_weights_change_in_mid_request(tiny_moe, tmp_path, form):
             client.generate([prompt])
         if form == "folder":
             assert run_command("workers", "--router", address).stdout.count("stale") == 2
+
+
+@pytest.mark.slow
+def test_the_grpo_example_pushes_weights_and_matches_the_sampler(tiny_llama):
+    example = Path(__file__).parents[2] / "clients/examples/grpo.py"
+    with ExitStack() as stack:
+        address = stack.enter_context(router(worker_here(stack, tiny_llama)))
+        command = [sys.executable, example, "--router", address, "--model", tiny_llama, "--steps", "3"]
+        gaps = re.findall(r"logprob gap (\S+)", subprocess.check_output(command, text=True))
+        assert [float(gap) < 1e-3 for gap in gaps] == [True] * 3
+        assert [each.weight_version for each in stack.enter_context(Client(address)).workers()] == ["step-2"]
