@@ -5,17 +5,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
-from transformers import Qwen3MoeConfig
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast, Qwen3MoeConfig
 
 from rolltap._wire.chunks import ABORT, LENGTH, join_arrays, weight_spans
 from rolltap._wire.errors import RolltapError
+from rolltap.client import Client
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.http import HttpEngine
 from rolltap.router.replies import BadReply, ReplyCheck
 from rolltap.router.request import Prompt, Request
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_WAIT, WeightsSource
 from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs, Sampling
-from tests.support import vllm
+from tests.support import canned, vllm
 from tests.support.services import eventually, in_process, run
 
 PROMPT = Prompt(np.array([5, 6, 7], np.int32))
@@ -62,7 +64,10 @@ class Rollout:
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    Qwen3MoeConfig(num_hidden_layers=vllm.LAYERS, num_experts=4, num_experts_per_tok=2).save_pretrained(folder)
+    sizes = {"vocab_size": vllm.VOCABULARY, "num_hidden_layers": vllm.LAYERS, "num_experts_per_tok": 2}
+    Qwen3MoeConfig(**sizes).save_pretrained(folder)
+    letters = Tokenizer(models.BPE({chr(65 + token): token for token in range(vllm.VOCABULARY)}, []))
+    PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
     return str(folder)
 
 
@@ -130,6 +135,25 @@ def test_the_top_k_is_true_wherever_the_sample_ranks(start, model, stream):
     assert (rollout.chunks[-1].finish_reason, rollout.chunks[-1].cached_tokens) == (LENGTH, 2)
 
 
+def test_a_model_in_the_hub_cache_goes_by_its_name(model):
+    with in_process(vllm.StandIn("/cache/hub/models--org--small-1B/snapshots/12fd25").serve()) as server:
+        engine = HttpEngine(server.url, model)
+        assert run(engine.check(30)).model.name == "org/small-1B"
+        run(engine.close())
+
+
+def test_through_the_router(start, model):
+    server, _ = start(routed_experts=True)
+    with canned.router(server.url) as address, Client(address) as client:
+        first, second = client.generate([[5, 6, 7]], n=2, seed=1, max_tokens=8, top_logprobs=4, routed_experts=True)
+        with pytest.raises(RolltapError, match="--logprobs-mode processed_logprobs"):
+            client.generate([[5, 6, 7]], temperature=0.5)
+    expected = assert_sampled_by([model] * 8, {"token_ids": first.token_ids, "logprobs": first.logprobs})
+    assert np.array_equal(first.top_token_ids, np.argsort(-expected)[:, :4])
+    assert (first.routed_experts.shape, first.weight_versions) == ((10, 3, 2), [("default", 0, 8)])
+    assert first.token_ids.tolist() != second.token_ids.tolist()
+
+
 def test_recorded_replies(start):
     server, engine = start()
     server.recorded = recorded("generate_stream")
@@ -155,9 +179,9 @@ def test_it_sends_the_defaults_and_only_what_was_set(start):
     Rollout(engine, stop=["x"]).end()
     assert server.bodies[0]["sampling_params"] == defaults
 
-    options = {"x_probe": '{"a": 0}', "min_tokens": "2"}
+    options = {"x_probe": '{"a": 0}', "min_tokens": "2", "sampling_params": '{"y": null}'}
     Rollout(engine, options=options, temperature=0.5, logit_bias={3: -np.inf}, max_tokens=999).end()
-    changed = {"temperature": 0.5, "logit_bias": {"3": -1e30}, "min_tokens": 2}
+    changed = {"temperature": 0.5, "logit_bias": {"3": -1e30}, "min_tokens": 2, "y": None}
     assert server.bodies[1]["sampling_params"] == defaults | changed
     assert server.bodies[1]["x_probe"] == {"a": 0}
 
@@ -179,7 +203,8 @@ def test_a_seed_repeats_and_differs_by_sample(start):
         (RAW, {"top_p": 0.9, "min_p": 0.1}, "sampling.min_p", "before top_p"),
         (PROCESSED, {"repetition_penalty": 2, "logit_bias": {1: 1}}, "sampling.logit_bias", "before repetition"),
         (RAW, {"top_k": 5, "outputs": {"sampling_mask": SAMPLING_MASK_MODE_SUPPORT}}, "outputs.sampling_mask", "after"),
-        (RAW, {"options": {"temperature": "2"}}, "engine_options[temperature]", "rolltap decides"),
+        (RAW, {"options": {"temperature": "2"}}, "engine_options[temperature]", "would replace"),
+        (RAW, {"options": {"sampling_params": '{"n": 2}'}}, "engine_options[sampling_params].n", "would replace"),
         (PROCESSED, {"frequency_penalty": 1, "resumed": 1}, "sampling.frequency_penalty", "another worker"),
     ],
 )

@@ -1,6 +1,7 @@
 """vLLM, through its token routes (--enable-scale-out) and its control routes (VLLM_SERVER_DEV_MODE=1)."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
@@ -21,6 +22,7 @@ DAMAGED = "failed-update"  # the version of a server that could not go back to i
 
 _GENERATE = "/inference/v1/generate"
 _FIRST_VERSION = "default"
+_CACHED_MODEL = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/[0-9a-f]+")
 _PAUSES = {PAUSE_MODE_KEEP: "keep", PAUSE_MODE_ABORT: "abort"}
 
 
@@ -160,7 +162,10 @@ class Vllm:
             raise self._unfit(f"returns no logprobs with --logprobs-mode {model['logprobs_mode']}")
         if model.get("return_sampling_mask"):
             raise self._unfit("has no logprobs from before the filters: start it without --return-sampling-mask")
-        description = await self._transport.model_config(model["model"])
+        cached = _CACHED_MODEL.fullmatch(model["model"])  # offline, vLLM swaps a model's name for this path
+        name = f"{cached[1]}/{cached[2]}" if cached else model["model"]
+        description = await self._transport.model_config(name)
+        description.model.name = name
         description.model.context_length = model["max_model_len"]
         can = description.capabilities
         can.max_running = config["scheduler_config"]["max_num_seqs"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from rolltap._wire.errors import converting, unsupported
+from rolltap._wire.errors import converting, invalid, unsupported
 from rolltap.router.engines.base import Job
 from rolltap.router.request import Request
 from rolltap.serving.validation import wants_mask
@@ -21,10 +21,10 @@ _BANNED = -1e30  # JSON has no -inf
 
 # Engine options that would replace a field of ours, or change the form of the reply.
 _OURS = frozenset(Sampling.DESCRIPTOR.fields_by_name) | {
-    *("request_id", "token_ids", "content_parts", "sampling_params", "stream", "stream_options", "output_mode"),
+    *("request_id", "token_ids", "content_parts", "stream", "stream_options", "output_mode"),
     *("n", "logprobs", "logprob_token_ids", "detokenize", "routed_experts_prompt_start"),
 }
-# Engine options that vLLM reads from `sampling_params`. All others go at the top of the body.
+# Engine options that vLLM reads from `sampling_params`. Others go at the top of the body.
 _SAMPLING_OPTIONS = frozenset(
     {
         *("allowed_token_ids", "bad_words", "extra_args", "min_tokens", "repetition_detection"),
@@ -35,8 +35,7 @@ _SAMPLING_OPTIONS = frozenset(
 
 
 def check_request(request: Request, logprobs_mode: str) -> None:
-    for name in sorted(_OURS.intersection(request.engine_options)):
-        raise unsupported(f"engine_options[{name}]", "rolltap decides this field of vLLM's request")
+    _options(request)
     sampling = request.sampling
     temperature = _temperature(sampling)
     if temperature and not _COLDEST <= temperature <= _HOTTEST:
@@ -95,18 +94,33 @@ def body(job: Job, sample_index: int, name: str, context_length: int) -> dict[st
     if outputs.routed_experts_start:
         params["routed_experts_prompt_start"] = outputs.routed_experts_start
 
-    whole: dict[str, Any] = {
+    options, sampling_options = _options(job.request)
+    return {
+        **options,
         "request_id": name,
         "token_ids": job.prompt.token_ids.tolist(),
-        "sampling_params": params,
+        "sampling_params": sampling_options | params,
         "stream": True,  # always, so that a lost worker costs only the latest tokens
         "stream_options": {"include_usage": True},
     }
-    for key, text in job.request.engine_options.items():
+
+
+def _options(request: Request) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The engine options for the body, and those for its `sampling_params`."""
+    options = {}
+    for key, text in request.engine_options.items():
         with converting(f"engine_options[{key}]"):
-            orjson.loads(text)
-        (params if key in _SAMPLING_OPTIONS else whole)[key] = orjson.Fragment(text)
-    return whole
+            options[key] = orjson.loads(text)
+    params = options.pop("sampling_params", {})
+    if not isinstance(params, dict):
+        raise invalid("engine_options[sampling_params]", "must be a JSON object")
+    taken = [f"[{key}]" for key in _OURS & options.keys()] + [
+        f"[sampling_params].{key}" for key in _OURS & params.keys()
+    ]
+    if taken:
+        raise unsupported(f"engine_options{min(taken)}", "it would replace a field that rolltap sets")
+    params |= {key: options.pop(key) for key in _SAMPLING_OPTIONS & options.keys()}
+    return options, params
 
 
 def _temperature(sampling: Sampling) -> float:
