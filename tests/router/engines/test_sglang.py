@@ -185,7 +185,6 @@ async def test_samples_get_different_seeds(model):
     [
         ("sampling.seed", ask(seed=1)),
         ("sampling.repetition_penalty", ask(repetition_penalty=1.1)),
-        ("sampling.top_p", ask(top_k=5, top_p=0.9)),
         ("sampling.top_k", ask(top_k=1, temperature=0.5)),
         ("sampling.ignore_eos", ask(ignore_eos=True, stop_token_ids=[4])),
         ("capture", Request(capture=Capture(hooks=["resid_post"]))),

@@ -48,8 +48,6 @@ def check_request(request: Request, launch: Launch) -> None:
         raise unsupported("sampling.seed", "this SGLang ignores seeds; start it with --enable-deterministic-inference")
     if sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1:
         raise unsupported("sampling.repetition_penalty", "SGLang's leaves out the prompt; set it in engine_options")
-    if sampling.top_k > 1 and sampling.HasField("top_p") and sampling.top_p < 1 and not greedy:
-        raise unsupported("sampling.top_p", "SGLang does not renormalise after top_k; set only one of the two")
     if sampling.top_k == 1 and _temperature(sampling) not in (0, 1):
         raise unsupported("sampling.top_k", "at 1, SGLang may leave the temperature out of logprobs; use temperature 0")
     if sampling.ignore_eos and sampling.stop_token_ids:
