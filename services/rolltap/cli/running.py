@@ -21,7 +21,7 @@ STOP_WITH_STDIN = "ROLLTAP_STOP_WITH_STDIN"
 
 _SERVING = ("grpc_health", "grpc_reflection", "uvloop")
 _MODULES = {
-    "router": (*_SERVING, "aiohttp", "orjson", "transformers", "jinja2", "redis", "safetensors"),
+    "router": (*_SERVING, "aiohttp", "orjson", "pydantic", "transformers", "jinja2", "redis", "safetensors"),
     "worker": (*_SERVING, "transformers", "torch"),
     "telemetry": (*_SERVING, "chdb", "clickhouse_connect", "filelock"),
 }
