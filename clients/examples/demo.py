@@ -29,7 +29,7 @@ def rolltap_up(model: str) -> Iterator[dict[str, str]]:
     """Runs `rolltap up` on free ports and a throwaway folder. Yields each service's address."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "rolltap.cli", "up", "--model", model, "--data-dir", folder]
-        command += ["--port", "0", "--telemetry-port", "0"]
+        command += ["--port", "0", "--telemetry-port", "0", "--http-port", "0"]
         # The variable ties its life to our end of its standard input, so it stops even if we are killed.
         environment = {**os.environ, "ROLLTAP_STOP_WITH_STDIN": "1"}
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as up:

@@ -33,6 +33,7 @@ def busy_port():
         (["telemetry"], "--port"),
         (["up", "--model", "m", "--telemetry-port", 0], "--port"),
         (["up", "--model", "m", "--port", 0], "--telemetry-port"),
+        (["up", "--model", "m", "--port", 0, "--telemetry-port", 0], "--http-port"),
     ],
 )
 def test_a_busy_port_gets_one_line(busy_port, tmp_path, arguments, flag):
@@ -43,7 +44,10 @@ def test_a_busy_port_gets_one_line(busy_port, tmp_path, arguments, flag):
 
 def test_an_unknown_model_gets_one_line(tmp_path):
     missing = tmp_path / "no-such-model"
-    for arguments in (["up", "--telemetry-port", 0, "--data-dir", tmp_path], ["router", "--worker=grpc://127.0.0.1:1"]):
+    for arguments in (
+        ["up", "--telemetry-port", 0, "--http-port", 0, "--data-dir", tmp_path],
+        ["router", "--worker=grpc://127.0.0.1:1"],
+    ):
         line = one_line_error(run_command(*arguments, "--port", 0, "--model", missing))
         assert str(missing) in line
         assert "no such folder" in line

@@ -158,6 +158,10 @@ class CannedWorker:
                 await asyncio.sleep(0.01)
 
 
+class Address(str):
+    """A router's gRPC address, with its HTTP one in `http`."""
+
+
 @contextmanager
 def router(*workers, **settings):
     """A router in this process, in front of workers or their URLs. Yields its address."""
@@ -165,4 +169,6 @@ def router(*workers, **settings):
     with tempfile.TemporaryDirectory() as folder:
         config = RouterConfig(urls, port=0, **{"health_interval": 0.05, "data_dir": Path(folder), **settings})
         with in_process(app.serve(config)) as server:
-            yield server.address
+            address = Address(server.address)
+            address.http = server.http_address
+            yield address

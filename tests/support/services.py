@@ -26,10 +26,10 @@ def process(name, *arguments, port=0):
 
 @contextmanager
 def up(*arguments, **environment):
-    """Runs `rolltap up`. Yields its process, with the addresses `router` and `telemetry`."""
-    child = Child("up", ["--port", 0, "--telemetry-port", 0, *arguments], environment)
+    """Runs `rolltap up`. Yields its process, with the addresses `router`, `http` and `telemetry`."""
+    child = Child("up", ["--port", 0, "--telemetry-port", 0, "--http-port", 0, *arguments], environment)
     try:
-        for name in ("telemetry", "router"):
+        for name in ("telemetry", "http", "router"):
             line = child.process.stdout.readline()
             assert line.startswith(ready_prefix(name))
             setattr(child.process, name, line.split()[-1])

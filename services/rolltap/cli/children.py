@@ -27,6 +27,7 @@ class Child:
         stderr: IO[str] | None = None,
     ) -> None:
         self.name = name
+        self.announced = ""
         # In a session of its own it misses the terminal's Ctrl-C, so the parent chooses the order of stopping.
         # Its standard input closes when the parent dies, even by kill -9, and then it stops by itself.
         self.process = subprocess.Popen(
@@ -40,8 +41,9 @@ class Child:
         )
 
     def wait_until_ready(self) -> str:
-        """Returns the address that it listens on."""
+        """Returns the address that it listens on. `announced` gets the lines that it has printed."""
         for line in self.process.stdout or ():
+            self.announced += line
             if line.startswith(ready_prefix(self.name)):
                 return line.split()[-1]
         raise ChildFailed(f"the {self.name} ended with status {self.process.wait()}")

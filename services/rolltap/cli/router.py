@@ -28,6 +28,10 @@ def router(
     ] = None,
     host: Host = RouterConfig.host,
     port: Port = RouterConfig.port,
+    http_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="Also serve OpenAI's, SGLang's and Miles's routes on this port."),
+    ] = None,
     telemetry: Telemetry = None,
     chat_template: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A Jinja chat template. By default, the model's.")
@@ -92,6 +96,7 @@ def router(
         model=model,
         host=host,
         port=port,
+        http_port=http_port,
         telemetry=telemetry,
         chat_template=chat_template,
         reasoning_parser=reasoning_parser,
@@ -114,6 +119,7 @@ def router(
         health_timeout=health_timeout,
     )
     check_port(host, port)
+    check_port(host, http_port or 0, "--http-port")
     with needs_extra("router"):
         # transformers loads torch wherever it finds it, which costs seconds and hundreds of MB.
         sys.modules["torch"] = None  # type: ignore[assignment]

@@ -69,6 +69,8 @@ async def _serve(name: str, service: "AbstractAsyncContextManager[Server]") -> N
     async with service as server:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        if server.http_address:
+            print(ready_prefix("http") + server.http_address, flush=True)
         print(ready_prefix(name) + server.address, flush=True)
         await stop.wait()
         _default_signals()

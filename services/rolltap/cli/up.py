@@ -25,16 +25,18 @@ def up(
     host: Host = "127.0.0.1",
     port: Port = 7400,
     telemetry_port: Port = 7401,
+    http_port: Annotated[int, typer.Option(min=0, max=65535, help="The HTTP port. 0 takes any free one.")] = 7480,
 ) -> None:
     """Start the telemetry service, workers and a router, and run until Ctrl-C.
 
     Set their other flags through the environment, such as ROLLTAP_DTYPE=bfloat16.
     """
     check_extra("all")
-    check_port(host, port)
-    check_port(host, telemetry_port, "--telemetry-port")
-    if port and port == telemetry_port:
-        raise StartupError(f"--port and --telemetry-port are both {port}: choose another for one of them")
+    ports = {"--port": port, "--telemetry-port": telemetry_port, "--http-port": http_port}
+    for flag, value in ports.items():
+        check_port(host, value, flag)
+        if value and list(ports.values()).count(value) > 1:
+            raise StartupError(f"two services would listen on port {value}: choose another {flag}")
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     watch_parent()
@@ -57,10 +59,10 @@ def up(
             for share in _shares(workers):  # one by one, so that a model downloads once and a fault is told once
                 worker = start("worker", *shared, "--host", "127.0.0.1", "--port", 0, environment=share)
                 urls.append(f"--worker=grpc://{worker.wait_until_ready()}")
-            address = start(
-                "router", *shared, "--host", host, "--port", port, "--data-dir", data_dir, "--reset-fleet", *urls
-            ).wait_until_ready()
-            print(ready_prefix("router") + address, flush=True)
+            listening = ("--host", host, "--port", port, "--http-port", http_port)
+            router = start("router", *shared, *listening, "--data-dir", data_dir, "--reset-fleet", *urls)
+            router.wait_until_ready()
+            print(router.announced, end="", flush=True)
             _watch(children)
         except KeyboardInterrupt:
             pass

@@ -17,6 +17,8 @@ from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fronts.chat import ChatFront
 from rolltap.router.fronts.fleet import FleetFront
 from rolltap.router.fronts.generation import GenerationFront
+from rolltap.router.fronts.http.backend import Backend
+from rolltap.router.fronts.http.server import listen_http
 from rolltap.router.fronts.sessions import SessionFront
 from rolltap.router.records import Recorder
 from rolltap.router.sessions.sessions import Sessions
@@ -59,11 +61,21 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         core = Core(config, placement, aborts, vocabulary, recorder)
         chat = Chat(core, await asyncio.to_thread(ChatTemplate, tokenizer, template), config)
         trees = Trees(store, config.session_cache_mb)
-        sessions = SessionFront(Sessions(core, trees, config), Turns(chat, trees, config))
+        sessions, turns, control = (
+            Sessions(core, trees, config),
+            Turns(chat, trees, config),
+            Control(members, shared, aborts),
+        )
         services = {
             generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(core),
             chat_pb2.DESCRIPTOR.services_by_name["ChatService"]: ChatFront(chat),
-            session_pb2.DESCRIPTOR.services_by_name["SessionService"]: sessions,
-            fleet_pb2.DESCRIPTOR.services_by_name["FleetService"]: FleetFront(Control(members, shared, aborts)),
+            session_pb2.DESCRIPTOR.services_by_name["SessionService"]: SessionFront(sessions, turns),
+            fleet_pb2.DESCRIPTOR.services_by_name["FleetService"]: FleetFront(control),
         }
-        yield await stack.enter_async_context(listen(config.host, config.port, services))
+        http_address = None
+        if config.http_port is not None:
+            backend = Backend(core, chat, sessions, turns, control)
+            http_address = await stack.enter_async_context(listen_http(config.host, config.http_port, backend))
+        server = await stack.enter_async_context(listen(config.host, config.port, services))
+        server.http_address = http_address
+        yield server

@@ -17,6 +17,7 @@ class RouterConfig:
     model: str | None = None
     host: str = "127.0.0.1"
     port: int = 7400
+    http_port: int | None = None
     telemetry: str | None = None
     chat_template: Path | None = None
     reasoning_parser: str | None = None

@@ -38,8 +38,8 @@ class Vocabulary:
         self.special_ids = {
             token.content: token_id for token_id, token in added.items() if token.special and token_id < size
         }
-        self._own_bytes = _token_bytes(self._backend, size)
-        self._longest_token = max(map(len, self._own_bytes))
+        self.token_bytes = _token_bytes(self._backend, size)
+        self._longest_token = max(map(len, self.token_bytes))
         self._tables: dict[frozenset[str], list[bytes]] = {}  # one for plain text and one for chat
 
     def encode(self, texts: Sequence[str], *, start_token: bool = True) -> list[Array]:
@@ -56,7 +56,9 @@ class Vocabulary:
         """It leaves out special tokens, but for those in `shown`."""
         if shown not in self._tables:
             hidden = {token_id for name, token_id in self.special_ids.items() if name not in shown}
-            self._tables[shown] = [b"" if token_id in hidden else data for token_id, data in enumerate(self._own_bytes)]
+            self._tables[shown] = [
+                b"" if token_id in hidden else data for token_id, data in enumerate(self.token_bytes)
+            ]
         return TextDecoder(self._tables[shown])
 
 

@@ -19,6 +19,7 @@ STOP_GRACE = 2.0
 class Server:
     def __init__(self, address: str, health_service: health.aio.HealthServicer, names: list[str]) -> None:
         self.address = address
+        self.http_address: str | None = None  # if the service has an HTTP front too
         self._health = health_service
         self._names = ["", *names]  # "" is the server as a whole
 

@@ -29,12 +29,16 @@ class Chat:
         if template.source:
             log.info("chat uses the reasoning parser %s and the tool parser %s", *self._formats)
 
-    async def reply(self, request: Request, conversation: Conversation) -> Batches:
+    async def reply(self, request: Request, conversation: Conversation, token_ids: Array | None = None) -> Batches:
+        """`token_ids` replace what the template would make."""
         self.check(request, conversation)
-        text, token_ids = await self.tokenize(conversation)
-        return self.generate(
-            request, self.core.prompt(request, token_ids, "messages"), self.choices(conversation, text)
-        )
+        if token_ids is None:
+            text, token_ids = await self.tokenize(conversation)
+            prompt = self.core.prompt(request, token_ids, "messages")
+        else:
+            prompt = self.core.prompt(request, token_ids, "input_ids")
+            text = self.core.vocabulary.decoder(MARKERS).decode(token_ids[-32:].tolist(), last=True)
+        return self.generate(request, prompt, self.choices(conversation, text))
 
     def check(self, request: Request, conversation: Conversation) -> None:
         self.core.check(request)

@@ -1,0 +1,58 @@
+"""What the routes call."""
+
+from collections import defaultdict
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from rolltap._wire.chunks import Chunk
+from rolltap._wire.errors import invalid
+from rolltap._wire.tensors import Array
+from rolltap.router.chat.chat import Chat
+from rolltap.router.chat.conversation import Conversation
+from rolltap.router.core import Batches, Core
+from rolltap.router.fleet.control import Control
+from rolltap.router.fronts.calls import idempotency_key
+from rolltap.router.request import Request
+from rolltap.router.sessions.sessions import Sessions
+from rolltap.router.sessions.turns import Turns
+
+
+@dataclass(frozen=True)
+class Backend:
+    core: Core
+    chat: Chat
+    sessions: Sessions
+    turns: Turns
+    control: Control
+
+    async def converse(
+        self, http: web.Request, request: Request, conversation: Conversation, token_ids: Array | None = None
+    ) -> Batches:
+        """A chat, or a turn if the path names a `session`. `token_ids` replace what the template would make."""
+        if (session_id := http.match_info.get("session")) is None:
+            return await self.chat.reply(request, conversation, token_ids)
+        if token_ids is not None:
+            raise invalid("input_ids", "a session makes its own token ids")
+        return self.turns.take(session_id, request_key(http), request, conversation)
+
+
+BACKEND = web.AppKey("backend", Backend)
+
+
+def request_key(http: web.Request) -> str:
+    key = http.headers.get("Idempotency-Key", "")
+    if not key.isascii():
+        raise invalid("Idempotency-Key", "must be ASCII")
+    return idempotency_key(key)
+
+
+async def gather(batches: Batches) -> list[list[Chunk]]:
+    """Each rollout's chunks, in order of index."""
+    rollouts: dict[int, list[Chunk]] = defaultdict(list)
+    async with aclosing(batches):
+        async for batch in batches:
+            for chunk in batch:
+                rollouts[chunk.index].append(chunk if chunk.finish_reason else chunk.copy())
+    return [rollouts[index] for index in sorted(rollouts)]

@@ -1,0 +1,84 @@
+"""The fields that every route which generates has, and the request that they make."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pydantic
+
+from rolltap._wire.errors import converting
+from rolltap._wire.messages import json_values
+from rolltap._wire.tensors import Array
+from rolltap.router.fronts.http.wire import Strict
+from rolltap.v1.generation_pb2 import Outputs, Sampling
+
+Int32 = Annotated[int, pydantic.Field(ge=-(1 << 31), lt=1 << 31)]
+Int64 = Annotated[int, pydantic.Field(ge=-(1 << 63), lt=1 << 63)]
+
+# What JSON gets for a logprob of -inf.
+IMPOSSIBLE = -9999.0
+
+
+class SamplingFields(Strict):
+    """Those that have Sampling's own names. Fields that no class names are for the engine."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    temperature: float | None = None
+    top_k: Int32 | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[Int32] | None = None
+    ignore_eos: bool | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+
+    def sampling(self, *, max_tokens: int | None, seed: int | None) -> Sampling:
+        values = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        values["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
+        with converting("logit_bias"):
+            values["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
+            return Sampling(max_tokens=max_tokens, seed=seed, **values)
+
+
+class ReplayFields(Strict):
+    """SGLang's extensions. It gives the two flat forms' base64 flags other defaults on chat than on /generate."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    return_sampling_mask: bool | None = None
+    sampling_logprobs_mode: Literal["selected", "support"] | None = None
+    return_routed_experts: bool | None = None
+    routed_experts_start_len: Int32 | None = None
+    return_indexer_topk: bool | None = None
+    return_flat_raw_output_top_logprobs: bool = False
+    return_flat_raw_top_logprobs_b64: bool | None = None
+    return_flat_raw_sampling_mask: bool = False
+    return_flat_raw_sampling_mask_b64: bool | None = None
+
+    def outputs(self, top_logprobs: int | None) -> Outputs:
+        mode = (self.sampling_logprobs_mode or "selected") if self.return_sampling_mask else "none"
+        return Outputs(
+            top_logprobs=top_logprobs,
+            sampling_mask=None if self.return_sampling_mask is None else f"SAMPLING_MASK_MODE_{mode.upper()}",
+            routed_experts=self.return_routed_experts,
+            indexer_topk=self.return_indexer_topk,
+            # SGLang's indexer rows always start at 0, so with both, meta_info.py cuts the experts.
+            routed_experts_start=None if self.return_indexer_topk else self.routed_experts_start_len,
+        )
+
+
+def engine_options(fields: pydantic.BaseModel) -> Mapping[str, str]:
+    return json_values(fields.model_extra or {})
+
+
+def token_array(token_ids: list[int]) -> Array:
+    return np.array(token_ids, np.int32)
+
+
+def finite(logprobs: Array) -> list[Any]:
+    """As nested lists that JSON can hold."""
+    return list(np.where(np.isneginf(logprobs), np.float32(IMPOSSIBLE), logprobs).tolist())

@@ -1,0 +1,140 @@
+"""Bodies, errors and event streams."""
+
+import functools
+import logging
+import math
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing, suppress
+from typing import Any, TypeAlias, TypeVar
+
+import grpc
+import orjson
+import pydantic
+from aiohttp import web
+
+from rolltap._wire.channels import MAX_REQUEST_BYTES, MIB
+from rolltap._wire.errors import RolltapError, error, invalid, to_status
+
+log = logging.getLogger(__name__)
+
+Model = TypeVar("Model", bound=pydantic.BaseModel)
+Json: TypeAlias = dict[str, Any]
+Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
+# The body that a route's clients expect for a failure and its status.
+ErrorShape: TypeAlias = Callable[[RolltapError, int], Json]
+
+_Code = grpc.StatusCode
+_STATUS_BY_CODE = {
+    _Code.INVALID_ARGUMENT: 400,
+    _Code.NOT_FOUND: 404,
+    _Code.FAILED_PRECONDITION: 409,
+    _Code.ABORTED: 409,
+    _Code.RESOURCE_EXHAUSTED: 429,
+    _Code.UNAVAILABLE: 503,
+    _Code.DEADLINE_EXCEEDED: 504,
+}
+_STATUS_BY_REASON = {"HISTORY_DIVERGED": 400, "TOO_LARGE": 413, "WORKER_LOST": 502, "BAD_WORKER_REPLY": 502}
+
+
+class Strict(pydantic.BaseModel):
+    """No value is coerced. A subclass may allow extra fields, if it passes them on."""
+
+    model_config = pydantic.ConfigDict(strict=True, extra="forbid")
+
+
+async def read_body(http: web.Request, model: type[Model]) -> Model:
+    """An empty body is {}, and a null at the top is the same as leaving the field out."""
+    try:
+        if (http.content_length or 0) > MAX_REQUEST_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, http.content_length or 0)
+        body = orjson.loads((await http.read()).strip() or b"{}")
+        orjson.dumps(body)  # its limit on nesting is well within Python's
+    except web.HTTPRequestEntityTooLarge:
+        raise RolltapError(f"the body is over {MAX_REQUEST_BYTES // MIB} MiB", reason="TOO_LARGE") from None
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError, web.RequestPayloadError) as fault:
+        raise invalid("body", f"must be JSON, nested under 255 deep ({fault})") from None
+    if not isinstance(body, dict):
+        raise invalid("body", "must be a JSON object")
+    return parse(model, {name: value for name, value in body.items() if value is not None})
+
+
+def parse(model: type[Model], value: Any, path: str = "") -> Model:
+    try:
+        return model.model_validate(value)
+    except pydantic.ValidationError as failure:
+        first = failure.errors(include_input=False)[0]
+        # After the field's name, a location may name the member of a union that was tried.
+        field = ".".join(filter(None, [path, *map(str, first["loc"][:1])])) or "body"
+        if first["type"] == "extra_forbidden":
+            raise error("UNKNOWN_FIELD", f"unknown field {field}", field=field) from None
+        raise invalid(field, first["msg"]) from None
+
+
+def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    """orjson writes -inf as null, so put something else in its place first."""
+    return web.Response(body=orjson.dumps(body), status=status, headers=headers, content_type="application/json")
+
+
+def message_of(failure: RolltapError) -> str:
+    """Cut to length, as over gRPC."""
+    return str(to_status(failure).message)
+
+
+def openai_error(failure: RolltapError, status: int) -> Json:
+    kind = "invalid_request_error" if status < 500 and status != 429 else "server_error"
+    return {"error": {"message": message_of(failure), "type": kind, "param": failure.field, "code": failure.reason}}
+
+
+def errors_as(shape: ErrorShape) -> Callable[[Handler], Handler]:
+    def decorate(handler: Handler) -> Handler:
+        @functools.wraps(handler)
+        async def handle(http: web.Request) -> web.StreamResponse:
+            try:
+                return await handler(http)
+            except Exception as raised:
+                failure, status = _explain(raised)
+                wait = failure.retry_after
+                headers = None if wait is None else {"Retry-After": str(math.ceil(wait))}
+                return json_response(shape(failure, status), status, headers)
+
+        return handle
+
+    return decorate
+
+
+async def send_events(
+    http: web.Request, events: AsyncGenerator[list[Json], None], shape: ErrorShape, *, named: bool = False
+) -> web.StreamResponse:
+    """Server-sent events. Each list is one write. A failure before the first keeps its HTTP status.
+
+    A later failure is a last event. With `named`, an event's "type" is its name, and no [DONE] follows.
+    """
+
+    def encode(batch: list[Json]) -> bytes:
+        names = (f"event: {event['type']}\n".encode() if named else b"" for event in batch)
+        return b"".join(b"%bdata: %b\n\n" % (name, orjson.dumps(e)) for name, e in zip(names, batch, strict=True))
+
+    response = web.StreamResponse(
+        headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    )
+    async with aclosing(events):
+        first = encode(await anext(events, []))
+        with suppress(ConnectionError):  # the caller has gone, and closing the events cancels its rollouts
+            await response.prepare(http)
+            await response.write(first)
+            try:
+                async for batch in events:
+                    await response.write(encode(batch))
+            except ConnectionError:
+                raise
+            except Exception as raised:
+                await response.write(encode([shape(*_explain(raised))]))
+            await response.write_eof(b"" if named else b"data: [DONE]\n\n")
+    return response
+
+
+def _explain(raised: Exception) -> tuple[RolltapError, int]:
+    if not isinstance(raised, RolltapError):
+        log.error("an HTTP request failed", exc_info=raised)
+        raised = error("INTERNAL", f"the request failed with {type(raised).__name__}; see the router's log")
+    return raised, _STATUS_BY_REASON.get(raised.reason) or _STATUS_BY_CODE.get(raised.code, 500)
