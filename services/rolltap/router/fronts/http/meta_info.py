@@ -1,0 +1,123 @@
+"""A rollout's arrays, as SGLang's `meta_info`."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, weight_spans
+from rolltap._wire.tensors import Array
+from rolltap.router.fronts.http.options import ReplayFields, finite
+from rolltap.router.fronts.http.wire import Json
+from rolltap.router.vocabulary import Vocabulary
+
+
+def wanted(fields: ReplayFields) -> bool:
+    """Whether the request asks for something that only `meta_info` can carry."""
+    replay = fields.return_sampling_mask or fields.return_routed_experts or fields.return_indexer_topk
+    return bool(replay or fields.return_flat_raw_output_top_logprobs or fields.return_flat_raw_sampling_mask)
+
+
+def meta_info(
+    chunks: Sequence[Chunk],
+    fields: ReplayFields,
+    vocabulary: Vocabulary,
+    *,
+    base64_default: bool,
+    top_logprobs: int = 0,
+    logprobs: bool = True,
+    texts: bool = False,
+) -> Json:
+    """For one rollout's chunks so far. With `texts`, a nested row's third item is its token's text."""
+
+    def in_base64(flag: bool | None) -> bool:
+        return base64_default if flag is None else flag
+
+    def rows(values: Array, token_ids: Array) -> list[tuple[float, int, str | None]]:
+        pairs = zip(finite(values), token_ids.tolist(), strict=True)
+        return [(value, token, _text(vocabulary, token) if texts else None) for value, token in pairs]
+
+    arrays = join_arrays(chunks)
+    tokens = sum(chunk.token_count for chunk in chunks)
+    meta: Json = {
+        "id": chunks[0].request_id,
+        "finish_reason": _finish_reason(chunks[-1], tokens),
+        "prompt_tokens": len(arrays.get("prompt_token_ids", ())),
+        "completion_tokens": tokens,
+        "cached_tokens": max(chunk.cached_tokens for chunk in chunks),
+        "weight_version": next((chunk.weight_version for chunk in reversed(chunks) if chunk.weight_version), ""),
+        "weight_versions": [span._asdict() for span in weight_spans(chunks)],
+    }
+    if logprobs and "logprobs" in arrays:
+        meta["output_token_logprobs"] = rows(arrays["logprobs"], arrays["token_ids"])
+        meta["output_token_logprobs_length"] = tokens
+    if "top_logprobs" in arrays:
+        values, ids = arrays["top_logprobs"], arrays["top_token_ids"]
+        if fields.return_flat_raw_output_top_logprobs:
+            meta |= _flat_top(values, ids, in_base64(fields.return_flat_raw_top_logprobs_b64))
+        elif top_logprobs:
+            meta["output_top_logprobs"] = list(map(rows, values[:, :top_logprobs], ids[:, :top_logprobs]))
+    if "mask_sizes" in arrays:
+        meta["output_token_sampling_mask_length"] = tokens
+        meta |= _mask(arrays, fields.return_flat_raw_sampling_mask, in_base64(fields.return_flat_raw_sampling_mask_b64))
+    if "routed_experts" in arrays:
+        start = (fields.routed_experts_start_len or 0) if fields.return_indexer_topk else 0
+        meta["routed_experts"] = _encode(arrays["routed_experts"][start:])
+    if "indexer_topk" in arrays:
+        meta["indexer_topk"] = _encode(arrays["indexer_topk"])
+        meta["indexer_topk_num_layers"] = arrays["indexer_topk"].shape[1]  # Miles cannot read the rows without it
+    return meta
+
+
+def _finish_reason(last: Chunk, tokens: int) -> Json | None:
+    reasons: dict[int, Json] = {
+        STOP: {"type": "stop"},
+        LENGTH: {"type": "length", "length": tokens},
+        ABORT: {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None},
+    }
+    return reasons.get(last.finish_reason)
+
+
+def _text(vocabulary: Vocabulary, token_id: int) -> str:
+    return vocabulary.token_bytes[token_id].decode(errors="replace") if token_id >= 0 else ""
+
+
+def _flat_top(values: Array, ids: Array, in_base64: bool) -> Json:
+    return {
+        **_flat("output_top_logprobs_val_flat", values, in_base64),
+        **_flat("output_top_logprobs_idx_flat", ids, in_base64),
+        "output_top_logprobs_shape": list(values.shape),
+        "output_top_logprobs_null_prefix": 0,
+    }
+
+
+def _mask(arrays: Mapping[str, Array], flat: bool, in_base64: bool) -> Json:
+    sizes, ids = arrays["mask_sizes"], arrays["mask_token_ids"]
+    support = "mask_support_logprobs" in arrays
+    values = arrays["mask_support_logprobs" if support else "mask_selected_logprobs"]
+    if flat:
+        return {
+            **_flat("output_token_sampling_mask_flat", ids, in_base64),
+            **_flat("output_token_sampling_mask_row_lengths", sizes, in_base64),
+            **_flat("output_token_sampling_logprobs_flat", values, in_base64),
+        }
+
+    def by_token(survivors: list[Any]) -> list[list[Any]]:
+        return [survivors[start:end] for start, end in pairwise([0, *np.cumsum(sizes).tolist()])]
+
+    return {
+        "output_token_sampling_mask": by_token(ids.tolist()),
+        "output_token_sampling_logprobs": by_token(finite(values)) if support else finite(values),
+    }
+
+
+def _flat(key: str, array: Array, in_base64: bool) -> Json:
+    if in_base64:
+        return {f"{key}_b64": _encode(array), f"{key}_b64_dtype": array.dtype.name}
+    return {key: finite(array.ravel()) if array.dtype.kind == "f" else array.ravel().tolist()}
+
+
+def _encode(array: Array) -> str:
+    return base64.b64encode(array.tobytes()).decode()
