@@ -63,7 +63,7 @@ def _text(content: Any, path: str) -> str:
 def _call(call: Any, path: str) -> ToolCall:
     _check_keys(call, {"id", "type", "function", "index"}, path)
     function = call.get("function")
-    _check_keys(function, {"name", "arguments"}, f"{path}.function")
+    _check_keys(function, {"name", "arguments", "parsed_arguments"}, f"{path}.function")  # the last is the SDK's copy
     arguments = function.get("arguments")
     with converting(path):
         text = arguments if arguments is None or isinstance(arguments, str) else to_json(arguments)
