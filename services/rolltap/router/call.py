@@ -73,6 +73,9 @@ class Call:
             self._stop()
 
     def abort(self, request_ids: Collection[str]) -> None:
+        if self._request.alias in request_ids:
+            self.abort_all()
+            return
         for rollout in [rollout for rollout in self._running if rollout.request_id in request_ids]:
             rollout.abort()
 

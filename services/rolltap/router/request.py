@@ -21,6 +21,7 @@ class Request:
     deadline: float | None = None  # on time.monotonic()
     scoring: bool = False
     shown_tokens: frozenset[str] = frozenset()  # special tokens that stay in the text
+    alias: str | None = None  # the caller's own name for the call, which an abort may use
 
 
 @dataclass(frozen=True)
