@@ -101,6 +101,7 @@ def test_reasoning_comes_back_under_either_name(client, worker):
     assert "<think>\nHm.\n</think>" in prompts[0]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client discourages this route
 def test_text_completions_stream_or_not(client, worker):
     worker.says = "{}釜x"
     request = {"model": "m", "prompt": ["a", "b"], "n": 2, "logprobs": 1}
