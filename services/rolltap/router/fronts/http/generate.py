@@ -1,3 +1,193 @@
+"""SGLang's /generate and /abort_request."""
+
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+import pydantic
 from aiohttp import web
 
+from rolltap._wire.chunks import PASS_ARRAYS, STOP, Chunk, merge
+from rolltap._wire.errors import RolltapError, invalid, unsupported
+from rolltap._wire.messages import json_values
+from rolltap._wire.tensors import Array
+from rolltap.router.aborts import MAX_ID_BYTES
+from rolltap.router.core import Batches, Core
+from rolltap.router.fronts.http.backend import BACKEND, gather, request_key
+from rolltap.router.fronts.http.meta_info import meta_info
+from rolltap.router.fronts.http.options import Int32, Int64, ReplayFields, SamplingFields, engine_options, token_array
+from rolltap.router.fronts.http.wire import (
+    Json,
+    Strict,
+    errors_as,
+    json_response,
+    message_of,
+    parse,
+    read_body,
+    send_events,
+)
+from rolltap.router.request import Request
+from rolltap.router.vocabulary import Vocabulary
+from rolltap.serving.validation import check_replay_start
+from rolltap.v1.generation_pb2 import Outputs
+
 routes = web.RouteTableDef()
+
+
+class _Params(SamplingFields):
+    max_new_tokens: Int32 | None = None
+    sampling_seed: Int64 | None = None
+    n: Int32 = 1
+    skip_special_tokens: bool = True
+    no_stop_trim: bool = False
+    spaces_between_special_tokens: bool = True  # it does nothing to a tokenizer.json, the only kind that we load
+
+
+class _Body(ReplayFields):
+    text: str | list[str] | None = None
+    input_ids: list[Int32] | list[list[Int32]] | None = None
+    sampling_params: Json | list[Json] = pydantic.Field(default_factory=dict)
+    rid: str = ""
+    stream: bool = False
+    return_logprob: bool = False
+    logprob_start_len: int = -1
+    top_logprobs_num: Int32 = 0
+    return_text_in_logprobs: bool = False
+
+
+class _Abort(Strict):
+    rid: str = ""
+    abort_all: bool = False
+
+
+def _sglang_error(failure: RolltapError, status: int) -> Json:
+    kind = "invalid_request_error" if status < 500 and status != 429 else "server_error"
+    return {"error": {"message": message_of(failure), "type": kind, "code": status}}
+
+
+@routes.post("/generate")
+@errors_as(_sglang_error)
+async def generate(http: web.Request) -> web.StreamResponse:
+    core = http.app[BACKEND].core
+    body = await read_body(http, _Body)
+    params, inputs = _params(body), _inputs(body)
+    several = params.n > 1 or not inputs.keys() & {"text", "input_ids"}
+    if body.rid and (several or len(body.rid.encode()) > MAX_ID_BYTES):
+        raise invalid("rid", f"it names one rollout, in up to {MAX_ID_BYTES} bytes; leave it out of a batch")
+    request = _checked_request(core, body, params, len(inputs))
+    prompts = [core.prompt(request, token_ids, field) for field, token_ids in (await core.tokenize(inputs)).items()]
+    for prompt in prompts:  # beside indexer rows, the request itself has no start
+        check_replay_start(Outputs(routed_experts_start=body.routed_experts_start_len), prompt.token_ids)
+
+    writer = _Writer(body, request, core.vocabulary, params.no_stop_trim)
+    batches = core.generate(request, prompts)
+    if body.stream:
+        return await send_events(http, writer.events(batches, several), _sglang_error)
+    replies = [writer.reply(chunks) for chunks in await gather(batches)]
+    return json_response(replies if several else replies[0])
+
+
+@routes.post("/abort_request")
+@errors_as(_sglang_error)
+async def abort_request(http: web.Request) -> web.StreamResponse:
+    body = await read_body(http, _Abort)
+    if not (body.rid or body.abort_all):
+        raise invalid("rid", "set either this or abort_all")
+    await http.app[BACKEND].core.aborts.publish([] if body.abort_all else [body.rid], request_key(http))
+    return web.Response()
+
+
+def _params(body: _Body) -> _Params:
+    if isinstance(body.sampling_params, list):
+        raise unsupported("sampling_params", "a batch shares one object; send a request for each of the list's")
+    given = {name: value for name, value in body.sampling_params.items() if value is not None}
+    return parse(_Params, given, "sampling_params")
+
+
+def _inputs(body: _Body) -> dict[str, str | Array]:
+    """By the name of their field, which has an index in a batch."""
+    if (body.text is None) == (body.input_ids is None):
+        raise invalid("text", "set either this or input_ids")
+    if isinstance(body.text, str):
+        return {"text": body.text}
+    if body.text is not None:
+        return {f"text[{index}]": text for index, text in enumerate(body.text)}
+    items = body.input_ids or []
+    batch = [item for item in items if isinstance(item, list)]
+    if batch:
+        return {f"input_ids[{index}]": token_array(item) for index, item in enumerate(batch)}
+    return {"input_ids": token_array([item for item in items if isinstance(item, int)])}
+
+
+def _checked_request(core: Core, body: _Body, params: _Params, prompt_count: int) -> Request:
+    if body.return_logprob and body.logprob_start_len != -1:
+        raise unsupported("logprob_start_len", "must be -1; for the logprobs of given tokens, use the client's score")
+    unknown = params.model_extra
+    request = Request(
+        n=params.n,
+        sampling=params.sampling(max_tokens=params.max_new_tokens, seed=params.sampling_seed),
+        outputs=body.outputs(body.top_logprobs_num if body.return_logprob else None),
+        stream=body.stream,
+        engine_options={**engine_options(body), **json_values({"sampling_params": unknown} if unknown else {})},
+        shown_tokens=frozenset(() if params.skip_special_tokens else core.vocabulary.special_ids),
+        alias=body.rid or None,
+    )
+    try:
+        core.check(request, prompt_count)
+    except RolltapError as refusal:
+        if unknown and refusal.field == "engine_options[sampling_params]":
+            raise unsupported(f"sampling_params.{min(unknown)}", "rolltap's own worker has no such option") from None
+        raise
+    return request
+
+
+@dataclass(frozen=True)
+class _Writer:
+    body: _Body
+    request: Request
+    vocabulary: Vocabulary
+    keep_stop: bool
+
+    async def events(self, batches: Batches, several: bool) -> AsyncGenerator[list[Json], None]:
+        """Each event has all of its rollout so far."""
+        running: dict[int, list[Chunk]] = defaultdict(list)
+        async with aclosing(batches):
+            async for batch in batches:
+                for chunk in batch:
+                    running[chunk.index].append(chunk.copy())
+                events = []
+                for index in dict.fromkeys(chunk.index for chunk in batch):
+                    chunks = running.pop(index)
+                    if not chunks[-1].finish_reason:
+                        running[index] = merge(chunks)
+                        chunks = list(map(_without_passes, running[index]))
+                    events.append(self.reply(chunks) | ({"index": index} if several else {}))
+                yield events
+
+    def reply(self, chunks: Sequence[Chunk]) -> Json:
+        meta = meta_info(
+            chunks,
+            self.body,
+            self.vocabulary,
+            base64_default=False,
+            top_logprobs=self.request.outputs.top_logprobs,
+            logprobs=self.body.return_logprob,
+            texts=self.body.return_text_in_logprobs,
+        )
+        meta["id"] = self.body.rid or meta["id"]
+        text = "".join(chunk.text for chunk in chunks)
+        token_ids = [token for chunk in chunks if chunk.token_count for token in chunk.arrays["token_ids"].tolist()]
+        if chunks[-1].finish_reason == STOP and token_ids:
+            # The text ends before its stop string or stop token, and the tokens go on through it.
+            whole = self.vocabulary.decoder(self.request.shown_tokens).decode(token_ids, last=True)
+            stop = min((s for s in self.request.sampling.stop if whole.startswith(s, len(text))), key=len, default="")
+            meta["finish_reason"]["matched"] = stop or token_ids[-1]
+            if self.keep_stop:
+                text = text + stop if stop else whole
+        return {"text": text, "output_ids": token_ids, "meta_info": meta}
+
+
+def _without_passes(chunk: Chunk) -> Chunk:
+    """Expert and indexer rows are large, so only a rollout's last event has them."""
+    return replace(chunk, arrays={name: array for name, array in chunk.arrays.items() if name not in PASS_ARRAYS})
