@@ -77,7 +77,7 @@ class Core:
 
     def prompt(self, request: Request, token_ids: Array, field: str) -> Prompt:
         validation.check_prompt(token_ids, self.model, field)
-        validation.check_replay_start(request.outputs, token_ids)
+        validation.check_replay_start(request.experts_cut or request.outputs.routed_experts_start, token_ids)
         return Prompt(token_ids)
 
     def scored(self, prompt: Prompt, token_ids: Array, field: str) -> Prompt:

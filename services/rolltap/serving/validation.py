@@ -122,8 +122,8 @@ def check_outputs(outputs: Outputs, sampling: Sampling, *, scoring: bool = False
         raise invalid("outputs.routed_experts_start", "needs routed_experts or indexer_topk")
 
 
-def check_replay_start(outputs: Outputs, prompt: Array) -> None:
-    if not 0 <= (start := outputs.routed_experts_start) <= len(prompt):
+def check_replay_start(start: int, prompt: Array) -> None:
+    if not 0 <= start <= len(prompt):
         raise invalid(
             "outputs.routed_experts_start", f"must be from 0 to the prompt's {len(prompt)} tokens, not {start}"
         )

@@ -33,7 +33,7 @@ def read_submission(submission: Submission, worker: DescribeResponse, owner: Has
     validation.check_sampling(sampling, model)
     scored = _scored(submission, prompt, model) if submission.HasField("scored_token_ids") else None
     validation.check_outputs(submission.outputs, sampling, scoring=scored is not None)
-    validation.check_replay_start(submission.outputs, prompt)
+    validation.check_replay_start(submission.outputs.routed_experts_start, prompt)
     if sampling.stop:
         raise unsupported("sampling.stop", "a worker has no text; the router enforces stop strings")
     validation.check_supported(worker.capabilities, submission.outputs, capture, submission.engine_options)

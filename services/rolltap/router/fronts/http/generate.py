@@ -29,8 +29,6 @@ from rolltap.router.fronts.http.wire import (
 )
 from rolltap.router.request import Request
 from rolltap.router.vocabulary import Vocabulary
-from rolltap.serving.validation import check_replay_start
-from rolltap.v1.generation_pb2 import Outputs
 
 routes = web.RouteTableDef()
 
@@ -77,8 +75,6 @@ async def generate(http: web.Request) -> web.StreamResponse:
         raise invalid("rid", f"it names one rollout, in up to {MAX_ID_BYTES} bytes; leave it out of a batch")
     request = _checked_request(core, body, params, len(inputs))
     prompts = [core.prompt(request, token_ids, field) for field, token_ids in (await core.tokenize(inputs)).items()]
-    for prompt in prompts:  # beside indexer rows, the request itself has no start
-        check_replay_start(Outputs(routed_experts_start=body.routed_experts_start_len), prompt.token_ids)
 
     writer = _Writer(body, request, core.vocabulary, params.no_stop_trim)
     batches = core.generate(request, prompts)
@@ -131,6 +127,7 @@ def _checked_request(core: Core, body: _Body, params: _Params, prompt_count: int
         stream=body.stream,
         engine_options={**engine_options(body), **json_values({"sampling_params": unknown} if unknown else {})},
         shown_tokens=frozenset(() if params.skip_special_tokens else core.vocabulary.special_ids),
+        experts_cut=body.experts_cut,
         alias=body.rid or None,
     )
     try:

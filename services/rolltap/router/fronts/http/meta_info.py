@@ -63,8 +63,7 @@ def meta_info(
         meta["output_token_sampling_mask_length"] = tokens
         meta |= _mask(arrays, fields.return_flat_raw_sampling_mask, in_base64(fields.return_flat_raw_sampling_mask_b64))
     if "routed_experts" in arrays:
-        start = (fields.routed_experts_start_len or 0) if fields.return_indexer_topk else 0
-        meta["routed_experts"] = _encode(arrays["routed_experts"][start:])
+        meta["routed_experts"] = _encode(arrays["routed_experts"][fields.experts_cut :])
     if "indexer_topk" in arrays:
         meta["indexer_topk"] = _encode(arrays["indexer_topk"])
         meta["indexer_topk_num_layers"] = arrays["indexer_topk"].shape[1]  # Miles cannot read the rows without it

@@ -40,7 +40,10 @@ class CompletionFields(SamplingFields, ReplayFields):
     def request(self, *, max_tokens: int | None, top_logprobs: int | None) -> Request:
         sampling = self.sampling(max_tokens=max_tokens, seed=self.seed)
         outputs = self.outputs(top_logprobs)
-        return Request(self.n, sampling, outputs, stream=self.stream, engine_options=engine_options(self))
+        options = engine_options(self)
+        return Request(
+            self.n, sampling, outputs, stream=self.stream, engine_options=options, experts_cut=self.experts_cut
+        )
 
     def nested(self, top_logprobs: int | None) -> int:
         """How many candidates go in nested rows."""

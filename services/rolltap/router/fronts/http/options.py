@@ -59,16 +59,20 @@ class ReplayFields(Strict):
     return_flat_raw_sampling_mask: bool = False
     return_flat_raw_sampling_mask_b64: bool | None = None
 
+    @property
+    def experts_cut(self) -> int:
+        """SGLang's indexer rows always start at 0, and ours share the experts' start. So with both, we cut."""
+        return (self.routed_experts_start_len or 0) if self.return_indexer_topk else 0
+
     def outputs(self, top_logprobs: int | None) -> Outputs:
         mode = (self.sampling_logprobs_mode or "selected") if self.return_sampling_mask else "none"
-        return Outputs(
-            top_logprobs=top_logprobs,
-            sampling_mask=None if self.return_sampling_mask is None else f"SAMPLING_MASK_MODE_{mode.upper()}",
-            routed_experts=self.return_routed_experts,
-            indexer_topk=self.return_indexer_topk,
-            # SGLang's indexer rows always start at 0, so with both, meta_info.py cuts the experts.
-            routed_experts_start=None if self.return_indexer_topk else self.routed_experts_start_len,
-        )
+        values: dict[str, Any] = {
+            "sampling_mask": None if self.return_sampling_mask is None else f"SAMPLING_MASK_MODE_{mode.upper()}",
+            "routed_experts": self.return_routed_experts,
+            "indexer_topk": self.return_indexer_topk,
+            "routed_experts_start": None if self.experts_cut else self.routed_experts_start_len,
+        }
+        return Outputs(top_logprobs=top_logprobs, **values)
 
 
 def engine_options(fields: pydantic.BaseModel) -> Mapping[str, str]:
