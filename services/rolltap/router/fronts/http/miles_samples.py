@@ -1,0 +1,162 @@
+"""A session's samples, as the safetensors file that Miles decodes."""
+
+import asyncio
+import json
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import aclosing
+from typing import Literal
+
+import numpy as np
+import pydantic
+import safetensors.numpy
+
+from rolltap._wire.chunks import LENGTH
+from rolltap._wire.errors import RolltapError
+from rolltap._wire.tensors import Array
+from rolltap.router.fronts.http.wire import Json, Strict
+from rolltap.router.sessions.samples import samples
+from rolltap.router.sessions.tree import Tree
+from rolltap.router.store.base import Store
+from rolltap.router.vocabulary import TextDecoder, Vocabulary
+from rolltap.v1.session_pb2 import SampleInfo
+
+# The file is built in memory, and branches repeat the rows that they share.
+MAX_ARRAY_BYTES = 4 << 30
+
+_ROWS = ("routed_experts", "indexer_topk")
+_ALWAYS = ("token_ids", "loss_mask", "logprobs", *_ROWS)
+_SELECTED = {
+    "sampling_mask": ("mask_sizes", "mask_token_ids", "mask_selected_logprobs", "mask_support_logprobs"),
+    "top_logprobs": ("top_token_ids", "top_logprobs"),
+}
+# Miles's field for each array that a session may lack. The decoder must be told which are absent.
+_OPTIONAL = {
+    "routed_experts": "rollout_routed_experts",
+    "indexer_topk": "rollout_indexer_topk",
+    "mask_sizes": "rollout_sampling_mask",
+    "top_token_ids": "rollout_topk_token_ids",
+    "top_logprobs": "rollout_topk_log_probs",
+}
+
+_Pieces = dict[str, list[Array]]
+
+
+class SamplesBody(Strict):
+    max_seq_len: int | None = pydantic.Field(None, ge=1)
+    metadata: Json = pydantic.Field(default_factory=dict)
+    # Miles's decoder raises on a tensor that it does not know, so these go only to a caller that asks.
+    include: list[Literal["sampling_mask", "top_logprobs", "weight_spans"]] = pydantic.Field(default_factory=list)
+
+    def arrays(self) -> set[str]:
+        return {*_ALWAYS, *(name for option in self.include for name in _SELECTED.get(option, ()))}
+
+
+async def samples_blob(store: Store, tree: Tree, vocabulary: Vocabulary, body: SamplesBody) -> bytes:
+    wanted = body.arrays()
+    found: list[tuple[SampleInfo, _Pieces]] = []
+    size = 0
+    async with aclosing(samples(store, tree, max_length=body.max_seq_len, include_retried=False)) as pieces:
+        async for piece in pieces:
+            if isinstance(piece, SampleInfo):
+                found.append((piece, defaultdict(list)))
+                continue
+            for name in wanted & piece.keys():
+                found[-1][1][name].append(piece[name])
+                size += piece[name].nbytes
+            if size > MAX_ARRAY_BYTES:
+                problem = f"the samples take over {MAX_ARRAY_BYTES} bytes: lower max_seq_len, or read them over gRPC"
+                raise RolltapError(problem, reason="TOO_LARGE")
+    return await asyncio.to_thread(_encode, found, tree, vocabulary, body)
+
+
+def _encode(found: list[tuple[SampleInfo, _Pieces]], tree: Tree, vocabulary: Vocabulary, body: SamplesBody) -> bytes:
+    tensors: dict[str, Array] = {}
+    described: list[Json] = []
+    for info, pieces in found:
+        if not info.turns:  # max_seq_len left no sampled token
+            continue
+        own = _tensors(info, pieces)
+        tensors |= {f"{name}.{len(described)}": array for name, array in own.items()}
+        response = own["tokens"][info.turns[0].start :]
+        described.append(
+            {
+                "response": TextDecoder(vocabulary.token_bytes).decode(response.tolist(), last=True),
+                "response_length": len(response),
+                "nulls": [field for name, field in _OPTIONAL.items() if name in body.arrays() - pieces.keys()],
+                **_describe(info, tree, body),
+            }
+        )
+    session_metadata = _values(tree.stored.settings.metadata)
+    meta = {
+        "samples": described,
+        "session_metadata": session_metadata | ({"agent": body.metadata} if body.metadata else {}),
+        "empty_reason": None if described else "all_truncated" if found else "no_records",
+    }
+    tensors["_samples_meta"] = np.frombuffer(json.dumps(meta).encode(), np.uint8)
+    return bytes(safetensors.numpy.save(tensors))
+
+
+def _tensors(info: SampleInfo, pieces: _Pieces) -> dict[str, Array]:
+    """A sample ends with a sampled token, so a prompt that max_seq_len cut is left out whole."""
+    start, end = info.turns[0].start, info.turns[-1].end
+    arrays = {name: np.concatenate(parts) for name, parts in pieces.items()}
+    tensors = {
+        "tokens": arrays["token_ids"][:end].astype(np.int64),
+        "loss_mask": arrays["loss_mask"][start:end].astype(np.uint8),
+        "rollout_log_probs": arrays["logprobs"][start:end].astype(np.float64),
+        **{_OPTIONAL[name]: arrays[name][: end - 1] for name in _ROWS if name in arrays},
+        **{_OPTIONAL[name]: arrays[name][start:end] for name in _SELECTED["top_logprobs"] if name in arrays},
+    }
+    return tensors | (_mask(arrays, start, end) if "mask_sizes" in arrays else {})
+
+
+def _mask(arrays: dict[str, Array], start: int, end: int) -> dict[str, Array]:
+    """With masks, Miles's logprobs are renormalised over the survivors. A token that was not sampled survives alone."""
+    tokens, sizes = arrays["token_ids"][start:end], arrays["mask_sizes"][start:end]
+    survivors = arrays["mask_token_ids"]  # all are of sampled tokens, so none is outside [start, end)
+    if "mask_selected_logprobs" in arrays:
+        logprobs = arrays["mask_selected_logprobs"][start:end].astype(np.float64)
+    else:
+        rows = np.repeat(np.arange(len(tokens)), sizes)
+        chosen = survivors == tokens[rows]
+        logprobs = np.zeros(len(tokens), np.float64)
+        logprobs[rows[chosen]] = arrays["mask_support_logprobs"][chosen]
+    forced = sizes == 0
+    return {
+        "rollout_log_probs": logprobs,
+        "rollout_sampling_mask.ids": np.insert(survivors, sizes.cumsum()[forced], tokens[forced]),
+        "rollout_sampling_mask.offsets": np.pad(sizes + forced, (1, 0)).cumsum(dtype=np.int64),
+    }
+
+
+def _describe(info: SampleInfo, tree: Tree, body: SamplesBody) -> Json:
+    turns = [tree.turns[turn.request_id] for turn in info.turns]
+    truncated = info.turns[-1].end < turns[-1].end or turns[-1].stored.finish_reason == LENGTH
+    versions = _spans(info) if "weight_spans" in body.include else [span.version for span in info.weight_versions]
+    reward = body.metadata.get("reward")
+    return {
+        "status": "truncated" if truncated else "completed",
+        "weight_versions": versions,
+        "prefix_cache_info": {
+            "cached_tokens": sum(turn.stored.cached_tokens for turn in turns),
+            "total_prompt_tokens": sum(turn.exchange.end for turn in turns),
+        },
+        "metadata": _values(info.metadata) | body.metadata,
+        "reward": info.reward if reward is None and info.HasField("reward") else reward,
+    }
+
+
+def _spans(info: SampleInfo) -> list[list[Json]]:
+    """A list for each turn."""
+    starts = [turn.start for turn in info.turns]
+    spans: list[list[Json]] = [[] for _ in starts]
+    for span in info.weight_versions:
+        own = {"version": span.version, "abs_start": span.start, "abs_end": span.end}
+        spans[bisect_right(starts, span.start) - 1].append(own)
+    return spans
+
+
+def _values(texts: Mapping[str, str]) -> Json:
+    return {name: json.loads(text) for name, text in texts.items()}
