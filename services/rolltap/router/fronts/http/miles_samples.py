@@ -102,7 +102,7 @@ def _tensors(info: SampleInfo, pieces: _Pieces) -> dict[str, Array]:
     """A sample ends with a sampled token, so a prompt that max_seq_len cut is left out whole."""
     start, end = info.turns[0].start, info.turns[-1].end
     arrays = {name: np.concatenate(parts) for name, parts in pieces.items()}
-    tensors = {
+    tensors: dict[str, Array] = {
         "tokens": arrays["token_ids"][:end].astype(np.int64),
         "loss_mask": arrays["loss_mask"][start:end].astype(np.uint8),
         "rollout_log_probs": arrays["logprobs"][start:end].astype(np.float64),
