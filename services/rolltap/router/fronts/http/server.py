@@ -21,18 +21,18 @@ async def listen_http(host: str, port: int, backend: Backend) -> AsyncIterator[s
     local = host == "localhost" or (_is_address(host) and ipaddress.ip_address(host).is_loopback)
 
     @web.middleware
-    async def guard(http: web.Request, handler: Handler) -> web.StreamResponse:
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         # A page's own name can be pointed at 127.0.0.1, and then the browser thinks that it is the same origin.
-        name = http.host.lower().rpartition("]")[0][1:] or http.host.lower().partition(":")[0]
+        name = request.host.lower().rpartition("]")[0][1:] or request.host.lower().partition(":")[0]
         direct = name == "localhost" or _is_address(name)
         if local and not direct:
             return _refusal(403, "FOREIGN_ORIGIN", "a router on loopback answers only to localhost or an IP address")
-        if "Origin" in http.headers and not (direct and http.headers["Origin"] == f"http://{http.host}"):
+        if "Origin" in request.headers and not (direct and request.headers["Origin"] == f"http://{request.host}"):
             return _refusal(403, "FOREIGN_ORIGIN", "requests from web pages are refused")
         try:
-            return await handler(http)
+            return await handler(request)
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as missing:
-            return _refusal(missing.status, "NOT_FOUND", f"there is no route {http.method} {http.path[:200]}")
+            return _refusal(missing.status, "NOT_FOUND", f"there is no route {request.method} {request.path[:200]}")
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_REQUEST_BYTES)
     app[BACKEND] = backend
