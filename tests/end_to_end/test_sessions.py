@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 import numpy as np
+import openai
 import pytest
 
 from rolltap.client import Capture, Client
@@ -84,3 +85,22 @@ def test_experts_and_activations_of_a_sample_equal_one_pass(tiny_moe, moe_worker
         reference.assert_close(stored, reference.solo(tiny_moe, ids[:1], ids[1:]).resid_post[2])
         record = store.request(leaf)
         assert (record.session_id, record.turn) == (session.id, len(sample.turns) - 1)
+
+
+@pytest.mark.parametrize("route", ["chat", "responses"])
+def test_an_openai_agent_on_a_real_worker_gives_an_exact_sample(tiny_moe, moe_worker, route):
+    with router(moe_worker, http_port=0) as address, Client(address) as client:
+        session = client.create_session(extend_after_length=True, top_logprobs=4, max_tokens=20, seed=3)
+        with openai.OpenAI(base_url=f"http://{address.http}/sessions/{session.id}/v1", api_key="none") as agent:
+            history = []
+            for turn in range(3):
+                history.append({"role": "user", "content": f"Question {turn}"})
+                if route == "chat":
+                    pieces = agent.chat.completions.create(model="default", messages=history, stream=True)
+                    text = "".join(piece.choices[0].delta.content or "" for piece in pieces)
+                    history.append({"role": "assistant", "content": text})
+                else:
+                    history += agent.responses.create(model="default", input=history).output
+        [sample] = session.samples()
+    assert len(sample.turns) == 3
+    assert_trained_logprobs(tiny_moe, sample, 1, tolerance=5e-4)

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from aiohttp import web
 
 from rolltap._wire.chunks import LENGTH
-from rolltap._wire.errors import RolltapError
 from rolltap.router.fronts.http.backend import BACKEND, request_key
 from rolltap.router.fronts.http.miles_samples import SamplesBody, samples_blob
 from rolltap.router.fronts.http.options import Int32
-from rolltap.router.fronts.http.wire import Json, Strict, errors_as, json_response, message_of, read_body
+from rolltap.router.fronts.http.wire import Json, Strict, errors_as, json_response, miles_error, read_body
 from rolltap.router.sessions.parts import load_part, prompt_part
 from rolltap.router.sessions.tree import Turn
 from rolltap.v1.chat_pb2 import Message
@@ -27,10 +26,6 @@ class CreateBody(Strict):
     temperature: float | None = None
     top_p: float | None = None
     top_k: Int32 | None = None
-
-
-def miles_error(failure: RolltapError, status: int) -> Json:
-    return {"error": message_of(failure)}
 
 
 @routes.post("/sessions")

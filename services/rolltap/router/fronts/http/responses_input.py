@@ -100,6 +100,7 @@ def translate(fields: ResponseFields, template_source: str) -> tuple[Request, Co
         chat_template_kwargs=json_values(variables),
     )
     request = Request(
+        experts_cut=fields.experts_cut,
         sampling=fields.sampling(max_tokens=fields.max_output_tokens, seed=fields.seed),
         outputs=fields.outputs(fields.top_logprobs),
         stream=fields.stream,

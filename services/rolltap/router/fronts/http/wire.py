@@ -85,7 +85,13 @@ def openai_error(failure: RolltapError, status: int) -> Json:
     return {"error": {"message": message_of(failure), "type": kind, "param": failure.field, "code": failure.reason}}
 
 
+def miles_error(failure: RolltapError, status: int) -> Json:
+    return {"error": message_of(failure)}
+
+
 def errors_as(shape: ErrorShape) -> Callable[[Handler], Handler]:
+    """Under a session, every route's callers were written for Miles, so they get its shape."""
+
     def decorate(handler: Handler) -> Handler:
         @functools.wraps(handler)
         async def handle(http: web.Request) -> web.StreamResponse:
@@ -95,7 +101,8 @@ def errors_as(shape: ErrorShape) -> Callable[[Handler], Handler]:
                 failure, status = _explain(raised)
                 wait = failure.retry_after
                 headers = None if wait is None else {"Retry-After": str(math.ceil(wait))}
-                return json_response(shape(failure, status), status, headers)
+                body = (miles_error if "session" in http.match_info else shape)(failure, status)
+                return json_response(body, status, headers)
 
         return handle
 

@@ -7,8 +7,7 @@ from aiohttp import web
 from rolltap._wire.errors import error, unsupported
 from rolltap.router.fleet.addresses import normal_url
 from rolltap.router.fronts.http.backend import BACKEND
-from rolltap.router.fronts.http.miles import miles_error
-from rolltap.router.fronts.http.wire import Json, Strict, errors_as, json_response, read_body
+from rolltap.router.fronts.http.wire import Json, Strict, errors_as, json_response, miles_error, read_body
 from rolltap.v1.fleet_pb2 import WORKER_STATE_DOWN, WorkerState, WorkerStatus
 
 routes = web.RouteTableDef()
