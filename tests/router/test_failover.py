@@ -1,5 +1,6 @@
 """Rollouts that move or are aborted keep exactly what was delivered."""
 
+import asyncio
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from rolltap._wire.errors import error, invalid
-from rolltap.client import InvalidRequestError, RolltapError, UnavailableError
+from rolltap.client import AsyncClient, InvalidRequestError, RolltapError, UnavailableError
 from tests.support.canned import canned_rows
 from tests.support.services import eventually, run
 
@@ -66,9 +67,10 @@ def test_the_last_worker_keeps_its_rollouts_when_drained_and_fails_them_when_los
     assert (caught.value.reason, caught.value.metadata) == ("WORKER_LOST", {"worker": worker.url})
 
 
-def test_a_worker_that_fails_its_calls_is_taken_out_and_loses_none(canned, connect):
+@pytest.mark.parametrize("reason", ["INTERNAL", "WORKER_LOST"])
+def test_a_worker_that_fails_its_calls_is_taken_out_and_loses_none(canned, connect, reason):
     failing, sound = canned(), canned()
-    failing.failure = error("INTERNAL", "out of memory")
+    failing.failure = error(reason, "it broke")
     client = connect(failing, sound)
     assert [len(client.generate([[1]])[0].token_ids) for _ in range(10)] == [4] * 10
     assert (len(failing.submissions), states(client)[failing.url]) == (3, "down")
@@ -169,3 +171,62 @@ def test_a_router_starts_empty_and_finds_workers_by_dns(canned, connect, tiny_ll
     empty.add_worker(worker.url)
     assert len(empty.generate(["a"])) == 1
     assert states(connect(f"dns+grpc://localhost:{worker.url.rpartition(':')[2]}")) == {worker.url: "serving"}
+
+
+def test_an_update_that_fails_everywhere_spares_the_rollouts_under_way(canned, connect):
+    first, second = canned(), canned()
+    first.held = second.held = True
+    client = connect(first, second)
+    stream = client.stream([[1], [2]])
+    pieces = [next(stream), next(stream)]
+    first.failure = second.failure = invalid("folder", "no such folder")
+    with pytest.raises(RolltapError, match="2 of 2"):
+        client.update_weights("/typo", version="v2")
+    eventually(lambda: set(states(client).values()) == {"stale"})
+    first.held = second.held = False
+    assert sum(len(piece.token_ids) for piece in [*pieces, *stream]) == 8
+
+
+def test_a_waiting_rollout_may_return_to_the_worker_that_it_left(canned, connect):
+    first, second = canned(max_running=1), canned(max_running=1)
+    first.held = second.held = True
+    client = connect(first, second)
+    stream = client.stream([[1]] * 4, max_tokens=4)
+    pieces = [next(stream) for _ in range(4)]
+    client.drain_worker(first.url)
+    eventually(lambda: not first.running)
+    client.add_worker(first.url)
+    eventually(lambda: len(first.running) == 2)
+    first.held = second.held = False
+    assert sum(len(piece.token_ids) for piece in [*pieces, *stream]) == 16
+
+
+def test_a_worker_that_missed_a_resume_gets_it_when_it_is_back(canned, connect):
+    away, present = canned(), canned()
+    client = connect(away, present)
+    client.pause()
+    run(away.server.set_healthy(False))
+    eventually(lambda: states(client)[away.url] == "down")
+    with pytest.warns(RuntimeWarning, match=away.url):
+        client.resume()
+    run(away.server.set_healthy(True))
+    eventually(lambda: states(client)[away.url] == "serving")
+    assert not away.description.paused
+
+
+@pytest.fixture
+def canned_and_router(canned, connect):
+    worker = canned(max_running=1)
+    worker.held = True
+    return worker, connect(worker, max_queued_calls=4).address
+
+
+async def test_a_burst_cannot_pass_the_queues_limit(canned_and_router):
+    worker, address = canned_and_router
+    async with AsyncClient(address) as client:
+        calls = [asyncio.create_task(client.generate(["a"])) for _ in range(50)]
+        await asyncio.to_thread(eventually, lambda: sum(call.done() for call in calls) >= 44)
+        worker.held = False
+        results = await asyncio.gather(*calls, return_exceptions=True)
+    assert {result.reason for result in results if isinstance(result, RolltapError)} == {"OVERLOADED"}
+    assert len(worker.submissions) <= 2 + 4

@@ -104,18 +104,14 @@ class Call:
             if not self._unfinished:
                 self._outbox.end()
 
-    def can_move(self, rollout: Rollout) -> bool:
-        try:
-            self._placement.serving(self._request, rollout.worker)
-        except RolltapError:
-            return False
-        return True
+    def can_move(self, request: Request) -> bool:
+        return self._placement.has_destination(request)
 
     def move(self, rollout: Rollout, left: Worker, failure: RolltapError | None) -> None:
         """Continues a rollout that is off its worker, if it can."""
         if rollout not in self._running:
             return
-        if failure and failure.reason == "INTERNAL":
+        if failure and failure.reason in ("INTERNAL", "WORKER_LOST") and left.engine.connected:
             left.note_failure(self.began_ns)
         if failure and (failure.reason not in _MOVABLE or rollout.failures >= self._max_attempts):
             self._fail(failure)
@@ -131,6 +127,8 @@ class Call:
                 await self._outbox.wait_for_reader()
                 if self._recorder:
                     await self._recorder.wait_for_room()
+                if indices.start == 0:  # calls that arrive together all pass the first check
+                    self._placement.admit(self._request)
                 await self._placement.place(
                     Need(self._request, prompt, len(rollouts), partial(self._start, prompt, rollouts))
                 )
@@ -167,7 +165,9 @@ class Call:
                 log.info("%s moves from %s to %s: %s", rollout.request_id, left.url, worker.url, cause or "drained")
                 rollout.begin(job, worker)
                 if recording := self._running[rollout]:
-                    recording.move(worker, max(job.recomputed_end, len(job.prompt.token_ids) - job.resumed_tokens))
+                    recording.move(
+                        worker, max(job.recomputed_end, len(job.prompt.token_ids) - job.request.resumed_tokens)
+                    )
                 worker.engine.submit(job)
 
         try:

@@ -21,6 +21,7 @@ class Request:
     deadline: float | None = None  # on time.monotonic()
     scoring: bool = False
     shown_tokens: frozenset[str] = frozenset()  # special tokens that stay in the text
+    resumed_tokens: int = 0  # in a later attempt, as in Submission
     experts_cut: int = 0  # leading expert rows that the front will drop, where indexer rows must start before them
     alias: str | None = None  # the caller's own name for the call, which an abort may use
 

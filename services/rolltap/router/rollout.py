@@ -22,7 +22,7 @@ from rolltap.v1.generation_pb2 import FinishReason, Outputs, Sampling
 class Owner(Protocol):
     def deliver(self, rollout: "Rollout", chunk: Chunk) -> None: ...
 
-    def can_move(self, rollout: "Rollout") -> bool: ...
+    def can_move(self, request: Request) -> bool: ...
 
     def move(self, rollout: "Rollout", left: Worker, failure: errors.RolltapError | None) -> None: ...
 
@@ -64,7 +64,7 @@ class Rollout:
             self.fail(errors.error("BAD_WORKER_REPLY", message, field=fault.field, worker=worker.url))
             return
         if chunk.finish_reason not in (GOES_ON, ABORT):
-            worker.note_success()
+            worker.forgive()
         if chunk.arrays or not moves:
             self._deliver(chunk)
         if moves:
@@ -76,7 +76,11 @@ class Rollout:
 
     def leave(self) -> None:
         """Moves to another worker with all that this one has sampled. If there is no other, it stays."""
-        if self.worker and not self._leaving and self._owner.can_move(self):
+        if (
+            self.worker
+            and not self._leaving
+            and self._owner.can_move(replace(self._request, resumed_tokens=len(self._output)))
+        ):
             self._leaving = True
             self.worker.engine.abort(self)
 
@@ -113,11 +117,10 @@ class Rollout:
         token_ids = np.concatenate([prompt.token_ids, np.array(self._output, np.int32)])
         return replace(
             self._job,
-            request=replace(request, sampling=sampling, outputs=outputs),
+            request=replace(request, sampling=sampling, outputs=outputs, resumed_tokens=done),
             prompt=replace(prompt, token_ids=token_ids, scored=None if prompt.scored is None else prompt.scored[done:]),
             rollouts=[self],
             attempt=self._job.attempt + 1,
-            resumed_tokens=done,
             recomputed_end=len(token_ids) - 1 if done else 0,
         )
 

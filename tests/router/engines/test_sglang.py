@@ -1,5 +1,6 @@
 import asyncio
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -203,8 +204,8 @@ async def test_what_it_cannot_honour_is_refused_by_name(model, field, asked):
 
 async def test_a_moved_rollout_cannot_keep_its_penalty(model):
     async with serving(model) as (_, engine):
-        rollout = await start(engine, ask(presence_penalty=1), resumed_tokens=1).ended()
-        assert rollout.failure.field == "sampling.presence_penalty"
+        with pytest.raises(RolltapError, match="presence_penalty"):
+            engine.check_request(replace(ask(presence_penalty=1), resumed_tokens=1))
 
 
 async def test_an_ignored_field_is_left_out(model):

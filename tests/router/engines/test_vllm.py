@@ -41,10 +41,12 @@ class Rollout:
 
     def __init__(self, engine, *, sample_index=0, stream=True, outputs=None, options=None, resumed=0, **sampling):
         self.sample_index, self.chunks, self.failure = sample_index, [], None
-        request = Request(1, Sampling(**sampling), Outputs(**outputs or {}), None, stream, options or {})
+        request = Request(
+            1, Sampling(**sampling), Outputs(**outputs or {}), None, stream, options or {}, resumed_tokens=resumed
+        )
         engine.check_request(request)
         self.check = ReplyCheck(request, PROMPT, run(engine.check(30)))
-        on_loop(engine.submit, Job(request, PROMPT, [self], Timestamp(), resumed_tokens=resumed))
+        on_loop(engine.submit, Job(request, PROMPT, [self], Timestamp()))
 
     def receive(self, chunk):
         self.chunks.append(chunk)

@@ -228,3 +228,27 @@ def test_a_full_session_names_its_limit_and_keeps_what_it_has(replica, flag, lim
     with pytest.raises(ConflictError, match=f"--max-session-{flag}"):
         converse(session, 10)
     assert len(session.samples()[0].turns) >= 2
+
+
+def test_one_aborted_choice_aborts_the_turn(client, worker):
+    worker.script = lambda _, sample: [2] if sample else [70, 71, 2]
+    worker.held = True
+    session = client.create_session()
+    stream = session.stream_chat([user("Hi")], n=2)
+    client.abort(next(stream).rollout.request_id)
+    assert [piece.rollout.finish_reason for piece in stream] == ["abort", "abort"]
+    assert not session.turns()
+
+
+def test_a_late_sibling_cannot_lock_out_a_linear_sessions_main_line(replica, worker):
+    session = replica(history="linear").create_session()
+    worker.held = True
+    late = session.stream_chat([user("Late")])
+    next(late)
+    worker.says = "<|im_end|>"  # one token, so these turns end while that one is held
+    messages, _ = converse(session, 2)
+    worker.held = False
+    with pytest.raises(ConflictError):
+        list(late)
+    session.chat([*messages, user("On")])
+    assert [len(sample.turns) for sample in session.samples()] == [3]

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredFleet(_message.Message):
-    __slots__ = ("added", "removed", "draining", "weight_version", "paused", "updating_until", "aborts")
+    __slots__ = ("added", "removed", "draining", "weight_version", "paused", "updating_until", "aborts", "unresumed")
     ADDED_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,7 @@ class StoredFleet(_message.Message):
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     UPDATING_UNTIL_FIELD_NUMBER: _ClassVar[int]
     ABORTS_FIELD_NUMBER: _ClassVar[int]
+    UNRESUMED_FIELD_NUMBER: _ClassVar[int]
     added: _containers.RepeatedScalarFieldContainer[str]
     removed: _containers.RepeatedScalarFieldContainer[str]
     draining: _containers.RepeatedScalarFieldContainer[str]
@@ -22,7 +23,8 @@ class StoredFleet(_message.Message):
     paused: bool
     updating_until: _timestamp_pb2.Timestamp
     aborts: _containers.RepeatedCompositeFieldContainer[StoredAbort]
-    def __init__(self, added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., draining: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., updating_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[StoredAbort, _Mapping]]] = ...) -> None: ...
+    unresumed: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., draining: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., updating_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[StoredAbort, _Mapping]]] = ..., unresumed: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StoredAbort(_message.Message):
     __slots__ = ("key", "request_ids", "time")

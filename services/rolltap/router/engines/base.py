@@ -40,7 +40,6 @@ class Job:
     request_time: Timestamp
     # These are as in Submission. A later attempt's prompt and request already allow for the tokens that it has.
     attempt: int = 0
-    resumed_tokens: int = 0
     recomputed_end: int = 0
 
 

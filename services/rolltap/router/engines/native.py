@@ -79,7 +79,7 @@ class NativeEngine:
             timeout_seconds=None if request.deadline is None else max(request.deadline - time.monotonic(), 1e-3),
             request_time=job.request_time,
             attempt=job.attempt,
-            resumed_tokens=job.resumed_tokens if job.prompt.scored is None else 0,
+            resumed_tokens=request.resumed_tokens if job.prompt.scored is None else 0,
             recomputed_end=job.recomputed_end,
         )
         submission.sampling.ClearField("stop")

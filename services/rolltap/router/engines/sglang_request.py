@@ -48,6 +48,9 @@ def check_request(request: Request, launch: Launch) -> None:
         raise unsupported("sampling.seed", "this SGLang ignores seeds; start it with --enable-deterministic-inference")
     if sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1:
         raise unsupported("sampling.repetition_penalty", "SGLang's leaves out the prompt; set it in engine_options")
+    for name in _PENALTIES:
+        if request.resumed_tokens and getattr(sampling, name):
+            raise unsupported(f"sampling.{name}", "SGLang cannot apply it to a rollout that another worker began")
     if sampling.top_k == 1 and _temperature(sampling) not in (0, 1):
         raise unsupported("sampling.top_k", "at 1, SGLang may leave the temperature out of logprobs; use temperature 0")
     if sampling.ignore_eos and sampling.stop_token_ids:
@@ -75,9 +78,6 @@ def generate_body(job: Job, sample_index: int, name: str, launch: Launch) -> dic
 
 def _sampling_params(job: Job, sample_index: int, launch: Launch) -> dict[str, Any]:
     sampling = job.request.sampling
-    for name in _PENALTIES:
-        if job.resumed_tokens and getattr(sampling, name):
-            raise unsupported(f"sampling.{name}", "SGLang cannot apply it to a rollout that another worker began")
     room = launch.context_length - len(job.prompt.token_ids)
     params: dict[str, Any] = {
         # Null is up to the context. SGLang refuses a number that would pass it.

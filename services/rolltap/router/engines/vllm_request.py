@@ -38,6 +38,9 @@ def check_request(request: Request, logprobs_mode: str) -> None:
     _options(request)
     sampling = request.sampling
     temperature = _temperature(sampling)
+    for penalty in ("frequency_penalty", "presence_penalty"):
+        if request.resumed_tokens and getattr(sampling, penalty):
+            raise unsupported(f"sampling.{penalty}", "vLLM cannot count the tokens that another worker sampled")
     if temperature and not _COLDEST <= temperature <= _HOTTEST:
         raise unsupported("sampling.temperature", f"vLLM takes 0, or from {_COLDEST:g} to {_HOTTEST:g}")
     if temperature and wants_mask(request.outputs):
@@ -70,10 +73,6 @@ def check_request(request: Request, logprobs_mode: str) -> None:
 
 def body(job: Job, sample_index: int, name: str, context_length: int) -> dict[str, Any]:
     sampling, outputs = job.request.sampling, job.request.outputs
-    for penalty in ("frequency_penalty", "presence_penalty"):
-        if job.resumed_tokens and getattr(sampling, penalty):
-            raise unsupported(f"sampling.{penalty}", "vLLM cannot count the tokens that another worker sampled")
-
     room = context_length - len(job.prompt.token_ids)
     params: dict[str, Any] = {
         **_DEFAULTS,
@@ -85,7 +84,7 @@ def body(job: Job, sample_index: int, name: str, context_length: int) -> dict[st
     }
     if sampling.HasField("seed"):
         # A seeded generator may start afresh with each request, and a later attempt must not draw the same noise again.
-        digest = hashlib.blake2b(f"{sampling.seed} {sample_index} {job.resumed_tokens}".encode(), digest_size=8)
+        digest = hashlib.blake2b(f"{sampling.seed} {sample_index} {job.request.resumed_tokens}".encode(), digest_size=8)
         params["seed"] = int.from_bytes(digest.digest()) >> 1
     if sampling.stop_token_ids:
         params["stop_token_ids"] = list(sampling.stop_token_ids)

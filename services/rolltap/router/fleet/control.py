@@ -74,7 +74,12 @@ class Control:
 
     async def resume(self) -> list[WorkerResult]:
         results = await self._on_all(lambda worker: worker.engine.resume())
-        await self.shared.change(lambda state: setattr(state, "paused", False))
+
+        def edit(state: StoredFleet) -> None:
+            state.paused = False
+            state.unresumed[:] = [result.url for result in results if result.HasField("error")]
+
+        await self.shared.change(edit)
         return results
 
     async def flush_cache(self) -> list[WorkerResult]:
@@ -123,7 +128,7 @@ class Control:
                 while not unread.empty():
                     unread.get_nowait()
             if not result.HasField("error"):
-                worker.note_success()
+                worker.forgive()
             return result
 
         async def offer(part: WeightsPart | None) -> None:

@@ -78,6 +78,12 @@ class Members:
                 await self._shared.refresh()  # it may be our copy that is behind
         if began > worker.checked_at:
             self._settle(worker, began, answer)
+        state = self._shared.state
+        if worker.url in state.unresumed and not (state.paused or worker.problem):
+            with suppress(RolltapError, TimeoutError):  # the next check tries again
+                async with asyncio.timeout(self._config.health_timeout):
+                    await worker.engine.resume()
+                await self._shared.change(lambda state: unlist([worker.url], state.unresumed))
 
     async def _ask(self, worker: Worker) -> DescribeResponse | str:
         """Its description, or what is wrong with it."""
@@ -91,6 +97,7 @@ class Members:
         worker.problem = answer if isinstance(answer, str) else self._other_model(answer.model)
         if isinstance(answer, str) or worker.problem:
             worker.engine.disconnect(worker.problem or "")
+            worker.forgive()  # the calls that it failed as it went down are explained
             worker.recompute_unstored()
         else:
             worker.description = answer

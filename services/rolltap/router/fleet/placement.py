@@ -2,8 +2,9 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rolltap._wire import errors
 from rolltap.router.config import RouterConfig
@@ -19,7 +20,8 @@ class Need:
     prompt: Prompt
     rollouts: int
     start: Callable[[Worker], None]  # submits the job
-    left: Worker | None = None  # the worker that it is moving from
+    left: Worker | None = None  # the worker that it is moving from, which it avoids until its next health check
+    since: float = field(default_factory=time.monotonic)
 
 
 class Placement:
@@ -51,6 +53,11 @@ class Placement:
             message = f"no worker can take this request ({problems or 'none has answered'})"
             raise errors.error("NO_WORKER", message, retry_after=1)
         return [worker for worker, (state, _) in conditions.items() if state == SERVING]
+
+    def has_destination(self, request: Request) -> bool:
+        """Whether a rollout may safely leave its worker. One that is updating may yet fail to, so it does not count."""
+        workers = self._members.workers.values()
+        return any(worker.condition()[0] in (SERVING, PAUSED) and not worker.refusal(request) for worker in workers)
 
     def admit(self, request: Request) -> None:
         """Refuses a new call that no worker can take, or that finds the queue full."""
@@ -97,7 +104,7 @@ class Placement:
                     return
 
     def _try(self, need: Need, reserved: set[Worker]) -> bool:
-        workers = self.serving(need.request, need.left)
+        workers = self.serving(need.request, need.left if need.left and need.left.checked_at < need.since else None)
         choices = [worker for worker in workers if worker not in reserved and worker.has_room(need.rollouts)]
         if not choices:
             reserved.update(workers)

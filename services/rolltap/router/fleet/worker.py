@@ -101,7 +101,7 @@ class Worker:
             self._failed_calls.clear()
             self._benched_until = time.monotonic() + _BENCH_SECONDS
 
-    def note_success(self) -> None:
+    def forgive(self) -> None:
         self._failed_calls.clear()
         self._benched_until = 0.0
 

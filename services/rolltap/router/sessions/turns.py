@@ -70,11 +70,10 @@ class Turns:
         history = History(conversation.messages, strict=tree.stored.settings.strict_matching)
         exchange.head_digest = await asyncio.to_thread(self._joiner.head, conversation)
         parent = history.find(tree, exchange.head_digest)
-        self._check_place(tree, parent)
         text, added = await self._tokenize(conversation, parent)
         request, prompt = self._prompt(tree, request, parent, added)
         _describe(exchange, request, parent, prompt, added)
-        check = partial(self._check_fit, request, len(added))
+        check = partial(self._check_fit, request, parent, len(added))
         check(tree)
 
         choices = self._chat.choices(conversation, text)
@@ -89,7 +88,10 @@ class Turns:
                 if ready := [chunk for chunk in batch if not chunk.finish_reason]:
                     yield ready
 
-        if all(chunk.finish_reason != ABORT for chunk in unsent):
+        if any(chunk.finish_reason == ABORT for chunk in unsent):
+            # Nothing is stored, so no choice may look like one that the agent can go on from.
+            unsent = [replace(chunk, finish_reason=ABORT) for chunk in unsent]
+        else:
             new_messages = conversation.messages[parent.exchange.stored.message_count + 1 if parent else 0 :]
             ended = [(own, choices.parsers[index].open_marker) for index, own in enumerate(chunks)]
             if await self._trees.append(tree, entry, add_turns(exchange, ended, history, new_messages), check):
@@ -117,8 +119,9 @@ class Turns:
 
     def _check_place(self, tree: Tree, parent: Turn | None) -> None:
         if self._config.history == "linear" and tree.exchanges:
-            base = tree.exchanges[-1].parent
-            if parent is not base and not (parent and parent.exchange.parent is base):
+            # Either it takes the last turn's place, or it continues that turn or a sibling of it.
+            places = [parent.stored.request_id, parent.exchange.stored.parent_request_id] if parent else [""]
+            if tree.exchanges[-1].stored.parent_request_id not in places:
                 problem = "they neither continue nor retry the last turn, and the router has --history linear"
                 raise error("HISTORY_DIVERGED", f"messages: {problem}", field="messages")
         if parent and parent.stored.finish_reason == LENGTH and not tree.stored.settings.extend_after_length:
@@ -126,8 +129,9 @@ class Turns:
             advice = "retry it, or create the session with extend_after_length"
             raise error("TURN_CUT_OFF", f"{field}: this turn was cut by length; {advice}", field=field)
 
-    def _check_fit(self, request: Request, added_tokens: int, tree: Tree) -> None:
+    def _check_fit(self, request: Request, parent: Turn | None, added_tokens: int, tree: Tree) -> None:
         """Runs again just before the append, since other turns may have been stored meanwhile."""
+        self._check_place(tree, parent)
         settings.check_fixed(tree, request)
         for count, limit, unit in (
             (len(tree.turns) + request.n, self._config.max_session_turns, "turns"),
