@@ -21,46 +21,52 @@ class WriteResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ActivationBatch(_message.Message):
-    __slots__ = ("model", "shard_rank", "shard_count", "segments", "tensors")
+    __slots__ = ("model", "shard_rank", "shard_count", "segments", "tensors", "padded")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SHARD_RANK_FIELD_NUMBER: _ClassVar[int]
     SHARD_COUNT_FIELD_NUMBER: _ClassVar[int]
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    PADDED_FIELD_NUMBER: _ClassVar[int]
     model: str
     shard_rank: int
     shard_count: int
     segments: _containers.RepeatedCompositeFieldContainer[Segment]
     tensors: _containers.RepeatedCompositeFieldContainer[HookTensor]
-    def __init__(self, model: _Optional[str] = ..., shard_rank: _Optional[int] = ..., shard_count: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[HookTensor, _Mapping]]] = ...) -> None: ...
+    padded: bool
+    def __init__(self, model: _Optional[str] = ..., shard_rank: _Optional[int] = ..., shard_count: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[HookTensor, _Mapping]]] = ..., padded: bool = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("request_id", "attempt", "request_time", "start", "end", "recomputed")
+    __slots__ = ("request_id", "attempt", "request_time", "start", "end", "recomputed", "left_padding")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTED_FIELD_NUMBER: _ClassVar[int]
+    LEFT_PADDING_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     attempt: int
     request_time: _timestamp_pb2.Timestamp
     start: int
     end: int
     recomputed: bool
-    def __init__(self, request_id: _Optional[str] = ..., attempt: _Optional[int] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., recomputed: bool = ...) -> None: ...
+    left_padding: int
+    def __init__(self, request_id: _Optional[str] = ..., attempt: _Optional[int] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., recomputed: bool = ..., left_padding: _Optional[int] = ...) -> None: ...
 
 class HookTensor(_message.Message):
-    __slots__ = ("hook", "layer", "tensor", "shard_axis")
+    __slots__ = ("hook", "layer", "tensor", "shard_axis", "checksum")
     HOOK_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     SHARD_AXIS_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     hook: str
     layer: int
     tensor: _tensor_pb2.Tensor
     shard_axis: int
-    def __init__(self, hook: _Optional[str] = ..., layer: _Optional[int] = ..., tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., shard_axis: _Optional[int] = ...) -> None: ...
+    checksum: int
+    def __init__(self, hook: _Optional[str] = ..., layer: _Optional[int] = ..., tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., shard_axis: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class RequestRecord(_message.Message):
     __slots__ = ("request_id", "model", "request_time", "token_ids", "prompt_length", "logprobs", "sampling", "sample_index", "finish_reason", "weight_versions", "workers", "series", "session_id", "turn", "attempt_ends")
