@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC_BIN := build/protoc/bin
 PROTOS := $(wildcard protos/rolltap/v1/*.proto)
+# Files keep their order, so that those which start real services are not left for last.
+PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-install lint format stubs check-stubs clean
 
@@ -9,10 +11,10 @@ demo: .venv/ready  ## Start everything, run one job and stop
 	$(BIN)/python clients/examples/demo.py
 
 test: .venv/ready  ## The main test suite
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest $(PARALLEL)
 
 test-slow: .venv/ready  ## Tests on larger models, and those that kill services
-	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m slow $(PARALLEL)
 
 test-install: .venv/ready  ## Install the package outside the checkout, and run a job on it
 	$(BIN)/pytest -m install
@@ -46,8 +48,8 @@ clean:
 .venv/ready: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rolltap needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/pip install --no-compile --no-deps trl==1.20.0  # the tests read its copies of real chat templates
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-deps trl==1.20.0  # the tests read its copies of real chat templates
 	touch $@
 
 # Stubs from this old generator run on protobuf 4.25 and later; newer ones refuse the releases that trainers pin.
