@@ -30,6 +30,13 @@ FIRST_BACKOFF, MAX_BACKOFF = 0.05, 2.0
 _ITEM_BYTES = 256
 
 
+class Shard(NamedTuple):
+    """One of several parts of each tensor, which reads join along the axis after the positions."""
+
+    rank: int
+    total: int
+
+
 @dataclass(frozen=True, slots=True)
 class Rows:
     """One request's rows from position `start` on. Do not change the arrays once they are handed over."""
@@ -44,6 +51,9 @@ class Rows:
     recomputed: bool = False
     # time.monotonic() when the oldest row was computed. None means when they are handed over.
     since: float | None = None
+    # Attention pieces are [n, heads, keys], for the keys from `key_start` to the piece's own end, so they widen.
+    key_start: int = 0
+    shard: Shard | None = None
 
 
 @dataclass(eq=False, slots=True)

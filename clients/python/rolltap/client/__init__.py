@@ -9,10 +9,11 @@ from rolltap._wire.errors import (
     RolltapError,
     UnavailableError,
 )
+from rolltap.client._capture import Capture
 from rolltap.client._chat import Choice, Reply
 from rolltap.client._client import AsyncClient, Client
 from rolltap.client._fleet import WorkerResult, WorkerStatus
-from rolltap.client._options import Capture, ChatOptions, Options, ScoreOptions, SessionOptions
+from rolltap.client._options import ChatOptions, Options, ScoreOptions, SessionOptions
 from rolltap.client._rollout import Rollout, SamplingMask
 from rolltap.client._samples import Batch, Sample, Turn, pad_samples
 from rolltap.client._session import AsyncSession, Session, SessionInfo

@@ -1,34 +1,20 @@
 """Keyword options, and how they become a request. The server checks values; this checks only names and types."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 
-import numpy as np
 from google.protobuf.message import Message
 
 from rolltap._wire import errors
 from rolltap._wire.errors import converting
 from rolltap._wire.messages import json_values, to_json, to_messages
 from rolltap._wire.tensors import Array
+from rolltap.client._capture import Capture, capture_message
 from rolltap.v1 import generation_pb2
 from rolltap.v1.chat_pb2 import ChatRequest
 
 M = TypeVar("M", bound=Message)
 Prompt: TypeAlias = str | Sequence[int] | Array
-
-
-@dataclass(frozen=True)
-class Capture:
-    """Which activations to store.
-
-    Attributes:
-        hooks: Places in the model, such as "resid_post".
-        layers: Layer numbers, from 0. None means every layer.
-    """
-
-    hooks: Sequence[str]
-    layers: Sequence[int] | None = None
 
 
 class ScoreOptions(TypedDict, total=False):
@@ -135,15 +121,6 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _capture(capture: Capture) -> generation_pb2.Capture:
-    if not isinstance(capture, Capture):
-        raise TypeError(f"must be a Capture, not {type(capture).__name__}")
-    if capture.layers is not None and not np.size(capture.layers):
-        raise errors.invalid("capture.layers", "is empty; pass None for every layer")
-    hooks = [capture.hooks] if isinstance(capture.hooks, str) else capture.hooks
-    return generation_pb2.Capture(hooks=hooks, layers=_plain(capture.layers))
-
-
 def _mask_mode(mode: str) -> str:
     if mode not in ("selected", "support", "none"):
         raise ValueError(f'must be "selected", "support" or "none", not {mode!r}')
@@ -151,7 +128,7 @@ def _mask_mode(mode: str) -> str:
 
 
 _CONVERTERS: Mapping[str, Callable[[Any], Any]] = {
-    "capture": _capture,
+    "capture": capture_message,
     "sampling_mask": _mask_mode,
     "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
     # JSON has only string keys, so biases that came through it have them.

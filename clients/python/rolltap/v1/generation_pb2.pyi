@@ -14,6 +14,12 @@ class SamplingMaskMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SAMPLING_MASK_MODE_SELECTED: _ClassVar[SamplingMaskMode]
     SAMPLING_MASK_MODE_SUPPORT: _ClassVar[SamplingMaskMode]
 
+class CapturedTokens(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    CAPTURED_TOKENS_UNSPECIFIED: _ClassVar[CapturedTokens]
+    CAPTURED_TOKENS_PROMPT: _ClassVar[CapturedTokens]
+    CAPTURED_TOKENS_OUTPUT: _ClassVar[CapturedTokens]
+
 class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     FINISH_REASON_UNSPECIFIED: _ClassVar[FinishReason]
@@ -24,6 +30,9 @@ SAMPLING_MASK_MODE_UNSPECIFIED: SamplingMaskMode
 SAMPLING_MASK_MODE_NONE: SamplingMaskMode
 SAMPLING_MASK_MODE_SELECTED: SamplingMaskMode
 SAMPLING_MASK_MODE_SUPPORT: SamplingMaskMode
+CAPTURED_TOKENS_UNSPECIFIED: CapturedTokens
+CAPTURED_TOKENS_PROMPT: CapturedTokens
+CAPTURED_TOKENS_OUTPUT: CapturedTokens
 FINISH_REASON_UNSPECIFIED: FinishReason
 FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
@@ -160,12 +169,24 @@ class Outputs(_message.Message):
     def __init__(self, top_logprobs: _Optional[int] = ..., sampling_mask: _Optional[_Union[SamplingMaskMode, str]] = ..., routed_experts: bool = ..., indexer_topk: bool = ..., routed_experts_start: _Optional[int] = ...) -> None: ...
 
 class Capture(_message.Message):
-    __slots__ = ("hooks", "layers")
+    __slots__ = ("hooks", "layers", "tokens", "start", "end", "fraction", "dtype", "allow_recompute")
     HOOKS_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    FRACTION_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
     hooks: _containers.RepeatedScalarFieldContainer[str]
     layers: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, hooks: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ...) -> None: ...
+    tokens: CapturedTokens
+    start: int
+    end: int
+    fraction: float
+    dtype: _tensor_pb2.DataType
+    allow_recompute: bool
+    def __init__(self, hooks: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Union[CapturedTokens, str]] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., fraction: _Optional[float] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., allow_recompute: bool = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("chunks",)
@@ -174,9 +195,10 @@ class GenerateResponse(_message.Message):
     def __init__(self, chunks: _Optional[_Iterable[_Union[RolloutChunk, _Mapping]]] = ...) -> None: ...
 
 class RolloutChunk(_message.Message):
-    __slots__ = ("index", "request_id", "text", "finish_reason", "weight_version", "cached_tokens", "prompt_token_ids", "token_ids", "logprobs", "top_token_ids", "top_logprobs", "mask_sizes", "mask_token_ids", "mask_selected_logprobs", "mask_support_logprobs", "routed_experts", "indexer_topk")
+    __slots__ = ("index", "request_id", "captured", "text", "finish_reason", "weight_version", "cached_tokens", "prompt_token_ids", "token_ids", "logprobs", "top_token_ids", "top_logprobs", "mask_sizes", "mask_token_ids", "mask_selected_logprobs", "mask_support_logprobs", "routed_experts", "indexer_topk")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    CAPTURED_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -194,6 +216,7 @@ class RolloutChunk(_message.Message):
     INDEXER_TOPK_FIELD_NUMBER: _ClassVar[int]
     index: int
     request_id: str
+    captured: bool
     text: str
     finish_reason: FinishReason
     weight_version: str
@@ -209,4 +232,4 @@ class RolloutChunk(_message.Message):
     mask_support_logprobs: _tensor_pb2.Tensor
     routed_experts: _tensor_pb2.Tensor
     indexer_topk: _tensor_pb2.Tensor
-    def __init__(self, index: _Optional[int] = ..., request_id: _Optional[str] = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., weight_version: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., prompt_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_sizes: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_selected_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_support_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., routed_experts: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., indexer_topk: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    def __init__(self, index: _Optional[int] = ..., request_id: _Optional[str] = ..., captured: bool = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., weight_version: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., prompt_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_sizes: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_selected_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_support_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., routed_experts: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., indexer_topk: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...

@@ -36,6 +36,11 @@ class TelemetryServiceStub(object):
                 request_serializer=rolltap_dot_v1_dot_telemetry__pb2.GetRequestRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_telemetry__pb2.GetRequestResponse.FromString,
                 )
+        self.Delete = channel.unary_unary(
+                '/rolltap.v1.TelemetryService/Delete',
+                request_serializer=rolltap_dot_v1_dot_telemetry__pb2.DeleteRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_telemetry__pb2.DeleteResponse.FromString,
+                )
 
 
 class TelemetryServiceServicer(object):
@@ -76,6 +81,14 @@ class TelemetryServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Delete(self, request, context):
+        """Deletes requests: their records, and their rows but for those that other requests still share. Deleting what is
+        not there succeeds, so a retry is safe.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TelemetryServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -93,6 +106,11 @@ def add_TelemetryServiceServicer_to_server(servicer, server):
                     servicer.GetRequest,
                     request_deserializer=rolltap_dot_v1_dot_telemetry__pb2.GetRequestRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_telemetry__pb2.GetRequestResponse.SerializeToString,
+            ),
+            'Delete': grpc.unary_unary_rpc_method_handler(
+                    servicer.Delete,
+                    request_deserializer=rolltap_dot_v1_dot_telemetry__pb2.DeleteRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_telemetry__pb2.DeleteResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -159,5 +177,22 @@ class TelemetryService(object):
         return grpc.experimental.unary_stream(request, target, '/rolltap.v1.TelemetryService/GetRequest',
             rolltap_dot_v1_dot_telemetry__pb2.GetRequestRequest.SerializeToString,
             rolltap_dot_v1_dot_telemetry__pb2.GetRequestResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Delete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.TelemetryService/Delete',
+            rolltap_dot_v1_dot_telemetry__pb2.DeleteRequest.SerializeToString,
+            rolltap_dot_v1_dot_telemetry__pb2.DeleteResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -90,13 +90,21 @@ class Capabilities(_message.Message):
     ENGINE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     max_running: int
     max_top_logprobs: int
-    hooks: _containers.RepeatedScalarFieldContainer[str]
+    hooks: _containers.RepeatedCompositeFieldContainer[Hook]
     sampling_mask: bool
     experts_per_token: int
     indexer_topk: int
     score: bool
     engine_options: bool
-    def __init__(self, max_running: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., hooks: _Optional[_Iterable[str]] = ..., sampling_mask: bool = ..., experts_per_token: _Optional[int] = ..., indexer_topk: _Optional[int] = ..., score: bool = ..., engine_options: bool = ...) -> None: ...
+    def __init__(self, max_running: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., sampling_mask: bool = ..., experts_per_token: _Optional[int] = ..., indexer_topk: _Optional[int] = ..., score: bool = ..., engine_options: bool = ...) -> None: ...
+
+class Hook(_message.Message):
+    __slots__ = ("name", "layers")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ServeRequest(_message.Message):
     __slots__ = ("submissions", "cancel_keys", "abort_keys")

@@ -1,0 +1,132 @@
+"""What a Capture means: which series it names, and which positions. The tap, the worker and the router all ask here."""
+
+import hashlib
+import re
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from rolltap._wire.errors import invalid
+from rolltap.v1 import telemetry_pb2, tensor_pb2
+from rolltap.v1.generation_pb2 import CAPTURED_TOKENS_OUTPUT, CAPTURED_TOKENS_PROMPT, Capture
+from rolltap.v1.worker_pb2 import Hook
+
+# The hooks that a model has, each with its layers. A hook that belongs to no layer has none.
+Available: TypeAlias = Mapping[str, Sequence[int]]
+
+MAX_HOOKS = 256
+NO_END = 1 << 32
+NORM = ":norm"
+
+NAMES = (
+    *("token_ids", "embed", "resid_pre", "ln1", "q", "k", "v", "attn_scores", "attn_pattern", "z", "attn_out"),
+    *("resid_mid", "ln2", "mlp_in", "mlp_post", "mlp_out", "router_logits", "router_experts", "router_weights"),
+    *("resid_post", "final_ln", "final_logits"),
+)
+ATTENTION = {"attn_pattern": telemetry_pb2.ATTENTION_PATTERN, "attn_scores": telemetry_pb2.ATTENTION_SCORES}
+_WITHOUT_NORM = {*ATTENTION, "token_ids", "router_experts"}
+
+CAPTURE_DTYPES = {
+    "float32": tensor_pb2.DATA_TYPE_FLOAT32,
+    "float16": tensor_pb2.DATA_TYPE_FLOAT16,
+    "bfloat16": tensor_pb2.DATA_TYPE_BFLOAT16,
+}
+
+# TransformerLens's names, after "blocks.N." and "hook_" are taken out, where they differ from ours.
+_LENS_NAME = re.compile(r"(?:blocks\.(\d{1,9})\.)?(.*)", re.DOTALL)
+_LENS_NAMES = {
+    **{f"attn.{name}": name for name in ("q", "k", "v", "z", "attn_scores")},
+    **dict.fromkeys(("attn.pattern", "pattern"), "attn_pattern"),
+    **dict.fromkeys(("mlp.post", "post"), "mlp_post"),
+    **dict.fromkeys(("ln_final.normalized", "ln_final"), "final_ln"),
+    "ln1.normalized": "ln1",
+    "ln2.normalized": "ln2",
+    "mlp.expert_indices": "router_experts",
+    "tokens": "token_ids",
+}
+
+
+class Site(NamedTuple):
+    """Names one series of a request."""
+
+    hook: str
+    layer: int | None
+
+
+def available(hooks: Iterable[Hook]) -> Available:
+    return {hook.name: hook.layers for hook in hooks}
+
+
+def resolve(name: str, known: Container[str]) -> Site | None:
+    """The hook among `known` that `name` spells, and the layer if the name holds one."""
+    if name in known:
+        return Site(name, None)
+    stem = name.removesuffix(NORM)
+    suffix = name[len(stem) :]
+    spellings = []
+    if lens := _LENS_NAME.fullmatch(stem):
+        rest = lens[2].replace("hook_", "")
+        spellings.append(Site(_LENS_NAMES.get(rest, rest) + suffix, int(lens[1]) if lens[1] else None))
+    for number in re.finditer(r"(?<![^.])\d{1,9}(?![^.])", stem):
+        spellings.append(Site(f"{stem[: number.start()]}*{stem[number.end() :]}{suffix}", int(number[0])))
+    return next((site for site in spellings if site.hook in known), None)
+
+
+def check(capture: Capture) -> None:
+    """Refuses what is wrong on any model."""
+    if not 1 <= len(capture.hooks) <= MAX_HOOKS:
+        raise invalid("capture.hooks", f"name at least one hook, such as resid_post, and at most {MAX_HOOKS}")
+    if capture.HasField("end") and capture.end <= capture.start:
+        raise invalid("capture.end", f"the window [{capture.start}, {capture.end}) is empty")
+    if capture.HasField("fraction") and not 0 < capture.fraction <= 1:
+        raise invalid("capture.fraction", f"must be above 0 and at most 1, not {capture.fraction}")
+    if capture.dtype and capture.dtype not in CAPTURE_DTYPES.values():
+        raise invalid("capture.dtype", f"must be one of {', '.join(CAPTURE_DTYPES)}")
+
+
+def sites(capture: Capture, hooks: Available) -> tuple[Site, ...]:
+    """The series that `capture` asks of a model, in order. Refuses a hook or a layer that the model lacks."""
+    found: set[Site] = set()
+    for name in capture.hooks:
+        stem = name.removesuffix(NORM)
+        site = resolve(stem, hooks)
+        if site is None:
+            names = ", ".join(each for each in NAMES if each in hooks)
+            paths = "and the path of any module with a row for each token"
+            raise invalid("capture.hooks", f"the model has no hook {stem[:256]!r}; it has {names}, {paths}")
+        if stem != name and site.hook in _WITHOUT_NORM:
+            raise invalid("capture.hooks", f"{site.hook} has no norm")
+        stored, has = site.hook + name[len(stem) :], hooks[site.hook]
+        if not has and site.layer is None:
+            found.add(Site(stored, None))
+            continue
+        wanted = {site.layer} if site.layer is not None else set(capture.layers or has)
+        if lacking := wanted.difference(has):
+            raise invalid("capture.layers", f"the model has no {site.hook} on layer {min(lacking)}, only on {[*has]}")
+        found.update(Site(stored, layer) for layer in wanted)
+    return tuple(sorted(found, key=lambda site: (site.hook, site.layer or 0)))
+
+
+def window(capture: Capture, prompt_length: int) -> range:
+    """The positions to capture, of those that the request comes to have."""
+    start = max(capture.start, prompt_length if capture.tokens == CAPTURED_TOKENS_OUTPUT else 0)
+    end = capture.end if capture.HasField("end") else NO_END
+    return range(start, min(end, prompt_length) if capture.tokens == CAPTURED_TOKENS_PROMPT else end)
+
+
+def is_chosen(capture: Capture, name: str) -> bool:
+    """Whether the request or session of this name is in the captured fraction. Every process gives the same answer."""
+    if not capture.HasField("fraction"):
+        return True
+    draw = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=6).digest()) / (1 << 48)
+    return draw < capture.fraction
+
+
+def series(captured: Iterable[Site], positions: range, token_count: int) -> list[telemetry_pb2.Series]:
+    """A record's entries for a request with rows for its first `token_count` tokens."""
+    end = min(positions.stop, token_count)
+    by_hook: dict[str, telemetry_pb2.Series] = {}
+    for hook, layer in captured:
+        entry = by_hook.setdefault(hook, telemetry_pb2.Series(hook=hook, start=min(positions.start, end), end=end))
+        if layer is not None:
+            entry.layers.append(layer)
+    return list(by_hook.values())
