@@ -42,6 +42,8 @@ class Row(NamedTuple):
     shape: Sequence[int]
     checksum: int
     recomputed: bool
+    attention: int  # if set, the last axis is the keys [key_start, key.end)
+    key_start: int
 
     @property
     def nbytes(self) -> int:

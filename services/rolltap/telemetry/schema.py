@@ -30,7 +30,8 @@ CREATE TABLE IF NOT EXISTS activations (
     shard_rank UInt32,
     shard_count UInt32,
     shard_axis UInt8,
-    token_axis UInt8 DEFAULT 0,
+    attention UInt8 DEFAULT 0,
+    key_start Int64 DEFAULT 0,
     recomputed Bool DEFAULT false,
     model LowCardinality(String),
     request_time DateTime64(9, 'UTC'),
@@ -75,9 +76,23 @@ ORDER BY request_id
 SETTINGS index_granularity = 1024, index_granularity_bytes = 1048576, {_DURABLE}
 """
 
+_DROPS = f"""
+CREATE TABLE IF NOT EXISTS drops (
+    request_id String,
+    request_time DateTime64(9, 'UTC'),
+    attempt UInt32,
+    token_start Int64,
+    token_end Int64
+)
+ENGINE = ReplacingMergeTree
+PARTITION BY toDate(request_time)
+ORDER BY (request_id, token_start, token_end, attempt)
+SETTINGS index_granularity = 1024, {_DURABLE}
+"""
+
 # Entry n takes the schema from version n to n + 1. Append, and never edit one that has shipped. Each statement must be
 # safe to run twice, as the service may be killed before it notes the new version.
-MIGRATIONS: tuple[tuple[str, ...], ...] = ((_ACTIVATIONS, _REQUESTS),)
+MIGRATIONS: tuple[tuple[str, ...], ...] = ((_ACTIVATIONS, _REQUESTS, _DROPS),)
 
 
 def migrate(client: Client) -> None:

@@ -36,7 +36,8 @@ FROM activations FINAL WHERE request_id = {request_id:String} AND hook = {hook:S
 """
 ROWS_QUERY = f"""
 SELECT token_start, token_end, attempt, shard_rank,
-       shard_count, shard_axis, toUnixTimestamp64Nano(request_time), dtype, shape, checksum, recomputed
+       shard_count, shard_axis, toUnixTimestamp64Nano(request_time), dtype, shape, checksum, recomputed,
+       attention, key_start
 {_OF_SERIES} AND token_start < {{end:Int64}} AND token_end > {{start:Int64}}
 LIMIT {{limit:UInt64}}
 """
@@ -44,6 +45,10 @@ PAYLOADS_QUERY = f"""
 SELECT token_start, token_end, attempt, shard_rank, payload
 {_OF_SERIES} AND token_start BETWEEN {{first:Int64}} AND {{last:Int64}}
 AND (token_start, token_end, attempt, shard_rank) IN {{keys:Array(Tuple(Int64, Int64, UInt32, UInt32))}}
+"""
+DROPS_QUERY = """
+SELECT token_start, token_end, attempt FROM drops FINAL WHERE request_id = {request_id:String}
+ORDER BY token_start LIMIT {limit:UInt64}
 """
 HEADER_QUERY = "SELECT header FROM requests FINAL WHERE request_id = {request_id:String}"
 RECORD_QUERY = "SELECT header, token_ids, logprobs FROM requests FINAL WHERE request_id = {request_id:String}"
@@ -94,6 +99,12 @@ class Store:
             return {RowKey(*row[:4]): row[4] for row in result.result_rows}
 
         return await self._readers.run(query)
+
+    async def drops(self, request_id: str, limit: int) -> list[tuple[int, int, int]]:
+        """The start, end and attempt of the request's first `limit` dropped ranges, by start."""
+        parameters = {"request_id": request_id, "limit": limit}
+        result = await self._readers.run(lambda client: client.query(DROPS_QUERY, parameters).result_rows)
+        return [(start, end, attempt) for start, end, attempt in result]
 
     async def _record_row(self, query: str, request_id: str) -> bytes:
         parameters = {"request_id": request_id}
