@@ -54,9 +54,10 @@ def canned_rows(consumed):
 
 
 class CannedWorker:
-    def __init__(self, model, *, context_length=1 << 21, vocab_size=VOCAB_SIZE, eos=(EOS,), **capabilities):
+    def __init__(self, model, *, context_length=1 << 21, vocab_size=VOCAB_SIZE, eos=(EOS,), hooks=(), **capabilities):
         sizes = {"vocab_size": vocab_size, "context_length": context_length, "layer_count": 3}
         replay = {"sampling_mask": True, "experts_per_token": 2, "indexer_topk": 2}
+        capabilities["hooks"] = [{"name": name, "layers": range(3)} for name in hooks]
         self.description = worker_pb2.DescribeResponse(
             model={"name": model, "eos_token_ids": eos, **sizes},
             capabilities={"max_running": 64, "max_top_logprobs": 128, **replay, **capabilities},

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rolltap._wire import hooks
 from rolltap._wire.chunks import ABORT, ARRAYS, Axis, Chunk, join_arrays, weight_spans
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.sender import Rows, Sender
@@ -16,7 +17,6 @@ from rolltap.router.fleet.placement import Need, Placement
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.request import Request
 from rolltap.router.tasks import Tasks
-from rolltap.serving.validation import captured_layers
 from rolltap.v1.telemetry_pb2 import RequestRecord, Series, SharedRows, WeightSpan
 
 log = logging.getLogger(__name__)
@@ -53,8 +53,10 @@ class Recorder:
             shared = list(lineage.stored_rows)
             if rollout is not (first := job.rollouts[0]):  # the worker stores the prompt's rows under this one alone
                 shared.append(SharedRows(request_id=first.request_id, start=lineage.capture_start, end=length))
-            layers = captured_layers(capture, self._model)
-            record.series.extend(Series(hook=hook, layers=layers, shared=shared) for hook in sorted(set(capture.hooks)))
+            sites = hooks.sites(capture, hooks.available(worker.description.capabilities.hooks))
+            record.series.extend(hooks.series(sites, hooks.window(capture, length), hooks.NO_END))
+            for series in record.series:
+                series.shared.extend(shared)
         return Recording(self, job, record, worker)
 
 
@@ -90,7 +92,7 @@ class Recording:
         record.finish_reason = self._chunks[-1].finish_reason or ABORT
         record.weight_versions.extend(WeightSpan(**span._asdict()) for span in weight_spans(self._chunks))
         for series in record.series:
-            series.end = len(token_ids) - 1
+            series.end = min(series.end, len(token_ids) - 1)
         # Candidates belong to the output tokens, and replay rows to the passes, so each ends where its axis does.
         ends = {Axis.OUTPUT: len(token_ids), Axis.PASS: len(token_ids) - 1}
         for name in _SERIES:

@@ -1,10 +1,11 @@
 """Checks of generation requests. The router makes them before any work starts, and a worker makes them again."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
+from rolltap._wire import hooks
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import (
@@ -130,15 +131,10 @@ def check_replay_start(start: int, prompt: Array) -> None:
 
 
 def check_capture(capture: Capture, model: ModelInfo) -> None:
-    if not capture.hooks:
-        raise invalid("capture.hooks", "name at least one hook, such as resid_post")
+    hooks.check(capture)
     for layer in capture.layers:
         if not 0 <= layer < model.layer_count:
             raise invalid("capture.layers", f"the model has layers 0 to {model.layer_count - 1}, and no layer {layer}")
-
-
-def captured_layers(capture: Capture, model: ModelInfo) -> list[int]:
-    return sorted(set(capture.layers)) or list(range(model.layer_count))
 
 
 def check_supported(
@@ -155,14 +151,8 @@ def check_supported(
         if asked and not able:
             raise unsupported(f"outputs.{name}", "the worker does not return this for its model")
     if capture is not None:
-        _check_hooks(capture.hooks, capabilities)
+        if not capabilities.hooks:
+            raise unsupported("capture", "the worker has nowhere to store activations; start it with --telemetry")
+        hooks.sites(capture, hooks.available(capabilities.hooks))
     if engine_options and not capabilities.engine_options:
         raise unsupported(f"engine_options[{min(engine_options)}]", "rolltap's own worker has no such option")
-
-
-def _check_hooks(hooks: Iterable[str], capabilities: Capabilities) -> None:
-    if not capabilities.hooks:
-        raise unsupported("capture", "the worker has nowhere to store activations; start it with --telemetry")
-    for hook in hooks:
-        if hook not in capabilities.hooks:
-            raise invalid("capture.hooks", f"unknown hook {hook!r}; the worker has {', '.join(capabilities.hooks)}")
