@@ -5,19 +5,19 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import grpc
-import numpy as np
-from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire import errors
 from rolltap._wire.channels import CHANNEL_OPTIONS, MAX_REQUEST_BYTES, MIB
-from rolltap._wire.tensors import Array, to_tensor
-from rolltap.v1.telemetry_pb2 import RequestRecord, WriteRequest
+from rolltap._wire.rows import Encoded, Rows, Shard, encode
+from rolltap.v1.telemetry_pb2 import RequestRecord, Segment, WriteRequest
+
+__all__ = ["Rows", "Sender", "Shard", "WhenFull"]
 
 log = logging.getLogger(__name__)
 
@@ -29,31 +29,9 @@ FIRST_BACKOFF, MAX_BACKOFF = 0.05, 2.0
 # Counted for each item beside its payload, so that empty items fill the queue too.
 _ITEM_BYTES = 256
 
-
-class Shard(NamedTuple):
-    """One of several parts of each tensor, which reads join along the axis after the positions."""
-
-    rank: int
-    total: int
-
-
-@dataclass(frozen=True, slots=True)
-class Rows:
-    """One request's rows from position `start` on. Do not change the arrays once they are handed over."""
-
-    model: str
-    request_id: str
-    attempt: int
-    request_time: Timestamp
-    start: int
-    # By (hook, layer): pieces [n, ...] to be concatenated, of the same total length for every key.
-    tensors: Mapping[tuple[str, int | None], Sequence[Array]]
-    recomputed: bool = False
-    # time.monotonic() when the oldest row was computed. None means when they are handed over.
-    since: float | None = None
-    # Attention pieces are [n, heads, keys], for the keys from `key_start` to the piece's own end, so they widen.
-    key_start: int = 0
-    shard: Shard | None = None
+WhenFull: TypeAlias = Literal["block", "drop"]
+# A Segment is the note of a dropped range.
+_Item: TypeAlias = Rows | RequestRecord | Segment
 
 
 @dataclass(eq=False, slots=True)
@@ -62,6 +40,7 @@ class _Receipt:
 
     request_id: str
     since: float
+    is_rows: bool
     parts_left: int = 1  # an item is one part until it is encoded
 
 
@@ -69,28 +48,44 @@ class _Part(NamedTuple):
     """An encoded WriteRequest. Protobuf merges joined messages, so a call is its parts end to end."""
 
     receipt: _Receipt
-    data: bytes
+    data: Encoded
 
 
 class Sender:
-    """Safe to call from any thread. It never drops: while `full`, callers should produce no more."""
+    """Safe to call from any thread, and sending never waits. While `full`, callers should produce no more.
 
-    def __init__(self, address: str, max_bytes: int = 256 * MIB) -> None:
+    Under "block", all items share `max_bytes` and none is dropped. Under "drop", rows that find `max_bytes` of rows
+    waiting give way to a note of their range. Notes and records are never dropped, and have `reserve_bytes`.
+    """
+
+    def __init__(
+        self, address: str, max_bytes: int = 256 * MIB, when_full: WhenFull = "block", reserve_bytes: int = 64 * MIB
+    ) -> None:
+        if when_full not in get_args(WhenFull):
+            raise errors.invalid("when_full", f"must be 'block' or 'drop', not {when_full!r}")
+        if min(max_bytes, reserve_bytes) < 1:
+            raise errors.invalid("max_bytes" if max_bytes < 1 else "reserve_bytes", "must be at least 1")
         self._address = address
         self._max_bytes = max_bytes
+        self._reserve_bytes = reserve_bytes
+        self._may_drop = when_full == "drop"
         self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
         self._write: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
             "/rolltap.v1.TelemetryService/Write"
         )
 
-        self._settled = threading.Condition()  # guards the next five
+        self._settled = threading.Condition()  # guards the rest of this group
         self._unacknowledged = 0  # bytes
+        self._row_bytes = 0  # of those
+        self._dropped_ranges = self._dropped_bytes = 0
+        self._dropping = False
+        self._open_notes: dict[tuple[str, int], Segment] = {}  # the last of each attempt, until it is encoded
         self._receipts: set[_Receipt] = set()
         self._refusal: errors.RolltapError | None = None  # the first since the last flush
         self._outage: errors.RolltapError | None = None
         self._closed = False
 
-        self._items: deque[tuple[Rows | RequestRecord, _Receipt, int]] = deque()
+        self._items: deque[tuple[_Item, _Receipt, int]] = deque()
         self._events: queue.SimpleQueue[tuple[list[_Part], grpc.Future[bytes]] | None] = queue.SimpleQueue()
 
         # The thread's own.
@@ -105,7 +100,23 @@ class Sender:
 
     @property
     def full(self) -> bool:
-        return self._unacknowledged >= self._max_bytes
+        with self._settled:
+            if self._may_drop:
+                return self._unacknowledged - self._row_bytes >= self._reserve_bytes
+            return self._unacknowledged >= self._max_bytes
+
+    @property
+    def unacknowledged_bytes(self) -> int:
+        return self._unacknowledged
+
+    @property
+    def dropped_ranges(self) -> int:
+        """How many calls of `send_rows` were dropped."""
+        return self._dropped_ranges
+
+    @property
+    def dropped_bytes(self) -> int:
+        return self._dropped_bytes
 
     @property
     def oldest_unacknowledged(self) -> float | None:
@@ -114,20 +125,26 @@ class Sender:
             return min((receipt.since for receipt in self._receipts), default=None)
 
     def send_rows(self, rows: Rows) -> None:
-        self._add(rows, sum(piece.nbytes for pieces in rows.tensors.values() for piece in pieces), rows.since)
+        size = rows.nbytes
+        with self._settled:
+            if self._closed:
+                raise RuntimeError("the telemetry sender is closed")
+            if self._may_drop and self._row_bytes >= self._max_bytes:
+                self._drop(rows, size)
+            else:
+                self._add(rows, size, rows.since)
 
     def send_record(self, record: RequestRecord) -> None:
         self._add(record, record.ByteSize())
 
+    def wait_for_room(self, timeout: float | None = None) -> None:
+        """Waits until the sender is not `full`. Raises if time runs out."""
+        self._wait(lambda: not self.full, timeout)
+
     def flush(self, timeout: float | None = None) -> None:
         """Waits until all is stored. Raises if time runs out, or if anything was refused since the last flush."""
         with self._settled:
-            if not self._settled.wait_for(lambda: not self._unacknowledged, timeout):
-                cause = f" ({self._outage})" if self._outage else ""
-                raise errors.error(
-                    "DEADLINE_EXCEEDED",
-                    f"telemetry at {self._address} has not acknowledged {self._unacknowledged} bytes{cause}",
-                )
+            self._wait(lambda: not self._unacknowledged, timeout)
             refusal, self._refusal = self._refusal, None
         if refusal:
             raise refusal
@@ -142,17 +159,48 @@ class Sender:
         finally:
             with self._settled:
                 self._closed = True
+                self._settled.notify_all()
             self._events.put(None)
             self._thread.join()
             self._channel.close()
 
-    def _add(self, item: Rows | RequestRecord, size: int, since: float | None = None) -> None:
+    def _wait(self, is_done: Callable[[], bool], timeout: float | None) -> None:
+        with self._settled:
+            self._settled.wait_for(lambda: is_done() or self._closed, timeout)
+            if is_done():
+                return
+            if self._closed:
+                raise RuntimeError("the telemetry sender is closed")
+            cause = f" ({self._outage})" if self._outage else ""
+            raise errors.error(
+                "DEADLINE_EXCEEDED",
+                f"telemetry at {self._address} has not acknowledged {self._unacknowledged} bytes{cause}",
+            )
+
+    def _drop(self, rows: Rows, size: int) -> None:
+        note = rows.segment(0, max(rows.lengths, default=0))
+        if note.start == note.end:
+            return
+        self._dropped_ranges += 1
+        self._dropped_bytes += size
+        if not self._dropping:
+            self._dropping = True
+            log.warning("the queue for telemetry at %s is full; dropping rows until there is room", self._address)
+        last = self._open_notes.get(key := (note.request_id, note.attempt))
+        if last and last.end == note.start:
+            last.end = note.end
+        else:
+            self._open_notes[key] = note
+            self._add(note, note.ByteSize(), rows.since)
+
+    def _add(self, item: _Item, size: int, since: float | None = None) -> None:
         size += _ITEM_BYTES
-        receipt = _Receipt(item.request_id, time.monotonic() if since is None else since)
+        receipt = _Receipt(item.request_id, time.monotonic() if since is None else since, isinstance(item, Rows))
         with self._settled:
             if self._closed:
                 raise RuntimeError("the telemetry sender is closed")
             self._unacknowledged += size
+            self._row_bytes += size if receipt.is_rows else 0
             self._receipts.add(receipt)
         self._items.append((item, receipt, size))
         self._events.put(None)
@@ -164,13 +212,19 @@ class Sender:
             if not receipt.parts_left:
                 self._receipts.remove(receipt)
             self._unacknowledged -= size
+            self._row_bytes -= size if receipt.is_rows else 0
+            # A queue that hovers at its limit is one stretch of drops, with one warning.
+            if self._dropping and self._row_bytes <= self._max_bytes // 2:
+                self._dropping = False
+                log.info("the queue for telemetry has room again; %d ranges were dropped so far", self._dropped_ranges)
             self._settled.notify_all()
 
     def _run(self) -> None:
         while not self._closed:
             pause = self._resume_at - time.monotonic()
             while pause <= 0 and len(self._in_flight) < CALLS_IN_FLIGHT and (call := self._next_call()):
-                future = self._write.future(b"".join(part.data for part in call), timeout=CALL_TIMEOUT)
+                data = b"".join(buffer for part in call for buffer in part.data.buffers)
+                future = self._write.future(data, timeout=CALL_TIMEOUT)
                 self._in_flight.add(future)
                 future.add_done_callback(partial(self._report, call))
             try:
@@ -191,25 +245,34 @@ class Sender:
         while self._parts or self._items:
             if not self._parts:
                 self._encode(*self._items.popleft())
-            elif call and len(self._parts[0].data) > room:
+            elif call and self._parts[0].data.size > room:
                 break
             else:
                 call.append(self._parts.popleft())
-                room -= len(call[-1].data)
+                room -= call[-1].data.size
         return call
 
-    def _encode(self, item: Rows | RequestRecord, receipt: _Receipt, size: int) -> None:
+    def _encode(self, item: _Item, receipt: _Receipt, size: int) -> None:
         try:
-            messages = _cut(item) if isinstance(item, Rows) else [WriteRequest(records=[item])]
-            parts = [_Part(receipt, message.SerializeToString()) for message in messages]
-            if any(len(part.data) > MAX_REQUEST_BYTES for part in parts):
+            parts = [_Part(receipt, message) for message in self._messages(item)]
+            if any(part.data.size > MAX_REQUEST_BYTES for part in parts):
                 raise ValueError(f"a record, or one position of a tensor, is over {MAX_REQUEST_BYTES // MIB} MiB")
         except Exception as failure:  # whatever is wrong with one item, the thread must outlive it
             self._refuse(receipt, errors.error("INVALID_FIELD", str(failure)), size)
         else:
             self._parts.extend(parts)
             receipt.parts_left += len(parts)
-            self._release(receipt, size - sum(len(part.data) for part in parts))
+            self._release(receipt, size - sum(part.data.size for part in parts))
+
+    def _messages(self, item: _Item) -> Iterable[Encoded]:
+        if isinstance(item, Rows):
+            return encode(item, CALL_BYTES)
+        if isinstance(item, RequestRecord):
+            return [Encoded.of(WriteRequest(records=[item]))]
+        with self._settled:
+            if self._open_notes.get(key := (item.request_id, item.attempt)) is item:
+                del self._open_notes[key]
+        return [Encoded.of(WriteRequest(drops=[item]))]
 
     def _settle(self, call: list[_Part], future: "grpc.Future[bytes]") -> None:
         self._in_flight.remove(future)
@@ -220,7 +283,7 @@ class Sender:
                 log.info("telemetry at %s takes writes again", self._address)
                 self._outage, self._backoff = None, FIRST_BACKOFF
             for part in call:
-                self._release(part.receipt, len(part.data))
+                self._release(part.receipt, part.data.size)
         elif not isinstance(failure, errors.InvalidRequestError):
             if not self._outage:
                 log.warning("telemetry is not taking writes; resending until it does: %s", failure)
@@ -233,7 +296,7 @@ class Sender:
             # A refusal stores nothing of its call. Halving finds the part at fault and delivers the rest.
             self._resends += call[: len(call) // 2], call[len(call) // 2 :]
         else:
-            self._refuse(call[0].receipt, failure, len(call[0].data))
+            self._refuse(call[0].receipt, failure, call[0].data.size)
 
     def _refuse(self, receipt: _Receipt, failure: errors.RolltapError, size: int) -> None:
         message = f"telemetry for request {receipt.request_id!r} was refused: {failure}"
@@ -243,29 +306,3 @@ class Sender:
                 message, failure.code, failure.reason, failure.field
             )
             self._release(receipt, size)
-
-
-def _cut(rows: Rows) -> Iterator[WriteRequest]:
-    """A message for each tensor, and for each range of a tensor that is larger than a call."""
-    lengths = {sum(map(len, pieces)) for pieces in rows.tensors.values()}
-    if len(lengths) > 1:
-        raise ValueError(f"the tensors have different lengths: {sorted(lengths)}")
-    if not any(lengths):
-        return
-    for (hook, layer), pieces in rows.tensors.items():
-        array = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, casting="no")
-        step = max(1, CALL_BYTES // max(1, array[:1].nbytes))
-        for offset in range(0, len(array), step):
-            window = array[offset : offset + step]
-            message = WriteRequest()
-            batch = message.batches.add(model=rows.model)
-            batch.segments.add(
-                request_id=rows.request_id,
-                attempt=rows.attempt,
-                request_time=rows.request_time,
-                start=rows.start + offset,
-                end=rows.start + offset + len(window),
-                recomputed=rows.recomputed,
-            )
-            batch.tensors.add(hook=hook, layer=layer, tensor=to_tensor(window))
-            yield message

@@ -1,0 +1,166 @@
+"""A producer's rows, and their encoding as WriteRequests that refer to the arrays and do not copy them."""
+
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from rolltap._wire.hooks import ATTENTION
+from rolltap._wire.tensors import Array, to_tensor
+from rolltap.v1.telemetry_pb2 import ATTENTION_SCORES, ActivationBatch, HookTensor, Segment, WriteRequest
+from rolltap.v1.tensor_pb2 import Tensor
+
+_LENGTH_DELIMITED = 2  # protobuf's wire type for bytes and messages
+
+
+class Shard(NamedTuple):
+    """One of several parts of each tensor, which reads join along the axis after the positions."""
+
+    rank: int
+    total: int
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """One request's rows from position `start` on. Do not change the arrays once they are handed over."""
+
+    model: str
+    request_id: str
+    attempt: int
+    request_time: Timestamp
+    start: int
+    # By (hook, layer): pieces [n, ...] to be concatenated, of the same total length for every key.
+    tensors: Mapping[tuple[str, int | None], Sequence[Array]]
+    recomputed: bool = False
+    # time.monotonic() when the oldest row was computed. None means when they are handed over.
+    since: float | None = None
+    # Attention pieces are [n, heads, keys], for the keys from `key_start` to the piece's own end, so they widen.
+    key_start: int = 0
+    shard: Shard | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for pieces in self.tensors.values() for piece in pieces)
+
+    @property
+    def lengths(self) -> set[int]:
+        return {sum(map(len, pieces)) for pieces in self.tensors.values()}
+
+    def segment(self, first: int, last: int) -> Segment:
+        """Names rows [first, last) of these."""
+        return Segment(
+            request_id=self.request_id,
+            attempt=self.attempt,
+            request_time=self.request_time,
+            start=self.start + first,
+            end=self.start + last,
+            recomputed=self.recomputed,
+        )
+
+
+class Encoded(NamedTuple):
+    """A serialized message, in buffers that are yet to be joined."""
+
+    buffers: Sequence[bytes | memoryview]
+    size: int
+
+    @classmethod
+    def of(cls, message: Message) -> "Encoded":
+        data = message.SerializeToString()
+        return cls([data], len(data))
+
+    def inside(self, message: Message, field: int) -> "Encoded":
+        """`message`, with these bytes as its field of that number."""
+        head = message.SerializeToString() + _varint(field << 3 | _LENGTH_DELIMITED) + _varint(self.size)
+        return Encoded([head, *self.buffers], len(head) + self.size)
+
+
+def encode(rows: Rows, max_bytes: int) -> Iterator[Encoded]:
+    """A WriteRequest for each tensor, and for each range of a tensor that is larger than `max_bytes`."""
+    length, *others = lengths = sorted(rows.lengths) or [0]
+    if others:
+        raise ValueError(f"the tensors have different lengths: {lengths}")
+    if not length:
+        return
+    for (hook, layer), given in rows.tensors.items():
+        pieces = [piece for piece in given if len(piece)]
+        _check(rows, hook, pieces)
+        step = max(1, max_bytes // max(1, pieces[-1][:1].nbytes))  # no row is wider than the last
+        for first in range(0, length, step):
+            last = min(first + step, length)
+            segment, tensor = rows.segment(first, last), HookTensor(hook=hook, layer=layer)
+            window = pieces if step >= length else _window(pieces, first, last)
+            if hook in ATTENTION:
+                segment.key_start, tensor.attention = rows.key_start, ATTENTION[hook]
+                later = -np.inf if tensor.attention == ATTENTION_SCORES else 0
+                window = _with_keys(window, segment.end - rows.key_start, later)
+            batch = ActivationBatch(model=rows.model, segments=[segment])
+            if rows.shard and rows.shard != (0, 1):
+                batch.shard_rank, batch.shard_count = rows.shard
+                tensor.shard_axis = 1
+            yield _message(batch, tensor, window)
+
+
+def _check(rows: Rows, hook: str, pieces: Sequence[Array]) -> None:
+    dtype, row, end = pieces[0].dtype, pieces[0].shape[1:], rows.start
+    for piece in pieces:
+        end += len(piece)
+        if hook in ATTENTION:
+            row = (*row[:1], end - rows.key_start)
+        if piece.dtype != dtype or piece.shape[1:] != row:
+            raise ValueError(
+                f"the piece of {hook} that ends at position {end} has rows of "
+                f"{piece.dtype} {list(piece.shape[1:])}, not {dtype} {list(row)}"
+            )
+
+
+def _window(pieces: Sequence[Array], first: int, last: int) -> list[Array]:
+    """Views of rows [first, last) of the pieces' concatenation."""
+    views, at = [], 0
+    for piece in pieces:
+        if at < last and first < at + len(piece):
+            views.append(piece[max(0, first - at) : last - at])
+        at += len(piece)
+    return views
+
+
+def _with_keys(pieces: Sequence[Array], keys: int, later: float) -> list[Array]:
+    """The rows of attention pieces, cut or padded to `keys` columns."""
+    if len(pieces) == 1:
+        return [pieces[0][..., :keys]]
+    joined, at = np.empty((sum(map(len, pieces)), pieces[0].shape[1], keys), pieces[0].dtype), 0
+    for piece in pieces:
+        part, width = joined[at : at + len(piece)], piece.shape[2]
+        part[..., :width], part[..., width:] = piece[..., :keys], later
+        at += len(piece)
+    return [joined]
+
+
+def _message(batch: ActivationBatch, tensor: HookTensor, pieces: Sequence[Array]) -> Encoded:
+    """Frames the data by hand, as protobuf would copy it at each level of nesting and again to serialize it."""
+    header = to_tensor(pieces[0][:0])
+    header.shape[0] = sum(map(len, pieces))
+    buffers = [np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data for piece in pieces]
+    checksum = 0
+    for buffer in buffers:
+        checksum = zlib.crc32(buffer, checksum)
+    tensor.checksum = checksum
+    return (
+        Encoded(buffers, sum(map(len, buffers)))
+        .inside(header, Tensor.DATA_FIELD_NUMBER)
+        .inside(tensor, HookTensor.TENSOR_FIELD_NUMBER)
+        .inside(batch, ActivationBatch.TENSORS_FIELD_NUMBER)
+        .inside(WriteRequest(), WriteRequest.BATCHES_FIELD_NUMBER)
+    )
+
+
+def _varint(value: int) -> bytes:
+    groups = bytearray()
+    while value > 0x7F:
+        groups.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*groups, value])
