@@ -44,7 +44,7 @@ class Arrivals:
 
 
 class NotCapturedError(NotFoundError):
-    """The request's record rules out what the read asks for, so waiting will not help."""
+    """The request's record, or a drop, rules out what the read asks for, so waiting will not help."""
 
     def __init__(self, failure: RolltapError) -> None:
         super().__init__(str(failure), failure.code, failure.reason, failure.field, metadata=failure.metadata)

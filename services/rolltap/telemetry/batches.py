@@ -10,18 +10,18 @@ import numpy as np
 from rolltap._wire.channels import MIB
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array, from_tensor
-from rolltap.telemetry import checks, rowbinary
+from rolltap.telemetry import attention, checks, rowbinary
 from rolltap.telemetry.schema import NO_LAYER
-from rolltap.v1.telemetry_pb2 import ActivationBatch, HookTensor
+from rolltap.v1.telemetry_pb2 import ActivationBatch, HookTensor, Segment
 
 # Part of the stored format: a resent batch replaces its first copy only if it is cut at the same places.
 MAX_ROW_BYTES = MIB
 
 COLUMNS = (
     *("request_id", "hook", "layer", "token_start", "token_end", "attempt", "shard_rank", "shard_count", "shard_axis"),
-    *("request_time", "checksum", "recomputed", "model", "dtype", "shape", "payload"),
+    *("request_time", "checksum", "recomputed", "attention", "key_start", "model", "dtype", "shape", "payload"),
 )
-_LAYER_TO_RECOMPUTED = struct.Struct("<iqqIIIBqI?")
+_LAYER_TO_KEY_START = struct.Struct("<iqqIIIBqI?Bq")
 
 
 def encode(batch: ActivationBatch, path: str) -> Iterator[bytes | memoryview]:
@@ -29,15 +29,14 @@ def encode(batch: ActivationBatch, path: str) -> Iterator[bytes | memoryview]:
     checks.check_model(batch.model, f"{path}.model")
     shard_count = _shard_count(batch, path)
     for index, segment in enumerate(batch.segments):
-        checks.check_request(segment, f"{path}.segments[{index}]")
-        checks.check_range(segment.start, segment.end, f"{path}.segments[{index}].")
-        if segment.left_padding and not batch.padded:
-            raise invalid(f"{path}.segments[{index}].left_padding", "the batch is not padded")
+        _check_segment(segment, batch.padded, f"{path}.segments[{index}]")
 
     seen: set[tuple[str, int]] = set()
     for index, tensor in enumerate(batch.tensors):
         array, offsets = _checked_rows(batch, tensor, f"{path}.tensors[{index}]")
         _check_shard_axis(tensor, array, shard_count, f"{path}.tensors[{index}].shard_axis")
+        if tensor.attention:
+            attention.check(tensor, array, batch.segments, f"{path}.tensors[{index}]")
         layer = tensor.layer if tensor.HasField("layer") else NO_LAYER
         if (tensor.hook, layer) in seen:
             raise invalid(f"{path}.tensors[{index}]", "an earlier tensor of the batch has the same hook and layer")
@@ -45,23 +44,38 @@ def encode(batch: ActivationBatch, path: str) -> Iterator[bytes | memoryview]:
 
         hook, labels = rowbinary.string(tensor.hook), rowbinary.string(batch.model) + rowbinary.string(array.dtype.name)
         shard = batch.shard_rank, shard_count, tensor.shard_axis if shard_count > 1 else 0
-        step = max(1, MAX_ROW_BYTES // array[0].nbytes if array.size else len(array))
+        cut = attention.cut if tensor.attention else _cut
         for segment, offset in zip(batch.segments, offsets, strict=True):
             time = segment.request_time.ToNanoseconds()
-            for start in range(segment.start, segment.end, step):
-                end = min(start + step, segment.end)
-                values = array[offset + start - segment.start : offset + end - segment.start]
-                payload = values.reshape(-1).view(np.uint8).data
-                numbers = layer, start, end, segment.attempt, *shard, time, zlib.crc32(payload), segment.recomputed
+            keys = tensor.attention, segment.key_start if tensor.attention else 0
+            for start, values in cut(segment, array[offset : offset + segment.end - segment.start], MAX_ROW_BYTES):
+                payload = values.ravel().view(np.uint8).data
+                place = layer, start, start + len(values), segment.attempt, *shard, time
                 yield (
                     rowbinary.string(segment.request_id)
                     + hook
-                    + _LAYER_TO_RECOMPUTED.pack(*numbers)
+                    + _LAYER_TO_KEY_START.pack(*place, zlib.crc32(payload), segment.recomputed, *keys)
                     + labels
                     + rowbinary.numbers("q", values.shape)
                     + rowbinary.length(len(payload))
                 )
                 yield payload
+
+
+def _cut(segment: Segment, rows: Array, max_bytes: int) -> Iterator[tuple[int, Array]]:
+    """Cuts a segment's rows into the largest blocks that fit, each with its start."""
+    step = max(1, max_bytes // rows[0].nbytes if rows.size else len(rows))
+    for at in range(0, len(rows), step):
+        yield segment.start + at, rows[at : at + step]
+
+
+def _check_segment(segment: Segment, padded: bool, path: str) -> None:
+    checks.check_request(segment, path)
+    checks.check_range(segment.start, segment.end, f"{path}.")
+    if segment.left_padding and not padded:
+        raise invalid(f"{path}.left_padding", "the batch is not padded")
+    if segment.start < segment.end and not 0 <= segment.key_start <= segment.start:
+        raise invalid(f"{path}.key_start", f"must be from 0 to start, {segment.start}, not {segment.key_start}")
 
 
 def _shard_count(batch: ActivationBatch, path: str) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.errors import error, invalid
-from rolltap.telemetry import batches, records
+from rolltap.telemetry import batches, drops, records
 from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.store import Store
 from rolltap.v1.telemetry_pb2 import RequestRecord, Segment, WriteRequest
@@ -25,12 +25,13 @@ class _Insert:
     """One call, checked and encoded."""
 
     activations: bytes
+    drops: bytes
     requests: bytes
     request_ids: frozenset[str]
 
     @property
     def nbytes(self) -> int:
-        return len(self.activations) + len(self.requests)
+        return len(self.activations) + len(self.drops) + len(self.requests)
 
 
 class Committer:
@@ -75,8 +76,9 @@ class Committer:
         inserts, callers = zip(*group, strict=True)
         failure = None
         try:
-            # Rows go first, so that a record's reader finds those that came with it.
+            # Rows and drops go first, so that a record's reader finds those that came with it.
             await self._store.insert("activations", batches.COLUMNS, [insert.activations for insert in inserts])
+            await self._store.insert("drops", drops.COLUMNS, [insert.drops for insert in inserts])
             await self._store.insert("requests", records.COLUMNS, [insert.requests for insert in inserts])
         except Exception as raised:
             failure = raised
@@ -95,16 +97,20 @@ def _encode(request: WriteRequest) -> _Insert:
     rows = sum(len(batch.segments) * len(batch.tensors) for batch in request.batches)
     if rows > MAX_ROWS_PER_CALL:
         raise invalid("batches", f"segments times tensors come to {rows}; the most in one call is {MAX_ROWS_PER_CALL}")
+    if len(request.drops) > MAX_ROWS_PER_CALL:
+        raise invalid("drops", f"has {len(request.drops)} ranges; the most in one call is {MAX_ROWS_PER_CALL}")
     activations = b"".join(
         piece for index, batch in enumerate(request.batches) for piece in batches.encode(batch, f"batches[{index}]")
     )
+    dropped = b"".join(drops.encode(drop, f"drops[{index}]") for index, drop in enumerate(request.drops))
     requests = b"".join(records.encode(record, f"records[{index}]") for index, record in enumerate(request.records))
 
     segments = [segment for batch in request.batches for segment in batch.segments]
     _check_dates(segments, "batches")
     _check_dates(request.records, "records")
-    request_ids = {segment.request_id for segment in segments} | {record.request_id for record in request.records}
-    return _Insert(activations, requests, frozenset(request_ids))
+    _check_dates(request.drops, "drops")
+    items: list[Segment | RequestRecord] = [*segments, *request.drops, *request.records]
+    return _Insert(activations, dropped, requests, frozenset(item.request_id for item in items))
 
 
 def _check_dates(items: Iterable[Segment | RequestRecord], field: str) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rolltap._wire.errors import RolltapError, error
 from rolltap._wire.tensors import DATA_TYPES
 from rolltap.telemetry.schema import NO_LAYER
+from rolltap.v1.telemetry_pb2 import Attention
 
 DTYPES_BY_NAME = {dtype.name: dtype for dtype in DATA_TYPES}
 
@@ -42,22 +43,36 @@ class Row(NamedTuple):
     shape: Sequence[int]
     checksum: int
     recomputed: bool
-    attention: int  # if set, the last axis is the keys [key_start, key.end)
+    attention: Attention  # if set, the last axis is the keys [key_start, key.end)
     key_start: int
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES_BY_NAME[self.dtype].itemsize
 
+    @property
+    def layout(self) -> "Layout":
+        return Layout(self.dtype, list(self.shape[1 : -1 if self.attention else None]), self.attention)
+
 
 class Layout(NamedTuple):
-    """The dtype and shape of one position."""
+    """The dtype and shape of one position. Attention's shape leaves out the keys, whose number varies."""
 
     dtype: str
     shape: list[int]
+    attention: Attention
 
     def __str__(self) -> str:
-        return f"{self.dtype} {self.shape}"
+        return f"{self.dtype} {self.shape}" + (f" of {Attention.Name(self.attention)}" if self.attention else "")
+
+
+class Gap(NamedTuple):
+    """Positions [start, end), which no attempt has whole."""
+
+    series: SeriesKey
+    start: int
+    end: int
+    why: str
 
 
 @dataclass(slots=True)
@@ -71,37 +86,40 @@ class Piece:
 
     def layout(self) -> Layout:
         first = self.rows[0]
-        shape = list(first.shape)
+        layout = first.layout
         if len(self.rows) > 1:
             if any(_across_shards(row) != _across_shards(first) for row in self.rows):
-                shards = ", ".join(f"{row.dtype} {row.shape[1:]} on axis {row.shard_axis}" for row in self.rows)
+                shards = ", ".join(f"{row.layout} on axis {row.shard_axis}" for row in self.rows)
                 raise corrupt(self.series, self.start, self.end, f"have shards that do not fit together: {shards}")
-            shape[first.shard_axis] = sum(row.shape[first.shard_axis] for row in self.rows)
-        return Layout(first.dtype, shape[1:])
+            layout.shape[first.shard_axis - 1] = sum(row.shape[first.shard_axis] for row in self.rows)
+        return layout
 
 
 @dataclass(slots=True)
 class Plan:
+    """For the window [start, end). It can be read if it has no gaps."""
+
+    start: int
+    end: int
+    gaps: list[Gap] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)
     # Here `rows` are two or more that one attempt wrote for the same shard. They must hold the same values.
     overlaps: list[Piece] = field(default_factory=list)
 
     def add(self, series: SeriesKey, start: int, end: int, rows: Sequence[Row], attempt_ends: Sequence[int]) -> None:
-        """Covers [start, end) with `rows`, each up to its attempt's end, or raises for the first range they lack."""
+        """Covers [start, end) with `rows`, each up to its attempt's end, and notes the ranges that they lack."""
         if len({row.request_time for row in rows}) > 1:
             raise corrupt(series, start, end, "have rows with different request times; was the id used twice?")
-        stretches = _stretches(start, end, rows, attempt_ends)
-        for low, high, covering in stretches:
-            shards = _earliest_complete(series, low, high, covering)
+        for low, high, covering in _stretches(start, end, rows, attempt_ends):
+            # Attention needs every key of the window.
+            usable = [row for row in covering if row.key_start <= self.start]
+            shards = _earliest_complete(series, low, high, usable)
             if shards is None:
-                for _, further, others in stretches:
-                    if _earliest_complete(series, high, further, others):
-                        break
-                    high = further
-                raise missing(series, low, high, _absent_shards(covering) if covering else _gap_or_tail(high, end))
+                self._add_gap(series, low, high, covering)
+                continue
             self.overlaps += [Piece(series, low, high, copies) for copies in shards if len(copies) > 1]
             chosen = [copies[0] for copies in shards]
-            if low > start and self.pieces[-1].rows == chosen:
+            if low > start and self.pieces and self.pieces[-1].rows == chosen:
                 self.pieces[-1].end = high
             else:
                 self.pieces.append(Piece(series, low, high, chosen))
@@ -115,12 +133,36 @@ class Plan:
 
     def recomputed(self, most: int) -> list[tuple[int, int]]:
         """The ranges in which any shard was recomputed. Of more than `most`, the last given spans all the rest."""
-        ranges: list[tuple[int, int]] = []
-        for piece in self.pieces:
-            if any(row.recomputed for row in piece.rows):
-                joins = ranges and (ranges[-1][1] == piece.start or len(ranges) == most)
-                ranges.append((ranges.pop()[0] if joins else piece.start, piece.end))
-        return ranges
+        pieces = (piece for piece in self.pieces if any(row.recomputed for row in piece.rows))
+        return merged(((piece.start, piece.end) for piece in pieces), most)
+
+    def _add_gap(self, series: SeriesKey, start: int, end: int, covering: Sequence[Row]) -> None:
+        if self.gaps and (self.gaps[-1].series, self.gaps[-1].end) == (series, start):
+            self.gaps[-1] = self.gaps[-1]._replace(end=end)
+            return
+        if not covering:
+            why = "a gap" if end < self.end else "the tail"
+        elif (key_start := max(row.key_start for row in covering)) > self.start:
+            why = f"their keys begin at {key_start}, and the window at {self.start}"
+        else:
+            why = _absent_shards(covering)
+        self.gaps.append(Gap(series, start, end, why))
+
+
+def merged(ranges: Iterable[tuple[int, int]], most: int | None = None) -> list[tuple[int, int]]:
+    """The same positions as the fewest ranges, in order. Of more than `most`, the last given spans all the rest."""
+    result: list[tuple[int, int]] = []
+    for start, end in sorted((start, end) for start, end in ranges if start < end):
+        if result and (start <= result[-1][1] or len(result) == most):
+            result[-1] = result[-1][0], max(result[-1][1], end)
+        else:
+            result.append((start, end))
+    return result
+
+
+def reach(end: int, attempt: int, attempt_ends: Sequence[int]) -> int:
+    """Where a range stops being part of its request."""
+    return min(end, attempt_ends[attempt]) if attempt < len(attempt_ends) else end
 
 
 def missing(series: SeriesKey, start: int, end: int, why: str) -> RolltapError:
@@ -136,16 +178,16 @@ def _stretches(
 ) -> Iterator[tuple[int, int, list[Row]]]:
     """Cuts [start, end) wherever a row begins or ends. Yields each stretch with the rows that cover it."""
 
-    def reach(row: Row) -> int:
-        return min(row.key.end, attempt_ends[row.key.attempt]) if row.key.attempt < len(attempt_ends) else row.key.end
+    def stop(row: Row) -> int:
+        return reach(row.key.end, row.key.attempt, attempt_ends)
 
     ahead = sorted(rows, reverse=True)
-    edges = {start, end} | {edge for row in rows for edge in (row.key.start, reach(row)) if start < edge < end}
+    edges = {start, end} | {edge for row in rows for edge in (row.key.start, stop(row)) if start < edge < end}
     covering: list[Row] = []
     for low, high in pairwise(sorted(edges)):
         while ahead and ahead[-1].key.start <= low:
             covering.append(ahead.pop())
-        covering = [row for row in covering if reach(row) > low]
+        covering = [row for row in covering if stop(row) > low]
         yield low, high, covering.copy()
 
 
@@ -171,11 +213,7 @@ def _absent_shards(rows: Sequence[Row]) -> str:
     return f"no shard {', '.join(islice(absent, 16))} of {first.shard_count}"
 
 
-def _gap_or_tail(missing_end: int, end: int) -> str:
-    return "a gap" if missing_end < end else "the tail"
-
-
 def _across_shards(row: Row) -> tuple[object, ...]:
     """What the shards of a position must agree on."""
-    other_axes = [size for axis, size in enumerate(row.shape) if axis not in (0, row.shard_axis)]
-    return row.dtype, row.shard_axis, other_axes
+    other_axes = [size for axis, size in enumerate(row.layout.shape, 1) if axis != row.shard_axis]
+    return row.dtype, row.attention, row.shard_axis, other_axes

@@ -1,7 +1,9 @@
 """Checks request records, and converts them to and from rows of the table `requests`."""
 
 import struct
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 import numpy as np
 from google.protobuf.json_format import MessageToJson
@@ -12,7 +14,7 @@ from rolltap._wire.tensors import from_vector, to_tensor
 from rolltap.telemetry import checks, rowbinary
 from rolltap.telemetry.schema import NO_LAYER
 from rolltap.v1.generation_pb2 import FinishReason
-from rolltap.v1.telemetry_pb2 import RequestRecord, Series
+from rolltap.v1.telemetry_pb2 import PositionRange, RequestRecord, Series
 
 # A reply has a third each for the header, token ids and logprobs.
 MAX_HEADER_BYTES = MAX_REPLY_BYTES // 3
@@ -28,6 +30,8 @@ def encode(record: RequestRecord, path: str) -> bytes:
     """The record's row as RowBinary."""
     checks.check_request(record, path)
     checks.check_model(record.model, f"{path}.model")
+    if record.dropped:
+        raise invalid(f"{path}.dropped", "is output only; send dropped ranges in WriteRequest.drops")
     token_ids = from_vector(record.token_ids, np.int32, f"{path}.token_ids")
     if not 0 <= record.prompt_length <= len(token_ids):
         raise invalid(f"{path}.prompt_length", f"must be from 0 to {len(token_ids)}, not {record.prompt_length}")
@@ -63,10 +67,13 @@ def encode(record: RequestRecord, path: str) -> bytes:
     )
 
 
-def in_replies(header: bytes, token_data: bytes, logprob_data: bytes) -> Iterator[RequestRecord]:
+def in_replies(
+    header: bytes, token_data: bytes, logprob_data: bytes, dropped: Iterable[tuple[int, int]]
+) -> Iterator[RequestRecord]:
     """Rebuilds a stored record, cut as GetRequestResponse describes."""
     token_ids, logprobs = np.frombuffer(token_data, np.int32), np.frombuffer(logprob_data, np.float32)
     record = RequestRecord.FromString(header)
+    record.dropped.extend(PositionRange(start=start, end=end) for start, end in dropped)
     has_logprobs = record.HasField("logprobs")
     for start in range(0, max(1, len(token_ids)), _TOKENS_PER_REPLY):
         record.token_ids.CopyFrom(to_tensor(token_ids[start : start + _TOKENS_PER_REPLY]))
@@ -78,6 +85,25 @@ def in_replies(header: bytes, token_data: bytes, logprob_data: bytes) -> Iterato
 
 def layers(series: Series) -> list[int]:
     return list(series.layers) or [NO_LAYER]
+
+
+def attempt_ends(record: RequestRecord | None) -> list[int]:
+    return [] if record is None else list(record.attempt_ends)
+
+
+def sources(request_id: str, series: Series, start: int, end: int) -> Iterator[tuple[str, int, int]]:
+    """Cuts [start, end) by the request that its rows are stored under. Where shared ranges overlap, the first wins."""
+    inner = {edge for rows in series.shared for edge in (rows.start, rows.end) if start < edge < end}
+    edges = [start, *sorted(inner), end]
+    owners = [request_id] * (len(edges) - 1)  # of each stretch between two edges
+    for rows in reversed(series.shared):
+        low, high = (bisect_left(edges, edge, hi=len(owners)) for edge in (rows.start, rows.end))
+        owners[low:high] = [rows.request_id] * (high - low)
+    low = 0
+    for owner, run in groupby(owners):
+        high = low + len(list(run))
+        yield owner, edges[low], edges[high]
+        low = high
 
 
 def _header(record: RequestRecord, path: str) -> bytes:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from rolltap._wire.errors import error, invalid
 from rolltap.serving.rpc import Context
-from rolltap.telemetry import checks, records
+from rolltap.telemetry import checks, drops, records
 from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.commits import Committer
 from rolltap.telemetry.reads import SeriesRead, no_record
@@ -15,6 +15,7 @@ from rolltap.v1.telemetry_pb2 import (
     GetRequestResponse,
     ReadRequest,
     ReadResponse,
+    RequestRecord,
     WriteRequest,
     WriteResponse,
 )
@@ -52,8 +53,11 @@ class TelemetryService:
 
         _check_lookup(request)
         with self._reading():
-            stored = await self._arrivals.wait_for(look, {request.request_id}, request.wait_seconds)
-            for record in records.in_replies(*stored):
+            header, token_ids, logprobs = await self._arrivals.wait_for(
+                look, {request.request_id}, request.wait_seconds
+            )
+            dropped = await drops.of_record(self._store, RequestRecord.FromString(header))
+            for record in records.in_replies(header, token_ids, logprobs, dropped):
                 yield GetRequestResponse(record=record)
 
     @contextmanager

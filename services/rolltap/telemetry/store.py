@@ -47,7 +47,7 @@ SELECT token_start, token_end, attempt, shard_rank, payload
 AND (token_start, token_end, attempt, shard_rank) IN {{keys:Array(Tuple(Int64, Int64, UInt32, UInt32))}}
 """
 DROPS_QUERY = """
-SELECT token_start, token_end, attempt FROM drops FINAL WHERE request_id = {request_id:String}
+SELECT request_id, token_start, token_end, attempt FROM drops FINAL WHERE request_id IN {request_ids:Array(String)}
 ORDER BY token_start LIMIT {limit:UInt64}
 """
 HEADER_QUERY = "SELECT header FROM requests FINAL WHERE request_id = {request_id:String}"
@@ -100,11 +100,11 @@ class Store:
 
         return await self._readers.run(query)
 
-    async def drops(self, request_id: str, limit: int) -> list[tuple[int, int, int]]:
-        """The start, end and attempt of the request's first `limit` dropped ranges, by start."""
-        parameters = {"request_id": request_id, "limit": limit}
+    async def drops(self, request_ids: Sequence[str], limit: int) -> list[tuple[str, int, int, int]]:
+        """The request id, start, end and attempt of the first `limit` dropped ranges, by start."""
+        parameters = {"request_ids": list(request_ids), "limit": limit}
         result = await self._readers.run(lambda client: client.query(DROPS_QUERY, parameters).result_rows)
-        return [(start, end, attempt) for start, end, attempt in result]
+        return [(request_id, start, end, attempt) for request_id, start, end, attempt in result]
 
     async def _record_row(self, query: str, request_id: str) -> bytes:
         parameters = {"request_id": request_id}

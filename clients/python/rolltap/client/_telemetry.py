@@ -49,6 +49,8 @@ class RequestRecord:
     """How many turns come before it on its path in that session."""
     series: dict[tuple[str, int | None], range]
     """The positions that can be read, by (hook, layer)."""
+    dropped: list[range]
+    """The positions that a producer gave up because its queue was full, in order."""
 
 
 class TelemetryClient:
@@ -79,8 +81,11 @@ class TelemetryClient:
     ) -> Array:
         """Returns one request's tensor, with a row per position. It is never shorter than asked for.
 
+        Attention is [heads, queries, keys] instead, and both of those axes span the window.
+
         Args:
-            layer: None for a hook that belongs to no layer.
+            hook: Once the request has a record, in any spelling that `Capture` takes.
+            layer: None for a hook that belongs to no layer, or whose name holds it.
             start, end: A window of positions. Each defaults to the series' own bound.
             wait: Seconds to wait for what has not arrived. Rows are stored a moment after their rollout ends.
             timeout: Seconds for the whole call, waiting included.
@@ -107,7 +112,7 @@ class TelemetryClient:
             raise errors.error(
                 "INTERNAL", f"{self._transport.address} left out the tensor's last {len(unfilled)} bytes"
             )
-        return array
+        return array.swapaxes(0, 1) if first.attention else array
 
     def recomputed(
         self, request_id: str, hook: str, layer: int | None = None, *, wait: float = 0, timeout: float | None = None
@@ -147,6 +152,7 @@ class TelemetryClient:
                 for series in first.series
                 for layer in series.layers or [None]
             },
+            dropped=[range(positions.start, positions.end) for positions in first.dropped],
         )
 
     def _stream(
