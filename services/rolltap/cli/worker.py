@@ -1,6 +1,6 @@
 """`rolltap worker`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -45,8 +45,12 @@ def worker(
         int, typer.Option(min=1, help="The most output, in MiB, that one router may leave unread.")
     ] = WorkerConfig.max_unsent_mb,
     capture_buffer_mb: Annotated[
-        int, typer.Option(min=1, help="MiB for activations that are not stored yet. When it is full, capture waits.")
+        int, typer.Option(min=1, help="MiB for activations that are not stored yet.")
     ] = WorkerConfig.capture_buffer_mb,
+    when_full: Annotated[
+        Literal["block", "drop"],
+        typer.Option(help="When that is full, captured rollouts wait, or their rows are dropped and recorded as such."),
+    ] = WorkerConfig.when_full,
 ) -> None:
     """Serve a Hugging Face causal model."""
     config = WorkerConfig(
@@ -65,6 +69,7 @@ def worker(
         max_step_seconds=max_step_seconds,
         max_unsent_mb=max_unsent_mb,
         capture_buffer_mb=capture_buffer_mb,
+        when_full=when_full,
     )
     check_port(host, port)
     with needs_extra("worker"):

@@ -31,7 +31,7 @@ async def serve(config: WorkerConfig) -> AsyncIterator[Server]:
     async with AsyncExitStack() as stack:
         sender = None
         if config.telemetry:
-            sender = Sender(config.telemetry, capture_bytes(config))
+            sender = Sender(config.telemetry, capture_bytes(config), config.when_full)
             stack.push_async_callback(asyncio.to_thread, sender.close, _FLUSH_SECONDS)
 
         # The model loads on the thread that will run it, since each thread that uses torch gets a pool of its own.

@@ -1,7 +1,9 @@
 """Attention over packed tokens and a paged pool of keys and values."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from rolltap._wire.channels import MIB
+from rolltap.tap._attention import Scores, hide_future, scaled_products
 from rolltap.worker.memory import PAGE_TOKENS
 
 # Keys and values gathered at once, unless one sequence alone has more. On CPU they should stay in the cache.
@@ -58,6 +61,8 @@ class PackedAttention:
         self._device = pool.device
         self.written = slots_of(pieces, self._device)
         placed = list(zip(accumulate((piece.end - piece.start for piece in pieces), initial=0), pieces, strict=False))
+        self._placed = placed
+        self._last: tuple[Tensor, Tensor, float | None] | None = None  # a layer's queries, pool and scale
         self._prefills = [self._prefill(row, piece) for row, piece in placed if piece.end - piece.start > 1]
         single = [(row, piece) for row, piece in placed if piece.end - piece.start == 1]
         max_slots = _GATHER_BYTES[self._device.type] // pool[0, 0].nbytes
@@ -70,6 +75,7 @@ class PackedAttention:
         pool, scale = next(self._layers), options.get("scaling")
         pool.index_copy_(0, self.written, torch.stack([key[0], value[0]]).permute(2, 0, 1, 3).to(pool.dtype))
         queries = query[0].transpose(0, 1).to(pool.dtype)  # [N, heads, head size]
+        self._last = queries, pool, scale
         result = queries.new_empty(queries.shape)
         kv_heads = key.shape[1]
         sharing = query.shape[1] // kv_heads
@@ -88,6 +94,22 @@ class PackedAttention:
             attended = scaled_dot_product_attention(grouped, keys, values, visible, scale=scale)
             result.index_copy_(0, indexes, attended.flatten(1, 2))
         return result[None]
+
+    def __enter__(self) -> None:
+        """With `scores`, this makes it the lens through which attention is captured."""
+        self._last = None
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def scores(self, row: int, columns: range, past: int, sinks: int) -> Scores | None:
+        if self._last is None:
+            return None
+        queries, pool, scale = self._last
+        first, piece = self._placed[bisect_right(self._placed, columns.start, key=itemgetter(0)) - 1]
+        keys = pool[self._slots([piece])[0, : piece.end], 0].transpose(0, 1)
+        products = scaled_products(queries[columns.start : columns.stop].transpose(0, 1), keys, scale)
+        return Scores(hide_future(products, piece.start + columns.start - first), pool.dtype, first_key=0)
 
     def _prefill(self, row: int, piece: Piece) -> _Prefill:
         positions = torch.arange(piece.end, device=self._device)

@@ -8,10 +8,10 @@ import torch
 from rolltap._wire.channels import MIB
 from rolltap.serving.startup import StartupError
 from rolltap.serving.validation import MAX_TOP_LOGPROBS
-from rolltap.tap._hooks import HOOKS, find_sites
-from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse, ModelInfo
+from rolltap.tap._sites import Sites
+from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse, Hook, ModelInfo
 from rolltap.worker.cache_runner import CacheRunner
-from rolltap.worker.capture import Capturer, RowSink
+from rolltap.worker.capture import Capturer, Sink
 from rolltap.worker.choices import Choices
 from rolltap.worker.config import WorkerConfig
 from rolltap.worker.engine import Engine
@@ -28,10 +28,11 @@ def capture_bytes(config: WorkerConfig) -> int:
     return int(config.capture_buffer_mb * MIB / 2)
 
 
-def build_engine(config: WorkerConfig, sink: RowSink | None) -> Engine:
+def build_engine(config: WorkerConfig, sink: Sink | None) -> Engine:
     if config.threads:
         torch.set_num_threads(config.threads)
     model = load_model(config.model, config.device, config.dtype)
+    sites = _find_sites(model, config) if sink else None
     try:
         with trial_run():
             choices = Choices(model)
@@ -40,13 +41,7 @@ def build_engine(config: WorkerConfig, sink: RowSink | None) -> Engine:
         raise StartupError(f"cannot serve {config.model!r}, which has {problem}: choose another --model") from None
 
     text = model.config.get_text_config()
-    capturer = None
-    if sink is not None:
-        try:
-            modules = find_sites(model, text.num_hidden_layers)
-        except LookupError as problem:
-            raise StartupError(f"cannot capture from {config.model!r} ({problem}): leave out --telemetry") from None
-        capturer = Capturer(config.model, modules, model.device, sink, capture_bytes(config))
+    capturer = Capturer(config.model, sites, sink, capture_bytes(config)) if sites and sink else None
 
     description = DescribeResponse(
         model=ModelInfo(
@@ -59,7 +54,7 @@ def build_engine(config: WorkerConfig, sink: RowSink | None) -> Engine:
         capabilities=Capabilities(
             max_running=config.max_running,
             max_top_logprobs=MAX_TOP_LOGPROBS,
-            hooks=HOOKS if capturer else (),
+            hooks=[Hook(name=name, layers=layers) for name, layers in sites.available.items()] if sites else (),
             sampling_mask=True,
             experts_per_token=choices.experts_per_token,
             indexer_topk=choices.indexer_topk,
@@ -71,8 +66,18 @@ def build_engine(config: WorkerConfig, sink: RowSink | None) -> Engine:
         "loaded %s on %s in %s: a context of %d tokens, and a KV cache of %.1f MiB",
         *(config.model, model.device, model.dtype, runner.context_length, runner.cache_bytes / MIB),
     )
-    scheduler = Scheduler(runner.memory, config.max_running, config.max_step_tokens)
+    scheduler = Scheduler(runner.memory, config.max_running, config.max_step_tokens, capture_bytes(config))
     return Engine(model, description, scheduler, runner, capturer)
+
+
+def _find_sites(model: Any, config: WorkerConfig) -> Sites:
+    try:
+        with trial_run():
+            return Sites(model, paths=True)
+    except UnsupportedModelError as problem:
+        raise StartupError(
+            f"cannot capture from {config.model!r}, which has {problem}: leave out --telemetry"
+        ) from None
 
 
 def _choose_runner(model: Any, choices: Choices, config: WorkerConfig) -> PackedRunner | CacheRunner:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from rolltap.worker.cache_memory import Footprint
-from rolltap.worker.model import KERNELS
+from rolltap.worker.model import KERNELS, Through
 from rolltap.worker.support import UnsupportedModelError, distance, tolerance, trial_run, trial_tokens
 
 # The name of the argument, and of the output, depends on the model and on the version of transformers.
@@ -44,7 +45,9 @@ class CacheModel:
             self.footprint = self._measure()
 
     @torch.inference_mode()
-    def forward(self, cache: Any, token_ids: list[int], start: int, logits: int) -> tuple[Tensor, Any]:
+    def forward(
+        self, cache: Any, token_ids: list[int], start: int, logits: int, through: Through = operator.call
+    ) -> tuple[Tensor, Any]:
         """Continues from `cache`, which it may change. Returns the last `logits` rows of logits, and the new cache."""
         count, device = len(token_ids), self._model.device
         optional = {
@@ -54,7 +57,7 @@ class CacheModel:
         options = {name: value for name, value in optional.items() if name in self._parameters}
         options[self._cache_name] = cache
         with sdpa_kernel(KERNELS):
-            output = self._model(input_ids=torch.tensor([token_ids], device=device), use_cache=True, **options)
+            output = through(self._model, input_ids=torch.tensor([token_ids], device=device), use_cache=True, **options)
         cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
         if cache is None:
             raise UnsupportedModelError("no cache for earlier tokens")

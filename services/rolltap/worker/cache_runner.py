@@ -15,7 +15,7 @@ from rolltap.worker.cache_model import CacheModel
 from rolltap.worker.choices import Choices
 from rolltap.worker.memory import PAGE_TOKENS
 from rolltap.worker.model import context_length
-from rolltap.worker.runner import count_pages
+from rolltap.worker.runner import Watch, count_pages
 from rolltap.worker.state import Span
 
 
@@ -36,21 +36,22 @@ class CacheRunner:
         self.memory = CacheMemory(size, page_count, math.inf if self._cached.takes_chunks else PAGE_TOKENS)
 
     @torch.inference_mode()
-    def run(self, spans: Sequence[Span]) -> Tensor:
-        return torch.cat([logits for span in spans for logits in self._run(span)])
+    def run(self, spans: Sequence[Span], watch: Watch) -> Tensor:
+        return torch.cat([logits for span in spans for logits in self._run(span, watch)])
 
     @torch.inference_mode()
     def replay(self, wanted: Sequence[tuple[state.Sequence, int, int]]) -> list[dict[str, Array]]:
         rows = [self._rows(sequence)[start:end] for sequence, start, end in wanted]
         return self._choices.to_host(torch.cat(rows), [len(each) for each in rows]) if rows else []
 
-    def _run(self, span: Span) -> Iterator[Tensor]:
+    def _run(self, span: Span, watch: Watch) -> Iterator[Tensor]:
         past = self.memory.pasts[span.sequence]
         rows = [self._rows(span.sequence)]
         whole = self._cached.takes_chunks or not span.start
         for start, end in pairwise([span.start, span.end] if whole else range(span.start, span.end + 1)):
             wanted = max(end - max(start, span.end - span.logits), 0)
-            logits, past.cache = self._cached.forward(past.cache, span.sequence.tokens(start, end), start, wanted)
+            tokens, through = span.sequence.tokens(start, end), watch([Span(span.sequence, start, end, wanted)], None)
+            logits, past.cache = self._cached.forward(past.cache, tokens, start, wanted, through)
             rows.append(self._choices.last_pass(range(start, end)))
             yield logits
         past.choices = torch.cat(rows)

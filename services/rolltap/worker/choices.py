@@ -1,6 +1,5 @@
 """Notes what a model chooses at each position: the experts that it routes to, and the positions its indexer picks."""
 
-import inspect
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
@@ -11,10 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from rolltap._wire.tensors import Array
-from rolltap.tap._hooks import find_layers
+from rolltap.tap._points import expert_argument, find_layers
 
-# What transformers' experts modules call their second argument, the ids [tokens, k] of the experts to run.
-_EXPERT_ARGUMENTS = {"top_k_index", "router_indices"}
 # The indexers of other families pick blocks or compressed entries, not positions.
 _INDEXED_MODELS = {"deepseek_v32", "glm_moe_dsa"}
 
@@ -74,7 +71,7 @@ class Choices:
         """Returns k, or 0 unless every layer with experts hands their ids, a row for each token, to one module."""
         found = {}
         for number, layer in enumerate(layers):
-            modules = [module for module in layer.modules() if _expert_argument(module)]
+            modules = [module for module in layer.modules() if expert_argument(module)]
             if len(modules) == 1:
                 found[number] = modules[0]
             elif modules or any(name.rpartition(".")[2] == "experts" for name, _ in layer.named_modules()):
@@ -82,7 +79,7 @@ class Choices:
         if not found:
             return 0
         handles = [
-            module.register_forward_pre_hook(partial(self._note_experts, n, _expert_argument(module)), with_kwargs=True)
+            module.register_forward_pre_hook(partial(self._note_experts, n, expert_argument(module)), with_kwargs=True)
             for n, module in found.items()
         ]
         tokens = 3
@@ -110,11 +107,3 @@ class Choices:
 
     def _note_reused(self, layer: int, _module: nn.Module, _args: Any, options: Any) -> None:
         self._indexed[layer] = options["prev_topk_indices"][0]
-
-
-def _expert_argument(module: nn.Module) -> str | None:
-    if not type(module).__name__.endswith("Experts"):
-        return None
-    return next(
-        (name for name in [*inspect.signature(module.forward).parameters][1:2] if name in _EXPERT_ARGUMENTS), None
-    )

@@ -1,6 +1,7 @@
 """The worker's settings. Imports no torch, so that the command line starts fast."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -24,3 +25,4 @@ class WorkerConfig:
     max_step_seconds: int = 300
     max_unsent_mb: int = 256
     capture_buffer_mb: int = 512
+    when_full: Literal["block", "drop"] = "block"

@@ -3,9 +3,9 @@
 import itertools
 import logging
 import math
+import operator
 import time
 from collections.abc import Hashable, Iterable
-from contextlib import nullcontext
 from typing import Any
 
 from rolltap._wire.chunks import GOES_ON, LENGTH, PASS_ARRAYS, STOP
@@ -60,9 +60,9 @@ class Engine:
         return reply
 
     def submit(self, request: Request) -> None:
-        sequence = Sequence(request, dict.fromkeys(request.rollouts), (next(self._arrivals), 0), "")
-        if request.capture:
-            sequence.request_id, sequence.captured = request.capture.prompt_request_id, request.capture.start
+        sequence = Sequence(request, dict.fromkeys(request.rollouts), (next(self._arrivals), 0))
+        if self._capturer and request.capture:
+            self._capturer.open(sequence, request.capture.prompt_request_id, request.capture.start)
         if request.scored is not None:
             sequence.output = request.scored[:-1].tolist()  # the last token is never consumed
         self._start(sequence)
@@ -125,8 +125,7 @@ class Engine:
         return self._outputs.take()
 
     def _run(self, spans: list[Span]) -> None:
-        with self._capturer.watching(spans) if self._capturer else nullcontext():
-            logits = self._runner.run(spans)
+        logits = self._runner.run(spans, self._capturer.watch if self._capturer else lambda *_: operator.call)
         for span in spans:
             self.scheduler.memory.advance(span.sequence, span.end)
 
@@ -173,7 +172,9 @@ class Engine:
             # The rollout leaves its prompt's sequence, whose pages it will find in the prefix cache.
             self._detach(rollout)
             rank = (sequence.rank[0], next(self._arrivals))
-            own = Sequence(request, {rollout: None}, rank, rollout.request_id, [token.id], captured=sequence.length)
+            own = Sequence(request, {rollout: None}, rank, [token.id])
+            if self._capturer:
+                self._capturer.open(own, rollout.request_id, sequence.length)
             self._start(own)
 
     def _start(self, sequence: Sequence) -> None:
@@ -189,7 +190,7 @@ class Engine:
             if not sequence.rollouts:
                 self.scheduler.remove(sequence, keep_cached=keep_cached)
                 if self._capturer:
-                    self._capturer.send(sequence)
+                    self._capturer.close(sequence)
 
     def _fail(self, rollouts: Iterable[Rollout], failure: RolltapError, *, keep_cached: bool) -> None:
         for rollout in rollouts:

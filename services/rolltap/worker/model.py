@@ -1,9 +1,11 @@
 """Loads a Hugging Face causal model, and runs it with attention of the caller's choice."""
 
+import operator
 import sys
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import transformers
@@ -13,11 +15,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from rolltap.serving.startup import StartupError, model_error
 from rolltap.worker.config import DTYPES
 
+# Makes a forward pass, as `through(model, **inputs)`, and may watch it.
+Through: TypeAlias = Callable[..., Any]
+
 ATTENTION_NAME = "rolltap"
 # Not cuDNN, which builds a plan for each new shape, and here every step has one.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # For models that state none, such as Mamba and BLOOM.
 _DEFAULT_CONTEXT = 32768
+
+# from_pretrained patches transformers' classes while it runs. Two calls at once can leave a patch in place, and every
+# later model in the process then loads with its tied weights untied.
+LOADING = threading.Lock()
 
 # Not every model passes keyword arguments down to its attention, so the step's attention travels beside the call.
 _attention: ContextVar[Callable[..., Tensor]] = ContextVar("attention")
@@ -40,9 +49,10 @@ def load_model(name: str, device_name: str, dtype_name: str) -> Any:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype_name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
+        with LOADING:
+            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+                name, dtype=dtype_name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            )
     except Exception as failure:
         raise model_error(name, failure) from None
     model, report = loaded
@@ -75,7 +85,12 @@ def context_length(model: Any) -> int:
 
 @torch.inference_mode()
 def forward(
-    model: Any, attention: Callable[..., Tensor], token_ids: list[int], positions: list[int], keep: list[int]
+    model: Any,
+    attention: Callable[..., Tensor],
+    token_ids: list[int],
+    positions: list[int],
+    keep: list[int],
+    through: Through = operator.call,
 ) -> Tensor:
     """Runs packed tokens as a batch of one, and returns the logits [len(keep), vocabulary] of the rows in `keep`."""
     inputs = torch.tensor(token_ids + positions + keep, device=model.device)
@@ -83,7 +98,9 @@ def forward(
     previous = _attention.set(attention)
     try:
         with sdpa_kernel(KERNELS):
-            output = model(input_ids=ids[None], position_ids=places[None], use_cache=False, logits_to_keep=rows)
+            output = through(
+                model, input_ids=ids[None], position_ids=places[None], use_cache=False, logits_to_keep=rows
+            )
     finally:
         _attention.reset(previous)
     logits: Tensor = output.logits[0]

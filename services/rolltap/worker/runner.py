@@ -1,9 +1,9 @@
 """Turns a step's spans into logits. Only a runner knows how the model keeps its state."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,11 +11,12 @@ from torch import Tensor
 from rolltap._wire.channels import MIB
 from rolltap._wire.tensors import Array
 from rolltap.serving.startup import StartupError
+from rolltap.tap._attention import Lens
 from rolltap.worker import state
 from rolltap.worker.attention import PackedAttention, Piece, slots_of
 from rolltap.worker.choices import Choices
 from rolltap.worker.memory import PAGE_TOKENS, KVMemory
-from rolltap.worker.model import context_length, forward
+from rolltap.worker.model import Through, context_length, forward
 from rolltap.worker.state import Span
 from rolltap.worker.support import new_pool, use_packed_attention
 
@@ -23,10 +24,13 @@ _CPU_CACHE_BYTES = 4096 * MIB
 # Of the memory that is free once the weights are loaded. The rest is for a step's own tensors.
 _CUDA_CACHE_SHARE = 0.7
 
+# Is told the spans of each forward pass, and its attention if that is not the model's own.
+Watch: TypeAlias = Callable[[Sequence[Span], Lens | None], Through]
+
 
 class Runner(Protocol):
-    def run(self, spans: Sequence[Span]) -> Tensor:
-        """Returns logits [the spans' `logits` rows, vocabulary]. Hooks see the spans' tokens in order."""
+    def run(self, spans: Sequence[Span], watch: Watch) -> Tensor:
+        """Returns logits [the spans' `logits` rows, vocabulary]."""
 
     def replay(self, wanted: Sequence[tuple[state.Sequence, int, int]]) -> list[dict[str, Array]]:
         """For each (sequence, start, end), the model's choices at those positions, as int32 [end - start, layers, k].
@@ -56,7 +60,7 @@ class PackedRunner:
             raise _no_room(model.device, self.cache_bytes) from None
 
     @torch.inference_mode()
-    def run(self, spans: Sequence[Span]) -> Tensor:
+    def run(self, spans: Sequence[Span], watch: Watch) -> Tensor:
         self._copy_pages([span.sequence.table.copy for span in spans if span.sequence.table.copy])
         attention = PackedAttention(self._pool, [Piece(s.sequence.table.pages, s.start, s.end) for s in spans])
         positions = [position for span in spans for position in range(span.start, span.end)]
@@ -70,6 +74,7 @@ class PackedRunner:
                 for s, end in zip(spans, accumulate(map(len, spans)), strict=True)
                 for row in range(end - s.logits, end)
             ],
+            through=watch(spans, attention),
         )
         if self._choices.row_bytes:
             self._rows.index_copy_(0, attention.written, self._choices.last_pass(positions))

@@ -14,14 +14,16 @@ _SCORED_ROWS = 128
 class Scheduler:
     """Oldest first. The oldest sequence may take any other's pages and always fits alone, so work never stops."""
 
-    def __init__(self, memory: Memory, max_running: int, max_step_tokens: int) -> None:
+    def __init__(self, memory: Memory, max_running: int, max_step_tokens: int, max_capture_bytes: int) -> None:
+        """A step captures about `max_capture_bytes` at most, beside one position of each sequence."""
         self.memory = memory
         self.running: list[Sequence] = []  # these hold pages; both lists are sorted by rank
         self.waiting: list[Sequence] = []
         self._max_running = max_running
         self._max_step_tokens = max_step_tokens
+        self._max_capture_bytes = max_capture_bytes
         self._hold_capture = False
-        self._scored_room = 0
+        self._scored_room = self._capture_room = 0
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_RANK)
@@ -44,7 +46,7 @@ class Scheduler:
         Requests numbered `arrived_before` or later are not admitted.
         """
         self._hold_capture = hold_capture
-        self._scored_room = _SCORED_ROWS
+        self._scored_room, self._capture_room = _SCORED_ROWS, self._max_capture_bytes
         crowded = self._grow()
         room = self._max_step_tokens
         spans = []
@@ -94,6 +96,11 @@ class Scheduler:
     def _next_span(self, sequence: Sequence, room: int) -> Span:
         first = sequence.next_logits
         end = min(sequence.length, sequence.computed + room, first + 1 + self._scored_room)
+        if sequence.stream and end > sequence.captured:
+            fixed, per_key = sequence.row_bytes
+            row_bytes = fixed + per_key * end
+            end = min(end, sequence.captured + max(self._capture_room // row_bytes, 1))
+            self._capture_room -= (end - sequence.captured) * row_bytes
         self._scored_room -= max(end - first - 1, 0)
         return Span(sequence, sequence.computed, end, logits=max(end - first, 0))
 
@@ -102,7 +109,7 @@ class Scheduler:
         self.add(sequence)
 
     def _held(self, sequence: Sequence) -> bool:
-        return self._hold_capture and sequence.request.capture is not None
+        return self._hold_capture and sequence.stream is not None
 
     def _newest_held(self) -> Sequence | None:
         return next(filter(self._held, reversed(self.running)), None)

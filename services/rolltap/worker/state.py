@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from rolltap._wire.hooks import Site
 from rolltap._wire.tensors import Array
-from rolltap.tap._hooks import Site
+from rolltap.tap._recording import Stream
 from rolltap.worker.sampler import SamplingOptions
 
 
@@ -21,7 +22,9 @@ class CaptureOptions:
     prompt_request_id: str  # the prompt's rows are stored under this
     request_time: Timestamp
     attempt: int
-    start: int  # the first position to capture
+    dtype: int  # as in Capture
+    window: range  # the positions to capture
+    start: int  # those before this one are stored already
     recomputed_end: int  # rows before this position are marked as recomputed
 
 
@@ -68,10 +71,11 @@ class Sequence:
     request: Request
     rollouts: dict[Rollout, None]  # those that sample from its logits, as an ordered set
     rank: tuple[int, int]  # lower is older; the first is its request's number, in order of arrival
-    request_id: str  # its captured rows are stored under this
     output: list[int] = field(default_factory=list)
     computed: int = 0  # leading positions that have keys and values; 0 again after preemption
-    captured: int = 0  # leading positions whose rows have been taken; never goes back
+    stream: Stream | None = None  # where its captured rows go, for as long as more are wanted
+    captured: int = 0  # the next position to capture; never goes back
+    row_bytes: tuple[int, int] = (0, 0)  # the most that capture takes for a position, and for each key that it sees
     table: PageTable = field(default_factory=PageTable)
 
     @property
@@ -86,7 +90,7 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many leading positions need no forward pass if they are cached."""
-        return min(self.captured, self.next_logits) if self.request.capture else self.next_logits
+        return min(self.captured, self.next_logits) if self.stream else self.next_logits
 
     def tokens(self, start: int, end: int) -> list[int]:
         prompt = self.request.prompt

@@ -8,11 +8,11 @@ from collections.abc import Hashable
 import numpy as np
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from rolltap._wire import hooks
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.tensors import Array, from_vector
 from rolltap.serving import validation
 from rolltap.serving.strict import check_known
-from rolltap.tap._hooks import Site
 from rolltap.v1.worker_pb2 import DescribeResponse, ModelInfo, Submission
 from rolltap.worker.noise import noise_stream
 from rolltap.worker.penalties import Penalties
@@ -58,7 +58,7 @@ def read_submission(submission: Submission, worker: DescribeResponse, owner: Has
         max_tokens=min(sampling.max_tokens or room, room) if scored is None else len(scored),
         stop_token_ids=frozenset(stop_token_ids if scored is None else ()),
         stream=submission.stream,
-        capture=None if capture is None else _capture_options(submission, prompt, model),
+        capture=None if capture is None else _capture_options(submission, prompt, worker),
         deadline=time.monotonic() + submission.timeout_seconds if submission.HasField("timeout_seconds") else math.inf,
     )
     seed = sampling.seed if sampling.HasField("seed") else secrets.randbits(63)
@@ -106,9 +106,12 @@ def _sampling_options(submission: Submission, prompt: Array) -> SamplingOptions:
     )
 
 
-def _capture_options(submission: Submission, prompt: Array, model: ModelInfo) -> CaptureOptions:
+def _capture_options(submission: Submission, prompt: Array, worker: DescribeResponse) -> CaptureOptions:
     """Also refuses what the telemetry service would, since by then no one is left to tell."""
-    validation.check_capture(submission.capture, model)
+    capture = submission.capture
+    validation.check_capture(capture, worker.model)
+    if capture.HasField("fraction"):
+        raise unsupported("capture.fraction", "the router chooses which rollouts to capture")
     if submission.capture_start > len(prompt):
         raise invalid("capture_start", f"is past the prompt's {len(prompt)} tokens")
     began = submission.request_time
@@ -121,12 +124,13 @@ def _capture_options(submission: Submission, prompt: Array, model: ModelInfo) ->
     if len(set(request_ids)) < len(request_ids):
         raise invalid("rollouts", "two have the same request_id")
 
-    layers = validation.captured_layers(submission.capture, model)
     return CaptureOptions(
-        sites=tuple(Site(hook, layer) for hook in sorted(set(submission.capture.hooks)) for layer in layers),
+        sites=hooks.sites(capture, hooks.available(worker.capabilities.hooks)),
         prompt_request_id=request_ids[0],
         request_time=Timestamp(seconds=began.seconds, nanos=began.nanos),  # the original keeps its whole message alive
         attempt=submission.attempt,
+        dtype=capture.dtype,
+        window=hooks.window(capture, len(prompt) - submission.resumed_tokens),
         start=submission.capture_start,
         recomputed_end=submission.recomputed_end,
     )

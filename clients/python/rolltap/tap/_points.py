@@ -1,0 +1,146 @@
+"""Finds where each hook sits in a Hugging Face model, by the names that its modules have."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from rolltap._wire.hooks import Site
+
+# What transformers' experts modules call their second argument, the ids [tokens, k] of the experts to run.
+_EXPERT_ARGUMENTS = {"top_k_index", "router_indices"}
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    """A tensor that passes through a module: one of its arguments, or else its output."""
+
+    module: nn.Module
+    argument: int | None = None
+    width: int | None = None  # of several outputs, the first with this last axis
+    arrange: Callable[[Tensor], Tensor] | None = None  # applied to the rows that are taken
+
+
+def find_layers(model: nn.Module, layer_count: int) -> nn.ModuleList:
+    """Raises LookupError if the layers cannot be told."""
+    # modules() goes outside in, so the layers come before any list inside one, such as its experts.
+    for module in _decoder(model).modules():
+        if isinstance(module, nn.ModuleList) and len(module) == layer_count:
+            return module
+    raise LookupError(f"{type(model).__name__} has no list of {layer_count} layers")
+
+
+def expert_argument(module: nn.Module) -> str | None:
+    """The name of the argument with the chosen experts, if this is the module that runs them."""
+    if not type(module).__name__.endswith("Experts"):
+        return None
+    return next((name for name in argument_names(module)[1:2] if name in _EXPERT_ARGUMENTS), None)
+
+
+def argument_names(module: nn.Module) -> list[str]:
+    return [*inspect.signature(module.forward).parameters]
+
+
+def named_points(model: Any, layers: nn.ModuleList) -> Iterator[tuple[Site, Point]]:
+    yield Site("token_ids", None), Point(model)
+    yield Site("embed", None), Point(model.get_input_embeddings())
+    config = model.config.get_text_config()
+    for number, layer in enumerate(layers):
+        for hook, point in _layer_points(layer, config):
+            yield Site(hook, number), point
+    owner = next(module for module in model.modules() if any(child is layers for child in module.children()))
+    if norm := _child(owner, "norm", "ln_f", "norm_f", "final_layer_norm", "final_layernorm", "embedding_norm"):
+        yield Site("final_ln", None), Point(norm)
+    if model.get_output_embeddings() is not None:
+        yield Site("final_logits", None), Point(model)
+
+
+def path_points(model: nn.Module, layers: nn.ModuleList) -> Iterator[tuple[Site, Point]]:
+    """Every module, but for those inside the experts, where rows are sorted by expert."""
+    modules = dict(model.named_modules())
+    prefix = next(path for path, module in modules.items() if module is layers)
+    for path, module in modules.items():
+        if path and ".experts." not in path:
+            inside = re.fullmatch(rf"{re.escape(prefix)}\.(\d+)(.*)", path)
+            yield Site(f"{prefix}.*{inside[2]}", int(inside[1])) if inside else Site(path, None), Point(module)
+
+
+def _layer_points(layer: nn.Module, config: Any) -> Iterator[tuple[str, Point]]:
+    yield "resid_pre", Point(layer, argument=0)
+    yield "resid_post", Point(layer)
+    if ln1 := _child(layer, "input_layernorm", "ln_1", "operator_norm", "norm"):
+        yield "ln1", Point(ln1)
+
+    # Some families norm a block's output before they add it, and reuse the name "post_attention_layernorm" for that.
+    after_mlp = _child(layer, "post_feedforward_layernorm", "post_mlp_layernorm")
+    after_attention = after_mlp and _child(layer, "post_self_attn_layernorm", "post_attention_layernorm")
+    ln2 = _child(layer, "pre_feedforward_layernorm", "post_attention_layernorm", "ln_2", "ffn_norm")
+    mlp = _child(layer, "mlp", "feed_forward", "block_sparse_moe")
+    if ln2 and ln2 is not after_attention:
+        yield "ln2", Point(ln2)
+        if not getattr(config, "use_parallel_residual", False):
+            yield "resid_mid", Point(ln2, argument=0)
+    elif ln2 and mlp:
+        yield "resid_mid", Point(mlp, argument=0)
+
+    if attention := _child(layer, "self_attn", "attn", "attention", "self_attention"):
+        yield from _attention_points(attention, after_attention)
+    if mlp:
+        yield from _mlp_points(mlp, after_mlp)
+
+
+def _attention_points(attention: nn.Module, norm: nn.Module | None) -> Iterator[tuple[str, Point]]:
+    yield "attn_pattern", Point(attention)
+    if not hasattr(attention, "sinks"):  # with sinks, the softmax takes scores that are already shifted
+        yield "attn_scores", Point(attention)
+    out = _child(attention, "o_proj", "c_proj", "out_proj", "dense")
+    yield "attn_out", Point(norm or out or attention)
+    size = getattr(attention, "head_dim", None) or getattr(attention, "head_size", None)
+    if out and (value_size := getattr(attention, "v_head_dim", size)):
+        yield "z", Point(out, argument=0, arrange=partial(_heads, value_size, slice(None)))
+    if not (out and size):
+        return
+    width = getattr(out, "in_features", None) or getattr(out, "nx", 0)  # of all query heads
+    projections = {name: _child(attention, f"{name}_proj") for name in "qkv"}
+    if all(projections.values()):
+        for name, projection in projections.items():
+            # A wider query projection has gates between its heads.
+            if projection and (name != "q" or getattr(projection, "out_features", width) <= width):
+                yield name, Point(projection, arrange=partial(_heads, size, slice(None)))
+    elif fused := _child(attention, "c_attn", "qkv_proj"):
+        total = getattr(fused, "out_features", None) or getattr(fused, "nf", 0)
+        middle = (width + total) // 2
+        if total == 3 * width or hasattr(attention, "qkv_proj"):
+            for name, part in zip("qkv", (slice(width), slice(width, middle), slice(middle, total)), strict=True):
+                yield name, Point(fused, arrange=partial(_heads, size, part))
+
+
+def _mlp_points(mlp: nn.Module, norm: nn.Module | None) -> Iterator[tuple[str, Point]]:
+    yield "mlp_in", Point(mlp, argument=0)
+    down = _child(mlp, "down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2", "w2")
+    yield "mlp_out", Point(norm or down or mlp)
+    if down:
+        yield "mlp_post", Point(down, argument=0)
+    if experts := next(filter(expert_argument, mlp.children()), None):
+        yield "router_experts", Point(experts, argument=1)
+        yield "router_weights", Point(experts, argument=2)
+        router = _child(mlp, "gate", "router")
+        if router and isinstance(weight := getattr(router, "weight", None), Tensor):
+            yield "router_logits", Point(router, width=len(weight))
+
+
+def _heads(size: int, part: slice, rows: Tensor) -> Tensor:
+    return rows[:, part].unflatten(1, (-1, size))
+
+
+def _decoder(model: Any) -> nn.Module:
+    decoder: nn.Module = model.get_decoder() if hasattr(model, "get_decoder") else model
+    return decoder
+
+
+def _child(module: nn.Module, *names: str) -> nn.Module | None:
+    return next((child for name in names if isinstance(child := getattr(module, name, None), nn.Module)), None)

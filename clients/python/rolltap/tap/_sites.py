@@ -1,0 +1,51 @@
+"""The hooks that one model has."""
+
+from typing import Any
+
+import torch
+from google.protobuf.timestamp_pb2 import Timestamp
+from torch import nn
+
+from rolltap._wire.hooks import ATTENTION, Site
+from rolltap.tap._points import Point, argument_names, find_layers, named_points, path_points
+from rolltap.tap._recording import Recording, Stream, Take
+
+# Sizes that no other axis of a model is likely to have.
+_TRIAL_BATCH, _TRIAL_WIDTH = 2, 11
+
+
+class Sites(dict[Site, Point]):
+    """Raises LookupError if the model's layers cannot be told."""
+
+    def __init__(self, model: Any, paths: bool) -> None:
+        """With `paths`, a trial pass finds the modules that give a row for each token, and checks the named hooks."""
+        layers = find_layers(model, model.config.get_text_config().num_hidden_layers)
+        super().__init__(path_points(model, layers) if paths else ())
+        self.update(named_points(model, layers))
+        # From the trial: the values in one position's row, or for attention, in one key of it.
+        self.sizes: dict[Site, int] = {}
+        if paths:
+            self._try(model)
+        self.available: dict[str, list[int]] = {}
+        for hook, layer in self:
+            self.available.setdefault(hook, []).extend([] if layer is None else [layer])
+
+    def module(self, site: Site) -> nn.Module:
+        return self[site].module
+
+    @torch.no_grad()
+    def _try(self, model: Any) -> None:
+        columns = range(_TRIAL_WIDTH)
+        recording = Recording(self, [Take(Stream("", "", Timestamp(), tuple(self)), 0, columns, 0, columns)])
+        ids = torch.zeros((_TRIAL_BATCH, _TRIAL_WIDTH), dtype=torch.long, device=model.device)
+        with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):  # dropout draws from it
+            recording.attempt(model, input_ids=ids, use_cache=False)
+        lacking = recording.lacking()
+        if "logits_to_keep" in argument_names(model):  # the head then sees only some tokens; final_logits has them all
+            head = model.get_output_embeddings()
+            lacking.update(site for site, point in self.items() if point.module is head)
+        for site in lacking:
+            del self[site]
+        for sites, values, _ in recording.blocks():
+            for site in sites:
+                self.sizes[site] = values[0, 0].numel() // (_TRIAL_WIDTH if site.hook in ATTENTION else 1)
