@@ -51,6 +51,18 @@ def test_a_gap_and_a_missing_tail_are_named(write, store, name):
     assert_missing(failure_of(store, name, wait=0.05), 4, 7, "the tail")
 
 
+def test_a_gap_is_never_closed_up(write, store, name):
+    write(batch(name, A[:2]), batch(name, A[3:4], 3))
+    assert_missing(failure_of(store, name, start=0, end=4), 2, 3, "a gap")
+    write(records=[record(name, 4)])
+    assert_missing(failure_of(store, name), 2, 3, "a gap")
+
+
+def test_a_tail_is_one_range_despite_rows_past_their_attempts_end(write, store, name):
+    write(batch(name, A[:4]), batch(name, A[6:8], 6), records=[record(name, 10, attempt_ends=[4])])
+    assert_missing(failure_of(store, name), 4, 10, "the tail")
+
+
 def test_what_the_record_rules_out_fails_without_waiting(write, store, name):
     series = [Series(hook=HOOK, layers=[0, 4], start=3, end=6), Series(hook="empty")]
     write(batch(name, A), records=[record(name, 10, series=series)])
@@ -75,7 +87,7 @@ def test_the_earliest_attempt_wins(write, store, name):
     assert_same_bits(store.read(name, HOOK, 0), np.concatenate([A[:3], B[3:5], A[5:6], B[6:]]))
 
 
-def test_shards_are_joined_and_a_missing_one_is_named(write, store, name):
+def test_shards_are_joined_and_a_missing_one_is_named(write, store, sql, name):
     def shard(rank, array, start=0):
         return batch(name, array, start, shard_rank=rank, shard_count=2, shard_axis=1)
 
@@ -85,6 +97,8 @@ def test_shards_are_joined_and_a_missing_one_is_named(write, store, name):
     assert_same_bits(store.read(name, HOOK, 0), np.concatenate([A[:3], B[3:]]))
     write(shard(1, A[3:, 4:], 3))
     assert_same_bits(store.read(name, HOOK, 0), A)
+    query = f"SELECT shard_rank, token_start FROM activations WHERE request_id = '{name}' AND attempt = 0"
+    assert sorted(sql.query(query).result_rows) == [(0, 0), (0, 6), (1, 0), (1, 3)]
 
 
 def test_shared_rows_are_followed(write, store, name):

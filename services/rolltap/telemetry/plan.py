@@ -13,6 +13,7 @@ from rolltap.telemetry.schema import NO_LAYER
 from rolltap.v1.telemetry_pb2 import Attention
 
 DTYPES_BY_NAME = {dtype.name: dtype for dtype in DATA_TYPES}
+_NO_ROWS = "a gap"
 
 
 class SeriesKey(NamedTuple):
@@ -138,15 +139,14 @@ class Plan:
 
     def _add_gap(self, series: SeriesKey, start: int, end: int, covering: Sequence[Row]) -> None:
         if self.gaps and (self.gaps[-1].series, self.gaps[-1].end) == (series, start):
-            self.gaps[-1] = self.gaps[-1]._replace(end=end)
-            return
-        if not covering:
-            why = "a gap" if end < self.end else "the tail"
+            _, start, _, why = self.gaps.pop()
+        elif not covering:
+            why = _NO_ROWS
         elif (key_start := max(row.key_start for row in covering)) > self.start:
             why = f"their keys begin at {key_start}, and the window at {self.start}"
         else:
             why = _absent_shards(covering)
-        self.gaps.append(Gap(series, start, end, why))
+        self.gaps.append(Gap(series, start, end, "the tail" if why == _NO_ROWS and end >= self.end else why))
 
 
 def merged(ranges: Iterable[tuple[int, int]], most: int | None = None) -> list[tuple[int, int]]:
