@@ -1,0 +1,165 @@
+"""Attributes the columns of a padded batch to requests and positions, pass after pass."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rolltap._wire import hooks
+from rolltap._wire.errors import invalid, unsupported
+from rolltap._wire.hooks import Site
+from rolltap._wire.sender import Sender
+from rolltap._wire.tensors import to_tensor
+from rolltap.tap._gather import Gatherer, Stream
+from rolltap.tap._recording import Recording, Take
+from rolltap.tap._sites import Sites
+from rolltap.v1.generation_pb2 import FinishReason
+from rolltap.v1.telemetry_pb2 import RequestRecord
+
+# Stands for a token that is only in a passed-in cache.
+UNKNOWN_TOKEN = -1
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """A call's input. Columns count over the cache and the input, padding included."""
+
+    token_ids: Tensor  # [rows, columns], on the host
+    columns: list[list[int]]  # for each row, the column of each position
+    cached: int  # how many columns the cache held before the call
+
+    @classmethod
+    def of(cls, input_ids: Tensor, width: int, inputs: Mapping[str, Any]) -> "Prompts":
+        """`input_ids` are the last of `width` columns, and `inputs` are the model's other arguments."""
+        mask = inputs.get("attention_mask")
+        if mask is None:
+            mask = torch.ones(len(input_ids), width)
+        elif not isinstance(mask, Tensor) or mask.ndim != 2:
+            raise unsupported("attention_mask", "must be [batch, tokens], so that the tap can tell tokens from padding")
+        elif len(mask) != len(input_ids) or mask.shape[1] < width:
+            raise invalid(
+                "attention_mask", f"is {list(mask.shape)}, but the cache and input_ids are {[len(input_ids), width]}"
+            )
+        mask = mask[:, :width].cpu() != 0
+        _refuse_packing(inputs, mask)
+        token_ids = torch.nn.functional.pad(input_ids.cpu(), (width - input_ids.shape[1], 0), value=UNKNOWN_TOKEN)
+        return cls(token_ids, [row.nonzero()[:, 0].tolist() for row in mask], cached_columns(inputs))
+
+
+def cached_columns(inputs: Mapping[str, Any]) -> int:
+    caches = [inputs.get(name) for name in ("cache", "past_key_values")]  # transformers renamed it
+    return next((int(cache.get_seq_length()) for cache in caches if cache is not None), 0)
+
+
+def _refuse_packing(inputs: Mapping[str, Any], mask: Tensor) -> None:
+    problem = "several sequences are packed in one row; give each its own row"
+    if (bounds := inputs.get("cu_seq_lens_q")) is not None and len(bounds) > len(mask) + 1:
+        raise unsupported("cu_seq_lens_q", problem)
+    positions = inputs.get("position_ids")
+    if positions is not None and positions.ndim == 2:
+        width = min(positions.shape[1], mask.shape[1])
+        for row, real in zip(positions[:, -width:].cpu().expand(len(mask), -1), mask[:, -width:], strict=True):
+            if (row[real].diff() <= 0).any():
+                raise unsupported("position_ids", problem)
+
+
+class Request:
+    """One row of a batch."""
+
+    def __init__(
+        self, record: RequestRecord, columns: list[int], window: range, sites: Sequence[Site], streams: list[Stream]
+    ) -> None:
+        self.record = record
+        self.columns = columns  # of each position so far
+        self.window = window  # the positions to capture
+        self.sites = sites  # of all ranks
+        self.streams = list(streams)  # this rank's
+        self._open = streams
+        self.logprobs: list[float] | None = None
+
+    def takes(self, row: int, new: range, past: int) -> Iterator[Take]:
+        """For a pass whose input begins at column `past`, and that is the first to see the columns `new`."""
+        start = max(self.window.start, bisect_left(self.columns, new.start))
+        end = min(self.window.stop, bisect_left(self.columns, new.stop))
+        for run in self._runs(start, end):
+            if run.start > start:  # a stream has one take in a pass
+                self._open = [replace(stream) for stream in self._open]
+                self.streams += self._open
+            first = self.columns[run.start] - past
+            for stream in self._open:
+                attends = any(site.hook in hooks.ATTENTION for site in stream.sites)
+                keys = self.columns[stream.key_start : run.stop] if attends else ()
+                yield Take(stream, row, range(first, first + len(run)), run.start, keys, past)
+
+    def _runs(self, start: int, end: int) -> Iterator[range]:
+        """Cuts positions wherever padding lies between two."""
+        for position in range(start + 1, end + 1):
+            if position == end or self.columns[position] != self.columns[position - 1] + 1:
+                yield range(start, position)
+                start = position
+
+
+@dataclass(frozen=True)
+class Outlet:
+    """Where a tap's rows and records go."""
+
+    sender: Sender
+    gatherer: Gatherer
+    timeout: float | None
+    sends_records: bool
+
+
+class Batch:
+    """The requests of one call."""
+
+    def __init__(self, prompts: Prompts, requests: Sequence[Request], sites: Sites, outlet: Outlet) -> None:
+        self.running = dict(enumerate(requests))  # by row
+        self.token_ids = prompts.token_ids
+        self.seen = prompts.cached  # how many columns have passed through the model
+        self._sites = sites
+        self._outlet = outlet
+
+    def run(self, forward: Callable[..., Any], inputs: Mapping[str, Any], past: int) -> Any:
+        """Runs a pass whose input begins at column `past`."""
+        new = range(self.seen, past + inputs["input_ids"].shape[1])
+        takes = [take for row, request in self.running.items() for take in request.takes(row, new, past)]
+        if takes:
+            self._outlet.sender.wait_for_room(self._outlet.timeout)
+            recording = Recording(self._sites, takes)
+            output = recording.run(forward, **inputs)
+            self._outlet.gatherer.add(recording)
+        else:
+            output = forward(**inputs)
+        self._outlet.gatherer.send_due()
+        self.seen = max(self.seen, new.stop)
+        return output
+
+    def append(self, token_ids: Tensor, logprobs: Sequence[float] | None) -> None:
+        """Adds a column of sampled tokens."""
+        for row, request in self.running.items():
+            request.columns.append(self.token_ids.shape[1])
+            if logprobs is not None and request.logprobs is not None:
+                request.logprobs.append(logprobs[row])
+        self.token_ids = torch.cat([self.token_ids, token_ids.cpu()[:, None]], 1)
+
+    def finish(self, row: int, reason: FinishReason) -> None:
+        request = self.running.pop(row)
+        for stream in request.streams:
+            self._outlet.gatherer.send(stream)
+        if not self._outlet.sends_records:
+            return
+        record = request.record
+        record.finish_reason = reason
+        record.token_ids.CopyFrom(to_tensor(self.token_ids[row, request.columns].numpy().astype(np.int32)))
+        if request.logprobs is not None:
+            record.logprobs.CopyFrom(to_tensor(np.array(request.logprobs, np.float32)))
+        record.series.extend(hooks.series(request.sites, request.window, bisect_left(request.columns, self.seen)))
+        self._outlet.sender.send_record(record)
+
+    def finish_all(self, reason: FinishReason) -> None:
+        for row in list(self.running):
+            self.finish(row, reason)

@@ -1,0 +1,175 @@
+"""tap(): puts itself around a model's generate() and forward(), and takes itself out again."""
+
+import secrets
+import time
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal
+
+from google.protobuf.timestamp_pb2 import Timestamp
+from torch import nn
+from transformers import PreTrainedModel
+
+from rolltap._wire import hooks
+from rolltap._wire.channels import MIB
+from rolltap._wire.errors import RolltapError, invalid, unsupported
+from rolltap._wire.sender import Sender
+from rolltap.client._capture import Capture, capture_message
+from rolltap.tap._batch import Batch, Outlet, Prompts, Request
+from rolltap.tap._calls import Calls, is_tapped
+from rolltap.tap._gather import Gatherer, Stream
+from rolltap.tap._ranks import Ranks
+from rolltap.tap._sites import Sites
+from rolltap.v1.telemetry_pb2 import RequestRecord
+
+_MAX_NAME_BYTES = 256
+
+
+@dataclass
+class Taken:
+    """What a `tap` block has taken so far."""
+
+    request_ids: list[str] = field(default_factory=list)
+    """One for each row of each call, in order."""
+    captured: list[str] = field(default_factory=list)
+    """Those of `request_ids` that are in the capture's `fraction`. The others have only a record."""
+    dropped_ranges: int = 0
+    """How many ranges `when_full="drop"` gave up. It is set when the block ends."""
+
+
+@contextmanager
+def tap(
+    model: nn.Module,
+    address: str,
+    capture: Capture,
+    *,
+    request_ids: Sequence[str] | None = None,
+    model_name: str | None = None,
+    when_full: Literal["block", "drop"] = "block",
+    buffer_mb: float = 256,
+    timeout: float | None = 120,
+) -> Iterator[Taken]:
+    """Stores the activations of each `model.generate(...)` and `model(...)` in the block, as one request for each row.
+
+    Leaving the block restores the model, and waits until all is stored.
+
+    Args:
+        model: A decoder-only transformers model, or a module that wraps one, as PEFT's do.
+        address: The telemetry service.
+        request_ids: One for each row of each call, in order. None makes them up.
+        model_name: Stored with each request. None means the name that the model was loaded by.
+        when_full: Whether the model waits, or rows are given up, while `buffer_mb` are not yet stored.
+        timeout: Seconds for each wait, whether for room or at the end. None means no limit.
+
+    Raises:
+        InvalidRequestError: The model lacks a hook, or a call's rows cannot be attributed to requests.
+        DeadlineError: The telemetry service did not store the rows in time.
+    """
+    if not buffer_mb > 0:
+        raise invalid("buffer_mb", f"must be above 0, not {buffer_mb}")
+    if timeout is not None and not timeout > 0:
+        raise invalid("timeout", f"must be above 0 or None, not {timeout}")
+    model = _unwrap(model)
+    requests = _Requests(model, capture, request_ids, model_name)
+    max_bytes = max(1, int(buffer_mb * MIB))
+    sender = Sender(address, max_bytes, when_full)
+    try:
+        outlet = Outlet(sender, Gatherer(sender, max_bytes), timeout, sends_records=requests.ranks.rank == 0)
+        with Calls(lambda prompts: Batch(prompts, requests.begin(prompts), requests.sites, outlet)).around(model):
+            yield requests.taken
+    except BaseException:
+        sender.close(timeout)  # logs a failure of its own, which would hide the block's
+        requests.taken.dropped_ranges = sender.dropped_ranges
+        raise
+    failure = None
+    try:
+        sender.flush(timeout)
+    except RolltapError as error:
+        failure = error
+    finally:
+        sender.close(0)
+    requests.end(sender.dropped_ranges, failure)
+
+
+def _unwrap(model: nn.Module) -> PreTrainedModel:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    found = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if found is None:
+        raise invalid("model", f"must be a transformers model or wrap one, not {type(model).__name__}")
+    if found.config.is_encoder_decoder:
+        raise unsupported("model", "an encoder-decoder model has two token axes, and a request has one")
+    if is_tapped(found):
+        raise invalid("model", "is inside another tap block; name all hooks in one Capture")
+    return found
+
+
+class _Requests:
+    """Names the rows of each call, and says what to take of each."""
+
+    def __init__(self, model: PreTrainedModel, capture: Capture, given: Sequence[str] | None, name: str | None) -> None:
+        self._capture = capture_message(capture)
+        hooks.check(self._capture)
+        self._given = None if given is None else _checked_ids(given)
+        self._model_name = (model.name_or_path or type(model).__name__) if name is None else name
+        self.ranks = Ranks(model)
+        stems = [hook.removesuffix(hooks.NORM) for hook in self._capture.hooks]
+        try:
+            self.sites = Sites(model, paths=not all(hooks.resolve(stem, hooks.NAMES) for stem in stems))
+        except LookupError as failure:
+            raise unsupported("model", str(failure)) from failure
+        self._captured = hooks.sites(self._capture, self.sites.available)
+        self._shares = self.ranks.shares(self._captured, self.sites)
+        self.taken = Taken()
+
+    def begin(self, prompts: Prompts) -> list[Request]:
+        ids, nanoseconds = self.ranks.gather((self._next_ids(len(prompts.columns)), time.time_ns()))[0]
+        now = Timestamp()
+        now.FromNanoseconds(nanoseconds)
+        self.taken.request_ids += ids
+        return [self._request(*row, prompts.cached, now) for row in zip(ids, prompts.columns, strict=True)]
+
+    def end(self, dropped_ranges: int, failure: RolltapError | None) -> None:
+        """A request is stored only once every rank's part is."""
+        counts, failures = zip(*self.ranks.gather((dropped_ranges, failure)), strict=True)
+        self.taken.dropped_ranges = sum(counts)
+        if failure := failure or next(filter(None, failures), None):
+            raise failure
+        if self._given is not None and len(self._given) > (rows := len(self.taken.request_ids)):
+            raise invalid("request_ids", f"has {len(self._given)} ids, but the block ran {rows} rows")
+
+    def _next_ids(self, count: int) -> list[str]:
+        if self._given is None:  # time first, as the router's, so that a batch's rows are stored side by side
+            return [f"{time.time_ns() // 1_000_000:012x}{secrets.token_hex(10)}" for _ in range(count)]
+        left = self._given[len(self.taken.request_ids) :]
+        if len(left) < count:
+            raise invalid("request_ids", f"has {len(left)} ids left for a call of {count} rows")
+        return left[:count]
+
+    def _request(self, request_id: str, columns: list[int], cached: int, now: Timestamp) -> Request:
+        model = self._model_name
+        record = RequestRecord(request_id=request_id, model=model, request_time=now, prompt_length=len(columns))
+        if not hooks.is_chosen(self._capture, request_id):
+            return Request(record, columns, range(0), (), [])
+        self.taken.captured.append(request_id)
+        window = hooks.window(self._capture, len(columns))
+        start = max(window.start, bisect_left(columns, cached))  # a cached prefix never passes the hooks
+        streams = [
+            Stream(model, request_id, now, sites, self._capture.dtype, key_start=start, shard=shard)
+            for shard, sites in self._shares.items()
+        ]
+        return Request(record, columns, range(start, window.stop), self._captured, streams)
+
+
+def _checked_ids(given: Sequence[str]) -> list[str]:
+    if isinstance(given, str):
+        raise invalid("request_ids", "must be a list of strings, not one string")
+    ids = list(given)
+    for index, each in enumerate(ids):
+        if not isinstance(each, str) or not 1 <= len(each.encode()) <= _MAX_NAME_BYTES:
+            raise invalid(f"request_ids[{index}]", f"must be a string of 1 to {_MAX_NAME_BYTES} bytes")
+    if repeated := [each for each, count in Counter(ids).items() if count > 1]:
+        raise invalid("request_ids", f"has {repeated[0]!r} more than once")
+    return ids
