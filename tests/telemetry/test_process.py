@@ -12,6 +12,7 @@ from rolltap.client import DeadlineError, TelemetryClient
 from rolltap.serving.startup import StartupError
 from rolltap.telemetry import schema
 from rolltap.telemetry.embedded import open_embedded
+from rolltap.telemetry.layout import Column
 from tests.support.services import eventually, one_line_error, process, run_command
 from tests.telemetry.messages import HOOK, TIME, assert_same_bits, record, values
 
@@ -74,7 +75,7 @@ def test_migrations_run_once_and_a_newer_schema_is_refused(tmp_path, monkeypatch
     with open_embedded(tmp_path):
         pass
     with monkeypatch.context() as later:
-        later.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, ("ALTER TABLE requests ADD COLUMN added UInt8",)))
+        later.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, (Column("requests", "added UInt8"),)))
         for _ in range(2):
             with open_embedded(tmp_path), closing(connect(tmp_path)) as sql:
                 assert sql.query("SELECT version FROM schema_versions ORDER BY 1").result_rows == [(1,), (2,)]

@@ -17,6 +17,13 @@ def _address(text: str | None) -> str | None:
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The gRPC port. 0 takes any free one.")]
 DataDir = Annotated[Path, typer.Option(help="The folder for stored data.")]
+ClickHouse = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="Store telemetry on a server: http[s]://[USER:PASSWORD@]HOST[:PORT][/DATABASE]."),
+]
+RetentionDays = Annotated[
+    int | None, typer.Option(min=1, max=36_500, help="Delete telemetry after this many days. By default it is kept.")
+]
 Telemetry = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", callback=_address, help="The telemetry service. Capture needs it.")
 ]

@@ -1,13 +1,14 @@
 """`rolltap telemetry`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rolltap.cli.options import DataDir, Host, Port
+from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RetentionDays
 from rolltap.cli.running import needs_extra, run_service
-from rolltap.serving.startup import check_port
-from rolltap.telemetry.config import TelemetryConfig
+from rolltap.serving.startup import StartupError, check_port
+from rolltap.telemetry.config import ServerConfig, TelemetryConfig
 
 
 def telemetry(
@@ -20,9 +21,35 @@ def telemetry(
     max_reads: Annotated[
         int, typer.Option(min=1, help="The most reads under way, those that wait for rows included.")
     ] = TelemetryConfig.max_reads,
+    clickhouse: ClickHouse = None,
+    clickhouse_user: Annotated[str | None, typer.Option(help="In place of the URL's user.")] = None,
+    clickhouse_password: Annotated[str | None, typer.Option(help="In place of the URL's password.")] = None,
+    clickhouse_ca_file: Annotated[Path | None, typer.Option(help="The certificates to trust, in PEM.")] = None,
+    clickhouse_cert_file: Annotated[Path | None, typer.Option(help="A client certificate, in PEM.")] = None,
+    clickhouse_key_file: Annotated[Path | None, typer.Option(help="Its key, if that is not in the same file.")] = None,
+    cluster: Annotated[str | None, typer.Option(help="Shard and replicate over this ClickHouse cluster.")] = None,
+    retention_days: RetentionDays = None,
+    sweep_seconds: Annotated[
+        float, typer.Option(min=1, help="How often expired and deleted data is taken off the disk.")
+    ] = TelemetryConfig.sweep_seconds,
 ) -> None:
     """Store activations in ClickHouse, and read them back."""
-    config = TelemetryConfig(host=host, port=port, data_dir=data_dir, max_queued_mb=max_queued_mb, max_reads=max_reads)
+    files = (clickhouse_ca_file, clickhouse_cert_file, clickhouse_key_file)
+    server = None
+    if clickhouse is not None:
+        server = ServerConfig(clickhouse, clickhouse_user, clickhouse_password, *files, cluster)
+    elif any((clickhouse_user, clickhouse_password, *files, cluster)):
+        raise StartupError("--cluster and the --clickhouse-* flags are for a server: give --clickhouse URL too")
+    config = TelemetryConfig(
+        host=host,
+        port=port,
+        data_dir=data_dir,
+        max_queued_mb=max_queued_mb,
+        max_reads=max_reads,
+        clickhouse=server,
+        retention_days=retention_days,
+        sweep_seconds=sweep_seconds,
+    )
     check_port(host, port)
     with needs_extra("telemetry"):
         from rolltap.telemetry.app import serve

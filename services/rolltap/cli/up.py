@@ -13,7 +13,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from rolltap.cli.children import Child, ChildFailed
-from rolltap.cli.options import DataDir, Host, Port
+from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RetentionDays
 from rolltap.cli.running import check_extra, ready_prefix, watch_parent
 from rolltap.serving.startup import StartupError, check_port
 
@@ -26,6 +26,8 @@ def up(
     port: Port = 7400,
     telemetry_port: Port = 7401,
     http_port: Annotated[int, typer.Option(min=0, max=65535, help="The HTTP port. 0 takes any free one.")] = 7480,
+    clickhouse: ClickHouse = None,
+    retention_days: RetentionDays = None,
 ) -> None:
     """Start the telemetry service, workers and a router, and run until Ctrl-C.
 
@@ -40,6 +42,10 @@ def up(
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     watch_parent()
+    # Not as arguments, where every user of the machine could read the URL's password.
+    for variable, setting in {"ROLLTAP_CLICKHOUSE": clickhouse, "ROLLTAP_RETENTION_DAYS": retention_days}.items():
+        if setting is not None:
+            os.environ[variable] = str(setting)
 
     children: list[Child] = []
     # The stack stops them last to first, so that the router and the workers can flush to the telemetry service.

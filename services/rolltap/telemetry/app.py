@@ -10,7 +10,9 @@ from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.commits import Committer
 from rolltap.telemetry.config import TelemetryConfig
 from rolltap.telemetry.embedded import open_embedded
+from rolltap.telemetry.remote import open_server
 from rolltap.telemetry.service import TelemetryService
+from rolltap.telemetry.sweeps import keep_sweeping
 from rolltap.v1 import telemetry_pb2
 
 SERVICE = telemetry_pb2.DESCRIPTOR.services_by_name["TelemetryService"]
@@ -20,13 +22,15 @@ SERVICE = telemetry_pb2.DESCRIPTOR.services_by_name["TelemetryService"]
 async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
     """Serves until the block ends. The embedded engine allows one of these in a process at a time."""
     check_port(config.host, config.port)
-    with open_embedded(config.data_dir / "telemetry") as store:
+    with open_server(config.clickhouse) if config.clickhouse else open_embedded(config.data_dir / "telemetry") as store:
         arrivals = Arrivals()
         committer = Committer(store, arrivals, config.max_queued_mb)
         service = TelemetryService(store, committer, arrivals, config.max_reads)
         commits = asyncio.create_task(committer.run())
+        sweeps = asyncio.create_task(keep_sweeping(store, config.retention_days, config.sweep_seconds))
         try:
             async with listen(config.host, config.port, {SERVICE: service}) as server:
                 yield server
         finally:
             commits.cancel()
+            sweeps.cancel()

@@ -1,7 +1,20 @@
 """The service's settings. Light, so that the command line can import it without ClickHouse."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    """How to reach a ClickHouse server. `user` and `password` win over those in the URL."""
+
+    url: str = field(repr=False)
+    user: str | None = field(default=None, repr=False)
+    password: str | None = field(default=None, repr=False)
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    cluster: str | None = None
 
 
 @dataclass(frozen=True)
@@ -14,3 +27,9 @@ class TelemetryConfig:
     max_queued_mb: int = 256
     # Reads under way, those that wait included.
     max_reads: int = 256
+    # A server, in place of the embedded engine and `data_dir`.
+    clickhouse: ServerConfig | None = None
+    # None keeps requests for ever.
+    retention_days: int | None = None
+    # Between the sweeps that apply retention and take deleted data off the disk.
+    sweep_seconds: float = 3600

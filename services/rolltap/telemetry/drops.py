@@ -61,10 +61,7 @@ async def _load(store: Store, request_ids: Set[str]) -> Mapping[str, Ranges]:
         for request_id, start, end, attempt in await store.drops(ids[at : at + _IDS_PER_QUERY], room):
             stored[request_id].append((start, end, attempt))
             room -= 1
-    return {
-        request_id: _up_to(records.attempt_ends(await store.header(request_id)), rows)
-        for request_id, rows in stored.items()
-    }
+    return {request_id: _up_to(await store.attempt_ends(request_id), rows) for request_id, rows in stored.items()}
 
 
 def _up_to(attempt_ends: Sequence[int], rows: Iterable[tuple[int, int, int]]) -> Ranges:

@@ -12,6 +12,7 @@ import filelock
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from rolltap.serving.startup import StartupError
+from rolltap.telemetry.layout import Layout
 from rolltap.telemetry.store import SETTINGS, Store
 
 # chdb takes what follows "?" for options, and reads an insert's file by a name in which the others are wildcards.
@@ -31,7 +32,7 @@ def open_embedded(folder: Path) -> Iterator[Store]:
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(folder / "lock", blocking=False))
             stack.enter_context(_temp_files_in(folder / "inserts"))
-            store = stack.enter_context(closing(Store(connect)))
+            store = stack.enter_context(closing(Store(connect, Layout())))
         except filelock.Timeout:
             raise StartupError(
                 f"{folder} is in use by another rolltap: stop it, or choose another --data-dir"

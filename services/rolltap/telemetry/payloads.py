@@ -8,7 +8,7 @@ import numpy as np
 from rolltap._wire.channels import MIB
 from rolltap._wire.tensors import Array
 from rolltap.telemetry import attention
-from rolltap.telemetry.plan import DTYPES_BY_NAME, Piece, Plan, Row, corrupt
+from rolltap.telemetry.plan import DTYPES_BY_NAME, Piece, Plan, Row, corrupt, missing
 from rolltap.telemetry.store import Store
 
 # A query holds the GIL while it returns, and its keys must fit in an HTTP parameter.
@@ -58,7 +58,9 @@ def _pages(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
 
 
 def _values(piece: Piece, row: Row, payload: bytes | None, first_key: int) -> Array:
-    if payload is None or len(payload) != row.nbytes or zlib.crc32(payload) != row.checksum:
+    if payload is None:
+        raise missing(piece.series, row.key.start, row.key.end, "they were deleted during the read")
+    if len(payload) != row.nbytes or zlib.crc32(payload) != row.checksum:
         raise corrupt(piece.series, row.key.start, row.key.end, "do not match their checksum")
     stored = np.frombuffer(payload, DTYPES_BY_NAME[row.dtype]).reshape(row.shape)
     values = stored[piece.start - row.key.start : piece.end - row.key.start]

@@ -60,6 +60,8 @@ class SeriesRead:
         if record is not None:
             self._key = _as_stored(record, self._key)
             series = _find_series(record, self._key)
+        elif await self._store.deleted(self._key.request_id) is not None:
+            raise NotCapturedError(error("NOT_FOUND", f"request {self._key.request_id!r} was deleted"))
         elif self._start is not None and self._end is not None:
             series = Series(start=self._start, end=self._end)
         else:
@@ -85,7 +87,7 @@ class SeriesRead:
             if record is not None and key == self._key:
                 _check_times(record, key, rows)
             if key not in attempt_ends:
-                attempt_ends[key] = records.attempt_ends(await self._store.header(owner))
+                attempt_ends[key] = await self._store.attempt_ends(owner)
             await asyncio.to_thread(plan.add, key, low, high, rows, attempt_ends[key])
         if plan.gaps:
             dropped = await drops.first_in(self._store, plan.gaps)

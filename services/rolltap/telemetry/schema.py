@@ -1,26 +1,21 @@
-"""The tables. docs/telemetry.md gives the reasons for their keys and columns."""
+"""The tables. docs/clickhouse.md gives the reasons for their keys and columns."""
 
-from clickhouse_connect.driver.client import Client
-
-from rolltap.serving.startup import StartupError
-
-DATABASE = "rolltap"
+from rolltap.telemetry.layout import Step, Table
 
 # The `layer` of a hook that belongs to no layer. A sorting key should not be nullable.
 NO_LAYER = -1
 
-# A merge deletes the parts that it replaces, so it must reach the disk just as an insert must.
-_DURABLE = "fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1"
 # By default the parts that a merge replaced may stay for minutes, at several times the size of what was written.
 _TIDY = "cleanup_delay_period = 5, max_cleanup_delay_period = 10, cleanup_delay_period_random_add = 1"
+_BY_DATE = "toDate(request_time)"
 
-_VERSIONS = f"""
-CREATE TABLE IF NOT EXISTS schema_versions (version UInt32, applied_at DateTime('UTC') DEFAULT now())
-ENGINE = MergeTree ORDER BY version SETTINGS {_DURABLE}
-"""
+VERSIONS = Table(
+    "schema_versions", "version UInt32, applied_at DateTime('UTC') DEFAULT now()", "version", shard_by="version"
+)
 
-_ACTIVATIONS = f"""
-CREATE TABLE IF NOT EXISTS activations (
+_ACTIVATIONS = Table(
+    "activations",
+    """
     request_id String,
     hook LowCardinality(String),
     layer Int32,
@@ -39,15 +34,15 @@ CREATE TABLE IF NOT EXISTS activations (
     shape Array(Int64),
     checksum UInt32,
     payload String CODEC(NONE)
+    """,
+    order_by="request_id, hook, layer, token_start, token_end, attempt, shard_rank",
+    partition_by=_BY_DATE,
+    settings=f"index_granularity = 1024, index_granularity_bytes = 1048576, {_TIDY}",
 )
-ENGINE = ReplacingMergeTree
-PARTITION BY toDate(request_time)
-ORDER BY (request_id, hook, layer, token_start, token_end, attempt, shard_rank)
-SETTINGS index_granularity = 1024, index_granularity_bytes = 1048576, {_DURABLE}, {_TIDY}
-"""
 
-_REQUESTS = f"""
-CREATE TABLE IF NOT EXISTS requests (
+_REQUESTS = Table(
+    "requests",
+    """
     request_id String,
     model LowCardinality(String),
     request_time DateTime64(9, 'UTC'),
@@ -69,44 +64,38 @@ CREATE TABLE IF NOT EXISTS requests (
     )),
     header String,
     INDEX by_session session_id TYPE bloom_filter GRANULARITY 1
+    """,
+    order_by="request_id",
+    partition_by=_BY_DATE,
+    version="attempts",
+    settings=f"index_granularity = 1024, index_granularity_bytes = 1048576, {_TIDY}",
 )
-ENGINE = ReplacingMergeTree(attempts)
-PARTITION BY toDate(request_time)
-ORDER BY request_id
-SETTINGS index_granularity = 1024, index_granularity_bytes = 1048576, {_DURABLE}
-"""
 
-_DROPS = f"""
-CREATE TABLE IF NOT EXISTS drops (
+_DROPS = Table(
+    "drops",
+    """
     request_id String,
     request_time DateTime64(9, 'UTC'),
     attempt UInt32,
     token_start Int64,
     token_end Int64
+    """,
+    order_by="request_id, token_start, token_end, attempt",
+    partition_by=_BY_DATE,
 )
-ENGINE = ReplacingMergeTree
-PARTITION BY toDate(request_time)
-ORDER BY (request_id, token_start, token_end, attempt)
-SETTINGS index_granularity = 1024, {_DURABLE}
-"""
 
-# Entry n takes the schema from version n to n + 1. Append, and never edit one that has shipped. Each statement must be
-# safe to run twice, as the service may be killed before it notes the new version.
-MIGRATIONS: tuple[tuple[str, ...], ...] = ((_ACTIVATIONS, _REQUESTS, _DROPS),)
+_DELETIONS = Table(
+    "deletions",
+    """
+    request_id String,
+    attempt_ends Array(Int64),
+    attempts UInt32 DEFAULT length(attempt_ends) + 1,
+    deleted_at DateTime('UTC') DEFAULT now()
+    """,
+    order_by="request_id",
+    version="attempts",
+)
 
-
-def migrate(client: Client) -> None:
-    """Creates the database or brings it up to date."""
-    client.command(f"CREATE DATABASE IF NOT EXISTS {DATABASE}")
-    client.database = DATABASE
-    client.command(_VERSIONS)
-    stored = client.query("SELECT max(version) FROM schema_versions").result_rows[0][0]
-    if stored > len(MIGRATIONS):
-        raise StartupError(
-            f"the stored telemetry has schema version {stored}, and this rolltap knows up to {len(MIGRATIONS)}: "
-            "upgrade rolltap, or choose another --data-dir"
-        )
-    for version, statements in enumerate(MIGRATIONS[stored:], stored + 1):
-        for statement in statements:
-            client.command(statement)
-        client.insert("schema_versions", [[version]], ["version"])
+# Entry n takes the schema from version n to n + 1. Append, and never edit one that has shipped. Steps only add, and are
+# safe to run twice and late: the service may be killed before it notes the new version, and its replicas take no lock.
+MIGRATIONS: tuple[tuple[Step, ...], ...] = ((_ACTIVATIONS, _REQUESTS, _DROPS, _DELETIONS),)

@@ -1,16 +1,19 @@
 """The RPCs of TelemetryService."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
 from rolltap._wire.errors import error, invalid
 from rolltap.serving.rpc import Context
-from rolltap.telemetry import checks, drops, records
+from rolltap.telemetry import checks, deletion, drops, records
 from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.commits import Committer
 from rolltap.telemetry.reads import SeriesRead, no_record
 from rolltap.telemetry.store import Store
 from rolltap.v1.telemetry_pb2 import (
+    DeleteRequest,
+    DeleteResponse,
     GetRequestRequest,
     GetRequestResponse,
     ReadRequest,
@@ -21,6 +24,8 @@ from rolltap.v1.telemetry_pb2 import (
 )
 
 MAX_WAIT_SECONDS = 3600
+MAX_IDS_PER_DELETE = 1000
+MAX_DELETES = 16
 
 
 class TelemetryService:
@@ -30,6 +35,7 @@ class TelemetryService:
         self._arrivals = arrivals
         self._max_reads = max_reads
         self._reads = 0
+        self._deletes = asyncio.Semaphore(MAX_DELETES)
 
     async def write(self, request: WriteRequest, context: Context) -> WriteResponse:
         await self._committer.commit(request)
@@ -60,6 +66,14 @@ class TelemetryService:
             for record in records.in_replies(header, token_ids, logprobs, dropped):
                 yield GetRequestResponse(record=record)
 
+    async def delete(self, request: DeleteRequest, context: Context) -> DeleteResponse:
+        _check_delete(request)
+        if self._deletes.locked():
+            raise error("OVERLOADED", f"{MAX_DELETES} deletions are under way, which is the most", retry_after=1.0)
+        async with self._deletes:
+            count = await deletion.delete(self._store, request.request_ids, request.session_id)
+        return DeleteResponse(deleted_records=count)
+
     @contextmanager
     def _reading(self) -> Iterator[None]:
         if self._reads >= self._max_reads:
@@ -70,6 +84,17 @@ class TelemetryService:
             yield
         finally:
             self._reads -= 1
+
+
+def _check_delete(request: DeleteRequest) -> None:
+    if not request.request_ids and not request.session_id:
+        raise invalid("request_ids", "give at least one, or a session_id")
+    if len(request.request_ids) > MAX_IDS_PER_DELETE:
+        raise invalid("request_ids", f"has {len(request.request_ids)}; the most in one call is {MAX_IDS_PER_DELETE}")
+    for index, request_id in enumerate(request.request_ids):
+        checks.check_name(request_id, f"request_ids[{index}]")
+    if request.session_id:
+        checks.check_name(request.session_id, "session_id")
 
 
 def _check_lookup(request: ReadRequest | GetRequestRequest) -> None:

@@ -1,4 +1,4 @@
-"""Every statement that the running service sends to ClickHouse, run off the event loop."""
+"""The statements of writes and reads, and the threads that run them off the event loop."""
 
 import asyncio
 import logging
@@ -6,13 +6,14 @@ import queue
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from clickhouse_connect.driver.client import Client
-from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from rolltap._wire.errors import error
-from rolltap.telemetry import rowbinary, schema
+from rolltap.telemetry import faults, rowbinary
+from rolltap.telemetry.layout import Layout
+from rolltap.telemetry.migrations import migrate
 from rolltap.telemetry.plan import Row, RowKey, SeriesKey
 from rolltap.v1.telemetry_pb2 import RequestRecord
 
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 READ_THREADS = 4
+# One for the sweep, and one for calls of Delete.
+DELETE_THREADS = 2
 
 SETTINGS = {
     # Commits are grouped here, and must be on disk when the insert returns.
@@ -51,20 +54,24 @@ SELECT request_id, token_start, token_end, attempt FROM drops FINAL WHERE reques
 ORDER BY token_start LIMIT {limit:UInt64}
 """
 HEADER_QUERY = "SELECT header FROM requests FINAL WHERE request_id = {request_id:String}"
+DELETED_QUERY = "SELECT attempt_ends FROM deletions FINAL WHERE request_id = {request_id:String}"
 RECORD_QUERY = "SELECT header, token_ids, logprobs FROM requests FINAL WHERE request_id = {request_id:String}"
 
 
 class Store:
     """`connect` makes a client with `SETTINGS`, for the embedded engine or for a server."""
 
-    def __init__(self, connect: Callable[[], Client]) -> None:
+    def __init__(self, connect: Callable[[], Client], layout: Layout) -> None:
+        self.layout = layout
         with closing(connect()) as client:
-            schema.migrate(client)
+            migrate(client, layout)
             # Reads have threads of their own, so that they never delay a commit.
-            self._writer = _Pool(connect, 1, "telemetry-write")
-            self._readers = _Pool(connect, READ_THREADS, "telemetry-read")
+            self._writer = _Pool(connect, layout, 1, "telemetry-write")
+            self._readers = _Pool(connect, layout, READ_THREADS, "telemetry-read")
+            self._deleters = _Pool(connect, layout, DELETE_THREADS, "telemetry-delete")
 
     def close(self) -> None:
+        self._deleters.close()
         self._readers.close()
         self._writer.close()
 
@@ -106,6 +113,24 @@ class Store:
         result = await self._readers.run(lambda client: client.query(DROPS_QUERY, parameters).result_rows)
         return [(request_id, start, end, attempt) for request_id, start, end, attempt in result]
 
+    async def deleted(self, request_id: str) -> list[int] | None:
+        """The `attempt_ends` of a deleted request, for as long as it may have rows. None for any other request."""
+        parameters = {"request_id": request_id}
+        found = await self._readers.run(lambda client: client.query(DELETED_QUERY, parameters).result_rows)
+        return list(found[0][0]) if found else None
+
+    async def attempt_ends(self, request_id: str) -> list[int]:
+        """Those of a deleted request too, as others may share its rows. It is noted before its record goes."""
+        record = await self.header(request_id)
+        return list(record.attempt_ends) if record is not None else await self.deleted(request_id) or []
+
+    async def select(self, query: str) -> Sequence[Sequence[Any]]:
+        """For deletion, as is `command`: either may take long."""
+        return await self._deleters.run(lambda client: client.query(query).result_rows)
+
+    async def command(self, statement: str, **settings: int) -> None:
+        await self._deleters.run(lambda client: client.command(statement, settings=settings))
+
     async def _record_row(self, query: str, request_id: str) -> bytes:
         parameters = {"request_id": request_id}
         return await self._readers.run(lambda client: client.raw_query(query, parameters, fmt="RowBinary"))
@@ -114,12 +139,12 @@ class Store:
 class _Pool:
     """Threads with a client each, because a client runs one statement at a time."""
 
-    def __init__(self, connect: Callable[[], Client], size: int, name: str) -> None:
+    def __init__(self, connect: Callable[[], Client], layout: Layout, size: int, name: str) -> None:
         self._threads = ThreadPoolExecutor(size, name)
         self._clients: queue.SimpleQueue[Client] = queue.SimpleQueue()
         for _ in range(size):
             client = connect()
-            client.database = schema.DATABASE
+            client.database = layout.database
             self._clients.put(client)
 
     async def run(self, work: Callable[[Client], T]) -> T:
@@ -133,9 +158,10 @@ class _Pool:
     def _run(self, work: Callable[[Client], T]) -> T:
         client = self._clients.get()
         try:
-            return work(client)
-        except (ClickHouseError, OSError) as failure:
-            log.error("ClickHouse failed: %s", failure)
-            raise error("STORE_UNAVAILABLE", f"ClickHouse failed: {failure}", retry_after=1.0) from failure
+            return faults.outlasting_races(lambda: work(client))
+        except faults.FAILURES as failure:
+            message = f"ClickHouse failed: {faults.describe(failure)}"
+            log.error("%s", message)
+            raise error("STORE_UNAVAILABLE", message, retry_after=1.0) from None
         finally:
             self._clients.put(client)

@@ -16,7 +16,14 @@ from rolltap._wire.tensors import DTYPES, Array, from_tensor
 from rolltap.client._options import set_fields
 from rolltap.client._rollout import finish_name
 from rolltap.client._transport import BlockingTransport, finish, iterate
-from rolltap.v1.telemetry_pb2 import GetRequestRequest, GetRequestResponse, ReadRequest, ReadResponse
+from rolltap.v1.telemetry_pb2 import (
+    DeleteRequest,
+    DeleteResponse,
+    GetRequestRequest,
+    GetRequestResponse,
+    ReadRequest,
+    ReadResponse,
+)
 
 M = TypeVar("M", bound=Message)
 
@@ -154,6 +161,20 @@ class TelemetryClient:
             },
             dropped=[range(positions.start, positions.end) for positions in first.dropped],
         )
+
+    def delete(
+        self, request_ids: Iterable[str] = (), *, session_id: str | None = None, timeout: float | None = None
+    ) -> int:
+        """Deletes up to 1,000 requests, every turn of a session, or both. Returns the number of records deleted.
+
+        Rows that other requests share stay until those are deleted too. It is safe to repeat.
+        """
+        if isinstance(request_ids, str):
+            raise errors.invalid("request_ids", "give a list of ids, not a string")
+        request = set_fields(DeleteRequest(), session_id=session_id)
+        with errors.converting("request_ids"):
+            request.request_ids.extend(request_ids)
+        return finish(self._transport.call("TelemetryService/Delete", request, DeleteResponse, timeout)).deleted_records
 
     def _stream(
         self, rpc: str, request: Message, reply: type[M], timeout: float | None

@@ -1,0 +1,78 @@
+"""Where the tables are: on one engine, or sharded and replicated over a cluster."""
+
+from dataclasses import dataclass
+
+# A merge deletes the parts that it replaces, so it must reach the disk just as an insert must.
+_DURABLE = "fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Both names go into SQL as they are."""
+
+    database: str = "rolltap"
+    cluster: str | None = None
+
+    @property
+    def on_cluster(self) -> str:
+        return f" ON CLUSTER '{self.cluster}'" if self.cluster else ""
+
+    def stored(self, table: str) -> str:
+        """How a statement that creates or changes it names the table that holds the rows."""
+        return f"`{self.database}`.{table}{'_local' if self.cluster else ''}{self.on_cluster}"
+
+    def distributed(self, table: str) -> str:
+        """Likewise, the table that spans a cluster's shards."""
+        return f"`{self.database}`.{table}{self.on_cluster}"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Creates a ReplacingMergeTree. Of rows with one key, it keeps the last of those with the highest `version`."""
+
+    name: str
+    columns: str
+    order_by: str
+    partition_by: str = "tuple()"
+    version: str | None = None
+    settings: str = "index_granularity = 1024"
+    # Rows replace each other only within a shard, so this is a part of the key.
+    shard_by: str = "request_id"
+
+    def statements(self, layout: Layout) -> list[str]:
+        engine, settings = "ReplacingMergeTree", f"{self.settings}, {_DURABLE}"
+        arguments = [self.version] if self.version else []
+        if layout.cluster:
+            engine = f"Replicated{engine}"
+            path = f"/clickhouse/tables/{layout.cluster}/{{shard}}/{layout.database}/{self.name}"
+            arguments = [f"'{path}'", "'{replica}'", *arguments]
+            # Newer servers overrule `insert_deduplicate`, and this holds on all.
+            settings += ", replicated_deduplication_window = 0"
+        stored = (
+            f"CREATE TABLE IF NOT EXISTS {layout.stored(self.name)} ({self.columns}) "
+            f"ENGINE = {engine}({', '.join(arguments)}) "
+            f"PARTITION BY {self.partition_by} ORDER BY ({self.order_by}) SETTINGS {settings}"
+        )
+        if not layout.cluster:
+            return [stored]
+        return [
+            stored,
+            f"CREATE TABLE IF NOT EXISTS {layout.distributed(self.name)} AS `{layout.database}`.{self.name}_local "
+            f"ENGINE = Distributed('{layout.cluster}', '{layout.database}', '{self.name}_local', "
+            f"cityHash64({self.shard_by}))",
+        ]
+
+
+@dataclass(frozen=True)
+class Column:
+    """Adds a column. Stored rows read as its default."""
+
+    table: str
+    definition: str
+
+    def statements(self, layout: Layout) -> list[str]:
+        tables = [layout.stored(self.table), *([layout.distributed(self.table)] if layout.cluster else [])]
+        return [f"ALTER TABLE {table} ADD COLUMN IF NOT EXISTS {self.definition}" for table in tables]
+
+
+Step = Table | Column

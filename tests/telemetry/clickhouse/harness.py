@@ -1,0 +1,62 @@
+"""A replica of the service in this process, and data that tests of deletion share."""
+
+from contextlib import contextmanager
+
+import grpc
+
+from rolltap._wire import errors
+from rolltap.client import TelemetryClient
+from rolltap.telemetry.app import serve
+from rolltap.telemetry.config import ServerConfig, TelemetryConfig
+from rolltap.v1.telemetry_pb2 import SharedRows, WriteRequest
+from rolltap.v1.telemetry_pb2_grpc import TelemetryServiceStub
+from tests.support.services import in_process
+from tests.telemetry.messages import HOOK, TIME, assert_same_bits, batch, record, segment, values
+
+SHARED = values(4, 8)
+
+
+class Replica(TelemetryClient):
+    def __init__(self, address):
+        super().__init__(address)
+        self.address = address
+
+    def write(self, *batches, **fields):
+        with grpc.insecure_channel(self.address) as channel:
+            try:
+                TelemetryServiceStub(channel).Write(WriteRequest(batches=batches, **fields))
+            except grpc.RpcError as failure:
+                raise errors.from_rpc(failure, self.address) from None
+
+    def write_pair(self, owner, sharer, time=TIME, sharer_time=TIME):
+        """`sharer` points to the first 4 positions of layer 0 of `owner`, whose first attempt ends at 2."""
+        lost = SHARED.copy()
+        lost[2:] = -1
+        self.write(
+            batch(owner, lost, time=time),
+            batch(owner, SHARED[2:], 2, attempt=1, time=time),
+            batch(owner, values(2, 8, seed=1), 4, attempt=1, time=time),
+            batch(owner, SHARED, layer=1, time=time),
+            batch(owner, SHARED, hook="z", time=time),
+            records=[
+                record(owner, 6, attempt_ends=[2], workers=["a", "b"], request_time=time),
+                record(sharer, 4, shared=[SharedRows(request_id=owner, end=4)], request_time=sharer_time),
+            ],
+            drops=[segment(owner, 5, 6, time=time)],
+        )
+
+    def assert_shares(self, sharer):
+        assert_same_bits(self.read(sharer, HOOK, 0), SHARED)
+
+
+@contextmanager
+def service(url, server=None, **settings):
+    config = TelemetryConfig(port=0, clickhouse=ServerConfig(url, **server or {}), **settings)
+    with in_process(serve(config)) as running, Replica(running.address) as replica:
+        yield replica
+
+
+def stored_ids(sql):
+    tables = ("requests", "activations", "drops", "deletions")
+    found = {table: {row[0] for row in sql.query(f"SELECT request_id FROM {table}").result_rows} for table in tables}
+    return {table: ids for table, ids in found.items() if ids}

@@ -1,0 +1,101 @@
+"""Real faults and real files, with the service as a process."""
+
+import resource
+import signal
+import subprocess
+import sys
+from contextlib import closing
+
+import clickhouse_connect
+import numpy as np
+import pytest
+
+from rolltap.client import UnavailableError
+from tests.support.clickhouse import PASSWORD, USER
+from tests.support.services import eventually, one_line_error, process, run_command
+from tests.telemetry.clickhouse.harness import Replica
+from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, segment, values
+
+pytestmark = pytest.mark.slow
+
+MIGRATE = """
+import os, pathlib, sys
+from rolltap.telemetry import embedded, layout, schema
+
+class Kill:
+    def statements(self, _):
+        return os.kill(os.getpid(), 9) if sys.argv[2] == "kill" else []
+
+added = [layout.Column("activations", f"{name} UInt8 DEFAULT 7") for name in "ab"]
+schema.MIGRATIONS += ((added[0], Kill(), added[1]),)
+with embedded.open_embedded(pathlib.Path(sys.argv[1])):
+    pass
+"""
+
+
+def write(replica, name, rows):
+    replica.write(batch(name, rows), records=[record(name, len(rows))])
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_a_disk_that_takes_no_more_is_retryable(tmp_path):
+    rows = values(64, 1024)
+    with process("telemetry", "--data-dir", tmp_path) as child, Replica(child.address) as replica:
+        write(replica, "before", rows)
+        usual = resource.prlimit(child.process.pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(child.process.pid, resource.RLIMIT_FSIZE, (100, usual[1]))
+        # The first fails in its temp file. The second is so small that it fails inside the engine.
+        for call in (lambda: write(replica, "during", rows), lambda: replica.write(drops=[segment("d", 0, 1)])):
+            with pytest.raises(UnavailableError, match="File too large") as failure:
+                call()
+            assert (failure.value.reason, failure.value.retry_after) == ("STORE_UNAVAILABLE", 1)
+        assert_same_bits(replica.read("before", HOOK, 0), rows)
+        resource.prlimit(child.process.pid, resource.RLIMIT_FSIZE, usual)
+        write(replica, "during", rows)
+        child.process.kill()
+    with process("telemetry", "--data-dir", tmp_path) as child, Replica(child.address) as replica:
+        for name in ("before", "during"):
+            assert_same_bits(replica.read(name, HOOK, 0), rows)
+
+
+def test_deleted_values_leave_the_disk(tmp_path):
+    def on_disk(rows):
+        try:
+            return any(rows.tobytes() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+        except FileNotFoundError:
+            return on_disk(rows)
+
+    gone, kept = np.split(values(8, 64), 2)
+    with process("telemetry", "--data-dir", tmp_path, "--sweep-seconds", 1) as child, Replica(child.address) as replica:
+        replica.write(batch("gone", gone), batch("kept", kept), records=[record("gone", 4), record("kept", 4)])
+        assert on_disk(gone)
+        assert replica.delete(["gone"]) == 1
+        eventually(lambda: not on_disk(gone))
+        assert_same_bits(replica.read("kept", HOOK, 0), kept)
+
+
+def test_a_kill_between_two_steps_of_a_migration(tmp_path):
+    with process("telemetry", "--data-dir", tmp_path) as child, Replica(child.address) as replica:
+        write(replica, "r", values(3, 4))
+    folder = tmp_path / "telemetry"
+    for fate, status in (("kill", -signal.SIGKILL), ("live", 0)):
+        assert subprocess.run([sys.executable, "-c", MIGRATE, folder, fate]).returncode == status
+    assert "upgrade rolltap" in one_line_error(run_command("telemetry", "--port", 0, "--data-dir", tmp_path))
+    with closing(clickhouse_connect.get_client(interface="chdb", path=str(folder / "clickhouse"))) as sql:
+        stored = sql.query("SELECT a, b, payload FROM rolltap.activations", column_formats={"payload": "bytes"})
+        assert stored.result_rows == [(7, 7, values(3, 4).tobytes())]
+
+
+def test_the_flags_reach_the_server(server, database, tmp_path, monkeypatch):
+    """Last, as the front holds this process's engine from here on."""
+    url = f"http://127.0.0.1:{server.server_port}/{database}"
+    assert "give --clickhouse" in one_line_error(run_command("telemetry", "--port", 0, "--cluster", "main"))
+    assert "was refused" in one_line_error(run_command("telemetry", "--port", 0, "--clickhouse", url))
+    ports = ("--port", 0, "--telemetry-port", 0, "--http-port", 0)
+    assert "was refused" in run_command("up", "--model", tmp_path, *ports, "--clickhouse", url).stderr
+    monkeypatch.setenv("ROLLTAP_CLICKHOUSE_USER", USER)
+    monkeypatch.setenv("ROLLTAP_CLICKHOUSE_PASSWORD", PASSWORD)
+    with process("telemetry", "--clickhouse", url, "--data-dir", tmp_path) as child, Replica(child.address) as replica:
+        write(replica, "r", values(3, 4))
+        assert_same_bits(replica.read("r", HOOK, 0), values(3, 4))
+    assert not list(tmp_path.iterdir())
