@@ -2,11 +2,12 @@ import asyncio
 import threading
 import time
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
-from rolltap._wire.sender import Rows, Sender
+from rolltap._wire.sender import Rows, Sender, Shard
 from rolltap.client import InvalidRequestError, NotFoundError
 from rolltap.telemetry.commits import Committer
 from tests.support.services import eventually
@@ -95,3 +96,21 @@ def test_a_refusal_is_loud_and_takes_nothing_with_it(sender, store, name, caplog
     assert_same_bits(store.read(name, HOOK, 0, start=0, end=40), array)
     with pytest.raises(NotFoundError):
         store.read("bad", HOOK, 0, start=0, end=1)
+
+
+def test_shards_are_joined(sender, store, name):
+    array = values(5, 6, 3)
+    for rank in range(2):
+        sender.send_rows(replace(rows(name, array[:, 3 * rank : 3 * rank + 3]), shard=Shard(rank, 2)))
+    sender.flush(60)
+    assert_same_bits(store.read(name, HOOK, 0, start=0, end=5), array)
+
+
+@pytest.mark.parametrize(("hook", "later"), [("attn_pattern", 0), ("attn_scores", -np.inf)])
+def test_attention_that_widens_reads_as_a_square(sender, store, name, hook, later):
+    square = np.where(np.tri(700, dtype=bool), values(4, 700, 700), np.float32(later))  # [heads, queries, keys]
+    for bounds in (10, 690, 691, 692), (692, 693, 700):  # the first takes two calls
+        pieces = [square[:, start:end, 10:end].swapaxes(0, 1) for start, end in pairwise(bounds)]
+        sender.send_rows(Rows("m", name, 0, TIME, bounds[0], {(hook, 0): pieces}, key_start=10))
+    sender.flush(60)
+    assert_same_bits(store.read(name, hook, 0, start=10, end=700), square[:, 10:, 10:])
