@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from rolltap._wire.chunks import GOES_ON, LENGTH, STOP
+from rolltap.tap import _gather
 from rolltap.worker import capture, engine, outputs
 from tests.support.models import EOS
 from tests.worker.harness import prompt, submission
@@ -17,7 +18,7 @@ from tests.worker.harness import prompt, submission
 def clock(monkeypatch):
     """The engine's time, which moves only when a test moves it."""
     clock = SimpleNamespace(now=time.monotonic())
-    for module in (capture, engine, outputs):
+    for module in (_gather, capture, engine, outputs):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 

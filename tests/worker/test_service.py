@@ -178,7 +178,7 @@ def test_a_bad_submission_fails_alone(call, bad, field):
 
 def test_bad_capture_is_refused(tiny_llama, worker):
     cases = [
-        (changed(submission([5]), capture={"hooks": ["resid_mid"]}), "capture.hooks"),
+        (changed(submission([5]), capture={"hooks": ["router_logits"]}), "capture.hooks"),
         (submission([5], layers=[3]), "capture.layers"),
         (changed(submission([5], layers=[]), request_time=None), "request_time"),
         (changed(submission([5], layers=[]), request_time={"seconds": -1}), "request_time"),

@@ -41,7 +41,7 @@ class KernelLens(TorchFunctionMode):
 
     def __enter__(self) -> Self:
         self._logits, self._sdpa = None, {}
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __torch_function__(
@@ -81,8 +81,8 @@ class KernelLens(TorchFunctionMode):
 def scaled_products(queries: Tensor, keys: Tensor, scale: float | None) -> Tensor:
     """From [heads, n, size] and [key heads, L, size] to float32 [heads, n, L]."""
     with torch.autocast(queries.device.type, enabled=False):
-        products = queries.float().unflatten(0, (len(keys), -1)) @ keys.float().mT[:, None]
-    return products.flatten(0, 1) * (queries.shape[2] ** -0.5 if scale is None else scale)
+        products: Tensor = queries.float().unflatten(0, (len(keys), -1)) @ keys.float().mT[:, None]
+    return products.flatten(0, 1) * (1 / math.sqrt(queries.shape[2]) if scale is None else scale)
 
 
 def hide_future(scores: Tensor, first_query: int) -> Tensor:

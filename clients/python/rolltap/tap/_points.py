@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from rolltap._wire.hooks import Site
@@ -134,7 +135,7 @@ def _mlp_points(mlp: nn.Module, norm: nn.Module | None) -> Iterator[tuple[str, P
 
 
 def _heads(size: int, part: slice, rows: Tensor) -> Tensor:
-    return rows[:, part].unflatten(1, (-1, size))
+    return torch.unflatten(rows[:, part], 1, (-1, size))
 
 
 def _decoder(model: Any) -> nn.Module:
