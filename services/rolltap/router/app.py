@@ -55,8 +55,8 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         if config.telemetry:
             sender = Sender(config.telemetry)
             stack.push_async_callback(asyncio.to_thread, sender.close, _FLUSH_TIMEOUT)
-            recorder = Recorder(sender, placement)
-            stack.push_async_callback(recorder.tasks.close)
+            recorder = Recorder(sender, placement, config)
+            stack.push_async_callback(recorder.close)
 
         core = Core(config, placement, aborts, vocabulary, recorder)
         chat = Chat(core, await asyncio.to_thread(ChatTemplate, tokenizer, template), config)
@@ -64,7 +64,7 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         sessions, turns, control = (
             Sessions(core, trees, config),
             Turns(chat, trees, config),
-            Control(members, shared, aborts),
+            Control(members, shared, aborts, recorder),
         )
         services = {
             generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(core),

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from rolltap._wire import hooks
 from rolltap._wire.chunks import ABORT, ARRAYS, LENGTH, Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap.router.config import RouterConfig
@@ -17,7 +18,7 @@ from rolltap.router.fleet.worker import Worker
 from rolltap.router.outbox import Outbox
 from rolltap.router.records import Recorder, Recording
 from rolltap.router.request import Prompt, Request
-from rolltap.router.rollout import Rollout
+from rolltap.router.rollout import Rollout, new_id
 from rolltap.router.tasks import Tasks
 from rolltap.router.vocabulary import Vocabulary
 from rolltap.serving.validation import row_shapes
@@ -40,7 +41,7 @@ class Call:
         recorder: Recorder | None,
         config: RouterConfig,
     ) -> None:
-        """Each rollout is recorded if there is a `recorder`."""
+        """A request with capture needs a `recorder`."""
         self.began_ns = time.time_ns()
         self._request = request
         self._placement = placement
@@ -49,7 +50,7 @@ class Call:
         self._max_attempts = config.max_attempts
         self._outbox = Outbox(config.max_unread_mb)
         self._description = next((worker.description for worker in placement.able(request)), DescribeResponse())
-        self._groups: Iterator[tuple[Prompt, range]] = iter(())  # not yet rollouts
+        self._groups: Iterator[tuple[Request, Prompt, range]] = iter(())  # not yet rollouts
         self._running: dict[Rollout, Recording | None] = {}
         self._unfinished = 0
         self._tasks = Tasks()
@@ -59,8 +60,8 @@ class Call:
         n = self._request.n
         self._unfinished = len(prompts) * n
         self._groups = (
-            (prompt, range(place * n + first, place * n + min(first + _GROUP, n)))
-            for place, prompt in enumerate(prompts)
+            (request, prompt, range(place * n + first, place * n + min(first + _GROUP, n)))
+            for place, (prompt, request) in enumerate(zip(prompts, map(self._request_for, prompts), strict=True))
             for first in range(0, n, _GROUP)
         )
         register.add(self)
@@ -120,42 +121,49 @@ class Call:
         else:
             self._tasks.start(self._resume(rollout, left, failure))
 
+    def _request_for(self, prompt: Prompt) -> Request:
+        """Without capture, unless the prompt is in the captured fraction."""
+        capture = self._request.capture
+        if capture is None or hooks.is_chosen(capture, prompt.lineage.session_id or new_id()):
+            return self._request
+        return self._request.uncaptured
+
     async def _dispatch(self) -> None:
         try:
-            for prompt, indices in self._groups:
-                rollouts = self._new_rollouts(prompt, indices)
+            for request, prompt, indices in self._groups:
+                rollouts = self._new_rollouts(request, prompt, indices)
                 await self._outbox.wait_for_reader()
-                if self._recorder:
-                    await self._recorder.wait_for_room()
+                if self._recorder and request.capture:
+                    await self._recorder.wait_for_room(request)
                 if indices.start == 0:  # calls that arrive together all pass the first check
-                    self._placement.admit(self._request)
+                    self._placement.admit(request)
                 await self._placement.place(
-                    Need(self._request, prompt, len(rollouts), partial(self._start, prompt, rollouts))
+                    Need(request, prompt, len(rollouts), partial(self._start, request, prompt, rollouts))
                 )
         except Exception as failure:
             self._fail(failure)
 
     async def _abort_the_rest(self) -> None:
         await self._outbox.wait_for_reader()
-        for prompt, indices in self._groups:
-            for rollout in self._new_rollouts(prompt, indices):
+        for request, prompt, indices in self._groups:
+            for rollout in self._new_rollouts(request, prompt, indices):
                 rollout.end(ABORT)
             await self._outbox.wait_for_reader()
 
-    def _new_rollouts(self, prompt: Prompt, indices: range) -> list[Rollout]:
-        rollouts = [Rollout(self, self._request, index, prompt, self._vocabulary) for index in indices]
+    def _new_rollouts(self, request: Request, prompt: Prompt, indices: range) -> list[Rollout]:
+        rollouts = [Rollout(self, request, index, prompt, self._vocabulary) for index in indices]
         self._running |= dict.fromkeys(rollouts)
         return rollouts
 
-    def _start(self, prompt: Prompt, rollouts: Sequence[Rollout], worker: Worker) -> None:
+    def _start(self, request: Request, prompt: Prompt, rollouts: Sequence[Rollout], worker: Worker) -> None:
         now = Timestamp()
         now.GetCurrentTime()
-        job = Job(self._request, prompt, rollouts, now)
+        job = Job(request, prompt, rollouts, now)
         for rollout in rollouts:
             rollout.begin(job, worker)
-            if self._recorder:
-                self._running[rollout] = self._recorder.begin(job, rollout, worker)
-        worker.engine.submit(job)
+        if self._recorder and request.capture:
+            self._running.update(zip(rollouts, self._recorder.begin(job, worker), strict=True))
+        worker.submit(job)
 
     async def _resume(self, rollout: Rollout, left: Worker, cause: RolltapError | None) -> None:
         job = rollout.continuation()
@@ -168,7 +176,7 @@ class Call:
                     recording.move(
                         worker, max(job.recomputed_end, len(job.prompt.token_ids) - job.request.resumed_tokens)
                     )
-                worker.engine.submit(job)
+                worker.submit(job)
 
         try:
             await self._placement.place(Need(job.request, job.prompt, 1, start, left))

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -38,6 +38,7 @@ class Core:
         self._config = config
         self._placement = placement
         self._recorder = recorder
+        self.settled: Container[str] = recorder.settled if recorder else ()  # see Recorder
 
     def check(self, request: Request, prompt_count: int = 1) -> None:
         """Everything but the prompts, which cost more to check."""
@@ -89,8 +90,8 @@ class Core:
         # Special tokens never reach the text, so a stop string that spells one must be found by its id.
         special = self.vocabulary.special_ids
         request = stopping_at(request, [special[stop] for stop in request.sampling.stop if stop in special])
-        recorder = self._recorder if request.capture else None
-        return Call(request, self._placement, self.vocabulary, recorder, self._config).run(prompts, self.aborts.calls)
+        call = Call(request, self._placement, self.vocabulary, self._recorder, self._config)
+        return call.run(prompts, self.aborts.calls)
 
 
 def stopping_at(request: Request, token_ids: Sequence[int]) -> Request:

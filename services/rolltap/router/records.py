@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import OrderedDict
 from dataclasses import replace
 
 import numpy as np
@@ -12,35 +13,81 @@ from rolltap._wire.chunks import ABORT, ARRAYS, Axis, Chunk, join_arrays, weight
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.sender import Rows, Sender
 from rolltap._wire.tensors import from_tensor, to_tensor
+from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import Job, Receiver
-from rolltap.router.fleet.placement import Need, Placement
+from rolltap.router.fleet.placement import Placement
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.request import Request
+from rolltap.router.rescoring import OtherWeightsError, Rescorer
 from rolltap.router.tasks import Tasks
 from rolltap.v1.telemetry_pb2 import RequestRecord, Series, SharedRows, WeightSpan
 
 log = logging.getLogger(__name__)
 
+# While this many finished rollouts wait to be scored, prompts that could add to them do not start.
+MAX_BACKLOG = 4096
+# Seconds that those get before a pause or an update, and before the router stops.
+_BACKLOG_SECONDS, _CLOSING_SECONDS = 30, 10
+_MAX_SETTLED = 65_536
 # Arrays that are stored as series, under their own names.
 _SERIES = ("top_token_ids", "top_logprobs", "routed_experts", "indexer_topk")
 
 
 class Recorder:
-    def __init__(self, sender: Sender, placement: Placement) -> None:
+    def __init__(self, sender: Sender, placement: Placement, config: RouterConfig) -> None:
         self.sender = sender
-        self.placement = placement
+        self.rescorer = Rescorer(placement, config)
         self.tasks = Tasks()
-        self._model = placement.model
+        self.backlog: set[asyncio.Task[None]] = set()
+        # The latest session turns that allowed recomputation and got their rows, by request id.
+        self.settled: OrderedDict[str, None] = OrderedDict()
+        self._placement = placement
 
-    async def wait_for_room(self) -> None:
-        while self.sender.full:
+    async def wait_for_room(self, request: Request) -> None:
+        while self.sender.full or (request.may_recompute and len(self.backlog) >= MAX_BACKLOG):
             await asyncio.sleep(0.05)
 
-    def begin(self, job: Job, rollout: Receiver, worker: Worker) -> "Recording":
+    async def finish_backlog(self, seconds: float = _BACKLOG_SECONDS) -> None:
+        """Waits for the rollouts that have ended so far, while the weights that sampled them are still there."""
+        if self.backlog:
+            await asyncio.wait(self.backlog, timeout=seconds)
+
+    async def close(self) -> None:
+        await self.finish_backlog(_CLOSING_SECONDS)
+        await self.tasks.close()
+
+    def begin(self, job: Job, worker: Worker) -> list["Recording"]:
+        """One for each of the job's rollouts."""
+        assert job.request.capture is not None
+        capturing = worker if worker.captures else self._placement.able(job.request.rescoring)[0]
+        sites = hooks.sites(job.request.capture, hooks.available(capturing.description.capabilities.hooks))
+        window = hooks.window(job.request.capture, len(job.prompt.token_ids))
+        return [Recording(self, job, rollout, worker, sites, window) for rollout in job.rollouts]
+
+
+class Recording:
+    """Keeps one rollout's chunks until it ends, and then its record until a worker has stored its rows."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        job: Job,
+        rollout: Receiver,
+        worker: Worker,
+        sites: tuple[hooks.Site, ...],
+        window: range,
+    ) -> None:
         lineage, length = job.prompt.lineage, len(job.prompt.token_ids)
-        record = RequestRecord(
+        self._recorder = recorder
+        self._job = replace(job, rollouts=())
+        self._worker = worker
+        self._sites = sites
+        self._window = window
+        self._chunks: list[Chunk] = []
+        self._all_live = worker.captures  # whether each token was captured as it was sampled
+        self._record = RequestRecord(
             request_id=rollout.request_id,
-            model=self._model.name,
+            model=worker.description.model.name,
             request_time=job.request_time,
             prompt_length=length,
             sampling=job.request.sampling,
@@ -49,34 +96,18 @@ class Recorder:
             session_id=lineage.session_id,
             turn=lineage.turn,
         )
-        if capture := job.request.capture:
-            shared = list(lineage.stored_rows)
-            if rollout is not (first := job.rollouts[0]):  # the worker stores the prompt's rows under this one alone
-                shared.append(SharedRows(request_id=first.request_id, start=lineage.capture_start, end=length))
-            sites = hooks.sites(capture, hooks.available(worker.description.capabilities.hooks))
-            record.series.extend(hooks.series(sites, hooks.window(capture, length), hooks.NO_END))
-            for series in record.series:
-                series.shared.extend(shared)
-        return Recording(self, job, record, worker)
-
-
-class Recording:
-    """Keeps one rollout's chunks until it ends, and then its record until its worker has stored its rows."""
-
-    def __init__(self, recorder: Recorder, job: Job, record: RequestRecord, worker: Worker) -> None:
-        self._recorder = recorder
-        self._job = replace(job, rollouts=())
-        self._record = record
-        self._worker = worker
-        self._chunks: list[Chunk] = []
+        # The worker stores the prompt's rows under the first rollout alone.
+        self._sibling_rows: list[SharedRows] = []
+        start, end = max(window.start, lineage.capture_start), min(window.stop, length)
+        if rollout is not (first := job.rollouts[0]) and start < end:
+            self._sibling_rows.append(SharedRows(request_id=first.request_id, start=start, end=end))
 
     def move(self, worker: Worker, valid_end: int) -> None:
         """A new attempt captures every row again, since any of the last one's may be lost."""
-        self._worker = worker
         self._record.workers.append(worker.url)
         self._record.attempt_ends.append(valid_end)
-        for series in self._record.series:
-            del series.shared[len(self._job.prompt.lineage.stored_rows) :]  # the pointer to a sibling's prompt
+        self._worker, self._sibling_rows = worker, []
+        self._all_live &= worker.captures
 
     def add(self, chunk: Chunk) -> None:
         self._chunks.append(chunk.copy())
@@ -91,8 +122,6 @@ class Recording:
         record.logprobs.CopyFrom(to_tensor(arrays["logprobs"]))
         record.finish_reason = self._chunks[-1].finish_reason or ABORT
         record.weight_versions.extend(WeightSpan(**span._asdict()) for span in weight_spans(self._chunks))
-        for series in record.series:
-            series.end = min(series.end, len(token_ids) - 1)
         # Candidates belong to the output tokens, and replay rows to the passes, so each ends where its axis does.
         ends = {Axis.OUTPUT: len(token_ids), Axis.PASS: len(token_ids) - 1}
         for name in _SERIES:
@@ -106,58 +135,66 @@ class Recording:
                 )
                 self._recorder.sender.send_rows(rows)
         self._chunks = []
-        self._send_record()
-
-    def _send_record(self) -> None:
-        record = RequestRecord()
-        record.CopyFrom(self._record)  # the sender reads it later
-        self._recorder.sender.send_record(record)
-        self._worker.unstored.append((time.monotonic(), lambda: self._recorder.tasks.start(self._recompute())))
-
-    async def _recompute(self) -> None:
-        """Has another worker score the finished rollout with capture. Rows that did arrive still win."""
-        record, token_ids = self._record, from_tensor(self._record.token_ids)
-        job = replace(
-            self._job,
-            request=Request(capture=self._job.request.capture, scoring=True),
-            prompt=replace(self._job.prompt, scored=token_ids[record.prompt_length :]),
-            attempt=len(record.workers),
-            recomputed_end=len(token_ids),
-        )
-        scoring = _Scoring(record.request_id)
-
-        def start(worker: Worker) -> None:
-            self.move(worker, len(token_ids))
-            worker.engine.submit(replace(job, rollouts=[scoring]))
-
-        try:
-            await self._recorder.placement.place(Need(job.request, job.prompt, 1, start, self._worker))
-            await scoring.ended
-        except RolltapError as failure:
-            log.warning("%s may lack activations that its worker had not stored: %s", record.request_id, failure)
+        if not self._all_live and len(record.weight_versions) > 1:
+            self._send_without_rows("the weights changed while it was sampled")
+        elif self._worker.captures:
+            self._send_with_rows()
         else:
-            self._send_record()
-        self._recorder.placement.review()
+            task = self._recorder.tasks.start(self._make_rows())
+            self._recorder.backlog.add(task)
+            task.add_done_callback(self._recorder.backlog.remove)
 
+    def _send_with_rows(self) -> None:
+        recorder = self._recorder
+        record = RequestRecord(series=hooks.series(self._sites, self._window, self._record.token_ids.shape[0] - 1))
+        for series in record.series:
+            series.shared.extend([*self._job.prompt.lineage.stored_rows, *self._sibling_rows])
+        record.MergeFrom(self._record)
+        recorder.sender.send_record(record)
+        self._worker.unstored.append((time.monotonic(), lambda: recorder.tasks.start(self._replace_lost_rows())))
+        if record.session_id and self._job.request.may_recompute:
+            recorder.settled[record.request_id] = None
+            if len(recorder.settled) > _MAX_SETTLED:
+                recorder.settled.popitem(last=False)
 
-class _Scoring:
-    """A rollout whose output nobody needs."""
+    def _send_without_rows(self, why: object) -> None:
+        """The record lists no hook, so a read fails at once."""
+        log.warning("%s has no activations: %s", self._record.request_id, why)
+        self._recorder.settled.pop(self._record.request_id, None)
+        self._recorder.sender.send_record(self._record)
 
-    sample_index = 0
+    async def _make_rows(self) -> None:
+        try:
+            await self._rescore()
+        except RolltapError as failure:
+            self._send_without_rows(failure)
+        except asyncio.CancelledError:
+            self._send_without_rows("the router stopped before it was scored")
+            raise
 
-    def __init__(self, request_id: str) -> None:
-        self.request_id = request_id
-        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    async def _replace_lost_rows(self) -> None:
+        """Rows that did arrive still win."""
+        try:
+            await self._rescore()
+        except OtherWeightsError as failure:
+            self._send_without_rows(failure)
+        except RolltapError as failure:
+            log.warning("%s may lack activations that its worker had not stored: %s", self._record.request_id, failure)
 
-    def receive(self, chunk: Chunk) -> None:
-        if chunk.finish_reason == ABORT:
-            self.fail(RolltapError("its recomputation was aborted"))
-        elif chunk.finish_reason and not self.ended.done():
-            self.ended.set_result(None)
+    async def _rescore(self) -> None:
+        record, token_ids = self._record, from_tensor(self._record.token_ids)
+        if len(record.weight_versions) > 1:
+            raise RolltapError("the weights changed while it was sampled")
+        scored = token_ids[record.prompt_length : max(record.prompt_length, self._window.stop) + 1]
+        prompt = replace(self._job.prompt, scored=scored)
+        job = replace(self._job, request=self._job.request.rescoring, prompt=prompt, recomputed_end=len(token_ids))
+        earlier = len(record.workers)
 
-    def fail(self, failure: RolltapError) -> None:
-        if not self.ended.done():
-            self.ended.set_exception(failure)
+        def begin(worker: Worker) -> int:
+            # A scoring that failed did not say which weights it had, so none of its rows count.
+            self.move(worker, len(token_ids) if len(record.workers) == earlier else 0)
+            return len(record.attempt_ends)
 
-    def leave(self) -> None:
-        """It is short, so it stays."""
+        version = record.weight_versions[0].version
+        await self._recorder.rescorer.score(job, record.request_id, version, self._worker, begin)
+        self._send_with_rows()

@@ -1,11 +1,14 @@
 """The one request type. Every front makes it, and every engine adapter reads it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+from rolltap._wire.errors import RolltapError
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling
 from rolltap.v1.telemetry_pb2 import SharedRows
+from rolltap.v1.worker_pb2 import DescribeResponse
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,24 @@ class Request:
     resumed_tokens: int = 0  # in a later attempt, as in Submission
     experts_cut: int = 0  # leading expert rows that the front will drop, where indexer rows must start before them
     alias: str | None = None  # the caller's own name for the call, which an abort may use
+    # By URL, each worker's answer to this request, and the description that it came from. A copy starts with none.
+    refusals: dict[str, tuple[DescribeResponse, RolltapError | None]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+
+    @property
+    def may_recompute(self) -> bool:
+        """Whether a worker that cannot capture may sample it."""
+        return self.capture is not None and self.capture.allow_recompute and not self.scoring
+
+    @cached_property
+    def uncaptured(self) -> "Request":
+        return replace(self, capture=None)
+
+    @cached_property
+    def rescoring(self) -> "Request":
+        """The request that makes the activations of this one's finished rollouts."""
+        return Request(capture=self.capture, scoring=True)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Rollout:
     def __init__(self, owner: Owner, request: Request, index: int, prompt: Prompt, vocabulary: Vocabulary) -> None:
         self.request_id = new_id()
         self.sample_index = index % request.n
+        self.captured = request.capture is not None
         self.worker: Worker | None = None
         self.failures = 0
         self._owner = owner
@@ -137,6 +138,7 @@ class Rollout:
         chunk.index = self._index
         if not self._started:
             self._started, chunk.request_id = True, self.request_id
+            chunk.captured = self.captured and bool(chunk.token_count or not chunk.finish_reason)
             chunk.arrays["prompt_token_ids"] = self._prompt.token_ids
         # After a move, the worker's prompt has output tokens too.
         chunk.cached_tokens = min(chunk.cached_tokens, len(self._prompt.token_ids))

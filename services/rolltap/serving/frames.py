@@ -65,6 +65,7 @@ def chunk_field(number: int, chunk: Chunk) -> list[Any]:
     head = RolloutChunk(
         index=chunk.index,
         request_id=chunk.request_id,
+        captured=chunk.captured,
         text=chunk.text,
         finish_reason=chunk.finish_reason,
         weight_version=chunk.weight_version,

@@ -95,6 +95,7 @@ class Chunk:
     request_id: str = ""
     text: str = ""
     delta: Delta | None = None  # in a chat
+    captured: bool = False
 
     @property
     def token_count(self) -> int:
@@ -133,6 +134,7 @@ def merge(chunks: Iterable[Chunk]) -> list[Chunk]:
             run[-1],
             arrays=join_arrays(run) if len(run) > 1 else run[0].arrays,
             request_id=run[0].request_id,
+            captured=run[0].captured,
             text="".join(chunk.text for chunk in run),
             delta=None,
         )
@@ -206,7 +208,7 @@ def _halve(chunk: Chunk) -> tuple[Chunk, Chunk] | None:
         return None
     return (
         replace(chunk, arrays=first, text=chunk.text[:text_cut], delta=early, finish_reason=GOES_ON),
-        replace(chunk, arrays=second, text=chunk.text[text_cut:], delta=late, request_id=""),
+        replace(chunk, arrays=second, text=chunk.text[text_cut:], delta=late, request_id="", captured=False),
     )
 
 

@@ -62,6 +62,8 @@ class Rollout:
     """Which weights sampled which output tokens."""
     cached_tokens: int
     """How many prompt tokens came from the worker's prefix cache."""
+    captured: bool
+    """Whether it was chosen for capture, and so gets a record in the telemetry service."""
 
 
 async def collect(call: AsyncGenerator[Any, None], *, stream: bool) -> AsyncGenerator[tuple[Rollout, Delta], None]:
@@ -93,6 +95,7 @@ def read_chunk(message: RolloutChunk | ChatChunk) -> Chunk:
         message.cached_tokens,
         message.request_id,
         message.text,
+        captured=message.captured,
     )
 
 
@@ -102,11 +105,13 @@ class Collector:
     def __init__(self) -> None:
         self._chunks: list[Chunk] = []
         self._request_id = ""
+        self._captured = False
         self._prompt = np.empty(0, np.int32)
         self._tokens_taken = 0
 
     def add(self, chunk: Chunk) -> None:
         self._request_id = self._request_id or chunk.request_id
+        self._captured |= chunk.captured
         if "prompt_token_ids" in chunk.arrays:
             self._prompt = np.concatenate([self._prompt, chunk.arrays.pop("prompt_token_ids")])
         self._chunks.append(chunk)
@@ -130,6 +135,7 @@ class Collector:
             finish_reason=finish_name(last.finish_reason),
             weight_versions=weight_spans(chunks, self._tokens_taken),
             cached_tokens=last.cached_tokens,
+            captured=self._captured,
         )
         self._chunks = []
         self._tokens_taken += len(rollout.token_ids)

@@ -21,6 +21,7 @@ class Receiver(Protocol):
 
     request_id: str
     sample_index: int
+    captured: bool
 
     def receive(self, chunk: Chunk) -> None: ...
 

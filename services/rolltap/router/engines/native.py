@@ -79,10 +79,13 @@ class NativeEngine:
             timeout_seconds=None if request.deadline is None else max(request.deadline - time.monotonic(), 1e-3),
             request_time=job.request_time,
             attempt=job.attempt,
-            resumed_tokens=request.resumed_tokens if job.prompt.scored is None else 0,
+            resumed_tokens=request.resumed_tokens,
             recomputed_end=job.recomputed_end,
         )
         submission.sampling.ClearField("stop")
+        if request.capture:
+            submission.capture.ClearField("fraction")
+            submission.capture.ClearField("allow_recompute")
         for rollout in job.rollouts:
             key = self._keys[rollout] = next(self._new_keys)
             self._rollouts[key] = rollout

@@ -43,7 +43,7 @@ def check_request(request: Request, launch: Launch) -> None:
     sampling = request.sampling
     greedy = _temperature(sampling) == 0
     if request.capture is not None:
-        raise unsupported("capture", "SGLang cannot capture activations; use rolltap's own worker")
+        raise unsupported("capture", "SGLang cannot capture activations; use rolltap's own worker, or allow_recompute")
     if sampling.HasField("seed") and not (launch.takes_seeds or greedy):
         raise unsupported("sampling.seed", "this SGLang ignores seeds; start it with --enable-deterministic-inference")
     if sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1:

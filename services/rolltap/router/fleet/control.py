@@ -13,6 +13,7 @@ from rolltap.router.fleet.addresses import FORMS, normal_url
 from rolltap.router.fleet.members import Members, unlist
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fleet.worker import Worker
+from rolltap.router.records import Recorder
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PauseMode, WeightsPart, WeightsSource, WorkerResult, WorkerStatus
 from rolltap.v1.fleet_store_pb2 import StoredFleet
 
@@ -26,10 +27,11 @@ _PARTS_AHEAD = 4
 
 
 class Control:
-    def __init__(self, members: Members, shared: SharedState, aborts: Aborts) -> None:
+    def __init__(self, members: Members, shared: SharedState, aborts: Aborts, recorder: Recorder | None) -> None:
         self.members = members
         self.shared = shared
         self._aborts = aborts
+        self._recorder = recorder
 
     async def add(self, given: str) -> WorkerStatus:
         url = _url(given)
@@ -67,6 +69,7 @@ class Control:
         await self.shared.change(edit)
 
     async def pause(self, mode: PauseMode) -> list[WorkerResult]:
+        await self._finish_backlog()
         await self.shared.change(lambda state: setattr(state, "paused", True))
         if mode == PAUSE_MODE_ABORT:  # also those that no worker has yet
             await self._aborts.publish([], "")
@@ -95,6 +98,7 @@ class Control:
             state.weight_version = source.version
             _renew(state)
 
+        await self._finish_backlog()
         await self.shared.change(begin)
         ended = asyncio.Event()
         lease = asyncio.create_task(self._hold_lease(ended))
@@ -103,6 +107,11 @@ class Control:
         finally:
             ended.set()
             await asyncio.shield(lease)
+
+    async def _finish_backlog(self) -> None:
+        """Rollouts that wait for their activations need these weights, and workers that run."""
+        if self._recorder and not self.shared.state.paused:
+            await self._recorder.finish_backlog()
 
     async def _hold_lease(self, ended: asyncio.Event) -> None:
         while not ended.is_set():

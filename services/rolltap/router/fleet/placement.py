@@ -10,8 +10,9 @@ from rolltap._wire import errors
 from rolltap.router.config import RouterConfig
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.policies import POLICIES
-from rolltap.router.fleet.worker import PAUSED, SERVING, UPDATING, Worker
+from rolltap.router.fleet.worker import PAUSED, SERVING, STALE, UPDATING, Worker
 from rolltap.router.request import Prompt, Request
+from rolltap.v1.fleet_pb2 import WorkerState
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,7 @@ class Need:
     start: Callable[[Worker], None]  # submits the job
     left: Worker | None = None  # the worker that it is moving from, which it avoids until its next health check
     since: float = field(default_factory=time.monotonic)
+    weight_version: str | None = None  # if only these weights will do
 
 
 class Placement:
@@ -42,12 +44,21 @@ class Placement:
         refusals = {w: w.refusal(request) for w in self._members.workers.values() if w.description.model.name}
         able = [worker for worker, refusal in refusals.items() if refusal is None]
         if refusals and not able:
-            raise next(filter(None, refusals.values()))
+            # A worker that captures can say what is wrong with a capture.
+            ranked = sorted(refusals, key=lambda worker: request.capture is not None and not worker.captures)
+            raise next(filter(None, map(refusals.get, ranked)))
+        if refusals and request.may_recompute:
+            if not any(worker.captures for worker in refusals):
+                problem = "no worker can capture; add one of rolltap's own, started with --telemetry"
+                raise errors.unsupported("capture.allow_recompute", problem)
+            self.able(request.rescoring)
         return able
 
-    def serving(self, request: Request, left: Worker | None = None) -> list[Worker]:
+    def serving(self, request: Request, left: Worker | None = None, version: str | None = None) -> list[Worker]:
         """The workers that can take a request now. Raises NO_WORKER unless there is one, or one to wait for."""
-        conditions = {worker: worker.condition() for worker in self.able(request) if worker is not left}
+        conditions = {
+            worker: self._condition(worker, request, version) for worker in self.able(request) if worker is not left
+        }
         if not any(state in (SERVING, PAUSED, UPDATING) for state, _ in conditions.values()):
             problems = "; ".join(f"{worker.url}: {detail}" for worker, (_, detail) in conditions.items())
             message = f"no worker can take this request ({problems or 'none has answered'})"
@@ -57,11 +68,12 @@ class Placement:
     def has_destination(self, request: Request) -> bool:
         """Whether a rollout may safely leave its worker. One that is updating may yet fail to, so it does not count."""
         workers = self._members.workers.values()
-        return any(worker.condition()[0] in (SERVING, PAUSED) and not worker.refusal(request) for worker in workers)
+        able = (worker for worker in workers if not worker.refusal(request))
+        return any(self._condition(worker, request)[0] in (SERVING, PAUSED) for worker in able)
 
     def admit(self, request: Request) -> None:
         """Refuses a new call that no worker can take, or that finds the queue full."""
-        has_room = any(worker.has_room(request.n) for worker in self.serving(request))
+        has_room = any(worker.has_room(request, request.n) for worker in self.serving(request))
         limit = self._config.max_queued_calls
         if len(self._new) >= limit and (self._new or not has_room):
             message = f"the workers are full or paused, and {limit} calls wait for them (--max-queued-calls)"
@@ -87,6 +99,21 @@ class Placement:
             self._review_due = True
             asyncio.get_running_loop().call_soon(self._place_all)
 
+    def _condition(self, worker: Worker, request: Request, version: str | None = None) -> tuple[WorkerState, str]:
+        """The worker's condition, as far as this request goes."""
+        state, detail = worker.condition()
+        own = worker.description.weight_version
+        if state not in (SERVING, PAUSED):
+            return state, detail
+        if version not in (None, own):
+            return STALE, f"it has the weights {own!r}, not {version!r}"
+        if request.may_recompute and not worker.captures:
+            scorers = (other for other in self._members.workers.values() if not other.refusal(request.rescoring))
+            states = {self._condition(scorer, request.rescoring, own)[0] for scorer in scorers}
+            if not states & {SERVING, PAUSED}:
+                return UPDATING if UPDATING in states else STALE, f"no worker that captures serves its weights {own!r}"
+        return state, detail
+
     def _place_all(self) -> None:
         self._review_due = False
         reserved: set[Worker] = set()  # by an earlier job, or small jobs would starve a large one
@@ -104,10 +131,13 @@ class Placement:
                     return
 
     def _try(self, need: Need, reserved: set[Worker]) -> bool:
-        workers = self.serving(need.request, need.left if need.left and need.left.checked_at < need.since else None)
-        choices = [worker for worker in workers if worker not in reserved and worker.has_room(need.rollouts)]
+        left = need.left if need.left and need.left.checked_at < need.since else None
+        workers = self.serving(need.request, left, need.weight_version)
+        choices = [
+            worker for worker in workers if worker not in reserved and worker.has_room(need.request, need.rollouts)
+        ]
         if not choices:
-            reserved.update(workers)
+            reserved.update(worker for worker in workers if not (need.request.capture and worker.stalled))
             return False
         worker = self._policy(choices, need.prompt, need.rollouts)
         worker.last_job = next(self._jobs)

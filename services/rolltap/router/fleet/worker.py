@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from rolltap._wire import errors
-from rolltap.router.engines.base import Engine
+from rolltap.router.engines.base import Engine, Job
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.request import Request
 from rolltap.serving.validation import check_supported
@@ -27,6 +28,8 @@ _OVERFILL = 2
 # A worker that passes its health checks and fails this many calls in a row is out for this many seconds.
 _FAILED_CALLS, _BENCH_SECONDS = 3, 30
 _MAX_UNSTORED = 16_384
+# A worker whose rows have gone unstored for this many seconds may be holding its captured rollouts back.
+_STALL_SECONDS = 2
 
 
 class Worker:
@@ -52,8 +55,23 @@ class Worker:
     def capacity(self) -> int:
         return max(self.description.capabilities.max_running, 1)
 
-    def has_room(self, rollouts: int) -> bool:
-        return not self.load or self.load + rollouts <= _OVERFILL * self.capacity
+    @property
+    def captures(self) -> bool:
+        return bool(self.description.capabilities.hooks)
+
+    @property
+    def stalled(self) -> bool:
+        return self.description.unstored_seconds > _STALL_SECONDS
+
+    def has_room(self, request: Request, rollouts: int) -> bool:
+        """Rollouts that wait for telemetry are not in the way of those that need none."""
+        load = self.load
+        if self.stalled and request.capture is None:
+            load = sum(not rollout.captured for rollout in self.engine.rollouts)
+        return not load or load + rollouts <= _OVERFILL * self.capacity
+
+    def submit(self, job: Job) -> None:
+        self.engine.submit(replace(job, request=self._own_part(job.request)))
 
     def condition(self) -> tuple[WorkerState, str]:
         fleet, version = self._shared.state, self.description.weight_version
@@ -85,6 +103,16 @@ class Worker:
         )
 
     def refusal(self, request: Request) -> errors.RolltapError | None:
+        described, refusal = request.refusals.get(self.url, (None, None))
+        if described is not self.description:
+            refusal = self._refusal(self._own_part(request))
+            request.refusals[self.url] = self.description, refusal
+        return refusal
+
+    def _own_part(self, request: Request) -> Request:
+        return request.uncaptured if request.may_recompute and not self.captures else request
+
+    def _refusal(self, request: Request) -> errors.RolltapError | None:
         capabilities = self.description.capabilities
         try:
             self.engine.check_request(request)

@@ -62,5 +62,5 @@ async def stored_chunks(store: Store, tree: Tree, turn: Turn, index: int) -> lis
         chunks.append(Chunk(index, own, weight_version=span.version, cached_tokens=turn.stored.cached_tokens))
     [reply] = text.messages
     delta = Delta(reply.reasoning_content, reply.content, list(reply.tool_calls))
-    chunks[0].request_id = turn.stored.request_id
+    chunks[0].request_id, chunks[0].captured = turn.stored.request_id, exchange.stored.HasField("capture")
     return [*chunks[:-1], replace(chunks[-1], finish_reason=turn.stored.finish_reason, text=text.text, delta=delta)]

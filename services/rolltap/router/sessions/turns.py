@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import UTC
 from functools import partial
 
+from rolltap._wire import hooks
 from rolltap._wire.chunks import ABORT, LENGTH, Chunk
 from rolltap._wire.errors import error
 from rolltap._wire.tensors import Array
@@ -20,11 +21,11 @@ from rolltap.router.request import Lineage, Prompt, Request
 from rolltap.router.sessions import settings
 from rolltap.router.sessions.exchange import add_turns, stored_chunks
 from rolltap.router.sessions.matching import History
+from rolltap.router.sessions.sharing import share_rows
 from rolltap.router.sessions.tree import Tree, Turn, sequence
 from rolltap.router.sessions.trees import Trees
 from rolltap.v1.generation_pb2 import Capture
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredExchange
-from rolltap.v1.telemetry_pb2 import SharedRows
 
 
 class Turns:
@@ -63,6 +64,9 @@ class Turns:
         exchange = entry.exchange
         exchange.entries_seen, exchange.message_count = tree.length, len(conversation.messages)
         request = settings.for_turn(tree, own)
+        if request.capture and not hooks.is_chosen(request.capture, tree.id):
+            self._chat.core.check_defaults(request)  # a bad capture is refused in every session
+            request = request.uncaptured
         self._chat.check(request, conversation)
         # A template that writes the date must write the same one all session long.
         began = tree.stored.create_time.ToDatetime(UTC)
@@ -113,8 +117,8 @@ class Turns:
         lineage = Lineage(tree.id, parent.exchange.depth + 1 if parent else 0)
         if parent and (request.outputs.routed_experts or request.outputs.indexer_topk):
             request.outputs.routed_experts_start = parent.end - 1
-        if parent and request.capture and _covers(parent.exchange.stored.capture, request.capture):
-            lineage = replace(lineage, capture_start=parent.end - 1, stored_rows=_stored_rows(parent))
+        if parent and request.capture:
+            lineage = share_rows(lineage, parent, request.capture, parent.end + len(added), self._chat.core.settled)
         return request, replace(self._chat.core.prompt(request, sequence(parent, added), "messages"), lineage=lineage)
 
     def _check_place(self, tree: Tree, parent: Turn | None) -> None:
@@ -149,27 +153,6 @@ def _describe(exchange: StoredExchange, request: Request, parent: Turn | None, p
     if request.capture:
         exchange.capture.CopyFrom(request.capture)
         exchange.capture_start = prompt.lineage.capture_start
-
-
-def _covers(earlier: Capture, wanted: Capture) -> bool:
-    every_layer = not earlier.layers
-    return {*wanted.hooks} <= {*earlier.hooks} and (
-        every_layer or (bool(wanted.layers) and {*wanted.layers} <= {*earlier.layers})
-    )
-
-
-def _stored_rows(parent: Turn) -> list[SharedRows]:
-    """Which request holds each of the activation rows up to the parent's last."""
-    rows = []
-    for turn in parent.lineage():
-        exchange = turn.exchange
-        rows.append(SharedRows(request_id=turn.stored.request_id, start=exchange.end, end=turn.end - 1))
-        rows.append(
-            SharedRows(request_id=exchange.first_request_id, start=exchange.stored.capture_start, end=exchange.end)
-        )
-        if not exchange.stored.capture_start:
-            break
-    return rows[::-1]
 
 
 def _request_digest(request: Request, conversation: Conversation) -> bytes:

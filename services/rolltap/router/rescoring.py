@@ -1,0 +1,95 @@
+"""Makes a finished rollout's activation rows, by having a worker that captures score it on the same weights."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from rolltap._wire.chunks import ABORT, Chunk
+from rolltap._wire.errors import RolltapError
+from rolltap.router.config import RouterConfig
+from rolltap.router.engines.base import Job
+from rolltap.router.fleet.placement import Need, Placement
+from rolltap.router.fleet.worker import Worker
+
+# Seconds that a rollout waits for a worker that had its weights and is down.
+_PATIENCE = 60
+
+
+class OtherWeightsError(RolltapError):
+    """The worker took new weights as it scored, so the rows that it stored are wrong."""
+
+
+class Rescorer:
+    def __init__(self, placement: Placement, config: RouterConfig) -> None:
+        self._placement = placement
+        self._config = config
+        self._turn = asyncio.Lock()  # or the placement would look through the whole backlog at every change
+
+    async def score(
+        self, job: Job, request_id: str, version: str, left: Worker, begin: Callable[[Worker], int]
+    ) -> None:
+        """Raises if it gives up. `begin` hears of each attempt, and returns its number."""
+        since, failures = time.monotonic(), 0
+        while True:
+            scoring = _Scoring(job, request_id, version, begin)
+            try:
+                async with self._turn:
+                    await self._placement.place(Need(job.request, job.prompt, 1, scoring.start, left, since, version))
+                await scoring.ended
+                return
+            except OtherWeightsError:
+                raise
+            except RolltapError:
+                if scoring.worker:
+                    left, since, failures = scoring.worker, time.monotonic(), failures + 1
+                    if failures >= self._config.max_attempts:
+                        raise
+                elif time.monotonic() > since + _PATIENCE or not self._may_return(job, version):
+                    raise
+            finally:
+                scoring.stop()
+                self._placement.review()
+            if not scoring.worker:
+                await asyncio.sleep(self._config.health_interval)
+
+    def _may_return(self, job: Job, version: str) -> bool:
+        return any(worker.description.weight_version == version for worker in self._placement.able(job.request))
+
+
+class _Scoring:
+    """One attempt. It is a rollout whose output nobody needs."""
+
+    sample_index = 0
+    captured = True
+
+    def __init__(self, job: Job, request_id: str, version: str, begin: Callable[[Worker], int]) -> None:
+        self.request_id = request_id
+        self.worker: Worker | None = None
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._job = job
+        self._version = version
+        self._begin = begin
+
+    def start(self, worker: Worker) -> None:
+        self.worker = worker
+        worker.engine.submit(replace(self._job, rollouts=[self], attempt=self._begin(worker)))
+
+    def stop(self) -> None:
+        if self.worker:
+            self.worker.engine.cancel(self)
+
+    def receive(self, chunk: Chunk) -> None:
+        if chunk.token_count and chunk.weight_version != self._version:
+            self.fail(OtherWeightsError(f"the weights {chunk.weight_version!r} replaced {self._version!r}"))
+        elif chunk.finish_reason == ABORT:
+            self.fail(RolltapError("its scoring was aborted"))
+        elif chunk.finish_reason and not self.ended.done():
+            self.ended.set_result(None)
+
+    def fail(self, failure: RolltapError) -> None:
+        if not self.ended.done():
+            self.ended.set_exception(failure)
+
+    def leave(self) -> None:
+        """It is short, so it stays."""
