@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from rolltap._wire.errors import unsupported
 from rolltap._wire.hooks import ATTENTION, NAMES, NORM, Site
-from rolltap._wire.sender import Shard
+from rolltap._wire.sender import Rows, Sender, Shard
 from rolltap.tap._sites import Sites
 
 T = TypeVar("T")
@@ -21,6 +21,17 @@ _INSIDE_BLOCK = {"q", "k", "v", "z", "mlp_post", *ATTENTION}
 _WHOLE = {None, "colwise_gather_output", "rowwise_split_input", "embedding_rowwise", "replicated_with_grad_allreduce"}
 # From a colwise module to the next rowwise one, each rank has its own run of the heads or the width.
 _SPLIT = {"colwise", "rowwise"}
+
+
+class ShardsOnly:
+    """Where the rows of a rank other than 0 go."""
+
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender
+
+    def send_rows(self, rows: Rows) -> None:
+        if rows.shard:
+            self._sender.send_rows(rows)
 
 
 class Ranks:
@@ -53,9 +64,11 @@ class Ranks:
         return values
 
     def shares(self, captured: Sequence[Site], sites: Sites) -> dict[Shard | None, tuple[Site, ...]]:
-        """What this rank sends: its shard of the split sites, and on rank 0 the others whole."""
+        """What this rank takes: its shard of the split sites, and on rank 0 the others whole."""
         split = tuple(site for site in captured if self.total > 1 and self._is_split(site, sites))
-        whole = tuple(site for site in captured if self.rank == 0 and site not in split)
+        whole = tuple(site for site in captured if site not in split)
+        if self.rank:  # taking logits widens the head's input, and the head gathers from all ranks
+            whole = tuple(site for site in whole if site.hook.removesuffix(NORM) == "final_logits")
         return {shard: own for shard, own in [(None, whole), (Shard(self.rank, self.total), split)] if own}
 
     def _is_split(self, site: Site, sites: Sites) -> bool:

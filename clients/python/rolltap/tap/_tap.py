@@ -21,7 +21,7 @@ from rolltap.client._capture import Capture, capture_message
 from rolltap.tap._batch import Batch, Outlet, Prompts, Request
 from rolltap.tap._calls import Calls, is_tapped
 from rolltap.tap._gather import Gatherer, Stream
-from rolltap.tap._ranks import Ranks
+from rolltap.tap._ranks import Ranks, ShardsOnly
 from rolltap.tap._sites import Sites
 from rolltap.v1.telemetry_pb2 import RequestRecord
 
@@ -77,7 +77,9 @@ def tap(
     max_bytes = max(1, int(buffer_mb * MIB))
     sender = Sender(address, max_bytes, when_full)
     try:
-        outlet = Outlet(sender, Gatherer(sender, max_bytes), timeout, sends_records=requests.ranks.rank == 0)
+        leads = requests.ranks.rank == 0
+        gatherer = Gatherer(sender if leads else ShardsOnly(sender), max_bytes)
+        outlet = Outlet(sender, gatherer, timeout, sends_records=leads)
         with Calls(lambda prompts: Batch(prompts, requests.begin(prompts), requests.sites, outlet)).around(model):
             yield requests.taken
     except BaseException:
