@@ -38,6 +38,22 @@ def narrowed(hook, array, start, end):
     return array[:, start:end, start:end] if hook in ("attn_scores", "attn_pattern") else array[start:end]
 
 
+def every_hook(model_folder):
+    """The named hooks that the model must have, and their norms."""
+    return sorted({hook for hook, _ in solo_activations(model_folder, [1])})
+
+
+def assert_stored(store, request_id, model_folder, token_ids, hooks, layers=None, window=None):
+    """Reads `hooks` on `layers` from a TelemetryClient, and compares them with a solo run of `token_ids`."""
+    start, end = (window.start, window.stop) if window else (0, None)
+    solo = solo_activations(model_folder, token_ids)
+    sites = [(hook, layer) for hook, layer in solo if hook in hooks and (not layers or layer in (None, *layers))]
+    assert {hook for hook, _ in sites} == set(hooks)
+    for hook, layer in sites:
+        stored = store.read(request_id, hook, layer, wait=60)
+        assert_same(stored, narrowed(hook, solo[hook, layer], start, end), (hook, layer))
+
+
 def assert_same(actual, expected, site=None, tolerance=reference.TOLERANCE):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), site
     tolerance = tolerance if expected.dtype.kind == "f" else 0

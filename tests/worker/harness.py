@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from rolltap._wire.chunks import GOES_ON, join_arrays
+from rolltap._wire.hooks import ATTENTION
 from rolltap._wire.tensors import to_tensor
-from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling
+from rolltap.client._capture import Capture, capture_message
+from rolltap.v1.generation_pb2 import Outputs, Sampling
 from rolltap.v1.worker_pb2 import Submission, UpdateWorkerRequest
 from rolltap.worker.build import build_engine
 from rolltap.worker.config import WorkerConfig
@@ -27,17 +29,30 @@ def prompt(length, seed=0):
 
 
 def submission(
-    tokens, n=1, *, k=0, layers=None, stream=False, timeout=None, first_index=0, outputs=None, scored=None, **sampling
+    tokens,
+    n=1,
+    *,
+    k=0,
+    layers=None,
+    capture=None,
+    stream=False,
+    timeout=None,
+    first_index=0,
+    outputs=None,
+    scored=None,
+    **sampling,
 ):
-    """`layers` turns capture on."""
+    """`capture` is the client's Capture. `layers` is short for one of resid_post."""
     keys = [next(_keys) for _ in range(n)]
+    if layers is not None:
+        capture = Capture(["resid_post"], layers or None)
     return Submission(
         prompt_token_ids=to_tensor(np.array(tokens, np.int32)),
         rollouts=[{"key": key, "request_id": f"r{key}", "sample_index": first_index + i} for i, key in enumerate(keys)],
         sampling=Sampling(**sampling if scored else {"ignore_eos": True, "seed": 1, **sampling}),
         scored_token_ids=to_tensor(np.array(scored, np.int32)) if scored else None,
         outputs=Outputs(top_logprobs=k, **outputs or {}),
-        capture=None if layers is None else Capture(hooks=["resid_post"], layers=layers),
+        capture=capture and capture_message(capture),
         stream=stream,
         timeout_seconds=timeout,
         request_time={"seconds": 1_800_000_000},
@@ -91,14 +106,38 @@ class Sink:
     def send_rows(self, rows):
         self.sent.append(rows)
 
-    def series(self, request_id, layer, start):
+    def series(self, request_id, layer, start, hook="resid_post"):
         """A request's rows, which must run on from `start` with no gap and no repeat."""
         pieces = []
         for rows in self.sent:
             if rows.request_id == request_id:
                 assert rows.start == start + sum(map(len, pieces))
-                pieces += rows.tensors["resid_post", layer]
+                pieces += rows.tensors[hook, layer]
         return pieces
+
+    def read(self, start, *request_ids):
+        """Every series from position `start` on, as a read gives it. Each request goes on where the last one ended."""
+        pieces, end = defaultdict(list), start
+        for rows in (rows for request_id in request_ids for rows in self.sent if rows.request_id == request_id):
+            assert rows.start == end
+            (length,) = rows.lengths
+            end += length
+            for site, own in rows.tensors.items():
+                assert site[0] not in ATTENTION or rows.key_start == start
+                pieces[site] += own
+        return {
+            site: _square(site[0], own) if site[0] in ATTENTION else np.concatenate(own) for site, own in pieces.items()
+        }
+
+
+def _square(hook, pieces):
+    """From pieces [queries, heads, keys], each with the keys up to its own end, to [heads, positions, positions]."""
+    ends = [*itertools.accumulate(map(len, pieces))]
+    assert [piece.shape[2] for piece in pieces] == ends
+    square = np.full((pieces[0].shape[1], ends[-1], ends[-1]), -np.inf if hook == "attn_scores" else 0, pieces[0].dtype)
+    for piece, end in zip(pieces, ends, strict=True):
+        square[:, end - len(piece) : end, :end] = piece.swapaxes(0, 1)
+    return square
 
 
 class Bench:

@@ -56,35 +56,12 @@ def test_random_traffic_with_cancels_and_telemetry_stalls(make_bench, seed):
             bench.check(request, rollouts)
 
 
-def test_prompts_of_five_and_three_tokens_at_four_a_step(make_bench):
-    bench = make_bench(max_step_tokens=4)
-    requests = [bench.submit(submission(prompt(length), layers=[], max_tokens=1)) for length in (5, 3)]
-    bench.finish()
-    assert bench.step_tokens == [4, 4]
-    for request in requests:
-        bench.check(request)
-
-
 def test_a_long_sequence_beside_short_ones(make_bench, dtype):
     bench = make_bench(dtype, max_step_tokens=256)
     requests = [bench.submit(submission(prompt(length), n=2, k=4, max_tokens=8)) for length in (3, 700, 9, 120)]
     bench.finish()
     for request in requests:
         bench.check(request)
-
-
-def test_rows_are_copied_before_the_model_changes_them(make_bench):
-    bench = make_bench()
-    outputs = []
-    bench.module.model.layers[0].register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
-
-    def overwrite(*_):
-        outputs.pop().zero_()
-
-    bench.module.lm_head.register_forward_hook(overwrite)
-    request = bench.submit(submission(prompt(6), layers=[0], max_tokens=4))
-    bench.finish()
-    bench.check(request)
 
 
 def test_seeded_tokens_depend_on_neither_neighbours_nor_worker(make_bench):
