@@ -140,3 +140,15 @@ def test_a_worker_is_asked_about_a_request_once(canned, connect, monkeypatch):
     monkeypatch.setattr(Worker, "_refusal", lambda worker, request: asked.append(worker.url) or check(worker, request))
     client.generate([[1]] * 8)
     assert len(asked) == len(set(asked)) == 2
+
+
+@pytest.mark.parametrize("version", ["canned", "newer"])
+def test_lost_rows_are_made_again_only_on_the_weights_that_sampled(new_scorer, connect, telemetry, caplog, version):
+    lost, spare = new_scorer(), new_scorer()
+    lost.description.unstored_seconds, spare.description.weight_version = 3600, version
+    client = connect(lost, telemetry=telemetry)
+    [rollout] = client.generate([[1, 2]], capture=Capture(["resid_post"]))
+    client.add_worker(spare.url)
+    client.remove_worker(lost.url)
+    eventually(lambda: spare.submissions or f"{rollout.request_id} may lack activations" in caplog.text)
+    assert len(spare.submissions) == (version == "canned")
