@@ -12,6 +12,7 @@ import filelock
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from rolltap.serving.startup import StartupError
+from rolltap.telemetry.checked import checked_insert
 from rolltap.telemetry.layout import Layout
 from rolltap.telemetry.store import SETTINGS, Store
 
@@ -32,7 +33,7 @@ def open_embedded(folder: Path) -> Iterator[Store]:
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(folder / "lock", blocking=False))
             stack.enter_context(_temp_files_in(folder / "inserts"))
-            store = stack.enter_context(closing(Store(connect, Layout())))
+            store = stack.enter_context(closing(Store(connect, Layout(), checked_insert)))
         except filelock.Timeout:
             raise StartupError(
                 f"{folder} is in use by another rolltap: stop it, or choose another --data-dir"

@@ -20,6 +20,7 @@ from rolltap.v1.telemetry_pb2 import RequestRecord
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Insert = Callable[[Client, str, Sequence[str], bytes], None]
 
 READ_THREADS = 4
 # One for the sweep, and one for calls of Delete.
@@ -58,11 +59,16 @@ DELETED_QUERY = "SELECT attempt_ends FROM deletions FINAL WHERE request_id = {re
 RECORD_QUERY = "SELECT header, token_ids, logprobs FROM requests FINAL WHERE request_id = {request_id:String}"
 
 
+def _insert(client: Client, table: str, columns: Sequence[str], data: bytes) -> None:
+    client.raw_insert(table, columns, data, fmt="RowBinary")
+
+
 class Store:
     """`connect` makes a client with `SETTINGS`, for the embedded engine or for a server."""
 
-    def __init__(self, connect: Callable[[], Client], layout: Layout) -> None:
+    def __init__(self, connect: Callable[[], Client], layout: Layout, insert: Insert = _insert) -> None:
         self.layout = layout
+        self._insert = insert
         with closing(connect()) as client:
             migrate(client, layout)
             # Reads have threads of their own, so that they never delay a commit.
@@ -77,7 +83,7 @@ class Store:
 
     async def insert(self, table: str, columns: Sequence[str], blocks: Sequence[bytes]) -> None:
         if any(blocks):
-            await self._writer.run(lambda client: client.raw_insert(table, columns, b"".join(blocks), fmt="RowBinary"))
+            await self._writer.run(lambda client: self._insert(client, table, columns, b"".join(blocks)))
 
     async def header(self, request_id: str) -> RequestRecord | None:
         """The record without its tensors' data."""

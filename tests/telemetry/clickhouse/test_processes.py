@@ -10,7 +10,7 @@ import clickhouse_connect
 import numpy as np
 import pytest
 
-from rolltap.client import UnavailableError
+from rolltap.client import NotFoundError, UnavailableError
 from tests.support.clickhouse import PASSWORD, USER
 from tests.support.services import eventually, one_line_error, process, run_command
 from tests.telemetry.clickhouse.harness import Replica
@@ -44,14 +44,17 @@ def test_a_disk_that_takes_no_more_is_retryable(tmp_path):
         write(replica, "before", rows)
         usual = resource.prlimit(child.process.pid, resource.RLIMIT_FSIZE)
         resource.prlimit(child.process.pid, resource.RLIMIT_FSIZE, (100, usual[1]))
-        # The first fails in its temp file. The second is so small that it fails inside the engine.
+        # The first fails in its temp file. The second is so small that only the engine's own files are cut short.
         for call in (lambda: write(replica, "during", rows), lambda: replica.write(drops=[segment("d", 0, 1)])):
-            with pytest.raises(UnavailableError, match="File too large") as failure:
+            with pytest.raises(UnavailableError, match=r"File too large|is the disk full") as failure:
                 call()
             assert (failure.value.reason, failure.value.retry_after) == ("STORE_UNAVAILABLE", 1)
         assert_same_bits(replica.read("before", HOOK, 0), rows)
         resource.prlimit(child.process.pid, resource.RLIMIT_FSIZE, usual)
         write(replica, "during", rows)
+        replica.write(records=[record("d", 1)], drops=[segment("d", 0, 1)])
+        with pytest.raises(NotFoundError, match="dropped"):
+            replica.read("d", HOOK, 0)
         child.process.kill()
     with process("telemetry", "--data-dir", tmp_path) as child, Replica(child.address) as replica:
         for name in ("before", "during"):
