@@ -277,10 +277,21 @@ def test_attention_past_a_sliding_window(tmp_path, device, family):
                 assert_same(torch.from_numpy(actual["attn_scores", layer]).softmax(2).numpy(), pattern[0].numpy())
 
 
+SWEPT = {
+    **FAMILIES,
+    "granitemoe": {**FAMILIES["granitemoe"], "residual_multiplier": 0.5},
+    "phi3": {},  # one projection for q, k and v
+    "gpt_bigcode": {"multi_query": False, "num_key_value_heads": 4},  # likewise, but interleaved
+    "codegen": {"rotary_dim": 4},  # interleaved in another way
+    "granitemoeshared": {"shared_intermediate_size": 16},  # two MLPs side by side
+    "glm4": {"head_dim": 8},  # norms after each block
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SWEPT)
 def test_the_hooks_of_each_family_fit_together(tmp_path, device, family):
-    settings = {**FAMILIES[family], **({"residual_multiplier": 0.5} if family == "granitemoe" else {})}
+    settings = SWEPT[family]
     bench = Bench(tiny_model(tmp_path, family, **settings), device, max_step_tokens=8)
     hooks = [hook.name for hook in bench.engine.description.capabilities.hooks]
     assert {"token_ids", "embed", "resid_pre", "ln1", "resid_post", "final_ln", "final_logits"} <= {*hooks}

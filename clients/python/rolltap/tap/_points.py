@@ -14,6 +14,8 @@ from rolltap._wire.hooks import Site
 
 # What transformers' experts modules call their second argument, the ids [tokens, k] of the experts to run.
 _EXPERT_ARGUMENTS = {"top_k_index", "router_indices"}
+# These project to all queries, then all keys, then all values. Others have the same names and sizes, but interleave.
+_PLAINLY_FUSED = {"ErgoAttention", "GPT2Attention", "Phi3Attention", "Phi4MultimodalAttention"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +93,8 @@ def _layer_points(layer: nn.Module, config: Any) -> Iterator[tuple[str, Point]]:
     if attention := _child(layer, "self_attn", "attn", "attention", "self_attention"):
         yield from _attention_points(attention, after_attention)
     if mlp:
-        yield from _mlp_points(mlp, after_mlp)
+        partial_sum = _child(layer, "shared_mlp")  # the layer adds two MLPs' outputs, so neither is mlp_out
+        yield from (each for each in _mlp_points(mlp, after_mlp) if not (partial_sum and each[0] == "mlp_out"))
 
 
 def _attention_points(attention: nn.Module, norm: nn.Module | None) -> Iterator[tuple[str, Point]]:
@@ -112,12 +115,11 @@ def _attention_points(attention: nn.Module, norm: nn.Module | None) -> Iterator[
             # A wider query projection has gates between its heads.
             if projection and (name != "q" or getattr(projection, "out_features", width) <= width):
                 yield name, Point(projection, arrange=partial(_heads, size, slice(None)))
-    elif fused := _child(attention, "c_attn", "qkv_proj"):
+    elif type(attention).__name__ in _PLAINLY_FUSED and (fused := _child(attention, "c_attn", "qkv_proj")):
         total = getattr(fused, "out_features", None) or getattr(fused, "nf", 0)
         middle = (width + total) // 2
-        if total == 3 * width or hasattr(attention, "qkv_proj"):
-            for name, part in zip("qkv", (slice(width), slice(width, middle), slice(middle, total)), strict=True):
-                yield name, Point(fused, arrange=partial(_heads, size, part))
+        for name, part in zip("qkv", (slice(width), slice(width, middle), slice(middle, total)), strict=True):
+            yield name, Point(fused, arrange=partial(_heads, size, part))
 
 
 def _mlp_points(mlp: nn.Module, norm: nn.Module | None) -> Iterator[tuple[str, Point]]:
