@@ -96,12 +96,13 @@ def test_a_failed_scoring_is_retried_elsewhere(sampler, new_scorer, connect, tel
     assert (sound.submissions[0].attempt, sound.submissions[0].capture.allow_recompute) == (2, False)
 
 
-def test_rows_from_weights_that_changed_under_the_scoring_are_disowned(sampler, new_scorer, connect, telemetry, store):
+def test_a_scoring_insists_on_the_weights_that_sampled(sampler, new_scorer, connect, telemetry, store):
     scorer = new_scorer()
-    scorer.weight_version = lambda _: "newer"
+    scorer.failure = errors.error("OTHER_WEIGHTS", "an update came first")
     [rollout] = connect(sampler, scorer, telemetry=telemetry).generate([[1, 2]], **LATER)
     with pytest.raises(NotFoundError, match="was not captured"):
         store.read(rollout.request_id, "resid_post", 0, wait=3600)
+    assert {submission.weight_version for submission in scorer.submissions} == {"canned"}
 
 
 def test_a_full_backlog_holds_back_new_prompts(sampler, new_scorer, connect, telemetry, monkeypatch):

@@ -59,10 +59,10 @@ class Worker:
 def worker(tiny_llama, monkeypatch):
     run = PackedRunner.run
 
-    def slowly(self, spans):
+    def slowly(self, *step):
         time.sleep(0.01)
         assert worker.unstuck.wait(60)
-        return run(self, spans)
+        return run(self, *step)
 
     monkeypatch.setattr(PackedRunner, "run", slowly)
     with start(tiny_llama, max_step_seconds=0.5) as server, grpc.insecure_channel(server.address) as channel:

@@ -176,3 +176,19 @@ def test_a_bad_folder_leaves_the_old_weights_whole(moe, tiny_llama, device, tmp_
         refused(tmp_path, problem)
     weights.write_bytes(weights.read_bytes()[:-10])
     refused(tmp_path, "cannot load")
+
+
+def test_a_submission_for_one_version_takes_no_row_from_another(moe):
+    bench = Bench(moe[0], max_step_tokens=4)
+    message = submission(prompt(10), layers=[0], max_tokens=2)
+    message.weight_version = "0"
+    under_way = bench.submit(message)
+    bench.step()
+    update(bench, from_folder(moe[1]))
+    message.rollouts[0].key += 1 << 20
+    late = bench.submit(message)
+    bench.step()
+    assert [bench.of(request)[0].failure.reason for request in (under_way, late)] == ["OTHER_WEIGHTS"] * 2
+    [rows] = bench.sink.sent
+    expected = reference.solo(moe[0], prompt(10), [0]).resid_post[0, :4]
+    reference.assert_close(np.concatenate(rows.tensors["resid_post", 0]), expected)

@@ -18,7 +18,7 @@ from rolltap.router.engines.base import Job, Receiver
 from rolltap.router.fleet.placement import Placement
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.request import Request
-from rolltap.router.rescoring import OtherWeightsError, Rescorer
+from rolltap.router.rescoring import Rescorer
 from rolltap.router.tasks import Tasks
 from rolltap.v1.telemetry_pb2 import RequestRecord, Series, SharedRows, WeightSpan
 
@@ -176,8 +176,6 @@ class Recording:
         """Rows that did arrive still win."""
         try:
             await self._rescore()
-        except OtherWeightsError as failure:
-            self._send_without_rows(failure)
         except RolltapError as failure:
             log.warning("%s may lack activations that its worker had not stored: %s", self._record.request_id, failure)
 
@@ -188,11 +186,9 @@ class Recording:
         scored = token_ids[record.prompt_length : max(record.prompt_length, self._window.stop) + 1]
         prompt = replace(self._job.prompt, scored=scored)
         job = replace(self._job, request=self._job.request.rescoring, prompt=prompt, recomputed_end=len(token_ids))
-        earlier = len(record.workers)
 
         def begin(worker: Worker) -> int:
-            # A scoring that failed did not say which weights it had, so none of its rows count.
-            self.move(worker, len(token_ids) if len(record.workers) == earlier else 0)
+            self.move(worker, len(token_ids))
             return len(record.attempt_ends)
 
         version = record.weight_versions[0].version

@@ -16,10 +16,6 @@ from rolltap.router.fleet.worker import Worker
 _PATIENCE = 60
 
 
-class OtherWeightsError(RolltapError):
-    """The worker took new weights as it scored, so the rows that it stored are wrong."""
-
-
 class Rescorer:
     def __init__(self, placement: Placement, config: RouterConfig) -> None:
         self._placement = placement
@@ -32,14 +28,12 @@ class Rescorer:
         """Raises if it gives up. `begin` hears of each attempt, and returns its number."""
         since, failures = time.monotonic(), 0
         while True:
-            scoring = _Scoring(job, request_id, version, begin)
+            scoring = _Scoring(replace(job, weight_version=version), request_id, begin)
             try:
                 async with self._turn:
                     await self._placement.place(Need(job.request, job.prompt, 1, scoring.start, left, since, version))
                 await scoring.ended
                 return
-            except OtherWeightsError:
-                raise
             except RolltapError:
                 if scoring.worker:
                     left, since, failures = scoring.worker, time.monotonic(), failures + 1
@@ -63,12 +57,11 @@ class _Scoring:
     sample_index = 0
     captured = True
 
-    def __init__(self, job: Job, request_id: str, version: str, begin: Callable[[Worker], int]) -> None:
+    def __init__(self, job: Job, request_id: str, begin: Callable[[Worker], int]) -> None:
         self.request_id = request_id
         self.worker: Worker | None = None
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._job = job
-        self._version = version
         self._begin = begin
 
     def start(self, worker: Worker) -> None:
@@ -80,9 +73,7 @@ class _Scoring:
             self.worker.engine.cancel(self)
 
     def receive(self, chunk: Chunk) -> None:
-        if chunk.token_count and chunk.weight_version != self._version:
-            self.fail(OtherWeightsError(f"the weights {chunk.weight_version!r} replaced {self._version!r}"))
-        elif chunk.finish_reason == ABORT:
+        if chunk.finish_reason == ABORT:
             self.fail(RolltapError("its scoring was aborted"))
         elif chunk.finish_reason and not self.ended.done():
             self.ended.set_result(None)

@@ -67,6 +67,7 @@ class Engine:
             sequence.output = request.scored[:-1].tolist()  # the last token is never consumed
         self._start(sequence)
         self._next_deadline = min(self._next_deadline, request.deadline)
+        self._check_weights(request)
 
     def cancel(self, rollouts: Iterable[Rollout]) -> None:
         for rollout in rollouts:
@@ -102,6 +103,8 @@ class Engine:
             self.broken = True  # the copies need no memory, so the device has failed, and holds a mix
             raise
         self._outputs.weight_version = version
+        for request in self._live_requests():
+            self._check_weights(request)
 
     def step(self) -> dict[Hashable, Report]:
         """Returns what each owner should be sent. A fault fails the requests in this step, and no others."""
@@ -197,6 +200,11 @@ class Engine:
             if rollout.sequence is not None:
                 self._outputs.fail(rollout, failure)
                 self._detach(rollout, keep_cached)
+
+    def _check_weights(self, request: Request) -> None:
+        if request.weight_version not in (None, version := self._outputs.weight_version):
+            problem = f"the worker has the weights {version!r}, not {request.weight_version!r}"
+            self._fail(request.rollouts, error("OTHER_WEIGHTS", problem), keep_cached=True)
 
     def _expire(self) -> None:
         now = time.monotonic()

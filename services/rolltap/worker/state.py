@@ -41,6 +41,7 @@ class Request:
     stream: bool
     capture: CaptureOptions | None
     deadline: float  # on time.monotonic(); inf for none
+    weight_version: str | None = None  # if it may run on no other
     rollouts: list["Rollout"] = field(default_factory=list)
     cached_tokens: int | None = None  # known once the prompt has been admitted
 

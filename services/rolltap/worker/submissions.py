@@ -60,6 +60,7 @@ def read_submission(submission: Submission, worker: DescribeResponse, owner: Has
         stream=submission.stream,
         capture=None if capture is None else _capture_options(submission, prompt, worker),
         deadline=time.monotonic() + submission.timeout_seconds if submission.HasField("timeout_seconds") else math.inf,
+        weight_version=submission.weight_version if submission.HasField("weight_version") else None,
     )
     seed = sampling.seed if sampling.HasField("seed") else secrets.randbits(63)
     start = submission.outputs.routed_experts_start

@@ -41,6 +41,7 @@ CODES: Mapping[str, grpc.StatusCode] = {
     "DUPLICATE_CALL": _Code.ABORTED,
     "UPDATE_UNDER_WAY": _Code.FAILED_PRECONDITION,
     "WORKER_FAILED": _Code.INTERNAL,
+    "OTHER_WEIGHTS": _Code.FAILED_PRECONDITION,
 }
 
 

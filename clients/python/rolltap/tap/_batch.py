@@ -2,13 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rolltap._wire import hooks
 from rolltap._wire.errors import invalid, unsupported
@@ -131,8 +130,7 @@ class Batch:
         if takes:
             self._outlet.sender.wait_for_room(self._outlet.timeout)
             recording = Recording(self._sites, takes)
-            with _exact_logits(self._sites, inputs):
-                output = recording.run(forward, **inputs)
+            output = recording.run(forward, **inputs)
             self._outlet.gatherer.add(recording)
         else:
             output = forward(**inputs)
@@ -165,24 +163,3 @@ class Batch:
     def finish_all(self, reason: FinishReason) -> None:
         for row in list(self.running):
             self.finish(row, reason)
-
-
-def _exact_logits(sites: Sites, inputs: Mapping[str, Any]) -> AbstractContextManager[object]:
-    """Keeps the caller's logits bit for bit.
-
-    To take final_logits, a Recording has the head compute more columns after the caller's. A product of another shape
-    rounds differently, so this computes the caller's again on their own.
-    """
-    keep, site = inputs.get("logits_to_keep", 0), Site("final_logits", None)
-    count = len(keep) if isinstance(keep, Tensor) else keep
-    if not count or site not in sites:
-        return nullcontext()
-
-    def redo(head: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:
-        if logits.shape[1] <= count:
-            return logits
-        return torch.cat([head.forward(args[0][:, :count]), logits[:, count:]], 1)
-
-    model: Any = sites.module(site)
-    handle: AbstractContextManager[object] = model.get_output_embeddings().register_forward_hook(redo)
-    return handle

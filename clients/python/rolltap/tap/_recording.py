@@ -196,7 +196,12 @@ class Recording:
         asked = keep.tolist() if isinstance(keep, Tensor) else [*range(width)][-keep:]
         extra = sorted({column for _, group in takers for take in group.takes for column in take.columns} - {*asked})
         columns = torch.tensor(asked + extra, device=device)
-        output = forward(**{**inputs, "logits_to_keep": columns} if extra else inputs)
+        if extra:
+            model: Any = self._points[Site("final_logits", None)].module
+            with model.get_output_embeddings().register_forward_hook(partial(_redo_first, len(asked))):
+                output = forward(**{**inputs, "logits_to_keep": columns})
+        else:
+            output = forward(**inputs)
         logits = getattr(output, "logits", None)
         if logits is None or logits.shape[1] != len(columns):
             return output
@@ -213,6 +218,11 @@ def slices(takes: Sequence[Take]) -> Iterator[tuple[Take, slice]]:
     """Where each take's rows are in a block."""
     for take, end in zip(takes, accumulate(len(take.columns) for take in takes), strict=True):
         yield take, slice(end - len(take.columns), end)
+
+
+def _redo_first(count: int, head: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:
+    """A product of another shape rounds differently, and the caller's columns must stay as they were, bit for bit."""
+    return torch.cat([head.forward(args[0][:, :count]), logits[:, count:]], 1) if count else logits
 
 
 def _enter(looking: ExitStack, lens: Lens, *_: object) -> None:

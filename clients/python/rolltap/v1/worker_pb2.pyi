@@ -117,7 +117,7 @@ class ServeRequest(_message.Message):
     def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancel_keys: _Optional[_Iterable[int]] = ..., abort_keys: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("prompt_token_ids", "rollouts", "sampling", "outputs", "capture", "stream", "engine_options", "timeout_seconds", "request_time", "attempt", "scored_token_ids", "capture_start", "resumed_tokens", "recomputed_end")
+    __slots__ = ("prompt_token_ids", "rollouts", "sampling", "outputs", "capture", "stream", "engine_options", "timeout_seconds", "request_time", "attempt", "scored_token_ids", "capture_start", "resumed_tokens", "recomputed_end", "weight_version")
     class EngineOptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -139,6 +139,7 @@ class Submission(_message.Message):
     CAPTURE_START_FIELD_NUMBER: _ClassVar[int]
     RESUMED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTED_END_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     prompt_token_ids: _tensor_pb2.Tensor
     rollouts: _containers.RepeatedCompositeFieldContainer[SubmittedRollout]
     sampling: _generation_pb2.Sampling
@@ -153,7 +154,8 @@ class Submission(_message.Message):
     capture_start: int
     resumed_tokens: int
     recomputed_end: int
-    def __init__(self, prompt_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., rollouts: _Optional[_Iterable[_Union[SubmittedRollout, _Mapping]]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., timeout_seconds: _Optional[float] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., attempt: _Optional[int] = ..., scored_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., capture_start: _Optional[int] = ..., resumed_tokens: _Optional[int] = ..., recomputed_end: _Optional[int] = ...) -> None: ...
+    weight_version: str
+    def __init__(self, prompt_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., rollouts: _Optional[_Iterable[_Union[SubmittedRollout, _Mapping]]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., timeout_seconds: _Optional[float] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., attempt: _Optional[int] = ..., scored_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., capture_start: _Optional[int] = ..., resumed_tokens: _Optional[int] = ..., recomputed_end: _Optional[int] = ..., weight_version: _Optional[str] = ...) -> None: ...
 
 class SubmittedRollout(_message.Message):
     __slots__ = ("key", "request_id", "sample_index")

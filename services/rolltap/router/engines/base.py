@@ -42,6 +42,7 @@ class Job:
     # These are as in Submission. A later attempt's prompt and request already allow for the tokens that it has.
     attempt: int = 0
     recomputed_end: int = 0
+    weight_version: str | None = None
 
 
 class Engine(Protocol):

@@ -81,6 +81,7 @@ class NativeEngine:
             attempt=job.attempt,
             resumed_tokens=request.resumed_tokens,
             recomputed_end=job.recomputed_end,
+            weight_version=job.weight_version,
         )
         submission.sampling.ClearField("stop")
         if request.capture:
