@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rolltap.cli.running import needs_extra
+from rolltap.cli.running import check_extra
 from rolltap.router.parsing import detect_formats
 from rolltap.serving.startup import StartupError
 
@@ -18,12 +18,12 @@ def check_template(
     ] = None,
 ) -> None:
     """Tell whether sessions are safe on a model's chat template."""
-    with needs_extra("router"):
-        # transformers loads torch wherever it finds it, which costs seconds and hundreds of MB.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-        from rolltap.router.chat.checks import TemplateCheck
-        from rolltap.router.chat.template import ChatTemplate, read_template
-        from rolltap.router.vocabulary import load_tokenizer
+    check_extra("router")
+    # transformers loads torch wherever it finds it, which costs seconds and hundreds of MB.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    from rolltap.router.chat.checks import TemplateCheck
+    from rolltap.router.chat.template import ChatTemplate, read_template
+    from rolltap.router.vocabulary import load_tokenizer
 
     source = read_template(chat_template) if chat_template else None
     try:

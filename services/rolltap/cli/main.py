@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from rolltap._wire.errors import RolltapError
 from rolltap.cli.check_template import check_template
 from rolltap.cli.router import router
 from rolltap.cli.telemetry import telemetry
@@ -44,5 +45,5 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="rolltap")
-    except StartupError as failure:
+    except (StartupError, RolltapError) as failure:
         sys.exit(f"rolltap: {failure}")

@@ -27,3 +27,7 @@ RetentionDays = Annotated[
 Telemetry = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", callback=_address, help="The telemetry service. Capture needs it.")
 ]
+TelemetryAddress = Annotated[
+    str, typer.Option(metavar="HOST:PORT", callback=_address, help="The telemetry service to read from.")
+]
+DEFAULT_TELEMETRY = "127.0.0.1:7401"

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from rolltap.cli.options import DataDir, Host, Port, Telemetry
-from rolltap.cli.running import needs_extra, run_service
+from rolltap.cli.running import prepare_service, run_service
 from rolltap.router.config import HISTORIES, POLICY_NAMES, REPLAY_OUTPUTS, RouterConfig
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
 from rolltap.serving.startup import check_port
@@ -120,8 +120,9 @@ def router(
     )
     check_port(host, port)
     check_port(host, http_port or 0, "--http-port")
-    with needs_extra("router"):
-        # transformers loads torch wherever it finds it, which costs seconds and hundreds of MB.
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        from rolltap.router.app import serve
+    prepare_service("router")
+    # transformers loads torch wherever it finds it, which costs seconds and hundreds of MB.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    from rolltap.router.app import serve
+
     run_service("router", serve(config))

@@ -6,8 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -22,7 +21,9 @@ STOP_WITH_STDIN = "ROLLTAP_STOP_WITH_STDIN"
 _SERVING = ("grpc_health", "grpc_reflection", "uvloop")
 _MODULES = {
     "router": (*_SERVING, "aiohttp", "orjson", "pydantic", "transformers", "jinja2", "redis", "safetensors"),
-    "worker": (*_SERVING, "transformers", "torch"),
+    "worker": (*_SERVING, "transformers", "torch", "safetensors"),
+    "tap": ("transformers", "torch"),
+    "export": ("pyarrow", "safetensors"),
     "telemetry": (*_SERVING, "chdb", "clickhouse_connect", "filelock"),
 }
 _MODULES["all"] = tuple(dict.fromkeys(module for modules in _MODULES.values() for module in modules))
@@ -37,12 +38,10 @@ def check_extra(extra: str) -> None:
         )
 
 
-@contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    """Wraps a service's imports, which take seconds."""
-    check_extra(extra)
+def prepare_service(name: str) -> None:
+    """Call it before the service's imports, which take seconds."""
+    check_extra(name)
     watch_parent()
-    yield
 
 
 def watch_parent() -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RetentionDays
-from rolltap.cli.running import needs_extra, run_service
+from rolltap.cli.running import prepare_service, run_service
 from rolltap.serving.startup import StartupError, check_port
 from rolltap.telemetry.config import ServerConfig, TelemetryConfig
 
@@ -51,6 +51,7 @@ def telemetry(
         sweep_seconds=sweep_seconds,
     )
     check_port(host, port)
-    with needs_extra("telemetry"):
-        from rolltap.telemetry.app import serve
+    prepare_service("telemetry")
+    from rolltap.telemetry.app import serve
+
     run_service("telemetry", serve(config))

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from rolltap.cli.options import Host, Port, Telemetry
-from rolltap.cli.running import needs_extra, run_service
+from rolltap.cli.running import prepare_service, run_service
 from rolltap.serving.startup import check_port
 from rolltap.worker.config import DTYPES, WorkerConfig
 
@@ -72,6 +72,7 @@ def worker(
         when_full=when_full,
     )
     check_port(host, port)
-    with needs_extra("worker"):
-        from rolltap.worker.app import serve
+    prepare_service("worker")
+    from rolltap.worker.app import serve
+
     run_service("worker", serve(config))
