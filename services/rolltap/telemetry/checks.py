@@ -7,7 +7,7 @@ from rolltap.v1.telemetry_pb2 import RequestRecord, Segment
 
 MAX_NAME_BYTES = 256
 MAX_MODEL_BYTES = 4096  # it may be a path
-_YEAR_2100 = 4_102_444_800
+YEAR_2100 = 4_102_444_800
 
 
 def check_name(name: str, field: str) -> None:
@@ -42,4 +42,4 @@ def check_request(message: Segment | RequestRecord, path: str) -> None:
 
 
 def _is_storable(time: Timestamp) -> bool:
-    return 0 <= time.seconds < _YEAR_2100 and 0 <= time.nanos < 10**9
+    return 0 <= time.seconds < YEAR_2100 and 0 <= time.nanos < 10**9

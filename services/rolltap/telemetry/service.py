@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from rolltap._wire.errors import error, invalid
 from rolltap.serving.rpc import Context
-from rolltap.telemetry import checks, deletion, drops, records
+from rolltap.telemetry import checks, deletion, drops, listing, records
 from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.commits import Committer
 from rolltap.telemetry.reads import SeriesRead, no_record
@@ -16,6 +16,8 @@ from rolltap.v1.telemetry_pb2 import (
     DeleteResponse,
     GetRequestRequest,
     GetRequestResponse,
+    ListRequestsRequest,
+    ListRequestsResponse,
     ReadRequest,
     ReadResponse,
     RequestRecord,
@@ -65,6 +67,10 @@ class TelemetryService:
             dropped = await drops.of_record(self._store, RequestRecord.FromString(header))
             for record in records.in_replies(header, token_ids, logprobs, dropped):
                 yield GetRequestResponse(record=record)
+
+    async def list_requests(self, request: ListRequestsRequest, context: Context) -> ListRequestsResponse:
+        with self._reading():
+            return await listing.page(self._store, request)
 
     async def delete(self, request: DeleteRequest, context: Context) -> DeleteResponse:
         _check_delete(request)

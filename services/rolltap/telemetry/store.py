@@ -130,6 +130,13 @@ class Store:
         record = await self.header(request_id)
         return list(record.attempt_ends) if record is not None else await self.deleted(request_id) or []
 
+    async def query(self, query: str, parameters: dict[str, Any], raw: Sequence[str] = ()) -> Sequence[Sequence[Any]]:
+        """The columns named in `raw` come as bytes, and other strings as text."""
+        formats: dict[str, Any] = dict.fromkeys(raw, "bytes")
+        return await self._readers.run(
+            lambda client: client.query(query, parameters, column_formats=formats).result_rows
+        )
+
     async def select(self, query: str) -> Sequence[Sequence[Any]]:
         """For deletion, as is `command`: either may take long."""
         return await self._deleters.run(lambda client: client.query(query).result_rows)

@@ -58,17 +58,20 @@ def available(hooks: Iterable[Hook]) -> Available:
 
 def resolve(name: str, known: Container[str]) -> Site | None:
     """The hook among `known` that `name` spells, and the layer if the name holds one."""
-    if name in known:
-        return Site(name, None)
+    return next((site for site in spellings(name) if site.hook in known), None)
+
+
+def spellings(name: str) -> list[Site]:
+    """What `name` may mean, likeliest first."""
     stem = name.removesuffix(NORM)
     suffix = name[len(stem) :]
-    spellings = []
+    found = [Site(name, None)]
     if lens := _LENS_NAME.fullmatch(stem):
         rest = lens[2].replace("hook_", "")
-        spellings.append(Site(_LENS_NAMES.get(rest, rest) + suffix, int(lens[1]) if lens[1] else None))
+        found.append(Site(_LENS_NAMES.get(rest, rest) + suffix, int(lens[1]) if lens[1] else None))
     for number in re.finditer(r"(?<![^.])\d{1,9}(?![^.])", stem):
-        spellings.append(Site(f"{stem[: number.start()]}*{stem[number.end() :]}{suffix}", int(number[0])))
-    return next((site for site in spellings if site.hook in known), None)
+        found.append(Site(f"{stem[: number.start()]}*{stem[number.end() :]}{suffix}", int(number[0])))
+    return found
 
 
 def check(capture: Capture) -> None:

@@ -13,6 +13,7 @@ from rolltap.client._capture import Capture
 from rolltap.client._chat import Choice, Reply
 from rolltap.client._client import AsyncClient, Client
 from rolltap.client._fleet import WorkerResult, WorkerStatus
+from rolltap.client._listing import RequestSummary
 from rolltap.client._options import ChatOptions, Options, ScoreOptions, SessionOptions
 from rolltap.client._rollout import Rollout, SamplingMask
 from rolltap.client._samples import Batch, Sample, Turn, pad_samples
@@ -34,6 +35,7 @@ __all__ = [
     "Options",
     "Reply",
     "RequestRecord",
+    "RequestSummary",
     "Rollout",
     "RolltapError",
     "Sample",

@@ -1,6 +1,6 @@
 """Reads stored activations and request records."""
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from rolltap._wire import errors
 from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.tensors import DTYPES, Array, from_tensor
+from rolltap.client._listing import RequestSummary, list_requests, read_series
 from rolltap.client._options import set_fields
 from rolltap.client._rollout import finish_name
 from rolltap.client._transport import BlockingTransport, finish, iterate
@@ -21,6 +22,7 @@ from rolltap.v1.telemetry_pb2 import (
     DeleteResponse,
     GetRequestRequest,
     GetRequestResponse,
+    ListRequestsRequest,
     ReadRequest,
     ReadResponse,
 )
@@ -54,6 +56,8 @@ class RequestRecord:
     """The session that it is a turn of."""
     turn: int
     """How many turns come before it on its path in that session."""
+    parent_id: str | None
+    """The request id of the turn just before it on that path."""
     series: dict[tuple[str, int | None], range]
     """The positions that can be read, by (hook, layer)."""
     dropped: list[range]
@@ -154,13 +158,35 @@ class TelemetryClient:
             workers=list(first.workers),
             session_id=first.session_id or None,
             turn=first.turn,
-            series={
-                (series.hook, layer): range(series.start, series.end)
-                for series in first.series
-                for layer in series.layers or [None]
-            },
+            parent_id=first.parent_id or None,
+            series=read_series(first.series),
             dropped=[range(positions.start, positions.end) for positions in first.dropped],
         )
+
+    def requests(
+        self,
+        *,
+        model: str | None = None,
+        session_id: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        weight_version: str | None = None,
+        hook: str | None = None,
+        limit: int | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[RequestSummary]:
+        """Yields the recorded requests that meet every filter, newest first. Writes meanwhile repeat or hide none.
+
+        Args:
+            since, until: The request began in [since, until). A time without a zone is local.
+            weight_version: These weights sampled at least one of its tokens.
+            hook: It has a series of this hook, in any spelling that `Capture` takes.
+            timeout: Seconds for each page of up to 1,000.
+        """
+        request = set_fields(
+            ListRequestsRequest(), model=model, session_id=session_id, weight_version=weight_version, hook=hook
+        )
+        return list_requests(self._transport, request, since, until, limit, timeout)
 
     def delete(
         self, request_ids: Iterable[str] = (), *, session_id: str | None = None, timeout: float | None = None

@@ -36,6 +36,11 @@ class TelemetryServiceStub(object):
                 request_serializer=rolltap_dot_v1_dot_telemetry__pb2.GetRequestRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_telemetry__pb2.GetRequestResponse.FromString,
                 )
+        self.ListRequests = channel.unary_unary(
+                '/rolltap.v1.TelemetryService/ListRequests',
+                request_serializer=rolltap_dot_v1_dot_telemetry__pb2.ListRequestsRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_telemetry__pb2.ListRequestsResponse.FromString,
+                )
         self.Delete = channel.unary_unary(
                 '/rolltap.v1.TelemetryService/Delete',
                 request_serializer=rolltap_dot_v1_dot_telemetry__pb2.DeleteRequest.SerializeToString,
@@ -81,6 +86,14 @@ class TelemetryServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListRequests(self, request, context):
+        """Lists the requests that have a record, newest first. Across the pages of one listing, each request that was
+        there all along comes exactly once, whatever is written or deleted meanwhile.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Delete(self, request, context):
         """Deletes requests: their records, and their rows but for those that other requests still share. Deleting what is
         not there succeeds, so a retry is safe.
@@ -106,6 +119,11 @@ def add_TelemetryServiceServicer_to_server(servicer, server):
                     servicer.GetRequest,
                     request_deserializer=rolltap_dot_v1_dot_telemetry__pb2.GetRequestRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_telemetry__pb2.GetRequestResponse.SerializeToString,
+            ),
+            'ListRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=rolltap_dot_v1_dot_telemetry__pb2.ListRequestsRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_telemetry__pb2.ListRequestsResponse.SerializeToString,
             ),
             'Delete': grpc.unary_unary_rpc_method_handler(
                     servicer.Delete,
@@ -177,6 +195,23 @@ class TelemetryService(object):
         return grpc.experimental.unary_stream(request, target, '/rolltap.v1.TelemetryService/GetRequest',
             rolltap_dot_v1_dot_telemetry__pb2.GetRequestRequest.SerializeToString,
             rolltap_dot_v1_dot_telemetry__pb2.GetRequestResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.TelemetryService/ListRequests',
+            rolltap_dot_v1_dot_telemetry__pb2.ListRequestsRequest.SerializeToString,
+            rolltap_dot_v1_dot_telemetry__pb2.ListRequestsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

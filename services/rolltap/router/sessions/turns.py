@@ -114,7 +114,7 @@ class Turns:
 
     def _prompt(self, tree: Tree, request: Request, parent: Turn | None, added: Array) -> tuple[Request, Prompt]:
         """Asks only for rows that are new. The parent's last token has none yet, since no pass consumed it."""
-        lineage = Lineage(tree.id, parent.exchange.depth + 1 if parent else 0)
+        lineage = Lineage(tree.id, parent.exchange.depth + 1, parent.stored.request_id) if parent else Lineage(tree.id)
         if parent and (request.outputs.routed_experts or request.outputs.indexer_topk):
             request.outputs.routed_experts_start = parent.end - 1
         if parent and request.capture:

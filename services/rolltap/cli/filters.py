@@ -1,0 +1,55 @@
+"""Flags that choose among stored requests. Each becomes the argument of `TelemetryClient.requests` that it names."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+import typer
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_AMOUNT = r"(\d+(?:\.\d+)?)([smhdw])"
+
+
+def parse_time(text: str) -> datetime:
+    """An ISO 8601 date or time, local unless it names a zone, or an age such as 1h30m."""
+    text = text.strip()
+    try:
+        if re.fullmatch(f"(?:{_AMOUNT})+", text):
+            age = sum(float(count) * _SECONDS[unit] for count, unit in re.findall(_AMOUNT, text))
+            return datetime.now(UTC) - timedelta(seconds=age)
+        return datetime.fromisoformat(text).astimezone(UTC)
+    except (ValueError, OverflowError):
+        forms = "a date such as 2026-03-01 or 2026-03-01T14:30Z, or an age such as 90s, 15m, 2h, 7d or 1w"
+        raise typer.BadParameter(f"give {forms}, not {text!r}") from None
+
+
+# None of them reads the environment, where ROLLTAP_MODEL, set for a worker, would silently hide requests.
+Model = Annotated[
+    str | None, typer.Option("--model", allow_from_autoenv=False, help="Only requests to the model of this name.")
+]
+Session = Annotated[
+    str | None, typer.Option("--session", metavar="ID", allow_from_autoenv=False, help="Only this session's turns.")
+]
+Since = Annotated[
+    datetime | None,
+    typer.Option(
+        "--since",
+        metavar="TIME",
+        parser=parse_time,
+        allow_from_autoenv=False,
+        help="Only requests from then on: an ISO date or time, or an age such as 2h.",
+    ),
+]
+Until = Annotated[
+    datetime | None,
+    typer.Option(
+        "--until", metavar="TIME", parser=parse_time, allow_from_autoenv=False, help="Only requests before then."
+    ),
+]
+WeightVersion = Annotated[
+    str | None,
+    typer.Option("--weight-version", allow_from_autoenv=False, help="Only requests with tokens from these weights."),
+]
+Hook = Annotated[
+    str | None, typer.Option("--hook", allow_from_autoenv=False, help="Only requests that captured this hook.")
+]
