@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 import typer.main
+from typer.testing import CliRunner
 
 from rolltap.cli.main import app
 from rolltap.client import Capture, Client, TelemetryClient
@@ -99,3 +100,12 @@ def test_services_do_not_outlive_a_killed_up(tiny_llama, tmp_path):
         assert len(alive(children)) == 3
         services.kill()
         eventually(lambda: not alive(children))
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_help_prints_each_flags_text_as_it_was_written(name):
+    result = CliRunner().invoke(app, [name, "--help"], catch_exceptions=False)
+    printed = "".join(result.output.split())
+    for parameter in typer.main.get_command(app).commands[name].params:
+        if not parameter.hidden:
+            assert "".join((parameter.help or "").split()) in printed

@@ -16,7 +16,8 @@ from rolltap.cli.worker import worker
 from rolltap.cli.workers import workers
 from rolltap.serving.startup import StartupError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Help is plain text: as markup, the brackets of http[s]://HOST[/DATABASE] would be tags.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (up, router, worker, telemetry, workers, check_template):
     # --data-dir is ROLLTAP_DATA_DIR, and so on, in every command.
