@@ -145,6 +145,7 @@ def test_a_series_has_one_kind_and_one_number_of_heads(write, store, name, whole
     [
         (values(2, 6), {}, None, "tensors[0].tensor.shape", r"must be \[heads, keys\]"),
         (values(2, 1, 4, 6), {}, None, "tensors[0].tensor.shape", r"must be \[heads, keys\]"),
+        (np.empty((2, 0, 6), np.float32), {}, None, "tensors[0].tensor.shape", "at least one head"),
         (values(2, 4, 5), {}, None, "tensors[0].tensor.shape", r"too few key columns for segments\[0\]"),
         (values(2, 4, 6), {"key_padding": 1}, None, "tensors[0].tensor.shape", "1 of padding"),
         (values(2, 4, 6), {"key_start": 5}, None, "segments[0].key_start", "from 0 to start, 4"),

@@ -17,6 +17,8 @@ def check(tensor: HookTensor, rows: Array, segments: Sequence[Segment], path: st
     field, shape = f"{path}.tensor.shape", list(tensor.tensor.shape)
     if rows.ndim != 3:
         raise invalid(field, f"is {shape}, but a row of attention must be [heads, keys]")
+    if not rows.shape[_HEAD_AXIS]:  # no data at all would be cut into any number of stored rows
+        raise invalid(field, f"is {shape}, but attention must have at least one head")
     if rows.dtype.kind == "i":
         raise invalid(f"{path}.tensor.dtype", f"attention must be floating-point, not {rows.dtype}")
     if tensor.HasField("shard_axis") and tensor.shard_axis != _HEAD_AXIS:
