@@ -79,6 +79,27 @@ def test_another_attempt_can_fill_a_dropped_range(write, drop, store, name):
     assert_same_bits(store.read(name, HOOK, 0), A)
 
 
+def test_a_read_waits_for_the_next_attempt_to_fill_a_drop(write, drop, store, name, monkeypatch):
+    drop(segment(name, 2, 8))
+    write(batch(name, A[:2]), batch(name, A[8:], 8, attempt=1), records=[record(name, 10, attempt_ends=[8])])
+    with pytest.raises(NotFoundError, match="dropped them"):
+        store.read(name, HOOK, 0)
+
+    looked, first_in = threading.Event(), drops.first_in
+    monkeypatch.setattr(drops, "first_in", lambda *args, **options: looked.set() or first_in(*args, **options))
+    with ThreadPoolExecutor() as pool:
+        read = pool.submit(store.read, name, HOOK, 0, wait=60)
+        assert looked.wait(60)
+        write(batch(name, A[2:8], 2, attempt=1))
+        assert_same_bits(read.result(), A)
+
+
+def test_the_last_attempts_drop_ends_the_wait(write, drop, store, name):
+    drop(segment(name, 2, 8), segment(name, 5, 7, attempt=1))
+    write(records=[record(name, 10, attempt_ends=[8])])
+    assert_dropped(store, name, range(5, 7))
+
+
 def test_one_shards_drop_fails_the_read(write, drop, store, name):
     write(batch(name, A, shard_rank=0, shard_count=2, shard_axis=1), records=[record(name, 10)])
     drop(segment(name, 3, 5))

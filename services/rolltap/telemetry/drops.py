@@ -45,27 +45,28 @@ async def of_record(store: Store, record: RequestRecord) -> Ranges:
     return merged([*dropped.get(record.request_id, []), *inherited], MAX_RANGES_PER_RECORD)
 
 
-async def first_in(store: Store, gaps: Sequence[Gap]) -> Gap | None:
-    """The first part of `gaps` that was dropped, and so will not arrive."""
-    dropped = await _load(store, {gap.series.request_id for gap in gaps})
+async def first_in(store: Store, gaps: Sequence[Gap], *, for_good: bool = False) -> Gap | None:
+    """The first part of `gaps` that was dropped. With `for_good`, by the last attempt, so none will fill it."""
+    dropped = await _load(store, {gap.series.request_id for gap in gaps}, for_good)
     for gap in gaps:
         for start, end in _within(dropped.get(gap.series.request_id, []), gap.start, gap.end):
             return Gap(gap.series, start, end, "the producer dropped them because its queue was full")
     return None
 
 
-async def _load(store: Store, request_ids: Set[str]) -> Mapping[str, Ranges]:
+async def _load(store: Store, request_ids: Set[str], for_good: bool = False) -> Mapping[str, Ranges]:
     """Each request's merged ranges. As with rows, those past their attempt's end are no part of it."""
     stored, ids, room = defaultdict(list), sorted(request_ids), MAX_ROWS
     for at in range(0, len(ids), _IDS_PER_QUERY):
         for request_id, start, end, attempt in await store.drops(ids[at : at + _IDS_PER_QUERY], room):
             stored[request_id].append((start, end, attempt))
             room -= 1
-    return {request_id: _up_to(await store.attempt_ends(request_id), rows) for request_id, rows in stored.items()}
+    return {owner: _up_to(await store.attempt_ends(owner), rows, for_good) for owner, rows in stored.items()}
 
 
-def _up_to(attempt_ends: Sequence[int], rows: Iterable[tuple[int, int, int]]) -> Ranges:
-    return merged((start, reach(end, attempt, attempt_ends)) for start, end, attempt in rows)
+def _up_to(attempt_ends: Sequence[int], rows: Iterable[tuple[int, int, int]], for_good: bool) -> Ranges:
+    first = len(attempt_ends) if for_good else 0
+    return merged((start, reach(end, attempt, attempt_ends)) for start, end, attempt in rows if attempt >= first)
 
 
 def _within(ranges: Ranges, start: int, end: int) -> Iterator[tuple[int, int]]:

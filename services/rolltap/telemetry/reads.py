@@ -91,7 +91,9 @@ class SeriesRead:
             await asyncio.to_thread(plan.add, key, low, high, rows, attempt_ends[key])
         if plan.gaps:
             dropped = await drops.first_in(self._store, plan.gaps)
-            raise NotCapturedError(missing(*dropped)) if dropped else missing(*plan.gaps[0])
+            if dropped and (lost := await drops.first_in(self._store, plan.gaps, for_good=True)):
+                raise NotCapturedError(missing(*lost))
+            raise missing(*(dropped or plan.gaps[0]))
         return plan
 
     def _window(self, series: Series) -> tuple[int, int]:
