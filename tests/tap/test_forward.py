@@ -1,5 +1,6 @@
 """tap() around plain forward passes, and the block itself."""
 
+import copy
 import socket
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -194,3 +195,20 @@ def test_a_full_buffer_drops_and_counts_if_asked(model, nobody):
         for _ in range(4):
             model(**padded(PROMPTS[:1]))
     assert (len(taken.request_ids), taken.dropped_ranges) == (4, 3)
+
+
+@pytest.mark.parametrize("options", [{}, {"logits_to_keep": 1}, {"labels": torch.tensor(PROMPTS[:1])}], ids=str)
+def test_logits_of_a_pass_that_returns_a_tuple(model, store, telemetry, options):
+    ids = torch.tensor(PROMPTS[:1])
+    with torch.no_grad():
+        expected = model(ids, return_dict=False, use_cache=False, **options)
+        with tap(model, telemetry, Capture(["final_logits"])) as taken:
+            output = model(ids, return_dict=False, use_cache=False, **options)
+        assert_close(store.read(taken.request_ids[0], "final_logits"), model(ids).logits[0].numpy())
+    assert type(output) is tuple
+    torch.testing.assert_close(output, expected, rtol=0, atol=0)
+
+
+def test_a_copy_that_would_run_the_original_is_refused(model, telemetry):
+    with tap(model, telemetry, CAPTURE), pytest.raises(InvalidRequestError, match="outside the block"):
+        copy.deepcopy(model)

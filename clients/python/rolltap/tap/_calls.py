@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,13 @@ Method = Callable[..., Any]
 
 def is_tapped(model: nn.Module) -> bool:
     return any(_MARK in vars(module) for module in model.modules())
+
+
+class _Uncopyable:
+    """A copy of a tapped model would keep the stand-ins, and so run the original's weights."""
+
+    def __reduce__(self) -> NoReturn:
+        raise invalid("model", "cannot be copied or pickled while it is tapped; do that outside the block")
 
 
 class Calls:
@@ -41,7 +48,7 @@ class Calls:
         }
         with ExitStack() as undo:
             for module in model.modules():
-                undo.enter_context(_shadowed(module, _MARK, True))
+                undo.enter_context(_shadowed(module, _MARK, _Uncopyable()))
             for name, stand_in in stand_ins.items():
                 if hasattr(model, name):
                     undo.enter_context(_shadowed(model, name, self._wrap(getattr(model, name), stand_in)))

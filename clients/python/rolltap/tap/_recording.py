@@ -191,13 +191,15 @@ class Recording:
 
     def _run_for_logits(self, takers: _Wanted, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         """A caller usually asks for few columns of logits. This has the model compute the wanted ones too."""
+        model: Any = self._points[Site("final_logits", None)].module
+        if (named := inputs.get("return_dict")) is False or (named is None and not model.config.return_dict):
+            return self._run_for_logits(takers, forward, {**inputs, "return_dict": True}).to_tuple()
         width, device = self._shape[1], inputs["input_ids"].device
         keep = inputs.get("logits_to_keep", 0)
         asked = keep.tolist() if isinstance(keep, Tensor) else [*range(width)][-keep:]
         extra = sorted({column for _, group in takers for take in group.takes for column in take.columns} - {*asked})
         columns = torch.tensor(asked + extra, device=device)
         if extra:
-            model: Any = self._points[Site("final_logits", None)].module
             with model.get_output_embeddings().register_forward_hook(partial(_redo_first, len(asked))):
                 output = forward(**{**inputs, "logits_to_keep": columns})
         else:
