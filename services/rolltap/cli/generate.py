@@ -1,0 +1,197 @@
+"""`rolltap generate`."""
+
+import asyncio
+import functools
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from rolltap.cli import generate_flags as flags
+from rolltap.cli.generate_flags import capturing, reading, replay, sampling
+from rolltap.cli.generate_output import entry_record, json_line, output_file, printable, write_stdout
+from rolltap.cli.generate_run import MAX_CONCURRENCY, Run, Sampler
+from rolltap.cli.prompts.entry import Entry, Note, UnreadableError
+from rolltap.cli.prompts.file import PromptFile, rereadable
+from rolltap.client import Options
+from rolltap.serving.startup import StartupError
+
+
+def generate(
+    prompt: Annotated[str | None, typer.Argument(help="One prompt, or - to read prompts from standard input.")] = None,
+    file: Annotated[Path | None, typer.Option(help="A file of prompts: text lines, JSON Lines, CSV or TSV.")] = None,
+    router: Annotated[str, typer.Option(metavar="HOST:PORT", help="The router to sample from.")] = "127.0.0.1:7400",
+    output: Annotated[Path | None, typer.Option(help="Write JSON Lines here, and not to standard output.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --output if it exists.")] = False,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, max=MAX_CONCURRENCY, help="Prompts under way. By default it fills the fleet.")
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send text as a user's message, through the template.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system message for chats that have none.")] = None,
+    chat_template_kwargs: Annotated[str | None, typer.Option(metavar="JSON", help="The template's variables.")] = None,
+    format: Annotated[
+        Literal["text", "jsonl", "json", "csv", "tsv"] | None, reading("By default, from the file's name or start.")
+    ] = None,
+    column: Annotated[str | None, reading("The column or field that holds the prompt.")] = None,
+    encoding: Annotated[str | None, reading("By default it is detected.", callback=flags.text_encoding)] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the prompts as read, and stop.", rich_help_panel="Reading a file")
+    ] = False,
+    n: Annotated[int | None, sampling("Rollouts per prompt.", min=1)] = None,
+    max_tokens: Annotated[int | None, sampling("The most output tokens. By default, up to the context.")] = None,
+    temperature: Annotated[float | None, sampling("1 by default. 0 is greedy.")] = None,
+    top_k: Annotated[int | None, sampling("Keep this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, sampling("Keep the likeliest tokens up to this probability.")] = None,
+    min_p: Annotated[float | None, sampling("Keep tokens with this share of the best one's probability.")] = None,
+    seed: Annotated[int | None, sampling("Fixes the noise, wherever a prompt is in the file.")] = None,
+    stop: Annotated[list[str] | None, sampling("A string that ends a rollout. Repeat it for more.")] = None,
+    stop_token_ids: Annotated[str | None, sampling("Tokens that end a rollout.", metavar="ID,ID")] = None,
+    ignore_eos: Annotated[bool, sampling("Go past the model's end-of-text tokens.")] = False,
+    repetition_penalty: Annotated[float | None, sampling("Scales the logits of tokens already seen.")] = None,
+    frequency_penalty: Annotated[float | None, sampling("Subtracted for each time a token was output.")] = None,
+    presence_penalty: Annotated[float | None, sampling("Subtracted once if a token was output.")] = None,
+    logit_bias: Annotated[list[str] | None, sampling("Added to a logit. Repeatable.", metavar="ID=AMOUNT")] = None,
+    engine_options: Annotated[str | None, sampling("Reaches the engine untouched.", metavar="JSON")] = None,
+    top_logprobs: Annotated[int | None, replay("Candidates to return for each token.")] = None,
+    sampling_mask: Annotated[Literal["selected", "support"] | None, replay("What survived the filters.")] = None,
+    routed_experts: Annotated[bool, replay("The experts that each layer chose.")] = False,
+    indexer_topk: Annotated[bool, replay("The positions that sparse attention chose.")] = False,
+    routed_experts_start: Annotated[int | None, replay("The first position of those two.")] = None,
+    capture: Annotated[list[str] | None, capturing("Hooks to store, such as resid_post.", metavar="HOOK,HOOK")] = None,
+    layers: Annotated[str | None, capturing("Such as 0,4-7. By default, all.")] = None,
+    capture_tokens: Annotated[str | None, capturing("prompt, output or START:END. By default, all.")] = None,
+    capture_fraction: Annotated[float | None, capturing("The share of prompts to capture.")] = None,
+    capture_dtype: Annotated[str | None, capturing("float16, bfloat16 or float32. By default, the model's.")] = None,
+    allow_recompute: Annotated[bool, capturing("Let SGLang or vLLM sample, and a torch worker capture.")] = False,
+) -> None:
+    """Sample from a prompt or a file of them, and write the results as JSON Lines."""
+    if (prompt is None) == (file is None):
+        raise typer.BadParameter("give either a prompt or --file")
+    if prompt == "-":
+        prompt, file = None, Path("-")
+    if not chat and (system is not None or chat_template_kwargs is not None):
+        raise typer.BadParameter("--system and --chat-template-kwargs need --chat")
+    options = Options(
+        n=n,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        seed=seed,
+        stop=stop,
+        stop_token_ids=flags.token_ids(stop_token_ids),
+        ignore_eos=ignore_eos or None,
+        repetition_penalty=repetition_penalty,
+        frequency_penalty=frequency_penalty,
+        presence_penalty=presence_penalty,
+        logit_bias=flags.biases(logit_bias),
+        engine_options=flags.json_object("--engine-options", engine_options),
+        top_logprobs=top_logprobs,
+        sampling_mask=sampling_mask,
+        routed_experts=routed_experts or None,
+        indexer_topk=indexer_topk or None,
+        routed_experts_start=routed_experts_start,
+        capture=flags.capture_of(capture, layers, capture_tokens, capture_fraction, capture_dtype, allow_recompute),
+    )
+    sampler = Sampler(options, chat, system, flags.json_object("--chat-template-kwargs", chat_template_kwargs))
+    source = "the argument" if file is None else "standard input" if str(file) == "-" else str(file)
+    note = functools.cache(lambda text: _warn(f"{source}: {text}"))  # each is said once
+    with _naming_failures(source), ExitStack() as stack:
+        entries: Iterable[Entry]
+        if file is None:
+            entries = [Entry(1, prompt or "")]
+            if prompt and len(prompt) < 64 and "." in prompt and Path(prompt).is_file():
+                note("it names a file, but is itself the prompt; --file reads a file")
+        else:
+            opened = stack.enter_context(rereadable(file))
+            entries = PromptFile(opened, file.suffix, note, format=format, column=column, encoding=encoding)
+        if not (total := _check(entries, sampler, note)):
+            raise StartupError(f"{source} has no prompts")
+        if dry_run:
+            for index, entry in enumerate(entries):
+                write_stdout(json_line(entry_record(index, entry)))
+            return
+        to_stdout = output is None or str(output) == "-"
+        write: Callable[[str], None] = write_stdout
+        if output and not to_stdout:
+            if file and file.exists() and output.exists() and output.samefile(file):
+                raise StartupError(f"{output} is the file of prompts: choose another --output")
+            write = stack.enter_context(output_file(output, overwrite=overwrite))
+        on_screen = to_stdout and sys.stdout.isatty()
+        show = _text if on_screen and file is None and output is None else json_line
+        # Results that scroll by show the progress themselves, and would tear a bar.
+        with _progress(total, shown=sys.stderr.isatty() and not (on_screen and total > 1)) as (advance, clear):
+
+            def emit(records: list[dict[str, Any]]) -> None:
+                if on_screen:
+                    clear()
+                write("".join(map(show, records)))
+
+            _finish(Run(sampler, emit, _warn, advance), entries, total, router, concurrency)
+
+
+def _check(entries: Iterable[Entry], sampler: Sampler, note: Note) -> int:
+    """Reads every prompt before any is sent, and counts them."""
+    total = 0
+    for entry in entries:
+        sampler.messages(entry)
+        for name in entry.fields.keys() & Options.__annotations__:
+            note(f"the field {name!r} is copied to the results, and is not applied as an option")
+        total += 1
+    return total
+
+
+def _finish(run: Run, entries: Iterable[Entry], total: int, router: str, concurrency: int | None) -> None:
+    before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        asyncio.run(run.over(entries, router, concurrency))
+    except KeyboardInterrupt:
+        _warn(f"interrupted; {run.written} of {total} prompts are written")
+        raise typer.Exit(130) from None
+    except StartupError as failure:
+        kept = f"; {run.written} of {total} prompts are written" if run.written else ""
+        raise StartupError(printable(f"{failure}{kept}")) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    if run.refused:
+        raise StartupError(f"{run.refused} of {total} prompts were refused, and {run.written} are written")
+
+
+def _text(record: dict[str, Any]) -> str:
+    if record["captured"]:
+        _warn(f"captured as {record['request_id']}")
+    return printable(record["text"]) + "\n"
+
+
+def _warn(text: str) -> None:
+    print(f"rolltap: {printable(text)}", file=sys.stderr)
+
+
+@contextmanager
+def _progress(total: int, *, shown: bool) -> Iterator[tuple[Callable[[], None], Callable[[], None]]]:
+    """Yields functions that advance the bar and that take it away."""
+    if not shown:
+        yield (lambda: None), (lambda: None)
+        return
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        yield functools.partial(bar.advance, bar.add_task("Generating", total=total)), bar.stop
+
+
+@contextmanager
+def _naming_failures(source: str) -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError as failure:
+        raise StartupError(printable(f"{source}, {failure}")) from None
+    except BrokenPipeError:  # as after `| head`; typer ends quietly
+        raise
+    except OSError as failure:
+        raise StartupError(f"{failure.filename or 'cannot read or write'}: {failure.strerror}") from None

@@ -1,0 +1,129 @@
+"""Keeps a fleet busy with a file's prompts, and hands on the results in the file's order."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, cast
+
+from rolltap.cli.generate_output import entry_record, rollout_record
+from rolltap.cli.prompts.entry import Entry, UnreadableError
+from rolltap.client import AsyncClient, ChatOptions, InvalidRequestError, Options, Rollout, RolltapError
+from rolltap.serving.startup import StartupError
+
+MAX_CONCURRENCY = 2048  # half of what a router queues by default
+MAX_REFUSALS = 100
+_LOOKAHEAD = 4  # prompts held, running or finished, as a multiple of those running
+_OVERLOADED_TRIES = 60
+_PROMPT_FIELDS = ("prompt", "messages", "tools", "outputs.routed_experts_start")
+
+_Samples = list[tuple[Rollout, dict[str, Any] | None]]  # each with its message, in a chat
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """How an entry becomes a call. Each has a call of its own, so that no prompt's fate depends on another's."""
+
+    options: Options
+    chat: bool = False
+    system: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def messages(self, entry: Entry) -> list[dict[str, Any]] | None:
+        """None for a prompt that takes no template."""
+        if entry.is_chat:
+            messages = cast(list[dict[str, Any]], entry.prompt)
+        elif not self.chat:
+            return None
+        elif isinstance(entry.prompt, str):
+            messages = [{"role": "user", "content": entry.prompt}]
+        else:
+            raise UnreadableError(entry.line, "--chat takes text or messages, not token ids")
+        if self.system is None or messages[0].get("role") in ("system", "developer"):
+            return messages
+        return [{"role": "system", "content": self.system}, *messages]
+
+    async def sample(self, client: AsyncClient, entry: Entry) -> _Samples:
+        if (messages := self.messages(entry)) is None:
+            prompt = cast(str | list[int], entry.prompt)
+            return [(rollout, None) for rollout in await client.generate([prompt], **self.options)]
+        options: ChatOptions = {**self.options, "chat_template_kwargs": self.chat_template_kwargs}
+        options["tools"] = entry.fields.get("tools") or None
+        return [(choice.rollout, choice.message) for choice in (await client.chat(messages, **options)).choices]
+
+
+@dataclass
+class Run:
+    sampler: Sampler
+    write: Callable[[list[dict[str, Any]]], None]
+    """Takes the records of one prompt."""
+    warn: Callable[[str], None]
+    advance: Callable[[], None]
+    written: int = 0
+    refused: int = 0
+
+    async def over(self, entries: Iterable[Entry], router: str, concurrency: int | None) -> None:
+        """On a failure or a cancellation, it writes every prompt that has finished and stops the others."""
+        async with AsyncClient(router, retry_seconds=0) as client:
+            try:
+                workers = await client.workers(timeout=30)
+            except RolltapError as failure:
+                raise StartupError(f"cannot ask the router ({failure}): start it, or set --router") from None
+            # Twice the fleet's room, so that a prompt is waiting whenever one ends.
+            filling = 2 * max(32, sum(worker.capacity for worker in workers)) // (self.sampler.options.get("n") or 1)
+            await self._over(entries, client, concurrency or min(max(filling, 2 * len(workers), 2), MAX_CONCURRENCY))
+
+    async def _over(self, entries: Iterable[Entry], client: AsyncClient, concurrency: int) -> None:
+        slots = asyncio.Semaphore(concurrency)
+        held: deque[tuple[int, Entry, asyncio.Task[_Samples]]] = deque()
+
+        async def write_oldest() -> None:
+            await asyncio.wait([held[0][2]])
+            index, entry, task = held.popleft()
+            self._write(index, entry, task.result())
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for index, entry in enumerate(entries):
+                    held.append((index, entry, tasks.create_task(self._sample(client, entry, slots))))
+                    if len(held) >= _LOOKAHEAD * concurrency:
+                        await write_oldest()
+                while held:
+                    await write_oldest()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        finally:
+            for index, entry, task in held:
+                if not task.cancelled() and not task.exception():
+                    self._write(index, entry, task.result())
+
+    async def _sample(self, client: AsyncClient, entry: Entry, slots: asyncio.Semaphore) -> _Samples:
+        async with slots:
+            try:
+                samples = await self._patiently(client, entry)
+            except RolltapError as failure:
+                if not (isinstance(failure, InvalidRequestError) and (failure.field or "").startswith(_PROMPT_FIELDS)):
+                    raise StartupError(f"stopped at line {entry.line}: {failure}") from None
+                samples = []
+                self.refused += 1
+                self.warn(f"line {entry.line} was refused: {str(failure).removeprefix('prompts[0]: ')}")
+                if self.refused >= MAX_REFUSALS:
+                    raise StartupError(f"stopped after {MAX_REFUSALS} refused prompts") from None
+        self.advance()
+        return samples
+
+    async def _patiently(self, client: AsyncClient, entry: Entry) -> _Samples:
+        for _ in range(_OVERLOADED_TRIES - 1):
+            try:
+                return await self.sampler.sample(client, entry)
+            except RolltapError as failure:
+                if failure.reason != "OVERLOADED":
+                    raise
+                await asyncio.sleep(failure.retry_after or 1)
+        return await self.sampler.sample(client, entry)
+
+    def _write(self, index: int, entry: Entry, samples: _Samples) -> None:
+        if samples:
+            given = entry_record(index, entry)
+            self.write([given | ({"message": said} if said else {}) | rollout_record(each) for each, said in samples])
+            self.written += 1

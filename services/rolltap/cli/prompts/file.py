@@ -1,0 +1,84 @@
+"""A file of prompts in any format, which can be read more than once."""
+
+import json
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO, TextIO
+
+from rolltap.cli.prompts.decoding import check_decoding, decoded, find_encoding, lines
+from rolltap.cli.prompts.entry import Entry, Note, UnreadableError
+from rolltap.cli.prompts.json_values import json_entries
+from rolltap.cli.prompts.tables import DELIMITERS, find_header, table_entries
+
+_SUFFIXES = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
+# An object with a key, a list of numbers, or an array of anything but bare words: "[INST] Hi" is text.
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*([\[{"]|\d+\s*(,|\]\s*\n)))')
+
+
+@contextmanager
+def rereadable(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file, or standard input for "-". A pipe is copied to a temporary file."""
+    with ExitStack() as stack:
+        file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
+        if file.seekable() and file.tell() == 0:
+            yield file
+        else:
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(file, copy)
+            yield copy
+
+
+class PromptFile:
+    def __init__(
+        self, file: BinaryIO, suffix: str, note: Note, *, format: str | None, column: str | None, encoding: str | None
+    ) -> None:
+        self._file = file
+        self._note = note
+        self._column = column
+        self._encoding = encoding or find_encoding(file, note)
+        with decoded(file, self._encoding) as text:
+            check_decoding(text)
+            self._format = format or _SUFFIXES.get(suffix.lower()) or self._find_format(text, suffix.lower())
+
+    def __iter__(self) -> Iterator[Entry]:
+        with decoded(self._file, self._encoding) as text:
+            if self._format in ("json", "jsonl"):
+                yield from json_entries(text, self._column, self._note)
+            elif self._format in ("csv", "tsv"):
+                delimiters = "\t" + DELIMITERS.replace("\t", "") if self._format == "tsv" else DELIMITERS
+                yield from table_entries(text, delimiters, self._column, self._note)
+            else:
+                for number, line in enumerate(lines(text), 1):
+                    if line.strip():
+                        yield Entry(number, line.removesuffix("\n"))
+
+    def _find_format(self, text: TextIO, suffix: str) -> str:
+        text.seek(0)
+        head = text.read(1 << 16).lstrip("\ufeff")
+        line = head.count("\n", 0, len(head) - len(head.lstrip())) + 1
+        if _JSON_START.match(head):
+            if suffix == ".txt" and self._column is None:
+                raise UnreadableError(line, "this may be JSON or text: give --format jsonl or --format text")
+            return "json"
+        if self._column is not None:
+            return "csv"
+        if _is_json_string(head.lstrip().partition("\n")[0]):
+            raise UnreadableError(line, "the quotes may be JSON's, CSV's or the prompt's: give --format")
+        if header := find_header(text, DELIMITERS, None):
+            if len(header.names) == 1 or header.has_title or (suffix == ".txt" and header.delimiter != "\t"):
+                raise UnreadableError(header.line, "this may be a header or a prompt: give --format csv or text")
+            self._note("reading it as a table; --format text makes each line a prompt")
+            return "csv"
+        return "text"
+
+
+def _is_json_string(line: str) -> bool:
+    try:
+        return line.startswith('"') and bool(json.loads(line))
+    except ValueError:
+        return False
