@@ -1,0 +1,109 @@
+"""Tests explanations of a difference. One is named only if assuming it makes the difference go away."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rolltap._wire.tensors import Array
+from rolltap.audit._logprobs import Logprobs, gaps
+from rolltap.audit._measure import Measurement
+from rolltap.audit._noise import LOGPROBS, Errors, Noise
+from rolltap.audit._positions import Shift, encoders, shifted
+from rolltap.audit._report import Cause, site_name
+from rolltap.client import RequestRecord
+
+# An explanation must cut the mean error by this factor, so that one just over its limit is not explained by chance.
+_GAIN = 3
+# Fewer logprobs than this fit too many explanations.
+_MIN_TOKENS = 3
+# A trial of position ids runs this far past the first difference.
+_TRIAL_TOKENS = 32
+
+
+def in_logprobs(logprobs: Logprobs, target: Array, whose: str, noise: Noise) -> Cause | None:
+    """Why `target`, the logprobs of `whose`, are not those of the model."""
+    ours, count = logprobs.ours, len(target)
+    if count < _MIN_TOKENS:
+        return None
+    before = logprobs.errors(ours, target)
+    for shift, name in ((1, "next"), (-1, "previous")):
+        first, other = max(shift, 0), max(-shift, 0)
+        after = logprobs.errors(ours[first : count - other], target[other : count - first], first)
+        if _explains(before, after, noise):
+            return Cause(
+                "logprob_shift", f"the {whose}'s logprobs are off by one, each being the {name} token's", shift
+            )
+    fitted = logprobs.fit_temperature(target)
+    refit = logprobs.at(fitted)
+    head = target[: len(refit)]
+    before = logprobs.errors(ours[: len(refit)], head, 0, fitted)
+    if _explains(before, logprobs.errors(refit, head, 0, fitted), noise):
+        text = f"the {whose}'s logprobs fit temperature {fitted:.3g}, not {logprobs.temperature:.3g}"
+        return Cause("temperature", text, fitted)
+    return None
+
+
+def in_positions(
+    model: Any, record: RequestRecord, first: Errors, noise: Noise, measure: Callable[[RequestRecord], Measurement]
+) -> Cause | None:
+    """Runs the start of the request again with other position ids. `first` is the first series that differs."""
+    position, prompt_length = noise.first_beyond(first), len(record.prompt_token_ids)
+    if position is None or not encoders(model) or first.site.hook.startswith(("embed", "token_ids")):
+        return None
+    short = _cut(record, max(position, prompt_length) + _TRIAL_TOKENS, first)
+    consumed = position - (first.site == LOGPROBS)
+    starts = dict.fromkeys(start for start in (0, prompt_length, consumed) if start <= consumed)
+    for shift in (Shift(0, 0), *(Shift(start, offset) for start in starts for offset in (1, -1))):
+        with shifted(model, shift):
+            series = measure(short).judged(noise)
+        after = next((each for each in series if each.site == first.site), None)
+        if after and _explains(first, after, noise) and all(noise.first_beyond(each) is None for each in series):
+            if not shift.offset:
+                return Cause("position_ids", "the model shifts its position ids, and agrees once they count from 0", 0)
+            text = f"the sampler's position ids are shifted by {shift.offset:+d} from position {shift.start} on"
+            return Cause("position_ids", text, shift.offset)
+    return None
+
+
+def in_versions(record: RequestRecord, logprobs: Logprobs | None) -> Cause | None:
+    if len(record.weight_versions) < 2:
+        return None
+    spans = []
+    for version, start, end in record.weight_versions:
+        spans.append(f"{version!r} from output token {start}")
+        if logprobs and start < end:
+            spans[-1] += f" with mean gap {np.abs(gaps(logprobs.ours, logprobs.theirs)[start:end]).mean():.2g}"
+    return Cause("weight_update", f"the sampler's weights changed in mid-request ({', '.join(spans)})")
+
+
+def in_weights(record: RequestRecord, series: Sequence[Errors], first: Errors) -> Cause:
+    """What is left when nothing else fits."""
+    version = f" version {record.weight_versions[0].version!r}" if record.weight_versions else ""
+    earlier = [each for each in series[: series.index(first)] if each.site.hook not in ("token_ids", "router_experts")]
+    if earlier:
+        text = f"all agrees up to {site_name(*earlier[-1].site)}, so look at the weights and code just after that"
+    else:
+        text = f"nothing before it agrees, as when the weights are not the sampler's{version}"
+    return Cause("weights", text)
+
+
+def _explains(before: Errors, after: Errors, noise: Noise) -> bool:
+    was = before.values[: len(after.values)].mean()
+    return noise.first_beyond(after) is None and bool(after.values.mean() * _GAIN < was)
+
+
+def _cut(record: RequestRecord, end: int, kept: Errors) -> RequestRecord:
+    """The record up to position `end`, with one series and the experts."""
+    count = end + 1 - len(record.prompt_token_ids)
+    return replace(
+        record,
+        token_ids=record.token_ids[:count],
+        logprobs=None if record.logprobs is None else record.logprobs[:count],
+        series={
+            key: range(window.start, min(window.stop, end))
+            for key, window in record.series.items()
+            if key == kept.site or key[0] in ("routed_experts", "router_experts")
+        },
+    )

@@ -1,0 +1,206 @@
+"""One pass of a request's tokens through the model, compared with what was stored as it goes."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rolltap._wire.hooks import ATTENTION, NAMES, NORM, Site
+from rolltap.audit._experts import Router, Routing
+from rolltap.audit._logprobs import Logprobs
+from rolltap.audit._model import Head, Watch
+from rolltap.audit._noise import Errors, Noise, distances, narrowest_holding, relative
+from rolltap.audit._report import site_name
+from rolltap.client import NotFoundError, RequestRecord, TelemetryClient
+from rolltap.tap._points import Point
+from rolltap.tap._sites import Sites
+
+EXPERTS = "router_experts"
+_ROUTED, _TOP_IDS, _TOP_LOGPROBS = (Site(name, None) for name in ("routed_experts", "top_token_ids", "top_logprobs"))
+# These say nothing of the sampler's dtype: they are computed in float32, or may be weights that any dtype holds.
+_NO_DTYPE = (NORM, "token_ids", "embed", "router_weights", "router_logits")
+
+
+class Measurement:
+    """With `replay`, experts that flipped within that noise take the sampler's side."""
+
+    def __init__(
+        self,
+        store: TelemetryClient,
+        record: RequestRecord,
+        model: Any,
+        temperature: float,
+        wait: float,
+        replay: Noise | None = None,
+    ) -> None:
+        self.record = record
+        self.temperature = temperature
+        self.series: list[Errors] = []  # in the order of computation
+        self.skipped: dict[Site, str] = {}
+        self.logprobs: Logprobs | None = None
+        self.dtypes: set[torch.dtype] = set()  # the narrowest that holds each stored series
+        self.flips = self.choices = 0
+        self._store, self._wait = store, wait
+        self._windows = {Site(*key): window for key, window in record.series.items() if window}
+        self._points = _points(model, paths=any("." in site.hook for site in self._windows))
+        self._layer_count: int = model.config.get_text_config().num_hidden_layers
+        self._depth = 0
+        self._ties: list[tuple[int, int, Tensor]] = []  # where experts are unknown: series so far, depth, margins
+
+        head = Head(model)
+        watched = {s: w for s, w in sorted(self._windows.items(), key=_rank) if self._is_watched(s)}
+        token_ids = np.concatenate([record.prompt_token_ids, record.token_ids]).tolist()
+        needed = max([len(token_ids) - 1, 1, *(window.stop for window in watched.values())])
+        with ExitStack() as hooks:
+            self._watch_experts(hooks, replay)
+            head.run(token_ids[:needed], Watch(self._points, watched, self._compare).attempt)
+        for site in [site for site in self._windows if site.hook.removesuffix(NORM) == "final_logits"]:
+            self._compare_logits(site, head)
+        if record.logprobs is not None and len(record.token_ids) and len(record.prompt_token_ids):
+            self._score(head)
+        for site in self._windows.keys() - {each.site for each in self.series} - {_TOP_IDS, _TOP_LOGPROBS}:
+            if not (site == _ROUTED and self.choices):
+                self.skipped.setdefault(site, "the model gave no such rows")
+
+    def judged(self, noise: Noise) -> list[Errors]:
+        """The series, and then the logprobs if there are any, each with where unseen flips could have reached it."""
+        series = [*self.series]
+        if self.logprobs:
+            series.append(self.logprobs.errors(self.logprobs.ours, self.logprobs.theirs))
+        for count, depth, margins in self._ties:
+            if len(near := (margins <= noise.limits(Site(EXPERTS, None), depth)[0]).nonzero()):
+                first = int(near[0])
+                series[count:] = [
+                    each
+                    if each.unsure_from is not None and each.unsure_from < first
+                    else replace(each, unsure_from=first)
+                    for each in series[count:]
+                ]
+        return series
+
+    def _is_watched(self, site: Site) -> bool:
+        hook = site.hook.removesuffix(NORM)
+        return Site(hook, site.layer) in self._points and hook not in (EXPERTS, "final_logits")
+
+    def _read(self, site: Site, window: range) -> Tensor | None:
+        try:
+            array = self._store.read(
+                self.record.request_id, *site, start=window.start, end=window.stop, wait=self._wait
+            )
+        except NotFoundError as failure:
+            self.skipped[site] = str(failure)
+            self._wait = 0  # the others have had that time too
+            return None
+        if array.dtype.name == "bfloat16":
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+    def _distances(self, site: Site, window: range, ours: Tensor) -> tuple[Tensor, torch.dtype] | None:
+        if (theirs := self._read(site, window)) is None:
+            return None
+        if site.hook in ATTENTION:
+            theirs = theirs.transpose(0, 1)
+        if theirs.shape != ours.shape:
+            self.skipped[site] = f"a stored row is {[*theirs.shape[1:]]}, and the model's is {[*ours.shape[1:]]}"
+            return None
+        ours, stored_as = ours.cpu(), theirs.dtype if theirs.is_floating_point() else torch.float32
+        if site.hook == "router_weights":  # in the order of the experts, which rounding may change
+            ours, theirs = ours.sort().values, theirs.sort().values
+        if theirs.is_floating_point():
+            ours = torch.where(theirs.isinf(), ours.to(stored_as), ours)  # what overflowed in storage
+            if not site.hook.endswith(_NO_DTYPE):
+                self.dtypes.add(narrowest_holding(theirs))
+        return distances(ours, theirs), stored_as
+
+    def _compare(self, site: Site, ours: Tensor) -> None:
+        if site.layer is not None:
+            self._depth = site.layer + 1
+        elif site.hook.startswith("final_") or site.hook.removesuffix(NORM).endswith(("norm", "ln_f")):
+            self._depth = self._layer_count
+        window = self._windows[site]
+        if not (measured := self._distances(site, window, ours)):
+            return
+        place = len(self.series)
+        if site.hook in ATTENTION:  # its rows come when the module ends, so after those of its output projection
+            after = [self._points.get(Site(hook, site.layer)) for hook in ("z", "attn_out")]
+            modules = [point.module for point in after if point]
+            while place and self._module(self.series[place - 1].site) in modules:
+                if self.series[place - 1].site.hook in ATTENTION:
+                    break
+                place -= 1
+        self.series.insert(place, Errors(site, window.start, relative(measured[0]), self._depth, measured[1]))
+
+    def _module(self, site: Site) -> torch.nn.Module:
+        return self._points[Site(site.hook.removesuffix(NORM), site.layer)].module
+
+    def _compare_logits(self, site: Site, head: Head) -> None:
+        parts = []
+        for block, logits in head.blocks(window := self._windows[site]):
+            ours = logits.float().norm(dim=1) if site.hook.endswith(NORM) else logits
+            if not (measured := self._distances(site, block, ours)):
+                return
+            parts.append(measured)
+        values = relative(torch.cat([part for part, _ in parts], 1))
+        self.series.append(Errors(site, window.start, values, self._layer_count, parts[0][1]))
+
+    def _score(self, head: Head) -> None:
+        self.logprobs = Logprobs(self.record, self.temperature, self._layer_count)
+        start, count = len(self.record.prompt_token_ids), len(self.record.token_ids)
+        top = [self._read(s, range(start, start + count)) for s in (_TOP_IDS, _TOP_LOGPROBS) if s in self._windows]
+        ids, values = top if len(top) == 2 else (None, None)
+        for block, logits in head.blocks(range(start - 1, start + count - 1)):
+            rows = slice(block.start + 1 - start, block.stop + 1 - start)
+            self.logprobs.add(rows.start, logits, None if ids is None or values is None else (ids[rows], values[rows]))
+
+    def _watch_experts(self, hooks: ExitStack, replay: Noise | None) -> None:
+        routed = self._read(_ROUTED, self._windows[_ROUTED]) if _ROUTED in self._windows else None
+        for site, point in self._points.items():
+            if site.hook != EXPERTS or site.layer is None:
+                continue
+            theirs, window = None, range(0)
+            if routed is not None and routed.shape[1] == self._layer_count:
+                theirs, window = routed[:, site.layer], self._windows[_ROUTED]
+            elif site in self._windows:
+                theirs = self._read(site, window := self._windows[site])
+            logits = self._points.get(Site("router_logits", site.layer))
+            limit = replay.limits(site, site.layer + 1)[0] if replay else -1
+            router = Router(logits, theirs, window.start, limit, partial(self._routed, site, window))
+            if logits:
+                hooks.enter_context(logits.module.register_forward_hook(router.on_logits))
+            hooks.enter_context(point.module.register_forward_pre_hook(router.on_choice, with_kwargs=True))
+
+    def _routed(self, site: Site, window: range, routing: Routing) -> None:
+        depth = (site.layer or 0) + 1
+        if routing.margins is not None:
+            self.series.append(Errors(site, window.start, routing.margins.numpy(), depth))
+            self.flips += routing.flips
+            self.choices += routing.choices
+            routing.ties[window.start : window.stop] = torch.inf
+        self._ties.append((len(self.series), depth, routing.ties))
+
+    def describe_skipped(self) -> list[str]:
+        alike: dict[tuple[str, str], list[Site]] = {}
+        for site, why in sorted(self.skipped.items(), key=_rank):
+            alike.setdefault((site.hook, why), []).append(site)
+        return [
+            f"{site_name(*sites[0])}{f' and {len(sites) - 1} more layers' if sites[1:] else ''}: {why}"
+            for (_, why), sites in alike.items()
+        ]
+
+
+def _points(model: Any, paths: bool) -> dict[Site, Point]:
+    try:
+        return Sites(model, paths)
+    except LookupError:
+        return {}
+
+
+def _rank(item: tuple[Site, object]) -> tuple[int, str, int]:
+    """The order among hooks that see one tensor, or one module's call."""
+    hook, layer = item[0]
+    stem = hook.removesuffix(NORM)
+    return NAMES.index(stem) if stem in NAMES else len(NAMES), hook, layer or 0

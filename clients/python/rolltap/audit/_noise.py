@@ -1,0 +1,96 @@
+"""How far two correct runs of one model may be apart. docs/audit.md has the measurements behind the factors."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rolltap._wire.hooks import Site
+from rolltap._wire.tensors import Array
+
+LOGPROBS = Site("logprobs", None)
+
+# Limits on one token's error and on a series' typical error, in units of epsilon * sqrt(layers passed).
+_ACTIVATION_FACTORS = (12.0, 1.5)
+_LOGPROB_FACTORS = (1.0, 0.15)
+# float32 adds up its sums in float32 too, where the half types have a wider accumulator. So its noise is more epsilons.
+_FLOAT32_EPSILON = 16 * torch.finfo(torch.float32).eps
+# Fewer tokens than this have no typical error.
+_MIN_TYPICAL = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Errors:
+    """One series' relative error at each position from `start` on."""
+
+    site: Site
+    start: int
+    values: Array
+    depth: int  # the layers that have run by then
+    stored_as: torch.dtype = torch.float32
+    # From this position on, an expert may have flipped unseen, so single tokens prove nothing.
+    unsure_from: int | None = None
+
+    @property
+    def typical(self) -> float:
+        """Most logprobs are near 0 and hardly move, so their median would say little."""
+        return float(np.mean(self.values) if self.site == LOGPROBS else np.median(self.values))
+
+
+@dataclass(frozen=True)
+class Noise:
+    dtype: torch.dtype  # the coarser of the two that the models compute in
+
+    def limits(self, site: Site, depth: int, stored_as: torch.dtype = torch.float32) -> tuple[float, float]:
+        """For one token, and for the typical one. Rounding errors add up like a random walk."""
+        unit = max(torch.finfo(self.dtype).eps, _FLOAT32_EPSILON) * math.sqrt(max(depth, 1))
+        single, typical = _LOGPROB_FACTORS if site == LOGPROBS else _ACTIVATION_FACTORS
+        storage = torch.finfo(stored_as).eps
+        return single * unit + storage, typical * unit + storage
+
+    def first_beyond(self, errors: Errors) -> int | None:
+        """The first position whose error is more than rounding explains."""
+        single, typical = self.limits(errors.site, errors.depth, errors.stored_as)
+        values = errors.values
+        if len(values) >= _MIN_TYPICAL and errors.typical > typical:
+            # Where the tokens before the first gross error are sound, a chance outlier among them is not the start.
+            gross = int((values > single).argmax())
+            sound = gross > 0 and np.median(values[:gross]) <= typical
+            return errors.start + (gross if sound else int((values > typical).argmax()))
+        beyond = values > single
+        if errors.unsure_from is not None:
+            unsure = slice(max(errors.unsure_from - errors.start, 0), None)
+            beyond[unsure] = np.isinf(values[unsure])
+        return errors.start + int(beyond.argmax()) if beyond.any() else None
+
+
+def coarsest(*dtypes: torch.dtype) -> torch.dtype:
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def narrowest_holding(values: Tensor) -> torch.dtype:
+    """A half-precision model's rows show it, even if they were stored as float32."""
+    for dtype in (torch.bfloat16, torch.float16):
+        if values.dtype == dtype or torch.equal(values.to(dtype).to(values.dtype), values):
+            return dtype
+    return torch.float32
+
+
+def difference(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Is 0 where both have the same infinity, or both have NaN."""
+    return (ours - theirs).masked_fill_((ours == theirs) | (ours.isnan() & theirs.isnan()), 0)
+
+
+def distances(ours: Tensor, theirs: Tensor) -> Tensor:
+    """[2, rows]: how far apart each pair of rows is, and how long the sampler's is."""
+    ours, theirs = (rows.reshape(len(rows), -1).float() for rows in (ours, theirs))
+    return torch.stack([difference(ours, theirs).norm(dim=1), theirs.nan_to_num(0, 0, 0).norm(dim=1)])
+
+
+def relative(measured: Tensor) -> Array:
+    """From `distances`. A row that happens to be short is measured against the median one."""
+    apart, length = measured
+    length = length.clamp(min=length.median()).clamp(min=torch.finfo(torch.float32).tiny)
+    return (apart / length).nan_to_num(math.inf, math.inf).numpy()

@@ -1,0 +1,85 @@
+"""What an audit found."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One series against the model's rows. Errors and limits are relative to a row's length."""
+
+    hook: str
+    layer: int | None
+    first_position: int | None
+    """The first that differs beyond rounding noise."""
+    max_error: float
+    max_limit: float
+    typical_error: float
+    typical_limit: float
+
+
+@dataclass(frozen=True)
+class Cause:
+    """An explanation that fits the evidence."""
+
+    kind: Literal["temperature", "logprob_shift", "position_ids", "weight_update", "expert_ties", "trainer", "weights"]
+    text: str
+    value: float | None = None
+    """The fitted temperature, or the shift."""
+
+
+@dataclass(frozen=True)
+class Audit:
+    """A model against the sampler of one request, or of a session's turns."""
+
+    request_id: str
+    """For a session, the first turn that differs, or else the last."""
+    session_id: str | None
+    clean: bool
+    """Whether all that could be compared is within rounding noise."""
+    verdict: str
+    causes: list[Cause]
+    first_layer: int | None
+    """Of the first activation that differs, in the order of computation. None too if that hook has no layer."""
+    first_hook: str | None
+    first_position: int | None
+    first_logprob_position: int | None
+    """The position of the first output token whose logprob differs."""
+    logprob_gaps: list[float]
+    """The trainer's logprob less the sampler's, for each output token."""
+    max_logprob_gap: float | None
+    """The largest absolute gap. None without logprobs."""
+    kl: float | None
+    """KL(sampler || trainer), in nats a token."""
+    kl_estimator: str | None
+    """`top_k` over the stored candidates, or else `k3` from the sampled tokens."""
+    expert_flips: int
+    """How many of the sampler's `expert_choices` the model did not make."""
+    expert_choices: int
+    expert_flip_share: float | None
+    trainer_dtype: str
+    sampler_dtype: str
+    comparisons: list[Comparison]
+    """In the order of computation."""
+    notes: list[str]
+    """What could not be compared, and what was assumed."""
+    turns: list["Audit"]
+    """For a session, each turn's audit, oldest first."""
+
+    def to_json(self) -> str:
+        """Strict JSON, in which a number that is not finite is the string "NaN", "Infinity" or "-Infinity"."""
+        return json.dumps(_strict(asdict(self)), allow_nan=False)
+
+
+def site_name(hook: str, layer: int | None) -> str:
+    return hook if layer is None else f"{hook} on layer {layer}"
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _strict(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_strict(each) for each in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,96 @@
+"""`rolltap audit`."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress
+from rolltap.cli.running import check_extra
+from rolltap.client import TelemetryClient
+from rolltap.worker.config import DTYPES
+
+if TYPE_CHECKING:
+    from rolltap.audit import Audit
+
+# The table shows this many series on either side of the first that differs.
+_AROUND = 3
+
+
+def audit(
+    model: Annotated[str, typer.Option(help="The checkpoint to compare: a Hugging Face name or a folder.")],
+    request_id: Annotated[str | None, typer.Argument(help="The request to audit.")] = None,
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Audit every turn of this session instead.")] = None,
+    telemetry: TelemetryAddress = DEFAULT_TELEMETRY,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto takes CUDA where there is one.")] = "auto",
+    dtype: Annotated[
+        str, typer.Option(metavar="|".join(DTYPES), help="auto is float32 on CPU, and the checkpoint's on CUDA.")
+    ] = "auto",
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="The trainer's temperature. By default, the request's own.")
+    ] = None,
+    sampler_dtype: Annotated[
+        Literal["float32", "float16", "bfloat16"] | None,
+        typer.Option(help="What the sampler computed in. By default, what its activations show, or else --dtype."),
+    ] = None,
+    wait: Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for data that has not arrived.")] = 5,
+    json: Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")] = False,
+) -> None:
+    """Run a recorded request through a checkpoint, and say where it parts from the sampler."""
+    if bool(request_id) == bool(session):
+        raise typer.BadParameter("give either a request id or --session")
+    check_extra("tap")
+    from rolltap.audit import _audit
+    from rolltap.worker.model import load_model
+
+    with TelemetryClient(telemetry) as store:
+        # A wrong id is refused before the model loads, which may take minutes.
+        if session:
+            _audit.turn_ids(store, session)
+            run, name = _audit.audit_session, session
+        else:
+            run, name = _audit.audit, store.request(request_id or "", wait=wait).request_id
+        loaded = load_model(model, device, dtype)
+        report = run(store, name, loaded, temperature=temperature, sampler_dtype=sampler_dtype, wait=wait)
+    if json:
+        print(report.to_json())
+    else:
+        _print(report)
+
+
+def _print(report: "Audit") -> None:
+    console = Console()
+    console.print(_text(report.verdict, "green" if report.clean else "bold red"), end="\n\n", soft_wrap=True)
+    facts = Table.grid(padding=(0, 2))
+    facts.add_row("Request", _text(report.request_id))
+    facts.add_row("Dtypes", f"trainer {report.trainer_dtype}, sampler {report.sampler_dtype}")
+    if gaps := report.logprob_gaps:
+        mean = sum(map(abs, gaps)) / len(gaps)
+        facts.add_row("Logprob gap", f"max {report.max_logprob_gap:.3g}, mean {mean:.3g}, over {len(gaps)} tokens")
+        facts.add_row("KL", f"{report.kl:.3g} nats a token ({report.kl_estimator})")
+    if report.expert_choices:
+        facts.add_row("Expert flips", f"{report.expert_flip_share:.2%} of {report.expert_choices} choices")
+    console.print(facts, "", _series(report))
+    for note in report.notes:
+        console.print(_text(note, "yellow"), soft_wrap=True)
+
+
+def _series(report: "Audit") -> Table:
+    series = report.comparisons
+    first = next((n for n, each in enumerate(series) if each.first_position is not None), len(series) - 1)
+    shown = series[max(first - _AROUND, 0) : first + _AROUND + 1]
+    table = Table("Hook", "Layer", "Typical error", "Limit", "Max error", "Limit", "Differs at", box=None)
+    table.pad_edge, table.caption_justify = False, "left"
+    if len(shown) < len(series):
+        table.caption = f"{len(shown)} of {len(series)} series; --json has all."
+    for each in shown:
+        numbers = (f"{n:.1e}" for n in (each.typical_error, each.typical_limit, each.max_error, each.max_limit))
+        layer, position = ("" if n is None else str(n) for n in (each.layer, each.first_position))
+        table.add_row(_text(each.hook), layer, *numbers, position, style="red" if position else None)
+    return table
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text("".join(each if each.isprintable() else repr(each)[1:-1] for each in text), style)
