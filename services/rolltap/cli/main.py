@@ -13,6 +13,7 @@ from rolltap.cli.check_template import check_template
 from rolltap.cli.generate import generate
 from rolltap.cli.requests import requests
 from rolltap.cli.router import router
+from rolltap.cli.show import show
 from rolltap.cli.sql import sql
 from rolltap.cli.telemetry import telemetry
 from rolltap.cli.up import up

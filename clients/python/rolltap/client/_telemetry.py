@@ -13,10 +13,14 @@ from google.protobuf.message import Message
 from rolltap._wire import errors
 from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.tensors import DTYPES, Array, from_tensor
+from rolltap.client._joining import SampleRead
 from rolltap.client._listing import RequestSummary, list_requests, read_series
 from rolltap.client._options import set_fields
 from rolltap.client._rollout import finish_name
+from rolltap.client._samples import Sample
+from rolltap.client._sql import QueryResult, query_request, query_result
 from rolltap.client._transport import BlockingTransport, finish, iterate
+from rolltap.v1.query_pb2 import QueryResponse
 from rolltap.v1.telemetry_pb2 import (
     DeleteRequest,
     DeleteResponse,
@@ -125,6 +129,27 @@ class TelemetryClient:
             )
         return array.swapaxes(0, 1) if first.attention else array
 
+    def read_sample(
+        self,
+        sample: Sample,
+        hook: str,
+        layer: int | None = None,
+        *,
+        start: int | None = None,
+        end: int | None = None,
+        wait: float = 0,
+        timeout: float | None = None,
+    ) -> Array:
+        """Returns a session sample's tensor, joined from its turns. Row r belongs to `sample.token_ids[start + r]`.
+
+        A sample of N tokens has N - 1 rows, and the window defaults to all of them. A position comes from the earliest
+        turn that captured it, and attention from the earliest that captured the whole window. The rest is as in `read`.
+
+        Raises:
+            NotFoundError: No turn captured some of the positions. It names them.
+        """
+        return SampleRead(self, sample, hook, layer, wait, timeout).rows(start, end)
+
     def recomputed(
         self, request_id: str, hook: str, layer: int | None = None, *, wait: float = 0, timeout: float | None = None
     ) -> list[range]:
@@ -187,6 +212,26 @@ class TelemetryClient:
             ListRequestsRequest(), model=model, session_id=session_id, weight_version=weight_version, hook=hook
         )
         return list_requests(self._transport, request, since, until, limit, timeout)
+
+    def sql(
+        self,
+        query: str,
+        parameters: Mapping[str, Any] | None = None,
+        *,
+        binary: bool = False,
+        timeout: float | None = None,
+    ) -> QueryResult:
+        """Runs one read-only SELECT on the store's tables and views, and returns its whole result.
+
+        Args:
+            parameters: A value for each placeholder `{name:Type}`.
+            binary: Return every String as bytes. Otherwise only those that are not UTF-8, `payload` and `header`.
+
+        Raises:
+            InvalidRequestError: The query is wrong or not allowed, or went over a limit (the reason QUERY_LIMIT).
+        """
+        with self._stream("Query", query_request(query, parameters, binary), QueryResponse, timeout) as replies:
+            return query_result(replies)
 
     def delete(
         self, request_ids: Iterable[str] = (), *, session_id: str | None = None, timeout: float | None = None

@@ -1,0 +1,78 @@
+"""`rolltap show`."""
+
+import re
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rolltap.cli import options
+from rolltap.serving.startup import StartupError
+
+
+def show(
+    request_id: Annotated[str, typer.Argument(metavar="REQUEST_ID", help="The request, or a session's turn.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Where to write. By default, REQUEST_ID.html."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="Where to read the tokenizer: a name or a folder. By default, the record's model."),
+    ] = None,
+    audit: Annotated[Path | None, typer.Option(metavar="FILE", help="Add what `rolltap audit --json` printed.")] = None,
+    start: Annotated[int | None, typer.Option(min=0, help="The first position to show.")] = None,
+    end: Annotated[int | None, typer.Option(min=1, help="The position after the last to show.")] = None,
+    wait: Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for what has not been stored yet.")] = 5,
+    telemetry: options.TelemetryAddress = options.DEFAULT_TELEMETRY,
+) -> None:
+    """Write one HTML page about a request: its tokens, candidates, norms, experts and attention."""
+    from rolltap.client import TelemetryClient
+    from rolltap.page import document
+    from rolltap.page.audits import read_audit
+    from rolltap.page.source import Source
+
+    deadline = time.monotonic() + wait
+    with TelemetryClient(telemetry) as store:
+        record = store.request(request_id, wait=wait)
+        source = Source(store, document.choose_window(record, start, end), deadline)
+        audited = read_audit(audit, record) if audit else None
+        try:
+            token_bytes = _token_bytes(model or record.model)
+        except StartupError as failure:
+            if model:
+                raise
+            token_bytes = None
+            source.note("Tokens are shown as ids, since the model's tokenizer could not be loaded. Try --model.")
+            print(f"rolltap: showing token ids: {_printable(str(failure))}", file=sys.stderr)
+        page = document.render(document.gather(source, record, token_bytes, audited))
+
+    # An id may hold any character, and must not choose the folder.
+    output = output or Path(re.sub(r"[^A-Za-z0-9_-]", "_", request_id)[:200] + ".html")
+    try:
+        output.write_text(page, encoding="utf-8")
+    except OSError as failure:
+        raise StartupError(f"cannot write {output} ({failure.strerror}): choose another --output") from None
+    print(output)
+
+
+def _token_bytes(model: str) -> list[bytes]:
+    if find_spec("transformers") is None:
+        raise StartupError("token text needs transformers: run pip install '.[router]' in a rolltap checkout")
+    # transformers loads torch wherever it finds it, which costs seconds and hundreds of MB.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    from rolltap.router.vocabulary import Vocabulary, load_tokenizer
+
+    try:
+        tokenizer = load_tokenizer(model)
+    except StartupError as failure:  # its advice names the router
+        advice = "give --model the Hugging Face name or the folder of a model with a tokenizer.json"
+        raise StartupError(f"{str(failure).rpartition(': give ')[0]}: {advice}") from None
+    return Vocabulary(tokenizer, max(tokenizer.get_vocab().values()) + 1).token_bytes
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -1,0 +1,1 @@
+"""One request as a self-contained HTML page. Python gathers the data, and the scripts in assets/ draw it."""

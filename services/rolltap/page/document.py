@@ -1,0 +1,95 @@
+"""Joins the data, the styles and the scripts into one file."""
+
+import base64
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from rolltap.client import RequestRecord
+from rolltap.page import maps, tokens
+from rolltap.page.source import Source
+from rolltap.serving.startup import StartupError
+
+MAX_POSITIONS = 4096
+
+_SCRIPTS = ("common.js", "grid.js", "text.js", "maps.js", "summary.js")
+
+
+def choose_window(record: RequestRecord, start: int | None, end: int | None) -> range:
+    """As many positions as a page holds: from `start`, or else up to the end, where the output is."""
+    length = len(record.prompt_token_ids) + len(record.token_ids)
+    if end is None:
+        end = length if start is None else start + MAX_POSITIONS
+    end = min(end, length)
+    if start is None:
+        start = max(0, end - MAX_POSITIONS)
+    if start >= end:
+        raise StartupError(f"no position is in [{start}, {end}): the request has {length} tokens; check --start, --end")
+    if end - start > MAX_POSITIONS:
+        raise StartupError(f"--start and --end span {end - start} positions, and a page holds {MAX_POSITIONS}")
+    return range(start, end)
+
+
+def gather(
+    source: Source, record: RequestRecord, token_bytes: Sequence[bytes] | None, audit: dict[str, Any] | None
+) -> dict[str, Any]:
+    """All that the page shows. `token_bytes` spells each token id."""
+    window, length = source.window, len(record.prompt_token_ids) + len(record.token_ids)
+    if len(window) < length:
+        source.note(
+            f"Positions {window.start} to {window.stop - 1} are shown, of {length} tokens. A page holds "
+            f"{MAX_POSITIONS}; choose others with --start and --end."
+        )
+    if not record.series:
+        source.note("Nothing was captured, so there are no candidates, norms, experts or attention.")
+    return {
+        "requestId": record.request_id,
+        "model": record.model,
+        "time": f"{record.request_time:%Y-%m-%d %H:%M:%S} UTC",
+        "sessionId": record.session_id,
+        "promptLength": len(record.prompt_token_ids),
+        "outputLength": len(record.token_ids),
+        "finishReason": record.finish_reason,
+        "sampling": {name: json.dumps(value, ensure_ascii=False) for name, value in record.sampling.items()},
+        "start": window.start,
+        "end": window.stop,
+        **tokens.text(source, record, token_bytes),
+        "norms": maps.norms(source, record),
+        "experts": maps.experts(source, record),
+        "attention": maps.attention(source, record),
+        "audit": audit,
+        "notes": source.notes,
+    }
+
+
+def render(data: dict[str, Any]) -> str:
+    """The data enters as JSON without a "<", and the scripts only ever set it as text."""
+    style, script = _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
+    return Template(_asset("page.html")).substitute(
+        style=style,
+        style_hash=_hash(style),
+        script=script,
+        script_hash=_hash(script),
+        data=json.dumps(_finite(data), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+    )
+
+
+def _asset(name: str) -> str:
+    return (files("rolltap.page") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become the strings that JavaScript's Number() reads."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(each) for each in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,102 @@
+"""The page's text: its tokens, who sampled them, and their candidates."""
+
+import codecs
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rolltap._wire.tensors import Array
+from rolltap.client import NotFoundError, RequestRecord
+from rolltap.page.source import Source, overlap
+
+MAX_CANDIDATES = 8
+MAX_TURNS = 256
+
+
+def all_token_ids(record: RequestRecord) -> Array:
+    return np.concatenate([record.prompt_token_ids, record.token_ids])
+
+
+def text(source: Source, record: RequestRecord, token_bytes: Sequence[bytes] | None) -> dict[str, Any]:
+    window, ids = source.window, all_token_ids(record)
+    tokens: dict[int, dict[str, Any]] = {position: {"id": int(ids[position])} for position in window}
+    turns = []
+    for turn, span in reversed(_path(source, record)):
+        first = len(turn.prompt_token_ids)
+        turns.append({"turn": turn.turn, "requestId": turn.request_id, "start": span.start, "end": span.stop})
+        for position in (shown := overlap(span, window)):
+            tokens[position]["turn"] = len(turns) - 1
+            if turn.logprobs is not None:
+                tokens[position]["logprob"] = float(turn.logprobs[position - first])
+        for version, start, end in turn.weight_versions:
+            for position in overlap(range(first + start, first + end), shown):
+                tokens[position]["version"] = version
+        for position, candidates in _candidates(source, turn, shown).items():
+            tokens[position]["candidates"] = candidates
+        if turn.logprobs is None and span:
+            source.note("The record has no logprobs, so its output is not shaded by them.")
+
+    spellings = {}
+    if token_bytes is not None:
+        named = {token["id"] for token in tokens.values()}
+        named |= {each for token in tokens.values() for each, _ in token.get("candidates", ())}
+        known = {each: token_bytes[each] for each in named if 0 <= each < len(token_bytes) and token_bytes[each]}
+        spellings = {each: data.decode(errors="backslashreplace") for each, data in known.items()}
+        if len(known) < len(named):
+            source.note("The tokenizer lacks some of these tokens, which are shown as ids. Is it the model's own?")
+        for position, piece in _pieces(ids, window, token_bytes).items():
+            tokens[position]["text"] = piece
+    return {"tokens": list(tokens.values()), "turns": turns, "spellings": spellings}
+
+
+def _path(source: Source, record: RequestRecord) -> list[tuple[RequestRecord, range]]:
+    """The request and the turns before it, latest first, each with the positions that it sampled."""
+    ids = all_token_ids(record)
+    path = [(record, range(len(record.prompt_token_ids), len(ids)))]
+    while record.parent_id and (limit := len(record.prompt_token_ids)) > source.window.start:
+        if len(path) == MAX_TURNS:
+            source.note(f"Only the last {MAX_TURNS} turns are marked. Earlier ones look like prompt.")
+            break
+        try:
+            record = source.store.request(record.parent_id)
+        except NotFoundError:
+            source.note(f"The earlier turn {record.parent_id} has no record, so tokens up to it look like prompt.")
+            break
+        # A turn's logprobs hold only as far as this request has the same tokens in the same places.
+        own, first = all_token_ids(record)[:limit], len(record.prompt_token_ids)
+        differing = np.flatnonzero(own != ids[: len(own)])
+        same = int(differing[0]) if len(differing) else len(own)
+        if same < first + len(record.token_ids):
+            source.note(f"Turn {record.turn} had other tokens from position {same} on, and is shaded only up to there.")
+        path.append((record, range(first, max(first, same))))
+    return path
+
+
+def _candidates(source: Source, record: RequestRecord, window: range) -> dict[int, list[tuple[int, float]]]:
+    def best(array: Array) -> Array:
+        if array.shape[1] > MAX_CANDIDATES:
+            source.note(f"Of each token's {array.shape[1]} candidates, the best {MAX_CANDIDATES} are shown.")
+        return array[:, :MAX_CANDIDATES]
+
+    def by_position(hook: str) -> dict[int, list[Any]]:
+        pieces = source.rows(record, hook, None, best, window).pieces if (hook, None) in record.series else []
+        return {position: row for part, array in pieces for position, row in zip(part, array.tolist(), strict=True)}
+
+    ids, logprobs = by_position("top_token_ids"), by_position("top_logprobs")
+    return {
+        position: [pair for pair in zip(ids[position], logprobs[position], strict=False) if pair[0] >= 0]
+        for position in ids.keys() & logprobs.keys()
+    }
+
+
+def _pieces(ids: Array, window: range, token_bytes: Sequence[bytes]) -> dict[int, str]:
+    """The text that each token completes. A character that is split over tokens goes to the last of them."""
+    decoder, pieces = codecs.getincrementaldecoder("utf-8")("backslashreplace"), {}
+    # A character has up to 4 bytes, so one may have begun 3 tokens before the window.
+    for position in range(max(0, window.start - 3), window.stop):
+        data = token_bytes[ids[position]] if 0 <= ids[position] < len(token_bytes) else b""
+        piece = decoder.decode(data, final=position == window.stop - 1)
+        if data and position in window:
+            pieces[position] = piece
+    return pieces
