@@ -64,6 +64,8 @@ class RequestRecord:
     """The request id of the turn just before it on that path."""
     series: dict[tuple[str, int | None], range]
     """The positions that can be read, by (hook, layer)."""
+    shared: dict[tuple[str, int | None], list[range]]
+    """For each series, the ranges of positions that are stored under other requests. They read like the rest."""
     dropped: list[range]
     """The positions that a producer gave up because its queue was full, in order."""
 
@@ -73,6 +75,10 @@ class TelemetryClient:
 
     def __init__(self, address: str = "127.0.0.1:7401") -> None:
         self._transport = BlockingTransport(address)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
+        """A pickled client opens a connection of its own."""
+        return type(self), (self._transport.address,)
 
     def __enter__(self) -> Self:
         return self
@@ -185,6 +191,12 @@ class TelemetryClient:
             turn=first.turn,
             parent_id=first.parent_id or None,
             series=read_series(first.series),
+            shared={
+                (series.hook, layer): ranges
+                for series in first.series
+                for ranges in [[range(rows.start, rows.end) for rows in series.shared]]
+                for layer in series.layers or [None]
+            },
             dropped=[range(positions.start, positions.end) for positions in first.dropped],
         )
 

@@ -1,0 +1,68 @@
+"""Reads a list of windows, here or in a new process. This module is that process' program, so it loads no torch."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from rolltap._wire import errors
+from rolltap._wire.hooks import Site
+from rolltap.client._telemetry import TelemetryClient
+from rolltap.client._windows import Layout, Rows, ahead, all_token_ids, patiently, read_rows
+
+
+@dataclass(frozen=True)
+class Reader:
+    store: TelemetryClient
+    site: Site
+    layout: Layout
+    windows: Sequence[tuple[str, range]]
+    wait: float
+
+    def here(self) -> Generator[Rows, None, None]:
+        return ahead(self._read, self.windows)
+
+    def in_new_process(self) -> Generator[Rows, None, None]:
+        """For a forked process, where gRPC can hang or crash on the locks and threads that it had in the parent."""
+        command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as child:
+            assert child.stdin and child.stdout
+            try:
+                pickle.dump(self, child.stdin)
+                child.stdin.close()
+                for _ in self.windows:
+                    if isinstance(reply := pickle.load(child.stdout), errors.RolltapError):
+                        raise reply
+                    yield reply
+            except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+                child.kill()
+                raise errors.error("INTERNAL", f"the reading process ended early, with status {child.wait()}") from None
+            finally:
+                child.kill()
+
+    def _read(self, item: tuple[str, range]) -> Rows:
+        request_id, window = item
+        token_ids = all_token_ids(patiently(partial(self.store.request, request_id)))
+        return read_rows(self.store, self.site, self.layout, request_id, window, token_ids, self.wait)
+
+
+def main() -> None:
+    # It ends with the process that reads from it, and quietly.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    reader: Reader = pickle.load(sys.stdin.buffer)
+    try:
+        for rows in reader.here():
+            _reply(rows)
+    except errors.RolltapError as failure:
+        _reply(failure)
+
+
+def _reply(reply: Rows | errors.RolltapError) -> None:
+    pickle.dump(reply, sys.stdout.buffer)
+    sys.stdout.buffer.flush()

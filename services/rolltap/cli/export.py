@@ -1,0 +1,107 @@
+"""`rolltap export`."""
+
+import sys
+from collections.abc import Iterable
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from rolltap._wire.channels import MIB
+from rolltap.cli import filters, options
+from rolltap.cli.running import check_extra
+from rolltap.client import Capture, RolltapError, TelemetryClient
+from rolltap.client._capture import capture_message
+from rolltap.serving.startup import StartupError
+
+if TYPE_CHECKING:
+    from rolltap.export.shards import Shard
+
+
+class Format(StrEnum):
+    SAFETENSORS = "safetensors"
+    PARQUET = "parquet"
+
+
+def export(
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FOLDER", help="A new or empty folder.")],
+    request_ids: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[REQUEST_ID]...", help="By default, every request that meets the filters."),
+    ] = None,
+    form: Annotated[Format, typer.Option("--format", envvar="ROLLTAP_FORMAT", help="Of the files.")] = (
+        Format.SAFETENSORS
+    ),
+    hook: Annotated[list[str] | None, typer.Option(help="A hook to export; repeat for more. By default, all.")] = None,
+    layers: Annotated[str | None, typer.Option(metavar="0,4-7", help="The layers to export. By default, all.")] = None,
+    model: filters.Model = None,
+    session: filters.Session = None,
+    since: filters.Since = None,
+    until: filters.Until = None,
+    weight_version: filters.WeightVersion = None,
+    skip_shared: Annotated[
+        bool, typer.Option("--skip-shared", help="Leave out rows that are stored under another request.")
+    ] = False,
+    skip_incomplete: Annotated[
+        bool, typer.Option("--skip-incomplete", help="List requests with missing rows and leave them out.")
+    ] = False,
+    shard_mb: Annotated[int, typer.Option(min=1, max=16_384, help="The most MiB of rows in one file.")] = 512,
+    wait: Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for rows that have not arrived.")] = 0,
+    telemetry: options.TelemetryAddress = options.DEFAULT_TELEMETRY,
+) -> None:
+    """Write stored activations to safetensors or Parquet files."""
+    check_extra("export")
+    from rolltap.export import folder
+    from rolltap.export.plan import Selection
+
+    chosen: dict[str, Any] = {"model": model, "session_id": session, "weight_version": weight_version}
+    chosen |= {"since": since, "until": until}
+    if request_ids and any(value is not None for value in chosen.values()):
+        raise StartupError("give request ids or filters, not both")
+    hooks, numbers = hook or [], _layers(layers)
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with (
+        TelemetryClient(telemetry) as store,
+        Progress(*columns, console=console, disable=not console.is_terminal) as bar,
+    ):
+        found: Iterable[str] = (each.request_id for each in store.requests(**chosen))
+        ids = dict.fromkeys(request_ids) if request_ids else found
+        selection = Selection(ids, hooks, numbers, bool(request_ids), skip_shared, skip_incomplete, wait)
+        try:
+            manifest = folder.export(store, selection, out, _shard(form), shard_mb * MIB, bar)
+        except OSError as failure:
+            raise StartupError(f"cannot write to {out}: {failure.strerror or failure}") from None
+    _report(manifest, out)
+
+
+def _layers(text: str | None) -> list[int]:
+    try:
+        return list(capture_message(Capture([], text)).layers)
+    except RolltapError as failure:
+        raise typer.BadParameter(str(failure).removeprefix(f"{failure.field}: "), param_hint="--layers") from None
+
+
+def _shard(form: Format) -> "type[Shard]":
+    if form is Format.PARQUET:
+        from rolltap.export.parquet_shard import ParquetShard
+
+        return ParquetShard
+    from rolltap.export.safetensors_shard import SafetensorsShard
+
+    return SafetensorsShard
+
+
+def _report(manifest: dict[str, Any], out: Path) -> None:
+    for request_id, why in manifest["skipped"].items():
+        print(f"Skipped {request_id!r}: {why}", file=sys.stderr)
+    for each in manifest["series"]:
+        shape = [each["rows"], *each["shape"]]
+        print(f"{out / each['folder']}: {each['dtype']} {shape} in {len(each['files'])} file(s)")
+    print(
+        f"Requests: {manifest['requests']} exported, {len(manifest['skipped'])} incomplete, "
+        f"{manifest['requests_without_rows']} without such rows."
+    )

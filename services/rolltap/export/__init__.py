@@ -1,0 +1,1 @@
+"""Writes stored series to safetensors or Parquet files, for `rolltap export`."""

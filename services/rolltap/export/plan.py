@@ -1,0 +1,116 @@
+"""Decides what to export, and proves that it is all there, before any row is read."""
+
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, NamedTuple
+
+from rolltap._wire import errors, hooks
+from rolltap._wire.hooks import Site
+from rolltap._wire.tensors import Array
+from rolltap.client import NotFoundError, RequestRecord, TelemetryClient
+from rolltap.client._windows import ahead, all_token_ids, cut, label, patiently, positions, refuse_attention
+
+# Positions in one check, so that it stays under the service's limit on stored rows.
+_CHECK_ROWS = 16_384
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which rows. No hooks means all hooks, and no layers all layers."""
+
+    request_ids: Iterable[str]
+    hooks: Sequence[str] = ()
+    layers: Sequence[int] = ()
+    named: bool = True
+    """Whether the user named each request. One that a filter found may lack hooks and layers."""
+    skip_shared: bool = False
+    skip_incomplete: bool = False
+    wait: float = 0
+
+
+class Entry(NamedTuple):
+    request_id: str
+    token_ids: Array
+    positions: dict[Site, list[range]]
+
+
+class Plan:
+    """Its entries are in `spool`, so that more requests take no more memory."""
+
+    def __init__(self, store: TelemetryClient, selection: Selection, spool: IO[bytes], checked: Callable[[], None]):
+        self._store, self._selection, self._spool = store, selection, spool
+        self.requests = 0
+        self.without_rows = 0
+        self.rows = Counter[Site]()
+        self.skipped: dict[str, str] = {}
+        for request_id, entry in ahead(self._try, selection.request_ids):
+            if isinstance(entry, NotFoundError):
+                self.skipped[request_id] = str(entry)
+            elif entry.positions:
+                pickle.dump(entry, spool)
+                self.requests += 1
+                self.rows.update({site: sum(map(len, ranges)) for site, ranges in entry.positions.items()})
+            else:
+                self.without_rows += 1
+            checked()
+        if not self.rows:
+            counts = f"{self.without_rows} have none of the rows asked for, and {len(self.skipped)} are incomplete"
+            first = "".join(f"; the first: {why}" for why in list(self.skipped.values())[:1])
+            found = f"of the requests, {counts}{first}" if self.without_rows or self.skipped else "no request matches"
+            raise errors.error("NOT_FOUND", f"nothing to export: {found}")
+        if lacking := self._choose(self.rows)[1]:
+            raise errors.error("NOT_FOUND", f"no selected request has {lacking[0]}")
+
+    def entries(self, site: Site) -> Iterator[Entry]:
+        self._spool.seek(0)
+        for _ in range(self.requests):
+            if site in (entry := pickle.load(self._spool)).positions:
+                yield entry
+
+    def _try(self, request_id: str) -> tuple[str, Entry | NotFoundError]:
+        try:
+            record = patiently(partial(self._store.request, request_id, wait=self._selection.wait))
+            return request_id, self._entry(record)
+        except NotFoundError as failure:
+            if not self._selection.skip_incomplete:
+                raise errors.error("MISSING_ROWS", f"{failure}. --skip-incomplete leaves such requests out") from None
+            return request_id, failure
+
+    def _entry(self, record: RequestRecord) -> Entry:
+        selection, request_id = self._selection, record.request_id
+        sites, lacking = self._choose([Site(*site) for site in record.series])
+        if selection.named and (lacking or not sites):
+            raise errors.error("NOT_FOUND", f"request {request_id!r} has no {lacking[0] if lacking else 'series'}")
+        chosen = {site: ranges for site in sites if (ranges := positions(record, site, selection.skip_shared))}
+        for site, ranges in chosen.items():
+            if site.hook in hooks.ATTENTION:
+                raise refuse_attention(site)
+            for window in cut(ranges, _CHECK_ROWS):
+                bounds = {"start": window.start, "end": window.stop}
+                patiently(partial(self._store.recomputed, request_id, *site, **bounds, wait=selection.wait))
+        return Entry(request_id, all_token_ids(record), chosen)
+
+    def _choose(self, stored: Iterable[Site]) -> tuple[list[Site], list[str]]:
+        """Those of `stored` that are asked for, and what is asked for but not among them."""
+        stored, layers = set(stored), self._selection.layers
+        known = {site.hook for site in stored}
+        wanted: set[Site] = set()
+        for name in self._selection.hooks or known:
+            site = hooks.resolve(name, known) or Site(name, None)
+            has = {each for each in stored if each.hook == site.hook}
+            if site.layer is not None or not has or has == {site}:
+                wanted.add(site)
+            else:
+                wanted.update((Site(site.hook, layer) for layer in layers) if layers else has)
+        lacking = sorted(map(label, wanted - stored))
+        if not self._selection.hooks:  # then any hook may supply a layer
+            found = {site.layer for site in wanted & stored}
+            lacking = [f"layer {layer}" for layer in layers if layer not in found]
+        return sorted(wanted & stored, key=order), lacking
+
+
+def order(site: Site) -> tuple[str, int]:
+    return site.hook, -1 if site.layer is None else site.layer
