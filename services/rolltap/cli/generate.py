@@ -15,7 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from rolltap.cli import generate_flags as flags
 from rolltap.cli.generate_flags import capturing, reading, replay, sampling
-from rolltap.cli.generate_output import entry_record, json_line, output_file, printable, write_stdout
+from rolltap.cli.generate_output import entry_record, finished_prompts, json_line, output_file, printable, write_stdout
 from rolltap.cli.generate_run import MAX_CONCURRENCY, Run, Sampler
 from rolltap.cli.prompts.entry import Entry, Note, UnreadableError
 from rolltap.cli.prompts.file import PromptFile, rereadable
@@ -29,6 +29,7 @@ def generate(
     router: Annotated[str, typer.Option(metavar="HOST:PORT", help="The router to sample from.")] = "127.0.0.1:7400",
     output: Annotated[Path | None, typer.Option(help="Write JSON Lines here, and not to standard output.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --output if it exists.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Add the prompts that --output lacks.")] = False,
     concurrency: Annotated[
         int | None, typer.Option(min=1, max=MAX_CONCURRENCY, help="Prompts under way. By default it fills the fleet.")
     ] = None,
@@ -77,6 +78,10 @@ def generate(
         prompt, file = None, Path("-")
     if not chat and (system is not None or chat_template_kwargs is not None):
         raise typer.BadParameter("--system and --chat-template-kwargs need --chat")
+    as_text = file is None and output is None and sys.stdout.isatty()
+    output = None if str(output) == "-" else output
+    if resume and (overwrite or output is None):
+        raise typer.BadParameter("--resume needs --output, and excludes --overwrite")
     options = Options(
         n=n,
         max_tokens=max_tokens,
@@ -107,7 +112,7 @@ def generate(
         entries: Iterable[Entry]
         if file is None:
             entries = [Entry(1, prompt or "")]
-            if prompt and len(prompt) < 64 and "." in prompt and Path(prompt).is_file():
+            if prompt and len(prompt) < 64 and prompt.isascii() and "." in prompt and Path(prompt).is_file():
                 note("it names a file, but is itself the prompt; --file reads a file")
         else:
             opened = stack.enter_context(rereadable(file))
@@ -118,23 +123,27 @@ def generate(
             for index, entry in enumerate(entries):
                 write_stdout(json_line(entry_record(index, entry)))
             return
-        to_stdout = output is None or str(output) == "-"
         write: Callable[[str], None] = write_stdout
-        if output and not to_stdout:
+        done: set[int] = set()
+        if output:
             if file and file.exists() and output.exists() and output.samefile(file):
                 raise StartupError(f"{output} is the file of prompts: choose another --output")
-            write = stack.enter_context(output_file(output, overwrite=overwrite))
-        on_screen = to_stdout and sys.stdout.isatty()
-        show = _text if on_screen and file is None and output is None else json_line
+            keep = 0 if overwrite else None
+            if resume and output.is_file():
+                done, keep = finished_prompts(output, entries, n or 1)
+            write = stack.enter_context(output_file(output, keep=keep))
+        on_screen = output is None and sys.stdout.isatty()
         # Results that scroll by show the progress themselves, and would tear a bar.
-        with _progress(total, shown=sys.stderr.isatty() and not (on_screen and total > 1)) as (advance, clear):
+        shown = sys.stderr.isatty() and not (on_screen and total > 1)
+        advance, clear = stack.enter_context(_progress(total, len(done), shown=shown))
 
-            def emit(records: list[dict[str, Any]]) -> None:
-                if on_screen:
-                    clear()
-                write("".join(map(show, records)))
+        def emit(records: list[dict[str, Any]]) -> None:
+            if on_screen:
+                clear()
+            write("".join(map(_text if as_text else json_line, records)))
 
-            _finish(Run(sampler, emit, _warn, advance), entries, total, router, concurrency)
+        left = (pair for pair in enumerate(entries) if pair[0] not in done)
+        _finish(Run(sampler, emit, _warn, advance, written=len(done)), left, total, router, concurrency)
 
 
 def _check(entries: Iterable[Entry], sampler: Sampler, note: Note) -> int:
@@ -148,7 +157,7 @@ def _check(entries: Iterable[Entry], sampler: Sampler, note: Note) -> int:
     return total
 
 
-def _finish(run: Run, entries: Iterable[Entry], total: int, router: str, concurrency: int | None) -> None:
+def _finish(run: Run, entries: Iterable[tuple[int, Entry]], total: int, router: str, concurrency: int | None) -> None:
     before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         asyncio.run(run.over(entries, router, concurrency))
@@ -175,14 +184,14 @@ def _warn(text: str) -> None:
 
 
 @contextmanager
-def _progress(total: int, *, shown: bool) -> Iterator[tuple[Callable[[], None], Callable[[], None]]]:
+def _progress(total: int, done: int, *, shown: bool) -> Iterator[tuple[Callable[[], None], Callable[[], None]]]:
     """Yields functions that advance the bar and that take it away."""
     if not shown:
         yield (lambda: None), (lambda: None)
         return
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        yield functools.partial(bar.advance, bar.add_task("Generating", total=total)), bar.stop
+        yield functools.partial(bar.advance, bar.add_task("Generating", total=total, completed=done)), bar.stop
 
 
 @contextmanager

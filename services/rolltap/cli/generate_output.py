@@ -4,7 +4,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -63,17 +63,44 @@ def write_stdout(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
+def finished_prompts(path: Path, entries: Iterable[Entry], n: int) -> tuple[set[int], int]:
+    """The indices of the prompts that an earlier run wrote, and the byte where the last whole one ends."""
+    found: dict[int, int] = {}  # a hash of each one's prompt
+    end = sample = 0
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n") and line.startswith(b'{"index": '[: len(line)]):
+                break  # a write was cut short
+            try:
+                record = json.loads(line)
+                index, prompt, fits = int(record["index"]), record["prompt"], record["sample"] == sample
+            except (ValueError, KeyError, TypeError):
+                fits = False
+            if not fits:
+                raise StartupError(f"cannot resume: {path}, line {number} is not a result of a run with --n {n}")
+            if not (sample := (sample + 1) % n):
+                found[index], end = hash(repr(prompt)), file.tell()
+    done = {index for index, entry in enumerate(entries) if found.get(index) == hash(repr(entry.prompt))}
+    if len(done) < len(found):
+        raise StartupError(f"cannot resume: {path} holds results of other prompts than these")
+    return done, end
+
+
 @contextmanager
-def output_file(path: Path, *, overwrite: bool) -> Iterator[Callable[[str], None]]:
-    """Yields a function that writes and flushes. A run without results leaves the path as it found it."""
+def output_file(path: Path, *, keep: int | None) -> Iterator[Callable[[str], None]]:
+    """Yields a function that writes and flushes. A run without results leaves the path as it found it.
+
+    Args:
+        keep: How many bytes of an existing file stay. With None, there must be no such file.
+    """
     existed, written = path.exists(), False
-    if path.is_file() and not overwrite:
-        raise StartupError(f"{path} exists: choose another --output, or give --overwrite")
+    if path.is_file() and keep is None:
+        raise StartupError(f"{path} exists: choose another --output, or give --resume or --overwrite")
 
     def write(text: str) -> None:
         nonlocal written
         if not written and path.is_file():
-            file.truncate(0)
+            file.truncate(keep or 0)
         written = True
         file.write(text.encode())
         file.flush()

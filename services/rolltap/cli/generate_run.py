@@ -47,7 +47,7 @@ class Sampler:
         if (messages := self.messages(entry)) is None:
             prompt = cast(str | list[int], entry.prompt)
             return [(rollout, None) for rollout in await client.generate([prompt], **self.options)]
-        options: ChatOptions = {**self.options, "chat_template_kwargs": self.chat_template_kwargs}
+        options = cast(ChatOptions, {**self.options, "chat_template_kwargs": self.chat_template_kwargs})
         options["tools"] = entry.fields.get("tools") or None
         return [(choice.rollout, choice.message) for choice in (await client.chat(messages, **options)).choices]
 
@@ -62,7 +62,7 @@ class Run:
     written: int = 0
     refused: int = 0
 
-    async def over(self, entries: Iterable[Entry], router: str, concurrency: int | None) -> None:
+    async def over(self, entries: Iterable[tuple[int, Entry]], router: str, concurrency: int | None) -> None:
         """On a failure or a cancellation, it writes every prompt that has finished and stops the others."""
         async with AsyncClient(router, retry_seconds=0) as client:
             try:
@@ -73,7 +73,7 @@ class Run:
             filling = 2 * max(32, sum(worker.capacity for worker in workers)) // (self.sampler.options.get("n") or 1)
             await self._over(entries, client, concurrency or min(max(filling, 2 * len(workers), 2), MAX_CONCURRENCY))
 
-    async def _over(self, entries: Iterable[Entry], client: AsyncClient, concurrency: int) -> None:
+    async def _over(self, entries: Iterable[tuple[int, Entry]], client: AsyncClient, concurrency: int) -> None:
         slots = asyncio.Semaphore(concurrency)
         held: deque[tuple[int, Entry, asyncio.Task[_Samples]]] = deque()
 
@@ -84,7 +84,7 @@ class Run:
 
         try:
             async with asyncio.TaskGroup() as tasks:
-                for index, entry in enumerate(entries):
+                for index, entry in entries:
                     held.append((index, entry, tasks.create_task(self._sample(client, entry, slots))))
                     if len(held) >= _LOOKAHEAD * concurrency:
                         await write_oldest()

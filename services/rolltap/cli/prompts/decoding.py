@@ -78,7 +78,8 @@ def check_decoding(text: TextIO) -> None:
     while block := text.read(_BLOCK):
         if bad := re.search(f"[{_BAD}\0]", block):
             line += block.count("\n", 0, bad.start())
-            raise UnreadableError(line, f"it is not {text.encoding} text: correct it, or give the file's --encoding")
+            problem = f"it is not {text.encoding} text" if bad[0] == _BAD else "it holds a NUL character"
+            raise UnreadableError(line, f"{problem}: correct it, or give the file's --encoding")
         line += block.count("\n")
 
 

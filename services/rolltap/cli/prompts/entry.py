@@ -13,6 +13,7 @@ TOO_LONG = f"it has over {MAX_CHARACTERS:,} characters, which is the most"
 STRUCTURED_NAMES = ("messages", "prompt_token_ids", "token_ids", "input_ids")
 PROMPT_NAMES = ("prompt", "prompts", *STRUCTURED_NAMES)
 LIKELY_NAMES = ("text", "question", "problem", "instruction", "input", "query")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 Note: TypeAlias = Callable[[str], None]
 """Tells the user of a choice that was made for them."""
@@ -52,6 +53,9 @@ def _problem(prompt: Any) -> str | None:
             to_messages(prompt)
         except RolltapError as failure:
             return str(failure)
+        for index, message in enumerate(prompt):
+            if (role := message.get("role")) not in _ROLES:
+                return f"messages[{index}].role must be one of {', '.join(_ROLES)}, not {excerpt(role)}"
         return None
     return f"a prompt is a string, a list of token ids or a list of messages, not {excerpt(prompt)}"
 

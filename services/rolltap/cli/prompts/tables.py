@@ -63,19 +63,34 @@ def find_header(text: TextIO, delimiters: str, column: str | None) -> Header | N
     declared = _SEP_LINE.fullmatch(next(lines(text), ""))
     found = []
     for delimiter in declared[1] if declared else delimiters:
-        widest = 0
         with suppress(UnreadableError):  # the wrong delimiter, or a fault that reading the rows will name
             rows = _rows(text, delimiter, after=1 if declared else 0, strict=False)
-            for above, (line, cells) in enumerate(islice(rows, _HEADER_ROWS)):
-                width = sum(bool(cell.strip()) for cell in cells)
-                named = bool(matching(cells, PROMPT_NAMES if column is None else [column]))
-                # A word such as "text" may be a mere value, so it counts only in a row wider than any above.
-                if named or (column is None and width > widest and matching(cells, LIKELY_NAMES)):
-                    header = Header(line, cells, delimiter if len(cells) > 1 else _ONE_COLUMN, above > 0)
-                    # A lone "Prompts" above a wider header is a title.
-                    found.append(((width < 2, line, not named, -len(cells)), header))
-                widest = max(widest, width)
+            for line, cells, has_title in _possible_headers(rows, column):
+                # A lone name, or "Prompts, March", may be a title above the true header.
+                doubtful = len(_filled(cells)) < 2 or bool(matching(cells, ["prompts"]))
+                header = Header(line, cells, delimiter if len(cells) > 1 else _ONE_COLUMN, has_title)
+                found.append(((doubtful, line, -len(cells)), header))
     return min(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _possible_headers(
+    rows: Iterator[tuple[int, list[str]]], column: str | None
+) -> Iterator[tuple[int, list[str], bool]]:
+    """A name may be a mere value. So a row counts only if it is wider than those above, or set apart from them."""
+    widest, next_line = 0, 1
+    for above, (line, cells) in enumerate(islice(rows, 1 if column and column.isdigit() else _HEADER_ROWS)):
+        width = len(_filled(cells))
+        if matching(cells, PROMPT_NAMES if column is None else [column]):
+            if width > widest or widest == 1 or line > next_line:
+                yield line, cells, above > 0
+        elif column is None and width > widest and matching(cells, LIKELY_NAMES):
+            yield line, cells, above > 0
+        widest = max(widest, 1 if matching(cells, ["prompts"]) else width)
+        next_line = line + 1 + sum(cell.count("\n") for cell in cells)
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip()]
 
 
 def _no_header(text: TextIO, delimiters: str, column: str | None, note: Note) -> Header:
@@ -83,6 +98,8 @@ def _no_header(text: TextIO, delimiters: str, column: str | None, note: Note) ->
     firsts = {each: next(_rows(text, each, strict=False), (1, [])) for each in delimiters}
     delimiter = max(firsts, key=lambda each: len(firsts[each][1]))
     line, cells = firsts[delimiter]
+    if not cells:
+        raise UnreadableError(line, "there is no header and no prompt")
     if column not in (numbers := [str(number + 1) for number in range(len(cells))]):
         raise UnreadableError(
             line,
@@ -123,13 +140,13 @@ def _field_names(given: list[str]) -> list[str]:
 
 def _check_width(line: int, cells: list[str], header: Header, note: Note) -> None:
     width = len(header.names)
-    if any(cell.strip() for cell in cells[width:]):
+    if _filled(cells[width:]):
         problem = f"it has {len(cells)} cells for {width} columns: quote a cell that holds {header.delimiter!r}"
         raise UnreadableError(line, problem)
-    if len(cells) == 1 < sum(bool(name.strip()) for name in header.names):
+    if len(cells) == 1 < len(_filled(header.names)):
         problem = f"it has 1 cell for {width} columns: remove it if it is a remark, and quote a cell that spans lines"
         raise UnreadableError(line, problem)
-    if any(name.strip() for name in header.names[len(cells) :]):
+    if _filled(header.names[len(cells) :]):
         note("some rows are short, so taking their last cells as empty")
 
 

@@ -1,0 +1,101 @@
+"""Files of prompts, as people save them."""
+
+import io
+import json
+
+import pytest
+
+from rolltap.cli.prompts.entry import UnreadableError
+from rolltap.cli.prompts.file import PromptFile
+
+TABLE = 'id,prompt\n1,"Café, or ""tea""?"\n2,"two\nlines"\n3,last\n'
+PROMPTS = ['Café, or "tea"?', "two\nlines", "last"]
+CHAT = [{"role": "user", "content": "hi"}]
+
+
+def read(data, suffix="", notes=None, **given):
+    file = io.BytesIO(data if isinstance(data, bytes) else data.encode())
+    note = ([] if notes is None else notes).append
+    return list(PromptFile(file, suffix, note, **{"format": None, "column": None, "encoding": None, **given}))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_endings(encoding, ending):
+    notes = []
+    entries = read(TABLE.replace("\n", ending).encode(encoding), ".csv", notes)
+    assert [(e.line, e.prompt, e.fields["id"]) for e in entries] == list(zip([2, 3, 5], PROMPTS, "123", strict=True))
+    assert ["Windows-1252" in note for note in notes] == [True] * (encoding == "cp1252")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "data", "given", "expected"),
+    [
+        (".csv", "id;Prompt \n1;a, b\n;\n\n2;c\n", {}, [(2, "a, b"), (5, "c")]),
+        (".csv", "sep=:\nid:PROMPT\n1:a;b\n", {}, [(3, "a;b")]),
+        (".csv", "Prompts,\nMade on Monday,\n,\nid,prompt\n1,a\n", {}, [(5, "a")]),
+        (".csv", "Prompts, March\nid,prompt\n1,a\n", {}, [(3, "a")]),
+        (".csv", "Made by,Ann\n\nid,prompt\n1,a\n", {}, [(4, "a")]),
+        (".csv", 'id, prompt\n1, "a, b"\n', {}, [(2, "a, b")]),
+        (".csv", "prompt\na, b; c\nd, text\n", {}, [(2, "a, b; c"), (3, "d, text")]),
+        (".csv", "id,prompt\n1,a\nid,prompt\n2,b\n", {}, [(2, "a"), (4, "b")]),
+        (".csv", "question,kind\na,prompt\n", {}, [(2, "a")]),
+        (".csv", "prompt,My Ask\na,b\n", {"column": "my_ask"}, [(2, "b")]),
+        (".csv", "1,a\n2,b\n", {"column": "2"}, [(1, "a"), (2, "b")]),
+        (".csv", 'id,input_ids\n1,"[1, 2]"\n', {}, [(2, [1, 2])]),
+        (".txt", "id\tprompt\n1\ta, b\n", {}, [(2, "a, b")]),
+        (".txt", "a, b \n\n \n[INST] c\u2028d", {}, [(1, "a, b "), (4, "[INST] c\u2028d")]),
+        (".txt", "Привет".encode("cp1251"), {"encoding": "cp1251"}, [(1, "Привет")]),
+        (".txt", '{"prompt": "a"}', {"format": "text"}, [(1, '{"prompt": "a"}')]),
+        (".jsonl", '"a"\n\n[1, 2]\n\ufeff{"Prompt": "b"}', {}, [(1, "a"), (3, [1, 2]), (4, "b")]),
+        ("", "[1, 2]\n[3]\n", {}, [(1, [1, 2]), (2, [3])]),
+        ("", f"{json.dumps(CHAT)}\n{json.dumps({'messages': CHAT})}", {}, [(1, CHAT), (2, CHAT)]),
+        (".json", '[\n "a",\n {\n  "question": "b"\n },\n [7]\n]', {}, [(2, "a"), (3, "b"), (6, [7])]),
+    ],
+)
+def test_a_file_gives_its_prompts_and_their_lines(suffix, data, given, expected):
+    assert [(entry.line, entry.prompt) for entry in read(data, suffix, **given)] == expected
+
+
+@pytest.mark.parametrize(
+    ("suffix", "data", "problem"),
+    [
+        (".csv", "id,prompt\n1,a\n2,b, c\n", "line 3: it has 3 cells"),
+        (".csv", 'id,prompt\n1,"a\n2,b\n', "line 2: a quote does not close"),
+        (".csv", "id,prompt\n1,\n", "line 2: the prompt is empty"),
+        (".csv", "prompt,id\na,1\nTotal: 1\n", "line 3: it has 1 cell"),
+        (".csv", "a,b\nprompt,d\ne,f\n", "line 1: no column is called 'prompt'"),
+        (".csv", "prompt,Prompt\na,b\n", "line 1: each of"),
+        (".csv", b"PK\x03\x04", "workbook"),
+        (".txt", "é\n".encode() + b"caf\xe9\n", "line 2: it is not utf-8"),
+        (".txt", b"a\n" + "Привет".encode("cp1251"), "line 2: .* --encoding"),
+        (".txt", "prompt\na\n", "line 1: .* --format"),
+        (".txt", '{"prompt": "a"}\n', "line 1: .* --format"),
+        ("", '"a"\n', "line 1: .* --format"),
+        (".jsonl", '"a"\n{"prompt": "b"\n"c"\n', "line 2: it is not valid JSON"),
+        (".jsonl", '"a"\n{"instruction": "b", "input": "c"}', "line 2: each of"),
+        (".jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: .* twice"),
+        (".jsonl", '"a"\n[1, true]', "line 2: a prompt is a string"),
+        (".jsonl", '"\\ud800"', "line 1: .* Unicode"),
+        (".jsonl", '["a"]\n["b"]', "line 2: an array of prompts"),
+        (".jsonl", '{"messages": [{"role": "User", "content": "a"}]}', "line 1: .*role"),
+        (".json", '["a", 5]', "line 1: .*item 2"),
+        (".json", '["a",\n"b"', "line 2: it is not valid JSON"),
+    ],
+)
+def test_what_cannot_be_read_is_named_by_line(suffix, data, problem):
+    with pytest.raises(UnreadableError, match=problem):
+        read(data, suffix)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_values_span_the_blocks_that_are_read(indent):
+    prompts = [f"é{index} " * (index % 50 + 1) for index in range(2000)] + ["x" * 300_000]
+    entries = read(json.dumps([{"prompt": p, "ok": True} for p in prompts], indent=indent), ".json")
+    assert [entry.prompt for entry in entries] == prompts
+    assert entries[-1].line == (2 + 4 * 2000 if indent else 1)
+
+
+def test_a_long_cell_is_read_and_no_column_is_lost():
+    [entry] = read(f"a,prompt,a,,\n1,{'x' * 300_000},2,3,\n", ".csv")
+    assert (entry.prompt, entry.fields) == ("x" * 300_000, {"a": "1", "a 3": "2", "column 4": "3"})
