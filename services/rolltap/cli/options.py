@@ -24,6 +24,9 @@ ClickHouse = Annotated[
 RetentionDays = Annotated[
     int | None, typer.Option(min=1, max=36_500, help="Delete telemetry after this many days. By default it is kept.")
 ]
+RecordAll = Annotated[
+    bool, typer.Option("--record-all", help="Store a record of every rollout in telemetry, captured or not.")
+]
 Telemetry = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", callback=_address, help="The telemetry service. Capture needs it.")
 ]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rolltap.cli.options import DataDir, Host, Port, Telemetry
+from rolltap.cli.options import DataDir, Host, Port, RecordAll, Telemetry
 from rolltap.cli.running import prepare_service, run_service
 from rolltap.router.config import HISTORIES, POLICY_NAMES, REPLAY_OUTPUTS, RouterConfig
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
@@ -33,6 +33,7 @@ def router(
         typer.Option(min=0, max=65535, help="Also serve OpenAI's, SGLang's and Miles's routes on this port."),
     ] = None,
     telemetry: Telemetry = None,
+    record_all: RecordAll = False,
     chat_template: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A Jinja chat template. By default, the model's.")
     ] = None,
@@ -98,6 +99,7 @@ def router(
         port=port,
         http_port=http_port,
         telemetry=telemetry,
+        record_all=record_all,
         chat_template=chat_template,
         reasoning_parser=reasoning_parser,
         tool_parser=tool_parser,

@@ -13,7 +13,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from rolltap.cli.children import Child, ChildFailed
-from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RetentionDays
+from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RecordAll, RetentionDays
 from rolltap.cli.running import check_extra, ready_prefix, watch_parent
 from rolltap.serving.startup import StartupError, check_port
 
@@ -28,6 +28,7 @@ def up(
     http_port: Annotated[int, typer.Option(min=0, max=65535, help="The HTTP port. 0 takes any free one.")] = 7480,
     clickhouse: ClickHouse = None,
     retention_days: RetentionDays = None,
+    record_all: RecordAll = False,
 ) -> None:
     """Start the telemetry service, workers and a router, and run until Ctrl-C.
 
@@ -66,7 +67,8 @@ def up(
                 worker = start("worker", *shared, "--host", "127.0.0.1", "--port", 0, environment=share)
                 urls.append(f"--worker=grpc://{worker.wait_until_ready()}")
             listening = ("--host", host, "--port", port, "--http-port", http_port)
-            router = start("router", *shared, *listening, "--data-dir", data_dir, "--reset-fleet", *urls)
+            switches = ["--reset-fleet", "--record-all"] if record_all else ["--reset-fleet"]
+            router = start("router", *shared, *listening, "--data-dir", data_dir, *switches, *urls)
             router.wait_until_ready()
             print(router.announced, end="", flush=True)
             _watch(children)

@@ -133,7 +133,7 @@ class Call:
             for request, prompt, indices in self._groups:
                 rollouts = self._new_rollouts(request, prompt, indices)
                 await self._outbox.wait_for_reader()
-                if self._recorder and request.capture:
+                if self._recorder and self._recorder.wants(request):
                     await self._recorder.wait_for_room(request)
                 if indices.start == 0:  # calls that arrive together all pass the first check
                     self._placement.admit(request)
@@ -161,7 +161,7 @@ class Call:
         job = Job(request, prompt, rollouts, now)
         for rollout in rollouts:
             rollout.begin(job, worker)
-        if self._recorder and request.capture:
+        if self._recorder and self._recorder.wants(request):
             self._running.update(zip(rollouts, self._recorder.begin(job, worker), strict=True))
         worker.submit(job)
 

@@ -19,6 +19,7 @@ class RouterConfig:
     port: int = 7400
     http_port: int | None = None
     telemetry: str | None = None
+    record_all: bool = False
     chat_template: Path | None = None
     reasoning_parser: str | None = None
     tool_parser: str | None = None
@@ -40,6 +41,8 @@ class RouterConfig:
     health_timeout: float = 15.0
 
     def __post_init__(self) -> None:
+        if self.record_all and not self.telemetry:
+            raise StartupError("--record-all has nowhere to record: set --telemetry HOST:PORT")
         for flag, names, known in (
             ("--reasoning-parser", [self.reasoning_parser or "none"], REASONING_FORMATS),
             ("--tool-parser", [self.tool_parser or "none"], TOOL_FORMATS),

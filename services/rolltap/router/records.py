@@ -1,4 +1,4 @@
-"""Tells the telemetry service what each captured rollout was, and which rows it should have."""
+"""Tells the telemetry service what each recorded rollout was, and which rows it should have."""
 
 import asyncio
 import logging
@@ -29,6 +29,7 @@ MAX_BACKLOG = 4096
 # Seconds that those get before a pause or an update, and before the router stops.
 _BACKLOG_SECONDS, _CLOSING_SECONDS = 30, 10
 _MAX_SETTLED = 65_536
+_WARNING_SECONDS = 60
 # Arrays that are stored as series, under their own names.
 _SERIES = ("top_token_ids", "top_logprobs", "routed_experts", "indexer_topk")
 
@@ -42,9 +43,18 @@ class Recorder:
         # The latest session turns that allowed recomputation and got their rows, by request id.
         self.settled: OrderedDict[str, None] = OrderedDict()
         self._placement = placement
+        self._record_all = config.record_all
+        self._next_warning = 0.0
+
+    def wants(self, request: Request) -> bool:
+        """A scoring samples nothing, so it is recorded only for its activations."""
+        return request.capture is not None or (self._record_all and not request.scoring)
 
     async def wait_for_room(self, request: Request) -> None:
         while self.sender.full or (request.may_recompute and len(self.backlog) >= MAX_BACKLOG):
+            if self.sender.full and time.monotonic() >= self._next_warning:
+                self._next_warning = time.monotonic() + _WARNING_SECONDS
+                log.warning("the queue for telemetry is full; rollouts that would be recorded wait for room")
             await asyncio.sleep(0.05)
 
     async def finish_backlog(self, seconds: float = _BACKLOG_SECONDS) -> None:
@@ -58,7 +68,8 @@ class Recorder:
 
     def begin(self, job: Job, worker: Worker) -> list["Recording"]:
         """One for each of the job's rollouts."""
-        assert job.request.capture is not None
+        if job.request.capture is None:
+            return [Recording(self, job, rollout, worker, (), range(0)) for rollout in job.rollouts]
         capturing = worker if worker.captures else self._placement.able(job.request.rescoring)[0]
         sites = hooks.sites(job.request.capture, hooks.available(capturing.description.capabilities.hooks))
         window = hooks.window(job.request.capture, len(job.prompt.token_ids))
@@ -136,7 +147,9 @@ class Recording:
                 )
                 self._recorder.sender.send_rows(rows)
         self._chunks = []
-        if not self._all_live and len(record.weight_versions) > 1:
+        if self._job.request.capture is None:
+            self._recorder.sender.send_record(record)
+        elif not self._all_live and len(record.weight_versions) > 1:
             self._send_without_rows("the weights changed while it was sampled")
         elif self._worker.captures:
             self._send_with_rows()

@@ -74,7 +74,7 @@ async def page(store: Store, request: ListRequestsRequest) -> ListRequestsRespon
     reply, room = ListRequestsResponse(), MAX_REPLY_BYTES
     while group := list(islice(keys, _HEADERS_PER_QUERY)):
         found = await store.query(_HEADERS_QUERY, {"request_ids": [key.request_id for key in group]}, raw=["header"])
-        headers = {request_id: header for request_id, header in found}
+        headers = {row[0]: row[1] for row in found}
         for key in group:
             if key.request_id in headers:  # or it has just been deleted
                 summary = _summary(RequestRecord.FromString(headers[key.request_id]))

@@ -54,6 +54,8 @@ class Sample:
     metadata: dict[str, Any]
     truncated: bool
     """Whether `max_seq_len` cut it."""
+    captured_request_ids: Sequence[str] = ()
+    """The captured turns on its path, even those that were cut off. `TelemetryClient.read_sample` reads them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +136,7 @@ def _sample(info: session_pb2.SampleInfo, arrays: dict[str, Array]) -> Sample:
         reward=info.reward if info.HasField("reward") else None,
         metadata={name: json.loads(value) for name, value in info.metadata.items()},
         truncated=info.truncated,
+        captured_request_ids=list(info.captured_request_ids),
     )
 
 

@@ -72,6 +72,8 @@ def _sampled(token_ids: Array, arrays: dict[str, Array], *, loss: bool) -> dict[
 def _info(tree: Tree, path: Sequence[Turn], length: int) -> SampleInfo:
     info = SampleInfo(metadata=tree.stored.settings.metadata, truncated=length < path[-1].end)
     for turn in path:
+        if turn.exchange.stored.HasField("capture"):
+            info.captured_request_ids.append(turn.stored.request_id)
         if turn.exchange.end < length:
             info.turns.append(turn.describe())
             info.turns[-1].end = min(turn.end, length)

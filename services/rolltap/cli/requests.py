@@ -1,0 +1,94 @@
+"""`rolltap requests`."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+from rich.cells import cell_len
+
+from rolltap.cli import filters
+from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress
+from rolltap.cli.terminal import printable
+from rolltap.client import RequestSummary, TelemetryClient
+
+_TABLE_ROWS = 50
+_PAGE_TIMEOUT = 120
+_HEADINGS = ("Request", "Time", "Session", "Turn", "Prompt", "Output", "Finish", "Weights", "Model", "Stored")
+
+
+def requests(
+    telemetry: TelemetryAddress = DEFAULT_TELEMETRY,
+    model: filters.Model = None,
+    session: filters.Session = None,
+    since: filters.Since = None,
+    until: filters.Until = None,
+    weight_version: filters.WeightVersion = None,
+    hook: filters.Hook = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help=f"The most to list. By default {_TABLE_ROWS}, or all with --json.")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", envvar="ROLLTAP_JSON", help="Print a JSON object on each line.")
+    ] = False,
+) -> None:
+    """List stored requests, newest first."""
+    chosen: dict[str, Any] = {
+        "model": model,
+        "session_id": session,
+        "since": since,
+        "until": until,
+        "weight_version": weight_version,
+        "hook": hook,
+    }
+    with TelemetryClient(telemetry) as store:
+        if as_json:
+            for summary in store.requests(**chosen, limit=limit, timeout=_PAGE_TIMEOUT):
+                print(json.dumps(_plain(summary)))
+            return
+        limit = limit or _TABLE_ROWS
+        found = list(store.requests(**chosen, limit=limit + 1, timeout=_PAGE_TIMEOUT))
+    if not found:
+        advice = "The router records a rollout if it is captured, or with --record-all."
+        typer.echo(f"No requests{' match' if any(chosen.values()) else ''}. {advice}", err=True)
+        return
+    for line in _aligned([_HEADINGS, *map(_cells, found[:limit])]):
+        typer.echo(line)
+    if len(found) > limit:
+        typer.echo(f"These are the newest {limit}. Raise --limit for more.", err=True)
+
+
+def _plain(summary: RequestSummary) -> dict[str, Any]:
+    return {
+        **{field.name: getattr(summary, field.name) for field in fields(summary)},
+        "request_time": summary.request_time.isoformat(),
+        "weight_versions": [span._asdict() for span in summary.weight_versions],
+        "series": [
+            {"hook": hook, "layer": layer, "start": positions.start, "end": positions.stop}
+            for (hook, layer), positions in summary.series.items()
+        ],
+    }
+
+
+def _cells(summary: RequestSummary) -> list[str]:
+    cells = (
+        summary.request_id,
+        summary.request_time.astimezone().isoformat(timespec="seconds"),
+        summary.session_id,
+        summary.session_id and str(summary.turn),
+        str(summary.prompt_length),
+        str(summary.output_length),
+        summary.finish_reason,
+        ",".join(dict.fromkeys(span.version for span in summary.weight_versions)),
+        summary.model,
+        ",".join(dict.fromkeys(hook for hook, _ in summary.series)),
+    )
+    return [printable(cell or "-") for cell in cells]
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """A line for each row, however narrow the terminal: an id that is cut or folded cannot be copied."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
