@@ -52,11 +52,20 @@ def show(
 
     # An id may hold any character, and must not choose the folder.
     output = output or Path(re.sub(r"[^A-Za-z0-9_-]", "_", request_id)[:200] + ".html")
-    try:
-        output.write_text(page, encoding="utf-8")
-    except OSError as failure:
-        raise StartupError(f"cannot write {output} ({failure.strerror}): choose another --output") from None
+    _write(output, page)
     print(output)
+
+
+def _write(path: Path, page: str) -> None:
+    """Replaces an earlier page, but no other file."""
+    try:
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                if b'<meta name="generator" content="rolltap show">' not in file.read(256):
+                    raise StartupError(f"{path} exists, and is not a page of rolltap's: choose another --output")
+        path.write_text(page, encoding="utf-8")
+    except OSError as failure:
+        raise StartupError(f"cannot write {path} ({failure.strerror}): choose another --output") from None
 
 
 def _token_bytes(model: str) -> list[bytes]:

@@ -157,13 +157,23 @@ class TelemetryClient:
         return SampleRead(self, sample, hook, layer, wait, timeout).rows(start, end)
 
     def recomputed(
-        self, request_id: str, hook: str, layer: int | None = None, *, wait: float = 0, timeout: float | None = None
+        self,
+        request_id: str,
+        hook: str,
+        layer: int | None = None,
+        *,
+        start: int | None = None,
+        end: int | None = None,
+        wait: float = 0,
+        timeout: float | None = None,
     ) -> list[range]:
         """Returns the positions of a series whose rows come from a later pass than the one that sampled, in order.
 
         That happens when a worker is lost before it has stored them. The arguments and errors are as in `read`.
         """
-        request = set_fields(ReadRequest(), request_id=request_id, hook=hook, layer=layer, wait_seconds=wait)
+        request = set_fields(
+            ReadRequest(), request_id=request_id, hook=hook, layer=layer, start=start, end=end, wait_seconds=wait
+        )
         with self._stream("Read", request, ReadResponse, timeout) as replies:
             return [range(positions.start, positions.end) for positions in next(replies).recomputed]
 
