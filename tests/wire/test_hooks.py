@@ -50,6 +50,7 @@ def test_layers(layers, numbers):
     [
         *[("hooks", {"names": names}) for names in ([], [3], None, ["q"] * (hooks.MAX_HOOKS + 1))],
         *[("layers", {"layers": each}) for each in ([], "", "7-4", "1,,2", "-1", "a", [1.5], [range(0)], 3, [2**31])],
+        ("layers", {"layers": [0] * 4096 + [1]}),
         *[("tokens", {"tokens": each}) for each in ("all", range(0, 8, 2), range(-1, 4), (0, 4), [1], range(2**32))],
         *[("end", {"tokens": each}) for each in (range(0), range(5, 5), range(5, 2))],
         *[("fraction", {"fraction": each}) for each in (0, -0.5, 1.01, math.nan, "half")],

@@ -46,7 +46,9 @@ def capture_message(capture: Capture) -> generation_pb2.Capture:
         message.hooks.extend([capture.hooks] if isinstance(capture.hooks, str) else capture.hooks)
     if capture.layers is not None:
         with converting("capture.layers"):
-            message.layers.extend(islice(_layers(capture.layers), _MAX_LAYERS))
+            message.layers.extend(islice(_layers(capture.layers), _MAX_LAYERS + 1))
+        if len(message.layers) > _MAX_LAYERS:
+            raise invalid("capture.layers", f"lists more than {_MAX_LAYERS} layers")
         if not message.layers:
             raise invalid("capture.layers", "is empty; pass None for every layer")
     with converting("capture.tokens"):
