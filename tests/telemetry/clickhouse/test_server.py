@@ -38,6 +38,13 @@ def test_a_waiting_read_sees_what_another_replica_commits(server, database, repl
         assert other.request(name).prompt_token_ids.tolist() == list(range(1200))
 
 
+def test_requests_are_listed_in_pages(replica):
+    odd = "it's \\ {é:String}\t"
+    names = [f"{index:04}{odd}".ljust(250, "'") for index in range(1100)]
+    replica.write(records=[record(name, 1, model=odd) for name in names] + [record("other", 1)])
+    assert [summary.request_id for summary in replica.requests(model=odd, hook=HOOK)] == names[::-1]
+
+
 def test_an_outage_is_retryable_and_tells_no_secret(server, replica, caplog):
     caplog.set_level(logging.DEBUG)
     faults = [("down", True, "Connection"), ("refuse", disk_full, "NOT_ENOUGH_SPACE"), ("password", "new", "refused")]

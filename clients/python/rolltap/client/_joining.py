@@ -50,7 +50,8 @@ class SampleRead:
 
     def rows(self, start: int | None, end: int | None) -> Array:
         window = self._window(start, end)
-        gaps, pieces = [window], []
+        gaps = [window]
+        pieces: list[tuple[str, range]] = []
         for request_id, has, is_attention in self._sources():
             if has.start <= window.start and window.stop <= has.stop and (is_attention or not pieces):
                 return self._read(request_id, window)
