@@ -8,7 +8,7 @@ import typer
 from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RetentionDays
 from rolltap.cli.running import prepare_service, run_service
 from rolltap.serving.startup import StartupError, check_port
-from rolltap.telemetry.config import ServerConfig, TelemetryConfig
+from rolltap.telemetry.config import QueryLimits, ServerConfig, TelemetryConfig
 
 
 def telemetry(
@@ -21,6 +21,19 @@ def telemetry(
     max_reads: Annotated[
         int, typer.Option(min=1, help="The most reads under way, those that wait for rows included.")
     ] = TelemetryConfig.max_reads,
+    max_queries: Annotated[int, typer.Option(min=1, help="The most SQL queries under way.")] = QueryLimits.at_once,
+    max_query_seconds: Annotated[
+        float, typer.Option(min=0.01, max=86_400, help="The most time for one query.")
+    ] = QueryLimits.seconds,
+    max_query_memory_mb: Annotated[
+        int, typer.Option(min=1, help="The most memory, in MiB, for one query.")
+    ] = QueryLimits.memory_mb,
+    max_query_result_rows: Annotated[
+        int, typer.Option(min=1, help="The most rows in a query's result.")
+    ] = QueryLimits.result_rows,
+    max_query_result_mb: Annotated[
+        int, typer.Option(min=1, help="The most MiB in a query's result.")
+    ] = QueryLimits.result_mb,
     clickhouse: ClickHouse = None,
     clickhouse_user: Annotated[str | None, typer.Option(help="In place of the URL's user.")] = None,
     clickhouse_password: Annotated[str | None, typer.Option(help="In place of the URL's password.")] = None,
@@ -46,6 +59,9 @@ def telemetry(
         data_dir=data_dir,
         max_queued_mb=max_queued_mb,
         max_reads=max_reads,
+        queries=QueryLimits(
+            max_queries, max_query_seconds, max_query_memory_mb, max_query_result_rows, max_query_result_mb
+        ),
         clickhouse=server,
         retention_days=retention_days,
         sweep_seconds=sweep_seconds,

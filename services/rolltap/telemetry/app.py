@@ -10,6 +10,7 @@ from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.commits import Committer
 from rolltap.telemetry.config import TelemetryConfig
 from rolltap.telemetry.embedded import open_embedded
+from rolltap.telemetry.queries import Queries
 from rolltap.telemetry.remote import open_server
 from rolltap.telemetry.service import TelemetryService
 from rolltap.telemetry.sweeps import keep_sweeping
@@ -25,7 +26,8 @@ async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
     with open_server(config.clickhouse) if config.clickhouse else open_embedded(config.data_dir / "telemetry") as store:
         arrivals = Arrivals()
         committer = Committer(store, arrivals, config.max_queued_mb)
-        service = TelemetryService(store, committer, arrivals, config.max_reads)
+        queries = Queries(store.connect, store.layout.database, config.queries, embedded=not config.clickhouse)
+        service = TelemetryService(store, committer, arrivals, config.max_reads, queries)
         commits = asyncio.create_task(committer.run())
         sweeps = asyncio.create_task(keep_sweeping(store, config.retention_days, config.sweep_seconds))
         try:
@@ -34,3 +36,4 @@ async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
         finally:
             commits.cancel()
             sweeps.cancel()
+            queries.close()

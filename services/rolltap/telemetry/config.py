@@ -18,6 +18,17 @@ class ServerConfig:
 
 
 @dataclass(frozen=True)
+class QueryLimits:
+    """Of users' SQL. All but `at_once` are for one query."""
+
+    at_once: int = 4
+    seconds: float = 30
+    memory_mb: int = 2048
+    result_rows: int = 100_000
+    result_mb: int = 16
+
+
+@dataclass(frozen=True)
 class TelemetryConfig:
     host: str = "127.0.0.1"
     port: int = 7401
@@ -27,6 +38,7 @@ class TelemetryConfig:
     max_queued_mb: int = 256
     # Reads under way, those that wait included.
     max_reads: int = 256
+    queries: QueryLimits = QueryLimits()
     # A server, in place of the embedded engine and `data_dir`.
     clickhouse: ServerConfig | None = None
     # None keeps requests for ever.

@@ -34,20 +34,20 @@ def outlasting_races(work: Callable[[], T]) -> T:
         try:
             return work()
         except ClickHouseError as failure:
-            if _code(failure) not in _RACES or time.monotonic() > deadline:
+            if code(failure) not in _RACES or time.monotonic() > deadline:
                 raise
         time.sleep(random.uniform(0.01, 0.2))
 
 
 def describe(failure: Exception) -> str:
     """One line, without credentials."""
-    if _code(failure) in _REFUSED_LOGINS:
+    if code(failure) in _REFUSED_LOGINS:
         return "the user or password was refused"
     # The driver's own line for a failed connection has the request's URL, with every setting in it.
     cause = getattr(failure.__cause__, "reason", None)
     return str(cause or failure).partition("\n")[0]
 
 
-def _code(failure: Exception) -> int | None:
+def code(failure: Exception) -> int | None:
     found = re.search(r"\b[Cc]ode:? (\d+)", str(failure))
     return int(found[1]) if found else None

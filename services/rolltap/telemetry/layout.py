@@ -1,5 +1,6 @@
 """Where the tables are: on one engine, or sharded and replicated over a cluster."""
 
+import re
 from dataclasses import dataclass
 
 # A merge deletes the parts that it replaces, so it must reach the disk just as an insert must.
@@ -53,14 +54,7 @@ class Table:
             f"ENGINE = {engine}({', '.join(arguments)}) "
             f"PARTITION BY {self.partition_by} ORDER BY ({self.order_by}) SETTINGS {settings}"
         )
-        if not layout.cluster:
-            return [stored]
-        return [
-            stored,
-            f"CREATE TABLE IF NOT EXISTS {layout.distributed(self.name)} AS `{layout.database}`.{self.name}_local "
-            f"ENGINE = Distributed('{layout.cluster}', '{layout.database}', '{self.name}_local', "
-            f"cityHash64({self.shard_by}))",
-        ]
+        return [stored, _spanning(layout, self.name, self.shard_by)] if layout.cluster else [stored]
 
 
 @dataclass(frozen=True)
@@ -75,4 +69,28 @@ class Column:
         return [f"ALTER TABLE {table} ADD COLUMN IF NOT EXISTS {self.definition}" for table in tables]
 
 
-Step = Table | Column
+@dataclass(frozen=True)
+class View:
+    """Creates a view. `select` names each table or view as `{name}`, and may join rows only within a request.
+
+    On a cluster each shard can then answer from its own rows.
+    """
+
+    name: str
+    select: str
+
+    def statements(self, layout: Layout) -> list[str]:
+        local = "_local" if layout.cluster else ""
+        select = re.sub(r"\{(\w+)\}", rf"`{layout.database}`.\1{local}", self.select)
+        stored = f"CREATE VIEW IF NOT EXISTS {layout.stored(self.name)} AS {select}"
+        return [stored, _spanning(layout, self.name, "request_id")] if layout.cluster else [stored]
+
+
+def _spanning(layout: Layout, name: str, shard_by: str) -> str:
+    return (
+        f"CREATE TABLE IF NOT EXISTS {layout.distributed(name)} AS `{layout.database}`.{name}_local "
+        f"ENGINE = Distributed('{layout.cluster}', '{layout.database}', '{name}_local', cityHash64({shard_by}))"
+    )
+
+
+Step = Table | Column | View

@@ -1,6 +1,7 @@
 """The tables. docs/clickhouse.md gives the reasons for their keys and columns."""
 
 from rolltap.telemetry.layout import Step, Table
+from rolltap.telemetry.views import VIEWS
 
 # The `layer` of a hook that belongs to no layer. A sorting key should not be nullable.
 NO_LAYER = -1
@@ -99,4 +100,4 @@ _DELETIONS = Table(
 
 # Entry n takes the schema from version n to n + 1. Append, and never edit one that has shipped. Steps only add, and are
 # safe to run twice and late: the service may be killed before it notes the new version, and its replicas take no lock.
-MIGRATIONS: tuple[tuple[Step, ...], ...] = ((_ACTIVATIONS, _REQUESTS, _DROPS, _DELETIONS),)
+MIGRATIONS: tuple[tuple[Step, ...], ...] = ((_ACTIVATIONS, _REQUESTS, _DROPS, _DELETIONS, *VIEWS),)

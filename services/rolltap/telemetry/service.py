@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 
 from rolltap._wire.errors import error, invalid
 from rolltap.serving.rpc import Context
 from rolltap.telemetry import checks, deletion, drops, listing, records
 from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.commits import Committer
+from rolltap.telemetry.queries import Queries
 from rolltap.telemetry.reads import SeriesRead, no_record
 from rolltap.telemetry.store import Store
+from rolltap.v1.query_pb2 import QueryRequest, QueryResponse
 from rolltap.v1.telemetry_pb2 import (
     DeleteRequest,
     DeleteResponse,
@@ -31,11 +33,14 @@ MAX_DELETES = 16
 
 
 class TelemetryService:
-    def __init__(self, store: Store, committer: Committer, arrivals: Arrivals, max_reads: int) -> None:
+    def __init__(
+        self, store: Store, committer: Committer, arrivals: Arrivals, max_reads: int, queries: Queries
+    ) -> None:
         self._store = store
         self._committer = committer
         self._arrivals = arrivals
         self._max_reads = max_reads
+        self._queries = queries
         self._reads = 0
         self._deletes = asyncio.Semaphore(MAX_DELETES)
 
@@ -71,6 +76,11 @@ class TelemetryService:
     async def list_requests(self, request: ListRequestsRequest, context: Context) -> ListRequestsResponse:
         with self._reading():
             return await listing.page(self._store, request)
+
+    async def query(self, request: QueryRequest, context: Context) -> AsyncIterator[QueryResponse]:
+        async with aclosing(self._queries.replies(request)) as replies:
+            async for reply in replies:
+                yield reply
 
     async def delete(self, request: DeleteRequest, context: Context) -> DeleteResponse:
         _check_delete(request)

@@ -67,6 +67,7 @@ class Store:
     """`connect` makes a client with `SETTINGS`, for the embedded engine or for a server."""
 
     def __init__(self, connect: Callable[[], Client], layout: Layout, insert: Insert = _insert) -> None:
+        self.connect = connect
         self.layout = layout
         self._insert = insert
         with closing(connect()) as client:

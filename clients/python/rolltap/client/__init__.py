@@ -18,6 +18,7 @@ from rolltap.client._options import ChatOptions, Options, ScoreOptions, SessionO
 from rolltap.client._rollout import Rollout, SamplingMask
 from rolltap.client._samples import Batch, Sample, Turn, pad_samples
 from rolltap.client._session import AsyncSession, Session, SessionInfo
+from rolltap.client._sql import QueryResult
 from rolltap.client._telemetry import RequestRecord, TelemetryClient
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "InvalidRequestError",
     "NotFoundError",
     "Options",
+    "QueryResult",
     "Reply",
     "RequestRecord",
     "RequestSummary",

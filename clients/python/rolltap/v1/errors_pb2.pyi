@@ -29,6 +29,7 @@ class ErrorReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ERROR_REASON_UPDATE_UNDER_WAY: _ClassVar[ErrorReason]
     ERROR_REASON_WORKER_FAILED: _ClassVar[ErrorReason]
     ERROR_REASON_OTHER_WEIGHTS: _ClassVar[ErrorReason]
+    ERROR_REASON_QUERY_LIMIT: _ClassVar[ErrorReason]
 ERROR_REASON_UNSPECIFIED: ErrorReason
 ERROR_REASON_INVALID_FIELD: ErrorReason
 ERROR_REASON_UNKNOWN_FIELD: ErrorReason
@@ -51,6 +52,7 @@ ERROR_REASON_DUPLICATE_CALL: ErrorReason
 ERROR_REASON_UPDATE_UNDER_WAY: ErrorReason
 ERROR_REASON_WORKER_FAILED: ErrorReason
 ERROR_REASON_OTHER_WEIGHTS: ErrorReason
+ERROR_REASON_QUERY_LIMIT: ErrorReason
 
 class Error(_message.Message):
     __slots__ = ("reason", "message", "field")

@@ -14,56 +14,57 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from rolltap.v1 import generation_pb2 as rolltap_dot_v1_dot_generation__pb2
+from rolltap.v1 import query_pb2 as rolltap_dot_v1_dot_query__pb2
 from rolltap.v1 import tensor_pb2 as rolltap_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arolltap/v1/telemetry.proto\x12\nrolltap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1brolltap/v1/generation.proto\x1a\x17rolltap/v1/tensor.proto\"\x8c\x01\n\x0cWriteRequest\x12,\n\x07\x62\x61tches\x18\x01 \x03(\x0b\x32\x1b.rolltap.v1.ActivationBatch\x12*\n\x07records\x18\x02 \x03(\x0b\x32\x19.rolltap.v1.RequestRecord\x12\"\n\x05\x64rops\x18\x03 \x03(\x0b\x32\x13.rolltap.v1.Segment\"\x0f\n\rWriteResponse\"\xbe\x01\n\x0f\x41\x63tivationBatch\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nshard_rank\x18\x02 \x01(\r\x12\x18\n\x0bshard_count\x18\x03 \x01(\rH\x00\x88\x01\x01\x12%\n\x08segments\x18\x04 \x03(\x0b\x32\x13.rolltap.v1.Segment\x12\'\n\x07tensors\x18\x05 \x03(\x0b\x32\x16.rolltap.v1.HookTensor\x12\x0e\n\x06padded\x18\x06 \x01(\x08\x42\x0e\n\x0c_shard_count\"\xce\x01\n\x07Segment\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x30\n\x0crequest_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05start\x18\x04 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x05 \x01(\x03\x12\x12\n\nrecomputed\x18\x06 \x01(\x08\x12\x14\n\x0cleft_padding\x18\x07 \x01(\r\x12\x11\n\tkey_start\x18\x08 \x01(\x03\x12\x13\n\x0bkey_padding\x18\t \x01(\r\"\xd2\x01\n\nHookTensor\x12\x0c\n\x04hook\x18\x01 \x01(\t\x12\x12\n\x05layer\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\"\n\x06tensor\x18\x03 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x17\n\nshard_axis\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x15\n\x08\x63hecksum\x18\x05 \x01(\x07H\x02\x88\x01\x01\x12(\n\tattention\x18\x06 \x01(\x0e\x32\x15.rolltap.v1.AttentionB\x08\n\x06_layerB\r\n\x0b_shard_axisB\x0b\n\t_checksum\"\x94\x04\n\rRequestRecord\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x30\n\x0crequest_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12%\n\ttoken_ids\x18\x04 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x15\n\rprompt_length\x18\x05 \x01(\x03\x12$\n\x08logprobs\x18\x06 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12&\n\x08sampling\x18\x07 \x01(\x0b\x32\x14.rolltap.v1.Sampling\x12\x14\n\x0csample_index\x18\x08 \x01(\r\x12/\n\rfinish_reason\x18\t \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12/\n\x0fweight_versions\x18\n \x03(\x0b\x32\x16.rolltap.v1.WeightSpan\x12\x0f\n\x07workers\x18\x0b \x03(\t\x12\"\n\x06series\x18\x0c \x03(\x0b\x32\x12.rolltap.v1.Series\x12\x12\n\nsession_id\x18\r \x01(\t\x12\x0c\n\x04turn\x18\x0e \x01(\r\x12\x14\n\x0c\x61ttempt_ends\x18\x0f \x03(\x03\x12*\n\x07\x64ropped\x18\x10 \x03(\x0b\x32\x19.rolltap.v1.PositionRange\x12\x11\n\tparent_id\x18\x11 \x01(\t\"9\n\nWeightSpan\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x03\"j\n\x06Series\x12\x0c\n\x04hook\x18\x01 \x01(\t\x12\x0e\n\x06layers\x18\x02 \x03(\x05\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x03\x12&\n\x06shared\x18\x05 \x03(\x0b\x32\x16.rolltap.v1.SharedRows\"<\n\nSharedRows\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x03\"\x9b\x01\n\x0bReadRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04hook\x18\x02 \x01(\t\x12\x12\n\x05layer\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\x05start\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12\x10\n\x03\x65nd\x18\x05 \x01(\x03H\x02\x88\x01\x01\x12\x14\n\x0cwait_seconds\x18\x06 \x01(\x01\x42\x08\n\x06_layerB\x08\n\x06_startB\x06\n\x04_end\"\xb8\x01\n\x0cReadResponse\x12#\n\x05\x64type\x18\x01 \x01(\x0e\x32\x14.rolltap.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12-\n\nrecomputed\x18\x05 \x03(\x0b\x32\x19.rolltap.v1.PositionRange\x12(\n\tattention\x18\x06 \x01(\x0e\x32\x15.rolltap.v1.Attention\"+\n\rPositionRange\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x03\"=\n\x11GetRequestRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"?\n\x12GetRequestResponse\x12)\n\x06record\x18\x01 \x01(\x0b\x32\x19.rolltap.v1.RequestRecord\"\xa4\x02\n\x13ListRequestsRequest\x12\x12\n\x05model\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nsession_id\x18\x02 \x01(\tH\x01\x88\x01\x01\x12)\n\x05since\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1b\n\x0eweight_version\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x11\n\x04hook\x18\x06 \x01(\tH\x03\x88\x01\x01\x12\x11\n\tpage_size\x18\x07 \x01(\r\x12\x12\n\npage_token\x18\x08 \x01(\tB\x08\n\x06_modelB\r\n\x0b_session_idB\x11\n\x0f_weight_versionB\x07\n\x05_hook\"]\n\x14ListRequestsResponse\x12,\n\x08requests\x18\x01 \x03(\x0b\x32\x1a.rolltap.v1.RequestSummary\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xce\x02\n\x0eRequestSummary\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x30\n\x0crequest_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsession_id\x18\x04 \x01(\t\x12\x0c\n\x04turn\x18\x05 \x01(\r\x12\x11\n\tparent_id\x18\x06 \x01(\t\x12\x15\n\rprompt_length\x18\x07 \x01(\x03\x12\x15\n\routput_length\x18\x08 \x01(\x03\x12/\n\rfinish_reason\x18\t \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12/\n\x0fweight_versions\x18\n \x03(\x0b\x32\x16.rolltap.v1.WeightSpan\x12\"\n\x06series\x18\x0b \x03(\x0b\x32\x12.rolltap.v1.Series\"8\n\rDeleteRequest\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\")\n\x0e\x44\x65leteResponse\x12\x17\n\x0f\x64\x65leted_records\x18\x01 \x01(\x04*S\n\tAttention\x12\x19\n\x15\x41TTENTION_UNSPECIFIED\x10\x00\x12\x15\n\x11\x41TTENTION_PATTERN\x10\x01\x12\x14\n\x10\x41TTENTION_SCORES\x10\x02\x32\xf0\x02\n\x10TelemetryService\x12<\n\x05Write\x12\x18.rolltap.v1.WriteRequest\x1a\x19.rolltap.v1.WriteResponse\x12;\n\x04Read\x12\x17.rolltap.v1.ReadRequest\x1a\x18.rolltap.v1.ReadResponse0\x01\x12M\n\nGetRequest\x12\x1d.rolltap.v1.GetRequestRequest\x1a\x1e.rolltap.v1.GetRequestResponse0\x01\x12Q\n\x0cListRequests\x12\x1f.rolltap.v1.ListRequestsRequest\x1a .rolltap.v1.ListRequestsResponse\x12?\n\x06\x44\x65lete\x12\x19.rolltap.v1.DeleteRequest\x1a\x1a.rolltap.v1.DeleteResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arolltap/v1/telemetry.proto\x12\nrolltap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1brolltap/v1/generation.proto\x1a\x16rolltap/v1/query.proto\x1a\x17rolltap/v1/tensor.proto\"\x8c\x01\n\x0cWriteRequest\x12,\n\x07\x62\x61tches\x18\x01 \x03(\x0b\x32\x1b.rolltap.v1.ActivationBatch\x12*\n\x07records\x18\x02 \x03(\x0b\x32\x19.rolltap.v1.RequestRecord\x12\"\n\x05\x64rops\x18\x03 \x03(\x0b\x32\x13.rolltap.v1.Segment\"\x0f\n\rWriteResponse\"\xbe\x01\n\x0f\x41\x63tivationBatch\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nshard_rank\x18\x02 \x01(\r\x12\x18\n\x0bshard_count\x18\x03 \x01(\rH\x00\x88\x01\x01\x12%\n\x08segments\x18\x04 \x03(\x0b\x32\x13.rolltap.v1.Segment\x12\'\n\x07tensors\x18\x05 \x03(\x0b\x32\x16.rolltap.v1.HookTensor\x12\x0e\n\x06padded\x18\x06 \x01(\x08\x42\x0e\n\x0c_shard_count\"\xce\x01\n\x07Segment\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x30\n\x0crequest_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05start\x18\x04 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x05 \x01(\x03\x12\x12\n\nrecomputed\x18\x06 \x01(\x08\x12\x14\n\x0cleft_padding\x18\x07 \x01(\r\x12\x11\n\tkey_start\x18\x08 \x01(\x03\x12\x13\n\x0bkey_padding\x18\t \x01(\r\"\xd2\x01\n\nHookTensor\x12\x0c\n\x04hook\x18\x01 \x01(\t\x12\x12\n\x05layer\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\"\n\x06tensor\x18\x03 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x17\n\nshard_axis\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x15\n\x08\x63hecksum\x18\x05 \x01(\x07H\x02\x88\x01\x01\x12(\n\tattention\x18\x06 \x01(\x0e\x32\x15.rolltap.v1.AttentionB\x08\n\x06_layerB\r\n\x0b_shard_axisB\x0b\n\t_checksum\"\x94\x04\n\rRequestRecord\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x30\n\x0crequest_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12%\n\ttoken_ids\x18\x04 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x15\n\rprompt_length\x18\x05 \x01(\x03\x12$\n\x08logprobs\x18\x06 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12&\n\x08sampling\x18\x07 \x01(\x0b\x32\x14.rolltap.v1.Sampling\x12\x14\n\x0csample_index\x18\x08 \x01(\r\x12/\n\rfinish_reason\x18\t \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12/\n\x0fweight_versions\x18\n \x03(\x0b\x32\x16.rolltap.v1.WeightSpan\x12\x0f\n\x07workers\x18\x0b \x03(\t\x12\"\n\x06series\x18\x0c \x03(\x0b\x32\x12.rolltap.v1.Series\x12\x12\n\nsession_id\x18\r \x01(\t\x12\x0c\n\x04turn\x18\x0e \x01(\r\x12\x14\n\x0c\x61ttempt_ends\x18\x0f \x03(\x03\x12*\n\x07\x64ropped\x18\x10 \x03(\x0b\x32\x19.rolltap.v1.PositionRange\x12\x11\n\tparent_id\x18\x11 \x01(\t\"9\n\nWeightSpan\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x03\"j\n\x06Series\x12\x0c\n\x04hook\x18\x01 \x01(\t\x12\x0e\n\x06layers\x18\x02 \x03(\x05\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x03\x12&\n\x06shared\x18\x05 \x03(\x0b\x32\x16.rolltap.v1.SharedRows\"<\n\nSharedRows\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x03\"\x9b\x01\n\x0bReadRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04hook\x18\x02 \x01(\t\x12\x12\n\x05layer\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\x05start\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12\x10\n\x03\x65nd\x18\x05 \x01(\x03H\x02\x88\x01\x01\x12\x14\n\x0cwait_seconds\x18\x06 \x01(\x01\x42\x08\n\x06_layerB\x08\n\x06_startB\x06\n\x04_end\"\xb8\x01\n\x0cReadResponse\x12#\n\x05\x64type\x18\x01 \x01(\x0e\x32\x14.rolltap.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12-\n\nrecomputed\x18\x05 \x03(\x0b\x32\x19.rolltap.v1.PositionRange\x12(\n\tattention\x18\x06 \x01(\x0e\x32\x15.rolltap.v1.Attention\"+\n\rPositionRange\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x03\"=\n\x11GetRequestRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"?\n\x12GetRequestResponse\x12)\n\x06record\x18\x01 \x01(\x0b\x32\x19.rolltap.v1.RequestRecord\"\xa4\x02\n\x13ListRequestsRequest\x12\x12\n\x05model\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nsession_id\x18\x02 \x01(\tH\x01\x88\x01\x01\x12)\n\x05since\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1b\n\x0eweight_version\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x11\n\x04hook\x18\x06 \x01(\tH\x03\x88\x01\x01\x12\x11\n\tpage_size\x18\x07 \x01(\r\x12\x12\n\npage_token\x18\x08 \x01(\tB\x08\n\x06_modelB\r\n\x0b_session_idB\x11\n\x0f_weight_versionB\x07\n\x05_hook\"]\n\x14ListRequestsResponse\x12,\n\x08requests\x18\x01 \x03(\x0b\x32\x1a.rolltap.v1.RequestSummary\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xce\x02\n\x0eRequestSummary\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x30\n\x0crequest_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsession_id\x18\x04 \x01(\t\x12\x0c\n\x04turn\x18\x05 \x01(\r\x12\x11\n\tparent_id\x18\x06 \x01(\t\x12\x15\n\rprompt_length\x18\x07 \x01(\x03\x12\x15\n\routput_length\x18\x08 \x01(\x03\x12/\n\rfinish_reason\x18\t \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12/\n\x0fweight_versions\x18\n \x03(\x0b\x32\x16.rolltap.v1.WeightSpan\x12\"\n\x06series\x18\x0b \x03(\x0b\x32\x12.rolltap.v1.Series\"8\n\rDeleteRequest\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\")\n\x0e\x44\x65leteResponse\x12\x17\n\x0f\x64\x65leted_records\x18\x01 \x01(\x04*S\n\tAttention\x12\x19\n\x15\x41TTENTION_UNSPECIFIED\x10\x00\x12\x15\n\x11\x41TTENTION_PATTERN\x10\x01\x12\x14\n\x10\x41TTENTION_SCORES\x10\x02\x32\xb0\x03\n\x10TelemetryService\x12<\n\x05Write\x12\x18.rolltap.v1.WriteRequest\x1a\x19.rolltap.v1.WriteResponse\x12;\n\x04Read\x12\x17.rolltap.v1.ReadRequest\x1a\x18.rolltap.v1.ReadResponse0\x01\x12M\n\nGetRequest\x12\x1d.rolltap.v1.GetRequestRequest\x1a\x1e.rolltap.v1.GetRequestResponse0\x01\x12Q\n\x0cListRequests\x12\x1f.rolltap.v1.ListRequestsRequest\x1a .rolltap.v1.ListRequestsResponse\x12>\n\x05Query\x12\x18.rolltap.v1.QueryRequest\x1a\x19.rolltap.v1.QueryResponse0\x01\x12?\n\x06\x44\x65lete\x12\x19.rolltap.v1.DeleteRequest\x1a\x1a.rolltap.v1.DeleteResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rolltap.v1.telemetry_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_ATTENTION']._serialized_start=3014
-  _globals['_ATTENTION']._serialized_end=3097
-  _globals['_WRITEREQUEST']._serialized_start=130
-  _globals['_WRITEREQUEST']._serialized_end=270
-  _globals['_WRITERESPONSE']._serialized_start=272
-  _globals['_WRITERESPONSE']._serialized_end=287
-  _globals['_ACTIVATIONBATCH']._serialized_start=290
-  _globals['_ACTIVATIONBATCH']._serialized_end=480
-  _globals['_SEGMENT']._serialized_start=483
-  _globals['_SEGMENT']._serialized_end=689
-  _globals['_HOOKTENSOR']._serialized_start=692
-  _globals['_HOOKTENSOR']._serialized_end=902
-  _globals['_REQUESTRECORD']._serialized_start=905
-  _globals['_REQUESTRECORD']._serialized_end=1437
-  _globals['_WEIGHTSPAN']._serialized_start=1439
-  _globals['_WEIGHTSPAN']._serialized_end=1496
-  _globals['_SERIES']._serialized_start=1498
-  _globals['_SERIES']._serialized_end=1604
-  _globals['_SHAREDROWS']._serialized_start=1606
-  _globals['_SHAREDROWS']._serialized_end=1666
-  _globals['_READREQUEST']._serialized_start=1669
-  _globals['_READREQUEST']._serialized_end=1824
-  _globals['_READRESPONSE']._serialized_start=1827
-  _globals['_READRESPONSE']._serialized_end=2011
-  _globals['_POSITIONRANGE']._serialized_start=2013
-  _globals['_POSITIONRANGE']._serialized_end=2056
-  _globals['_GETREQUESTREQUEST']._serialized_start=2058
-  _globals['_GETREQUESTREQUEST']._serialized_end=2119
-  _globals['_GETREQUESTRESPONSE']._serialized_start=2121
-  _globals['_GETREQUESTRESPONSE']._serialized_end=2184
-  _globals['_LISTREQUESTSREQUEST']._serialized_start=2187
-  _globals['_LISTREQUESTSREQUEST']._serialized_end=2479
-  _globals['_LISTREQUESTSRESPONSE']._serialized_start=2481
-  _globals['_LISTREQUESTSRESPONSE']._serialized_end=2574
-  _globals['_REQUESTSUMMARY']._serialized_start=2577
-  _globals['_REQUESTSUMMARY']._serialized_end=2911
-  _globals['_DELETEREQUEST']._serialized_start=2913
-  _globals['_DELETEREQUEST']._serialized_end=2969
-  _globals['_DELETERESPONSE']._serialized_start=2971
-  _globals['_DELETERESPONSE']._serialized_end=3012
-  _globals['_TELEMETRYSERVICE']._serialized_start=3100
-  _globals['_TELEMETRYSERVICE']._serialized_end=3468
+  _globals['_ATTENTION']._serialized_start=3038
+  _globals['_ATTENTION']._serialized_end=3121
+  _globals['_WRITEREQUEST']._serialized_start=154
+  _globals['_WRITEREQUEST']._serialized_end=294
+  _globals['_WRITERESPONSE']._serialized_start=296
+  _globals['_WRITERESPONSE']._serialized_end=311
+  _globals['_ACTIVATIONBATCH']._serialized_start=314
+  _globals['_ACTIVATIONBATCH']._serialized_end=504
+  _globals['_SEGMENT']._serialized_start=507
+  _globals['_SEGMENT']._serialized_end=713
+  _globals['_HOOKTENSOR']._serialized_start=716
+  _globals['_HOOKTENSOR']._serialized_end=926
+  _globals['_REQUESTRECORD']._serialized_start=929
+  _globals['_REQUESTRECORD']._serialized_end=1461
+  _globals['_WEIGHTSPAN']._serialized_start=1463
+  _globals['_WEIGHTSPAN']._serialized_end=1520
+  _globals['_SERIES']._serialized_start=1522
+  _globals['_SERIES']._serialized_end=1628
+  _globals['_SHAREDROWS']._serialized_start=1630
+  _globals['_SHAREDROWS']._serialized_end=1690
+  _globals['_READREQUEST']._serialized_start=1693
+  _globals['_READREQUEST']._serialized_end=1848
+  _globals['_READRESPONSE']._serialized_start=1851
+  _globals['_READRESPONSE']._serialized_end=2035
+  _globals['_POSITIONRANGE']._serialized_start=2037
+  _globals['_POSITIONRANGE']._serialized_end=2080
+  _globals['_GETREQUESTREQUEST']._serialized_start=2082
+  _globals['_GETREQUESTREQUEST']._serialized_end=2143
+  _globals['_GETREQUESTRESPONSE']._serialized_start=2145
+  _globals['_GETREQUESTRESPONSE']._serialized_end=2208
+  _globals['_LISTREQUESTSREQUEST']._serialized_start=2211
+  _globals['_LISTREQUESTSREQUEST']._serialized_end=2503
+  _globals['_LISTREQUESTSRESPONSE']._serialized_start=2505
+  _globals['_LISTREQUESTSRESPONSE']._serialized_end=2598
+  _globals['_REQUESTSUMMARY']._serialized_start=2601
+  _globals['_REQUESTSUMMARY']._serialized_end=2935
+  _globals['_DELETEREQUEST']._serialized_start=2937
+  _globals['_DELETEREQUEST']._serialized_end=2993
+  _globals['_DELETERESPONSE']._serialized_start=2995
+  _globals['_DELETERESPONSE']._serialized_end=3036
+  _globals['_TELEMETRYSERVICE']._serialized_start=3124
+  _globals['_TELEMETRYSERVICE']._serialized_end=3556
 # @@protoc_insertion_point(module_scope)

@@ -1,5 +1,6 @@
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from rolltap.v1 import generation_pb2 as _generation_pb2
+from rolltap.v1 import query_pb2 as _query_pb2
 from rolltap.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper

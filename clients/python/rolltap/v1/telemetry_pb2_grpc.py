@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from rolltap.v1 import query_pb2 as rolltap_dot_v1_dot_query__pb2
 from rolltap.v1 import telemetry_pb2 as rolltap_dot_v1_dot_telemetry__pb2
 
 
@@ -40,6 +41,11 @@ class TelemetryServiceStub(object):
                 '/rolltap.v1.TelemetryService/ListRequests',
                 request_serializer=rolltap_dot_v1_dot_telemetry__pb2.ListRequestsRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_telemetry__pb2.ListRequestsResponse.FromString,
+                )
+        self.Query = channel.unary_stream(
+                '/rolltap.v1.TelemetryService/Query',
+                request_serializer=rolltap_dot_v1_dot_query__pb2.QueryRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_query__pb2.QueryResponse.FromString,
                 )
         self.Delete = channel.unary_unary(
                 '/rolltap.v1.TelemetryService/Delete',
@@ -94,6 +100,14 @@ class TelemetryServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Query(self, request, context):
+        """Runs one read-only SELECT. The result is whole: a query that goes over a limit fails with QUERY_LIMIT before its
+        first reply.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Delete(self, request, context):
         """Deletes requests: their records, and their rows but for those that other requests still share. Deleting what is
         not there succeeds, so a retry is safe.
@@ -124,6 +138,11 @@ def add_TelemetryServiceServicer_to_server(servicer, server):
                     servicer.ListRequests,
                     request_deserializer=rolltap_dot_v1_dot_telemetry__pb2.ListRequestsRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_telemetry__pb2.ListRequestsResponse.SerializeToString,
+            ),
+            'Query': grpc.unary_stream_rpc_method_handler(
+                    servicer.Query,
+                    request_deserializer=rolltap_dot_v1_dot_query__pb2.QueryRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_query__pb2.QueryResponse.SerializeToString,
             ),
             'Delete': grpc.unary_unary_rpc_method_handler(
                     servicer.Delete,
@@ -212,6 +231,23 @@ class TelemetryService(object):
         return grpc.experimental.unary_unary(request, target, '/rolltap.v1.TelemetryService/ListRequests',
             rolltap_dot_v1_dot_telemetry__pb2.ListRequestsRequest.SerializeToString,
             rolltap_dot_v1_dot_telemetry__pb2.ListRequestsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Query(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/rolltap.v1.TelemetryService/Query',
+            rolltap_dot_v1_dot_query__pb2.QueryRequest.SerializeToString,
+            rolltap_dot_v1_dot_query__pb2.QueryResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

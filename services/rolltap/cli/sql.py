@@ -1,0 +1,116 @@
+"""`rolltap sql`."""
+
+import ast
+import csv
+import json
+import math
+import re
+import sys
+from datetime import datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.cells import cell_len
+
+from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress
+from rolltap.client import QueryResult, TelemetryClient
+from rolltap.serving.startup import StartupError
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    CSV = "csv"
+    JSONL = "jsonl"
+
+
+def sql(
+    query: Annotated[str | None, typer.Argument(help="One SELECT. Without it or --file, standard input.")] = None,
+    file: Annotated[Path | None, typer.Option(help="Read the query from this file.")] = None,
+    param: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="The value of {NAME:Type}. Repeat it for each.")
+    ] = None,
+    format: Annotated[Format, typer.Option(help="How to print the result.")] = Format.TABLE,
+    telemetry: TelemetryAddress = DEFAULT_TELEMETRY,
+) -> None:
+    """Run a read-only query on the stored requests and activations."""
+    text = _read_query(query, file)
+    parameters = dict(_parameter(each, text) for each in param or [])
+    with TelemetryClient(telemetry) as store:
+        result = store.sql(text, parameters)
+    {Format.TABLE: _print_table, Format.CSV: _print_csv, Format.JSONL: _print_json_lines}[format](result)
+
+
+def _read_query(query: str | None, file: Path | None) -> str:
+    if query is not None and file is not None:
+        raise StartupError("give a query or --file, not both")
+    if query not in (None, "-"):
+        return str(query)
+    if file is None and query is None and sys.stdin.isatty():
+        raise StartupError("give a query as an argument, with --file or on standard input")
+    try:
+        data = file.read_bytes() if file else sys.stdin.buffer.read()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as failure:
+        raise StartupError(f"cannot read {file} ({failure.strerror})") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"{file or 'standard input'} is not UTF-8") from None
+
+
+def _parameter(given: str, query: str) -> tuple[str, Any]:
+    """ClickHouse converts text to any type but an array of strings, so arrays are read here."""
+    name, equals, text = given.partition("=")
+    if not equals:
+        raise StartupError(f"--param takes NAME=VALUE, not {given!r}")
+    if not re.search(rf"\{{\s*{re.escape(name)}\s*:\s*Array\b", query):
+        return name, text
+    try:
+        return name, ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        raise StartupError(f"--param {name} must be a list, such as [1, 2] or ['a', 'b']") from None
+
+
+def _print_table(result: QueryResult) -> None:
+    """As wide as it needs: a value is never cut."""
+    lines = [[_printable(_text(value, "NULL")) for value in row] for row in (result.columns, *result.rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    numeric = [bool(re.match(r"(Nullable\()?(U?Int|B?Float|Decimal)", kind)) for kind in result.types]
+    for line in lines:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        cells = (gap + cell if right else cell + gap for cell, gap, right in zip(line, gaps, numeric, strict=True))
+        print("  ".join(cells).rstrip(" "))
+
+
+def _print_csv(result: QueryResult) -> None:
+    shown = _printable if sys.stdout.isatty() else str
+    csv.writer(sys.stdout).writerows([shown(_text(value, "")) for value in row] for row in (result.columns, *result))
+
+
+def _print_json_lines(result: QueryResult) -> None:
+    if len(set(result.columns)) < len(result.columns):
+        raise StartupError("JSON needs columns with different names: name them with AS")
+    for row in result:
+        print(json.dumps(dict(zip(result.columns, map(_plain, row), strict=True))))
+
+
+def _plain(value: Any) -> Any:
+    """What strict JSON can hold."""
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    if isinstance(value, bytes):
+        return f"0x{value.hex()}"
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)  # "NaN", "Infinity" or "-Infinity"
+    return value
+
+
+def _text(value: Any, null: str) -> str:
+    plain = _plain(value)
+    return null if plain is None else plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,0 +1,145 @@
+"""The views, which docs/sql.md describes. They choose rows as plan.py does, so SQL and reads agree.
+
+A filter reaches the tables' keys through GROUP BY and equi-joins, so they use nothing else. A lambda gets a copy of
+what it captures for each element, so none captures a payload or an array of positions.
+"""
+
+from rolltap.telemetry.layout import View
+
+# Of the bits `h`. ClickHouse has no Float16. Every step is exact in Float64.
+_EXPONENT, _FRACTION = "bitAnd(bitShiftRight(h, 10), 31)", "toUInt64(bitAnd(h, 1023))"
+_FLOAT16 = f"""if(h < 32768, 1, -1) * multiIf(
+    {_EXPONENT} = 31, if({_FRACTION} = 0, inf, nan),
+    {_EXPONENT} = 0, {_FRACTION} / 16777216,
+    bitShiftLeft(1024 + {_FRACTION}, toUInt8(greatest({_EXPONENT}, 1) - 1)) / 16777216)"""
+
+
+def _read(dtype: str, element: str) -> str:
+    """Empty for a row of another dtype."""
+    return f"reinterpret(if(dtype = '{dtype}', payload, ''), 'Array({element})')"
+
+
+_ELEMENTS = {"float32": "Float32", "bfloat16": "BFloat16", "float64": "Float64", "int32": "Int32", "int64": "Int64"}
+_DECODED = ",\n".join(
+    [
+        f"arrayMap(h -> {_FLOAT16}, {_read('float16', 'UInt16')})",
+        *(f"CAST({_read(dtype, element)}, 'Array(Float64)')" for dtype, element in _ELEMENTS.items()),
+    ]
+)
+
+# For each stored row that has any, which of its positions count: `mask` has a 1 for each, from `token_start`.
+_CHOSEN_ROWS = View(
+    "chosen_rows",
+    """
+    SELECT request_id, hook, layer, copy.3 AS token_start, copy.4 AS token_end, copy.1 AS attempt, copy.2 AS shard_rank,
+           groupArrayInsertAt(toUInt8(1), toUInt32(position - copy.3)) AS mask
+    FROM (
+        SELECT request_id, hook, layer, position,
+               arraySort(groupArray((attempt, shard_rank, token_start, token_end, shard_count))) AS copies,
+               arrayFilter((c, i) -> i = 1, copies, arrayEnumerateUniq(copies.1, copies.2)) AS shards,
+               arrayFilter(c -> countEqual(shards.1, c.1) = c.5, shards) AS whole
+        FROM (
+            SELECT request_id, hook, layer, attempt, shard_rank, shard_count, token_start, token_end,
+                   arrayFirst(s -> s.1 = hook AND if(empty(s.2), layer = -1, has(s.2, layer)), bounds) AS own,
+                   greatest(token_start, own.3) AS low,
+                   least(token_end, if(recorded, own.4, token_end),
+                         if(attempt < length(ends), ends[attempt + 1], token_end)) AS high
+            FROM {activations} AS stored FINAL
+            LEFT JOIN (
+                SELECT request_id, max(is_record) AS recorded, argMax(attempt_ends, is_record) AS ends,
+                       argMax(spans, is_record) AS bounds
+                FROM (
+                    SELECT request_id, 1 AS is_record, attempt_ends,
+                           arrayZip(series.hook, series.layers, series.start, series.end) AS spans
+                    FROM {requests} FINAL
+                    UNION ALL SELECT request_id, 0, attempt_ends, [] FROM {deletions} FINAL
+                ) GROUP BY request_id
+            ) AS known USING (request_id)
+            WHERE attention = 0
+        ) ARRAY JOIN range(low, greatest(low, high)) AS position
+        GROUP BY request_id, hook, layer, position
+    ) ARRAY JOIN arrayFilter(c -> c.1 = whole[1].1, whole) AS copy
+    GROUP BY request_id, hook, layer, token_start, token_end, attempt, shard_rank
+    """,
+)
+
+_SHARD_VECTORS = View(
+    "shard_vectors",
+    f"""
+    SELECT request_id, hook, layer, position, model, request_time, dtype, shard_rank, shard_count, shard_axis,
+           one_shape AS shape, vector
+    FROM (
+        SELECT request_id, hook, layer, model, request_time, dtype, shard_rank, shard_count, shard_axis,
+               arrayPopFront(shape) AS one_shape, toUInt32(arrayProduct(shape) / shape[1]) AS width,
+               arrayConcat({_DECODED}) AS flat,
+               arraySplit((x, i) -> (i - 1) % greatest(width, 1) = 0, flat, arrayEnumerate(flat)) AS split,
+               range(token_start, token_end) AS positions, arrayResize(mask, length(positions)) AS counts
+        FROM {{activations}} AS stored FINAL
+        JOIN {{chosen_rows}} AS chosen USING (request_id, hook, layer, token_start, token_end, attempt, shard_rank)
+    ) ARRAY JOIN positions AS position, arrayResize(split, length(positions)) AS vector, counts AS counted
+    WHERE counted = 1
+    """,
+)
+
+# Whole rows pass by the GROUP BY, which would hold them all in memory. A shard is `runs` runs of values, one for each
+# index of the axes before its own, and the shards' runs interleave.
+_VECTORS = View(
+    "vectors",
+    """
+    SELECT request_id, hook, layer, position, model, request_time, dtype, shape, vector
+    FROM {shard_vectors} WHERE shard_count = 1
+    UNION ALL
+    SELECT request_id, hook, layer, position, model, request_time, dtype,
+           arrayMap((size, i) -> if(i = shard_axis, joined, size), part_shape, arrayEnumerate(part_shape)),
+           arraySort((x, run, i) -> (run, i), flat, arrayFlatten(parts.3), arrayEnumerate(flat))
+    FROM (
+        SELECT request_id, hook, layer, position, model, request_time, dtype, shard_axis,
+               any(shape) AS part_shape, sum(shape[shard_axis]) AS joined,
+               arraySort(part -> part.1, groupArray((shard_rank, vector, arrayMap(
+                   i -> toUInt32(intDiv(i, run_length)), range(length(vector)))))) AS parts,
+               arrayFlatten(parts.2) AS flat
+        FROM (
+            SELECT *, greatest(toUInt32(arrayProduct(arraySlice(shape, greatest(shard_axis, 1)))), 1) AS run_length
+            FROM {shard_vectors} WHERE shard_count > 1
+        ) GROUP BY request_id, hook, layer, position, model, request_time, dtype, shard_axis
+    )
+    """,
+)
+
+_NORMS = View(
+    "norms",
+    """
+    SELECT request_id, hook, layer, position, model, request_time, sqrt(sum(L2SquaredNorm(vector))) AS norm,
+           sum(arrayCount(x -> isNaN(x), vector)) AS nans, sum(arrayCount(x -> isInfinite(x), vector)) AS infs
+    FROM {shard_vectors} GROUP BY request_id, hook, layer, position, model, request_time
+    """,
+)
+
+_EXPERT_CHOICES = View(
+    "expert_choices",
+    """
+    SELECT request_id, position, model, request_time, toInt32(intDiv(i - 1, k)) AS layer, toUInt32((i - 1) % k) AS slot,
+           toInt32(choice) AS expert
+    FROM (
+        SELECT request_id, position, model, request_time, greatest(shape[2], 1) AS k, vector
+        FROM {vectors} WHERE hook = 'routed_experts'
+    ) ARRAY JOIN vector AS choice, arrayEnumerate(vector) AS i
+    WHERE choice >= 0
+    """,
+)
+
+_TOKENS = View(
+    "tokens",
+    """
+    SELECT request_id, toInt64(i - 1) AS position, model, request_time, session_id, token_id,
+           toBool(position >= prompt_length) AS sampled, logprob, weight_version
+    FROM {requests} FINAL
+    ARRAY JOIN token_ids AS token_id, arrayEnumerate(token_ids) AS i,
+        arrayResize(CAST(logprobs, 'Array(Nullable(Float32))'), -length(token_ids)) AS logprob,
+        arrayResize(
+            arrayFlatten(arrayMap(s -> arrayWithConstant(s.end - s.start, toNullable(s.version)), weight_versions)),
+            -length(token_ids)) AS weight_version
+    """,
+)
+
+VIEWS = (_CHOSEN_ROWS, _SHARD_VECTORS, _VECTORS, _NORMS, _EXPERT_CHOICES, _TOKENS)

@@ -1,0 +1,194 @@
+"""Values, limits, the guard and the command."""
+
+import json
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from rolltap.cli.main import app
+from rolltap.client import InvalidRequestError, UnavailableError
+from rolltap.telemetry import guard
+from rolltap.telemetry.config import QueryLimits
+from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, values
+
+LIMITS = QueryLimits(at_once=1, memory_mb=200, result_rows=1000, result_mb=8)
+WHEN = datetime(2027, 1, 2, 3, 4, 5, 678901, UTC)
+AWKWARD = 'it\'s \\ a\n\t"%(s)s" {s:String}; é\0'
+
+
+def test_values_are_exact(store):
+    identifier = "00112233-4455-6677-8899-aabbccddeeff"
+    cases = {
+        "18446744073709551615": 2**64 - 1,
+        "-9223372036854775808": -(2**63),
+        "[18446744073709551615, 1]": [2**64 - 1, 1],
+        "toInt128(-5)": "-5",
+        "[inf, -inf, 5e-324]": [math.inf, -math.inf, 5e-324],
+        "toFloat32(0.1)": float(np.float32(0.1)),
+        "toBFloat16(1.5)": 1.5,
+        "unhex('ff00')": b"\xff\0",
+        "'a' AS payload": b"a",
+        "toFixedString('b', 2)": b"b\0",
+        "toLowCardinality('é')": "é",
+        "NULL": None,
+        "true": True,
+        "[]": [],
+        "[[1, NULL], []]": [[1, None], []],
+        "CAST((1, ['x']), 'Tuple(`a, (b` Int8, c Array(String))')": [1, ["x"]],
+        "map('k', [-1])": [["k", [-1]]],
+        "toDateTime64('2027-01-02 04:04:05.678901', 6, 'Europe/Paris')": WHEN,
+        "toDateTime('2027-01-02 03:04:05', 'UTC')": WHEN.replace(microsecond=0),
+        "toDate('2027-01-02')": "2027-01-02",
+        "toDecimal64('-0.05', 3)": "-0.050",
+        f"toUUID('{identifier}')": identifier,
+    }
+    (row,) = store.sql(f"SELECT nan, {', '.join(cases)}; -- the end")
+    assert math.isnan(row[0])
+    assert list(row[1:]) == list(cases.values())
+    empty = store.sql("SELECT request_id, turn FROM requests LIMIT 0")
+    assert (empty.columns, empty.types, empty.rows) == (["request_id", "turn"], ["String", "UInt32"], [])
+
+
+def test_parameters_stay_values(store):
+    cases = [
+        ("String", AWKWARD),
+        ("String", b"\xff'"),
+        ("Array(String)", [AWKWARD, ""]),
+        ("UInt64", 2**64 - 1),
+        ("Array(Float64)", [0.1, -math.inf, 0.18905338179353307]),
+        ("Nullable(Int8)", None),
+        ("Bool", True),
+        ("DateTime64(6, 'UTC')", WHEN),
+    ]
+    query = "SELECT " + ", ".join(f"{{p{index}:{kind}}}" for index, (kind, _) in enumerate(cases))
+    given = [value for _, value in cases]
+    assert store.sql(query, {f"p{index}": value for index, value in enumerate(given)}).rows == [tuple(given)]
+    with pytest.raises(InvalidRequestError, match="no placeholder"):
+        store.sql("SELECT '%(s)s {s:'", {"s": "x"})
+
+
+def test_a_result_spans_replies(store):
+    result = store.sql("SELECT repeat(toString(arrayJoin(range(7))), 1000000) AS text", binary=True)
+    assert result.column("text") == [str(digit).encode() * 1_000_000 for digit in range(7)]
+
+
+def test_everyday_syntax_is_allowed(store):
+    query = """
+    WITH a AS (SELECT arrayJoin([1, 2, 3]) AS x), 2 AS two
+    SELECT * EXCEPT y REPLACE (x + 1 AS x), SUM(x) OVER w, CASE x WHEN 1 THEN 'a' ELSE 'b' END
+    FROM (SELECT x, quantileIf(0.5)(x, x > 0)::Int8 AS y FROM a WHERE x IN (1, two) GROUP BY x) AS b
+    WHERE x NOT IN (SELECT version + 5 FROM rolltap.schema_versions)
+      AND 'a' LIKE 'a%' AND now() > now() - INTERVAL 1 DAY
+    WINDOW w AS (ORDER BY x) ORDER BY 1
+    """
+    assert store.sql(query).rows == [(2, 2, "b"), (3, 5, "b")]
+
+
+def test_only_our_tables_are_reached(store, tmp_path):
+    secret, out = tmp_path / "secret.csv", tmp_path / "out.csv"
+    secret.write_text("1")
+    store.direct.command("CREATE DATABASE other")
+    for table in ("other.t", "theirs"):
+        store.direct.command(f"CREATE TABLE {table} ENGINE = Memory AS SELECT 1 AS x")
+    store.direct.command("CREATE FUNCTION peek AS () -> (SELECT x FROM other.t)")
+    refused = {
+        f"SELECT * FROM file('{secret}')": "table function file",
+        f"SELECT 1 IN file('{secret}')": "function file",
+        f"SELECT * FROM '{secret}'": "not allowed",
+        f"SELECT file('{secret}') AS `a\n Literal 1`": "function file",
+        f"SELECT arrayMap(file, ['{secret}'])": "function file",
+        f"SELECT * APPLY file FROM (SELECT '{secret}')": "APPLY",
+        f"SELECT 1 INTO OUTFILE '{out}'": "one SELECT",
+        f"SELECT 1; SELECT 1 INTO OUTFILE '{out}'": "Multi-statements",
+        "SELECT 1 FORMAT CSV": "one SELECT",
+        "SELECT 1 SETTINGS max_threads = 3": "SETTINGS",
+        "DROP TABLE requests": "one SELECT",
+        "INSERT INTO deletions (request_id) SELECT 'a'": "one SELECT",
+        "EXPLAIN SELECT 1": "table function",
+        "SELECT * FROM system.settings": "system.settings is not allowed",
+        "SELECT * FROM theirs": "theirs is not allowed",
+        "SELECT 1 IN theirs": "theirs is not allowed",
+        "SELECT 1 IN other.t": "other.t is not allowed",
+        "WITH other.t AS u SELECT 1 IN u": "other.t is not allowed",
+        "SELECT * FROM {name:Identifier}.t": "other.t is not allowed",
+        "SELECT 1 IN {name:Identifier}.t": "other.t is not allowed",
+        "SELECT peek()": "function peek",
+        "SELECT getSetting('readonly')": "function getSetting",
+        "SELECT joinGet('other.t', 'x', 1)": "function joinGet",
+        "SELECT dictGet('d', 'x', 1)": "function dictGet",
+        "SELECT CURRENT_USER": "function",
+        "SELECT nothing_such FROM requests": "Unknown expression identifier",
+        "SELECT sumState(1)": "toString",
+        " ": "is empty",
+    }
+    for query, message in refused.items():
+        with pytest.raises(InvalidRequestError, match=message):
+            store.sql(query, {"name": "other"} if "{name" in query else None)
+    assert not out.exists()
+
+
+def test_without_the_guard_a_query_is_still_read_only(store, tmp_path, monkeypatch):
+    (tmp_path / "secret.csv").write_text("1")
+    monkeypatch.setattr(guard, "checked", lambda client, functions, query, parameters: query)
+    for query in (f"SELECT * FROM file('{tmp_path}/secret.csv')", "DROP TABLE drops"):
+        with pytest.raises(InvalidRequestError, match="READONLY"):
+            store.sql(query)
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [
+        ("SELECT arrayJoin(range(1001))", r"--max-query-result-rows \(1000\)"),
+        ("SELECT repeat(toString(arrayJoin(range(9))), 1000000)", r"--max-query-result-mb \(8\)"),
+        ("SELECT repeat('a', 1000000) FROM (SELECT arrayJoin(range(9)))", r"--max-query-result-mb \(8\)"),
+        ("SELECT length(range(materialize(100000000)))", r"--max-query-memory-mb \(200\)"),
+        ("SELECT repeat('abcd', 1000000)", "a row of its result is over"),
+    ],
+)
+def test_a_limit_is_named(store, query, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        store.sql(query)
+
+
+def test_the_checks_own_output_is_no_part_of_the_result(store):
+    assert store.sql(f"SELECT length([{', '.join(['-pi()'] * 400)}])").rows == [(400,)]
+
+
+def test_a_query_under_way_holds_up_only_other_queries(store, monkeypatch):
+    began, may_end = threading.Event(), threading.Event()
+
+    def held(client, functions, query, parameters):
+        began.set()
+        may_end.wait(60)
+        return query
+
+    monkeypatch.setattr(guard, "checked", held)
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(store.sql, "SELECT arrayJoin(range(1000))")
+        assert began.wait(60)
+        with pytest.raises(UnavailableError, match=r"--max-queries \(1\)"):
+            store.sql("SELECT 1")
+        store.write(batch("r", values(2, 3)), records=[record("r", 2)])
+        assert_same_bits(store.read("r", HOOK, 0), values(2, 3))
+        may_end.set()
+        assert len(first.result()) == 1000
+
+
+def test_the_command(store, tmp_path):
+    def run(*arguments, **options):
+        done = CliRunner().invoke(app, ["sql", "--telemetry", store.address, *arguments], **options)
+        assert done.exit_code == 0, done.exception
+        return done.stdout
+
+    query = "SELECT {s:String} AS s, {a:Array(String)} AS a, -inf AS f, NULL AS n"
+    given = ("--param", "s=[red]=\x1b,", "--param", "a=['x']")
+    (tmp_path / "q.sql").write_text(query, "utf-8-sig")
+    assert run(query, *given).splitlines()[1].split() == ["[red]=\\x1b,", '["x"]', "-Infinity", "NULL"]
+    assert run(*given, "--format", "csv", input=query) == 's,a,f,n\n"[red]=\x1b,","[""x""]",-Infinity,\n'
+    printed = run(*given, "--format", "jsonl", "--file", str(tmp_path / "q.sql"))
+    assert json.loads(printed) == {"s": "[red]=\x1b,", "a": ["x"], "f": "-Infinity", "n": None}
