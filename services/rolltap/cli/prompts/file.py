@@ -54,8 +54,10 @@ class PromptFile:
                 yield from table_entries(text, delimiters, self._column, self._note)
             else:
                 for number, line in enumerate(lines(text), 1):
-                    if line.strip():
-                        yield Entry(number, line.removesuffix("\n"))
+                    if (prompt := line.removesuffix("\n")).strip():
+                        if prompt[-1].isspace():
+                            self._note("some lines end in a space, which stays in the prompt")
+                        yield Entry(number, prompt)
 
     def _find_format(self, text: TextIO, suffix: str) -> str:
         text.seek(0)
