@@ -47,11 +47,10 @@ def audit(
 
     with TelemetryClient(telemetry) as store:
         # A wrong id is refused before the model loads, which may take minutes.
+        name = session or store.request(request_id or "", wait=wait).request_id
         if session:
             _audit.turn_ids(store, session)
-            run, name = _audit.audit_session, session
-        else:
-            run, name = _audit.audit, store.request(request_id or "", wait=wait).request_id
+        run = _audit.audit_session if session else _audit.audit
         loaded = load_model(model, device, dtype)
         report = run(store, name, loaded, temperature=temperature, sampler_dtype=sampler_dtype, wait=wait)
     if json:

@@ -67,23 +67,23 @@ def audit(
         again = partial(Measurement, store, model=model, temperature=temperature, wait=0, replay=noise)
         judged = again(record) if plain.flips and _first(plain.judged(noise), noise) else plain
         series = judged.judged(noise)
+        first, scored = _first(series, noise), judged.logprobs
         causes = []
-        if first := _first(series, noise):
-            scored = judged.logprobs if first.site == LOGPROBS else None
+        activations_agree = not first or first.site == LOGPROBS
+        if scored and activations_agree and (cause := _causes.in_logprobs(scored, scored.theirs, "sampler", noise)):
+            series[-1] = replace(series[-1], systematic=True)
+            causes.append(cause)
+        elif first:
             causes.append(
-                (scored and _causes.in_logprobs(scored, scored.theirs, "sampler", noise))
-                or _causes.in_versions(record, plain.logprobs)
+                _causes.in_versions(record, plain.logprobs)
                 or _causes.in_positions(model, record, first, noise, again)
                 or _causes.in_weights(record, series, first)
             )
         elif judged is not plain:
-            causes.append(Cause("expert_ties", "experts flipped at near-ties, which replaying the sampler's avoids"))
-        if given is not None and (scored := plain.logprobs):
-            own = replace(scored.errors(given, scored.ours), unsure_from=series[-1].unsure_from)
-            if noise.first_beyond(own) is not None:
-                series[-1] = scored.errors(given, scored.theirs)
-                fallback = Cause("trainer", "the trainer's logprobs are not those of a plain pass of its own model")
-                causes.append(_causes.in_logprobs(scored, given, "trainer", noise) or fallback)
+            causes.append(Cause("expert_ties", "the larger gaps come from experts that flipped at near-ties"))
+        if given is not None and plain.logprobs and (cause := _causes.in_trainer(plain.logprobs, given, noise)):
+            series[-1] = replace(plain.logprobs.errors(given, plain.logprobs.theirs), systematic=True)
+            causes.append(cause)
 
     remarks = notes(store, plain, series, noise, None if stated or plain.dtypes else sampler)
     return _summarize(plain, [_comparison(each, noise) for each in series], causes, given, trainer, sampler, remarks)

@@ -18,16 +18,24 @@ from rolltap.client import RequestRecord
 _GAIN = 3
 # Fewer logprobs than this fit too many explanations.
 _MIN_TOKENS = 3
+# Within the noise limits, it takes this many tokens, and a temperature that is off by this share, to name a cause.
+_MIN_FAINT_TOKENS, _MIN_FAINT_CHANGE = 16, 0.05
 # A trial of position ids runs this far past the first difference.
 _TRIAL_TOKENS = 32
 
 
 def in_logprobs(logprobs: Logprobs, target: Array, whose: str, noise: Noise) -> Cause | None:
-    """Why `target`, the logprobs of `whose`, are not those of the model."""
+    """Why `target`, the logprobs of `whose`, are not those of the model.
+
+    Half precision has wide limits, and a wrong temperature may stay inside them. So this looks there too.
+    """
     ours, count = logprobs.ours, len(target)
     if count < _MIN_TOKENS:
         return None
     before = logprobs.errors(ours, target)
+    faint = noise.first_beyond(before) is None
+    if faint and (count < _MIN_FAINT_TOKENS or before.typical < noise.limits(LOGPROBS, 1)[1] / 10):
+        return None
     for shift, name in ((1, "next"), (-1, "previous")):
         first, other = max(shift, 0), max(-shift, 0)
         after = logprobs.errors(ours[first : count - other], target[other : count - first], first)
@@ -36,6 +44,8 @@ def in_logprobs(logprobs: Logprobs, target: Array, whose: str, noise: Noise) -> 
                 "logprob_shift", f"the {whose}'s logprobs are off by one, each being the {name} token's", shift
             )
     fitted = logprobs.fit_temperature(target)
+    if faint and abs(fitted / logprobs.temperature - 1) < _MIN_FAINT_CHANGE:
+        return None
     refit = logprobs.at(fitted)
     head = target[: len(refit)]
     before = logprobs.errors(ours[: len(refit)], head, 0, fitted)
@@ -43,6 +53,14 @@ def in_logprobs(logprobs: Logprobs, target: Array, whose: str, noise: Noise) -> 
         text = f"the {whose}'s logprobs fit temperature {fitted:.3g}, not {logprobs.temperature:.3g}"
         return Cause("temperature", text, fitted)
     return None
+
+
+def in_trainer(logprobs: Logprobs, given: Array, noise: Noise) -> Cause | None:
+    """Whether the logprobs that a trainer worked out are those of its own model."""
+    cause = in_logprobs(logprobs, given, "trainer", noise)
+    if not cause and noise.first_beyond(logprobs.errors(given, logprobs.ours)) is not None:
+        return Cause("trainer", "the trainer's logprobs are not those of a plain pass of its own model")
+    return cause
 
 
 def in_positions(

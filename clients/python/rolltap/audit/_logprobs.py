@@ -21,14 +21,13 @@ _FIT_ROWS, _FIT_RANGE = 64, 32.0
 class Logprobs:
     """Takes blocks of logits, and keeps a few numbers for each output token."""
 
-    def __init__(self, record: RequestRecord, temperature: float, depth: int) -> None:
+    def __init__(self, record: RequestRecord, temperature: float) -> None:
         assert record.logprobs is not None
         self.temperature = temperature
         self.theirs = record.logprobs
         self.ours = np.empty_like(self.theirs)
         self.top_kl: Array | None = None
         self._record = record
-        self._depth = depth
         self._sizes = np.empty_like(self.theirs)  # of each row's largest logit, with which rounding errors grow
         self._first_logits = torch.empty(0)
 
@@ -53,7 +52,7 @@ class Logprobs:
         """Between two lists of logprobs for the output tokens from `first` on."""
         sizes = np.maximum(self._sizes[first : first + len(ours)] / (temperature or self.temperature), 1)
         values = np.nan_to_num(np.abs(gaps(ours, theirs)) / sizes, nan=math.inf, posinf=math.inf)
-        return Errors(LOGPROBS, len(self._record.prompt_token_ids) + first, values, self._depth)
+        return Errors(LOGPROBS, len(self._record.prompt_token_ids) + first, values)
 
     def at(self, temperature: float) -> Array:
         """The first tokens' logprobs at another temperature."""

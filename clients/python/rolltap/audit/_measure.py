@@ -148,7 +148,7 @@ class Measurement:
         self.series.append(Errors(site, window.start, values, self._layer_count, parts[0][1]))
 
     def _score(self, head: Head) -> None:
-        self.logprobs = Logprobs(self.record, self.temperature, self._layer_count)
+        self.logprobs = Logprobs(self.record, self.temperature)
         start, count = len(self.record.prompt_token_ids), len(self.record.token_ids)
         top = [self._read(s, range(start, start + count)) for s in (_TOP_IDS, _TOP_LOGPROBS) if s in self._windows]
         ids, values = top if len(top) == 2 else (None, None)

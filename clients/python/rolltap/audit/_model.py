@@ -109,6 +109,8 @@ class Head:
     def _inputs(self, token_ids: Sequence[int]) -> dict[str, Any]:
         ids = torch.tensor([token_ids], device=self._model.device)
         inputs = {"input_ids": ids, "use_cache": False}
+        if "attention_mask" in argument_names(self._model):
+            inputs["attention_mask"] = torch.ones_like(ids)
         if "position_ids" in argument_names(self._model):
             inputs["position_ids"] = torch.arange(len(token_ids), device=ids.device)[None]
         return inputs

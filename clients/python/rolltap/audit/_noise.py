@@ -13,8 +13,9 @@ from rolltap._wire.tensors import Array
 LOGPROBS = Site("logprobs", None)
 
 # Limits on one token's error and on a series' typical error, in units of epsilon * sqrt(layers passed).
-_ACTIVATION_FACTORS = (12.0, 1.5)
-_LOGPROB_FACTORS = (1.0, 0.15)
+_ACTIVATION_FACTORS = (12.0, 2.5)
+# The same in epsilons. Relative to the largest logit, a deep model measures no noisier than a shallow one.
+_LOGPROB_FACTORS = (8.0, 1.25)
 # float32 adds up its sums in float32 too, where the half types have a wider accumulator. So its noise is more epsilons.
 _FLOAT32_EPSILON = 16 * torch.finfo(torch.float32).eps
 # Fewer tokens than this have no typical error.
@@ -28,15 +29,18 @@ class Errors:
     site: Site
     start: int
     values: Array
-    depth: int  # the layers that have run by then
+    depth: int = 1  # the layers that have run by then
     stored_as: torch.dtype = torch.float32
     # From this position on, an expert may have flipped unseen, so single tokens prove nothing.
     unsure_from: int | None = None
+    # Whether the errors follow a pattern that rounding cannot make, however small they are.
+    systematic: bool = False
 
     @property
     def typical(self) -> float:
-        """Most logprobs are near 0 and hardly move, so their median would say little."""
-        return float(np.mean(self.values) if self.site == LOGPROBS else np.median(self.values))
+        """Most logprobs are near 0 and hardly move, so their median says little. But unseen flips spoil a mean."""
+        by_mean = self.site == LOGPROBS and self.unsure_from is None
+        return float(np.mean(self.values) if by_mean else np.median(self.values))
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,8 @@ class Noise:
 
     def limits(self, site: Site, depth: int, stored_as: torch.dtype = torch.float32) -> tuple[float, float]:
         """For one token, and for the typical one. Rounding errors add up like a random walk."""
-        unit = max(torch.finfo(self.dtype).eps, _FLOAT32_EPSILON) * math.sqrt(max(depth, 1))
         single, typical = _LOGPROB_FACTORS if site == LOGPROBS else _ACTIVATION_FACTORS
+        unit = max(torch.finfo(self.dtype).eps, _FLOAT32_EPSILON) * math.sqrt(max(depth, 1))
         storage = torch.finfo(stored_as).eps
         return single * unit + storage, typical * unit + storage
 
@@ -54,6 +58,8 @@ class Noise:
         """The first position whose error is more than rounding explains."""
         single, typical = self.limits(errors.site, errors.depth, errors.stored_as)
         values = errors.values
+        if errors.systematic:
+            return errors.start + int((values >= min(values.mean(), typical)).argmax())
         if len(values) >= _MIN_TYPICAL and errors.typical > typical:
             # Where the tokens before the first gross error are sound, a chance outlier among them is not the start.
             gross = int((values > single).argmax())
@@ -93,4 +99,5 @@ def relative(measured: Tensor) -> Array:
     """From `distances`. A row that happens to be short is measured against the median one."""
     apart, length = measured
     length = length.clamp(min=length.median()).clamp(min=torch.finfo(torch.float32).tiny)
-    return (apart / length).nan_to_num(math.inf, math.inf).numpy()
+    errors: Tensor = apart / length
+    return errors.nan_to_num(math.inf, math.inf).numpy()
