@@ -30,12 +30,14 @@ def export(
     out: Annotated[Path, typer.Option("--out", "-o", metavar="FOLDER", help="A new or empty folder.")],
     request_ids: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[REQUEST_ID]...", help="By default, every request that meets the filters."),
+        typer.Argument(metavar="REQUEST_ID", help="By default, every request that meets the filters."),
     ] = None,
     form: Annotated[Format, typer.Option("--format", envvar="ROLLTAP_FORMAT", help="Of the files.")] = (
         Format.SAFETENSORS
     ),
-    hook: Annotated[list[str] | None, typer.Option(help="A hook to export; repeat for more. By default, all.")] = None,
+    hook: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Repeat it for more hooks. By default, all.")
+    ] = None,
     layers: Annotated[str | None, typer.Option(metavar="0,4-7", help="The layers to export. By default, all.")] = None,
     model: filters.Model = None,
     session: filters.Session = None,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import ml_dtypes
 import numpy as np
@@ -18,7 +18,7 @@ _WINDOWS_PER_ROW_GROUP = 1024
 
 
 class ParquetShard:
-    SUFFIX = ".parquet"
+    SUFFIX: ClassVar[str] = ".parquet"
 
     def __init__(self, path: Path, layout: Layout, metadata: Mapping[str, str]) -> None:
         empty = _table(Rows("", 0, np.empty(0, np.int32), np.empty((0, *layout.shape), layout.dtype)))

@@ -89,9 +89,13 @@ class Plan:
             if site.hook in hooks.ATTENTION:
                 raise refuse_attention(site)
             for window in cut(ranges, _CHECK_ROWS):
-                bounds = {"start": window.start, "end": window.stop}
-                patiently(partial(self._store.recomputed, request_id, *site, **bounds, wait=selection.wait))
+                self._check(request_id, site, window)
         return Entry(request_id, all_token_ids(record), chosen)
+
+    def _check(self, request_id: str, site: Site, window: range) -> None:
+        """`recomputed` fails as a read does, but stops before the data."""
+        start, end, wait = window.start, window.stop, self._selection.wait
+        patiently(lambda: self._store.recomputed(request_id, site.hook, site.layer, start=start, end=end, wait=wait))
 
     def _choose(self, stored: Iterable[Site]) -> tuple[list[Site], list[str]]:
         """Those of `stored` that are asked for, and what is asked for but not among them."""

@@ -6,7 +6,7 @@ import struct
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from safetensors import safe_open
@@ -18,7 +18,7 @@ _INT32, _INT64 = Layout(np.dtype("<i4"), ()), Layout(np.dtype("<i8"), ())
 
 
 class SafetensorsShard:
-    SUFFIX = ".safetensors"
+    SUFFIX: ClassVar[str] = ".safetensors"
 
     def __init__(self, path: Path, layout: Layout, metadata: Mapping[str, str]) -> None:
         self._path, self._metadata = path, metadata

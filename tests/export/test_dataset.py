@@ -1,0 +1,144 @@
+import pickle
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import product
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from rolltap.client import InvalidRequestError, NotFoundError
+from rolltap.data import ActivationDataset
+from rolltap.data._shares import batch_sizes, share, stretch
+from rolltap.data._shuffle import shuffled
+from tests.telemetry.messages import HOOK, values
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+@pytest.fixture(scope="module")
+def stored(new_run):
+    run = new_run()
+    ids = [run.add({(HOOK, 2): values(n, 3, 2, seed=n).astype(ml_dtypes.bfloat16)}, start=2) for n in (1100, 1, 37, 60)]
+    return ids, sorted(run.expected[HOOK, 2].items())
+
+
+def rows(batches):
+    return [
+        ((name, int(position)), (int(token), row.view(torch.uint8).numpy().tobytes()))
+        for batch in batches
+        for row, token, position, name in zip(*batch, strict=True)
+    ]
+
+
+def test_an_epoch_is_every_row_in_a_seeded_order(store, stored):
+    ids, expected = stored
+    dataset = ActivationDataset(store, ids, HOOK, 2, batch_size=100, buffer_mb=0.01)
+    batches = list(DataLoader(dataset, batch_size=None))
+    assert [len(batch.request_ids) for batch in batches] == [100] * 11 + [98]
+    assert (len(dataset), dataset.rows, dataset.row_shape) == (12, 1198, (3, 2))
+    assert (batches[0].activations.dtype, batches[0].activations.shape) == (torch.bfloat16, (100, 3, 2))
+    assert (batches[0].positions.diff() == 1).sum() < 10
+    first = rows(batches)
+    assert sorted(first) == expected
+
+    same = ActivationDataset(store, ids[::-1] + ids, "blocks.2.hook_resid_post", batch_size=100, buffer_mb=0.01)
+    assert rows(pickle.loads(pickle.dumps(same))) == first
+    assert rows(ActivationDataset(store, ids, HOOK, 2, batch_size=100, buffer_mb=0.01, seed=1)) != first
+    dataset.set_epoch(1)
+    assert (second := rows(dataset)) != first and sorted(second) == expected
+
+
+def test_ranks_share_the_rows_and_take_equal_steps(store, stored):
+    ids, expected = stored
+    ranks = [list(ActivationDataset(store, ids, HOOK, 2, batch_size=133, rank=at, world_size=3)) for at in range(3)]
+    assert [len(batches) for batches in ranks] == [4] * 3  # one row is left after three full steps
+    assert sorted(row for batches in ranks for row in rows(batches)) == expected
+
+
+def test_any_division_has_each_row_once():
+    windows = np.array([[1, 4, 9], [0, 0, 1], [2, 3, 5], [0, 7, 16]])
+    everything = [(request, at) for request, start, end in windows for at in range(start, end)]
+    for total, size, ranks, workers in product(range(4, 18), (2, 3, 50), (1, 2, 4), (1, 3)):
+        sizes, found = batch_sizes(total, size, ranks), []
+        assert 1 <= sizes.min() <= sizes.max() <= size and (sizes[:-2] == size).all()
+        for rank, worker in product(range(ranks), range(workers)):
+            own, span = share(sizes, rank, worker, workers)
+            mine = [(request, at) for request, window in stretch(windows, span) for at in window]
+            assert len(mine) == own.sum()
+            found += mine
+        assert found == everything[:total]
+
+
+def test_the_buffer_reads_no_further_than_it_holds():
+    taken, given = [], []
+
+    def blocks():
+        for start in range(0, 1000, 10):
+            taken.extend(range(start, start + 10))
+            yield [np.arange(start, start + 10)]
+
+    for (batch,) in shuffled(blocks(), [8] * 125, 50, np.random.default_rng(0)):
+        assert len(taken) - len(given) < 50 + 10
+        given += batch.tolist()
+    assert given != taken == sorted(given)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_start_while_the_parent_is_in_a_call(store, stored, run, method):
+    ids, expected = stored
+    datasets = [ActivationDataset(store, ids, HOOK, 2, batch_size=64, rank=rank, world_size=2) for rank in range(2)]
+    options = {"batch_size": None, "num_workers": 2, "multiprocessing_context": method, "timeout": 200}
+    loaders, epochs = [DataLoader(each, persistent_workers=True, **options) for each in datasets], []
+
+    def keep_calling():
+        while len(epochs) < 3:
+            with suppress(NotFoundError):
+                store.request(uuid.uuid4().hex, wait=0.5)
+
+    with ThreadPoolExecutor() as pool:
+        calling = pool.submit(keep_calling)
+        try:
+            for epoch in (0, 1, 0):
+                for dataset in datasets:
+                    dataset.set_epoch(epoch)
+                epochs.append([row for loader in loaders for row in rows(loader)])
+        finally:
+            epochs += [None] * 3
+        calling.result()
+    assert sorted(epochs[0]) == sorted(epochs[1]) == expected
+    assert epochs[0] == epochs[2] != epochs[1]
+
+    holed = ActivationDataset(store, [run.add({(HOOK, 0): values(9, 2)}, lost=(3, 5))], HOOK, 0)
+    with pytest.raises(NotFoundError, match=r"positions \[3, 5\) are missing"):
+        list(DataLoader(holed, **options))
+
+
+def test_shared_rows_can_be_left_out(store, run):
+    first = run.add({(HOOK, 0): values(6, 2)})
+    ids = [first, *(run.add({(HOOK, 0): values(6, 2)}, shares=(first, end)) for end in (4, 6))]
+    assert ActivationDataset(store, ids, HOOK, 0).rows == 18
+    own = [key for key, _ in rows(ActivationDataset(store, ids, HOOK, 0, skip_shared=True))]
+    assert sorted(own) == sorted([*((first, at) for at in range(6)), (ids[1], 4), (ids[1], 5)])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"request_ids": "abc"}, "not a string"),
+        ({"request_ids": []}, "no rows"),
+        ({"request_ids": ["unknown"]}, "no record"),
+        ({"layer": 5}, "layer 5 of request .* it has 'resid_post' layer 2"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"buffer_mb": 0}, "buffer_mb"),
+        ({"rank": 2, "world_size": 2}, "rank"),
+        ({"rank": 0, "world_size": 2000}, "without a batch"),
+    ],
+)
+def test_bad_arguments_are_named(store, stored, change, message):
+    with pytest.raises((InvalidRequestError, NotFoundError), match=message):
+        ActivationDataset(store, **{"request_ids": stored[0], "hook": HOOK, "layer": 2, **change})
