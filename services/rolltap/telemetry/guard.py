@@ -53,7 +53,7 @@ class _Scope:
 def checked(client: Client, functions: Functions, query: str, parameters: Mapping[str, Any]) -> str:
     """Returns the text to run in place of `query`: ClickHouse's own spelling of it, which is what was checked."""
     # The query is only a value here. The embedded engine would run whatever follows a semicolon.
-    text: str = client.query("SELECT formatQuery({query:String})", {"query": query}).first_row[0]
+    text: str = client.query("SELECT formatQuery({query:String})", {"query": query}).result_rows[0][0]
     _check_binding(text, parameters)
     try:
         # Only a SELECT can be a subquery, and it takes no INTO OUTFILE or FORMAT there.
@@ -62,7 +62,7 @@ def checked(client: Client, functions: Functions, query: str, parameters: Mappin
         if faults.code(failure) == _SYNTAX_ERROR:
             raise invalid("query", "must be one SELECT, without INTO OUTFILE, FORMAT or SETTINGS") from None
         raise
-    databases, tables = client.query(_NEIGHBOURS_QUERY).first_row
+    databases, tables = client.query(_NEIGHBOURS_QUERY).result_rows[0]
     scope = _Scope(str(client.database), databases, set(tables) - set(_our_tables()))
     lines = [_LINE.fullmatch(line) for line in tree.decode(errors="replace").removesuffix("\n").split("\n")]
     nodes = [(line["kind"], line["name"]) for line in lines if line]

@@ -4,10 +4,10 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from typing import Any
+from contextlib import closing, contextmanager
+from typing import Any, BinaryIO, cast
 
 from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.exceptions import OperationalError
@@ -42,8 +42,6 @@ class Queries:
             "max_execution_time": limits.seconds,
             "max_memory_usage": limits.memory_mb * MIB,
             "max_bytes_before_external_group_by": limits.memory_mb * MIB // 4,
-            "max_result_rows": limits.result_rows,
-            "max_result_bytes": limits.result_mb * MIB,
             # A server's profile may say "break", which cuts a result silently.
             **{f"{kind}_overflow_mode": "throw" for kind in ("result", "timeout", "read", "sort", "set", "join")},
             # A stored row may be a MiB, and several times that when decoded.
@@ -85,19 +83,35 @@ class Queries:
     def _run(self, request: QueryRequest) -> list[QueryResponse]:
         parameters = {name: from_value(value) for name, value in request.parameters.items()}
         try:
-            with closing(self._connect()) as client:
-                client.database = self._database
+            # The result's limits would count the lines of the parse, and a read-only connection cannot change them.
+            with self._reader() as client:
                 self._functions = self._functions or Functions(client)
-                for name, value in self._settings.items():
-                    client.set_client_setting(name, value)
                 text = guard.checked(client, self._functions, request.query, parameters)
-                deadline = time.monotonic() + self._limits.seconds
-                data = faults.outlasting_races(lambda: client.raw_query(text, parameters, fmt=results.FORMAT))
-            if len(data) > self._limits.result_mb * MIB:
-                raise self._over("result_mb")
+            deadline = time.monotonic() + self._limits.seconds
+            rows, size = self._limits.result_rows, self._limits.result_mb * MIB
+            with self._reader(max_result_rows=rows, max_result_bytes=size) as client:
+                data = faults.outlasting_races(lambda: self._fetch(client, text, parameters))
             return self._in_replies(results.Result(data, request.binary), deadline)
         except faults.FAILURES as failure:
             raise self._explain(failure) from None
+
+    @contextmanager
+    def _reader(self, **settings: int) -> Iterator[Client]:
+        with closing(self._connect()) as client:
+            client.database = self._database
+            for name, value in (settings | self._settings).items():
+                client.set_client_setting(name, value)
+            yield client
+
+    def _fetch(self, client: Client, text: str, parameters: dict[str, Any]) -> bytes:
+        """Counts the bytes again, as ClickHouse counts a constant column only once in a block."""
+        data = bytearray()
+        with cast("BinaryIO", client.raw_stream(text, parameters, fmt=results.FORMAT)) as stream:
+            while chunk := stream.read(MIB):
+                data += chunk
+                if len(data) > self._limits.result_mb * MIB:
+                    raise self._over("result_mb")
+        return bytes(data)
 
     def _in_replies(self, result: results.Result, deadline: float) -> list[QueryResponse]:
         replies, size = [QueryResponse(columns=result.columns), QueryResponse()], 0
