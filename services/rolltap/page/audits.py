@@ -23,12 +23,14 @@ def read_audit(path: Path, record: RequestRecord) -> dict[str, Any]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise refusal(f"is over the limit of {MAX_BYTES >> 20} MiB")
-        audits = _audits(data.decode(json.detect_encoding(data)))
+        audits = _objects([json.loads(data)])
     except OSError as failure:
         raise refusal(f"cannot be read ({failure.strerror})") from None
     except (ValueError, RecursionError) as failure:
         raise refusal(f"is not JSON ({failure})") from None
 
+    # A session's report bears the id of one of its turns, so the turns go first.
+    audits = [turn for each in audits for turn in _objects(each.get("turns"))] + audits
     audit = next((each for each in audits if each.get("request_id") == record.request_id), None)
     if audit is None:
         raise refusal("holds no audit of this request")
@@ -37,22 +39,25 @@ def read_audit(path: Path, record: RequestRecord) -> dict[str, Any]:
         raise refusal(f"needs logprob_gaps for {len(record.token_ids)} output tokens")
     if not isinstance(audit.get("verdict"), str):
         raise refusal("has no verdict")
+    remarks = [*(cause.get("text") for cause in _objects(audit.get("causes"))), *_list(audit.get("notes"))]
+    words = {
+        "verdict": audit["verdict"],
+        "first_hook": str(audit.get("first_hook") or ""),
+        "remarks": [text for text in remarks if isinstance(text, str) and text not in audit["verdict"]],
+    }
     try:
         figures = {name: _number(audit.get(name)) for name in _FIGURES}
-        figures |= {"verdict": audit["verdict"], "first_hook": audit.get("first_hook")}
-        return figures | {"logprob_gaps": [_number(gap) for gap in gaps]}
+        return words | figures | {"logprob_gaps": [_number(gap) for gap in gaps]}
     except (TypeError, ValueError, OverflowError) as failure:
         raise refusal(f"has a figure that is not a number ({failure})") from None
 
 
-def _audits(text: str) -> list[dict[str, Any]]:
-    try:
-        values = [json.loads(text)]
-    except ValueError:
-        values = [json.loads(line) for line in text.split("\n") if line.strip()]
-    if len(values) == 1 and isinstance(values[0], list):
-        values = values[0]
-    return [value for value in values if isinstance(value, dict)]
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [each for each in _list(value) if isinstance(each, dict)]
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
 
 
 def _number(value: Any) -> Any:

@@ -60,7 +60,7 @@ function spelling(id) {
   return text === undefined ? `#${id}` : visible(text).replaceAll(" ", "␣").replaceAll("\n", "↵");
 }
 
-const located = (position) => `${position} ${spelling(tokenAt(position).id)}`;
+const located = (position) => `${position} “${spelling(tokenAt(position).id)}”`;
 
 // Rows are [label, share from 0 to 1, a further figure, whether it is the chosen one].
 function bars(rows) {

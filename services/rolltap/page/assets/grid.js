@@ -16,21 +16,21 @@ function scale(stops) {
   return (share) => colours[Math.round(255 * clamp(share || 0, 0, 1))];
 }
 
-// States that are not values have textures, so that none depends on colour: a background, an ink and its pixels.
+// States that are not values have textures, so that none depends on colour. Each gives a pixel's colour.
 const TEXTURES = {
-  missing: ["#c9cdd4", "#4a5160", (x, y) => (x + y) % 4 === 0],
-  dropped: ["#3a3f4a", "#e6e8ec", (x, y) => y % 4 === 0],
-  recomputed: ["transparent", "#000", (x, y) => x % 4 === 1 && y % 4 < 2],
-  "NaN or inf": ["#ff2e9a", "#000", (x, y) => (x >> 1) % 2 === (y >> 1) % 2],
+  missing: (x, y) => ((x + y) % 4 ? "#c9cdd4" : "#4a5160"),
+  dropped: (x, y) => (y % 4 ? "#3a3f4a" : "#e6e8ec"),
+  // Dots of black and white, over a value of any shade.
+  recomputed: (x, y) => (x % 4 === 1 && ["#000", "#fff"][y % 4]) || "transparent",
+  "NaN or inf": (x, y) => ((x ^ y) & 2 ? "#ff2e9a" : "#000"),
 };
 
 function texture(state, size) {
-  const [background, ink, inked] = TEXTURES[state];
   const canvas = Object.assign(make("canvas"), { width: size, height: size });
   const context = canvas.getContext("2d");
   for (let x = 0; x < size; x++) {
     for (let y = 0; y < size; y++) {
-      context.fillStyle = inked(x, y) ? ink : background;
+      context.fillStyle = TEXTURES[state](x, y);
       context.fillRect(x, y, 1, 1);
     }
   }
@@ -74,7 +74,8 @@ class Grid {
   constructor(section, label, start, end, view) {
     Object.assign(this, { section, start, end, view, row: 0 });
     this.canvas = make("canvas");
-    this.cursor = make("div", "cursor");
+    this.cell = make("div", "cell");
+    this.cursor = make("div", "cursor", this.cell);
     this.plot = make("div", "plot");
     this.labels = make("div", "rows");
     this.scroll = make("div", "scroll", this.plot);
@@ -153,8 +154,8 @@ class Grid {
     this.cursor.hidden = position < this.start || position >= this.end;
     this.readout.textContent = this.cursor.hidden ? "" : this.shown.read(this.row, position);
     const left = (position - this.start) * this.width;
-    const box = { left, top: this.row * this.height, width: this.width - 1, height: this.height };
-    for (const [side, pixels] of Object.entries(box)) this.cursor.style[side] = `${pixels}px`;
+    Object.assign(this.cursor.style, { left: `${left}px`, width: `${this.width - 1}px` });
+    Object.assign(this.cell.style, { top: `${this.row * this.height}px`, height: `${this.height}px` });
     const { scrollLeft, clientWidth } = this.scroll;
     if (keep && (left < scrollLeft || left >= scrollLeft + clientWidth)) this.scroll.scrollLeft = left - clientWidth / 2;
   }

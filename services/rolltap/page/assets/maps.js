@@ -57,14 +57,14 @@ function showExperts() {
     return {
       labels: experts.length ? experts.map((expert) => `expert ${expert}`) : ["no rows"],
       height: 260,
-      legend: ramp("", [chosen, chosen], "chosen"),
+      legend: make("span", "", make("span", "swatch"), "chosen"),
       cell(row, position) {
         const found = series.row(position);
         return { colour: found && (found.includes(experts[row]) ? chosen : other), state: series.state(position) };
       },
       read(row, position) {
         const load = rows ? ` Expert ${experts[row]} takes ${percent(counts.get(experts[row]) / rows)} of tokens.` : "";
-        return `Position ${located(position)}: ${choices(series, position)}.${load}`;
+        return `Position ${located(position)}, experts: ${choices(series, position)}.${load}`;
       },
     };
   });
@@ -100,7 +100,7 @@ function showAttention() {
     return {
       labels: Array.from({ length: end - start }, (_, row) => `key ${start + row}`),
       height: 360,
-      legend: ramp("weight 0", SEQUENTIAL, "1, by square root"),
+      legend: ramp("weight 0", SEQUENTIAL, "1 (square-root scale)"),
       cell(row, query) {
         if (start + row > query) return {};
         const value = weight(query, start + row);

@@ -23,6 +23,7 @@ function showAudit(audit) {
   const place = [audit.first_hook, named("layer", audit.first_layer), named("position", audit.first_position)];
   find("#audit").hidden = false;
   find("#verdict").textContent = audit.verdict;
+  find("#remarks").append(...audit.remarks.map((text) => make("li", "", text)));
   find("#audit .facts").append(
     ...facts([
       ["Activations first differ at", place.filter(Boolean).join(", ") || "none found"],
