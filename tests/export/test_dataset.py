@@ -115,7 +115,7 @@ def test_workers_start_while_the_parent_is_in_a_call(store, stored, run, method)
 
     holed = ActivationDataset(store, [run.add({(HOOK, 0): values(9, 2)}, lost=(3, 5))], HOOK, 0)
     with pytest.raises(NotFoundError, match=r"positions \[3, 5\) are missing"):
-        list(DataLoader(holed, **options))
+        list(DataLoader(holed, **options | {"num_workers": 1}))
 
 
 def test_shared_rows_can_be_left_out(store, run):
