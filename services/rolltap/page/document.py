@@ -46,6 +46,7 @@ def gather(
         )
     if not record.series:
         source.note("Nothing was captured, so there are no candidates, norms, experts or attention.")
+    path = tokens.turns_up_to(source, record)
     return {
         "requestId": record.request_id,
         "model": record.model,
@@ -57,9 +58,9 @@ def gather(
         "sampling": {name: json.dumps(value, ensure_ascii=False) for name, value in record.sampling.items()},
         "start": window.start,
         "end": window.stop,
-        **tokens.text(source, record, token_bytes),
+        **tokens.text(source, path, token_bytes),
         "norms": maps.norms(source, record),
-        "experts": maps.experts(source, record),
+        "experts": maps.experts(source, path),
         "attention": maps.attention(source, record),
         "audit": audit,
         "notes": source.notes,

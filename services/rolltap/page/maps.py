@@ -8,6 +8,7 @@ import numpy as np
 from rolltap._wire.tensors import Array
 from rolltap.client import RequestRecord
 from rolltap.page.source import Rows, Source, overlap
+from rolltap.page.tokens import Turns
 
 MAX_NORM_HOOKS = 8
 MAX_ATTENTION_POSITIONS = 256
@@ -37,14 +38,11 @@ def norms(source: Source, record: RequestRecord) -> list[dict[str, Any]]:
     ]
 
 
-def experts(source: Source, record: RequestRecord) -> list[dict[str, Any]]:
+def experts(source: Source, path: Turns) -> list[dict[str, Any]]:
     """For each layer that has experts, int32 [positions, k]."""
-    found = {}
-    if ("routed_experts", None) in record.series:
-        rows = source.rows(record, "routed_experts")  # [positions, layers, k], with -1 on dense layers
-        routed = {int(layer) for _, array in rows.pieces for layer in np.flatnonzero((array >= 0).any((0, 2)))}
-        for layer in routed:
-            found[layer] = Rows([(part, array[:, layer]) for part, array in rows.pieces], rows.marks)
+    record, rows = path[0][0], _routed_experts(source, path)
+    routed = {int(layer) for _, array in rows.pieces for layer in np.flatnonzero((array >= 0).any((0, 2)))}
+    found = {layer: Rows([(part, array[:, layer]) for part, array in rows.pieces], rows.marks) for layer in routed}
     for hooked in _layers(record, "router_experts"):
         if hooked is not None and hooked not in found:
             found[hooked] = source.rows(record, "router_experts", hooked)
@@ -67,7 +65,8 @@ def attention(source: Source, record: RequestRecord) -> dict[str, Any] | None:
     if hook == "attn_scores":
         source.note("Attention is the softmax of attn_scores over the keys that are shown.")
 
-    found, weights = [], 0
+    found: list[dict[str, Any]] = []
+    weights = 0
     for layer in _spread(layers):
         rows = source.rows(record, hook, layer, lambda array: _triangles(array, hook == "attn_scores"), window)
         weights += sum(array.size for _, array in rows.pieces)
@@ -82,6 +81,18 @@ def attention(source: Source, record: RequestRecord) -> dict[str, Any] | None:
         found.append(_layer(layer, rows, "u1") | {"heads": max((len(array) for _, array in rows.pieces), default=0)})
     found.sort(key=lambda each: each["layer"] or 0)
     return {"start": window.start, "end": window.stop, "layers": found} if window else None
+
+
+def _routed_experts(source: Source, path: Turns) -> Rows:
+    """[positions, layers, k], with -1 on dense layers. A turn stores only the rows that its parent lacks."""
+    joined, window = Rows(), source.window
+    for turn, sampled in path:
+        if ("routed_experts", None) in turn.series and (sampled or turn is path[0][0]):
+            rows = source.rows(turn, "routed_experts", window=overlap(window, range(sampled.stop)))
+            joined.pieces += rows.pieces
+            joined.marks += rows.marks
+            window = overlap(window, range(turn.series["routed_experts", None].start))
+    return joined
 
 
 def _layers(record: RequestRecord, hook: str) -> list[int | None]:

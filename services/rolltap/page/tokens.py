@@ -13,16 +13,19 @@ from rolltap.page.source import Source, overlap
 MAX_CANDIDATES = 8
 MAX_TURNS = 256
 
+# A request and the turns before it, latest first, each with the positions that it sampled.
+Turns = list[tuple[RequestRecord, range]]
+
 
 def all_token_ids(record: RequestRecord) -> Array:
     return np.concatenate([record.prompt_token_ids, record.token_ids])
 
 
-def text(source: Source, record: RequestRecord, token_bytes: Sequence[bytes] | None) -> dict[str, Any]:
-    window, ids = source.window, all_token_ids(record)
+def text(source: Source, path: Turns, token_bytes: Sequence[bytes] | None) -> dict[str, Any]:
+    window, ids = source.window, all_token_ids(path[0][0])
     tokens: dict[int, dict[str, Any]] = {position: {"id": int(ids[position])} for position in window}
     turns = []
-    for turn, span in reversed(_path(source, record)):
+    for turn, span in reversed(path):
         first = len(turn.prompt_token_ids)
         turns.append({"turn": turn.turn, "requestId": turn.request_id, "start": span.start, "end": span.stop})
         for position in (shown := overlap(span, window)):
@@ -50,8 +53,7 @@ def text(source: Source, record: RequestRecord, token_bytes: Sequence[bytes] | N
     return {"tokens": list(tokens.values()), "turns": turns, "spellings": spellings}
 
 
-def _path(source: Source, record: RequestRecord) -> list[tuple[RequestRecord, range]]:
-    """The request and the turns before it, latest first, each with the positions that it sampled."""
+def turns_up_to(source: Source, record: RequestRecord) -> Turns:
     ids = all_token_ids(record)
     path = [(record, range(len(record.prompt_token_ids), len(ids)))]
     while record.parent_id and (limit := len(record.prompt_token_ids)) > source.window.start:
