@@ -9,6 +9,7 @@ from rich.text import Text
 
 from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress
 from rolltap.cli.running import check_extra
+from rolltap.cli.terminal import printable
 from rolltap.client import TelemetryClient
 from rolltap.worker.config import DTYPES
 
@@ -92,4 +93,4 @@ def _series(report: "Audit") -> Table:
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text("".join(each if each.isprintable() else repr(each)[1:-1] for each in text), style)
+    return Text(printable(text), style)

@@ -25,7 +25,7 @@ from rolltap.serving.startup import StartupError
 # Help is plain text: as markup, the brackets of http[s]://HOST[/DATABASE] would be tags.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for command in (up, router, worker, telemetry, workers, sql, requests, show, generate, export, check_template, audit):
+for command in (up, router, worker, telemetry, workers, check_template, generate, requests, show, audit, sql, export):
     # --data-dir is ROLLTAP_DATA_DIR, and so on, in every command.
     app.command(context_settings={"auto_envvar_prefix": "ROLLTAP"})(command)
 

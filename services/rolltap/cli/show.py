@@ -47,7 +47,7 @@ def show(
                 raise
             token_bytes = None
             source.note("Tokens are shown as ids, since the model's tokenizer could not be loaded. Try --model.")
-            print(f"rolltap: showing token ids: {_printable(str(failure))}", file=sys.stderr)
+            print(f"rolltap: showing token ids: {printable(str(failure))}", file=sys.stderr)
         page = document.render(document.gather(source, record, token_bytes, audited))
 
     # An id may hold any character, and must not choose the folder.
@@ -81,7 +81,3 @@ def _token_bytes(model: str) -> list[bytes]:
         advice = "give --model the Hugging Face name or the folder of a model with a tokenizer.json"
         raise StartupError(f"{str(failure).rpartition(': give ')[0]}: {advice}") from None
     return Vocabulary(tokenizer, max(tokenizer.get_vocab().values()) + 1).token_bytes
-
-
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

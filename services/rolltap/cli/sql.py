@@ -15,6 +15,7 @@ import typer
 from rich.cells import cell_len
 
 from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress
+from rolltap.cli.terminal import printable
 from rolltap.client import QueryResult, TelemetryClient
 from rolltap.serving.startup import StartupError
 
@@ -73,7 +74,7 @@ def _parameter(given: str, query: str) -> tuple[str, Any]:
 
 def _print_table(result: QueryResult) -> None:
     """As wide as it needs: a value is never cut."""
-    lines = [[_printable(_text(value, "NULL")) for value in row] for row in (result.columns, *result.rows)]
+    lines = [[printable(_text(value, "NULL")) for value in row] for row in (result.columns, *result.rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     numeric = [bool(re.match(r"(Nullable\()?(U?Int|B?Float|Decimal)", kind)) for kind in result.types]
     for line in lines:
@@ -83,7 +84,7 @@ def _print_table(result: QueryResult) -> None:
 
 
 def _print_csv(result: QueryResult) -> None:
-    shown = _printable if sys.stdout.isatty() else str
+    shown = printable if sys.stdout.isatty() else str
     csv.writer(sys.stdout).writerows([shown(_text(value, "")) for value in row] for row in (result.columns, *result))
 
 
@@ -110,7 +111,3 @@ def _plain(value: Any) -> Any:
 def _text(value: Any, null: str) -> str:
     plain = _plain(value)
     return null if plain is None else plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
