@@ -62,8 +62,10 @@ def test_every_flag_has_its_environment_variable():
     for name, command in typer.main.get_command(app).commands.items():
         assert command.context_settings["auto_envvar_prefix"] == "ROLLTAP"
         for option in command.params:
-            # The variable is named after the parameter, so that must be the flag's name too.
-            assert option.opts in ([f"--{option.name.replace('_', '-')}"], [option.name]), name
+            if option.param_type_name == "option" and option.allow_from_autoenv:
+                # Unless it is given, the variable is named after the parameter.
+                variable = option.envvar or f"ROLLTAP_{option.name.upper()}"
+                assert variable == f"ROLLTAP_{option.opts[0][2:].replace('-', '_').upper()}", name
 
 
 def test_the_router_reads_its_environment_and_never_loads_torch(tiny_llama, monkeypatch):

@@ -12,6 +12,7 @@ from rolltap.cli.audit import audit
 from rolltap.cli.check_template import check_template
 from rolltap.cli.export import export
 from rolltap.cli.generate import generate
+from rolltap.cli.groups import with_groups
 from rolltap.cli.requests import requests
 from rolltap.cli.router import router
 from rolltap.cli.show import show
@@ -27,7 +28,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 for command in (up, router, worker, telemetry, workers, check_template, generate, requests, show, audit, sql, export):
     # --data-dir is ROLLTAP_DATA_DIR, and so on, in every command.
-    app.command(context_settings={"auto_envvar_prefix": "ROLLTAP"})(command)
+    app.command(context_settings={"auto_envvar_prefix": "ROLLTAP"})(with_groups(command))
 
 
 def _print_version(asked: bool) -> None:

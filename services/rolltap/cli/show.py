@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from rolltap.cli import options
+from rolltap.cli.terminal import printable
 from rolltap.serving.startup import StartupError
 
 
