@@ -163,7 +163,7 @@ def test_the_command_shows_ids_without_a_tokenizer_and_adds_the_audit(telemetry,
     page.select_option("#text select", "audit gap")
     assert "100%" in page.get_attribute("#token-3", "style") and not page.get_attribute("#token-2", "style")
 
-    assert run_command(*command).returncode == 0
+    assert run_command(*command, ROLLTAP_MODEL="/a/workers/model").returncode == 0
     assert "is not a page" in run_command(*command, "-o", "audit.json").stderr
     assert json.loads((tmp_path / "audit.json").read_text())["first_layer"] == 0
     assert "no such folder" in one_line_error(run_command(*command, "--model", tmp_path / "none"))

@@ -20,9 +20,13 @@ def show(
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Where to write. By default, REQUEST_ID.html."),
     ] = None,
+    # Not from the environment, where ROLLTAP_MODEL, set for a worker, would spell the tokens with another tokenizer.
     model: Annotated[
         str | None,
-        typer.Option(help="Where to read the tokenizer: a name or a folder. By default, the record's model."),
+        typer.Option(
+            allow_from_autoenv=False,
+            help="Where to read the tokenizer: a name or a folder. By default, the record's model.",
+        ),
     ] = None,
     audit: Annotated[Path | None, typer.Option(metavar="FILE", help="Add what `rolltap audit --json` printed.")] = None,
     start: Annotated[int | None, typer.Option(min=0, help="The first position to show.")] = None,
