@@ -73,6 +73,7 @@ def test_a_file_gives_its_prompts_and_their_lines(suffix, data, given, expected)
         (".txt", '{"prompt": "a"}\n', "line 1: .* --format"),
         ("", '"a"\n', "line 1: .* --format"),
         (".jsonl", '"a"\n{"prompt": "b"\n"c"\n', "line 2: it is not valid JSON"),
+        (".jsonl", '"a"\n{"prompt":\n', "line 2: .*the input ends inside it"),
         (".jsonl", '"a"\n{"instruction": "b", "input": "c"}', "line 2: each of"),
         (".jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: .* twice"),
         (".jsonl", '"a"\n[1, true]', "line 2: a prompt is a string"),

@@ -99,8 +99,10 @@ class _Scanner:
                 if cut_short and len(self._buffer) - self._at > MAX_CHARACTERS:
                     raise UnreadableError(line, f"no JSON value ends within {MAX_CHARACTERS:,} characters") from None
                 where = line + self._buffer.count("\n", self._at, failure.pos)
+                ended = failure.pos == len(self._buffer)
                 if not (cut_short and self._read_more()):
                     cause = failure.msg.removesuffix(" at") + (f", on line {where}" if where != line else "")
+                    cause = "the input ends inside it" if ended else cause
                     raise UnreadableError(line, f"it is not valid JSON ({cause})") from None
             except (ValueError, RecursionError) as failure:
                 raise UnreadableError(line, str(failure)) from None
