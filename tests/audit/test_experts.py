@@ -61,6 +61,6 @@ def test_a_session(store, client, tiny_moe):
 
     perturb(model.model.layers[2].self_attn.o_proj.weight, 0.01)
     report = audit_session(store, session.id, model)
-    assert (report.request_id, report.first_layer) == (ids[0], 2) and report.verdict.startswith("In turn 1 of 2")
+    assert (report.request_id, report.first_layer) == (ids[0], 2) and report.verdict.startswith("In turn 0,")
     with pytest.raises(NotFoundError, match="no records"):
         audit_session(store, "unknown", model)

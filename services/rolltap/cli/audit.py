@@ -50,7 +50,7 @@ def audit(
         # A wrong id is refused before the model loads, which may take minutes.
         name = session or store.request(request_id or "", wait=wait).request_id
         if session:
-            _audit.turn_ids(store, session)
+            _audit.recorded_turns(store, session)
         run = _audit.audit_session if session else _audit.audit
         loaded = load_model(model, device, dtype)
         report = run(store, name, loaded, temperature=temperature, sampler_dtype=sampler_dtype, wait=wait)

@@ -15,10 +15,11 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from rolltap.cli import generate_flags as flags
 from rolltap.cli.generate_flags import capturing, reading, replay, sampling
-from rolltap.cli.generate_output import entry_record, finished_prompts, json_line, output_file, printable, write_stdout
+from rolltap.cli.generate_output import entry_record, finished_prompts, json_line, output_file, write_stdout
 from rolltap.cli.generate_run import MAX_CONCURRENCY, Run, Sampler
 from rolltap.cli.prompts.entry import Entry, Note, UnreadableError
 from rolltap.cli.prompts.file import PromptFile, rereadable
+from rolltap.cli.terminal import printable, printable_lines
 from rolltap.client import Options
 from rolltap.serving.startup import StartupError
 
@@ -176,7 +177,7 @@ def _finish(run: Run, entries: Iterable[tuple[int, Entry]], total: int, router: 
 def _text(record: dict[str, Any]) -> str:
     if record["captured"]:
         _warn(f"captured as {record['request_id']}")
-    return printable(record["text"]) + "\n"
+    return printable_lines(record["text"]) + "\n"
 
 
 def _warn(text: str) -> None:

@@ -1,7 +1,6 @@
 """Results as JSON Lines, and the file that takes them."""
 
 import json
-import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -11,17 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from rolltap._wire.strict_json import spell_non_finite
 from rolltap.cli.prompts.entry import Entry
 from rolltap.client import Rollout
 from rolltap.serving.startup import StartupError
 
 # What JSON leaves raw, but a terminal obeys or a reader takes for a line's end.
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def entry_record(index: int, entry: Entry) -> dict[str, Any]:
@@ -45,17 +40,8 @@ def json_line(record: dict[str, Any]) -> str:
     try:
         text = json.dumps(record, ensure_ascii=False, allow_nan=False)
     except ValueError:
-        text = json.dumps(_spelled(record), ensure_ascii=False)
+        text = json.dumps(spell_non_finite(record), ensure_ascii=False)
     return _UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
-
-
-def _spelled(value: Any) -> Any:
-    """JSON has no number for -inf, so it becomes the string "-Infinity", as in protobuf's JSON."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else json.dumps(value)
-    if isinstance(value, list):
-        return [_spelled(item) for item in value]
-    return {key: _spelled(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def write_stdout(text: str) -> None:

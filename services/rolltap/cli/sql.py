@@ -3,7 +3,6 @@
 import ast
 import csv
 import json
-import math
 import re
 import sys
 from datetime import datetime
@@ -14,6 +13,7 @@ from typing import Annotated, Any
 import typer
 from rich.cells import cell_len
 
+from rolltap._wire.strict_json import spell_non_finite
 from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress
 from rolltap.cli.terminal import printable
 from rolltap.client import QueryResult, TelemetryClient
@@ -103,9 +103,7 @@ def _plain(value: Any) -> Any:
         return f"0x{value.hex()}"
     if isinstance(value, datetime):
         return value.isoformat()
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)  # "NaN", "Infinity" or "-Infinity"
-    return value
+    return spell_non_finite(value)
 
 
 def _text(value: Any, null: str) -> str:

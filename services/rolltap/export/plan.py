@@ -11,7 +11,7 @@ from rolltap._wire import errors, hooks
 from rolltap._wire.hooks import Site
 from rolltap._wire.tensors import Array
 from rolltap.client import NotFoundError, RequestRecord, TelemetryClient
-from rolltap.client._windows import ahead, all_token_ids, cut, label, patiently, positions, refuse_attention
+from rolltap.client._windows import ahead, cut, label, patiently, positions, refuse_attention
 
 # Positions in one check, so that it stays under the service's limit on stored rows.
 _CHECK_ROWS = 16_384
@@ -90,7 +90,7 @@ class Plan:
                 raise refuse_attention(site)
             for window in cut(ranges, _CHECK_ROWS):
                 self._check(request_id, site, window)
-        return Entry(request_id, all_token_ids(record), chosen)
+        return Entry(request_id, record.all_token_ids, chosen)
 
     def _check(self, request_id: str, site: Site, window: range) -> None:
         """`recomputed` fails as a read does, but stops before the data."""

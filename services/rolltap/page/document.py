@@ -3,12 +3,12 @@
 import base64
 import hashlib
 import json
-import math
 from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 from typing import Any
 
+from rolltap._wire.strict_json import spell_non_finite
 from rolltap.client import RequestRecord
 from rolltap.page import maps, tokens
 from rolltap.page.source import Source
@@ -75,7 +75,7 @@ def render(data: dict[str, Any]) -> str:
         style_hash=_hash(style),
         script=script,
         script_hash=_hash(script),
-        data=json.dumps(_finite(data), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        data=json.dumps(spell_non_finite(data), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
     )
 
 
@@ -85,12 +85,3 @@ def _asset(name: str) -> str:
 
 def _hash(text: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become the strings that JavaScript's Number() reads."""
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(each) for each in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

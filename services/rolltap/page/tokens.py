@@ -17,12 +17,8 @@ MAX_TURNS = 256
 Turns = list[tuple[RequestRecord, range]]
 
 
-def all_token_ids(record: RequestRecord) -> Array:
-    return np.concatenate([record.prompt_token_ids, record.token_ids])
-
-
 def text(source: Source, path: Turns, token_bytes: Sequence[bytes] | None) -> dict[str, Any]:
-    window, ids = source.window, all_token_ids(path[0][0])
+    window, ids = source.window, path[0][0].all_token_ids
     tokens: dict[int, dict[str, Any]] = {position: {"id": int(ids[position])} for position in window}
     turns = []
     for turn, span in reversed(path):
@@ -54,7 +50,7 @@ def text(source: Source, path: Turns, token_bytes: Sequence[bytes] | None) -> di
 
 
 def turns_up_to(source: Source, record: RequestRecord) -> Turns:
-    ids = all_token_ids(record)
+    ids = record.all_token_ids
     path = [(record, range(len(record.prompt_token_ids), len(ids)))]
     while record.parent_id and (limit := len(record.prompt_token_ids)) > source.window.start:
         if len(path) == MAX_TURNS:
@@ -66,7 +62,7 @@ def turns_up_to(source: Source, record: RequestRecord) -> Turns:
             source.note(f"The earlier turn {record.parent_id} has no record, so tokens up to it look like prompt.")
             break
         # A turn's logprobs hold only as far as this request has the same tokens in the same places.
-        own, first = all_token_ids(record)[:limit], len(record.prompt_token_ids)
+        own, first = record.all_token_ids[:limit], len(record.prompt_token_ids)
         differing = np.flatnonzero(own != ids[: len(own)])
         same = int(differing[0]) if len(differing) else len(own)
         if same < first + len(record.token_ids):

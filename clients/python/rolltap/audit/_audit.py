@@ -19,7 +19,7 @@ from rolltap.audit._model import borrowed, compute_dtype
 from rolltap.audit._noise import LOGPROBS, Errors, Noise, coarsest
 from rolltap.audit._report import Audit, Cause, Comparison
 from rolltap.audit._wording import dtype_name, notes, verdict
-from rolltap.client import RequestRecord, TelemetryClient
+from rolltap.client import RequestRecord, RequestSummary, TelemetryClient
 
 
 def audit(
@@ -99,15 +99,16 @@ def audit_session(
     wait: float = 10,
 ) -> Audit:
     """Audits each recorded turn of a session, as `audit` does. Gaps, KL and flips span all turns."""
+    recorded = recorded_turns(store, session_id)
     turns = [
-        audit(store, request_id, model, temperature=temperature, sampler_dtype=sampler_dtype, wait=wait)
-        for request_id in turn_ids(store, session_id)
+        audit(store, each.request_id, model, temperature=temperature, sampler_dtype=sampler_dtype, wait=wait)
+        for each in recorded
     ]
     chosen = next((turn for turn in turns if not turn.clean), turns[-1])
     scored = [turn for turn in turns if turn.kl is not None]
     all_gaps = [gap for turn in turns for gap in turn.logprob_gaps]
     flips, choices = sum(turn.expert_flips for turn in turns), sum(turn.expert_choices for turn in turns)
-    where = "In every turn" if chosen.clean else f"In turn {turns.index(chosen) + 1} of {len(turns)}"
+    where = "In every turn" if chosen.clean else f"In turn {recorded[turns.index(chosen)].turn}"
     return replace(
         chosen,
         verdict=f"{where}, {chosen.verdict[0].lower()}{chosen.verdict[1:]}",
@@ -123,14 +124,14 @@ def audit_session(
     )
 
 
-def turn_ids(store: TelemetryClient, session_id: str) -> list[str]:
+def recorded_turns(store: TelemetryClient, session_id: str) -> list[RequestSummary]:
     """Oldest first."""
     if not session_id:
         raise invalid("session_id", "is empty")
     turns = sorted(store.requests(session_id=session_id), key=lambda each: (each.request_time, each.turn))
     if not turns:
         raise error("NOT_FOUND", f"session {session_id!r} has no records: it is unknown, or was not captured")
-    return [each.request_id for each in turns]
+    return turns
 
 
 def _given(logprobs: Any, record: RequestRecord) -> Array:
@@ -146,7 +147,7 @@ def _given(logprobs: Any, record: RequestRecord) -> Array:
 def _check_fit(record: RequestRecord, model: Any) -> None:
     """An index outside a table would end a trainer's CUDA context."""
     config = model.config.get_text_config()
-    ids = [*record.prompt_token_ids.tolist(), *record.token_ids.tolist()]
+    ids = record.all_token_ids.tolist()
     if not ids:
         raise error("NOT_FOUND", f"request {record.request_id!r} has no tokens")
     for token in (min(ids), max(ids), *record.sampling.get("logit_bias", ())):

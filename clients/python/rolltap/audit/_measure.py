@@ -53,7 +53,7 @@ class Measurement:
 
         head = Head(model)
         watched = {s: w for s, w in sorted(self._windows.items(), key=_rank) if self._is_watched(s)}
-        token_ids = np.concatenate([record.prompt_token_ids, record.token_ids]).tolist()
+        token_ids = record.all_token_ids.tolist()
         needed = max([len(token_ids) - 1, 1, *(window.stop for window in watched.values())])
         with ExitStack() as hooks:
             self._watch_experts(hooks, replay)

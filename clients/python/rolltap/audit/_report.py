@@ -1,9 +1,10 @@
 """What an audit found."""
 
 import json
-import math
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Literal
+
+from rolltap._wire.strict_json import spell_non_finite
 
 
 @dataclass(frozen=True)
@@ -70,16 +71,8 @@ class Audit:
 
     def to_json(self) -> str:
         """Strict JSON, in which a number that is not finite is the string "NaN", "Infinity" or "-Infinity"."""
-        return json.dumps(_strict(asdict(self)), allow_nan=False)
+        return json.dumps(spell_non_finite(asdict(self)), allow_nan=False)
 
 
 def site_name(hook: str, layer: int | None) -> str:
     return hook if layer is None else f"{hook} on layer {layer}"
-
-
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _strict(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_strict(each) for each in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

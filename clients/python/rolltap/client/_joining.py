@@ -89,7 +89,7 @@ class SampleRead:
                     yield _Source(request_id, positions, site.hook in hooks.ATTENTION)
 
     def _check_tokens(self, record: "RequestRecord") -> None:
-        recorded, given = np.concatenate([record.prompt_token_ids, record.token_ids]), self._sample.token_ids
+        recorded, given = record.all_token_ids, self._sample.token_ids
         differing = np.flatnonzero(recorded[: len(given)] != given[: len(recorded)])
         if len(differing):
             raise invalid("sample", f"its token {differing[0]} is not the one that turn {record.request_id} had")

@@ -12,7 +12,7 @@ from functools import partial
 from rolltap._wire import errors
 from rolltap._wire.hooks import Site
 from rolltap.client._telemetry import TelemetryClient
-from rolltap.client._windows import Layout, Rows, ahead, all_token_ids, patiently, read_rows
+from rolltap.client._windows import Layout, Rows, ahead, patiently, read_rows
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Reader:
 
     def _read(self, item: tuple[str, range]) -> Rows:
         request_id, window = item
-        token_ids = all_token_ids(patiently(partial(self.store.request, request_id)))
+        token_ids = patiently(partial(self.store.request, request_id)).all_token_ids
         return read_rows(self.store, self.site, self.layout, request_id, window, token_ids, self.wait)
 
 

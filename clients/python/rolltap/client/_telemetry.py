@@ -69,6 +69,11 @@ class RequestRecord:
     dropped: list[range]
     """The positions that a producer gave up because its queue was full, in order."""
 
+    @property
+    def all_token_ids(self) -> Array:
+        """int32 [P + T], the token at each position."""
+        return np.concatenate([self.prompt_token_ids, self.token_ids])
+
 
 class TelemetryClient:
     """A blocking client of the telemetry service. Threads may share one."""

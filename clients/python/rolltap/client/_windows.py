@@ -60,10 +60,6 @@ def label(site: Site) -> str:
     return repr(site.hook) + ("" if site.layer is None else f" layer {site.layer}")
 
 
-def all_token_ids(record: RequestRecord) -> Array:
-    return np.concatenate([record.prompt_token_ids, record.token_ids])
-
-
 def positions(record: RequestRecord, site: Site, skip_shared: bool) -> list[range]:
     """A series' positions, in order. No range is empty."""
     whole = record.series[site]
