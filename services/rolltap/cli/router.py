@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from rolltap.cli.monitoring import Monitoring
 from rolltap.cli.options import DataDir, Host, Port, RecordAll, Telemetry
 from rolltap.cli.running import prepare_service, run_service
 from rolltap.router.config import HISTORIES, POLICY_NAMES, REPLAY_OUTPUTS, RouterConfig
@@ -90,6 +91,8 @@ def router(
     health_timeout: Annotated[
         float, typer.Option(min=0.01, help="Seconds that a worker has to answer a health check.")
     ] = RouterConfig.health_timeout,
+    *,
+    monitoring: Monitoring,
 ) -> None:
     """Spread generation over workers."""
     config = RouterConfig(
@@ -97,6 +100,7 @@ def router(
         model=model,
         host=host,
         port=port,
+        monitoring=monitoring,
         http_port=http_port,
         telemetry=telemetry,
         record_all=record_all,
@@ -122,7 +126,7 @@ def router(
     )
     check_port(host, port)
     check_port(host, http_port or 0, "--http-port")
-    prepare_service("router")
+    prepare_service("router", monitoring)
     # transformers loads torch wherever it finds it, which costs seconds and hundreds of MB.
     sys.modules["torch"] = None  # type: ignore[assignment]
     from rolltap.router.app import serve

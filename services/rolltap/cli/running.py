@@ -1,7 +1,6 @@
 """A service's life as a process: its extra, its signals and the line that says it is ready."""
 
 import asyncio
-import logging
 import os
 import signal
 import sys
@@ -10,6 +9,8 @@ from contextlib import AbstractAsyncContextManager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from rolltap.serving.logs import start_logging
+from rolltap.serving.monitoring import MonitoringConfig
 from rolltap.serving.startup import StartupError
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 # `rolltap up` sets this for its children, and holds their standard input open for as long as it lives.
 STOP_WITH_STDIN = "ROLLTAP_STOP_WITH_STDIN"
 
-_SERVING = ("grpc_health", "grpc_reflection", "uvloop")
+_SERVING = ("grpc_health", "grpc_reflection", "prometheus_client", "uvloop")
 _MODULES = {
     "router": (*_SERVING, "aiohttp", "orjson", "pydantic", "transformers", "jinja2", "redis", "safetensors"),
     "worker": (*_SERVING, "transformers", "torch", "safetensors"),
@@ -38,9 +39,10 @@ def check_extra(extra: str) -> None:
         )
 
 
-def prepare_service(name: str) -> None:
+def prepare_service(name: str, monitoring: MonitoringConfig) -> None:
     """Call it before the service's imports, which take seconds."""
     check_extra(name)
+    start_logging(name, monitoring)
     watch_parent()
 
 
@@ -53,8 +55,6 @@ def run_service(name: str, service: "AbstractAsyncContextManager[Server]") -> No
     """Serves until SIGINT or SIGTERM, then stops in order. A second signal ends the process at once."""
     import uvloop
 
-    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s")
-    logging.getLogger("rolltap").setLevel(logging.INFO)
     _default_signals()  # while it starts there is nothing to flush
     uvloop.run(_serve(name, service))
 

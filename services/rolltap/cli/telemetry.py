@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from rolltap.cli.monitoring import Monitoring
 from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RetentionDays
 from rolltap.cli.running import prepare_service, run_service
 from rolltap.serving.startup import StartupError, check_port
@@ -45,6 +46,8 @@ def telemetry(
     sweep_seconds: Annotated[
         float, typer.Option(min=1, help="How often expired and deleted data is taken off the disk.")
     ] = TelemetryConfig.sweep_seconds,
+    *,
+    monitoring: Monitoring,
 ) -> None:
     """Store activations in ClickHouse, and read them back."""
     files = (clickhouse_ca_file, clickhouse_cert_file, clickhouse_key_file)
@@ -56,6 +59,7 @@ def telemetry(
     config = TelemetryConfig(
         host=host,
         port=port,
+        monitoring=monitoring,
         data_dir=data_dir,
         max_queued_mb=max_queued_mb,
         max_reads=max_reads,
@@ -67,7 +71,7 @@ def telemetry(
         sweep_seconds=sweep_seconds,
     )
     check_port(host, port)
-    prepare_service("telemetry")
+    prepare_service("telemetry", monitoring)
     from rolltap.telemetry.app import serve
 
     run_service("telemetry", serve(config))

@@ -13,6 +13,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from rolltap.cli.children import Child, ChildFailed
+from rolltap.cli.monitoring import Monitoring, child_flags
 from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RecordAll, RetentionDays
 from rolltap.cli.running import check_extra, ready_prefix, watch_parent
 from rolltap.serving.startup import StartupError, check_port
@@ -29,6 +30,8 @@ def up(
     clickhouse: ClickHouse = None,
     retention_days: RetentionDays = None,
     record_all: RecordAll = False,
+    *,
+    monitoring: Monitoring,
 ) -> None:
     """Start the telemetry service, workers and a router, and run until Ctrl-C.
 
@@ -36,6 +39,11 @@ def up(
     """
     check_extra("all")
     ports = {"--port": port, "--telemetry-port": telemetry_port, "--http-port": http_port}
+    if first := monitoring.metrics_port:  # the router's, then the telemetry service's, then each worker's
+        if first + workers + 1 > 65535:
+            raise StartupError(f"--metrics-port is the first of {workers + 2} ports: choose a lower one")
+        ports |= {f"--metrics-port (it takes {first + place} too)": first + place for place in range(1, workers + 2)}
+        ports["--metrics-port"] = first
     for flag, value in ports.items():
         check_port(host, value, flag)
         if value and list(ports.values()).count(value) > 1:
@@ -53,6 +61,7 @@ def up(
     with ExitStack() as stack:
 
         def start(name: str, *arguments: object, **keywords: Any) -> Child:
+            arguments += tuple(child_flags(monitoring, 0 if name == "router" else len(children) + 1))
             children.append(Child(name, arguments, **keywords))
             stack.callback(children[-1].stop)
             return children[-1]

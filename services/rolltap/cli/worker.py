@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from rolltap.cli.monitoring import Monitoring
 from rolltap.cli.options import Host, Port, Telemetry
 from rolltap.cli.running import prepare_service, run_service
 from rolltap.serving.startup import check_port
@@ -51,12 +52,15 @@ def worker(
         Literal["block", "drop"],
         typer.Option(help="When that is full, captured rollouts wait, or their rows are dropped and recorded as such."),
     ] = WorkerConfig.when_full,
+    *,
+    monitoring: Monitoring,
 ) -> None:
     """Serve a Hugging Face causal model."""
     config = WorkerConfig(
         model=model,
         host=host,
         port=port,
+        monitoring=monitoring,
         device=device,
         dtype=dtype,
         telemetry=telemetry,
@@ -72,7 +76,7 @@ def worker(
         when_full=when_full,
     )
     check_port(host, port)
-    prepare_service("worker")
+    prepare_service("worker", monitoring)
     from rolltap.worker.app import serve
 
     run_service("worker", serve(config))

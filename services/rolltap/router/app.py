@@ -26,6 +26,7 @@ from rolltap.router.sessions.trees import Trees
 from rolltap.router.sessions.turns import Turns
 from rolltap.router.store import open_store
 from rolltap.router.vocabulary import Vocabulary, load_tokenizer
+from rolltap.serving.monitor import monitoring
 from rolltap.serving.server import Server, listen
 from rolltap.v1 import chat_pb2, fleet_pb2, generation_pb2, session_pb2
 from rolltap.v1.fleet_store_pb2 import StoredFleet
@@ -38,6 +39,7 @@ _FLUSH_TIMEOUT = 10
 async def serve(config: RouterConfig) -> AsyncIterator[Server]:
     template = read_template(config.chat_template) if config.chat_template else None
     async with AsyncExitStack() as stack:
+        monitor = await stack.enter_async_context(monitoring("router", config.host, config.monitoring))
         store = await stack.enter_async_context(open_store(config.data_dir, config.store, config.session_ttl))
         shared = SharedState(store.fleet)
         if config.reset_fleet:
@@ -76,6 +78,6 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         if config.http_port is not None:
             backend = Backend(core, chat, sessions, turns, control)
             http_address = await stack.enter_async_context(listen_http(config.host, config.http_port, backend))
-        server = await stack.enter_async_context(listen(config.host, config.port, services))
+        server = await stack.enter_async_context(listen(config.host, config.port, services, monitor=monitor))
         server.http_address = http_address
         yield server

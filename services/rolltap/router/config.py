@@ -1,9 +1,10 @@
 """The router's settings. Each is a flag of `rolltap router`, which documents it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
+from rolltap.serving.monitoring import MonitoringConfig
 from rolltap.serving.startup import StartupError
 
 POLICY_NAMES = ("prefix", "least_loaded", "round_robin")
@@ -39,6 +40,7 @@ class RouterConfig:
     max_unread_mb: int = 512
     health_interval: float = 1.0
     health_timeout: float = 15.0
+    monitoring: MonitoringConfig = field(default_factory=MonitoringConfig)
 
     def __post_init__(self) -> None:
         if self.record_all and not self.telemetry:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from rolltap.serving.monitor import monitoring
 from rolltap.serving.server import Server, listen
 from rolltap.serving.startup import check_port
 from rolltap.telemetry.arrivals import Arrivals
@@ -23,17 +24,22 @@ SERVICE = telemetry_pb2.DESCRIPTOR.services_by_name["TelemetryService"]
 async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
     """Serves until the block ends. The embedded engine allows one of these in a process at a time."""
     check_port(config.host, config.port)
-    with open_server(config.clickhouse) if config.clickhouse else open_embedded(config.data_dir / "telemetry") as store:
-        arrivals = Arrivals()
-        committer = Committer(store, arrivals, config.max_queued_mb)
-        queries = Queries(store.connect, store.layout.database, config.queries, embedded=not config.clickhouse)
-        service = TelemetryService(store, committer, arrivals, config.max_reads, queries)
-        commits = asyncio.create_task(committer.run())
-        sweeps = asyncio.create_task(keep_sweeping(store, config.retention_days, config.sweep_seconds))
-        try:
-            async with listen(config.host, config.port, {SERVICE: service}) as server:
-                yield server
-        finally:
-            commits.cancel()
-            sweeps.cancel()
-            queries.close()
+    async with monitoring("telemetry", config.host, config.monitoring) as monitor:
+        with (
+            open_server(config.clickhouse)
+            if config.clickhouse
+            else open_embedded(config.data_dir / "telemetry") as store
+        ):
+            arrivals = Arrivals()
+            committer = Committer(store, arrivals, config.max_queued_mb)
+            queries = Queries(store.connect, store.layout.database, config.queries, embedded=not config.clickhouse)
+            service = TelemetryService(store, committer, arrivals, config.max_reads, queries)
+            commits = asyncio.create_task(committer.run())
+            sweeps = asyncio.create_task(keep_sweeping(store, config.retention_days, config.sweep_seconds))
+            try:
+                async with listen(config.host, config.port, {SERVICE: service}, monitor=monitor) as server:
+                    yield server
+            finally:
+                commits.cancel()
+                sweeps.cancel()
+                queries.close()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rolltap.serving.monitoring import MonitoringConfig
+
 
 @dataclass(frozen=True)
 class ServerConfig:
@@ -45,3 +47,4 @@ class TelemetryConfig:
     retention_days: int | None = None
     # Between the sweeps that apply retention and take deleted data off the disk.
     sweep_seconds: float = 3600
+    monitoring: MonitoringConfig = field(default_factory=MonitoringConfig)

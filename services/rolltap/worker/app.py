@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rolltap._wire.sender import Sender
+from rolltap.serving.monitor import monitoring
 from rolltap.serving.server import Server, listen
 from rolltap.serving.startup import check_port
 from rolltap.v1 import worker_pb2
@@ -29,6 +30,7 @@ async def serve(config: WorkerConfig) -> AsyncIterator[Server]:
     check_port(config.host, config.port)
     loop = asyncio.get_running_loop()
     async with AsyncExitStack() as stack:
+        monitor = await stack.enter_async_context(monitoring("worker", config.host, config.monitoring))
         sender = None
         if config.telemetry:
             sender = Sender(config.telemetry, capture_bytes(config), config.when_full)
@@ -46,7 +48,7 @@ async def serve(config: WorkerConfig) -> AsyncIterator[Server]:
         stack.callback(engine_loop.stop)
 
         services = {worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]: service}
-        server = await stack.enter_async_context(listen(config.host, config.port, services))
+        server = await stack.enter_async_context(listen(config.host, config.port, services, monitor=monitor))
         stack.callback(
             asyncio.create_task(_watch(running, engine, engine_loop, server, config.max_step_seconds)).cancel
         )

@@ -1,7 +1,9 @@
 """The worker's settings. Imports no torch, so that the command line starts fast."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from rolltap.serving.monitoring import MonitoringConfig
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -26,3 +28,4 @@ class WorkerConfig:
     max_unsent_mb: int = 256
     capture_buffer_mb: int = 512
     when_full: Literal["block", "drop"] = "block"
+    monitoring: MonitoringConfig = field(default_factory=MonitoringConfig)

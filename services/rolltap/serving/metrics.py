@@ -1,0 +1,82 @@
+"""One service's Prometheus metrics, and the port that serves them."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rolltap._wire.sender import Sender
+from rolltap.serving.startup import check_port, join_address
+
+# From one decode step to a long rollout.
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
+
+
+class Metrics:
+    """Names get the prefix `rolltap_SERVICE_`, and a counter's the suffix `_total`.
+
+    A hot path adds to a plain integer of its own, which a `read` function gives at each scrape. Those functions run on
+    the scrape's thread, so they copy a collection before they loop over it.
+    """
+
+    def __init__(self, service: str) -> None:
+        self.registry = CollectorRegistry()
+        self._prefix = f"rolltap_{service}_"
+        ProcessCollector(registry=self.registry)
+
+    def counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(self._prefix + name, meaning, labels, registry=self.registry)
+
+    def seconds(self, name: str, meaning: str, *labels: str) -> Histogram:
+        return Histogram(f"{self._prefix}{name}_seconds", meaning, labels, registry=self.registry, buckets=_SECONDS)
+
+    def read_counter(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        self.registry.register(_Read(CounterMetricFamily, self._prefix + name, meaning, (), lambda: {(): read()}))
+
+    def read_gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        self.registry.register(_Read(GaugeMetricFamily, self._prefix + name, meaning, (), lambda: {(): read()}))
+
+    def read_gauges(self, name: str, meaning: str, label: str, read: Callable[[], Mapping[str, float]]) -> None:
+        def series() -> dict[tuple[str, ...], float]:
+            return {(key,): value for key, value in read().items()}
+
+        self.registry.register(_Read(GaugeMetricFamily, self._prefix + name, meaning, (label,), series))
+
+    def read_sender(self, sender: Sender) -> None:
+        def lag() -> float:
+            oldest = sender.oldest_unacknowledged
+            return 0 if oldest is None else time.monotonic() - oldest
+
+        self.read_gauge("unstored_bytes", "Telemetry that is not acknowledged.", lambda: sender.unacknowledged_bytes)
+        self.read_gauge("unstored_seconds", "The age of the oldest of it.", lag)
+
+    @asynccontextmanager
+    async def listen(self, host: str, port: int) -> AsyncIterator[str]:
+        """Yields the address. It has a thread of its own, so it answers while the event loop is busy."""
+        check_port(host, port, "--metrics-port")
+        server, _ = start_http_server(port, host, self.registry)
+        try:
+            yield join_address(host, server.server_port)
+        finally:
+            await asyncio.to_thread(server.shutdown)
+            server.server_close()
+
+
+@dataclass(frozen=True, eq=False)
+class _Read(Collector):
+    kind: type[CounterMetricFamily] | type[GaugeMetricFamily]
+    name: str
+    meaning: str
+    labels: Sequence[str]
+    read: Callable[[], Mapping[tuple[str, ...], float]]
+
+    def collect(self) -> Iterator[Metric]:
+        family = self.kind(self.name, self.meaning, labels=self.labels)
+        for labels, value in self.read().items():
+            family.add_metric(labels, value)
+        yield family

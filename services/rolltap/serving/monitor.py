@@ -1,0 +1,93 @@
+"""One service's metrics and tracer, and what they note of each gRPC call."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+import grpc
+
+from rolltap.serving.metrics import Metrics
+from rolltap.serving.monitoring import MonitoringConfig
+from rolltap.serving.rpc import Context
+from rolltap.serving.startup import StartupError
+from rolltap.serving.traces import Tracer, call_span
+
+log = logging.getLogger(__name__)
+
+# The codes that OpenTelemetry counts as the server's fault.
+_FAULTS = ("UNKNOWN", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS")
+
+
+class Monitor(grpc.aio.ServerInterceptor):
+    def __init__(self, metrics: Metrics, tracer: Tracer) -> None:
+        self.metrics = metrics
+        self.tracer = tracer
+        self.metrics_address: str | None = None
+        self._calls = metrics.counter("grpc_calls", "gRPC calls that have ended.", "method", "code")
+        self._seconds = metrics.seconds("grpc_call", "How long they took.", "method")
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        handler = await continuation(details)
+        # Only methods that exist become labels. Health and reflection are left out.
+        if handler is None or not details.method.startswith("/rolltap."):
+            return handler
+        shape = "_".join(
+            "stream" if each else "unary" for each in (handler.request_streaming, handler.response_streaming)
+        )
+
+        async def watched(request: Any, context: Context) -> Any:
+            return await self._watch(details.method[1:], getattr(handler, shape), request, context)
+
+        return handler._replace(**{shape: watched})
+
+    async def _watch(self, name: str, run: Callable[..., Awaitable[Any]], request: Any, context: Context) -> Any:
+        service, _, method = name.partition("/")
+        headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
+        span = self.tracer.serve(name, headers, {"rpc.system": "grpc", "rpc.service": service, "rpc.method": method})
+        call_span.set(span)  # each call has a task of its own
+        began, code = time.monotonic(), grpc.StatusCode.UNKNOWN
+        try:
+            reply = await run(request, context)
+            code = context.code() or grpc.StatusCode.OK
+            return reply
+        except (Exception, asyncio.CancelledError) as failure:
+            code = context.code() or (code if isinstance(failure, Exception) else grpc.StatusCode.CANCELLED)
+            raise
+        finally:
+            self._calls.labels(method, code.name).inc()
+            self._seconds.labels(method).observe(time.monotonic() - began)
+            span.end({"rpc.grpc.status_code": code.value[0]}, code.name if code.name in _FAULTS else None)
+            if code.name not in ("OK", "CANCELLED"):
+                fields = {"method": method, "code": code.name, "trace_id": span.trace_id}
+                level = logging.WARNING if code.name in _FAULTS else logging.INFO
+                log.log(level, "%s ended with %s", method, code.name, extra=fields)
+
+
+@asynccontextmanager
+async def monitoring(service: str, host: str, config: MonitoringConfig) -> AsyncIterator[Monitor]:
+    """Enter it first, so that it sees the rest of the service stop."""
+    async with AsyncExitStack() as stack:
+        monitor = Monitor(Metrics(service), _tracer(service, config.otlp_endpoint))
+        stack.push_async_callback(asyncio.to_thread, monitor.tracer.close)
+        if config.metrics_port is not None:
+            monitor.metrics_address = await stack.enter_async_context(monitor.metrics.listen(host, config.metrics_port))
+            log.info("metrics are at http://%s/metrics", monitor.metrics_address)
+        yield monitor
+
+
+def _tracer(service: str, endpoint: str | None) -> Tracer:
+    if not endpoint:
+        return Tracer()
+    try:
+        from rolltap.serving.otlp import OtlpTracer
+    except ImportError:
+        raise StartupError(
+            "--otlp-endpoint needs the 'traces' extra: run pip install '.[traces]' in a rolltap checkout"
+        ) from None
+    # Health checks and batches of telemetry belong to no caller's trace.
+    return OtlpTracer(service, endpoint, starts_traces=service == "router")
