@@ -11,6 +11,7 @@ from rolltap._wire.chunks import split_arrays
 from rolltap._wire.errors import to_message
 from rolltap.router import app
 from rolltap.router.config import RouterConfig
+from rolltap.serving.lifecycle import Lifecycle
 from rolltap.serving.server import listen
 from rolltap.v1 import generation_pb2, worker_pb2
 from tests.support.models import EOS, VOCAB_SIZE
@@ -168,6 +169,7 @@ def router(*workers, **settings):
     """A router in this process, in front of workers or their URLs. Yields its address."""
     urls = tuple(getattr(worker, "url", worker) for worker in workers)
     with tempfile.TemporaryDirectory() as folder:
+        settings.setdefault("lifecycle", Lifecycle(stop_seconds=2))
         config = RouterConfig(urls, port=0, **{"health_interval": 0.05, "data_dir": Path(folder), **settings})
         with in_process(app.serve(config)) as server:
             address = Address(server.address)

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import IO
 
 from rolltap.cli.running import STOP_WITH_STDIN, ready_prefix
+from rolltap.serving.lifecycle import FLUSH_SECONDS, Lifecycle
 
-# Seconds that a service gets to flush before it is killed.
-_STOP_TIMEOUT = 30
+# Seconds that a service gets to exit, beyond those for its work and for flushing, before it is killed.
+_EXIT_SECONDS = 10
 
 
 class ChildFailed(Exception):
@@ -48,10 +49,10 @@ class Child:
                 return line.split()[-1]
         raise ChildFailed(f"the {self.name} ended with status {self.process.wait()}")
 
-    def stop(self) -> None:
+    def stop(self, stop_seconds: float = Lifecycle.stop_seconds) -> None:
         self.process.terminate()
         try:
-            self.process.wait(_STOP_TIMEOUT)
+            self.process.wait(stop_seconds + FLUSH_SECONDS + _EXIT_SECONDS)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from rolltap.cli.lifecycle import ReplicaLifecycle
 from rolltap.cli.monitoring import Monitoring
 from rolltap.cli.options import DataDir, Host, Port, RecordAll, Telemetry
 from rolltap.cli.running import prepare_service, run_service
@@ -93,6 +94,7 @@ def router(
     ] = RouterConfig.health_timeout,
     *,
     monitoring: Monitoring,
+    lifecycle: ReplicaLifecycle,
 ) -> None:
     """Spread generation over workers."""
     config = RouterConfig(
@@ -100,6 +102,7 @@ def router(
         model=model,
         host=host,
         port=port,
+        lifecycle=lifecycle,
         monitoring=monitoring,
         http_port=http_port,
         telemetry=telemetry,
@@ -125,6 +128,7 @@ def router(
         health_timeout=health_timeout,
     )
     check_port(host, port)
+    check_port(host, lifecycle.health_port or 0, "--health-port")
     check_port(host, http_port or 0, "--http-port")
     prepare_service("router", monitoring)
     # transformers loads torch wherever it finds it, which costs seconds and hundreds of MB.

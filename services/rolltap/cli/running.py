@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -65,7 +65,8 @@ def ready_prefix(name: str) -> str:
 
 async def _serve(name: str, service: "AbstractAsyncContextManager[Server]") -> None:
     stop = asyncio.Event()
-    async with service as server:
+    async with AsyncExitStack() as last, service as server:
+        await last.enter_async_context(server.probes())  # open until the service has flushed
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         if server.http_address:

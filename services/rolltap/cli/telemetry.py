@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from rolltap.cli.lifecycle import ReplicaLifecycle
 from rolltap.cli.monitoring import Monitoring
 from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RetentionDays
 from rolltap.cli.running import prepare_service, run_service
@@ -48,6 +49,7 @@ def telemetry(
     ] = TelemetryConfig.sweep_seconds,
     *,
     monitoring: Monitoring,
+    lifecycle: ReplicaLifecycle,
 ) -> None:
     """Store activations in ClickHouse, and read them back."""
     files = (clickhouse_ca_file, clickhouse_cert_file, clickhouse_key_file)
@@ -59,6 +61,7 @@ def telemetry(
     config = TelemetryConfig(
         host=host,
         port=port,
+        lifecycle=lifecycle,
         monitoring=monitoring,
         data_dir=data_dir,
         max_queued_mb=max_queued_mb,
@@ -71,6 +74,7 @@ def telemetry(
         sweep_seconds=sweep_seconds,
     )
     check_port(host, port)
+    check_port(host, lifecycle.health_port or 0, "--health-port")
     prepare_service("telemetry", monitoring)
     from rolltap.telemetry.app import serve
 

@@ -13,6 +13,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from rolltap.cli.children import Child, ChildFailed
+from rolltap.cli.lifecycle import ReplicaLifecycle, pass_to_children
 from rolltap.cli.monitoring import Monitoring, child_flags
 from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RecordAll, RetentionDays
 from rolltap.cli.running import check_extra, ready_prefix, watch_parent
@@ -32,6 +33,7 @@ def up(
     record_all: RecordAll = False,
     *,
     monitoring: Monitoring,
+    lifecycle: ReplicaLifecycle,
 ) -> None:
     """Start the telemetry service, workers and a router, and run until Ctrl-C.
 
@@ -44,6 +46,7 @@ def up(
             raise StartupError(f"--metrics-port is the first of {workers + 2} ports: choose a lower one")
         ports |= {f"--metrics-port (it takes {first + place} too)": first + place for place in range(1, workers + 2)}
         ports["--metrics-port"] = first
+    ports["--health-port"] = lifecycle.health_port or 0
     for flag, value in ports.items():
         check_port(host, value, flag)
         if value and list(ports.values()).count(value) > 1:
@@ -56,6 +59,7 @@ def up(
         if setting is not None:
             os.environ[variable] = str(setting)
 
+    probes = pass_to_children(lifecycle)
     children: list[Child] = []
     # The stack stops them last to first, so that the router and the workers can flush to the telemetry service.
     with ExitStack() as stack:
@@ -63,7 +67,7 @@ def up(
         def start(name: str, *arguments: object, **keywords: Any) -> Child:
             arguments += tuple(child_flags(monitoring, 0 if name == "router" else len(children) + 1))
             children.append(Child(name, arguments, **keywords))
-            stack.callback(children[-1].stop)
+            stack.callback(children[-1].stop, lifecycle.stop_seconds)
             return children[-1]
 
         try:
@@ -77,7 +81,7 @@ def up(
                 urls.append(f"--worker=grpc://{worker.wait_until_ready()}")
             listening = ("--host", host, "--port", port, "--http-port", http_port)
             switches = ["--reset-fleet", "--record-all"] if record_all else ["--reset-fleet"]
-            router = start("router", *shared, *listening, "--data-dir", data_dir, *switches, *urls)
+            router = start("router", *shared, *listening, "--data-dir", data_dir, *switches, *probes, *urls)
             router.wait_until_ready()
             print(router.announced, end="", flush=True)
             _watch(children)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from rolltap.cli.lifecycle import WorkerLifecycle
 from rolltap.cli.monitoring import Monitoring
 from rolltap.cli.options import Host, Port, Telemetry
 from rolltap.cli.running import prepare_service, run_service
@@ -54,12 +55,14 @@ def worker(
     ] = WorkerConfig.when_full,
     *,
     monitoring: Monitoring,
+    lifecycle: WorkerLifecycle,
 ) -> None:
     """Serve a Hugging Face causal model."""
     config = WorkerConfig(
         model=model,
         host=host,
         port=port,
+        lifecycle=lifecycle,
         monitoring=monitoring,
         device=device,
         dtype=dtype,
@@ -76,6 +79,7 @@ def worker(
         when_full=when_full,
     )
     check_port(host, port)
+    check_port(host, lifecycle.health_port or 0, "--health-port")
     prepare_service("worker", monitoring)
     from rolltap.worker.app import serve
 

@@ -32,7 +32,7 @@ from rolltap.v1 import chat_pb2, fleet_pb2, generation_pb2, session_pb2
 from rolltap.v1.fleet_store_pb2 import StoredFleet
 
 # Seconds that unsent records get when the router stops.
-_FLUSH_TIMEOUT = 10
+_FLUSH_TIMEOUT = 8
 
 
 @asynccontextmanager
@@ -74,10 +74,21 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
             session_pb2.DESCRIPTOR.services_by_name["SessionService"]: SessionFront(sessions, turns),
             fleet_pb2.DESCRIPTOR.services_by_name["FleetService"]: FleetFront(control),
         }
+        http_port, grpc_port = AsyncExitStack(), AsyncExitStack()
+        stack.push_async_callback(_close_together, http_port, grpc_port)
         http_address = None
         if config.http_port is not None:
             backend = Backend(core, chat, sessions, turns, control)
-            http_address = await stack.enter_async_context(listen_http(config.host, config.http_port, backend))
-        server = await stack.enter_async_context(listen(config.host, config.port, services, monitor=monitor))
+            http_address = await http_port.enter_async_context(
+                listen_http(config.host, config.http_port, backend, lifecycle=config.lifecycle)
+            )
+        server = await grpc_port.enter_async_context(
+            listen(config.host, config.port, services, monitor=monitor, lifecycle=config.lifecycle)
+        )
         server.http_address = http_address
         yield server
+
+
+async def _close_together(*ports: AsyncExitStack) -> None:
+    """Or one would take new calls while the other's finish."""
+    await asyncio.gather(*(port.aclose() for port in ports))

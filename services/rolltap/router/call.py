@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 # The most samples of one prompt that go to one worker together. They share a prefill.
 _GROUP = 256
 # Failures that are the worker's, and not the request's.
-_MOVABLE = ("WORKER_LOST", "INTERNAL", "OVERLOADED")
+_MOVABLE = ("WORKER_LOST", "INTERNAL", "OVERLOADED", "STOPPING")
 
 
 class Call:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
+from rolltap.serving.lifecycle import Lifecycle
 from rolltap.serving.monitoring import MonitoringConfig
 from rolltap.serving.startup import StartupError
 
@@ -18,6 +19,7 @@ class RouterConfig:
     model: str | None = None
     host: str = "127.0.0.1"
     port: int = 7400
+    lifecycle: Lifecycle = field(default_factory=Lifecycle)
     http_port: int | None = None
     telemetry: str | None = None
     record_all: bool = False

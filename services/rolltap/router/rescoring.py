@@ -34,8 +34,11 @@ class Rescorer:
                     await self._placement.place(Need(job.request, job.prompt, 1, scoring.start, left, since, version))
                 await scoring.ended
                 return
-            except RolltapError:
-                if scoring.worker:
+            except RolltapError as failure:
+                if scoring.worker and failure.reason == "STOPPING":
+                    left, since = scoring.worker, time.monotonic()
+                    left.note_stopping()
+                elif scoring.worker:
                     left, since, failures = scoring.worker, time.monotonic(), failures + 1
                     if failures >= self._config.max_attempts:
                         raise

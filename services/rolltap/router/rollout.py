@@ -72,7 +72,10 @@ class Rollout:
             self._move(None)
 
     def fail(self, failure: errors.RolltapError) -> None:
-        self.failures += 1
+        if failure.reason != "STOPPING":
+            self.failures += 1
+        elif self.worker:
+            self.worker.note_stopping()
         self._move(failure)
 
     def leave(self) -> None:

@@ -9,37 +9,76 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from rolltap._wire.channels import SERVER_OPTIONS
+from rolltap.serving.lifecycle import Calls, Lifecycle
 from rolltap.serving.monitor import Monitor
 from rolltap.serving.rpc import service_handler
 from rolltap.serving.startup import StartupError, check_port, join_address
+from rolltap.serving.stopping import Counted, age_options, stop_in_order
 
-# Seconds that calls under way get to finish when a service stops.
-STOP_GRACE = 2.0
+# Names for health checks, beside those of the gRPC services.
+READINESS, LIVENESS = "", "liveness"
+_BRIEF = Lifecycle(stop_seconds=2, max_connection_age=0)
 
 
 class Server:
-    def __init__(self, address: str, health_service: health.aio.HealthServicer, names: list[str]) -> None:
-        self.address = address
+    def __init__(
+        self, host: str, port: int, health_service: health.aio.HealthServicer, names: list[str], lifecycle: Lifecycle
+    ) -> None:
+        self.address = join_address(host, port)
         self.http_address: str | None = None  # if the service has an HTTP front too
         self.metrics_address: str | None = None
+        self._host = host
         self._health = health_service
-        self._names = ["", *names]  # "" is the server as a whole
+        self._health_port = lifecycle.health_port
+        self._names = {READINESS, LIVENESS, *names}  # those that follow `set_healthy`
 
     async def set_healthy(self, healthy: bool) -> None:
         reply = health_pb2.HealthCheckResponse
-        for name in self._names:
+        for name in [*self._names]:
             await self._health.set(name, reply.SERVING if healthy else reply.NOT_SERVING)
+
+    async def withdraw(self, *names: str) -> None:
+        """From now on the server is not ready, and these services are not serving."""
+        for name in (READINESS, *names):
+            self._names.discard(name)
+            await self._health.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
+
+    @asynccontextmanager
+    async def probes(self) -> AsyncIterator[None]:
+        """Serves health alone on --health-port, if that is set. It has no TLS, since kubelet's probes have none."""
+        if self._health_port is None:
+            yield
+            return
+        check_port(self._host, self._health_port, "--health-port")
+        plain = grpc.aio.server(options=SERVER_OPTIONS)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, plain)
+        plain.add_insecure_port(join_address(self._host, self._health_port))
+        await plain.start()
+        try:
+            yield
+        finally:
+            await plain.stop(None)
 
 
 @asynccontextmanager
 async def listen(
-    host: str, port: int, services: Mapping[ServiceDescriptor, object], *, monitor: Monitor | None = None
+    host: str,
+    port: int,
+    services: Mapping[ServiceDescriptor, object],
+    *,
+    monitor: Monitor | None = None,
+    lifecycle: Lifecycle = _BRIEF,
 ) -> AsyncIterator[Server]:
     """Opens the port, so call it only once the services can answer. Port 0 takes any free one."""
     check_port(host, port)
     names = [service.full_name for service in services]
     handlers = [service_handler(service, implementation) for service, implementation in services.items()]
-    grpc_server = grpc.aio.server(handlers=handlers, interceptors=[monitor] if monitor else [], options=SERVER_OPTIONS)
+    calls = Calls()
+    grpc_server = grpc.aio.server(
+        handlers=[Counted(each, calls) for each in handlers],
+        interceptors=[monitor] if monitor else [],
+        options=[*SERVER_OPTIONS, *age_options(lifecycle)],
+    )
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, grpc_server)
     reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], grpc_server)
@@ -48,12 +87,12 @@ async def listen(
     except RuntimeError:
         raise StartupError(f"cannot listen on {join_address(host, port)}: choose another --port") from None
 
-    server = Server(join_address(host, port), health_service, names)
+    server = Server(host, port, health_service, names, lifecycle)
     server.metrics_address = monitor.metrics_address if monitor else None
     await server.set_healthy(True)
     await grpc_server.start()
     try:
         yield server
     finally:
-        await health_service.enter_graceful_shutdown()
-        await grpc_server.stop(STOP_GRACE)
+        await server.withdraw(*names)
+        await stop_in_order(grpc_server, calls, lifecycle.stop_seconds)

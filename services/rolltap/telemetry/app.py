@@ -37,8 +37,13 @@ async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
             commits = asyncio.create_task(committer.run())
             sweeps = asyncio.create_task(keep_sweeping(store, config.retention_days, config.sweep_seconds))
             try:
-                async with listen(config.host, config.port, {SERVICE: service}, monitor=monitor) as server:
-                    yield server
+                async with listen(
+                    config.host, config.port, {SERVICE: service}, monitor=monitor, lifecycle=config.lifecycle
+                ) as server:
+                    try:
+                        yield server
+                    finally:
+                        arrivals.stop()
             finally:
                 commits.cancel()
                 sweeps.cancel()

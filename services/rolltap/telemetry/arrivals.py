@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Set
 from contextlib import suppress
 from typing import TypeVar
 
-from rolltap._wire.errors import NotFoundError, RolltapError
+from rolltap._wire.errors import NotFoundError, RolltapError, error
 
 T = TypeVar("T")
 
@@ -17,6 +17,13 @@ POLL_INTERVAL = 1.0
 class Arrivals:
     def __init__(self) -> None:
         self._waiting: dict[asyncio.Event, Set[str]] = {}
+        self._stopping = False
+
+    def stop(self) -> None:
+        """Ends every wait, since no more writes will come here."""
+        self._stopping = True
+        for arrived in self._waiting:
+            arrived.set()
 
     def announce(self, request_ids: Set[str]) -> None:
         for arrived, wanted in self._waiting.items():
@@ -37,6 +44,8 @@ class Arrivals:
                 except NotFoundError as failure:
                     if left <= 0 or isinstance(failure, NotCapturedError):
                         raise
+                if self._stopping:
+                    raise error("STOPPING", "the telemetry service is stopping; read again", retry_after=0.1)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(arrived.wait(), min(deadline - time.monotonic(), POLL_INTERVAL))
         finally:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rolltap.serving.lifecycle import Lifecycle
 from rolltap.serving.monitoring import MonitoringConfig
 
 
@@ -34,6 +35,7 @@ class QueryLimits:
 class TelemetryConfig:
     host: str = "127.0.0.1"
     port: int = 7401
+    lifecycle: Lifecycle = field(default_factory=Lifecycle)
     # The store is its subfolder telemetry/.
     data_dir: Path = Path("rolltap-data")
     # MiB of writes that wait for their commit.

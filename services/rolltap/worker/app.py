@@ -5,8 +5,10 @@ import logging
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 
 from rolltap._wire.sender import Sender
+from rolltap.serving.lifecycle import LINGER_SECONDS
 from rolltap.serving.monitor import monitoring
 from rolltap.serving.server import Server, listen
 from rolltap.serving.startup import check_port
@@ -20,7 +22,7 @@ from rolltap.worker.thread import EngineLoop
 log = logging.getLogger(__name__)
 
 # Seconds that captured rows get to reach the telemetry service when the worker stops.
-_FLUSH_SECONDS = 10.0
+_FLUSH_SECONDS = 15.0
 # Seconds between looks at the engine's health.
 _WATCH_SECONDS = 0.25
 
@@ -34,7 +36,7 @@ async def serve(config: WorkerConfig) -> AsyncIterator[Server]:
         sender = None
         if config.telemetry:
             sender = Sender(config.telemetry, capture_bytes(config), config.when_full)
-            stack.push_async_callback(asyncio.to_thread, sender.close, _FLUSH_SECONDS)
+            stack.push_async_callback(asyncio.to_thread, sender.close, LINGER_SECONDS)
 
         # The model loads on the thread that will run it, since each thread that uses torch gets a pool of its own.
         thread = stack.enter_context(ThreadPoolExecutor(1, "engine"))
@@ -48,10 +50,16 @@ async def serve(config: WorkerConfig) -> AsyncIterator[Server]:
         stack.callback(engine_loop.stop)
 
         services = {worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]: service}
-        server = await stack.enter_async_context(listen(config.host, config.port, services, monitor=monitor))
+        # The port stays open while the worker drains, since routers go on checking it.
+        closing = replace(config.lifecycle, stop_seconds=LINGER_SECONDS)
+        server = await stack.enter_async_context(
+            listen(config.host, config.port, services, monitor=monitor, lifecycle=closing)
+        )
         stack.callback(
             asyncio.create_task(_watch(running, engine, engine_loop, server, config.max_step_seconds)).cancel
         )
+        stack.push_async_callback(service.drain, config.lifecycle.stop_seconds, _FLUSH_SECONDS)
+        stack.push_async_callback(server.withdraw)
         yield server
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from rolltap.serving.lifecycle import Lifecycle
 from rolltap.serving.monitoring import MonitoringConfig
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -15,6 +16,7 @@ class WorkerConfig:
     model: str
     host: str = "127.0.0.1"
     port: int = 7410
+    lifecycle: Lifecycle = field(default_factory=lambda: Lifecycle(max_connection_age=0))
     device: str = "auto"
     dtype: str = "auto"
     telemetry: str | None = None

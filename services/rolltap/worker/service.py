@@ -1,12 +1,14 @@
 """WorkerService. Everything here runs on the event loop."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Hashable, Iterable
 
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.errors import RolltapError, error, invalid
+from rolltap.serving.lifecycle import until
 from rolltap.serving.rpc import Context
 from rolltap.serving.strict import check_known
 from rolltap.v1 import worker_pb2
@@ -19,6 +21,8 @@ from rolltap.worker.submissions import read_submission
 from rolltap.worker.thread import EngineLoop
 from rolltap.worker.updates import read_update, to_its_end
 
+log = logging.getLogger(__name__)
+
 
 class WorkerService:
     def __init__(self, config: WorkerConfig, engine: Engine, engine_loop: EngineLoop) -> None:
@@ -27,9 +31,13 @@ class WorkerService:
         self._loop = engine_loop
         self._updating = asyncio.Lock()
         self._streams: set[Stream] = set()
+        self._stopping = False
+        self._farewell: RolltapError | None = None
 
     async def describe(self, request: DescribeRequest, context: Context) -> DescribeResponse:
-        return self._engine.describe()
+        description = self._engine.describe()
+        description.stopping = self._stopping
+        return description
 
     async def pause_worker(
         self, request: worker_pb2.PauseWorkerRequest, context: Context
@@ -60,6 +68,8 @@ class WorkerService:
         return worker_pb2.UpdateWorkerResponse()
 
     async def serve(self, requests: AsyncIterator[ServeRequest], context: Context) -> AsyncIterator[bytes]:
+        if self._farewell:
+            raise self._farewell
         stream = Stream()
         self._streams.add(stream)
         reader = asyncio.create_task(self._read(stream, requests))
@@ -76,6 +86,23 @@ class WorkerService:
             if report := reports.get(stream):
                 self._check_reader(stream)
                 stream.report(report)
+
+    async def drain(self, stop_seconds: float, flush_seconds: float) -> None:
+        """Waits for routers to move its rollouts, or for those to end, and for their rows. Then ends every stream."""
+        self._stopping = True
+        if not await until(lambda: not any(stream.live for stream in self._streams), stop_seconds):
+            count = sum(len(stream.live) for stream in self._streams)
+            log.warning("giving up %d rollouts that outlasted --stop-seconds", count)
+            for stream in self._streams:
+                keys = list(stream.live)
+                self._cancel(stream, keys)
+                stream.send((), [(error("STOPPING", "the worker has stopped (--stop-seconds)"), keys)])
+        if await until(lambda: not self._engine.describe().unstored_seconds, flush_seconds):
+            self._farewell = error("STOPPING", "the worker has stopped")
+        else:
+            self._farewell = error("WORKER_LOST", "the worker stopped with rows that it could not store")
+        for stream in self._streams:
+            stream.end_with(self._farewell)
 
     async def _read(self, stream: Stream, requests: AsyncIterator[ServeRequest]) -> None:
         try:
@@ -109,6 +136,8 @@ class WorkerService:
         stream.send((), refused)
 
     def _submit(self, stream: Stream, submission: Submission) -> None:
+        if self._stopping:
+            raise error("STOPPING", "the worker is stopping")
         count, limit = len(submission.rollouts), self._config.max_running + self._config.max_waiting
         room = f"the worker holds at most {limit} rollouts (--max-running plus --max-waiting)"
         if count > limit:

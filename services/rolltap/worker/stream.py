@@ -26,6 +26,7 @@ class Stream:
         self._changed = asyncio.Event()
         self._reading = True
         self._failure: Exception | None = None
+        self._farewell: Exception | None = None
 
     @property
     def broken(self) -> bool:
@@ -55,6 +56,11 @@ class Stream:
         self._reading = False
         self._changed.set()
 
+    def end_with(self, failure: Exception) -> None:
+        """Unlike `fail`, it lets the router read what is queued first."""
+        self._farewell = failure
+        self._changed.set()
+
     def fail(self, failure: Exception) -> None:
         self._failure = self._failure or failure
         self._messages.clear()
@@ -67,6 +73,8 @@ class Stream:
             if self._messages:
                 self.unsent_bytes -= len(self._messages[0])
                 yield self._messages.popleft()
+            elif self._farewell:
+                raise self._farewell
             elif self._reading or self.live:
                 self._changed.clear()
                 await self._changed.wait()

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rolltap/v1/errors.proto\x12\nrolltap.v1\"P\n\x05\x45rror\x12\'\n\x06reason\x18\x01 \x01(\x0e\x32\x17.rolltap.v1.ErrorReason\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05\x66ield\x18\x03 \x01(\t*\xe7\x05\n\x0b\x45rrorReason\x12\x1c\n\x18\x45RROR_REASON_UNSPECIFIED\x10\x00\x12\x1e\n\x1a\x45RROR_REASON_INVALID_FIELD\x10\x01\x12\x1e\n\x1a\x45RROR_REASON_UNKNOWN_FIELD\x10\x02\x12\"\n\x1e\x45RROR_REASON_UNSUPPORTED_FIELD\x10\x03\x12\x1a\n\x16\x45RROR_REASON_NOT_FOUND\x10\x04\x12\x1d\n\x19\x45RROR_REASON_MISSING_ROWS\x10\x05\x12\x1d\n\x19\x45RROR_REASON_CORRUPT_ROWS\x10\x06\x12\x1a\n\x16\x45RROR_REASON_NO_WORKER\x10\x07\x12\x1c\n\x18\x45RROR_REASON_WORKER_LOST\x10\x08\x12!\n\x1d\x45RROR_REASON_BAD_WORKER_REPLY\x10\t\x12\x1b\n\x17\x45RROR_REASON_OVERLOADED\x10\n\x12\x1c\n\x18\x45RROR_REASON_SLOW_READER\x10\x0b\x12\"\n\x1e\x45RROR_REASON_STORE_UNAVAILABLE\x10\x0c\x12\"\n\x1e\x45RROR_REASON_DEADLINE_EXCEEDED\x10\r\x12\x19\n\x15\x45RROR_REASON_INTERNAL\x10\x0e\x12\x1d\n\x19\x45RROR_REASON_TURN_CUT_OFF\x10\x0f\x12!\n\x1d\x45RROR_REASON_HISTORY_DIVERGED\x10\x10\x12\x1d\n\x19\x45RROR_REASON_SESSION_FULL\x10\x11\x12\x1f\n\x1b\x45RROR_REASON_DUPLICATE_CALL\x10\x12\x12!\n\x1d\x45RROR_REASON_UPDATE_UNDER_WAY\x10\x13\x12\x1e\n\x1a\x45RROR_REASON_WORKER_FAILED\x10\x14\x12\x1e\n\x1a\x45RROR_REASON_OTHER_WEIGHTS\x10\x15\x12\x1c\n\x18\x45RROR_REASON_QUERY_LIMIT\x10\x16\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rolltap/v1/errors.proto\x12\nrolltap.v1\"P\n\x05\x45rror\x12\'\n\x06reason\x18\x01 \x01(\x0e\x32\x17.rolltap.v1.ErrorReason\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05\x66ield\x18\x03 \x01(\t*\x82\x06\n\x0b\x45rrorReason\x12\x1c\n\x18\x45RROR_REASON_UNSPECIFIED\x10\x00\x12\x1e\n\x1a\x45RROR_REASON_INVALID_FIELD\x10\x01\x12\x1e\n\x1a\x45RROR_REASON_UNKNOWN_FIELD\x10\x02\x12\"\n\x1e\x45RROR_REASON_UNSUPPORTED_FIELD\x10\x03\x12\x1a\n\x16\x45RROR_REASON_NOT_FOUND\x10\x04\x12\x1d\n\x19\x45RROR_REASON_MISSING_ROWS\x10\x05\x12\x1d\n\x19\x45RROR_REASON_CORRUPT_ROWS\x10\x06\x12\x1a\n\x16\x45RROR_REASON_NO_WORKER\x10\x07\x12\x1c\n\x18\x45RROR_REASON_WORKER_LOST\x10\x08\x12!\n\x1d\x45RROR_REASON_BAD_WORKER_REPLY\x10\t\x12\x1b\n\x17\x45RROR_REASON_OVERLOADED\x10\n\x12\x1c\n\x18\x45RROR_REASON_SLOW_READER\x10\x0b\x12\"\n\x1e\x45RROR_REASON_STORE_UNAVAILABLE\x10\x0c\x12\"\n\x1e\x45RROR_REASON_DEADLINE_EXCEEDED\x10\r\x12\x19\n\x15\x45RROR_REASON_INTERNAL\x10\x0e\x12\x1d\n\x19\x45RROR_REASON_TURN_CUT_OFF\x10\x0f\x12!\n\x1d\x45RROR_REASON_HISTORY_DIVERGED\x10\x10\x12\x1d\n\x19\x45RROR_REASON_SESSION_FULL\x10\x11\x12\x1f\n\x1b\x45RROR_REASON_DUPLICATE_CALL\x10\x12\x12!\n\x1d\x45RROR_REASON_UPDATE_UNDER_WAY\x10\x13\x12\x1e\n\x1a\x45RROR_REASON_WORKER_FAILED\x10\x14\x12\x1e\n\x1a\x45RROR_REASON_OTHER_WEIGHTS\x10\x15\x12\x1c\n\x18\x45RROR_REASON_QUERY_LIMIT\x10\x16\x12\x19\n\x15\x45RROR_REASON_STOPPING\x10\x17\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,7 +22,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rolltap.v1.errors_pb2', _gl
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_ERRORREASON']._serialized_start=122
-  _globals['_ERRORREASON']._serialized_end=865
+  _globals['_ERRORREASON']._serialized_end=892
   _globals['_ERROR']._serialized_start=39
   _globals['_ERROR']._serialized_end=119
 # @@protoc_insertion_point(module_scope)

@@ -30,6 +30,7 @@ class ErrorReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ERROR_REASON_WORKER_FAILED: _ClassVar[ErrorReason]
     ERROR_REASON_OTHER_WEIGHTS: _ClassVar[ErrorReason]
     ERROR_REASON_QUERY_LIMIT: _ClassVar[ErrorReason]
+    ERROR_REASON_STOPPING: _ClassVar[ErrorReason]
 ERROR_REASON_UNSPECIFIED: ErrorReason
 ERROR_REASON_INVALID_FIELD: ErrorReason
 ERROR_REASON_UNKNOWN_FIELD: ErrorReason
@@ -53,6 +54,7 @@ ERROR_REASON_UPDATE_UNDER_WAY: ErrorReason
 ERROR_REASON_WORKER_FAILED: ErrorReason
 ERROR_REASON_OTHER_WEIGHTS: ErrorReason
 ERROR_REASON_QUERY_LIMIT: ErrorReason
+ERROR_REASON_STOPPING: ErrorReason
 
 class Error(_message.Message):
     __slots__ = ("reason", "message", "field")

@@ -63,7 +63,8 @@ class WorkerServiceServicer(object):
         that has something to report, or several if that would pass 4 MiB.
 
         A bad submission fails alone, and the stream goes on. When the stream breaks, its rollouts are cancelled.
-        When the router closes its side, they run to their end first.
+        When the router closes its side, they run to their end first. A worker that stops ends the stream with
+        STOPPING only if every row that it captured is stored.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -16,7 +16,7 @@ from rolltap.v1.worker_pb2 import DescribeResponse
 class Receiver(Protocol):
     """One rollout, as an engine sees it. It gets chunks until one has a finish reason, or else one failure.
 
-    After WORKER_LOST, INTERNAL or OVERLOADED it may go on with another worker. Any other failure ends its call.
+    After WORKER_LOST, INTERNAL, OVERLOADED or STOPPING it may go on with another worker. Any other ends its call.
     """
 
     request_id: str
@@ -61,6 +61,10 @@ class Engine(Protocol):
     @property
     def connected(self) -> bool:
         """Whether it can take a job. Only `check` makes it so."""
+
+    @property
+    def flushed(self) -> bool:
+        """Whether its last connection ended with the worker's word that all its rows are stored."""
 
     async def check(self, timeout: float) -> DescribeResponse:
         """Fails unless the worker is healthy. A paused worker is healthy."""

@@ -70,7 +70,7 @@ class HttpEngine:
     def __init__(self, url: str, model: str | None) -> None:
         self.url = url
         self.kind = ""
-        self.connected = False
+        self.connected = self.flushed = False
         self._transport = Transport(url, model)
         self._dialect: Dialect | None = None
         self._was_down = True

@@ -33,6 +33,7 @@ class NativeEngine:
 
     def __init__(self, url: str) -> None:
         self.url = url
+        self.flushed = False
         self._channel = grpc.aio.insecure_channel(url.removeprefix("grpc://"), CHANNEL_OPTIONS)
         self._link: asyncio.Task[None] | None = None
         self._new_keys = itertools.count()
@@ -164,6 +165,7 @@ class NativeEngine:
             rollout.fail(failure)
 
     async def _run_link(self) -> None:
+        self.flushed = False
         # No deserializer: replies stay bytes, and their arrays become views.
         call: Any = self._channel.stream_stream(f"/{_SERVICE}/Serve", ServeRequest.SerializeToString)()
         writer = asyncio.create_task(self._write(call))
@@ -172,7 +174,11 @@ class NativeEngine:
                 self._deliver(data)
             self.disconnect("it ended its stream")
         except grpc.aio.AioRpcError as failure:
-            self.disconnect(f"{failure.code().name}: {failure.details()}")
+            self.flushed = errors.from_rpc(failure, self.url).reason == "STOPPING"
+            if self.flushed:
+                self._drop_link(errors.error("STOPPING", f"the worker {self.url} has stopped", worker=self.url))
+            else:
+                self.disconnect(f"{failure.code().name}: {failure.details()}")
         except Exception:
             log.exception("could not handle a reply from %s", self.url)
             self.disconnect("the router could not handle its reply; see the router's log")

@@ -177,9 +177,14 @@ class Members:
     async def _look_up(self) -> None:
         for name in self._found:
             try:
-                self._found[name] = await resolve(name)
+                self._found[name] = await resolve(name) | set(filter(self._is_stopping, self._found[name]))
             except OSError as failure:  # the last answer holds, and health checks take out what has gone
                 log.debug("cannot resolve %s: %s", name, failure)
+
+    def _is_stopping(self, url: str) -> bool:
+        """A pod leaves DNS as it begins to stop, when it still has rollouts to hand over or to finish."""
+        worker = self.workers.get(url)
+        return worker is not None and worker.description.stopping and not worker.problem
 
 
 def unlist(urls: Iterable[str], *lists: Any) -> None:

@@ -79,6 +79,8 @@ class Worker:
             return DOWN, self.problem or "its connection broke"
         if time.monotonic() < self._benched_until:
             return DOWN, f"it failed {_FAILED_CALLS} calls in a row"
+        if self.description.stopping:
+            return DRAINING, "it is stopping"
         if self.url in fleet.draining:
             return DRAINING, "it was drained"
         if fleet.weight_version not in ("", version):
@@ -129,10 +131,18 @@ class Worker:
             self._failed_calls.clear()
             self._benched_until = time.monotonic() + _BENCH_SECONDS
 
+    def note_stopping(self) -> None:
+        """It said so before a health check could. The check moves its other rollouts."""
+        if not self.description.stopping:
+            self.description.stopping = True
+            self.check_now.set()
+
     def forgive(self) -> None:
         self._failed_calls.clear()
         self._benched_until = 0.0
 
     def recompute_unstored(self) -> None:
+        if self.engine.flushed:
+            self.unstored.clear()
         while self.unstored:
             self.unstored.popleft()[1]()

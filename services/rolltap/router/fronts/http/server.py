@@ -10,13 +10,14 @@ from rolltap._wire.channels import MAX_REQUEST_BYTES
 from rolltap._wire.errors import RolltapError
 from rolltap.router.fronts.http import chat, completions, generate, miles, responses, workers
 from rolltap.router.fronts.http.backend import BACKEND, Backend
+from rolltap.router.fronts.http.connections import CONNECTIONS, Connections
 from rolltap.router.fronts.http.wire import Handler, json_response, openai_error
-from rolltap.serving.server import STOP_GRACE
+from rolltap.serving.lifecycle import LINGER_SECONDS, Lifecycle
 from rolltap.serving.startup import check_port, join_address
 
 
 @asynccontextmanager
-async def listen_http(host: str, port: int, backend: Backend) -> AsyncIterator[str]:
+async def listen_http(host: str, port: int, backend: Backend, *, lifecycle: Lifecycle) -> AsyncIterator[str]:
     """Yields the address."""
     local = host == "localhost" or (_is_address(host) and ipaddress.ip_address(host).is_loopback)
 
@@ -36,20 +37,24 @@ async def listen_http(host: str, port: int, backend: Backend) -> AsyncIterator[s
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_REQUEST_BYTES)
     app[BACKEND] = backend
+    connections = app[CONNECTIONS] = Connections(app, lifecycle)
     app.router.add_get("/health", _health)
     for module in (chat, completions, responses, generate, miles, workers):
         app.add_routes(module.routes)
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=STOP_GRACE)
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=LINGER_SECONDS / 2)
     await runner.setup()
     try:
         check_port(host, port, "--http-port")
         await web.TCPSite(runner, host, port, backlog=4096).start()
         yield join_address(host, runner.addresses[0][1])
     finally:
+        await connections.finish(runner)
         await runner.cleanup()
 
 
 async def _health(http: web.Request) -> web.Response:
+    if http.app[CONNECTIONS].stopping:
+        return json_response({"status": "stopping"}, 503)
     return json_response({"status": "ok"})
 
 
