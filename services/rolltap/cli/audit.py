@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rolltap.cli.access import LoginFlags, TrustRemoteCode
 from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress
 from rolltap.cli.running import check_extra
 from rolltap.cli.terminal import printable
@@ -38,6 +39,9 @@ def audit(
     ] = None,
     wait: Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for data that has not arrived.")] = 5,
     json: Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")] = False,
+    *,
+    login: LoginFlags,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Run a recorded request through a checkpoint, and say where it parts from the sampler."""
     if bool(request_id) == bool(session):
@@ -46,13 +50,13 @@ def audit(
     from rolltap.audit import _audit
     from rolltap.worker.model import load_model
 
-    with TelemetryClient(telemetry) as store:
+    with TelemetryClient(telemetry, **login) as store:
         # A wrong id is refused before the model loads, which may take minutes.
         name = session or store.request(request_id or "", wait=wait).request_id
         if session:
             _audit.recorded_turns(store, session)
         run = _audit.audit_session if session else _audit.audit
-        loaded = load_model(model, device, dtype)
+        loaded = load_model(model, device, dtype, trust_remote_code)
         report = run(store, name, loaded, temperature=temperature, sampler_dtype=sampler_dtype, wait=wait)
     if json:
         print(report.to_json())

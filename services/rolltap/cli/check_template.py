@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from rolltap.cli.access import TrustRemoteCode
 from rolltap.cli.running import check_extra
 from rolltap.router.parsing import detect_formats
 from rolltap.serving.startup import StartupError
@@ -16,6 +17,8 @@ def check_template(
     chat_template: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A Jinja chat template. By default, the model's.")
     ] = None,
+    *,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Tell whether sessions are safe on a model's chat template."""
     check_extra("router")
@@ -27,7 +30,7 @@ def check_template(
 
     source = read_template(chat_template) if chat_template else None
     try:
-        tokenizer = load_tokenizer(model)
+        tokenizer = load_tokenizer(model, trust_remote_code)
     except StartupError as failure:  # its advice names the router's flag
         advice = "give the Hugging Face name or the folder of a model with a tokenizer.json"
         raise StartupError(f"{str(failure).rpartition(': give ')[0]}: {advice}") from None

@@ -12,6 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from rolltap._wire.channels import MIB
 from rolltap.cli import filters, options
+from rolltap.cli.access import LoginFlags
 from rolltap.cli.running import check_extra
 from rolltap.client import Capture, RolltapError, TelemetryClient
 from rolltap.client._capture import capture_message
@@ -53,6 +54,8 @@ def export(
     shard_mb: Annotated[int, typer.Option(min=1, max=16_384, help="The most MiB of rows in one file.")] = 512,
     wait: Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for rows that have not arrived.")] = 0,
     telemetry: options.TelemetryAddress = options.DEFAULT_TELEMETRY,
+    *,
+    login: LoginFlags,
 ) -> None:
     """Write stored activations to safetensors or Parquet files."""
     check_extra("export")
@@ -67,7 +70,7 @@ def export(
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with (
-        TelemetryClient(telemetry) as store,
+        TelemetryClient(telemetry, **login) as store,
         Progress(*columns, console=console, disable=not console.is_terminal) as bar,
     ):
         found: Iterable[str] = (each.request_id for each in store.requests(**chosen))

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from rolltap.cli import generate_flags as flags
+from rolltap.cli.access import Login, LoginFlags
 from rolltap.cli.generate_flags import capturing, reading, replay, sampling
 from rolltap.cli.generate_output import entry_record, finished_prompts, json_line, output_file, write_stdout
 from rolltap.cli.generate_run import MAX_CONCURRENCY, Run, Sampler
@@ -71,6 +72,8 @@ def generate(
     capture_fraction: Annotated[float | None, capturing("The share of prompts to capture.")] = None,
     capture_dtype: Annotated[str | None, capturing("float16, bfloat16 or float32. By default, the model's.")] = None,
     allow_recompute: Annotated[bool, capturing("Let SGLang or vLLM sample, and a torch worker capture.")] = False,
+    *,
+    login: LoginFlags,
 ) -> None:
     """Sample from a prompt or a file of them, and write the results as JSON Lines."""
     if (prompt is None) == (file is None):
@@ -144,7 +147,7 @@ def generate(
             write("".join(map(_text if as_text else json_line, records)))
 
         left = (pair for pair in enumerate(entries) if pair[0] not in done)
-        _finish(Run(sampler, emit, _warn, advance, written=len(done)), left, total, router, concurrency)
+        _finish(Run(sampler, emit, _warn, advance, written=len(done)), left, total, router, login, concurrency)
 
 
 def _check(entries: Iterable[Entry], sampler: Sampler, note: Note) -> int:
@@ -158,10 +161,12 @@ def _check(entries: Iterable[Entry], sampler: Sampler, note: Note) -> int:
     return total
 
 
-def _finish(run: Run, entries: Iterable[tuple[int, Entry]], total: int, router: str, concurrency: int | None) -> None:
+def _finish(
+    run: Run, entries: Iterable[tuple[int, Entry]], total: int, router: str, login: Login, concurrency: int | None
+) -> None:
     before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        asyncio.run(run.over(entries, router, concurrency))
+        asyncio.run(run.over(entries, router, login, concurrency))
     except KeyboardInterrupt:
         _warn(f"interrupted; {run.written} of {total} prompts are written")
         raise typer.Exit(130) from None

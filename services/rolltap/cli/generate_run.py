@@ -6,9 +6,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
+from rolltap.cli.access import Login
 from rolltap.cli.generate_output import entry_record, rollout_record
 from rolltap.cli.prompts.entry import Entry, UnreadableError
-from rolltap.client import AsyncClient, ChatOptions, InvalidRequestError, Options, Rollout, RolltapError
+from rolltap.client import (
+    AsyncClient,
+    ChatOptions,
+    InvalidRequestError,
+    Options,
+    PermissionDeniedError,
+    Rollout,
+    RolltapError,
+    UnauthenticatedError,
+)
 from rolltap.serving.startup import StartupError
 
 MAX_CONCURRENCY = 2048  # half of what a router queues by default
@@ -62,11 +72,17 @@ class Run:
     written: int = 0
     refused: int = 0
 
-    async def over(self, entries: Iterable[tuple[int, Entry]], router: str, concurrency: int | None) -> None:
+    async def over(
+        self, entries: Iterable[tuple[int, Entry]], router: str, login: Login, concurrency: int | None
+    ) -> None:
         """On a failure or a cancellation, it writes every prompt that has finished and stops the others."""
-        async with AsyncClient(router, retry_seconds=0) as client:
+        async with AsyncClient(router, **login, retry_seconds=0) as client:
             try:
                 workers = await client.workers(timeout=30)
+            except PermissionDeniedError:  # only an admin may see the fleet's size
+                workers = []
+            except UnauthenticatedError:
+                raise
             except RolltapError as failure:
                 raise StartupError(f"cannot ask the router ({failure}): start it, or set --router") from None
             # Twice the fleet's room, so that a prompt is waiting whenever one ends.

@@ -9,6 +9,7 @@ import typer
 from rich.cells import cell_len
 
 from rolltap.cli import filters
+from rolltap.cli.access import LoginFlags
 from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress
 from rolltap.cli.terminal import printable
 from rolltap.client import RequestSummary, TelemetryClient
@@ -32,6 +33,8 @@ def requests(
     as_json: Annotated[
         bool, typer.Option("--json", envvar="ROLLTAP_JSON", help="Print a JSON object on each line.")
     ] = False,
+    *,
+    login: LoginFlags,
 ) -> None:
     """List stored requests, newest first."""
     chosen: dict[str, Any] = {
@@ -42,7 +45,7 @@ def requests(
         "weight_version": weight_version,
         "hook": hook,
     }
-    with TelemetryClient(telemetry) as store:
+    with TelemetryClient(telemetry, **login) as store:
         if as_json:
             for summary in store.requests(**chosen, limit=limit, timeout=_PAGE_TIMEOUT):
                 print(json.dumps(_plain(summary)))

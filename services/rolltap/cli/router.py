@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from rolltap.cli.access import AccessFlags, EngineToken, TrustRemoteCode
 from rolltap.cli.lifecycle import ReplicaLifecycle
 from rolltap.cli.monitoring import Monitoring
 from rolltap.cli.options import DataDir, Host, Port, RecordAll, Telemetry
@@ -20,8 +21,8 @@ def router(
         list[str] | None,
         typer.Option(
             metavar="URL",
-            help="grpc://HOST:PORT for rolltap's worker, or http://HOST:PORT for SGLang or vLLM. Repeat it for each. "
-            "With dns+ in front, every address of HOST is a worker.",
+            help="grpc://HOST:PORT for rolltap's worker, or http[s]://HOST:PORT for SGLang or vLLM. "
+            "Repeat it for each. With dns+ in front, every address of HOST is a worker.",
         ),
     ] = None,
     model: Annotated[
@@ -95,12 +96,18 @@ def router(
     *,
     monitoring: Monitoring,
     lifecycle: ReplicaLifecycle,
+    access: AccessFlags,
+    engine_token: EngineToken = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Spread generation over workers."""
     config = RouterConfig(
         workers=tuple(worker or ()),
         model=model,
         host=host,
+        access=access,
+        engine_token=engine_token,
+        trust_remote_code=trust_remote_code,
         port=port,
         lifecycle=lifecycle,
         monitoring=monitoring,

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from rolltap.cli import options
+from rolltap.cli.access import LoginFlags, TrustRemoteCode
 from rolltap.cli.terminal import printable
 from rolltap.serving.startup import StartupError
 
@@ -33,6 +34,9 @@ def show(
     end: Annotated[int | None, typer.Option(min=1, help="The position after the last to show.")] = None,
     wait: Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for what has not been stored yet.")] = 5,
     telemetry: options.TelemetryAddress = options.DEFAULT_TELEMETRY,
+    *,
+    login: LoginFlags,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Write one HTML page about a request: its tokens, candidates, norms, experts and attention."""
     from rolltap.client import TelemetryClient
@@ -40,13 +44,15 @@ def show(
     from rolltap.page.audits import read_audit
     from rolltap.page.source import Source
 
+    if trust_remote_code and not model:
+        raise StartupError("--trust-remote-code needs --model, or a stored record would choose the code that runs here")
     deadline = time.monotonic() + wait
-    with TelemetryClient(telemetry) as store:
+    with TelemetryClient(telemetry, **login) as store:
         record = store.request(request_id, wait=wait)
         source = Source(store, document.choose_window(record, start, end), deadline)
         audited = read_audit(audit, record) if audit else None
         try:
-            token_bytes = _token_bytes(model or record.model)
+            token_bytes = _token_bytes(model or record.model, trust_remote_code)
         except StartupError as failure:
             if model:
                 raise
@@ -73,7 +79,7 @@ def _write(path: Path, page: str) -> None:
         raise StartupError(f"cannot write {path} ({failure.strerror}): choose another --output") from None
 
 
-def _token_bytes(model: str) -> list[bytes]:
+def _token_bytes(model: str, trust_remote_code: bool) -> list[bytes]:
     if find_spec("transformers") is None:
         raise StartupError("token text needs transformers: run pip install '.[router]' in a rolltap checkout")
     # transformers loads torch wherever it finds it, which costs seconds and hundreds of MB.
@@ -81,7 +87,7 @@ def _token_bytes(model: str) -> list[bytes]:
     from rolltap.router.vocabulary import Vocabulary, load_tokenizer
 
     try:
-        tokenizer = load_tokenizer(model)
+        tokenizer = load_tokenizer(model, trust_remote_code)
     except StartupError as failure:  # its advice names the router
         advice = "give --model the Hugging Face name or the folder of a model with a tokenizer.json"
         raise StartupError(f"{str(failure).rpartition(': give ')[0]}: {advice}") from None

@@ -14,6 +14,7 @@ import typer
 from rich.cells import cell_len
 
 from rolltap._wire.strict_json import spell_non_finite
+from rolltap.cli.access import LoginFlags
 from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress
 from rolltap.cli.terminal import printable
 from rolltap.client import QueryResult, TelemetryClient
@@ -34,11 +35,13 @@ def sql(
     ] = None,
     format: Annotated[Format, typer.Option(help="How to print the result.")] = Format.TABLE,
     telemetry: TelemetryAddress = DEFAULT_TELEMETRY,
+    *,
+    login: LoginFlags,
 ) -> None:
     """Run a read-only query on the stored requests and activations."""
     text = _read_query(query, file)
     parameters = dict(_parameter(each, text) for each in param or [])
-    with TelemetryClient(telemetry) as store:
+    with TelemetryClient(telemetry, **login) as store:
         result = store.sql(text, parameters)
     {Format.TABLE: _print_table, Format.CSV: _print_csv, Format.JSONL: _print_json_lines}[format](result)
 

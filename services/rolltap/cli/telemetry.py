@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from rolltap.cli.access import AccessFlags
 from rolltap.cli.lifecycle import ReplicaLifecycle
 from rolltap.cli.monitoring import Monitoring
 from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RetentionDays
@@ -50,6 +51,7 @@ def telemetry(
     *,
     monitoring: Monitoring,
     lifecycle: ReplicaLifecycle,
+    access: AccessFlags,
 ) -> None:
     """Store activations in ClickHouse, and read them back."""
     files = (clickhouse_ca_file, clickhouse_cert_file, clickhouse_key_file)
@@ -60,6 +62,7 @@ def telemetry(
         raise StartupError("--cluster and the --clickhouse-* flags are for a server: give --clickhouse URL too")
     config = TelemetryConfig(
         host=host,
+        access=access,
         port=port,
         lifecycle=lifecycle,
         monitoring=monitoring,

@@ -12,6 +12,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from rolltap.cli.access import AccessFlags, TrustRemoteCode, share_access
 from rolltap.cli.children import Child, ChildFailed
 from rolltap.cli.lifecycle import ReplicaLifecycle, pass_to_children
 from rolltap.cli.monitoring import Monitoring, child_flags
@@ -34,12 +35,16 @@ def up(
     *,
     monitoring: Monitoring,
     lifecycle: ReplicaLifecycle,
+    access: AccessFlags,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Start the telemetry service, workers and a router, and run until Ctrl-C.
 
     Set their other flags through the environment, such as ROLLTAP_DTYPE=bfloat16.
     """
     check_extra("all")
+    access.check_host(host)
+    share_access(access)
     ports = {"--port": port, "--telemetry-port": telemetry_port, "--http-port": http_port}
     if first := monitoring.metrics_port:  # the router's, then the telemetry service's, then each worker's
         if first + workers + 1 > 65535:
@@ -74,7 +79,9 @@ def up(
             store = start("telemetry", "--host", host, "--port", telemetry_port, "--data-dir", data_dir)
             telemetry = store.wait_until_ready()
             print(ready_prefix("telemetry") + telemetry, flush=True)
-            shared = ("--model", model, "--telemetry", telemetry)
+            shared: tuple[str, ...] = ("--model", model, "--telemetry", telemetry)
+            if trust_remote_code:
+                shared += ("--trust-remote-code",)
             urls = []
             for share in _shares(workers):  # one by one, so that a model downloads once and a fault is told once
                 worker = start("worker", *shared, "--host", "127.0.0.1", "--port", 0, environment=share)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from rolltap.cli.access import AccessFlags, TrustRemoteCode
 from rolltap.cli.lifecycle import WorkerLifecycle
 from rolltap.cli.monitoring import Monitoring
 from rolltap.cli.options import Host, Port, Telemetry
@@ -56,11 +57,15 @@ def worker(
     *,
     monitoring: Monitoring,
     lifecycle: WorkerLifecycle,
+    access: AccessFlags,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Serve a Hugging Face causal model."""
     config = WorkerConfig(
         model=model,
         host=host,
+        access=access,
+        trust_remote_code=trust_remote_code,
         port=port,
         lifecycle=lifecycle,
         monitoring=monitoring,

@@ -7,7 +7,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from rolltap.client import Client, RolltapError
+from rolltap._wire.errors import ACCESS_ERRORS
+from rolltap.cli.access import LoginFlags
+from rolltap.client import Client, InvalidRequestError, RolltapError
 from rolltap.serving.startup import StartupError
 
 _STYLES = {"serving": "green", "stale": "red", "down": "red"}
@@ -15,11 +17,15 @@ _STYLES = {"serving": "green", "stale": "red", "down": "red"}
 
 def workers(
     router: Annotated[str, typer.Option(metavar="HOST:PORT", help="The router to ask.")] = "127.0.0.1:7400",
+    *,
+    login: LoginFlags,
 ) -> None:
     """Show each worker's health, load and weight version."""
     try:
-        with Client(router, retry_seconds=0) as client:
+        with Client(router, **login, retry_seconds=0) as client:
             statuses = client.workers(timeout=30)
+    except (*ACCESS_ERRORS, InvalidRequestError):
+        raise
     except RolltapError as failure:
         raise StartupError(f"cannot ask the router ({failure}): start it, or set --router") from None
     table = Table(Column("Worker", overflow="fold"), "Engine", "State", "Load", "Weights", "Detail", box=None)

@@ -40,7 +40,9 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
     template = read_template(config.chat_template) if config.chat_template else None
     async with AsyncExitStack() as stack:
         monitor = await stack.enter_async_context(monitoring("router", config.host, config.monitoring))
-        store = await stack.enter_async_context(open_store(config.data_dir, config.store, config.session_ttl))
+        store = await stack.enter_async_context(
+            open_store(config.data_dir, config.store, config.session_ttl, config.access.calling.tls)
+        )
         shared = SharedState(store.fleet)
         if config.reset_fleet:
             await shared.change(StoredFleet.Clear)
@@ -48,14 +50,16 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         stack.push_async_callback(members.close)
         placement, aborts = Placement(members, config), Aborts(shared)
         # A wrong --model is told at once, even while the workers are down.
-        tokenizer = await asyncio.to_thread(load_tokenizer, config.model) if config.model else None
+        tokenizer = (
+            await asyncio.to_thread(load_tokenizer, config.model, config.trust_remote_code) if config.model else None
+        )
         await members.start()
         tokenizer = tokenizer or await asyncio.to_thread(load_tokenizer, members.model.name)
         vocabulary = await asyncio.to_thread(Vocabulary, tokenizer, members.model.vocab_size)
 
         recorder = None
         if config.telemetry:
-            sender = Sender(config.telemetry)
+            sender = Sender(config.telemetry, credentials=config.access.calling)
             stack.push_async_callback(asyncio.to_thread, sender.close, _FLUSH_TIMEOUT)
             recorder = Recorder(sender, placement, config)
             stack.push_async_callback(recorder.close)
@@ -69,7 +73,7 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
             Control(members, shared, aborts, recorder),
         )
         services = {
-            generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(core),
+            generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(core, config.access),
             chat_pb2.DESCRIPTOR.services_by_name["ChatService"]: ChatFront(chat),
             session_pb2.DESCRIPTOR.services_by_name["SessionService"]: SessionFront(sessions, turns),
             fleet_pb2.DESCRIPTOR.services_by_name["FleetService"]: FleetFront(control),
@@ -80,10 +84,12 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         if config.http_port is not None:
             backend = Backend(core, chat, sessions, turns, control)
             http_address = await http_port.enter_async_context(
-                listen_http(config.host, config.http_port, backend, lifecycle=config.lifecycle)
+                listen_http(config.host, config.http_port, backend, lifecycle=config.lifecycle, access=config.access)
             )
         server = await grpc_port.enter_async_context(
-            listen(config.host, config.port, services, monitor=monitor, lifecycle=config.lifecycle)
+            listen(
+                config.host, config.port, services, monitor=monitor, lifecycle=config.lifecycle, access=config.access
+            )
         )
         server.http_address = http_address
         yield server

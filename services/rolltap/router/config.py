@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rolltap._wire.credentials import clean_token
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
+from rolltap.serving.access import OPEN, Access
 from rolltap.serving.lifecycle import Lifecycle
 from rolltap.serving.monitoring import MonitoringConfig
 from rolltap.serving.startup import StartupError
@@ -27,7 +29,7 @@ class RouterConfig:
     reasoning_parser: str | None = None
     tool_parser: str | None = None
     data_dir: Path = Path("rolltap-data")
-    store: str | None = None
+    store: str | None = field(default=None, repr=False)  # it may hold a password
     history: str = "tree"
     replay: tuple[str, ...] = ()
     session_ttl: float = 86_400
@@ -43,8 +45,16 @@ class RouterConfig:
     health_interval: float = 1.0
     health_timeout: float = 15.0
     monitoring: MonitoringConfig = field(default_factory=MonitoringConfig)
+    access: Access = OPEN
+    engine_token: str | None = field(default=None, repr=False)
+    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
+        self.access.check_host(self.host)
+        if self.engine_token is not None:
+            object.__setattr__(self, "engine_token", clean_token(self.engine_token, "--engine-token"))
+        if self.trust_remote_code and not self.model:
+            raise StartupError("--trust-remote-code needs --model, or a worker would choose the code that runs here")
         if self.record_all and not self.telemetry:
             raise StartupError("--record-all has nowhere to record: set --telemetry HOST:PORT")
         for flag, names, known in (

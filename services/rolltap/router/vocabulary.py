@@ -16,9 +16,9 @@ from rolltap.serving.startup import StartupError, model_error
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-def load_tokenizer(model: str) -> Any:
+def load_tokenizer(model: str, trust_remote_code: bool = False) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
     except Exception as failure:
         raise model_error(model, failure) from None
     # For a folder without tokenizer files, transformers makes a tokenizer of nothing but special tokens.

@@ -9,8 +9,11 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from rolltap._wire.channels import SERVER_OPTIONS
+from rolltap.serving.access import OPEN, Access
+from rolltap.serving.certificates import grpc_credentials
 from rolltap.serving.lifecycle import Calls, Lifecycle
 from rolltap.serving.monitor import Monitor
+from rolltap.serving.roles import Gate
 from rolltap.serving.rpc import service_handler
 from rolltap.serving.startup import StartupError, check_port, join_address
 from rolltap.serving.stopping import Counted, age_options, stop_in_order
@@ -68,22 +71,27 @@ async def listen(
     *,
     monitor: Monitor | None = None,
     lifecycle: Lifecycle = _BRIEF,
+    access: Access = OPEN,
 ) -> AsyncIterator[Server]:
     """Opens the port, so call it only once the services can answer. Port 0 takes any free one."""
+    access.check_host(host)
     check_port(host, port)
     names = [service.full_name for service in services]
     handlers = [service_handler(service, implementation) for service, implementation in services.items()]
     calls = Calls()
     grpc_server = grpc.aio.server(
         handlers=[Counted(each, calls) for each in handlers],
-        interceptors=[monitor] if monitor else [],
+        interceptors=[monitor, Gate(access)] if monitor else [Gate(access)],
         options=[*SERVER_OPTIONS, *age_options(lifecycle)],
     )
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, grpc_server)
     reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], grpc_server)
     try:
-        port = grpc_server.add_insecure_port(join_address(host, port))
+        if tls := access.listening:
+            port = grpc_server.add_secure_port(join_address(host, port), grpc_credentials(tls))
+        else:
+            port = grpc_server.add_insecure_port(join_address(host, port))
     except RuntimeError:
         raise StartupError(f"cannot listen on {join_address(host, port)}: choose another --port") from None
 

@@ -39,4 +39,6 @@ def model_error(model: str, failure: Exception) -> StartupError:
     cause = next(iter(str(failure).strip().splitlines()), type(failure).__name__).rstrip(".")
     if model.startswith(("/", ".", "~")) and not Path(model).is_dir():
         cause = "there is no such folder"  # transformers would call it a malformed name
+    elif "trust_remote_code" in str(failure):
+        cause = "it comes with Python code, which runs only with --trust-remote-code"
     return StartupError(f"cannot load the model {model!r} ({cause}): give --model a Hugging Face name or a folder")

@@ -38,7 +38,12 @@ async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
             sweeps = asyncio.create_task(keep_sweeping(store, config.retention_days, config.sweep_seconds))
             try:
                 async with listen(
-                    config.host, config.port, {SERVICE: service}, monitor=monitor, lifecycle=config.lifecycle
+                    config.host,
+                    config.port,
+                    {SERVICE: service},
+                    monitor=monitor,
+                    lifecycle=config.lifecycle,
+                    access=config.access,
                 ) as server:
                     try:
                         yield server

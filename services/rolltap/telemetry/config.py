@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rolltap.serving.access import OPEN, Access
 from rolltap.serving.lifecycle import Lifecycle
 from rolltap.serving.monitoring import MonitoringConfig
 
@@ -50,3 +51,7 @@ class TelemetryConfig:
     # Between the sweeps that apply retention and take deleted data off the disk.
     sweep_seconds: float = 3600
     monitoring: MonitoringConfig = field(default_factory=MonitoringConfig)
+    access: Access = OPEN
+
+    def __post_init__(self) -> None:
+        self.access.check_host(self.host)

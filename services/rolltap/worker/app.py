@@ -35,7 +35,9 @@ async def serve(config: WorkerConfig) -> AsyncIterator[Server]:
         monitor = await stack.enter_async_context(monitoring("worker", config.host, config.monitoring))
         sender = None
         if config.telemetry:
-            sender = Sender(config.telemetry, capture_bytes(config), config.when_full)
+            sender = Sender(
+                config.telemetry, capture_bytes(config), config.when_full, credentials=config.access.calling
+            )
             stack.push_async_callback(asyncio.to_thread, sender.close, LINGER_SECONDS)
 
         # The model loads on the thread that will run it, since each thread that uses torch gets a pool of its own.
@@ -53,7 +55,7 @@ async def serve(config: WorkerConfig) -> AsyncIterator[Server]:
         # The port stays open while the worker drains, since routers go on checking it.
         closing = replace(config.lifecycle, stop_seconds=LINGER_SECONDS)
         server = await stack.enter_async_context(
-            listen(config.host, config.port, services, monitor=monitor, lifecycle=closing)
+            listen(config.host, config.port, services, monitor=monitor, lifecycle=closing, access=config.access)
         )
         stack.callback(
             asyncio.create_task(_watch(running, engine, engine_loop, server, config.max_step_seconds)).cancel

@@ -31,7 +31,7 @@ def capture_bytes(config: WorkerConfig) -> int:
 def build_engine(config: WorkerConfig, sink: Sink | None) -> Engine:
     if config.threads:
         torch.set_num_threads(config.threads)
-    model = load_model(config.model, config.device, config.dtype)
+    model = load_model(config.model, config.device, config.dtype, config.trust_remote_code)
     sites = _find_sites(model, config) if sink else None
     try:
         with trial_run():

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from rolltap.serving.access import OPEN, Access
 from rolltap.serving.lifecycle import Lifecycle
 from rolltap.serving.monitoring import MonitoringConfig
 
@@ -31,3 +32,8 @@ class WorkerConfig:
     capture_buffer_mb: int = 512
     when_full: Literal["block", "drop"] = "block"
     monitoring: MonitoringConfig = field(default_factory=MonitoringConfig)
+    access: Access = OPEN
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        self.access.check_host(self.host)

@@ -3,9 +3,11 @@
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -26,7 +28,7 @@ _DEFAULT_CONTEXT = 32768
 
 # from_pretrained patches transformers' classes while it runs. Two calls at once can leave a patch in place, and every
 # later model in the process then loads with its tied weights untied.
-LOADING = threading.Lock()
+_LOADING = threading.Lock()
 
 # Not every model passes keyword arguments down to its attention, so the step's attention travels beside the call.
 _attention: ContextVar[Callable[..., Tensor]] = ContextVar("attention")
@@ -39,7 +41,18 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
 transformers.AttentionInterface.register(ATTENTION_NAME, _attend)
 
 
-def load_model(name: str, device_name: str, dtype_name: str) -> Any:
+@contextmanager
+def loading() -> Iterator[None]:
+    """Around each from_pretrained, whose `use_safetensors` alone still lets a config or an index name a pickle."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise OSError("it has pickled weights, and only safetensors are loaded")
+
+    with _LOADING, patch("torch.load", refuse):
+        yield
+
+
+def load_model(name: str, device_name: str, dtype_name: str, trust_remote_code: bool = False) -> Any:
     device = _find_device(device_name)
     if dtype_name not in DTYPES:
         raise StartupError(f"unknown --dtype {dtype_name!r}: choose one of {', '.join(DTYPES)}")
@@ -49,9 +62,13 @@ def load_model(name: str, device_name: str, dtype_name: str) -> Any:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        with LOADING:
+        with loading():
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype=dtype_name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+                name,
+                dtype=dtype_name,
+                use_safetensors=True,
+                trust_remote_code=trust_remote_code,
+                output_loading_info=True,
             )
     except Exception as failure:
         raise model_error(name, failure) from None

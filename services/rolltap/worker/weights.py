@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from rolltap._wire.errors import RolltapError, invalid
-from rolltap.worker.model import LOADING
+from rolltap.worker.model import loading
 
 
 class Staging:
@@ -62,13 +62,14 @@ def stage_folder(model: Any, folder: str) -> Staging:
         _check_converted(model, _read_shapes(Path(folder), field), field)
         # Only transformers knows how a checkpoint's tensors are renamed and fused. The model's own config bounds
         # what it loads.
-        with LOADING:
+        with loading():
             loaded, report = type(model).from_pretrained(
                 folder,
                 config=copy.deepcopy(model.config),
                 dtype=model.dtype,
                 attn_implementation="eager",
                 use_safetensors=True,
+                trust_remote_code=False,
                 local_files_only=True,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,

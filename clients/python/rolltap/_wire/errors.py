@@ -44,6 +44,8 @@ CODES: Mapping[str, grpc.StatusCode] = {
     "OTHER_WEIGHTS": _Code.FAILED_PRECONDITION,
     "STOPPING": _Code.UNAVAILABLE,
     "QUERY_LIMIT": _Code.INVALID_ARGUMENT,
+    "UNAUTHENTICATED": _Code.UNAUTHENTICATED,
+    "PERMISSION_DENIED": _Code.PERMISSION_DENIED,
 }
 
 
@@ -95,6 +97,16 @@ class DeadlineError(RolltapError):
     """The call's timeout passed."""
 
 
+class UnauthenticatedError(RolltapError):
+    """The call had no token, or not one of the service's."""
+
+
+class PermissionDeniedError(RolltapError):
+    """The call needs the admin token."""
+
+
+ACCESS_ERRORS = (UnauthenticatedError, PermissionDeniedError)
+
 _CLASSES: Mapping[grpc.StatusCode, type[RolltapError]] = {
     _Code.INVALID_ARGUMENT: InvalidRequestError,
     _Code.NOT_FOUND: NotFoundError,
@@ -103,6 +115,8 @@ _CLASSES: Mapping[grpc.StatusCode, type[RolltapError]] = {
     _Code.UNAVAILABLE: UnavailableError,
     _Code.RESOURCE_EXHAUSTED: UnavailableError,
     _Code.DEADLINE_EXCEEDED: DeadlineError,
+    _Code.UNAUTHENTICATED: UnauthenticatedError,
+    _Code.PERMISSION_DENIED: PermissionDeniedError,
 }
 
 

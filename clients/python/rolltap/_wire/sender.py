@@ -13,7 +13,8 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 import grpc
 
 from rolltap._wire import errors
-from rolltap._wire.channels import CHANNEL_OPTIONS, MAX_REQUEST_BYTES, MIB
+from rolltap._wire.channels import MAX_REQUEST_BYTES, MIB
+from rolltap._wire.credentials import ANONYMOUS, Credentials, open_channel
 from rolltap._wire.rows import Encoded, Rows, Shard, encode
 from rolltap.v1.telemetry_pb2 import RequestRecord, Segment, WriteRequest
 
@@ -25,6 +26,7 @@ CALL_BYTES = 4 * MIB
 # Overlapping calls share a commit.
 CALLS_IN_FLIGHT = 6
 CALL_TIMEOUT = 60.0
+_CHECK_TIMEOUT = 2.0
 FIRST_BACKOFF, MAX_BACKOFF = 0.05, 2.0
 # Counted for each item beside its payload, so that empty items fill the queue too.
 _ITEM_BYTES = 256
@@ -59,7 +61,13 @@ class Sender:
     """
 
     def __init__(
-        self, address: str, max_bytes: int = 256 * MIB, when_full: WhenFull = "block", reserve_bytes: int = 64 * MIB
+        self,
+        address: str,
+        max_bytes: int = 256 * MIB,
+        when_full: WhenFull = "block",
+        reserve_bytes: int = 64 * MIB,
+        *,
+        credentials: Credentials = ANONYMOUS,
     ) -> None:
         if when_full not in get_args(WhenFull):
             raise errors.invalid("when_full", f"must be 'block' or 'drop', not {when_full!r}")
@@ -69,7 +77,8 @@ class Sender:
         self._max_bytes = max_bytes
         self._reserve_bytes = reserve_bytes
         self._may_drop = when_full == "drop"
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._metadata = credentials.metadata
+        self._channel = open_channel(address, credentials.tls)
         self._write: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
             "/rolltap.v1.TelemetryService/Write"
         )
@@ -124,6 +133,14 @@ class Sender:
         with self._settled:
             return min((receipt.since for receipt in self._receipts), default=None)
 
+    def check_token(self) -> None:
+        """Raises if the service refuses the token. A service that is away may still come, so that passes."""
+        try:
+            self._write(b"", timeout=_CHECK_TIMEOUT, metadata=self._metadata)
+        except grpc.RpcError as rpc_error:
+            if isinstance(failure := errors.from_rpc(rpc_error, self._address), errors.ACCESS_ERRORS):
+                raise failure from None
+
     def send_rows(self, rows: Rows) -> None:
         size = rows.nbytes
         with self._settled:
@@ -173,7 +190,7 @@ class Sender:
                 raise RuntimeError("the telemetry sender is closed")
             cause = f" ({self._outage})" if self._outage else ""
             raise errors.error(
-                "DEADLINE_EXCEEDED",
+                self._outage.code.name if isinstance(self._outage, errors.ACCESS_ERRORS) else "DEADLINE_EXCEEDED",
                 f"telemetry at {self._address} has not acknowledged {self._unacknowledged} bytes{cause}",
             )
 
@@ -224,7 +241,7 @@ class Sender:
             pause = self._resume_at - time.monotonic()
             while pause <= 0 and len(self._in_flight) < CALLS_IN_FLIGHT and (call := self._next_call()):
                 data = b"".join(buffer for part in call for buffer in part.data.buffers)
-                future = self._write.future(data, timeout=CALL_TIMEOUT)
+                future = self._write.future(data, timeout=CALL_TIMEOUT, metadata=self._metadata)
                 self._in_flight.add(future)
                 future.add_done_callback(partial(self._report, call))
             try:
@@ -285,7 +302,10 @@ class Sender:
             for part in call:
                 self._release(part.receipt, part.data.size)
         elif not isinstance(failure, errors.InvalidRequestError):
-            if not self._outage:
+            if isinstance(failure, errors.ACCESS_ERRORS):
+                if not isinstance(self._outage, errors.ACCESS_ERRORS):
+                    log.error("telemetry at %s refuses the token; keeping and resending: %s", self._address, failure)
+            elif not self._outage:
                 log.warning("telemetry is not taking writes; resending until it does: %s", failure)
             self._outage = failure
             self._resends.append(call)

@@ -6,9 +6,12 @@ from rolltap._wire.errors import (
     DeadlineError,
     InvalidRequestError,
     NotFoundError,
+    PermissionDeniedError,
     RolltapError,
+    UnauthenticatedError,
     UnavailableError,
 )
+from rolltap._wire.tls import Tls
 from rolltap.client._capture import Capture
 from rolltap.client._chat import Choice, Reply
 from rolltap.client._client import AsyncClient, Client
@@ -34,6 +37,7 @@ __all__ = [
     "InvalidRequestError",
     "NotFoundError",
     "Options",
+    "PermissionDeniedError",
     "QueryResult",
     "Reply",
     "RequestRecord",
@@ -47,7 +51,9 @@ __all__ = [
     "SessionInfo",
     "SessionOptions",
     "TelemetryClient",
+    "Tls",
     "Turn",
+    "UnauthenticatedError",
     "UnavailableError",
     "WeightSpan",
     "WorkerResult",

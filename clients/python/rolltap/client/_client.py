@@ -5,8 +5,10 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapp
 from contextlib import aclosing
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
+from rolltap._wire.credentials import Credentials
 from rolltap._wire.errors import converting, invalid
 from rolltap._wire.messages import json_values
+from rolltap._wire.tls import Tls
 from rolltap.client._chat import Choice, Reply, read_choices, read_reply
 from rolltap.client._fleet import FleetCalls
 from rolltap.client._options import (
@@ -192,10 +194,17 @@ def _then(method: Callable[P, Awaitable[A]], convert: Callable[[A], B]) -> Calla
 
 
 class AsyncClient(_Calls):
-    """Talks to a router from asyncio. Use it in one event loop, from as many tasks as you like."""
+    """Talks to a router from asyncio. Use it in one event loop, from as many tasks as you like. See `Client`."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, retry_seconds: float = RETRY_SECONDS) -> None:
-        super().__init__(AsyncTransport(address, retry_seconds))
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        token: str | None = None,
+        tls: Tls | bool | None = None,
+        retry_seconds: float = RETRY_SECONDS,
+    ) -> None:
+        super().__init__(AsyncTransport(address, Credentials.of(token, tls), retry_seconds))
 
     async def __aenter__(self) -> Self:
         return self
@@ -205,10 +214,22 @@ class AsyncClient(_Calls):
 
 
 class Client:
-    """Talks to a router, and blocks. Threads may share one."""
+    """Talks to a router, and blocks. Threads may share one.
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, retry_seconds: float = RETRY_SECONDS) -> None:
-        self._twin = _Calls(BlockingTransport(address, retry_seconds))
+    Args:
+        token: The client or admin token. None takes ROLLTAP_TOKEN, and "" sends none.
+        tls: None takes ROLLTAP_TLS_*. True trusts the public authorities, and False is a plain connection.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        token: str | None = None,
+        tls: Tls | bool | None = None,
+        retry_seconds: float = RETRY_SECONDS,
+    ) -> None:
+        self._twin = _Calls(BlockingTransport(address, Credentials.of(token, tls), retry_seconds))
 
     generate = blocking(_Calls.generate)
     stream = blocking_stream(_Calls.stream)

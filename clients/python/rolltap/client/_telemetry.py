@@ -1,5 +1,6 @@
 """Reads stored activations and request records."""
 
+import functools
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from google.protobuf.message import Message
 
 from rolltap._wire import errors
 from rolltap._wire.chunks import WeightSpan
+from rolltap._wire.credentials import Credentials
 from rolltap._wire.tensors import DTYPES, Array, from_tensor
+from rolltap._wire.tls import Tls
 from rolltap.client._joining import SampleRead
 from rolltap.client._listing import RequestSummary, list_requests, read_series
 from rolltap.client._options import set_fields
@@ -76,14 +79,17 @@ class RequestRecord:
 
 
 class TelemetryClient:
-    """A blocking client of the telemetry service. Threads may share one."""
+    """A blocking client of the telemetry service. Threads may share one. `token` and `tls` are as in `Client`."""
 
-    def __init__(self, address: str = "127.0.0.1:7401") -> None:
-        self._transport = BlockingTransport(address)
+    def __init__(
+        self, address: str = "127.0.0.1:7401", *, token: str | None = None, tls: Tls | bool | None = None
+    ) -> None:
+        self._transport = BlockingTransport(address, Credentials.of(token, tls))
 
-    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
-        """A pickled client opens a connection of its own."""
-        return type(self), (self._transport.address,)
+    def __reduce__(self) -> tuple[functools.partial[Self], tuple[str]]:
+        """A pickled client opens a connection of its own. The pickle holds the token."""
+        token, tls = self._transport.credentials.token, self._transport.credentials.tls
+        return functools.partial(type(self), token=token or "", tls=tls or False), (self._transport.address,)
 
     def __enter__(self) -> Self:
         return self

@@ -18,7 +18,8 @@ import grpc
 from google.protobuf.message import Message
 
 from rolltap._wire import errors
-from rolltap._wire.channels import CHANNEL_OPTIONS, MAX_REQUEST_BYTES, MIB
+from rolltap._wire.channels import MAX_REQUEST_BYTES, MIB
+from rolltap._wire.credentials import Credentials, open_channel
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,10 +29,13 @@ Reply = TypeVar("Reply", bound=Message)
 class Transport(ABC):
     """Calls one server. An `rpc` is a name such as "GenerationService/Generate". Failures are RolltapErrors."""
 
-    def __init__(self, address: str, retry_seconds: float = 0) -> None:
+    _channel: Any
+
+    def __init__(self, address: str, credentials: Credentials, retry_seconds: float = 0) -> None:
         if "://" in address and ":///" not in address:  # gRPC's own schemes, such as dns:///, pass
             raise errors.invalid("address", f"give HOST:PORT without a scheme, not {address!r}")
         self.address = address
+        self.credentials = credentials
         self._retry_seconds = retry_seconds
 
     @abstractmethod
@@ -83,6 +87,9 @@ class Transport(ABC):
                 return
             request.page_token = page.next_page_token
 
+    def _method(self, shape: str, rpc: str) -> Any:
+        return functools.partial(getattr(self._channel, shape)(_path(rpc)), metadata=self.credentials.metadata)
+
     @contextmanager
     def _translating(self) -> Iterator[None]:
         try:
@@ -92,18 +99,18 @@ class Transport(ABC):
 
 
 class BlockingTransport(Transport):
-    def __init__(self, address: str, retry_seconds: float = 0) -> None:
-        super().__init__(address, retry_seconds)
-        self._channel: Any = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+    def __init__(self, address: str, credentials: Credentials, retry_seconds: float = 0) -> None:
+        super().__init__(address, credentials, retry_seconds)
+        self._channel = open_channel(address, credentials.tls)
 
     async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
         with self._translating():
-            return reply.FromString(self._channel.unary_unary(_path(rpc))(_encode(request), timeout=timeout))
+            return reply.FromString(self._method("unary_unary", rpc)(_encode(request), timeout=timeout))
 
     async def stream(
         self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
     ) -> AsyncGenerator[Reply, None]:
-        call = self._channel.unary_stream(_path(rpc))(_encode(request), timeout=timeout)
+        call = self._method("unary_stream", rpc)(_encode(request), timeout=timeout)
         try:
             with self._translating():
                 for data in call:
@@ -113,7 +120,7 @@ class BlockingTransport(Transport):
 
     async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
         with self._translating():
-            return reply.FromString(self._channel.stream_unary(_path(rpc))(map(_encode, requests), timeout=timeout))
+            return reply.FromString(self._method("stream_unary", rpc)(map(_encode, requests), timeout=timeout))
 
     async def close(self) -> None:
         self._channel.close()
@@ -126,16 +133,16 @@ class AsyncTransport(Transport):
     @functools.cached_property
     def _channel(self) -> Any:
         # A channel belongs to the event loop that it was made in, and a client may be made before its loop.
-        return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
+        return open_channel(self.address, self.credentials.tls, aio=True)
 
     async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
         with self._translating():
-            return reply.FromString(await self._channel.unary_unary(_path(rpc))(_encode(request), timeout=timeout))
+            return reply.FromString(await self._method("unary_unary", rpc)(_encode(request), timeout=timeout))
 
     async def stream(
         self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
     ) -> AsyncGenerator[Reply, None]:
-        call = self._channel.unary_stream(_path(rpc))(_encode(request), timeout=timeout)
+        call = self._method("unary_stream", rpc)(_encode(request), timeout=timeout)
         try:
             with self._translating():
                 async for data in call:
@@ -145,9 +152,7 @@ class AsyncTransport(Transport):
 
     async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
         with self._translating():
-            return reply.FromString(
-                await self._channel.stream_unary(_path(rpc))(map(_encode, requests), timeout=timeout)
-            )
+            return reply.FromString(await self._method("stream_unary", rpc)(map(_encode, requests), timeout=timeout))
 
     async def close(self) -> None:
         if "_channel" in vars(self):

@@ -15,8 +15,10 @@ from transformers import PreTrainedModel
 
 from rolltap._wire import hooks
 from rolltap._wire.channels import MIB
+from rolltap._wire.credentials import Credentials
 from rolltap._wire.errors import RolltapError, invalid, unsupported
 from rolltap._wire.sender import Sender
+from rolltap._wire.tls import Tls
 from rolltap.client._capture import Capture, capture_message
 from rolltap.tap._batch import Batch, Outlet, Prompts, Request
 from rolltap.tap._calls import Calls, is_tapped
@@ -51,6 +53,8 @@ def tap(
     when_full: Literal["block", "drop"] = "block",
     buffer_mb: float = 256,
     timeout: float | None = 120,
+    token: str | None = None,
+    tls: Tls | bool | None = None,
 ) -> Iterator[Taken]:
     """Stores the activations of each `model.generate(...)` and `model(...)` in the block, as one request for each row.
 
@@ -63,9 +67,11 @@ def tap(
         model_name: Stored with each request. None means the name that the model was loaded by.
         when_full: Whether the model waits, or rows are given up, while `buffer_mb` are not yet stored.
         timeout: Seconds for each wait, whether for room or at the end. None means no limit.
+        token, tls: As in `Client`.
 
     Raises:
         InvalidRequestError: The model lacks a hook, or a call's rows cannot be attributed to requests.
+        UnauthenticatedError: The telemetry service refuses the token. If it is up, this comes before the block.
         DeadlineError: The telemetry service did not store the rows in time.
     """
     if not buffer_mb > 0:
@@ -75,8 +81,9 @@ def tap(
     model = _unwrap(model)
     requests = _Requests(model, capture, request_ids, model_name)
     max_bytes = max(1, int(buffer_mb * MIB))
-    sender = Sender(address, max_bytes, when_full)
+    sender = Sender(address, max_bytes, when_full, credentials=Credentials.of(token, tls))
     try:
+        sender.check_token()
         leads = requests.ranks.rank == 0
         gatherer = Gatherer(sender if leads else ShardsOnly(sender), max_bytes)
         outlet = Outlet(sender, gatherer, timeout, sends_records=leads)

@@ -31,6 +31,8 @@ class ErrorReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ERROR_REASON_OTHER_WEIGHTS: _ClassVar[ErrorReason]
     ERROR_REASON_QUERY_LIMIT: _ClassVar[ErrorReason]
     ERROR_REASON_STOPPING: _ClassVar[ErrorReason]
+    ERROR_REASON_UNAUTHENTICATED: _ClassVar[ErrorReason]
+    ERROR_REASON_PERMISSION_DENIED: _ClassVar[ErrorReason]
 ERROR_REASON_UNSPECIFIED: ErrorReason
 ERROR_REASON_INVALID_FIELD: ErrorReason
 ERROR_REASON_UNKNOWN_FIELD: ErrorReason
@@ -55,6 +57,8 @@ ERROR_REASON_WORKER_FAILED: ErrorReason
 ERROR_REASON_OTHER_WEIGHTS: ErrorReason
 ERROR_REASON_QUERY_LIMIT: ErrorReason
 ERROR_REASON_STOPPING: ErrorReason
+ERROR_REASON_UNAUTHENTICATED: ErrorReason
+ERROR_REASON_PERMISSION_DENIED: ErrorReason
 
 class Error(_message.Message):
     __slots__ = ("reason", "message", "field")

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from rolltap._wire import errors
 from rolltap._wire.chunks import ABORT, Chunk
+from rolltap._wire.credentials import ANONYMOUS, Credentials
 from rolltap._wire.errors import RolltapError
 from rolltap.router.engines.base import Job, Receiver
 from rolltap.router.engines.sglang import Sglang
@@ -67,11 +68,13 @@ class _Run:
 
 
 class HttpEngine:
-    def __init__(self, url: str, model: str | None) -> None:
+    def __init__(
+        self, url: str, model: str | None, credentials: Credentials = ANONYMOUS, trust_remote_code: bool = False
+    ) -> None:
         self.url = url
         self.kind = ""
         self.connected = self.flushed = False
-        self._transport = Transport(url, model)
+        self._transport = Transport(url, model, credentials, trust_remote_code)
         self._dialect: Dialect | None = None
         self._was_down = True
         self._runs: dict[Receiver, _Run] = {}

@@ -13,10 +13,10 @@ _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length")
 _EXPERT_NAMES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
 
 
-def describe_model(name: str) -> DescribeResponse:
+def describe_model(name: str, trust_remote_code: bool = False) -> DescribeResponse:
     """Blocks. Of the capabilities, it sets only `experts_per_token` and `indexer_topk`."""
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         text = config.get_text_config()
         sources: list[Any] = [config, text]
         with suppress(OSError):  # a model need not have one

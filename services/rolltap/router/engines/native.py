@@ -14,7 +14,8 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rolltap._wire import errors
-from rolltap._wire.channels import CHANNEL_OPTIONS, MAX_REPLY_BYTES
+from rolltap._wire.channels import MAX_REPLY_BYTES
+from rolltap._wire.credentials import Credentials, open_channel
 from rolltap._wire.tensors import to_tensor
 from rolltap.router.engines.base import Job, Receiver
 from rolltap.router.request import Request
@@ -31,10 +32,11 @@ _SERVICE = "rolltap.v1.WorkerService"
 class NativeEngine:
     kind = "rolltap"
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, credentials: Credentials) -> None:
         self.url = url
         self.flushed = False
-        self._channel = grpc.aio.insecure_channel(url.removeprefix("grpc://"), CHANNEL_OPTIONS)
+        self._channel = open_channel(url.removeprefix("grpc://"), credentials.tls, aio=True)
+        self._metadata = credentials.metadata
         self._link: asyncio.Task[None] | None = None
         self._new_keys = itertools.count()
         self._rollouts: dict[int, Receiver] = {}
@@ -131,7 +133,7 @@ class NativeEngine:
 
         update: Any = self._channel.stream_unary(f"/{_SERVICE}/UpdateWorker")
         with self._translating():
-            await update(requests())
+            await update(requests(), metadata=self._metadata)
 
     async def close(self) -> None:
         self.disconnect("the router is stopping")
@@ -140,14 +142,18 @@ class NativeEngine:
     async def _call(self, rpc: str, request: Message, timeout: float | None = None) -> bytes:
         call: Any = self._channel.unary_unary(f"/{_SERVICE}/{rpc}")
         with self._translating():
-            return bytes(await call(request.SerializeToString(), timeout=timeout))
+            return bytes(await call(request.SerializeToString(), timeout=timeout, metadata=self._metadata))
 
     @contextmanager
     def _translating(self) -> Iterator[None]:
         try:
             yield
         except grpc.RpcError as failure:
-            raise errors.from_rpc(failure, self.url) from None
+            error = errors.from_rpc(failure, self.url)
+            if isinstance(error, errors.ACCESS_ERRORS):  # as it is, it would blame the token of the router's caller
+                message = f"the worker {self.url} refuses the router's token ({error}): give both one --admin-token"
+                error = errors.error("WORKER_LOST", message, worker=self.url)
+            raise error from None
 
     def _forget(self, key: int) -> Receiver | None:
         rollout = self._rollouts.pop(key, None)
@@ -167,7 +173,9 @@ class NativeEngine:
     async def _run_link(self) -> None:
         self.flushed = False
         # No deserializer: replies stay bytes, and their arrays become views.
-        call: Any = self._channel.stream_stream(f"/{_SERVICE}/Serve", ServeRequest.SerializeToString)()
+        call: Any = self._channel.stream_stream(f"/{_SERVICE}/Serve", ServeRequest.SerializeToString)(
+            metadata=self._metadata
+        )
         writer = asyncio.create_task(self._write(call))
         try:
             async for data in call:

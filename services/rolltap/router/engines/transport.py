@@ -10,7 +10,9 @@ import aiohttp
 import orjson
 
 from rolltap._wire import errors
+from rolltap._wire.credentials import Credentials
 from rolltap._wire.errors import RolltapError
+from rolltap._wire.tls import client_context
 from rolltap.router.engines.model_config import describe_model
 from rolltap.serving.startup import StartupError
 from rolltap.v1.worker_pb2 import DescribeResponse
@@ -24,9 +26,12 @@ _describe_model = functools.lru_cache(maxsize=16)(describe_model)
 
 
 class Transport:
-    def __init__(self, url: str, model: str | None) -> None:
+    def __init__(self, url: str, model: str | None, credentials: Credentials, trust_remote_code: bool) -> None:
         self.url = url
         self._model = model
+        self._credentials = credentials
+        self._tls = credentials.tls if url.startswith("https://") else None
+        self._trust_remote_code = trust_remote_code
         self._session: aiohttp.ClientSession | None = None
 
     async def model_config(self, reported: str) -> DescribeResponse:
@@ -34,7 +39,7 @@ class Transport:
         name = self._model or reported
         description = DescribeResponse()
         try:
-            description.CopyFrom(await asyncio.to_thread(_describe_model, name))
+            description.CopyFrom(await asyncio.to_thread(_describe_model, name, self._trust_remote_code))
         except StartupError as failure:
             raise errors.error("WORKER_FAILED", f"the worker {self.url}: {failure}", worker=self.url) from None
         self._model = name
@@ -86,6 +91,8 @@ class Transport:
 
     def refusal(self, status: int, message: str) -> RolltapError:
         """The error for an HTTP status, which may also come inside a stream. Its metadata has `status`."""
+        if status in (401, 403):  # no fault of the caller's; and the worker's words may quote the token
+            return self.lost(f"it answered {status}: check --engine-token")
         reason = {429: "OVERLOADED", 502: "WORKER_LOST", 503: "WORKER_LOST"}.get(status)
         return errors.error(
             reason or ("INVALID_FIELD" if 400 <= status < 500 else "INTERNAL"),
@@ -117,7 +124,12 @@ class Transport:
     @asynccontextmanager
     async def _open(self, method: str, path: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
         self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),  # the fleet limits the load
+            connector=aiohttp.TCPConnector(
+                limit=0,  # the fleet limits the load
+                keepalive_timeout=_IDLE_SECONDS,
+                ssl=client_context(self._tls) if self._tls else True,
+            ),
+            headers=self._credentials.metadata,
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             trust_env=False,
@@ -130,6 +142,7 @@ class Transport:
                 self.url.rstrip("/") + path,
                 data=None if data is None else aiohttp.BytesPayload(data, content_type="application/json"),
                 allow_redirects=False,
+                server_hostname=self._tls.server_name if self._tls else None,
             ) as response:
                 yield response
         except (aiohttp.ClientError, OSError) as failure:

@@ -3,24 +3,30 @@
 import asyncio
 import socket
 
+from rolltap._wire.credentials import Credentials
+from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import Engine
 from rolltap.router.engines.http import HttpEngine
 from rolltap.router.engines.native import NativeEngine
 from rolltap.serving.startup import join_address, split_address
 
 DNS = "dns+"
-FORMS = "grpc://HOST:PORT or http://HOST:PORT"
+FORMS = "grpc://HOST:PORT or http[s]://HOST:PORT"
 
 
 def normal_url(url: str) -> str | None:
     """The one spelling of a worker's URL, or None if it is none."""
     scheme, _, address = url.lower().removesuffix("/").partition("://")
     parts = split_address(address) if len(url) < 300 else None
-    return f"{scheme}://{join_address(*parts)}" if parts and scheme in ("grpc", "http") else None
+    return f"{scheme}://{join_address(*parts)}" if parts and scheme in ("grpc", "http", "https") else None
 
 
-def new_engine(url: str, model: str | None) -> Engine:
-    return NativeEngine(url) if url.startswith("grpc://") else HttpEngine(url, model)
+def new_engine(url: str, config: RouterConfig) -> Engine:
+    """rolltap's own tokens go only to rolltap's own workers."""
+    calling = config.access.calling
+    if url.startswith("grpc://"):
+        return NativeEngine(url, calling)
+    return HttpEngine(url, config.model, Credentials(config.engine_token, calling.tls), config.trust_remote_code)
 
 
 async def resolve(url: str) -> set[str]:

@@ -55,7 +55,9 @@ class Members:
         self._tasks.start(self._shared.follow())
         self._tasks.start(self._follow_dns())
         if not self.model.name and self._config.model and not self._flagged:
-            self.model.CopyFrom((await asyncio.to_thread(describe_model, self._config.model)).model)
+            self.model.CopyFrom(
+                (await asyncio.to_thread(describe_model, self._config.model, self._config.trust_remote_code)).model
+            )
         if not self.model.name:
             log.warning("waiting for a healthy worker before opening the port")
         while not self.model.name:
@@ -144,7 +146,7 @@ class Members:
             worker.recompute_unstored()
             self._tasks.start(worker.engine.close())
         for url in wanted:
-            worker = self.workers.get(url) or Worker(new_engine(url, self._config.model), self._shared)
+            worker = self.workers.get(url) or Worker(new_engine(url, self._config), self._shared)
             self.workers[url] = worker
             if monitor and worker not in self._monitors:
                 self._monitors[worker] = self._tasks.start(self._monitor(worker))
@@ -196,6 +198,8 @@ def unlist(urls: Iterable[str], *lists: Any) -> None:
 
 def _flag_url(flag: str) -> str:
     url = normal_url(flag.removeprefix(DNS))
+    if "@" in flag:  # not quoted, for the password's sake
+        raise StartupError("a --worker URL takes no user or password: give --engine-token")
     if url is None:
         raise StartupError(f"cannot use the worker {flag!r}: give --worker {FORMS}, with {DNS} in front for a DNS name")
     return url

@@ -9,14 +9,17 @@ from rolltap._wire.tensors import Array
 from rolltap.router.core import Core
 from rolltap.router.fronts.calls import deadline, idempotency_key, read_request, responses
 from rolltap.router.request import Request
+from rolltap.serving.access import Access, Role
 from rolltap.serving.frames import chunk_field
+from rolltap.serving.roles import authorization
 from rolltap.serving.rpc import Context
 from rolltap.v1.generation_pb2 import AbortRequest, AbortResponse, GenerateRequest, Prompt, Sampling, ScoreRequest
 
 
 class GenerationFront:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, access: Access) -> None:
         self._core = core
+        self._access = access
 
     async def generate(self, message: GenerateRequest, context: Context) -> AsyncIterator[bytes]:
         request = read_request(message, context)
@@ -46,6 +49,8 @@ class GenerationFront:
     async def abort(self, message: AbortRequest, context: Context) -> AbortResponse:
         if bool(message.request_ids) == message.all:
             raise invalid("request_ids", "set either these or `all`")
+        if message.all:
+            self._access.require(Role.ADMIN, authorization(context.invocation_metadata()), "Abort with `all`")
         await self._core.aborts.publish(list(message.request_ids), idempotency_key(message.idempotency_key))
         return AbortResponse()
 

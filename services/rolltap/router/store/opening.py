@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from rolltap._wire.errors import RolltapError
+from rolltap._wire.tls import Tls
 from rolltap.router.store import values
 from rolltap.router.store.base import Store, Value
 from rolltap.router.store.database import Database, Lifetime
@@ -28,7 +29,9 @@ _SWEEP_SECONDS = 3600.0
 
 
 @asynccontextmanager
-async def open_store(data_dir: Path, url: str | None, ttl_seconds: float) -> AsyncIterator[Store]:
+async def open_store(
+    data_dir: Path, url: str | None, ttl_seconds: float, tls: Tls | None = None
+) -> AsyncIterator[Store]:
     """SQLite in `data_dir`, or the Valkey or Redis at `url`. Raises StartupError if it cannot be used."""
     folder, lifetime = data_dir / "sessions", Lifetime(ttl_seconds)
     async with AsyncExitStack() as stack:
@@ -42,7 +45,7 @@ async def open_store(data_dir: Path, url: str | None, ttl_seconds: float) -> Asy
                 )
                 database, fleet = SqliteSessions(sqlite, lifetime), values.SqliteValue(sqlite, "fleet")
             else:
-                valkey = await stack.enter_async_context(open_valkey(url))
+                valkey = await stack.enter_async_context(open_valkey(url, tls))
                 database, fleet = ValkeySessions(valkey, lifetime), values.ValkeyValue(valkey, "fleet")
             store = DurableStore(database, Parts(await _parts_folder(database, folder)), fleet)
         except OSError as failure:

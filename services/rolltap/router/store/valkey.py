@@ -13,6 +13,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import ConstantBackoff
 
 from rolltap._wire.errors import error
+from rolltap._wire.tls import Tls
 from rolltap.serving.startup import StartupError, join_address
 
 log = logging.getLogger(__name__)
@@ -27,8 +28,12 @@ _NEEDED = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "no
 
 
 class Valkey:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, tls: Tls | None) -> None:
         settings = _parse(url)
+        if tls and "connection_class" in settings:  # the URL's own files come first
+            settings.setdefault("ssl_ca_certs", tls.ca)
+            if "ssl_certfile" not in settings:
+                settings |= {"ssl_certfile": tls.cert, "ssl_keyfile": tls.key}
         self.address = join_address(settings["host"], settings["port"])
         self._password: str | None = settings["password"]
         self.client = Redis.from_pool(
@@ -63,8 +68,8 @@ class Valkey:
 
 
 @asynccontextmanager
-async def open_valkey(url: str) -> AsyncIterator[Valkey]:
-    valkey = Valkey(url)
+async def open_valkey(url: str, tls: Tls | None = None) -> AsyncIterator[Valkey]:
+    valkey = Valkey(url, tls)
     async with valkey.client:
         try:
             await valkey.client.ping()

@@ -15,6 +15,7 @@ from rolltap._wire.tensors import Array
 from rolltap.router.aborts import MAX_ID_BYTES
 from rolltap.router.core import Batches, Core
 from rolltap.router.fronts.http.backend import BACKEND, gather, request_key
+from rolltap.router.fronts.http.guard import ACCESS
 from rolltap.router.fronts.http.meta_info import meta_info
 from rolltap.router.fronts.http.options import Int32, Int64, ReplayFields, SamplingFields, engine_options, token_array
 from rolltap.router.fronts.http.wire import (
@@ -29,6 +30,7 @@ from rolltap.router.fronts.http.wire import (
 )
 from rolltap.router.request import Request
 from rolltap.router.vocabulary import Vocabulary
+from rolltap.serving.access import Role
 
 routes = web.RouteTableDef()
 
@@ -90,6 +92,8 @@ async def abort_request(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, _Abort)
     if not (body.rid or body.abort_all):
         raise invalid("rid", "set either this or abort_all")
+    if body.abort_all:
+        http.app[ACCESS].require(Role.ADMIN, http.headers.get("Authorization"), "abort_all")
     await http.app[BACKEND].core.aborts.publish([] if body.abort_all else [body.rid], request_key(http))
     return web.Response()
 

@@ -26,6 +26,8 @@ ErrorShape: TypeAlias = Callable[[RolltapError, int], Json]
 _Code = grpc.StatusCode
 _STATUS_BY_CODE = {
     _Code.INVALID_ARGUMENT: 400,
+    _Code.UNAUTHENTICATED: 401,
+    _Code.PERMISSION_DENIED: 403,
     _Code.NOT_FOUND: 404,
     _Code.FAILED_PRECONDITION: 409,
     _Code.ABORTED: 409,
@@ -89,6 +91,14 @@ def miles_error(failure: RolltapError, status: int) -> Json:
     return {"error": message_of(failure)}
 
 
+def error_response(raised: Exception, shape: ErrorShape) -> web.Response:
+    failure, status = _explain(raised)
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    if failure.retry_after is not None:
+        headers["Retry-After"] = str(math.ceil(failure.retry_after))
+    return json_response(shape(failure, status), status, headers)
+
+
 def errors_as(shape: ErrorShape) -> Callable[[Handler], Handler]:
     """Under a session, every route's callers were written for Miles, so they get its shape."""
 
@@ -98,11 +108,7 @@ def errors_as(shape: ErrorShape) -> Callable[[Handler], Handler]:
             try:
                 return await handler(http)
             except Exception as raised:
-                failure, status = _explain(raised)
-                wait = failure.retry_after
-                headers = None if wait is None else {"Retry-After": str(math.ceil(wait))}
-                body = (miles_error if "session" in http.match_info else shape)(failure, status)
-                return json_response(body, status, headers)
+                return error_response(raised, miles_error if "session" in http.match_info else shape)
 
         return handle
 

@@ -1,0 +1,69 @@
+"""The role that each RPC needs, and the gate that checks it."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any
+
+import grpc
+
+from rolltap._wire import errors
+from rolltap.serving.access import Access, Role
+
+# Each RPC by name, so that a new one is closed until it is listed.
+_DECLARED = {
+    Role.ANYONE: {"grpc.health.v1.Health": "Check Watch"},
+    Role.CLIENT: {
+        "grpc.reflection.v1alpha.ServerReflection": "ServerReflectionInfo",
+        "rolltap.v1.GenerationService": "Generate Score Abort",  # Abort itself asks for more if `all` is set
+        "rolltap.v1.ChatService": "Chat",
+        "rolltap.v1.SessionService": (
+            "CreateSession GetSession ListSessions DeleteSession TakeTurn ListTurns Annotate GetSamples"
+        ),
+        "rolltap.v1.TelemetryService": "Write Read GetRequest ListRequests",
+    },
+    Role.ADMIN: {
+        "rolltap.v1.FleetService": (
+            "ListWorkers AddWorker DrainWorker RemoveWorker Pause Resume FlushCache UpdateWeights"
+        ),
+        "rolltap.v1.WorkerService": "Describe Serve PauseWorker ResumeWorker FlushWorker UpdateWorker",
+        "rolltap.v1.TelemetryService": "Query Delete",
+    },
+}
+RPC_ROLES: Mapping[str, Role] = {
+    f"/{service}/{rpc}": role
+    for role, services in _DECLARED.items()
+    for service, rpcs in services.items()
+    for rpc in rpcs.split()
+}
+
+
+def authorization(metadata: Iterable[Any] | None) -> str | None:
+    return next((value for key, value in metadata or () if key == "authorization"), None)
+
+
+class Gate(grpc.aio.ServerInterceptor):
+    """Decides from a call's headers, so no message of a refused call is read."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        handler = await continuation(details)
+        if handler is None:
+            return None
+        name = details.method.rpartition("/")[2]
+        try:
+            self._access.require(RPC_ROLES.get(details.method), authorization(details.invocation_metadata), name)
+        except errors.RolltapError as failure:
+            return _refusing(failure)
+        return handler
+
+
+def _refusing(failure: errors.RolltapError) -> Any:
+    async def refuse(_: object, context: Any) -> None:
+        status = errors.to_status(failure)
+        await context.abort(failure.code, status.message, ((errors.STATUS_TRAILER, status.SerializeToString()),))
+
+    # On the wire every call is two streams, and a handler of this shape starts without waiting for a message.
+    return grpc.stream_stream_rpc_method_handler(refuse)
