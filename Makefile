@@ -2,10 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC_BIN := build/protoc/bin
 PROTOS := $(wildcard protos/rolltap/v1/*.proto)
+PUBLIC_PROTOS := $(filter-out %/worker.proto %_store.proto,$(PROTOS))
+RELEASED_PROTOS := protos/released.binpb
+NODE_READY := clients/typescript/node_modules/.package-lock.json
 # Files keep their order, so that those which start real services are not left for last.
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-install lint format stubs check-stubs clean
+.PHONY: test-clients client-stubs check-client-stubs check-breaking release-protos
 
 demo: .venv/ready  ## Start everything, run one job and stop
 	$(BIN)/python clients/examples/demo.py
@@ -18,6 +22,9 @@ test-slow: .venv/ready  ## Tests on larger models, and those that kill services
 
 test-install: .venv/ready  ## Install the package outside the checkout, and run a job on it
 	$(BIN)/pytest -m install
+
+test-clients: .venv/ready check-client-stubs  ## Build the Go and TypeScript clients, and compare them with Python's
+	$(BIN)/pytest -m clients tests/clients
 
 lint: .venv/ready check-stubs  ## Every static check
 	$(BIN)/ruff check
@@ -42,8 +49,29 @@ check-stubs: build/protoc/ready
 	$(call protoc,build/stubs)
 	diff -r -x __init__.py -x py.typed -x __pycache__ build/stubs/rolltap/v1 clients/python/rolltap/v1
 
+buf_generate = $(BIN)/buf generate protos $(addprefix --path ,$(PUBLIC_PROTOS)) --template clients/$(1)/buf.gen.yaml --output $(2)
+
+client-stubs: .venv/ready $(NODE_READY)  ## Regenerate the Go and TypeScript stubs
+	$(call buf_generate,go,.)
+	$(call buf_generate,typescript,.)
+
+check-client-stubs: .venv/ready $(NODE_READY)
+	$(call buf_generate,go,build/client-stubs)
+	$(call buf_generate,typescript,build/client-stubs)
+	diff -r build/client-stubs/clients/go/rolltapv1 clients/go/rolltapv1
+	diff -r build/client-stubs/clients/typescript/src/gen clients/typescript/src/gen
+
+check-breaking: .venv/ready  ## Refuse a change to the protos that breaks the last release's callers or data
+	$(BIN)/buf breaking protos --against $(RELEASED_PROTOS)
+
+release-protos: .venv/ready  ## At a release, make today's protos what later ones are checked against
+	$(BIN)/buf build protos --exclude-source-info --output $(RELEASED_PROTOS)
+
+$(NODE_READY): clients/typescript/package.json clients/typescript/package-lock.json
+	cd clients/typescript && npm ci --no-audit --no-fund
+
 clean:
-	rm -rf .venv build dist
+	rm -rf .venv build dist clients/typescript/dist clients/typescript/node_modules
 
 .venv/ready: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rolltap needs Python 3.11 or later: make PYTHON=python3.11")'
