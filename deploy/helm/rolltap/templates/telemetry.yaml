@@ -1,0 +1,34 @@
+{{- if .Values.telemetry.enabled }}
+{{- $flags := dict "max-connection-age" (int .Values.maxConnectionAge) }}
+{{- $telemetry := dict "root" . "name" "telemetry" "values" .Values.telemetry "image" .Values.image "ports" (dict "grpc" 7401) }}
+
+{{- if eq .Values.clickhouse.mode "embedded" }}
+{{- $_ := set $flags "data-dir" "/data" }}
+{{- $_ := set $telemetry "data" "/data" }}
+{{- include "rolltap.claim" $telemetry }}
+{{- else }}
+{{- $_ := set $telemetry "rollingUpdate" (dict "maxSurge" 1 "maxUnavailable" 0) }}
+{{- end }}
+
+{{- if eq .Values.clickhouse.mode "single" }}
+{{- $flags = merge $flags (dict "clickhouse" (printf "http://%s-clickhouse:8123/rolltap" .Release.Name) "clickhouse-user" "rolltap") }}
+{{- $_ := set $telemetry "secretEnv" (list (list "ROLLTAP_CLICKHOUSE_PASSWORD" (include "rolltap.secretName" .) "clickhouse-password")) }}
+{{- else if eq .Values.clickhouse.mode "external" }}
+{{- $server := .Values.clickhouse.external }}
+{{- $flags = merge $flags (dict "clickhouse" $server.url "clickhouse-user" $server.user "cluster" $server.cluster) }}
+{{- with $server.existingSecret }}
+{{- $_ := set $telemetry "secretEnv" (list (list "ROLLTAP_CLICKHOUSE_PASSWORD" . "password")) }}
+{{- end }}
+{{- with $server.tlsSecret }}
+{{- $_ := set $telemetry "secrets" (dict "clickhouse" .) }}
+{{- $_ := set $flags "clickhouse-ca-file" "/etc/rolltap/clickhouse/ca.crt" }}
+{{- $_ := set $flags "clickhouse-cert-file" (and $server.mutual "/etc/rolltap/clickhouse/tls.crt") }}
+{{- $_ := set $flags "clickhouse-key-file" (and $server.mutual "/etc/rolltap/clickhouse/tls.key") }}
+{{- end }}
+{{- end }}
+{{- $_ := set $telemetry "flags" $flags }}
+
+{{- include "rolltap.ownDeployment" $telemetry }}
+{{- include "rolltap.service" $telemetry }}
+{{- include "rolltap.scaling" $telemetry }}
+{{- end }}
