@@ -20,7 +20,9 @@ from rolltap.router.fronts.generation import GenerationFront
 from rolltap.router.fronts.http.backend import Backend
 from rolltap.router.fronts.http.server import listen_http
 from rolltap.router.fronts.sessions import SessionFront
+from rolltap.router.metrics import RolloutMetrics, read_fleet
 from rolltap.router.records import Recorder
+from rolltap.router.sessions.metrics import read_sessions
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.trees import Trees
 from rolltap.router.sessions.turns import Turns
@@ -49,6 +51,7 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         members = Members(shared, config)
         stack.push_async_callback(members.close)
         placement, aborts = Placement(members, config), Aborts(shared)
+        read_fleet(monitor.metrics, members, placement)
         # A wrong --model is told at once, even while the workers are down.
         tokenizer = (
             await asyncio.to_thread(load_tokenizer, config.model, config.trust_remote_code) if config.model else None
@@ -61,10 +64,11 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         if config.telemetry:
             sender = Sender(config.telemetry, credentials=config.access.calling)
             stack.push_async_callback(asyncio.to_thread, sender.close, _FLUSH_TIMEOUT)
+            monitor.metrics.read_sender(sender)
             recorder = Recorder(sender, placement, config)
             stack.push_async_callback(recorder.close)
 
-        core = Core(config, placement, aborts, vocabulary, recorder)
+        core = Core(config, placement, aborts, vocabulary, recorder, RolloutMetrics(monitor.metrics))
         chat = Chat(core, await asyncio.to_thread(ChatTemplate, tokenizer, template), config)
         trees = Trees(store, config.session_cache_mb)
         sessions, turns, control = (
@@ -72,6 +76,7 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
             Turns(chat, trees, config),
             Control(members, shared, aborts, recorder),
         )
+        read_sessions(monitor.metrics, sessions)
         services = {
             generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(core, config.access),
             chat_pb2.DESCRIPTOR.services_by_name["ChatService"]: ChatFront(chat),
@@ -84,7 +89,9 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         if config.http_port is not None:
             backend = Backend(core, chat, sessions, turns, control)
             http_address = await http_port.enter_async_context(
-                listen_http(config.host, config.http_port, backend, lifecycle=config.lifecycle, access=config.access)
+                listen_http(
+                    config.host, config.http_port, backend, monitor, lifecycle=config.lifecycle, access=config.access
+                )
             )
         server = await grpc_port.enter_async_context(
             listen(

@@ -1,6 +1,5 @@
 """One call's life: its prompts go out to the fleet, its rollouts move when a worker fails, and its chunks gather."""
 
-import logging
 import time
 from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 from functools import partial
@@ -21,10 +20,9 @@ from rolltap.router.request import Prompt, Request
 from rolltap.router.rollout import Rollout, new_id
 from rolltap.router.tasks import Tasks
 from rolltap.router.vocabulary import Vocabulary
+from rolltap.router.watch import Watch
 from rolltap.serving.validation import row_shapes
 from rolltap.v1.worker_pb2 import DescribeResponse
-
-log = logging.getLogger(__name__)
 
 # The most samples of one prompt that go to one worker together. They share a prefill.
 _GROUP = 256
@@ -40,6 +38,7 @@ class Call:
         vocabulary: Vocabulary,
         recorder: Recorder | None,
         config: RouterConfig,
+        watch: Watch,
     ) -> None:
         """A request with capture needs a `recorder`."""
         self.began_ns = time.time_ns()
@@ -47,6 +46,7 @@ class Call:
         self._placement = placement
         self._vocabulary = vocabulary
         self._recorder = recorder
+        self._watch = watch
         self._max_attempts = config.max_attempts
         self._outbox = Outbox(config.max_unread_mb)
         self._description = next((worker.description for worker in placement.able(request)), DescribeResponse())
@@ -97,9 +97,11 @@ class Call:
         except RolltapError as failure:
             self._fail(failure)
             return
+        self._watch.add(rollout, chunk)
         if recording := self._running[rollout]:
             recording.add(chunk)
         if chunk.finish_reason:
+            self._watch.end(rollout, chunk, None)
             self._retire(rollout)
             self._unfinished -= 1
             if not self._unfinished:
@@ -112,6 +114,7 @@ class Call:
         """Continues a rollout that is off its worker, if it can."""
         if rollout not in self._running:
             return
+        self._watch.leave(rollout, failure)
         if failure and failure.reason in ("INTERNAL", "WORKER_LOST") and left.engine.connected:
             left.note_failure(self.began_ns)
         if failure and (failure.reason not in _MOVABLE or rollout.failures >= self._max_attempts):
@@ -137,9 +140,10 @@ class Call:
                     await self._recorder.wait_for_room(request)
                 if indices.start == 0:  # calls that arrive together all pass the first check
                     self._placement.admit(request)
-                await self._placement.place(
-                    Need(request, prompt, len(rollouts), partial(self._start, request, prompt, rollouts))
-                )
+                with self._watch.queued(rollouts):
+                    await self._placement.place(
+                        Need(request, prompt, len(rollouts), partial(self._start, request, prompt, rollouts))
+                    )
         except Exception as failure:
             self._fail(failure)
 
@@ -153,12 +157,13 @@ class Call:
     def _new_rollouts(self, request: Request, prompt: Prompt, indices: range) -> list[Rollout]:
         rollouts = [Rollout(self, request, index, prompt, self._vocabulary) for index in indices]
         self._running |= dict.fromkeys(rollouts)
+        self._watch.expect(rollouts, prompt)
         return rollouts
 
     def _start(self, request: Request, prompt: Prompt, rollouts: Sequence[Rollout], worker: Worker) -> None:
         now = Timestamp()
         now.GetCurrentTime()
-        job = Job(request, prompt, rollouts, now)
+        job = self._watch.attempt(Job(request, prompt, rollouts, now), worker.url)
         for rollout in rollouts:
             rollout.begin(job, worker)
         if self._recorder and self._recorder.wants(request):
@@ -166,11 +171,12 @@ class Call:
         worker.submit(job)
 
     async def _resume(self, rollout: Rollout, left: Worker, cause: RolltapError | None) -> None:
-        job = rollout.continuation()
+        rest = rollout.continuation()
 
         def start(worker: Worker) -> None:
             if rollout in self._running:
-                log.info("%s moves from %s to %s: %s", rollout.request_id, left.url, worker.url, cause or "drained")
+                self._watch.move(rollout, worker.url, cause)
+                job = self._watch.attempt(rest, worker.url)
                 rollout.begin(job, worker)
                 if recording := self._running[rollout]:
                     recording.move(
@@ -179,7 +185,8 @@ class Call:
                 worker.submit(job)
 
         try:
-            await self._placement.place(Need(job.request, job.prompt, 1, start, left))
+            with self._watch.queued([rollout]):
+                await self._placement.place(Need(rest.request, rest.prompt, 1, start, left))
         except Exception as failure:
             if rollout in self._running:
                 self._fail(cause or failure)
@@ -194,11 +201,12 @@ class Call:
     def _fail(self, failure: Exception) -> None:
         if self._unfinished:
             self._outbox.end(failure)
-            self._stop()
+            self._stop(failure)
 
-    def _stop(self) -> None:
+    def _stop(self, failure: Exception | None = None) -> None:
         self._unfinished = 0
         self._groups = iter(())
         self._tasks.cancel()
         for rollout in list(self._running):
+            self._watch.end(rollout, None, failure)
             self._retire(rollout)

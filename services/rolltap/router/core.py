@@ -13,9 +13,11 @@ from rolltap.router.aborts import Aborts
 from rolltap.router.call import Call
 from rolltap.router.config import RouterConfig
 from rolltap.router.fleet.placement import Placement
+from rolltap.router.metrics import RolloutMetrics
 from rolltap.router.records import Recorder
 from rolltap.router.request import Prompt, Request
 from rolltap.router.vocabulary import Vocabulary
+from rolltap.router.watch import Watch
 from rolltap.serving import validation
 
 _MAX_JSON_MAP_CHARACTERS = 1 << 20
@@ -31,6 +33,7 @@ class Core:
         aborts: Aborts,
         vocabulary: Vocabulary,
         recorder: Recorder | None,
+        metrics: RolloutMetrics,
     ) -> None:
         self.model = placement.model
         self.aborts = aborts
@@ -38,6 +41,7 @@ class Core:
         self._config = config
         self._placement = placement
         self._recorder = recorder
+        self._metrics = metrics
         self.settled: Container[str] = recorder.settled if recorder else ()  # see Recorder
 
     def check(self, request: Request, prompt_count: int = 1) -> None:
@@ -90,7 +94,8 @@ class Core:
         # Special tokens never reach the text, so a stop string that spells one must be found by its id.
         special = self.vocabulary.special_ids
         request = stopping_at(request, [special[stop] for stop in request.sampling.stop if stop in special])
-        call = Call(request, self._placement, self.vocabulary, self._recorder, self._config)
+        watch = Watch(self._metrics, request.stream)
+        call = Call(request, self._placement, self.vocabulary, self._recorder, self._config, watch)
         return call.run(prompts, self.aborts.calls)
 
 

@@ -173,7 +173,8 @@ class Recording:
 
     def _send_without_rows(self, why: object) -> None:
         """The record lists no hook, so a read fails at once."""
-        log.warning("%s has no activations: %s", self._record.request_id, why)
+        name = self._record.request_id
+        log.warning("%s has no activations: %s", name, why, extra={"request_id": name})
         self._recorder.settled.pop(self._record.request_id, None)
         self._recorder.sender.send_record(self._record)
 
@@ -191,7 +192,10 @@ class Recording:
         try:
             await self._rescore()
         except RolltapError as failure:
-            log.warning("%s may lack activations that its worker had not stored: %s", self._record.request_id, failure)
+            name = self._record.request_id
+            log.warning(
+                "%s may lack activations that its worker had not stored: %s", name, failure, extra={"request_id": name}
+            )
 
     async def _rescore(self) -> None:
         record, token_ids = self._record, from_tensor(self._record.token_ids)

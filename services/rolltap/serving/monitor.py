@@ -8,6 +8,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import grpc
+from google.protobuf import descriptor_pool
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
 
 from rolltap.serving.metrics import Metrics
 from rolltap.serving.monitoring import MonitoringConfig
@@ -19,6 +22,7 @@ log = logging.getLogger(__name__)
 
 # The codes that OpenTelemetry counts as the server's fault.
 _FAULTS = ("UNKNOWN", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS")
+_SMALL_BYTES = 1024
 
 
 class Monitor(grpc.aio.ServerInterceptor):
@@ -64,8 +68,20 @@ class Monitor(grpc.aio.ServerInterceptor):
             span.end({"rpc.grpc.status_code": code.value[0]}, code.name if code.name in _FAULTS else None)
             if code.name not in ("OK", "CANCELLED"):
                 fields = {"method": method, "code": code.name, "trace_id": span.trace_id}
+                fields["request_id"] = _request_id(name, request)
                 level = logging.WARNING if code.name in _FAULTS else logging.INFO
                 log.log(level, "%s ended with %s", method, code.name, extra=fields)
+
+
+def _request_id(rpc: str, request: object) -> str:
+    """The one that a small request names, if any."""
+    if not isinstance(request, bytes) or len(request) > _SMALL_BYTES:
+        return ""
+    message = GetMessageClass(descriptor_pool.Default().FindMethodByName(rpc.replace("/", ".")).input_type)
+    try:
+        return getattr(message.FromString(request), "request_id", "")
+    except DecodeError:
+        return ""
 
 
 @asynccontextmanager

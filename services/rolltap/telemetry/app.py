@@ -11,6 +11,7 @@ from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.commits import Committer
 from rolltap.telemetry.config import TelemetryConfig
 from rolltap.telemetry.embedded import open_embedded
+from rolltap.telemetry.metrics import Ingest
 from rolltap.telemetry.queries import Queries
 from rolltap.telemetry.remote import open_server
 from rolltap.telemetry.service import TelemetryService
@@ -31,7 +32,7 @@ async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
             else open_embedded(config.data_dir / "telemetry") as store
         ):
             arrivals = Arrivals()
-            committer = Committer(store, arrivals, config.max_queued_mb)
+            committer = Committer(store, arrivals, config.max_queued_mb, Ingest(monitor.metrics))
             queries = Queries(store.connect, store.layout.database, config.queries, embedded=not config.clickhouse)
             service = TelemetryService(store, committer, arrivals, config.max_reads, queries)
             commits = asyncio.create_task(committer.run())

@@ -9,6 +9,7 @@ from rolltap._wire.channels import MIB
 from rolltap._wire.errors import error, invalid
 from rolltap.telemetry import batches, drops, records
 from rolltap.telemetry.arrivals import Arrivals
+from rolltap.telemetry.metrics import Ingest
 from rolltap.telemetry.store import Store
 from rolltap.v1.telemetry_pb2 import RequestRecord, Segment, WriteRequest
 
@@ -35,9 +36,10 @@ class _Insert:
 
 
 class Committer:
-    def __init__(self, store: Store, arrivals: Arrivals, max_queued_mb: int) -> None:
+    def __init__(self, store: Store, arrivals: Arrivals, max_queued_mb: int, ingest: Ingest) -> None:
         self._store = store
         self._arrivals = arrivals
+        self._ingest = ingest
         self._max_queued_mb = max_queued_mb
         self._queue: deque[tuple[_Insert, asyncio.Future[None]]] = deque()
         self._queued_bytes = 0  # being encoded, waiting or being committed
@@ -50,6 +52,10 @@ class Committer:
         if self._queued_bytes and self._queued_bytes + size > self._max_queued_mb * MIB:
             message = f"the writes that wait for their commit have reached --max-queued-mb ({self._max_queued_mb})"
             raise error("OVERLOADED", message, retry_after=0.1)
+        with self._ingest.committing(request, size):
+            await self._enqueue(request, size)
+
+    async def _enqueue(self, request: WriteRequest, size: int) -> None:
         self._queued_bytes += size
         try:
             insert = await asyncio.to_thread(_encode, request)

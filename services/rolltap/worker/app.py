@@ -18,6 +18,7 @@ from rolltap.worker.config import WorkerConfig
 from rolltap.worker.engine import Engine
 from rolltap.worker.service import WorkerService
 from rolltap.worker.thread import EngineLoop
+from rolltap.worker.watch import Watch
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ async def serve(config: WorkerConfig) -> AsyncIterator[Server]:
         thread = stack.enter_context(ThreadPoolExecutor(1, "engine"))
         engine = await loop.run_in_executor(thread, build_engine, config, sender)
         engine_loop = EngineLoop(engine)
-        service = WorkerService(config, engine, engine_loop)
+        service = WorkerService(config, engine, engine_loop, Watch(monitor, engine, sender))
         running = loop.run_in_executor(
             thread, engine_loop.run, lambda reports: loop.call_soon_threadsafe(service.deliver, reports)
         )

@@ -5,7 +5,7 @@ import logging
 import math
 import operator
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from rolltap._wire.chunks import GOES_ON, LENGTH, PASS_ARRAYS, STOP
@@ -34,6 +34,8 @@ class Engine:
         self.scheduler = scheduler
         self.moved = False  # whether the last step ran the model
         self.broken = False  # for good: only a restart helps
+        self.steps = self.output_tokens = 0  # so far
+        self.on_first_token: Callable[[Request], None] = lambda request: None
         self._runner = runner
         self._capturer = capturer
         self._outputs = Outputs(description.weight_version)
@@ -125,6 +127,7 @@ class Engine:
             for request in {span.sequence.request for span in spans} or self._live_requests():
                 self._fail(request.rollouts, failure, keep_cached=False)
         self.moved = bool(spans)
+        self.steps += self.moved
         return self._outputs.take()
 
     def _run(self, spans: list[Span]) -> None:
@@ -162,6 +165,9 @@ class Engine:
     def _accept(self, sequence: Sequence, rollout: Rollout, token: Token, passes: dict[str, Array]) -> None:
         request = sequence.request
         rollout.token_count += 1
+        self.output_tokens += 1
+        if rollout.token_count == 1:
+            self.on_first_token(request)
         full = rollout.token_count == request.max_tokens
         finish_reason = STOP if token.id in request.stop_token_ids else LENGTH if full else GOES_ON
         self._outputs.add(rollout, token, passes, finish_reason)

@@ -19,6 +19,7 @@ class Scheduler:
         self.memory = memory
         self.running: list[Sequence] = []  # these hold pages; both lists are sorted by rank
         self.waiting: list[Sequence] = []
+        self.prompt_tokens = self.cached_tokens = self.preemptions = 0  # so far
         self._max_running = max_running
         self._max_step_tokens = max_step_tokens
         self._max_capture_bytes = max_capture_bytes
@@ -84,6 +85,8 @@ class Scheduler:
                     prefilling.add(sequence.request)
                 if sequence.request.cached_tokens is None:
                     sequence.request.cached_tokens = sequence.computed
+                    self.prompt_tokens += len(sequence.request.prompt)
+                    self.cached_tokens += sequence.computed
                 spans.append(self._next_span(sequence, room))
                 room -= len(spans[-1])
             elif held := self._newest_held():
@@ -105,6 +108,7 @@ class Scheduler:
         return Span(sequence, sequence.computed, end, logits=max(end - first, 0))
 
     def _preempt(self, sequence: Sequence) -> None:
+        self.preemptions += 1
         self.remove(sequence)
         self.add(sequence)
 

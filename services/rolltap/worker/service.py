@@ -20,15 +20,17 @@ from rolltap.worker.stream import Stream
 from rolltap.worker.submissions import read_submission
 from rolltap.worker.thread import EngineLoop
 from rolltap.worker.updates import read_update, to_its_end
+from rolltap.worker.watch import Watch
 
 log = logging.getLogger(__name__)
 
 
 class WorkerService:
-    def __init__(self, config: WorkerConfig, engine: Engine, engine_loop: EngineLoop) -> None:
+    def __init__(self, config: WorkerConfig, engine: Engine, engine_loop: EngineLoop, watch: Watch) -> None:
         self._config = config
         self._engine = engine  # only read from here
         self._loop = engine_loop
+        self._watch = watch
         self._updating = asyncio.Lock()
         self._streams: set[Stream] = set()
         self._stopping = False
@@ -70,7 +72,7 @@ class WorkerService:
     async def serve(self, requests: AsyncIterator[ServeRequest], context: Context) -> AsyncIterator[bytes]:
         if self._farewell:
             raise self._farewell
-        stream = Stream()
+        stream = Stream(self._watch)
         self._streams.add(stream)
         reader = asyncio.create_task(self._read(stream, requests))
         try:
@@ -148,6 +150,7 @@ class WorkerService:
         if count + sum(len(each.live) for each in self._streams) > limit:
             raise error("OVERLOADED", f"{room}, and has no room for {count} more")
         stream.live.update((rollout.key, rollout) for rollout in request.rollouts)
+        self._watch.begin(request, submission.trace_context)
         self._loop.submit(request)
 
     def _check_reader(self, stream: Stream) -> None:

@@ -5,6 +5,7 @@ A request starts as one sequence, its prompt, whose last logits give every rollo
 goes on then gets its own sequence. A request that scores is one sequence throughout, with its output already there.
 """
 
+import time
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
@@ -43,6 +44,7 @@ class Request:
     deadline: float  # on time.monotonic(); inf for none
     weight_version: str | None = None  # if it may run on no other
     rollouts: list["Rollout"] = field(default_factory=list)
+    arrived: float = field(default_factory=time.monotonic)
     cached_tokens: int | None = None  # known once the prompt has been admitted
 
 

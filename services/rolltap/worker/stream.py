@@ -9,9 +9,11 @@ from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REPLY_BYTES, MIB
 from rolltap._wire.chunks import GOES_ON, Chunk, in_messages
 from rolltap.serving.frames import pack_step
+from rolltap.serving.outcomes import CANCELLED, FAILED, FINISHED
 from rolltap.v1.worker_pb2 import Failure
 from rolltap.worker.outputs import Report
 from rolltap.worker.state import Rollout
+from rolltap.worker.watch import Watch
 
 # What failures may add to a message of MAX_REPLY_BYTES. A key takes up to 10 bytes.
 _FAILURE_BYTES = MIB // 2
@@ -19,9 +21,10 @@ _KEYS_PER_FAILURE = 32_768
 
 
 class Stream:
-    def __init__(self) -> None:
+    def __init__(self, watch: Watch) -> None:
         self.live: dict[int, Rollout] = {}  # by key
         self.unsent_bytes = 0
+        self._watch = watch
         self._messages: deque[bytes] = deque()
         self._changed = asyncio.Event()
         self._reading = True
@@ -35,8 +38,13 @@ class Stream:
     def report(self, report: Report) -> None:
         """Queues a step's output, less that of rollouts which were cancelled meanwhile."""
         chunks = [chunk for chunk in report.chunks if chunk.index in self.live]
-        self.forget(chunk.index for chunk in chunks if chunk.finish_reason != GOES_ON)
-        failures = [(failure, [r.key for r in self.forget(keys)]) for failure, keys in report.failures.items()]
+        for chunk in chunks:
+            if chunk.finish_reason != GOES_ON:
+                self.forget([chunk.index], FINISHED[chunk.finish_reason])
+        failures = [
+            (failure, [r.key for r in self.forget(keys, FAILED, failure.reason)])
+            for failure, keys in report.failures.items()
+        ]
         self.send(chunks, [(failure, keys) for failure, keys in failures if keys])
 
     def send(self, chunks: Sequence[Chunk], failures: Iterable[tuple[errors.RolltapError, Sequence[int]]]) -> None:
@@ -48,9 +56,12 @@ class Stream:
             self.unsent_bytes += len(self._messages[-1])
         self._changed.set()
 
-    def forget(self, keys: Iterable[int]) -> list[Rollout]:
+    def forget(self, keys: Iterable[int], outcome: str = CANCELLED, reason: str | None = None) -> list[Rollout]:
         self._changed.set()
-        return [self.live.pop(key) for key in keys if key in self.live]
+        rollouts = [self.live.pop(key) for key in keys if key in self.live]
+        for rollout in rollouts:
+            self._watch.end(rollout, outcome, reason)
+        return rollouts
 
     def end_of_input(self) -> None:
         self._reading = False

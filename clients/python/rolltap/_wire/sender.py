@@ -320,7 +320,7 @@ class Sender:
 
     def _refuse(self, receipt: _Receipt, failure: errors.RolltapError, size: int) -> None:
         message = f"telemetry for request {receipt.request_id!r} was refused: {failure}"
-        log.error("%s", message)
+        log.error("%s", message, extra={"request_id": receipt.request_id})
         with self._settled:
             self._refusal = self._refusal or errors.InvalidRequestError(
                 message, failure.code, failure.reason, failure.field

@@ -1,7 +1,7 @@
 """What the fleet asks of an engine adapter."""
 
-from collections.abc import AsyncIterator, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -43,6 +43,7 @@ class Job:
     attempt: int = 0
     recomputed_end: int = 0
     weight_version: str | None = None
+    trace_context: Mapping[str, str] = field(default_factory=dict)
 
 
 class Engine(Protocol):

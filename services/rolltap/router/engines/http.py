@@ -175,7 +175,7 @@ class HttpEngine:
         except RolltapError as raised:
             failure = raised
         except Exception as fault:
-            log.exception("could not handle a reply from %s", self.url)
+            log.exception("could not handle a reply from %s", self.url, extra={"request_id": rollout.request_id})
             failure = self._transport.bad_reply("body", f"cannot be read ({type(fault).__name__}: {fault})")
         if self._runs.get(rollout) is run:
             del self._runs[rollout]

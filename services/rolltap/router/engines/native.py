@@ -85,6 +85,7 @@ class NativeEngine:
             resumed_tokens=request.resumed_tokens,
             recomputed_end=job.recomputed_end,
             weight_version=job.weight_version,
+            trace_context=job.trace_context,
         )
         submission.sampling.ClearField("stop")
         if request.capture:

@@ -69,7 +69,7 @@ class Sglang:
         reader = ReplyReader(self._transport, job, self._worker)
         self._generating += 1
         try:
-            async with aclosing(self._replies(body)) as replies:
+            async with aclosing(self._replies(body, job)) as replies:
                 async for reply in replies:
                     for chunk in reader.read(reply):
                         yield chunk
@@ -109,13 +109,13 @@ class Sglang:
                 naming = {"new_version": source.version, "abort_all_requests": False}
                 await self._transport.post("/update_weight_version", naming)
 
-    async def _replies(self, body: dict[str, Any]) -> AsyncGenerator[Any]:
+    async def _replies(self, body: dict[str, Any], job: Job) -> AsyncGenerator[Any]:
         if body["stream"]:
-            async with aclosing(self._transport.events("/generate", body)) as events:
+            async with aclosing(self._transport.events("/generate", body, job.trace_context)) as events:
                 async for event in events:
                     yield event
         else:
-            yield await self._transport.post("/generate", body)
+            yield await self._transport.post("/generate", body, job.trace_context)
 
     async def _learn(self, info: dict[str, Any]) -> None:
         current = tuple(map(int, re.findall(r"\d+", info.get("version", ""))[:3])) >= _CURRENT

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
@@ -54,13 +54,13 @@ class Transport:
     async def get(self, path: str) -> Any:
         return await self._call("GET", path, None)
 
-    async def post(self, path: str, body: object = None) -> Any:
+    async def post(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Any:
         """The reply's JSON, or None if the reply is of another type."""
-        return await self._call("POST", path, body)
+        return await self._call("POST", path, body, headers)
 
-    async def events(self, path: str, body: object) -> AsyncGenerator[Any]:
+    async def events(self, path: str, body: object, headers: Mapping[str, str] | None = None) -> AsyncGenerator[Any]:
         """Posts, and yields each event's JSON until [DONE]. Wrap it in `aclosing`."""
-        async with self._open("POST", path, body) as response:
+        async with self._open("POST", path, body, headers) as response:
             await self._check_status(response)
             if response.content_type != "text/event-stream":
                 raise self.bad_reply("stream", f"came as {response.content_type}")
@@ -112,8 +112,8 @@ class Transport:
         except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as fault:
             raise self.bad_reply(field, f"cannot be read ({str(fault)[:200]})") from None
 
-    async def _call(self, method: str, path: str, body: object) -> Any:
-        async with self._open(method, path, body) as response:
+    async def _call(self, method: str, path: str, body: object, headers: Mapping[str, str] | None = None) -> Any:
+        async with self._open(method, path, body, headers) as response:
             await self._check_status(response)
             reply = bytearray()
             async for data in response.content.iter_any():
@@ -122,7 +122,9 @@ class Transport:
             return self._parse(reply) if reply and response.content_type == "application/json" else None
 
     @asynccontextmanager
-    async def _open(self, method: str, path: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _open(
+        self, method: str, path: str, body: object, headers: Mapping[str, str] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
                 limit=0,  # the fleet limits the load
@@ -141,6 +143,7 @@ class Transport:
                 method,
                 self.url.rstrip("/") + path,
                 data=None if data is None else aiohttp.BytesPayload(data, content_type="application/json"),
+                headers=headers,
                 allow_redirects=False,
                 server_hostname=self._tls.server_name if self._tls else None,
             ) as response:

@@ -69,7 +69,7 @@ class Vllm:
 
         async def read() -> None:
             try:
-                async with aclosing(self._transport.events(_GENERATE, body)) as events:
+                async with aclosing(self._transport.events(_GENERATE, body, job.trace_context)) as events:
                     async for event in events:
                         reply.add(event)
                         news.set()

@@ -39,6 +39,10 @@ class Placement:
         self._jobs = itertools.count()
         members.on_change = self.review
 
+    @property
+    def queued_calls(self) -> int:
+        return len(self._new)
+
     def able(self, request: Request) -> list[Worker]:
         """The known workers that can honour a request, healthy or not. If all refuse, so does this."""
         refusals = {w: w.refusal(request) for w in self._members.workers.values() if w.description.model.name}

@@ -25,6 +25,7 @@ _LIST_STEP = 50
 class Sessions:
     def __init__(self, core: Core, trees: Trees, config: RouterConfig) -> None:
         self.trees = trees
+        self.created = 0
         self._core = core
         self._config = config
 
@@ -40,6 +41,7 @@ class Sessions:
         first = StoredSession.FromString(await self.trees.store.create(session_id, stored.SerializeToString()))
         if first.request_digest != stored.request_digest:
             raise invalid("idempotency_key", "it was used for a session with other settings")
+        self.created += first.create_time == stored.create_time
         return _describe(session_id, first)
 
     async def get(self, session_id: str) -> Session:

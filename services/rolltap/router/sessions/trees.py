@@ -17,8 +17,13 @@ class Trees:
     def __init__(self, store: Store, cache_mb: int) -> None:
         self.store = store
         self.nbytes = 0
+        self.stored_turns = 0
         self._limit = cache_mb * MIB
         self._cached: OrderedDict[str, tuple[Tree, int]] = OrderedDict()  # least recently used first, with sizes
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
 
     async def load(self, session_id: str) -> Tree:
         """Always asks the store, but only for what is new."""
@@ -50,6 +55,7 @@ class Trees:
             check(tree)
             index = tree.length
             if await self.store.append(tree.id, index, data, parts):
+                self.stored_turns += len(entry.exchange.turns)
                 if tree.length == index:
                     tree.add(data)
                     self._keep(tree)

@@ -10,19 +10,21 @@ from rolltap.router.fronts.http import chat, completions, generate, miles, respo
 from rolltap.router.fronts.http.backend import BACKEND, Backend
 from rolltap.router.fronts.http.connections import CONNECTIONS, Connections
 from rolltap.router.fronts.http.guard import ACCESS, guard, server_log
+from rolltap.router.fronts.http.watch import watching
 from rolltap.router.fronts.http.wire import json_response
 from rolltap.serving.access import Access
 from rolltap.serving.certificates import https_context
 from rolltap.serving.lifecycle import LINGER_SECONDS, Lifecycle
+from rolltap.serving.monitor import Monitor
 from rolltap.serving.startup import check_port, join_address
 
 
 @asynccontextmanager
 async def listen_http(
-    host: str, port: int, backend: Backend, *, lifecycle: Lifecycle, access: Access
+    host: str, port: int, backend: Backend, monitor: Monitor, *, lifecycle: Lifecycle, access: Access
 ) -> AsyncIterator[str]:
     """Yields the address."""
-    app = web.Application(middlewares=[guard(host, access)], client_max_size=MAX_REQUEST_BYTES)
+    app = web.Application(middlewares=[watching(monitor), guard(host, access)], client_max_size=MAX_REQUEST_BYTES)
     app[BACKEND] = backend
     app[ACCESS] = access
     connections = app[CONNECTIONS] = Connections(app, lifecycle)

@@ -1,0 +1,53 @@
+"""What the metrics, the log and the trace note of each HTTP request."""
+
+import asyncio
+import logging
+import time
+
+from aiohttp import web
+from aiohttp.typedefs import Middleware
+
+from rolltap.router.fronts.http.wire import Handler
+from rolltap.serving.monitor import Monitor
+from rolltap.serving.traces import call_span
+
+log = logging.getLogger(__name__)
+
+_CALLER_LEFT = 499  # as nginx has it
+
+
+def watching(monitor: Monitor) -> Middleware:
+    requests = monitor.metrics.counter("http_requests", "HTTP requests that have ended.", "method", "route", "code")
+    seconds = monitor.metrics.seconds("http_request", "How long they took.", "method", "route")
+
+    @web.middleware
+    async def watch(request: web.Request, handler: Handler) -> web.StreamResponse:
+        # Both labels come from the table of routes, and never from the request.
+        matched = request.match_info.route
+        method, route = matched.method, matched.resource.canonical if matched.resource else "unmatched"
+        if route == "/health":
+            return await handler(request)
+        attributes = {"http.request.method": method, "http.route": route}
+        span = monitor.tracer.serve(f"{method} {route}", request.headers, attributes)
+        call_span.set(span)
+        began, code = time.monotonic(), 500
+        try:
+            response = await handler(request)
+            code = response.status
+            return response
+        except web.HTTPException as refusal:
+            code = refusal.status
+            raise
+        except asyncio.CancelledError:
+            code = _CALLER_LEFT
+            raise
+        finally:
+            requests.labels(method, route, code).inc()
+            seconds.labels(method, route).observe(time.monotonic() - began)
+            span.end({"http.response.status_code": code}, str(code) if code >= 500 else None)
+            if code >= 400 and code != _CALLER_LEFT:
+                fields = {"method": method, "route": route, "code": str(code), "trace_id": span.trace_id}
+                level = logging.WARNING if code >= 500 else logging.INFO
+                log.log(level, "%s %s ended with %d", method, route, code, extra=fields)
+
+    return watch

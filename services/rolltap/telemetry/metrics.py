@@ -1,0 +1,39 @@
+"""What the telemetry service counts."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rolltap.serving.metrics import Metrics
+from rolltap.v1.telemetry_pb2 import WriteRequest
+
+
+class Ingest:
+    """Counts what it acknowledges, so a write that is stored twice counts twice."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._bytes = metrics.counter("ingested_bytes", "Bytes of the writes that were committed.")
+        self._records = metrics.counter("ingested_records", "Request records in them.")
+        self._dropped = metrics.counter("dropped_positions", "Positions whose activations a sender dropped.")
+        self._waiting: dict[object, tuple[float, int]] = {}  # each write's arrival and size
+        metrics.read_gauge("queued_bytes", "Bytes of the writes that wait for their commit.", self._queued_bytes)
+        metrics.read_gauge("ingest_lag_seconds", "The age of the oldest of them.", self._lag)
+
+    @contextmanager
+    def committing(self, request: WriteRequest, size: int) -> Iterator[None]:
+        key = object()
+        self._waiting[key] = time.monotonic(), size
+        try:
+            yield
+        finally:
+            del self._waiting[key]
+        self._bytes.inc(size)
+        self._records.inc(len(request.records))
+        self._dropped.inc(sum(drop.end - drop.start for drop in request.drops))
+
+    def _queued_bytes(self) -> int:
+        return sum(size for _, size in list(self._waiting.values()))
+
+    def _lag(self) -> float:
+        waiting = list(self._waiting.values())
+        return time.monotonic() - min(waiting)[0] if waiting else 0
