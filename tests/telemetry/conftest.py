@@ -36,7 +36,7 @@ def sql(address, config):
 
 @pytest.fixture(scope="module")
 def store(address):
-    with TelemetryClient(address) as client:
+    with TelemetryClient(address, retry_seconds=0) as client:
         yield client
 
 

@@ -24,7 +24,7 @@ from rolltap.serving.startup import StartupError
 MAX_CONCURRENCY = 2048  # half of what a router queues by default
 MAX_REFUSALS = 100
 _LOOKAHEAD = 4  # prompts held, running or finished, as a multiple of those running
-_OVERLOADED_TRIES = 60
+RETRY_SECONDS = 90  # for a router that is full or restarting
 _PROMPT_FIELDS = ("prompt", "messages", "tools", "outputs.routed_experts_start")
 
 _Samples = list[tuple[Rollout, dict[str, Any] | None]]  # each with its message, in a chat
@@ -76,7 +76,7 @@ class Run:
         self, entries: Iterable[tuple[int, Entry]], router: str, login: Login, concurrency: int | None
     ) -> None:
         """On a failure or a cancellation, it writes every prompt that has finished and stops the others."""
-        async with AsyncClient(router, **login, retry_seconds=0) as client:
+        async with AsyncClient(router, **login, retry_seconds=RETRY_SECONDS) as client:
             try:
                 workers = await client.workers(timeout=30)
             except PermissionDeniedError:  # only an admin may see the fleet's size
@@ -116,7 +116,7 @@ class Run:
     async def _sample(self, client: AsyncClient, entry: Entry, slots: asyncio.Semaphore) -> _Samples:
         async with slots:
             try:
-                samples = await self._patiently(client, entry)
+                samples = await self.sampler.sample(client, entry)
             except RolltapError as failure:
                 if not (isinstance(failure, InvalidRequestError) and (failure.field or "").startswith(_PROMPT_FIELDS)):
                     raise StartupError(f"stopped at line {entry.line}: {failure}") from None
@@ -127,16 +127,6 @@ class Run:
                     raise StartupError(f"stopped after {MAX_REFUSALS} refused prompts") from None
         self.advance()
         return samples
-
-    async def _patiently(self, client: AsyncClient, entry: Entry) -> _Samples:
-        for _ in range(_OVERLOADED_TRIES - 1):
-            try:
-                return await self.sampler.sample(client, entry)
-            except RolltapError as failure:
-                if failure.reason != "OVERLOADED":
-                    raise
-                await asyncio.sleep(failure.retry_after or 1)
-        return await self.sampler.sample(client, entry)
 
     def _write(self, index: int, entry: Entry, samples: _Samples) -> None:
         if samples:

@@ -8,7 +8,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.errors import RolltapError, error, invalid
-from rolltap.serving.lifecycle import until
+from rolltap.serving.lifecycle import LINGER_SECONDS, until
 from rolltap.serving.rpc import Context
 from rolltap.serving.strict import check_known
 from rolltap.v1 import worker_pb2
@@ -105,6 +105,7 @@ class WorkerService:
             self._farewell = error("WORKER_LOST", "the worker stopped with rows that it could not store")
         for stream in self._streams:
             stream.end_with(self._farewell)
+        await until(lambda: not self._streams, LINGER_SECONDS)  # so that routers hear it before a check fails
 
     async def _read(self, stream: Stream, requests: AsyncIterator[ServeRequest]) -> None:
         try:

@@ -19,6 +19,12 @@ CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
 )
 
+# For a name whose addresses are replicas. gRPC looks the name up again whenever a connection ends.
+BALANCING_OPTIONS = (
+    ("grpc.service_config", '{"loadBalancingConfig": [{"round_robin": {}}]}'),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),  # gRPC's own is 30 seconds
+)
+
 SERVER_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     # With gRPC's default, a second server on a busy port would silently take half of the connections.

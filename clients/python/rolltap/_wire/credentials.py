@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import grpc
 
-from rolltap._wire.channels import CHANNEL_OPTIONS
+from rolltap._wire.channels import BALANCING_OPTIONS, CHANNEL_OPTIONS
 from rolltap._wire.errors import invalid
 from rolltap._wire.tls import Tls, read_pems
 
@@ -49,9 +49,10 @@ def clean_token(token: object, name: str) -> str:
     return token.strip()
 
 
-def open_channel(address: str, tls: Tls | None, *, aio: bool = False) -> Any:
+def open_channel(address: str, tls: Tls | None, *, aio: bool = False, balanced: bool = True) -> Any:
+    options = [*CHANNEL_OPTIONS, *(BALANCING_OPTIONS if balanced else ())]
     api: Any = grpc.aio if aio else grpc
     if tls is None:
-        return api.insecure_channel(address, CHANNEL_OPTIONS)
+        return api.insecure_channel(address, options)
     name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
-    return api.secure_channel(address, grpc.ssl_channel_credentials(*read_pems(tls)), [*CHANNEL_OPTIONS, *name])
+    return api.secure_channel(address, grpc.ssl_channel_credentials(*read_pems(tls)), [*options, *name])

@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapp
 from contextlib import aclosing
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
+from google.protobuf.message import Message
+
 from rolltap._wire.credentials import Credentials
 from rolltap._wire.errors import converting, invalid
 from rolltap._wire.messages import json_values
@@ -24,7 +26,14 @@ from rolltap.client._options import (
 )
 from rolltap.client._rollout import Rollout, collect
 from rolltap.client._session import AsyncSession, Session, SessionInfo, new_key, read_info
-from rolltap.client._transport import AsyncTransport, BlockingTransport, Transport, blocking, blocking_stream
+from rolltap.client._transport import (
+    RETRY_SECONDS,
+    AsyncTransport,
+    BlockingTransport,
+    Transport,
+    blocking,
+    blocking_stream,
+)
 from rolltap.v1 import session_pb2 as pb
 from rolltap.v1.chat_pb2 import ChatResponse
 from rolltap.v1.generation_pb2 import (
@@ -39,10 +48,12 @@ from rolltap.v1.generation_pb2 import (
 P = ParamSpec("P")
 A = TypeVar("A")
 B = TypeVar("B")
+# Makes a call, given the time left.
+_Attempt = Callable[[float | None], AsyncGenerator[Any, None]]
 
 DEFAULT_ADDRESS = "127.0.0.1:7400"
-# How long calls on sessions and the fleet are repeated while the router, its workers or its store are unavailable.
-RETRY_SECONDS = 10.0
+# The router has used up --max-attempts, perhaps on a request that brings workers down.
+_FINAL = ("WORKER_LOST",)
 
 
 class _Calls(FleetCalls):
@@ -61,7 +72,7 @@ class _Calls(FleetCalls):
             timeout: Seconds for the whole call. When they pass, the rollouts stop and DeadlineError is raised.
             options: n, max_tokens, temperature, top_logprobs, capture and the others in `Options`.
         """
-        return await _in_order(self._generate(prompts, options, timeout, stream=False))
+        return await self._whole(_in_order, self._generate(prompts, options, stream=False), timeout)
 
     async def stream(
         self, prompts: Sequence[Prompt] | str, *, timeout: float | None = None, **options: Unpack[Options]
@@ -70,7 +81,8 @@ class _Calls(FleetCalls):
 
         Closing the generator cancels what is left.
         """
-        async with aclosing(collect(self._generate(prompts, options, timeout, stream=True), stream=True)) as pieces:
+        call = self._transport.stream_retrying(self._generate(prompts, options, stream=True), timeout, _FINAL)
+        async with aclosing(collect(call, stream=True)) as pieces:
             async for piece, _ in pieces:
                 yield piece
 
@@ -88,7 +100,7 @@ class _Calls(FleetCalls):
             raise invalid("completions", f"there are {len(after)} for {len(before)} prompts")
         request = ScoreRequest(items=[{"prompt": p, "completion": c} for p, c in zip(before, after, strict=True)])
         set_options(request, options, ScoreOptions)
-        return await _in_order(self._transport.stream("GenerationService/Score", request, ScoreResponse, timeout))
+        return await self._whole(_in_order, self._attempt("GenerationService/Score", request, ScoreResponse), timeout)
 
     async def chat(
         self, messages: Sequence[Mapping[str, Any]], *, timeout: float | None = None, **options: Unpack[ChatOptions]
@@ -99,14 +111,15 @@ class _Calls(FleetCalls):
             options: tools, tool_choice, chat_template_kwargs, and those of `generate`.
         """
         request = chat_request(messages, options, stream=False)
-        return await read_reply(self._transport.stream("ChatService/Chat", request, ChatResponse, timeout))
+        return await self._whole(read_reply, self._attempt("ChatService/Chat", request, ChatResponse), timeout)
 
     def stream_chat(
         self, messages: Sequence[Mapping[str, Any]], *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> AsyncGenerator[Choice, None]:
         """Like `chat`, but yields each addition to a message, with its tokens."""
         request = chat_request(messages, options, stream=True)
-        return read_choices(self._transport.stream("ChatService/Chat", request, ChatResponse, timeout), stream=True)
+        attempt = self._attempt("ChatService/Chat", request, ChatResponse)
+        return read_choices(self._transport.stream_retrying(attempt, timeout, _FINAL), stream=True)
 
     async def abort(self, request_ids: Sequence[str] | str, *, timeout: float | None = None) -> None:
         """Ends rollouts early, on any replica. Their calls return what they have, with finish reason "abort"."""
@@ -173,12 +186,19 @@ class _Calls(FleetCalls):
         request.idempotency_key = new_key()
         await self._transport.call_retrying("GenerationService/Abort", request, AbortResponse, timeout)
 
-    def _generate(
-        self, prompts: Sequence[Prompt] | str, options: Options, timeout: float | None, *, stream: bool
-    ) -> AsyncGenerator[GenerateResponse, None]:
+    def _generate(self, prompts: Sequence[Prompt] | str, options: Options, *, stream: bool) -> _Attempt:
         request = GenerateRequest(prompts=prompt_messages(prompts), stream=stream)
         set_options(request, options, Options)
-        return self._transport.stream("GenerationService/Generate", request, GenerateResponse, timeout)
+        return self._attempt("GenerationService/Generate", request, GenerateResponse)
+
+    def _attempt(self, rpc: str, request: Message, reply: type[Message]) -> _Attempt:
+        return functools.partial(self._transport.stream, rpc, request, reply)
+
+    async def _whole(
+        self, read: Callable[[AsyncGenerator[Any, None]], Awaitable[A]], attempt: _Attempt, timeout: float | None
+    ) -> A:
+        """A repeat starts over, and what the broken attempt had brought is dropped."""
+        return await self._transport.retrying(lambda left: read(attempt(left)), timeout, _FINAL)
 
 
 async def _in_order(call: AsyncGenerator[Any, None]) -> list[Rollout]:
@@ -217,8 +237,10 @@ class Client:
     """Talks to a router, and blocks. Threads may share one.
 
     Args:
+        address: HOST:PORT, or several with commas between them. Calls take turns over them.
         token: The client or admin token. None takes ROLLTAP_TOKEN, and "" sends none.
         tls: None takes ROLLTAP_TLS_*. True trusts the public authorities, and False is a plain connection.
+        retry_seconds: How long a call is repeated while the service is unavailable.
     """
 
     def __init__(

@@ -117,6 +117,7 @@ class FleetCalls:
             if tensors:
                 yield pb.WeightsPart(end=True)
 
+        await self.workers(timeout=timeout)  # finds a router that is up
         requests = (pb.UpdateWeightsRequest(part=part) for part in parts())
         return _results(
             await self._transport.upload("FleetService/UpdateWeights", requests, pb.UpdateWeightsResponse, timeout)

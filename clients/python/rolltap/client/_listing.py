@@ -64,7 +64,9 @@ def _summaries(
     count = 0
     while count != limit:
         request.page_size = PAGE_SIZE if limit is None else min(limit - count, PAGE_SIZE)
-        page = finish(transport.call("TelemetryService/ListRequests", request, pb.ListRequestsResponse, timeout))
+        page = finish(
+            transport.call_retrying("TelemetryService/ListRequests", request, pb.ListRequestsResponse, timeout)
+        )
         yield from map(_summary, page.requests)
         if not page.next_page_token:
             return

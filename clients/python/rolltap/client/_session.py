@@ -67,7 +67,9 @@ class AsyncSession:
     ) -> AsyncGenerator[Choice, None]:
         """Like `chat`, but yields each addition to a message. The turn is stored before any choice's last piece."""
         request = self._turn(messages, options, idempotency_key, stream=True)
-        return read_choices(self._take(request, timeout), stream=True)
+        return read_choices(
+            self._transport.stream_retrying(lambda left: self._take(request, left), timeout), stream=True
+        )
 
     async def samples(
         self, *, max_seq_len: int | None = None, include_retried: bool = False, timeout: float | None = None

@@ -1,7 +1,8 @@
 """Reads stored activations and request records."""
 
 import functools
-from collections.abc import Generator, Iterable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -22,7 +23,7 @@ from rolltap.client._options import set_fields
 from rolltap.client._rollout import finish_name
 from rolltap.client._samples import Sample
 from rolltap.client._sql import QueryResult, query_request, query_result
-from rolltap.client._transport import BlockingTransport, finish, iterate
+from rolltap.client._transport import RETRY_SECONDS, BlockingTransport, finish, iterate
 from rolltap.v1.query_pb2 import QueryResponse
 from rolltap.v1.telemetry_pb2 import (
     DeleteRequest,
@@ -35,6 +36,7 @@ from rolltap.v1.telemetry_pb2 import (
 )
 
 M = TypeVar("M", bound=Message)
+R = TypeVar("R")
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,17 +81,25 @@ class RequestRecord:
 
 
 class TelemetryClient:
-    """A blocking client of the telemetry service. Threads may share one. `token` and `tls` are as in `Client`."""
+    """A blocking client of the telemetry service. Threads may share one. The arguments are as in `Client`."""
 
     def __init__(
-        self, address: str = "127.0.0.1:7401", *, token: str | None = None, tls: Tls | bool | None = None
+        self,
+        address: str = "127.0.0.1:7401",
+        *,
+        token: str | None = None,
+        tls: Tls | bool | None = None,
+        retry_seconds: float = RETRY_SECONDS,
     ) -> None:
-        self._transport = BlockingTransport(address, Credentials.of(token, tls))
+        self._transport = BlockingTransport(address, Credentials.of(token, tls), retry_seconds)
 
     def __reduce__(self) -> tuple[functools.partial[Self], tuple[str]]:
         """A pickled client opens a connection of its own. The pickle holds the token."""
         token, tls = self._transport.credentials.token, self._transport.credentials.tls
-        return functools.partial(type(self), token=token or "", tls=tls or False), (self._transport.address,)
+        settings: dict[str, Any] = {"token": token or "", "tls": tls or False}
+        return functools.partial(type(self), **settings, retry_seconds=self._transport.retry_seconds), (
+            self._transport.address,
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -128,23 +138,7 @@ class TelemetryClient:
         request = set_fields(
             ReadRequest(), request_id=request_id, hook=hook, layer=layer, start=start, end=end, wait_seconds=wait
         )
-        with self._stream("Read", request, ReadResponse, timeout) as replies:
-            first = next(replies)
-            if first.dtype not in DTYPES:
-                raise errors.error("UNSUPPORTED_FIELD", f"the tensor has unknown dtype {first.dtype}; upgrade rolltap")
-            array = np.empty(first.shape, DTYPES[first.dtype])
-            unfilled = array.reshape(-1).view(np.uint8)
-            for reply in chain([first], replies):
-                data = np.frombuffer(reply.data, np.uint8)
-                if len(data) > len(unfilled):
-                    raise errors.error("INTERNAL", f"{self._transport.address} sent more bytes than the tensor has")
-                unfilled[: len(data)] = data
-                unfilled = unfilled[len(data) :]
-        if len(unfilled):
-            raise errors.error(
-                "INTERNAL", f"{self._transport.address} left out the tensor's last {len(unfilled)} bytes"
-            )
-        return array.swapaxes(0, 1) if first.attention else array
+        return self._call("Read", request, ReadResponse, self._tensor, timeout)
 
     def read_sample(
         self,
@@ -185,14 +179,15 @@ class TelemetryClient:
         request = set_fields(
             ReadRequest(), request_id=request_id, hook=hook, layer=layer, start=start, end=end, wait_seconds=wait
         )
-        with self._stream("Read", request, ReadResponse, timeout) as replies:
-            return [range(positions.start, positions.end) for positions in next(replies).recomputed]
+        first = self._call("Read", request, ReadResponse, lambda replies: next(replies), timeout)
+        return [range(positions.start, positions.end) for positions in first.recomputed]
 
     def request(self, request_id: str, *, wait: float = 0, timeout: float | None = None) -> RequestRecord:
         """Returns a request's record. `wait` and `timeout` are as in `read`."""
         request = set_fields(GetRequestRequest(), request_id=request_id, wait_seconds=wait)
-        with self._stream("GetRequest", request, GetRequestResponse, timeout) as replies:
-            parts = [reply.record for reply in replies]
+        parts = self._call(
+            "GetRequest", request, GetRequestResponse, lambda replies: [r.record for r in replies], timeout
+        )
         first = parts[0]
         token_ids = np.concatenate([from_tensor(part.token_ids) for part in parts if part.HasField("token_ids")])
         logprobs = [from_tensor(part.logprobs) for part in parts if part.HasField("logprobs")]
@@ -263,8 +258,7 @@ class TelemetryClient:
         Raises:
             InvalidRequestError: The query is wrong or not allowed, or went over a limit (the reason QUERY_LIMIT).
         """
-        with self._stream("Query", query_request(query, parameters, binary), QueryResponse, timeout) as replies:
-            return query_result(replies)
+        return self._call("Query", query_request(query, parameters, binary), QueryResponse, query_result, timeout)
 
     def delete(
         self, request_ids: Iterable[str] = (), *, session_id: str | None = None, timeout: float | None = None
@@ -278,12 +272,44 @@ class TelemetryClient:
         request = set_fields(DeleteRequest(), session_id=session_id)
         with errors.converting("request_ids"):
             request.request_ids.extend(request_ids)
-        return finish(self._transport.call("TelemetryService/Delete", request, DeleteResponse, timeout)).deleted_records
+        call = self._transport.call_retrying("TelemetryService/Delete", request, DeleteResponse, timeout)
+        return finish(call).deleted_records
 
-    def _stream(
-        self, rpc: str, request: Message, reply: type[M], timeout: float | None
-    ) -> "closing[Generator[M, None, None]]":
-        return closing(iterate(self._transport.stream(f"TelemetryService/{rpc}", request, reply, timeout)))
+    def _call(
+        self, rpc: str, request: Any, reply: type[M], read: Callable[[Iterator[M]], R], timeout: float | None
+    ) -> R:
+        """A repeat starts over, with what is left of the request's wait."""
+        wait_until = time.monotonic() + getattr(request, "wait_seconds", 0)
+
+        async def attempt(left: float | None) -> R:
+            try:
+                with closing(
+                    iterate(self._transport.stream(f"TelemetryService/{rpc}", request, reply, left))
+                ) as replies:
+                    return read(replies)
+            finally:
+                if hasattr(request, "wait_seconds"):
+                    request.wait_seconds = max(0, wait_until - time.monotonic())
+
+        return finish(self._transport.retrying(attempt, timeout))
+
+    def _tensor(self, replies: Iterator[ReadResponse]) -> Array:
+        first = next(replies)
+        if first.dtype not in DTYPES:
+            raise errors.error("UNSUPPORTED_FIELD", f"the tensor has unknown dtype {first.dtype}; upgrade rolltap")
+        array = np.empty(first.shape, DTYPES[first.dtype])
+        unfilled = array.reshape(-1).view(np.uint8)
+        for reply in chain([first], replies):
+            data = np.frombuffer(reply.data, np.uint8)
+            if len(data) > len(unfilled):
+                raise errors.error("INTERNAL", f"{self._transport.address} sent more bytes than the tensor has")
+            unfilled[: len(data)] = data
+            unfilled = unfilled[len(data) :]
+        if len(unfilled):
+            raise errors.error(
+                "INTERNAL", f"{self._transport.address} left out the tensor's last {len(unfilled)} bytes"
+            )
+        return array.swapaxes(0, 1) if first.attention else array
 
 
 def _plain(value: Any) -> Any:

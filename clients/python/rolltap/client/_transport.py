@@ -10,8 +10,8 @@ import math
 import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Coroutine, Generator, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import grpc
@@ -20,23 +20,30 @@ from google.protobuf.message import Message
 from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REQUEST_BYTES, MIB
 from rolltap._wire.credentials import Credentials, open_channel
+from rolltap.client._replicas import Replicas
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Reply = TypeVar("Reply", bound=Message)
 
+# How long a call that is safe to repeat is repeated while its service is unavailable.
+RETRY_SECONDS = 10.0
+# The reasons that are about one replica. The first is gRPC's own.
+_REPLICA_DOWN = ("UNAVAILABLE", "STOPPING")
+
 
 class Transport(ABC):
-    """Calls one server. An `rpc` is a name such as "GenerationService/Generate". Failures are RolltapErrors."""
+    """Calls one service. An `rpc` is a name such as "GenerationService/Generate". Failures are RolltapErrors."""
 
-    _channel: Any
+    _aio = False
 
     def __init__(self, address: str, credentials: Credentials, retry_seconds: float = 0) -> None:
-        if "://" in address and ":///" not in address:  # gRPC's own schemes, such as dns:///, pass
-            raise errors.invalid("address", f"give HOST:PORT without a scheme, not {address!r}")
         self.address = address
         self.credentials = credentials
-        self._retry_seconds = retry_seconds
+        self.retry_seconds = retry_seconds
+        self._replicas = Replicas(address)
+        self._channels: dict[str, Any] = {}
+        self._closed = False
 
     @abstractmethod
     async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply: ...
@@ -48,9 +55,8 @@ class Transport(ABC):
         """Closing the generator cancels the call."""
 
     @abstractmethod
-    async def upload(
-        self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None
-    ) -> Reply: ...
+    async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
+        """Goes to the address that answered last, since it is not repeated."""
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -58,20 +64,49 @@ class Transport(ABC):
     @abstractmethod
     async def sleep(self, seconds: float) -> None: ...
 
-    async def retrying(self, attempt: Callable[[float | None], Awaitable[R]], timeout: float | None) -> R:
-        """Repeats a call that is safe to repeat while its service is unavailable. `attempt` gets the time left."""
+    async def retrying(
+        self, attempt: Callable[[float | None], Awaitable[R]], timeout: float | None, final: Collection[str] = ()
+    ) -> R:
+        """Repeats a call that is safe to repeat while its service is unavailable, but not for a reason in `final`.
+
+        `attempt` gets the time left.
+        """
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        pause, give_up = 0.05, None
+        pause, give_up, untried = 0.05, None, len(self._replicas.addresses) - 1
         while True:
             try:
                 return await attempt(None if timeout is None else deadline - time.monotonic())
             except errors.UnavailableError as failure:
-                give_up = give_up or min(time.monotonic() + self._retry_seconds, deadline)
+                give_up = give_up or min(time.monotonic() + self.retry_seconds, deadline)
+                if untried and failure.reason in _REPLICA_DOWN:
+                    untried -= 1
+                    continue
                 wait = max(pause, failure.retry_after or 0) * random.uniform(1, 1.5)
-                if failure.reason == "SLOW_READER" or time.monotonic() + wait > give_up:
+                # Where nothing has ever answered, the address is more likely wrong than restarting.
+                hopeless = failure.reason in ("SLOW_READER", *final) or not self._replicas.last_answered
+                if hopeless or time.monotonic() + wait > give_up:
                     raise
             await self.sleep(wait)
             pause = min(2 * pause, 1)
+
+    async def stream_retrying(
+        self,
+        attempt: Callable[[float | None], AsyncGenerator[R, None]],
+        timeout: float | None,
+        final: Collection[str] = (),
+    ) -> AsyncGenerator[R, None]:
+        """`retrying` up to the first item. After that, a repeat would mix two answers."""
+
+        async def begin(left: float | None) -> tuple[AsyncGenerator[R, None], R | None]:
+            items = attempt(left)
+            return items, await anext(items, None)
+
+        rest, first = await self.retrying(begin, timeout, final)
+        async with aclosing(rest):
+            if first is not None:
+                yield first
+                async for item in rest:
+                    yield item
 
     async def call_retrying(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
         return await self.retrying(lambda left: self.call(rpc, request, reply, left), timeout)
@@ -87,76 +122,98 @@ class Transport(ABC):
                 return
             request.page_token = page.next_page_token
 
-    def _method(self, shape: str, rpc: str) -> Any:
-        return functools.partial(getattr(self._channel, shape)(_path(rpc)), metadata=self.credentials.metadata)
+    def _channel(self, address: str) -> Any:
+        if address not in self._channels:
+            self._channels[address] = open_channel(address, self.credentials.tls, aio=self._aio)
+        return self._channels[address]
+
+    def _method(self, address: str, shape: str, rpc: str) -> Any:
+        method = getattr(self._channel(address), shape)(_path(rpc))
+        return functools.partial(method, metadata=self.credentials.metadata)
 
     @contextmanager
-    def _translating(self) -> Iterator[None]:
+    def _replica(self, address: str | None = None) -> Iterator[str]:
+        """Yields the address to call, notes how the call went, and translates its failure."""
+        address = address or self._replicas.pick()
         try:
-            yield
-        except grpc.RpcError as failure:
-            raise errors.from_rpc(failure, self.address) from None
+            yield address
+        except grpc.RpcError as rpc_error:
+            failure = errors.from_rpc(rpc_error, address)
+            if failure.reason == "CANCELLED" and not self._closed:  # the call arrived as its server shut down
+                failure = errors.UnavailableError(str(failure), grpc.StatusCode.UNAVAILABLE, "UNAVAILABLE")
+            if failure.reason in _REPLICA_DOWN:
+                self._replicas.failed(address)
+            if failure.reason in errors.CODES and failure.reason != "DEADLINE_EXCEEDED":
+                self._replicas.last_answered = address
+            raise failure from None
+        self._replicas.last_answered = address
 
 
 class BlockingTransport(Transport):
     def __init__(self, address: str, credentials: Credentials, retry_seconds: float = 0) -> None:
         super().__init__(address, credentials, retry_seconds)
-        self._channel = open_channel(address, credentials.tls)
+        for each in self._replicas.addresses:  # now, so that threads do not race to open them
+            self._channel(each)
 
     async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
-        with self._translating():
-            return reply.FromString(self._method("unary_unary", rpc)(_encode(request), timeout=timeout))
+        with self._replica() as address:
+            return reply.FromString(self._method(address, "unary_unary", rpc)(_encode(request), timeout=timeout))
 
     async def stream(
         self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
     ) -> AsyncGenerator[Reply, None]:
-        call = self._method("unary_stream", rpc)(_encode(request), timeout=timeout)
-        try:
-            with self._translating():
+        with self._replica() as address:
+            call = self._method(address, "unary_stream", rpc)(_encode(request), timeout=timeout)
+            try:
                 for data in call:
+                    self._replicas.last_answered = address
                     yield reply.FromString(data)
-        finally:
-            call.cancel()
+            finally:
+                call.cancel()
 
     async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
-        with self._translating():
-            return reply.FromString(self._method("stream_unary", rpc)(map(_encode, requests), timeout=timeout))
+        with self._replica(self._replicas.last_answered) as address:
+            return reply.FromString(self._method(address, "stream_unary", rpc)(map(_encode, requests), timeout=timeout))
 
     async def close(self) -> None:
-        self._channel.close()
+        self._closed = True
+        for channel in self._channels.values():
+            channel.close()
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
 
 class AsyncTransport(Transport):
-    @functools.cached_property
-    def _channel(self) -> Any:
-        # A channel belongs to the event loop that it was made in, and a client may be made before its loop.
-        return open_channel(self.address, self.credentials.tls, aio=True)
+    """Opens its channels on first use: each belongs to the loop that it was made in, which may not run yet."""
+
+    _aio = True
 
     async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
-        with self._translating():
-            return reply.FromString(await self._method("unary_unary", rpc)(_encode(request), timeout=timeout))
+        with self._replica() as address:
+            return reply.FromString(await self._method(address, "unary_unary", rpc)(_encode(request), timeout=timeout))
 
     async def stream(
         self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
     ) -> AsyncGenerator[Reply, None]:
-        call = self._method("unary_stream", rpc)(_encode(request), timeout=timeout)
-        try:
-            with self._translating():
+        with self._replica() as address:
+            call = self._method(address, "unary_stream", rpc)(_encode(request), timeout=timeout)
+            try:
                 async for data in call:
+                    self._replicas.last_answered = address
                     yield reply.FromString(data)
-        finally:
-            call.cancel()
+            finally:
+                call.cancel()
 
     async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
-        with self._translating():
-            return reply.FromString(await self._method("stream_unary", rpc)(map(_encode, requests), timeout=timeout))
+        with self._replica(self._replicas.last_answered) as address:
+            method = self._method(address, "stream_unary", rpc)
+            return reply.FromString(await method(map(_encode, requests), timeout=timeout))
 
     async def close(self) -> None:
-        if "_channel" in vars(self):
-            await self._channel.close()
+        self._closed = True
+        for channel in [*self._channels.values()]:
+            await channel.close()
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

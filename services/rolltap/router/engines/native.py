@@ -35,7 +35,7 @@ class NativeEngine:
     def __init__(self, url: str, credentials: Credentials) -> None:
         self.url = url
         self.flushed = False
-        self._channel = open_channel(url.removeprefix("grpc://"), credentials.tls, aio=True)
+        self._channel = open_channel(url.removeprefix("grpc://"), credentials.tls, aio=True, balanced=False)
         self._metadata = credentials.metadata
         self._link: asyncio.Task[None] | None = None
         self._new_keys = itertools.count()
