@@ -173,5 +173,5 @@ def router(*workers, **settings):
         config = RouterConfig(urls, port=0, **{"health_interval": 0.05, "data_dir": Path(folder), **settings})
         with in_process(app.serve(config)) as server:
             address = Address(server.address)
-            address.http = server.http_address
+            address.http, address.metrics = server.http_address, server.metrics_address
             yield address

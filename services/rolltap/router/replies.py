@@ -2,6 +2,7 @@
 
 from rolltap._wire.chunks import ARRAYS, LENGTH, STOP, Axis, Chunk
 from rolltap.router.request import Prompt, Request
+from rolltap.serving.outcomes import FINISHED
 from rolltap.serving.validation import row_shapes
 from rolltap.v1.worker_pb2 import DescribeResponse
 
@@ -24,6 +25,8 @@ class ReplyCheck:
         self._passes_due = len(prompt.token_ids) - request.outputs.routed_experts_start
 
     def check(self, chunk: Chunk) -> None:
+        if chunk.finish_reason and chunk.finish_reason not in FINISHED:
+            raise BadReply("finish_reason", f"has the unknown value {chunk.finish_reason}")
         if chunk.arrays:
             self._check_arrays(chunk)
         if chunk.finish_reason in (STOP, LENGTH) and self._tokens != (self._scored or self._tokens or 1):

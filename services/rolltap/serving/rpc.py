@@ -66,6 +66,7 @@ def _handler(method: MethodDescriptor, run: Callable[..., Any]) -> "grpc.RpcMeth
                     try:
                         await context.write(_encoded(reply))
                     except Exception:  # gRPC has no public type for "the caller has gone"
+                        context.set_code(grpc.StatusCode.CANCELLED)
                         return
         except Exception as failure:
             await _abort(method, context, failure)
