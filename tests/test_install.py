@@ -1,5 +1,6 @@
 """The package as a user gets it: in a venv of its own, outside the checkout."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -85,3 +86,28 @@ def test_the_installed_package_runs_the_demo(full_venv, wheel, source):
     printed = full_venv.output("python", shutil.copy(ROOT / "clients/examples/demo.py", full_venv.folder))
     assert len(re.findall(r"layer 11: \[\d+, 576\]", printed)) == 8
     assert printed.endswith("Every service has stopped.\n")
+
+
+def test_the_installed_wheel_runs_each_command(full_venv, wheel, tiny_llama, tmp_path):
+    full_venv.output("pip", "uninstall", "--yes", "rolltap")
+    full_venv.install(f"rolltap[all] @ {wheel.as_uri()}")
+    with up("--model", tiny_llama, "--data-dir", tmp_path / "data") as services:
+
+        def rolltap(*arguments):
+            return full_venv.output("rolltap", *arguments, f"--telemetry={services.telemetry}")
+
+        (prompts := tmp_path / "prompts.jsonl").write_text("[1, 2, 3]\n")
+        flags = f"--router={services.router} --max-tokens=4 --ignore-eos --capture=resid_post --layers=1".split()
+        request_id = json.loads(full_venv.output("rolltap", "generate", "--file", prompts, *flags))["request_id"]
+
+        report, page = tmp_path / "audit.json", tmp_path / "page.html"
+        report.write_text(rolltap("audit", request_id, "--model", tiny_llama, "--wait=60", "--json"))
+        audit = json.loads(report.read_text())
+        assert audit["clean"] and [each["hook"] for each in audit["comparisons"]] == ["resid_post", "logprobs"]
+
+        rolltap("show", request_id, "--audit", report, "--output", page)
+        assert audit["verdict"] in page.read_text()
+        assert json.loads(rolltap("requests", "--json"))["request_id"] == request_id
+        assert rolltap("sql", "SELECT count() AS n FROM norms", "--format=csv").split() == ["n", "6"]
+        for form in ("safetensors", "parquet"):
+            assert "float32 [6, 32]" in rolltap("export", request_id, "--format", form, "--out", tmp_path / form)
