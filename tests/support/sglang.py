@@ -78,13 +78,13 @@ class FakeSglang:
         self.tamper = lambda meta: None
 
     @asynccontextmanager
-    async def listening(self):
-        app = web.Application()
+    async def listening(self, tls=None, middlewares=()):
+        app = web.Application(middlewares=middlewares)
         app.router.add_route("*", "/{route}", self._route)
         runner = web.AppRunner(app, shutdown_timeout=0.05)
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+        self.url = f"http{'s' if tls else ''}://127.0.0.1:{runner.addresses[0][1]}"
         try:
             yield self
         finally:

@@ -10,7 +10,7 @@ from rolltap.serving.access import Access, Role
 
 # Each RPC by name, so that a new one is closed until it is listed.
 _DECLARED = {
-    Role.ANYONE: {"grpc.health.v1.Health": "Check Watch"},
+    Role.ANYONE: {"grpc.health.v1.Health": "Check List Watch"},
     Role.CLIENT: {
         "grpc.reflection.v1alpha.ServerReflection": "ServerReflectionInfo",
         "rolltap.v1.GenerationService": "Generate Score Abort",  # Abort itself asks for more if `all` is set

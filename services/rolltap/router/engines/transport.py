@@ -19,6 +19,7 @@ from rolltap.v1.worker_pb2 import DescribeResponse
 
 MAX_REPLY_BYTES = 1 << 31  # of one reply or event, which may hold a long rollout's every expert row
 _ERROR_BYTES = 1 << 14
+_DENIALS = (401, 403)
 _CONNECT_SECONDS = 10
 _IDLE_SECONDS = 3  # both engines close a connection that has idled for 5
 
@@ -46,9 +47,11 @@ class Transport:
         return description
 
     async def status(self, path: str) -> int:
-        """The status of a GET, whatever it is."""
+        """The status of a GET, whatever it is, unless it refuses the token."""
         async with self._open("GET", path, None) as response:
             await self._start_of(response)
+            if response.status in _DENIALS:
+                raise self.refusal(response.status, "")
             return response.status
 
     async def get(self, path: str) -> Any:
@@ -91,7 +94,7 @@ class Transport:
 
     def refusal(self, status: int, message: str) -> RolltapError:
         """The error for an HTTP status, which may also come inside a stream. Its metadata has `status`."""
-        if status in (401, 403):  # no fault of the caller's; and the worker's words may quote the token
+        if status in _DENIALS:  # no fault of the caller's; and the worker's words may quote the token
             return self.lost(f"it answered {status}: check --engine-token")
         reason = {429: "OVERLOADED", 502: "WORKER_LOST", 503: "WORKER_LOST"}.get(status)
         return errors.error(
