@@ -174,12 +174,15 @@ def test_rows_gather_until_they_are_large_or_old(make_bench, clock):
     bench.check(request)
 
 
-def test_gathered_rows_are_bounded_in_total(make_bench, clock):
+def test_gathered_rows_are_bounded_in_total(make_bench, clock, device):
     bench = make_bench(capture_buffer_mb=1, max_step_tokens=700)
     bench.submit(submission(prompt(2000), layers=[], max_tokens=1))  # three layers of 700 rows are 263 KiB
     bench.step()
     assert not bench.sink.sent
     bench.step()
+    if device == "cuda":  # the last pass's rows count once they have reached the host
+        torch.cuda.synchronize()
+        bench.engine._capturer.send_due()
     assert len(bench.sink.sent) == 1
 
 

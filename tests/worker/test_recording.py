@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from rolltap._wire import hooks
 from rolltap.tap._gather import Gatherer
+from rolltap.tap._points import argument_names
 from rolltap.tap._recording import Recording, Stream, Take
 from rolltap.tap._sites import Sites
 from rolltap.v1.generation_pb2 import Capture
@@ -26,6 +27,7 @@ def test_a_padded_batch_whose_tensors_are_overwritten_after_each_pass(tmp_path, 
     for module in model.modules():
         module.register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
 
+    cache_name = "cache" if "cache" in argument_names(model) else "past_key_values"  # transformers renamed it
     pads = [0, 4]
     rows = [prompt(12 - pad) for pad in pads]
     streams = [Stream("m", f"r{pad}", Timestamp(), sites) for pad in pads]
@@ -43,7 +45,7 @@ def test_a_padded_batch_whose_tensors_are_overwritten_after_each_pass(tmp_path, 
             input_ids=ids[:, past:end],
             attention_mask=mask[:, :end],
             position_ids=positions,
-            cache=cache,
+            **{cache_name: cache},
         )
         gatherer.add(recording)
         while outputs:
