@@ -8,16 +8,22 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
+	"strings"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 )
 
+var validToken = regexp.MustCompile(`^[!-~]+$`)
+
 // Access says how to reach a service. The zero value is a plain connection with no token.
 type Access struct {
 	// Token is sent with every call.
 	Token string
-	// CAFile has the PEM certificates to trust. Setting it turns TLS on.
+	// TLS turns TLS on, as does any field below.
+	TLS bool
+	// CAFile has the PEM certificates to trust, in place of the system's.
 	CAFile string
 	// CertFile and KeyFile are the caller's identity, for mutual TLS.
 	CertFile, KeyFile string
@@ -44,7 +50,11 @@ func Dial(address string, access Access, options ...grpc.DialOption) (*grpc.Clie
 	}
 	all := []grpc.DialOption{security}
 	if access.Token != "" {
-		all = append(all, grpc.WithPerRPCCredentials(bearer(access.Token)))
+		token := strings.TrimSpace(access.Token) // A secret's file often ends in a line break.
+		if !validToken.MatchString(token) {
+			return nil, errors.New("a token must be printable ASCII, without spaces")
+		}
+		all = append(all, grpc.WithPerRPCCredentials(bearer(token)))
 	}
 	// grpc.NewClient and credentials/insecure are newer than the oldest gRPC that go.mod allows.
 	return grpc.Dial(address, append(all, options...)...)
@@ -54,19 +64,19 @@ func (a Access) security() (grpc.DialOption, error) {
 	if (a.CertFile == "") != (a.KeyFile == "") {
 		return nil, errors.New("a TLS certificate and its key must be set together")
 	}
-	if a.CAFile == "" {
-		if a.CertFile != "" || a.ServerName != "" {
-			return nil, errors.New("a TLS certificate or server name needs a CA file, which turns TLS on")
-		}
+	if !a.TLS && a.CAFile == "" && a.CertFile == "" && a.ServerName == "" {
 		return grpc.WithInsecure(), nil
 	}
-	pem, err := os.ReadFile(a.CAFile)
-	if err != nil {
-		return nil, fmt.Errorf("reading the CA file: %w", err)
-	}
-	config := &tls.Config{RootCAs: x509.NewCertPool(), ServerName: a.ServerName, MinVersion: tls.VersionTLS12}
-	if !config.RootCAs.AppendCertsFromPEM(pem) {
-		return nil, fmt.Errorf("%s has no PEM certificate", a.CAFile)
+	config := &tls.Config{ServerName: a.ServerName, MinVersion: tls.VersionTLS12}
+	if a.CAFile != "" {
+		pem, err := os.ReadFile(a.CAFile)
+		if err != nil {
+			return nil, fmt.Errorf("reading the CA file: %w", err)
+		}
+		config.RootCAs = x509.NewCertPool()
+		if !config.RootCAs.AppendCertsFromPEM(pem) {
+			return nil, fmt.Errorf("%s has no PEM certificate", a.CAFile)
+		}
 	}
 	if a.CertFile != "" {
 		identity, err := tls.LoadX509KeyPair(a.CertFile, a.KeyFile)

@@ -7,7 +7,9 @@ import { createGrpcTransport } from "@connectrpc/connect-node";
 export interface Access {
   /** Sent with every call. */
   token?: string | undefined;
-  /** The PEM certificates to trust. Setting it turns TLS on. */
+  /** Turns TLS on, as does any setting below. */
+  tls?: boolean | undefined;
+  /** The PEM certificates to trust, in place of Node's own. */
   caFile?: string | undefined;
   /** With `keyFile`, the caller's identity, for mutual TLS. */
   certFile?: string | undefined;
@@ -29,17 +31,15 @@ export function accessFromEnv(): Access {
 
 /** A transport for Connect's `createClient`, to the router or telemetry service at HOST:PORT. */
 export function connect(address: string, access: Access = accessFromEnv()): Transport {
-  const { token, caFile, certFile, keyFile, serverName } = access;
+  const { token, tls, caFile, certFile, keyFile, serverName } = access;
   if (!certFile !== !keyFile) {
     throw new TypeError("a TLS certificate and its key must be set together");
   }
-  if (!caFile && (certFile || serverName)) {
-    throw new TypeError("a TLS certificate or server name needs a CA file, which turns TLS on");
-  }
   const read = (file?: string) => (file ? readFileSync(file) : undefined);
   return createGrpcTransport({
-    baseUrl: `${caFile ? "https" : "http"}://${address}`,
-    interceptors: token ? [bearer(token)] : [],
+    baseUrl: `${tls || caFile || certFile || serverName ? "https" : "http"}://${address}`,
+    // A secret's file often ends in a line break.
+    interceptors: token ? [bearer(token.trim())] : [],
     nodeOptions: {
       ca: read(caFile),
       cert: read(certFile),
@@ -51,8 +51,8 @@ export function connect(address: string, access: Access = accessFromEnv()): Tran
 
 function bearer(token: string): Interceptor {
   // The error from Headers would quote the token.
-  if (!/^[\x20-\x7e]+$/.test(token)) {
-    throw new TypeError("a token must be printable ASCII");
+  if (!/^[!-~]+$/.test(token)) {
+    throw new TypeError("a token must be printable ASCII, without spaces");
   }
   return (next) => (request) => {
     request.header.set("authorization", `Bearer ${token}`);
