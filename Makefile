@@ -8,7 +8,7 @@ NODE_READY := clients/typescript/node_modules/.package-lock.json
 # Files keep their order, so that those which start real services are not left for last.
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-install lint format stubs check-stubs clean
+.PHONY: demo test test-slow test-install test-deploy lint format stubs check-stubs clean
 .PHONY: test-clients client-stubs check-client-stubs check-breaking release-protos
 
 demo: .venv/ready  ## Start everything, run one job and stop
@@ -25,6 +25,9 @@ test-install: .venv/ready  ## Install the package outside the checkout, and run 
 
 test-clients: .venv/ready check-client-stubs  ## Build the Go and TypeScript clients, and compare them with Python's
 	$(BIN)/pytest -m clients tests/clients
+
+test-deploy: .venv/ready  ## Install the chart into a real API server, and run its commands and the compose file's
+	$(BIN)/pytest -m deploy tests/deploy
 
 lint: .venv/ready check-stubs  ## Every static check
 	$(BIN)/ruff check

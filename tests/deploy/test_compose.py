@@ -1,0 +1,64 @@
+"""The compose file as Compose resolves it, with the Dockerfile's entry point and environment."""
+
+import json
+import re
+import secrets
+
+import pytest
+
+from rolltap.client import Client, TelemetryClient
+from tests.deploy.cluster import ROOT, RefusedError, output, tool
+from tests.deploy.containers import Container
+from tests.deploy.jobs import await_workers, check_capture, check_session
+
+pytestmark = pytest.mark.deploy
+
+SECRETS = {
+    name: secrets.token_hex()
+    for name in ("ROLLTAP_TOKEN", "ROLLTAP_ADMIN_TOKEN", "VALKEY_PASSWORD", "CLICKHOUSE_PASSWORD")
+}
+PORTS = {"router": 7400, "telemetry": 7401, "worker": 7410, "valkey": 6379, "clickhouse": 8123}
+DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
+
+
+def services(env, *files):
+    flags = [f"--file={ROOT / 'deploy' / file}" for file in ("compose.yaml", *files)]
+    config = output(tool("docker-compose"), *flags, "--env-file=/dev/null", "config", "--format=json", env=env)
+    return json.loads(config.replace("$$", "$"))["services"]
+
+
+def container(name, service, machine):
+    command, env = service.get("command") or [], {key: value for key, value in service["environment"].items() if value}
+    if "build" in service:
+        assert f"FROM base AS {service['build']['target']}\n" in DOCKERFILE
+        command = json.loads(re.search(r"^ENTRYPOINT (.*)", DOCKERFILE, re.M)[1]) + command
+        env = dict(re.findall(r"(ROLLTAP_\w+)=(\S+)", DOCKERFILE)) | env
+    mounts = {volume["target"]: machine.volume(volume["source"]) for volume in service.get("volumes", ())}
+    mounts = {"/models": machine.volume("models"), "/data": machine.volume(f"{name}-image")} | mounts
+    probe = {"exec": {"command": service["healthcheck"]["test"][1:]}}
+    return Container(name, command, env, mounts, [f"{name}:{PORTS[name]}"], [probe])
+
+
+def test_a_captured_request_passes_through(machine, model):
+    found = services({**SECRETS, "ROLLTAP_MODEL": "/models/tiny"})
+    assert {port["host_ip"] for service in found.values() for port in service.get("ports", ())} == {"127.0.0.1"}
+    machine.start([container(name, service, machine) for name, service in found.items()])
+    with (
+        Client(machine.addresses["router:7400"], token=SECRETS["ROLLTAP_ADMIN_TOKEN"]) as client,
+        TelemetryClient(machine.addresses["telemetry:7401"], token=SECRETS["ROLLTAP_TOKEN"]) as store,
+    ):
+        await_workers(client)
+        check_capture(client, store, model)
+        check_session(client, client)
+
+
+@pytest.mark.parametrize("missing", SECRETS)
+def test_no_secret_has_a_default(missing):
+    with pytest.raises(RefusedError, match=missing):
+        services({**SECRETS, missing: ""})
+
+
+def test_the_second_file_adds_a_gpu():
+    worker = services(SECRETS, "compose.gpu.yaml")["worker"]
+    assert worker["environment"]["ROLLTAP_DEVICE"] == "cuda"
+    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
