@@ -136,6 +136,7 @@ def test_queued_calls_failovers_and_workers_by_state(canned, connect):
     assert before.growth("router_time_to_first_token_seconds_count", stream="true") == 1
     assert before.growth("router_workers", state="down") == 1
 
+    first.held = False
     run(first.server.set_healthy(True))
     eventually(lambda: before.growth("router_workers", state="serving") == 0)
     client.pause()
