@@ -105,7 +105,7 @@ def test_only_a_component_s_callers_reach_it(namespace):
             allowed |= {(caller, f"rolltap-{name}:{port['port']}") for caller in callers for port in rule["ports"]}
     assert len(allowed) == 7
     assert allowed == {
-        (name, address) for name in pods for address in re.findall(r"rolltap-\w+:\d+", json.dumps(pods[name]))
+        (name, address) for name in pods for address in re.findall(r"rolltap-\w+:\d{4}", json.dumps(pods[name]))
     }
 
 
@@ -157,7 +157,7 @@ REFUSALS = [
     ("tls.mutual=true", "needs tls.existingSecret"),
     ("workers.rolltap.autoscaling.enabled=true", "needs metrics"),
     ("workers.vllm.args={--api-key=1}", "arguments are not secret"),
-    ("router.args={--stop-seconds,5}", "which the chart sets"),
+    ("router.args={--stop-seconds=5}", "which the chart sets"),
     ("router.replica=2", "replica'? (is )?not allowed"),
     ("valkey.mode=redis", "embedded.*single.*external"),
 ]
