@@ -96,7 +96,7 @@ def test_weights_change_in_mid_request(tiny_moe, tmp_path, form):
     new = tiny_model(tmp_path, "qwen3_moe", seed=1, **MOE)
     with ExitStack() as stack:
         address = stack.enter_context(router(worker_here(stack, tiny_moe), worker_here(stack, tiny_moe)))
-        client = stack.enter_context(Client(address))
+        client = stack.enter_context(Client(address, retry_seconds=0))
         prompt = list(range(3, 60))
         stream = client.stream([prompt], ignore_eos=True, routed_experts=True, seed=2)
         pieces = [next(stream) for _ in range(3)]

@@ -1,5 +1,6 @@
 """Routers that stop or age their connections, and clients that ride that out."""
 
+import asyncio
 import http.client
 import json
 import socket
@@ -11,8 +12,11 @@ import grpc
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
+from typer.testing import CliRunner
 
+from rolltap.cli.main import app
 from rolltap.client import AsyncClient, Client, InvalidRequestError, TelemetryClient, UnavailableError
+from rolltap.router.fleet import members
 from rolltap.serving.lifecycle import LINGER_SECONDS, Lifecycle
 from tests.support.balancer import balancer
 from tests.support.canned import canned_arrays, router
@@ -160,3 +164,44 @@ def test_an_address_that_never_answered_is_not_waited_for():
         store.request("r")
     with pytest.raises(InvalidRequestError, match="commas"):
         Client(f"{address},")
+
+
+def test_a_stopping_worker_outlives_its_dns_entry(canned, connect, monkeypatch):
+    worker, answers = canned(), []
+    found = {worker.url}
+
+    async def resolve(name):
+        answers.append(set(found))
+        return answers[-1]
+
+    monkeypatch.setattr(members, "resolve", resolve)
+    client = connect("dns+grpc://workers:1", health_interval=0.01)
+    worker.held = True
+    stream = client.stream([PROMPT], max_tokens=6)
+    pieces = [next(stream)]
+    worker.description.stopping = True
+    eventually(lambda: client.workers()[0].state == "draining")
+    found.clear()
+    eventually(lambda: answers[-2:] == [set(), set()])
+    worker.held = False
+    assert [piece.token_ids[0] for piece in [*pieces, *stream]] == TOKENS
+    worker.description.stopping = False
+    eventually(lambda: not client.workers())
+
+
+def test_the_generate_command_rides_out_a_restart(canned, stoppable, pool, monkeypatch):
+    monkeypatch.setattr(asyncio, "run", run)  # grpc.aio wants the one loop of this process
+    held = canned()
+    held.held = True
+    backends = [stoppable(held, stop_seconds=0)]
+
+    def restart():
+        eventually(lambda: len(held.running) == 3)
+        backends[0].stop()
+        backends[0] = stoppable(canned())
+
+    with in_process(balancer(backends)) as address:
+        pool.submit(restart)
+        arguments = ["generate", "--router", address, "--max-tokens", "6", "-"]
+        result = CliRunner().invoke(app, arguments, input=f"{PROMPT}\n" * 3)
+    assert [json.loads(line)["token_ids"] for line in result.stdout.splitlines()] == [TOKENS] * 3
