@@ -18,7 +18,7 @@ SHARED = values(4, 8)
 
 class Replica(TelemetryClient):
     def __init__(self, address):
-        super().__init__(address)
+        super().__init__(address, retry_seconds=0)
         self.address = address
 
     def write(self, *batches, **fields):
