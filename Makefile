@@ -9,7 +9,7 @@ NODE_READY := clients/typescript/node_modules/.package-lock.json
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-install test-deploy lint format stubs check-stubs clean
-.PHONY: test-clients client-stubs check-client-stubs check-breaking release-protos
+.PHONY: bench soak test-clients client-stubs check-client-stubs check-breaking release-protos
 
 demo: .venv/ready  ## Start everything, run one job and stop
 	$(BIN)/python clients/examples/demo.py
@@ -28,6 +28,9 @@ test-clients: .venv/ready check-client-stubs  ## Build the Go and TypeScript cli
 
 test-deploy: .venv/ready  ## Install the chart into a real API server, and run its commands and the compose file's
 	$(BIN)/pytest -m deploy tests/deploy
+
+bench: .venv/ready build/peers/ready  ## Compare with the peers, and write the ratios to build/bench.json
+	$(BIN)/python -m tests.benchmarks
 
 lint: .venv/ready check-stubs  ## Every static check
 	$(BIN)/ruff check
@@ -88,4 +91,11 @@ clean:
 build/protoc/ready:
 	$(PYTHON) -m venv build/protoc
 	$(PROTOC_BIN)/pip install --quiet grpcio-tools==1.62.3 'setuptools<80'
+	touch $@
+
+# The gateway that the benchmarks compare with has a venv of its own. Its client's fast decoder goes into ours.
+build/peers/ready: .venv/ready
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/pip install --quiet smg==1.13.0
+	$(BIN)/pip install --quiet pybase64
 	touch $@

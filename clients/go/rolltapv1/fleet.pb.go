@@ -385,7 +385,7 @@ type AddWorkerRequest struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// grpc://HOST:PORT for rolltap's worker, or http://HOST:PORT for SGLang or vLLM.
+	// grpc://HOST:PORT for rolltap's worker, or http[s]://HOST:PORT for SGLang or vLLM.
 	Url string `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
 }
 

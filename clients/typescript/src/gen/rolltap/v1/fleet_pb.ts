@@ -145,7 +145,7 @@ export const WorkerStatusSchema: GenMessage<WorkerStatus> = /*@__PURE__*/
  */
 export type AddWorkerRequest = Message<"rolltap.v1.AddWorkerRequest"> & {
   /**
-   * grpc://HOST:PORT for rolltap's worker, or http://HOST:PORT for SGLang or vLLM.
+   * grpc://HOST:PORT for rolltap's worker, or http[s]://HOST:PORT for SGLang or vLLM.
    *
    * @generated from field: string url = 1;
    */

@@ -1,0 +1,66 @@
+"""Runs the benchmarks. docs/benchmarks.md gives their method.
+
+Each module has `run(rounds=...)`, which returns its Comparisons by name.
+"""
+
+import argparse
+import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from pathlib import Path
+from statistics import median
+
+from tests.benchmarks.measure import spread
+
+MODULES = ("delivery", "streaming", "turns", "ingest", "capture", "worker", "http_fronts")
+GOALS = {
+    "delivery_vs_smg_flat": 1.2,
+    "delivery_vs_smg_nested": 16,
+    "delivery_vs_bare_relay": 0.8,
+    "stream_vs_smg": 1,
+    "late_turn_vs_early": 0.5,
+    "ingest_vs_fsynced_file": 0.3,
+    "capture_on_vs_off": 0.95,
+    "worker_vs_generate": 2,
+}
+
+
+def run_module(name, rounds):
+    run = import_module(f"tests.benchmarks.{name}").run
+    return run(rounds) if rounds else run()
+
+
+def describe(name, comparison):
+    line = f"{name}: {spread(comparison.ours)} {comparison.unit}"
+    if comparison.peer:
+        line += f" against {spread(comparison.peer)}; ratio {spread(comparison.ratios)}"
+    if name in GOALS:
+        line += f"; goal {GOALS[name]} {'met' if median(comparison.ratios) >= GOALS[name] else 'NOT MET'}"
+    return line
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks")
+    parser.add_argument("modules", nargs="*", help=f"Some of {', '.join(MODULES)}. By default, all.")
+    parser.add_argument("--rounds", type=int, help="In place of each benchmark's own number.")
+    parser.add_argument("--output", type=Path, default=Path("build/bench.json"), help="Gets the median ratios.")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.modules) - set(MODULES):
+        parser.error(f"there is no benchmark {min(unknown)!r}")
+
+    ratios = {}
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    for module in arguments.modules or MODULES:
+        # A process each, so that none inherits another's threads, imports or garbage.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            comparisons = process.submit(run_module, module, arguments.rounds).result()
+        for name, comparison in comparisons.items():
+            print(describe(name, comparison), flush=True)
+            if comparison.peer:
+                ratios[name] = median(comparison.ratios)
+        arguments.output.write_text(json.dumps(ratios, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
