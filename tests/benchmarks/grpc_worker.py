@@ -1,0 +1,111 @@
+"""A worker that computes nothing: `stand_in("grpc_worker", *flags)`.
+
+A rollout has `max_tokens` tokens. Without `ignore_eos`, the last is the end-of-text token. One that is not streamed is
+answered at once. Those that are streamed get a token each per step, and no expert rows.
+"""
+
+import argparse
+import asyncio
+from contextlib import asynccontextmanager
+from functools import cache
+
+import grpc
+import numpy as np
+
+from rolltap._wire.channels import MAX_REPLY_BYTES
+from rolltap._wire.chunks import GOES_ON, LENGTH, STOP, Chunk, in_messages
+from rolltap.serving.frames import pack_step
+from rolltap.serving.server import listen
+from rolltap.v1 import worker_pb2
+from tests.benchmarks.canned import STEP_SECONDS, sampled, serve_forever
+from tests.benchmarks.peers import EOS, MODEL, VOCAB_SIZE
+
+CONTEXT_LENGTH = 1 << 18
+
+
+class GrpcWorker:
+    def __init__(self, model, layers, experts_per_token):
+        sizes = {"vocab_size": VOCAB_SIZE, "context_length": CONTEXT_LENGTH, "layer_count": layers}
+        self._description = worker_pb2.DescribeResponse(
+            model={"name": model, "eos_token_ids": [EOS], **sizes},
+            capabilities={"max_running": 1024, "max_top_logprobs": 128, "experts_per_token": experts_per_token},
+        )
+        self._experts = np.random.default_rng(0).integers(0, 128, (1024, layers, experts_per_token), np.int32)
+
+    @asynccontextmanager
+    async def listening(self):
+        service = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]
+        async with listen("127.0.0.1", 0, {service: self}) as server:
+            yield f"grpc://{server.address}"
+
+    async def describe(self, request, context):
+        return self._description
+
+    async def _unsupported(self, request, context):
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED)
+
+    pause_worker = resume_worker = flush_worker = update_worker = _unsupported
+
+    async def serve(self, requests, context):
+        steps, streams = asyncio.Queue(), {}
+        tasks = [asyncio.create_task(job) for job in (self._read(requests, steps, streams), _step(steps, streams))]
+        try:
+            while True:
+                for message in in_messages(await steps.get(), MAX_REPLY_BYTES):
+                    yield pack_step(message)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _read(self, requests, steps, streams):
+        async for request in requests:
+            for submission in request.submissions:
+                sampling, outputs = submission.sampling, submission.outputs
+                work = (sampling.max_tokens, outputs.top_logprobs, sampling.ignore_eos)
+                if submission.stream:
+                    streams |= {r.key: iter(_token_by_token(r.sample_index, *work)) for r in submission.rollouts}
+                    continue
+                chunks = [Chunk(r.key, *_whole(r.sample_index, *work), "default") for r in submission.rollouts]
+                if outputs.routed_experts:
+                    rows = submission.prompt_token_ids.shape[0] + sampling.max_tokens - 1 - outputs.routed_experts_start
+                    experts = np.resize(self._experts, (rows, *self._experts.shape[1:]))
+                    for chunk in chunks:
+                        chunk.arrays = chunk.arrays | {"routed_experts": experts}
+                steps.put_nowait(chunks)
+            for key in request.cancel_keys:
+                streams.pop(key, None)
+
+
+async def _step(steps, streams):
+    while True:
+        await asyncio.sleep(STEP_SECONDS)
+        chunks = [Chunk(key, *next(tokens), "default") for key, tokens in streams.items()]
+        for chunk in chunks:
+            if chunk.finish_reason:
+                del streams[chunk.index]
+        steps.put_nowait(chunks)
+
+
+@cache
+def _whole(sample_index, tokens, k, ignore_eos):
+    arrays = sampled(sample_index, tokens, k)
+    if ignore_eos:
+        return arrays, LENGTH
+    return arrays | {"token_ids": np.append(arrays["token_ids"][:-1], np.int32(EOS))}, STOP
+
+
+@cache
+def _token_by_token(sample_index, tokens, k, ignore_eos):
+    arrays, ending = _whole(sample_index, tokens, k, ignore_eos)
+    return [
+        ({name: array[row : row + 1] for name, array in arrays.items()}, ending if row == tokens - 1 else GOES_ON)
+        for row in range(tokens)
+    ]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--model", default=MODEL, help="Its tokenizer must have the default's size and end token.")
+    parser.add_argument("--layers", type=int, default=48)
+    parser.add_argument("--experts-per-token", type=int, default=8)
+    serve_forever(GrpcWorker(**vars(parser.parse_args())).listening())
