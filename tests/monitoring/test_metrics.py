@@ -126,6 +126,8 @@ def test_queued_calls_failovers_and_workers_by_state(canned, connect):
     client = connect(first, second, monitoring=SCRAPED)
     before = Scrape(client.address.metrics)
     assert before("router_workers", state="serving") == before("router_workers") == 2
+    reasons = {each.labels["reason"] for each in before.samples if each.name == "rolltap_router_failovers_total"}
+    assert reasons == {"WORKER_LOST", "INTERNAL", "OVERLOADED", "STOPPING", "DRAINED"}  # or rate() misses the first
     stream = client.stream([[1, 2, 3]], max_tokens=4)
     next(stream)
     assert before.growth("router_running_rollouts") == 1

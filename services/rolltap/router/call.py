@@ -11,7 +11,7 @@ from rolltap._wire import hooks
 from rolltap._wire.chunks import ABORT, ARRAYS, LENGTH, Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap.router.config import RouterConfig
-from rolltap.router.engines.base import Job
+from rolltap.router.engines.base import MOVABLE, Job
 from rolltap.router.fleet.placement import Need, Placement
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.outbox import Outbox
@@ -26,8 +26,6 @@ from rolltap.v1.worker_pb2 import DescribeResponse
 
 # The most samples of one prompt that go to one worker together. They share a prefill.
 _GROUP = 256
-# Failures that are the worker's, and not the request's.
-_MOVABLE = ("WORKER_LOST", "INTERNAL", "OVERLOADED", "STOPPING")
 
 
 class Call:
@@ -117,7 +115,7 @@ class Call:
         self._watch.leave(rollout, failure)
         if failure and failure.reason in ("INTERNAL", "WORKER_LOST") and left.engine.connected:
             left.note_failure(self.began_ns)
-        if failure and (failure.reason not in _MOVABLE or rollout.failures >= self._max_attempts):
+        if failure and (failure.reason not in MOVABLE or rollout.failures >= self._max_attempts):
             self._fail(failure)
         elif rollout.is_whole(self._placement.model.context_length):
             rollout.end(LENGTH)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from rolltap.router.engines.base import MOVABLE
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.placement import Placement
 from rolltap.serving.metrics import Metrics
@@ -20,7 +21,7 @@ class RolloutMetrics:
         ended = metrics.counter("rollouts", "Rollouts that have ended.", "outcome")
         self.ended = {outcome: ended.labels(outcome) for outcome in OUTCOMES}
         self.failovers = metrics.counter("failovers", "Rollouts that went on with another attempt.", "reason")
-        for reason in ("WORKER_LOST", "INTERNAL", "OVERLOADED", "DRAINED"):  # rate() misses a series' first step
+        for reason in (*MOVABLE, "DRAINED"):  # rate() misses a series' first step
             self.failovers.labels(reason)
         self.queue_seconds = metrics.seconds("queue", "How long a prompt waited for a worker.")
         first = metrics.seconds("time_to_first_token", "From a call's start to a rollout's first chunk.", "stream")

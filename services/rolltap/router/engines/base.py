@@ -12,11 +12,14 @@ from rolltap.router.request import Prompt, Request
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse
 
+# Failures that are the worker's, and not the request's.
+MOVABLE = ("WORKER_LOST", "INTERNAL", "OVERLOADED", "STOPPING")
+
 
 class Receiver(Protocol):
     """One rollout, as an engine sees it. It gets chunks until one has a finish reason, or else one failure.
 
-    After WORKER_LOST, INTERNAL, OVERLOADED or STOPPING it may go on with another worker. Any other ends its call.
+    After a MOVABLE one it may go on with another worker. Any other ends its call.
     """
 
     request_id: str
