@@ -110,4 +110,4 @@ def test_the_installed_wheel_runs_each_command(full_venv, wheel, tiny_llama, tmp
         assert json.loads(rolltap("requests", "--json"))["request_id"] == request_id
         assert rolltap("sql", "SELECT count() AS n FROM norms", "--format=csv").split() == ["n", "6"]
         for form in ("safetensors", "parquet"):
-            assert "float32 [6, 32]" in rolltap("export", request_id, "--format", form, "--out", tmp_path / form)
+            assert "float32 [6, 32]" in rolltap("export", request_id, "--format", form, "--output", tmp_path / form)

@@ -1,7 +1,9 @@
 """The commands as processes: how they fail to start, and how they stop."""
 
+import os
 import signal
 import socket
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
@@ -9,8 +11,11 @@ import pytest
 import typer.main
 from typer.testing import CliRunner
 
+from rolltap.cli import running
 from rolltap.cli.main import app
 from rolltap.client import Capture, Client, TelemetryClient
+from rolltap.serving.monitoring import MonitoringConfig
+from rolltap.serving.startup import reachable
 from tests.support.canned import CannedWorker
 from tests.support.services import eventually, in_process, one_line_error, process, run_command, up
 
@@ -66,6 +71,38 @@ def test_every_flag_has_its_environment_variable():
                 # Unless it is given, the variable is named after the parameter.
                 variable = option.envvar or f"ROLLTAP_{option.name.upper()}"
                 assert variable == f"ROLLTAP_{option.opts[0][2:].replace('-', '_').upper()}", name
+
+
+def test_a_variable_means_the_same_to_every_command():
+    readers = defaultdict(set)
+    for name, command in typer.main.get_command(app).commands.items():
+        for option in command.params:
+            if option.param_type_name == "option" and (option.allow_from_autoenv or option.envvar):
+                readers[option.opts[0]].add(name)
+    services = {"up", "router", "worker", "telemetry"}
+    assert {flag for flag, names in readers.items() if len(names) > 1 and names - services} == {
+        *("--router", "--telemetry", "--token", "--tls-ca", "--tls-cert", "--tls-key", "--tls-server-name"),
+        *("--chat-template", "--device", "--json", "--trust-remote-code", "--wait"),
+    }
+
+
+def test_a_containers_first_process_ends_on_a_signal_while_it_starts(monkeypatch):
+    actions, statuses = {}, []
+    with monkeypatch.context() as patched:
+        patched.delenv(running.STOP_WITH_STDIN, raising=False)
+        patched.setattr(running, "start_logging", lambda *_: None)
+        patched.setattr(signal, "signal", actions.__setitem__)
+        patched.setattr(os, "getpid", lambda: 1)
+        patched.setattr(os, "_exit", statuses.append)
+        running.prepare_service("telemetry", MonitoringConfig())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            actions[number](number, None)
+    assert statuses == [130, 143]
+
+
+def test_ups_services_call_a_wildcard_address_on_loopback():
+    assert {reachable(each) for each in ("0.0.0.0:7401", "[::]:7401", ":7401")} == {"127.0.0.1:7401"}
+    assert [reachable(each) for each in ("[::1]:7401", "store:7401")] == ["[::1]:7401", "store:7401"]
 
 
 def test_the_router_reads_its_environment_and_never_loads_torch(tiny_llama, monkeypatch):

@@ -29,7 +29,7 @@ def out(tmp_path):
 @pytest.fixture
 def export(telemetry, out):
     def call(*arguments, fails=None, **environment):
-        arguments = ["export", "--telemetry", telemetry, "--out", *map(str, (out, *arguments))]
+        arguments = ["export", "--telemetry", telemetry, "--output", *map(str, (out, *arguments))]
         result = CliRunner().invoke(app, arguments, env=environment)
         if fails:
             assert result.exit_code and fails in f"{result.exception} {result.output}"
@@ -126,7 +126,7 @@ def test_shared_rows_can_be_left_out(run, export, out):
     second = run.add({(HOOK, 0): rows}, shares=(first, 4))
     export(first, second, second, "--skip-shared")
     assert list(exported(out)[HOOK, 0]) == [*((first, at) for at in range(6)), (second, 4), (second, 5)]
-    export(first, second, "--out", out / "all")
+    export(first, second, "--output", out / "all")
     assert exported(out / "all") == run.expected
 
 

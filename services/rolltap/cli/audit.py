@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rolltap.cli.access import LoginFlags, TrustRemoteCode
-from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress
+from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress, typed_only
 from rolltap.cli.running import check_extra
 from rolltap.cli.terminal import printable
 from rolltap.client import TelemetryClient
@@ -22,16 +22,16 @@ _AROUND = 3
 
 
 def audit(
-    model: Annotated[str, typer.Option(help="The checkpoint to compare: a Hugging Face name or a folder.")],
+    model: Annotated[str, typed_only("The checkpoint to compare: a Hugging Face name or a folder.")],
     request_id: Annotated[str | None, typer.Argument(help="The request to audit.")] = None,
-    session: Annotated[str | None, typer.Option(metavar="ID", help="Audit every turn of this session instead.")] = None,
+    session: Annotated[str | None, typed_only("Audit every turn of this session instead.", metavar="ID")] = None,
     telemetry: TelemetryAddress = DEFAULT_TELEMETRY,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto takes CUDA where there is one.")] = "auto",
     dtype: Annotated[
-        str, typer.Option(metavar="|".join(DTYPES), help="auto is float32 on CPU, and the checkpoint's on CUDA.")
+        str, typed_only("auto is float32 on CPU, and the checkpoint's on CUDA.", metavar="|".join(DTYPES))
     ] = "auto",
     temperature: Annotated[
-        float | None, typer.Option(min=0, help="The trainer's temperature. By default, the request's own.")
+        float | None, typed_only("The trainer's temperature. By default, the request's own.", min=0)
     ] = None,
     sampler_dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None,

@@ -13,6 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rolltap._wire.channels import MIB
 from rolltap.cli import filters, options
 from rolltap.cli.access import LoginFlags
+from rolltap.cli.options import typed_only
 from rolltap.cli.running import check_extra
 from rolltap.client import Capture, RolltapError, TelemetryClient
 from rolltap.client._capture import capture_message
@@ -28,18 +29,14 @@ class Format(StrEnum):
 
 
 def export(
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="FOLDER", help="A new or empty folder.")],
+    out: Annotated[Path, typed_only("A new or empty folder.", "--output", "-o", metavar="FOLDER")],
     request_ids: Annotated[
         list[str] | None,
         typer.Argument(metavar="REQUEST_ID", help="By default, every request that meets the filters."),
     ] = None,
-    form: Annotated[Format, typer.Option("--format", envvar="ROLLTAP_FORMAT", help="Of the files.")] = (
-        Format.SAFETENSORS
-    ),
-    hook: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Repeat it for more hooks. By default, all.")
-    ] = None,
-    layers: Annotated[str | None, typer.Option(metavar="0,4-7", help="The layers to export. By default, all.")] = None,
+    form: Annotated[Format, typed_only("Of the files.", "--format")] = Format.SAFETENSORS,
+    hook: Annotated[list[str] | None, typed_only("Repeat it for more hooks. By default, all.", metavar="NAME")] = None,
+    layers: Annotated[str | None, typed_only("The layers to export. By default, all.", metavar="0,4-7")] = None,
     model: filters.Model = None,
     session: filters.Session = None,
     since: filters.Since = None,

@@ -2,9 +2,11 @@
 
 import re
 from datetime import UTC, datetime, timedelta
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from rolltap.cli.options import typed_only
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _AMOUNT = r"(\d+(?:\.\d+)?)([smhdw])"
@@ -23,33 +25,13 @@ def parse_time(text: str) -> datetime:
         raise typer.BadParameter(f"give {forms}, not {text!r}") from None
 
 
-# None of them reads the environment, where ROLLTAP_MODEL, set for a worker, would silently hide requests.
-Model = Annotated[
-    str | None, typer.Option("--model", allow_from_autoenv=False, help="Only requests to the model of this name.")
-]
-Session = Annotated[
-    str | None, typer.Option("--session", metavar="ID", allow_from_autoenv=False, help="Only this session's turns.")
-]
-Since = Annotated[
-    datetime | None,
-    typer.Option(
-        "--since",
-        metavar="TIME",
-        parser=parse_time,
-        allow_from_autoenv=False,
-        help="Only requests from then on: an ISO date or time, or an age such as 2h.",
-    ),
-]
-Until = Annotated[
-    datetime | None,
-    typer.Option(
-        "--until", metavar="TIME", parser=parse_time, allow_from_autoenv=False, help="Only requests before then."
-    ),
-]
-WeightVersion = Annotated[
-    str | None,
-    typer.Option("--weight-version", allow_from_autoenv=False, help="Only requests with tokens from these weights."),
-]
-Hook = Annotated[
-    str | None, typer.Option("--hook", allow_from_autoenv=False, help="Only requests that captured this hook.")
-]
+def _time(help: str) -> Any:
+    return typed_only(help, metavar="TIME", parser=parse_time)
+
+
+Model = Annotated[str | None, typed_only("Only requests to the model of this name.")]
+Session = Annotated[str | None, typed_only("Only this session's turns.", metavar="ID")]
+Since = Annotated[datetime | None, _time("Only requests from then on: an ISO date or time, or an age such as 2h.")]
+Until = Annotated[datetime | None, _time("Only requests before then.")]
+WeightVersion = Annotated[str | None, typed_only("Only requests with tokens from these weights.")]
+Hook = Annotated[str | None, typed_only("Only requests that captured this hook.")]

@@ -18,6 +18,7 @@ from rolltap.cli.access import Login, LoginFlags
 from rolltap.cli.generate_flags import capturing, reading, replay, sampling
 from rolltap.cli.generate_output import entry_record, finished_prompts, json_line, output_file, write_stdout
 from rolltap.cli.generate_run import MAX_CONCURRENCY, Run, Sampler
+from rolltap.cli.options import typed_only
 from rolltap.cli.prompts.entry import Entry, Note, UnreadableError
 from rolltap.cli.prompts.file import PromptFile, rereadable
 from rolltap.cli.terminal import printable, printable_lines
@@ -27,9 +28,11 @@ from rolltap.serving.startup import StartupError
 
 def generate(
     prompt: Annotated[str | None, typer.Argument(help="One prompt, or - to read prompts from standard input.")] = None,
-    file: Annotated[Path | None, typer.Option(help="A file of prompts: text lines, JSON Lines, CSV or TSV.")] = None,
+    file: Annotated[Path | None, typed_only("A file of prompts: text lines, JSON Lines, CSV or TSV.")] = None,
     router: Annotated[str, typer.Option(metavar="HOST:PORT", help="The router to sample from.")] = "127.0.0.1:7400",
-    output: Annotated[Path | None, typer.Option(help="Write JSON Lines here, and not to standard output.")] = None,
+    output: Annotated[
+        Path | None, typed_only("Write JSON Lines here, and not to standard output.", "--output", "-o")
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --output if it exists.")] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Add the prompts that --output lacks.")] = False,
     concurrency: Annotated[
@@ -39,7 +42,8 @@ def generate(
     system: Annotated[str | None, typer.Option(help="A system message for chats that have none.")] = None,
     chat_template_kwargs: Annotated[str | None, typer.Option(metavar="JSON", help="The template's variables.")] = None,
     format: Annotated[
-        Literal["text", "jsonl", "json", "csv", "tsv"] | None, reading("By default, from the file's name or start.")
+        Literal["text", "jsonl", "json", "csv", "tsv"] | None,
+        typed_only("By default, from the file's name or start.", rich_help_panel="Reading a file"),
     ] = None,
     column: Annotated[str | None, reading("The column or field that holds the prompt.")] = None,
     encoding: Annotated[str | None, reading("By default it is detected.", callback=flags.text_encoding)] = None,

@@ -1,11 +1,16 @@
 """Flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from rolltap.serving.startup import split_address
+
+
+def typed_only(help: str, *names: str, **settings: Any) -> Any:
+    """A flag without a variable, since one that was set for another command would change its result unseen."""
+    return typer.Option(*names, help=help, allow_from_autoenv=False, **settings)
 
 
 def _address(text: str | None) -> str | None:

@@ -41,6 +41,7 @@ def check_extra(extra: str) -> None:
 
 def prepare_service(name: str, monitoring: MonitoringConfig) -> None:
     """Call it before the service's imports, which take seconds."""
+    _end_on_signals()  # while it starts there is nothing to flush
     check_extra(name)
     start_logging(name, monitoring)
     watch_parent()
@@ -55,7 +56,6 @@ def run_service(name: str, service: "AbstractAsyncContextManager[Server]") -> No
     """Serves until SIGINT or SIGTERM, then stops in order. A second signal ends the process at once."""
     import uvloop
 
-    _default_signals()  # while it starts there is nothing to flush
     uvloop.run(_serve(name, service))
 
 
@@ -73,12 +73,18 @@ async def _serve(name: str, service: "AbstractAsyncContextManager[Server]") -> N
             print(ready_prefix("http") + server.http_address, flush=True)
         print(ready_prefix(name) + server.address, flush=True)
         await stop.wait()
-        _default_signals()
+        _end_on_signals()
 
 
-def _default_signals() -> None:
+def _end_on_signals() -> None:
+    # A container's first process never gets a signal that it has no handler for.
+    action = _exit if os.getpid() == 1 else signal.SIG_DFL
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
+        signal.signal(number, action)
+
+
+def _exit(number: int, _frame: object) -> None:
+    os._exit(128 + number)
 
 
 def _stop_with_stdin() -> None:

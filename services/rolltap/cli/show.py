@@ -11,6 +11,7 @@ import typer
 
 from rolltap.cli import options
 from rolltap.cli.access import LoginFlags, TrustRemoteCode
+from rolltap.cli.options import typed_only
 from rolltap.cli.terminal import printable
 from rolltap.serving.startup import StartupError
 
@@ -18,16 +19,10 @@ from rolltap.serving.startup import StartupError
 def show(
     request_id: Annotated[str, typer.Argument(metavar="REQUEST_ID", help="The request, or a session's turn.")],
     output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Where to write. By default, REQUEST_ID.html."),
+        Path | None, typed_only("Where to write. By default, REQUEST_ID.html.", "--output", "-o", metavar="FILE")
     ] = None,
-    # Not from the environment, where ROLLTAP_MODEL, set for a worker, would spell the tokens with another tokenizer.
     model: Annotated[
-        str | None,
-        typer.Option(
-            allow_from_autoenv=False,
-            help="Where to read the tokenizer: a name or a folder. By default, the record's model.",
-        ),
+        str | None, typed_only("Where to read the tokenizer: a name or a folder. By default, the record's model.")
     ] = None,
     audit: Annotated[Path | None, typer.Option(metavar="FILE", help="Add what `rolltap audit --json` printed.")] = None,
     start: Annotated[int | None, typer.Option(min=0, help="The first position to show.")] = None,

@@ -15,7 +15,7 @@ from rich.cells import cell_len
 
 from rolltap._wire.strict_json import spell_non_finite
 from rolltap.cli.access import LoginFlags
-from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress
+from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress, typed_only
 from rolltap.cli.terminal import printable
 from rolltap.client import QueryResult, TelemetryClient
 from rolltap.serving.startup import StartupError
@@ -29,11 +29,11 @@ class Format(StrEnum):
 
 def sql(
     query: Annotated[str | None, typer.Argument(help="One SELECT. Without it or --file, standard input.")] = None,
-    file: Annotated[Path | None, typer.Option(help="Read the query from this file.")] = None,
+    file: Annotated[Path | None, typed_only("Read the query from this file.")] = None,
     param: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="The value of {NAME:Type}. Repeat it for each.")
     ] = None,
-    format: Annotated[Format, typer.Option(help="How to print the result.")] = Format.TABLE,
+    format: Annotated[Format, typed_only("How to print the result.")] = Format.TABLE,
     telemetry: TelemetryAddress = DEFAULT_TELEMETRY,
     *,
     login: LoginFlags,

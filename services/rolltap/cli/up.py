@@ -18,7 +18,7 @@ from rolltap.cli.lifecycle import ReplicaLifecycle, pass_to_children
 from rolltap.cli.monitoring import Monitoring, child_flags
 from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RecordAll, RetentionDays
 from rolltap.cli.running import check_extra, ready_prefix, watch_parent
-from rolltap.serving.startup import StartupError, check_port
+from rolltap.serving.startup import StartupError, check_port, reachable
 
 
 def up(
@@ -79,7 +79,7 @@ def up(
             store = start("telemetry", "--host", host, "--port", telemetry_port, "--data-dir", data_dir)
             telemetry = store.wait_until_ready()
             print(ready_prefix("telemetry") + telemetry, flush=True)
-            shared: tuple[str, ...] = ("--model", model, "--telemetry", telemetry)
+            shared: tuple[str, ...] = ("--model", model, "--telemetry", reachable(telemetry))
             if trust_remote_code:
                 shared += ("--trust-remote-code",)
             urls = []

@@ -67,9 +67,9 @@ def _staged(out: Path) -> Iterator[Path]:
     """Yields a hidden folder, and then moves its contents to `out`. It is inside `out`, which may be a mount point."""
     stage, existed = out / STAGE, out.exists()
     if stage.exists():
-        raise invalid("--out", f"another export is writing to {out}, or was killed: if so, delete {stage}")
+        raise invalid("--output", f"another export is writing to {out}, or was killed: if so, delete {stage}")
     if existed and (not out.is_dir() or any(out.iterdir())):
-        raise invalid("--out", f"{out} exists and is not an empty folder: delete it, or choose another")
+        raise invalid("--output", f"{out} exists and is not an empty folder: delete it, or choose another")
     stage.mkdir(parents=True)  # of two exports that got this far, one fails here
     try:
         yield stage

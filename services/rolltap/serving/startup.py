@@ -20,6 +20,12 @@ def split_address(address: str) -> tuple[str, int] | None:
     return (match[1] or match[2], int(match[3])) if match and 0 < int(match[3]) < 65536 else None
 
 
+def reachable(address: str) -> str:
+    """Where this machine calls a service that listens on `address`. No certificate names a wildcard address."""
+    host, _, port = address.rpartition(":")
+    return f"127.0.0.1:{port}" if host in ("", "0.0.0.0", "[::]") else address
+
+
 def check_port(host: str, port: int, flag: str = "--port") -> None:
     """Fails now if the port is taken, and not after a model has loaded. It does not listen."""
     try:
