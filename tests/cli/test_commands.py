@@ -48,6 +48,7 @@ def test_a_busy_port_gets_one_line(busy_port, tmp_path, arguments, flag):
     assert f"another {flag}" in line
 
 
+@pytest.mark.slow
 def test_an_unknown_model_gets_one_line(tmp_path):
     missing = tmp_path / "no-such-model"
     for arguments in (
@@ -119,6 +120,7 @@ def alive(processes):
     return [child for child in processes if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.slow
 def test_ctrl_c_stores_what_was_captured_and_leaves_no_process(tiny_llama, tmp_path):
     with up("--model", tiny_llama, "--workers", 2, "--data-dir", tmp_path) as services:
         children = psutil.Process(services.pid).children(recursive=True)

@@ -22,6 +22,7 @@ def send(sender, index):
     sender.send_record(record(f"r{index}", 300))
 
 
+@pytest.mark.slow
 def test_nothing_is_lost_or_doubled_across_a_kill(tmp_path, caplog):
     inserts = tmp_path / "telemetry" / "inserts"
     with process("telemetry", "--data-dir", tmp_path) as first:
@@ -70,6 +71,7 @@ def connect(folder):
     return clickhouse_connect.get_client(interface="chdb", path=str(folder / "clickhouse"), database="rolltap")
 
 
+@pytest.mark.slow
 def test_migrations_run_once_and_a_newer_schema_is_refused(tmp_path, monkeypatch):
     temp_folder = tempfile.gettempdir()
     with open_embedded(tmp_path):
