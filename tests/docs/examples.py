@@ -1,0 +1,39 @@
+"""Which of the manual's code blocks are run."""
+
+from tests.docs.pages import blocks
+
+# Languages whose blocks test_examples.py leaves alone, and why.
+OTHER_LANGUAGES = {
+    "text": "output and diagrams",
+    "sql": "tests/telemetry/sql/test_views.py runs them",
+    "go": "an excerpt; `make test-clients` runs the whole example",
+    "ts": "an excerpt; `make test-clients` runs the whole example",
+    "yaml": "the chart's values; `make test-deploy` installs the chart",
+}
+
+# Python and shell blocks that cannot run: the reason, then each block's page and some of its text.
+CANNOT_RUN = {
+    "it installs packages or runs tests, as .ci/run does": [
+        ("README", "make test"),
+        ("README", "pip install"),
+        ("deploy", "make test-deploy"),
+        ("development", "pytest"),
+        ("languages", "npm ci"),
+    ],
+    "it needs a Go module proxy": [("languages", "go mod tidy")],
+    "it needs Docker or Kubernetes": [("deploy", "docker "), ("deploy", "helm install")],
+    "it needs another engine": [("sglang", "sglang.launch_server"), ("vllm", "vllm serve")],
+    "it needs a server of the reader's": [
+        ("clickhouse", "clickhouse.internal"),
+        ("monitoring", "--otlp-endpoint"),
+        ("restarts", "router.example"),
+        ("security", "rolltap.internal"),
+        ("session-store", "redis://"),
+    ],
+}
+
+
+def runnable(page):
+    marks = [mark for listed in CANNOT_RUN.values() for name, mark in listed if name == page]
+    code = [block for block in blocks(page) if block.language not in OTHER_LANGUAGES]
+    return [block for block in code if not any(mark in block.text for mark in marks)]
