@@ -1,5 +1,6 @@
 """Real workers that stop under a router."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -72,6 +73,18 @@ def test_a_stopping_worker_hands_its_rollouts_over(stack, worker, tiny_llama, te
     assert check(tiny_llama, store, pieces) == unmoved.token_ids.tolist()
     assert store.request(pieces[0].request_id).workers == [first.url, second.url]
     assert store.recomputed(pieces[0].request_id, "resid_post", 1) == []
+
+
+def test_a_clean_stop_logs_no_warning(stack, worker, caplog):
+    caplog.set_level(logging.INFO, "rolltap")
+    only = worker()
+    client = stack.enter_context(Client(stack.enter_context(router(only))))
+    client.generate([[5]], max_tokens=1)
+    caplog.clear()
+    only.stop()
+    eventually(lambda: f"{only.url}: " in caplog.text)  # the router's note that it is down
+    assert "Serve ended with UNAVAILABLE" in caplog.text
+    assert {record.levelname for record in caplog.records if record.name.startswith("rolltap")} == {"INFO"}
 
 
 def test_the_last_worker_finishes_its_rollouts_and_is_live_but_not_ready(stack, worker, tiny_llama, telemetry, store):

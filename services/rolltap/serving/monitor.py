@@ -12,6 +12,7 @@ from google.protobuf import descriptor_pool
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
+from rolltap._wire.errors import RolltapError
 from rolltap.serving.metrics import Metrics
 from rolltap.serving.monitoring import MonitoringConfig
 from rolltap.serving.rpc import Context
@@ -54,13 +55,15 @@ class Monitor(grpc.aio.ServerInterceptor):
         headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
         span = self.tracer.serve(name, headers, {"rpc.system": "grpc", "rpc.service": service, "rpc.method": method})
         call_span.set(span)  # each call has a task of its own
-        began, code = time.monotonic(), grpc.StatusCode.UNKNOWN
+        began, code, stopping = time.monotonic(), grpc.StatusCode.UNKNOWN, False
         try:
             reply = await run(request, context)
             code = context.code() or grpc.StatusCode.OK
             return reply
         except (Exception, asyncio.CancelledError) as failure:
             code = context.code() or (code if isinstance(failure, Exception) else grpc.StatusCode.CANCELLED)
+            cause = failure.__context__  # what the method raised, if this is gRPC's abort
+            stopping = isinstance(cause, RolltapError) and cause.reason == "STOPPING"
             raise
         finally:
             self._calls.labels(method, code.name).inc()
@@ -69,7 +72,7 @@ class Monitor(grpc.aio.ServerInterceptor):
             if code.name not in ("OK", "CANCELLED"):
                 fields = {"method": method, "code": code.name, "trace_id": span.trace_id}
                 fields["request_id"] = _request_id(name, request)
-                level = logging.WARNING if code.name in _FAULTS else logging.INFO
+                level = logging.WARNING if code.name in _FAULTS and not stopping else logging.INFO
                 log.log(level, "%s ended with %s", method, code.name, extra=fields)
 
 

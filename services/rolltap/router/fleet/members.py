@@ -110,9 +110,9 @@ class Members:
                 for rollout in list(worker.engine.rollouts):
                     rollout.leave()
         if worker.problem != before:
-            log.log(
-                logging.WARNING if worker.problem else logging.INFO, "%s: %s", worker.url, worker.problem or "healthy"
-            )
+            stopped = isinstance(answer, str) and worker.engine.flushed
+            level = logging.WARNING if worker.problem and not stopped else logging.INFO
+            log.log(level, "%s: %s", worker.url, worker.problem or "healthy")
         self.on_change()
 
     def _other_model(self, theirs: ModelInfo) -> str | None:
