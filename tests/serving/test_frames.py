@@ -2,15 +2,16 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from rolltap._wire.chunks import LENGTH, Chunk, Delta, in_messages, join_arrays
-from rolltap._wire.tensors import from_tensor
-from rolltap.client._rollout import read_chunk
+from rolltap._wire.errors import InvalidRequestError
+from rolltap._wire.tensors import from_tensor, to_tensor
+from rolltap.client._replies import chat_chunks, rollout_chunks
 from rolltap.serving.frames import chat_chunk_field, chunk_field, pack_step, unpack_step
-from rolltap.v1.chat_pb2 import ChatResponse, ToolCall
-from rolltap.v1.generation_pb2 import GenerateResponse, Outputs
+from rolltap.v1.chat_pb2 import ToolCall
+from rolltap.v1.generation_pb2 import GenerateResponse, Outputs, RolloutChunk
 from rolltap.v1.worker_pb2 import Failure, ServeResponse
 from tests.support.canned import canned_arrays, canned_replay
 
@@ -30,6 +31,38 @@ def test_a_step_is_a_plain_serve_response_and_unpacks_without_a_copy():
     assert (back[0].index, back[0].finish_reason, back[0].weight_version, back[0].cached_tokens) == (7, LENGTH, "v1", 2)
     assert list(failures) == [Failure(keys=[4])]
     assert all(array.base is data for array in back[0].arrays.values())
+
+
+def test_alike_chunks_share_a_description_and_keep_their_own_values():
+    chunks = [Chunk(key, canned_arrays([1], key, 1, 2), cached_tokens=key // 3) for key in range(5)]
+    data = pack_step(chunks)
+    assert [(head.key, head.more_keys) for head in ServeResponse.FromString(data).chunks] == [(0, [1, 2]), (3, [4])]
+    got, sent = ([(c.index, c.cached_tokens, as_bytes(c.arrays)) for c in cs] for cs in (unpack_step(data)[0], chunks))
+    assert got == sent
+
+
+def test_the_client_reads_protobufs_own_encoding_without_a_copy_and_skips_later_fields():
+    arrays = canned_arrays([1], 0, 200, 3) | {"mask_sizes": np.int32([])}
+    chunk = RolloutChunk(index=300, text="ë", captured=True, **{name: to_tensor(a) for name, a in arrays.items()})
+    # Field 100 as a varint, 8 bytes, a string and 4 bytes.
+    later = b"\xa0\x06\x81\x01" + b"\xa1\x06" + bytes(8) + b"\xa2\x06\x01x" + b"\xa5\x06" + bytes(4)
+    for message in (chunk, chunk.token_ids):
+        message.MergeFromString(later)
+    data = later + GenerateResponse(chunks=[chunk, {}]).SerializeToString()
+    got, empty = rollout_chunks(data)
+    assert (got.index, got.text, got.captured, as_bytes(got.arrays)) == (300, "ë", True, as_bytes(arrays))
+    assert empty == Chunk(0)
+    assert np.shares_memory(got.arrays["top_logprobs"], np.frombuffer(data, np.uint8))
+
+
+def test_the_client_refuses_a_reply_that_is_cut_off_or_does_not_fit_its_shape():
+    reply = GenerateResponse(chunks=[{"token_ids": to_tensor(np.arange(40, dtype=np.int32))}])
+    for end in range(1, reply.ByteSize()):
+        with pytest.raises(ValueError, match="cut off"):
+            list(rollout_chunks(reply.SerializeToString()[:end]))
+    reply.chunks[0].token_ids.shape[0] = 39
+    with pytest.raises(InvalidRequestError, match=r"token_ids\.data: has 160 bytes"):
+        list(rollout_chunks(reply.SerializeToString()))
 
 
 def test_the_payload_may_come_last():
@@ -53,7 +86,6 @@ def test_a_forwarded_chunk_is_a_plain_rollout_chunk():
     assert as_bytes({name: from_tensor(getattr(chunk, name)) for name in arrays}) == as_bytes(arrays)
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.integers(1, 1000), st.integers(1, 300), st.integers(0, 16), st.integers(0, 3000), st.integers(1000, 9000))
 def test_any_chunk_is_cut_to_fit_and_joins_again(length, tokens, k, letters, limit):
     prompt, text = np.arange(length, dtype=np.int32), "\U0001f600" * letters
@@ -65,7 +97,7 @@ def test_any_chunk_is_cut_to_fit_and_joins_again(length, tokens, k, letters, lim
     for message in in_messages([whole], limit):
         data = b"".join(part for piece in message for part in chat_chunk_field(1, piece))
         assert len(data) <= limit
-        pieces += map(read_chunk, ChatResponse.FromString(data).chunks)
+        pieces += chat_chunks(data)
     assert as_bytes(join_arrays(pieces)) == as_bytes(arrays)
     assert "".join(piece.text for piece in pieces) == text
     assert Delta.join([piece.delta for piece in pieces]) == whole.delta

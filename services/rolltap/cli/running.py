@@ -6,37 +6,18 @@ import signal
 import sys
 import threading
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from rolltap.cli.extras import check_extra
 from rolltap.serving.logs import start_logging
+from rolltap.serving.memory import collect_less, reuse_buffers
 from rolltap.serving.monitoring import MonitoringConfig
-from rolltap.serving.startup import StartupError
 
 if TYPE_CHECKING:
     from rolltap.serving.server import Server
 
 # `rolltap up` sets this for its children, and holds their standard input open for as long as it lives.
 STOP_WITH_STDIN = "ROLLTAP_STOP_WITH_STDIN"
-
-_SERVING = ("grpc_health", "grpc_reflection", "prometheus_client", "uvloop")
-_MODULES = {
-    "router": (*_SERVING, "aiohttp", "orjson", "pydantic", "transformers", "jinja2", "redis", "safetensors"),
-    "worker": (*_SERVING, "transformers", "torch", "safetensors"),
-    "tap": ("transformers", "torch"),
-    "export": ("pyarrow", "safetensors"),
-    "telemetry": (*_SERVING, "chdb", "clickhouse_connect", "filelock"),
-}
-_MODULES["all"] = tuple(dict.fromkeys(module for modules in _MODULES.values() for module in modules))
-
-
-def check_extra(extra: str) -> None:
-    missing = [module for module in _MODULES[extra] if find_spec(module) is None]
-    if missing:
-        raise StartupError(
-            f"this command needs the {extra!r} extra (missing: {', '.join(missing)}): "
-            f"run pip install '.[{extra}]' in a rolltap checkout"
-        )
 
 
 def prepare_service(name: str, monitoring: MonitoringConfig) -> None:
@@ -69,6 +50,9 @@ async def _serve(name: str, service: "AbstractAsyncContextManager[Server]") -> N
         await last.enter_async_context(server.probes())  # open until the service has flushed
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        if name == "router":
+            reuse_buffers()
+            collect_less()
         if server.http_address:
             print(ready_prefix("http") + server.http_address, flush=True)
         print(ready_prefix(name) + server.address, flush=True)

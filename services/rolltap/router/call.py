@@ -10,14 +10,16 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from rolltap._wire import hooks
 from rolltap._wire.chunks import ABORT, ARRAYS, LENGTH, Chunk
 from rolltap._wire.errors import RolltapError
+from rolltap._wire.ids import new_id
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import MOVABLE, Job
 from rolltap.router.fleet.placement import Need, Placement
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.outbox import Outbox
 from rolltap.router.records import Recorder, Recording
+from rolltap.router.replies import ReplyShapes
 from rolltap.router.request import Prompt, Request
-from rolltap.router.rollout import Rollout, new_id
+from rolltap.router.rollout import Rollout
 from rolltap.router.tasks import Tasks
 from rolltap.router.vocabulary import Vocabulary
 from rolltap.router.watch import Watch
@@ -162,8 +164,9 @@ class Call:
         now = Timestamp()
         now.GetCurrentTime()
         job = self._watch.attempt(Job(request, prompt, rollouts, now), worker.url)
+        shapes = ReplyShapes(request, worker.description)
         for rollout in rollouts:
-            rollout.begin(job, worker)
+            rollout.begin(job, worker, shapes)
         if self._recorder and self._recorder.wants(request):
             self._running.update(zip(rollouts, self._recorder.begin(job, worker), strict=True))
         worker.submit(job)
@@ -175,7 +178,7 @@ class Call:
             if rollout in self._running:
                 self._watch.move(rollout, worker.url, cause)
                 job = self._watch.attempt(rest, worker.url)
-                rollout.begin(job, worker)
+                rollout.begin(job, worker, ReplyShapes(job.request, worker.description))
                 if recording := self._running[rollout]:
                     recording.move(
                         worker, max(job.recomputed_end, len(job.prompt.token_ids) - job.request.resumed_tokens)

@@ -29,11 +29,12 @@ class Outbox:
             message = f"over {self._limit // MIB} MiB of output is unread (--max-unread-mb): read the stream faster"
             raise errors.error("SLOW_READER", message)
         now, size = time.monotonic(), chunk.nbytes
-        if self._chunks and now - self._chunks[0][2] > _COPY_AFTER:
+        if not self._chunks:
+            self._changed.set()
+        elif now - self._chunks[0][2] > _COPY_AFTER:
             chunk = chunk.copy()
         self._chunks.append((chunk, size, now))
         self._bytes += size
-        self._changed.set()
 
     def end(self, failure: Exception | None = None) -> None:
         """The reader still gets what is here, and then the failure."""

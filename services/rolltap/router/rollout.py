@@ -1,7 +1,5 @@
 """One rollout inside the router: what a worker's chunks need before the caller gets them, and how it goes on."""
 
-import secrets
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Protocol
@@ -10,10 +8,11 @@ import numpy as np
 
 from rolltap._wire import errors
 from rolltap._wire.chunks import ABORT, GOES_ON, STOP, Chunk, split_arrays
+from rolltap._wire.ids import new_id
 from rolltap.router.engines.base import Job
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.markers import MarkerScanner
-from rolltap.router.replies import BadReply, ReplyCheck
+from rolltap.router.replies import BadReply, ReplyCheck, ReplyShapes
 from rolltap.router.request import Prompt, Request
 from rolltap.router.vocabulary import Vocabulary
 from rolltap.v1.generation_pb2 import FinishReason, Outputs, Sampling
@@ -47,9 +46,9 @@ class Rollout:
         self._decoder = vocabulary.decoder(request.shown_tokens)
         self._stops = MarkerScanner(request.sampling.stop) if request.sampling.stop else None
 
-    def begin(self, job: Job, worker: Worker) -> None:
+    def begin(self, job: Job, worker: Worker, shapes: ReplyShapes) -> None:
         self.worker, self._job, self._leaving = worker, job, False
-        self._check = ReplyCheck(job.request, job.prompt, worker.description)
+        self._check = ReplyCheck(job.request, job.prompt, shapes)
 
     def receive(self, chunk: Chunk) -> None:
         if (worker := self.worker) is None:
@@ -64,7 +63,7 @@ class Rollout:
             message = f"bad reply from the worker {worker.url}: {fault}"
             self.fail(errors.error("BAD_WORKER_REPLY", message, field=fault.field, worker=worker.url))
             return
-        if chunk.finish_reason not in (GOES_ON, ABORT):
+        if chunk.finish_reason and chunk.finish_reason != ABORT:
             worker.forgive()
         if chunk.arrays or not moves:
             self._deliver(chunk)
@@ -144,13 +143,15 @@ class Rollout:
             chunk.captured = self.captured and bool(chunk.token_count or not chunk.finish_reason)
             chunk.arrays["prompt_token_ids"] = self._prompt.token_ids
         # After a move, the worker's prompt has output tokens too.
-        chunk.cached_tokens = min(chunk.cached_tokens, len(self._prompt.token_ids))
+        if chunk.cached_tokens > len(self._prompt.token_ids):
+            chunk.cached_tokens = len(self._prompt.token_ids)
         self._owner.deliver(self, chunk)
 
     def _add_text(self, chunk: Chunk) -> None:
         token_ids = chunk.arrays["token_ids"].tolist() if chunk.arrays else []
-        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self._vocab_size:
-            raise BadReply("token_ids", "has an id outside the vocabulary")
+        for token_id in token_ids:  # quicker than min and max, for one token and for many
+            if not 0 <= token_id < self._vocab_size:
+                raise BadReply("token_ids", "has an id outside the vocabulary")
         self._output += token_ids
         shown = token_ids[:-1] if chunk.finish_reason == STOP else token_ids
         if self._stops is None:
@@ -168,8 +169,3 @@ class Rollout:
                 return
         if chunk.finish_reason != GOES_ON:
             yield stops.flush() + self._decoder.decode([], last=True)
-
-
-def new_id() -> str:
-    """Of one length, so that no id is a prefix of another, and in order of time, so that stored rows cluster."""
-    return f"{time.time_ns() // 1_000_000:012x}{secrets.token_hex(10)}"

@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,16 @@ from rolltap.serving.startup import StartupError, model_error
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-def load_tokenizer(model: str, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(model: str, trust_remote_code: bool = False, *, flag: str | None = "--model") -> Any:
+    """`flag` is how the command takes the model, if not as an argument."""
+    advice = f"give {f'{flag} ' if flag else ''}the Hugging Face name or the folder of a model with a tokenizer.json"
     try:
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
     except Exception as failure:
-        raise model_error(model, failure) from None
+        raise model_error(model, failure, advice) from None
     # For a folder without tokenizer files, transformers makes a tokenizer of nothing but special tokens.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise StartupError(f"{model!r} has no tokenizer.json: give the router a --model that has one")
+        raise StartupError(f"{model!r} has no tokenizer.json: {advice}")
     return tokenizer
 
 
@@ -66,11 +69,15 @@ class TextDecoder:
     """Decodes one rollout piece by piece, in linear time. What it has returned never changes."""
 
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
-        self._bytes_of = token_bytes.__getitem__
+        self._token_bytes = token_bytes
         self._unfinished = b""  # the start of a UTF-8 character
 
     def decode(self, token_ids: Sequence[int], last: bool) -> str:
-        data = self._unfinished + b"".join(map(self._bytes_of, token_ids))
+        data = self._unfinished
+        if len(token_ids) == 1:
+            data += self._token_bytes[token_ids[0]]
+        elif token_ids:  # in one C loop, the table's cache misses overlap
+            data += b"".join(itemgetter(*token_ids)(self._token_bytes))
         text, used = codecs.utf_8_decode(data, "replace", last)
         self._unfinished = data[used:]
         return text

@@ -7,35 +7,51 @@ copy on a hop, and gRPC needs it. The generated classes would copy each array fo
 import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from rolltap._wire.chunks import ARRAYS, Chunk
+from rolltap._wire.fields import field_opening, read_varint
 from rolltap._wire.tensors import DATA_TYPES
 from rolltap.v1.chat_pb2 import ChatChunk
-from rolltap.v1.generation_pb2 import RolloutChunk
+from rolltap.v1.generation_pb2 import FinishReason, RolloutChunk
 from rolltap.v1.tensor_pb2 import Tensor
 from rolltap.v1.worker_pb2 import ArrayLayout, Failure, ServeResponse, WorkerChunk
 
-_LENGTH_DELIMITED = 2
-_PAYLOAD_TAG = bytes([ServeResponse.PAYLOAD_FIELD_NUMBER << 3 | _LENGTH_DELIMITED])
+_PAYLOAD_TAG = field_opening(ServeResponse.PAYLOAD_FIELD_NUMBER, 0)[:1]
 
 
 def pack_step(chunks: Sequence[Chunk], failures: Iterable[Failure] = ()) -> bytes:
     """Encodes a ServeResponse. Each chunk's index is its rollout's key."""
+    step = ServeResponse(failures=failures)
+    for (finish_reason, weight_version, cached_tokens, shapes), alike in groupby(chunks, _description):
+        key, *more_keys = [chunk.index for chunk in alike]
+        step.chunks.add(
+            key=key,
+            more_keys=more_keys,
+            finish_reason=finish_reason,
+            weight_version=weight_version,
+            cached_tokens=cached_tokens,
+            arrays=[ArrayLayout(name=name, shape=shape) for name, shape in shapes],
+        )
     arrays = [np.ascontiguousarray(a, ARRAYS[name].dtype) for chunk in chunks for name, a in chunk.arrays.items()]
-    rest = ServeResponse(failures=failures, chunks=map(_describe, chunks)).SerializeToString()
-    pieces: list[Any] = [_PAYLOAD_TAG, _varint(sum(array.nbytes for array in arrays)), *arrays, rest]
+    opening = field_opening(ServeResponse.PAYLOAD_FIELD_NUMBER, sum(array.nbytes for array in arrays))
+    pieces: list[Any] = [opening, *arrays, step.SerializeToString()]
     return b"".join(pieces)
 
 
 def unpack_step(data: bytes) -> tuple[list[Chunk], Sequence[Failure]]:
     """Decodes a ServeResponse into views of `data`. Raises ValueError or DecodeError if it is malformed."""
     if data.startswith(_PAYLOAD_TAG):
-        size, offset = _read_varint(data, 1)
+        size, offset = read_varint(data, 1)
         end = offset + size
+        if end > len(data):
+            raise ValueError("the payload is cut off")
         step = ServeResponse.FromString(data[end:])
+        if step.payload:
+            raise ValueError("there are two payloads")
     else:
         step = ServeResponse.FromString(data)
         data = step.payload
@@ -43,18 +59,16 @@ def unpack_step(data: bytes) -> tuple[list[Chunk], Sequence[Failure]]:
 
     chunks = []
     for head in step.chunks:
-        arrays = {}
-        for layout in head.arrays:
-            name, shape = layout.name, layout.shape[:]
-            if name not in ARRAYS:
-                raise ValueError(f"unknown array {name!r}")
-            dtype = ARRAYS[name].dtype
-            size = math.prod(shape) * dtype.itemsize
-            if offset + size > min(end, len(data)):
-                raise ValueError(f"the payload ends inside {name} {shape}")
-            arrays[name] = np.ndarray(shape, dtype, data, offset)
-            offset += size
-        chunks.append(Chunk(head.key, arrays, head.finish_reason, head.weight_version, head.cached_tokens))
+        keys, layouts = [head.key, *head.more_keys], _read_layouts(head)
+        if offset + len(keys) * sum(size for *_, size in layouts) > end:
+            raise ValueError(f"the payload ends inside {', '.join(f'{name} {shape}' for name, shape, *_ in layouts)}")
+        finish_reason, weight_version, cached_tokens = head.finish_reason, head.weight_version, head.cached_tokens
+        for key in keys:
+            arrays = {}
+            for name, shape, dtype, size in layouts:
+                arrays[name] = np.ndarray(shape, dtype, data, offset)
+                offset += size
+            chunks.append(Chunk(key, arrays, finish_reason, weight_version, cached_tokens))
     if offset != end:
         raise ValueError(f"{end - offset} bytes of the payload belong to no array")
     return chunks, step.failures
@@ -62,22 +76,17 @@ def unpack_step(data: bytes) -> tuple[list[Chunk], Sequence[Failure]]:
 
 def chunk_field(number: int, chunk: Chunk) -> list[Any]:
     """The pieces that, joined, encode `chunk` as a RolloutChunk in field `number` of an outer message."""
-    head = RolloutChunk(
-        index=chunk.index,
-        request_id=chunk.request_id,
-        captured=chunk.captured,
-        text=chunk.text,
-        finish_reason=chunk.finish_reason,
-        weight_version=chunk.weight_version,
-        cached_tokens=chunk.cached_tokens,
-    ).SerializeToString()
+    head = _head(chunk.index, chunk.finish_reason, chunk.weight_version, chunk.cached_tokens, chunk.captured)
+    if chunk.request_id:
+        head += _string_field(RolloutChunk.REQUEST_ID_FIELD_NUMBER, chunk.request_id)
+    if chunk.text:
+        head += _string_field(RolloutChunk.TEXT_FIELD_NUMBER, chunk.text)
     pieces: list[Any] = [b"", head]
     size = len(head)
     for name, array in chunk.arrays.items():
-        opening = _tensor_opening(name, array.shape)
-        array = np.ascontiguousarray(array, ARRAYS[name].dtype)
-        pieces += (opening, array)
-        size += len(opening) + array.nbytes
+        opening, dtype, field_size = _tensor_field(name, array.shape)
+        pieces += (opening, np.ascontiguousarray(array, dtype))
+        size += field_size
     pieces[0] = field_opening(number, size)
     return pieces
 
@@ -92,45 +101,48 @@ def chat_chunk_field(number: int, chunk: Chunk) -> list[Any]:
     return [field_opening(number, size), *pieces]
 
 
-@lru_cache(maxsize=4096)
-def field_opening(number: int, size: int) -> bytes:
-    """What precedes `size` bytes in a message or bytes field."""
-    return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(size)
+@lru_cache(maxsize=16384)
+def _head(index: int, finish_reason: FinishReason, weight_version: str, cached_tokens: int, captured: bool) -> bytes:
+    """The fields of a RolloutChunk that seldom change from one token to the next."""
+    return RolloutChunk(
+        index=index,
+        finish_reason=finish_reason,
+        weight_version=weight_version,
+        cached_tokens=cached_tokens,
+        captured=captured,
+    ).SerializeToString()
+
+
+def _string_field(number: int, text: str) -> bytes:
+    data = text.encode()
+    return field_opening(number, len(data)) + data
 
 
 @lru_cache(maxsize=4096)
-def _tensor_opening(name: str, shape: tuple[int, ...]) -> bytes:
-    """All of a RolloutChunk's tensor field but the data itself."""
+def _tensor_field(name: str, shape: tuple[int, ...]) -> tuple[bytes, np.dtype[Any], int]:
+    """All of a RolloutChunk's tensor field but the data itself, the data's dtype, and the whole field's size."""
     dtype = ARRAYS[name].dtype
     size = math.prod(shape) * dtype.itemsize
     inner = Tensor(dtype=DATA_TYPES[dtype], shape=shape).SerializeToString()
     inner += field_opening(Tensor.DATA_FIELD_NUMBER, size)
-    return field_opening(RolloutChunk.DESCRIPTOR.fields_by_name[name].number, len(inner) + size) + inner
+    opening = field_opening(RolloutChunk.DESCRIPTOR.fields_by_name[name].number, len(inner) + size) + inner
+    return opening, dtype, len(opening) + size
 
 
-def _describe(chunk: Chunk) -> WorkerChunk:
-    return WorkerChunk(
-        key=chunk.index,
-        finish_reason=chunk.finish_reason,
-        weight_version=chunk.weight_version,
-        cached_tokens=chunk.cached_tokens,
-        arrays=[ArrayLayout(name=name, shape=array.shape) for name, array in chunk.arrays.items()],
-    )
+def _description(chunk: Chunk) -> tuple[FinishReason, str, int, list[tuple[str, tuple[int, ...]]]]:
+    shapes = [(name, array.shape) for name, array in chunk.arrays.items()]
+    return chunk.finish_reason, chunk.weight_version, chunk.cached_tokens, shapes
 
 
-def _varint(value: int) -> bytes:
-    groups = bytearray()
-    while value > 0x7F:
-        groups.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*groups, value])
-
-
-def _read_varint(data: bytes, start: int) -> tuple[int, int]:
-    """Returns the value at `start` and the offset after it."""
-    value = 0
-    for index, byte in enumerate(data[start : start + 10]):
-        value |= (byte & 0x7F) << (7 * index)
-        if byte < 0x80:
-            return value, start + index + 1
-    raise ValueError("the payload's length is cut off")
+def _read_layouts(head: WorkerChunk) -> list[tuple[str, list[int], np.dtype[Any], int]]:
+    """Each array's name, shape, dtype and size in bytes."""
+    layouts = {}
+    for layout in head.arrays:
+        name, shape = layout.name, layout.shape[:]
+        if name not in ARRAYS:
+            raise ValueError(f"unknown array {name!r}")
+        if name in layouts:
+            raise ValueError(f"a chunk has {name} twice")
+        dtype = ARRAYS[name].dtype
+        layouts[name] = name, shape, dtype, math.prod(shape) * dtype.itemsize
+    return [*layouts.values()]

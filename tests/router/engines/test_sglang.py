@@ -13,7 +13,7 @@ from rolltap.client import Client
 from rolltap.router.engines import http
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.model_config import describe_model
-from rolltap.router.replies import BadReply, ReplyCheck
+from rolltap.router.replies import BadReply, ReplyCheck, ReplyShapes
 from rolltap.router.request import Prompt, Request
 from rolltap.serving.startup import StartupError
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_WAIT, WeightsSource
@@ -94,7 +94,7 @@ async def held(server, engine, request):
 async def checked(engine, request, rollout):
     """Its arrays, once the router's own check has passed them."""
     assert (await rollout.ended()).failure is None
-    check = ReplyCheck(request, PROMPT, await engine.check(60))
+    check = ReplyCheck(request, PROMPT, ReplyShapes(request, await engine.check(60)))
     for chunk in rollout.chunks:
         check.check(chunk)
     return {name: array.tolist() for name, array in join_arrays(rollout.chunks).items()}

@@ -13,7 +13,7 @@ from rolltap._wire.errors import RolltapError
 from rolltap.client import Client
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.http import HttpEngine
-from rolltap.router.replies import BadReply, ReplyCheck
+from rolltap.router.replies import BadReply, ReplyCheck, ReplyShapes
 from rolltap.router.request import Prompt, Request
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_WAIT, WeightsSource
 from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs, Sampling
@@ -45,7 +45,7 @@ class Rollout:
             1, Sampling(**sampling), Outputs(**outputs or {}), None, stream, options or {}, resumed_tokens=resumed
         )
         engine.check_request(request)
-        self.check = ReplyCheck(request, PROMPT, run(engine.check(30)))
+        self.check = ReplyCheck(request, PROMPT, ReplyShapes(request, run(engine.check(30))))
         on_loop(engine.submit, Job(request, PROMPT, [self], Timestamp()))
 
     def receive(self, chunk):

@@ -123,7 +123,7 @@ def join_arrays(chunks: Iterable[Chunk]) -> dict[str, Array]:
     for chunk in chunks:
         for name, array in chunk.arrays.items():
             pieces.setdefault(name, []).append(array)
-    return {name: np.concatenate(arrays) for name, arrays in pieces.items()}
+    return {name: np.concatenate(arrays) if arrays[1:] else arrays[0].copy() for name, arrays in pieces.items()}
 
 
 def merge(chunks: Iterable[Chunk]) -> list[Chunk]:
@@ -171,7 +171,9 @@ def in_messages(chunks: Iterable[Chunk], limit: int) -> Iterator[Sequence[Chunk]
     message: list[Chunk] = []
     room = limit
     for chunk in chunks:
-        for piece, size in _cut(chunk, limit):
+        size = chunk.nbytes
+        for piece in _cut(chunk, limit) if size > limit else (chunk,):
+            size = size if piece is chunk else piece.nbytes
             if message and size > room:
                 yield message
                 message, room = [], limit
@@ -181,10 +183,9 @@ def in_messages(chunks: Iterable[Chunk], limit: int) -> Iterator[Sequence[Chunk]
         yield message
 
 
-def _cut(chunk: Chunk, limit: int) -> list[tuple[Chunk, int]]:
-    size = chunk.nbytes
-    halves = _halve(chunk) if size > limit else None
-    return [(chunk, size)] if halves is None else _cut(halves[0], limit) + _cut(halves[1], limit)
+def _cut(chunk: Chunk, limit: int) -> list[Chunk]:
+    halves = _halve(chunk) if chunk.nbytes > limit else None
+    return [chunk] if halves is None else _cut(halves[0], limit) + _cut(halves[1], limit)
 
 
 def _halve(chunk: Chunk) -> tuple[Chunk, Chunk] | None:

@@ -34,15 +34,21 @@ def to_tensor(array: Array) -> tensor_pb2.Tensor:
 
 def from_tensor(tensor: tensor_pb2.Tensor, field: str = "tensor") -> Array:
     """Returns a read-only array. A malformed tensor is refused under the name `field`."""
+    data = tensor.data
+    shape, dtype = read_layout(tensor, len(data), field)
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def read_layout(tensor: tensor_pb2.Tensor, size: int, field: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The shape and dtype of a tensor whose data has `size` bytes."""
     dtype = DTYPES.get(tensor.dtype)
     if dtype is None:
         raise invalid(f"{field}.dtype", f"must be one of {', '.join(map(str, DATA_TYPES))}")
-    shape, data = list(tensor.shape), tensor.data
-    _check_shape(shape, f"{field}.shape")
-    size = math.prod(shape) * dtype.itemsize
-    if len(data) != size:
-        raise invalid(f"{field}.data", f"has {len(data)} bytes, but {dtype} {shape} takes {size}")
-    return np.frombuffer(data, dtype).reshape(shape)
+    _check_shape(tensor.shape, f"{field}.shape")
+    shape = tensor.shape[:]
+    if size != (due := math.prod(shape) * dtype.itemsize):
+        raise invalid(f"{field}.data", f"has {size} bytes, but {dtype} {shape} takes {due}")
+    return tuple(shape), dtype
 
 
 def from_vector(tensor: tensor_pb2.Tensor, dtype: npt.DTypeLike, field: str) -> Array:
@@ -58,4 +64,4 @@ def _check_shape(shape: Sequence[int], field: str) -> None:
         raise invalid(field, f"has {len(shape)} axes; the most is {MAX_AXES}")
     # An axis of 0 makes any other size fit the data, and NumPy overflows on absurd ones.
     if min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) >= 1 << 48:
-        raise invalid(field, f"{shape} has a negative or impossible size")
+        raise invalid(field, f"{list(shape)} has a negative or impossible size")

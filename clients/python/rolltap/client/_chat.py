@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rolltap._wire.messages import assistant_dict
+from rolltap.client._replies import Replies
 from rolltap.client._rollout import Rollout, collect
 
 
@@ -34,12 +35,12 @@ class Reply:
         return self.choices[0].rollout
 
 
-async def read_choices(call: AsyncGenerator[Any, None], *, stream: bool) -> AsyncGenerator[Choice, None]:
+async def read_choices(call: Replies, *, stream: bool) -> AsyncGenerator[Choice, None]:
     async with aclosing(collect(call, stream=stream)) as pieces:
         async for rollout, delta in pieces:
             yield Choice(assistant_dict(delta), rollout)
 
 
-async def read_reply(call: AsyncGenerator[Any, None]) -> Reply:
+async def read_reply(call: Replies) -> Reply:
     choices = [choice async for choice in read_choices(call, stream=False)]
     return Reply(sorted(choices, key=lambda choice: choice.rollout.index))

@@ -1,16 +1,18 @@
 """The router's clients."""
 
 import functools
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from google.protobuf.message import Message
 
+from rolltap._wire.chunks import Chunk
 from rolltap._wire.credentials import Credentials
 from rolltap._wire.errors import converting, invalid
 from rolltap._wire.messages import json_values
 from rolltap._wire.tls import Tls
+from rolltap.client._blocking import blocking, blocking_stream
 from rolltap.client._chat import Choice, Reply, read_choices, read_reply
 from rolltap.client._fleet import FleetCalls
 from rolltap.client._options import (
@@ -24,32 +26,18 @@ from rolltap.client._options import (
     set_fields,
     set_options,
 )
+from rolltap.client._replies import Replies, chat_chunks, rollout_chunks
 from rolltap.client._rollout import Rollout, collect
 from rolltap.client._session import AsyncSession, Session, SessionInfo, new_key, read_info
-from rolltap.client._transport import (
-    RETRY_SECONDS,
-    AsyncTransport,
-    BlockingTransport,
-    Transport,
-    blocking,
-    blocking_stream,
-)
+from rolltap.client._transport import RETRY_SECONDS, AsyncTransport, BlockingTransport, Transport
 from rolltap.v1 import session_pb2 as pb
-from rolltap.v1.chat_pb2 import ChatResponse
-from rolltap.v1.generation_pb2 import (
-    AbortRequest,
-    AbortResponse,
-    GenerateRequest,
-    GenerateResponse,
-    ScoreRequest,
-    ScoreResponse,
-)
+from rolltap.v1.generation_pb2 import AbortRequest, AbortResponse, GenerateRequest, ScoreRequest
 
 P = ParamSpec("P")
 A = TypeVar("A")
 B = TypeVar("B")
 # Makes a call, given the time left.
-_Attempt = Callable[[float | None], AsyncGenerator[Any, None]]
+_Attempt = Callable[[float | None], Replies]
 
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 # The router has used up --max-attempts, perhaps on a request that brings workers down.
@@ -100,7 +88,7 @@ class _Calls(FleetCalls):
             raise invalid("completions", f"there are {len(after)} for {len(before)} prompts")
         request = ScoreRequest(items=[{"prompt": p, "completion": c} for p, c in zip(before, after, strict=True)])
         set_options(request, options, ScoreOptions)
-        return await self._whole(_in_order, self._attempt("GenerationService/Score", request, ScoreResponse), timeout)
+        return await self._whole(_in_order, self._attempt("GenerationService/Score", request, rollout_chunks), timeout)
 
     async def chat(
         self, messages: Sequence[Mapping[str, Any]], *, timeout: float | None = None, **options: Unpack[ChatOptions]
@@ -111,14 +99,14 @@ class _Calls(FleetCalls):
             options: tools, tool_choice, chat_template_kwargs, and those of `generate`.
         """
         request = chat_request(messages, options, stream=False)
-        return await self._whole(read_reply, self._attempt("ChatService/Chat", request, ChatResponse), timeout)
+        return await self._whole(read_reply, self._attempt("ChatService/Chat", request, chat_chunks), timeout)
 
     def stream_chat(
         self, messages: Sequence[Mapping[str, Any]], *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> AsyncGenerator[Choice, None]:
         """Like `chat`, but yields each addition to a message, with its tokens."""
         request = chat_request(messages, options, stream=True)
-        attempt = self._attempt("ChatService/Chat", request, ChatResponse)
+        attempt = self._attempt("ChatService/Chat", request, chat_chunks)
         return read_choices(self._transport.stream_retrying(attempt, timeout, _FINAL), stream=True)
 
     async def abort(self, request_ids: Sequence[str] | str, *, timeout: float | None = None) -> None:
@@ -189,19 +177,17 @@ class _Calls(FleetCalls):
     def _generate(self, prompts: Sequence[Prompt] | str, options: Options, *, stream: bool) -> _Attempt:
         request = GenerateRequest(prompts=prompt_messages(prompts), stream=stream)
         set_options(request, options, Options)
-        return self._attempt("GenerationService/Generate", request, GenerateResponse)
+        return self._attempt("GenerationService/Generate", request, rollout_chunks)
 
-    def _attempt(self, rpc: str, request: Message, reply: type[Message]) -> _Attempt:
-        return functools.partial(self._transport.stream, rpc, request, reply)
+    def _attempt(self, rpc: str, request: Message, parse: Callable[[bytes], Iterator[Chunk]]) -> _Attempt:
+        return functools.partial(self._transport.stream, rpc, request, parse)
 
-    async def _whole(
-        self, read: Callable[[AsyncGenerator[Any, None]], Awaitable[A]], attempt: _Attempt, timeout: float | None
-    ) -> A:
+    async def _whole(self, read: Callable[[Replies], Awaitable[A]], attempt: _Attempt, timeout: float | None) -> A:
         """A repeat starts over, and what the broken attempt had brought is dropped."""
         return await self._transport.retrying(lambda left: read(attempt(left)), timeout, _FINAL)
 
 
-async def _in_order(call: AsyncGenerator[Any, None]) -> list[Rollout]:
+async def _in_order(call: Replies) -> list[Rollout]:
     return sorted([rollout async for rollout, _ in collect(call, stream=False)], key=lambda rollout: rollout.index)
 
 

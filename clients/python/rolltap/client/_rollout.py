@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 
-from rolltap._wire.chunks import ARRAYS, Chunk, Delta, WeightSpan, join_arrays, weight_spans
-from rolltap._wire.tensors import Array, from_tensor
-from rolltap.v1.chat_pb2 import ChatChunk
-from rolltap.v1.generation_pb2 import FinishReason, RolloutChunk
+from rolltap._wire.chunks import Chunk, Delta, WeightSpan, join_arrays, weight_spans
+from rolltap._wire.tensors import Array
+from rolltap.client._replies import Replies
+from rolltap.v1.generation_pb2 import FinishReason
+
+_NO_IDS, _NO_LOGPROBS = np.empty(0, np.int32), np.empty(0, np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,37 +68,18 @@ class Rollout:
     """Whether it was chosen for capture, and so gets a record in the telemetry service."""
 
 
-async def collect(call: AsyncGenerator[Any, None], *, stream: bool) -> AsyncGenerator[tuple[Rollout, Delta], None]:
+async def collect(call: Replies, *, stream: bool) -> AsyncGenerator[tuple[Rollout, Delta], None]:
     """Reads a call's replies, and yields each rollout as it ends. With `stream`, it yields every piece with news."""
     collectors: dict[int, Collector] = defaultdict(Collector)
     async with aclosing(call) as replies:
         async for reply in replies:
-            for message in reply.chunks:
-                chunk = read_chunk(message)
+            for chunk in reply:
                 collectors[chunk.index].add(chunk)
-                news = chunk.delta if isinstance(message, ChatChunk) else chunk.token_count or chunk.text
+                news = (chunk.token_count or chunk.text) if chunk.delta is None else chunk.delta
                 if chunk.finish_reason:
                     yield collectors.pop(chunk.index).take()
                 elif stream and news:
                     yield collectors[chunk.index].take()
-
-
-def read_chunk(message: RolloutChunk | ChatChunk) -> Chunk:
-    if isinstance(message, ChatChunk):
-        chunk = read_chunk(message.rollout)
-        chunk.delta = Delta(message.reasoning_content, message.content, list(message.tool_calls))
-        return chunk
-    arrays = {name: from_tensor(getattr(message, name), name) for name in ARRAYS if message.HasField(name)}
-    return Chunk(
-        message.index,
-        arrays,
-        message.finish_reason,
-        message.weight_version,
-        message.cached_tokens,
-        message.request_id,
-        message.text,
-        captured=message.captured,
-    )
 
 
 class Collector:
@@ -106,7 +89,7 @@ class Collector:
         self._chunks: list[Chunk] = []
         self._request_id = ""
         self._captured = False
-        self._prompt = np.empty(0, np.int32)
+        self._prompt = _NO_IDS
         self._tokens_taken = 0
 
     def add(self, chunk: Chunk) -> None:
@@ -124,9 +107,9 @@ class Collector:
             index=last.index,
             request_id=self._request_id,
             prompt_token_ids=self._prompt,
-            token_ids=arrays.get("token_ids", np.empty(0, np.int32)),
+            token_ids=arrays.get("token_ids", _NO_IDS),
             text="".join(chunk.text for chunk in chunks),
-            logprobs=arrays.get("logprobs", np.empty(0, np.float32)),
+            logprobs=arrays.get("logprobs", _NO_LOGPROBS),
             top_token_ids=arrays.get("top_token_ids"),
             top_logprobs=arrays.get("top_logprobs"),
             sampling_mask=read_mask(arrays) if "mask_sizes" in arrays else None,
@@ -148,6 +131,7 @@ def read_mask(arrays: Mapping[str, Array]) -> SamplingMask:
     return SamplingMask(arrays["mask_token_ids"], offsets, arrays[f"mask_{mode}_logprobs"], mode)
 
 
+@lru_cache(maxsize=16)
 def finish_name(reason: int) -> str | None:
     if not reason:
         return None

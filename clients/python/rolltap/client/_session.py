@@ -9,10 +9,12 @@ from typing import Any, Unpack
 
 from rolltap._wire.errors import converting
 from rolltap._wire.messages import json_values
+from rolltap.client._blocking import blocking, blocking_stream
 from rolltap.client._chat import Choice, Reply, read_choices, read_reply
 from rolltap.client._options import ChatOptions, chat_request, set_fields
+from rolltap.client._replies import Replies, chat_chunks
 from rolltap.client._samples import Sample, Turn, read_samples, read_turn
-from rolltap.client._transport import Transport, blocking, blocking_stream
+from rolltap.client._transport import Transport
 from rolltap.v1 import session_pb2 as pb
 
 
@@ -85,7 +87,8 @@ class AsyncSession:
         )
         rpc = "SessionService/GetSamples"
         return await self._transport.retrying(
-            lambda left: read_samples(self._transport.stream(rpc, request, pb.GetSamplesResponse, left)), timeout
+            lambda left: read_samples(self._transport.stream(rpc, request, pb.GetSamplesResponse.FromString, left)),
+            timeout,
         )
 
     async def annotate(
@@ -126,8 +129,8 @@ class AsyncSession:
         request = pb.TakeTurnRequest(chat=chat_request(messages, options, stream=stream))
         return set_fields(request, session_id=self.id, idempotency_key=new_key(key))
 
-    def _take(self, request: pb.TakeTurnRequest, timeout: float | None) -> AsyncGenerator[pb.TakeTurnResponse, None]:
-        return self._transport.stream("SessionService/TakeTurn", request, pb.TakeTurnResponse, timeout)
+    def _take(self, request: pb.TakeTurnRequest, timeout: float | None) -> Replies:
+        return self._transport.stream("SessionService/TakeTurn", request, chat_chunks, timeout)
 
 
 class Session:

@@ -4,8 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import chain
 from typing import Any, Self, TypeVar
 
@@ -13,17 +12,17 @@ import numpy as np
 from google.protobuf.message import Message
 
 from rolltap._wire import errors
-from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.credentials import Credentials
-from rolltap._wire.tensors import DTYPES, Array, from_tensor
+from rolltap._wire.tensors import DTYPES, Array
 from rolltap._wire.tls import Tls
+from rolltap.client._blocking import finish, iterate
 from rolltap.client._joining import SampleRead
-from rolltap.client._listing import RequestSummary, list_requests, read_series
+from rolltap.client._listing import RequestSummary, list_requests
 from rolltap.client._options import set_fields
-from rolltap.client._rollout import finish_name
+from rolltap.client._records import RequestRecord, read_record
 from rolltap.client._samples import Sample
 from rolltap.client._sql import QueryResult, query_request, query_result
-from rolltap.client._transport import RETRY_SECONDS, BlockingTransport, finish, iterate
+from rolltap.client._transport import RETRY_SECONDS, BlockingTransport
 from rolltap.v1.query_pb2 import QueryResponse
 from rolltap.v1.telemetry_pb2 import (
     DeleteRequest,
@@ -37,47 +36,6 @@ from rolltap.v1.telemetry_pb2 import (
 
 M = TypeVar("M", bound=Message)
 R = TypeVar("R")
-
-
-@dataclass(frozen=True, eq=False)
-class RequestRecord:
-    """What a request was, and what was stored for it. It has P prompt tokens and T output tokens."""
-
-    request_id: str
-    model: str
-    request_time: datetime
-    """When the request began, in UTC."""
-    prompt_token_ids: Array
-    """int32 [P]."""
-    token_ids: Array
-    """int32 [T], the output, as in `Rollout`."""
-    logprobs: Array | None
-    """float32 [T]. None if the producer had none."""
-    sampling: dict[str, Any]
-    """The sampling options that the caller set, by their names in `generate`."""
-    sample_index: int
-    """Its index among its prompt's n samples."""
-    finish_reason: str | None
-    weight_versions: list[WeightSpan]
-    workers: list[str]
-    """The worker of each attempt, in order."""
-    session_id: str | None
-    """The session that it is a turn of."""
-    turn: int
-    """How many turns come before it on its path in that session."""
-    parent_id: str | None
-    """The request id of the turn just before it on that path."""
-    series: dict[tuple[str, int | None], range]
-    """The positions that can be read, by (hook, layer)."""
-    shared: dict[tuple[str, int | None], list[range]]
-    """For each series, the ranges of positions that are stored under other requests. They read like the rest."""
-    dropped: list[range]
-    """The positions that a producer gave up because its queue was full, in order."""
-
-    @property
-    def all_token_ids(self) -> Array:
-        """int32 [P + T], the token at each position."""
-        return np.concatenate([self.prompt_token_ids, self.token_ids])
 
 
 class TelemetryClient:
@@ -188,33 +146,7 @@ class TelemetryClient:
         parts = self._call(
             "GetRequest", request, GetRequestResponse, lambda replies: [r.record for r in replies], timeout
         )
-        first = parts[0]
-        token_ids = np.concatenate([from_tensor(part.token_ids) for part in parts if part.HasField("token_ids")])
-        logprobs = [from_tensor(part.logprobs) for part in parts if part.HasField("logprobs")]
-        return RequestRecord(
-            request_id=first.request_id,
-            model=first.model,
-            request_time=first.request_time.ToDatetime(UTC),
-            prompt_token_ids=token_ids[: first.prompt_length],
-            token_ids=token_ids[first.prompt_length :],
-            logprobs=np.concatenate(logprobs) if logprobs else None,
-            sampling={field.name: _plain(value) for field, value in first.sampling.ListFields()},
-            sample_index=first.sample_index,
-            finish_reason=finish_name(first.finish_reason),
-            weight_versions=[WeightSpan(span.version, span.start, span.end) for span in first.weight_versions],
-            workers=list(first.workers),
-            session_id=first.session_id or None,
-            turn=first.turn,
-            parent_id=first.parent_id or None,
-            series=read_series(first.series),
-            shared={
-                (series.hook, layer): ranges
-                for series in first.series
-                for ranges in [[range(rows.start, rows.end) for rows in series.shared]]
-                for layer in series.layers or [None]
-            },
-            dropped=[range(positions.start, positions.end) for positions in first.dropped],
-        )
+        return read_record(parts)
 
     def requests(
         self,
@@ -284,7 +216,7 @@ class TelemetryClient:
         async def attempt(left: float | None) -> R:
             try:
                 with closing(
-                    iterate(self._transport.stream(f"TelemetryService/{rpc}", request, reply, left))
+                    iterate(self._transport.stream(f"TelemetryService/{rpc}", request, reply.FromString, left))
                 ) as replies:
                     return read(replies)
             finally:
@@ -310,7 +242,3 @@ class TelemetryClient:
                 "INTERNAL", f"{self._transport.address} left out the tensor's last {len(unfilled)} bytes"
             )
         return array.swapaxes(0, 1) if first.attention else array
-
-
-def _plain(value: Any) -> Any:
-    return dict(value) if isinstance(value, Mapping) else list(value) if isinstance(value, Iterable) else value

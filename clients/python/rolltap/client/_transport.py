@@ -1,8 +1,4 @@
-"""One implementation for blocking and asyncio callers.
-
-Client code is written once, as coroutines over a `Transport`. The blocking transport never suspends, so its
-coroutines can be run to their end without an event loop or a thread, and Ctrl-C works as in any blocking call.
-"""
+"""Calls a service's replicas, from blocking code or from asyncio, and repeats what is safe to repeat."""
 
 import asyncio
 import functools
@@ -10,9 +6,9 @@ import math
 import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Coroutine, Generator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator
 from contextlib import aclosing, contextmanager
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -22,7 +18,6 @@ from rolltap._wire.channels import MAX_REQUEST_BYTES, MIB
 from rolltap._wire.credentials import Credentials, open_channel
 from rolltap.client._replicas import Replicas
 
-P = ParamSpec("P")
 R = TypeVar("R")
 Reply = TypeVar("Reply", bound=Message)
 
@@ -50,8 +45,8 @@ class Transport(ABC):
 
     @abstractmethod
     def stream(
-        self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
-    ) -> AsyncGenerator[Reply, None]:
+        self, rpc: str, request: Message, parse: Callable[[bytes], R], timeout: float | None
+    ) -> AsyncGenerator[R, None]:
         """Closing the generator cancels the call."""
 
     @abstractmethod
@@ -160,14 +155,14 @@ class BlockingTransport(Transport):
             return reply.FromString(self._method(address, "unary_unary", rpc)(_encode(request), timeout=timeout))
 
     async def stream(
-        self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
-    ) -> AsyncGenerator[Reply, None]:
+        self, rpc: str, request: Message, parse: Callable[[bytes], R], timeout: float | None
+    ) -> AsyncGenerator[R, None]:
         with self._replica() as address:
             call = self._method(address, "unary_stream", rpc)(_encode(request), timeout=timeout)
             try:
                 for data in call:
                     self._replicas.last_answered = address
-                    yield reply.FromString(data)
+                    yield parse(data)
             finally:
                 call.cancel()
 
@@ -194,14 +189,14 @@ class AsyncTransport(Transport):
             return reply.FromString(await self._method(address, "unary_unary", rpc)(_encode(request), timeout=timeout))
 
     async def stream(
-        self, rpc: str, request: Message, reply: type[Reply], timeout: float | None
-    ) -> AsyncGenerator[Reply, None]:
+        self, rpc: str, request: Message, parse: Callable[[bytes], R], timeout: float | None
+    ) -> AsyncGenerator[R, None]:
         with self._replica() as address:
             call = self._method(address, "unary_stream", rpc)(_encode(request), timeout=timeout)
             try:
                 async for data in call:
                     self._replicas.last_answered = address
-                    yield reply.FromString(data)
+                    yield parse(data)
             finally:
                 call.cancel()
 
@@ -217,48 +212,6 @@ class AsyncTransport(Transport):
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
-
-
-def finish(coroutine: Coroutine[Any, Any, R]) -> R:
-    """Runs a coroutine that awaits nothing but a `BlockingTransport`."""
-    try:
-        coroutine.send(None)
-    except StopIteration as end:
-        return cast(R, end.value)
-    raise RuntimeError("a blocking call tried to suspend")
-
-
-def iterate(items: AsyncGenerator[R, None]) -> Generator[R, None, None]:
-    """`finish` for a generator."""
-    try:
-        while True:
-            yield finish(anext(items))
-    except StopAsyncIteration:
-        pass
-    finally:
-        finish(items.aclose())
-
-
-def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]) -> Callable[Concatenate[Any, P], R]:
-    """Makes an async method into one for a class that keeps its async twin in `_twin`."""
-
-    @functools.wraps(method)
-    def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return finish(method(self._twin, *args, **kwargs))
-
-    return run
-
-
-def blocking_stream(
-    method: Callable[Concatenate[Any, P], AsyncGenerator[R, None]],
-) -> Callable[Concatenate[Any, P], Generator[R, None, None]]:
-    """`blocking` for a generator."""
-
-    @functools.wraps(method)
-    def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Generator[R, None, None]:
-        return iterate(method(self._twin, *args, **kwargs))
-
-    return run
 
 
 def _path(rpc: str) -> str:
