@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 import uvloop
 
+from rolltap.serving.memory import reuse_buffers
 from tests.benchmarks.peers import VOCAB_SIZE
 
 FIRST_PLAIN_TOKEN = 256  # past the special tokens
@@ -27,6 +28,12 @@ def sampled(sample_index, tokens, k):
     return arrays
 
 
+def spare_no_memory():
+    """For clients and stand-ins, on every side alike."""
+    gc.disable()
+    reuse_buffers()
+
+
 def serve_forever(listening):
     """`listening` is an async context that yields a URL, which `peers.stand_in` reads."""
 
@@ -35,5 +42,5 @@ def serve_forever(listening):
             print(url, flush=True)
             await asyncio.Event().wait()
 
-    gc.disable()
+    spare_no_memory()
     uvloop.run(serve())

@@ -59,7 +59,9 @@ class HttpWorker:
         body = orjson.loads(await request.read())
         sampling = body["sampling_params"]
         first = sampling.get("sampling_seed", 0) % SAMPLES
-        work = (range(first, first + sampling.get("n", 1)), sampling["max_new_tokens"], body.get("top_logprobs_num", 0))
+        prompts = len(body["input_ids"]) if isinstance(body["input_ids"][0], list) else 1
+        samples = tuple(range(first, first + sampling.get("n", 1))) * prompts
+        work = (samples, sampling["max_new_tokens"], body.get("top_logprobs_num", 0))
         if not body.get("stream"):
             reply = _whole(*work, body.get("return_flat_raw_top_logprobs_b64", False))
             return web.Response(body=reply, content_type="application/json")
