@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from rolltap.cli.access import LoginFlags, TrustRemoteCode
+from rolltap.cli.extras import check_extra
 from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress, typed_only
-from rolltap.cli.running import check_extra
 from rolltap.cli.terminal import printable
 from rolltap.client import TelemetryClient
 from rolltap.worker.config import DTYPES

@@ -1,13 +1,12 @@
 """`rolltap check-template`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rolltap.cli.access import TrustRemoteCode
-from rolltap.cli.running import check_extra
+from rolltap.cli.extras import check_extra, hide_torch
 from rolltap.router.parsing import detect_formats
 from rolltap.serving.startup import StartupError
 
@@ -22,19 +21,13 @@ def check_template(
 ) -> None:
     """Tell whether sessions are safe on a model's chat template."""
     check_extra("router")
-    # transformers loads torch wherever it finds it, which costs seconds and hundreds of MB.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    hide_torch()
     from rolltap.router.chat.checks import TemplateCheck
     from rolltap.router.chat.template import ChatTemplate, read_template
     from rolltap.router.vocabulary import load_tokenizer
 
     source = read_template(chat_template) if chat_template else None
-    try:
-        tokenizer = load_tokenizer(model, trust_remote_code)
-    except StartupError as failure:  # its advice names the router's flag
-        advice = "give the Hugging Face name or the folder of a model with a tokenizer.json"
-        raise StartupError(f"{str(failure).rpartition(': give ')[0]}: {advice}") from None
-    template = ChatTemplate(tokenizer, source)
+    template = ChatTemplate(load_tokenizer(model, trust_remote_code, flag=None), source)
     if not template.source:
         raise StartupError(f"{model!r} has no chat template: give one with --chat-template")
 

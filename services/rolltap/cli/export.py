@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from rolltap._wire.channels import MIB
 from rolltap.cli import filters, options
 from rolltap.cli.access import LoginFlags
+from rolltap.cli.extras import check_extra
 from rolltap.cli.options import typed_only
-from rolltap.cli.running import check_extra
+from rolltap.cli.terminal import progress_bar
 from rolltap.client import Capture, RolltapError, TelemetryClient
 from rolltap.client._capture import capture_message
 from rolltap.serving.startup import StartupError
@@ -64,12 +63,7 @@ def export(
     if request_ids and any(value is not None for value in chosen.values()):
         raise StartupError("give request ids or filters, not both")
     hooks, numbers = hook or [], _layers(layers)
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with (
-        TelemetryClient(telemetry, **login) as store,
-        Progress(*columns, console=console, disable=not console.is_terminal) as bar,
-    ):
+    with TelemetryClient(telemetry, **login) as store, progress_bar() as bar:
         found: Iterable[str] = (each.request_id for each in store.requests(**chosen))
         ids = dict.fromkeys(request_ids) if request_ids else found
         selection = Selection(ids, hooks, numbers, bool(request_ids), skip_shared, skip_incomplete, wait)

@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from rolltap.cli import generate_flags as flags
 from rolltap.cli.access import Login, LoginFlags
@@ -21,7 +19,7 @@ from rolltap.cli.generate_run import MAX_CONCURRENCY, Run, Sampler
 from rolltap.cli.options import typed_only
 from rolltap.cli.prompts.entry import Entry, Note, UnreadableError
 from rolltap.cli.prompts.file import PromptFile, rereadable
-from rolltap.cli.terminal import printable, printable_lines
+from rolltap.cli.terminal import printable, printable_lines, progress_bar
 from rolltap.client import Options
 from rolltap.serving.startup import StartupError
 
@@ -199,8 +197,7 @@ def _progress(total: int, done: int, *, shown: bool) -> Iterator[tuple[Callable[
     if not shown:
         yield (lambda: None), (lambda: None)
         return
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with progress_bar(transient=True, redirect_stdout=False) as bar:
         yield functools.partial(bar.advance, bar.add_task("Generating", total=total, completed=done)), bar.stop
 
 

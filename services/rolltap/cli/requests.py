@@ -1,17 +1,15 @@
 """`rolltap requests`."""
 
 import json
-from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
-from rich.cells import cell_len
 
 from rolltap.cli import filters
 from rolltap.cli.access import LoginFlags
 from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress
-from rolltap.cli.terminal import printable
+from rolltap.cli.terminal import aligned, printable
 from rolltap.client import RequestSummary, TelemetryClient
 
 _TABLE_ROWS = 50
@@ -56,7 +54,7 @@ def requests(
         advice = "The router records a rollout if it is captured, or with --record-all."
         typer.echo(f"No requests{' match' if any(chosen.values()) else ''}. {advice}", err=True)
         return
-    for line in _aligned([_HEADINGS, *map(_cells, found[:limit])]):
+    for line in aligned([_HEADINGS, *map(_cells, found[:limit])]):
         typer.echo(line)
     if len(found) > limit:
         typer.echo(f"These are the newest {limit}. Raise --limit for more.", err=True)
@@ -88,10 +86,3 @@ def _cells(summary: RequestSummary) -> list[str]:
         ",".join(dict.fromkeys(hook for hook, _ in summary.series)),
     )
     return [printable(cell or "-") for cell in cells]
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """A line for each row, however narrow the terminal: an id that is cut or folded cannot be copied."""
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()

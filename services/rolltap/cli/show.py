@@ -11,6 +11,7 @@ import typer
 
 from rolltap.cli import options
 from rolltap.cli.access import LoginFlags, TrustRemoteCode
+from rolltap.cli.extras import hide_torch
 from rolltap.cli.options import typed_only
 from rolltap.cli.terminal import printable
 from rolltap.serving.startup import StartupError
@@ -77,13 +78,8 @@ def _write(path: Path, page: str) -> None:
 def _token_bytes(model: str, trust_remote_code: bool) -> list[bytes]:
     if find_spec("transformers") is None:
         raise StartupError("token text needs transformers: run pip install '.[router]' in a rolltap checkout")
-    # transformers loads torch wherever it finds it, which costs seconds and hundreds of MB.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    hide_torch()
     from rolltap.router.vocabulary import Vocabulary, load_tokenizer
 
-    try:
-        tokenizer = load_tokenizer(model, trust_remote_code)
-    except StartupError as failure:  # its advice names the router
-        advice = "give --model the Hugging Face name or the folder of a model with a tokenizer.json"
-        raise StartupError(f"{str(failure).rpartition(': give ')[0]}: {advice}") from None
+    tokenizer = load_tokenizer(model, trust_remote_code)
     return Vocabulary(tokenizer, max(tokenizer.get_vocab().values()) + 1).token_bytes

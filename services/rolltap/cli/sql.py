@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.cells import cell_len
 
 from rolltap._wire.strict_json import spell_non_finite
 from rolltap.cli.access import LoginFlags
 from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress, typed_only
-from rolltap.cli.terminal import printable
+from rolltap.cli.terminal import aligned, printable
 from rolltap.client import QueryResult, TelemetryClient
 from rolltap.serving.startup import StartupError
 
@@ -76,14 +75,10 @@ def _parameter(given: str, query: str) -> tuple[str, Any]:
 
 
 def _print_table(result: QueryResult) -> None:
-    """As wide as it needs: a value is never cut."""
     lines = [[printable(_text(value, "NULL")) for value in row] for row in (result.columns, *result.rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    numeric = [bool(re.match(r"(Nullable\()?(U?Int|B?Float|Decimal)", kind)) for kind in result.types]
-    for line in lines:
-        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
-        cells = (gap + cell if right else cell + gap for cell, gap, right in zip(line, gaps, numeric, strict=True))
-        print("  ".join(cells).rstrip(" "))
+    numeric = {n for n, kind in enumerate(result.types) if re.match(r"(Nullable\()?(U?Int|B?Float|Decimal)", kind)}
+    for line in aligned(lines, right=numeric):
+        print(line)
 
 
 def _print_csv(result: QueryResult) -> None:

@@ -1,6 +1,12 @@
-"""Keeps text from models and users from acting on a terminal."""
+"""Writing to a terminal, on which text from models and users must not act."""
 
 import re
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -13,3 +19,21 @@ def printable(text: str) -> str:
 def printable_lines(text: str) -> str:
     """For prose: it keeps newlines, tabs, and the spaces and joiners that scripts and emoji need."""
     return _CONTROLS.sub(lambda found: printable(found[0]), text)
+
+
+def aligned(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> Iterator[str]:
+    """A line for each row, however narrow the terminal: a value that is cut or folded cannot be copied."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        gap = " " * (widths[column] - cell_len(cell))
+        return gap + cell if column in right else cell + gap
+
+    for row in rows:
+        yield "  ".join(padded(column, cell) for column, cell in enumerate(row)).rstrip(" ")
+
+
+def progress_bar(**settings: Any) -> Progress:
+    """On standard error, if that is a terminal."""
+    console, columns = Console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
+    return Progress(*columns, console=console, disable=not console.is_terminal, **settings)

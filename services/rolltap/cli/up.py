@@ -14,10 +14,11 @@ import typer
 
 from rolltap.cli.access import AccessFlags, TrustRemoteCode, share_access
 from rolltap.cli.children import Child, ChildFailed
+from rolltap.cli.extras import check_extra
 from rolltap.cli.lifecycle import ReplicaLifecycle, pass_to_children
 from rolltap.cli.monitoring import Monitoring, child_flags
 from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RecordAll, RetentionDays
-from rolltap.cli.running import check_extra, ready_prefix, watch_parent
+from rolltap.cli.running import ready_prefix, watch_parent
 from rolltap.serving.startup import StartupError, check_port, reachable
 
 

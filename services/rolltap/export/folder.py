@@ -14,7 +14,8 @@ from rich.progress import Progress, TaskID
 from rolltap._wire.errors import invalid
 from rolltap._wire.hooks import Site
 from rolltap.client import TelemetryClient
-from rolltap.client._windows import Rows, ahead, cut, read_layout, read_rows
+from rolltap.client._ranges import cut
+from rolltap.client._windows import Rows, ahead, read_layout, read_rows
 from rolltap.export.plan import Entry, Plan, Selection, order
 from rolltap.export.shards import Shard, sync, write_shards
 

@@ -11,7 +11,8 @@ from rolltap._wire import errors, hooks
 from rolltap._wire.hooks import Site
 from rolltap._wire.tensors import Array
 from rolltap.client import NotFoundError, RequestRecord, TelemetryClient
-from rolltap.client._windows import ahead, cut, label, patiently, positions, refuse_attention
+from rolltap.client._ranges import cut
+from rolltap.client._windows import ahead, label, patiently, positions, refuse_attention
 
 # Positions in one check, so that it stays under the service's limit on stored rows.
 _CHECK_ROWS = 16_384

@@ -7,7 +7,8 @@ import numpy as np
 
 from rolltap._wire.tensors import Array
 from rolltap.client import RequestRecord
-from rolltap.page.source import Rows, Source, overlap
+from rolltap.client._ranges import overlap
+from rolltap.page.source import Rows, Source
 from rolltap.page.tokens import Turns
 
 MAX_NORM_HOOKS = 8

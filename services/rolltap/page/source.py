@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.tensors import Array
 from rolltap.client import RequestRecord, TelemetryClient
+from rolltap.client._ranges import overlap
 
 # Each gap costs another read. Past this many in a series, the rest of it is left unread.
 MAX_GAPS = 64
@@ -79,11 +80,6 @@ class Source:
             self.note(f"Rows of {hook} are corrupt, and are shown as missing: {failure}")
         elif sum(map(len, dropped)) < len(gap):
             self.note(f"Some rows of {hook} are missing from the store.")
-
-
-def overlap(first: range, second: range) -> range:
-    start = max(first.start, second.start)
-    return range(start, max(start, min(first.stop, second.stop)))
 
 
 def _gap(failure: RolltapError, part: range) -> range:

@@ -8,7 +8,8 @@ import numpy as np
 
 from rolltap._wire.tensors import Array
 from rolltap.client import NotFoundError, RequestRecord
-from rolltap.page.source import Source, overlap
+from rolltap.client._ranges import overlap
+from rolltap.page.source import Source
 
 MAX_CANDIDATES = 8
 MAX_TURNS = 256

@@ -1,6 +1,7 @@
 """Failures before a service can answer. Imports nothing outside the standard library."""
 
 import errno
+import ipaddress
 import re
 import socket
 from pathlib import Path
@@ -17,7 +18,14 @@ def join_address(host: str, port: int) -> str:
 def split_address(address: str) -> tuple[str, int] | None:
     """The host and port of HOST:PORT, or None if it is not that."""
     match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", address)
-    return (match[1] or match[2], int(match[3])) if match and 0 < int(match[3]) < 65536 else None
+    if not match or not 0 < int(match[3]) < 65536:
+        return None
+    try:
+        if match[1]:
+            ipaddress.IPv6Address(match[1])
+    except ValueError:
+        return None
+    return match[1] or match[2], int(match[3])
 
 
 def reachable(address: str) -> str:
@@ -40,11 +48,13 @@ def check_port(host: str, port: int, flag: str = "--port") -> None:
         raise StartupError(f"cannot listen on {where} ({failure.strerror}): check --host and {flag}") from None
 
 
-def model_error(model: str, failure: Exception) -> StartupError:
+def model_error(
+    model: str, failure: Exception, advice: str = "give --model a Hugging Face name or a folder"
+) -> StartupError:
     """Words what transformers raised while it loaded `model`."""
     cause = next(iter(str(failure).strip().splitlines()), type(failure).__name__).rstrip(".")
     if model.startswith(("/", ".", "~")) and not Path(model).is_dir():
         cause = "there is no such folder"  # transformers would call it a malformed name
     elif "trust_remote_code" in str(failure):
         cause = "it comes with Python code, which runs only with --trust-remote-code"
-    return StartupError(f"cannot load the model {model!r} ({cause}): give --model a Hugging Face name or a folder")
+    return StartupError(f"cannot load the model {model!r} ({cause}): {advice}")

@@ -91,14 +91,21 @@ def wants_mask(outputs: Outputs) -> bool:
     return outputs.sampling_mask in (SAMPLING_MASK_MODE_SELECTED, SAMPLING_MASK_MODE_SUPPORT)
 
 
+def mask_mode(outputs: Outputs) -> str:
+    return "support" if outputs.sampling_mask == SAMPLING_MASK_MODE_SUPPORT else "selected"
+
+
+def temperature_of(sampling: Sampling) -> float:
+    return sampling.temperature if sampling.HasField("temperature") else 1.0
+
+
 def row_shapes(outputs: Outputs, worker: DescribeResponse) -> dict[str, tuple[int, ...]]:
     """The arrays that answer `outputs`, and the shape of a row of each."""
     shapes: dict[str, tuple[int, ...]] = {"token_ids": (), "logprobs": ()}
     if outputs.top_logprobs:
         shapes["top_token_ids"] = shapes["top_logprobs"] = (outputs.top_logprobs,)
     if wants_mask(outputs):
-        mode = "support" if outputs.sampling_mask == SAMPLING_MASK_MODE_SUPPORT else "selected"
-        shapes |= {"mask_sizes": (), "mask_token_ids": (), f"mask_{mode}_logprobs": ()}
+        shapes |= {"mask_sizes": (), "mask_token_ids": (), f"mask_{mask_mode(outputs)}_logprobs": ()}
     if outputs.routed_experts:
         shapes["routed_experts"] = (worker.model.layer_count, worker.capabilities.experts_per_token)
     if outputs.indexer_topk:
@@ -114,10 +121,9 @@ def check_top_logprobs(outputs: Outputs) -> None:
 def check_outputs(outputs: Outputs, sampling: Sampling, *, scoring: bool = False) -> None:
     check_top_logprobs(outputs)
     if wants_mask(outputs):
-        greedy = sampling.HasField("temperature") and sampling.temperature == 0
         if scoring:
             raise invalid("outputs.sampling_mask", "scoring samples nothing, so it has no mask")
-        if not (greedy or 1 <= sampling.top_k <= MAX_MASK_TOP_K):
+        if not (temperature_of(sampling) == 0 or 1 <= sampling.top_k <= MAX_MASK_TOP_K):
             raise invalid("outputs.sampling_mask", f"needs temperature 0, or top_k from 1 to {MAX_MASK_TOP_K}")
     if outputs.routed_experts_start and not (outputs.routed_experts or outputs.indexer_topk):
         raise invalid("outputs.routed_experts_start", "needs routed_experts or indexer_topk")

@@ -8,6 +8,7 @@ from rolltap._wire.chunks import Delta
 from rolltap._wire.errors import converting, error, invalid, unsupported
 from rolltap.v1.chat_pb2 import Message, ToolCall
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_KEYS = ("role", "name", "tool_call_id")
 _KEYS = {*_TEXT_KEYS, "content", "reasoning_content", "reasoning", "tool_calls"}
 

@@ -18,11 +18,12 @@ from rolltap.client._client import AsyncClient, Client
 from rolltap.client._fleet import WorkerResult, WorkerStatus
 from rolltap.client._listing import RequestSummary
 from rolltap.client._options import ChatOptions, Options, ScoreOptions, SessionOptions
+from rolltap.client._records import RequestRecord
 from rolltap.client._rollout import Rollout, SamplingMask
 from rolltap.client._samples import Batch, Sample, Turn, pad_samples
 from rolltap.client._session import AsyncSession, Session, SessionInfo
 from rolltap.client._sql import QueryResult
-from rolltap.client._telemetry import RequestRecord, TelemetryClient
+from rolltap.client._telemetry import TelemetryClient
 
 __all__ = [
     "AsyncClient",

@@ -10,10 +10,12 @@ import numpy as np
 from rolltap._wire import hooks
 from rolltap._wire.errors import NotFoundError, RolltapError, converting, error, invalid
 from rolltap._wire.tensors import Array
+from rolltap.client._ranges import overlap, without
+from rolltap.client._records import RequestRecord
 from rolltap.client._samples import Sample
 
 if TYPE_CHECKING:
-    from rolltap.client._telemetry import RequestRecord, TelemetryClient
+    from rolltap.client._telemetry import TelemetryClient
 
 _RANGES_NAMED = 8
 
@@ -56,8 +58,8 @@ class SampleRead:
             if has.start <= window.start and window.stop <= has.stop and (is_attention or not pieces):
                 return self._read(request_id, window)
             if not is_attention:  # a query needs all its keys, so attention cannot be pieced together
-                pieces += [(request_id, both) for gap in gaps if (both := _overlap(gap, has))]
-            gaps = [rest for gap in gaps for rest in _without(gap, has) if rest]
+                pieces += [(request_id, both) for gap in gaps if (both := overlap(gap, has))]
+            gaps = [rest for gap in gaps for rest in without(gap, has) if rest]
             if pieces and not gaps:
                 return self._join(window, pieces)
         raise self._missing(gaps or [window], in_one_turn=bool(window) and not gaps)
@@ -88,7 +90,7 @@ class SampleRead:
                 if positions := record.series.get((site.hook, layer)):
                     yield _Source(request_id, positions, site.hook in hooks.ATTENTION)
 
-    def _check_tokens(self, record: "RequestRecord") -> None:
+    def _check_tokens(self, record: RequestRecord) -> None:
         recorded, given = record.all_token_ids, self._sample.token_ids
         differing = np.flatnonzero(recorded[: len(given)] != given[: len(recorded)])
         if len(differing):
@@ -130,14 +132,6 @@ class SampleRead:
         elif not self._sample.captured_request_ids:
             message += "; none of its turns was captured"
         return error("MISSING_ROWS", message, start=gaps[0].start, end=gaps[0].stop)
-
-
-def _overlap(one: range, other: range) -> range:
-    return range(max(one.start, other.start), min(one.stop, other.stop))
-
-
-def _without(whole: range, part: range) -> tuple[range, range]:
-    return range(whole.start, min(whole.stop, part.start)), range(max(whole.start, part.stop), whole.stop)
 
 
 def _text(positions: range) -> str:

@@ -1,14 +1,16 @@
 """Lists the requests that the telemetry service has records of."""
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.errors import converting, invalid
+from rolltap.client._blocking import finish
+from rolltap.client._records import read_series
 from rolltap.client._rollout import finish_name
-from rolltap.client._transport import Transport, finish
+from rolltap.client._transport import Transport
 from rolltap.v1 import telemetry_pb2 as pb
 
 PAGE_SIZE = 1000
@@ -52,10 +54,6 @@ def list_requests(
         if limit is not None and operator.index(limit) < 0:
             raise ValueError(f"must be at least 0, not {limit}")
     return _summaries(transport, request, limit, timeout)
-
-
-def read_series(listed: Iterable[pb.Series]) -> dict[tuple[str, int | None], range]:
-    return {(each.hook, layer): range(each.start, each.end) for each in listed for layer in each.layers or [None]}
 
 
 def _summaries(

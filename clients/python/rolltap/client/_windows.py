@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -15,7 +15,8 @@ from rolltap._wire import errors, hooks
 from rolltap._wire.channels import MIB
 from rolltap._wire.hooks import Site
 from rolltap._wire.tensors import Array
-from rolltap.client._telemetry import RequestRecord, TelemetryClient
+from rolltap.client._records import RequestRecord
+from rolltap.client._telemetry import TelemetryClient
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -68,12 +69,6 @@ def positions(record: RequestRecord, site: Site, skip_shared: bool) -> list[rang
         kept.append(range(start, min(shared.start, whole.stop)))
         start = max(start, shared.stop)
     return [each for each in (*kept, range(start, whole.stop)) if each]
-
-
-def cut(ranges: Iterable[range], most: int) -> Iterator[range]:
-    for each in ranges:
-        for start in range(0, len(each), most):
-            yield each[start : start + most]
 
 
 def refuse_attention(site: Site) -> errors.RolltapError:

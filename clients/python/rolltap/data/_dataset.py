@@ -17,8 +17,9 @@ from rolltap._wire.channels import MIB
 from rolltap._wire.hooks import Site
 from rolltap._wire.tensors import Array
 from rolltap.client import RequestRecord, TelemetryClient
+from rolltap.client._ranges import cut
 from rolltap.client._reader import Reader
-from rolltap.client._windows import Rows, ahead, cut, label, patiently, positions, read_layout
+from rolltap.client._windows import Rows, ahead, label, patiently, positions, read_layout
 from rolltap.data._shares import batch_sizes, share, stretch
 from rolltap.data._shuffle import shuffled
 

@@ -1,6 +1,5 @@
 """tap(): puts itself around a model's generate() and forward(), and takes itself out again."""
 
-import secrets
 import time
 from bisect import bisect_left
 from collections import Counter
@@ -17,6 +16,7 @@ from rolltap._wire import hooks
 from rolltap._wire.channels import MIB
 from rolltap._wire.credentials import Credentials
 from rolltap._wire.errors import RolltapError, invalid, unsupported
+from rolltap._wire.ids import new_id
 from rolltap._wire.sender import Sender
 from rolltap._wire.tls import Tls
 from rolltap.client._capture import Capture, capture_message
@@ -150,8 +150,8 @@ class _Requests:
             raise invalid("request_ids", f"has {len(self._given)} ids, but the block ran {rows} rows")
 
     def _next_ids(self, count: int) -> list[str]:
-        if self._given is None:  # time first, as the router's, so that a batch's rows are stored side by side
-            return [f"{time.time_ns() // 1_000_000:012x}{secrets.token_hex(10)}" for _ in range(count)]
+        if self._given is None:
+            return [new_id() for _ in range(count)]
         left = self._given[len(self.taken.request_ids) :]
         if len(left) < count:
             raise invalid("request_ids", f"has {len(left)} ids left for a call of {count} rows")

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from rolltap._wire.errors import RolltapError
-from rolltap._wire.messages import to_messages
+from rolltap._wire.messages import ROLES, to_messages
 
 MAX_CHARACTERS = 1 << 24  # in a line, a cell or a JSON value
 TOO_LONG = f"it has over {MAX_CHARACTERS:,} characters, which is the most"
 STRUCTURED_NAMES = ("messages", "prompt_token_ids", "token_ids", "input_ids")
 PROMPT_NAMES = ("prompt", "prompts", *STRUCTURED_NAMES)
 LIKELY_NAMES = ("text", "question", "problem", "instruction", "input", "query")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 Note: TypeAlias = Callable[[str], None]
 """Tells the user of a choice that was made for them."""
@@ -54,8 +53,8 @@ def _problem(prompt: Any) -> str | None:
         except RolltapError as failure:
             return str(failure)
         for index, message in enumerate(prompt):
-            if (role := message.get("role")) not in _ROLES:
-                return f"messages[{index}].role must be one of {', '.join(_ROLES)}, not {excerpt(role)}"
+            if (role := message.get("role")) not in ROLES:
+                return f"messages[{index}].role must be one of {', '.join(ROLES)}, not {excerpt(role)}"
         return None
     return f"a prompt is a string, a list of token ids or a list of messages, not {excerpt(prompt)}"
 

@@ -10,8 +10,8 @@ import orjson
 from rolltap._wire.errors import converting, invalid, unsupported
 from rolltap.router.engines.base import Job
 from rolltap.router.request import Request
-from rolltap.serving.validation import wants_mask
-from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs, Sampling
+from rolltap.serving.validation import mask_mode, temperature_of, wants_mask
+from rolltap.v1.generation_pb2 import Outputs
 
 _BAN = -1e30  # the lowest bias that SGLang takes
 _PENALTIES = ("frequency_penalty", "presence_penalty")
@@ -41,7 +41,7 @@ class Launch:
 
 def check_request(request: Request, launch: Launch) -> None:
     sampling = request.sampling
-    greedy = _temperature(sampling) == 0
+    greedy = temperature_of(sampling) == 0
     if request.capture is not None:
         raise unsupported("capture", "SGLang cannot capture activations; use rolltap's own worker, or allow_recompute")
     if sampling.HasField("seed") and not (launch.takes_seeds or greedy):
@@ -51,7 +51,7 @@ def check_request(request: Request, launch: Launch) -> None:
     for name in _PENALTIES:
         if request.resumed_tokens and getattr(sampling, name):
             raise unsupported(f"sampling.{name}", "SGLang cannot apply it to a rollout that another worker began")
-    if sampling.top_k == 1 and _temperature(sampling) not in (0, 1):
+    if sampling.top_k == 1 and temperature_of(sampling) not in (0, 1):
         raise unsupported("sampling.top_k", "at 1, SGLang may leave the temperature out of logprobs; use temperature 0")
     if sampling.ignore_eos and sampling.stop_token_ids:
         raise unsupported("sampling.ignore_eos", "SGLang would ignore the stop tokens too; set only one of the two")
@@ -82,7 +82,7 @@ def _sampling_params(job: Job, sample_index: int, launch: Launch) -> dict[str, A
     params: dict[str, Any] = {
         # Null is up to the context. SGLang refuses a number that would pass it.
         "max_new_tokens": sampling.max_tokens if 0 < sampling.max_tokens < room else None,
-        "temperature": _temperature(sampling),
+        "temperature": temperature_of(sampling),
         "top_k": sampling.top_k or -1,
         "top_p": sampling.top_p or 1.0,
         "min_p": sampling.min_p,
@@ -116,14 +116,6 @@ def _output_fields(outputs: Outputs, flat: bool) -> dict[str, Any]:
     if outputs.indexer_topk:
         fields["return_indexer_topk"] = True
     return fields
-
-
-def mask_mode(outputs: Outputs) -> str:
-    return "support" if outputs.sampling_mask == SAMPLING_MASK_MODE_SUPPORT else "selected"
-
-
-def _temperature(sampling: Sampling) -> float:
-    return sampling.temperature if sampling.HasField("temperature") else 1.0
 
 
 def _options(request: Request) -> tuple[dict[str, Any], dict[str, Any]]:

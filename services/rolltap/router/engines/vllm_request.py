@@ -8,7 +8,7 @@ import orjson
 from rolltap._wire.errors import converting, invalid, unsupported
 from rolltap.router.engines.base import Job
 from rolltap.router.request import Request
-from rolltap.serving.validation import wants_mask
+from rolltap.serving.validation import temperature_of, wants_mask
 from rolltap.v1.generation_pb2 import Sampling
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
@@ -37,7 +37,7 @@ _SAMPLING_OPTIONS = frozenset(
 def check_request(request: Request, logprobs_mode: str) -> None:
     _options(request)
     sampling = request.sampling
-    temperature = _temperature(sampling)
+    temperature = temperature_of(sampling)
     for penalty in ("frequency_penalty", "presence_penalty"):
         if request.resumed_tokens and getattr(sampling, penalty):
             raise unsupported(f"sampling.{penalty}", "vLLM cannot count the tokens that another worker sampled")
@@ -122,13 +122,9 @@ def _options(request: Request) -> tuple[dict[str, Any], dict[str, Any]]:
     return options, params
 
 
-def _temperature(sampling: Sampling) -> float:
-    return sampling.temperature if sampling.HasField("temperature") else 1.0
-
-
 def _reshaping(sampling: Sampling) -> list[str]:
     """The fields in effect that our logprobs include."""
-    names = [] if _temperature(sampling) in (0, 1) else ["temperature"]
+    names = [] if temperature_of(sampling) in (0, 1) else ["temperature"]
     names += [name for name, idle in _PENALTIES.items() if sampling.HasField(name) and getattr(sampling, name) != idle]
     return [*names, "logit_bias"] if any(sampling.logit_bias.values()) else names
 
@@ -136,4 +132,4 @@ def _reshaping(sampling: Sampling) -> list[str]:
 def _filters(sampling: Sampling) -> list[str]:
     """The fields in effect that our logprobs leave out. vLLM drops them all when it is greedy."""
     active = {"top_k": sampling.top_k > 0, "top_p": 0 < sampling.top_p < 1, "min_p": sampling.min_p > 0}
-    return [name for name, on in active.items() if on and _temperature(sampling)]
+    return [name for name, on in active.items() if on and temperature_of(sampling)]

@@ -7,10 +7,10 @@ from google.protobuf.message import Message
 
 from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.errors import error, invalid
+from rolltap._wire.ids import new_id
 from rolltap.router.config import RouterConfig
 from rolltap.router.core import Core, read_json_map
 from rolltap.router.request import Request
-from rolltap.router.rollout import new_id
 from rolltap.router.sessions.settings import with_defaults, with_replay
 from rolltap.router.sessions.tree import Tree
 from rolltap.router.sessions.trees import SESSION_ID, Trees, no_session

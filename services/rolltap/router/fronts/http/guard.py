@@ -1,11 +1,9 @@
 """What a request must pass before its body is read: the checks against web pages, and its route's role."""
 
 import ipaddress
-import logging
 from collections.abc import Mapping
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Middleware
 
 from rolltap._wire.errors import RolltapError
@@ -69,17 +67,6 @@ def guard(host: str, access: Access) -> Middleware:
         return await handler(request)
 
     return check
-
-
-def _without_request_text(record: logging.LogRecord) -> bool:
-    """aiohttp quotes the line of a malformed request that it stopped at, which may hold a token or a prompt."""
-    if record.exc_info and isinstance(fault := record.exc_info[1], HttpProcessingError):
-        record.msg, record.args, record.exc_info = "refused malformed HTTP (%s)", (type(fault).__name__,), None
-    return True
-
-
-server_log = logging.getLogger(__name__)
-server_log.addFilter(_without_request_text)
 
 
 def _refusal(status: int, reason: str, message: str) -> web.Response:

@@ -8,13 +8,13 @@ from typing import Any, Protocol
 from aiohttp import web
 
 from rolltap._wire.chunks import ABORT, LENGTH, PASS_ARRAYS, STOP, Chunk
+from rolltap._wire.ids import new_id
 from rolltap.router.core import Batches
 from rolltap.router.fronts.http.backend import BACKEND, gather
 from rolltap.router.fronts.http.meta_info import meta_info, wanted
 from rolltap.router.fronts.http.options import Int32, Int64, ReplayFields, SamplingFields, engine_options
 from rolltap.router.fronts.http.wire import Json, Strict, json_response, openai_error, send_events
 from rolltap.router.request import Request
-from rolltap.router.rollout import new_id
 
 FINISH_REASONS = {STOP: "stop", LENGTH: "length", ABORT: "abort"}
 

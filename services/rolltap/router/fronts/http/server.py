@@ -1,15 +1,17 @@
 """The HTTP server."""
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from rolltap._wire.channels import MAX_REQUEST_BYTES
 from rolltap.router.fronts.http import chat, completions, generate, miles, responses, workers
 from rolltap.router.fronts.http.backend import BACKEND, Backend
 from rolltap.router.fronts.http.connections import CONNECTIONS, Connections
-from rolltap.router.fronts.http.guard import ACCESS, guard, server_log
+from rolltap.router.fronts.http.guard import ACCESS, guard
 from rolltap.router.fronts.http.watch import watching
 from rolltap.router.fronts.http.wire import json_response
 from rolltap.serving.access import Access
@@ -17,6 +19,17 @@ from rolltap.serving.certificates import https_context
 from rolltap.serving.lifecycle import LINGER_SECONDS, Lifecycle
 from rolltap.serving.monitor import Monitor
 from rolltap.serving.startup import check_port, join_address
+
+
+def _without_request_text(record: logging.LogRecord) -> bool:
+    """aiohttp quotes the line of a malformed request that it stopped at, which may hold a token or a prompt."""
+    if record.exc_info and isinstance(fault := record.exc_info[1], HttpProcessingError):
+        record.msg, record.args, record.exc_info = "refused malformed HTTP (%s)", (type(fault).__name__,), None
+    return True
+
+
+log = logging.getLogger(__name__)
+log.addFilter(_without_request_text)
 
 
 @asynccontextmanager
@@ -32,7 +45,7 @@ async def listen_http(
     for module in (chat, completions, responses, generate, miles, workers):
         app.add_routes(module.routes)
     runner = web.AppRunner(
-        app, handler_cancellation=True, access_log=None, logger=server_log, shutdown_timeout=LINGER_SECONDS / 2
+        app, handler_cancellation=True, access_log=None, logger=log, shutdown_timeout=LINGER_SECONDS / 2
     )
     await runner.setup()
     try:

@@ -1,0 +1,93 @@
+"""A request's record, as the telemetry service has it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from rolltap._wire.chunks import WeightSpan
+from rolltap._wire.tensors import Array, from_tensor
+from rolltap.client._rollout import finish_name
+from rolltap.v1 import telemetry_pb2 as pb
+
+
+@dataclass(frozen=True, eq=False)
+class RequestRecord:
+    """What a request was, and what was stored for it. It has P prompt tokens and T output tokens."""
+
+    request_id: str
+    model: str
+    request_time: datetime
+    """When the request began, in UTC."""
+    prompt_token_ids: Array
+    """int32 [P]."""
+    token_ids: Array
+    """int32 [T], the output, as in `Rollout`."""
+    logprobs: Array | None
+    """float32 [T]. None if the producer had none."""
+    sampling: dict[str, Any]
+    """The sampling options that the caller set, by their names in `generate`."""
+    sample_index: int
+    """Its index among its prompt's n samples."""
+    finish_reason: str | None
+    weight_versions: list[WeightSpan]
+    workers: list[str]
+    """The worker of each attempt, in order."""
+    session_id: str | None
+    """The session that it is a turn of."""
+    turn: int
+    """How many turns come before it on its path in that session."""
+    parent_id: str | None
+    """The request id of the turn just before it on that path."""
+    series: dict[tuple[str, int | None], range]
+    """The positions that can be read, by (hook, layer)."""
+    shared: dict[tuple[str, int | None], list[range]]
+    """For each series, the ranges of positions that are stored under other requests. They read like the rest."""
+    dropped: list[range]
+    """The positions that a producer gave up because its queue was full, in order."""
+
+    @property
+    def all_token_ids(self) -> Array:
+        """int32 [P + T], the token at each position."""
+        return np.concatenate([self.prompt_token_ids, self.token_ids])
+
+
+def read_record(parts: Sequence[pb.RequestRecord]) -> RequestRecord:
+    """The first part has all but the rest of the arrays."""
+    first = parts[0]
+    token_ids = np.concatenate([from_tensor(part.token_ids) for part in parts if part.HasField("token_ids")])
+    logprobs = [from_tensor(part.logprobs) for part in parts if part.HasField("logprobs")]
+    return RequestRecord(
+        request_id=first.request_id,
+        model=first.model,
+        request_time=first.request_time.ToDatetime(UTC),
+        prompt_token_ids=token_ids[: first.prompt_length],
+        token_ids=token_ids[first.prompt_length :],
+        logprobs=np.concatenate(logprobs) if logprobs else None,
+        sampling={field.name: _plain(value) for field, value in first.sampling.ListFields()},
+        sample_index=first.sample_index,
+        finish_reason=finish_name(first.finish_reason),
+        weight_versions=[WeightSpan(span.version, span.start, span.end) for span in first.weight_versions],
+        workers=list(first.workers),
+        session_id=first.session_id or None,
+        turn=first.turn,
+        parent_id=first.parent_id or None,
+        series=read_series(first.series),
+        shared={
+            (series.hook, layer): ranges
+            for series in first.series
+            for ranges in [[range(rows.start, rows.end) for rows in series.shared]]
+            for layer in series.layers or [None]
+        },
+        dropped=[range(positions.start, positions.end) for positions in first.dropped],
+    )
+
+
+def read_series(listed: Iterable[pb.Series]) -> dict[tuple[str, int | None], range]:
+    return {(each.hook, layer): range(each.start, each.end) for each in listed for layer in each.layers or [None]}
+
+
+def _plain(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else list(value) if isinstance(value, Iterable) else value

@@ -1,0 +1,40 @@
+"""The optional packages that a command needs."""
+
+import sys
+from importlib.util import find_spec
+
+from rolltap.serving.startup import StartupError
+
+_SERVING = ("grpc_health", "grpc_reflection", "prometheus_client", "uvloop")
+_MODULES = {
+    "router": (
+        *_SERVING,
+        "aiohttp",
+        "orjson",
+        "pybase64",
+        "pydantic",
+        "transformers",
+        "jinja2",
+        "redis",
+        "safetensors",
+    ),
+    "worker": (*_SERVING, "transformers", "torch", "safetensors"),
+    "tap": ("transformers", "torch"),
+    "export": ("pyarrow", "safetensors"),
+    "telemetry": (*_SERVING, "chdb", "clickhouse_connect", "filelock"),
+}
+_MODULES["all"] = tuple(dict.fromkeys(module for modules in _MODULES.values() for module in modules))
+
+
+def check_extra(extra: str) -> None:
+    missing = [module for module in _MODULES[extra] if find_spec(module) is None]
+    if missing:
+        raise StartupError(
+            f"this command needs the {extra!r} extra (missing: {', '.join(missing)}): "
+            f"run pip install '.[{extra}]' in a rolltap checkout"
+        )
+
+
+def hide_torch() -> None:
+    """transformers loads torch wherever it finds it, which costs seconds and hundreds of MB."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
