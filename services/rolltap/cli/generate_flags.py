@@ -61,7 +61,7 @@ def capture_of(
             raise typer.BadParameter("the other capture flags need it, as in resid_post", param_hint="--capture")
         return None
     positions: Any = tokens
-    if window := re.fullmatch(r"(\d+):(\d+)", tokens or ""):
+    if window := re.fullmatch(r"(\d{1,18}):(\d{1,18})", tokens or ""):
         positions = range(int(window[1]), int(window[2]))
     elif tokens not in (None, "prompt", "output"):
         raise typer.BadParameter(f"give prompt, output or START:END, not {tokens!r}", param_hint="--capture-tokens")

@@ -34,8 +34,11 @@ class Result:
     def rows(self) -> Iterator[QueryRow]:
         while self._at < len(self._data):
             start, row = self._at, QueryRow()
-            for fill in self._fills:
-                fill(row.values.add())
+            try:
+                for fill in self._fills:
+                    fill(row.values.add())
+            except (OverflowError, ValueError):
+                raise invalid("query", "its result has a date outside the years 1 to 9999: use toString") from None
             if self._at == start:
                 raise invalid("query", "its result has only empty tuples")
             if row.ByteSize() > MAX_REPLY_BYTES:

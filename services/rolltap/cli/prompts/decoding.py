@@ -28,6 +28,7 @@ _NOT_TEXT = {
 _BAD = "\udfff"
 codecs.register_error("rolltap-mark", lambda failure: (_BAD, getattr(failure, "end", 0)))
 _BLOCK = 1 << 16
+_WORD = re.compile(r"\S+", re.ASCII)  # a no-break space may be the only sign of Windows-1252
 
 
 def find_encoding(file: BinaryIO, note: Note) -> str:
@@ -45,7 +46,7 @@ def find_encoding(file: BinaryIO, note: Note) -> str:
     if not _is_windows_1252(file):
         return "utf-8"
     with decoded(file, "cp1252") as text:
-        example = next(word for line in lines(text) for word in line.split() if not word.isascii())
+        example = next(word for line in lines(text) for word in _WORD.findall(line) if not word.isascii())
     note(f"it is not UTF-8, so reading it as Windows-1252, as in {excerpt(example)}; --encoding chooses another")
     return "cp1252"
 
@@ -68,6 +69,8 @@ def decoded(file: BinaryIO, encoding: str) -> Iterator[TextIO]:
     text = io.TextIOWrapper(file, encoding, errors="rolltap-mark")
     try:
         yield text
+    except UnicodeError as failure:  # such as UTF-16 without its mark, which no error handler is asked about
+        raise UnreadableError(1, f"it is not {encoding} text ({failure}): give the file's --encoding") from None
     finally:
         if not file.closed:
             text.detach()

@@ -26,7 +26,7 @@ from rolltap.cli.prompts.entry import (
 DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\0"  # a delimiter that no text has
 _HEADER_ROWS = 20  # how many rows with text are searched for the header
-_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*\n?', re.IGNORECASE)
+_SEP_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t ]*\n?', re.IGNORECASE)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,13 @@ _IDLE_SECONDS = 3  # both engines close a connection that has idled for 5
 _describe_model = functools.lru_cache(maxsize=16)(describe_model)
 
 
+def token_count(value: Any) -> int:
+    """Use it inside `Transport.reading`."""
+    if not 0 <= (count := int(value)) < 1 << 31:
+        raise ValueError(f"{count} is not a number of tokens")
+    return count
+
+
 class Transport:
     def __init__(self, url: str, model: str | None, credentials: Credentials, trust_remote_code: bool) -> None:
         self.url = url
