@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Container, Mapping, Sequence
+from collections.abc import AsyncGenerator, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -21,6 +21,7 @@ from rolltap.router.watch import Watch
 from rolltap.serving import validation
 
 _MAX_JSON_MAP_CHARACTERS = 1 << 20
+_GROUP_CHARACTERS = 1 << 20
 
 Batches: TypeAlias = AsyncGenerator[list[Chunk], None]
 
@@ -76,9 +77,14 @@ class Core:
             if not text:  # some tokenizers would make a start token of it
                 raise invalid(field, "the text is empty")
             self.vocabulary.check_size(len(text), self.model.context_length, field)
-        encode = self.vocabulary.encode
-        encoded = iter(await asyncio.to_thread(encode, [*texts.values()], start_token=start_token) if texts else ())
-        return {field: next(encoded) if isinstance(given, str) else given for field, given in inputs.items()}
+        encoded: dict[str, Array] = {}
+        for group in _groups(texts):
+            arrays = await asyncio.to_thread(self.vocabulary.encode, [*group.values()], start_token=start_token)
+            for field, token_ids in zip(group, arrays, strict=True):
+                if len(token_ids) > (context := self.model.context_length):
+                    raise invalid(field, f"{len(token_ids)} tokens leave no room in a context of {context} tokens")
+                encoded[field] = token_ids
+        return {field: encoded[field] if isinstance(given, str) else given for field, given in inputs.items()}
 
     def prompt(self, request: Request, token_ids: Array, field: str) -> Prompt:
         validation.check_prompt(token_ids, self.model, field)
@@ -97,6 +103,18 @@ class Core:
         watch = Watch(self._metrics, request.stream)
         call = Call(request, self._placement, self.vocabulary, self._recorder, self._config, watch)
         return call.run(prompts, self.aborts.calls)
+
+
+def _groups(texts: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    """The tokenizer holds about a hundred bytes for each token of the texts that it is given together."""
+    group, size = {}, 0
+    for field, text in texts.items():
+        group[field], size = text, size + len(text)
+        if size >= _GROUP_CHARACTERS:
+            yield group
+            group, size = {}, 0
+    if group:
+        yield group
 
 
 def stopping_at(request: Request, token_ids: Sequence[int]) -> Request:

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from rolltap._wire import errors
+from rolltap.serving.census import check_fields
 from rolltap.serving.strict import check_known
 
 log = logging.getLogger(__name__)
@@ -40,15 +41,16 @@ def _handler(method: MethodDescriptor, run: Callable[..., Any]) -> "grpc.RpcMeth
 
     def parse(data: bytes) -> Message:
         try:
+            check_fields(data, method.input_type)
             return request_class.FromString(data)
-        except DecodeError:
+        except (DecodeError, ValueError):
             raise errors.error("INVALID_FIELD", f"the request is not a valid {method.input_type.name}") from None
 
     def accept(received: Any) -> Message | AsyncIterator[Message]:
         if method.client_streaming:
             return (parse(data) async for data in received)
         request = parse(received)
-        check_known(request)
+        check_known(request, len(received))
         return request
 
     async def answer(received: Any, context: Context) -> bytes:
@@ -84,5 +86,9 @@ async def _abort(method: MethodDescriptor, context: Context, failure: Exception)
     if not isinstance(failure, errors.RolltapError):
         log.error("%s failed", method.name, exc_info=failure)
         failure = errors.error("INTERNAL", f"{method.name} failed with {type(failure).__name__}; see the service's log")
+    await abort(context, failure)
+
+
+async def abort(context: Context, failure: errors.RolltapError) -> NoReturn:
     status = errors.to_status(failure)
     await context.abort(failure.code, status.message, ((errors.STATUS_TRAILER, status.SerializeToString()),))

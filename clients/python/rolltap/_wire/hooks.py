@@ -14,6 +14,7 @@ from rolltap.v1.worker_pb2 import Hook
 Available: TypeAlias = Mapping[str, Sequence[int]]
 
 MAX_HOOKS = 256
+MAX_HOOK_BYTES = 256
 NO_END = 1 << 32
 NORM = ":norm"
 
@@ -78,6 +79,8 @@ def check(capture: Capture) -> None:
     """Refuses what is wrong on any model."""
     if not 1 <= len(capture.hooks) <= MAX_HOOKS:
         raise invalid("capture.hooks", f"name at least one hook, such as resid_post, and at most {MAX_HOOKS}")
+    if any(len(name.encode()) > MAX_HOOK_BYTES for name in capture.hooks):
+        raise invalid("capture.hooks", f"a name may have at most {MAX_HOOK_BYTES} bytes")
     if capture.HasField("end") and capture.end <= capture.start:
         raise invalid("capture.end", f"the window [{capture.start}, {capture.end}) is empty")
     if capture.HasField("fraction") and not 0 < capture.fraction <= 1:

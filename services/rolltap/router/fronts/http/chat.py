@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import pydantic
 from aiohttp import web
 
 from rolltap._wire.chunks import STOP, Chunk, Delta, join_arrays
 from rolltap._wire.errors import unsupported
 from rolltap._wire.messages import assistant_dict, json_values, to_json, to_messages
-from rolltap.router.chat.conversation import Conversation, read_conversation
+from rolltap.router.chat.conversation import MAX_TOOLS, Conversation, read_conversation
 from rolltap.router.fronts.http.backend import BACKEND
 from rolltap.router.fronts.http.logprobs import token_entries
 from rolltap.router.fronts.http.openai import FINISH_REASONS, CompletionFields, answer
@@ -27,7 +28,7 @@ class ChatFields(CompletionFields):
     max_completion_tokens: Int32 | None = None
     logprobs: bool = False
     top_logprobs: Int32 | None = None
-    tools: list[Any] | None = None
+    tools: list[Any] | None = pydantic.Field(None, max_length=MAX_TOOLS)
     tool_choice: str | dict[str, Any] = ""
     parallel_tool_calls: bool = True
     response_format: dict[str, Any] | None = None
