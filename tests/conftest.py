@@ -2,12 +2,19 @@ import inspect
 import os
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from tests.support.services import process, run
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 # Tests run several models at once, and threads that spin while they wait starve the others.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Property tests draw a few examples from a fixed seed. `make fuzz` draws many, from a new one.
+_UNTIMED = {"deadline": None, "database": None, "suppress_health_check": [HealthCheck.too_slow]}
+settings.register_profile("steady", derandomize=True, max_examples=50, **_UNTIMED)
+settings.register_profile("fuzz", derandomize=False, max_examples=1000, print_blob=True, **_UNTIMED)
+settings.load_profile("steady")
 
 
 def pytest_pyfunc_call(pyfuncitem):

@@ -109,7 +109,7 @@ def test_a_stop_string_cancels_the_rollout_on_its_worker(canned, connect):
     assert eventually(lambda: worker.cancelled) == [worker.submissions[0].rollouts[0].key]
 
 
-@settings(derandomize=True, max_examples=500)
+@settings(max_examples=10 * settings().max_examples)
 @given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), min_size=1, max_size=3))
 def test_the_scanner_finds_the_same_stop_in_any_chunking(pieces, stops):
     text = "".join(pieces)

@@ -15,7 +15,7 @@ PART = st.builds(lambda text, cut: text[:cut] if cut > 0 else text[cut:], WHOLE,
 TEXTS = st.lists(WHOLE | PART | st.text(' \n"\\{}<>a1釜', max_size=3), max_size=12).map("".join)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=250)
+@settings(max_examples=5 * settings().max_examples)
 @given(
     text=TEXTS,
     cuts=st.lists(st.integers(0, 200)),

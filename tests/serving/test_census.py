@@ -1,0 +1,39 @@
+"""The counts of a request's parts, against counts of what it was made from."""
+
+import json
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rolltap._wire.errors import InvalidRequestError
+from rolltap.serving import census
+from rolltap.v1.generation_pb2 import GenerateRequest
+from tests.support.fuzzing import JSON, texts
+
+
+def parts(value):
+    if isinstance(value, dict):
+        return 1 + len(value) + sum(map(parts, value.values()))
+    return 1 + sum(map(parts, value)) if isinstance(value, list) else int(isinstance(value, str))
+
+
+@given(st.lists(JSON | texts(*'[{"\\')))
+def test_json_is_refused_from_one_part_past_the_limit(value):
+    text = json.dumps(value).encode()
+    with patch.object(census, "MAX_JSON_PARTS", parts(value)):
+        census.check_json_parts(text, "body")
+    with patch.object(census, "MAX_JSON_PARTS", parts(value) - 1), pytest.raises(InvalidRequestError, match="body"):
+        census.check_json_parts(text, "body")
+
+
+@given(st.lists(st.text()), st.integers(1, 200))
+def test_a_message_is_refused_from_one_field_past_the_limit(stop, length):
+    prompts = [{"token_ids": {"ids": [1000] * length}}]
+    data = GenerateRequest(prompts=prompts, n=-1, sampling={"stop": stop, "top_p": 0.5}).SerializeToString()
+    fields = 3 + 1 + 2 + len(stop)
+    with patch.object(census, "MAX_FIELDS", fields):
+        census.check_fields(data, GenerateRequest.DESCRIPTOR)
+    with patch.object(census, "MAX_FIELDS", fields - 1), pytest.raises(InvalidRequestError, match="fields"):
+        census.check_fields(data, GenerateRequest.DESCRIPTOR)
