@@ -1,17 +1,18 @@
 """`rolltap router`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rolltap.cli.access import AccessFlags, EngineToken, TrustRemoteCode
+from rolltap.cli.extras import hide_torch
 from rolltap.cli.lifecycle import ReplicaLifecycle
 from rolltap.cli.monitoring import Monitoring
 from rolltap.cli.options import DataDir, Host, Port, RecordAll, Telemetry
 from rolltap.cli.running import prepare_service, run_service
-from rolltap.router.config import HISTORIES, POLICY_NAMES, REPLAY_OUTPUTS, RouterConfig
+from rolltap.router.config import HISTORIES, REPLAY, RouterConfig
+from rolltap.router.fleet.policies import POLICIES
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
 from rolltap.serving.startup import check_port
 
@@ -55,7 +56,7 @@ def router(
         str, typer.Option(metavar="|".join(HISTORIES), help="linear refuses to branch before a session's last turn.")
     ] = RouterConfig.history,
     replay: Annotated[
-        str, typer.Option(metavar=",".join(REPLAY_OUTPUTS), help="What training sessions return by default.")
+        str, typer.Option(metavar=",".join(REPLAY), help="What training sessions return by default.")
     ] = "",
     session_ttl: Annotated[
         float, typer.Option(min=1, help="Seconds after its last use that a session expires.")
@@ -70,7 +71,7 @@ def router(
         int, typer.Option(min=1, help="The most tokens in a session, over all its branches.")
     ] = RouterConfig.max_session_tokens,
     policy: Annotated[
-        str, typer.Option(metavar="|".join(POLICY_NAMES), help="How a job's worker is chosen.")
+        str, typer.Option(metavar="|".join(POLICIES), help="How a job's worker is chosen.")
     ] = RouterConfig.policy,
     max_attempts: Annotated[
         int, typer.Option(min=1, help="How many workers may fail a rollout before its call fails.")
@@ -138,8 +139,7 @@ def router(
     check_port(host, lifecycle.health_port or 0, "--health-port")
     check_port(host, http_port or 0, "--http-port")
     prepare_service("router", monitoring)
-    # transformers loads torch wherever it finds it, which costs seconds and hundreds of MB.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    hide_torch()
     from rolltap.router.app import serve
 
     run_service("router", serve(config))

@@ -1,18 +1,22 @@
 """The router's settings. Each is a flag of `rolltap router`, which documents it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rolltap._wire.credentials import clean_token
+from rolltap.router.fleet.policies import POLICIES
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
 from rolltap.serving.access import OPEN, Access
 from rolltap.serving.lifecycle import Lifecycle
 from rolltap.serving.monitoring import MonitoringConfig
 from rolltap.serving.startup import StartupError
+from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SELECTED
 
-POLICY_NAMES = ("prefix", "least_loaded", "round_robin")
 HISTORIES = ("tree", "linear")
-REPLAY_OUTPUTS = ("sampling_mask", "routed_experts", "indexer_topk")
+# Each replay output, with the value that --replay gives it.
+REPLAY: Mapping[str, Any] = {"sampling_mask": SAMPLING_MASK_MODE_SELECTED, "routed_experts": True, "indexer_topk": True}
 
 
 @dataclass(frozen=True)
@@ -60,9 +64,9 @@ class RouterConfig:
         for flag, names, known in (
             ("--reasoning-parser", [self.reasoning_parser or "none"], REASONING_FORMATS),
             ("--tool-parser", [self.tool_parser or "none"], TOOL_FORMATS),
-            ("--policy", [self.policy], POLICY_NAMES),
+            ("--policy", [self.policy], POLICIES),
             ("--history", [self.history], HISTORIES),
-            ("--replay", self.replay, REPLAY_OUTPUTS),
+            ("--replay", self.replay, REPLAY),
         ):
             for name in names:
                 if name not in known:

@@ -22,6 +22,10 @@ class Tasks:
         for task in self._tasks:
             task.cancel()
 
+    async def wait(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
     async def close(self) -> None:
         # The Redis client sends with asyncio.wait_for, which in Python 3.11 can swallow a cancellation.
         while self._tasks:

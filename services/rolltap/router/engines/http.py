@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Coroutine, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -17,6 +17,7 @@ from rolltap.router.engines.sglang import Sglang
 from rolltap.router.engines.transport import Transport
 from rolltap.router.engines.vllm import Vllm
 from rolltap.router.request import Request
+from rolltap.router.tasks import Tasks
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse
 
@@ -78,7 +79,7 @@ class HttpEngine:
         self._dialect: Dialect | None = None
         self._was_down = True
         self._runs: dict[Receiver, _Run] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
 
     @property
     def rollouts(self) -> Collection[Receiver]:
@@ -105,17 +106,17 @@ class HttpEngine:
     def submit(self, job: Job) -> None:
         for rollout in job.rollouts:
             run = self._runs[rollout] = _Run(self._known())
-            run.task = self._spawn(self._follow(job, rollout, run))
+            run.task = self._tasks.start(self._follow(job, rollout, run))
 
     def cancel(self, rollout: Receiver) -> None:
         if run := self._runs.pop(rollout, None):
             run.task.cancel()
-            self._spawn(self._stop(run))
+            self._tasks.start(self._stop(run))
 
     def abort(self, rollout: Receiver) -> None:
         if (run := self._runs.get(rollout)) and not run.aborted:
             run.aborted = True
-            self._spawn(self._abort(rollout, run))
+            self._tasks.start(self._abort(rollout, run))
 
     def disconnect(self, why: str) -> None:
         self.connected, self._was_down = False, True
@@ -140,7 +141,7 @@ class HttpEngine:
 
     async def close(self) -> None:
         self.disconnect("the router is stopping")
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.wait()  # until the server has been told to stop its rollouts
         await self._transport.close()
 
     def _known(self) -> Dialect:
@@ -154,12 +155,6 @@ class HttpEngine:
             if await dialect.recognises():
                 return dialect
         raise self._transport.lost("it answers as neither SGLang nor vLLM; give rolltap's own worker as grpc://")
-
-    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     async def _follow(self, job: Job, rollout: Receiver, run: _Run) -> None:
         try:
@@ -179,7 +174,7 @@ class HttpEngine:
             failure = self._transport.bad_reply("body", f"cannot be read ({type(fault).__name__}: {fault})")
         if self._runs.get(rollout) is run:
             del self._runs[rollout]
-            self._spawn(self._stop(run))
+            self._tasks.start(self._stop(run))
             rollout.fail(failure)
 
     async def _stop(self, run: _Run) -> None:

@@ -1,16 +1,20 @@
 """Which of the workers that have room gets a job."""
 
+from __future__ import annotations
+
 import hashlib
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from rolltap.router.fleet.worker import Worker
 from rolltap.router.request import Prompt
 
+if TYPE_CHECKING:  # the command line reads POLICIES without the router's extra
+    from rolltap.router.fleet.worker import Worker
+
 # From the workers, the prompt and the number of its rollouts.
-Policy: TypeAlias = Callable[[Sequence[Worker], Prompt, int], Worker]
+Policy: TypeAlias = "Callable[[Sequence[Worker], Prompt, int], Worker]"
 
 _REMEMBERED_PREFIXES = 200_000
 _SHORTEST_STEP = 16

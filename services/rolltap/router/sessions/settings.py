@@ -1,24 +1,22 @@
 """A session's settings, and how they and a turn's own make the request that runs."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from google.protobuf.message import Message
 
 from rolltap._wire.errors import invalid
 from rolltap._wire.messages import json_values
+from rolltap.router.config import REPLAY
 from rolltap.router.core import read_json_map
 from rolltap.router.request import Request
 from rolltap.router.sessions.tree import Tree
 from rolltap.serving.validation import wants_mask
-from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SELECTED, Outputs, SamplingMaskMode
+from rolltap.v1.generation_pb2 import Outputs, SamplingMaskMode
 from rolltap.v1.session_pb2 import SessionSettings
 
 M = TypeVar("M", bound=Message)
-
-# Each replay output, with the value that --replay gives it.
-REPLAY: Mapping[str, Any] = {"sampling_mask": SAMPLING_MASK_MODE_SELECTED, "routed_experts": True, "indexer_topk": True}
 
 # Ours, SGLang's and vLLM's names for the same things.
 _ENGINE_REPLAY = {

@@ -23,10 +23,10 @@ from rolltap.router.fronts.http.wire import (
     Strict,
     errors_as,
     json_response,
-    message_of,
     parse,
     read_body,
     send_events,
+    sglang_error,
 )
 from rolltap.router.request import Request
 from rolltap.router.vocabulary import Vocabulary
@@ -61,13 +61,8 @@ class _Abort(Strict):
     abort_all: bool = False
 
 
-def _sglang_error(failure: RolltapError, status: int) -> Json:
-    kind = "invalid_request_error" if status < 500 and status != 429 else "server_error"
-    return {"error": {"message": message_of(failure), "type": kind, "code": status}}
-
-
 @routes.post("/generate")
-@errors_as(_sglang_error)
+@errors_as(sglang_error)
 async def generate(http: web.Request) -> web.StreamResponse:
     core = http.app[BACKEND].core
     body = await read_body(http, _Body)
@@ -81,13 +76,13 @@ async def generate(http: web.Request) -> web.StreamResponse:
     writer = _Writer(body, request, core.vocabulary, params.no_stop_trim)
     batches = core.generate(request, prompts)
     if body.stream:
-        return await send_events(http, writer.events(batches, several), _sglang_error)
+        return await send_events(http, writer.events(batches, several), sglang_error)
     replies = [writer.reply(chunks) for chunks in await gather(batches)]
     return json_response(replies if several else replies[0])
 
 
 @routes.post("/abort_request")
-@errors_as(_sglang_error)
+@errors_as(sglang_error)
 async def abort_request(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, _Abort)
     if not (body.rid or body.abort_all):

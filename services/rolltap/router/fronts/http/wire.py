@@ -14,6 +14,7 @@ from aiohttp import web
 
 from rolltap._wire.channels import MAX_REQUEST_BYTES, MIB
 from rolltap._wire.errors import RolltapError, error, invalid, to_status
+from rolltap.serving.census import check_json_parts
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +39,23 @@ _STATUS_BY_CODE = {
 _STATUS_BY_REASON = {"HISTORY_DIVERGED": 400, "TOO_LARGE": 413, "WORKER_LOST": 502, "BAD_WORKER_REPLY": 502}
 
 
+def _fail_fast(schema: Any) -> None:
+    """Stops every list at its first bad item. pydantic would keep an error for each of millions."""
+    if isinstance(schema, dict) and schema.get("type") == "list":
+        schema["fail_fast"] = True
+    for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        _fail_fast(inner)
+
+
 class Strict(pydantic.BaseModel):
     """No value is coerced. A subclass may allow extra fields, if it passes them on."""
 
     model_config = pydantic.ConfigDict(strict=True, extra="forbid")
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: pydantic.GetCoreSchemaHandler) -> Any:
+        _fail_fast(schema := handler(source))
+        return schema
 
 
 async def read_body(http: web.Request, model: type[Model]) -> Model:
@@ -49,7 +63,8 @@ async def read_body(http: web.Request, model: type[Model]) -> Model:
     try:
         if (http.content_length or 0) > MAX_REQUEST_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, http.content_length or 0)
-        body = orjson.loads((await http.read()).strip() or b"{}")
+        check_json_parts(text := await http.read(), "body")
+        body = orjson.loads(text.strip() or b"{}")
         orjson.dumps(body)  # its limit on nesting is well within Python's
     except web.HTTPRequestEntityTooLarge:
         raise RolltapError(f"the body is over {MAX_REQUEST_BYTES // MIB} MiB", reason="TOO_LARGE") from None
@@ -83,8 +98,11 @@ def message_of(failure: RolltapError) -> str:
 
 
 def openai_error(failure: RolltapError, status: int) -> Json:
-    kind = "invalid_request_error" if status < 500 and status != 429 else "server_error"
-    return {"error": {"message": message_of(failure), "type": kind, "param": failure.field, "code": failure.reason}}
+    return _typed_error(failure, status, param=failure.field, code=failure.reason)
+
+
+def sglang_error(failure: RolltapError, status: int) -> Json:
+    return _typed_error(failure, status, code=status)
 
 
 def miles_error(failure: RolltapError, status: int) -> Json:
@@ -144,6 +162,11 @@ async def send_events(
                 await response.write(encode([shape(*_explain(raised))]))
             await response.write_eof(b"" if named else b"data: [DONE]\n\n")
     return response
+
+
+def _typed_error(failure: RolltapError, status: int, **details: object) -> Json:
+    kind = "invalid_request_error" if status < 500 and status != 429 else "server_error"
+    return {"error": {"message": message_of(failure), "type": kind, **details}}
 
 
 def _explain(raised: Exception) -> tuple[RolltapError, int]:
