@@ -1,6 +1,7 @@
 """Refuses fields and enum values that this build does not know, which protobuf would drop without a word."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -9,19 +10,48 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from rolltap._wire.errors import RolltapError, error
 
+_COPIED_BYTES = 4 << 20
 
-def check_known(message: Message, path: str = "") -> None:
-    """Checks `message` and all inside it. `path` is its own path, with a dot at the end."""
+
+def check_known(message: Message, size: int | None = None) -> None:
+    """Checks `message` and all inside it. Given its encoded `size`, it checks a long list of messages much faster."""
+    cleared = size is not None and size <= _COPIED_BYTES and not _has_unknown_fields(message)
+    _walk(message, "", _enum_fields if cleared else _nested_fields)
+
+
+def _walk(message: Message, path: str, fields_of: Callable[[Any], list[Any]]) -> None:
+    """`path` is the message's own, with a dot at the end."""
     if unknown := UnknownFieldSet(message):
         raise _unknown(f"{path}{unknown[0].field_number}", f"{message.DESCRIPTOR.name} has no field with this number")
-    for field in _nested_fields(message.DESCRIPTOR):
+    for field in fields_of(message.DESCRIPTOR):
         if field.has_presence and not message.HasField(field.name):
             continue
         for name, value in _values(path + field.name, getattr(message, field.name)):
             if isinstance(value, Message):
-                check_known(value, f"{name}.")
+                _walk(value, f"{name}.", fields_of)
             elif field.enum_type and value not in field.enum_type.values_by_number:
                 raise _unknown(name, f"{field.enum_type.name} has no value {value}")
+
+
+def _has_unknown_fields(message: Message) -> bool:
+    """At any depth, by protobuf's own code, which does not say where."""
+    known = copy.deepcopy(message)
+    known.DiscardUnknownFields()
+    return known.ByteSize() != message.ByteSize()
+
+
+@cache
+def _enum_fields(descriptor: Any) -> list[Any]:
+    """Those that are enums, or may hold one."""
+    return [field for field in descriptor.fields if any(each.enum_type for each in _with_inner(field))]
+
+
+def _with_inner(field: Any) -> list[Any]:
+    """A field and those of its message, at any depth."""
+    found = [field]
+    for each in found:
+        found += [inner for inner in (each.message_type.fields if each.message_type else ()) if inner not in found]
+    return found
 
 
 @cache

@@ -134,6 +134,7 @@ def test_new_tools_start_a_new_root_and_a_new_thinking_mode_does_not(client):
     messages, [first] = converse(session, 1)
     assert continues(session.chat([*messages, user("a")], chat_template_kwargs={"enable_thinking": False}), first)
     assert "<tools>" in TOKENIZER.decode(session.chat([*messages, user("a")], tools=TOOLS).rollout.prompt_token_ids)
+    assert continues(session.chat([*messages, user("b")]), first)
 
 
 def test_a_turn_that_ends_on_a_second_end_token_keeps_its_ids(client, worker):

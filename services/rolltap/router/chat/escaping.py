@@ -51,7 +51,7 @@ class PromptTokenizer:
     def escape(self, value: Any) -> Any:
         """Escapes every string in a JSON value."""
         if isinstance(value, str):
-            return self._marker_start.sub(rf"\g<0>{_NOTHING}", value.replace(_ESCAPE, _ITSELF))
+            return self._marker_start.sub(_with_escape, value.replace(_ESCAPE, _ITSELF))
         if isinstance(value, Mapping):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
@@ -60,3 +60,7 @@ class PromptTokenizer:
         """The template writes any start token itself."""
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return np.array(encoding.ids, np.int32)
+
+
+def _with_escape(first: re.Match[str]) -> str:
+    return first[0] + _NOTHING

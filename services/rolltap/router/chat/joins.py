@@ -101,6 +101,12 @@ class Joiner:
         return ids[count:] if ids[:count].tolist() == self._anchor_ids else self._template.tokens.encode(text)
 
 
+def head_inputs(conversation: Conversation) -> bytes:
+    """A digest of all that `Joiner.head` reads of a conversation."""
+    instructions = [message.SerializeToString() for message in _instructions(conversation.messages)]
+    return hashlib.sha256(ascii([instructions, conversation.tools, conversation.variables]).encode()).digest()
+
+
 def _instructions(messages: Sequence[Message]) -> list[Message]:
     return list(takewhile(lambda message: message.role in ("system", "developer"), messages))
 

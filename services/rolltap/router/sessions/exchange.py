@@ -23,7 +23,7 @@ def add_turns(
     """Adds a turn for each choice's chunks and open marker. Returns the exchange's parts."""
     parts: dict[str, bytes] = {}
     for chunks, open_marker in choices:
-        arrays = join_arrays(chunks)
+        arrays = join_arrays(chunks) if len(chunks) > 1 else dict(chunks[0].arrays)
         token_ids, _ = arrays.pop("token_ids"), arrays.pop("prompt_token_ids")
         said = Delta.join([chunk.delta for chunk in chunks if chunk.delta])
         reply = Message(

@@ -89,7 +89,7 @@ def _call_ids(message: Message) -> bytes:
 
 def _canonical(arguments: str) -> str:
     try:
-        return json.dumps(json.loads(arguments.strip() or "{}", parse_float=_number), sort_keys=True)
+        return _ENCODER.encode(_DECODER.decode(arguments.strip() or "{}"))
     except (ValueError, RecursionError):
         return arguments
 
@@ -98,3 +98,6 @@ def _number(text: str) -> float:
     """JavaScript writes 1.0 back as 1."""
     value = float(text)
     return int(value) if value.is_integer() else value
+
+
+_DECODER, _ENCODER = json.JSONDecoder(parse_float=_number), json.JSONEncoder(sort_keys=True)

@@ -15,7 +15,8 @@ def prompt_part(first_request_id: str) -> str:
 
 
 def encode_part(arrays: Mapping[str, Array], text: StoredText) -> bytes:
-    return bytes(safetensors.numpy.save({**arrays, "text": np.frombuffer(text.SerializeToString(), np.uint8)}))
+    dense = {name: np.ascontiguousarray(array) for name, array in arrays.items()}  # safetensors ignores strides
+    return bytes(safetensors.numpy.save({**dense, "text": np.frombuffer(text.SerializeToString(), np.uint8)}))
 
 
 async def load_part(store: Store, session_id: str, name: str) -> tuple[dict[str, Array], StoredText]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -72,6 +73,13 @@ def sequence(parent: Turn | None, added: Array) -> Array:
     return np.concatenate([*earlier, added])
 
 
+class Head(NamedTuple):
+    """A result of `Joiner.head`, and a digest of what it was made from."""
+
+    inputs: bytes = b""
+    digest: bytes = b""
+
+
 class Tree:
     def __init__(self, session_id: str, header: bytes) -> None:
         self.id = session_id
@@ -85,6 +93,7 @@ class Tree:
         self.turns: dict[str, Turn] = {}  # by request id, oldest first
         self.turns_by_key: dict[bytes, list[Turn]] = {}  # by loose key
         self.annotations: list[session_pb2.AnnotateRequest] = []
+        self.last_head = Head()  # most turns have the one before's, and so need not render it
         self._entries_by_key: dict[str, StoredEntry] = {}
 
     def add(self, data: bytes) -> None:

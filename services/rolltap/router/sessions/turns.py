@@ -14,7 +14,7 @@ from rolltap._wire.errors import error
 from rolltap._wire.tensors import Array
 from rolltap.router.chat.chat import Chat
 from rolltap.router.chat.conversation import Conversation
-from rolltap.router.chat.joins import Joiner
+from rolltap.router.chat.joins import Joiner, head_inputs
 from rolltap.router.config import RouterConfig
 from rolltap.router.core import Batches
 from rolltap.router.request import Lineage, Prompt, Request
@@ -22,7 +22,7 @@ from rolltap.router.sessions import settings
 from rolltap.router.sessions.exchange import add_turns, stored_chunks
 from rolltap.router.sessions.matching import History
 from rolltap.router.sessions.sharing import share_rows
-from rolltap.router.sessions.tree import Tree, Turn, sequence
+from rolltap.router.sessions.tree import Head, Tree, Turn, sequence
 from rolltap.router.sessions.trees import Trees
 from rolltap.v1.generation_pb2 import Capture
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredExchange
@@ -68,11 +68,14 @@ class Turns:
             self._chat.core.check_defaults(request)  # a bad capture is refused in every session
             request = request.uncaptured
         self._chat.check(request, conversation)
+        inputs = head_inputs(conversation)
         # A template that writes the date must write the same one all session long.
         began = tree.stored.create_time.ToDatetime(UTC)
         conversation = replace(conversation, variables={"strftime_now": began.strftime, **conversation.variables})
         history = History(conversation.messages, strict=tree.stored.settings.strict_matching)
-        exchange.head_digest = await asyncio.to_thread(self._joiner.head, conversation)
+        if tree.last_head.inputs != inputs:
+            tree.last_head = Head(inputs, await asyncio.to_thread(self._joiner.head, conversation))
+        exchange.head_digest = tree.last_head.digest
         parent = history.find(tree, exchange.head_digest)
         text, added = await self._tokenize(conversation, parent)
         request, prompt = self._prompt(tree, request, parent, added)
@@ -85,10 +88,12 @@ class Turns:
         unsent: list[Chunk] = []
         async with aclosing(self._chat.generate(request, prompt, choices)) as batches:
             async for batch in batches:
-                for chunk in map(Chunk.copy, batch):
-                    chunks[chunk.index].append(chunk)
+                for chunk in batch:
+                    # A view keeps its worker's whole message alive, so only the turn's very last chunk may be one.
+                    is_last = chunk.finish_reason and len(unsent) == request.n - 1
+                    chunks[chunk.index].append(chunk if is_last else chunk.copy())
                     if chunk.finish_reason:
-                        unsent.append(chunk)
+                        unsent.append(chunks[chunk.index][-1])
                 if ready := [chunk for chunk in batch if not chunk.finish_reason]:
                     yield ready
 

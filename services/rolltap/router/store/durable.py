@@ -28,9 +28,7 @@ class DurableStore:
     async def append(self, session_id: str, index: int, entry: bytes, parts: Mapping[str, bytes]) -> bool:
         began = time.time()
         with _disk():
-            records = await asyncio.to_thread(
-                lambda: {name: self._parts.pack(session_id, name, data) for name, data in parts.items()}
-            )
+            records = await asyncio.to_thread(self._parts.pack, session_id, parts)
         if time.time() - began > COMMIT_SECONDS:
             raise error("STORE_UNAVAILABLE", f"writing to --data-dir took over {COMMIT_SECONDS} s", retry_after=1.0)
         return await self._database.append(session_id, index, entry, records)

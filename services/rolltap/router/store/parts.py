@@ -10,7 +10,7 @@ append uses only names of the present hour and commits within COMMIT_SECONDS, an
 import os
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
@@ -31,8 +31,15 @@ class Parts:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def pack(self, session_id: str, name: str, data: bytes) -> bytes:
-        """The part's record. If that names a file, the file is on disk."""
+    def pack(self, session_id: str, parts: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Each part's record. The files that they name are on disk."""
+        records = {name: self._record(session_id, name, data) for name, data in parts.items()}
+        if any(map(file_name, records.values())):
+            sync_folder(self.folder / session_id)
+            sync_folder(self.folder)
+        return records
+
+    def _record(self, session_id: str, name: str, data: bytes) -> bytes:
         digest = sha256(data).digest()
         if len(data) <= INLINE_BYTES:
             return digest + _INLINE + data
@@ -48,8 +55,6 @@ class Parts:
                 draft.replace(path)
             finally:
                 draft.unlink(missing_ok=True)
-        sync_folder(path.parent)
-        sync_folder(self.folder)
         return digest + _FILE + path.name.encode()
 
     def unpack(self, session_id: str, record: bytes) -> bytes:
