@@ -1,16 +1,15 @@
 """Turns the replies of SGLang's /generate into chunks."""
 
-import base64
 from typing import Any
 
 import numpy as np
+import pybase64
 
 from rolltap._wire.chunks import ABORT, GOES_ON, LENGTH, STOP, Chunk, split_arrays
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.base import Job
-from rolltap.router.engines.sglang_request import mask_mode
-from rolltap.router.engines.transport import Transport
-from rolltap.serving.validation import row_shapes, wants_mask
+from rolltap.router.engines.transport import Transport, token_count
+from rolltap.serving.validation import mask_mode, row_shapes, wants_mask
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 _ENDINGS = {"stop": STOP, "length": LENGTH, "abort": ABORT}
@@ -40,8 +39,8 @@ class ReplyReader:
                 raise self._transport.refusal(int(finish["status_code"]), finish.get("message", ""))
             ending = _ENDINGS[finish["type"]] if finish else GOES_ON
             total = meta.get("completion_tokens", self._end) if ending == ABORT else meta["completion_tokens"]
-            self._start, self._end = self._end, max(int(total), self._end)
-            self._cached_tokens = int(meta.get("cached_tokens", self._cached_tokens))
+            self._start, self._end = self._end, max(token_count(total), self._end)
+            self._cached_tokens = token_count(meta.get("cached_tokens", self._cached_tokens))
             version = str(meta.get("weight_version") or "")
         # A rollout that is aborted while it waits has lost its expert rows, and its tokens are no use without them.
         lost_rows = ending == ABORT and not all(meta.get(name) for name in self._replayed())
@@ -81,7 +80,7 @@ class ReplyReader:
 
     def _flat(self, key: str, dtype: str) -> Array:
         sent = np.dtype(self._meta.get(f"{key}_b64_dtype", dtype)).newbyteorder("<")
-        values = np.frombuffer(base64.b64decode(self._meta[f"{key}_b64"], validate=True), sent)
+        values = np.frombuffer(pybase64.b64decode(self._meta[f"{key}_b64"], validate=True), sent)
         return values.astype(dtype, casting="same_kind", copy=False)
 
     def _tokens(self, reply: dict[str, Any]) -> dict[str, Array]:
@@ -105,8 +104,8 @@ class ReplyReader:
                 ids[at, : len(row)], values[at, : len(row)] = tokens, _floats(logprobs)
         else:
             return {}
-        impossible = values < _IMPOSSIBLE
-        ids[impossible], values[impossible] = -1, -np.inf
+        if (impossible := values < _IMPOSSIBLE).any():
+            ids[impossible], values[impossible] = -1, -np.inf
         return {"top_token_ids": ids, "top_logprobs": values}
 
     def _mask(self, mode: str) -> dict[str, Array]:
@@ -127,7 +126,7 @@ class ReplyReader:
 
     def _passes(self, name: str) -> Array:
         layers, k = self._row_shapes[name]
-        rows = np.frombuffer(base64.b64decode(self._meta[name], validate=True), "<i4").reshape(-1, layers, k)
+        rows = np.frombuffer(pybase64.b64decode(self._meta[name], validate=True), "<i4").reshape(-1, layers, k)
         start, end = self._outputs.routed_experts_start, self._prompt_length + self._end - 1
         if len(rows) == end:  # the indexer's always start at 0, and so do the experts of an older build
             rows = rows[start:]

@@ -1,16 +1,16 @@
 """The events of vLLM's /inference/v1/generate, as chunks."""
 
-import base64
 import io
 from typing import Any
 
 import numpy as np
+import pybase64
 
 from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, split_arrays
 from rolltap._wire.tensors import Array
-from rolltap.router.engines.transport import Transport
-from rolltap.serving.validation import wants_mask
-from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs
+from rolltap.router.engines.transport import Transport, token_count
+from rolltap.serving.validation import mask_mode, wants_mask
+from rolltap.v1.generation_pb2 import Outputs
 
 _FINISHES = {"stop": STOP, "length": LENGTH, "abort": ABORT, "repetition": ABORT}
 _FLOOR = -9999.0  # what vLLM sends for -inf and NaN
@@ -34,7 +34,7 @@ class Reply:
             if failure := event.get("error"):
                 raise self._transport.refusal(failure["code"], failure["message"])
             if details := (event.get("usage") or {}).get("prompt_tokens_details"):
-                self._cached_tokens = details["cached_tokens"] or 0
+                self._cached_tokens = token_count(details["cached_tokens"] or 0)
             for choice in event["choices"]:
                 if choice["token_ids"]:
                     self.held.append(Chunk(0, self._arrays(choice)))
@@ -54,13 +54,14 @@ class Reply:
             raise self._transport.lost("its reply ended before the rollout did")
         if len({frozenset(piece.arrays) for piece in self.held}) > 1:
             raise self._transport.bad_reply("logprobs", "is missing for some tokens")
-        arrays = join_arrays(self.held)
+        with self._transport.reading("choices"):
+            arrays = join_arrays(self.held)
         if arrays and self._outputs.routed_experts and last.get("routed_experts"):
             with self._transport.reading("routed_experts"):
                 arrays["routed_experts"] = _experts(last["routed_experts"])
         with self._transport.reading("weight_versions"):
             chunks = self._cut(arrays, last.get("weight_versions") or [])
-        if last["finish_reason"] not in _FINISHES:
+        if str(last["finish_reason"]) not in _FINISHES:
             raise self._transport.bad_reply("finish_reason", f"is {last['finish_reason']!r}")
         chunks[-1].finish_reason, chunks[-1].cached_tokens = _FINISHES[last["finish_reason"]], self._cached_tokens
         return chunks
@@ -75,7 +76,7 @@ class Reply:
                 raise self._transport.bad_reply("weight_versions", f"contradicts {self.version!r} from /weight_info")
             if (tokens := span["end"] - max(span["start"], self._released)) > 0:
                 first, arrays = split_arrays(arrays, tokens)
-                chunks.append(Chunk(0, first, weight_version=span["version"]))
+                chunks.append(Chunk(0, first, weight_version=str(span["version"])))
         return chunks or [Chunk(0, weight_version=self.version)]
 
     def _arrays(self, choice: dict[str, Any]) -> dict[str, Array]:
@@ -92,9 +93,8 @@ class Reply:
                 with self._transport.reading("top_logprobs"):
                     arrays["top_token_ids"], arrays["top_logprobs"] = _top(rows, k)
         if wants_mask(self._outputs):  # so it is greedy, and only the sampled token survived
-            mode = "support" if self._outputs.sampling_mask == SAMPLING_MASK_MODE_SUPPORT else "selected"
             arrays["mask_sizes"], arrays["mask_token_ids"] = np.ones_like(token_ids), token_ids
-            arrays[f"mask_{mode}_logprobs"] = np.zeros(len(token_ids), np.float32)
+            arrays[f"mask_{mask_mode(self._outputs)}_logprobs"] = np.zeros(len(token_ids), np.float32)
         return arrays
 
 
@@ -111,7 +111,11 @@ def _top(rows: list[dict[str, Any]], k: int) -> tuple[Array, Array]:
 
 
 def _experts(text: str) -> Array:
-    rows: Array = np.load(io.BytesIO(base64.b64decode(text, validate=True)), allow_pickle=False).astype(np.int32)
+    file = io.BytesIO(pybase64.b64decode(text, validate=True))
+    try:
+        rows: Array = np.load(file, allow_pickle=False).astype(np.int32)
+    except Exception as fault:  # a damaged header raises whatever Python's tokenizer, parser or allocator does
+        raise ValueError(str(fault)) from None
     # A layer with no experts is left at zero, and two or more distinct experts never are.
     rows[:, ~rows.any(axis=(0, 2))] = -1
     return rows

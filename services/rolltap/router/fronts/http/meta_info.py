@@ -1,11 +1,11 @@
 """A rollout's arrays, as SGLang's `meta_info`."""
 
-import base64
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pybase64
 
 from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, weight_spans
 from rolltap._wire.tensors import Array
@@ -119,4 +119,4 @@ def _flat(key: str, array: Array, in_base64: bool) -> Json:
 
 
 def _encode(array: Array) -> str:
-    return base64.b64encode(array.tobytes()).decode()
+    return pybase64.b64encode_as_string(array.tobytes())
