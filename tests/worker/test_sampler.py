@@ -86,6 +86,17 @@ def test_ties_at_the_edge_go_to_the_lowest_ids(device, options):
     assert tokens[0].top_ids.tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("size", [4096, 4001])
+@pytest.mark.parametrize("possible", [3, 4000])
+def test_the_candidates_of_a_large_vocabulary_are_those_of_a_stable_sort(device, size, possible):
+    logits = random_logits(size, 1).round()  # full of ties
+    logits[:-possible] = -math.inf
+    (token,) = draw(logits, device, top_logprobs=50)
+    values, ids = logits.sort(descending=True, stable=True)
+    assert token.top_ids.tolist() == ids.masked_fill(values.isneginf(), -1)[:50].tolist()
+    np.testing.assert_allclose(token.top_logprobs, values.log_softmax(0)[:50], atol=1e-5)
+
+
 def test_impossible_and_missing_candidates_are_padding(device):
     (token,) = draw([-math.inf, 2.0, -math.inf], device, top_logprobs=5)
     assert (token.id, token.logprob) == (1, 0)

@@ -15,6 +15,7 @@ from rolltap.worker.capture import Capturer, Sink
 from rolltap.worker.choices import Choices
 from rolltap.worker.config import WorkerConfig
 from rolltap.worker.engine import Engine
+from rolltap.worker.linear import prearrange_weights
 from rolltap.worker.model import eos_token_ids, load_model
 from rolltap.worker.runner import PackedRunner
 from rolltap.worker.scheduler import Scheduler
@@ -39,6 +40,7 @@ def build_engine(config: WorkerConfig, sink: Sink | None) -> Engine:
         runner = _choose_runner(model, choices, config)
     except UnsupportedModelError as problem:
         raise StartupError(f"cannot serve {config.model!r}, which has {problem}: choose another --model") from None
+    prearrange_weights(model)
 
     text = model.config.get_text_config()
     capturer = Capturer(config.model, sites, sink, capture_bytes(config)) if sites and sink else None

@@ -24,6 +24,8 @@ _PASS_ELEMENTS = 1 << 24
 _BLOCK = 256
 # Top-p first looks among this many candidates, and sorts a whole row only if they fall short.
 _NUCLEUS_GUESS = 1024
+# The best candidates are looked for in runs of this many ids.
+_RUN = 32
 _ID_MASK = (1 << 32) - 1
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -86,22 +88,23 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Iterator[Token | None]:
     reported = max(o.top_logprobs for o in options)
     masked = max(k if o.mask else 0 for k, o in zip(top_ks, options, strict=True))
     filtered = max(_candidates_needed(k, o.top_p, vocabulary) for k, o in zip(top_ks, options, strict=True))
-    best = rows[:, :0]
-    dropped = scaled < min_p.log().float()
-    if reported or filtered or masked:
-        # The bits of a float that is not negative sort as it does. A rank is those bits and then the id.
-        ranks = torch.add(torch.arange(vocabulary, device=device), gaps.view(torch.int32), alpha=_ID_MASK + 1)
-        best = ranks.topk(min(max(reported, filtered, masked), vocabulary), largest=False).values
-        if filtered:
-            dropped |= ranks > _last_rank(ranks, best, weights, total, top_k, top_p)
+    wanted = min(max(reported, filtered, masked), vocabulary)
+    best = _lowest_ranks(gaps, wanted) if wanted else rows[:, :0]
+    survivors = scaled
     if filtered or any(o.min_p for o in options):
+        dropped = scaled < min_p.log().float()
+        if filtered:
+            ranks = _ranks(gaps)
+            dropped |= ranks > _last_rank(ranks, best, weights, total, top_k, top_p)
         weights.masked_fill_(dropped, 0)
+        if masked:
+            survivors = scaled.masked_fill(dropped, -math.inf)
 
     chosen = torch.where(given < 0, _choose(weights, streams, positions), given)
     top_ids, mask_ids = best[:, :reported] & _ID_MASK, best[:, :masked] & _ID_MASK
     # Each is a part of one row, so that the host gets two copies in all: the token, the top k, then the mask.
     logprobs = scaled.gather(1, torch.cat([chosen, top_ids], dim=1)) - total.log()
-    mask_logprobs = scaled.gather(1, mask_ids).masked_fill(dropped.gather(1, mask_ids), -math.inf).log_softmax(1)
+    mask_logprobs = survivors.gather(1, mask_ids).log_softmax(1)
     top_ids = top_ids.masked_fill(logprobs[:, 1:].isneginf(), -1)
     padding = (0, reported - top_ids.shape[1])
     ids = [chosen.masked_fill(~valid, -1), functional.pad(top_ids, padding, value=-1), mask_ids]
@@ -121,6 +124,30 @@ def _gaps(logits: Tensor) -> tuple[Tensor, Tensor]:
     """How far each logit is below its row's best, in place, and which rows [R, 1] have a finite best."""
     peak = logits.amax(1, keepdim=True)  # NaN if any is
     return logits.sub_(peak).abs_().nan_to_num_(nan=0.0, posinf=math.inf), peak.isfinite()
+
+
+def _ranks(gaps: Tensor, ids: Tensor | None = None) -> Tensor:
+    """The bits of a float that is not negative sort as it does. A rank is those bits and then the id, or the column."""
+    ids = torch.arange(gaps.shape[1], device=gaps.device) if ids is None else ids
+    return torch.add(ids, gaps.view(torch.int32), alpha=_ID_MASK + 1)
+
+
+def _lowest_ranks(gaps: Tensor, count: int) -> Tensor:
+    """[R, count], sorted. They all lie in the `count` runs with the lowest ranks, so only those are searched."""
+    ids = None
+    if 2 * count * _RUN <= gaps.shape[1]:
+        runs = _in_blocks(gaps, _RUN, math.inf)
+        chosen = _ranks(runs.amin(2)).topk(count, largest=False, sorted=False).indices
+        ids = (chosen[:, :, None] * _RUN + torch.arange(_RUN, device=gaps.device)).flatten(1)
+        gaps = runs.flatten(1).gather(1, ids)
+    return _ranks(gaps, ids).topk(count, largest=False).values
+
+
+def _in_blocks(values: Tensor, size: int, padding: float) -> Tensor:
+    """From [R, vocabulary] to [R, blocks, size]."""
+    if spare := -values.shape[1] % size:
+        values = functional.pad(values, (0, spare), value=padding)
+    return torch.unflatten(values, 1, (-1, size))
 
 
 def _candidates_needed(top_k: int, top_p: float, vocabulary: int) -> int:
@@ -150,9 +177,7 @@ def _choose(weights: Tensor, streams: Tensor, positions: Tensor) -> Tensor:
     Unlike an inverse CDF, this changes its answer under rounding noise only when two candidates nearly tie. Two
     levels need a few hundred random numbers a row, where one level would need one for each id.
     """
-    if spare := -weights.shape[1] % _BLOCK:
-        weights = functional.pad(weights, (0, spare))
-    blocks = weights.unflatten(1, (-1, _BLOCK))
+    blocks = _in_blocks(weights, _BLOCK, 0)
     noise = gumbel(streams, positions, _BLOCK + blocks.shape[1])
     block = (blocks.sum(2).log() + noise[:, _BLOCK:]).argmax(1, keepdim=True)
     members = blocks.take_along_dim(block[:, :, None], dim=1)[:, 0]

@@ -116,7 +116,7 @@ class Scheduler:
         return self._hold_capture and sequence.stream is not None
 
     def _newest_held(self) -> Sequence | None:
-        return next(filter(self._held, reversed(self.running)), None)
+        return next(filter(self._held, reversed(self.running)), None) if self._hold_capture else None
 
 
 def _prefilling(sequence: Sequence) -> bool:

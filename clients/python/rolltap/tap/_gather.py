@@ -2,11 +2,13 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple, Protocol
 
 import ml_dtypes
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -121,9 +123,7 @@ class Gatherer:
                 request_time=stream.request_time,
                 start=gathered.start,
                 tensors={
-                    site: [piece[index] for piece in pieces]
-                    for sites, pieces in gathered.pieces.items()
-                    for index, site in enumerate(sites)
+                    site: own for sites, pieces in gathered.pieces.items() for site, own in _by_site(sites, pieces)
                 },
                 recomputed=gathered.start < stream.recomputed_end,
                 since=gathered.since,
@@ -135,6 +135,14 @@ class Gatherer:
     def _note_oldest(self) -> None:
         first = next(iter(self._gathered.values()), self._copy)
         self.oldest = first.since if first else None
+
+
+def _by_site(sites: tuple[Site, ...], pieces: list[Array]) -> Iterator[tuple[Site, list[Array]]]:
+    """Joins the pieces for all sites at once, or the sender would visit each step's row of each. Attention's widen."""
+    if len(pieces) > 1 and sites[0].hook not in ATTENTION:
+        pieces = [np.concatenate(pieces, axis=1)]
+    for index, site in enumerate(sites):
+        yield site, [piece[index] for piece in pieces]
 
 
 def _head(sites: tuple[Site, ...], piece: Array, count: int) -> Array:
