@@ -9,7 +9,7 @@ NODE_READY := clients/typescript/node_modules/.package-lock.json
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-install test-deploy lint format stubs check-stubs clean
-.PHONY: bench soak test-clients client-stubs check-client-stubs check-breaking release-protos
+.PHONY: bench fuzz soak soak-short test-clients client-stubs check-client-stubs check-breaking release-protos
 
 demo: .venv/ready  ## Start everything, run one job and stop
 	$(BIN)/python clients/examples/demo.py
@@ -31,6 +31,15 @@ test-deploy: .venv/ready  ## Install the chart into a real API server, and run i
 
 bench: .venv/ready build/peers/ready  ## Compare with the peers, and write the ratios to build/bench.json
 	$(BIN)/python -m tests.benchmarks
+
+soak: .venv/ready  ## Five minutes of mixed load with kill -9, checked against a ledger
+	$(BIN)/python -m tests.benchmarks.soak
+
+soak-short: .venv/ready  ## The same for 40 seconds
+	$(BIN)/python -m tests.benchmarks.soak --seconds 40
+
+fuzz: .venv/ready  ## The property tests, on many more examples from a new seed
+	$(BIN)/pytest -m hypothesis --hypothesis-profile fuzz $(PARALLEL)
 
 lint: .venv/ready check-stubs  ## Every static check
 	$(BIN)/ruff check
