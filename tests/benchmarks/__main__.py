@@ -13,7 +13,17 @@ from statistics import median
 
 from tests.benchmarks.measure import spread
 
-MODULES = ("delivery", "streaming", "turns", "ingest", "capture", "worker", "http_fronts")
+MODULES = (
+    "delivery",
+    "streaming",
+    "turns",
+    "ingest",
+    "capture",
+    "worker",
+    "http_fronts",
+    "growth_router",
+    "growth_scheduling",
+)
 GOALS = {
     "delivery_vs_smg_flat": 1.2,
     "delivery_vs_smg_nested": 16,
