@@ -30,7 +30,7 @@ def test_a_step_is_a_plain_serve_response_and_unpacks_without_a_copy():
     assert [as_bytes(chunk.arrays) for chunk in back] == [as_bytes(chunk.arrays) for chunk in chunks]
     assert (back[0].index, back[0].finish_reason, back[0].weight_version, back[0].cached_tokens) == (7, LENGTH, "v1", 2)
     assert list(failures) == [Failure(keys=[4])]
-    assert all(array.base is data for array in back[0].arrays.values())
+    assert all(np.shares_memory(array, np.frombuffer(data, np.uint8)) for array in back[0].arrays.values())
 
 
 def test_alike_chunks_share_a_description_and_keep_their_own_values():

@@ -42,19 +42,19 @@ class Outbox:
         self._changed.set()
 
     async def take(self) -> list[Chunk]:
-        """About one message's worth, or nothing at the end."""
+        """Chunks that fit one message, or a single larger one, or nothing at the end."""
         while not self._chunks and not self._ended:
             self._changed.clear()
             await self._changed.wait()
         if self._failure and not self._chunks:
             raise self._failure
         chunks: list[Chunk] = []
-        room = MAX_REPLY_BYTES
-        while self._chunks and (not chunks or self._chunks[0][1] <= room):
-            chunk, size, _ = self._chunks.popleft()
+        unread, taken = self._chunks, 0
+        while unread and (taken + unread[0][1] <= MAX_REPLY_BYTES or not chunks):
+            chunk, size, _ = unread.popleft()
             chunks.append(chunk)
-            room -= size
-            self._bytes -= size
+            taken += size
+        self._bytes -= taken
         self._taken.set()
         return chunks
 

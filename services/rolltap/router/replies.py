@@ -72,5 +72,5 @@ class ReplyCheck:
 
 def _check_rows(arrays: Mapping[str, Array], row_shapes: Iterable[tuple[str, tuple[int, ...]]], rows: int) -> None:
     for name, row in row_shapes:
-        if arrays[name].shape != (rows,) + row:  # noqa: RUF005, as unpacking takes twice as long
+        if arrays[name].shape != (rows,) + row:  # noqa: RUF005 (unpacking would build a list first)
             raise BadReply(name, f"has the shape {list(arrays[name].shape)}, not {[rows, *row]}")

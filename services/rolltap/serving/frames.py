@@ -21,6 +21,7 @@ from rolltap.v1.tensor_pb2 import Tensor
 from rolltap.v1.worker_pb2 import ArrayLayout, Failure, ServeResponse, WorkerChunk
 
 _PAYLOAD_TAG = field_opening(ServeResponse.PAYLOAD_FIELD_NUMBER, 0)[:1]
+_REQUEST_ID, _TEXT = RolloutChunk.REQUEST_ID_FIELD_NUMBER, RolloutChunk.TEXT_FIELD_NUMBER
 
 
 def pack_step(chunks: Sequence[Chunk], failures: Iterable[Failure] = ()) -> bytes:
@@ -60,15 +61,19 @@ def unpack_step(data: bytes) -> tuple[list[Chunk], Sequence[Failure]]:
     chunks = []
     for head in step.chunks:
         keys, layouts = [head.key, *head.more_keys], _read_layouts(head)
-        if offset + len(keys) * sum(size for *_, size in layouts) > end:
+        stride = sum(size for *_, size in layouts)
+        if offset + len(keys) * stride > end:
             raise ValueError(f"the payload ends inside {', '.join(f'{name} {shape}' for name, shape, *_ in layouts)}")
-        finish_reason, weight_version, cached_tokens = head.finish_reason, head.weight_version, head.cached_tokens
-        for key in keys:
-            arrays = {}
-            for name, shape, dtype, size in layouts:
-                arrays[name] = np.ndarray(shape, dtype, data, offset)
-                offset += size
-            chunks.append(Chunk(key, arrays, finish_reason, weight_version, cached_tokens))
+        described = head.finish_reason, head.weight_version, head.cached_tokens
+        alike = [Chunk(key, {}, *described) for key in keys]
+        start, offset = offset, offset + len(keys) * stride
+        for name, shape, dtype, size in layouts:
+            # A row of one array costs a fraction of what a new array does.
+            rows = np.ndarray((len(keys), size // dtype.itemsize), dtype, data, start, (stride, dtype.itemsize))
+            for chunk, array in zip(alike, rows.reshape(len(keys), *shape), strict=True):
+                chunk.arrays[name] = array
+            start += size
+        chunks += alike
     if offset != end:
         raise ValueError(f"{end - offset} bytes of the payload belong to no array")
     return chunks, step.failures
@@ -78,11 +83,12 @@ def chunk_field(number: int, chunk: Chunk) -> list[Any]:
     """The pieces that, joined, encode `chunk` as a RolloutChunk in field `number` of an outer message."""
     head = _head(chunk.index, chunk.finish_reason, chunk.weight_version, chunk.cached_tokens, chunk.captured)
     if chunk.request_id:
-        head += _string_field(RolloutChunk.REQUEST_ID_FIELD_NUMBER, chunk.request_id)
-    if chunk.text:
-        head += _string_field(RolloutChunk.TEXT_FIELD_NUMBER, chunk.text)
-    pieces: list[Any] = [b"", head]
-    size = len(head)
+        request_id = chunk.request_id.encode()
+        head += field_opening(_REQUEST_ID, len(request_id)) + request_id
+    if text := chunk.text.encode():
+        head += field_opening(_TEXT, len(text))
+    pieces: list[Any] = [b"", head, text]
+    size = len(head) + len(text)
     for name, array in chunk.arrays.items():
         opening, dtype, field_size = _tensor_field(name, array.shape)
         pieces += (opening, np.ascontiguousarray(array, dtype))
@@ -111,11 +117,6 @@ def _head(index: int, finish_reason: FinishReason, weight_version: str, cached_t
         cached_tokens=cached_tokens,
         captured=captured,
     ).SerializeToString()
-
-
-def _string_field(number: int, text: str) -> bytes:
-    data = text.encode()
-    return field_opening(number, len(data)) + data
 
 
 @lru_cache(maxsize=4096)

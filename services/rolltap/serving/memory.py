@@ -13,7 +13,7 @@ def reuse_buffers() -> None:
     """By default glibc gives a message's memory back to the system, and the next one takes a fault on each page."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 8 * MIB)
+        mallopt(_M_MMAP_THRESHOLD, 32 * MIB)  # the most that glibc allows
         mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
 
 

@@ -19,10 +19,12 @@ def lift_fields(message: memoryview, numbers: Container[int]) -> tuple[list[tupl
     Returns each with its number, as a view, and the rest of the message, for protobuf to parse.
     """
     lifted, rest = [], []
-    kept = end = 0
-    while end < len(message):
+    kept, end, length = 0, 0, len(message)
+    while end < length:
         start = end
-        tag, end = read_varint(message, start)
+        tag, end = message[start], start + 1
+        if tag > 0x7F:
+            tag, end = read_varint(message, start)
         wire_type = tag & 7
         if wire_type == _LENGTH_DELIMITED:
             size, value = read_varint(message, end)
@@ -38,7 +40,7 @@ def lift_fields(message: memoryview, numbers: Container[int]) -> tuple[list[tupl
             end += _FIXED_SIZES[wire_type]
         else:
             raise ValueError(f"a field has the wire type {wire_type}")
-    if end > len(message):
+    if end > length:
         raise ValueError("a field is cut off")
     rest.append(message[kept:])
     return lifted, b"".join(rest)

@@ -22,7 +22,7 @@ from rolltap.router.request import Request
 from rolltap.serving.frames import unpack_step
 from rolltap.v1 import worker_pb2 as pb
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
-from rolltap.v1.worker_pb2 import DescribeResponse, ServeRequest, Submission, SubmittedRollout
+from rolltap.v1.worker_pb2 import DescribeResponse, ServeRequest, Submission
 
 log = logging.getLogger(__name__)
 
@@ -78,14 +78,14 @@ class NativeEngine:
             capture=request.capture,
             capture_start=job.prompt.lineage.capture_start,
             stream=request.stream,
-            engine_options=request.engine_options,
+            engine_options=request.engine_options or None,
             timeout_seconds=None if request.deadline is None else max(request.deadline - time.monotonic(), 1e-3),
             request_time=job.request_time,
             attempt=job.attempt,
             resumed_tokens=request.resumed_tokens,
             recomputed_end=job.recomputed_end,
             weight_version=job.weight_version,
-            trace_context=job.trace_context,
+            trace_context=job.trace_context or None,
         )
         submission.sampling.ClearField("stop")
         if request.capture:
@@ -94,9 +94,7 @@ class NativeEngine:
         for rollout in job.rollouts:
             key = self._keys[rollout] = next(self._new_keys)
             self._rollouts[key] = rollout
-            submission.rollouts.append(
-                SubmittedRollout(key=key, request_id=rollout.request_id, sample_index=rollout.sample_index)
-            )
+            submission.rollouts.add(key=key, request_id=rollout.request_id, sample_index=rollout.sample_index)
         self._submissions.append(submission)
         self._has_news.set()
 

@@ -38,11 +38,17 @@ def deadline(context: Context) -> float | None:
     return None if remaining is None else time.monotonic() + remaining
 
 
-async def responses(batches: Batches, encode: Callable[[int, Chunk], list[Any]]) -> AsyncGenerator[bytes, None]:
+async def responses(
+    batches: Batches, encode: Callable[[int, Chunk], list[Any]], *, measured: bool = False
+) -> AsyncGenerator[bytes, None]:
+    """`measured` batches are as an outbox gave them, so one of several chunks is known to fit a message."""
     async with aclosing(batches):
         async for batch in batches:
-            for chunks in in_messages(batch, MAX_REPLY_BYTES):
-                yield b"".join([piece for chunk in chunks for piece in encode(_CHUNKS, chunk)])
+            for chunks in [batch] if measured and len(batch) > 1 else in_messages(batch, MAX_REPLY_BYTES):
+                pieces: list[Any] = []
+                for chunk in chunks:
+                    pieces += encode(_CHUNKS, chunk)
+                yield b"".join(pieces)
 
 
 def idempotency_key(key: str) -> str:

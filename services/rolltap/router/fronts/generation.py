@@ -26,7 +26,7 @@ class GenerationFront:
         self._core.check(request, len(message.prompts))
         given = await self._core.tokenize(_contents(message.prompts, "prompts[{}]"))
         prompts = [self._core.prompt(request, token_ids, field) for field, token_ids in given.items()]
-        return responses(self._core.generate(request, prompts), chunk_field)
+        return responses(self._core.generate(request, prompts), chunk_field, measured=True)
 
     async def score(self, message: ScoreRequest, context: Context) -> AsyncIterator[bytes]:
         request = Request(
@@ -44,7 +44,7 @@ class GenerationFront:
             self._core.scored(self._core.prompt(request, given[first], first), scored[second], second)
             for first, second in zip(given, scored, strict=True)
         ]
-        return responses(self._core.generate(request, prompts), chunk_field)
+        return responses(self._core.generate(request, prompts), chunk_field, measured=True)
 
     async def abort(self, message: AbortRequest, context: Context) -> AbortResponse:
         if bool(message.request_ids) == message.all:
