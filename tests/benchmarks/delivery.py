@@ -1,9 +1,12 @@
 """Rollouts per second into NumPy arrays: 160 tokens, k=128, in groups of 8, with 32 groups in flight.
 
-Client, router and canned worker are three processes. Our client makes a call for each group. smg gets a request for
-each group, with base64 arrays; with nested rows it gets one for each rollout and fewer at once, which is quicker
-there. The bare relay's client speaks the worker's protocol on one stream, so that side pays for no call, check, text
-or request id. Every side ends with the same writable arrays. The garbage collector is off in the client.
+Client, router and canned worker are three processes, and each side sends its groups in the way that suits it best.
+
+- Our client has 4 calls of 8 prompts. `delivery_per_group_vs_smg_flat` gives it 32 calls of one prompt instead.
+- smg gets a request for each group. With nested rows it gets one for each rollout, 32 at once, which is quicker.
+- The bare relay's client speaks the worker's protocol on one stream, so that side pays for no call, check or text.
+
+Every side ends with the same writable arrays. The garbage collector is off in the client.
 """
 
 import asyncio
@@ -20,7 +23,7 @@ from tests.benchmarks.peers import smg, stand_in
 from tests.support.services import process
 
 TOKENS, K = 160, 128
-IN_FLIGHT = 32
+IN_FLIGHT, PROMPTS_PER_CALL = 32, 8
 SECONDS = 2
 
 
@@ -56,10 +59,12 @@ def run(rounds=7):
 
         sides = {
             "smg_flat": side(trainers.of_gateway, gateway.url, flat=True, samples_per_request=trainers.GROUP),
-            "ours": side(trainers.of_router, router.address),
+            "ours": side(trainers.of_router, router.address, IN_FLIGHT // PROMPTS_PER_CALL, groups=PROMPTS_PER_CALL),
             "bare_relay": side(trainers.of_relay, relay.url),
             "smg_nested": side(trainers.of_gateway, gateway.url, 4, flat=False, samples_per_request=1),
+            "per_group": side(trainers.of_router, router.address),
         }
         rates = in_turns(sides, rounds)
-    ours = rates.pop("ours")
-    return {f"delivery_vs_{name}": Comparison("rollouts/s", ours, peer) for name, peer in rates.items()}
+    pairs = {f"delivery_vs_{peer}": ("ours", peer) for peer in ("smg_flat", "smg_nested", "bare_relay")}
+    pairs["delivery_per_group_vs_smg_flat"] = ("per_group", "smg_flat")
+    return {name: Comparison("rollouts/s", rates[ours], rates[peer]) for name, (ours, peer) in pairs.items()}

@@ -1,6 +1,6 @@
 """Tokens per router CPU second, against smg: 256 streamed rollouts, which get a token and its logprob each per step.
 
-The rollouts are 32 prompts with 8 samples each, and the canned workers take 20 ms for a step. CPU time is that of
+The rollouts are 32 prompts with 8 samples of 320 tokens, and a canned step takes 20 ms. CPU time is that of
 the router's process, in all its threads. Each side is cheapest with all rollouts in one request, so that is
 `stream_vs_smg`. The other figures give smg a request for each rollout, as trainers do, and both sides one per prompt.
 """
@@ -21,7 +21,7 @@ from tests.benchmarks.peers import smg, stand_in
 from tests.benchmarks.trainers import GROUP, PROMPT, check, generate_body, http_session
 from tests.support.services import process
 
-ROLLOUTS, TOKENS = 256, 160
+ROLLOUTS, TOKENS = 256, 320
 
 
 async def from_router(address, per_request):
@@ -78,12 +78,13 @@ def run(rounds=5):
     ):
         ours = partial(rate, runner, router.process.pid, from_router, router.address)
         peer = partial(rate, runner, gateway.pid, from_gateway, gateway.url)
+        main = in_turns({"ours": partial(ours, ROLLOUTS), "smg": partial(peer, ROLLOUTS)}, rounds)
         sides = {("ours", size): partial(ours, size) for size in (GROUP, ROLLOUTS)}
-        sides |= {("smg", size): partial(peer, size) for size in (ROLLOUTS, GROUP, 1)}
-        rates = in_turns(sides, rounds)
+        sides |= {("smg", size): partial(peer, size) for size in (1, GROUP)}
+        others = in_turns(sides, min(rounds, 2), warm_up=False)
     compare = partial(Comparison, "tokens per CPU second")
     return {
-        "stream_vs_smg": compare(rates["ours", ROLLOUTS], rates["smg", ROLLOUTS]),
-        "stream_vs_smg_per_rollout": compare(rates["ours", ROLLOUTS], rates["smg", 1]),
-        "stream_per_prompt_vs_smg": compare(rates["ours", GROUP], rates["smg", GROUP]),
+        "stream_vs_smg": compare(main["ours"], main["smg"]),
+        "stream_vs_smg_per_rollout": compare(others["ours", ROLLOUTS], others["smg", 1]),
+        "stream_per_prompt_vs_smg": compare(others["ours", GROUP], others["smg", GROUP]),
     }

@@ -1,4 +1,4 @@
-"""The best client for each side of a benchmark. `group(...)` returns the writable arrays of one prompt's samples."""
+"""The best client for each side of a benchmark. Each yields a function that fetches whole groups of rollouts."""
 
 import asyncio
 import itertools
