@@ -23,6 +23,7 @@ MODULES = (
     "http_fronts",
     "growth_router",
     "growth_scheduling",
+    "growth_storage",
 )
 GOALS = {
     "delivery_vs_smg_flat": 1.2,

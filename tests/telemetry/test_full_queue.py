@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rolltap._wire.sender import CALLS_IN_FLIGHT, Rows, Sender
+from rolltap._wire.sender import Rows, Sender
 from rolltap.client import DeadlineError, InvalidRequestError, NotFoundError
 from rolltap.telemetry.commits import Committer
 from tests.support.services import eventually
@@ -40,16 +40,17 @@ def gate(monkeypatch):
 
 
 @pytest.fixture
-def stalled(address, gate, name):
+def stalled(address, gate, name, monkeypatch):
     """Makes a sender whose queue is full with rows [0, 10), and which has no call left to send what comes next."""
-    senders = []
+    senders, calls = [], 6
+    monkeypatch.setattr("rolltap._wire.sender.CALLS_IN_FLIGHT", calls)
 
     def make(**options):
         senders.append(sender := Sender(address, 10 * ROW_BYTES, **options))
-        for at in range(CALLS_IN_FLIGHT):
+        for at in range(calls):
             sender.send_rows(rows(name, at, at + 1))
             eventually(lambda at=at: len(gate.calls) > at)
-        sender.send_rows(rows(name, CALLS_IN_FLIGHT, 10))
+        sender.send_rows(rows(name, calls, 10))
         return sender
 
     yield make

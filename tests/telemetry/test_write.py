@@ -233,11 +233,11 @@ def gate(monkeypatch):
     opened, insert = threading.Event(), Store.insert
     opened.groups = []
 
-    async def held(self, table, columns, blocks):
+    async def held(self, table, columns, pieces):
         if table == "activations":
-            opened.groups.append(len(blocks))
+            opened.groups.append(len(pieces) // 2)  # each call has one row: its head, and its payload
         await asyncio.to_thread(opened.wait)
-        await insert(self, table, columns, blocks)
+        await insert(self, table, columns, pieces)
 
     monkeypatch.setattr(Store, "insert", held)
     yield opened

@@ -50,11 +50,14 @@ def encode(batch: ActivationBatch, path: str) -> Iterator[bytes | memoryview]:
             keys = tensor.attention, segment.key_start if tensor.attention else 0
             for start, values in cut(segment, array[offset : offset + segment.end - segment.start], MAX_ROW_BYTES):
                 payload = values.ravel().view(np.uint8).data
+                # The tensor's own has been checked, and is most often that of its only row.
+                reusable = tensor.HasField("checksum") and not tensor.attention and values.shape == array.shape
+                checksum = tensor.checksum if reusable else zlib.crc32(payload)
                 place = layer, start, start + len(values), segment.attempt, *shard, time
                 yield (
                     rowbinary.string(segment.request_id)
                     + hook
-                    + _LAYER_TO_KEY_START.pack(*place, zlib.crc32(payload), segment.recomputed, *keys)
+                    + _LAYER_TO_KEY_START.pack(*place, checksum, segment.recomputed, *keys)
                     + labels
                     + rowbinary.numbers("q", values.shape)
                     + rowbinary.length(len(payload))

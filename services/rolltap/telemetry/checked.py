@@ -1,31 +1,100 @@
-"""Inserts for the embedded engine, which ignores a failed write(2): it cuts the file short and reports success."""
+"""Keeps a failed write(2) from losing rows. The embedded engine only counts it, and takes the short file for whole.
 
-from collections.abc import Sequence
+So the count is read after each statement that writes, and every second for the sake of merges. If it has grown, the
+tables are loaded again. Loading compares each file's size with what its part lists, sets a short part aside, and takes
+back the parts that it had replaced. A start after a kill does the same.
+"""
+
+import logging
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 from clickhouse_connect.driver.client import Client
-from clickhouse_connect.driver.exceptions import ClickHouseError
 
-_PARTS = "FROM system.parts WHERE database = currentDatabase() AND table = {table:String}"
-_LAST_BLOCK_QUERY = f"SELECT max(max_block_number) {_PARTS}"
-_NEW_PARTS_QUERY = f"SELECT name {_PARTS} AND active AND min_block_number > {{last:Int64}}"
+from rolltap.telemetry import faults
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1.0
+TABLE_SETTINGS = (
+    # Seconds for which replaced parts are kept, and so the time in which a short part must be noticed.
+    "old_parts_lifetime = 15",
+    # By default a table refuses to load with over 1 GiB of short parts.
+    f"max_suspicious_broken_parts_bytes = {1 << 50}",
+)
+
+_FAILURES_QUERY = "SELECT sum(value) FROM system.events WHERE event = 'WriteBufferFromFileDescriptorWriteFailed'"
+_TABLES_QUERY = "SELECT name FROM system.tables WHERE database = currentDatabase() AND engine LIKE '%MergeTree'"
+_DETACHED_QUERY = "SELECT table FROM system.detached_tables WHERE database = currentDatabase()"
+# An older part was damaged by something else, and may hold the only copy of its rows.
+_SHORT_PARTS_QUERY = """
+SELECT table, name FROM system.detached_parts
+WHERE database = currentDatabase() AND reason = 'broken-on-start' AND modification_time > now() - 60
+"""
 
 
-def checked_insert(client: Client, table: str, columns: Sequence[str], data: bytes) -> None:
-    """Reads the new parts back, and drops those that are damaged. Nothing else may insert into `table` meanwhile."""
-    last = client.query(_LAST_BLOCK_QUERY, {"table": table}).result_rows[0][0]
-    client.raw_insert(table, columns, data, fmt="RowBinary")
-    parts = client.query(_NEW_PARTS_QUERY, {"table": table, "last": last}).result_rows
-    if damaged := [name for (name,) in parts if not _is_whole(client, table, name)]:
-        for name in damaged:
-            client.command(f"ALTER TABLE {table} DROP PART '{name}'")
-        raise OSError(f"what was written to {table} does not read back; is the disk full?")
+class WriteCheck:
+    """`client` is for this alone, and `folder` is the engine's."""
+
+    def __init__(self, client: Client, folder: Path) -> None:
+        self._client = client
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._repaired = 0  # failed writes
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Raises if any write failed during the block, as it may have been the block's."""
+        before = self._repaired
+        yield
+        if self._repair() != before:
+            raise OSError("a write to one of its files failed; is the disk full?")
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        def watch() -> None:
+            while not stopped.wait(POLL_SECONDS):
+                try:
+                    self._repair()
+                except faults.FAILURES as failure:
+                    log.error("cannot load the tables after a failed write: %s", faults.describe(failure))
+
+        stopped = threading.Event()
+        thread = threading.Thread(target=watch, name="telemetry-check", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stopped.set()
+            thread.join()
+
+    def _repair(self) -> int:
+        """Returns how many writes have failed so far."""
+        with self._lock:
+            failures = int(self._client.raw_query(_FAILURES_QUERY))
+            if failures != self._repaired:
+                log.warning("a write in %s failed; loading the tables again. Is the disk full?", self._folder)
+                self._reload()
+                self._repaired = failures
+            return failures
+
+    def _reload(self) -> None:
+        client = self._client
+        for (table,) in client.query(_TABLES_QUERY).result_rows:
+            client.command(f"DETACH TABLE {table}")
+        remove_short_mutations(self._folder)
+        for (table,) in client.query(_DETACHED_QUERY).result_rows:
+            faults.outlasting_races(partial(client.command, f"ATTACH TABLE {table}"))  # a query may still hold it
+        for table, part in client.query(_SHORT_PARTS_QUERY).result_rows:
+            client.command(f"ALTER TABLE {table} DROP DETACHED PART '{part}' SETTINGS allow_drop_detached = 1")
 
 
-def _is_whole(client: Client, table: str, part: str) -> bool:
-    statement = f"CHECK TABLE {table} PART '{part}' SETTINGS check_query_single_value_result = 1"
-    try:
-        return client.raw_query(statement).strip() == b"1"
-    except ClickHouseError as failure:
-        if "NO_SUCH_DATA_PART" not in str(failure):
-            raise
-        return True  # a merge has read it, and replaced it
+def remove_short_mutations(folder: Path) -> None:
+    """A table does not load with one. Each belongs to a deletion, which the next sweep finishes."""
+    for path in folder.glob("store/*/*/mutation_*.txt"):
+        if not re.search(rb"\ncommands: .*\n", path.read_bytes()):
+            path.unlink()

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.errors import error, invalid
-from rolltap.telemetry import batches, drops, records
+from rolltap.telemetry import batches, drops, records, rowbinary
 from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.metrics import Ingest
+from rolltap.telemetry.rowbinary import Pieces
 from rolltap.telemetry.store import Store
 from rolltap.v1.telemetry_pb2 import RequestRecord, Segment, WriteRequest
 
 # An insert has a fixed cost, which is small beside this many bytes.
-GROUP_BYTES = 16 * MIB
+GROUP_BYTES = 32 * MIB
 # Segments times tensors. A small message could otherwise grow into any number of rows.
 MAX_ROWS_PER_CALL = 100_000
 # Each date is a partition, and so a part to write and to sync.
@@ -25,14 +26,11 @@ MAX_DATES_PER_CALL = 32
 class _Insert:
     """One call, checked and encoded."""
 
-    activations: bytes
+    activations: Pieces
     drops: bytes
     requests: bytes
     request_ids: frozenset[str]
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.activations) + len(self.drops) + len(self.requests)
+    nbytes: int
 
 
 class Committer:
@@ -43,11 +41,12 @@ class Committer:
         self._max_queued_mb = max_queued_mb
         self._queue: deque[tuple[_Insert, asyncio.Future[None]]] = deque()
         self._queued_bytes = 0  # being encoded, waiting or being committed
+        self._waiting_bytes = 0
         self._work = asyncio.Event()
 
     async def commit(self, request: WriteRequest) -> None:
         """Returns once all of the call is on disk."""
-        size = request.ByteSize()
+        size = _wire_size(request)
         # An empty queue takes any call, or one above the limit could never be stored.
         if self._queued_bytes and self._queued_bytes + size > self._max_queued_mb * MIB:
             message = f"the writes that wait for their commit have reached --max-queued-mb ({self._max_queued_mb})"
@@ -62,16 +61,21 @@ class Committer:
         finally:
             self._queued_bytes -= size
         self._queued_bytes += insert.nbytes
+        self._waiting_bytes += insert.nbytes
         committed = asyncio.get_running_loop().create_future()
         self._queue.append((insert, committed))
         self._work.set()
         await committed
 
     async def run(self) -> None:
+        # Under load a second commit runs while the first waits for the disk. Otherwise it would only make both smaller.
+        await asyncio.gather(self._keep_committing(0), self._keep_committing(GROUP_BYTES // 2))
+
+    async def _keep_committing(self, least_bytes: int) -> None:
         while True:
             await self._work.wait()
             self._work.clear()
-            while self._queue:
+            while self._queue and self._waiting_bytes >= least_bytes:
                 await self._commit_group()
 
     async def _commit_group(self) -> None:
@@ -79,11 +83,13 @@ class Committer:
         while self._queue and size < GROUP_BYTES:
             group.append(self._queue.popleft())
             size += group[-1][0].nbytes
+        self._waiting_bytes -= size
         inserts, callers = zip(*group, strict=True)
+        activations = [piece for insert in inserts for piece in insert.activations]
         failure = None
         try:
             # Rows and drops go first, so that a record's reader finds those that came with it.
-            await self._store.insert("activations", batches.COLUMNS, [insert.activations for insert in inserts])
+            await self._store.insert("activations", batches.COLUMNS, activations)
             await self._store.insert("drops", drops.COLUMNS, [insert.drops for insert in inserts])
             await self._store.insert("requests", records.COLUMNS, [insert.requests for insert in inserts])
         except Exception as raised:
@@ -99,15 +105,21 @@ class Committer:
                 committed.set_result(None)
 
 
+def _wire_size(request: WriteRequest) -> int:
+    """`ByteSize` serializes, into a buffer that it copies whenever it must grow. Item by item, that stays small."""
+    sizes = [item.ByteSize() for items in (request.batches, request.records, request.drops) for item in items]
+    return sum(1 + len(rowbinary.length(size)) + size for size in sizes)
+
+
 def _encode(request: WriteRequest) -> _Insert:
     rows = sum(len(batch.segments) * len(batch.tensors) for batch in request.batches)
     if rows > MAX_ROWS_PER_CALL:
         raise invalid("batches", f"segments times tensors come to {rows}; the most in one call is {MAX_ROWS_PER_CALL}")
     if len(request.drops) > MAX_ROWS_PER_CALL:
         raise invalid("drops", f"has {len(request.drops)} ranges; the most in one call is {MAX_ROWS_PER_CALL}")
-    activations = b"".join(
+    activations = [
         piece for index, batch in enumerate(request.batches) for piece in batches.encode(batch, f"batches[{index}]")
-    )
+    ]
     dropped = b"".join(drops.encode(drop, f"drops[{index}]") for index, drop in enumerate(request.drops))
     requests = b"".join(records.encode(record, f"records[{index}]") for index, record in enumerate(request.records))
 
@@ -116,7 +128,8 @@ def _encode(request: WriteRequest) -> _Insert:
     _check_dates(request.records, "records")
     _check_dates(request.drops, "drops")
     items: list[Segment | RequestRecord] = [*segments, *request.drops, *request.records]
-    return _Insert(activations, dropped, requests, frozenset(item.request_id for item in items))
+    nbytes = sum(map(len, activations)) + len(dropped) + len(requests)
+    return _Insert(activations, dropped, requests, frozenset(item.request_id for item in items), nbytes)
 
 
 def _check_dates(items: Iterable[Segment | RequestRecord], field: str) -> None:

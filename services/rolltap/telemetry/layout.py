@@ -9,10 +9,12 @@ _DURABLE = "fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_
 
 @dataclass(frozen=True)
 class Layout:
-    """Both names go into SQL as they are."""
+    """The names go into SQL as they are."""
 
     database: str = "rolltap"
     cluster: str | None = None
+    # For every table, beside its own.
+    settings: tuple[str, ...] = ()
 
     @property
     def on_cluster(self) -> str:
@@ -41,7 +43,7 @@ class Table:
     shard_by: str = "request_id"
 
     def statements(self, layout: Layout) -> list[str]:
-        engine, settings = "ReplacingMergeTree", f"{self.settings}, {_DURABLE}"
+        engine, settings = "ReplacingMergeTree", ", ".join((self.settings, _DURABLE, *layout.settings))
         arguments = [self.version] if self.version else []
         if layout.cluster:
             engine = f"Replicated{engine}"

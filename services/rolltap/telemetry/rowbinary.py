@@ -2,8 +2,12 @@
 
 import struct
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from rolltap._wire.tensors import Array
+
+# Rows, in buffers that are yet to be joined.
+Pieces: TypeAlias = Sequence[bytes | memoryview]
 
 
 def length(value: int) -> bytes:
@@ -39,10 +43,14 @@ def split(data: bytes, item_sizes: Sequence[int]) -> list[bytes]:
     for item_size in item_sizes:
         count = shift = 0
         while True:
+            if at >= len(data):
+                raise OSError("the row breaks off")
             count |= (data[at] & 0x7F) << shift
             at, shift = at + 1, shift + 7
             if data[at - 1] < 0x80:
                 break
         columns.append(data[at : at + count * item_size])
         at += count * item_size
+    if at > len(data):
+        raise OSError("the row breaks off")
     return columns

@@ -8,6 +8,9 @@ NO_LAYER = -1
 
 # By default the parts that a merge replaced may stay for minutes, at several times the size of what was written.
 _TIDY = "cleanup_delay_period = 5, max_cleanup_delay_period = 10, cleanup_delay_period_random_add = 1"
+# Writing the payloads is most of the work. A compact part has 7 files to sync where a wide one has 67, and merging more
+# parts at a time rewrites each payload less often.
+_BULKY = "min_bytes_for_wide_part = 134217728, merge_selector_base = 16, min_parts_to_merge_at_once = 32"
 _BY_DATE = "toDate(request_time)"
 
 VERSIONS = Table(
@@ -34,11 +37,12 @@ _ACTIVATIONS = Table(
     dtype LowCardinality(String),
     shape Array(Int64),
     checksum UInt32,
-    payload String CODEC(NONE)
+    payload String CODEC(NONE),
+    INDEX by_request request_id TYPE bloom_filter(0.001) GRANULARITY 1
     """,
     order_by="request_id, hook, layer, token_start, token_end, attempt, shard_rank",
     partition_by=_BY_DATE,
-    settings=f"index_granularity = 1024, index_granularity_bytes = 1048576, {_TIDY}",
+    settings=f"index_granularity = 1024, index_granularity_bytes = 1048576, {_BULKY}, {_TIDY}",
 )
 
 _REQUESTS = Table(

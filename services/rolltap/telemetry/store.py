@@ -5,7 +5,7 @@ import logging
 import queue
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any, TypeVar
 
 from clickhouse_connect.driver.client import Client
@@ -15,14 +15,18 @@ from rolltap.telemetry import faults, rowbinary
 from rolltap.telemetry.layout import Layout
 from rolltap.telemetry.migrations import migrate
 from rolltap.telemetry.plan import Row, RowKey, SeriesKey
+from rolltap.telemetry.rowbinary import Pieces
 from rolltap.v1.telemetry_pb2 import RequestRecord
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Insert = Callable[[Client, str, Sequence[str], bytes], None]
+Insert = Callable[[Client, str, Sequence[str], Pieces], None]
+Check = Callable[[], AbstractContextManager[None]]
 
 READ_THREADS = 4
+# Not on a cluster, where a table's inserts must take turns.
+WRITE_THREADS = 2
 # One for the sweep, and one for calls of Delete.
 DELETE_THREADS = 2
 
@@ -59,32 +63,42 @@ DELETED_QUERY = "SELECT attempt_ends FROM deletions FINAL WHERE request_id = {re
 RECORD_QUERY = "SELECT header, token_ids, logprobs FROM requests FINAL WHERE request_id = {request_id:String}"
 
 
-def _insert(client: Client, table: str, columns: Sequence[str], data: bytes) -> None:
-    client.raw_insert(table, columns, data, fmt="RowBinary")
+def _insert(client: Client, table: str, columns: Sequence[str], pieces: Pieces) -> None:
+    client.raw_insert(table, columns, b"".join(pieces), fmt="RowBinary")
 
 
 class Store:
-    """`connect` makes a client with `SETTINGS`, for the embedded engine or for a server."""
+    """`connect` makes a client with `SETTINGS`, for the embedded engine or for a server.
 
-    def __init__(self, connect: Callable[[], Client], layout: Layout, insert: Insert = _insert) -> None:
+    `check` surrounds each statement that writes, and raises if the statement cannot be trusted.
+    """
+
+    def __init__(
+        self, connect: Callable[[], Client], layout: Layout, insert: Insert = _insert, check: Check = nullcontext
+    ) -> None:
         self.connect = connect
         self.layout = layout
         self._insert = insert
+        self._check = check
         with closing(connect()) as client:
             migrate(client, layout)
             # Reads have threads of their own, so that they never delay a commit.
-            self._writer = _Pool(connect, layout, 1, "telemetry-write")
+            self._writers = _Pool(connect, layout, 1 if layout.cluster else WRITE_THREADS, "telemetry-write")
             self._readers = _Pool(connect, layout, READ_THREADS, "telemetry-read")
             self._deleters = _Pool(connect, layout, DELETE_THREADS, "telemetry-delete")
 
     def close(self) -> None:
         self._deleters.close()
         self._readers.close()
-        self._writer.close()
+        self._writers.close()
 
-    async def insert(self, table: str, columns: Sequence[str], blocks: Sequence[bytes]) -> None:
-        if any(blocks):
-            await self._writer.run(lambda client: self._insert(client, table, columns, b"".join(blocks)))
+    async def insert(self, table: str, columns: Sequence[str], pieces: Pieces) -> None:
+        def insert(client: Client) -> None:
+            with self._check():
+                self._insert(client, table, columns, pieces)
+
+        if any(pieces):
+            await self._writers.run(insert)
 
     async def header(self, request_id: str) -> RequestRecord | None:
         """The record without its tensors' data."""
@@ -143,7 +157,11 @@ class Store:
         return await self._deleters.run(lambda client: client.query(query).result_rows)
 
     async def command(self, statement: str, **settings: int) -> None:
-        await self._deleters.run(lambda client: client.command(statement, settings=settings))
+        def command(client: Client) -> None:
+            with self._check():
+                client.command(statement, settings=settings)
+
+        await self._deleters.run(command)
 
     async def _record_row(self, query: str, request_id: str) -> bytes:
         parameters = {"request_id": request_id}

@@ -4,7 +4,7 @@ import resource
 import signal
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 
 import clickhouse_connect
 import numpy as np
@@ -37,20 +37,37 @@ def write(replica, name, rows):
     replica.write(batch(name, rows), records=[record(name, len(rows))])
 
 
-@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+needs_linux = pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+
+
+@contextmanager
+def files_of_at_most(size, child):
+    usual = resource.prlimit(child.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(child.process.pid, resource.RLIMIT_FSIZE, (size, usual[1]))
+    yield
+    resource.prlimit(child.process.pid, resource.RLIMIT_FSIZE, usual)
+
+
+def read_when_available(replica, name):
+    def read():
+        with suppress(UnavailableError):
+            return [replica.read(name, HOOK, 0)]
+
+    return eventually(read)[0]
+
+
+@needs_linux
 def test_a_disk_that_takes_no_more_is_retryable(tmp_path):
     rows = values(64, 1024)
     with process("telemetry", "--data-dir", tmp_path) as child, Replica(child.address) as replica:
         write(replica, "before", rows)
-        usual = resource.prlimit(child.process.pid, resource.RLIMIT_FSIZE)
-        resource.prlimit(child.process.pid, resource.RLIMIT_FSIZE, (100, usual[1]))
-        # The first fails in its temp file. The second is so small that only the engine's own files are cut short.
-        for call in (lambda: write(replica, "during", rows), lambda: replica.write(drops=[segment("d", 0, 1)])):
-            with pytest.raises(UnavailableError, match=r"File too large|is the disk full") as failure:
-                call()
-            assert (failure.value.reason, failure.value.retry_after) == ("STORE_UNAVAILABLE", 1)
-        assert_same_bits(replica.read("before", HOOK, 0), rows)
-        resource.prlimit(child.process.pid, resource.RLIMIT_FSIZE, usual)
+        with files_of_at_most(100, child):
+            # The first fails in its temp file. The second is so small that only the engine's own files are cut short.
+            for call in (lambda: write(replica, "during", rows), lambda: replica.write(drops=[segment("d", 0, 1)])):
+                with pytest.raises(UnavailableError, match=r"File too large|is the disk full") as failure:
+                    call()
+                assert (failure.value.reason, failure.value.retry_after) == ("STORE_UNAVAILABLE", 1)
+            assert_same_bits(replica.read("before", HOOK, 0), rows)
         write(replica, "during", rows)
         replica.write(records=[record("d", 1)], drops=[segment("d", 0, 1)])
         with pytest.raises(NotFoundError, match="dropped"):
@@ -59,6 +76,49 @@ def test_a_disk_that_takes_no_more_is_retryable(tmp_path):
     with process("telemetry", "--data-dir", tmp_path) as child, Replica(child.address) as replica:
         for name in ("before", "during"):
             assert_same_bits(replica.read(name, HOOK, 0), rows)
+
+
+@needs_linux
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_merge_that_is_cut_short_loses_nothing(tmp_path, killed):
+    stored = {}
+
+    def check(replica):
+        for name, rows in stored.items():
+            assert_same_bits(read_when_available(replica, name), rows)
+
+    with process("telemetry", "--data-dir", tmp_path) as child, Replica(child.address) as replica:
+        # Each insert fits, so only a merge can fail.
+        with files_of_at_most(400_000, child), pytest.raises(UnavailableError, match="is the disk full"):
+            for index in range(300):
+                write(replica, f"r{index}", rows := values(64, 1024, seed=index))
+                stored[f"r{index}"] = rows
+        if killed:
+            child.process.kill()
+        else:
+            check(replica)
+    with process("telemetry", "--data-dir", tmp_path) as child, Replica(child.address) as replica:
+        check(replica)
+
+
+@needs_linux
+def test_a_deletion_that_is_cut_short_harms_no_other_request(tmp_path):
+    gone, kept = np.split(values(128, 1024), 2)
+    with process("telemetry", "--data-dir", tmp_path) as child, Replica(child.address) as replica:
+        replica.write(batch("gone", gone), batch("kept", kept), records=[record("gone", 64), record("kept", 64)])
+        # The first cuts the deletion's note short, and the second the part that is written without its rows.
+        for size in (60, 100_000):
+            with files_of_at_most(size, child), pytest.raises(UnavailableError):
+                replica.delete(["gone"])
+        assert_same_bits(read_when_available(replica, "kept"), kept)
+        with pytest.raises(NotFoundError, match="deleted"):
+            read_when_available(replica, "gone")
+    # As a file size limit leaves it, if the statement is long.
+    (next(tmp_path.rglob("format_version.txt")).parent / "mutation_99.txt").write_text("format version: 1\ncreate")
+    with process("telemetry", "--data-dir", tmp_path) as child, Replica(child.address) as replica:
+        assert_same_bits(replica.read("kept", HOOK, 0), kept)
+        write(replica, "after", gone)
+        assert replica.delete(["kept"]) == 1
 
 
 def test_deleted_values_leave_the_disk(tmp_path):

@@ -16,8 +16,9 @@ CREATE TABLE IF NOT EXISTS `rolltap`.activations (
     dtype LowCardinality(String),
     shape Array(Int64),
     checksum UInt32,
-    payload String CODEC(NONE)
-    ) ENGINE = ReplacingMergeTree() PARTITION BY toDate(request_time) ORDER BY (request_id, hook, layer, token_start, token_end, attempt, shard_rank) SETTINGS index_granularity = 1024, index_granularity_bytes = 1048576, cleanup_delay_period = 5, max_cleanup_delay_period = 10, cleanup_delay_period_random_add = 1, fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1;
+    payload String CODEC(NONE),
+    INDEX by_request request_id TYPE bloom_filter(0.001) GRANULARITY 1
+    ) ENGINE = ReplacingMergeTree() PARTITION BY toDate(request_time) ORDER BY (request_id, hook, layer, token_start, token_end, attempt, shard_rank) SETTINGS index_granularity = 1024, index_granularity_bytes = 1048576, min_bytes_for_wide_part = 134217728, merge_selector_base = 16, min_parts_to_merge_at_once = 32, cleanup_delay_period = 5, max_cleanup_delay_period = 10, cleanup_delay_period_random_add = 1, fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1;
 
 CREATE TABLE IF NOT EXISTS `rolltap`.requests (
     request_id String,

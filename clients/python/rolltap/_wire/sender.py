@@ -23,8 +23,8 @@ __all__ = ["Rows", "Sender", "Shard", "WhenFull"]
 log = logging.getLogger(__name__)
 
 CALL_BYTES = 4 * MIB
-# Overlapping calls share a commit.
-CALLS_IN_FLIGHT = 6
+# Overlapping calls share a commit. These are enough for the service to receive one while it writes another.
+CALLS_IN_FLIGHT = 16
 CALL_TIMEOUT = 60.0
 _CHECK_TIMEOUT = 2.0
 FIRST_BACKOFF, MAX_BACKOFF = 0.05, 2.0
