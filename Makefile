@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC_BIN := build/protoc/bin
 PROTOS := $(wildcard protos/rolltap/v1/*.proto)
-PUBLIC_PROTOS := $(filter-out %/worker.proto %_store.proto,$(PROTOS))
+CLIENT_PROTOS := $(filter-out %/worker.proto %_store.proto,$(PROTOS))
 RELEASED_PROTOS := protos/released.binpb
 NODE_READY := clients/typescript/node_modules/.package-lock.json
 # Files keep their order, so that those which start real services are not left for last.
@@ -64,7 +64,7 @@ check-stubs: build/protoc/ready
 	$(call protoc,build/stubs)
 	diff -r -x __init__.py -x py.typed -x __pycache__ build/stubs/rolltap/v1 clients/python/rolltap/v1
 
-buf_generate = $(BIN)/buf generate protos $(addprefix --path ,$(PUBLIC_PROTOS)) --template clients/$(1)/buf.gen.yaml --output $(2)
+buf_generate = $(BIN)/buf generate protos $(addprefix --path ,$(CLIENT_PROTOS)) --template clients/$(1)/buf.gen.yaml --output $(2)
 
 client-stubs: .venv/ready $(NODE_READY)  ## Regenerate the Go and TypeScript stubs
 	$(call buf_generate,go,.)
@@ -102,9 +102,8 @@ build/protoc/ready:
 	$(PROTOC_BIN)/pip install --quiet grpcio-tools==1.62.3 'setuptools<80'
 	touch $@
 
-# The gateway that the benchmarks compare with has a venv of its own. Its client's fast decoder goes into ours.
-build/peers/ready: .venv/ready
+# The gateway that the benchmarks compare with has a venv of its own.
+build/peers/ready:
 	$(PYTHON) -m venv build/peers
 	build/peers/bin/pip install --quiet smg==1.13.0
-	$(BIN)/pip install --quiet pybase64
 	touch $@

@@ -7,11 +7,10 @@ import argparse
 import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from importlib import import_module
 from pathlib import Path
 from statistics import median
 
-from tests.benchmarks.measure import spread
+from tests.benchmarks.measure import run_module, spread
 
 MODULES = (
     "delivery",
@@ -35,11 +34,6 @@ GOALS = {
     "capture_on_vs_off": 0.95,
     "worker_vs_generate": 2,
 }
-
-
-def run_module(name, rounds):
-    run = import_module(f"tests.benchmarks.{name}").run
-    return run(rounds) if rounds else run()
 
 
 def describe(name, comparison):

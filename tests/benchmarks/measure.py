@@ -1,6 +1,7 @@
 """Measures two or more sides in turns, so that a change in the machine's speed meets them all alike."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from statistics import median
 
 import psutil
@@ -17,6 +18,11 @@ class Comparison:
     @property
     def ratios(self):
         return [ours / peer for ours, peer in zip(self.ours, self.peer, strict=True)]
+
+
+def run_module(name, rounds):
+    run = import_module(f"tests.benchmarks.{name}").run
+    return run(rounds) if rounds else run()
 
 
 def in_turns(sides, rounds, warm_up=True):

@@ -7,6 +7,7 @@ import grpc
 
 from rolltap._wire import errors
 from rolltap.serving.access import Access, Role
+from rolltap.serving.rpc import abort
 
 # Each RPC by name, so that a new one is closed until it is listed.
 _DECLARED = {
@@ -62,8 +63,7 @@ class Gate(grpc.aio.ServerInterceptor):
 
 def _refusing(failure: errors.RolltapError) -> Any:
     async def refuse(_: object, context: Any) -> None:
-        status = errors.to_status(failure)
-        await context.abort(failure.code, status.message, ((errors.STATUS_TRAILER, status.SerializeToString()),))
+        await abort(context, failure)
 
     # On the wire every call is two streams, and a handler of this shape starts without waiting for a message.
     return grpc.stream_stream_rpc_method_handler(refuse)

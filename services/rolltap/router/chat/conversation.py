@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rolltap._wire.errors import invalid, unsupported
+from rolltap._wire.messages import ROLES
 from rolltap.router.core import read_json, read_json_map
+from rolltap.serving.census import MAX_JSON_PARTS, check_json_parts
 from rolltap.v1.chat_pb2 import ChatRequest, Message, ToolCall
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_MESSAGES = 65_536
 MAX_TOOLS = 4096
 
@@ -31,6 +32,10 @@ def read_conversation(request: ChatRequest) -> Conversation:
     messages = list(request.messages)
     for index, message in enumerate(messages):
         _check_message(message, index)
+    if request.ByteSize() > MAX_JSON_PARTS:
+        calls = (call.arguments for message in messages for call in message.tool_calls)
+        check_json_parts("".join(request.tools).encode(), "tools")
+        check_json_parts("".join(calls).encode(), "messages")
     tools = [_tool(text, f"tools[{index}]") for index, text in enumerate(request.tools)]
     variables = read_json_map(request.chat_template_kwargs, "chat_template_kwargs")
     return Conversation(messages, () if request.tool_choice == "none" else tools, variables)
