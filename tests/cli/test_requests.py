@@ -60,7 +60,7 @@ def test_json_has_every_field(listed):
         "request_time": (NOW - timedelta(hours=1)).isoformat(),
         "session_id": SESSION,
         "turn": 0,
-        "parent_id": None,
+        "parent_request_id": None,
         "prompt_length": 3,
         "output_length": 1,
         "finish_reason": None,

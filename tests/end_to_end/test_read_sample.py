@@ -50,7 +50,7 @@ def test_branches_and_retries_each_get_their_own_rows(client, store, check):
     for sample in samples:
         check(sample)
         for turn in sample.turns:
-            assert store.request(turn.request_id, wait=60).parent_id == turn.parent_request_id
+            assert store.request(turn.request_id, wait=60).parent_request_id == turn.parent_request_id
 
 
 def test_a_sample_cut_anywhere_has_a_row_for_all_but_its_last_token(client, store, check):

@@ -82,7 +82,12 @@ def test_a_session_turn_shows_what_a_plain_forward_pass_gives(telemetry, view, t
 
 
 def test_text_stays_text(telemetry, view):
-    fields = {"request_id": HOSTILE + uuid.uuid4().hex, "model": HOSTILE, "session_id": HOSTILE, "parent_id": HOSTILE}
+    fields = {
+        "request_id": HOSTILE + uuid.uuid4().hex,
+        "model": HOSTILE,
+        "session_id": HOSTILE,
+        "parent_request_id": HOSTILE,
+    }
     spans = [pb.WeightSpan(version=HOSTILE, start=0, end=1)]
     stored = Stored(telemetry, [256, 0x1B, *"\u202e".encode()], [256], [-1], weight_versions=spans, **fields)
     stored.record.sampling.stop.append(HOSTILE)

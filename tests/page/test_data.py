@@ -36,9 +36,9 @@ def test_a_split_character_goes_to_the_token_that_completes_it(telemetry):
 
 def test_earlier_turns_are_shaded_as_far_as_their_tokens_are_the_same(telemetry):
     spans = [pb.WeightSpan(version="a", start=0, end=1), pb.WeightSpan(version="b", start=1, end=2)]
-    first = Stored(telemetry, [1], [2, 3], [-1, -2], weight_versions=spans, parent_id="deleted").send()
-    second = Stored(telemetry, [1, 2, 3, 4], [5, 6], [-3, -4], turn=1, parent_id=first.id).send()
-    data = Stored(telemetry, [1, 2, 3, 4, 5, 60], [7], [-5], turn=2, parent_id=second.id).send().gather()
+    first = Stored(telemetry, [1], [2, 3], [-1, -2], weight_versions=spans, parent_request_id="deleted").send()
+    second = Stored(telemetry, [1, 2, 3, 4], [5, 6], [-3, -4], turn=1, parent_request_id=first.id).send()
+    data = Stored(telemetry, [1, 2, 3, 4, 5, 60], [7], [-5], turn=2, parent_request_id=second.id).send().gather()
     assert column(data, "logprob") == [None, -1, -2, None, -3, None, -5]
     assert column(data, "turn") == [None, 0, 0, None, 1, None, 2]
     assert column(data, "version")[:3] == [None, "a", "b"]
@@ -47,7 +47,7 @@ def test_earlier_turns_are_shaded_as_far_as_their_tokens_are_the_same(telemetry)
 
 def test_a_request_that_is_its_own_parent_ends(telemetry, monkeypatch):
     monkeypatch.setattr("rolltap.page.tokens.MAX_TURNS", 3)
-    stored = Stored(telemetry, [1], [2], [-1], request_id="own-parent", parent_id="own-parent").send()
+    stored = Stored(telemetry, [1], [2], [-1], request_id="own-parent", parent_request_id="own-parent").send()
     assert noted(stored.gather(), "last 3 turns")
 
 

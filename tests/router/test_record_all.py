@@ -78,8 +78,12 @@ def test_turns_name_their_parents(canned, connect, telemetry, store):
     first = session.chat([question], n=2).choices[1]
     session.chat([question, first.message, question])
     parents = {turn.request_id: turn.parent_request_id for turn in session.turns()}
-    assert [store.request(each, wait=60).parent_id for each in parents] == [None, None, first.rollout.request_id]
-    assert {each.request_id: each.parent_id for each in store.requests(session_id=session.id)} == parents
+    assert [store.request(each, wait=60).parent_request_id for each in parents] == [
+        None,
+        None,
+        first.rollout.request_id,
+    ]
+    assert {each.request_id: each.parent_request_id for each in store.requests(session_id=session.id)} == parents
 
 
 def test_a_rollout_that_moves_has_one_whole_record(canned, connect, telemetry, store):

@@ -23,7 +23,7 @@ def ids(summaries):
 
 
 def test_a_summary_has_the_records_fields(write, store, name):
-    fields = {"session_id": name, "turn": 2, "parent_id": "up", "finish_reason": "FINISH_REASON_STOP"}
+    fields = {"session_id": name, "turn": 2, "parent_request_id": "up", "finish_reason": "FINISH_REASON_STOP"}
     spans = [pb.WeightSpan(version="v1", end=1), pb.WeightSpan(version="v2", start=1, end=3)]
     write(
         records=[record(name, 5, layers=[1, 3], prompt_length=3, request_time=at(0), weight_versions=spans, **fields)]
@@ -33,7 +33,7 @@ def test_a_summary_has_the_records_fields(write, store, name):
     expected = RequestSummary(name, "m", MIDNIGHT, name, 2, "up", 3, 3, "stop", versions, series)
     assert list(store.requests(session_id=name)) == [expected]
     assert list(store.requests(session_id=name, weight_version="v2")) == [expected]
-    assert store.request(name).parent_id == "up"
+    assert store.request(name).parent_request_id == "up"
 
 
 def test_each_filter_chooses_its_requests_and_text_stays_text(write, store, name):

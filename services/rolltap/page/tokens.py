@@ -53,14 +53,15 @@ def text(source: Source, path: Turns, token_bytes: Sequence[bytes] | None) -> di
 def turns_up_to(source: Source, record: RequestRecord) -> Turns:
     ids = record.all_token_ids
     path = [(record, range(len(record.prompt_token_ids), len(ids)))]
-    while record.parent_id and (limit := len(record.prompt_token_ids)) > source.window.start:
+    while record.parent_request_id and (limit := len(record.prompt_token_ids)) > source.window.start:
         if len(path) == MAX_TURNS:
             source.note(f"Only the last {MAX_TURNS} turns are marked. Earlier ones look like prompt.")
             break
         try:
-            record = source.store.request(record.parent_id)
+            record = source.store.request(record.parent_request_id)
         except NotFoundError:
-            source.note(f"The earlier turn {record.parent_id} has no record, so tokens up to it look like prompt.")
+            lost = record.parent_request_id
+            source.note(f"The earlier turn {lost} has no record, so tokens up to it look like prompt.")
             break
         # A turn's logprobs hold only as far as this request has the same tokens in the same places.
         own, first = record.all_token_ids[:limit], len(record.prompt_token_ids)

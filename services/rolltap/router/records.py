@@ -106,7 +106,7 @@ class Recording:
             workers=[worker.url],
             session_id=lineage.session_id,
             turn=lineage.turn,
-            parent_id=lineage.parent_id,
+            parent_request_id=lineage.parent_request_id,
         )
         # The worker stores the prompt's rows under the first rollout alone.
         self._sibling_rows: list[SharedRows] = []

@@ -53,7 +53,7 @@ class Lineage:
 
     session_id: str = ""
     turn: int = 0
-    parent_id: str = ""
+    parent_request_id: str = ""
     capture_start: int = 0
     stored_rows: Sequence[SharedRows] = ()  # which requests hold the activations before capture_start
 

@@ -124,7 +124,7 @@ def _summary(record: RequestRecord) -> RequestSummary:
         request_time=record.request_time,
         session_id=record.session_id,
         turn=record.turn,
-        parent_id=record.parent_id,
+        parent_request_id=record.parent_request_id,
         prompt_length=record.prompt_length,
         output_length=record.token_ids.shape[0] - record.prompt_length,
         finish_reason=record.finish_reason,

@@ -23,7 +23,7 @@ _TOKENS_PER_REPLY = MAX_REPLY_BYTES // 3 // 4
 COLUMNS = (
     *("request_id", "model", "request_time", "sample_index", "prompt_length", "token_ids", "logprobs", "sampling"),
     *("finish_reason", "weight_versions", "workers", "series", "header", "session_id", "turn", "attempt_ends"),
-    "parent_id",
+    "parent_request_id",
 )
 
 
@@ -31,8 +31,8 @@ def encode(record: RequestRecord, path: str) -> bytes:
     """The record's row as RowBinary."""
     checks.check_request(record, path)
     checks.check_model(record.model, f"{path}.model")
-    if record.parent_id:
-        checks.check_name(record.parent_id, f"{path}.parent_id")
+    if record.parent_request_id:
+        checks.check_name(record.parent_request_id, f"{path}.parent_request_id")
     if record.dropped:
         raise invalid(f"{path}.dropped", "is output only; send dropped ranges in WriteRequest.drops")
     token_ids = from_vector(record.token_ids, np.int32, f"{path}.token_ids")
@@ -66,7 +66,7 @@ def encode(record: RequestRecord, path: str) -> bytes:
             rowbinary.string(record.session_id),
             struct.pack("<I", record.turn),
             rowbinary.numbers("q", record.attempt_ends),
-            rowbinary.string(record.parent_id),
+            rowbinary.string(record.parent_request_id),
         )
     )
 

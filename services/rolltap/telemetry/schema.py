@@ -53,7 +53,7 @@ _REQUESTS = Table(
     request_time DateTime64(9, 'UTC'),
     session_id String DEFAULT '',
     turn UInt32 DEFAULT 0,
-    parent_id String DEFAULT '',
+    parent_request_id String DEFAULT '',
     sample_index UInt32,
     prompt_length Int64,
     token_ids Array(Int32),

@@ -25,7 +25,7 @@ class RequestSummary:
     request_time: datetime
     session_id: str | None
     turn: int
-    parent_id: str | None
+    parent_request_id: str | None
     prompt_length: int
     """P, in tokens."""
     output_length: int
@@ -79,7 +79,7 @@ def _summary(summary: pb.RequestSummary) -> RequestSummary:
         request_time=summary.request_time.ToDatetime(UTC),
         session_id=summary.session_id or None,
         turn=summary.turn,
-        parent_id=summary.parent_id or None,
+        parent_request_id=summary.parent_request_id or None,
         prompt_length=summary.prompt_length,
         output_length=summary.output_length,
         finish_reason=finish_name(summary.finish_reason),

@@ -39,7 +39,7 @@ class RequestRecord:
     """The session that it is a turn of."""
     turn: int
     """How many turns come before it on its path in that session."""
-    parent_id: str | None
+    parent_request_id: str | None
     """The request id of the turn just before it on that path."""
     series: dict[tuple[str, int | None], range]
     """The positions that can be read, by (hook, layer)."""
@@ -73,7 +73,7 @@ def read_record(parts: Sequence[pb.RequestRecord]) -> RequestRecord:
         workers=list(first.workers),
         session_id=first.session_id or None,
         turn=first.turn,
-        parent_id=first.parent_id or None,
+        parent_request_id=first.parent_request_id or None,
         series=read_series(first.series),
         shared={
             (series.hook, layer): ranges

@@ -88,7 +88,7 @@ class HookTensor(_message.Message):
     def __init__(self, hook: _Optional[str] = ..., layer: _Optional[int] = ..., tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., shard_axis: _Optional[int] = ..., checksum: _Optional[int] = ..., attention: _Optional[_Union[Attention, str]] = ...) -> None: ...
 
 class RequestRecord(_message.Message):
-    __slots__ = ("request_id", "model", "request_time", "token_ids", "prompt_length", "logprobs", "sampling", "sample_index", "finish_reason", "weight_versions", "workers", "series", "session_id", "turn", "attempt_ends", "dropped", "parent_id")
+    __slots__ = ("request_id", "model", "request_time", "token_ids", "prompt_length", "logprobs", "sampling", "sample_index", "finish_reason", "weight_versions", "workers", "series", "session_id", "turn", "attempt_ends", "dropped", "parent_request_id")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
@@ -105,7 +105,7 @@ class RequestRecord(_message.Message):
     TURN_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_ENDS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
-    PARENT_ID_FIELD_NUMBER: _ClassVar[int]
+    PARENT_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
     request_time: _timestamp_pb2.Timestamp
@@ -122,8 +122,8 @@ class RequestRecord(_message.Message):
     turn: int
     attempt_ends: _containers.RepeatedScalarFieldContainer[int]
     dropped: _containers.RepeatedCompositeFieldContainer[PositionRange]
-    parent_id: str
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prompt_length: _Optional[int] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., sample_index: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., workers: _Optional[_Iterable[str]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., attempt_ends: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[_Union[PositionRange, _Mapping]]] = ..., parent_id: _Optional[str] = ...) -> None: ...
+    parent_request_id: str
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prompt_length: _Optional[int] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., sample_index: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., workers: _Optional[_Iterable[str]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., attempt_ends: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[_Union[PositionRange, _Mapping]]] = ..., parent_request_id: _Optional[str] = ...) -> None: ...
 
 class WeightSpan(_message.Message):
     __slots__ = ("version", "start", "end")
@@ -242,13 +242,13 @@ class ListRequestsResponse(_message.Message):
     def __init__(self, requests: _Optional[_Iterable[_Union[RequestSummary, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class RequestSummary(_message.Message):
-    __slots__ = ("request_id", "model", "request_time", "session_id", "turn", "parent_id", "prompt_length", "output_length", "finish_reason", "weight_versions", "series")
+    __slots__ = ("request_id", "model", "request_time", "session_id", "turn", "parent_request_id", "prompt_length", "output_length", "finish_reason", "weight_versions", "series")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     TURN_FIELD_NUMBER: _ClassVar[int]
-    PARENT_ID_FIELD_NUMBER: _ClassVar[int]
+    PARENT_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -259,13 +259,13 @@ class RequestSummary(_message.Message):
     request_time: _timestamp_pb2.Timestamp
     session_id: str
     turn: int
-    parent_id: str
+    parent_request_id: str
     prompt_length: int
     output_length: int
     finish_reason: _generation_pb2.FinishReason
     weight_versions: _containers.RepeatedCompositeFieldContainer[WeightSpan]
     series: _containers.RepeatedCompositeFieldContainer[Series]
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., parent_id: _Optional[str] = ..., prompt_length: _Optional[int] = ..., output_length: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., parent_request_id: _Optional[str] = ..., prompt_length: _Optional[int] = ..., output_length: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ...) -> None: ...
 
 class DeleteRequest(_message.Message):
     __slots__ = ("request_ids", "session_id")
