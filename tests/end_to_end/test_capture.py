@@ -122,6 +122,7 @@ def test_a_failover_keeps_the_window(connect, stack, torch_worker, tiny_llama, c
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_turn_shares_only_rows_that_earlier_turns_stored(connect, torch_worker, check, turns):
     client = connect(torch_worker, chat_template=template_path("qwen3"))
     captures = [Capture(HOOKS, [1], **{"dtype" if each == "float16" else "tokens": each}) for each in turns]

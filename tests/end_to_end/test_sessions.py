@@ -30,6 +30,7 @@ def smol_worker():
 
 
 @pytest.mark.parametrize("store", ["sqlite", "valkey"])
+@pytest.mark.slow
 def test_a_tool_conversation_is_exact_across_replicas_and_a_kill(smol_worker, tmp_path, request, store):
     url = request.getfixturevalue("own_valkey_url") if store == "valkey" else None
     call = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": '{"a": 2, "b": 3}'}}

@@ -223,7 +223,7 @@ def canned_and_router(canned, connect):
 
 async def test_a_burst_cannot_pass_the_queues_limit(canned_and_router):
     worker, address = canned_and_router
-    async with AsyncClient(address) as client:
+    async with AsyncClient(address, retry_seconds=0) as client:
         calls = [asyncio.create_task(client.generate(["a"])) for _ in range(50)]
         await asyncio.to_thread(eventually, lambda: sum(call.done() for call in calls) >= 44)
         worker.held = False

@@ -120,7 +120,8 @@ def test_sites(names, layers, sites):
     ("name", "layers", "problem"),
     [
         ("q", None, "no hook 'q'; it has token_ids, embed, attn_pattern, router_experts, resid_post, and the path"),
-        ("x" * 10_000, None, "no hook 'x{256}';"),
+        ("x" * 256, None, "no hook 'x{256}';"),
+        ("x" * 10_000, None, "at most 256 bytes"),
         ("resid_post:norm:norm", None, "no hook 'resid_post:norm'"),
         ("resid_post", [-1], r"no resid_post on layer -1, only on \[0, 1, 2\]"),
         ("attn_pattern", [0, 1], "no attn_pattern on layer 0"),

@@ -61,6 +61,7 @@ def test_a_cached_prefix_leaves_no_hole(model, device):
         check(bench, request, start)
 
 
+@pytest.mark.slow
 def test_preemption_repeats_and_loses_no_row(model, device):
     bench = Bench(model, device, pages=10)
     room = bench.engine.description.model.context_length

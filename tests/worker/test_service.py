@@ -97,6 +97,7 @@ def cancelled(monkeypatch):
     return keys
 
 
+@pytest.mark.slow
 def test_the_command_describes_itself_serves_and_stops(tiny_llama):
     flags = ["--model", tiny_llama, "--weight-version", "step-3", "--max-running", 5, "--kv-cache-mb", 1]
     with process("worker", *flags, "--device", "cpu") as child:

@@ -98,7 +98,7 @@ def sites(capture: Capture, hooks: Available) -> tuple[Site, ...]:
         if site is None:
             names = ", ".join(each for each in NAMES if each in hooks)
             paths = "and the path of any module with a row for each token"
-            raise invalid("capture.hooks", f"the model has no hook {stem[:256]!r}; it has {names}, {paths}")
+            raise invalid("capture.hooks", f"the model has no hook {stem!r}; it has {names}, {paths}")
         if stem != name and site.hook in _WITHOUT_NORM:
             raise invalid("capture.hooks", f"{site.hook} has no norm")
         stored, has = site.hook + name[len(stem) :], hooks[site.hook]

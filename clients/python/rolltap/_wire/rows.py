@@ -9,12 +9,11 @@ import numpy as np
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from rolltap._wire.fields import field_opening
 from rolltap._wire.hooks import ATTENTION
 from rolltap._wire.tensors import Array, to_tensor
 from rolltap.v1.telemetry_pb2 import ATTENTION_SCORES, ActivationBatch, HookTensor, Segment, WriteRequest
 from rolltap.v1.tensor_pb2 import Tensor
-
-_LENGTH_DELIMITED = 2  # protobuf's wire type for bytes and messages
 
 
 class Shard(NamedTuple):
@@ -75,7 +74,7 @@ class Encoded(NamedTuple):
 
     def inside(self, message: Message, field: int) -> "Encoded":
         """`message`, with these bytes as its field of that number."""
-        head = message.SerializeToString() + _varint(field << 3 | _LENGTH_DELIMITED) + _varint(self.size)
+        head = message.SerializeToString() + field_opening(field, self.size)
         return Encoded([head, *self.buffers], len(head) + self.size)
 
 
@@ -156,11 +155,3 @@ def _message(batch: ActivationBatch, tensor: HookTensor, pieces: Sequence[Array]
         .inside(batch, ActivationBatch.TENSORS_FIELD_NUMBER)
         .inside(WriteRequest(), WriteRequest.BATCHES_FIELD_NUMBER)
     )
-
-
-def _varint(value: int) -> bytes:
-    groups = bytearray()
-    while value > 0x7F:
-        groups.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*groups, value])
