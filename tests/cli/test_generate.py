@@ -157,7 +157,9 @@ async def _started(coroutine):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interruption_keeps_what_finished(fleet, worker, tmp_path, stop):
     (tmp_path / "in.jsonl").write_text(f"[{STUCK}]\n[10]\n[11]\n[{STUCK}]\n")
-    command = [sys.executable, "-m", "rolltap.cli", "generate", "--router", fleet[1], "--concurrency", "2"]
+    as_background_job = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
+    command = [*as_background_job, sys.executable, "-m", "rolltap.cli", "generate", "--router", fleet[1]]
+    command += ["--concurrency", "2"]
     with subprocess.Popen([*command, "--file", tmp_path / "in.jsonl"], stdout=subprocess.PIPE, text=True) as child:
         eventually(lambda: len(worker.submissions) == 4)
         child.send_signal(stop)

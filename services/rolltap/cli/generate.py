@@ -163,10 +163,16 @@ def _check(entries: Iterable[Entry], sampler: Sampler, note: Note) -> int:
     return total
 
 
+def _interrupt(*_: object) -> None:
+    signal.raise_signal(signal.SIGINT)
+
+
 def _finish(
     run: Run, entries: Iterable[tuple[int, Entry]], total: int, router: str, login: Login, concurrency: int | None
 ) -> None:
-    before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    # A shell's background job starts with SIGINT ignored, and asyncio stops in order only from Python's own handler.
+    handlers = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: _interrupt}
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         asyncio.run(run.over(entries, router, login, concurrency))
     except KeyboardInterrupt:
@@ -176,7 +182,8 @@ def _finish(
         kept = f"; {run.written} of {total} prompts are written" if run.written else ""
         raise StartupError(printable(f"{failure}{kept}")) from None
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
     if run.refused:
         raise StartupError(f"{run.refused} of {total} prompts were refused, and {run.written} are written")
 
