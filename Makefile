@@ -18,7 +18,7 @@ test: .venv/ready  ## The main test suite
 	$(BIN)/pytest $(PARALLEL)
 
 test-slow: .venv/ready  ## Tests on larger models, and those that kill services
-	$(BIN)/pytest -m slow $(PARALLEL)
+	$(BIN)/pytest -m slow --timeout 1200 $(PARALLEL)
 
 test-install: .venv/ready  ## Install the package outside the checkout, and run a job on it
 	$(BIN)/pytest -m install

@@ -20,6 +20,7 @@ CANNOT_RUN = {
         ("development", "pytest"),
         ("languages", "npm ci"),
     ],
+    "it takes minutes, and idle cores": [("benchmarks", "make bench")],
     "it needs a Go module proxy": [("languages", "go mod tidy")],
     "it needs Docker or Kubernetes": [("deploy", "docker "), ("deploy", "helm install")],
     "it needs another engine": [("sglang", "sglang.launch_server"), ("vllm", "vllm serve")],

@@ -125,8 +125,9 @@ def test_with_traces_off_nothing_is_carried(canned, connect, trace_id):
 
 
 @pytest.mark.slow
-def test_with_traces_off_opentelemetry_is_not_imported():
-    code = "import sys, rolltap.router.app, rolltap.telemetry.app; sys.exit('opentelemetry' in sys.modules)"
+def test_the_services_import_without_opentelemetry():
+    """Whether it is loaded tells nothing, since the Redis client loads it wherever it is installed."""
+    code = "import sys; sys.modules['opentelemetry'] = None; import rolltap.router.app, rolltap.telemetry.app"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
