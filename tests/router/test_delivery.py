@@ -1,11 +1,14 @@
 """What a worker sends is what the caller gets."""
 
+import gc
+
 import grpc
 import numpy as np
 import pytest
 
 from rolltap._wire.tensors import from_tensor
 from rolltap.client import RolltapError
+from rolltap.router.rollout import Rollout
 from rolltap.v1.generation_pb2 import GenerateRequest
 from rolltap.v1.generation_pb2_grpc import GenerationServiceStub
 from tests.support.canned import canned_arrays
@@ -123,3 +126,18 @@ def test_a_reader_past_its_limit_is_told_and_its_rollouts_stop(canned, connect):
         with pytest.raises(grpc.RpcError, match="--max-unread-mb") as caught:
             list(unread)
     assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_a_rollout_is_freed_without_the_cycle_collector(canned, connect):
+    def alive():
+        return sum(type(each) is Rollout for each in gc.get_objects())
+
+    client = connect(canned())
+    gc.collect()
+    gc.disable()
+    try:
+        before = alive()
+        client.generate([[1, 2]] * 10, n=4, max_tokens=8)
+        eventually(lambda: alive() <= before + 1)  # a loop's variable may hold the last one
+    finally:
+        gc.enable()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -164,9 +165,9 @@ class Call:
         now = Timestamp()
         now.GetCurrentTime()
         job = self._watch.attempt(Job(request, prompt, rollouts, now), worker.url)
-        shapes = ReplyShapes(request, worker.description)
+        shapes, alone = ReplyShapes(request, worker.description), replace(job, rollouts=())
         for rollout in rollouts:
-            rollout.begin(job, worker, shapes)
+            rollout.begin(alone, worker, shapes)
         if self._recorder and self._recorder.wants(request):
             self._running.update(zip(rollouts, self._recorder.begin(job, worker), strict=True))
         worker.submit(job)
@@ -178,7 +179,7 @@ class Call:
             if rollout in self._running:
                 self._watch.move(rollout, worker.url, cause)
                 job = self._watch.attempt(rest, worker.url)
-                rollout.begin(job, worker, ReplyShapes(job.request, worker.description))
+                rollout.begin(replace(job, rollouts=()), worker, ReplyShapes(job.request, worker.description))
                 if recording := self._running[rollout]:
                     recording.move(
                         worker, max(job.recomputed_end, len(job.prompt.token_ids) - job.request.resumed_tokens)

@@ -47,6 +47,7 @@ class Rollout:
         self._stops = MarkerScanner(request.sampling.stop) if request.sampling.stop else None
 
     def begin(self, job: Job, worker: Worker, shapes: ReplyShapes) -> None:
+        """`job` lists no rollouts: in a cycle, this one would stay in memory until a full collection."""
         self.worker, self._job, self._leaving = worker, job, False
         self._check = ReplyCheck(job.request, job.prompt, shapes)
 
