@@ -163,16 +163,14 @@ def _check(entries: Iterable[Entry], sampler: Sampler, note: Note) -> int:
     return total
 
 
-def _interrupt(*_: object) -> None:
-    signal.raise_signal(signal.SIGINT)
-
-
 def _finish(
     run: Run, entries: Iterable[tuple[int, Entry]], total: int, router: str, login: Login, concurrency: int | None
 ) -> None:
     # A shell's background job starts with SIGINT ignored, and asyncio stops in order only from Python's own handler.
-    handlers = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: _interrupt}
-    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    before = {
+        signal.SIGINT: signal.signal(signal.SIGINT, signal.default_int_handler),
+        signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT)),
+    }
     try:
         asyncio.run(run.over(entries, router, login, concurrency))
     except KeyboardInterrupt:
