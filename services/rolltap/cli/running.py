@@ -50,8 +50,8 @@ async def _serve(name: str, service: "AbstractAsyncContextManager[Server]") -> N
         await last.enter_async_context(server.probes())  # open until the service has flushed
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        reuse_buffers()
         if name in ("router", "worker"):
-            reuse_buffers()
             collect_less()
         if server.http_address:
             print(ready_prefix("http") + server.http_address, flush=True)

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from rolltap.serving.memory import reuse_buffers
 from rolltap.serving.monitor import monitoring
 from rolltap.serving.server import Server, listen
 from rolltap.serving.startup import check_port
@@ -26,7 +25,6 @@ SERVICE = telemetry_pb2.DESCRIPTOR.services_by_name["TelemetryService"]
 async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
     """Serves until the block ends. The embedded engine allows one of these in a process at a time."""
     check_port(config.host, config.port)
-    reuse_buffers()
     async with monitoring("telemetry", config.host, config.monitoring) as monitor:
         with (
             open_server(config.clickhouse)

@@ -14,8 +14,8 @@ from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.hooks import Site
 from rolltap._wire.sender import Sender
 from rolltap._wire.tensors import to_tensor
-from rolltap.tap._gather import Gatherer, Stream
-from rolltap.tap._recording import Recording, Take
+from rolltap.tap._gather import Gatherer
+from rolltap.tap._recording import Recording, Stream, Take
 from rolltap.tap._sites import Sites
 from rolltap.v1.generation_pb2 import FinishReason
 from rolltap.v1.telemetry_pb2 import RequestRecord

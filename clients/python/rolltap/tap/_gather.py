@@ -15,8 +15,7 @@ from torch import Tensor
 from rolltap._wire.hooks import ATTENTION, Site
 from rolltap._wire.sender import Rows
 from rolltap._wire.tensors import Array
-from rolltap.tap._recording import Block, Recording, Take, slices
-from rolltap.tap._recording import Stream as Stream
+from rolltap.tap._recording import Block, Recording, Stream, Take, slices
 
 # Rows go out when the average series has this much, which is what storage likes, or when the oldest is this old.
 _SERIES_BYTES = 256 * 1024

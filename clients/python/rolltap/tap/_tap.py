@@ -22,8 +22,9 @@ from rolltap._wire.tls import Tls
 from rolltap.client._capture import Capture, capture_message
 from rolltap.tap._batch import Batch, Outlet, Prompts, Request
 from rolltap.tap._calls import Calls, is_tapped
-from rolltap.tap._gather import Gatherer, Stream
+from rolltap.tap._gather import Gatherer
 from rolltap.tap._ranks import Ranks, ShardsOnly
+from rolltap.tap._recording import Stream
 from rolltap.tap._sites import Sites
 from rolltap.v1.telemetry_pb2 import RequestRecord
 
