@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from rolltap._wire.chunks import Chunk
-from rolltap._wire.errors import invalid
+from rolltap._wire.chunks import ABORT, Chunk
+from rolltap._wire.errors import error, invalid
 from rolltap._wire.tensors import Array
 from rolltap.router.chat.chat import Chat
 from rolltap.router.chat.conversation import Conversation
@@ -46,6 +46,15 @@ def request_key(http: web.Request) -> str:
     if not key.isascii():
         raise invalid("Idempotency-Key", "must be ASCII")
     return idempotency_key(key)
+
+
+async def failing_on_abort(batches: Batches) -> Batches:
+    """Turns an abort into an error that SDKs retry. An agent would take half a reply for the answer."""
+    async with aclosing(batches):
+        async for batch in batches:
+            if any(chunk.finish_reason == ABORT for chunk in batch):
+                raise error("ROLLOUT_ABORTED", "the reply was aborted; send the request again", retry_after=1)
+            yield batch
 
 
 async def gather(batches: Batches) -> list[list[Chunk]]:

@@ -7,16 +7,16 @@ from typing import Any, Protocol
 
 from aiohttp import web
 
-from rolltap._wire.chunks import ABORT, LENGTH, PASS_ARRAYS, STOP, Chunk
+from rolltap._wire.chunks import LENGTH, PASS_ARRAYS, STOP, Chunk
 from rolltap._wire.ids import new_id
 from rolltap.router.core import Batches
-from rolltap.router.fronts.http.backend import BACKEND, gather
+from rolltap.router.fronts.http.backend import BACKEND, failing_on_abort, gather
 from rolltap.router.fronts.http.meta_info import meta_info, wanted
 from rolltap.router.fronts.http.options import Int32, Int64, ReplayFields, SamplingFields, engine_options
 from rolltap.router.fronts.http.wire import Json, Strict, json_response, openai_error, send_events
 from rolltap.router.request import Request
 
-FINISH_REASONS = {STOP: "stop", LENGTH: "length", ABORT: "abort"}
+FINISH_REASONS = {STOP: "stop", LENGTH: "length"}
 
 
 class StreamOptions(Strict):
@@ -63,7 +63,7 @@ class Form(Protocol):
 async def answer(
     http: web.Request, fields: CompletionFields, request: Request, batches: Batches, form: Form
 ) -> web.StreamResponse:
-    core = http.app[BACKEND].core
+    core, batches = http.app[BACKEND].core, failing_on_abort(batches)
     head = {"id": form.id_prefix + new_id(), "created": int(time.time()), "model": core.model.name}
     describes = fields.return_meta_info or wanted(fields)
 

@@ -11,7 +11,7 @@ from aiohttp import web
 from rolltap._wire.chunks import LENGTH, PASS_ARRAYS, STOP, Chunk, Delta
 from rolltap._wire.errors import RolltapError
 from rolltap.router.core import Batches, Core
-from rolltap.router.fronts.http.backend import BACKEND
+from rolltap.router.fronts.http.backend import BACKEND, failing_on_abort
 from rolltap.router.fronts.http.logprobs import token_entries
 from rolltap.router.fronts.http.meta_info import meta_info, wanted
 from rolltap.router.fronts.http.options import token_array
@@ -31,7 +31,7 @@ async def create_response(http: web.Request) -> web.StreamResponse:
     token_ids = None if fields.input_ids is None else token_array(fields.input_ids)
     reply = _Reply(fields, backend.core, in_session="session" in http.match_info)
     request, conversation = translate(fields, backend.chat.template.source)
-    events = reply.events(await backend.converse(http, request, conversation, token_ids))
+    events = reply.events(failing_on_abort(await backend.converse(http, request, conversation, token_ids)))
     if fields.stream:
         return await send_events(http, events, reply.error_event, named=True)
     batches = [batch async for batch in events]
@@ -81,8 +81,8 @@ class _Reply:
         status = "completed" if reason == STOP else "incomplete"
         output.end(status)
         response = self._response(status) | {"output": output.items, "usage": self._usage()}
-        if reason != STOP:  # the API has no reason that means an abort
-            response["incomplete_details"] = {"reason": "max_output_tokens" if reason == LENGTH else None}
+        if reason == LENGTH:
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
         if fields.return_meta_info or wanted(fields):
             k = fields.top_logprobs or 0
             info = meta_info(self._chunks, fields, self._vocabulary, base64_default=True, top_logprobs=k)
