@@ -99,6 +99,7 @@ class Recording:
         self._record = RequestRecord(
             request_id=rollout.request_id,
             model=worker.description.model.name,
+            model_settings=worker.description.model.settings,
             request_time=job.request_time,
             prompt_length=length,
             sampling=job.request.sampling,
@@ -132,6 +133,7 @@ class Recording:
         token_ids = np.concatenate([arrays["prompt_token_ids"], arrays["token_ids"]])
         record.token_ids.CopyFrom(to_tensor(token_ids))
         record.logprobs.CopyFrom(to_tensor(arrays["logprobs"]))
+        record.end_time.FromNanoseconds(time.time_ns())
         record.finish_reason = self._chunks[-1].finish_reason or ABORT
         record.weight_versions.extend(WeightSpan(**span._asdict()) for span in weight_spans(self._chunks))
         # Candidates belong to the output tokens, and replay rows to the passes, so each ends where its axis does.

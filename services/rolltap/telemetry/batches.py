@@ -19,7 +19,8 @@ MAX_ROW_BYTES = MIB
 
 COLUMNS = (
     *("request_id", "hook", "layer", "token_start", "token_end", "attempt", "shard_rank", "shard_count", "shard_axis"),
-    *("request_time", "checksum", "recomputed", "attention", "key_start", "model", "dtype", "shape", "payload"),
+    *("request_time", "checksum", "recomputed", "attention", "key_start", "model", "dtype", "weight_version"),
+    *("shape", "payload"),
 )
 _LAYER_TO_KEY_START = struct.Struct("<iqqIIIBqI?Bq")
 
@@ -31,6 +32,7 @@ def encode(batch: ActivationBatch, path: str, data: Mapping[int, memoryview]) ->
     for index, segment in enumerate(batch.segments):
         _check_segment(segment, batch.padded, f"{path}.segments[{index}]")
 
+    versions = [rowbinary.string(segment.weight_version) for segment in batch.segments]
     seen: set[tuple[str, int]] = set()
     for index, tensor in enumerate(batch.tensors):
         array, offsets = _checked_rows(batch, tensor, data.get(index), f"{path}.tensors[{index}]")
@@ -45,7 +47,7 @@ def encode(batch: ActivationBatch, path: str, data: Mapping[int, memoryview]) ->
         hook, labels = rowbinary.string(tensor.hook), rowbinary.string(batch.model) + rowbinary.string(array.dtype.name)
         shard = batch.shard_rank, shard_count, tensor.shard_axis if shard_count > 1 else 0
         cut = attention.cut if tensor.attention else _cut
-        for segment, offset in zip(batch.segments, offsets, strict=True):
+        for segment, offset, version in zip(batch.segments, offsets, versions, strict=True):
             time = segment.request_time.ToNanoseconds()
             keys = tensor.attention, segment.key_start if tensor.attention else 0
             for start, values in cut(segment, array[offset : offset + segment.end - segment.start], MAX_ROW_BYTES):
@@ -59,6 +61,7 @@ def encode(batch: ActivationBatch, path: str, data: Mapping[int, memoryview]) ->
                     + hook
                     + _LAYER_TO_KEY_START.pack(*place, checksum, segment.recomputed, *keys)
                     + labels
+                    + version
                     + rowbinary.numbers("q", values.shape)
                     + rowbinary.length(len(payload))
                 )
@@ -75,6 +78,7 @@ def _cut(segment: Segment, rows: Array, max_bytes: int) -> Iterator[tuple[int, A
 def _check_segment(segment: Segment, padded: bool, path: str) -> None:
     checks.check_request(segment, path)
     checks.check_range(segment.start, segment.end, f"{path}.")
+    checks.check_model(segment.weight_version, f"{path}.weight_version")
     if segment.left_padding and not padded:
         raise invalid(f"{path}.left_padding", "the batch is not padded")
     if segment.start < segment.end and not 0 <= segment.key_start <= segment.start:

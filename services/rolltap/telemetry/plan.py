@@ -46,6 +46,7 @@ class Row(NamedTuple):
     recomputed: bool
     attention: Attention  # if set, the last axis is the keys [key_start, key.end)
     key_start: int
+    weight_version: str  # empty if the producer gave none
 
     @property
     def nbytes(self) -> int:

@@ -7,7 +7,7 @@ from rolltap._wire import hooks
 from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap._wire.tensors import DATA_TYPES
-from rolltap.telemetry import drops, payloads, records
+from rolltap.telemetry import drops, payloads, records, versions
 from rolltap.telemetry.arrivals import Arrivals, NotCapturedError
 from rolltap.telemetry.plan import DTYPES_BY_NAME, Plan, Row, SeriesKey, corrupt, missing
 from rolltap.telemetry.schema import NO_LAYER
@@ -32,6 +32,7 @@ class SeriesRead:
         self._end = request.end if request.HasField("end") else None
         self._wait_seconds = request.wait_seconds
         self._request_ids = {request.request_id}  # those whose rows it needs
+        self._record: RequestRecord | None = None
 
     async def replies(self, arrivals: Arrivals) -> AsyncIterator[ReadResponse]:
         plan = await arrivals.wait_for(self._plan, self._request_ids, self._wait_seconds)
@@ -45,6 +46,7 @@ class SeriesRead:
             start=plan.start,
             recomputed=[PositionRange(start=low, end=high) for low, high in ranges],
             attention=layout.attention,
+            weight_versions=await versions.spans(self._store, plan, self._record) if length else [],
         )
         ready = bytearray()
         async for block in payloads.blocks(self._store, plan):
@@ -56,7 +58,7 @@ class SeriesRead:
             yield ReadResponse(data=bytes(ready))
 
     async def _plan(self) -> Plan:
-        record = await self._store.header(self._key.request_id)
+        record = self._record = await self._store.header(self._key.request_id)
         if record is not None:
             self._key = _as_stored(record, self._key)
             series = _find_series(record, self._key)

@@ -9,7 +9,9 @@ import numpy as np
 from google.protobuf.json_format import MessageToJson
 
 from rolltap._wire.channels import MAX_REPLY_BYTES
-from rolltap._wire.errors import invalid
+from rolltap._wire.errors import converting, invalid
+from rolltap._wire.ids import is_storable_time
+from rolltap._wire.model_settings import parse_settings
 from rolltap._wire.tensors import from_vector, to_tensor
 from rolltap.telemetry import checks, rowbinary
 from rolltap.telemetry.schema import NO_LAYER
@@ -33,6 +35,10 @@ def encode(record: RequestRecord, path: str) -> bytes:
     checks.check_model(record.model, f"{path}.model")
     if record.parent_request_id:
         checks.check_name(record.parent_request_id, f"{path}.parent_request_id")
+    if record.HasField("end_time") and not is_storable_time(record.end_time):
+        raise invalid(f"{path}.end_time", "must be a valid time in the years 1970 to 2099")
+    with converting(f"{path}.model_settings"):
+        parse_settings(record.model_settings)
     if record.dropped:
         raise invalid(f"{path}.dropped", "is output only; send dropped ranges in WriteRequest.drops")
     token_ids = from_vector(record.token_ids, np.int32, f"{path}.token_ids")

@@ -1,6 +1,6 @@
 """The tables. docs/clickhouse.md gives the reasons for their keys and columns."""
 
-from rolltap.telemetry.layout import Step, Table
+from rolltap.telemetry.layout import Column, Step, Table
 from rolltap.telemetry.views import VIEWS
 
 # The `layer` of a hook that belongs to no layer. A sorting key should not be nullable.
@@ -104,4 +104,7 @@ _DELETIONS = Table(
 
 # Entry n takes the schema from version n to n + 1. Append, and never edit one that has shipped. Steps only add, and are
 # safe to run twice and late: the service may be killed before it notes the new version, and its replicas take no lock.
-MIGRATIONS: tuple[tuple[Step, ...], ...] = ((_ACTIVATIONS, _REQUESTS, _DROPS, _DELETIONS, *VIEWS),)
+MIGRATIONS: tuple[tuple[Step, ...], ...] = (
+    (_ACTIVATIONS, _REQUESTS, _DROPS, _DELETIONS, *VIEWS),
+    (Column("activations", "weight_version LowCardinality(String) DEFAULT ''"),),
+)

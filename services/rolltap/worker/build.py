@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from rolltap._wire.channels import MIB
+from rolltap._wire.model_settings import settings_text
 from rolltap.serving.startup import StartupError
 from rolltap.serving.validation import MAX_TOP_LOGPROBS
 from rolltap.tap._sites import Sites
@@ -51,6 +52,7 @@ def build_engine(config: WorkerConfig, sink: Sink | None) -> Engine:
             vocab_size=text.vocab_size,
             context_length=runner.context_length,
             layer_count=text.num_hidden_layers,
+            settings=settings_text(model.config.to_dict()),
             eos_token_ids=eos_token_ids(model),
         ),
         capabilities=Capabilities(

@@ -68,6 +68,9 @@ class Capturer:
             self._gatherer.send(sequence.stream)
             sequence.stream = None
 
+    def set_weight_version(self, version: str) -> None:
+        self._gatherer.set_weight_version(version)
+
     def send_due(self) -> None:
         self._gatherer.send_due()
 

@@ -43,6 +43,8 @@ class Engine:
         self._next_deadline = math.inf  # no live request's is earlier
         self._paused_at = math.inf  # requests that arrive from this number on wait for a resume
         self._frozen = False  # whether the earlier ones wait too
+        if capturer:
+            capturer.set_weight_version(description.weight_version)
 
     @property
     def idle(self) -> bool:
@@ -105,6 +107,8 @@ class Engine:
             self.broken = True  # the copies need no memory, so the device has failed, and holds a mix
             raise
         self._outputs.weight_version = version
+        if self._capturer:
+            self._capturer.set_weight_version(version)
         for request in self._live_requests():
             self._check_weights(request)
 

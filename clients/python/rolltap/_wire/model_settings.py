@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 # Each setting's value as JSON text, by its dotted name, such as "rope_parameters.rope_theta".
@@ -42,6 +43,23 @@ def forward_settings(config: Mapping[str, Any]) -> dict[str, str]:
     if not _scales_by_context(merged.get("rope_parameters") or {}):
         merged.pop("max_position_embeddings", None)
     return dict(sorted(_flatten(merged, "")))
+
+
+def settings_text(config: Mapping[str, Any]) -> str:
+    """`forward_settings`, as `ModelInfo.settings` and `RequestRecord.model_settings` hold them."""
+    return json.dumps(forward_settings(config), separators=(",", ":"))
+
+
+@lru_cache(maxsize=16)  # every record of a model has the same text
+def parse_settings(text: str) -> Settings:
+    """The inverse of `settings_text`. Empty text has no settings. Raises ValueError for text of another form."""
+    try:
+        settings = json.loads(text or "{}")
+    except RecursionError:
+        settings = None
+    if not isinstance(settings, dict) or not all(isinstance(value, str) for value in settings.values()):
+        raise ValueError("must be a JSON object of strings")
+    return settings
 
 
 def differences(first: Settings, second: Settings) -> dict[str, tuple[str, str]]:

@@ -40,6 +40,7 @@ class Rows:
     # Attention pieces are [n, heads, keys], for the keys from `key_start` to the piece's own end, so they widen.
     key_start: int = 0
     shard: Shard | None = None
+    weight_version: str = ""  # of the weights that made them, if known
 
     @property
     def nbytes(self) -> int:
@@ -58,6 +59,7 @@ class Rows:
             start=self.start + first,
             end=self.start + last,
             recomputed=self.recomputed,
+            weight_version=self.weight_version,
         )
 
 

@@ -2,12 +2,13 @@
 
 import operator
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
 from rolltap._wire import hooks
+from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.errors import NotFoundError, RolltapError, converting, error, invalid
 from rolltap._wire.tensors import Array
 from rolltap.client._ranges import overlap, without
@@ -16,6 +17,8 @@ from rolltap.client._samples import Sample
 
 if TYPE_CHECKING:
     from rolltap.client._telemetry import TelemetryClient
+
+R = TypeVar("R")
 
 _RANGES_NAMED = 8
 
@@ -29,7 +32,7 @@ class _Source(NamedTuple):
 
 
 class SampleRead:
-    """One call of `TelemetryClient.read_sample`."""
+    """One call of `TelemetryClient.read_sample` or `sample_weight_versions`."""
 
     def __init__(
         self, store: "TelemetryClient", sample: Sample, hook: str, layer: int | None, wait: float, timeout: float | None
@@ -52,16 +55,29 @@ class SampleRead:
 
     def rows(self, start: int | None, end: int | None) -> Array:
         window = self._window(start, end)
+        pieces = self._pieces(window)
+        return self._read(*pieces[0]) if len(pieces) == 1 else self._join(window, pieces)
+
+    def weight_versions(self, start: int | None, end: int | None) -> list[WeightSpan]:
+        spans: list[WeightSpan] = []
+        for request_id, positions in sorted(self._pieces(self._window(start, end)), key=lambda piece: piece[1].start):
+            for span in self._ask(self._store.weight_versions, request_id, positions):
+                same = spans and spans[-1].version == span.version
+                spans.append(spans.pop()._replace(end=span.end) if same else span)
+        return spans
+
+    def _pieces(self, window: range) -> list[tuple[str, range]]:
+        """Which turn each of the window's positions is read from."""
         gaps = [window]
         pieces: list[tuple[str, range]] = []
         for request_id, has, is_attention in self._sources():
             if has.start <= window.start and window.stop <= has.stop and (is_attention or not pieces):
-                return self._read(request_id, window)
+                return [(request_id, window)]
             if not is_attention:  # a query needs all its keys, so attention cannot be pieced together
                 pieces += [(request_id, both) for gap in gaps if (both := overlap(gap, has))]
             gaps = [rest for gap in gaps for rest in without(gap, has) if rest]
             if pieces and not gaps:
-                return self._join(window, pieces)
+                return pieces
         raise self._missing(gaps or [window], in_one_turn=bool(window) and not gaps)
 
     def _window(self, start: int | None, end: int | None) -> range:
@@ -111,9 +127,12 @@ class SampleRead:
         return joined
 
     def _read(self, request_id: str, positions: range) -> Array:
+        return self._ask(self._store.read, request_id, positions)
+
+    def _ask(self, call: Callable[..., R], request_id: str, positions: range) -> R:
         wait, timeout = self._time_left()
         start, end = positions.start, positions.stop
-        return self._store.read(request_id, self._hook, self._layer, start=start, end=end, wait=wait, timeout=timeout)
+        return call(request_id, self._hook, self._layer, start=start, end=end, wait=wait, timeout=timeout)
 
     def _time_left(self) -> tuple[float, float | None]:
         spent = time.monotonic() - self._began

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rolltap._wire.chunks import WeightSpan
+from rolltap._wire.model_settings import parse_settings
 from rolltap._wire.tensors import Array, from_tensor
 from rolltap.client._rollout import finish_name
 from rolltap.v1 import telemetry_pb2 as pb
@@ -33,6 +34,7 @@ class RequestRecord:
     """Its index among its prompt's n samples."""
     finish_reason: str | None
     weight_versions: list[WeightSpan]
+    """The weights that sampled the output tokens. `TelemetryClient.weight_versions` gives those that made the rows."""
     workers: list[str]
     """The worker of each attempt, in order."""
     session_id: str | None
@@ -47,6 +49,12 @@ class RequestRecord:
     """For each series, the ranges of positions that are stored under other requests. They read like the rest."""
     dropped: list[range]
     """The positions that a producer gave up because its queue was full, in order."""
+    model_settings: dict[str, str]
+    """The sampler's settings that change a forward pass, such as {"rms_norm_eps": "1e-06"}. Empty if unknown."""
+    other_inputs: list[str]
+    """The names of the model's inputs beside token ids, such as "pixel_values". Their values are not stored."""
+    end_time: datetime | None
+    """When the request ended, in UTC. None if the producer did not say."""
 
     @property
     def all_token_ids(self) -> Array:
@@ -82,6 +90,9 @@ def read_record(parts: Sequence[pb.RequestRecord]) -> RequestRecord:
             for layer in series.layers or [None]
         },
         dropped=[range(positions.start, positions.end) for positions in first.dropped],
+        model_settings=dict(parse_settings(first.model_settings)),
+        other_inputs=list(first.other_inputs),
+        end_time=first.end_time.ToDatetime(UTC) if first.HasField("end_time") else None,
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from google.protobuf.message import Message
 
 from rolltap._wire import errors
+from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.credentials import Credentials
 from rolltap._wire.tensors import DTYPES, Array
 from rolltap._wire.tls import Tls
@@ -93,10 +94,40 @@ class TelemetryClient:
         Raises:
             NotFoundError: The request is unknown, the hook or layer was not captured, or positions are missing.
         """
-        request = set_fields(
-            ReadRequest(), request_id=request_id, hook=hook, layer=layer, start=start, end=end, wait_seconds=wait
-        )
+        return self.read_with_versions(request_id, hook, layer, start=start, end=end, wait=wait, timeout=timeout)[0]
+
+    def read_with_versions(
+        self,
+        request_id: str,
+        hook: str,
+        layer: int | None = None,
+        *,
+        start: int | None = None,
+        end: int | None = None,
+        wait: float = 0,
+        timeout: float | None = None,
+    ) -> tuple[Array, list[WeightSpan]]:
+        """Returns the results of `read` and `weight_versions`, from one call."""
+        request = _read_request(request_id, hook, layer, start, end, wait)
         return self._call("Read", request, ReadResponse, self._tensor, timeout)
+
+    def weight_versions(
+        self,
+        request_id: str,
+        hook: str,
+        layer: int | None = None,
+        *,
+        start: int | None = None,
+        end: int | None = None,
+        wait: float = 0,
+        timeout: float | None = None,
+    ) -> list[WeightSpan]:
+        """Returns the version of the weights that made each row of a series, as spans of positions, in order.
+
+        The version is "" where it is unknown. No rows are fetched. The arguments and errors are as in `read`.
+        """
+        request = _read_request(request_id, hook, layer, start, end, wait)
+        return self._call("Read", request, ReadResponse, lambda replies: _versions(next(replies)), timeout)
 
     def read_sample(
         self,
@@ -119,6 +150,20 @@ class TelemetryClient:
         """
         return SampleRead(self, sample, hook, layer, wait, timeout).rows(start, end)
 
+    def sample_weight_versions(
+        self,
+        sample: Sample,
+        hook: str,
+        layer: int | None = None,
+        *,
+        start: int | None = None,
+        end: int | None = None,
+        wait: float = 0,
+        timeout: float | None = None,
+    ) -> list[WeightSpan]:
+        """As `weight_versions`, for the rows that `read_sample` returns."""
+        return SampleRead(self, sample, hook, layer, wait, timeout).weight_versions(start, end)
+
     def recomputed(
         self,
         request_id: str,
@@ -134,9 +179,7 @@ class TelemetryClient:
 
         That happens when a worker is lost before it has stored them. The arguments and errors are as in `read`.
         """
-        request = set_fields(
-            ReadRequest(), request_id=request_id, hook=hook, layer=layer, start=start, end=end, wait_seconds=wait
-        )
+        request = _read_request(request_id, hook, layer, start, end, wait)
         first = self._call("Read", request, ReadResponse, lambda replies: next(replies), timeout)
         return [range(positions.start, positions.end) for positions in first.recomputed]
 
@@ -225,7 +268,7 @@ class TelemetryClient:
 
         return finish(self._transport.retrying(attempt, timeout))
 
-    def _tensor(self, replies: Iterator[ReadResponse]) -> Array:
+    def _tensor(self, replies: Iterator[ReadResponse]) -> tuple[Array, list[WeightSpan]]:
         first = next(replies)
         if first.dtype not in DTYPES:
             raise errors.error("UNSUPPORTED_FIELD", f"the tensor has unknown dtype {first.dtype}; upgrade rolltap")
@@ -241,4 +284,16 @@ class TelemetryClient:
             raise errors.error(
                 "INTERNAL", f"{self._transport.address} left out the tensor's last {len(unfilled)} bytes"
             )
-        return array.swapaxes(0, 1) if first.attention else array
+        return array.swapaxes(0, 1) if first.attention else array, _versions(first)
+
+
+def _read_request(
+    request_id: str, hook: str, layer: int | None, start: int | None, end: int | None, wait: float
+) -> ReadRequest:
+    return set_fields(
+        ReadRequest(), request_id=request_id, hook=hook, layer=layer, start=start, end=end, wait_seconds=wait
+    )
+
+
+def _versions(first: ReadResponse) -> list[WeightSpan]:
+    return [WeightSpan(span.version, span.start, span.end) for span in first.weight_versions]

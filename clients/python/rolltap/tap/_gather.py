@@ -53,6 +53,15 @@ class Gatherer:
         self._copy: _Copy | None = None
         self._gathered: dict[Stream, _Gathered] = {}  # oldest first
         self._nbytes = 0
+        self._weight_version = ""
+
+    def set_weight_version(self, version: str) -> None:
+        """Marks the rows of later passes. Those of earlier passes are sent first, under their own version."""
+        self._land()
+        for stream in list(self._gathered):
+            self._send(stream)
+        self._note_oldest()
+        self._weight_version = version
 
     def add(self, recording: Recording) -> None:
         """Does not wait for the device."""
@@ -128,6 +137,7 @@ class Gatherer:
                 since=gathered.since,
                 key_start=stream.key_start,
                 shard=stream.shard,
+                weight_version=self._weight_version,
             )
             self._sink.send_rows(rows)
 

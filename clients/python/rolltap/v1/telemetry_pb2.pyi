@@ -50,7 +50,7 @@ class ActivationBatch(_message.Message):
     def __init__(self, model: _Optional[str] = ..., shard_rank: _Optional[int] = ..., shard_count: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[HookTensor, _Mapping]]] = ..., padded: bool = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("request_id", "attempt", "request_time", "start", "end", "recomputed", "left_padding", "key_start", "key_padding")
+    __slots__ = ("request_id", "attempt", "request_time", "start", "end", "recomputed", "left_padding", "key_start", "key_padding", "weight_version")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +60,7 @@ class Segment(_message.Message):
     LEFT_PADDING_FIELD_NUMBER: _ClassVar[int]
     KEY_START_FIELD_NUMBER: _ClassVar[int]
     KEY_PADDING_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     attempt: int
     request_time: _timestamp_pb2.Timestamp
@@ -69,7 +70,8 @@ class Segment(_message.Message):
     left_padding: int
     key_start: int
     key_padding: int
-    def __init__(self, request_id: _Optional[str] = ..., attempt: _Optional[int] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., recomputed: bool = ..., left_padding: _Optional[int] = ..., key_start: _Optional[int] = ..., key_padding: _Optional[int] = ...) -> None: ...
+    weight_version: str
+    def __init__(self, request_id: _Optional[str] = ..., attempt: _Optional[int] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., recomputed: bool = ..., left_padding: _Optional[int] = ..., key_start: _Optional[int] = ..., key_padding: _Optional[int] = ..., weight_version: _Optional[str] = ...) -> None: ...
 
 class HookTensor(_message.Message):
     __slots__ = ("hook", "layer", "tensor", "shard_axis", "checksum", "attention")
@@ -88,7 +90,7 @@ class HookTensor(_message.Message):
     def __init__(self, hook: _Optional[str] = ..., layer: _Optional[int] = ..., tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., shard_axis: _Optional[int] = ..., checksum: _Optional[int] = ..., attention: _Optional[_Union[Attention, str]] = ...) -> None: ...
 
 class RequestRecord(_message.Message):
-    __slots__ = ("request_id", "model", "request_time", "token_ids", "prompt_length", "logprobs", "sampling", "sample_index", "finish_reason", "weight_versions", "workers", "series", "session_id", "turn", "attempt_ends", "dropped", "parent_request_id")
+    __slots__ = ("request_id", "model", "request_time", "token_ids", "prompt_length", "logprobs", "sampling", "sample_index", "finish_reason", "weight_versions", "workers", "series", "session_id", "turn", "attempt_ends", "dropped", "parent_request_id", "model_settings", "other_inputs", "end_time")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +108,9 @@ class RequestRecord(_message.Message):
     ATTEMPT_ENDS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     PARENT_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    OTHER_INPUTS_FIELD_NUMBER: _ClassVar[int]
+    END_TIME_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
     request_time: _timestamp_pb2.Timestamp
@@ -123,7 +128,10 @@ class RequestRecord(_message.Message):
     attempt_ends: _containers.RepeatedScalarFieldContainer[int]
     dropped: _containers.RepeatedCompositeFieldContainer[PositionRange]
     parent_request_id: str
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prompt_length: _Optional[int] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., sample_index: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., workers: _Optional[_Iterable[str]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., attempt_ends: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[_Union[PositionRange, _Mapping]]] = ..., parent_request_id: _Optional[str] = ...) -> None: ...
+    model_settings: str
+    other_inputs: _containers.RepeatedScalarFieldContainer[str]
+    end_time: _timestamp_pb2.Timestamp
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prompt_length: _Optional[int] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., sample_index: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., workers: _Optional[_Iterable[str]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., attempt_ends: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[_Union[PositionRange, _Mapping]]] = ..., parent_request_id: _Optional[str] = ..., model_settings: _Optional[str] = ..., other_inputs: _Optional[_Iterable[str]] = ..., end_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class WeightSpan(_message.Message):
     __slots__ = ("version", "start", "end")
@@ -176,20 +184,22 @@ class ReadRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., hook: _Optional[str] = ..., layer: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
 
 class ReadResponse(_message.Message):
-    __slots__ = ("dtype", "shape", "start", "data", "recomputed", "attention")
+    __slots__ = ("dtype", "shape", "start", "data", "recomputed", "attention", "weight_versions")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTED_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     dtype: _tensor_pb2.DataType
     shape: _containers.RepeatedScalarFieldContainer[int]
     start: int
     data: bytes
     recomputed: _containers.RepeatedCompositeFieldContainer[PositionRange]
     attention: Attention
-    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., data: _Optional[bytes] = ..., recomputed: _Optional[_Iterable[_Union[PositionRange, _Mapping]]] = ..., attention: _Optional[_Union[Attention, str]] = ...) -> None: ...
+    weight_versions: _containers.RepeatedCompositeFieldContainer[WeightSpan]
+    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., data: _Optional[bytes] = ..., recomputed: _Optional[_Iterable[_Union[PositionRange, _Mapping]]] = ..., attention: _Optional[_Union[Attention, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ...) -> None: ...
 
 class PositionRange(_message.Message):
     __slots__ = ("start", "end")

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import AutoConfig, GenerationConfig
 
+from rolltap._wire.model_settings import settings_text
 from rolltap.serving.startup import model_error
 from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse, ModelInfo
 
@@ -30,6 +31,7 @@ def describe_model(name: str, trust_remote_code: bool = False) -> DescribeRespon
             vocab_size=text.vocab_size,
             context_length=_size(text, *_CONTEXT_NAMES) or _DEFAULT_CONTEXT,
             layer_count=text.num_hidden_layers,
+            settings=settings_text(config.to_dict()),
             eos_token_ids=sorted(token for token in ends if 0 <= token < text.vocab_size),
         )
     except Exception as failure:
