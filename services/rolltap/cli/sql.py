@@ -19,6 +19,10 @@ from rolltap.cli.terminal import aligned, printable
 from rolltap.client import QueryResult, TelemetryClient
 from rolltap.serving.startup import StartupError
 
+# A spreadsheet runs a cell that starts with one of these as a formula.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NUMERIC_TYPE = re.compile(r"(LowCardinality\(|Nullable\(|SimpleAggregateFunction\(\w+, )*(U?Int|B?Float|Decimal)")
+
 
 class Format(StrEnum):
     TABLE = "table"
@@ -76,14 +80,27 @@ def _parameter(given: str, query: str) -> tuple[str, Any]:
 
 def _print_table(result: QueryResult) -> None:
     lines = [[printable(_text(value, "NULL")) for value in row] for row in (result.columns, *result.rows)]
-    numeric = {n for n, kind in enumerate(result.types) if re.match(r"(Nullable\()?(U?Int|B?Float|Decimal)", kind)}
-    for line in aligned(lines, right=numeric):
+    for line in aligned(lines, right=_numeric_columns(result)):
         print(line)
 
 
 def _print_csv(result: QueryResult) -> None:
     shown = printable if sys.stdout.isatty() else str
-    csv.writer(sys.stdout).writerows([shown(_text(value, "")) for value in row] for row in (result.columns, *result))
+    numeric, writer = _numeric_columns(result), csv.writer(sys.stdout)
+    writer.writerow(shown(_spreadsheet_text(name)) for name in result.columns)
+    for row in result:
+        cells = (_text(value, "") for value in row)
+        writer.writerow(shown(cell if n in numeric else _spreadsheet_text(cell)) for n, cell in enumerate(cells))
+
+
+def _numeric_columns(result: QueryResult) -> set[int]:
+    """Goes by the type, since decimals and wide integers arrive as strings."""
+    return {n for n, kind in enumerate(result.types) if _NUMERIC_TYPE.match(kind)}
+
+
+def _spreadsheet_text(text: str) -> str:
+    """A leading apostrophe makes a spreadsheet read the cell as text."""
+    return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
 
 
 def _print_json_lines(result: QueryResult) -> None:

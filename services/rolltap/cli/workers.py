@@ -9,6 +9,7 @@ from rich.text import Text
 
 from rolltap._wire.errors import ACCESS_ERRORS
 from rolltap.cli.access import LoginFlags
+from rolltap.cli.terminal import printable
 from rolltap.client import Client, InvalidRequestError, RolltapError
 from rolltap.serving.startup import StartupError
 
@@ -32,5 +33,6 @@ def workers(
     for each in statuses:
         state = Text(each.state, _STYLES.get(each.state, "yellow"))
         load = f"{each.load}/{each.capacity}"
-        table.add_row(Text(each.url), each.engine, state, load, Text(each.weight_version), Text(each.detail))
+        url, version, detail = (Text(printable(text)) for text in (each.url, each.weight_version, each.detail))
+        table.add_row(url, each.engine, state, load, version, detail)
     Console().print(table)

@@ -1,5 +1,7 @@
 """Values, limits, the guard and the command."""
 
+import csv
+import io
 import json
 import math
 import threading
@@ -192,3 +194,14 @@ def test_the_command(store, tmp_path):
     assert run(*given, "--format", "csv", input=query) == 's,a,f,n\n"[red]=\x1b,","[""x""]",-Infinity,\n'
     printed = run(*given, "--format", "jsonl", "--file", str(tmp_path / "q.sql"))
     assert json.loads(printed) == {"s": "[red]=\x1b,", "a": ["x"], "f": "-Infinity", "n": None}
+
+
+def test_csv_has_no_formulas_and_keeps_its_numbers(store):
+    texts = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1"]
+    query = """SELECT arrayJoin({texts:Array(String)}) AS `=text`, 'a=b' AS plain, -1 AS i, toNullable(-0.5) AS f,
+        toDecimal32(-1.5, 1) AS d, toInt128(-2) AS wide"""
+    arguments = ["sql", query, "--param", f"texts={texts}", "--format", "csv", "--telemetry", store.address]
+    printed = CliRunner().invoke(app, arguments).stdout_bytes.decode()
+    header, *rows = csv.reader(io.StringIO(printed, newline=""))
+    assert header == ["'=text", "plain", "i", "f", "d", "wide"]
+    assert rows == [[f"'{text}", "a=b", "-1", "-0.5", "-1.5", "-2"] for text in texts]
