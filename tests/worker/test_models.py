@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 from transformers.cache_utils import DynamicLayer
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from rolltap.router.engines.model_config import describe_model
 from rolltap.serving.startup import StartupError
 from rolltap.worker.build import build_engine
 from rolltap.worker.cache_runner import CacheRunner
@@ -76,6 +77,40 @@ def test_the_context_ends_before_a_rope_changes(tmp_path, device, family, rope, 
     assert bench.engine.description.model.context_length == context
     request = bench.submit(submission(prompt(context - 4), max_tokens=4))
     bench.finish()
+    bench.check(request)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+
+
+def by_layer_type(full):
+    rope = {"sliding_attention": {"rope_type": "default"}, "full_attention": full}
+    return {name: {"rope_theta": 1e4, **each} for name, each in rope.items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "rope", "stated", "context"),
+    [
+        ("llama", YARN, 64, 256),
+        ("llama", YARN, 80, 256),
+        ("llama", YARN, 256, 256),
+        ("llama", {"rope_type": "yarn", "factor": 4.0}, 64, 256),
+        ("llama", LINEAR, 64, 256),
+        ("llama", LLAMA3, 128, 128),
+        ("olmo3", by_layer_type(YARN), 64, 256),
+        ("gemma3_text", by_layer_type(LINEAR), 64, 64),
+    ],
+)
+def test_rope_scaling_lengthens_the_context_once(tmp_path, device, family, rope, stated, context):
+    layers = {"layer_types": [*rope, "full_attention"], "sliding_window": 16} if family != "llama" else {}
+    model = tiny_model(tmp_path, family, rope_parameters=dict(rope), max_position_embeddings=stated, **layers)
+    bench = Bench(model, device, pages=None)
+    assert bench.engine.description.model.context_length == describe_model(model).model.context_length == context
+    request = bench.submit(submission(prompt(context - 4)))
+    bench.finish()
+    assert len(bench.of(request)[0].tokens) == 4
     bench.check(request)
 
 

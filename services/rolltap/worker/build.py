@@ -7,6 +7,7 @@ import torch
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.model_settings import settings_text
+from rolltap.serving.model_limits import eos_token_ids
 from rolltap.serving.startup import StartupError
 from rolltap.serving.validation import MAX_TOP_LOGPROBS
 from rolltap.tap._sites import Sites
@@ -17,7 +18,7 @@ from rolltap.worker.choices import Choices
 from rolltap.worker.config import WorkerConfig
 from rolltap.worker.engine import Engine
 from rolltap.worker.linear import prearrange_weights
-from rolltap.worker.model import eos_token_ids, load_model
+from rolltap.worker.model import load_model
 from rolltap.worker.runner import PackedRunner
 from rolltap.worker.scheduler import Scheduler
 from rolltap.worker.support import UnsupportedModelError, trial_run
@@ -53,7 +54,7 @@ def build_engine(config: WorkerConfig, sink: Sink | None) -> Engine:
             context_length=runner.context_length,
             layer_count=text.num_hidden_layers,
             settings=settings_text(model.config.to_dict()),
-            eos_token_ids=eos_token_ids(model),
+            eos_token_ids=eos_token_ids(model.config, model.generation_config),
         ),
         capabilities=Capabilities(
             max_running=config.max_running,

@@ -14,6 +14,7 @@ import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from rolltap.serving import model_limits
 from rolltap.serving.startup import StartupError, model_error
 from rolltap.worker.config import DTYPES
 
@@ -23,8 +24,6 @@ Through: TypeAlias = Callable[..., Any]
 ATTENTION_NAME = "rolltap"
 # Not cuDNN, which builds a plan for each new shape, and here every step has one.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-# For models that state none, such as Mamba and BLOOM.
-_DEFAULT_CONTEXT = 32768
 
 # from_pretrained patches transformers' classes while it runs. Two calls at once can leave a patch in place, and every
 # later model in the process then loads with its tied weights untied.
@@ -81,23 +80,11 @@ def load_model(name: str, device_name: str, dtype_name: str, trust_remote_code: 
         raise StartupError(f"{name!r} does not fit on {device}: choose another --device or --dtype") from None
 
 
-def eos_token_ids(model: Any) -> list[int]:
-    found: set[int] = set()
-    config = model.config.get_text_config()
-    for source in (model.config, config, model.generation_config):
-        ids = getattr(source, "eos_token_id", None)
-        found.update([ids] if isinstance(ids, int) else ids or ())
-    return sorted(token for token in found if 0 <= token < config.vocab_size)
-
-
 def context_length(model: Any) -> int:
     """Stops short of the length at which `longrope` changes every position's encoding, and so every cached key."""
-    config = model.config.get_text_config()
-    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0
-    rope = getattr(config, "rope_parameters", None) or {}
-    ropes = [each for each in (rope, *rope.values()) if isinstance(each, dict)]
+    ropes = model_limits.ropes(model.config.get_text_config()).values()
     switches = [each["original_max_position_embeddings"] for each in ropes if each.get("rope_type") == "longrope"]
-    return int(min([stated if stated > 0 else _DEFAULT_CONTEXT, *switches]))
+    return int(min([model_limits.context_length(model.config), *switches]))
 
 
 @torch.inference_mode()
