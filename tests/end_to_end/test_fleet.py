@@ -78,7 +78,7 @@ def test_killing_one_of_two_workers_under_load_loses_nothing(tiny_moe, tmp_path)
 
 def test_an_aborted_rollout_continues_with_the_rows_that_it_lacks(moe_worker):
     with router(moe_worker) as address, Client(address) as client:
-        options = {"seed": 4, "ignore_eos": True, "routed_experts": True}
+        options = {"temperature": 0, "ignore_eos": True, "routed_experts": True}
         stream = client.stream([[5, 6, 7]], **options)
         pieces = [next(stream), next(stream)]
         client.abort(pieces[0].request_id)

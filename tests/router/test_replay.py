@@ -85,6 +85,12 @@ def test_a_request_goes_only_where_it_can_be_honoured(canned, connect, lack, opt
         ("one;two|three", ["|", ";"], "one", "one;"),
         ("a釜b", "釜", "a", "a釜"),
         ("a<|im_end|>", "<|im_end|>", "a", "a<|im_end|>"),
+        ("a<|im_start|>x<|im_start|>u¦zz", "<|im_start|>u", "ax", "a<|im_start|>x<|im_start|>u"),
+        ("a!b!<|im_start|>zz", "!<|im_start|>", "a!b", "a!b!<|im_start|>"),
+        ("a!<|endoftext|>", "!<|endoftext|>", "a", "a!<|endoftext|>"),
+        ("a<|im_end|>\n<|im_start|>z", "<|im_end|>\n<|im_start|>", "a", "a<|im_end|>\n<|im_start|>"),
+        ("a<¦|im_start|>u¦zz", "<|im_start|>u", "a", "a<|im_start|>u"),
+        ("a<|im_end|>b<|im_start|>c¦d", ["end", "bc", "<|im_end|>bd"], "a", "a<|im_end|>b<|im_start|>c"),
     ],
 )
 def test_a_stop_string_ends_the_rollout_at_the_token_that_completes_it(canned, connect, output, stop, text, kept):
@@ -100,6 +106,13 @@ def test_a_stop_string_ends_the_rollout_at_the_token_that_completes_it(canned, c
     pieces = list(client.stream([[1, 2]], stop=stop))
     assert "".join(piece.text for piece in pieces) == text
     assert [token for piece in pieces for token in piece.token_ids] == rollout.token_ids.tolist()
+
+
+def test_text_that_only_begins_a_stop_string_with_a_special_token_is_delivered(canned, connect):
+    worker = canned()
+    worker.script = lambda *_: spell(tiny_tokenizer(), "a!<|im_start|>b!<|im_start|>u")
+    pieces = list(connect(worker).stream([[1]], stop="!<|im_start|>user"))
+    assert ("".join(piece.text for piece in pieces), pieces[-1].finish_reason) == ("a!b!u", "length")
 
 
 def test_a_stop_string_cancels_the_rollout_on_its_worker(canned, connect):

@@ -32,6 +32,7 @@ def _error(status, message):
 
 class StandIn:
     def __init__(self, model, *, logprobs_mode="raw_logprobs", max_logprobs=129, routed_experts=False, without=()):
+        self.release = "0.32.0"
         self.settings = {
             "model_config": {
                 "model": model,
@@ -62,7 +63,7 @@ class StandIn:
 
         routes = [
             web.get("/health", answer(dict)),
-            web.get("/version", answer(lambda: {"version": "0.32.0"})),
+            web.get("/version", answer(lambda: {"version": self.release})),
             web.get("/server_info", answer(lambda: {"vllm_config": self.settings})),
             web.get("/is_paused", answer(lambda: {"is_paused": self.pause_mode is not None})),
             web.get("/weight_info", answer(lambda: {"weight_version": self.version})),

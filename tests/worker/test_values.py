@@ -74,6 +74,7 @@ def test_seeded_tokens_depend_on_neither_neighbours_nor_worker(make_bench):
     assert [result.tokens for result in crowded.run(submission(prompt(20), **options))] == alone
 
     rest = submission(prompt(20) + alone[2][:15], **{**options, "n": 1, "max_tokens": 25}, first_index=2)
+    rest.resumed_tokens = 15
     assert make_bench().run(rest)[0].tokens == alone[2][15:]
 
 

@@ -1,6 +1,8 @@
 """One call's life: its prompts go out to the fleet, its rollouts move when a worker fails, and its chunks gather."""
 
+import hashlib
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -60,9 +62,10 @@ class Call:
         """It is in `register` for as long as it runs."""
         n = self._request.n
         self._unfinished = len(prompts) * n
+        numbered = _counting_repeats(prompts, n) if self._request.sampling.HasField("seed") else prompts
         self._groups = (
             (request, prompt, range(place * n + first, place * n + min(first + _GROUP, n)))
-            for place, (prompt, request) in enumerate(zip(prompts, map(self._request_for, prompts), strict=True))
+            for place, (prompt, request) in enumerate(zip(numbered, map(self._request_for, prompts), strict=True))
             for first in range(0, n, _GROUP)
         )
         register.add(self)
@@ -212,3 +215,12 @@ class Call:
         for rollout in list(self._running):
             self._watch.end(rollout, None, failure)
             self._retire(rollout)
+
+
+def _counting_repeats(prompts: Sequence[Prompt], n: int) -> Iterator[Prompt]:
+    """Sets `first_sample`, so that a prompt that is given twice under one seed does not get the same samples twice."""
+    samples: Counter[bytes] = Counter()
+    for prompt in prompts:
+        key = hashlib.blake2b(prompt.token_ids.tobytes(), digest_size=16).digest()
+        yield replace(prompt, first_sample=samples[key])
+        samples[key] += n

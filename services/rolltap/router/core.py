@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Container, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -70,8 +70,10 @@ class Core:
                 raise unsupported("capture", "the router has nowhere to record requests; start it with --telemetry")
         self._placement.able(request)
 
-    async def tokenize(self, inputs: Mapping[str, str | Array], *, start_token: bool = True) -> dict[str, Array]:
-        """Token ids for texts or token ids, by the name of their field."""
+    async def tokenize(
+        self, inputs: Mapping[str, str | Array], *, start_token: bool = True, continues: bool = False
+    ) -> dict[str, Array]:
+        """Token ids for texts or token ids, by the name of their field. The options are `Vocabulary.encode`'s."""
         texts = {field: text for field, text in inputs.items() if isinstance(text, str)}
         for field, text in texts.items():
             if not text:  # some tokenizers would make a start token of it
@@ -79,7 +81,9 @@ class Core:
             self.vocabulary.check_size(len(text), self.model.context_length, field)
         encoded: dict[str, Array] = {}
         for group in _groups(texts):
-            arrays = await asyncio.to_thread(self.vocabulary.encode, [*group.values()], start_token=start_token)
+            arrays = await asyncio.to_thread(
+                self.vocabulary.encode, [*group.values()], start_token=start_token, continues=continues
+            )
             for field, token_ids in zip(group, arrays, strict=True):
                 if len(token_ids) > (context := self.model.context_length):
                     raise invalid(field, f"{len(token_ids)} tokens leave no room in a context of {context} tokens")
@@ -97,12 +101,22 @@ class Core:
 
     def generate(self, request: Request, prompts: Sequence[Prompt]) -> Batches:
         """Runs a checked request. Closing the generator cancels its rollouts."""
-        # Special tokens never reach the text, so a stop string that spells one must be found by its id.
-        special = self.vocabulary.special_ids
-        request = stopping_at(request, [special[stop] for stop in request.sampling.stop if stop in special])
+        request = stopping_at(request, self._end_token_ids(request))
+        if spelled_stops := self.vocabulary.holding_special_tokens(request.sampling.stop):
+            request = replace(request, spelled_stops=spelled_stops)
         watch = Watch(self._metrics, request.stream)
         call = Call(request, self._placement, self.vocabulary, self._recorder, self._config, watch)
         return call.run(prompts, self.aborts.calls)
+
+    def _end_token_ids(self, request: Request) -> set[int]:
+        """The stop tokens that an engine must be told, besides the caller's."""
+        special = self.vocabulary.special_ids
+        # The router would find these strings itself, but only after the engine had sampled further.
+        tokens = {special[stop] for stop in request.sampling.stop if stop in special}
+        # Each engine reads its end tokens from other files of the model, so it is told them all if the files disagree.
+        ends = {*self.model.eos_token_ids, *self.vocabulary.eos_token_ids}
+        agreed = len(ends) == len(self.model.eos_token_ids) == 1
+        return tokens if agreed or request.scoring or request.sampling.ignore_eos else tokens | ends
 
 
 def _groups(texts: Mapping[str, str]) -> Iterator[dict[str, str]]:
@@ -117,12 +131,8 @@ def _groups(texts: Mapping[str, str]) -> Iterator[dict[str, str]]:
         yield group
 
 
-def stopping_at(request: Request, token_ids: Sequence[int]) -> Request:
-    if not token_ids:
-        return request
-    sampling = type(request.sampling)(stop_token_ids=token_ids)
-    sampling.MergeFrom(request.sampling)
-    return replace(request, sampling=sampling)
+def stopping_at(request: Request, token_ids: Collection[int]) -> Request:
+    return replace(request, end_token_ids=request.end_token_ids.union(token_ids)) if token_ids else request
 
 
 def read_json_map(values: Mapping[str, str], field: str) -> dict[str, Any]:

@@ -24,6 +24,8 @@ class Request:
     deadline: float | None = None  # on time.monotonic()
     scoring: bool = False
     shown_tokens: frozenset[str] = frozenset()  # special tokens that stay in the text
+    end_token_ids: frozenset[int] = frozenset()  # stop tokens that the router adds to the caller's
+    spelled_stops: Sequence[str] = ()  # the stop strings that hold a special token
     resumed_tokens: int = 0  # in a later attempt, as in Submission
     experts_cut: int = 0  # leading expert rows that the front will drop, where indexer rows must start before them
     alias: str | None = None  # the caller's own name for the call, which an abort may use
@@ -36,6 +38,11 @@ class Request:
     def may_recompute(self) -> bool:
         """Whether a worker that cannot capture may sample it."""
         return self.capture is not None and self.capture.allow_recompute and not self.scoring
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """The caller's, and then the router's."""
+        return [*self.sampling.stop_token_ids, *sorted(self.end_token_ids.difference(self.sampling.stop_token_ids))]
 
     @cached_property
     def uncaptured(self) -> "Request":
@@ -63,3 +70,4 @@ class Prompt:
     token_ids: Array
     scored: Array | None = None  # the output, if the request is scoring
     lineage: Lineage = Lineage()
+    first_sample: int = 0  # a repeat of a prompt in a call numbers its samples on from those of the earlier copies

@@ -11,9 +11,9 @@ from rolltap._wire.chunks import ABORT, GOES_ON, STOP, Chunk, split_arrays
 from rolltap._wire.ids import new_id
 from rolltap.router.engines.base import Job
 from rolltap.router.fleet.worker import Worker
-from rolltap.router.markers import MarkerScanner
 from rolltap.router.replies import BadReply, ReplyCheck, ReplyShapes
 from rolltap.router.request import Prompt, Request
+from rolltap.router.stops import StopScanner
 from rolltap.router.vocabulary import Vocabulary
 from rolltap.v1.generation_pb2 import FinishReason, Outputs, Sampling
 
@@ -42,9 +42,9 @@ class Rollout:
         self._prompt = prompt
         self._output: list[int] = []  # delivered, in case it has to go on with another worker
         self._started = self._aborted = self._leaving = False
-        self._vocab_size = vocabulary.size
+        self._vocabulary = vocabulary
         self._decoder = vocabulary.decoder(request.shown_tokens)
-        self._stops = MarkerScanner(request.sampling.stop) if request.sampling.stop else None
+        self._stops = StopScanner(request.sampling.stop, request.spelled_stops) if request.sampling.stop else None
 
     def begin(self, job: Job, worker: Worker, shapes: ReplyShapes) -> None:
         """`job` lists no rollouts: in a cycle, this one would stay in memory until a full collection."""
@@ -109,7 +109,7 @@ class Rollout:
         )
 
     def continuation(self) -> Job:
-        """The next attempt. Its noise depends on positions alone, so it samples what the last would have."""
+        """The next attempt. It keeps the rollout's random stream, so it samples what the last would have."""
         done, request, prompt = len(self._output), self._request, self._prompt
         sampling, outputs = Sampling(), Outputs()
         sampling.CopyFrom(request.sampling)
@@ -152,21 +152,24 @@ class Rollout:
         token_ids = chunk.token_ids
         shown = token_ids[:-1] if chunk.finish_reason == STOP else token_ids
         try:  # looking up a token's text checks its id too
-            if token_ids and token_ids[-1] >= self._vocab_size:
+            if token_ids and token_ids[-1] >= self._vocabulary.size:
                 raise IndexError
             if self._stops is None:
                 chunk.text = self._decoder.decode(shown, chunk.finish_reason != GOES_ON)
             else:
-                chunk.text = "".join(self._until_stop(chunk, shown, self._stops))
+                chunk.text = "".join(self._until_stop(chunk, token_ids, len(shown), self._stops))
         except IndexError:
             raise BadReply("token_ids", "has an id outside the vocabulary") from None
         if not chunk.finish_reason:
             self._output += token_ids
 
-    def _until_stop(self, chunk: Chunk, token_ids: Sequence[int], stops: MarkerScanner) -> Iterator[str]:
-        """Yields the chunk's text. If a token completes a stop string, the chunk is cut to end the rollout there."""
+    def _until_stop(self, chunk: Chunk, token_ids: Sequence[int], shown: int, stops: StopScanner) -> Iterator[str]:
+        """Yields the text of the first `shown` tokens. A token that completes a stop string ends the rollout there."""
         for count, token_id in enumerate(token_ids, 1):
-            text, stop, _ = stops.feed(self._decoder.decode([token_id], last=False))
+            if count > shown or self._decoder.hides(token_id):
+                text, stop = stops.feed("", hidden=self._vocabulary.spelling(token_id))
+            else:
+                text, stop = stops.feed(self._decoder.decode([token_id], last=False))
             yield text
             if stop is not None:
                 chunk.arrays, chunk.finish_reason = split_arrays(chunk.arrays, count)[0], STOP

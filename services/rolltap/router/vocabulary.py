@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformers import AutoTokenizer
 
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array
+from rolltap.router.continuations import continuing
 from rolltap.serving.startup import StartupError, model_error
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -41,14 +43,29 @@ class Vocabulary:
         self.special_ids = {
             token.content: token_id for token_id, token in added.items() if token.special and token_id < size
         }
+        self._special_names: dict[int, str] = {token_id: name for name, token_id in self.special_ids.items()}
+        end = tokenizer.eos_token_id
+        self.eos_token_ids: list[int] = [end] if end is not None and end < size else []
         self.token_bytes = _token_bytes(self._backend, size)
         self._longest_token = max(map(len, self.token_bytes))
         self._tables: dict[frozenset[str], list[bytes]] = {}  # one for plain text and one for chat
 
-    def encode(self, texts: Sequence[str], *, start_token: bool = True) -> list[Array]:
-        """Releases the GIL, and may run on several threads at once."""
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=start_token)
+    def encode(self, texts: Sequence[str], *, start_token: bool = True, continues: bool = False) -> list[Array]:
+        """Releases the GIL, and may run on several threads at once.
+
+        With `continues`, each text follows other text, so it gets neither a start token nor a leading space.
+        """
+        backend = self._continuing if continues else self._backend
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=start_token and not continues)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def holding_special_tokens(self, texts: Sequence[str]) -> list[str]:
+        """The texts that have the whole spelling of a special token in them."""
+        return [text for text in texts if any(name in text for name in self.special_ids)]
+
+    def spelling(self, token_id: int) -> str:
+        """A special token's name, or any other token's text."""
+        return self._special_names.get(token_id) or self.token_bytes[token_id].decode(errors="replace")
 
     def check_size(self, characters: int, context_length: int, field: str) -> None:
         """Spares the tokenizer a hopeless text."""
@@ -64,6 +81,10 @@ class Vocabulary:
             ]
         return TextDecoder(self._tables[shown])
 
+    @cached_property
+    def _continuing(self) -> Any:
+        return continuing(self._backend)
+
 
 class TextDecoder:
     """Decodes one rollout piece by piece, in linear time. What it has returned never changes."""
@@ -73,6 +94,9 @@ class TextDecoder:
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
         self._token_bytes = token_bytes
         self._unfinished = b""  # the start of a UTF-8 character
+
+    def hides(self, token_id: int) -> bool:
+        return not self._token_bytes[token_id]
 
     def decode(self, token_ids: Sequence[int], last: bool) -> str:
         """Raises IndexError for an id past the vocabulary."""

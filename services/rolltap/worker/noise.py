@@ -1,4 +1,4 @@
-"""Random numbers without state: each is a hash of the seed, the sample's index, the position and its own index."""
+"""Stateless random numbers: each hashes the prompt's seed, the sample's index, the position and its own index."""
 
 import hashlib
 import struct

@@ -13,6 +13,7 @@ from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.ids import MAX_NAME_BYTES, is_storable_name, is_storable_time
 from rolltap._wire.tensors import Array, from_vector
 from rolltap.serving import validation
+from rolltap.serving.seeds import prompt_seed
 from rolltap.serving.strict import check_known
 from rolltap.v1.worker_pb2 import DescribeResponse, ModelInfo, Submission
 from rolltap.worker.noise import noise_stream
@@ -60,7 +61,8 @@ def read_submission(submission: Submission, worker: DescribeResponse, owner: Has
         deadline=time.monotonic() + submission.timeout_seconds if submission.HasField("timeout_seconds") else math.inf,
         weight_version=submission.weight_version if submission.HasField("weight_version") else None,
     )
-    seed = sampling.seed if sampling.HasField("seed") else secrets.randbits(63)
+    seeded = sampling.HasField("seed")
+    seed = prompt_seed(sampling.seed, prompt, submission.resumed_tokens) if seeded else secrets.randbits(63)
     start = submission.outputs.routed_experts_start
     request.rollouts = [
         Rollout(request, each.key, each.request_id, noise_stream(seed, each.sample_index), start)

@@ -44,6 +44,7 @@ def parts(*messages):
         ("qwen3", f"{CALL}<|im_end|>", {"tools": TOOLS, "tool_choice": "none"}, ("", CALL, []), "stop"),
         ("qwen3", '<tool_call>{"name":"f",', {"tools": TOOLS}, ("", '<tool_call>{"name":"f",', []), "length"),
         ("qwen3", "x@¦#y", {"stop": "@#"}, ("", "x", []), "stop"),
+        ("qwen3", "x!<|im_start|>u¦y", {"stop": "!<|im_start|>u"}, ("", "x", []), "stop"),
         ("qwen3", "<think>釜</think>山", {}, ("釜", "山", []), "length"),
         ("deepseek_r1_distill", "a¦</think>¦b", {}, ("a", "b", []), "length"),
         ("deepseek_r1_distill", "a</think>", {"stop": "ZZZZ"}, ("a", "", []), "length"),

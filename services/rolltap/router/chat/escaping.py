@@ -8,12 +8,14 @@ tokenized as the plain text that it was.
 import json
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from rolltap._wire.tensors import Array
+from rolltap.router.continuations import continuing
 from rolltap.router.parsing import MARKERS
 
 # Rare, but printable, so that a template's `| string` leaves them alone.
@@ -41,6 +43,7 @@ class PromptTokenizer:
         ]
         spec["normalizer"] = {"type": "Sequence", "normalizers": [*steps, *filter(None, [spec["normalizer"]])]}
         self._backend = Tokenizer.from_str(json.dumps({**spec, "truncation": None, "padding": None}))
+        self._added_ids = {token["id"] for token in spec["added_tokens"]}
         # A match is the first character alone, so that markers which overlap are all escaped.
         rests: dict[str, list[str]] = {}
         for token in guarded:
@@ -60,6 +63,22 @@ class PromptTokenizer:
         """The template writes any start token itself."""
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return np.array(encoding.ids, np.int32)
+
+    def encode_midway(self, text: str) -> Array:
+        """As `encode`, for text that follows other text, and so must not get the space that starts a text."""
+        if self._continuing is self._backend:
+            return self.encode(text)
+        # The tokenizer treats the pieces between added tokens apart, so only the first piece differs.
+        [whole] = self._backend.encode_batch([text], add_special_tokens=False)
+        ids = whole.ids
+        first_added = next((place for place, token in enumerate(ids) if token in self._added_ids), len(ids))
+        piece = text[: whole.offsets[first_added][0]] if first_added < len(ids) else text
+        [start] = self._continuing.encode_batch_fast([piece], add_special_tokens=False)
+        return np.array(start.ids + ids[first_added:], np.int32)
+
+    @cached_property
+    def _continuing(self) -> Any:
+        return continuing(self._backend)
 
 
 def _with_escape(first: re.Match[str]) -> str:

@@ -24,8 +24,6 @@ _TOOL_ROUND = (
     Message(role="assistant", tool_calls=[ToolCall(id="earlier00", name="earlier", arguments="{}")]),
     Message(role="tool", content=PROBE, tool_call_id="earlier00"),
 )
-# Too rare to share a token with the text after it.
-_ANCHOR = "\u2e3c"
 
 
 class Joiner:
@@ -33,7 +31,6 @@ class Joiner:
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self._anchor_ids = template.tokens.encode(_ANCHOR).tolist()
 
     def head(self, conversation: Conversation) -> bytes:
         """A digest of what the template writes before the first user's text."""
@@ -54,7 +51,7 @@ class Joiner:
         if sampled and text.lstrip().startswith(sampled):
             # Encoded in place, since a token may swallow the spaces after it.
             return text.lstrip().removeprefix(sampled), self._template.tokens.encode(text.lstrip())[1:]
-        return open_marker + text, self._encode_midway(open_marker + text)
+        return open_marker + text, self._template.tokens.encode_midway(open_marker + text)
 
     def _after_reply(self, conversation: Conversation, reply_index: int) -> str:
         """All that the template writes after the reply's own text, beginning with what closes its turn."""
@@ -94,11 +91,6 @@ class Joiner:
         last = self._template.tokens.encode(ending).tolist()[-1:]
         closer = self._template.added_tokens.get(last[0], "") if last else ""
         return text.removeprefix(ending if closer in MARKERS else ending.removesuffix(closer))
-
-    def _encode_midway(self, text: str) -> Array:
-        """Without the space that some tokenizers put at the start of a text."""
-        ids, count = self._template.tokens.encode(_ANCHOR + text), len(self._anchor_ids)
-        return ids[count:] if ids[:count].tolist() == self._anchor_ids else self._template.tokens.encode(text)
 
 
 def head_inputs(conversation: Conversation) -> bytes:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -9,6 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap.router.request import Prompt, Request
+from rolltap.serving.seeds import prompt_seed
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse
 
@@ -47,6 +49,17 @@ class Job:
     recomputed_end: int = 0
     weight_version: str | None = None
     trace_context: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def seed(self) -> int | None:
+        """The prompt's own seed, if the request has a seed. It is the same in every attempt."""
+        if not self.request.sampling.HasField("seed"):
+            return None
+        return prompt_seed(self.request.sampling.seed, self.prompt.token_ids, self.request.resumed_tokens)
+
+    def sample_index(self, rollout: Receiver) -> int:
+        """The index that selects a rollout's random stream, among those of its prompt and seed."""
+        return self.prompt.first_sample + rollout.sample_index
 
 
 class Engine(Protocol):

@@ -158,7 +158,7 @@ class HttpEngine:
 
     async def _follow(self, job: Job, rollout: Receiver, run: _Run) -> None:
         try:
-            async with aclosing(run.dialect.generate(job, rollout.sample_index, run.name)) as chunks:
+            async with aclosing(run.dialect.generate(job, job.sample_index(rollout), run.name)) as chunks:
                 async for chunk in chunks:
                     if self._runs.get(rollout) is not run:
                         return

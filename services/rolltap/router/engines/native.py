@@ -37,6 +37,7 @@ class NativeEngine:
         self.flushed = False
         self._channel = open_channel(url.removeprefix("grpc://"), credentials.tls, aio=True, balanced=False)
         self._metadata = credentials.metadata
+        self._eos_token_ids: frozenset[int] = frozenset()  # where the worker stops without being told
         self._link: asyncio.Task[None] | None = None
         self._new_keys = itertools.count()
         self._rollouts: dict[int, Receiver] = {}
@@ -61,9 +62,10 @@ class NativeEngine:
             health = await health_pb2_grpc.HealthStub(self._channel).Check(asked, timeout=timeout)
         if health.status != health.SERVING:
             raise errors.error("WORKER_LOST", "it says that it is not serving")
-        reply = await self._call("Describe", pb.DescribeRequest(), timeout)
+        description = DescribeResponse.FromString(await self._call("Describe", pb.DescribeRequest(), timeout))
+        self._eos_token_ids = frozenset(description.model.eos_token_ids)
         self._link = self._link or asyncio.create_task(self._run_link())
-        return DescribeResponse.FromString(reply)
+        return description
 
     def check_request(self, request: Request) -> None:
         """Its Capabilities say all."""
@@ -88,13 +90,17 @@ class NativeEngine:
             trace_context=job.trace_context or None,
         )
         submission.sampling.ClearField("stop")
+        known = () if request.sampling.ignore_eos else self._eos_token_ids
+        submission.sampling.stop_token_ids.extend(
+            request.end_token_ids.difference(known, request.sampling.stop_token_ids)
+        )
         if request.capture:
             submission.capture.ClearField("fraction")
             submission.capture.ClearField("allow_recompute")
         for rollout in job.rollouts:
             key = self._keys[rollout] = next(self._new_keys)
             self._rollouts[key] = rollout
-            submission.rollouts.add(key=key, request_id=rollout.request_id, sample_index=rollout.sample_index)
+            submission.rollouts.add(key=key, request_id=rollout.request_id, sample_index=job.sample_index(rollout))
         self._submissions.append(submission)
         self._has_news.set()
 

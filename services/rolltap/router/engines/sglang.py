@@ -4,7 +4,6 @@ It never calls /health, which samples a token: on a paused server that fails, an
 """
 
 import asyncio
-import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
@@ -14,7 +13,7 @@ from rolltap._wire.errors import RolltapError
 from rolltap.router.engines import sglang_request
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.sglang_reply import ReplyReader
-from rolltap.router.engines.transport import Transport
+from rolltap.router.engines.transport import Transport, release_number
 from rolltap.router.request import Request
 from rolltap.serving.validation import MAX_TOP_LOGPROBS
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode, WeightsSource
@@ -118,7 +117,7 @@ class Sglang:
             yield await self._transport.post("/generate", body, job.trace_context)
 
     async def _learn(self, info: dict[str, Any]) -> None:
-        current = tuple(map(int, re.findall(r"\d+", info.get("version", ""))[:3])) >= _CURRENT
+        current = release_number(info.get("version", "")) >= _CURRENT
         name = info["model_path" if current else "tokenizer_path"]  # neither moves with a weight update
         worker = await self._transport.model_config(name)
         model, able = worker.model, worker.capabilities

@@ -1,6 +1,5 @@
 """The body of SGLang's /generate, and the requests that it cannot honour."""
 
-import hashlib
 import secrets
 from dataclasses import dataclass
 from typing import Any
@@ -87,13 +86,12 @@ def _sampling_params(job: Job, sample_index: int, launch: Launch) -> dict[str, A
         "min_p": sampling.min_p,
     }
     params |= {name: getattr(sampling, name) for name in ("ignore_eos", *_PENALTIES) if sampling.HasField(name)}
-    if sampling.stop_token_ids:
-        params["stop_token_ids"] = list(sampling.stop_token_ids)
+    if stop_token_ids := job.request.stop_token_ids:
+        params["stop_token_ids"] = stop_token_ids
     if sampling.logit_bias:
         params["logit_bias"] = {str(token): max(bias, _BAN) for token, bias in sampling.logit_bias.items()}
-    if sampling.HasField("seed"):
-        digest = hashlib.blake2b(str(sampling.seed).encode(), digest_size=4).digest()
-        params["sampling_seed"] = (int.from_bytes(digest) + sample_index) % (1 << 31)
+    if job.seed is not None:
+        params["sampling_seed"] = (job.seed + sample_index) % (1 << 31)
     elif launch.deterministic:  # where all that have no seed share one
         params["sampling_seed"] = secrets.randbits(31)
     return params

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
@@ -31,6 +32,11 @@ def token_count(value: Any) -> int:
     if not 0 <= (count := int(value)) < 1 << 31:
         raise ValueError(f"{count} is not a number of tokens")
     return count
+
+
+def release_number(version: str) -> tuple[int, ...]:
+    """The first three numbers of an engine's version."""
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 class Transport:

@@ -10,7 +10,7 @@ from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap.router.engines import vllm_request
 from rolltap.router.engines.base import Job
-from rolltap.router.engines.transport import Transport
+from rolltap.router.engines.transport import Transport, release_number
 from rolltap.router.engines.vllm_reply import Reply
 from rolltap.router.request import Request
 from rolltap.serving.validation import MAX_TOP_LOGPROBS
@@ -22,6 +22,7 @@ DAMAGED = "failed-update"  # the version of a server that could not go back to i
 
 _GENERATE = "/inference/v1/generate"
 _FIRST_VERSION = "default"
+_POSITIONAL_NOISE = (0, 36)  # this release is known to have no model runner that keeps a generator for each request
 _CACHED_MODEL = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/[0-9a-f]+")
 _PAUSES = {PAUSE_MODE_KEEP: "keep", PAUSE_MODE_ABORT: "abort"}
 
@@ -35,6 +36,7 @@ class Vllm:
         self._description = DescribeResponse()
         self._logprobs_mode = ""
         self._launched_with = ""
+        self._positional_noise = False
         self._loaded: WeightsSource | None = None  # the last update that this router made
         self._updating = False
 
@@ -50,6 +52,8 @@ class Vllm:
             for path, switch in ((_GENERATE, "--enable-scale-out"), ("/weight_info", "VLLM_SERVER_DEV_MODE=1")):
                 if await self._transport.status(path) == 404:
                     raise self._unfit(f"has no {path}: start it with {switch}")
+            release = release_number((await self._transport.get("/version"))["version"])
+            self._positional_noise = release >= _POSITIONAL_NOISE
         description = await self._settings()
         description.paused = await self._is_paused()
         description.weight_version = await self._version.read()
@@ -63,7 +67,9 @@ class Vllm:
         """vLLM names a rollout's weight versions only at its end. A token leaves sooner only if the server, asked
         after that token came, still has the version that it had before the rollout began.
         """
-        body = vllm_request.body(job, sample_index, name, self._description.model.context_length)
+        body = vllm_request.body(
+            job, sample_index, name, self._description.model.context_length, self._positional_noise
+        )
         reply = Reply(self._transport, job.request.outputs, self._version.latest)
         news = asyncio.Event()
 

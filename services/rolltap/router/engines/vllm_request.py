@@ -70,7 +70,8 @@ def check_request(request: Request, logprobs_mode: str) -> None:
         )
 
 
-def body(job: Job, sample_index: int, name: str, context_length: int) -> dict[str, Any]:
+def body(job: Job, sample_index: int, name: str, context_length: int, positional_noise: bool) -> dict[str, Any]:
+    """`positional_noise` says that the server's noise depends on the seed and the token's position alone."""
     sampling, outputs = job.request.sampling, job.request.outputs
     room = context_length - len(job.prompt.token_ids)
     params: dict[str, Any] = {
@@ -81,12 +82,14 @@ def body(job: Job, sample_index: int, name: str, context_length: int) -> dict[st
         "logprobs": outputs.top_logprobs + 1 if outputs.top_logprobs else 0,
         "detokenize": False,
     }
-    if sampling.HasField("seed"):
-        # A seeded generator may start afresh with each request, and a later attempt must not draw the same noise again.
-        digest = hashlib.blake2b(f"{sampling.seed} {sample_index} {job.request.resumed_tokens}".encode(), digest_size=8)
+    if job.seed is not None:
+        # Other servers may start a seeded generator for each request, which would give a later attempt the noise of the
+        # rollout's first tokens again.
+        start = 0 if positional_noise else job.request.resumed_tokens
+        digest = hashlib.blake2b(f"{job.seed} {sample_index} {start}".encode(), digest_size=8)
         params["seed"] = int.from_bytes(digest.digest()) >> 1
-    if sampling.stop_token_ids:
-        params["stop_token_ids"] = list(sampling.stop_token_ids)
+    if stop_token_ids := job.request.stop_token_ids:
+        params["stop_token_ids"] = stop_token_ids
     if sampling.logit_bias:
         params["logit_bias"] = {token: max(bias, _BANNED) for token, bias in sampling.logit_bias.items()}
     if outputs.routed_experts_start:

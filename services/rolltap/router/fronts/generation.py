@@ -39,7 +39,7 @@ class GenerationFront:
         self._core.check(request, len(message.items))
         before = _contents((item.prompt for item in message.items), "items[{}].prompt")
         after = _contents((item.completion for item in message.items), "items[{}].completion")
-        given, scored = await self._core.tokenize(before), await self._core.tokenize(after, start_token=False)
+        given, scored = await self._core.tokenize(before), await self._core.tokenize(after, continues=True)
         prompts = [
             self._core.scored(self._core.prompt(request, given[first], first), scored[second], second)
             for first, second in zip(given, scored, strict=True)
