@@ -19,7 +19,7 @@ _DECLARED = {
         "rolltap.v1.SessionService": (
             "CreateSession GetSession ListSessions DeleteSession TakeTurn ListTurns Annotate GetSamples"
         ),
-        "rolltap.v1.TelemetryService": "Write Read GetRequest ListRequests",
+        "rolltap.v1.TelemetryService": "Write Read GetRequest ListRequests CheckSharing",
     },
     Role.ADMIN: {
         "rolltap.v1.FleetService": (

@@ -1,8 +1,10 @@
 """Checks that batches, records and reads have in common. Each names its field."""
 
+from google.protobuf.message import Message
+
 from rolltap._wire.errors import invalid
 from rolltap._wire.ids import MAX_NAME_BYTES, is_storable_name, is_storable_time
-from rolltap.v1.telemetry_pb2 import RequestRecord, Segment
+from rolltap.v1.telemetry_pb2 import Link, Origin, RequestRecord, Segment
 
 MAX_MODEL_BYTES = 4096  # it may be a path
 
@@ -30,9 +32,22 @@ def check_range(start: int, end: int, prefix: str) -> None:
         raise invalid(f"{prefix}end", f"the range [{start}, {end}) is reversed")
 
 
-def check_request(message: Segment | RequestRecord, path: str) -> None:
+def check_request(message: Segment | RequestRecord | Link, path: str) -> None:
     check_name(message.request_id, f"{path}.request_id")
-    if not message.HasField("request_time"):
-        raise invalid(f"{path}.request_time", "is required")
-    if not is_storable_time(message.request_time):
-        raise invalid(f"{path}.request_time", "must be a valid time in the years 1970 to 2099")
+    check_time(message, f"{path}.request_time")
+
+
+def check_origin(origin: Origin, path: str) -> None:
+    for name in ("session_id", "call_id"):
+        if value := getattr(origin, name):
+            check_name(value, f"{path}.{name}")
+    check_time(origin, f"{path}.call_time")
+
+
+def check_time(message: Message, field: str) -> None:
+    """`field` is the path of one of the message's own timestamps."""
+    name = field.rpartition(".")[2]
+    if not message.HasField(name):
+        raise invalid(field, "is required")
+    if not is_storable_time(getattr(message, name)):
+        raise invalid(field, "must be a valid time in the years 1970 to 2099")

@@ -73,24 +73,33 @@ class Column:
 
 @dataclass(frozen=True)
 class View:
-    """Creates a view. `select` names each table or view as `{name}`, and may join rows only within a request.
+    """Creates a view. `select` names each table or view as `{name}`.
 
-    On a cluster each shard can then answer from its own rows.
+    On a cluster each shard answers from its own rows, so `select` may join rows only within a request. A view that
+    is `across_requests` has no such rule, as it reads the tables and views that span the shards.
     """
 
     name: str
     select: str
+    across_requests: bool = False
+    # Whether it takes the place of an earlier migration's view of the same name.
+    replaces: bool = False
 
     def statements(self, layout: Layout) -> list[str]:
-        local = "_local" if layout.cluster else ""
-        select = re.sub(r"\{(\w+)\}", rf"`{layout.database}`.\1{local}", self.select)
-        stored = f"CREATE VIEW IF NOT EXISTS {layout.stored(self.name)} AS {select}"
-        return [stored, _spanning(layout, self.name, "request_id")] if layout.cluster else [stored]
+        per_shard = layout.cluster and not self.across_requests
+        select = re.sub(r"\{(\w+)\}", rf"`{layout.database}`.\1{'_local' if per_shard else ''}", self.select)
+        name = layout.stored(self.name) if per_shard else layout.distributed(self.name)
+        created = f"{_create('VIEW', self.replaces)} {name} AS {select}"
+        return [created, _spanning(layout, self.name, "request_id", self.replaces)] if per_shard else [created]
 
 
-def _spanning(layout: Layout, name: str, shard_by: str) -> str:
+def _create(kind: str, replaces: bool) -> str:
+    return f"CREATE OR REPLACE {kind}" if replaces else f"CREATE {kind} IF NOT EXISTS"
+
+
+def _spanning(layout: Layout, name: str, shard_by: str, replaces: bool = False) -> str:
     return (
-        f"CREATE TABLE IF NOT EXISTS {layout.distributed(name)} AS `{layout.database}`.{name}_local "
+        f"{_create('TABLE', replaces)} {layout.distributed(name)} AS `{layout.database}`.{name}_local "
         f"ENGINE = Distributed('{layout.cluster}', '{layout.database}', '{name}_local', cityHash64({shard_by}))"
     )
 

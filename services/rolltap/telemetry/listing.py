@@ -31,6 +31,7 @@ _CONDITIONS = {
     "since": "request_time >= fromUnixTimestamp64Nano({since:Int64}, 'UTC')",
     "until": "request_time < fromUnixTimestamp64Nano({until:Int64}, 'UTC')",
     "weight_version": "arrayExists(span -> span.version = {weight_version:String}, weight_versions)",
+    "scored": "scored = {scored:Bool}",
     "sites": """arrayExists(
         one -> hasAny({sites:Array(Tuple(String, Int32))}, arrayMap(
             layer -> (one.hook, layer), arrayPushBack(one.layers, {no_layer:Int32})
@@ -95,6 +96,8 @@ def _parameters(request: ListRequestsRequest) -> dict[str, Any]:
         if request.HasField(name):
             checks.check_model(getattr(request, name), name)
             parameters[name] = getattr(request, name)
+    if request.HasField("weight_version") and not request.include_scored:
+        parameters["scored"] = False
     for name in ("since", "until"):
         if request.HasField(name):
             parameters[name] = _nanoseconds(getattr(request, name), name)
@@ -131,4 +134,5 @@ def _summary(record: RequestRecord) -> RequestSummary:
         finish_reason=record.finish_reason,
         weight_versions=record.weight_versions,
         series=record.series,
+        scored=record.scored,
     )

@@ -15,17 +15,20 @@ from rolltap._wire.model_settings import parse_settings
 from rolltap._wire.tensors import from_vector, to_tensor
 from rolltap.telemetry import checks, rowbinary
 from rolltap.telemetry.schema import NO_LAYER
-from rolltap.v1.generation_pb2 import FinishReason
+from rolltap.v1.generation_pb2 import FinishReason, Sampling
 from rolltap.v1.telemetry_pb2 import PositionRange, RequestRecord, Series
 
 # A reply has a third each for the header, token ids and logprobs.
 MAX_HEADER_BYTES = MAX_REPLY_BYTES // 3
 _TOKENS_PER_REPLY = MAX_REPLY_BYTES // 3 // 4
+# A `logit_bias` may cover the vocabulary. With more entries than this it has its own column, and its own replies.
+_BIASES_IN_HEADER = 4096
+_BIASES_PER_REPLY = MAX_REPLY_BYTES // 32
 
 COLUMNS = (
     *("request_id", "model", "request_time", "sample_index", "prompt_length", "token_ids", "logprobs", "sampling"),
     *("finish_reason", "weight_versions", "workers", "series", "header", "session_id", "turn", "attempt_ends"),
-    "parent_request_id",
+    *("parent_request_id", "scored", "logit_bias"),
 )
 
 
@@ -50,7 +53,9 @@ def encode(record: RequestRecord, path: str) -> bytes:
         logprobs = from_vector(record.logprobs, np.float32, f"{path}.logprobs")
         if len(logprobs) != output_length:
             raise invalid(f"{path}.logprobs", f"has {len(logprobs)} values for {output_length} output tokens")
-    header = _header(record, path)
+    header, bias = split_header(record)
+    if (size := header.ByteSize()) > MAX_HEADER_BYTES:
+        raise invalid(path, f"has {size} bytes beside its tokens and logit_bias; the most is {MAX_HEADER_BYTES}")
     _check_weight_versions(record, output_length, path)
     _check_series(record, len(token_ids), path)
     _check_attempt_ends(record, len(token_ids), path)
@@ -68,17 +73,19 @@ def encode(record: RequestRecord, path: str) -> bytes:
             rowbinary.array([_span(span.version, span.start, span.end) for span in record.weight_versions]),
             rowbinary.array([rowbinary.string(worker) for worker in record.workers]),
             rowbinary.array([_series(series) for series in record.series]),
-            rowbinary.string(header),
+            rowbinary.string(header.SerializeToString()),
             rowbinary.string(record.session_id),
             struct.pack("<I", record.turn),
             rowbinary.numbers("q", record.attempt_ends),
             rowbinary.string(record.parent_request_id),
+            struct.pack("?", record.scored),
+            rowbinary.string(bias.SerializeToString()),
         )
     )
 
 
 def in_replies(
-    header: bytes, token_data: bytes, logprob_data: bytes, dropped: Iterable[tuple[int, int]]
+    header: bytes, token_data: bytes, logprob_data: bytes, bias: bytes, dropped: Iterable[tuple[int, int]]
 ) -> Iterator[RequestRecord]:
     """Rebuilds a stored record, cut as GetRequestResponse describes."""
     token_ids, logprobs = np.frombuffer(token_data, np.int32), np.frombuffer(logprob_data, np.float32)
@@ -91,6 +98,9 @@ def in_replies(
             record.logprobs.CopyFrom(to_tensor(logprobs[start : start + _TOKENS_PER_REPLY]))
         yield record
         record = RequestRecord()
+    entries = list(Sampling.FromString(bias).logit_bias.items())
+    for start in range(0, len(entries), _BIASES_PER_REPLY):
+        yield RequestRecord(sampling=Sampling(logit_bias=dict(entries[start : start + _BIASES_PER_REPLY])))
 
 
 def layers(series: Series) -> list[int]:
@@ -116,17 +126,17 @@ def sources(request_id: str, series: Series, start: int, end: int) -> Iterator[t
         low = high
 
 
-def _header(record: RequestRecord, path: str) -> bytes:
-    """The record without its tensors' data. Reads use it, and the other columns are there for SQL."""
-    header = RequestRecord()
+def split_header(record: RequestRecord) -> tuple[RequestRecord, Sampling]:
+    """The record without its tensors' data, which is what reads use, and a long `logit_bias` that was taken out too."""
+    header, bias = RequestRecord(), Sampling()
     header.CopyFrom(record)
     header.token_ids.ClearField("data")
     if header.HasField("logprobs"):
         header.logprobs.ClearField("data")
-    data = header.SerializeToString()
-    if len(data) > MAX_HEADER_BYTES:
-        raise invalid(path, f"has {len(data)} bytes beside token_ids and logprobs; the most is {MAX_HEADER_BYTES}")
-    return data
+    if len(record.sampling.logit_bias) > _BIASES_IN_HEADER:
+        bias.logit_bias.MergeFrom(record.sampling.logit_bias)
+        header.sampling.ClearField("logit_bias")
+    return header, bias
 
 
 def _check_weight_versions(record: RequestRecord, output_length: int, path: str) -> None:

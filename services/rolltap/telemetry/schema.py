@@ -1,7 +1,7 @@
 """The tables. docs/clickhouse.md gives the reasons for their keys and columns."""
 
 from rolltap.telemetry.layout import Column, Step, Table
-from rolltap.telemetry.views import VIEWS
+from rolltap.telemetry.views import VERSION_2_VIEWS, VIEWS
 
 # The `layer` of a hook that belongs to no layer. A sorting key should not be nullable.
 NO_LAYER = -1
@@ -102,9 +102,51 @@ _DELETIONS = Table(
     version="attempts",
 )
 
+# Finds requests by their id, session or call before they have a record. See names.py.
+_NAMES = Table(
+    "request_names",
+    """
+    kind LowCardinality(String),
+    name String,
+    request_id String,
+    request_time DateTime64(9, 'UTC'),
+    call_time DateTime64(9, 'UTC'),
+    INDEX by_name name TYPE bloom_filter(0.001) GRANULARITY 1
+    """,
+    order_by="kind, name, call_time, request_id",
+    partition_by=_BY_DATE,
+    settings=f"index_granularity = 1024, {_TIDY}",
+    shard_by="name",
+)
+
+_LINKS = Table(
+    "links",
+    """
+    session_id String,
+    request_id String,
+    start Int64,
+    previous_request_id String,
+    request_time DateTime64(9, 'UTC'),
+    running Bool
+    """,
+    order_by="session_id, request_id",
+    partition_by=_BY_DATE,
+    settings=f"index_granularity = 1024, {_TIDY}",
+)
+
+_VERSION_2 = (
+    Column("activations", "weight_version LowCardinality(String) DEFAULT ''"),
+    Column("requests", "scored Bool DEFAULT false"),
+    Column("requests", "logit_bias String DEFAULT ''"),
+    Column("deletions", "noted_at DateTime64(9, 'UTC') DEFAULT deleted_at"),
+    _NAMES,
+    _LINKS,
+    *VERSION_2_VIEWS,
+)
+
 # Entry n takes the schema from version n to n + 1. Append, and never edit one that has shipped. Steps only add, and are
 # safe to run twice and late: the service may be killed before it notes the new version, and its replicas take no lock.
 MIGRATIONS: tuple[tuple[Step, ...], ...] = (
     (_ACTIVATIONS, _REQUESTS, _DROPS, _DELETIONS, *VIEWS),
-    (Column("activations", "weight_version LowCardinality(String) DEFAULT ''"),),
+    _VERSION_2,
 )

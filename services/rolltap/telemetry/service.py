@@ -6,7 +6,7 @@ from contextlib import aclosing, contextmanager
 
 from rolltap._wire.errors import error, invalid
 from rolltap.serving.rpc import Context
-from rolltap.telemetry import checks, deletion, drops, listing, records
+from rolltap.telemetry import checks, deletion, drops, listing, records, sharing
 from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.commits import Committer
 from rolltap.telemetry.queries import Queries
@@ -15,6 +15,8 @@ from rolltap.telemetry.store import Store
 from rolltap.telemetry.writes import parse_write
 from rolltap.v1.query_pb2 import QueryRequest, QueryResponse
 from rolltap.v1.telemetry_pb2 import (
+    CheckSharingRequest,
+    CheckSharingResponse,
     DeleteRequest,
     DeleteResponse,
     GetRequestRequest,
@@ -28,7 +30,7 @@ from rolltap.v1.telemetry_pb2 import (
 )
 
 MAX_WAIT_SECONDS = 3600
-MAX_IDS_PER_DELETE = 1000
+MAX_IDS_PER_CALL = 1000
 MAX_DELETES = 16
 
 
@@ -66,11 +68,11 @@ class TelemetryService:
 
         _check_lookup(request)
         with self._reading():
-            header, token_ids, logprobs = await self._arrivals.wait_for(
+            header, token_ids, logprobs, bias = await self._arrivals.wait_for(
                 look, {request.request_id}, request.wait_seconds
             )
             dropped = await drops.of_record(self._store, RequestRecord.FromString(header))
-            for record in records.in_replies(header, token_ids, logprobs, dropped):
+            for record in records.in_replies(header, token_ids, logprobs, bias, dropped):
                 yield GetRequestResponse(record=record)
 
     async def list_requests(self, request: ListRequestsRequest, context: Context) -> ListRequestsResponse:
@@ -90,6 +92,13 @@ class TelemetryService:
             count = await deletion.delete(self._store, request.request_ids, request.session_id)
         return DeleteResponse(deleted_records=count)
 
+    async def check_sharing(self, request: CheckSharingRequest, context: Context) -> CheckSharingResponse:
+        if not request.request_ids:
+            raise invalid("request_ids", "give at least one")
+        _check_ids(request)
+        checks.check_time(request, "request_time")
+        return CheckSharingResponse(shareable=await sharing.is_shareable(self._store, request))
+
     @contextmanager
     def _reading(self) -> Iterator[None]:
         if self._reads >= self._max_reads:
@@ -105,8 +114,12 @@ class TelemetryService:
 def _check_delete(request: DeleteRequest) -> None:
     if not request.request_ids and not request.session_id:
         raise invalid("request_ids", "give at least one, or a session_id")
-    if len(request.request_ids) > MAX_IDS_PER_DELETE:
-        raise invalid("request_ids", f"has {len(request.request_ids)}; the most in one call is {MAX_IDS_PER_DELETE}")
+    _check_ids(request)
+
+
+def _check_ids(request: DeleteRequest | CheckSharingRequest) -> None:
+    if len(request.request_ids) > MAX_IDS_PER_CALL:
+        raise invalid("request_ids", f"has {len(request.request_ids)}; the most in one call is {MAX_IDS_PER_CALL}")
     for index, request_id in enumerate(request.request_ids):
         checks.check_name(request_id, f"request_ids[{index}]")
     if request.session_id:

@@ -62,7 +62,9 @@ ORDER BY token_start LIMIT {limit:UInt64}
 """
 HEADER_QUERY = "SELECT header FROM requests FINAL WHERE request_id = {request_id:String}"
 DELETED_QUERY = "SELECT attempt_ends FROM deletions FINAL WHERE request_id = {request_id:String}"
-RECORD_QUERY = "SELECT header, token_ids, logprobs FROM requests FINAL WHERE request_id = {request_id:String}"
+RECORD_QUERY = """
+SELECT header, token_ids, logprobs, logit_bias FROM requests FINAL WHERE request_id = {request_id:String}
+"""
 
 
 def _insert(client: Client, table: str, columns: Sequence[str], pieces: Pieces) -> None:
@@ -108,9 +110,9 @@ class Store:
         return RequestRecord.FromString(rowbinary.split(data, [1])[0]) if data else None
 
     async def record(self, request_id: str) -> list[bytes] | None:
-        """The bytes of the record's header, token ids and logprobs."""
+        """The bytes of the record's header, token ids, logprobs and long `logit_bias`."""
         data = await self._record_row(RECORD_QUERY, request_id)
-        return rowbinary.split(data, [1, 4, 4]) if data else None
+        return rowbinary.split(data, [1, 4, 4, 1]) if data else None
 
     async def rows(self, series: SeriesKey, start: int, end: int, limit: int) -> list[Row]:
         """Describes up to `limit` of the rows that reach into [start, end)."""
@@ -153,6 +155,11 @@ class Store:
         return await self._readers.run(
             lambda client: client.query(query, parameters, column_formats=formats).result_rows
         )
+
+    async def look(self, query: str, raw: Sequence[str] = ()) -> Sequence[Sequence[Any]]:
+        """As `query`, for a commit, which must not wait behind reads."""
+        formats: dict[str, Any] = dict.fromkeys(raw, "bytes")
+        return await self._writers.run(lambda client: client.query(query, column_formats=formats).result_rows)
 
     async def select(self, query: str) -> Sequence[Sequence[Any]]:
         """For deletion, as is `command`: either may take long."""

@@ -143,3 +143,77 @@ _TOKENS = View(
 )
 
 VIEWS = (_CHOSEN_ROWS, _SHARD_VECTORS, _VECTORS, _NORMS, _EXPERT_CHOICES, _TOKENS)
+
+# A scored request's output was not sampled, so its logprobs have a column of their own, and stay out of means.
+_TOKENS_2 = View(
+    "tokens",
+    """
+    SELECT request_id, toInt64(i - 1) AS position, model, request_time, session_id, token_id,
+           toBool(position >= prompt_length AND NOT scored) AS sampled, if(scored, NULL, value) AS logprob,
+           weight_version, if(scored, value, NULL) AS scored_logprob
+    FROM {requests} FINAL
+    ARRAY JOIN token_ids AS token_id, arrayEnumerate(token_ids) AS i,
+        arrayResize(CAST(logprobs, 'Array(Nullable(Float32))'), -length(token_ids)) AS value,
+        arrayResize(
+            arrayFlatten(arrayMap(s -> arrayWithConstant(s.end - s.start, toNullable(s.version)), weight_versions)),
+            -length(token_ids)) AS weight_version
+    """,
+    replaces=True,
+)
+
+# Resolves pointers as sharing.py does. A series' own rows are its last pointer, and for each position the first wins.
+# `steps` are the session's links as (start, request, previous), latest first, and `walk` passes over them once: it ends
+# as (the first request on the pointer's path, a 1 for each step on that path).
+_ROW_SOURCES = View(
+    "row_sources",
+    """
+    SELECT request_id, hook, layer, position, model, request_time, session_id, stored_under
+    FROM (
+        SELECT request_id, hook, layers, position, model, request_time, session_id, argMin(holder, rank) AS stored_under
+        FROM (
+            SELECT request_id, hook, layers, model, request_time, session_id, rank, low, high,
+                   arrayFold(
+                       (at, step) -> (if(step.2 = at.1, step.3, at.1), arrayPushBack(at.2, toUInt8(step.2 = at.1))),
+                       if(own, [], steps), (pointed, emptyArrayUInt8())) AS walk,
+                   arrayFilter((step, on_path) -> on_path, if(own, [], steps), walk.2) AS path,
+                   arrayPushBack(path.2, walk.1) AS holders,
+                   arrayPushBack(path.1, low) AS starts, arrayPushFront(path.1, high) AS ends
+            FROM (
+                SELECT request_id, model, request_time, session_id, one.hook AS hook, one.layers AS layers, rank,
+                       rank > length(one.shared) AS own, if(own, request_id, pointer.1) AS pointed,
+                       greatest(pointer.2, one.start) AS low, least(pointer.3, one.end) AS high
+                FROM {requests} FINAL ARRAY JOIN series AS one
+                ARRAY JOIN arrayPushBack(CAST(one.shared, 'Array(Tuple(String, Int64, Int64))'),
+                                         ('', one.start, one.end)) AS pointer,
+                           range(1, length(one.shared) + 2) AS rank
+            ) AS pointers
+            LEFT JOIN (
+                SELECT session_id, arrayReverseSort(groupArray((start, request_id, previous_request_id))) AS steps
+                FROM {links} FINAL WHERE session_id != '' GROUP BY session_id
+            ) AS linked USING (session_id)
+        )
+        ARRAY JOIN holders AS holder, starts AS held_start, ends AS held_end
+        ARRAY JOIN range(greatest(low, held_start), greatest(low, held_start, least(high, held_end))) AS position
+        GROUP BY request_id, hook, layers, position, model, request_time, session_id
+    ) ARRAY JOIN if(empty(layers), [toInt32(-1)], layers) AS layer
+    """,
+    across_requests=True,
+)
+
+
+def _per_request(view: str, columns: str) -> View:
+    """`view`, with each request's shared rows under its own id too."""
+    select = f"""
+    SELECT request_id, hook, layer, position, model, request_time, session_id, stored_under, {columns}
+    FROM (SELECT stored.request_id AS stored_under, hook, layer, position, {columns} FROM {{{view}}} AS stored) AS held
+    JOIN {{row_sources}} AS sources USING (stored_under, hook, layer, position)
+    """
+    return View(f"request_{view}", select, across_requests=True)
+
+
+VERSION_2_VIEWS = (
+    _TOKENS_2,
+    _ROW_SOURCES,
+    _per_request("vectors", "dtype, shape, vector"),
+    _per_request("norms", "norm, nans, infs"),
+)

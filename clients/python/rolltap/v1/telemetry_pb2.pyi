@@ -20,18 +20,48 @@ ATTENTION_PATTERN: Attention
 ATTENTION_SCORES: Attention
 
 class WriteRequest(_message.Message):
-    __slots__ = ("batches", "records", "drops")
+    __slots__ = ("batches", "records", "drops", "links", "stored_turns")
     BATCHES_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     DROPS_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
+    STORED_TURNS_FIELD_NUMBER: _ClassVar[int]
     batches: _containers.RepeatedCompositeFieldContainer[ActivationBatch]
     records: _containers.RepeatedCompositeFieldContainer[RequestRecord]
     drops: _containers.RepeatedCompositeFieldContainer[Segment]
-    def __init__(self, batches: _Optional[_Iterable[_Union[ActivationBatch, _Mapping]]] = ..., records: _Optional[_Iterable[_Union[RequestRecord, _Mapping]]] = ..., drops: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ...) -> None: ...
+    links: _containers.RepeatedCompositeFieldContainer[Link]
+    stored_turns: _containers.RepeatedCompositeFieldContainer[Origin]
+    def __init__(self, batches: _Optional[_Iterable[_Union[ActivationBatch, _Mapping]]] = ..., records: _Optional[_Iterable[_Union[RequestRecord, _Mapping]]] = ..., drops: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., stored_turns: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ...) -> None: ...
 
 class WriteResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class Origin(_message.Message):
+    __slots__ = ("session_id", "call_id", "call_time")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    CALL_TIME_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    call_id: str
+    call_time: _timestamp_pb2.Timestamp
+    def __init__(self, session_id: _Optional[str] = ..., call_id: _Optional[str] = ..., call_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+
+class Link(_message.Message):
+    __slots__ = ("session_id", "request_id", "start", "previous_request_id", "request_time", "running")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    request_id: str
+    start: int
+    previous_request_id: str
+    request_time: _timestamp_pb2.Timestamp
+    running: Origin
+    def __init__(self, session_id: _Optional[str] = ..., request_id: _Optional[str] = ..., start: _Optional[int] = ..., previous_request_id: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., running: _Optional[_Union[Origin, _Mapping]] = ...) -> None: ...
 
 class ActivationBatch(_message.Message):
     __slots__ = ("model", "shard_rank", "shard_count", "segments", "tensors", "padded")
@@ -50,7 +80,7 @@ class ActivationBatch(_message.Message):
     def __init__(self, model: _Optional[str] = ..., shard_rank: _Optional[int] = ..., shard_count: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[HookTensor, _Mapping]]] = ..., padded: bool = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("request_id", "attempt", "request_time", "start", "end", "recomputed", "left_padding", "key_start", "key_padding", "weight_version")
+    __slots__ = ("request_id", "attempt", "request_time", "start", "end", "recomputed", "left_padding", "key_start", "key_padding", "weight_version", "origin")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
@@ -61,6 +91,7 @@ class Segment(_message.Message):
     KEY_START_FIELD_NUMBER: _ClassVar[int]
     KEY_PADDING_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     attempt: int
     request_time: _timestamp_pb2.Timestamp
@@ -71,7 +102,8 @@ class Segment(_message.Message):
     key_start: int
     key_padding: int
     weight_version: str
-    def __init__(self, request_id: _Optional[str] = ..., attempt: _Optional[int] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., recomputed: bool = ..., left_padding: _Optional[int] = ..., key_start: _Optional[int] = ..., key_padding: _Optional[int] = ..., weight_version: _Optional[str] = ...) -> None: ...
+    origin: Origin
+    def __init__(self, request_id: _Optional[str] = ..., attempt: _Optional[int] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., recomputed: bool = ..., left_padding: _Optional[int] = ..., key_start: _Optional[int] = ..., key_padding: _Optional[int] = ..., weight_version: _Optional[str] = ..., origin: _Optional[_Union[Origin, _Mapping]] = ...) -> None: ...
 
 class HookTensor(_message.Message):
     __slots__ = ("hook", "layer", "tensor", "shard_axis", "checksum", "attention")
@@ -90,7 +122,7 @@ class HookTensor(_message.Message):
     def __init__(self, hook: _Optional[str] = ..., layer: _Optional[int] = ..., tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., shard_axis: _Optional[int] = ..., checksum: _Optional[int] = ..., attention: _Optional[_Union[Attention, str]] = ...) -> None: ...
 
 class RequestRecord(_message.Message):
-    __slots__ = ("request_id", "model", "request_time", "token_ids", "prompt_length", "logprobs", "sampling", "sample_index", "finish_reason", "weight_versions", "workers", "series", "session_id", "turn", "attempt_ends", "dropped", "parent_request_id", "model_settings", "other_inputs", "end_time")
+    __slots__ = ("request_id", "model", "request_time", "token_ids", "prompt_length", "logprobs", "sampling", "sample_index", "finish_reason", "weight_versions", "workers", "series", "session_id", "turn", "attempt_ends", "dropped", "parent_request_id", "model_settings", "other_inputs", "end_time", "scored", "origin")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +143,8 @@ class RequestRecord(_message.Message):
     MODEL_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     OTHER_INPUTS_FIELD_NUMBER: _ClassVar[int]
     END_TIME_FIELD_NUMBER: _ClassVar[int]
+    SCORED_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
     request_time: _timestamp_pb2.Timestamp
@@ -131,7 +165,9 @@ class RequestRecord(_message.Message):
     model_settings: str
     other_inputs: _containers.RepeatedScalarFieldContainer[str]
     end_time: _timestamp_pb2.Timestamp
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prompt_length: _Optional[int] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., sample_index: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., workers: _Optional[_Iterable[str]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., attempt_ends: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[_Union[PositionRange, _Mapping]]] = ..., parent_request_id: _Optional[str] = ..., model_settings: _Optional[str] = ..., other_inputs: _Optional[_Iterable[str]] = ..., end_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    scored: bool
+    origin: Origin
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prompt_length: _Optional[int] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., sample_index: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., workers: _Optional[_Iterable[str]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., attempt_ends: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[_Union[PositionRange, _Mapping]]] = ..., parent_request_id: _Optional[str] = ..., model_settings: _Optional[str] = ..., other_inputs: _Optional[_Iterable[str]] = ..., end_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., scored: bool = ..., origin: _Optional[_Union[Origin, _Mapping]] = ...) -> None: ...
 
 class WeightSpan(_message.Message):
     __slots__ = ("version", "start", "end")
@@ -224,7 +260,7 @@ class GetRequestResponse(_message.Message):
     def __init__(self, record: _Optional[_Union[RequestRecord, _Mapping]] = ...) -> None: ...
 
 class ListRequestsRequest(_message.Message):
-    __slots__ = ("model", "session_id", "since", "until", "weight_version", "hook", "page_size", "page_token")
+    __slots__ = ("model", "session_id", "since", "until", "weight_version", "hook", "page_size", "page_token", "include_scored")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     SINCE_FIELD_NUMBER: _ClassVar[int]
@@ -233,6 +269,7 @@ class ListRequestsRequest(_message.Message):
     HOOK_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_SCORED_FIELD_NUMBER: _ClassVar[int]
     model: str
     session_id: str
     since: _timestamp_pb2.Timestamp
@@ -241,7 +278,8 @@ class ListRequestsRequest(_message.Message):
     hook: str
     page_size: int
     page_token: str
-    def __init__(self, model: _Optional[str] = ..., session_id: _Optional[str] = ..., since: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., weight_version: _Optional[str] = ..., hook: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+    include_scored: bool
+    def __init__(self, model: _Optional[str] = ..., session_id: _Optional[str] = ..., since: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., weight_version: _Optional[str] = ..., hook: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., include_scored: bool = ...) -> None: ...
 
 class ListRequestsResponse(_message.Message):
     __slots__ = ("requests", "next_page_token")
@@ -252,7 +290,7 @@ class ListRequestsResponse(_message.Message):
     def __init__(self, requests: _Optional[_Iterable[_Union[RequestSummary, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class RequestSummary(_message.Message):
-    __slots__ = ("request_id", "model", "request_time", "session_id", "turn", "parent_request_id", "prompt_length", "output_length", "finish_reason", "weight_versions", "series")
+    __slots__ = ("request_id", "model", "request_time", "session_id", "turn", "parent_request_id", "prompt_length", "output_length", "finish_reason", "weight_versions", "series", "scored")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
@@ -264,6 +302,7 @@ class RequestSummary(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     SERIES_FIELD_NUMBER: _ClassVar[int]
+    SCORED_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
     request_time: _timestamp_pb2.Timestamp
@@ -275,7 +314,8 @@ class RequestSummary(_message.Message):
     finish_reason: _generation_pb2.FinishReason
     weight_versions: _containers.RepeatedCompositeFieldContainer[WeightSpan]
     series: _containers.RepeatedCompositeFieldContainer[Series]
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., parent_request_id: _Optional[str] = ..., prompt_length: _Optional[int] = ..., output_length: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ...) -> None: ...
+    scored: bool
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., parent_request_id: _Optional[str] = ..., prompt_length: _Optional[int] = ..., output_length: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ..., scored: bool = ...) -> None: ...
 
 class DeleteRequest(_message.Message):
     __slots__ = ("request_ids", "session_id")
@@ -290,3 +330,19 @@ class DeleteResponse(_message.Message):
     DELETED_RECORDS_FIELD_NUMBER: _ClassVar[int]
     deleted_records: int
     def __init__(self, deleted_records: _Optional[int] = ...) -> None: ...
+
+class CheckSharingRequest(_message.Message):
+    __slots__ = ("request_ids", "session_id", "request_time")
+    REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
+    request_ids: _containers.RepeatedScalarFieldContainer[str]
+    session_id: str
+    request_time: _timestamp_pb2.Timestamp
+    def __init__(self, request_ids: _Optional[_Iterable[str]] = ..., session_id: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+
+class CheckSharingResponse(_message.Message):
+    __slots__ = ("shareable",)
+    SHAREABLE_FIELD_NUMBER: _ClassVar[int]
+    shareable: bool
+    def __init__(self, shareable: bool = ...) -> None: ...

@@ -52,6 +52,11 @@ class TelemetryServiceStub(object):
                 request_serializer=rolltap_dot_v1_dot_telemetry__pb2.DeleteRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_telemetry__pb2.DeleteResponse.FromString,
                 )
+        self.CheckSharing = channel.unary_unary(
+                '/rolltap.v1.TelemetryService/CheckSharing',
+                request_serializer=rolltap_dot_v1_dot_telemetry__pb2.CheckSharingRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_telemetry__pb2.CheckSharingResponse.FromString,
+                )
 
 
 class TelemetryServiceServicer(object):
@@ -70,6 +75,10 @@ class TelemetryServiceServicer(object):
         INVALID_ARGUMENT names the batch and the field, stores nothing of this call, and harms no other call. After any
         other error, or no answer, send the same message again. It needs no idempotency key: a row's key is its
         request, attempt, hook, layer, shard and range, so a second copy replaces the first.
+
+        What could not be read back is refused: an id that is stored under another `request_time`, a late copy of a
+        deleted request, rows outside the series of a stored record, and a record that contradicts the stored one.
+        Items with an `origin` have their own rules.
 
         Calls that overlap in time share a commit, so keep several in flight.
         """
@@ -110,7 +119,14 @@ class TelemetryServiceServicer(object):
 
     def Delete(self, request, context):
         """Deletes requests: their records, and their rows but for those that other requests still share. Deleting what is
-        not there succeeds, so a retry is safe.
+        not there succeeds, so a retry is safe. Rows and records that are still on their way are not stored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckSharing(self, request, context):
+        """Says whether a new request may point to these requests' rows. The router asks before a turn that would.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -148,6 +164,11 @@ def add_TelemetryServiceServicer_to_server(servicer, server):
                     servicer.Delete,
                     request_deserializer=rolltap_dot_v1_dot_telemetry__pb2.DeleteRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_telemetry__pb2.DeleteResponse.SerializeToString,
+            ),
+            'CheckSharing': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckSharing,
+                    request_deserializer=rolltap_dot_v1_dot_telemetry__pb2.CheckSharingRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_telemetry__pb2.CheckSharingResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -265,5 +286,22 @@ class TelemetryService(object):
         return grpc.experimental.unary_unary(request, target, '/rolltap.v1.TelemetryService/Delete',
             rolltap_dot_v1_dot_telemetry__pb2.DeleteRequest.SerializeToString,
             rolltap_dot_v1_dot_telemetry__pb2.DeleteResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CheckSharing(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.TelemetryService/CheckSharing',
+            rolltap_dot_v1_dot_telemetry__pb2.CheckSharingRequest.SerializeToString,
+            rolltap_dot_v1_dot_telemetry__pb2.CheckSharingResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

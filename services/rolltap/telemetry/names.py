@@ -1,0 +1,125 @@
+"""The table `request_names`, which finds requests that have no record yet, and what a write must know of them."""
+
+import struct
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Set
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from rolltap.telemetry import rowbinary
+from rolltap.telemetry.statements import literal, nanoseconds, pages
+from rolltap.telemetry.store import Store
+
+TABLE = "request_names"
+COLUMNS = ("kind", "name", "request_id", "request_time", "call_time")
+
+
+class Kind(StrEnum):
+    """What a row's `name` is."""
+
+    REQUEST = "request"  # an id that a producer chose, which is bound to `request_time`
+    SESSION = "session"  # the request's session
+    CALL = "call"  # the request's call, of which it belongs to the try at `call_time`
+    # These two name no request.
+    STORED_TURN = "stored turn"  # a call whose session has stored the try at `call_time`
+    DELETED_SESSION = "deleted session"  # a session that was deleted at `call_time`
+
+
+class Claim(NamedTuple):
+    """A request that a write has something of. Times are in nanoseconds."""
+
+    request_id: str  # empty for an item of WriteRequest.stored_turns
+    request_time: int
+    session_id: str = ""
+    call_id: str = ""
+    call_time: int | None = None  # None without an Origin
+
+    @property
+    def began(self) -> int:
+        return self.request_time if self.call_time is None else self.call_time
+
+
+@dataclass
+class Known:
+    """What the store has under some claims' names. Times are in nanoseconds."""
+
+    request_times: dict[str, int] = field(default_factory=dict)
+    recorded: set[str] = field(default_factory=set)
+    deleted: dict[str, int] = field(default_factory=dict)  # when, by request id
+    deleted_sessions: dict[str, int] = field(default_factory=dict)
+    tries: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # by call
+    stored_turns: dict[str, int] = field(default_factory=dict)  # the try, by call
+
+
+def encode(claim: Claim) -> bytes:
+    """The claim's rows as RowBinary."""
+    names = {
+        Kind.REQUEST: claim.request_id if claim.call_time is None else "",
+        Kind.SESSION: claim.session_id if claim.request_id else "",
+        Kind.CALL if claim.request_id else Kind.STORED_TURN: claim.call_id,
+    }
+    return b"".join(_row(kind, name, claim) for kind, name in names.items() if name)
+
+
+async def note_deleted_session(store: Store, session_id: str) -> None:
+    await store.insert(TABLE, COLUMNS, [_row(Kind.DELETED_SESSION, session_id, Claim("", time.time_ns()))])
+
+
+async def look_up(store: Store, claims: Iterable[Claim], *, records: bool = False) -> Known:
+    """Takes one query for about a thousand claims. Records are looked for without an Origin, or with `records`."""
+    known = Known()
+    texts = ((claim, *map(literal, (claim.request_id, claim.session_id, claim.call_id))) for claim in claims)
+    for page in pages(texts, lambda each: 3 * len(each[1]) + len(each[2]) + len(each[3])):
+        chosen = {id_text for claim, id_text, _, _ in page if claim.call_time is None}
+        ids = {id_text for _, id_text, _, _ in page}
+        names = chosen | {name for _, _, session, call in page for name in (session, call)}
+        query = _query(ids, names - {"''"}, ids if records else chosen)
+        for kind, name, moment in await store.look(query):
+            _add(known, kind, name, moment)
+    return known
+
+
+async def of_other_tries(store: Store, call_id: str, kept: int, *, later_too: bool) -> set[str]:
+    """The request ids of a call's tries before the one at `kept`."""
+    other = f"{nanoseconds('call_time')} {'!=' if later_too else '<'} {kept}"
+    query = f"SELECT request_id FROM {TABLE} WHERE kind = '{Kind.CALL}' AND name = {literal(call_id)} AND {other}"
+    return {request_id for (request_id,) in await store.select(query)}
+
+
+async def of_session(store: Store, session_id: str) -> set[str]:
+    query = f"SELECT request_id FROM {TABLE} WHERE kind = '{Kind.SESSION}' AND name = {literal(session_id)}"
+    return {request_id for (request_id,) in await store.select(query)}
+
+
+def _row(kind: Kind, name: str, claim: Claim) -> bytes:
+    texts = map(rowbinary.string, (kind, name, claim.request_id))
+    return b"".join([*texts, struct.pack("<qq", claim.request_time, claim.began)])
+
+
+def _query(ids: Set[str], names: Set[str], maybe_recorded: Set[str]) -> str:
+    kinds = ", ".join(f"'{kind}'" for kind in Kind if kind != Kind.SESSION)
+    parts = {
+        f"SELECT 'deleted', request_id, {nanoseconds('noted_at')} FROM deletions WHERE request_id": ids,
+        f"SELECT DISTINCT toString(kind), name, {nanoseconds('call_time')} FROM {TABLE} "
+        f"WHERE kind IN ({kinds}) AND name": names,
+        f"SELECT 'record', request_id, {nanoseconds('request_time')} FROM requests WHERE request_id": maybe_recorded,
+    }
+    return " UNION ALL ".join(f"{select} IN ({', '.join(wanted)})" for select, wanted in parts.items() if wanted)
+
+
+def _add(known: Known, kind: str, name: str, moment: int) -> None:
+    if kind == Kind.CALL:
+        known.tries[name].add(moment)
+        return
+    if kind == "record":
+        known.recorded.add(name)
+    latest = {
+        "record": known.request_times,
+        Kind.REQUEST: known.request_times,
+        "deleted": known.deleted,
+        Kind.DELETED_SESSION: known.deleted_sessions,
+        Kind.STORED_TURN: known.stored_turns,
+    }[kind]
+    latest[name] = max(moment, latest.get(name, 0))

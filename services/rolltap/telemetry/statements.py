@@ -1,0 +1,37 @@
+"""Puts ids into SQL text, in lists that fit in a statement."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import TypeVar
+
+T = TypeVar("T", bound=Sized)
+
+# Of one list. A server takes a statement of 256 KiB and 50,000 syntax nodes.
+LIST_BYTES = 64 * 1024
+
+
+def literal(text: str) -> str:
+    """A string in SQL. Parameters would not do, as a mutation is kept as text and sent on to a cluster's nodes."""
+    return "'" + re.sub(rb"[^\w-]", lambda byte: b"\\x%02x" % byte[0][0], text.encode()).decode() + "'"
+
+
+def nanoseconds(column: str) -> str:
+    return f"toUnixTimestamp64Nano({column})"
+
+
+def pages(items: Iterable[T], measure: Callable[[T], int] = len) -> Iterator[list[T]]:
+    """Cuts pieces of SQL into lists that fit in a statement."""
+    page: list[T] = []
+    size = 0
+    for item in items:
+        if page and size + measure(item) > LIST_BYTES:
+            yield page
+            page, size = [], 0
+        page.append(item)
+        size += measure(item) + len(" OR ")
+    if page:
+        yield page
+
+
+def id_lists(ids: Iterable[str]) -> Iterator[str]:
+    return (", ".join(page) for page in pages(map(literal, ids)))
