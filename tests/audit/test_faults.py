@@ -128,10 +128,15 @@ def test_weights_that_change_in_mid_request(store, telemetry, tiny_llama, model)
             pieces.append(next(stream))
         client.abort(pieces[0].request_id)
         pieces += stream
-        report = audit(store, pieces[0].request_id, model)
-    change = store.request(report.request_id).weight_versions[1].start
-    assert causes(report) == [("weight_update", None)] and f"'v2' from output token {change}" in report.verdict
-    assert place(report) == ("resid_post", 1, len(PROMPT) + change - 1)
+    name = pieces[0].request_id
+    change = store.request(name, wait=30).weight_versions[1].start
+    for version, weights in (("v1", model), ("v2", newer)):
+        report = audit(store, name, weights)
+        assert report.clean and report.weight_version == version and report.max_logprob_gap < 1e-3
+        assert causes(report) == [("weight_update", None)] and f"'v2' from output token {change}" in report.verdict
+    assert report.logprob_positions[0] == len(PROMPT) + change
+    report = audit(store, name, model, weight_version="v2")
+    assert place(report) == ("resid_post", 1, len(PROMPT) + change - 1) and report.causes[0].kind == "weights"
 
 
 def test_a_temperature_is_found_in_bfloat16(store, client, tiny_llama):

@@ -24,7 +24,9 @@ _AROUND = 3
 def audit(
     model: Annotated[str, typed_only("The checkpoint to compare: a Hugging Face name or a folder.")],
     request_id: Annotated[str | None, typer.Argument(help="The request to audit.")] = None,
-    session: Annotated[str | None, typed_only("Audit every turn of this session instead.", metavar="ID")] = None,
+    session: Annotated[
+        str | None, typed_only("Audit the turns in this session's samples instead.", metavar="ID")
+    ] = None,
     telemetry: TelemetryAddress = DEFAULT_TELEMETRY,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto takes CUDA where there is one.")] = "auto",
     dtype: Annotated[
@@ -37,6 +39,9 @@ def audit(
         Literal["float32", "float16", "bfloat16"] | None,
         typer.Option(help="What the sampler computed in. By default, what its activations show, or else --dtype."),
     ] = None,
+    weight_version: Annotated[
+        str | None, typed_only("The version that the checkpoint should be. By default, the one that it fits best.")
+    ] = None,
     wait: Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for data that has not arrived.")] = 5,
     json: Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")] = False,
     *,
@@ -47,17 +52,25 @@ def audit(
     if bool(request_id) == bool(session):
         raise typer.BadParameter("give either a request id or --session")
     check_extra("tap")
-    from rolltap.audit import _audit
+    from rolltap.audit import _audit, _session
     from rolltap.worker.model import load_model
 
     with TelemetryClient(telemetry, **login) as store:
         # A wrong id is refused before the model loads, which may take minutes.
         name = session or store.request(request_id or "", wait=wait).request_id
         if session:
-            _audit.recorded_turns(store, session)
-        run = _audit.audit_session if session else _audit.audit
+            _session.recorded_turns(store, session)
+        run = _session.audit_session if session else _audit.audit
         loaded = load_model(model, device, dtype, trust_remote_code)
-        report = run(store, name, loaded, temperature=temperature, sampler_dtype=sampler_dtype, wait=wait)
+        report = run(
+            store,
+            name,
+            loaded,
+            temperature=temperature,
+            sampler_dtype=sampler_dtype,
+            weight_version=weight_version,
+            wait=wait,
+        )
     if json:
         print(report.to_json())
     else:
@@ -69,6 +82,8 @@ def _print(report: "Audit") -> None:
     console.print(_text(report.verdict, "green" if report.clean else "bold red"), end="\n\n", soft_wrap=True)
     facts = Table.grid(padding=(0, 2))
     facts.add_row("Request", _text(report.request_id))
+    if report.weight_version:
+        facts.add_row("Weight version", _text(report.weight_version))
     facts.add_row("Dtypes", f"trainer {report.trainer_dtype}, sampler {report.sampler_dtype}")
     if gaps := report.logprob_gaps:
         mean = sum(map(abs, gaps)) / len(gaps)

@@ -35,8 +35,13 @@ def read_audit(path: Path, record: RequestRecord) -> dict[str, Any]:
     if audit is None:
         raise refusal("holds no audit of this request")
     gaps = audit.get("logprob_gaps") or []
-    if not isinstance(gaps, list) or len(gaps) not in (0, len(record.token_ids)):
-        raise refusal(f"needs logprob_gaps for {len(record.token_ids)} output tokens")
+    output = range(len(record.prompt_token_ids), len(record.all_token_ids))
+    positions = _list(audit.get("logprob_positions")) or output  # an audit leaves out other weights' tokens
+    if not isinstance(gaps, list) or len(gaps) not in (0, len(positions)):
+        raise refusal(f"needs logprob_gaps for {len(positions)} output tokens")
+    if not all(isinstance(position, int) and position in output for position in positions):
+        raise refusal("has logprob_positions outside the request's output")
+    by_position = dict(zip(positions, gaps, strict=False))
     if not isinstance(audit.get("verdict"), str):
         raise refusal("has no verdict")
     remarks = [*(cause.get("text") for cause in _objects(audit.get("causes"))), *_list(audit.get("notes"))]
@@ -47,7 +52,7 @@ def read_audit(path: Path, record: RequestRecord) -> dict[str, Any]:
     }
     try:
         figures = {name: _number(audit.get(name)) for name in _FIGURES}
-        return words | figures | {"logprob_gaps": [_number(gap) for gap in gaps]}
+        return words | figures | {"logprob_gaps": [_number(by_position.get(at)) for at in output if gaps]}
     except (TypeError, ValueError, OverflowError) as failure:
         raise refusal(f"has a figure that is not a number ({failure})") from None
 

@@ -1,6 +1,7 @@
 """Runs a recorded rollout through a trainer's model, and says where it parts from the sampler."""
 
-from rolltap.audit._audit import audit, audit_session
-from rolltap.audit._report import Audit, Cause, Comparison
+from rolltap.audit._audit import audit
+from rolltap.audit._report import Audit, Cause, Comparison, LeftOut
+from rolltap.audit._session import audit_session
 
-__all__ = ["Audit", "Cause", "Comparison", "audit", "audit_session"]
+__all__ = ["Audit", "Cause", "Comparison", "LeftOut", "audit", "audit_session"]

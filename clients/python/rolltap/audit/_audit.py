@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,8 @@ from rolltap.audit._measure import Measurement
 from rolltap.audit._model import borrowed, compute_dtype
 from rolltap.audit._noise import LOGPROBS, Errors, Noise, coarsest
 from rolltap.audit._report import Audit, Cause, Comparison
-from rolltap.audit._wording import dtype_name, notes, verdict
-from rolltap.client import RequestRecord, RequestSummary, TelemetryClient
+from rolltap.audit._wording import describe_left_out, dtype_name, left_out, notes, verdict
+from rolltap.client import RequestRecord, TelemetryClient
 
 
 def audit(
@@ -30,108 +30,126 @@ def audit(
     temperature: float | None = None,
     sampler_dtype: str | torch.dtype | None = None,
     logprobs: Any = None,
+    weight_version: str | None = None,
     wait: float = 10,
 ) -> Audit:
-    """Runs a request's tokens through `model`, and compares the result with all that the sampler stored.
+    """Runs a request's tokens through `model`, and compares the result with what one version of the weights made.
 
     Args:
         model: A Hugging Face causal model, which may be in training. It is left as it was.
         temperature: The one that the trainer divides its logits by. None is the request's own.
         sampler_dtype: What the sampler computed in. None goes by the stored activations, or else by `model`.
         logprobs: The trainer's own logprobs of the output tokens, [T], to judge in place of the model's.
+        weight_version: The version that `model` should be. None is the one that sampled the request, or if several
+            did, the one that `model` fits best. The report lists the rows and logprobs of other versions as left out.
         wait: Seconds to wait for a record or rows that have not arrived.
 
     Raises:
         NotFoundError: The request is unknown, or has nothing that can be compared.
         InvalidRequestError: An argument is wrong, or the model cannot take these tokens.
     """
-    if temperature is not None and not 0 <= temperature < math.inf:
-        raise invalid("temperature", f"must be finite and at least 0, not {temperature}")
-    if sampler_dtype is not None and dtype_name(sampler_dtype) not in CAPTURE_DTYPES:
-        raise invalid("sampler_dtype", f"must be one of {', '.join(CAPTURE_DTYPES)}, not {sampler_dtype!r}")
-    record = store.request(request_id, wait=wait)
-    given = None if logprobs is None else _given(logprobs, record)
-    temperature = (record.sampling.get("temperature") if temperature is None else temperature) or 1.0
     with borrowed(model) as model:
-        _check_fit(record, model)
-        plain = Measurement(store, record, model, temperature, wait)
-        if not plain.series and not plain.logprobs:
-            why = "; ".join(plain.describe_skipped()) or "it has no logprobs or activations"
-            raise error("NOT_FOUND", f"nothing of request {request_id!r} can be compared: {why}")
-        trainer = compute_dtype(model)
-        stated = getattr(torch, dtype_name(sampler_dtype)) if sampler_dtype else None
-        sampler = stated or coarsest(*plain.dtypes or [trainer])
-        noise = Noise(coarsest(trainer, sampler))
+        auditor = Auditor(store, model, temperature, sampler_dtype, weight_version, wait)
+        record = store.request(request_id, wait=wait)
+        given = None if logprobs is None else _given(logprobs, record)
+        return auditor.audit(record, auditor.choose_version([record]), given)
 
+
+@dataclass(frozen=True)
+class Auditor:
+    """Audits requests with one borrowed model. The fields are as in `audit`."""
+
+    store: TelemetryClient
+    model: Any
+    temperature: float | None
+    sampler_dtype: str | torch.dtype | None
+    weight_version: str | None
+    wait: float
+
+    def __post_init__(self) -> None:
+        if self.temperature is not None and not 0 <= self.temperature < math.inf:
+            raise invalid("temperature", f"must be finite and at least 0, not {self.temperature}")
+        if self.sampler_dtype is not None and dtype_name(self.sampler_dtype) not in CAPTURE_DTYPES:
+            raise invalid("sampler_dtype", f"must be one of {', '.join(CAPTURE_DTYPES)}, not {self.sampler_dtype!r}")
+        if not isinstance(self.weight_version, str | None):
+            raise invalid("weight_version", f"must be a string, not {type(self.weight_version).__name__}")
+
+    def choose_version(self, records: Sequence[RequestRecord]) -> str | None:
+        """Of the versions that sampled `records`, which are oldest first: the latest that agrees, or the nearest."""
+        if self.weight_version is not None:
+            return self.weight_version
+        latest: dict[str, RequestRecord] = {}
+        for record in reversed(records):
+            for span in reversed(record.weight_versions):
+                latest.setdefault(span.version, record)
+        if len(latest) < 2:
+            return next(iter(latest), None)
+        misfits = {}
+        for version, record in latest.items():
+            plain = self._measure(record, version, wait=self.wait)
+            noise = self._noise(plain)
+            series = plain.judged(noise)
+            if series and not _first(series, noise):
+                return version
+            misfits[version] = np.mean([math.log1p(noise.excess(each)) for each in series] or [math.inf])
+        return min(misfits, key=misfits.__getitem__)
+
+    def audit(self, record: RequestRecord, version: str | None, given: Array | None = None) -> Audit:
+        plain = self._measure(record, version, wait=self.wait)
+        if not plain.series and not plain.logprobs:
+            why = "; ".join([*plain.describe_skipped(), *describe_left_out(left_out(plain))])
+            problem = f"nothing of request {record.request_id!r} can be compared"
+            raise error("NOT_FOUND", f"{problem}: {why or 'it has no logprobs or activations'}")
+        noise, sampler = self._noise(plain), self._sampler_dtype(plain)
+        series, causes = self._judge(plain, noise)
+        stated = [_causes.in_inputs(record, self.model), settings := _causes.in_settings(record, self.model)]
+        remarks = notes(self.store, plain, series, noise, None if self.sampler_dtype or plain.dtypes else sampler)
+        if first := _first(series, noise):
+            causes = [*filter(None, stated), *causes] or [_causes.in_weights(version, series, first)]
+            if causes[0].kind == "weights" and not record.model_settings:
+                remarks.append("The record lacks the sampler's settings, so check that the two configs are the same.")
+        elif settings:
+            remarks.append(f"Although nothing differs here, {settings.text}.")
+        if given is not None and (scored := plain.logprobs):
+            given = given[scored.compared]
+            if cause := _causes.in_trainer(scored, given, noise):
+                series[-1] = replace(scored.errors(given, scored.theirs), systematic=True)
+                causes.append(cause)
+        if cause := _causes.in_versions(record, plain.logprobs):
+            causes.append(cause)
+        comparisons = [_comparison(each, noise) for each in series]
+        return _summarize(plain, comparisons, causes, given, compute_dtype(self.model), sampler, remarks)
+
+    def _measure(
+        self, record: RequestRecord, version: str | None, wait: float = 0, replay: Noise | None = None
+    ) -> Measurement:
+        _check_fit(record, self.model)
+        temperature = record.sampling.get("temperature") if self.temperature is None else self.temperature
+        return Measurement(self.store, record, version, self.model, temperature or 1.0, wait, replay)
+
+    def _sampler_dtype(self, plain: Measurement) -> torch.dtype:
+        stated: torch.dtype | None = getattr(torch, dtype_name(self.sampler_dtype)) if self.sampler_dtype else None
+        return stated or coarsest(*plain.dtypes or [compute_dtype(self.model)])
+
+    def _noise(self, plain: Measurement) -> Noise:
+        return Noise(coarsest(compute_dtype(self.model), self._sampler_dtype(plain)))
+
+    def _judge(self, plain: Measurement, noise: Noise) -> tuple[list[Errors], list[Cause]]:
+        """Each series' errors, and the explanation that a trial confirms, if there is one."""
         # A flip at a near-tie is rounding noise, but all that follows it is far apart. So judge a pass without them.
-        again = partial(Measurement, store, model=model, temperature=temperature, wait=0, replay=noise)
-        judged = again(record) if plain.flips and _first(plain.judged(noise), noise) else plain
+        again = partial(self._measure, version=plain.version, replay=noise)
+        judged = again(plain.record) if plain.flips and _first(plain.judged(noise), noise) else plain
         series = judged.judged(noise)
         first, scored = _first(series, noise), judged.logprobs
-        causes = []
         activations_agree = not first or first.site == LOGPROBS
         if scored and activations_agree and (cause := _causes.in_logprobs(scored, scored.theirs, "sampler", noise)):
             series[-1] = replace(series[-1], systematic=True)
-            causes.append(cause)
         elif first:
-            causes.append(
-                _causes.in_versions(record, plain.logprobs)
-                or _causes.in_positions(model, record, first, noise, again)
-                or _causes.in_weights(record, series, first)
-            )
-        elif judged is not plain:
-            causes.append(Cause("expert_ties", "the larger gaps come from experts that flipped at near-ties"))
-        if given is not None and plain.logprobs and (cause := _causes.in_trainer(plain.logprobs, given, noise)):
-            series[-1] = replace(plain.logprobs.errors(given, plain.logprobs.theirs), systematic=True)
-            causes.append(cause)
-
-    remarks = notes(store, plain, series, noise, None if stated or plain.dtypes else sampler)
-    return _summarize(plain, [_comparison(each, noise) for each in series], causes, given, trainer, sampler, remarks)
-
-
-def audit_session(
-    store: TelemetryClient,
-    session_id: str,
-    model: Any,
-    *,
-    temperature: float | None = None,
-    sampler_dtype: str | torch.dtype | None = None,
-    wait: float = 10,
-) -> Audit:
-    """Audits each recorded turn of a session, as `audit` does. Gaps, KL and flips span all turns."""
-    recorded = recorded_turns(store, session_id)
-    turns = [
-        audit(store, each.request_id, model, temperature=temperature, sampler_dtype=sampler_dtype, wait=wait)
-        for each in recorded
-    ]
-    chosen = next((turn for turn in turns if not turn.clean), turns[-1])
-    scored = [turn for turn in turns if turn.kl is not None]
-    all_gaps = [gap for turn in turns for gap in turn.logprob_gaps]
-    flips, choices = sum(turn.expert_flips for turn in turns), sum(turn.expert_choices for turn in turns)
-    where = "In every turn" if chosen.clean else f"In turn {recorded[turns.index(chosen)].turn}"
-    return replace(
-        chosen,
-        verdict=f"{where}, {chosen.verdict[0].lower()}{chosen.verdict[1:]}",
-        logprob_gaps=all_gaps,
-        max_logprob_gap=float(np.abs(all_gaps).max()) if scored else None,
-        kl=sum((turn.kl or 0) * len(turn.logprob_gaps) for turn in scored) / len(all_gaps) if scored else None,
-        kl_estimator="+".join(sorted({turn.kl_estimator or "" for turn in scored})) or None,
-        expert_flips=flips,
-        expert_choices=choices,
-        expert_flip_share=flips / choices if choices else None,
-        notes=[*dict.fromkeys(note for turn in turns for note in turn.notes)],
-        turns=turns,
-    )
-
-
-def recorded_turns(store: TelemetryClient, session_id: str) -> list[RequestSummary]:
-    """Oldest first."""
-    if not session_id:
-        raise invalid("session_id", "is empty")
-    turns = sorted(store.requests(session_id=session_id), key=lambda each: (each.request_time, each.turn))
-    if not turns:
-        raise error("NOT_FOUND", f"session {session_id!r} has no records: it is unknown, or was not captured")
-    return turns
+            cause = _causes.in_positions(self.model, plain.record, first, noise, again)
+        else:
+            ties = Cause("expert_ties", "the larger gaps come from experts that flipped at near-ties")
+            cause = None if judged is plain else ties
+        return series, [cause] if cause else []
 
 
 def _given(logprobs: Any, record: RequestRecord) -> Array:
@@ -153,7 +171,7 @@ def _check_fit(record: RequestRecord, model: Any) -> None:
     for token in (min(ids), max(ids), *record.sampling.get("logit_bias", ())):
         if not 0 <= token < config.vocab_size:
             problem = f"has {config.vocab_size} tokens, but the request, from {record.model!r}, has token {token}"
-            raise invalid("model", problem)
+            raise invalid("model", f"{problem}; {_causes.lacking_inputs(record)}" if record.other_inputs else problem)
     limit = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
     if limit and 0 < limit < (needed := len(ids) - bool(len(record.token_ids))):
         raise invalid("model", f"has {limit} positions, but the request needs {needed}")
@@ -182,7 +200,7 @@ def _summarize(
 ) -> Audit:
     differing = [each for each in comparisons if each.first_position is not None]
     first = next((each for each in differing if each.hook != LOGPROBS.hook), None)
-    all_gaps, kl, estimator = np.empty(0), None, None
+    all_gaps, kl, estimator, others = np.empty(0), None, None, left_out(plain)
     if scored := plain.logprobs:
         all_gaps = gaps(scored.ours if given is None else given, scored.theirs)
         top_kl = scored.top_kl if given is None else None
@@ -191,7 +209,7 @@ def _summarize(
         request_id=plain.record.request_id,
         session_id=plain.record.session_id,
         clean=not differing,
-        verdict=verdict(comparisons, causes, partly=bool(plain.skipped)),
+        verdict=verdict(comparisons, causes, partly=bool(plain.skipped), only=plain.version if others else None),
         causes=causes,
         first_layer=first.layer if first else None,
         first_hook=first.hook if first else None,
@@ -209,4 +227,8 @@ def _summarize(
         comparisons=comparisons,
         notes=remarks,
         turns=[],
+        weight_version=plain.version,
+        logprob_positions=scored.positions.tolist() if scored else [],
+        left_out=others,
+        turns_left_out={},
     )

@@ -1,4 +1,4 @@
-"""Tests explanations of a difference. One is named only if assuming it makes the difference go away."""
+"""Explains a difference: by what the record says of the sampler, or by an assumption that makes it go away."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from rolltap._wire.model_settings import differences, forward_settings
 from rolltap._wire.tensors import Array
-from rolltap.audit._logprobs import Logprobs, gaps
+from rolltap.audit._logprobs import Logprobs
 from rolltap.audit._measure import Measurement
 from rolltap.audit._noise import LOGPROBS, Errors, Noise
 from rolltap.audit._positions import Shift, encoders, shifted
@@ -22,6 +23,31 @@ _MIN_TOKENS = 3
 _MIN_FAINT_TOKENS, _MIN_FAINT_CHANGE = 16, 0.05
 # A trial of position ids runs this far past the first difference.
 _TRIAL_TOKENS = 32
+_SETTINGS_NAMED = 8
+# The config's names for the tokens that stand in for an image, a video or a sound.
+_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
+
+
+def in_inputs(record: RequestRecord, model: Any) -> Cause | None:
+    """The record names the inputs of its whole batch, so a row without a placeholder token had no image of its own."""
+    placeholders = [token for name in _PLACEHOLDERS if (token := getattr(model.config, name, None)) is not None]
+    if not record.other_inputs or (placeholders and not np.isin(placeholders, record.all_token_ids).any()):
+        return None
+    return Cause("other_inputs", lacking_inputs(record))
+
+
+def lacking_inputs(record: RequestRecord) -> str:
+    names = ", ".join(record.other_inputs)
+    return f"the sampler had inputs beside token ids, such as an image, which the audit lacks ({names})"
+
+
+def in_settings(record: RequestRecord, model: Any) -> Cause | None:
+    found = differences(forward_settings(model.config.to_dict()), record.model_settings)
+    if not record.model_settings or not found:
+        return None
+    named = [f"{name} is {ours} in the model and {theirs} in the sampler" for name, (ours, theirs) in found.items()]
+    more = f", and {len(named) - _SETTINGS_NAMED} more" if named[_SETTINGS_NAMED:] else ""
+    return Cause("model_settings", f"the configs differ ({', '.join(named[:_SETTINGS_NAMED])}{more})")
 
 
 def in_logprobs(logprobs: Logprobs, target: Array, whose: str, noise: Noise) -> Cause | None:
@@ -92,13 +118,13 @@ def in_versions(record: RequestRecord, logprobs: Logprobs | None) -> Cause | Non
     for version, start, end in record.weight_versions:
         spans.append(f"{version!r} from output token {start}")
         if logprobs and start < end:
-            spans[-1] += f" with mean gap {np.abs(gaps(logprobs.ours, logprobs.theirs)[start:end]).mean():.2g}"
+            spans[-1] += f" with mean gap {np.abs(logprobs.all_gaps[start:end]).mean():.2g}"
     return Cause("weight_update", f"the sampler's weights changed in mid-request ({', '.join(spans)})")
 
 
-def in_weights(record: RequestRecord, series: Sequence[Errors], first: Errors) -> Cause:
+def in_weights(weight_version: str | None, series: Sequence[Errors], first: Errors) -> Cause:
     """What is left when nothing else fits."""
-    version = f" version {record.weight_versions[0].version!r}" if record.weight_versions else ""
+    version = f" version {weight_version!r}" if weight_version else ""
     earlier = [each for each in series[: series.index(first)] if each.site.hook not in ("token_ids", "router_experts")]
     if earlier:
         text = f"all agrees up to {site_name(*earlier[-1].site)}, so look at the weights and code just after that"

@@ -20,14 +20,19 @@ class Routing(NamedTuple):
 
 
 class Router:
-    """`theirs` is [positions from `start` on, k]. Flips with a margin up to `replay` take the sampler's side."""
+    """`theirs` is [positions, k]. Flips with a margin up to `replay` take the sampler's side."""
 
     def __init__(
-        self, logits: Point | None, theirs: Tensor | None, start: int, replay: float, tell: Callable[[Routing], None]
+        self,
+        logits: Point | None,
+        theirs: Tensor | None,
+        positions: Tensor,
+        replay: float,
+        tell: Callable[[Routing], None],
     ) -> None:
         self._width = logits and logits.width
         self._theirs = theirs
-        self._start = start
+        self._positions = positions
         self._replay = replay
         self._tell = tell
         self._scores: Tensor | None = None
@@ -58,7 +63,7 @@ class Router:
             self._tell(Routing(ties))
             return chosen
         theirs = self._theirs.to(chosen)
-        rows = slice(self._start, self._start + len(theirs))
+        rows = self._positions.to(chosen.device)
         ours = chosen[rows]
         same = ours[:, :, None] == theirs[:, None, :]
         only_ours, only_theirs = ~same.any(2), ~same.any(1)
@@ -75,4 +80,5 @@ class Router:
             # Experts that nearly tie have nearly the same weight, so the ids alone need to change.
             near = (margins <= self._replay)[:, None]
             ours[only_ours & near] = theirs[only_theirs & near]
+            chosen[rows] = ours
         return chosen

@@ -19,17 +19,35 @@ _FIT_ROWS, _FIT_RANGE = 64, 32.0
 
 
 class Logprobs:
-    """Takes blocks of logits, and keeps a few numbers for each output token."""
+    """Takes blocks of logits, and keeps a few numbers for each output token.
 
-    def __init__(self, record: RequestRecord, temperature: float) -> None:
+    `compared` has the indices of the output tokens to judge. All results but `all_gaps` are for those tokens alone.
+    """
+
+    def __init__(self, record: RequestRecord, temperature: float, compared: Array) -> None:
         assert record.logprobs is not None
         self.temperature = temperature
-        self.theirs = record.logprobs
-        self.ours = np.empty_like(self.theirs)
-        self.top_kl: Array | None = None
+        self.compared = compared
+        self.positions = len(record.prompt_token_ids) + compared
+        self.theirs = record.logprobs[compared]
         self._record = record
-        self._sizes = np.empty_like(self.theirs)  # of each row's largest logit, with which rounding errors grow
+        self._all_theirs = record.logprobs
+        self._all_ours = np.empty_like(record.logprobs)
+        self._top_kl: Array | None = None
+        self._sizes = np.empty_like(record.logprobs)  # of each row's largest logit, with which rounding errors grow
         self._first_logits = torch.empty(0)
+
+    @property
+    def ours(self) -> Array:
+        return self._all_ours[self.compared]
+
+    @property
+    def top_kl(self) -> Array | None:
+        return None if self._top_kl is None else self._top_kl[self.compared]
+
+    @property
+    def all_gaps(self) -> Array:
+        return gaps(self._all_ours, self._all_theirs)
 
     def add(self, first: int, logits: Tensor, top: tuple[Tensor, Tensor] | None) -> None:
         """`logits` are for the output tokens from `first` on, and `top` is the sampler's candidates for them."""
@@ -37,27 +55,29 @@ class Logprobs:
         logits = logits.to(torch.float32, copy=True)
         self._sizes[rows] = logits.nan_to_num(0, 0, 0).abs_().amax(1).cpu().numpy()
         _penalize(logits, self._record.sampling, self._record.prompt_token_ids, self._record.token_ids, first)
-        if first == 0:
-            self._first_logits = logits[:_FIT_ROWS].clone()
+        fitted = self.compared[:_FIT_ROWS]
+        if len(fitted := fitted[(rows.start <= fitted) & (fitted < rows.stop)]):
+            self._first_logits = torch.cat([self._first_logits.to(logits), logits[(fitted - first).tolist()]])
         logprobs = _log_softmax(logits, self.temperature)
-        self.ours[rows] = _pick(logprobs, self._record.token_ids[rows])
+        self._all_ours[rows] = _pick(logprobs, self._record.token_ids[rows])
         if top is not None:
             ids, theirs = top
-            if self.top_kl is None:
-                self.top_kl = np.zeros(len(self.ours))
+            if self._top_kl is None:
+                self._top_kl = np.zeros(len(self._all_ours))
             ours = logprobs.gather(1, ids.to(logits.device).long().clamp(0, logits.shape[1] - 1)).cpu()
-            self.top_kl[rows] = _top_kl(theirs.double(), ours.double().masked_fill(ids < 0, -math.inf)).numpy()
+            self._top_kl[rows] = _top_kl(theirs.double(), ours.double().masked_fill(ids < 0, -math.inf)).numpy()
 
     def errors(self, ours: Array, theirs: Array, first: int = 0, temperature: float | None = None) -> Errors:
-        """Between two lists of logprobs for the output tokens from `first` on."""
-        sizes = np.maximum(self._sizes[first : first + len(ours)] / (temperature or self.temperature), 1)
+        """Between two lists of logprobs for the compared tokens from `first` on."""
+        rows = slice(first, first + len(ours))
+        sizes = np.maximum(self._sizes[self.compared[rows]] / (temperature or self.temperature), 1)
         values = np.nan_to_num(np.abs(gaps(ours, theirs)) / sizes, nan=math.inf, posinf=math.inf)
-        return Errors(LOGPROBS, len(self._record.prompt_token_ids) + first, values)
+        return Errors(LOGPROBS, self.positions[rows], values)
 
     def at(self, temperature: float) -> Array:
         """The first tokens' logprobs at another temperature."""
         logits = self._first_logits
-        return _pick(_log_softmax(logits, temperature), self._record.token_ids[: len(logits)])
+        return _pick(_log_softmax(logits, temperature), self._record.token_ids[self.compared[: len(logits)]])
 
     def fit_temperature(self, target: Array) -> float:
         """By least squares, on ever finer grids, since the loss may have several dips."""

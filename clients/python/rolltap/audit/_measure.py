@@ -1,15 +1,18 @@
 """One pass of a request's tokens through the model, compared with what was stored as it goes."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.hooks import ATTENTION, NAMES, NORM, Site
+from rolltap._wire.tensors import Array
 from rolltap.audit._experts import Router, Routing
 from rolltap.audit._logprobs import Logprobs
 from rolltap.audit._model import Head, Watch
@@ -25,22 +28,35 @@ _ROUTED, _TOP_IDS, _TOP_LOGPROBS = (Site(name, None) for name in ("routed_expert
 _NO_DTYPE = (NORM, "token_ids", "embed", "router_weights", "router_logits")
 
 
+class _Stored(NamedTuple):
+    """Rows that the audited weights made."""
+
+    positions: Array
+    rows: Tensor
+
+
 class Measurement:
-    """With `replay`, experts that flipped within that noise take the sampler's side."""
+    """Compares what the weights `version` made, or everything if that is None.
+
+    With `replay`, experts that flipped within that noise take the sampler's side.
+    """
 
     def __init__(
         self,
         store: TelemetryClient,
         record: RequestRecord,
+        version: str | None,
         model: Any,
         temperature: float,
         wait: float,
         replay: Noise | None = None,
     ) -> None:
         self.record = record
+        self.version = version
         self.temperature = temperature
         self.series: list[Errors] = []  # in the order of computation
         self.skipped: dict[Site, str] = {}
+        self.other_rows: set[WeightSpan] = set()  # by position: those left out, as other weights made them
         self.logprobs: Logprobs | None = None
         self.dtypes: set[torch.dtype] = set()  # the narrowest that holds each stored series
         self.flips = self.choices = 0
@@ -49,6 +65,7 @@ class Measurement:
         self._points = _points(model, paths=any("." in site.hook for site in self._windows))
         self._layer_count: int = model.config.get_text_config().num_hidden_layers
         self._depth = 0
+        self._left_out: set[Site] = set()  # the series with a window that other weights made whole
         self._ties: list[tuple[int, int, Tensor]] = []  # where experts are unknown: series so far, depth, margins
 
         head = Head(model)
@@ -62,7 +79,9 @@ class Measurement:
             self._compare_logits(site, head)
         if record.logprobs is not None and len(record.token_ids) and len(record.prompt_token_ids):
             self._score(head)
-        for site in self._windows.keys() - {each.site for each in self.series} - {_TOP_IDS, _TOP_LOGPROBS}:
+        for site in (
+            self._windows.keys() - self._left_out - {each.site for each in self.series} - {_TOP_IDS, _TOP_LOGPROBS}
+        ):
             if not (site == _ROUTED and self.choices):
                 self.skipped.setdefault(site, "the model gave no such rows")
 
@@ -86,9 +105,9 @@ class Measurement:
         hook = site.hook.removesuffix(NORM)
         return Site(hook, site.layer) in self._points and hook not in (EXPERTS, "final_logits")
 
-    def _read(self, site: Site, window: range) -> Tensor | None:
+    def _read(self, site: Site, window: range) -> tuple[Tensor, list[WeightSpan]] | None:
         try:
-            array = self._store.read(
+            array, spans = self._store.read_with_versions(
                 self.record.request_id, *site, start=window.start, end=window.stop, wait=self._wait
             )
         except NotFoundError as failure:
@@ -96,25 +115,45 @@ class Measurement:
             self._wait = 0  # the others have had that time too
             return None
         if array.dtype.name == "bfloat16":
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(array)
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16), spans
+        return torch.from_numpy(array), spans
 
-    def _distances(self, site: Site, window: range, ours: Tensor) -> tuple[Tensor, torch.dtype] | None:
-        if (theirs := self._read(site, window)) is None:
+    def _audited_rows(self, site: Site, window: range) -> _Stored | None:
+        """None if they cannot be read, or if other weights made them all."""
+        if not (read := self._read(site, window)):
             return None
+        rows, spans = read
         if site.hook in ATTENTION:
-            theirs = theirs.transpose(0, 1)
-        if theirs.shape != ours.shape:
+            rows = rows.transpose(0, 1)
+        self.other_rows.update(span for span in spans if self.version not in (None, span.version))
+        if not len(positions := self._audited(spans, window)):
+            self._left_out.add(site)
+            return None
+        return _Stored(positions, _select(rows, positions - window.start))
+
+    def _audited(self, spans: Sequence[WeightSpan], window: range) -> Array:
+        """The indices in `window` that are in no span of another version."""
+        audited = np.ones(window.stop, bool)
+        for span in spans:
+            audited[span.start : span.end] = self.version in (None, span.version)
+        return np.flatnonzero(audited[window.start :]) + window.start
+
+    def _distances(self, site: Site, window: range, ours: Tensor) -> tuple[Array, Tensor, torch.dtype] | None:
+        if not (stored := self._audited_rows(site, window)):
+            return None
+        positions, theirs = stored
+        if (len(window), *theirs.shape[1:]) != ours.shape:
             self.skipped[site] = f"a stored row is {[*theirs.shape[1:]]}, and the model's is {[*ours.shape[1:]]}"
             return None
-        ours, stored_as = ours.cpu(), theirs.dtype if theirs.is_floating_point() else torch.float32
+        ours = _select(ours.cpu(), positions - window.start)
+        stored_as = theirs.dtype if theirs.is_floating_point() else torch.float32
         if site.hook == "router_weights":  # in the order of the experts, which rounding may change
             ours, theirs = ours.sort().values, theirs.sort().values
         if theirs.is_floating_point():
             ours = torch.where(theirs.isinf(), ours.to(stored_as), ours)  # what overflowed in storage
             if not site.hook.endswith(_NO_DTYPE):
                 self.dtypes.add(narrowest_holding(theirs))
-        return distances(ours, theirs), stored_as
+        return positions, distances(ours, theirs), stored_as
 
     def _compare(self, site: Site, ours: Tensor) -> None:
         if site.layer is not None:
@@ -132,54 +171,61 @@ class Measurement:
                 if self.series[place - 1].site.hook in ATTENTION:
                     break
                 place -= 1
-        self.series.insert(place, Errors(site, window.start, relative(measured[0]), self._depth, measured[1]))
+        positions, apart, stored_as = measured
+        self.series.insert(place, Errors(site, positions, relative(apart), self._depth, stored_as))
 
     def _module(self, site: Site) -> torch.nn.Module:
         return self._points[Site(site.hook.removesuffix(NORM), site.layer)].module
 
     def _compare_logits(self, site: Site, head: Head) -> None:
         parts = []
-        for block, logits in head.blocks(window := self._windows[site]):
+        for block, logits in head.blocks(self._windows[site]):
             ours = logits.float().norm(dim=1) if site.hook.endswith(NORM) else logits
-            if not (measured := self._distances(site, block, ours)):
+            if measured := self._distances(site, block, ours):
+                parts.append(measured)
+            elif site in self.skipped:
                 return
-            parts.append(measured)
-        values = relative(torch.cat([part for part, _ in parts], 1))
-        self.series.append(Errors(site, window.start, values, self._layer_count, parts[0][1]))
+        if parts:
+            positions, apart, dtypes = zip(*parts, strict=True)
+            values = relative(torch.cat(apart, 1))
+            self.series.append(Errors(site, np.concatenate(positions), values, self._layer_count, dtypes[0]))
 
     def _score(self, head: Head) -> None:
-        self.logprobs = Logprobs(self.record, self.temperature)
         start, count = len(self.record.prompt_token_ids), len(self.record.token_ids)
+        if not len(compared := self._audited(self.record.weight_versions, range(count))):
+            return
+        self.logprobs = Logprobs(self.record, self.temperature, compared)
         top = [self._read(s, range(start, start + count)) for s in (_TOP_IDS, _TOP_LOGPROBS) if s in self._windows]
-        ids, values = top if len(top) == 2 else (None, None)
+        ids, values = (read[0] if read else None for read in top) if len(top) == 2 else (None, None)
         for block, logits in head.blocks(range(start - 1, start + count - 1)):
             rows = slice(block.start + 1 - start, block.stop + 1 - start)
             self.logprobs.add(rows.start, logits, None if ids is None or values is None else (ids[rows], values[rows]))
 
     def _watch_experts(self, hooks: ExitStack, replay: Noise | None) -> None:
-        routed = self._read(_ROUTED, self._windows[_ROUTED]) if _ROUTED in self._windows else None
+        routed = self._audited_rows(_ROUTED, self._windows[_ROUTED]) if _ROUTED in self._windows else None
         for site, point in self._points.items():
             if site.hook != EXPERTS or site.layer is None:
                 continue
-            theirs, window = None, range(0)
-            if routed is not None and routed.shape[1] == self._layer_count:
-                theirs, window = routed[:, site.layer], self._windows[_ROUTED]
+            stored = None
+            if routed and routed.rows.shape[1] == self._layer_count:
+                stored = routed._replace(rows=routed.rows[:, site.layer])
             elif site in self._windows:
-                theirs = self._read(site, window := self._windows[site])
+                stored = self._audited_rows(site, self._windows[site])
+            positions, theirs = stored or (np.empty(0, np.int64), None)
             logits = self._points.get(Site("router_logits", site.layer))
             limit = replay.limits(site, site.layer + 1)[0] if replay else -1
-            router = Router(logits, theirs, window.start, limit, partial(self._routed, site, window))
+            router = Router(logits, theirs, torch.from_numpy(positions), limit, partial(self._routed, site, positions))
             if logits:
                 hooks.enter_context(logits.module.register_forward_hook(router.on_logits))
             hooks.enter_context(point.module.register_forward_pre_hook(router.on_choice, with_kwargs=True))
 
-    def _routed(self, site: Site, window: range, routing: Routing) -> None:
+    def _routed(self, site: Site, positions: Array, routing: Routing) -> None:
         depth = (site.layer or 0) + 1
         if routing.margins is not None:
-            self.series.append(Errors(site, window.start, routing.margins.numpy(), depth))
+            self.series.append(Errors(site, positions, routing.margins.numpy(), depth))
             self.flips += routing.flips
             self.choices += routing.choices
-            routing.ties[window.start : window.stop] = torch.inf
+            routing.ties[torch.from_numpy(positions)] = torch.inf
         self._ties.append((len(self.series), depth, routing.ties))
 
     def describe_skipped(self) -> list[str]:
@@ -190,6 +236,11 @@ class Measurement:
             f"{site_name(*sites[0])}{f' and {len(sites) - 1} more layers' if sites[1:] else ''}: {why}"
             for (_, why), sites in alike.items()
         ]
+
+
+def _select(rows: Tensor, indices: Array) -> Tensor:
+    """Makes no copy if `indices`, which ascend, are all the rows."""
+    return rows if len(indices) == len(rows) else rows[torch.from_numpy(indices)]
 
 
 def _points(model: Any, paths: bool) -> dict[Site, Point]:

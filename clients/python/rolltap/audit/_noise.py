@@ -24,10 +24,10 @@ _MIN_TYPICAL = 8
 
 @dataclass(frozen=True, eq=False)
 class Errors:
-    """One series' relative error at each position from `start` on."""
+    """One series' relative error at each of `positions`, which ascend."""
 
     site: Site
-    start: int
+    positions: Array
     values: Array
     depth: int = 1  # the layers that have run by then
     stored_as: torch.dtype = torch.float32
@@ -54,22 +54,26 @@ class Noise:
         storage = torch.finfo(stored_as).eps
         return single * unit + storage, typical * unit + storage
 
+    def excess(self, errors: Errors) -> float:
+        """The typical error as a multiple of its limit."""
+        return errors.typical / self.limits(errors.site, errors.depth, errors.stored_as)[1]
+
     def first_beyond(self, errors: Errors) -> int | None:
         """The first position whose error is more than rounding explains."""
         single, typical = self.limits(errors.site, errors.depth, errors.stored_as)
-        values = errors.values
+        values, positions = errors.values, errors.positions
         if errors.systematic:
-            return errors.start + int((values >= min(values.mean(), typical)).argmax())
+            return int(positions[(values >= min(values.mean(), typical)).argmax()])
         if len(values) >= _MIN_TYPICAL and errors.typical > typical:
             # Where the tokens before the first gross error are sound, a chance outlier among them is not the start.
             gross = int((values > single).argmax())
             sound = gross > 0 and np.median(values[:gross]) <= typical
-            return errors.start + (gross if sound else int((values > typical).argmax()))
+            return int(positions[gross if sound else (values > typical).argmax()])
         beyond = values > single
         if errors.unsure_from is not None:
-            unsure = slice(max(errors.unsure_from - errors.start, 0), None)
+            unsure = positions >= errors.unsure_from
             beyond[unsure] = np.isinf(values[unsure])
-        return errors.start + int(beyond.argmax()) if beyond.any() else None
+        return int(positions[beyond.argmax()]) if beyond.any() else None
 
 
 def coarsest(*dtypes: torch.dtype) -> torch.dtype:

@@ -25,10 +25,31 @@ class Comparison:
 class Cause:
     """An explanation that fits the evidence."""
 
-    kind: Literal["temperature", "logprob_shift", "position_ids", "weight_update", "expert_ties", "trainer", "weights"]
+    kind: Literal[
+        "other_inputs",
+        "model_settings",
+        "temperature",
+        "logprob_shift",
+        "position_ids",
+        "weight_update",
+        "expert_ties",
+        "trainer",
+        "weights",
+    ]
     text: str
     value: float | None = None
     """The fitted temperature, or the shift."""
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Positions [start, end), which were not compared because other weights than the audited ones made them."""
+
+    what: Literal["rows", "logprobs"]
+    weight_version: str
+    """Empty if it is unknown."""
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -49,7 +70,7 @@ class Audit:
     first_logprob_position: int | None
     """The position of the first output token whose logprob differs."""
     logprob_gaps: list[float]
-    """The trainer's logprob less the sampler's, for each output token."""
+    """The trainer's logprob less the sampler's, for each output token that the audited weights sampled."""
     max_logprob_gap: float | None
     """The largest absolute gap. None without logprobs."""
     kl: float | None
@@ -67,7 +88,14 @@ class Audit:
     notes: list[str]
     """What could not be compared, and what was assumed."""
     turns: list["Audit"]
-    """For a session, each turn's audit, oldest first."""
+    """For a session, each audited turn's report, oldest first."""
+    weight_version: str | None
+    """The version that the model was compared with. None if the record names none."""
+    logprob_positions: list[int]
+    """The position of each of `logprob_gaps`."""
+    left_out: list[LeftOut]
+    turns_left_out: dict[str, str]
+    """For a session, why each other recorded turn was not audited, by request id."""
 
     def to_json(self) -> str:
         """Strict JSON, in which a number that is not finite is the string "NaN", "Infinity" or "-Infinity"."""

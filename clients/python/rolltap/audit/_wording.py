@@ -6,15 +6,18 @@ import torch
 
 from rolltap.audit._measure import Measurement
 from rolltap.audit._noise import LOGPROBS, Errors, Noise
-from rolltap.audit._report import Cause, Comparison, site_name
+from rolltap.audit._report import Cause, Comparison, LeftOut, site_name
 from rolltap.client import TelemetryClient
+
+_RANGES_NAMED = 8
 
 
 def dtype_name(dtype: str | torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def verdict(comparisons: Sequence[Comparison], causes: Sequence[Cause], partly: bool) -> str:
+def verdict(comparisons: Sequence[Comparison], causes: Sequence[Cause], partly: bool, only: str | None) -> str:
+    """`only` is the audited version, if what other versions made was left out."""
     first = next((each for each in comparisons if each.first_position is not None), None)
     if first is None:
         finding = "The model agrees with the sampler within rounding noise"
@@ -23,7 +26,34 @@ def verdict(comparisons: Sequence[Comparison], causes: Sequence[Cause], partly: 
         finding = f"Logprobs first differ at position {first.first_position}"
     else:
         finding = f"Activations first differ in {site_name(first.hook, first.layer)} at position {first.first_position}"
+    finding += "" if only is None else f", counting only what version {only!r} made"
     return f"{finding}: {'; '.join(cause.text for cause in causes)}." if causes else f"{finding}."
+
+
+def left_out(plain: Measurement) -> list[LeftOut]:
+    found: list[LeftOut] = []
+    for version, start, end in sorted(plain.other_rows):  # the series' spans overlap
+        if found and found[-1].weight_version == version and start <= found[-1].end:
+            start, end = found[-1].start, max(end, found.pop().end)
+        found.append(LeftOut("rows", version, start, end))
+    first = len(plain.record.prompt_token_ids)
+    found += [
+        LeftOut("logprobs", version, first + start, first + end)
+        for version, start, end in plain.record.weight_versions
+        if plain.version not in (None, version)
+    ]
+    return sorted(found, key=lambda each: each.start)
+
+
+def describe_left_out(parts: Sequence[LeftOut]) -> list[str]:
+    ranges: dict[tuple[str, str], list[str]] = {}
+    for each in parts:
+        ranges.setdefault((each.what, each.weight_version), []).append(f"[{each.start}, {each.end})")
+    return [
+        f"the {what} at positions {', '.join(own[:_RANGES_NAMED])}{' and more' if own[_RANGES_NAMED:] else ''} "
+        f"are from {f'weight version {version!r}' if version else 'an unknown weight version'}"
+        for (what, version), own in ranges.items()
+    ]
 
 
 def notes(
@@ -32,6 +62,7 @@ def notes(
     """`assumed` is the sampler's dtype, if it is only a guess."""
     record = plain.record
     found = [f"Not compared: {each}." for each in plain.describe_skipped()]
+    found += [f"Left out: {each}." for each in describe_left_out(left_out(plain))]
     if not plain.logprobs:
         found.append("The request has no logprobs to compare.")
     elif plain.logprobs.top_kl is None and _is_filtered(plain):
