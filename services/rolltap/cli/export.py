@@ -40,7 +40,7 @@ def export(
     session: filters.Session = None,
     since: filters.Since = None,
     until: filters.Until = None,
-    weight_version: filters.WeightVersion = None,
+    weight_version: Annotated[str | None, typed_only("Only the rows that these weights made.")] = None,
     skip_shared: Annotated[
         bool, typer.Option("--skip-shared", help="Leave out rows that are stored under another request.")
     ] = False,
@@ -58,15 +58,16 @@ def export(
     from rolltap.export import folder
     from rolltap.export.plan import Selection
 
-    chosen: dict[str, Any] = {"model": model, "session_id": session, "weight_version": weight_version}
-    chosen |= {"since": since, "until": until}
+    chosen: dict[str, Any] = {"model": model, "session_id": session, "since": since, "until": until}
     if request_ids and any(value is not None for value in chosen.values()):
         raise StartupError("give request ids or filters, not both")
     hooks, numbers = hook or [], _layers(layers)
     with TelemetryClient(telemetry, **login) as store, progress_bar() as bar:
-        found: Iterable[str] = (each.request_id for each in store.requests(**chosen))
+        found: Iterable[str] = (each.request_id for each in store.requests(**chosen, weight_version=weight_version))
         ids = dict.fromkeys(request_ids) if request_ids else found
-        selection = Selection(ids, hooks, numbers, bool(request_ids), skip_shared, skip_incomplete, wait)
+        selection = Selection(
+            ids, hooks, numbers, bool(request_ids), skip_shared, skip_incomplete, wait, weight_version
+        )
         try:
             manifest = folder.export(store, selection, out, _shard(form), shard_mb * MIB, bar)
         except OSError as failure:
@@ -94,6 +95,9 @@ def _shard(form: Format) -> "type[Shard]":
 def _report(manifest: dict[str, Any], out: Path) -> None:
     for request_id, why in manifest["skipped"].items():
         print(f"Skipped {request_id!r}: {why}", file=sys.stderr)
+    for version, count in manifest["rows_of_other_versions"].items():
+        made_by = f"weight version {version!r}" if version else "an unknown weight version"
+        print(f"Left out {count} rows of {made_by}.", file=sys.stderr)
     for each in manifest["series"]:
         shape = [each["rows"], *each["shape"]]
         print(f"{out / each['folder']}: {each['dtype']} {shape} in {len(each['files'])} file(s)")

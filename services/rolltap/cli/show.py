@@ -1,8 +1,10 @@
 """`rolltap show`."""
 
+import os
 import re
 import sys
 import time
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -64,13 +66,16 @@ def show(
 
 
 def _write(path: Path, page: str) -> None:
-    """Replaces an earlier page, but no other file."""
+    """Replaces an earlier page, but no other file. Only its owner may read the page, which holds the prompt."""
     try:
         if path.is_file() and path.stat().st_size:
             with path.open("rb") as file:
                 if b'<meta name="generator" content="rolltap show">' not in file.read(256):
                     raise StartupError(f"{path} exists, and is not a page of rolltap's: choose another --output")
-        path.write_text(page, encoding="utf-8")
+        with open(path, "w", encoding="utf-8", opener=partial(os.open, mode=0o600)) as output:
+            if path.is_file():  # and not a terminal or a pipe
+                os.fchmod(output.fileno(), 0o600)  # or an earlier page would keep its mode
+            output.write(page)
     except OSError as failure:
         raise StartupError(f"cannot write {path} ({failure.strerror}): choose another --output") from None
 

@@ -1,6 +1,7 @@
 """Writes an export's folder: all of it, or none."""
 
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -34,6 +35,9 @@ def export(
         def read(item: tuple[Entry, range]) -> Rows:
             entry, window = item
             rows = read_rows(store, site, layout, entry.request_id, window, entry.token_ids, selection.wait)
+            if selection.weight_version is not None and (rows.weight_versions != selection.weight_version).any():
+                problem = f"an earlier attempt's rows of request {entry.request_id!r} arrived during the export"
+                raise invalid("--weight-version", f"{problem}, from other weights: export again")
             progress.advance(task, len(window))
             return rows
 
@@ -47,7 +51,7 @@ def export(
             files = write_shards(windows, stage / folder, kind, layout, {"rolltap": json.dumps(about)}, shard_bytes)
         return {**about, "rows": plan.rows[site], "folder": folder.as_posix(), "files": files}
 
-    with _staged(out) as stage, tempfile.TemporaryFile(dir=stage) as spool:
+    with _private_files(), _staged(out) as stage, tempfile.TemporaryFile(dir=stage) as spool:
         checking = progress.add_task("Checking requests", total=None)
         plan = Plan(store, selection, spool, lambda: progress.advance(checking))
         progress.remove_task(checking)
@@ -56,12 +60,24 @@ def export(
             "requests": plan.requests,
             "requests_without_rows": plan.without_rows,
             "skip_shared": selection.skip_shared,
+            "weight_version": selection.weight_version,
+            "rows_of_other_versions": dict(plan.other_rows),
             "skipped": plan.skipped,
             "series": [write_series(site, writing) for site in sorted(plan.rows, key=order)],
         }
         (stage / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         sync(stage / MANIFEST)
     return manifest
+
+
+@contextmanager
+def _private_files() -> Iterator[None]:
+    """Only the owner may open the files and folders that the block makes, since they hold prompts and activations."""
+    previous = os.umask(0o077)
+    try:
+        yield
+    finally:
+        os.umask(previous)
 
 
 @contextmanager

@@ -21,14 +21,15 @@ class ParquetShard:
     SUFFIX: ClassVar[str] = ".parquet"
 
     def __init__(self, path: Path, layout: Layout, metadata: Mapping[str, str]) -> None:
-        empty = _table(Rows("", 0, np.empty(0, np.int32), np.empty((0, *layout.shape), layout.dtype)))
+        no_values = np.empty((0, *layout.shape), layout.dtype)
+        empty = _table(Rows("", 0, np.empty(0, np.int32), no_values, np.empty(0, object)))
         # Activations seldom repeat, so a dictionary of them would only cost time.
         self._writer = pq.ParquetWriter(
             path,
             empty.schema.with_metadata(metadata),
             compression="zstd",
-            use_dictionary=["request_id"],
-            write_statistics=["request_id", "position", "token_id"],
+            use_dictionary=["request_id", "weight_version"],
+            write_statistics=["request_id", "position", "token_id", "weight_version"],
         )
         self._group: list[Any] = []
         self._group_bytes = 0
@@ -66,6 +67,7 @@ def _table(rows: Rows) -> Any:
             "position": np.arange(rows.start, rows.start + count, dtype=np.int64),
             "token_id": rows.token_ids,
             "values": values,
+            "weight_version": pa.array(rows.weight_versions, pa.string()),
         }
     )
 

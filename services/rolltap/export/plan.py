@@ -11,11 +11,7 @@ from rolltap._wire import errors, hooks
 from rolltap._wire.hooks import Site
 from rolltap._wire.tensors import Array
 from rolltap.client import NotFoundError, RequestRecord, TelemetryClient
-from rolltap.client._ranges import cut
-from rolltap.client._windows import ahead, label, patiently, positions, refuse_attention
-
-# Positions in one check, so that it stays under the service's limit on stored rows.
-_CHECK_ROWS = 16_384
+from rolltap.client._windows import ahead, label, patiently, positions, version_spans
 
 
 @dataclass(frozen=True)
@@ -30,12 +26,15 @@ class Selection:
     skip_shared: bool = False
     skip_incomplete: bool = False
     wait: float = 0
+    weight_version: str | None = None
+    """Only the rows that these weights made. None means all."""
 
 
 class Entry(NamedTuple):
     request_id: str
     token_ids: Array
     positions: dict[Site, list[range]]
+    other_rows: Counter[str]
 
 
 class Plan:
@@ -46,6 +45,7 @@ class Plan:
         self.requests = 0
         self.without_rows = 0
         self.rows = Counter[Site]()
+        self.other_rows = Counter[str]()  # left out, by the weight version that made them
         self.skipped: dict[str, str] = {}
         for request_id, entry in ahead(self._try, selection.request_ids):
             if isinstance(entry, NotFoundError):
@@ -56,6 +56,8 @@ class Plan:
                 self.rows.update({site: sum(map(len, ranges)) for site, ranges in entry.positions.items()})
             else:
                 self.without_rows += 1
+            if isinstance(entry, Entry):
+                self.other_rows += entry.other_rows
             checked()
         if not self.rows:
             counts = f"{self.without_rows} have none of the rows asked for, and {len(self.skipped)} are incomplete"
@@ -85,18 +87,15 @@ class Plan:
         sites, lacking = self._choose([Site(*site) for site in record.series])
         if selection.named and (lacking or not sites):
             raise errors.error("NOT_FOUND", f"request {request_id!r} has no {lacking[0] if lacking else 'series'}")
-        chosen = {site: ranges for site in sites if (ranges := positions(record, site, selection.skip_shared))}
-        for site, ranges in chosen.items():
-            if site.hook in hooks.ATTENTION:
-                raise refuse_attention(site)
-            for window in cut(ranges, _CHECK_ROWS):
-                self._check(request_id, site, window)
-        return Entry(request_id, record.all_token_ids, chosen)
-
-    def _check(self, request_id: str, site: Site, window: range) -> None:
-        """`recomputed` fails as a read does, but stops before the data."""
-        start, end, wait = window.start, window.stop, self._selection.wait
-        patiently(lambda: self._store.recomputed(request_id, site.hook, site.layer, start=start, end=end, wait=wait))
+        entry = Entry(request_id, record.all_token_ids, {}, Counter())
+        for site in sites:
+            stored = positions(record, site, selection.skip_shared)
+            for version, start, end in version_spans(self._store, request_id, site, stored, selection.wait):
+                if selection.weight_version in (None, version):
+                    entry.positions.setdefault(site, []).append(range(start, end))
+                else:
+                    entry.other_rows[version] += end - start
+        return entry
 
     def _choose(self, stored: Iterable[Site]) -> tuple[list[Site], list[str]]:
         """Those of `stored` that are asked for, and what is asked for but not among them."""

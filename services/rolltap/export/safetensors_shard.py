@@ -5,6 +5,7 @@ import shutil
 import struct
 import tempfile
 from collections.abc import Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,16 +23,18 @@ class SafetensorsShard:
 
     def __init__(self, path: Path, layout: Layout, metadata: Mapping[str, str]) -> None:
         self._path, self._metadata = path, metadata
-        columns = {"values": layout, "position": _INT64, "token_id": _INT32, "request_index": _INT32}
+        columns = {"values": layout, "position": _INT64, "token_id": _INT32}
+        columns |= {"request_index": _INT32, "weight_version_index": _INT32}
         # Widest first, so that every tensor is aligned.
         self._columns = dict(sorted(columns.items(), key=lambda column: -column[1].dtype.itemsize))
         self._spools = {name: tempfile.TemporaryFile(dir=path.parent) for name in columns}  # noqa: SIM115
         self._requests: dict[str, int] = {}
+        self._versions: dict[str, int] = {}
         self._count = 0
 
     @staticmethod
     def row_bytes(layout: Layout) -> int:
-        return layout.nbytes + _INT64.nbytes + 2 * _INT32.nbytes
+        return layout.nbytes + _INT64.nbytes + 3 * _INT32.nbytes
 
     def add(self, rows: Rows) -> None:
         count, index = len(rows.values), self._requests.setdefault(rows.request_id, len(self._requests))
@@ -39,10 +42,14 @@ class SafetensorsShard:
         self._spools["position"].write(np.arange(rows.start, rows.start + count, dtype=_INT64.dtype).tobytes())
         self._spools["token_id"].write(rows.token_ids.tobytes())
         self._spools["request_index"].write(np.full(count, index, _INT32.dtype).tobytes())
+        for version, run in groupby(rows.weight_versions):
+            index = self._versions.setdefault(version, len(self._versions))
+            self._spools["weight_version_index"].write(np.full(len(list(run)), index, _INT32.dtype).tobytes())
         self._count += count
 
     def finish(self) -> None:
-        header: dict[str, Any] = {"__metadata__": {**self._metadata, "request_ids": json.dumps([*self._requests])}}
+        names = {"request_ids": json.dumps([*self._requests]), "weight_versions": json.dumps([*self._versions])}
+        header: dict[str, Any] = {"__metadata__": {**self._metadata, **names}}
         end = 0
         for name, layout in self._columns.items():
             start, end = end, end + self._count * layout.nbytes

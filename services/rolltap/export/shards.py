@@ -22,7 +22,7 @@ class Shard(Protocol):
 
     @staticmethod
     def row_bytes(layout: Layout) -> int:
-        """What a row takes before compression, without its request id."""
+        """What a row takes before compression, without its request id and its version's name."""
 
     def add(self, rows: Rows) -> None: ...
 

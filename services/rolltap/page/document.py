@@ -62,6 +62,7 @@ def gather(
         "norms": maps.norms(source, record),
         "experts": maps.experts(source, path),
         "attention": maps.attention(source, record),
+        "rowVersions": [list(span) for span in maps.row_versions(source)],
         "audit": audit,
         "notes": source.notes,
     }

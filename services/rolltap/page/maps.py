@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.tensors import Array
 from rolltap.client import RequestRecord
 from rolltap.client._ranges import overlap
@@ -17,7 +18,8 @@ MAX_ATTENTION_WEIGHTS = 12_000_000
 
 _ATTENTION = ("attn_pattern", "attn_scores")
 _EXPERTS = ("routed_experts", "router_experts")
-_SHOWN_ELSEWHERE = {"token_ids", "top_token_ids", "top_logprobs", *_ATTENTION, *_EXPERTS}
+_CANDIDATES = ("top_token_ids", "top_logprobs")
+_SHOWN_ELSEWHERE = {"token_ids", *_CANDIDATES, *_ATTENTION, *_EXPERTS}
 _NOT_SHOWN = {"indexer_topk", "final_logits"}
 
 
@@ -82,6 +84,15 @@ def attention(source: Source, record: RequestRecord) -> dict[str, Any] | None:
         found.append(_layer(layer, rows, "u1") | {"heads": max((len(array) for _, array in rows.pieces), default=0)})
     found.sort(key=lambda each: each["layer"] or 0)
     return {"start": window.start, "end": window.stop, "layers": found} if window else None
+
+
+def row_versions(source: Source) -> list[WeightSpan]:
+    """The weights that made the maps' rows, by position. Call it after the maps. Two hooks may differ at a position."""
+    spans = {span for hook, own in source.row_versions.items() if hook not in _CANDIDATES for span in own}
+    if len(names := dict.fromkeys(span.version for span in sorted(spans, key=lambda span: span.start))) > 1:
+        named = ", ".join(repr(name) if name else "an unknown one" for name in names)
+        source.note(f"The maps mix rows from several weight versions: {named}. Point at a position to see its own.")
+    return sorted(span for span in spans if span.version)
 
 
 def _routed_experts(source: Source, path: Turns) -> Rows:

@@ -1,9 +1,11 @@
 """Reads a record's series for the page: whatever is there, and the ranges that are not."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.tensors import Array
 from rolltap.client import RequestRecord, TelemetryClient
@@ -28,6 +30,8 @@ class Source:
         self.store = store
         self.window = window
         self.notes: list[str] = []
+        # For each hook read so far, the versions of the weights that made its rows, by position.
+        self.row_versions: defaultdict[str, set[WeightSpan]] = defaultdict(set)
         self._deadline = deadline
 
     def note(self, text: str) -> None:
@@ -55,7 +59,7 @@ class Source:
             site, start, end = (record.request_id, hook, layer), part.start, part.stop
             try:
                 wait = max(0, self._deadline - time.monotonic())
-                array = self.store.read(*site, start=start, end=end, wait=wait)
+                array, versions = self.store.read_with_versions(*site, start=start, end=end, wait=wait)
                 recomputed = self.store.recomputed(*site, start=start, end=end)
             except RolltapError as failure:
                 if failure.reason not in ("MISSING_ROWS", "CORRUPT_ROWS"):
@@ -65,6 +69,7 @@ class Source:
                 unread += filter(None, [range(gap.stop, end), range(start, gap.start)])
             else:
                 rows.pieces.append((part, reduce(array)))
+                self.row_versions[hook].update(versions)
                 rows.marks += [(each.start, each.stop, "recomputed") for each in recomputed]
                 if recomputed:
                     self.note("Some rows were recomputed, after the pass that sampled, and can differ by rounding.")

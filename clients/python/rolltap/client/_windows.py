@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -13,8 +13,10 @@ import numpy as np
 
 from rolltap._wire import errors, hooks
 from rolltap._wire.channels import MIB
+from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.hooks import Site
 from rolltap._wire.tensors import Array
+from rolltap.client._ranges import cut
 from rolltap.client._records import RequestRecord
 from rolltap.client._telemetry import TelemetryClient
 
@@ -52,9 +54,11 @@ class Rows(NamedTuple):
     start: int
     token_ids: Array
     values: Array
+    weight_versions: Array  # of strings, one for each row
 
     def part(self, start: int, end: int | None = None) -> "Rows":
-        return Rows(self.request_id, self.start + start, self.token_ids[start:end], self.values[start:end])
+        columns = self.token_ids, self.values, self.weight_versions
+        return Rows(self.request_id, self.start + start, *(column[start:end] for column in columns))
 
 
 def label(site: Site) -> str:
@@ -69,6 +73,17 @@ def positions(record: RequestRecord, site: Site, skip_shared: bool) -> list[rang
         kept.append(range(start, min(shared.start, whole.stop)))
         start = max(start, shared.stop)
     return [each for each in (*kept, range(start, whole.stop)) if each]
+
+
+def version_spans(
+    store: TelemetryClient, request_id: str, site: Site, ranges: Iterable[range], wait: float
+) -> Iterator[WeightSpan]:
+    """The weight versions of `ranges`. It fails as a read of them would, but fetches no rows."""
+    for window in cut(ranges, WINDOW_ROWS):  # to stay under the service's limit on stored rows
+        if site.hook in hooks.ATTENTION:
+            raise refuse_attention(site)
+        start, end = window.start, window.stop
+        yield from patiently(partial(store.weight_versions, request_id, *site, start=start, end=end, wait=wait))
 
 
 def refuse_attention(site: Site) -> errors.RolltapError:
@@ -89,11 +104,13 @@ def read_rows(
     store: TelemetryClient, site: Site, layout: Layout, request_id: str, window: range, token_ids: Array, wait: float
 ) -> Rows:
     """`token_ids` are those of the whole request."""
-    values = patiently(partial(store.read, request_id, *site, start=window.start, end=window.stop, wait=wait))
+    start, end = window.start, window.stop
+    values, spans = patiently(partial(store.read_with_versions, request_id, *site, start=start, end=end, wait=wait))
     if (found := Layout(values.dtype, values.shape[1:])) != layout:
         problem = f"{label(site)} is {found} in request {request_id!r}, but {layout} in others"
         raise errors.invalid("requests", f"{problem}: select them separately")
-    return Rows(request_id, window.start, token_ids[window.start : window.stop], values)
+    versions = np.array([span.version for span in spans], object).repeat([span.end - span.start for span in spans])
+    return Rows(request_id, start, token_ids[start:end], values, versions)
 
 
 def patiently(call: Callable[[], R]) -> R:

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ml_dtypes
 import numpy as np
@@ -19,13 +19,19 @@ from rolltap._wire.tensors import Array
 from rolltap.client import RequestRecord, TelemetryClient
 from rolltap.client._ranges import cut
 from rolltap.client._reader import Reader
-from rolltap.client._windows import Rows, ahead, label, patiently, positions, read_layout
+from rolltap.client._windows import Rows, ahead, label, patiently, positions, read_layout, version_spans
 from rolltap.data._shares import batch_sizes, share, stretch
 from rolltap.data._shuffle import shuffled
 
 # Short windows mix more requests into the buffer, and long ones read faster.
 _WINDOW_ROWS = 1024
 _INDEX_BYTES = 24  # a row's token id, position and request in the buffer
+
+
+class _RowSource(str):
+    """A row's request id, with its weight version. A DataLoader rebuilds a batch from its fields, and keeps strings."""
+
+    weight_version: str
 
 
 class ActivationBatch(NamedTuple):
@@ -38,6 +44,11 @@ class ActivationBatch(NamedTuple):
     positions: torch.Tensor
     """int64 [B]."""
     request_ids: list[str]
+
+    @property
+    def weight_versions(self) -> list[str]:
+        """The version of the weights that made each row, or "" where it is unknown."""
+        return [cast(_RowSource, each).weight_version for each in self.request_ids]
 
 
 class ActivationDataset(IterableDataset[ActivationBatch]):
@@ -53,6 +64,7 @@ class ActivationDataset(IterableDataset[ActivationBatch]):
         seed: With the epoch and the numbers of workers and ranks, it decides the order.
         skip_shared: Leaves out rows that are stored under another request, as a prompt's are for all samples but the
             first, and a session's earlier turns for the later ones.
+        weight_version: Keeps only the rows that these weights made.
         rank, world_size: By default those of torch.distributed, if it is initialized by now.
         wait: Seconds to wait for each record or window that has not arrived.
     """
@@ -68,6 +80,7 @@ class ActivationDataset(IterableDataset[ActivationBatch]):
         buffer_mb: float = 256,
         seed: int = 0,
         skip_shared: bool = False,
+        weight_version: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         wait: float = 0,
@@ -78,11 +91,13 @@ class ActivationDataset(IterableDataset[ActivationBatch]):
         _check_integer("seed", seed, 0)
         if not 0 < buffer_mb < float("inf"):
             raise errors.invalid("buffer_mb", f"must be above 0 and finite, not {buffer_mb}")
+        if not isinstance(weight_version, str | None):
+            raise errors.invalid("weight_version", f"must be a string, not {type(weight_version).__name__}")
         self._rank, world_size = _place(rank, world_size)
         self._store, self._seed, self._wait = store, seed, wait
         with errors.converting("request_ids"):
             self._request_ids = sorted(set(request_ids))
-        self._windows = self._plan(hook, layer, skip_shared)  # [windows, 3]: request, start, end
+        self._windows = self._plan(hook, layer, skip_shared, weight_version)  # [windows, 3]: request, start, end
         self.rows = int((self._windows[:, 2] - self._windows[:, 1]).sum())
         """The number of rows in an epoch, over all ranks."""
         self.row_shape = self._layout.shape
@@ -120,21 +135,28 @@ class ActivationDataset(IterableDataset[ActivationBatch]):
                 values, token_ids, places = map(_tensor, columns)
                 yield ActivationBatch(values, token_ids, places, request_ids.tolist())
 
-    def _plan(self, hook: str, layer: int | None, skip_shared: bool) -> Array:
-        def fetch(request_id: str) -> RequestRecord:
-            return patiently(partial(self._store.request, request_id, wait=self._wait))
+    def _plan(self, hook: str, layer: int | None, skip_shared: bool, version: str | None) -> Array:
+        def find(request_id: str) -> tuple[str, Site, list[range]]:
+            record = patiently(partial(self._store.request, request_id, wait=self._wait))
+            site = _find(record, hook, layer)
+            ranges = positions(record, site, skip_shared)
+            if version is not None:
+                spans = version_spans(self._store, request_id, site, ranges, self._wait)
+                ranges = [range(span.start, span.end) for span in spans if span.version == version]
+            return request_id, site, ranges
 
         windows = array("q")
-        for index, record in enumerate(ahead(fetch, self._request_ids)):
-            self._site = _find(record, hook, layer)
-            if not (ranges := positions(record, self._site, skip_shared)):
+        for index, (request_id, site, ranges) in enumerate(ahead(find, self._request_ids)):
+            self._site = site
+            if not ranges:
                 continue
             if not windows:
-                self._layout = read_layout(self._store, record.request_id, self._site, ranges[0].start, self._wait)
+                self._layout = read_layout(self._store, request_id, site, ranges[0].start, self._wait)
             for window in cut(ranges, min(_WINDOW_ROWS, self._layout.window_rows)):
                 windows.extend((index, window.start, window.stop))
         if not windows:
-            raise errors.invalid("request_ids", f"the {len(self._request_ids)} requests have no rows of {hook!r}")
+            wanted = repr(hook) + ("" if version is None else f" from weight version {version!r}")
+            raise errors.invalid("request_ids", f"the {len(self._request_ids)} requests have no rows of {wanted}")
         return np.array(windows).reshape(-1, 3)
 
 
@@ -168,7 +190,11 @@ def _check_integer(name: str, value: object, least: int) -> None:
 
 def _columns(rows: Rows) -> list[Array]:
     count = len(rows.values)
-    request_ids = np.array([rows.request_id], object).repeat(count)
+    request_ids = np.empty(count, object)
+    for version in set(rows.weight_versions):
+        source = _RowSource(rows.request_id)
+        source.weight_version = version
+        request_ids[rows.weight_versions == version] = np.array([source], object)
     return [rows.values, rows.token_ids.astype(np.int64), np.arange(rows.start, rows.start + count), request_ids]
 
 

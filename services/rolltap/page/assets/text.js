@@ -6,6 +6,12 @@ function gapAt(position) {
   return data.audit?.logprob_gaps[position - data.promptLength] ?? undefined;
 }
 
+// The weight versions of the passes that consumed a position, which need not be the one that sampled its token.
+function rowVersionsAt(position) {
+  const versions = data.rowVersions.filter(([, start, end]) => start <= position && position < end);
+  return [...new Set(versions.map(([version]) => visible(version)))].join(", ") || undefined;
+}
+
 function tokenNode(token, position) {
   // A token without text of its own is the beginning of a character, which a later token shows.
   const text = token.text === undefined ? `${token.id}` : visible(token.text).replaceAll("\n", "↵\n") || "◌";
@@ -93,6 +99,7 @@ function tokenDetails(position) {
     ["From", token.turn === undefined ? "prompt" : data.sessionId ? `turn ${data.turns[token.turn].turn}` : "output"],
     ["Logprob", figure(token.logprob)],
     ["Weights", token.version],
+    ["Rows made by", rowVersionsAt(position)],
     ["Audit gap", figure(gapAt(position))],
   ]);
   const nodes = [make("div", "spelling", spelling(token.id)), make("dl", "facts", ...about)];
