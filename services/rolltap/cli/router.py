@@ -58,6 +58,9 @@ def router(
     replay: Annotated[
         str, typer.Option(metavar=",".join(REPLAY), help="What training sessions return by default.")
     ] = "",
+    session_top_logprobs: Annotated[
+        int, typer.Option(min=0, max=128, help="The candidates for each token that training sessions keep by default.")
+    ] = RouterConfig.session_top_logprobs,
     session_ttl: Annotated[
         float, typer.Option(min=1, help="Seconds after its last use that a session expires.")
     ] = RouterConfig.session_ttl,
@@ -121,6 +124,7 @@ def router(
         data_dir=data_dir,
         store=store,
         history=history,
+        session_top_logprobs=session_top_logprobs,
         session_ttl=session_ttl,
         session_cache_mb=session_cache_mb,
         max_session_turns=max_session_turns,

@@ -36,6 +36,7 @@ class RouterConfig:
     store: str | None = field(default=None, repr=False)  # it may hold a password
     history: str = "tree"
     replay: tuple[str, ...] = ()
+    session_top_logprobs: int = 0
     session_ttl: float = 86_400
     session_cache_mb: int = 256
     max_session_turns: int = 4096

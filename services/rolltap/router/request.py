@@ -6,7 +6,7 @@ from functools import cached_property
 
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.tensors import Array
-from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling
+from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling, SamplingMaskMode
 from rolltap.v1.telemetry_pb2 import SharedRows
 from rolltap.v1.worker_pb2 import DescribeResponse
 
@@ -28,6 +28,9 @@ class Request:
     spelled_stops: Sequence[str] = ()  # the stop strings that hold a special token
     resumed_tokens: int = 0  # in a later attempt, as in Submission
     experts_cut: int = 0  # leading expert rows that the front will drop, where indexer rows must start before them
+    # HTTP names a mask's mode apart from asking for the mask, and a session may supply either. This is the mode that
+    # the caller named, or UNSPECIFIED. It is None on gRPC, where `outputs` says both.
+    named_mask_mode: SamplingMaskMode | None = None
     alias: str | None = None  # the caller's own name for the call, which an abort may use
     # By URL, each worker's answer to this request, and the description that it came from. A copy starts with none.
     refusals: dict[str, tuple[DescribeResponse, RolltapError | None]] = field(

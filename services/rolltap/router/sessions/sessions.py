@@ -11,7 +11,7 @@ from rolltap._wire.ids import new_id
 from rolltap.router.config import RouterConfig
 from rolltap.router.core import Core, read_json_map
 from rolltap.router.request import Request
-from rolltap.router.sessions.settings import with_defaults, with_replay
+from rolltap.router.sessions.settings import new_header, with_defaults
 from rolltap.router.sessions.tree import Tree
 from rolltap.router.sessions.trees import SESSION_ID, Trees, no_session
 from rolltap.v1.session_pb2 import AnnotateRequest, Session, SessionSettings
@@ -33,7 +33,8 @@ class Sessions:
         if asked.ByteSize() > MAX_SETTINGS_BYTES:
             raise invalid("settings", f"they take {asked.ByteSize()} bytes; the most is {MAX_SETTINGS_BYTES}")
         read_json_map(asked.metadata, "metadata")
-        stored = StoredSession(settings=with_replay(asked, self._config.replay), request_digest=_digest(asked))
+        stored = new_header(asked, self._config)
+        stored.request_digest = _digest(asked)
         self._core.check_defaults(with_defaults(stored.settings, Request()))
         stored.create_time.GetCurrentTime()
         # With the id made from the key, a repeat finds the first session.

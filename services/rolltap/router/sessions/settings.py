@@ -1,6 +1,5 @@
 """A session's settings, and how they and a turn's own make the request that runs."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeVar
 
@@ -8,13 +7,14 @@ from google.protobuf.message import Message
 
 from rolltap._wire.errors import invalid
 from rolltap._wire.messages import json_values
-from rolltap.router.config import REPLAY
+from rolltap.router.config import REPLAY, RouterConfig
 from rolltap.router.core import read_json_map
 from rolltap.router.request import Request
 from rolltap.router.sessions.tree import Tree
 from rolltap.serving.validation import wants_mask
-from rolltap.v1.generation_pb2 import Outputs, SamplingMaskMode
+from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs, SamplingMaskMode
 from rolltap.v1.session_pb2 import SessionSettings
+from rolltap.v1.session_store_pb2 import StoredSession
 
 M = TypeVar("M", bound=Message)
 
@@ -29,12 +29,16 @@ _ENGINE_REPLAY = {
 _NESTED = "sampling_params"
 
 
-def with_replay(settings: SessionSettings, replay: Collection[str]) -> SessionSettings:
-    """The settings to store, so that a router with other flags serves the session in the same way."""
-    if settings.evaluation:
-        return settings
-    outputs = _override(Outputs(**{name: REPLAY[name] for name in replay}), settings.outputs)
-    return _override(settings, SessionSettings(outputs=outputs))
+def new_header(asked: SessionSettings, config: RouterConfig) -> StoredSession:
+    """Stores this router's defaults in the settings, so that a router with other flags serves the session alike."""
+    if asked.evaluation:
+        return StoredSession(settings=asked)
+    replay = {name: REPLAY[name] for name in config.replay}
+    outputs = _override(Outputs(top_logprobs=config.session_top_logprobs or None, **replay), asked.outputs)
+    return StoredSession(
+        settings=_override(asked, SessionSettings(outputs=outputs)),
+        open_mask_mode="sampling_mask" in replay and not asked.outputs.sampling_mask,
+    )
 
 
 def with_defaults(settings: SessionSettings, request: Request) -> Request:
@@ -62,8 +66,11 @@ def with_defaults(settings: SessionSettings, request: Request) -> Request:
     return replace(request, engine_options=kept)
 
 
-def for_turn(tree: Tree, own: Request) -> Request:
-    """The request to run for one that a caller sent."""
+def for_turn(tree: Tree, own: Request, *, keep_candidates: bool) -> Request:
+    """The request to run for one that a caller sent.
+
+    With `keep_candidates`, a turn that asks for fewer candidates than the session's default still gets the default.
+    """
     settings = tree.stored.settings
     if tree.exchanges and not settings.evaluation:  # what the first turn fixed is now a default too
         first = tree.exchanges[0].stored
@@ -74,8 +81,21 @@ def for_turn(tree: Tree, own: Request) -> Request:
             fixed.sampling.temperature = first.temperature
         settings = fixed
     request = with_defaults(settings, own)
+    if keep_candidates and 0 <= request.outputs.top_logprobs < settings.outputs.top_logprobs:
+        request.outputs.top_logprobs = settings.outputs.top_logprobs
+    if own.named_mask_mode is not None and not settings.evaluation:
+        _choose_mask_mode(request.outputs, own.named_mask_mode, settings.outputs)
     check_fixed(tree, request)
     return request
+
+
+def _choose_mask_mode(outputs: Outputs, named: SamplingMaskMode, defaults: Outputs) -> None:
+    """The mode that the turn names applies to a mask that the session asks for, and the other way round."""
+    if not wants_mask(outputs):
+        if named == SAMPLING_MASK_MODE_SUPPORT:
+            raise invalid("sampling_logprobs_mode", "it needs return_sampling_mask, or a session that keeps masks")
+    elif named or wants_mask(defaults):
+        outputs.sampling_mask = named or defaults.sampling_mask
 
 
 def check_fixed(tree: Tree, request: Request) -> None:
@@ -90,6 +110,8 @@ def check_fixed(tree: Tree, request: Request) -> None:
         chosen = {field.name for part in (settings.sampling, settings.outputs) for field, _ in part.ListFields()}
         given = _meaning(settings.sampling.temperature, settings.outputs)
         fixed = {field: value for field, value in given.items() if field.partition(".")[2] in chosen}
+        if tree.stored.open_mask_mode and wants_mask(request.outputs):
+            del fixed["outputs.sampling_mask"]
     for field, value in _meaning(temperature(request), request.outputs).items():
         if fixed.get(field, value) != value:
             rule = "a training session keeps the value from its creation or first turn"

@@ -36,11 +36,15 @@ class Turns:
         self._config = config
         self._under_way: dict[tuple[str, str], asyncio.Event] = {}
 
-    async def take(self, session_id: str, key: str, request: Request, conversation: Conversation) -> Batches:
+    async def take(
+        self, session_id: str, key: str, request: Request, conversation: Conversation, *, keep_candidates: bool = False
+    ) -> Batches:
+        """A front that cuts the reply's candidates to what its caller asked for sets `keep_candidates`."""
         entry = StoredEntry(idempotency_key=key, request_digest=_request_digest(request, conversation))
         async with self._alone(session_id, key):
             tree = await self._trees.load(session_id)
             if (earlier := tree.repeated(entry)) is None:
+                request = settings.for_turn(tree, request, keep_candidates=keep_candidates)
                 async with aclosing(self._run(tree, entry, request, conversation)) as batches:
                     async for batch in batches:
                         yield batch
@@ -60,10 +64,9 @@ class Turns:
             self._under_way.pop((session_id, key), None)
             ended.set()
 
-    async def _run(self, tree: Tree, entry: StoredEntry, own: Request, conversation: Conversation) -> Batches:
+    async def _run(self, tree: Tree, entry: StoredEntry, request: Request, conversation: Conversation) -> Batches:
         exchange = entry.exchange
         exchange.entries_seen, exchange.message_count = tree.length, len(conversation.messages)
-        request = settings.for_turn(tree, own)
         if request.capture and not hooks.is_chosen(request.capture, tree.id):
             self._chat.core.check_defaults(request)  # a bad capture is refused in every session
             request = request.uncaptured

@@ -35,7 +35,7 @@ class Backend:
             return await self.chat.reply(request, conversation, token_ids)
         if token_ids is not None:
             raise invalid("input_ids", "a session makes its own token ids")
-        return self.turns.take(session_id, request_key(http), request, conversation)
+        return self.turns.take(session_id, request_key(http), request, conversation, keep_candidates=True)
 
 
 BACKEND = web.AppKey("backend", Backend)

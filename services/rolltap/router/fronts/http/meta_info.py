@@ -54,11 +54,12 @@ def meta_info(
         meta["output_token_logprobs"] = rows(arrays["logprobs"], arrays["token_ids"])
         meta["output_token_logprobs_length"] = tokens
     if "top_logprobs" in arrays:
-        values, ids = arrays["top_logprobs"], arrays["top_token_ids"]
+        # A session may keep more candidates for its samples than this request asked for.
+        values, ids = (arrays[name][:, : top_logprobs or None] for name in ("top_logprobs", "top_token_ids"))
         if fields.return_flat_raw_output_top_logprobs:
             meta |= _flat_top(values, ids, in_base64(fields.return_flat_raw_top_logprobs_b64))
         elif top_logprobs:
-            meta["output_top_logprobs"] = list(map(rows, values[:, :top_logprobs], ids[:, :top_logprobs]))
+            meta["output_top_logprobs"] = list(map(rows, values, ids))
     if "mask_sizes" in arrays:
         meta["output_token_sampling_mask_length"] = tokens
         meta |= _mask(arrays, fields.return_flat_raw_sampling_mask, in_base64(fields.return_flat_raw_sampling_mask_b64))

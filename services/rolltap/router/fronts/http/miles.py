@@ -14,18 +14,21 @@ from rolltap.router.fronts.http.wire import Json, Strict, errors_as, json_respon
 from rolltap.router.sessions.parts import load_part, prompt_part
 from rolltap.router.sessions.tree import Turn
 from rolltap.v1.chat_pb2 import Message
-from rolltap.v1.generation_pb2 import Sampling
+from rolltap.v1.generation_pb2 import Outputs, Sampling
 from rolltap.v1.session_pb2 import SessionSettings
 
 routes = web.RouteTableDef()
 
 
 class CreateBody(Strict):
+    never_null = frozenset({"evaluation", "extend_after_length"})
+
     evaluation: bool = False
     extend_after_length: bool = False
     temperature: float | None = None
     top_p: float | None = None
     top_k: Int32 | None = None
+    top_logprobs: Int32 | None = None
 
 
 @routes.post("/sessions")
@@ -36,6 +39,7 @@ async def create_session(http: web.Request) -> web.Response:
         evaluation=body.evaluation,
         extend_after_length=body.extend_after_length,
         sampling=Sampling(temperature=body.temperature, top_p=body.top_p, top_k=body.top_k),
+        outputs=None if body.top_logprobs is None else Outputs(top_logprobs=body.top_logprobs),
     )
     session = await http.app[BACKEND].sessions.create(settings, request_key(http))
     return json_response({"session_id": session.id})

@@ -42,7 +42,13 @@ class CompletionFields(SamplingFields, ReplayFields):
         outputs = self.outputs(top_logprobs)
         options = engine_options(self)
         return Request(
-            self.n, sampling, outputs, stream=self.stream, engine_options=options, experts_cut=self.experts_cut
+            self.n,
+            sampling,
+            outputs,
+            stream=self.stream,
+            engine_options=options,
+            experts_cut=self.experts_cut,
+            named_mask_mode=self.named_mask_mode,
         )
 
     def nested(self, top_logprobs: int | None) -> int:

@@ -10,13 +10,26 @@ from rolltap._wire.errors import converting
 from rolltap._wire.messages import json_values
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.wire import Strict
-from rolltap.v1.generation_pb2 import Outputs, Sampling
+from rolltap.v1.generation_pb2 import (
+    SAMPLING_MASK_MODE_SELECTED,
+    SAMPLING_MASK_MODE_SUPPORT,
+    SAMPLING_MASK_MODE_UNSPECIFIED,
+    Outputs,
+    Sampling,
+    SamplingMaskMode,
+)
 
 Int32 = Annotated[int, pydantic.Field(ge=-(1 << 31), lt=1 << 31)]
 Int64 = Annotated[int, pydantic.Field(ge=-(1 << 63), lt=1 << 63)]
 
 # What JSON gets for a logprob of -inf.
 IMPOSSIBLE = -9999.0
+
+_MASK_MODES = {
+    None: SAMPLING_MASK_MODE_UNSPECIFIED,
+    "selected": SAMPLING_MASK_MODE_SELECTED,
+    "support": SAMPLING_MASK_MODE_SUPPORT,
+}
 
 
 class SamplingFields(Strict):
@@ -63,6 +76,10 @@ class ReplayFields(Strict):
     def experts_cut(self) -> int:
         """SGLang's indexer rows always start at 0, and ours share the experts' start. So with both, we cut."""
         return (self.routed_experts_start_len or 0) if self.return_indexer_topk else 0
+
+    @property
+    def named_mask_mode(self) -> SamplingMaskMode:
+        return _MASK_MODES[self.sampling_logprobs_mode]
 
     def outputs(self, top_logprobs: int | None) -> Outputs:
         mode = (self.sampling_logprobs_mode or "selected") if self.return_sampling_mask else "none"

@@ -101,6 +101,7 @@ def translate(fields: ResponseFields, template_source: str) -> tuple[Request, Co
     )
     request = Request(
         experts_cut=fields.experts_cut,
+        named_mask_mode=fields.named_mask_mode,
         sampling=fields.sampling(max_tokens=fields.max_output_tokens, seed=fields.seed),
         outputs=fields.outputs(fields.top_logprobs),
         stream=fields.stream,

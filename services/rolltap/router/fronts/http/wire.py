@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import grpc
 import orjson
@@ -18,7 +18,7 @@ from rolltap.serving.census import check_json_parts
 
 log = logging.getLogger(__name__)
 
-Model = TypeVar("Model", bound=pydantic.BaseModel)
+Model = TypeVar("Model", bound="Strict")
 Json: TypeAlias = dict[str, Any]
 Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
 # The body that a route's clients expect for a failure and its status.
@@ -51,6 +51,13 @@ class Strict(pydantic.BaseModel):
     """No value is coerced. A subclass may allow extra fields, if it passes them on."""
 
     model_config = pydantic.ConfigDict(strict=True, extra="forbid")
+    # The fields for which null is an error. For the other known fields, it is the same as leaving them out.
+    never_null: ClassVar[frozenset[str]] = frozenset()
+
+    @classmethod
+    def takes_null(cls, name: str) -> bool:
+        known = name in cls.model_fields or cls.model_config["extra"] == "allow"
+        return known and name not in cls.never_null
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: pydantic.GetCoreSchemaHandler) -> Any:
@@ -59,7 +66,7 @@ class Strict(pydantic.BaseModel):
 
 
 async def read_body(http: web.Request, model: type[Model]) -> Model:
-    """An empty body is {}, and a null at the top is the same as leaving the field out."""
+    """An empty body is {}."""
     try:
         if (http.content_length or 0) > MAX_REQUEST_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, http.content_length or 0)
@@ -72,7 +79,9 @@ async def read_body(http: web.Request, model: type[Model]) -> Model:
         raise invalid("body", f"must be JSON, nested under 255 deep ({fault})") from None
     if not isinstance(body, dict):
         raise invalid("body", "must be a JSON object")
-    return parse(model, {name: value for name, value in body.items() if value is not None})
+    return parse(
+        model, {name: value for name, value in body.items() if value is not None or not model.takes_null(name)}
+    )
 
 
 def parse(model: type[Model], value: Any, path: str = "") -> Model:
