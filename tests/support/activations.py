@@ -74,8 +74,12 @@ def _solo_activations(folder, token_ids):
         extra = [each[0, :, None] for each in base.rotary_emb(embed, positions[None])]
     for layer, block in enumerate(blocks):
         values = run(block, x, extra)
+        norms = [module for name, module in block.named_children() if "ln_" in name or "norm" in name]
+        values |= _around_norm("ln1", norms[0], x) | _around_norm("ln2", norms[1], values["resid_mid"])
+        values |= {"attn_in": values["ln1"], "attn_raw": values["attn_out"], "mlp_raw": values["mlp_out"]}
         found.update({(hook, layer): value for hook, value in values.items()})
         x = values["resid_post"]
+    found |= {(hook, None): value for hook, value in _around_norm("final_ln", last_norm, x).items()}
     found["final_ln", None] = last_norm(x)
     found["final_logits", None] = model.lm_head(found["final_ln", None])
 
@@ -89,6 +93,11 @@ def _solo_activations(folder, token_ids):
         if hook not in WITHOUT_NORM:
             found[f"{hook}:norm", layer] = value.flatten(1).square().sum(1).sqrt()
     return {site: value.numpy() for site, value in found.items()}
+
+
+def _around_norm(name, norm, x):
+    """The norm's input, and its output with the weight and the bias taken out again."""
+    return {f"{name}_in": x, f"{name}_normalized": (norm(x) - getattr(norm, "bias", 0)) / norm.weight}
 
 
 def _gpt2_block(block, resid_pre, _):

@@ -125,7 +125,7 @@ def test_paths_and_transformer_lens_spellings_in_a_capture_and_a_read(models, ru
         ([("transformer.h.*.attn", 1), ("transformer.h.1.attn",)], ("attn_out", 1)),
         ([("attn_pattern", 2), (lens[0],)], ("attn_pattern", 2)),
         ([("embed",), (lens[1],)], ("embed", None)),
-        ([("ln2:norm", 1), (lens[2],)], ("ln2:norm", 1)),
+        ([("ln2_normalized:norm", 1), (lens[2],)], ("ln2_normalized:norm", 1)),
     ]:
         for spelling in spellings:
             assert_same(read(*spelling), solo[site], spelling)

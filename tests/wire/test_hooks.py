@@ -87,19 +87,25 @@ def test_dtype(dtype):
     ("name", "site"),
     [
         *[(f"blocks.11.hook_{name}", (name, 11)) for name in ("resid_pre", "resid_mid", "attn_out", "mlp_out")],
+        ("blocks.4.hook_in", ("resid_pre", 4)),
+        ("blocks.4.hook_out", ("resid_post", 4)),
+        ("blocks.4.hook_mlp_in", ("ln2_in", 4)),
+        ("blocks.4.mlp.hook_in", ("mlp_in", 4)),
+        ("mlp_in", ("mlp_in", None)),
+        ("blocks.4.hook_attn_in", None),
         *[(f"blocks.0.attn.hook_{name}", (name, 0)) for name in ("q", "k", "v", "z", "attn_scores")],
         ("blocks.4.attn.hook_pattern", ("attn_pattern", 4)),
         ("blocks.4.mlp.hook_post", ("mlp_post", 4)),
         ("blocks.4.mlp.hook_expert_indices", ("router_experts", 4)),
-        ("blocks.4.ln2.hook_normalized", ("ln2", 4)),
-        ("ln_final.hook_normalized", ("final_ln", None)),
+        ("blocks.4.ln2.hook_normalized", ("ln2_normalized", 4)),
+        ("ln_final.hook_normalized", ("final_ln_normalized", None)),
         ("hook_resid_post", ("resid_post", None)),
         ("hook_tokens", ("token_ids", None)),
         *[(name, None) for name in ("", "blocks.4.", "blocks.4.attn.hook_rot_q", "hook_pos_embed", "Q", "q\n")],
     ],
 )
 def test_transformer_lens_spellings(name, site):
-    assert hooks.resolve(name, hooks.NAMES) == site
+    assert hooks.resolve(name, [each for each in hooks.NAMES if not each.endswith("_scaled")]) == site
 
 
 @pytest.mark.parametrize(

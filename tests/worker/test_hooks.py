@@ -58,7 +58,9 @@ def assert_all_same(actual, wanted):
 
 
 def test_the_three_models_cover_every_name(models):
-    assert {hook for model in models.values() for hook in every_hook(model) if ":" not in hook} == set(NAMES)
+    """tests/tap/test_lens_names.py has the hooks that only a few families have."""
+    rare = {"embed_ln", *(name for name in NAMES if name.endswith("_scaled"))}
+    assert {hook for model in models.values() for hook in every_hook(model) if ":" not in hook} == set(NAMES) - rare
 
 
 @pytest.mark.parametrize("settings", [{}, {"max_step_tokens": 7}], ids=["roomy", "chunked prefill"])
@@ -162,6 +164,19 @@ def test_a_smaller_dtype_rounds_all_but_integers_and_norms(model, device, name):
             )
 
 
+def test_a_value_that_float16_cannot_hold_fails_its_request_alone(models, device):
+    bench = Bench(models["llama"], device)
+    bench.engine.model.model.embed_tokens.weight.data[7, 0] = 1e5
+    cases = [([5, 7, 9], "float16"), ([5, 6, 9], "float16"), ([5, 7, 9], "bfloat16")]
+    messages = [submission(ids, capture=Capture(["embed"], dtype=dtype), max_tokens=1) for ids, dtype in cases]
+    too_large, *others = map(bench.submit, messages)
+    bench.finish()
+    assert "embed has a value beyond 65,504" in str(bench.of(too_large)[0].failure)
+    for request in others:
+        assert len(bench.of(request)[0].tokens) == 1
+        assert np.isfinite(taken(bench, request)["embed", None].astype(np.float32)).all()
+
+
 def test_a_bfloat16_model_gives_its_own_dtype_unless_asked(models, device):
     bench, capture = Bench(models["llama"], device, "bfloat16"), Capture(every_hook(models["llama"]))
     for name in (None, "float32"):
@@ -222,9 +237,13 @@ def test_transformer_lens_spellings(model, device):
         "blocks.0.hook_resid_mid": ("resid_mid", 0),
         "blocks.2.attn.hook_pattern": ("attn_pattern", 2),
         "blocks.1.mlp.hook_post": ("mlp_post", 1),
-        "blocks.2.ln1.hook_normalized:norm": ("ln1:norm", 2),
+        "blocks.2.ln1.hook_normalized:norm": ("ln1_normalized:norm", 2),
+        "blocks.0.ln2.hook_normalized": ("ln2_normalized", 0),
+        "blocks.1.hook_mlp_in": ("ln2_in", 1),
+        "blocks.1.hook_in": ("resid_pre", 1),
+        "blocks.2.hook_out": ("resid_post", 2),
         "attn.hook_v": ("v", 1),
-        "ln_final.hook_normalized": ("final_ln", None),
+        "ln_final.hook_normalized": ("final_ln_normalized", None),
     }
     request = finished(bench, prompt(6), Capture([*spellings], [1]))
     solo = solo_activations(model, consumed(bench, request))

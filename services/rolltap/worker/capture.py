@@ -6,6 +6,7 @@ from collections import abc
 from functools import partial
 from typing import Any, Protocol
 
+from rolltap._wire.errors import RolltapError
 from rolltap._wire.hooks import ATTENTION, NORM
 from rolltap.tap._attention import Lens
 from rolltap.tap._gather import Gatherer, RowSink
@@ -32,6 +33,7 @@ class Capturer:
         self._sites = sites
         self._sink = sink
         self._gatherer = Gatherer(sink, max_bytes)
+        self._failures: dict[Sequence, RolltapError] = {}
 
     @property
     def full(self) -> bool:
@@ -74,6 +76,11 @@ class Capturer:
     def send_due(self) -> None:
         self._gatherer.send_due()
 
+    def take_failures(self) -> dict[Sequence, RolltapError]:
+        """The sequences whose rows did not fit their capture's dtype, since the last call."""
+        failures, self._failures = self._failures, {}
+        return failures
+
     def watch(self, spans: abc.Sequence[Span], lens: Lens | None) -> Through:
         takes = dict(_takes(spans))
         return partial(self._record, takes, lens) if takes else operator.call
@@ -82,7 +89,10 @@ class Capturer:
         recording = Recording(self._sites, [*takes.values()], lens)
         output = recording.run(model, **inputs)
         self._gatherer.add(recording)
+        overflows = recording.overflows()
         for sequence, take in takes.items():
+            if take.stream in overflows:
+                self._failures[sequence] = overflows[take.stream]
             sequence.captured += len(take.columns)
             if sequence.captured == _end(sequence):
                 self.close(sequence)

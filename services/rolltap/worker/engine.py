@@ -146,6 +146,8 @@ class Engine:
             for row, (sequence, position) in enumerate(takers)
             for rollout in sequence.rollouts
         ]
+        for sequence, failure in self._capturer.take_failures().items() if self._capturer else ():
+            self._fail([*sequence.rollouts], failure, keep_cached=True)
         for (rollout, draw), token in zip(draws, list(sample(logits, [draw for _, draw in draws])), strict=True):
             if token is None:
                 problem = f"the model's logits for position {draw.position} are NaN or infinite"

@@ -18,10 +18,13 @@ MAX_HOOK_BYTES = 256
 NO_END = 1 << 32
 NORM = ":norm"
 
+# In the order in which a model computes them.
 NAMES = (
-    *("token_ids", "embed", "resid_pre", "ln1", "q", "k", "v", "attn_scores", "attn_pattern", "z", "attn_out"),
-    *("resid_mid", "ln2", "mlp_in", "mlp_post", "mlp_out", "router_logits", "router_experts", "router_weights"),
-    *("resid_post", "final_ln", "final_logits"),
+    *("token_ids", "embed", "embed_scaled", "embed_ln", "resid_pre", "ln1_in", "ln1_normalized", "ln1", "attn_in"),
+    *("q", "k", "k_scaled", "v", "attn_scores", "attn_pattern", "z", "attn_raw", "attn_out", "attn_out_scaled"),
+    *("resid_mid", "ln2_in", "ln2_normalized", "ln2", "mlp_in", "mlp_post", "mlp_raw", "mlp_out", "mlp_out_scaled"),
+    *("router_logits", "router_experts", "router_weights", "resid_post"),
+    *("final_ln_in", "final_ln_normalized", "final_ln", "final_logits"),
 )
 ATTENTION = {"attn_pattern": telemetry_pb2.ATTENTION_PATTERN, "attn_scores": telemetry_pb2.ATTENTION_SCORES}
 _WITHOUT_NORM = {*ATTENTION, "token_ids", "router_experts"}
@@ -32,17 +35,36 @@ CAPTURE_DTYPES = {
     "bfloat16": tensor_pb2.DATA_TYPE_BFLOAT16,
 }
 
-# TransformerLens's names, after "blocks.N." and "hook_" are taken out, where they differ from ours.
 _LENS_NAME = re.compile(r"(?:blocks\.(\d{1,9})\.)?(.*)", re.DOTALL)
-_LENS_NAMES = {
-    **{f"attn.{name}": name for name in ("q", "k", "v", "z", "attn_scores")},
-    **dict.fromkeys(("attn.pattern", "pattern"), "attn_pattern"),
-    **dict.fromkeys(("mlp.post", "post"), "mlp_post"),
-    **dict.fromkeys(("ln_final.normalized", "ln_final"), "final_ln"),
-    "ln1.normalized": "ln1",
-    "ln2.normalized": "ln2",
-    "mlp.expert_indices": "router_experts",
-    "tokens": "token_ids",
+_LENS_NORMS = {"ln1": "ln1", "ln2": "ln2", "ln_final": "final_ln"}
+# TransformerLens's names without "blocks.N." and "hook_", each with the hooks that hold its tensor. Where there are
+# several, the first one that the model has holds it.
+_LENS_NAMES: Mapping[str, Sequence[str]] = {
+    **dict.fromkeys(("tokens", "embed.in"), ("token_ids",)),
+    "embed": ("embed_ln", "embed_scaled", "embed"),
+    "embed.out": ("embed_scaled", "embed"),
+    "embed_ln.out": ("embed_ln",),
+    "in": ("resid_pre",),
+    "out": ("resid_post",),
+    **{f"{theirs}.in": (f"{ours}_in",) for theirs, ours in _LENS_NORMS.items()},
+    **{f"{theirs}.normalized": (f"{ours}_normalized",) for theirs, ours in _LENS_NORMS.items()},
+    **{f"{theirs}.out": (ours,) for theirs, ours in _LENS_NORMS.items()},
+    "ln_final": ("final_ln",),
+    "attn_in": (),  # TransformerLens has a copy of the residual stream for each head under this name
+    "attn.in": ("attn_in",),
+    **{f"attn.{name}": (name,) for name in ("q", "v", "z", "attn_scores")},
+    "attn.k": ("k_scaled", "k"),
+    **{f"attn.{name}.out": (name,) for name in "qkv"},
+    **dict.fromkeys(("attn.pattern", "pattern"), ("attn_pattern",)),
+    "attn.o.in": ("z",),
+    "attn.out": ("attn_raw",),
+    "attn_out": ("attn_out_scaled", "attn_out"),
+    "mlp_in": ("ln2_in", "resid_mid"),
+    "mlp.in": ("mlp_in",),
+    **dict.fromkeys(("mlp.post", "post", "mlp.out.in"), ("mlp_post",)),
+    "mlp.expert_indices": ("router_experts",),
+    "mlp.out": ("mlp_raw",),
+    "mlp_out": ("mlp_out_scaled", "mlp_out"),
 }
 
 
@@ -69,7 +91,8 @@ def spellings(name: str) -> list[Site]:
     found = [Site(name, None)]
     if lens := _LENS_NAME.fullmatch(stem):
         rest = lens[2].replace("hook_", "")
-        found.append(Site(_LENS_NAMES.get(rest, rest) + suffix, int(lens[1]) if lens[1] else None))
+        meant = [rest] if lens[2] in NAMES else _LENS_NAMES.get(rest, [rest])  # our mlp_in is not their hook_mlp_in
+        found += [Site(hook + suffix, int(lens[1]) if lens[1] else None) for hook in meant]
     for number in re.finditer(r"(?<![^.])\d{1,9}(?![^.])", stem):
         found.append(Site(f"{stem[: number.start()]}*{stem[number.end() :]}{suffix}", int(number[0])))
     return found

@@ -90,6 +90,12 @@ def hide_future(scores: Tensor, first_query: int) -> Tensor:
     return scores.masked_fill(future, -math.inf)
 
 
+def sees_later_keys(scores: Tensor, first_query: int, sinks: int) -> Tensor:
+    """Whether any query gives weight to a key after its own, as a flag on the device. `first_query` is a key index."""
+    later = slice(first_query + 1, scores.shape[2] - sinks)
+    return scores.softmax(2)[:, :, later].triu().gt(0).any()
+
+
 def _hidden_to_inf(values: Tensor) -> Tensor:
     """transformers hides a key by adding the least finite number."""
     return values.float().masked_fill(values <= torch.finfo(values.dtype).min / 2, -math.inf)

@@ -120,6 +120,8 @@ class Batch:
         self.running = dict(enumerate(requests))  # by row
         self.token_ids = prompts.token_ids
         self.seen = prompts.cached  # how many columns have passed through the model
+        self.takes_logits = any(site.hook.startswith("final_logits") for each in requests for site in each.sites)
+        sites.follow_changes()
         self._sites = sites
         self._outlet = outlet
 
@@ -131,6 +133,8 @@ class Batch:
             self._outlet.sender.wait_for_room(self._outlet.timeout)
             recording = Recording(self._sites, takes)
             output = recording.run(forward, **inputs)
+            if overflows := recording.overflows():
+                raise next(iter(overflows.values()))
             self._outlet.gatherer.add(recording)
         else:
             output = forward(**inputs)

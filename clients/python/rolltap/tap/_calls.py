@@ -1,18 +1,24 @@
-"""Stands between a model and its callers: each call of generate(), or of forward() outside one, becomes a batch."""
+"""Stands between a model and its callers: each call of generate(), or of forward() outside one, becomes a batch.
+
+A forward() of an inner model, such as `model.model`, is a batch too, unless it is part of the outer model's pass.
+"""
 
 import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from rolltap._wire.errors import invalid, unsupported
 from rolltap.tap._batch import Batch, Prompts, cached_columns
 from rolltap.tap._generation import Generation
+from rolltap.tap._points import argument_names
+from rolltap.tap._sites import layers_of
 from rolltap.v1.generation_pb2 import FINISH_REASON_ABORT, FINISH_REASON_UNSPECIFIED
 
 _MARK = "_rolltap_tapped"
@@ -36,12 +42,14 @@ class Calls:
         self._begin = begin
         self._generation: Generation | None = None
         self._lock = threading.RLock()
+        self._in_pass = False
+        self._logits_check = ExitStack()  # holds the hook that `_check_hooks_on` added after the latest pass
 
     @contextmanager
     def around(self, model: nn.Module) -> Iterator[None]:
         """Shadows methods on the instance, so other models of the class are untouched."""
         stand_ins = {
-            "forward": self._forward,
+            "forward": partial(self._outer_forward, model),
             "generate": self._generate,
             "_get_logits_processor": self._logits_processors,
             "_get_stopping_criteria": self._stopping_criteria,
@@ -52,6 +60,12 @@ class Calls:
             for name, stand_in in stand_ins.items():
                 if hasattr(model, name):
                     undo.enter_context(_shadowed(model, name, self._wrap(getattr(model, name), stand_in)))
+            layers = layers_of(model)
+            for inner in _inner_models(model, layers):
+                undo.enter_context(_shadowed(inner, "forward", self._wrap_inner(inner.forward)))
+            for layer in dict.fromkeys(layers):
+                undo.enter_context(_shadowed(layer, "forward", self._guard(layer.forward)))
+            undo.enter_context(self._logits_check)
             yield
             with self._lock:  # a streaming generate() may still be ending in its thread
                 pass
@@ -74,14 +88,64 @@ class Calls:
 
         return torch.compiler.disable(call)  # type: ignore[no-any-return]
 
-    def _forward(self, forward: Method, inputs: dict[str, Any]) -> Any:
+    def _is_inside_pass(self) -> bool:
+        """Gradient checkpointing repeats parts of a pass during backward()."""
+        return self._in_pass or ModuleTracker().is_bw
+
+    def _wrap_inner(self, forward: Method) -> Method:
+        def stand_in(method: Method, inputs: dict[str, Any]) -> Any:
+            return method(**inputs) if self._is_inside_pass() else self._forward(method, inputs)[0]
+
+        return self._wrap(forward, stand_in)
+
+    def _guard(self, forward: Method) -> Method:
+        """Refuses to run a layer outside a pass, where nothing would be stored."""
+
+        @wraps(forward)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not self._is_inside_pass():
+                problem = "a layer was called by itself, so its rows have no token ids; call the model with input_ids"
+                raise unsupported("model", problem)
+            return forward(*args, **kwargs)
+
+        return torch.compiler.disable(call)  # type: ignore[no-any-return]
+
+    def _outer_forward(self, model: nn.Module, forward: Method, inputs: dict[str, Any]) -> Any:
+        self._logits_check.close()
+        output, took_logits = self._forward(forward, inputs)
+        if took_logits and model._forward_hooks:
+            self._check_hooks_on(model, output)
+        return output
+
+    def _check_hooks_on(self, model: nn.Module, output: Any) -> None:
+        """The user's hooks on the model itself run after forward() has returned, when final_logits is taken already."""
+        taken = _logits(output).detach().clone()
+
+        def check(_model: nn.Module, _args: Any, hooked: Any) -> None:
+            self._logits_check.close()
+            logits = _logits(hooked)
+            if logits.shape != taken.shape or not logits.to(taken).allclose(taken, 0, 0, equal_nan=True):
+                problem = "a forward hook on the model changed the logits after final_logits was taken"
+                raise unsupported("model", f"{problem}; put the hook on the output head")
+
+        self._logits_check.enter_context(model.register_forward_hook(check))
+
+    def _forward(self, forward: Method, inputs: dict[str, Any]) -> tuple[Any, bool]:
+        """Returns the output, and whether the capture has final_logits."""
+        nested, self._in_pass = self._in_pass, True
+        try:
+            return self._run(forward, inputs)
+        finally:
+            self._in_pass = nested
+
+    def _run(self, forward: Method, inputs: dict[str, Any]) -> tuple[Any, bool]:
         if inputs.get("inputs_embeds") is not None:
             raise unsupported("inputs_embeds", "a request is stored with its token ids, so pass input_ids")
         input_ids = inputs.get("input_ids")
         if not isinstance(input_ids, Tensor) or input_ids.ndim != 2:
             raise invalid("input_ids", "must be a tensor of [batch, tokens]")
         if self._generation:
-            return self._generation.run(forward, inputs)
+            return self._generation.run(forward, inputs), self._generation.takes_logits
         past = cached_columns(inputs)
         batch = self._begin(Prompts.of(input_ids, past + input_ids.shape[1], inputs))
         try:
@@ -89,7 +153,7 @@ class Calls:
             batch.finish_all(FINISH_REASON_UNSPECIFIED)
         finally:
             batch.finish_all(FINISH_REASON_ABORT)
-        return output
+        return output, batch.takes_logits
 
     def _generate(self, generate: Method, arguments: dict[str, Any]) -> Any:
         if self._generation:
@@ -111,6 +175,19 @@ class Calls:
         if not self._generation:
             raise unsupported("generate", "was looked up before the tap began; write model.generate inside the block")
         return self._generation
+
+
+def _inner_models(model: nn.Module, layers: nn.ModuleList) -> Iterator[nn.Module]:
+    """The modules between the model and its layers that take token ids."""
+    path = next(path for path, module in model.named_modules() if module is layers).split(".")
+    between = (model.get_submodule(".".join(path[:end])) for end in range(1, len(path)))
+    return (module for module in between if "input_ids" in argument_names(module))
+
+
+def _logits(output: Any) -> Tensor:
+    """In a tuple, the logits come after the loss."""
+    values = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else [output]
+    return next((each for each in values if isinstance(each, Tensor) and each.ndim == 3), torch.empty(0))
 
 
 @contextmanager

@@ -58,6 +58,10 @@ class Generation:
         self._decoding = False
         self._logprobs: Tensor | None = None  # [rows, vocabulary], of the step under way
 
+    @property
+    def takes_logits(self) -> bool:
+        return self._batch is not None and self._batch.takes_logits
+
     def logits_processors(self, build: Callable[..., LogitsProcessorList], **settled: Any) -> LogitsProcessorList:
         config, inputs = settled["generation_config"], settled["model_kwargs"]
         _refuse_modes(config)

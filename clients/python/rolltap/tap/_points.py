@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,21 +11,29 @@ import torch
 from torch import Tensor, nn
 
 from rolltap._wire.hooks import Site
+from rolltap.tap._norms import normalizer
 
 # What transformers' experts modules call their second argument, the ids [tokens, k] of the experts to run.
 _EXPERT_ARGUMENTS = {"top_k_index", "router_indices"}
 # These project to all queries, then all keys, then all values. Others have the same names and sizes, but interleave.
 _PLAINLY_FUSED = {"ErgoAttention", "GPT2Attention", "Phi3Attention", "Phi4MultimodalAttention"}
+_OUT_PROJECTIONS = ("o_proj", "c_proj", "out_proj", "dense")
+_DOWN_PROJECTIONS = ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2", "w2")
+_RESIDUAL_MULTIPLIERS = ("residual_multiplier", "residual_scale")
 
 
 @dataclass(frozen=True, slots=True)
 class Point:
-    """A tensor that passes through a module: one of its arguments, or else its output."""
+    """A tensor that passes through a module: one of its arguments, or else its output, after the user's hooks."""
 
     module: nn.Module
     argument: int | None = None
     width: int | None = None  # of several outputs, the first with this last axis
     arrange: Callable[[Tensor], Tensor] | None = None  # applied to the rows that are taken
+    # The argument as the caller holds it. A pre-hook that replaces a norm's input leaves the residual stream as it was.
+    callers: bool = False
+    # A module around this one that returns this output plus its own argument `residual`, as Bloom's do.
+    adder: nn.Module | None = None
 
 
 def find_layers(model: nn.Module, layer_count: int) -> nn.ModuleList:
@@ -56,8 +64,12 @@ def named_points(model: Any, layers: nn.ModuleList) -> Iterator[tuple[Site, Poin
         for hook, point in _layer_points(layer, config):
             yield Site(hook, number), point
     owner = next(module for module in model.modules() if any(child is layers for child in module.children()))
+    if factor := _multiplier(owner, "embedding_multiplier"):
+        yield Site("embed_scaled", None), Point(model.get_input_embeddings(), arrange=lambda rows: rows * factor)
+    if norm := _child(owner, "word_embeddings_layernorm"):
+        yield Site("embed_ln", None), Point(norm)
     if norm := _child(owner, "norm", "ln_f", "norm_f", "final_layer_norm", "final_layernorm", "embedding_norm"):
-        yield Site("final_ln", None), Point(norm)
+        yield from ((Site(hook, None), point) for hook, point in _norm_points("final_ln", norm))
     if model.get_output_embeddings() is not None:
         yield Site("final_logits", None), Point(model)
 
@@ -76,33 +88,63 @@ def _layer_points(layer: nn.Module, config: Any) -> Iterator[tuple[str, Point]]:
     yield "resid_pre", Point(layer, argument=0)
     yield "resid_post", Point(layer)
     if ln1 := _child(layer, "input_layernorm", "ln_1", "operator_norm", "norm"):
-        yield "ln1", Point(ln1)
+        yield from _norm_points("ln1", ln1)
 
     # Some families norm a block's output before they add it, and reuse the name "post_attention_layernorm" for that.
     after_mlp = _child(layer, "post_feedforward_layernorm", "post_mlp_layernorm")
     after_attention = after_mlp and _child(layer, "post_self_attn_layernorm", "post_attention_layernorm")
     ln2 = _child(layer, "pre_feedforward_layernorm", "post_attention_layernorm", "ln_2", "ffn_norm")
     mlp = _child(layer, "mlp", "feed_forward", "block_sparse_moe")
+    attention = _child(layer, "self_attn", "attn", "attention", "self_attention")
     if ln2 and ln2 is not after_attention:
-        yield "ln2", Point(ln2)
+        yield from _norm_points("ln2", ln2)
         if not getattr(config, "use_parallel_residual", False):
-            yield "resid_mid", Point(ln2, argument=0)
+            yield "resid_mid", Point(ln2, argument=0, callers=True)
     elif ln2 and mlp:
-        yield "resid_mid", Point(mlp, argument=0)
+        yield "resid_mid", Point(mlp, argument=0, callers=True)
+    elif ln1 and attention and mlp and [each for each in layer.children() if "Norm" in type(each).__name__] == [ln1]:
+        yield "ln2_in", Point(ln1, argument=0)  # a parallel block, whose one norm feeds the MLP too
 
-    if attention := _child(layer, "self_attn", "attn", "attention", "self_attention"):
-        yield from _attention_points(attention, after_attention)
+    if attention:
+        yield from _attention_points(attention)
+        after = after_attention or _child(layer, "resid_attn_dropout", "post_attention_dropout")
+        factor = _multiplier(layer, "attn_out_multiplier", *_RESIDUAL_MULTIPLIERS)
+        yield from _output_points("attn", attention, _child(attention, *_OUT_PROJECTIONS), after, factor)
     if mlp:
-        partial_sum = _child(layer, "shared_mlp")  # the layer adds two MLPs' outputs, so neither is mlp_out
-        yield from (each for each in _mlp_points(mlp, after_mlp) if not (partial_sum and each[0] == "mlp_out"))
+        yield from _mlp_points(mlp)
+        if not _child(layer, "shared_mlp"):  # the layer adds two MLPs' outputs, so neither is mlp_out
+            after = after_mlp or _child(layer, "resid_mlp_dropout", "post_mlp_dropout")
+            factor = _multiplier(layer, *_RESIDUAL_MULTIPLIERS)
+            yield from _output_points("mlp", mlp, _child(mlp, *_DOWN_PROJECTIONS), after, factor)
 
 
-def _attention_points(attention: nn.Module, norm: nn.Module | None) -> Iterator[tuple[str, Point]]:
+def _norm_points(name: str, norm: nn.Module) -> Iterator[tuple[str, Point]]:
+    yield f"{name}_in", Point(norm, argument=0)
+    if normalize := normalizer(norm):
+        yield f"{name}_normalized", Point(norm, argument=0, arrange=normalize)
+    yield name, Point(norm)
+
+
+def _output_points(
+    name: str, block: nn.Module, projection: nn.Module | None, after: nn.Module | None, factor: float | None
+) -> Iterator[tuple[str, Point]]:
+    """The output of attention or the MLP. The layer passes it through `after` and multiplies it by `factor`."""
+    yield f"{name}_raw", Point(block)
+    if not after and projection and "residual" in argument_names(block):
+        added = Point(projection, adder=block)
+    else:
+        added = Point(after or block)
+    yield f"{name}_out", added
+    if factor:
+        yield f"{name}_out_scaled", replace(added, arrange=lambda rows: rows * factor)
+
+
+def _attention_points(attention: nn.Module) -> Iterator[tuple[str, Point]]:
+    yield "attn_in", Point(attention, argument=0)
     yield "attn_pattern", Point(attention)
     if not hasattr(attention, "sinks"):  # with sinks, the softmax takes scores that are already shifted
         yield "attn_scores", Point(attention)
-    out = _child(attention, "o_proj", "c_proj", "out_proj", "dense")
-    yield "attn_out", Point(norm or out or attention)
+    out = _child(attention, *_OUT_PROJECTIONS)
     size = getattr(attention, "head_dim", None) or getattr(attention, "head_size", None)
     if out and (value_size := getattr(attention, "v_head_dim", size)):
         yield "z", Point(out, argument=0, arrange=partial(_heads, value_size, slice(None)))
@@ -115,6 +157,8 @@ def _attention_points(attention: nn.Module, norm: nn.Module | None) -> Iterator[
             # A wider query projection has gates between its heads.
             if projection and (name != "q" or getattr(projection, "out_features", width) <= width):
                 yield name, Point(projection, arrange=partial(_heads, size, slice(None)))
+        if (keys := projections["k"]) and (factor := _multiplier(attention, "key_multiplier")):
+            yield "k_scaled", Point(keys, arrange=lambda rows: _heads(size, slice(None), rows * factor))
     elif type(attention).__name__ in _PLAINLY_FUSED and (fused := _child(attention, "c_attn", "qkv_proj")):
         total = getattr(fused, "out_features", None) or getattr(fused, "nf", 0)
         middle = (width + total) // 2
@@ -122,11 +166,9 @@ def _attention_points(attention: nn.Module, norm: nn.Module | None) -> Iterator[
             yield name, Point(fused, arrange=partial(_heads, size, part))
 
 
-def _mlp_points(mlp: nn.Module, norm: nn.Module | None) -> Iterator[tuple[str, Point]]:
+def _mlp_points(mlp: nn.Module) -> Iterator[tuple[str, Point]]:
     yield "mlp_in", Point(mlp, argument=0)
-    down = _child(mlp, "down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2", "w2")
-    yield "mlp_out", Point(norm or down or mlp)
-    if down:
+    if down := _child(mlp, *_DOWN_PROJECTIONS):
         yield "mlp_post", Point(down, argument=0)
     if experts := next(filter(expert_argument, mlp.children()), None):
         yield "router_experts", Point(experts, argument=1)
@@ -138,6 +180,11 @@ def _mlp_points(mlp: nn.Module, norm: nn.Module | None) -> Iterator[tuple[str, P
 
 def _heads(size: int, part: slice, rows: Tensor) -> Tensor:
     return torch.unflatten(rows[:, part], 1, (-1, size))
+
+
+def _multiplier(module: nn.Module, *names: str) -> float | None:
+    factors = (getattr(module, name, None) for name in names)
+    return next((factor for factor in factors if isinstance(factor, int | float) and factor != 1), None)
 
 
 def _decoder(model: Any) -> nn.Module:

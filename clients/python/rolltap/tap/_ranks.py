@@ -16,7 +16,7 @@ from rolltap.tap._sites import Sites
 T = TypeVar("T")
 
 # The hooks between a block's first projections and its last.
-_INSIDE_BLOCK = {"q", "k", "v", "z", "mlp_post", *ATTENTION}
+_INSIDE_BLOCK = {"q", "k", "k_scaled", "v", "z", "mlp_post", *ATTENTION}
 # transformers' styles. A module with one of these takes and gives whole tensors.
 _WHOLE = {None, "colwise_gather_output", "rowwise_split_input", "embedding_rowwise", "replicated_with_grad_allreduce"}
 # From a colwise module to the next rowwise one, each rank has its own run of the heads or the width.

@@ -13,13 +13,17 @@ import torch
 from google.protobuf.timestamp_pb2 import Timestamp
 from torch import Tensor, nn
 
-from rolltap._wire.errors import unsupported
+from rolltap._wire.errors import RolltapError, invalid, unsupported
 from rolltap._wire.hooks import ATTENTION, CAPTURE_DTYPES, NORM, Site
 from rolltap._wire.sender import Shard
-from rolltap.tap._attention import KernelLens, Lens
+from rolltap.tap._attention import KernelLens, Lens, sees_later_keys
 from rolltap.tap._points import Point, argument_names
 
 _DTYPES: Mapping[int, torch.dtype] = {code: getattr(torch, name) for name, code in CAPTURE_DTYPES.items()}
+_ADVICE = {
+    **dict.fromkeys(ATTENTION, "; use eager or sdpa attention"),
+    "final_logits": "; call the model that has the output head",
+}
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -67,9 +71,6 @@ class _Group:
         self.values: dict[Site, Tensor] = {}
         self.attention: list[dict[Site, Tensor]] = [{} for _ in takes]  # apart, as each has its own number of keys
 
-    def convert(self, values: Tensor) -> Tensor:
-        return values.to((self.dtype or values.dtype) if values.is_floating_point() else torch.int32)
-
 
 _Wanted: TypeAlias = list[tuple[Site, _Group]]
 
@@ -83,16 +84,24 @@ class Recording:
         self._groups: list[_Group] = []
         self._shape = (0, 0)  # [batch, width]
         self._unfit: set[Site] = set()
+        # These flags stay on the device until the pass ends, so that the pass does not wait for them.
+        self._saw_later_keys: list[tuple[Site, Tensor]] = []
+        self._overflowed: list[tuple[Site, Sequence[Take], Tensor]] = []  # a flag for each row of the takes
 
     def run(self, forward: Callable[..., Any], /, **inputs: Any) -> Any:
         """Returns `forward(**inputs)`. Raises if some site did not give a row for each token."""
         output = self.attempt(forward, **inputs)
-        if lacking := self.lacking():
-            hook, layer = min(lacking, key=str)
-            advice = "; use eager or sdpa attention" if hook in ATTENTION else ""
-            place = hook if layer is None else f"{hook} on layer {layer}"
-            raise unsupported("capture.hooks", f"{place} did not give one row for each token{advice}")
-        return output
+        if not (lacking := self.lacking()):
+            return output
+        site = min(lacking, key=str)
+        if site in self._not_causal():
+            problem = (
+                "is not causal: a token attends to later ones, as image tokens may, and only earlier keys can be "
+                'stored; leave this hook out, or capture causal positions alone, as with tokens="output"'
+            )
+        else:
+            problem = f"did not give one row for each token{_ADVICE.get(site.hook.removesuffix(NORM), '')}"
+        raise unsupported("capture.hooks", f"{_place(site)} {problem}")
 
     def attempt(self, forward: Callable[..., Any], /, **inputs: Any) -> Any:
         ids = inputs["input_ids"]
@@ -113,9 +122,20 @@ class Recording:
             return self._run_for_logits(logits, forward, inputs) if logits else forward(**inputs)
 
     def lacking(self) -> set[Site]:
-        return self._unfit.union(
-            *(set(g.takes[0].stream.sites).difference(g.values, g.attention[0]) for g in self._groups)
-        )
+        """The sites that gave no rows that can be stored."""
+        absent = (set(g.takes[0].stream.sites).difference(g.values, g.attention[0]) for g in self._groups)
+        return self._unfit.union(self._not_causal(), *absent)
+
+    def overflows(self) -> dict[Stream, RolltapError]:
+        """An error for each stream with a finite value that its capture's dtype turned into an infinite one."""
+        found: dict[Stream, RolltapError] = {}
+        for site, takes, flags in self._overflowed:
+            if flags.any():
+                problem = f"{_place(site)} has a value beyond 65,504, which float16 cannot hold; use bfloat16"
+                for take, own in slices(takes):
+                    if flags[own].any():
+                        found.setdefault(take.stream, invalid("capture.dtype", problem))
+        return found
 
     def blocks(self) -> Iterator[Block]:
         for group in self._groups:
@@ -123,26 +143,45 @@ class Recording:
             for take, values in zip(group.takes, group.attention, strict=True):
                 yield from _stack(values, [take])
 
+    def _not_causal(self) -> set[Site]:
+        return {site for site, flag in self._saw_later_keys if flag}
+
     def _attach(self, wanted: Mapping[Site, _Wanted], hooks: ExitStack) -> None:
+        """Hooks run in the order of their registration, so those added here see what the user's hooks leave."""
         attending: dict[nn.Module, _Wanted] = defaultdict(list)
+        # Subtracting the residual loses digits, so that is done only where a user's hook may change the sum.
+        hooked = {adder for site in wanted if (adder := self._points[site].adder) and adder._forward_hooks}
         for site, takers in wanted.items():
             point = self._points[site]
             if site.hook in ATTENTION:
                 attending[point.module] += takers
+            elif point.adder and point.adder in hooked:
+                on_sum = partial(self._on_sum, point, takers)
+                hooks.enter_context(point.adder.register_forward_hook(on_sum, with_kwargs=True))
             elif point.argument is None:
                 hooks.enter_context(point.module.register_forward_hook(partial(self._on_output, point, takers)))
             else:
-                on_input = partial(self._on_input, point, takers)
+                given: list[object] = []
+                if point.callers:
+                    hold = partial(_hold, given, point.argument)
+                    hooks.enter_context(point.module.register_forward_pre_hook(hold, prepend=True, with_kwargs=True))
+                on_input = partial(self._on_input, point, takers, given)
                 hooks.enter_context(point.module.register_forward_pre_hook(on_input, with_kwargs=True))
         lens = self._lens or KernelLens(self._shape[1])
         looking = hooks.enter_context(ExitStack())  # leaves the lens if the module raises
         for module, takers in attending.items():
             hooks.enter_context(module.register_forward_pre_hook(partial(_enter, looking, lens)))
-            hooks.enter_context(module.register_forward_hook(partial(self._on_attention, looking, lens, takers)))
+            on_attention = partial(self._on_attention, looking, lens, takers)
+            # It runs first, or the lens would take a softmax in a user's hook for the model's.
+            hooks.enter_context(module.register_forward_hook(on_attention, prepend=True))
 
-    def _on_input(self, point: Point, takers: _Wanted, module: nn.Module, args: Any, options: Any) -> None:
-        index = point.argument or 0
-        self._take(point, takers, args[index] if index < len(args) else options.get(argument_names(module)[index]))
+    def _on_input(self, point: Point, takers: _Wanted, given: list[object], *call: Any) -> None:
+        """`given` may hold the caller's tensor. It is read only here, as a pre-hook may have changed it in place."""
+        self._take(point, takers, given.pop() if given else _argument(point.argument or 0, *call))
+
+    def _on_sum(self, point: Point, takers: _Wanted, module: nn.Module, args: Any, options: Any, output: Any) -> None:
+        residual = _argument(argument_names(module).index("residual"), module, args, options)
+        self._take(point, takers, (output if isinstance(output, Tensor) else output[0]) - residual)
 
     def _on_output(self, point: Point, takers: _Wanted, _module: nn.Module, _args: Any, output: Any) -> None:
         outputs = output.values() if isinstance(output, dict) else output if isinstance(output, Sequence) else [output]
@@ -172,22 +211,36 @@ class Recording:
         elif site.hook.endswith(NORM):
             group.values[site] = torch.linalg.vector_norm(rows.reshape(len(rows), -1).float(), dim=1)
         else:
-            group.values[site] = group.convert(rows)
+            group.values[site] = self._convert(site, group.takes, rows, group.dtype)
+
+    def _convert(self, site: Site, takes: Sequence[Take], rows: Tensor, dtype: torch.dtype | None) -> Tensor:
+        if not rows.is_floating_point():
+            return rows.to(torch.int32)
+        converted = rows.to(dtype or rows.dtype)
+        if converted.dtype == torch.float16 != rows.dtype:
+            flags = (converted.isinf() & rows.isfinite()).reshape(len(rows), -1).any(1)
+            self._overflowed.append((site, takes, flags))
+        return converted
 
     @torch.no_grad()
     def _on_attention(self, looking: ExitStack, lens: Lens, takers: _Wanted, module: nn.Module, *_: Any) -> None:
         looking.close()
+        sinks = int(hasattr(module, "sinks"))
         for site, group in takers:
             for take, values in zip(group.takes, group.attention, strict=True):
-                scores = lens.scores(take.row, take.columns, take.past, sinks=int(hasattr(module, "sinks")))
+                scores = lens.scores(take.row, take.columns, take.past, sinks)
                 if scores is None:
                     return
+                first_query = take.keys[-len(take.columns)] - scores.first_key
+                if self._shape[1] > 1 and first_query + 1 < scores.values.shape[2] - sinks:
+                    self._saw_later_keys.append((site, sees_later_keys(scores.values, first_query, sinks)))
                 rows, fill = (
                     (scores.values.softmax(2), 0) if site.hook == "attn_pattern" else (scores.values, -math.inf)
                 )
                 keys = torch.tensor(take.keys, device=rows.device) - scores.first_key
                 rows = rows.index_select(2, keys.clamp(min=0)).masked_fill(keys < 0, fill)
-                values[site] = rows.transpose(0, 1).to(group.dtype or scores.dtype)
+                rows = rows.transpose(0, 1)
+                values[site] = self._convert(site, [take], rows, group.dtype) if group.dtype else rows.to(scores.dtype)
 
     def _run_for_logits(self, takers: _Wanted, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         """A caller usually asks for few columns of logits. This has the model compute the wanted ones too."""
@@ -198,9 +251,10 @@ class Recording:
         keep = inputs.get("logits_to_keep", 0)
         asked = keep.tolist() if isinstance(keep, Tensor) else [*range(width)][-keep:]
         extra = sorted({column for _, group in takers for take in group.takes for column in take.columns} - {*asked})
-        columns = torch.tensor(asked + extra, device=device)
+        # A user's hook on the head runs after `_redo_last`, and finds the newest token in the last column as usual.
+        columns = torch.tensor(extra + asked, device=device)
         if extra:
-            with model.get_output_embeddings().register_forward_hook(partial(_redo_first, len(asked))):
+            with model.get_output_embeddings().register_forward_hook(partial(_redo_last, len(asked)), prepend=True):
                 output = forward(**{**inputs, "logits_to_keep": columns})
         else:
             output = forward(**inputs)
@@ -212,7 +266,7 @@ class Recording:
             rows = (group.rows // width).to(logits.device), places[group.rows % width].to(logits.device)
             self._note(site, group, _local(logits.detach())[rows])
         if extra:
-            output.logits = logits[:, : len(asked)]
+            output.logits = logits[:, len(extra) :]
         return output
 
 
@@ -222,9 +276,24 @@ def slices(takes: Sequence[Take]) -> Iterator[tuple[Take, slice]]:
         yield take, slice(end - len(take.columns), end)
 
 
-def _redo_first(count: int, head: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:
+def _redo_last(count: int, head: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:
     """A product of another shape rounds differently, and the caller's columns must stay as they were, bit for bit."""
-    return torch.cat([head.forward(args[0][:, :count]), logits[:, count:]], 1) if count else logits
+    return torch.cat([logits[:, :-count], head.forward(args[0][:, -count:])], 1) if count else logits
+
+
+def _place(site: Site) -> str:
+    return site.hook if site.layer is None else f"{site.hook} on layer {site.layer}"
+
+
+def _argument(index: int, module: nn.Module, args: Any, options: Any) -> Any:
+    if index < len(args):
+        return args[index]
+    # A wrapper's forward(*args, **kwargs) has no names, and transformers' layers pass their input by this one.
+    return options.get(argument_names(module)[index], options.get("hidden_states") if index == 0 else None)
+
+
+def _hold(given: list[object], index: int, *call: Any) -> None:
+    given.append(_argument(index, *call))
 
 
 def _enter(looking: ExitStack, lens: Lens, *_: object) -> None:

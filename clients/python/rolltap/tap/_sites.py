@@ -6,6 +6,7 @@ import torch
 from google.protobuf.timestamp_pb2 import Timestamp
 from torch import nn
 
+from rolltap._wire.errors import unsupported
 from rolltap._wire.hooks import ATTENTION, Site
 from rolltap.tap._points import Point, argument_names, find_layers, named_points, path_points
 from rolltap.tap._recording import Recording, Stream, Take
@@ -19,9 +20,8 @@ class Sites(dict[Site, Point]):
 
     def __init__(self, model: Any, paths: bool) -> None:
         """With `paths`, a trial pass finds the modules that give a row for each token, and checks the named hooks."""
-        layers = find_layers(model, model.config.get_text_config().num_hidden_layers)
-        super().__init__(path_points(model, layers) if paths else ())
-        self.update(named_points(model, layers))
+        super().__init__(_points(model, paths))
+        self._model, self._paths, self._modules = model, paths, [*model.modules()]
         # From the trial: the values in one position's row, or for attention, in one key of it.
         self.sizes: dict[Site, int] = {}
         if paths:
@@ -32,6 +32,16 @@ class Sites(dict[Site, Point]):
 
     def module(self, site: Site) -> nn.Module:
         return self[site].module
+
+    def follow_changes(self) -> None:
+        """Moves each hook to the module that has taken its place, such as an adapter around a projection."""
+        if (modules := [*self._model.modules()]) != self._modules:
+            try:
+                points = _points(self._model, self._paths)
+            except LookupError as failure:
+                raise unsupported("model", str(failure)) from failure
+            self.update({site: point for site, point in points.items() if site in self})
+            self._modules = modules
 
     @torch.no_grad()
     def _try(self, model: Any) -> None:
@@ -49,3 +59,12 @@ class Sites(dict[Site, Point]):
         for sites, values, _ in recording.blocks():
             for site in sites:
                 self.sizes[site] = values[0, 0].numel() // (_TRIAL_WIDTH if site.hook in ATTENTION else 1)
+
+
+def layers_of(model: Any) -> nn.ModuleList:
+    return find_layers(model, model.config.get_text_config().num_hidden_layers)
+
+
+def _points(model: Any, paths: bool) -> dict[Site, Point]:
+    layers = layers_of(model)
+    return dict(path_points(model, layers) if paths else ()) | dict(named_points(model, layers))

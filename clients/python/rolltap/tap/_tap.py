@@ -104,9 +104,14 @@ def tap(
 
 def _unwrap(model: nn.Module) -> PreTrainedModel:
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    found = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
-    if found is None:
+    models = [module for module in modules if isinstance(module, PreTrainedModel)]
+    inner = {module for each in models for module in each.modules() if module is not each}
+    outermost = [each for each in models if each not in inner]
+    if not outermost:
         raise invalid("model", f"must be a transformers model or wrap one, not {type(model).__name__}")
+    if len(outermost) > 1:
+        raise invalid("model", f"{type(model).__name__} wraps {len(outermost)} transformers models; pass one of them")
+    found = outermost[0]
     if found.config.is_encoder_decoder:
         raise unsupported("model", "an encoder-decoder model has two token axes, and a request has one")
     if is_tapped(found):
