@@ -12,6 +12,7 @@ from rolltap._wire.tensors import Array
 from rolltap.router.aborts import Aborts
 from rolltap.router.call import Call
 from rolltap.router.config import RouterConfig
+from rolltap.router.fixed_fields import check_engine_options
 from rolltap.router.fleet.placement import Placement
 from rolltap.router.metrics import RolloutMetrics
 from rolltap.router.records import Recorder
@@ -63,7 +64,7 @@ class Core:
         """The checks that no other option could change the result of."""
         validation.check_sampling(request.sampling, self.model)
         validation.check_top_logprobs(request.outputs)
-        read_json_map(request.engine_options, "engine_options")
+        check_engine_options(read_json_map(request.engine_options, "engine_options"))
         if request.capture is not None:
             validation.check_capture(request.capture, self.model)
             if self._recorder is None:

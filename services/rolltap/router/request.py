@@ -24,6 +24,8 @@ class Request:
     deadline: float | None = None  # on time.monotonic()
     scoring: bool = False
     shown_tokens: frozenset[str] = frozenset()  # special tokens that stay in the text
+    keeps_stop_string: bool = False  # these two say whether the text includes what ended it
+    keeps_stop_token: bool = False
     end_token_ids: frozenset[int] = frozenset()  # stop tokens that the router adds to the caller's
     spelled_stops: Sequence[str] = ()  # the stop strings that hold a special token
     resumed_tokens: int = 0  # in a later attempt, as in Submission

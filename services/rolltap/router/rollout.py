@@ -150,7 +150,7 @@ class Rollout:
 
     def _add_text(self, chunk: Chunk) -> None:
         token_ids = chunk.token_ids
-        shown = token_ids[:-1] if chunk.finish_reason == STOP else token_ids
+        shown = token_ids[:-1] if chunk.finish_reason == STOP and not self._request.keeps_stop_token else token_ids
         try:  # looking up a token's text checks its id too
             if token_ids and token_ids[-1] >= self._vocabulary.size:
                 raise IndexError
@@ -173,6 +173,14 @@ class Rollout:
             yield text
             if stop is not None:
                 chunk.arrays, chunk.finish_reason = split_arrays(chunk.arrays, count)[0], STOP
+                if self._keeps(stop):
+                    yield stop
                 return
         if chunk.finish_reason != GOES_ON:
             yield stops.flush() + self._decoder.decode([], last=True)
+
+    def _keeps(self, stop: str) -> bool:
+        """Whether the text includes this stop string. One that is just a special token counts as a stop token."""
+        if stop in self._vocabulary.special_ids:
+            return self._request.keeps_stop_token and stop in self._request.shown_tokens
+        return self._request.keeps_stop_string

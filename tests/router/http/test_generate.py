@@ -99,12 +99,13 @@ def test_the_text_keeps_what_the_trainer_asks_for(client, worker):
         ({"skip_special_tokens": False}, "Hi<|im_start|> there", ids[-1]),
         (miles, worker.says, ids[-1]),
         ({"stop": "the"}, "Hi ", "the"),
+        ({"stop": ["<|im_start|> t"]}, "Hi", "<|im_start|> t"),
         ({"stop": ["x", "the"], "no_stop_trim": True}, "Hi the", "the"),
     ):
         params = {"stop_token_ids": ids[-1:], **params}
         reply = post(client, params, return_logprob=True, logprob_start_len=-1, return_text_in_logprobs=True).json()
         assert (reply["text"], reply["meta_info"]["finish_reason"]) == (text, {"type": "stop", "matched": matched})
-        assert "".join(row[2] for row in reply["meta_info"]["output_token_logprobs"]).startswith("Hi<|im_start|> the")
+        assert "".join(row[2] for row in reply["meta_info"]["output_token_logprobs"]).startswith("Hi<|im_start|> t")
 
 
 def test_a_batch_is_a_list_and_its_stream_is_cumulative(client, worker):

@@ -8,6 +8,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from tests.router.http.wire import prompt_of
 from tests.support.canned import canned_arrays
 from tests.support.models import spell, tiny_tokenizer
 
@@ -19,10 +20,6 @@ THOUGHT = "<think>\nAdd é."
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
 EVERYTHING = f"{THOUGHT}\n</think>\n\nOn it.\n{CALL}\n{CALL}<|im_end|>"
 ONLY_A_CALL = f"{CALL}<|im_end|>"
-
-
-def prompt_of(submission):
-    return np.frombuffer(submission.prompt_token_ids.data, np.int32).tolist()
 
 
 def respond(client, stream, **fields):

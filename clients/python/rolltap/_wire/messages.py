@@ -11,6 +11,7 @@ from rolltap.v1.chat_pb2 import Message, ToolCall
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_KEYS = ("role", "name", "tool_call_id")
 _KEYS = {*_TEXT_KEYS, "content", "reasoning_content", "reasoning", "tool_calls"}
+_PART_KEYS = {"type", "text", "cache_control", "prompt_cache_breakpoint"}  # the last two are hints to hosted caches
 
 
 def to_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -57,6 +58,7 @@ def _text(content: Any, path: str) -> str:
     for index, part in enumerate(_list(content, path)):
         if not (isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)):
             raise unsupported(f"{path}[{index}]", 'a part must be {"type": "text", "text": ...}')
+        _check_keys(part, _PART_KEYS, f"{path}[{index}]")
         texts.append(part["text"])
     return "".join(texts)
 

@@ -10,6 +10,7 @@ from rolltap._wire.tensors import Array
 from rolltap.router.chat.choices import Choices
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.template import ChatTemplate
+from rolltap.router.chat.variables import check_variables
 from rolltap.router.config import RouterConfig
 from rolltap.router.core import Batches, Core, stopping_at
 from rolltap.router.parsing import MARKERS, ReplyParser, detect_formats
@@ -42,6 +43,7 @@ class Chat:
 
     def check(self, request: Request, conversation: Conversation) -> None:
         self.core.check(request)
+        check_variables(self.template, conversation)
         if conversation.tools and not self._takes_tools:
             problem = "the chat template has no tool format that the router knows"
             raise unsupported("tools", f"{problem}; start it with --tool-parser (none returns calls as content)")
@@ -69,4 +71,5 @@ class Chat:
         end = self.template.end_of_turn
         if end is not None and end not in self.core.model.eos_token_ids and not request.sampling.ignore_eos:
             request = stopping_at(request, [end])
-        return choices.parse(self.core.generate(replace(request, shown_tokens=MARKERS), [prompt]))
+        request = replace(request, shown_tokens=MARKERS | request.shown_tokens)
+        return choices.parse(self.core.generate(request, [prompt]))

@@ -19,6 +19,8 @@ class Conversation:
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)  # chat_template_kwargs
+    # For each variable that a request field of its own set, that field's name.
+    variable_fields: Mapping[str, str] = field(default_factory=dict)
 
 
 def read_conversation(request: ChatRequest) -> Conversation:

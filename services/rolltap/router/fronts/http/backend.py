@@ -14,8 +14,10 @@ from rolltap.router.chat.conversation import Conversation
 from rolltap.router.core import Batches, Core
 from rolltap.router.fleet.control import Control
 from rolltap.router.fronts.calls import idempotency_key
+from rolltap.router.fronts.http.options import ReplayFields
 from rolltap.router.request import Request
 from rolltap.router.sessions.sessions import Sessions
+from rolltap.router.sessions.settings import for_turn
 from rolltap.router.sessions.turns import Turns
 
 
@@ -26,6 +28,17 @@ class Backend:
     sessions: Sessions
     turns: Turns
     control: Control
+
+    async def check_replay(self, http: web.Request, fields: ReplayFields, request: Request) -> None:
+        """Refuses a field that shapes an output which neither the request nor its session asks for."""
+        refusal = fields.lacking(request.outputs)
+        if refusal and (session_id := http.match_info.get("session")):
+            tree = await self.sessions.trees.load(session_id)
+            if tree.stored.settings.evaluation:  # it drops the replay fields by design
+                return
+            refusal = fields.lacking(for_turn(tree, request, keep_candidates=True).outputs)
+        if refusal:
+            raise refusal
 
     async def converse(
         self, http: web.Request, request: Request, conversation: Conversation, token_ids: Array | None = None

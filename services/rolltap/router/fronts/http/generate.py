@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import pydantic
 from aiohttp import web
 
-from rolltap._wire.chunks import PASS_ARRAYS, STOP, Chunk, merge
+from rolltap._wire.chunks import PASS_ARRAYS, STOP, Chunk, join_arrays, merge
 from rolltap._wire.errors import RolltapError, invalid, unsupported
 from rolltap._wire.ids import MAX_NAME_BYTES
 from rolltap._wire.messages import json_values
@@ -17,7 +17,15 @@ from rolltap.router.core import Batches, Core
 from rolltap.router.fronts.http.backend import BACKEND, gather, request_key
 from rolltap.router.fronts.http.guard import ACCESS
 from rolltap.router.fronts.http.meta_info import meta_info
-from rolltap.router.fronts.http.options import Int32, Int64, ReplayFields, SamplingFields, engine_options, token_array
+from rolltap.router.fronts.http.options import (
+    Int32,
+    Int64,
+    ReplayFields,
+    SamplingFields,
+    TextFields,
+    engine_fields,
+    token_array,
+)
 from rolltap.router.fronts.http.wire import (
     Json,
     Strict,
@@ -34,14 +42,16 @@ from rolltap.serving.access import Role
 
 routes = web.RouteTableDef()
 
+_BASE64_OF = {
+    "return_flat_raw_top_logprobs_b64": "return_flat_raw_output_top_logprobs",
+    "return_flat_raw_sampling_mask_b64": "return_flat_raw_sampling_mask",
+}
 
-class _Params(SamplingFields):
+
+class _Params(SamplingFields, TextFields):
     max_new_tokens: Int32 | None = None
     sampling_seed: Int64 | None = None
     n: Int32 = 1
-    skip_special_tokens: bool = True
-    no_stop_trim: bool = False
-    spaces_between_special_tokens: bool = True  # it does nothing to a tokenizer.json, the only kind that we load
 
 
 class _Body(ReplayFields):
@@ -54,6 +64,12 @@ class _Body(ReplayFields):
     logprob_start_len: int = -1
     top_logprobs_num: Int32 = 0
     return_text_in_logprobs: bool = False
+    return_prompt_token_ids: bool = False
+    add_special_tokens: bool = True
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return bool(self.return_logprob or self.top_logprobs_num or self.return_text_in_logprobs)
 
 
 class _Abort(Strict):
@@ -71,9 +87,10 @@ async def generate(http: web.Request) -> web.StreamResponse:
     if body.rid and (several or len(body.rid.encode()) > MAX_NAME_BYTES):
         raise invalid("rid", f"it names one rollout, in up to {MAX_NAME_BYTES} bytes; leave it out of a batch")
     request = _checked_request(core, body, params, len(inputs))
-    prompts = [core.prompt(request, token_ids, field) for field, token_ids in (await core.tokenize(inputs)).items()]
+    encoded = await core.tokenize(inputs, start_token=body.add_special_tokens)
+    prompts = [core.prompt(request, token_ids, field) for field, token_ids in encoded.items()]
 
-    writer = _Writer(body, request, core.vocabulary, params.no_stop_trim)
+    writer = _Writer(body, request, core.vocabulary)
     batches = core.generate(request, prompts)
     if body.stream:
         return await send_events(http, writer.events(batches, several), sglang_error)
@@ -116,19 +133,26 @@ def _inputs(body: _Body) -> dict[str, str | Array]:
 
 
 def _checked_request(core: Core, body: _Body, params: _Params, prompt_count: int) -> Request:
-    if body.return_logprob and body.logprob_start_len != -1:
+    if body.logprob_start_len != -1:
         raise unsupported("logprob_start_len", "must be -1; for the logprobs of given tokens, use the client's score")
-    unknown = params.model_extra
+    for name, flat in _BASE64_OF.items():
+        if getattr(body, name) and not getattr(body, flat):
+            raise invalid(name, f"it needs {flat}")
+    unknown = engine_fields(params, path="sampling_params.{}")
     request = Request(
         n=params.n,
         sampling=params.sampling(max_tokens=params.max_new_tokens, seed=params.sampling_seed),
-        outputs=body.outputs(body.top_logprobs_num if body.return_logprob else None),
+        outputs=body.outputs(body.top_logprobs_num if body.wants_logprobs else None),
         stream=body.stream,
-        engine_options={**engine_options(body), **json_values({"sampling_params": unknown} if unknown else {})},
-        shown_tokens=frozenset(() if params.skip_special_tokens else core.vocabulary.special_ids),
+        engine_options=json_values(engine_fields(body) | ({"sampling_params": unknown} if unknown else {})),
+        shown_tokens=params.shown_tokens(core.vocabulary),
+        keeps_stop_string=params.keeps_stop,
+        keeps_stop_token=params.keeps_stop,
         experts_cut=body.experts_cut,
         alias=body.rid or None,
     )
+    if lacking := body.lacking(request.outputs):
+        raise lacking
     try:
         core.check(request, prompt_count)
     except RolltapError as refusal:
@@ -143,7 +167,6 @@ class _Writer:
     body: _Body
     request: Request
     vocabulary: Vocabulary
-    keep_stop: bool
 
     async def events(self, batches: Batches, several: bool) -> AsyncGenerator[list[Json], None]:
         """Each event has all of its rollout so far."""
@@ -168,20 +191,30 @@ class _Writer:
             self.vocabulary,
             base64_default=False,
             top_logprobs=self.request.outputs.top_logprobs,
-            logprobs=self.body.return_logprob,
+            logprobs=self.body.wants_logprobs,
             texts=self.body.return_text_in_logprobs,
         )
         meta["id"] = self.body.rid or meta["id"]
         text = "".join(chunk.text for chunk in chunks)
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
         if chunks[-1].finish_reason == STOP and token_ids:
-            # The text ends before its stop string or stop token, and the tokens go on through it.
-            whole = self.vocabulary.decoder(self.request.shown_tokens).decode(token_ids, last=True)
-            stop = min((s for s in self.request.sampling.stop if whole.startswith(s, len(text))), key=len, default="")
-            meta["finish_reason"]["matched"] = stop or token_ids[-1]
-            if self.keep_stop:
-                text = text + stop if stop else whole
-        return {"text": text, "output_ids": token_ids, "meta_info": meta}
+            meta["finish_reason"]["matched"] = self._stop_string(token_ids) or token_ids[-1]
+        reply = {"text": text, "output_ids": token_ids, "meta_info": meta}
+        if self.body.return_prompt_token_ids:
+            reply["prompt_token_ids"] = join_arrays(chunks)["prompt_token_ids"].tolist()
+        return reply
+
+    def _stop_string(self, token_ids: Sequence[int]) -> str | None:
+        """The stop string that ended these tokens, if one did."""
+        vocabulary, stops = self.vocabulary, self.request.sampling.stop
+        found: list[tuple[int, int, str]] = []  # as in the rollout, the first to end wins, and then the longest
+        for own, shown in (
+            (stops, self.request.shown_tokens),
+            (vocabulary.holding_special_tokens(stops), vocabulary.special_ids),
+        ):
+            text = vocabulary.decoder(frozenset(shown)).decode(token_ids, last=True) if own else ""
+            found += [(text.find(stop) + len(stop) - len(text), -len(stop), stop) for stop in own if stop in text]
+        return min(found)[2] if found else None
 
 
 def _without_passes(chunk: Chunk) -> Chunk:

@@ -8,12 +8,18 @@ from rolltap.router.fronts.http.wire import Json
 from rolltap.router.vocabulary import Vocabulary
 
 
-def token_entries(arrays: Mapping[str, Array], vocabulary: Vocabulary, k: int) -> list[Json]:
+def id_name(token_id: int) -> str:
+    """vLLM's way to name a token without its text."""
+    return f"token_id:{token_id}"
+
+
+def token_entries(arrays: Mapping[str, Array], vocabulary: Vocabulary, k: int, *, by_id: bool = False) -> list[Json]:
     """An entry for each token, with up to `k` candidates. A padding candidate has no text and the logprob -9999."""
 
     def entry(token_id: int, logprob: float) -> Json:
         data = vocabulary.token_bytes[token_id] if token_id >= 0 else b""
-        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+        name = id_name(token_id) if by_id else data.decode(errors="replace")
+        return {"token": name, "logprob": logprob, "bytes": list(data)}
 
     if "token_ids" not in arrays:
         return []

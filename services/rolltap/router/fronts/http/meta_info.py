@@ -17,7 +17,8 @@ from rolltap.router.vocabulary import Vocabulary
 def wanted(fields: ReplayFields) -> bool:
     """Whether the request asks for something that only `meta_info` can carry."""
     replay = fields.return_sampling_mask or fields.return_routed_experts or fields.return_indexer_topk
-    return bool(replay or fields.return_flat_raw_output_top_logprobs or fields.return_flat_raw_sampling_mask)
+    flat = fields.return_flat_raw_output_top_logprobs or fields.return_flat_raw_sampling_mask
+    return bool(replay or flat or fields.sampling_logprobs_mode == "support")
 
 
 def meta_info(
@@ -26,11 +27,15 @@ def meta_info(
     vocabulary: Vocabulary,
     *,
     base64_default: bool,
-    top_logprobs: int = 0,
+    top_logprobs: int | None,
     logprobs: bool = True,
     texts: bool = False,
 ) -> Json:
-    """For one rollout's chunks so far. With `texts`, a nested row's third item is its token's text."""
+    """For one rollout's chunks so far.
+
+    Without `top_logprobs`, it has all the candidates that a session's settings asked for.
+    With `texts`, a nested row's third item is its token's text.
+    """
 
     def in_base64(flag: bool | None) -> bool:
         return base64_default if flag is None else flag
@@ -58,7 +63,7 @@ def meta_info(
         values, ids = (arrays[name][:, : top_logprobs or None] for name in ("top_logprobs", "top_token_ids"))
         if fields.return_flat_raw_output_top_logprobs:
             meta |= _flat_top(values, ids, in_base64(fields.return_flat_raw_top_logprobs_b64))
-        elif top_logprobs:
+        else:
             meta["output_top_logprobs"] = list(map(rows, values, ids))
     if "mask_sizes" in arrays:
         meta["output_token_sampling_mask_length"] = tokens

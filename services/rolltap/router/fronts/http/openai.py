@@ -1,59 +1,30 @@
-"""What OpenAI's two completion routes share: their fields, and their envelope of choices, streamed or not."""
+"""The envelope of choices that OpenAI's two completion routes share, streamed or not."""
 
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import Any, Protocol
+from typing import Protocol
 
 from aiohttp import web
 
-from rolltap._wire.chunks import LENGTH, PASS_ARRAYS, STOP, Chunk
+from rolltap._wire.chunks import LENGTH, STOP, Chunk, join_arrays
 from rolltap._wire.ids import new_id
 from rolltap.router.core import Batches
 from rolltap.router.fronts.http.backend import BACKEND, failing_on_abort, gather
-from rolltap.router.fronts.http.meta_info import meta_info, wanted
-from rolltap.router.fronts.http.options import Int32, Int64, ReplayFields, SamplingFields, engine_options
-from rolltap.router.fronts.http.wire import Json, Strict, json_response, openai_error, send_events
+from rolltap.router.fronts.http.openai_fields import OpenAiFields
+from rolltap.router.fronts.http.options import Int32
+from rolltap.router.fronts.http.wire import Json, json_response, openai_error, send_events
 from rolltap.router.request import Request
 
 FINISH_REASONS = {STOP: "stop", LENGTH: "length"}
 
 
-class StreamOptions(Strict):
-    include_usage: bool | None = None
-    include_obfuscation: bool | None = None
-
-
-class CompletionFields(SamplingFields, ReplayFields):
+class CompletionFields(OpenAiFields):
     n: Int32 = 1
     max_tokens: Int32 | None = None
-    seed: Int64 | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    return_meta_info: bool = False
-    # These have no effect. The router has one model, under any name.
-    model: str = ""
-    user: str = ""
-    metadata: dict[str, Any] | None = None
-    store: bool = False
-
-    def request(self, *, max_tokens: int | None, top_logprobs: int | None) -> Request:
-        sampling = self.sampling(max_tokens=max_tokens, seed=self.seed)
-        outputs = self.outputs(top_logprobs)
-        options = engine_options(self)
-        return Request(
-            self.n,
-            sampling,
-            outputs,
-            stream=self.stream,
-            engine_options=options,
-            experts_cut=self.experts_cut,
-            named_mask_mode=self.named_mask_mode,
-        )
-
-    def nested(self, top_logprobs: int | None) -> int:
-        """How many candidates go in nested rows."""
-        return 0 if self.return_flat_raw_output_top_logprobs else top_logprobs or 0
+    return_token_ids: bool = False
+    return_prompt_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
 
 class Form(Protocol):
@@ -61,6 +32,8 @@ class Form(Protocol):
 
     id_prefix: str
     kinds: tuple[str, str]  # the "object" of a whole reply, and of a streamed piece
+    id_keys: tuple[str, ...]  # where vLLM and SGLang put a choice's token ids
+    has_one_prompt: bool  # vLLM then puts the prompt's token ids beside the choices, and SGLang on each
 
     def choice(self, chunks: Sequence[Chunk], *, piece: bool) -> Json:
         """For a whole rollout, or for the next piece of one."""
@@ -71,16 +44,21 @@ async def answer(
 ) -> web.StreamResponse:
     core, batches = http.app[BACKEND].core, failing_on_abort(batches)
     head = {"id": form.id_prefix + new_id(), "created": int(time.time()), "model": core.model.name}
-    describes = fields.return_meta_info or wanted(fields)
+    top_logprobs, describes = request.outputs.top_logprobs, fields.wants_meta_info
 
-    def described(chunks: Sequence[Chunk]) -> Json:
-        if not describes:
-            return {}
-        k = request.outputs.top_logprobs
-        info = meta_info(chunks, fields, core.vocabulary, base64_default=True, top_logprobs=k)
-        # A session keeps these rows for its samples, and the agent has no use for them.
-        hidden = PASS_ARRAYS if "session" in http.match_info else ()
-        return {"meta_info": {key: value for key, value in info.items() if key not in hidden}}
+    def choice(chunks: Sequence[Chunk], *, piece: bool) -> Json:
+        own = form.choice(chunks, piece=piece)
+        if fields.return_token_ids:
+            own |= {key: [token for chunk in chunks for token in chunk.token_ids] for key in form.id_keys}
+        if (fields.return_token_ids or fields.return_prompt_token_ids) and chunks[0].request_id:
+            own["prompt_token_ids"] = join_arrays(chunks)["prompt_token_ids"].tolist()
+        return own
+
+    def envelope(kind: str, choices: list[Json]) -> Json:
+        body = {**head, "object": kind, "choices": choices}
+        if form.has_one_prompt and "prompt_token_ids" in choices[0]:
+            body["prompt_token_ids"] = choices[0]["prompt_token_ids"]
+        return body
 
     async def events() -> AsyncGenerator[list[Json], None]:
         usage = _Usage(request.n)
@@ -90,11 +68,12 @@ async def answer(
                 choices = []
                 for chunk in batch:
                     usage.add(chunk)
-                    choices.append(form.choice([chunk], piece=True))
+                    choices.append(choice([chunk], piece=True))
                     if describes:
                         kept.setdefault(chunk.index, []).append(chunk.copy())
-                        choices[-1] |= described(kept.pop(chunk.index)) if chunk.finish_reason else {}
-                yield [{**head, "object": form.kinds[1], "choices": [choice]} for choice in choices]
+                        if chunk.finish_reason:
+                            choices[-1] |= fields.described(http, kept.pop(chunk.index), top_logprobs)
+                yield [envelope(form.kinds[1], [each]) for each in choices]
         if fields.stream_options.include_usage:
             yield [{**head, "object": form.kinds[1], "choices": [], "usage": usage.counts()}]
 
@@ -103,8 +82,8 @@ async def answer(
     rollouts, usage = await gather(batches), _Usage(request.n)
     for chunk in (chunk for chunks in rollouts for chunk in chunks):
         usage.add(chunk)
-    choices = [form.choice(chunks, piece=False) | described(chunks) for chunks in rollouts]
-    return json_response({**head, "object": form.kinds[0], "choices": choices, "usage": usage.counts()})
+    choices = [choice(chunks, piece=False) | fields.described(http, chunks, top_logprobs) for chunks in rollouts]
+    return json_response(envelope(form.kinds[0], choices) | {"usage": usage.counts()})
 
 
 class _Usage:

@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pydantic
 
-from rolltap._wire.errors import converting
-from rolltap._wire.messages import json_values
+from rolltap._wire.errors import RolltapError, converting, invalid
 from rolltap._wire.tensors import Array
-from rolltap.router.fronts.http.wire import Strict
+from rolltap.router.fixed_fields import FIXED_FIELDS, Fixed, check_fixed
+from rolltap.router.fronts.http.wire import Json, Strict
+from rolltap.router.vocabulary import Vocabulary
+from rolltap.serving.validation import wants_mask
 from rolltap.v1.generation_pb2 import (
     SAMPLING_MASK_MODE_SELECTED,
     SAMPLING_MASK_MODE_SUPPORT,
@@ -57,6 +59,24 @@ class SamplingFields(Strict):
             return Sampling(max_tokens=max_tokens, seed=seed, **values)
 
 
+class TextFields(Strict):
+    """What stays in a reply's text."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    skip_special_tokens: bool = True
+    no_stop_trim: bool = False  # SGLang's name for the next
+    include_stop_str_in_output: bool = False
+    spaces_between_special_tokens: bool = True  # it does nothing to a tokenizer.json, the only kind that we load
+
+    @property
+    def keeps_stop(self) -> bool:
+        return self.no_stop_trim or self.include_stop_str_in_output
+
+    def shown_tokens(self, vocabulary: Vocabulary) -> frozenset[str]:
+        return frozenset(() if self.skip_special_tokens else vocabulary.special_ids)
+
+
 class ReplayFields(Strict):
     """SGLang's extensions. It gives the two flat forms' base64 flags other defaults on chat than on /generate."""
 
@@ -91,9 +111,25 @@ class ReplayFields(Strict):
         }
         return Outputs(top_logprobs=top_logprobs, **values)
 
+    def lacking(self, outputs: Outputs) -> RolltapError | None:
+        """The refusal for a field that shapes an output which is not among `outputs`."""
+        mask = wants_mask(outputs)
+        for name, asked, present, needed in (
+            ("return_flat_raw_output_top_logprobs", True, outputs.top_logprobs, "a number of candidates above 0"),
+            ("return_flat_raw_sampling_mask", True, mask, "return_sampling_mask"),
+            ("sampling_logprobs_mode", self.sampling_logprobs_mode == "support", mask, "return_sampling_mask"),
+            ("routed_experts_start_len", True, outputs.routed_experts, "return_routed_experts"),
+        ):
+            if getattr(self, name) and asked and not present:
+                return invalid(name, f"it needs {needed}")
+        return None
 
-def engine_options(fields: pydantic.BaseModel) -> Mapping[str, str]:
-    return json_values(fields.model_extra or {})
+
+def engine_fields(fields: pydantic.BaseModel, table: Mapping[str, Fixed] = FIXED_FIELDS, path: str = "{}") -> Json:
+    """The fields that the route does not declare, less those that `table` refuses or finds to ask for nothing."""
+    extra = fields.model_extra or {}
+    check_fixed(extra, table, path)
+    return {name: value for name, value in extra.items() if name not in table}
 
 
 def token_array(token_ids: list[int]) -> Array:

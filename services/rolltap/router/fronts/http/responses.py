@@ -8,13 +8,11 @@ from itertools import accumulate, count
 
 from aiohttp import web
 
-from rolltap._wire.chunks import LENGTH, PASS_ARRAYS, STOP, Chunk, Delta
+from rolltap._wire.chunks import LENGTH, STOP, Chunk, Delta
 from rolltap._wire.errors import RolltapError
-from rolltap.router.core import Batches, Core
+from rolltap.router.core import Batches
 from rolltap.router.fronts.http.backend import BACKEND, failing_on_abort
 from rolltap.router.fronts.http.logprobs import token_entries
-from rolltap.router.fronts.http.meta_info import meta_info, wanted
-from rolltap.router.fronts.http.options import token_array
 from rolltap.router.fronts.http.responses_input import ResponseFields, translate
 from rolltap.router.fronts.http.responses_output import Output
 from rolltap.router.fronts.http.wire import Json, errors_as, json_response, openai_error, read_body, send_events
@@ -28,24 +26,25 @@ routes = web.RouteTableDef()
 async def create_response(http: web.Request) -> web.StreamResponse:
     backend = http.app[BACKEND]
     fields = await read_body(http, ResponseFields)
-    token_ids = None if fields.input_ids is None else token_array(fields.input_ids)
-    reply = _Reply(fields, backend.core, in_session="session" in http.match_info)
-    request, conversation = translate(fields, backend.chat.template.source)
-    events = reply.events(failing_on_abort(await backend.converse(http, request, conversation, token_ids)))
+    request = await fields.request(http, max_tokens=fields.max_output_tokens, top_logprobs=fields.top_logprobs)
+    batches = await backend.converse(http, request, translate(fields, backend.chat.template.source), fields.token_ids)
+    reply = _Reply(http, fields)
+    events = reply.events(failing_on_abort(batches))
     if fields.stream:
         return await send_events(http, events, reply.error_event, named=True)
-    batches = [batch async for batch in events]
-    return json_response(batches[-1][-1]["response"])
+    sent = [batch async for batch in events]
+    return json_response(sent[-1][-1]["response"])
 
 
 class _Reply:
     """One response as events, the last of which holds all of it."""
 
-    def __init__(self, fields: ResponseFields, core: Core, *, in_session: bool) -> None:
+    def __init__(self, http: web.Request, fields: ResponseFields) -> None:
+        core = http.app[BACKEND].core
+        self._http = http
         self._fields = fields
         self._model = fields.model or core.model.name
         self._vocabulary = core.vocabulary
-        self._in_session = in_session
         self._created_at = int(time.time())
         self._numbers = count()
         self._chunks: list[Chunk] = []
@@ -73,7 +72,7 @@ class _Reply:
 
     def _logprobs(self, chunk: Chunk) -> list[Json]:
         fields = self._fields
-        k = 0 if fields.return_flat_raw_output_top_logprobs else fields.top_logprobs or 0
+        k = fields.nested(fields.top_logprobs)
         return token_entries(chunk.arrays, self._vocabulary, k) if fields.wants_logprobs else []
 
     def _last_events(self, output: Output) -> list[Json]:
@@ -83,15 +82,11 @@ class _Reply:
         response = self._response(status) | {"output": output.items, "usage": self._usage()}
         if reason == LENGTH:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
-        if fields.return_meta_info or wanted(fields):
-            k = fields.top_logprobs or 0
-            info = meta_info(self._chunks, fields, self._vocabulary, base64_default=True, top_logprobs=k)
-            # A turn has only its new rows. The session's samples have them all.
-            response["meta_info"] = {key: info[key] for key in info if not (self._in_session and key in PASS_ARRAYS)}
+        response |= fields.described(self._http, self._chunks, fields.top_logprobs)
         return [*output.take_events(), {"type": f"response.{status}", "response": response}]
 
     def _response(self, status: str) -> Json:
-        echoed = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p", "tool_choice", "tools")
+        echoed = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p", "tool_choice")
         return {
             "id": self._chunks[0].request_id,
             "object": "response",
@@ -103,6 +98,8 @@ class _Reply:
             "output": [],
             "usage": None,
             "parallel_tool_calls": self._fields.parallel_tool_calls,
+            # The API reports here whether a tool's schema was enforced, and nothing constrains what is sampled.
+            "tools": [tool | {"strict": False} for tool in self._fields.tools],
             **{name: getattr(self._fields, name) for name in echoed},
         }
 

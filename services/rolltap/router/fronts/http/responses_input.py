@@ -1,122 +1,87 @@
 """A Responses request, and the chat that it stands for."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import groupby
 from typing import Annotated, Any
 
 import pydantic
 
 from rolltap._wire.errors import invalid, unsupported
-from rolltap._wire.messages import json_values, to_json, to_messages
-from rolltap.router.chat.conversation import Conversation, read_conversation
-from rolltap.router.fronts.http.options import Int32, Int64, ReplayFields, SamplingFields, engine_options
-from rolltap.router.fronts.http.wire import Json
-from rolltap.router.request import Request
-from rolltap.v1.chat_pb2 import ChatRequest
+from rolltap.router.chat.conversation import Conversation
+from rolltap.router.fixed_fields import UNCONSTRAINED, Fixed, check_fixed, fixed
+from rolltap.router.fronts.http.conversation import ConversationFields
+from rolltap.router.fronts.http.options import Int32
+from rolltap.router.fronts.http.wire import Json, unknown_field
 
 _LOGPROBS = "message.output_text.logprobs"
-_ROLES = ("system", "developer", "user", "assistant")
-_NO_STORE = "responses are not stored, so send the whole history in input"
-_NO_LIMIT = "nothing constrains what the model writes"
-
-# Standard fields that work only at their defaults: the values that pass, and why no other does.
-_FIXED: Mapping[str, tuple[tuple[Any, ...], str]] = {
-    "previous_response_id": ((), _NO_STORE),
-    "conversation": ((), _NO_STORE),
-    "prompt": ((), "prompts are not stored, so send instructions"),
-    "background": ((False,), "a response lasts only as long as its request"),
-    "context_management": (([],), "the history is never compacted"),
-    "truncation": (("disabled",), "the history is never truncated"),
-    "moderation": ((), "nothing is moderated"),
-    "max_tool_calls": ((), _NO_LIMIT),
-    "tool_choice": (("auto", "none"), 'only "auto" and "none" are honoured: nothing forces a model to call'),
-    "text.format": (({"type": "text"},), _NO_LIMIT),
-    "text.verbosity": (("medium",), _NO_LIMIT),
+# A reply already has all that the others ask for: its reasoning is in plain text, and no hosted tool runs.
+_INCLUDABLE = {
+    *(_LOGPROBS, "reasoning.encrypted_content", "message.input_image.image_url", "code_interpreter_call.outputs"),
+    *("computer_call_output.output.image_url", "file_search_call.results"),
+    *("web_search_call.action.sources", "web_search_call.results"),
 }
+_ROLES = ("system", "developer", "user", "assistant")
+
+_FIXED_IN_TEXT = fixed(UNCONSTRAINED, format=({"type": "text"},), verbosity=("medium",))
+_FIXED_IN_REASONING = {
+    **fixed("reasoning is returned whole, as reasoning_text", summary=("auto",), generate_summary=("auto",)),
+    **fixed("the chat template decides how a model reasons", context=("auto",), mode=("standard",), experimental=({},)),
+}
+_FIXED_IN_CALLS = fixed("a function is called directly, by its name", ["namespace"], caller=({"type": "direct"},))
+
+# The keys that each type of item may have, besides `type`, `id` and `status`. Those that start with "parsed" are the
+# SDK's own copies.
+_ITEM_KEYS = {
+    "message": {"role", "content", "phase"},
+    "reasoning": {"content", "summary", "encrypted_content"},
+    "function_call": {"call_id", "name", "arguments", "parsed_arguments", "async"},
+    "function_call_output": {"call_id", "name", "output"},
+}
+_PART_KEYS = {"type", "text", "annotations", "logprobs", "parsed", "prompt_cache_breakpoint", "cache_control"}
 
 
-class ResponseFields(SamplingFields, ReplayFields):
+class ResponseFields(ConversationFields):
     input: str | list[Any]
     instructions: str | None = None
-    tools: list[Json] = pydantic.Field(default_factory=list)
-    tool_choice: str | Json = "auto"
-    parallel_tool_calls: bool = True
     reasoning: Json = pydantic.Field(default_factory=dict)
+    text: Json = pydantic.Field(default_factory=dict)
     max_output_tokens: Annotated[Int32, pydantic.Field(ge=1)] | None = None
     top_logprobs: Int32 | None = None
     include: list[str] = pydantic.Field(default_factory=list)
-    stream: bool = False
-
-    seed: Int64 | None = None
-    chat_template_kwargs: Json = pydantic.Field(default_factory=dict)
-    input_ids: list[Int32] | None = None
-    return_meta_info: bool = False
-
-    # No effect on sampling.
-    model: str = ""
-    metadata: Json = pydantic.Field(default_factory=dict)
-    user: str | None = None
-    safety_identifier: str | None = None
-    store: bool | None = None
-    service_tier: str | None = None
-    stream_options: Json | None = None
-    prompt_cache_key: str | None = None
-    prompt_cache_retention: str | None = None
-    prompt_cache_options: Json | None = None
-
-    # See _FIXED.
-    previous_response_id: str | None = None
-    conversation: str | Json | None = None
-    prompt: Json | None = None
-    background: bool | None = None
-    context_management: list[Json] | None = None
-    truncation: str | None = None
-    moderation: Json | None = None
-    max_tool_calls: int | None = None
-    text: Json = pydantic.Field(default_factory=dict)
 
     @property
     def wants_logprobs(self) -> bool:
         return bool(self.top_logprobs) or _LOGPROBS in self.include
 
 
-def translate(fields: ResponseFields, template_source: str) -> tuple[Request, Conversation]:
-    for path, (allowed, reason) in _FIXED.items():
-        name, _, key = path.partition(".")
-        value = getattr(fields, name).get(key) if key else getattr(fields, name)
-        if value is not None and value not in allowed:
-            raise unsupported(path, reason)
-    if fields.tools and not fields.parallel_tool_calls:
-        raise unsupported("parallel_tool_calls", _NO_LIMIT)
-    variables, effort = dict(fields.chat_template_kwargs), fields.reasoning.get("effort")
-    if effort is not None and "reasoning_effort" in template_source:
-        variables["reasoning_effort"] = effort
-    elif effort not in (None, "medium"):
-        raise unsupported("reasoning.effort", "the chat template has no such setting")
-    chat = ChatRequest(
-        messages=to_messages(_messages(fields)),
-        tools=[_tool(tool, f"tools[{index}]") for index, tool in enumerate(fields.tools)],
-        tool_choice=str(fields.tool_choice),
-        chat_template_kwargs=json_values(variables),
-    )
-    request = Request(
-        experts_cut=fields.experts_cut,
-        named_mask_mode=fields.named_mask_mode,
-        sampling=fields.sampling(max_tokens=fields.max_output_tokens, seed=fields.seed),
-        outputs=fields.outputs(fields.top_logprobs),
-        stream=fields.stream,
-        engine_options=engine_options(fields),
-    )
-    return request, read_conversation(chat)
+def translate(fields: ResponseFields, template_source: str) -> Conversation:
+    _check_keys(fields.text, "text", (), _FIXED_IN_TEXT)
+    _check_keys(fields.reasoning, "reasoning", ["effort"], _FIXED_IN_REASONING)
+    for index, name in enumerate(fields.include):
+        if name not in _INCLUDABLE:
+            raise invalid(f"include[{index}]", f"unknown value {name!r}")
+    effort = fields.reasoning.get("effort")
+    if effort == "medium" and "reasoning_effort" not in template_source:  # the API's default, which SDKs fill in
+        effort = None
+    tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(fields.tools)]
+    return fields.conversation(_messages(fields), tools, effort, "reasoning.effort")
 
 
-def _tool(tool: Json, path: str) -> str:
+def _check_keys(value: Json, path: str, known: Collection[str], table: Mapping[str, Fixed]) -> None:
+    """Refuses a key that is in neither `known` nor `table`, unless it is null."""
+    for key in value:
+        if key not in known and key not in table and value[key] is not None:
+            raise unknown_field(f"{path}.{key}")
+    check_fixed(value, table, f"{path}.{{}}")
+
+
+def _tool(tool: Json, path: str) -> Json:
     if tool.get("type") != "function":
         raise unsupported(f"{path}.type", f'only "function" tools are served, not {tool.get("type")!r}')
     if not _string(tool, "name", path):
         raise invalid(f"{path}.name", "must not be empty")
     function = {key: value for key, value in tool.items() if key != "type" and value is not None}
-    return to_json({"type": "function", "function": function})
+    return {"type": "function", "function": function}
 
 
 def _messages(fields: ResponseFields) -> list[Json]:
@@ -141,22 +106,25 @@ def _item(item: Any, path: str) -> Json:
     """Keys that say nothing to the model, such as `id` and `status`, are left out."""
     if not isinstance(item, dict):
         raise invalid(path, "must be an object")
-    match kind := item.get("type") or "message":
+    kind = item.get("type") or "message"
+    if not isinstance(kind, str) or kind not in _ITEM_KEYS:
+        raise unsupported(f"{path}.type", f"{kind!r} is not served; the types are {', '.join(_ITEM_KEYS)}")
+    _check_keys(item, path, {"type", "id", "status", *_ITEM_KEYS[kind]}, _FIXED_IN_CALLS)
+    match kind:
         case "message":
             if (role := item.get("role")) not in _ROLES:
                 raise invalid(f"{path}.role", f"must be one of {', '.join(_ROLES)}")
             return {"role": role, "content": _text(item.get("content"), f"{path}.content", "input_text", "output_text")}
         case "reasoning":  # a summary is not what the model wrote
+            if item.get("encrypted_content") and not item.get("content"):
+                raise unsupported(f"{path}.encrypted_content", "it cannot be read; send reasoning_text content")
             thought = _text(item.get("content") or "", f"{path}.content", "reasoning_text")
             return {"role": "assistant", "reasoning_content": thought}
         case "function_call":
             function = {key: _string(item, key, path) for key in ("name", "arguments")}
             return {"role": "assistant", "call": {"id": _string(item, "call_id", path), "function": function}}
-        case "function_call_output":
-            output = _text(item.get("output"), f"{path}.output", "input_text", "output_text")
-            return {"role": "tool", "tool_call_id": _string(item, "call_id", path), "content": output}
-    kinds = "message, reasoning, function_call and function_call_output"
-    raise unsupported(f"{path}.type", f"{kind!r} is not served; the types are {kinds}")
+    output = _text(item.get("output"), f"{path}.output", "input_text", "output_text")
+    return {"role": "tool", "tool_call_id": _string(item, "call_id", path), "content": output}
 
 
 def _text(content: Any, path: str, *kinds: str) -> str:
@@ -167,6 +135,7 @@ def _text(content: Any, path: str, *kinds: str) -> str:
     for index, part in enumerate(content):
         if (kind := part.get("type")) not in kinds:
             raise unsupported(f"{path}[{index}].type", f"{kind!r} is not served; give {' or '.join(kinds)}")
+        _check_keys(part, f"{path}[{index}]", _PART_KEYS, {})
     return "".join(_string(part, "text", f"{path}[{index}]") for index, part in enumerate(content))
 
 

@@ -92,8 +92,12 @@ def parse(model: type[Model], value: Any, path: str = "") -> Model:
         # After the field's name, a location may name the member of a union that was tried.
         field = ".".join(filter(None, [path, *map(str, first["loc"][:1])])) or "body"
         if first["type"] == "extra_forbidden":
-            raise error("UNKNOWN_FIELD", f"unknown field {field}", field=field) from None
+            raise unknown_field(".".join(filter(None, [path, *map(str, first["loc"])]))) from None
         raise invalid(field, first["msg"]) from None
+
+
+def unknown_field(field: str) -> RolltapError:
+    return error("UNKNOWN_FIELD", f"unknown field {field}", field=field)
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:

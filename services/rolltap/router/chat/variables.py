@@ -1,0 +1,55 @@
+"""Refuses a reasoning setting that the chat template would ignore, or take for another."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from rolltap._wire.errors import RolltapError, unsupported
+from rolltap.router.chat.conversation import Conversation
+from rolltap.router.chat.template import PROBE, ChatTemplate
+from rolltap.v1.chat_pb2 import Message
+
+_EFFORT, _THINKING = "reasoning_effort", "enable_thinking"
+_LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+def check_variables(template: ChatTemplate, conversation: Conversation) -> None:
+    """Compares the prompts that a short stand-in for the conversation gets under other values."""
+    effort, fields = conversation.variables.get(_EFFORT), conversation.variable_fields
+    if effort is None and _THINKING not in fields:
+        return
+    roles = dict.fromkeys([conversation.messages[0].role, "user"])
+    messages = [Message(role=role, content=PROBE) for role in roles if role in ("system", "developer", "user")]
+    stand_in = replace(conversation, messages=messages, tools=conversation.tools[:1])
+
+    def prompt(name: str, value: Any) -> str | None:
+        """None if the template refuses the value."""
+        try:
+            return template.render(replace(stand_in, variables={**stand_in.variables, name: value}))
+        except RolltapError:
+            return None
+
+    if _THINKING in fields and (text := prompt(_THINKING, True)) is not None and text == prompt(_THINKING, False):
+        raise unsupported(fields[_THINKING], "the chat template has no such setting")
+    if effort is None:
+        return
+    field, text = fields.get(_EFFORT, f"chat_template_kwargs[{_EFFORT}]"), prompt(_EFFORT, effort)
+    if text is not None and text != prompt(_EFFORT, PROBE):
+        return
+    by_level = {level: own for level in _LEVELS if (own := prompt(_EFFORT, level)) is not None}
+    if text is None and not by_level:  # the fault is elsewhere, and rendering the real prompt reports it
+        return
+    if text is None:
+        raise unsupported(field, f"the chat template refuses this value; it takes {', '.join(by_level)}")
+    if set(by_level.values()) <= {text}:
+        raise unsupported(field, "it makes no difference to the chat template's prompt")
+    # The template treats this value as it does nonsense. That is right only for the level that it falls back on.
+    known = [level for level, own in by_level.items() if own != text or _names(level, own, by_level)]
+    if effort not in known:
+        raise unsupported(field, f"the chat template would take this value for another; it knows {', '.join(known)}")
+
+
+def _names(level: str, text: str, by_level: dict[str, str]) -> bool:
+    """Whether `text` spells the level where another level's prompt does not."""
+    word = re.compile(rf"\b{level}\b", re.IGNORECASE)
+    return any(len(word.findall(other)) < len(word.findall(text)) for other in by_level.values())

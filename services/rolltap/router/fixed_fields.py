@@ -1,0 +1,139 @@
+"""Request fields of OpenAI, vLLM and SGLang that no engine could honour on the router's behalf.
+
+An engine gets token ids and returns token ids. So it would ignore a field about the prompt, the text or the reply's
+shape. A route that honours such a field declares it. Anywhere else, `engine_options` included, the field passes only
+with a value that asks for nothing.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from rolltap._wire.errors import unsupported
+
+
+class Fixed(NamedTuple):
+    """Why a field is refused, and the values that pass, besides null."""
+
+    reason: str
+    neutral: tuple[Any, ...] = ()
+
+
+def fixed(reason: str, names: Iterable[str] = (), /, **neutral: tuple[Any, ...]) -> dict[str, Fixed]:
+    """Fields with one reason. Those in `names` have no neutral value."""
+    return {name: Fixed(reason, neutral.get(name, ())) for name in (*names, *neutral)}
+
+
+def check_fixed(values: Mapping[str, Any], table: Mapping[str, Fixed], path: str = "{}") -> None:
+    """`path` makes an error's field from a name."""
+    for name in sorted(values.keys() & table.keys()):
+        if values[name] is not None and values[name] not in table[name].neutral:
+            raise unsupported(path.format(name), table[name].reason)
+
+
+UNCONSTRAINED = "nothing constrains what the model writes"
+_OFF = (False,)
+
+_PROMPT = {
+    **fixed(
+        "the router makes the prompt, and does not take this field here",
+        ("messages", "input", "instructions", "prompt", "prompt_embeds", "input_embeds", "input_ids", "text"),
+        add_special_tokens=(),
+        chat_template_kwargs=({},),
+        documents=([],),
+        doc_split_options=(),
+        suffix=("",),
+        task=(),
+        tools=([],),
+    ),
+    **fixed("start the router with --chat-template", ["chat_template"]),
+    **fixed("the prompt always opens a new reply", add_generation_prompt=(True,), continue_final_message=_OFF),
+    **fixed(
+        "the prompt is never shortened",
+        ("truncate_prompt_tokens", "truncation_side"),
+        truncation=("disabled",),
+        context_management=([],),
+    ),
+    **fixed(
+        "set the chat template's own variable in chat_template_kwargs",
+        ("enable_thinking", "thinking", "reasoning", "reasoning_effort"),
+    ),
+    **fixed("send tools and tool_choice instead", functions=([],), function_call=("none", "auto")),
+    **fixed(
+        "responses are not stored, so send the whole history",
+        ("previous_response_id", "conversation"),
+        previous_input_messages=([],),
+    ),
+}
+_TEXT = {
+    **fixed(
+        "the router makes the text, and does not take this field here",
+        skip_special_tokens=(True,),
+        no_stop_trim=_OFF,
+        include_stop_str_in_output=_OFF,
+    ),
+    **fixed(
+        "reasoning is always returned apart from the content, as it arrives",
+        separate_reasoning=(True,),
+        stream_reasoning=(True,),
+        include_reasoning=(True,),
+    ),
+    **fixed(
+        UNCONSTRAINED,
+        ["max_tool_calls"],
+        response_format=({"type": "text"},),
+        tool_choice=("auto", "none"),
+        parallel_tool_calls=(True,),
+        verbosity=("medium",),
+    ),
+}
+_REPLY = {
+    **fixed(
+        "for the logprobs of given tokens, use the client's score",
+        ("prompt_logprobs", "prompt_logprob_token_ids", "prompt_logprob_start"),
+        logprob_token_ids=([],),
+        token_ids_logprob=([],),
+        token_ids_logprob_rows=([],),
+        echo=_OFF,
+        logprob_start_len=(-1,),
+        return_flat_raw_top_logprobs=_OFF,
+    ),
+    **fixed("for activations, use capture", return_hidden_states=_OFF),
+    **fixed("set return_meta_info, which has weight_versions", return_weight_versions=_OFF),
+    **fixed("the router names each rollout itself", ("rid", "request_id")),
+    **fixed(
+        "the router makes the reply, and does not take this field here",
+        ("max_output_tokens", "max_completion_tokens", "sampling_logprobs_mode"),
+        best_of=(1,),
+        include=([],),
+        logprobs=(),
+        top_logprobs=(0,),
+        top_logprobs_num=(0,),
+        routed_experts_start_len=(0,),
+        routed_experts_prompt_start=(0,),
+        **dict.fromkeys(
+            (
+                *("enable_response_messages", "return_bytes", "return_cached_tokens_details", "return_entropy"),
+                *("return_flat_raw_output_top_logprobs", "return_flat_raw_sampling_mask", "return_indexer_topk"),
+                *("return_input_ids_in_sglext", "return_logprob", "return_meta_info", "return_output_ids_in_sglext"),
+                *("return_prompt_features", "return_prompt_text", "return_prompt_token_ids", "return_routed_experts"),
+                *("return_sampling_mask", "return_spec_tokens_details", "return_text_in_logprobs", "return_token_ids"),
+                *("return_token_offsets", "return_tokens_as_token_ids"),
+            ),
+            _OFF,
+        ),
+    ),
+}
+_HOSTED = fixed(
+    "only OpenAI's own service offers this",
+    ("access_programs", "audio", "background_options", "image", "moderation", "prediction", "storage_routing"),
+    background=_OFF,
+    web_search_options=(),
+)
+
+FIXED_FIELDS: Mapping[str, Fixed] = _PROMPT | _TEXT | _REPLY | _HOSTED
+
+
+def check_engine_options(options: Mapping[str, Any]) -> None:
+    check_fixed(options, FIXED_FIELDS, "engine_options[{}]")
+    if isinstance(nested := options.get("sampling_params"), dict):
+        check_fixed(nested, FIXED_FIELDS, "engine_options[sampling_params].{}")
