@@ -175,3 +175,14 @@ def test_bad_selections_are_named(run, export):
     export("a", "--model", "m", fails="not both")
     export("--layers", "x", fails="neither a layer nor a range")
     export(run.add({(HOOK, 0): values(1, 300_000)}), "--shard-mb", 1, fails="too small for one row")
+
+
+@FORMATS
+def test_only_the_owner_may_read_it(run, export, out, form):
+    name = run.add({(HOOK, 0): values(2, 2)})
+    out.mkdir()
+    out.chmod(0o755)
+    export(name, "--format", form)
+    export(name, "--format", form, "--output", out / "new" / "folder")
+    assert {(path.is_dir(), path.stat().st_mode & 0o777) for path in out.rglob("*")} == {(True, 0o700), (False, 0o600)}
+    assert out.stat().st_mode & 0o777 == 0o755

@@ -11,6 +11,7 @@ from rolltap.page.audits import read_audit
 from rolltap.serving.startup import StartupError
 from rolltap.v1 import telemetry_pb2 as pb
 from tests.page.stored import Stored, audit_of
+from tests.support.services import run_command
 
 
 def values(layer, dtype):
@@ -129,3 +130,19 @@ def test_an_audit_is_found_among_others_and_a_bad_one_is_named(telemetry, tmp_pa
             read_audit(path, record)
     with pytest.raises(StartupError, match="cannot be read"):
         read_audit(tmp_path, record)
+
+
+def test_gaps_of_some_tokens_go_to_their_positions(telemetry, tmp_path):
+    with TelemetryClient(telemetry) as store:
+        record = store.request(Stored(telemetry, [1], [2, 3, 4]).send().id)
+    path = tmp_path / "audit.json"
+    path.write_text(json.dumps(audit_of(record.request_id, logprob_gaps=[0.5], logprob_positions=[2])))
+    assert read_audit(path, record)["logprob_gaps"] == [None, 0.5, None]
+
+
+def test_only_the_owner_may_read_a_page_new_or_replaced(telemetry, tmp_path):
+    path, name = tmp_path / "page.html", Stored(telemetry, [1], [2]).send().id
+    for _ in range(2):
+        assert run_command("show", name, "--telemetry", telemetry, "-o", path).returncode == 0
+        assert path.stat().st_mode & 0o777 == 0o600
+        path.chmod(0o644)
