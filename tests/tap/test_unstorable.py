@@ -2,37 +2,18 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM
 
 from rolltap.client import Capture, InvalidRequestError, TelemetryClient
 from rolltap.tap import tap
 from tests.support.activations import assert_same
-from tests.support.models import SMALL
-
-IMAGE = 300
-IDS = torch.tensor([[11, 12, *[IMAGE] * 4, 13, 14]])
-VISION = {
-    **{"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
-    **{"image_size": 8, "patch_size": 4},
-}
+from tests.support.images import IDS, with_image
 
 
 @pytest.fixture(scope="module")
 def store(telemetry):
     with TelemetryClient(telemetry) as client:
         yield client
-
-
-def with_image(family, attention):
-    """A model and its inputs. Gemma 3's image tokens see each other, and so does all of PaliGemma's prompt."""
-    torch.manual_seed(0)
-    own = {"mm_tokens_per_image": 4} if family == "gemma3" else {"projection_dim": 32, "hidden_size": 32}
-    text = {**SMALL, "head_dim": 8}
-    config = AutoConfig.for_model(family, text_config=text, vision_config={**VISION}, image_token_index=IMAGE, **own)
-    model = AutoModelForImageTextToText.from_config(config, attn_implementation=attention).eval().requires_grad_(False)
-    types = (IDS == IMAGE).long() if family == "gemma3" else torch.zeros_like(IDS)
-    inputs = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS), "token_type_ids": types}
-    return model, {**inputs, "pixel_values": torch.randn(1, 3, 8, 8)}
 
 
 @pytest.mark.parametrize(("attention", "hook"), [("eager", "attn_pattern"), ("sdpa", "attn_scores")])

@@ -50,6 +50,19 @@ def settings_text(config: Mapping[str, Any]) -> str:
     return json.dumps(forward_settings(config), separators=(",", ":"))
 
 
+def with_overrides(text: str, overrides: object) -> str:
+    """`settings_text`, once an engine's launch flags have replaced part of the config. Empty if they cannot be read."""
+    if not isinstance(overrides, Mapping):  # vLLM takes a function too
+        return ""
+    config = {**overrides, **(overrides.get("text_config") or {}), "text_config": None}
+    # Flags often have the older spellings, which loading a config would have folded into rope_parameters.
+    rope = {**(config.pop("rope_scaling", None) or {}), **(config.get("rope_parameters") or {})}
+    rope |= {"rope_theta": config.pop("rope_theta")} if "rope_theta" in config else {}
+    rope |= {"rope_type": rope["type"]} if "type" in rope else {}
+    settings = {**parse_settings(text), **forward_settings({**config, "rope_parameters": rope})}
+    return json.dumps(settings, separators=(",", ":"))
+
+
 @lru_cache(maxsize=16)  # every record of a model has the same text
 def parse_settings(text: str) -> Settings:
     """The inverse of `settings_text`. Empty text has no settings. Raises ValueError for text of another form."""

@@ -22,6 +22,11 @@ from rolltap.v1.telemetry_pb2 import RequestRecord
 
 # Stands for a token that is only in a passed-in cache.
 UNKNOWN_TOKEN = -1
+# The arguments of a pass over plain text.
+_TEXT_INPUTS = {
+    *("input_ids", "attention_mask", "position_ids", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k"),
+    *("labels", "shift_labels", "num_items_in_batch", "logits_to_keep"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Prompts:
     token_ids: Tensor  # [rows, columns], on the host
     columns: list[list[int]]  # for each row, the column of each position
     cached: int  # how many columns the cache held before the call
+    other_inputs: list[str]  # the names of the inputs that token ids do not tell, such as an image's
 
     @classmethod
     def of(cls, input_ids: Tensor, width: int, inputs: Mapping[str, Any]) -> "Prompts":
@@ -47,7 +53,17 @@ class Prompts:
         mask = mask[:, :width].cpu() != 0
         _refuse_packing(inputs, mask)
         token_ids = torch.nn.functional.pad(input_ids.cpu(), (width - input_ids.shape[1], 0), value=UNKNOWN_TOKEN)
-        return cls(token_ids, [row.nonzero()[:, 0].tolist() for row in mask], cached_columns(inputs))
+        return cls(token_ids, [row.nonzero()[:, 0].tolist() for row in mask], cached_columns(inputs), _others(inputs))
+
+
+def _others(inputs: Mapping[str, Any]) -> list[str]:
+    """Flags and caches are not data, and so are left out."""
+    return sorted(
+        name
+        for name, value in inputs.items()
+        if name not in _TEXT_INPUTS
+        and (isinstance(value, Tensor) or (isinstance(value, list | tuple | dict) and value))
+    )
 
 
 def cached_columns(inputs: Mapping[str, Any]) -> int:

@@ -17,6 +17,7 @@ from rolltap._wire.channels import MIB
 from rolltap._wire.credentials import Credentials
 from rolltap._wire.errors import RolltapError, invalid, unsupported
 from rolltap._wire.ids import MAX_NAME_BYTES, is_storable_name, new_id
+from rolltap._wire.model_settings import settings_text
 from rolltap._wire.sender import Sender
 from rolltap._wire.tls import Tls
 from rolltap.client._capture import Capture, capture_message
@@ -127,6 +128,7 @@ class _Requests:
         hooks.check(self._capture)
         self._given = None if given is None else _checked_ids(given)
         self._model_name = (model.name_or_path or type(model).__name__) if name is None else name
+        self._settings = settings_text(model.config.to_dict())
         self.ranks = Ranks(model)
         stems = [hook.removesuffix(hooks.NORM) for hook in self._capture.hooks]
         try:
@@ -142,7 +144,7 @@ class _Requests:
         now = Timestamp()
         now.FromNanoseconds(nanoseconds)
         self.taken.request_ids += ids
-        return [self._request(*row, prompts.cached, now) for row in zip(ids, prompts.columns, strict=True)]
+        return [self._request(*row, prompts, now) for row in zip(ids, prompts.columns, strict=True)]
 
     def end(self, dropped_ranges: int, failure: RolltapError | None) -> None:
         """A request is stored only once every rank's part is."""
@@ -161,14 +163,16 @@ class _Requests:
             raise invalid("request_ids", f"has {len(left)} ids left for a call of {count} rows")
         return left[:count]
 
-    def _request(self, request_id: str, columns: list[int], cached: int, now: Timestamp) -> Request:
+    def _request(self, request_id: str, columns: list[int], prompts: Prompts, now: Timestamp) -> Request:
         model = self._model_name
         record = RequestRecord(request_id=request_id, model=model, request_time=now, prompt_length=len(columns))
+        record.model_settings = self._settings
+        record.other_inputs.extend(prompts.other_inputs)
         if not hooks.is_chosen(self._capture, request_id):
             return Request(record, columns, range(0), (), [])
         self.taken.captured.append(request_id)
         window = hooks.window(self._capture, len(columns))
-        start = max(window.start, bisect_left(columns, cached))  # a cached prefix never passes the hooks
+        start = max(window.start, bisect_left(columns, prompts.cached))  # a cached prefix never passes the hooks
         streams = [
             Stream(model, request_id, now, sites, self._capture.dtype, key_start=start, shard=shard)
             for shard, sites in self._shares.items()

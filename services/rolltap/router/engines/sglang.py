@@ -4,12 +4,14 @@ It never calls /health, which samples a token: on a paused server that fails, an
 """
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
+from rolltap._wire.model_settings import with_overrides
 from rolltap.router.engines import sglang_request
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.sglang_reply import ReplyReader
@@ -122,6 +124,7 @@ class Sglang:
         worker = await self._transport.model_config(name)
         model, able = worker.model, worker.capabilities
         model.name = name
+        model.settings = with_overrides(model.settings, json.loads(info.get("json_model_override_args") or "{}"))
         model.context_length = info.get("max_req_len") or info.get("context_length") or model.context_length
         running = sum(
             rank.get("effective_max_running_requests_per_dp") or 0 for rank in info.get("internal_states", ())

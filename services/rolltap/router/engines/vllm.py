@@ -8,6 +8,7 @@ from contextlib import aclosing, suppress
 from rolltap._wire import errors
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
+from rolltap._wire.model_settings import with_overrides
 from rolltap.router.engines import vllm_request
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.transport import Transport, release_number
@@ -172,6 +173,7 @@ class Vllm:
         name = f"{cached[1]}/{cached[2]}" if cached else model["model"]
         description = await self._transport.model_config(name)
         description.model.name = name
+        description.model.settings = with_overrides(description.model.settings, model.get("hf_overrides") or {})
         description.model.context_length = model["max_model_len"]
         can = description.capabilities
         can.max_running = config["scheduler_config"]["max_num_seqs"]
