@@ -178,6 +178,14 @@ def test_a_bad_folder_leaves_the_old_weights_whole(moe, tiny_llama, device, tmp_
     refused(tmp_path, "cannot load")
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_served_model_has_the_settings_of_its_own_folder(tmp_path, family):
+    folder = tiny_model(tmp_path, family, **FAMILIES[family])
+    bench = Bench(folder)
+    update(bench, from_folder(folder))
+    assert bench.engine.describe().weight_version == "new"
+
+
 def test_a_submission_for_one_version_takes_no_row_from_another(moe):
     bench = Bench(moe[0], max_step_tokens=4)
     message = submission(prompt(10), layers=[0], max_tokens=2)

@@ -28,6 +28,7 @@ from rolltap.router.sessions.trees import Trees
 from rolltap.router.sessions.turns import Turns
 from rolltap.router.store import open_store
 from rolltap.router.vocabulary import Vocabulary, load_tokenizer
+from rolltap.serving.checkpoints import TokenizerCheck
 from rolltap.serving.monitor import monitoring
 from rolltap.serving.server import Server, listen
 from rolltap.v1 import chat_pb2, fleet_pb2, generation_pb2, session_pb2
@@ -74,7 +75,7 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         sessions, turns, control = (
             Sessions(core, trees, config),
             Turns(chat, trees, config),
-            Control(members, shared, aborts, recorder),
+            Control(members, shared, aborts, recorder, TokenizerCheck(tokenizer, members.model.eos_token_ids)),
         )
         read_sessions(monitor.metrics, sessions)
         services = {

@@ -9,27 +9,15 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from transformers import AutoTokenizer
 
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array
 from rolltap.router.continuations import continuing
-from rolltap.serving.startup import StartupError, model_error
+from rolltap.serving.tokenizer import load_tokenizer
+
+__all__ = ["TextDecoder", "Vocabulary", "load_tokenizer"]
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-
-
-def load_tokenizer(model: str, trust_remote_code: bool = False, *, flag: str | None = "--model") -> Any:
-    """`flag` is how the command takes the model, if not as an argument."""
-    advice = f"give {f'{flag} ' if flag else ''}the Hugging Face name or the folder of a model with a tokenizer.json"
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
-    except Exception as failure:
-        raise model_error(model, failure, advice) from None
-    # For a folder without tokenizer files, transformers makes a tokenizer of nothing but special tokens.
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise StartupError(f"{model!r} has no tokenizer.json: {advice}")
-    return tokenizer
 
 
 class Vocabulary:

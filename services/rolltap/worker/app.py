@@ -13,7 +13,7 @@ from rolltap.serving.monitor import monitoring
 from rolltap.serving.server import Server, listen
 from rolltap.serving.startup import check_port
 from rolltap.v1 import worker_pb2
-from rolltap.worker.build import build_engine, capture_bytes
+from rolltap.worker.build import build_engine, build_tokenizer_check, capture_bytes
 from rolltap.worker.config import WorkerConfig
 from rolltap.worker.engine import Engine
 from rolltap.worker.service import WorkerService
@@ -45,7 +45,8 @@ async def serve(config: WorkerConfig) -> AsyncIterator[Server]:
         thread = stack.enter_context(ThreadPoolExecutor(1, "engine"))
         engine = await loop.run_in_executor(thread, build_engine, config, sender)
         engine_loop = EngineLoop(engine)
-        service = WorkerService(config, engine, engine_loop, Watch(monitor, engine, sender))
+        tokenizer_check = await loop.run_in_executor(thread, build_tokenizer_check, config, engine)
+        service = WorkerService(config, engine, engine_loop, Watch(monitor, engine, sender), tokenizer_check)
         running = loop.run_in_executor(
             thread, engine_loop.run, lambda reports: loop.call_soon_threadsafe(service.deliver, reports)
         )

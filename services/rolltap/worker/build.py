@@ -7,8 +7,10 @@ import torch
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.model_settings import settings_text
+from rolltap.serving.checkpoints import TokenizerCheck
 from rolltap.serving.model_limits import eos_token_ids
 from rolltap.serving.startup import StartupError
+from rolltap.serving.tokenizer import load_tokenizer
 from rolltap.serving.validation import MAX_TOP_LOGPROBS
 from rolltap.tap._sites import Sites
 from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse, Hook, ModelInfo
@@ -73,6 +75,16 @@ def build_engine(config: WorkerConfig, sink: Sink | None) -> Engine:
     )
     scheduler = Scheduler(runner.memory, config.max_running, config.max_step_tokens, capture_bytes(config))
     return Engine(model, description, scheduler, runner, capturer)
+
+
+def build_tokenizer_check(config: WorkerConfig, engine: Engine) -> TokenizerCheck | None:
+    """None if the model has no tokenizer here. The worker itself needs none, and the router may have it elsewhere."""
+    try:
+        tokenizer = load_tokenizer(config.model, config.trust_remote_code)
+    except StartupError:
+        log.info("%s has no tokenizer, so the worker cannot check that of a weight update", config.model)
+        return None
+    return TokenizerCheck(tokenizer, engine.description.model.eos_token_ids)
 
 
 def _find_sites(model: Any, config: WorkerConfig) -> Sites:

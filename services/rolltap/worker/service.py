@@ -8,6 +8,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.errors import RolltapError, error, invalid
+from rolltap.serving.checkpoints import TokenizerCheck
 from rolltap.serving.lifecycle import LINGER_SECONDS, until
 from rolltap.serving.rpc import Context
 from rolltap.serving.strict import check_known
@@ -26,11 +27,19 @@ log = logging.getLogger(__name__)
 
 
 class WorkerService:
-    def __init__(self, config: WorkerConfig, engine: Engine, engine_loop: EngineLoop, watch: Watch) -> None:
+    def __init__(
+        self,
+        config: WorkerConfig,
+        engine: Engine,
+        engine_loop: EngineLoop,
+        watch: Watch,
+        tokenizer_check: TokenizerCheck | None,
+    ) -> None:
         self._config = config
         self._engine = engine  # only read from here
         self._loop = engine_loop
         self._watch = watch
+        self._tokenizer_check = tokenizer_check
         self._updating = asyncio.Lock()
         self._streams: set[Stream] = set()
         self._stopping = False
@@ -65,7 +74,7 @@ class WorkerService:
         if self._updating.locked():
             raise error("UPDATE_UNDER_WAY", "the worker is taking another update; send this one when that has ended")
         async with self._updating:
-            version, weights = await read_update(requests, self._engine.model)
+            version, weights = await read_update(requests, self._engine.model, self._tokenizer_check)
             await to_its_end(asyncio.wrap_future(self._loop.update(version, weights)))
         return worker_pb2.UpdateWorkerResponse()
 

@@ -10,6 +10,7 @@ import torch
 
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import DTYPES
+from rolltap.serving.checkpoints import TokenizerCheck
 from rolltap.serving.strict import check_known
 from rolltap.v1.fleet_pb2 import WeightsPart, WeightsTensor
 from rolltap.v1.worker_pb2 import UpdateWorkerRequest
@@ -19,7 +20,9 @@ _MAX_VERSION_BYTES = 128
 _T = TypeVar("_T")
 
 
-async def read_update(requests: AsyncIterator[UpdateWorkerRequest], model: Any) -> tuple[str, Staging]:
+async def read_update(
+    requests: AsyncIterator[UpdateWorkerRequest], model: Any, tokenizer_check: TokenizerCheck | None = None
+) -> tuple[str, Staging]:
     """Returns the version and its weights, whole and checked."""
     requests = aiter(requests)
     first = await _next_part(requests)
@@ -32,7 +35,7 @@ async def read_update(requests: AsyncIterator[UpdateWorkerRequest], model: Any) 
         return source.version, await _stage_stream(requests, model)
     if (part := await _next_part(requests)) is not None and not part.end:
         raise invalid("part", "no tensors may follow a folder")
-    return source.version, await to_its_end(asyncio.to_thread(stage_folder, model, source.folder))
+    return source.version, await to_its_end(asyncio.to_thread(stage_folder, model, source.folder, tokenizer_check))
 
 
 async def to_its_end(work: Awaitable[_T]) -> _T:

@@ -11,7 +11,8 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from rolltap._wire.errors import RolltapError, invalid
+from rolltap._wire.errors import invalid
+from rolltap.serving.checkpoints import FOLDER_FIELD, TokenizerCheck, check_config, reading
 from rolltap.worker.model import loading
 
 
@@ -55,10 +56,14 @@ class Staging:
             target.copy_(value)
 
 
-def stage_folder(model: Any, folder: str) -> Staging:
-    field = "part.source.folder"
-    try:
-        _check_config(Path(folder), model.config.model_type, field)
+def stage_folder(model: Any, folder: str, tokenizer_check: TokenizerCheck | None = None) -> Staging:
+    field = FOLDER_FIELD
+    with reading(folder):
+        if not Path(folder).is_dir():
+            raise invalid(field, f"the worker's host has no folder {folder!r}")
+        check_config(folder, model.config)
+        if tokenizer_check:
+            tokenizer_check.check(folder)
         _check_converted(model, _read_shapes(Path(folder), field), field)
         # Only transformers knows how a checkpoint's tensors are renamed and fused. The model's own config bounds
         # what it loads.
@@ -74,11 +79,6 @@ def stage_folder(model: Any, folder: str) -> Staging:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-    except RolltapError:
-        raise
-    except Exception as failure:
-        cause = str(failure).strip().partition("\n")[0]
-        raise invalid(field, f"cannot load {folder!r} ({type(failure).__name__}: {cause})") from failure
 
     staging = Staging(model, field)
     for name, shape, _ in sorted(report["mismatched_keys"]):
@@ -91,15 +91,6 @@ def stage_folder(model: Any, folder: str) -> Staging:
         staging.add(name, values.pop(name))
     staging.check_whole()
     return staging
-
-
-def _check_config(folder: Path, model_type: str, field: str) -> None:
-    if not folder.is_dir():
-        raise invalid(field, f"the worker's host has no folder {str(folder)!r}")
-    if (config := folder / "config.json").exists():
-        found = json.loads(config.read_bytes()).get("model_type", model_type)
-        if found != model_type:
-            raise invalid(field, f"holds a {found} model, and the worker serves a {model_type} model")
 
 
 def _read_shapes(folder: Path, field: str) -> dict[str, list[int]]:

@@ -91,6 +91,8 @@ class FleetCalls:
     ) -> list[WorkerResult]:
         """Loads new weights on every worker. One that fails keeps its old ones, and is out of rotation.
 
+        A folder whose config or tokenizer is not the served model's is refused, and the fleet stays on its version.
+
         Args:
             weights: A folder of safetensors as the workers see it, or a `state_dict` of torch tensors or NumPy arrays,
                 which only rolltap's own worker takes.

@@ -107,6 +107,9 @@ class Engine(Protocol):
 
     async def flush_cache(self) -> None: ...
 
+    async def check_folder(self, folder: str) -> None:
+        """Refuses an update's folder for a config that is not the model's, unless the worker would do that itself."""
+
     async def update_weights(self, source: WeightsSource, rest: AsyncIterator[WeightsPart]) -> None:
         """Leaves the worker paused or not as it found it, with no cached prefix from the old weights."""
 

@@ -18,6 +18,7 @@ from rolltap.router.engines.transport import Transport
 from rolltap.router.engines.vllm import Vllm
 from rolltap.router.request import Request
 from rolltap.router.tasks import Tasks
+from rolltap.serving.checkpoints import check_config
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse
 
@@ -133,6 +134,10 @@ class HttpEngine:
 
     async def flush_cache(self) -> None:
         await self._known().flush_cache()
+
+    async def check_folder(self, folder: str) -> None:
+        if self._transport.config is not None:
+            await asyncio.to_thread(check_config, folder, self._transport.config)
 
     async def update_weights(self, source: WeightsSource, rest: AsyncIterator[WeightsPart]) -> None:
         if not source.folder:

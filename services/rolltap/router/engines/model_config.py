@@ -1,6 +1,7 @@
 """What an outside engine does not say about its model, read from the model's own files."""
 
 from contextlib import suppress
+from typing import Any
 
 from transformers import AutoConfig, GenerationConfig
 
@@ -12,10 +13,17 @@ from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse, ModelInfo
 _EXPERT_NAMES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
 
 
+def load_config(name: str, trust_remote_code: bool) -> Any:
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as failure:
+        raise model_error(name, failure) from None
+
+
 def describe_model(name: str, trust_remote_code: bool = False) -> DescribeResponse:
     """Blocks. Of the capabilities, it sets only `experts_per_token` and `indexer_topk`."""
+    config = load_config(name, trust_remote_code)
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         text = config.get_text_config()
         generation_config = None
         with suppress(OSError):  # a model need not have one

@@ -130,6 +130,9 @@ class NativeEngine:
     async def flush_cache(self) -> None:
         await self._call("FlushWorker", pb.FlushWorkerRequest())
 
+    async def check_folder(self, folder: str) -> None:
+        """The worker checks the folder itself."""
+
     async def update_weights(self, source: WeightsSource, rest: AsyncIterator[WeightsPart]) -> None:
         async def requests() -> AsyncIterator[bytes]:
             yield pb.UpdateWorkerRequest(part=WeightsPart(source=source)).SerializeToString()

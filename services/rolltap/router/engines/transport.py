@@ -14,7 +14,7 @@ from rolltap._wire import errors
 from rolltap._wire.credentials import Credentials
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.tls import client_context
-from rolltap.router.engines.model_config import describe_model
+from rolltap.router.engines.model_config import describe_model, load_config
 from rolltap.serving.startup import StartupError
 from rolltap.v1.worker_pb2 import DescribeResponse
 
@@ -25,6 +25,7 @@ _CONNECT_SECONDS = 10
 _IDLE_SECONDS = 3  # both engines close a connection that has idled for 5
 
 _describe_model = functools.lru_cache(maxsize=16)(describe_model)
+_load_config = functools.lru_cache(maxsize=16)(load_config)
 
 
 def token_count(value: Any) -> int:
@@ -42,6 +43,7 @@ def release_number(version: str) -> tuple[int, ...]:
 class Transport:
     def __init__(self, url: str, model: str | None, credentials: Credentials, trust_remote_code: bool) -> None:
         self.url = url
+        self.config: Any = None  # the model's transformers config, once `model_config` has read it
         self._model = model
         self._credentials = credentials
         self._tls = credentials.tls if url.startswith("https://") else None
@@ -54,6 +56,7 @@ class Transport:
         description = DescribeResponse()
         try:
             description.CopyFrom(await asyncio.to_thread(_describe_model, name, self._trust_remote_code))
+            self.config = self.config or await asyncio.to_thread(_load_config, name, self._trust_remote_code)
         except StartupError as failure:
             raise errors.error("WORKER_FAILED", f"the worker {self.url}: {failure}", worker=self.url) from None
         self._model = name

@@ -14,6 +14,7 @@ from rolltap.router.fleet.members import Members, unlist
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.records import Recorder
+from rolltap.serving.checkpoints import TokenizerCheck
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PauseMode, WeightsPart, WeightsSource, WorkerResult, WorkerStatus
 from rolltap.v1.fleet_store_pb2 import StoredFleet
 
@@ -27,11 +28,19 @@ _PARTS_AHEAD = 4
 
 
 class Control:
-    def __init__(self, members: Members, shared: SharedState, aborts: Aborts, recorder: Recorder | None) -> None:
+    def __init__(
+        self,
+        members: Members,
+        shared: SharedState,
+        aborts: Aborts,
+        recorder: Recorder | None,
+        tokenizer_check: TokenizerCheck,
+    ) -> None:
         self.members = members
         self.shared = shared
         self._aborts = aborts
         self._recorder = recorder
+        self._tokenizer_check = tokenizer_check
 
     async def add(self, given: str) -> WorkerStatus:
         url = _url(given)
@@ -91,11 +100,15 @@ class Control:
     async def update_weights(self, source: WeightsSource, parts: AsyncIterator[WeightsPart]) -> list[WorkerResult]:
         if not 1 <= len(source.version.encode()) <= MAX_VERSION_BYTES:
             raise errors.invalid("version", f"must be 1 to {MAX_VERSION_BYTES} bytes")
+        if source.folder:
+            await self._check_folder(source.folder)
+        previous = ""
 
         def begin(state: StoredFleet) -> None:
+            nonlocal previous
             if state.updating_until.seconds > time.time():
                 raise errors.error("UPDATE_UNDER_WAY", f"the update to {state.weight_version!r} has not ended")
-            state.weight_version = source.version
+            previous, state.weight_version = state.weight_version, source.version
             _renew(state)
 
         await self._finish_backlog()
@@ -103,10 +116,19 @@ class Control:
         ended = asyncio.Event()
         lease = asyncio.create_task(self._hold_lease(ended))
         try:
-            return await self._send_weights(source, parts)
+            results = await self._send_weights(source, parts)
+            if _was_refused(results):
+                await self.shared.change(lambda state: setattr(state, "weight_version", previous))
+            return results
         finally:
             ended.set()
             await asyncio.shield(lease)
+
+    async def _check_folder(self, folder: str) -> None:
+        """Refuses another model's folder before any worker loads it, if the router can read the folder."""
+        await asyncio.to_thread(self._tokenizer_check.check, folder)
+        for worker in list(self.members.workers.values()):
+            await worker.engine.check_folder(folder)
 
     async def _finish_backlog(self) -> None:
         """Rollouts that wait for their activations need these weights, and workers that run."""
@@ -179,6 +201,12 @@ class Control:
                 task.cancel()
         await self.members.check(worker)
         return WorkerResult(url=worker.url)
+
+
+def _was_refused(results: list[WorkerResult]) -> bool:
+    """Whether no worker took an update, and some found it unfit for their model or engine."""
+    reasons = [errors.from_message(result.error).reason for result in results if result.HasField("error")]
+    return len(reasons) == len(results) and "UNSUPPORTED_FIELD" in reasons
 
 
 def _renew(state: StoredFleet) -> None:

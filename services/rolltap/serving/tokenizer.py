@@ -1,0 +1,20 @@
+"""Loads a model's tokenizer."""
+
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from rolltap.serving.startup import StartupError, model_error
+
+
+def load_tokenizer(model: str, trust_remote_code: bool = False, *, flag: str | None = "--model") -> Any:
+    """`flag` is how the command takes the model, if not as an argument."""
+    advice = f"give {f'{flag} ' if flag else ''}the Hugging Face name or the folder of a model with a tokenizer.json"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
+    except Exception as failure:
+        raise model_error(model, failure, advice) from None
+    # For a folder without tokenizer files, transformers makes a tokenizer of nothing but special tokens.
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise StartupError(f"{model!r} has no tokenizer.json: {advice}")
+    return tokenizer
