@@ -1,25 +1,81 @@
-"""Reads `engine_options` for the HTTP engines, which both nest their sampling options under `sampling_params`."""
+"""Puts each of a request's `engine_options` where an HTTP engine reads it, under that engine's name, or refuses it.
 
-from collections.abc import Set
+Both engines nest their sampling options under `sampling_params`. A caller may give a documented option in that object
+or beside it. An option that neither engine documents stays where the caller put it.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
 from rolltap._wire.errors import converting, invalid, unsupported
+from rolltap.router.engines import grammars
+from rolltap.router.engines.option_names import DEFAULTS, OURS, READ_THE_OUTPUT, SGLANG, UNAVAILABLE, VLLM, OptionNames
 from rolltap.router.request import Request
 
+_REASONS = {name: reason for reason, names in UNAVAILABLE.items() for name in names}
+_DOCUMENTED = grammars.NAMES.union(_REASONS, *(each.body | each.params | {*each.aliases} for each in (SGLANG, VLLM)))
 
-def read_options(request: Request, our_fields: Set[str], our_params: Set[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The options for the body, and those for its `sampling_params`. None may have a name that is ours there."""
-    options = {}
-    for key, text in request.engine_options.items():
-        with converting(f"engine_options[{key}]"):
-            options[key] = orjson.loads(text)
-    params = options.pop("sampling_params", {})
-    if not isinstance(params, dict):
-        raise invalid("engine_options[sampling_params]", "must be a JSON object")
-    taken = [f"[{key}]" for key in options.keys() & our_fields]
-    taken += [f"[sampling_params].{key}" for key in params.keys() & our_params]
-    if taken:
-        raise unsupported(f"engine_options{min(taken)}", "it would replace a field that rolltap sets")
-    return options, params
+
+def read_options(request: Request, names: OptionNames) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The options for the body, and those for its `sampling_params`."""
+    body: dict[str, Any] = {}
+    params: dict[str, Any] = {}
+    for given, value, field, nested in _given(request):
+        if given in OURS and given not in names.params:
+            raise unsupported(field, "it would replace a field that rolltap sets; use rolltap's own field")
+        if given not in _DOCUMENTED:
+            (params if nested else body)[given] = value
+            continue
+        for name, translated in _translated(given, value, field, names):
+            if request.resumed_tokens and name in READ_THE_OUTPUT:
+                raise unsupported(field, f"{names.engine} cannot apply it to a rollout that another worker began")
+            if name in ("min_tokens", "min_new_tokens"):
+                if type(translated) is not int or translated < 0:
+                    raise invalid(field, "must be an integer, at least 0")
+                translated = max(translated - request.resumed_tokens, 0)
+            place = params if name in names.params else body
+            if name == "structured_outputs":
+                for key, each in translated.items():
+                    _set_once(place.setdefault(name, {}), key, each, field)
+            else:
+                _set_once(place, name, translated, field)
+    return body, params
+
+
+def _given(request: Request) -> Iterator[tuple[str, Any, str, bool]]:
+    """Each option's name, value and field, and whether it is in `sampling_params`."""
+    for name, text in sorted(request.engine_options.items()):
+        with converting(field := f"engine_options[{name}]"):
+            value = orjson.loads(text)
+        if name != "sampling_params":
+            yield name, value, field, False
+        elif isinstance(value, dict):
+            yield from ((key, each, f"{field}.{key}", True) for key, each in value.items())
+        else:
+            raise invalid(field, "must be a JSON object")
+
+
+def _translated(name: str, value: Any, field: str, names: OptionNames) -> list[tuple[str, Any]]:
+    """The engine's own options for a documented one. There are none if it asks for nothing."""
+    if value is None:
+        return []
+    if name in grammars.NAMES:
+        wanted = grammars.structured_outputs(name, value, field)
+        if names is SGLANG:
+            return [grammars.for_sglang(key, each, field) for key, each in wanted.items()]
+        if "structural_tag" in wanted:
+            wanted["structural_tag"] = grammars.as_text("structural_tag", wanted["structural_tag"], field)
+        return [("structured_outputs", wanted)] if wanted else []
+    name = names.aliases.get(name, name)
+    if name in names.body or name in names.params:
+        return [(name, value)]
+    if value == DEFAULTS[name] if name in DEFAULTS else value is False or value in ("", [], {}):
+        return []
+    raise unsupported(field, _REASONS.get(name, f"{names.engine} has no such option"))
+
+
+def _set_once(place: dict[str, Any], name: str, value: Any, field: str) -> None:
+    if place.setdefault(name, value) != value:
+        raise invalid(field, f"another option gives {name} a different value")

@@ -6,6 +6,7 @@ from typing import Any
 
 from rolltap._wire.errors import unsupported
 from rolltap.router.engines.base import Job
+from rolltap.router.engines.option_names import SGLANG
 from rolltap.router.engines.options import read_options
 from rolltap.router.request import Request
 from rolltap.serving.validation import mask_mode, temperature_of, wants_mask
@@ -13,19 +14,6 @@ from rolltap.v1.generation_pb2 import Outputs
 
 _BAN = -1e30  # the lowest bias that SGLang takes
 _PENALTIES = ("frequency_penalty", "presence_penalty")
-
-# What an engine option may not set: the fields that we write, and those that would take their place.
-_OUR_FIELDS = frozenset(
-    {"rid", "input_ids", "text", "input_embeds", "stream", "return_logprob", "logprob_start_len", "top_logprobs_num"}
-    | {"return_flat_raw_output_top_logprobs", "return_flat_raw_top_logprobs_b64"}
-    | {"return_sampling_mask", "sampling_logprobs_mode"}
-    | {"return_flat_raw_sampling_mask", "return_flat_raw_sampling_mask_b64"}
-    | {"return_routed_experts", "routed_experts_start_len", "return_indexer_topk"}
-)
-_OUR_PARAMS = frozenset(
-    {"n", "max_new_tokens", "temperature", "top_k", "top_p", "min_p", "sampling_seed", "logit_bias"}
-    | {"stop", "stop_token_ids", "ignore_eos", *_PENALTIES}
-)
 
 
 @dataclass(frozen=True)
@@ -53,12 +41,12 @@ def check_request(request: Request, launch: Launch) -> None:
         raise unsupported("sampling.top_k", "at 1, SGLang may leave the temperature out of logprobs; use temperature 0")
     if sampling.ignore_eos and sampling.stop_token_ids:
         raise unsupported("sampling.ignore_eos", "SGLang would ignore the stop tokens too; set only one of the two")
-    read_options(request, _OUR_FIELDS, _OUR_PARAMS)
+    read_options(request, SGLANG)
 
 
 def generate_body(job: Job, sample_index: int, name: str, launch: Launch) -> dict[str, Any]:
     request = job.request
-    options, params = read_options(request, _OUR_FIELDS, _OUR_PARAMS)
+    options, params = read_options(request, SGLANG)
     # Expert and indexer rows come only at the end, and no token may go ahead of its rows.
     # Stop strings need a stream, or the rollout would run to its full length before the router saw one.
     has_rows = request.outputs.routed_experts or request.outputs.indexer_topk

@@ -5,6 +5,7 @@ from typing import Any
 
 from rolltap._wire.errors import unsupported
 from rolltap.router.engines.base import Job
+from rolltap.router.engines.option_names import VLLM
 from rolltap.router.engines.options import read_options
 from rolltap.router.request import Request
 from rolltap.serving.validation import temperature_of, wants_mask
@@ -18,23 +19,9 @@ _COLDEST, _HOTTEST = 0.01, 2.0  # vLLM raises a lower temperature to the first, 
 _MAX_BIASES = 1024  # more raise inside its model runner
 _BANNED = -1e30  # JSON has no -inf
 
-# Engine options that would replace a field of ours, or change the form of the reply.
-_OURS = frozenset(Sampling.DESCRIPTOR.fields_by_name) | {
-    *("request_id", "token_ids", "content_parts", "stream", "stream_options", "output_mode"),
-    *("n", "logprobs", "logprob_token_ids", "detokenize", "routed_experts_prompt_start"),
-}
-# Engine options that vLLM reads from `sampling_params`. Others go at the top of the body.
-_SAMPLING_OPTIONS = frozenset(
-    {
-        *("allowed_token_ids", "bad_words", "extra_args", "min_tokens", "repetition_detection"),
-        *("skip_reading_prefix_cache", "stream_interval", "structured_outputs", "thinking_token_budget"),
-        *("trace_decode_token_ids", "watermarking"),
-    }
-)
-
 
 def check_request(request: Request, logprobs_mode: str) -> None:
-    _options(request)
+    read_options(request, VLLM)
     sampling = request.sampling
     temperature = temperature_of(sampling)
     for penalty in ("frequency_penalty", "presence_penalty"):
@@ -95,7 +82,7 @@ def body(job: Job, sample_index: int, name: str, context_length: int, positional
     if outputs.routed_experts_start:
         params["routed_experts_prompt_start"] = outputs.routed_experts_start
 
-    options, sampling_options = _options(job.request)
+    options, sampling_options = read_options(job.request, VLLM)
     return {
         **options,
         "request_id": name,
@@ -104,13 +91,6 @@ def body(job: Job, sample_index: int, name: str, context_length: int, positional
         "stream": True,  # always, so that a lost worker costs only the latest tokens
         "stream_options": {"include_usage": True},
     }
-
-
-def _options(request: Request) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The engine options for the body, and those for its `sampling_params`."""
-    options, params = read_options(request, _OURS, _OURS)
-    params |= {key: options.pop(key) for key in _SAMPLING_OPTIONS & options.keys()}
-    return options, params
 
 
 def _reshaping(sampling: Sampling) -> list[str]:
