@@ -77,6 +77,16 @@ def test_reads_know_the_version_of_each_row(store, run):
     assert store.sample_weight_versions(run.sample, HOOK, LAYER, **window) == expected
 
 
+def test_sql_knows_the_version_of_each_row(store, run):
+    query = "SELECT position, weight_version, vector FROM request_vectors WHERE request_id = {id:String}"
+    rows = store.sql(f"{query} AND hook = '{HOOK}' ORDER BY position", {"id": run.second}).rows
+    assert [version for _, version, _ in rows] == run.versions
+    assert_made_by(run, *zip(*rows, strict=True))
+    query = "SELECT weight_version, min(position), max(position) + 1 FROM expert_choices"
+    ids = {"ids": [run.first, run.second]}
+    assert store.sql(query + " WHERE request_id IN {ids:Array(String)} GROUP BY 1 ORDER BY 1", ids).rows == run.spans
+
+
 def test_an_export_of_one_version_has_only_its_rows(telemetry, run, tmp_path):
     path, said = export(telemetry, tmp_path, "--session", run.session_id, "--weight-version", "v2")
     with safe_open(path, "numpy") as file:

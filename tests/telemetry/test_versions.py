@@ -22,7 +22,14 @@ def sampled(name, *spans, **fields):
 @pytest.fixture
 def versions(store):
     def read(name, hook=HOOK, layer=0):
-        return store.weight_versions(name, hook, layer)
+        """A read's spans, once the SQL views are shown to agree with them."""
+        spans = store.weight_versions(name, hook, layer)
+        expected = [(at, version or None) for version, start, end in spans for at in range(start, end)]
+        for view in ("request_vectors", "request_norms"):
+            chosen = "request_id = {name:String} AND hook = {hook:String}"
+            query = f"SELECT position, weight_version FROM {view} WHERE {chosen} ORDER BY position"
+            assert store.sql(query, {"name": name, "hook": hook}).rows == expected
+        return spans
 
     return read
 
@@ -41,7 +48,7 @@ def test_a_stored_version_outlives_the_record_of_a_shared_prefix(write, versions
     own = sampled(name, ("b", 0, 6), shared=[SharedRows(request_id=owner, end=4)])
     write(rows(owner, 0, 9, "a"), rows(name, 4, 9, "b"), records=[own, sampled(owner, ("a", 0, 6))])
     store.delete([owner])
-    assert store.weight_versions(name, HOOK, 0) == [("a", 0, 4), ("b", 4, 9)]
+    assert versions(name) == [("a", 0, 4), ("b", 4, 9)]
 
 
 def test_an_unmarked_row_has_the_version_of_the_token_that_its_pass_sampled(write, versions, name):
@@ -57,9 +64,9 @@ def test_an_unmarked_prefix_goes_by_the_record_of_the_request_that_stores_it(wri
     own = sampled(name, ("b", 0, 6), shared=[SharedRows(request_id=owner, end=3)])
     earlier = record(owner, 3, weight_versions=[WeightSpan(version="a", end=1)])
     write(rows(owner, 0, 3), rows(name, 3, 9), records=[own, earlier])
-    assert store.weight_versions(name, HOOK, 0) == [("a", 0, 3), ("b", 3, 9)]
+    assert versions(name) == [("a", 0, 3), ("b", 3, 9)]
     store.delete([owner])
-    assert store.weight_versions(name, HOOK, 0) == [("", 0, 3), ("b", 3, 9)]
+    assert versions(name) == [("", 0, 3), ("b", 3, 9)]
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,13 @@ from rolltap._wire.channels import MIB
 from rolltap._wire.errors import invalid
 from rolltap.telemetry.plan import Piece, Plan
 from rolltap.telemetry.store import Store
+from rolltap.telemetry.views import CANDIDATE_HOOKS
 from rolltap.v1.telemetry_pb2 import RequestRecord, WeightSpan
 
 UNKNOWN = ""
 # Of the spans in a read's first reply. A span takes up to _SPAN_BYTES beside its version.
 MAX_BYTES = MIB
 _SPAN_BYTES = 26
-# A row of these holds its own token's candidates. A row of any other series is from the pass that chose the next token.
-CANDIDATE_HOOKS = ("top_token_ids", "top_logprobs")
 
 
 async def spans(store: Store, plan: Plan, record: RequestRecord | None) -> list[WeightSpan]:

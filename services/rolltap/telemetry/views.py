@@ -6,6 +6,9 @@ what it captures for each element, so none captures a payload or an array of pos
 
 from rolltap.telemetry.layout import View
 
+# A row of these holds its own token's candidates. A row of any other series is from the pass that chose the next token.
+CANDIDATE_HOOKS = ("top_token_ids", "top_logprobs")
+
 # Of the bits `h`. ClickHouse has no Float16. Every step is exact in Float64.
 _EXPONENT, _FRACTION = "bitAnd(bitShiftRight(h, 10), 31)", "toUInt64(bitAnd(h, 1023))"
 _FLOAT16 = f"""if(h < 32768, 1, -1) * multiIf(
@@ -63,70 +66,82 @@ _CHOSEN_ROWS = View(
     """,
 )
 
-_SHARD_VECTORS = View(
-    "shard_vectors",
-    f"""
+# A row's weight version, as versions.py gives it: the stored one, or else the one that the record implies.
+_ROW_VERSION = """, nullIf(multiIf(
+        stated != '', stated, doubtful, '', arrayFirst(s -> position < first_pass + s.3, spans).1
+    ), '') AS weight_version"""
+_VERSION_FACTS = f""", CAST(weight_version, 'String') AS stated, spans,
+    prompt_length - (hook NOT IN {CANDIDATE_HOOKS}) AS first_pass,
+    (attempt < length(attempt_ends) AND attempt_ends[attempt + 1] <= prompt_length)
+        OR (recomputed AND length(spans) > 1) AS doubtful"""
+_VERSION_JOIN = """LEFT JOIN (
+    SELECT request_id, prompt_length, attempt_ends, arrayFilter(s -> s.start < s.end, weight_versions) AS spans
+    FROM {requests} FINAL
+) AS recorded USING (request_id)"""
+
+
+def _value_views(*, versioned: bool) -> tuple[View, ...]:
+    """Schema version 1 made these views, and version 2 replaced them with ones that have `weight_version`."""
+
+    def added(text: str) -> str:
+        return text if versioned else ""
+
+    version, of_shards = added(", weight_version"), added(", any(weight_version) AS weight_version")
+    shard_vectors = f"""
     SELECT request_id, hook, layer, position, model, request_time, dtype, shard_rank, shard_count, shard_axis,
-           one_shape AS shape, vector
+           one_shape AS shape, vector{added(_ROW_VERSION)}
     FROM (
         SELECT request_id, hook, layer, model, request_time, dtype, shard_rank, shard_count, shard_axis,
                arrayPopFront(shape) AS one_shape, toUInt32(arrayProduct(shape) / shape[1]) AS width,
                arrayConcat({_DECODED}) AS flat,
                arraySplit((x, i) -> (i - 1) % greatest(width, 1) = 0, flat, arrayEnumerate(flat)) AS split,
-               range(token_start, token_end) AS positions, arrayResize(mask, length(positions)) AS counts
+               range(token_start, token_end) AS positions,
+               arrayResize(mask, length(positions)) AS counts{added(_VERSION_FACTS)}
         FROM {{activations}} AS stored FINAL
         JOIN {{chosen_rows}} AS chosen USING (request_id, hook, layer, token_start, token_end, attempt, shard_rank)
+        {added(_VERSION_JOIN)}
     ) ARRAY JOIN positions AS position, arrayResize(split, length(positions)) AS vector, counts AS counted
     WHERE counted = 1
-    """,
-)
-
-# Whole rows pass by the GROUP BY, which would hold them all in memory. A shard is `runs` runs of values, one for each
-# index of the axes before its own, and the shards' runs interleave.
-_VECTORS = View(
-    "vectors",
     """
-    SELECT request_id, hook, layer, position, model, request_time, dtype, shape, vector
-    FROM {shard_vectors} WHERE shard_count = 1
+    # Whole rows pass by the GROUP BY, which would hold them all in memory. A shard is `runs` runs of values, one for
+    # each index of the axes before its own, and the shards' runs interleave.
+    vectors = f"""
+    SELECT request_id, hook, layer, position, model, request_time, dtype, shape, vector{version}
+    FROM {{shard_vectors}} WHERE shard_count = 1
     UNION ALL
     SELECT request_id, hook, layer, position, model, request_time, dtype,
            arrayMap((size, i) -> if(i = shard_axis, joined, size), part_shape, arrayEnumerate(part_shape)),
-           arraySort((x, run, i) -> (run, i), flat, arrayFlatten(parts.3), arrayEnumerate(flat))
+           arraySort((x, run, i) -> (run, i), flat, arrayFlatten(parts.3), arrayEnumerate(flat)){version}
     FROM (
         SELECT request_id, hook, layer, position, model, request_time, dtype, shard_axis,
                any(shape) AS part_shape, sum(shape[shard_axis]) AS joined,
                arraySort(part -> part.1, groupArray((shard_rank, vector, arrayMap(
                    i -> toUInt32(intDiv(i, run_length)), range(length(vector)))))) AS parts,
-               arrayFlatten(parts.2) AS flat
+               arrayFlatten(parts.2) AS flat{of_shards}
         FROM (
             SELECT *, greatest(toUInt32(arrayProduct(arraySlice(shape, greatest(shard_axis, 1)))), 1) AS run_length
-            FROM {shard_vectors} WHERE shard_count > 1
+            FROM {{shard_vectors}} WHERE shard_count > 1
         ) GROUP BY request_id, hook, layer, position, model, request_time, dtype, shard_axis
     )
-    """,
-)
-
-_NORMS = View(
-    "norms",
     """
+    norms = f"""
     SELECT request_id, hook, layer, position, model, request_time, sqrt(sum(L2SquaredNorm(vector))) AS norm,
-           sum(arrayCount(x -> isNaN(x), vector)) AS nans, sum(arrayCount(x -> isInfinite(x), vector)) AS infs
-    FROM {shard_vectors} GROUP BY request_id, hook, layer, position, model, request_time
-    """,
-)
-
-_EXPERT_CHOICES = View(
-    "expert_choices",
+           sum(arrayCount(x -> isNaN(x), vector)) AS nans,
+           sum(arrayCount(x -> isInfinite(x), vector)) AS infs{of_shards}
+    FROM {{shard_vectors}} GROUP BY request_id, hook, layer, position, model, request_time
     """
+    expert_choices = f"""
     SELECT request_id, position, model, request_time, toInt32(intDiv(i - 1, k)) AS layer, toUInt32((i - 1) % k) AS slot,
-           toInt32(choice) AS expert
+           toInt32(choice) AS expert{version}
     FROM (
-        SELECT request_id, position, model, request_time, greatest(shape[2], 1) AS k, vector
-        FROM {vectors} WHERE hook = 'routed_experts'
+        SELECT request_id, position, model, request_time, greatest(shape[2], 1) AS k, vector{version}
+        FROM {{vectors}} WHERE hook = 'routed_experts'
     ) ARRAY JOIN vector AS choice, arrayEnumerate(vector) AS i
     WHERE choice >= 0
-    """,
-)
+    """
+    selects = {"shard_vectors": shard_vectors, "vectors": vectors, "norms": norms, "expert_choices": expert_choices}
+    return tuple(View(name, select, replaces=versioned) for name, select in selects.items())
+
 
 _TOKENS = View(
     "tokens",
@@ -142,7 +157,7 @@ _TOKENS = View(
     """,
 )
 
-VIEWS = (_CHOSEN_ROWS, _SHARD_VECTORS, _VECTORS, _NORMS, _EXPERT_CHOICES, _TOKENS)
+VIEWS = (_CHOSEN_ROWS, *_value_views(versioned=False), _TOKENS)
 
 # A scored request's output was not sampled, so its logprobs have a column of their own, and stay out of means.
 _TOKENS_2 = View(
@@ -212,8 +227,9 @@ def _per_request(view: str, columns: str) -> View:
 
 
 VERSION_2_VIEWS = (
+    *_value_views(versioned=True),
     _TOKENS_2,
     _ROW_SOURCES,
-    _per_request("vectors", "dtype, shape, vector"),
-    _per_request("norms", "norm, nans, infs"),
+    _per_request("vectors", "dtype, shape, vector, weight_version"),
+    _per_request("norms", "norm, nans, infs, weight_version"),
 )

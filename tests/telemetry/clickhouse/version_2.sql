@@ -24,6 +24,76 @@ CREATE TABLE IF NOT EXISTS `rolltap`.links (
     running Bool
     ) ENGINE = ReplacingMergeTree() PARTITION BY toDate(request_time) ORDER BY (session_id, request_id) SETTINGS index_granularity = 1024, cleanup_delay_period = 5, max_cleanup_delay_period = 10, cleanup_delay_period_random_add = 1, fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1;
 
+CREATE OR REPLACE VIEW `rolltap`.shard_vectors AS 
+    SELECT request_id, hook, layer, position, model, request_time, dtype, shard_rank, shard_count, shard_axis,
+           one_shape AS shape, vector, nullIf(multiIf(
+        stated != '', stated, doubtful, '', arrayFirst(s -> position < first_pass + s.3, spans).1
+    ), '') AS weight_version
+    FROM (
+        SELECT request_id, hook, layer, model, request_time, dtype, shard_rank, shard_count, shard_axis,
+               arrayPopFront(shape) AS one_shape, toUInt32(arrayProduct(shape) / shape[1]) AS width,
+               arrayConcat(arrayMap(h -> if(h < 32768, 1, -1) * multiIf(
+    bitAnd(bitShiftRight(h, 10), 31) = 31, if(toUInt64(bitAnd(h, 1023)) = 0, inf, nan),
+    bitAnd(bitShiftRight(h, 10), 31) = 0, toUInt64(bitAnd(h, 1023)) / 16777216,
+    bitShiftLeft(1024 + toUInt64(bitAnd(h, 1023)), toUInt8(greatest(bitAnd(bitShiftRight(h, 10), 31), 1) - 1)) / 16777216), reinterpret(if(dtype = 'float16', payload, ''), 'Array(UInt16)')),
+CAST(reinterpret(if(dtype = 'float32', payload, ''), 'Array(Float32)'), 'Array(Float64)'),
+CAST(reinterpret(if(dtype = 'bfloat16', payload, ''), 'Array(BFloat16)'), 'Array(Float64)'),
+CAST(reinterpret(if(dtype = 'float64', payload, ''), 'Array(Float64)'), 'Array(Float64)'),
+CAST(reinterpret(if(dtype = 'int32', payload, ''), 'Array(Int32)'), 'Array(Float64)'),
+CAST(reinterpret(if(dtype = 'int64', payload, ''), 'Array(Int64)'), 'Array(Float64)')) AS flat,
+               arraySplit((x, i) -> (i - 1) % greatest(width, 1) = 0, flat, arrayEnumerate(flat)) AS split,
+               range(token_start, token_end) AS positions,
+               arrayResize(mask, length(positions)) AS counts, CAST(weight_version, 'String') AS stated, spans,
+    prompt_length - (hook NOT IN ('top_token_ids', 'top_logprobs')) AS first_pass,
+    (attempt < length(attempt_ends) AND attempt_ends[attempt + 1] <= prompt_length)
+        OR (recomputed AND length(spans) > 1) AS doubtful
+        FROM `rolltap`.activations AS stored FINAL
+        JOIN `rolltap`.chosen_rows AS chosen USING (request_id, hook, layer, token_start, token_end, attempt, shard_rank)
+        LEFT JOIN (
+    SELECT request_id, prompt_length, attempt_ends, arrayFilter(s -> s.start < s.end, weight_versions) AS spans
+    FROM `rolltap`.requests FINAL
+) AS recorded USING (request_id)
+    ) ARRAY JOIN positions AS position, arrayResize(split, length(positions)) AS vector, counts AS counted
+    WHERE counted = 1
+    ;
+
+CREATE OR REPLACE VIEW `rolltap`.vectors AS 
+    SELECT request_id, hook, layer, position, model, request_time, dtype, shape, vector, weight_version
+    FROM `rolltap`.shard_vectors WHERE shard_count = 1
+    UNION ALL
+    SELECT request_id, hook, layer, position, model, request_time, dtype,
+           arrayMap((size, i) -> if(i = shard_axis, joined, size), part_shape, arrayEnumerate(part_shape)),
+           arraySort((x, run, i) -> (run, i), flat, arrayFlatten(parts.3), arrayEnumerate(flat)), weight_version
+    FROM (
+        SELECT request_id, hook, layer, position, model, request_time, dtype, shard_axis,
+               any(shape) AS part_shape, sum(shape[shard_axis]) AS joined,
+               arraySort(part -> part.1, groupArray((shard_rank, vector, arrayMap(
+                   i -> toUInt32(intDiv(i, run_length)), range(length(vector)))))) AS parts,
+               arrayFlatten(parts.2) AS flat, any(weight_version) AS weight_version
+        FROM (
+            SELECT *, greatest(toUInt32(arrayProduct(arraySlice(shape, greatest(shard_axis, 1)))), 1) AS run_length
+            FROM `rolltap`.shard_vectors WHERE shard_count > 1
+        ) GROUP BY request_id, hook, layer, position, model, request_time, dtype, shard_axis
+    )
+    ;
+
+CREATE OR REPLACE VIEW `rolltap`.norms AS 
+    SELECT request_id, hook, layer, position, model, request_time, sqrt(sum(L2SquaredNorm(vector))) AS norm,
+           sum(arrayCount(x -> isNaN(x), vector)) AS nans,
+           sum(arrayCount(x -> isInfinite(x), vector)) AS infs, any(weight_version) AS weight_version
+    FROM `rolltap`.shard_vectors GROUP BY request_id, hook, layer, position, model, request_time
+    ;
+
+CREATE OR REPLACE VIEW `rolltap`.expert_choices AS 
+    SELECT request_id, position, model, request_time, toInt32(intDiv(i - 1, k)) AS layer, toUInt32((i - 1) % k) AS slot,
+           toInt32(choice) AS expert, weight_version
+    FROM (
+        SELECT request_id, position, model, request_time, greatest(shape[2], 1) AS k, vector, weight_version
+        FROM `rolltap`.vectors WHERE hook = 'routed_experts'
+    ) ARRAY JOIN vector AS choice, arrayEnumerate(vector) AS i
+    WHERE choice >= 0
+    ;
+
 CREATE OR REPLACE VIEW `rolltap`.tokens AS 
     SELECT request_id, toInt64(i - 1) AS position, model, request_time, session_id, token_id,
            toBool(position >= prompt_length AND NOT scored) AS sampled, if(scored, NULL, value) AS logprob,
@@ -69,13 +139,13 @@ CREATE VIEW IF NOT EXISTS `rolltap`.row_sources AS
     ;
 
 CREATE VIEW IF NOT EXISTS `rolltap`.request_vectors AS 
-    SELECT request_id, hook, layer, position, model, request_time, session_id, stored_under, dtype, shape, vector
-    FROM (SELECT stored.request_id AS stored_under, hook, layer, position, dtype, shape, vector FROM `rolltap`.vectors AS stored) AS held
+    SELECT request_id, hook, layer, position, model, request_time, session_id, stored_under, dtype, shape, vector, weight_version
+    FROM (SELECT stored.request_id AS stored_under, hook, layer, position, dtype, shape, vector, weight_version FROM `rolltap`.vectors AS stored) AS held
     JOIN `rolltap`.row_sources AS sources USING (stored_under, hook, layer, position)
     ;
 
 CREATE VIEW IF NOT EXISTS `rolltap`.request_norms AS 
-    SELECT request_id, hook, layer, position, model, request_time, session_id, stored_under, norm, nans, infs
-    FROM (SELECT stored.request_id AS stored_under, hook, layer, position, norm, nans, infs FROM `rolltap`.norms AS stored) AS held
+    SELECT request_id, hook, layer, position, model, request_time, session_id, stored_under, norm, nans, infs, weight_version
+    FROM (SELECT stored.request_id AS stored_under, hook, layer, position, norm, nans, infs, weight_version FROM `rolltap`.norms AS stored) AS held
     JOIN `rolltap`.row_sources AS sources USING (stored_under, hook, layer, position)
     ;
