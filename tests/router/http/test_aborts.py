@@ -6,7 +6,8 @@ import openai
 import pytest
 
 from tests.router.sessions.script import TOKENIZER, user
-from tests.support.services import eventually
+from tests.support.services import eventually, in_process
+from tests.support.sglang import FakeSglang
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client discourages text completions
 
@@ -73,3 +74,20 @@ def test_an_abort_in_mid_stream_raises(client, worker, ask, in_session):
     with pytest.raises(openai.APIError) as failure:
         list(stream)
     assert failure.value.code == "ROLLOUT_ABORTED"
+
+
+def test_a_turn_that_a_pause_aborted_is_taken_again_after_the_resume(serve, stack, tiny_llama):
+    server = stack.enter_context(in_process(FakeSglang(tiny_llama).listening()))
+    client = serve(server)
+    session = client.create_session()
+    server.hold_at = 2
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(chat, agent_of(client, session, max_retries=2), max_tokens=6)
+        eventually(lambda: any(server.running.copy().values()))
+        client.pause("abort")
+        eventually(lambda: not server.running)
+        server.hold_at = None
+        client.resume()
+        assert (reply.result().choices[0].finish_reason, reply.result().usage.completion_tokens) == ("length", 6)
+    assert len(server.bodies) == 2
+    assert [sample.loss_mask.sum() for sample in session.samples()] == [6]
