@@ -2,6 +2,7 @@
 
 import io
 import json
+import tracemalloc
 
 import pytest
 
@@ -19,7 +20,7 @@ def read(data, suffix="", notes=None, **given):
     return list(PromptFile(file, suffix, note, **{"format": None, "column": None, "encoding": None, **given}))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_endings(encoding, ending):
     notes = []
@@ -46,6 +47,9 @@ def test_encodings_and_line_endings(encoding, ending):
         (".txt", "id\tprompt\n1\ta, b\n", {}, [(2, "a, b")]),
         (".txt", "a, b \n\n \n[INST] c\u2028d", {}, [(1, "a, b "), (4, "[INST] c\u2028d")]),
         (".txt", "Привет".encode("cp1251"), {"encoding": "cp1251"}, [(1, "Привет")]),
+        (".txt", "£5 + £3 =".encode("cp1252"), {}, [(1, "£5 + £3 =")]),
+        (".txt", '<meta charset="cp1252"> é', {}, [(1, '<meta charset="cp1252"> é')]),
+        (".txt", "no mark".encode("utf-16-le"), {"encoding": "utf-16-le"}, [(1, "no mark")]),
         (".txt", '{"prompt": "a"}', {"format": "text"}, [(1, '{"prompt": "a"}')]),
         (".jsonl", '"a"\n\n[1, 2]\n\ufeff{"Prompt": "b"}', {}, [(1, "a"), (3, [1, 2]), (4, "b")]),
         ("", "[1, 2]\n[3]\n", {}, [(1, [1, 2]), (2, [3])]),
@@ -68,7 +72,8 @@ def test_a_file_gives_its_prompts_and_their_lines(suffix, data, given, expected)
         (".csv", "prompt,Prompt\na,b\n", "line 1: each of"),
         (".csv", b"PK\x03\x04", "workbook"),
         (".txt", "é\n".encode() + b"caf\xe9\n", "line 2: it is not utf-8"),
-        (".txt", b"a\n" + "Привет".encode("cp1251"), "line 2: .* --encoding"),
+        (".txt", b"a\n" + "Привет, как дела? Расскажи мне сказку".encode("cp1251"), "line 2: .* --encoding"),
+        (".txt", "no mark".encode("utf-16-le"), "line 1: .* --encoding"),
         (".txt", "prompt\na\n", "line 1: .* --format"),
         (".txt", '{"prompt": "a"}\n', "line 1: .* --format"),
         ("", '"a"\n', "line 1: .* --format"),
@@ -95,6 +100,20 @@ def test_values_span_the_blocks_that_are_read(indent):
     entries = read(json.dumps([{"prompt": p, "ok": True} for p in prompts], indent=indent), ".json")
     assert [entry.prompt for entry in entries] == prompts
     assert entries[-1].line == (2 + 4 * 2000 if indent else 1)
+
+
+def test_memory_does_not_grow_with_a_utf_8_file(tmp_path):
+    path = tmp_path / "large.txt"
+    path.write_bytes((b"x" * 9999 + b"\n") * 2000 + "é".encode())
+    tracemalloc.start()
+    try:
+        with path.open("rb") as file:
+            count = sum(1 for _ in PromptFile(file, ".txt", print, format="text", column=None, encoding=None))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert count == 2001
+    assert peak < path.stat().st_size / 10
 
 
 def test_a_long_cell_is_read_and_no_column_is_lost():

@@ -7,16 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, TextIO
 
+import charset_normalizer
+
 from rolltap.cli.prompts.entry import MAX_CHARACTERS, TOO_LONG, Note, UnreadableError, excerpt
 
-# UTF-32's come first, since one begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip file: save it as CSV",
     b"\xd0\xcf\x11\xe0": "a workbook: save it as CSV",
@@ -32,34 +27,34 @@ _WORD = re.compile(r"\S+", re.ASCII)  # a no-break space may be the only sign of
 
 
 def find_encoding(file: BinaryIO, note: Note) -> str:
+    """A file that is not UTF-8 is held in memory while its encoding is detected."""
     file.seek(0)
-    head = file.read(4096)
+    head = file.read(8)
     for magic, kind in _NOT_TEXT.items():
         if head.startswith(magic):
             raise UnreadableError(1, f"this file is {kind}")
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 8, 4 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if not _is_windows_1252(file):
+    line, character = _first_non_ascii(file)
+    if character != _BAD:
         return "utf-8"
-    with decoded(file, "cp1252") as text:
-        example = next(word for line in lines(text) for word in _WORD.findall(line) if not word.isascii())
-    note(f"it is not UTF-8, so reading it as Windows-1252, as in {excerpt(example)}; --encoding chooses another")
-    return "cp1252"
+    file.seek(0)
+    match = charset_normalizer.from_bytes(file.read(), cp_isolation=_ENCODINGS, threshold=1.0).best()
+    if match is None:
+        raise UnreadableError(line, "it is not UTF-8, UTF-16, UTF-32 or Windows-1252: give the file's --encoding")
+    if match.encoding == "cp1252":
+        example = next(word[0] for word in _WORD.finditer(str(match)) if not word[0].isascii())
+        note(f"it is not UTF-8, so reading it as Windows-1252, as in {excerpt(example)}; --encoding chooses another")
+    return match.encoding
 
 
-def _is_windows_1252(file: BinaryIO) -> bool:
-    """Damaged UTF-8 has valid sequences too, and the encodings of other scripts have whole words of high bytes."""
-    found = False
+def _first_non_ascii(file: BinaryIO) -> tuple[int, str]:
+    """The line and the character, when the file is read as UTF-8. The character is empty if all are ASCII."""
+    line = 1
     with decoded(file, "utf-8") as text:
         while block := text.read(_BLOCK):
-            if _BAD * 4 in block or not block.replace(_BAD, "").isascii():
-                return False
-            found |= _BAD in block
-    return found
+            if found := re.search(r"[^\0-\x7f]", block):
+                return line + block.count("\n", 0, found.start()), found[0]
+            line += block.count("\n")
+    return line, ""
 
 
 @contextmanager
