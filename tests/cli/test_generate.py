@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -73,6 +74,22 @@ def test_results_are_exact_valid_and_in_order(generate, worker):
             assert np.array(result[name], array.dtype).tobytes() == array.tobytes()
     assert len({result["request_id"] for result in results}) == 80
     assert {submission.sampling.seed for submission in worker.submissions} == {7}
+
+
+@pytest.mark.parametrize("chat", [[], ["--chat"]])
+def test_a_repeated_prompt_gets_other_noise_whatever_the_concurrency_or_a_resume(generate, worker, monkeypatch, chat):
+    def script(submission, _):
+        return np.random.default_rng(abs(submission.sampling.seed)).integers(3, VOCAB_SIZE, 8).tolist()
+
+    monkeypatch.setattr(worker, "script", script)
+    lines, flags = [{"prompt": text} for text in "abaa"], ["-", *chat, "--seed", 7]
+    first, other, *repeats = whole = [r["token_ids"] for r in records(generate(*flags, lines=lines).stdout)]
+    assert first == other  # the worker, and not the command, tells different prompts apart
+    assert len({*map(tuple, [first, *repeats])}) == 3
+
+    generate(*flags, "--output", "out.jsonl", lines=lines[:3])
+    generate(*flags, "--output", "out.jsonl", "--resume", "--concurrency", 1, lines=lines)
+    assert [result["token_ids"] for result in records(Path("out.jsonl").read_text())] == whole
 
 
 def test_flags_reach_the_worker(generate, worker):

@@ -54,7 +54,7 @@ def generate(
     top_k: Annotated[int | None, sampling("Keep this many of the likeliest tokens.")] = None,
     top_p: Annotated[float | None, sampling("Keep the likeliest tokens up to this probability.")] = None,
     min_p: Annotated[float | None, sampling("Keep tokens with this share of the best one's probability.")] = None,
-    seed: Annotated[int | None, sampling("Fixes the noise, wherever a prompt is in the file.")] = None,
+    seed: Annotated[int | None, sampling("Fixes the noise. A repeated prompt gets other samples.")] = None,
     stop: Annotated[list[str] | None, sampling("A string that ends a rollout. Repeat it for more.")] = None,
     stop_token_ids: Annotated[str | None, sampling("Tokens that end a rollout.", metavar="ID,ID")] = None,
     ignore_eos: Annotated[bool, sampling("Go past the model's end-of-text tokens.")] = False,
@@ -62,7 +62,7 @@ def generate(
     frequency_penalty: Annotated[float | None, sampling("Subtracted for each time a token was output.")] = None,
     presence_penalty: Annotated[float | None, sampling("Subtracted once if a token was output.")] = None,
     logit_bias: Annotated[list[str] | None, sampling("Added to a logit. Repeatable.", metavar="ID=AMOUNT")] = None,
-    engine_options: Annotated[str | None, sampling("Reaches the engine untouched.", metavar="JSON")] = None,
+    engine_options: Annotated[str | None, sampling("Options of SGLang or vLLM.", metavar="JSON")] = None,
     top_logprobs: Annotated[int | None, replay("Candidates to return for each token.")] = None,
     sampling_mask: Annotated[Literal["selected", "support"] | None, replay("What survived the filters.")] = None,
     routed_experts: Annotated[bool, replay("The experts that each layer chose.")] = False,
@@ -148,8 +148,7 @@ def generate(
                 clear()
             write("".join(map(_text if as_text else json_line, records)))
 
-        left = (pair for pair in enumerate(entries) if pair[0] not in done)
-        _finish(Run(sampler, emit, _warn, advance, written=len(done)), left, total, router, login, concurrency)
+        _finish(Run(sampler, emit, _warn, advance, done, written=len(done)), entries, total, router, login, concurrency)
 
 
 def _check(entries: Iterable[Entry], sampler: Sampler, note: Note) -> int:
@@ -163,9 +162,7 @@ def _check(entries: Iterable[Entry], sampler: Sampler, note: Note) -> int:
     return total
 
 
-def _finish(
-    run: Run, entries: Iterable[tuple[int, Entry]], total: int, router: str, login: Login, concurrency: int | None
-) -> None:
+def _finish(run: Run, entries: Iterable[Entry], total: int, router: str, login: Login, concurrency: int | None) -> None:
     # A shell's background job starts with SIGINT ignored, and asyncio stops in order only from Python's own handler.
     before = {
         signal.SIGINT: signal.signal(signal.SIGINT, signal.default_int_handler),

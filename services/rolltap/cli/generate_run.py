@@ -1,9 +1,11 @@
 """Keeps a fleet busy with a file's prompts, and hands on the results in the file's order."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import hashlib
+import json
+from collections import Counter, deque
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from rolltap.cli.access import Login
@@ -53,6 +55,22 @@ class Sampler:
             return messages
         return [{"role": "system", "content": self.system}, *messages]
 
+    def for_each(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, "Sampler"]]:
+        """Each entry with its sampler. A repeat of a prompt gets a seed of its own, made from the run's seed and the
+        number of earlier copies, since equal calls would give equal samples.
+        """
+        seed, copies = self.options.get("seed"), Counter[bytes]()
+        for entry in entries:
+            sampler = self
+            if seed is not None:
+                messages = self.messages(entry)
+                key = _digest([messages, entry.fields.get("tools") or None] if messages else entry.prompt)
+                if copies[key]:
+                    own_seed = int.from_bytes(_digest([seed, copies[key]])[:8], signed=True)
+                    sampler = replace(self, options={**self.options, "seed": own_seed})
+                copies[key] += 1
+            yield entry, sampler
+
     async def sample(self, client: AsyncClient, entry: Entry) -> _Samples:
         if (messages := self.messages(entry)) is None:
             prompt = cast(str | list[int], entry.prompt)
@@ -62,6 +80,10 @@ class Sampler:
         return [(choice.rollout, choice.message) for choice in (await client.chat(messages, **options)).choices]
 
 
+def _digest(value: Any) -> bytes:
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).digest()
+
+
 @dataclass
 class Run:
     sampler: Sampler
@@ -69,12 +91,12 @@ class Run:
     """Takes the records of one prompt."""
     warn: Callable[[str], None]
     advance: Callable[[], None]
+    done: Container[int] = ()
+    """The indices of the prompts that an earlier run wrote."""
     written: int = 0
     refused: int = 0
 
-    async def over(
-        self, entries: Iterable[tuple[int, Entry]], router: str, login: Login, concurrency: int | None
-    ) -> None:
+    async def over(self, entries: Iterable[Entry], router: str, login: Login, concurrency: int | None) -> None:
         """On a failure or a cancellation, it writes every prompt that has finished and stops the others."""
         async with AsyncClient(router, **login, retry_seconds=RETRY_SECONDS) as client:
             try:
@@ -89,7 +111,7 @@ class Run:
             filling = 2 * max(32, sum(worker.capacity for worker in workers)) // (self.sampler.options.get("n") or 1)
             await self._over(entries, client, concurrency or min(max(filling, 2 * len(workers), 2), MAX_CONCURRENCY))
 
-    async def _over(self, entries: Iterable[tuple[int, Entry]], client: AsyncClient, concurrency: int) -> None:
+    async def _over(self, entries: Iterable[Entry], client: AsyncClient, concurrency: int) -> None:
         slots = asyncio.Semaphore(concurrency)
         held: deque[tuple[int, Entry, asyncio.Task[_Samples]]] = deque()
 
@@ -100,8 +122,10 @@ class Run:
 
         try:
             async with asyncio.TaskGroup() as tasks:
-                for index, entry in entries:
-                    held.append((index, entry, tasks.create_task(self._sample(client, entry, slots))))
+                for index, (entry, sampler) in enumerate(self.sampler.for_each(entries)):
+                    if index in self.done:
+                        continue
+                    held.append((index, entry, tasks.create_task(self._sample(client, sampler, entry, slots))))
                     if len(held) >= _LOOKAHEAD * concurrency:
                         await write_oldest()
                 while held:
@@ -113,10 +137,10 @@ class Run:
                 if not task.cancelled() and not task.exception():
                     self._write(index, entry, task.result())
 
-    async def _sample(self, client: AsyncClient, entry: Entry, slots: asyncio.Semaphore) -> _Samples:
+    async def _sample(self, client: AsyncClient, sampler: Sampler, entry: Entry, slots: asyncio.Semaphore) -> _Samples:
         async with slots:
             try:
-                samples = await self.sampler.sample(client, entry)
+                samples = await sampler.sample(client, entry)
             except RolltapError as failure:
                 if not (isinstance(failure, InvalidRequestError) and (failure.field or "").startswith(_PROMPT_FIELDS)):
                     raise StartupError(f"stopped at line {entry.line}: {failure}") from None
