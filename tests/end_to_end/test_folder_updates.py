@@ -139,6 +139,16 @@ def test_harmless_differences_load(fleet, checkpoint, trained):
         reference.assert_logprobs(expected, rollout.token_ids, rollout.logprobs)
 
 
+def test_a_folder_may_have_a_setting_that_the_engines_launch_overrode(tiny_llama, checkpoint):
+    server = FakeSglang(tiny_llama, json_model_override_args='{"rms_norm_eps": 0.1}')
+    with in_process(server.listening()), router(server) as address, Client(address) as client:
+        for step, change in enumerate([config_with(), config_with(rms_norm_eps=0.1)]):
+            client.update_weights(checkpoint(change), version=str(step))
+            assert version(client) == str(step)
+        with pytest.raises(RolltapError, match=r"rms_norm_eps is 0\.2, not 0\.1"):
+            client.update_weights(checkpoint(config_with(rms_norm_eps=0.2)), version="refused")
+
+
 def worker_loads(worker, folder):
     if isinstance(worker, vllm.StandIn):
         worker.folders.add(folder)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rolltap._wire.errors import RolltapError, invalid, unsupported
-from rolltap._wire.model_settings import differences, forward_settings
+from rolltap._wire.model_settings import Settings, differences, forward_settings
 
 FOLDER_FIELD = "part.source.folder"
 
@@ -23,15 +23,23 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_m
 _PROBE = "It's 1234567.89  UPPER lowerCase\n\n\tdef f(x): return x**2 # caf\u00e9 cafe\u0301 \ufb01 \u91dc \U0001f600 "
 
 
-def check_config(folder: str, served: Any) -> None:
-    """`served` is the served model's transformers config. A folder with no readable config.json passes."""
+def check_config(folder: str, served: Any, launched: Settings | None = None) -> None:
+    """A folder with no readable config.json passes.
+
+    Args:
+        served: The served model's transformers config.
+        launched: Its settings after an engine's launch flags. The folder may have either value of a setting.
+    """
     if not os.access(file := Path(folder, "config.json"), os.R_OK):
         return
     with reading(folder):
         if (model_type := json.loads(file.read_bytes()).get("model_type", served.model_type)) != served.model_type:
             raise _refusal(f"holds a {model_type} model, and the served model_type is {served.model_type}")
         found = type(served).from_pretrained(folder, local_files_only=True)
-    changed = differences(forward_settings(found.to_dict()), forward_settings(served.to_dict()))
+    settings = forward_settings(found.to_dict())
+    changed = differences(settings, forward_settings(served.to_dict()))
+    if launched:
+        changed = {name: pair for name, pair in differences(settings, launched).items() if name in changed}
     if named := [f"{name} is {theirs}, not {ours}" for name, (theirs, ours) in changed.items()]:
         raise _refusal(f"its config differs from the served model's: {'; '.join(named[:_MAX_NAMED_SETTINGS])}")
 

@@ -12,6 +12,7 @@ from rolltap._wire import errors
 from rolltap._wire.chunks import ABORT, Chunk
 from rolltap._wire.credentials import ANONYMOUS, Credentials
 from rolltap._wire.errors import RolltapError
+from rolltap._wire.model_settings import parse_settings
 from rolltap.router.engines.base import Job, Receiver
 from rolltap.router.engines.sglang import Sglang
 from rolltap.router.engines.transport import Transport
@@ -79,6 +80,7 @@ class HttpEngine:
         self._transport = Transport(url, model, credentials, trust_remote_code)
         self._dialect: Dialect | None = None
         self._was_down = True
+        self._settings = ""  # as in ModelInfo
         self._runs: dict[Receiver, _Run] = {}
         self._tasks = Tasks()
 
@@ -98,6 +100,7 @@ class HttpEngine:
             self._was_down = True
             raise
         self._dialect, self.kind, self._was_down, self.connected = dialect, dialect.kind, False, True
+        self._settings = description.model.settings
         return description
 
     def check_request(self, request: Request) -> None:
@@ -137,7 +140,7 @@ class HttpEngine:
 
     async def check_folder(self, folder: str) -> None:
         if self._transport.config is not None:
-            await asyncio.to_thread(check_config, folder, self._transport.config)
+            await asyncio.to_thread(check_config, folder, self._transport.config, parse_settings(self._settings))
 
     async def update_weights(self, source: WeightsSource, rest: AsyncIterator[WeightsPart]) -> None:
         if not source.folder:

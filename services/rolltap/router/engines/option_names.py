@@ -7,6 +7,7 @@ where the engine reads it, or refused.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from rolltap.router.fixed_fields import FIXED_FIELDS, fixed
 from rolltap.v1.generation_pb2 import Sampling
 
 
@@ -56,39 +57,22 @@ VLLM = OptionNames(
 
 # rolltap sets these from its own fields, under one engine's name or the other's.
 OURS = frozenset(Sampling.DESCRIPTOR.fields_by_name) | _names(
-    "n max_new_tokens max_completion_tokens sampling_seed rid request_id stream stream_options output_mode detokenize",
-    "input_ids text input_embeds token_ids content_parts prompt_embeds",
-    "logprobs top_logprobs logprob_token_ids return_logprob logprob_start_len top_logprobs_num",
-    "return_flat_raw_output_top_logprobs return_flat_raw_top_logprobs_b64",
-    "return_sampling_mask sampling_logprobs_mode return_flat_raw_sampling_mask return_flat_raw_sampling_mask_b64",
-    "return_routed_experts routed_experts_start_len routed_experts_prompt_start return_indexer_topk",
+    "n max_new_tokens sampling_seed stream stream_options output_mode detokenize token_ids content_parts",
+    "return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64",
 )
 
-# No engine can honour these behind the router. Each reason has the names that it applies to.
+_NOT_READ = "the route that the router calls does not read it"
+# No engine can honour these behind the router.
 UNAVAILABLE = {
-    "the router does not pass on this part of an engine's reply": _names(
-        "return_hidden_states return_entropy return_bytes return_text_in_logprobs return_flat_raw_top_logprobs",
-        "token_ids_logprob token_ids_logprob_rows prompt_logprobs prompt_logprob_token_ids prompt_logprob_start",
-        "flat_logprobs output_kind echo return_token_ids return_prompt_token_ids return_prompt_text",
-        "return_tokens_as_token_ids return_token_offsets return_weight_versions return_prompt_features",
-        "return_cached_tokens_details return_spec_tokens_details",
+    **FIXED_FIELDS,
+    **fixed(
+        "the router asks an engine for one sample at a time",
+        use_beam_search=(False,),
+        beam_width=(1,),
+        length_penalty=(1,),
     ),
-    "the router makes the prompt and the text, so the engine would not apply it": _names(
-        "skip_special_tokens spaces_between_special_tokens no_stop_trim include_stop_str_in_output separate_reasoning",
-        "truncate_prompt_tokens truncation_side add_special_tokens add_generation_prompt continue_final_message",
-        "chat_template chat_template_kwargs",
-    ),
-    "the router asks an engine for one sample at a time": _names("use_beam_search beam_width length_penalty best_of"),
-    "the route that the router calls does not read it": _names(
-        "response_format guided_decoding_backend logits_processors background"
-    ),
-}
-
-# The value with which an option asks for nothing, where that is not false or empty.
-DEFAULTS: Mapping[str, object] = {
-    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens", "separate_reasoning"), True),
-    **dict.fromkeys(("add_special_tokens", "add_generation_prompt", "log_metrics"), True),
-    **dict.fromkeys(("beam_width", "length_penalty", "best_of"), 1),
+    **fixed(_NOT_READ, ("guided_decoding_backend", "output_kind"), logits_processors=([],), flat_logprobs=(False,)),
+    **fixed("the router makes the text", spaces_between_special_tokens=(True, False)),  # neither changes it
 }
 
 # These depend on the output so far, and an engine would take the tokens of an earlier attempt for prompt.

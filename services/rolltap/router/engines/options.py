@@ -11,22 +11,25 @@ import orjson
 
 from rolltap._wire.errors import converting, invalid, unsupported
 from rolltap.router.engines import grammars
-from rolltap.router.engines.option_names import DEFAULTS, OURS, READ_THE_OUTPUT, SGLANG, UNAVAILABLE, VLLM, OptionNames
+from rolltap.router.engines.option_names import OURS, READ_THE_OUTPUT, SGLANG, UNAVAILABLE, VLLM, OptionNames
+from rolltap.router.fixed_fields import check_fixed
 from rolltap.router.request import Request
 
-_REASONS = {name: reason for reason, names in UNAVAILABLE.items() for name in names}
-_DOCUMENTED = grammars.NAMES.union(_REASONS, *(each.body | each.params | {*each.aliases} for each in (SGLANG, VLLM)))
+_TOP, _NESTED = "engine_options[{}]", "engine_options[sampling_params].{}"
+_DOCUMENTED = grammars.NAMES.union(OURS, *(each.body | each.params | {*each.aliases} for each in (SGLANG, VLLM)))
 
 
 def read_options(request: Request, names: OptionNames) -> tuple[dict[str, Any], dict[str, Any]]:
     """The options for the body, and those for its `sampling_params`."""
     body: dict[str, Any] = {}
     params: dict[str, Any] = {}
-    for given, value, field, nested in _given(request):
-        if given in OURS and given not in names.params:
-            raise unsupported(field, "it would replace a field that rolltap sets; use rolltap's own field")
+    for given, value, path in _given(request):
+        field = path.format(given)
+        if given in UNAVAILABLE:
+            check_fixed({given: value}, UNAVAILABLE, path)
+            continue
         if given not in _DOCUMENTED:
-            (params if nested else body)[given] = value
+            (params if path == _NESTED else body)[given] = value
             continue
         for name, translated in _translated(given, value, field, names):
             if request.resumed_tokens and name in READ_THE_OUTPUT:
@@ -44,15 +47,15 @@ def read_options(request: Request, names: OptionNames) -> tuple[dict[str, Any], 
     return body, params
 
 
-def _given(request: Request) -> Iterator[tuple[str, Any, str, bool]]:
-    """Each option's name, value and field, and whether it is in `sampling_params`."""
+def _given(request: Request) -> Iterator[tuple[str, Any, str]]:
+    """Each option's name and value, and the pattern of its field."""
     for name, text in sorted(request.engine_options.items()):
-        with converting(field := f"engine_options[{name}]"):
+        with converting(field := _TOP.format(name)):
             value = orjson.loads(text)
         if name != "sampling_params":
-            yield name, value, field, False
+            yield name, value, _TOP
         elif isinstance(value, dict):
-            yield from ((key, each, f"{field}.{key}", True) for key, each in value.items())
+            yield from ((key, each, _NESTED) for key, each in value.items())
         else:
             raise invalid(field, "must be a JSON object")
 
@@ -71,9 +74,11 @@ def _translated(name: str, value: Any, field: str, names: OptionNames) -> list[t
     name = names.aliases.get(name, name)
     if name in names.body or name in names.params:
         return [(name, value)]
-    if value == DEFAULTS[name] if name in DEFAULTS else value is False or value in ("", [], {}):
+    if name in OURS:
+        raise unsupported(field, "it would replace a field that rolltap sets; use rolltap's own field")
+    if value is False or value in ("", [], {}):
         return []
-    raise unsupported(field, _REASONS.get(name, f"{names.engine} has no such option"))
+    raise unsupported(field, f"{names.engine} has no such option")
 
 
 def _set_once(place: dict[str, Any], name: str, value: Any, field: str) -> None:
