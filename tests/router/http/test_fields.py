@@ -61,6 +61,17 @@ def test_a_field_that_no_engine_could_honour_is_refused_unless_it_asks_for_nothi
     assert dict(open_worker.submissions[0].engine_options) == {"x_probe": "[1]"}
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_rolltaps_own_worker_takes_the_defaults_of_the_engines_options(client, worker, route):
+    defaults = {"min_tokens": 0, "use_beam_search": False, "length_penalty": 1.0, "bad_words": [], "priority": 0}
+    bodies_of(ask(client, route, **defaults, sampling_params={"min_new_tokens": 0}))
+    client.generate("Hi", engine_options=defaults | {"echo": False})
+    assert [dict(each.engine_options) for each in worker.submissions] == [{}, {}]
+    assert "min_tokens" in refusal_of(ask(client, route, **defaults | {"min_tokens": 5}))
+    nested = {"min_new_tokens": 0, "regex": "a+"}
+    assert refusal_of(ask(client, "generate", sampling_params=nested)).startswith("sampling_params.regex: ")
+
+
 def test_such_a_field_is_refused_as_an_engine_option_too(serve, open_worker):
     client = serve(open_worker)
     options = {name: value for name, (_, value) in REFUSED.items()}

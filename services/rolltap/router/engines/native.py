@@ -18,6 +18,7 @@ from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.credentials import Credentials, open_channel
 from rolltap._wire.tensors import to_tensor
 from rolltap.router.engines.base import Job, Receiver
+from rolltap.router.engines.options import without_idle
 from rolltap.router.request import Request
 from rolltap.serving.frames import unpack_step
 from rolltap.v1 import worker_pb2 as pb
@@ -80,7 +81,7 @@ class NativeEngine:
             capture=request.capture,
             capture_start=job.prompt.lineage.capture_start,
             stream=request.stream,
-            engine_options=request.engine_options or None,
+            engine_options=without_idle(request.engine_options) or None,
             timeout_seconds=None if request.deadline is None else max(request.deadline - time.monotonic(), 1e-3),
             request_time=job.request_time,
             attempt=job.attempt,

@@ -75,6 +75,18 @@ UNAVAILABLE = {
     **fixed("the router makes the text", spaces_between_special_tokens=(True, False)),  # neither changes it
 }
 
+# The values with which a documented option asks for nothing. Clients send them, so every kind of worker takes them.
+IDLE: Mapping[str, tuple[object, ...]] = {
+    **{name: entry.neutral for name, entry in UNAVAILABLE.items()},
+    **dict.fromkeys(("min_tokens", "min_new_tokens", "priority"), (0,)),
+    **dict.fromkeys(("no_logs", "require_reasoning", "use_audio_in_video", "skip_reading_prefix_cache"), (False,)),
+    **dict.fromkeys(("bad_words", "stop_regex", "image_data", "video_data", "audio_data"), ([],)),
+    **dict.fromkeys(("custom_params", "extra_args", "vllm_xargs", "mm_processor_kwargs", "media_io_kwargs"), ({},)),
+    "log_metrics": (True,),
+    "stream_interval": (1,),
+    "watermarking": (False,),
+}
+
 # These depend on the output so far, and an engine would take the tokens of an earlier attempt for prompt.
 READ_THE_OUTPUT = _names(
     "json_schema regex ebnf structural_tag structured_outputs stop_regex bad_words repetition_penalty",

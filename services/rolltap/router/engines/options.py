@@ -4,14 +4,15 @@ Both engines nest their sampling options under `sampling_params`. A caller may g
 or beside it. An option that neither engine documents stays where the caller put it.
 """
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import orjson
 
 from rolltap._wire.errors import converting, invalid, unsupported
 from rolltap.router.engines import grammars
-from rolltap.router.engines.option_names import OURS, READ_THE_OUTPUT, SGLANG, UNAVAILABLE, VLLM, OptionNames
+from rolltap.router.engines.option_names import IDLE, OURS, READ_THE_OUTPUT, SGLANG, UNAVAILABLE, VLLM, OptionNames
 from rolltap.router.fixed_fields import check_fixed
 from rolltap.router.request import Request
 
@@ -47,6 +48,17 @@ def read_options(request: Request, names: OptionNames) -> tuple[dict[str, Any], 
     return body, params
 
 
+def without_idle(options: Mapping[str, str]) -> dict[str, str]:
+    """The options that ask for something. rolltap's own worker refuses those, and is not sent the others."""
+
+    def is_idle(name: str, value: Any) -> bool:
+        if name == "sampling_params" and isinstance(value, dict):
+            return all(is_idle(key, each) for key, each in value.items())
+        return name in IDLE and (value is None or value in IDLE[name])
+
+    return {name: text for name, text in options.items() if not is_idle(name, json.loads(text))}
+
+
 def _given(request: Request) -> Iterator[tuple[str, Any, str]]:
     """Each option's name and value, and the pattern of its field."""
     for name, text in sorted(request.engine_options.items()):
@@ -76,7 +88,7 @@ def _translated(name: str, value: Any, field: str, names: OptionNames) -> list[t
         return [(name, value)]
     if name in OURS:
         raise unsupported(field, "it would replace a field that rolltap sets; use rolltap's own field")
-    if value is False or value in ("", [], {}):
+    if value is False or value in ("", [], {}, *IDLE.get(name, ())):
         return []
     raise unsupported(field, f"{names.engine} has no such option")
 

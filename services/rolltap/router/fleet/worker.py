@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from rolltap._wire import errors
 from rolltap.router.engines.base import Engine, Job
+from rolltap.router.engines.options import without_idle
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.request import Request
 from rolltap.serving.validation import check_supported
@@ -119,7 +120,7 @@ class Worker:
         capabilities = self.description.capabilities
         try:
             self.engine.check_request(request)
-            check_supported(capabilities, request.outputs, request.capture, request.engine_options)
+            check_supported(capabilities, request.outputs, request.capture, without_idle(request.engine_options))
         except errors.RolltapError as refusal:
             return copy.copy(refusal)  # the request keeps it, and a traceback would keep the request
         if request.scoring and not capabilities.score:

@@ -14,6 +14,7 @@ from rolltap._wire.ids import MAX_NAME_BYTES
 from rolltap._wire.messages import json_values
 from rolltap._wire.tensors import Array
 from rolltap.router.core import Batches, Core
+from rolltap.router.engines.options import without_idle
 from rolltap.router.fronts.http.backend import BACKEND, gather, request_key
 from rolltap.router.fronts.http.guard import ACCESS
 from rolltap.router.fronts.http.meta_info import meta_info
@@ -157,7 +158,8 @@ def _checked_request(core: Core, body: _Body, params: _Params, prompt_count: int
         core.check(request, prompt_count)
     except RolltapError as refusal:
         if unknown and refusal.field == "engine_options[sampling_params]":
-            raise unsupported(f"sampling_params.{min(unknown)}", "rolltap's own worker has no such option") from None
+            name = min(without_idle(json_values(unknown)))
+            raise unsupported(f"sampling_params.{name}", "rolltap's own worker has no such option") from None
         raise
     return request
 
