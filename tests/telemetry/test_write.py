@@ -248,7 +248,7 @@ def gate(monkeypatch):
     async def held(self, table, columns, pieces):
         if table == "activations":
             opened.groups.append(len(pieces) // 2)  # each call has one row: its head, and its payload
-        await asyncio.to_thread(opened.wait)
+            await asyncio.to_thread(opened.wait)
         await insert(self, table, columns, pieces)
 
     monkeypatch.setattr(Store, "insert", held)

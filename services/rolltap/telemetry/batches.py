@@ -1,7 +1,7 @@
 """Checks activation batches and cuts them into rows of the table `activations`."""
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from itertools import accumulate
 
 import numpy as np
@@ -25,8 +25,13 @@ COLUMNS = (
 _LAYER_TO_KEY_START = struct.Struct("<iqqIIIBqI?Bq")
 
 
-def encode(batch: ActivationBatch, path: str, data: Mapping[int, memoryview]) -> Iterator[bytes | memoryview]:
-    """Yields the batch's rows as RowBinary, in pieces. `data` has, by their index, what tensors came without."""
+def encode(
+    batch: ActivationBatch, path: str, data: Mapping[int, memoryview], skipped: Container[str] = ()
+) -> Iterator[bytes | memoryview]:
+    """Yields the batch's rows as RowBinary, in pieces. `data` has, by their index, what tensors came without.
+
+    The rows of the request ids in `skipped` are left out.
+    """
     checks.check_model(batch.model, f"{path}.model")
     shard_count = _shard_count(batch, path)
     for index, segment in enumerate(batch.segments):
@@ -48,6 +53,8 @@ def encode(batch: ActivationBatch, path: str, data: Mapping[int, memoryview]) ->
         shard = batch.shard_rank, shard_count, tensor.shard_axis if shard_count > 1 else 0
         cut = attention.cut if tensor.attention else _cut
         for segment, offset, version in zip(batch.segments, offsets, versions, strict=True):
+            if segment.request_id in skipped:
+                continue
             time = segment.request_time.ToNanoseconds()
             keys = tensor.attention, segment.key_start if tensor.attention else 0
             for start, values in cut(segment, array[offset : offset + segment.end - segment.start], MAX_ROW_BYTES):

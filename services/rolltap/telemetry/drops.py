@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
-from rolltap.telemetry import checks, records, rowbinary
+from rolltap.telemetry import checks, rowbinary, sharing
 from rolltap.telemetry.plan import Gap, merged, reach
 from rolltap.telemetry.store import Store
 from rolltap.v1.telemetry_pb2 import RequestRecord, Segment
@@ -34,10 +34,11 @@ def encode(drop: Segment, path: str) -> bytes:
 
 async def of_record(store: Store, record: RequestRecord) -> Ranges:
     """What was dropped of the request's own rows, and of those that it shares with others."""
+    links = await sharing.links_of(store, record)
     shared = {
         source
         for series in record.series
-        for source in records.sources(record.request_id, series, series.start, series.end)
+        for source in sharing.sources(record.request_id, series, series.start, series.end, links)
         if source[0] != record.request_id
     }
     dropped = await _load(store, {record.request_id, *(owner for owner, _, _ in shared)})

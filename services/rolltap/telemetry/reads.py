@@ -7,7 +7,7 @@ from rolltap._wire import hooks
 from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap._wire.tensors import DATA_TYPES
-from rolltap.telemetry import drops, payloads, records, versions
+from rolltap.telemetry import drops, payloads, records, sharing, versions
 from rolltap.telemetry.arrivals import Arrivals, NotCapturedError
 from rolltap.telemetry.plan import DTYPES_BY_NAME, Plan, Row, SeriesKey, corrupt, missing
 from rolltap.telemetry.schema import NO_LAYER
@@ -77,7 +77,8 @@ class SeriesRead:
             if record is not None and high > series.end:
                 raise NotCapturedError(error("NOT_FOUND", f"{self._key} has no positions, and so no dtype or shape"))
 
-        sources = list(records.sources(self._key.request_id, series, low, high))
+        links = await sharing.links_of(self._store, record)
+        sources = list(sharing.sources(self._key.request_id, series, low, high, links))
         self._request_ids.update(owner for owner, _, _ in sources)
         plan, room = Plan(start, end), MAX_ROWS_PER_READ
         attempt_ends = {self._key: records.attempt_ends(record)}
@@ -127,9 +128,8 @@ def _as_stored(record: RequestRecord, key: SeriesKey) -> SeriesKey:
 
 
 def _find_series(record: RequestRecord, key: SeriesKey) -> Series:
-    for series in record.series:
-        if series.hook == key.hook and key.layer in records.layers(series):
-            return series
+    if (found := records.series_of(record, key.hook, key.layer)) is not None:
+        return found
     # The hook that was asked for goes first, as a long message is clipped.
     captured = "; ".join(
         f"{series.hook!r} " + (f"on layers {list(series.layers)}" if series.layers else "without a layer")

@@ -12,7 +12,7 @@ from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.errors import converting, invalid
 from rolltap._wire.ids import is_storable_time
 from rolltap._wire.model_settings import parse_settings
-from rolltap._wire.tensors import from_vector, to_tensor
+from rolltap._wire.tensors import from_tensor, from_vector, to_tensor
 from rolltap.telemetry import checks, rowbinary
 from rolltap.telemetry.schema import NO_LAYER
 from rolltap.v1.generation_pb2 import FinishReason, Sampling
@@ -36,8 +36,9 @@ def encode(record: RequestRecord, path: str) -> bytes:
     """The record's row as RowBinary."""
     checks.check_request(record, path)
     checks.check_model(record.model, f"{path}.model")
-    if record.parent_request_id:
-        checks.check_name(record.parent_request_id, f"{path}.parent_request_id")
+    for name in ("session_id", "parent_request_id"):
+        if value := getattr(record, name):
+            checks.check_name(value, f"{path}.{name}")
     if record.HasField("end_time") and not is_storable_time(record.end_time):
         raise invalid(f"{path}.end_time", "must be a valid time in the years 1970 to 2099")
     with converting(f"{path}.model_settings"):
@@ -107,6 +108,19 @@ def layers(series: Series) -> list[int]:
     return list(series.layers) or [NO_LAYER]
 
 
+def series_of(record: RequestRecord, hook: str, layer: int) -> Series | None:
+    return next((series for series in record.series if series.hook == hook and layer in layers(series)), None)
+
+
+def extends(record: RequestRecord, stored_header: RequestRecord, stored_token_ids: list[int]) -> bool:
+    """Whether `record` is the stored one again, with at most some series added."""
+    header, _ = split_header(record)
+    header.ClearField("series")
+    header.series.extend(stored_header.series)
+    same = header == stored_header and from_tensor(record.token_ids).tolist() == stored_token_ids
+    return same and _by_layer(stored_header).items() <= _by_layer(record).items()
+
+
 def attempt_ends(record: RequestRecord | None) -> list[int]:
     return [] if record is None else list(record.attempt_ends)
 
@@ -137,6 +151,14 @@ def split_header(record: RequestRecord) -> tuple[RequestRecord, Sampling]:
         bias.logit_bias.MergeFrom(record.sampling.logit_bias)
         header.sampling.ClearField("logit_bias")
     return header, bias
+
+
+def _by_layer(record: RequestRecord) -> dict[tuple[str, int], object]:
+    return {
+        (series.hook, layer): (series.start, series.end, list(series.shared))
+        for series in record.series
+        for layer in layers(series)
+    }
 
 
 def _check_weight_versions(record: RequestRecord, output_length: int, path: str) -> None:

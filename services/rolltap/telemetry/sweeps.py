@@ -5,14 +5,17 @@ import logging
 from datetime import UTC, date, datetime, timedelta
 
 from rolltap._wire.errors import RolltapError
-from rolltap.telemetry import deletion
-from rolltap.telemetry.deletion import POINTERS, literal, pages
+from rolltap.telemetry import deletion, names
+from rolltap.telemetry.sharing import POINTERS
+from rolltap.telemetry.statements import literal, pages
 from rolltap.telemetry.store import Store
 
 log = logging.getLogger(__name__)
 
-_TABLES = ("requests", "activations", "drops")
+_TABLES = ("requests", "activations", "drops", "links", names.TABLE)
 _NOTES_PER_ROUND = 10_000
+# A producer may hold a deleted request's rows through an outage, and only the note keeps them out.
+NOTE_SECONDS = 86_400
 
 
 async def keep_sweeping(store: Store, retention_days: int | None, seconds: float) -> None:
@@ -20,7 +23,7 @@ async def keep_sweeping(store: Store, retention_days: int | None, seconds: float
         try:
             if retention_days is not None:
                 await expire(store, datetime.now(UTC).date() - timedelta(retention_days))
-            await purge(store, seconds)
+            await purge(store, max(seconds, NOTE_SECONDS))
         except RolltapError:
             log.warning("the sweep failed; the next is in %g seconds", seconds)
         except Exception:
@@ -35,11 +38,7 @@ async def expire(store: Store, first_kept: date) -> None:
         query = f"SELECT DISTINCT toDate(request_time) FROM {table} WHERE toDate(request_time) < '{first_kept}'"
         stored += [(day, table) for (day,) in await store.select(query)]
     for day in sorted({day for day, _ in stored}):
-        query = f"""
-        SELECT DISTINCT owner FROM {POINTERS} WHERE toDate(request_time) >= '{first_kept}'
-        AND owner GLOBAL IN (SELECT request_id FROM activations WHERE toDate(request_time) = '{day}')
-        """
-        owners = {owner for (owner,) in await store.select(query)}
+        owners = {owner for (owner,) in await store.select(_owners_query(day, first_kept))}
         await deletion.note(store, owners, await deletion.attempt_ends(store, owners))
         for table in (table for table in _TABLES if (day, table) in stored):
             await _clear_day(store, table, day, [] if table == "requests" else sorted(owners))
@@ -54,15 +53,24 @@ async def purge(store: Store, grace_seconds: float) -> None:
     ):
         last = notes[-1][0]
         request_ids = {request_id for request_id, _ in notes}
-        late = await deletion.attempt_ends(store, request_ids)
-        await deletion.note(store, late.keys(), late)
         shared = await deletion.erase(store, request_ids)
         # ClickHouse keeps a mutation until it is done, across restarts too, so there is no need to wait.
         for table in _TABLES:
             await store.command(f"ALTER TABLE {store.layout.stored(table)} APPLY DELETED MASK", mutations_sync=0)
-        for page in pages(literal(request_id) for request_id, old in notes if old and request_id not in shared):
-            notes_table = store.layout.stored("deletions")
-            await store.command(f"ALTER TABLE {notes_table} DELETE WHERE request_id IN ({', '.join(page)})")
+        await deletion.forget(store, {request_id for request_id, old in notes if old} - shared)
+
+
+def _owners_query(day: date, first_kept: date) -> str:
+    """The requests of `day` that later ones may need. `purge` then works out exactly which rows they do."""
+    kept, of_day = f"toDate(request_time) >= '{first_kept}'", f"toDate(request_time) = '{day}'"
+    return f"""
+    SELECT DISTINCT owner FROM (
+        SELECT owner FROM {POINTERS} WHERE {kept}
+        UNION ALL SELECT previous_request_id AS owner FROM links
+        WHERE {kept} OR session_id GLOBAL IN (SELECT session_id FROM requests WHERE {kept} AND session_id != '')
+    ) WHERE owner GLOBAL IN (
+        SELECT request_id FROM activations WHERE {of_day} UNION ALL SELECT request_id FROM links WHERE {of_day})
+    """
 
 
 async def _clear_day(store: Store, table: str, day: date, spared: list[str]) -> None:

@@ -6,7 +6,7 @@ import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap.client import NotFoundError, RolltapError, UnavailableError
-from rolltap.telemetry import deletion, sweeps
+from rolltap.telemetry import statements, sweeps
 from rolltap.telemetry.config import ServerConfig
 from rolltap.telemetry.remote import open_server
 from tests.support.services import eventually, run
@@ -48,7 +48,7 @@ def test_shared_rows_outlive_their_request_until_nothing_points_to_them(replica,
 
 
 def test_a_session_goes_whole_and_alone(replica, sql, monkeypatch):
-    monkeypatch.setattr(deletion, "_LIST_BYTES", 16)
+    monkeypatch.setattr(statements, "LIST_BYTES", 16)
     for name, session in {"a": "s'1", "b": "s'1", "c": "s2", "d": "", "e": ""}.items():
         write(replica, name, session_id=session)
     assert replica.delete(["e"], session_id="s'1") == 3
@@ -82,9 +82,9 @@ def test_a_sweep_finishes_a_failed_deletion_and_takes_late_rows(server, replica,
     assert stored_ids(sql) == {"deletions": {"cut", "late"}}
 
 
-@pytest.mark.parametrize("list_bytes", [deletion._LIST_BYTES, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("list_bytes", [statements.LIST_BYTES, pytest.param(200, marks=pytest.mark.slow)])
 def test_retention_spares_later_days_and_what_they_point_to(replica, sql, store, monkeypatch, list_bytes):
-    monkeypatch.setattr(deletion, "_LIST_BYTES", list_bytes)
+    monkeypatch.setattr(statements, "LIST_BYTES", list_bytes)
     first, last_second, midnight = (Timestamp(seconds=at) for at in (0, 2 * 86_400 - 1, 2 * 86_400))
     owners = {letter * 120 for letter in "bd"}
     replica.write_pair("older", "old", first, last_second)

@@ -12,7 +12,7 @@ from zlib_ng.zlib_ng import crc32
 from rolltap._wire.fields import field_opening
 from rolltap._wire.hooks import ATTENTION
 from rolltap._wire.tensors import Array, to_tensor
-from rolltap.v1.telemetry_pb2 import ATTENTION_SCORES, ActivationBatch, HookTensor, Segment, WriteRequest
+from rolltap.v1.telemetry_pb2 import ATTENTION_SCORES, ActivationBatch, HookTensor, Origin, Segment, WriteRequest
 from rolltap.v1.tensor_pb2 import Tensor
 
 
@@ -41,6 +41,7 @@ class Rows:
     key_start: int = 0
     shard: Shard | None = None
     weight_version: str = ""  # of the weights that made them, if known
+    origin: Origin | None = None
 
     @property
     def nbytes(self) -> int:
@@ -60,6 +61,7 @@ class Rows:
             end=self.start + last,
             recomputed=self.recomputed,
             weight_version=self.weight_version,
+            origin=self.origin,
         )
 
 
