@@ -123,7 +123,6 @@ def test_an_overlap_that_agrees_is_harmless(write, store, name):
         ({"array": B[4:], "start": 4}, "[4, 6) were written twice"),
         ({"array": A[6:, :2], "start": 6}, "are float32 [2], but earlier ones are float32 [6]"),
         ({"array": A[6:].view(np.int32), "start": 6}, "are int32 [6]"),
-        ({"array": A[6:], "start": 6, "time": Timestamp(seconds=5)}, "used twice"),
         ({"array": A, "shard_rank": 1, "shard_count": 2, "shard_axis": 1}, "different shard counts"),
     ],
 )
@@ -134,9 +133,14 @@ def test_contradictions_are_named(write, store, name, second, problem):
     assert problem in str(failure)
 
 
-def test_rows_must_fit_their_record_and_their_other_shards(write, store, name):
-    write(batch(name, A, time=Timestamp(seconds=5)), records=[record(name, 10)])
+def test_rows_must_fit_their_record_and_their_other_shards(write, store, sql, name):
+    write(batch(name, A), batch(f"{name}t", A), records=[record(name, 10)])
+    sql.command(
+        "INSERT INTO activations SELECT * REPLACE (request_time + 1 AS request_time, 1 AS attempt) "
+        f"FROM activations WHERE request_id LIKE '{name}%'"
+    )
     assert "another request time" in str(failure_of(store, name))
+    assert "different request times" in str(failure_of(store, f"{name}t", start=0, end=10))
     shards = enumerate([values(2, 2, 3), values(2, 2, 4)])
     write(*(batch(f"{name}s", array, shard_rank=rank, shard_count=2, shard_axis=1) for rank, array in shards))
     assert "do not fit together" in str(failure_of(store, f"{name}s", start=0, end=2))

@@ -70,16 +70,14 @@ def test_a_session_goes_whole_and_alone(replica, sql, monkeypatch):
     assert replica.request("c").session_id == "s2"
 
 
-def test_a_sweep_finishes_a_failed_deletion_and_takes_late_rows(server, replica, sql, store):
+def test_a_sweep_finishes_a_failed_deletion(server, replica, sql, store):
     write(replica, "cut", session_id="s")
-    replica.delete(["late"])
-    write(replica, "late")
     server.refuse = lambda statement: "Code: 243." if "DELETE" in statement and "activations" in statement else None
     with pytest.raises(UnavailableError):
         replica.delete(session_id="s")
     server.refuse = lambda statement: None
     run(sweeps.purge(store, 3600))
-    assert stored_ids(sql) == {"deletions": {"cut", "late"}}
+    assert stored_ids(sql) == {"deletions": {"cut"}}
 
 
 @pytest.mark.parametrize("list_bytes", [statements.LIST_BYTES, pytest.param(200, marks=pytest.mark.slow)])

@@ -16,7 +16,7 @@ from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REQUEST_BYTES, MIB
 from rolltap._wire.credentials import ANONYMOUS, Credentials, open_channel
 from rolltap._wire.rows import Encoded, Rows, Shard, encode
-from rolltap.v1.telemetry_pb2 import RequestRecord, Segment, WriteRequest
+from rolltap.v1.telemetry_pb2 import Link, Origin, RequestRecord, Segment, WriteRequest
 
 __all__ = ["Rows", "Sender", "Shard", "WhenFull"]
 
@@ -32,8 +32,8 @@ FIRST_BACKOFF, MAX_BACKOFF = 0.05, 2.0
 _ITEM_BYTES = 256
 
 WhenFull: TypeAlias = Literal["block", "drop"]
-# A Segment is the note of a dropped range.
-_Item: TypeAlias = Rows | RequestRecord | Segment
+# A Segment is the note of a dropped range. A WriteRequest holds a link or a stored turn.
+_Item: TypeAlias = Rows | RequestRecord | Segment | WriteRequest
 
 
 @dataclass(eq=False, slots=True)
@@ -103,6 +103,7 @@ class Sender:
         self._in_flight: set[grpc.Future[bytes]] = set()  # gRPC cancels a call whose future is collected
         self._backoff = FIRST_BACKOFF
         self._resume_at = 0.0
+        self._last_refused: str | None = None
 
         self._thread = threading.Thread(target=self._run, name="telemetry-sender", daemon=True)
         self._thread.start()
@@ -149,10 +150,16 @@ class Sender:
             if self._may_drop and self._row_bytes >= self._max_bytes:
                 self._drop(rows, size)
             else:
-                self._add(rows, size, rows.since)
+                self._add(rows, rows.request_id, size, rows.since)
 
     def send_record(self, record: RequestRecord) -> None:
-        self._add(record, record.ByteSize())
+        self._add(record, record.request_id, record.ByteSize())
+
+    def send_link(self, link: Link) -> None:
+        self._add(WriteRequest(links=[link]), link.request_id, link.ByteSize())
+
+    def send_stored_turn(self, request_id: str, origin: Origin) -> None:
+        self._add(WriteRequest(stored_turns=[origin]), request_id, origin.ByteSize())
 
     def wait_for_room(self, timeout: float | None = None) -> None:
         """Waits until the sender is not `full`. Raises if time runs out."""
@@ -208,11 +215,11 @@ class Sender:
             last.end = note.end
         else:
             self._open_notes[key] = note
-            self._add(note, note.ByteSize(), rows.since)
+            self._add(note, note.request_id, note.ByteSize(), rows.since)
 
-    def _add(self, item: _Item, size: int, since: float | None = None) -> None:
+    def _add(self, item: _Item, request_id: str, size: int, since: float | None = None) -> None:
         size += _ITEM_BYTES
-        receipt = _Receipt(item.request_id, time.monotonic() if since is None else since, isinstance(item, Rows))
+        receipt = _Receipt(request_id, time.monotonic() if since is None else since, isinstance(item, Rows))
         with self._settled:
             if self._closed:
                 raise RuntimeError("the telemetry sender is closed")
@@ -286,6 +293,8 @@ class Sender:
             return encode(item, CALL_BYTES)
         if isinstance(item, RequestRecord):
             return [Encoded.of(WriteRequest(records=[item]))]
+        if isinstance(item, WriteRequest):
+            return [Encoded.of(item)]
         with self._settled:
             if self._open_notes.get(key := (item.request_id, item.attempt)) is item:
                 del self._open_notes[key]
@@ -308,21 +317,28 @@ class Sender:
             elif not self._outage:
                 log.warning("telemetry is not taking writes; resending until it does: %s", failure)
             self._outage = failure
-            self._resends.append(call)
+            # One part may be what the service fails on, and the others must not wait for it.
+            self._resends += _halves(call) if failure.reason == "INTERNAL" else [call]
             if (now := time.monotonic()) >= self._resume_at:  # calls that fail together count once
                 self._resume_at = now + max(self._backoff, failure.retry_after or 0)
                 self._backoff = min(2 * self._backoff, MAX_BACKOFF)
         elif len(call) > 1:
             # A refusal stores nothing of its call. Halving finds the part at fault and delivers the rest.
-            self._resends += call[: len(call) // 2], call[len(call) // 2 :]
+            self._resends += _halves(call)
         else:
             self._refuse(call[0].receipt, failure, call[0].data.size)
 
     def _refuse(self, receipt: _Receipt, failure: errors.RolltapError, size: int) -> None:
         message = f"telemetry for request {receipt.request_id!r} was refused: {failure}"
-        log.error("%s", message, extra={"request_id": receipt.request_id})
+        if receipt.request_id != self._last_refused:  # a request's parts are often refused together
+            self._last_refused = receipt.request_id
+            log.error("%s", message, extra={"request_id": receipt.request_id})
         with self._settled:
             self._refusal = self._refusal or errors.InvalidRequestError(
                 message, failure.code, failure.reason, failure.field
             )
             self._release(receipt, size)
+
+
+def _halves(call: list[_Part]) -> list[list[_Part]]:
+    return [half for half in (call[: len(call) // 2], call[len(call) // 2 :]) if half]
