@@ -1,5 +1,7 @@
 import json
 import logging
+import subprocess
+import sys
 from datetime import datetime, timedelta
 
 import pytest
@@ -9,6 +11,36 @@ from rolltap.client import NotFoundError, RolltapError, TelemetryClient
 from rolltap.serving.logs import JsonFormatter
 from tests.monitoring.harness import Scrape
 from tests.support.services import eventually, up
+
+# Fails in a handler, in a task, in a callback and in a thread.
+FAILING_SERVICE = """
+import asyncio, logging, sys, threading
+from rolltap.serving.logs import start_logging
+from rolltap.serving.monitoring import MonitoringConfig
+
+def tokenize(prompt):
+    try:
+        {}[prompt]
+    except Exception as cause:
+        cause.add_note(prompt)
+        int(prompt)
+
+async def call(prompt):
+    tokenize(prompt)
+
+async def serve(prompt):
+    try:
+        tokenize(prompt)
+    except Exception:
+        logging.getLogger("rolltap.router").exception("a call failed")
+    asyncio.create_task(call(prompt))
+    asyncio.get_running_loop().call_soon(tokenize, prompt)
+    threading.Thread(target=tokenize, args=[prompt]).start()
+    await asyncio.sleep(0.01)
+
+start_logging("router", MonitoringConfig(log_format=sys.argv[1]))
+asyncio.run(serve(sys.argv[2]))
+"""
 
 
 @pytest.fixture
@@ -54,8 +86,19 @@ def test_a_process_writes_json_lines(services):
 
 
 def test_a_traceback_stays_on_one_line(lines):
-    logging.getLogger("rolltap.test").error("it broke", exc_info=ValueError("two\nlines"))
-    assert lines(message="it broke")[0]["exception"] == "ValueError: two\nlines"
+    logging.getLogger("rolltap.test").error("it broke", exc_info=ExceptionGroup("", [OSError(28, "x")]))
+    [line] = lines(message="it broke")
+    assert line["exception"].splitlines()[::2] == ["ExceptionGroup", "OSError: No space left on device"]
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_an_unexpected_failure_is_logged_without_the_text_that_it_quotes(log_format):
+    result = subprocess.run(
+        [sys.executable, "-c", FAILING_SERVICE, log_format, "a walrus"], capture_output=True, text=True, check=True
+    )
+    assert "walrus" not in result.stderr
+    assert result.stderr.count("KeyError") == result.stderr.count("ValueError") == 4
+    assert "in tokenize" in result.stderr
 
 
 @pytest.mark.slow
