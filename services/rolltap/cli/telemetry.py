@@ -1,5 +1,6 @@
 """`rolltap telemetry`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from rolltap.cli.lifecycle import ReplicaLifecycle
 from rolltap.cli.monitoring import Monitoring
 from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RetentionDays
 from rolltap.cli.running import prepare_service, run_service
+from rolltap.serving.files import GROUP_AND_OTHERS
 from rolltap.serving.startup import StartupError, check_port
 from rolltap.telemetry.config import QueryLimits, ServerConfig, TelemetryConfig
 
@@ -79,6 +81,7 @@ def telemetry(
     check_port(host, port)
     check_port(host, lifecycle.health_port or 0, "--health-port")
     prepare_service("telemetry", monitoring)
+    os.umask(GROUP_AND_OTHERS)  # the embedded ClickHouse makes its own files
     from rolltap.telemetry.app import serve
 
     run_service("telemetry", serve(config))

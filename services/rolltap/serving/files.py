@@ -1,7 +1,17 @@
-"""Makes files durable."""
+"""Makes the services' files durable and private."""
 
+import logging
 import os
+import stat
+from contextlib import suppress
 from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+PRIVATE_FOLDER = 0o700
+GROUP_AND_OTHERS = 0o077
+
+_SERVICE_FOLDERS = {"sessions", "telemetry"}
 
 
 def sync(path: Path) -> None:
@@ -11,3 +21,34 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def open_private(path: str, flags: int) -> int:
+    """An `opener` for `open`, which makes a file that only its owner can read."""
+    return os.open(path, flags, 0o600)
+
+
+def make_private(folder: Path) -> None:
+    """Makes a service's folder inside --data-dir, and closes what is in it to the machine's other users.
+
+    --data-dir itself keeps its mode if it holds anything else, since it may be a home or a project folder.
+    """
+    for each in (folder.parent, folder):
+        each.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+    if folder.stat().st_mode & GROUP_AND_OTHERS:
+        for path in folder.rglob("*"):
+            restrict(path)
+        restrict(folder.resolve())  # last, so that the next start goes on if this one is interrupted
+        if folder.stat().st_mode & GROUP_AND_OTHERS:
+            log.warning("cannot change the mode of %s, so other users of this machine may be able to read it", folder)
+    with suppress(PermissionError):
+        if {entry.name for entry in folder.parent.iterdir()} <= _SERVICE_FOLDERS:
+            restrict(folder.parent)
+
+
+def restrict(path: Path) -> None:
+    """Takes all access away from the group and others. Leaves a link, or another user's file, as it is."""
+    with suppress(FileNotFoundError, PermissionError):
+        mode = path.lstat().st_mode
+        if mode & GROUP_AND_OTHERS and not stat.S_ISLNK(mode):
+            path.chmod(stat.S_IMODE(mode) & ~GROUP_AND_OTHERS)

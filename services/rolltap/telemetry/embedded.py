@@ -10,6 +10,7 @@ import clickhouse_connect
 import filelock
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
+from rolltap.serving.files import make_private
 from rolltap.serving.startup import StartupError
 from rolltap.telemetry.checked import TABLE_SETTINGS, WriteCheck, remove_short_mutations
 from rolltap.telemetry.insert_files import InsertFiles
@@ -28,7 +29,7 @@ def open_embedded(folder: Path) -> Iterator[Store]:
     connect = partial(clickhouse_connect.get_client, interface="chdb", path=str(engine), settings=SETTINGS)
     with ExitStack() as stack:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            make_private(folder)
             stack.enter_context(filelock.FileLock(folder / "lock", blocking=False))
             remove_short_mutations(engine)
             client = stack.enter_context(closing(connect()))
