@@ -57,7 +57,7 @@ def expected_samples(nodes, include_retried):
     trained = set()
     for leaf in nodes:
         retried = any((n.parent, n.question) == (leaf.parent, leaf.question) and n.step > leaf.step for n in nodes)
-        if any(node.parent is leaf for node in nodes) or (retried and not include_retried):
+        if any(node.parent is leaf for node in nodes) or (retried and leaf.reward is None and not include_retried):
             continue
         loss, logprobs, reward = [0] * len(leaf.tokens), [0.0] * len(leaf.tokens), None
         for node in leaf.path:

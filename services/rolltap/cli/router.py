@@ -62,8 +62,15 @@ def router(
         int, typer.Option(min=0, max=128, help="The candidates for each token that training sessions keep by default.")
     ] = RouterConfig.session_top_logprobs,
     session_ttl: Annotated[
-        float, typer.Option(min=1, help="Seconds after its last use that a session expires.")
+        float,
+        typer.Option(
+            min=1, help="Seconds without use until an evaluation session, or a fetched training one, expires."
+        ),
     ] = RouterConfig.session_ttl,
+    unfetched_session_ttl: Annotated[
+        float | None,
+        typer.Option(min=1, help="The same for training sessions whose samples were not fetched. By default, never."),
+    ] = None,
     session_cache_mb: Annotated[
         int, typer.Option(min=0, help="MiB for recently used sessions.")
     ] = RouterConfig.session_cache_mb,
@@ -126,6 +133,7 @@ def router(
         history=history,
         session_top_logprobs=session_top_logprobs,
         session_ttl=session_ttl,
+        unfetched_session_ttl=unfetched_session_ttl,
         session_cache_mb=session_cache_mb,
         max_session_turns=max_session_turns,
         max_session_tokens=max_session_tokens,

@@ -1,6 +1,7 @@
 """Puts the router together."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -12,6 +13,7 @@ from rolltap.router.config import RouterConfig
 from rolltap.router.core import Core
 from rolltap.router.fleet.control import Control
 from rolltap.router.fleet.members import Members
+from rolltap.router.fleet.ownership import Ownership
 from rolltap.router.fleet.placement import Placement
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fronts.chat import ChatFront
@@ -26,13 +28,13 @@ from rolltap.router.sessions.metrics import read_sessions
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.trees import Trees
 from rolltap.router.sessions.turns import Turns
+from rolltap.router.sessions.unanswered import Unanswered
 from rolltap.router.store import open_store
 from rolltap.router.vocabulary import Vocabulary, load_tokenizer
 from rolltap.serving.checkpoints import TokenizerCheck
 from rolltap.serving.monitor import monitoring
 from rolltap.serving.server import Server, listen
 from rolltap.v1 import chat_pb2, fleet_pb2, generation_pb2, session_pb2
-from rolltap.v1.fleet_store_pb2 import StoredFleet
 
 # Seconds that unsent records get when the router stops.
 _FLUSH_TIMEOUT = 8
@@ -44,11 +46,15 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
     async with AsyncExitStack() as stack:
         monitor = await stack.enter_async_context(monitoring("router", config.host, config.monitoring))
         store = await stack.enter_async_context(
-            open_store(config.data_dir, config.store, config.session_ttl, config.access.calling.tls)
+            open_store(
+                config.data_dir,
+                config.store,
+                config.session_ttl,
+                config.access.calling.tls,
+                held_ttl=config.unfetched_session_ttl or math.inf,
+            )
         )
-        shared = SharedState(store.fleet)
-        if config.reset_fleet:
-            await shared.change(StoredFleet.Clear)
+        shared = SharedState(store.fleet, resetting=config.reset_fleet)
         members = Members(shared, config)
         stack.push_async_callback(members.close)
         placement, aborts = Placement(members, config), Aborts(shared)
@@ -60,6 +66,11 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         await members.start()
         tokenizer = tokenizer or await asyncio.to_thread(load_tokenizer, members.model.name)
         vocabulary = await asyncio.to_thread(Vocabulary, tokenizer, members.model.vocab_size)
+        ownership = Ownership(shared, members, config, vocabulary.digest)
+        stack.push_async_callback(ownership.close)
+        await ownership.take()
+        if config.reset_fleet:
+            await shared.reset()
 
         recorder = None
         if config.telemetry:
@@ -72,9 +83,11 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         core = Core(config, placement, aborts, vocabulary, recorder, RolloutMetrics(monitor.metrics))
         chat = Chat(core, await asyncio.to_thread(ChatTemplate, tokenizer, template), config)
         trees = Trees(store, config.session_cache_mb)
+        unanswered = Unanswered(trees)
+        stack.push_async_callback(unanswered.close)
         sessions, turns, control = (
-            Sessions(core, trees, config),
-            Turns(chat, trees, config),
+            Sessions(core, trees, unanswered, config),
+            Turns(chat, trees, unanswered, config),
             Control(members, shared, aborts, recorder, TokenizerCheck(tokenizer, members.model.eos_token_ids)),
         )
         read_sessions(monitor.metrics, sessions)

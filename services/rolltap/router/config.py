@@ -38,6 +38,7 @@ class RouterConfig:
     replay: tuple[str, ...] = ()
     session_top_logprobs: int = 0
     session_ttl: float = 86_400
+    unfetched_session_ttl: float | None = None
     session_cache_mb: int = 256
     max_session_turns: int = 4096
     max_session_tokens: int = 4_194_304

@@ -1,6 +1,7 @@
 """Text to token ids, and token ids to text."""
 
 import codecs
+import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -35,6 +36,8 @@ class Vocabulary:
         end = tokenizer.eos_token_id
         self.eos_token_ids: list[int] = [end] if end is not None and end < size else []
         self.token_bytes = _token_bytes(self._backend, size)
+        # Names the tokenizer by what its ids mean. Sessions store it, so how it is made is part of their format.
+        self.digest = hashlib.sha256(json.dumps(sorted(self._backend.get_vocab().items())).encode()).digest()[:16]
         self._longest_token = max(map(len, self.token_bytes))
         self._tables: dict[frozenset[str], list[bytes]] = {}  # one for plain text and one for chat
 

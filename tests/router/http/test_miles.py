@@ -121,7 +121,7 @@ def test_truncation_never_ends_in_a_prompt(client):
         (second.start + 1, second.start + 1, "truncated", 2),
         (second.end, second.end, "completed", 2),
     ]:
-        tensors, meta = fetch(client, session, max_seq_len=limit)
+        tensors, meta = fetch(client, session, max_seq_len=limit, include=[])
         assert len(tensors) == 5  # neither masks nor candidates
         check(tensors, meta, 0, sample, end)
         [own] = meta["samples"]
@@ -205,3 +205,44 @@ def test_bad_workers_are_refused(client, canned):
         assert reply.status_code == 400
         assert word in reply.json()["error"]
     assert len(client.workers()) == 1
+
+
+@pytest.mark.parametrize("asker", ["flags", "settings"])
+def test_what_the_trainer_turned_on_needs_no_include(serve, worker, asker):
+    if asker == "flags":
+        client = serve(worker, replay=("sampling_mask",), session_top_logprobs=3)
+        session = client.session(client.http.post("/sessions", json={"top_k": 5}).json()["session_id"])
+    else:
+        client = serve(worker)
+        session = client.create_session(sampling_mask="selected", top_k=5, top_logprobs=3)
+    talk(session, "a", "b")
+    tensors, meta = fetch(client, session, max_seq_len=None)
+    expected, described = fetch(client, session, include=["sampling_mask", "top_logprobs", "weight_spans"])
+    extras = [
+        "rollout_sampling_mask.ids",
+        "rollout_sampling_mask.offsets",
+        "rollout_topk_token_ids",
+        "rollout_topk_log_probs",
+    ]
+    assert tensors.keys() == {f"{name}.0" for name in (*DTYPES, *extras)}
+    for name, array in tensors.items():
+        assert_array_equal(array, expected[name], strict=True)
+    assert meta == described and meta["samples"][0]["spec_info"] == {}
+
+
+def test_an_agents_own_candidates_stay_out_of_the_samples(client):
+    session = client.create_session()
+    session.chat([user("a")], top_logprobs=2)
+    assert fetch(client, session)[0].keys() == {f"{name}.0" for name in DTYPES}
+
+
+def test_in_the_support_mode_the_candidates_are_the_survivors(client):
+    session = client.create_session(sampling_mask="support", top_k=5, top_logprobs=2)
+    talk(session, "a", "b")
+    [sample] = session.samples()
+    tensors, _ = fetch(client, session)
+    mask = sample.sampling_mask
+    for row, position in enumerate(range(sample.turns[0].start, len(sample.token_ids))):
+        best = slice(mask.offsets[position], mask.offsets[position + 1])
+        assert tensors["rollout_topk_token_ids.0"][row].tolist() == [*mask.ids[best], -1, -1][:2]
+        assert tensors["rollout_topk_log_probs.0"][row].tolist() == [*mask.logprobs[best], -np.inf, -np.inf][:2]

@@ -80,11 +80,11 @@ async def test_a_damaged_sqlite_file(tmp_path):
 async def test_a_newer_format(tmp_path, url, store):
     if url is None:
         with closing(sqlite3.connect(tmp_path / "sessions/sessions.sqlite")) as db:
-            db.execute("PRAGMA user_version = 2")
+            db.execute("PRAGMA user_version = 3")
     else:
         with redis.Redis.from_url(url) as client:
-            client.hset("rolltap:store", "format", 2)
-    assert "format 2" in await startup_error(tmp_path, url)
+            client.hset("rolltap:store", "format", 3)
+    assert "format 3" in await startup_error(tmp_path, url)
 
 
 async def test_routers_that_start_together_agree_on_a_folder(tmp_path, url):

@@ -34,7 +34,7 @@ class Sample:
     token_ids: Array
     """int32 [N]. Every prompt and reply, as the model saw and sampled them."""
     loss_mask: Array
-    """int32 [N]. 1 on sampled tokens. A turn that several samples share has 1 in only the first."""
+    """int32 [N]. 1 on sampled tokens. A turn that several samples share has 1 in only one of them."""
     logprobs: Array
     """float32 [N]. Row r is for token r, and is 0 if that was not sampled."""
     top_token_ids: Array | None
@@ -56,6 +56,8 @@ class Sample:
     """Whether `max_seq_len` cut it."""
     captured_request_ids: Sequence[str] = ()
     """The captured turns on its path, even those that were cut off. `TelemetryClient.read_sample` reads them."""
+    aborted: bool = False
+    """Whether the episode was cut short: the request that followed the sample's last turn has no answer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +77,8 @@ class Batch:
     indexer_topk: Array | None
     rewards: Array
     """float64 [B]. NaN where a sample has none."""
+    aborted: Array
+    """bool [B]."""
 
 
 def pad_samples(samples: Sequence[Sample], *, pad_token_id: int = 0, length: int | None = None) -> Batch:
@@ -102,6 +106,7 @@ def pad_samples(samples: Sequence[Sample], *, pad_token_id: int = 0, length: int
         routed_experts=padded("routed_experts", -1, size - 1),
         indexer_topk=padded("indexer_topk", -1, size - 1),
         rewards=np.array([math.nan if sample.reward is None else sample.reward for sample in samples]),
+        aborted=np.array([sample.aborted for sample in samples]),
     )
 
 
@@ -137,6 +142,7 @@ def _sample(info: session_pb2.SampleInfo, arrays: dict[str, Array]) -> Sample:
         metadata={name: json.loads(value) for name, value in info.metadata.items()},
         truncated=info.truncated,
         captured_request_ids=list(info.captured_request_ids),
+        aborted=info.aborted,
     )
 
 

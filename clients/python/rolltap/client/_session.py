@@ -80,7 +80,7 @@ class AsyncSession:
 
         Args:
             max_seq_len: Cuts each sample, in all its arrays, to this many tokens.
-            include_retried: Also returns the attempts that a retry replaced.
+            include_retried: Also returns the attempts that a retry replaced. Annotated ones are always returned.
         """
         request = set_fields(
             pb.GetSamplesRequest(), session_id=self.id, max_seq_len=max_seq_len, include_retried=include_retried

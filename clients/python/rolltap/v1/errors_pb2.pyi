@@ -34,6 +34,7 @@ class ErrorReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ERROR_REASON_UNAUTHENTICATED: _ClassVar[ErrorReason]
     ERROR_REASON_PERMISSION_DENIED: _ClassVar[ErrorReason]
     ERROR_REASON_ROLLOUT_ABORTED: _ClassVar[ErrorReason]
+    ERROR_REASON_OTHER_TOKENIZER: _ClassVar[ErrorReason]
 ERROR_REASON_UNSPECIFIED: ErrorReason
 ERROR_REASON_INVALID_FIELD: ErrorReason
 ERROR_REASON_UNKNOWN_FIELD: ErrorReason
@@ -61,6 +62,7 @@ ERROR_REASON_STOPPING: ErrorReason
 ERROR_REASON_UNAUTHENTICATED: ErrorReason
 ERROR_REASON_PERMISSION_DENIED: ErrorReason
 ERROR_REASON_ROLLOUT_ABORTED: ErrorReason
+ERROR_REASON_OTHER_TOKENIZER: ErrorReason
 
 class Error(_message.Message):
     __slots__ = ("reason", "message", "field")

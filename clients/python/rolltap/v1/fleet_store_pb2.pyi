@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredFleet(_message.Message):
-    __slots__ = ("added", "removed", "draining", "weight_version", "paused", "updating_until", "aborts", "unresumed")
+    __slots__ = ("added", "removed", "draining", "weight_version", "paused", "updating_until", "aborts", "unresumed", "model", "challenged")
     ADDED_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,8 @@ class StoredFleet(_message.Message):
     UPDATING_UNTIL_FIELD_NUMBER: _ClassVar[int]
     ABORTS_FIELD_NUMBER: _ClassVar[int]
     UNRESUMED_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    CHALLENGED_FIELD_NUMBER: _ClassVar[int]
     added: _containers.RepeatedScalarFieldContainer[str]
     removed: _containers.RepeatedScalarFieldContainer[str]
     draining: _containers.RepeatedScalarFieldContainer[str]
@@ -24,7 +26,19 @@ class StoredFleet(_message.Message):
     updating_until: _timestamp_pb2.Timestamp
     aborts: _containers.RepeatedCompositeFieldContainer[StoredAbort]
     unresumed: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., draining: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., updating_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[StoredAbort, _Mapping]]] = ..., unresumed: _Optional[_Iterable[str]] = ...) -> None: ...
+    model: StoredModel
+    challenged: bool
+    def __init__(self, added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., draining: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., updating_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[StoredAbort, _Mapping]]] = ..., unresumed: _Optional[_Iterable[str]] = ..., model: _Optional[_Union[StoredModel, _Mapping]] = ..., challenged: bool = ...) -> None: ...
+
+class StoredModel(_message.Message):
+    __slots__ = ("worker_name", "flag", "tokenizer_digest")
+    WORKER_NAME_FIELD_NUMBER: _ClassVar[int]
+    FLAG_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    worker_name: str
+    flag: str
+    tokenizer_digest: bytes
+    def __init__(self, worker_name: _Optional[str] = ..., flag: _Optional[str] = ..., tokenizer_digest: _Optional[bytes] = ...) -> None: ...
 
 class StoredAbort(_message.Message):
     __slots__ = ("key", "request_ids", "time")

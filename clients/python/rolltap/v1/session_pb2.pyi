@@ -220,7 +220,7 @@ class GetSamplesResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[SampleInfo, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., loss_mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_sizes: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_selected_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_support_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., routed_experts: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., indexer_topk: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class SampleInfo(_message.Message):
-    __slots__ = ("turns", "weight_versions", "reward", "metadata", "truncated", "captured_request_ids")
+    __slots__ = ("turns", "weight_versions", "reward", "metadata", "truncated", "captured_request_ids", "aborted")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -234,10 +234,12 @@ class SampleInfo(_message.Message):
     METADATA_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_FIELD_NUMBER: _ClassVar[int]
     CAPTURED_REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
+    ABORTED_FIELD_NUMBER: _ClassVar[int]
     turns: _containers.RepeatedCompositeFieldContainer[Turn]
     weight_versions: _containers.RepeatedCompositeFieldContainer[_telemetry_pb2.WeightSpan]
     reward: float
     metadata: _containers.ScalarMap[str, str]
     truncated: bool
     captured_request_ids: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., weight_versions: _Optional[_Iterable[_Union[_telemetry_pb2.WeightSpan, _Mapping]]] = ..., reward: _Optional[float] = ..., metadata: _Optional[_Mapping[str, str]] = ..., truncated: bool = ..., captured_request_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+    aborted: bool
+    def __init__(self, turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., weight_versions: _Optional[_Iterable[_Union[_telemetry_pb2.WeightSpan, _Mapping]]] = ..., reward: _Optional[float] = ..., metadata: _Optional[_Mapping[str, str]] = ..., truncated: bool = ..., captured_request_ids: _Optional[_Iterable[str]] = ..., aborted: bool = ...) -> None: ...

@@ -101,7 +101,8 @@ class SessionServiceServicer(object):
 
     def TakeTurn(self, request, context):
         """As ChatService.Chat, and records the turns. They are on disk before any choice's last chunk is sent. A call that is
-        refused, fails, is aborted or is cancelled before then changes nothing.
+        refused changes nothing. One that fails, is aborted or is cancelled before then stores no turn, and sets
+        SampleInfo.aborted until the episode goes on.
 
         The reply's expert and indexer rows are only the new ones, from the last position of the turn that it continues.
         """
@@ -123,7 +124,7 @@ class SessionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetSamples(self, request, context):
-        """One sample for each surviving leaf of the tree, oldest first. It changes nothing.
+        """One sample for each surviving leaf of the tree, oldest first. A training session can expire only after this call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -11,30 +11,42 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredSession(_message.Message):
-    __slots__ = ("settings", "create_time", "request_digest", "open_mask_mode")
+    __slots__ = ("settings", "create_time", "request_digest", "open_mask_mode", "tokenizer_digest")
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     CREATE_TIME_FIELD_NUMBER: _ClassVar[int]
     REQUEST_DIGEST_FIELD_NUMBER: _ClassVar[int]
     OPEN_MASK_MODE_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     settings: _session_pb2.SessionSettings
     create_time: _timestamp_pb2.Timestamp
     request_digest: bytes
     open_mask_mode: bool
-    def __init__(self, settings: _Optional[_Union[_session_pb2.SessionSettings, _Mapping]] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., request_digest: _Optional[bytes] = ..., open_mask_mode: bool = ...) -> None: ...
+    tokenizer_digest: bytes
+    def __init__(self, settings: _Optional[_Union[_session_pb2.SessionSettings, _Mapping]] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., request_digest: _Optional[bytes] = ..., open_mask_mode: bool = ..., tokenizer_digest: _Optional[bytes] = ...) -> None: ...
 
 class StoredEntry(_message.Message):
-    __slots__ = ("idempotency_key", "request_digest", "time", "exchange", "annotation")
+    __slots__ = ("idempotency_key", "request_digest", "time", "exchange", "annotation", "unanswered")
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_DIGEST_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     ANNOTATION_FIELD_NUMBER: _ClassVar[int]
+    UNANSWERED_FIELD_NUMBER: _ClassVar[int]
     idempotency_key: str
     request_digest: bytes
     time: _timestamp_pb2.Timestamp
     exchange: StoredExchange
     annotation: _session_pb2.AnnotateRequest
-    def __init__(self, idempotency_key: _Optional[str] = ..., request_digest: _Optional[bytes] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., exchange: _Optional[_Union[StoredExchange, _Mapping]] = ..., annotation: _Optional[_Union[_session_pb2.AnnotateRequest, _Mapping]] = ...) -> None: ...
+    unanswered: StoredUnanswered
+    def __init__(self, idempotency_key: _Optional[str] = ..., request_digest: _Optional[bytes] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., exchange: _Optional[_Union[StoredExchange, _Mapping]] = ..., annotation: _Optional[_Union[_session_pb2.AnnotateRequest, _Mapping]] = ..., unanswered: _Optional[_Union[StoredUnanswered, _Mapping]] = ...) -> None: ...
+
+class StoredUnanswered(_message.Message):
+    __slots__ = ("parent_request_id", "entries_seen")
+    PARENT_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_SEEN_FIELD_NUMBER: _ClassVar[int]
+    parent_request_id: str
+    entries_seen: int
+    def __init__(self, parent_request_id: _Optional[str] = ..., entries_seen: _Optional[int] = ...) -> None: ...
 
 class StoredExchange(_message.Message):
     __slots__ = ("parent_request_id", "entries_seen", "message_count", "head_digest", "prompt_token_ids", "temperature", "outputs", "capture", "capture_start", "turns")

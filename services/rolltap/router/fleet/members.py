@@ -33,7 +33,7 @@ class Members:
         self._config = config
         self._flagged = [_flag_url(url) for url in config.workers if not url.startswith(DNS)]
         self._found: dict[str, set[str]] = {_flag_url(url): set() for url in config.workers if url.startswith(DNS)}
-        self._named = False  # whether `model` came from a worker
+        self.named = False  # whether `model` came from a worker
         self._monitors: dict[Worker, asyncio.Task[None]] = {}
         self._tasks = Tasks()
 
@@ -118,9 +118,9 @@ class Members:
     def _other_model(self, theirs: ModelInfo) -> str | None:
         ours = self.model
         same_size = (theirs.vocab_size, theirs.layer_count) == (ours.vocab_size, ours.layer_count)
-        if not ours.name or (same_size and not self._named):
+        if not ours.name or (same_size and not self.named):
             ours.CopyFrom(theirs)
-            self._named = True
+            self.named = True
         elif not same_size or theirs.name != ours.name:
             return f"it serves {theirs.name!r}, and the fleet {ours.name!r}"
         return None

@@ -15,10 +15,12 @@ _POLL_SECONDS = 0.2
 
 
 class SharedState:
-    def __init__(self, value: Value) -> None:
+    def __init__(self, value: Value, *, resetting: bool = False) -> None:
+        """While `resetting`, this replica sees the state as `reset` will leave it."""
         self.state = StoredFleet()
         self.listeners: list[Callable[[StoredFleet], None]] = []  # each gets the state that was replaced
         self._value = value
+        self._resetting = resetting
         self._data = b""
         self._lock = asyncio.Lock()  # or a slow read could undo a later change
 
@@ -41,6 +43,11 @@ class SharedState:
                 if new == old or await self._value.swap(old, new):
                     return self._adopt(new)
 
+    async def reset(self) -> None:
+        """Forgets everything but whose store it is."""
+        await self.change(_forget)
+        self._resetting = False
+
     async def follow(self) -> None:
         """While the store is down, the last state holds."""
         down = False
@@ -57,5 +64,11 @@ class SharedState:
     def _adopt(self, data: bytes) -> None:
         if data != self._data:
             before, self._data, self.state = self.state, data, StoredFleet.FromString(data)
+            if self._resetting:
+                _forget(self.state)
             for listener in self.listeners:
                 listener(before)
+
+
+def _forget(state: StoredFleet) -> None:
+    state.CopyFrom(StoredFleet(model=state.model, challenged=state.challenged))

@@ -10,7 +10,6 @@ from rolltap._wire.tensors import Array, to_tensor
 from rolltap.router.chat.conversation import read_conversation
 from rolltap.router.fronts.calls import idempotency_key, page_size, read_request, responses
 from rolltap.router.fronts.encoding import chat_chunk_field
-from rolltap.router.sessions.samples import samples
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.turns import Turns
 from rolltap.serving.rpc import Context
@@ -59,9 +58,8 @@ class SessionFront:
     async def get_samples(self, request: pb.GetSamplesRequest, context: Context) -> AsyncIterator[bytes]:
         if request.HasField("max_seq_len") and request.max_seq_len < 1:
             raise invalid("max_seq_len", f"must be at least 1, not {request.max_seq_len}")
-        trees = self._sessions.trees
-        tree = await trees.load(request.session_id)
-        pieces = samples(trees.store, tree, max_length=request.max_seq_len, include_retried=request.include_retried)
+        tree = await self._sessions.trees.load(request.session_id)
+        pieces = self._sessions.samples(tree, max_length=request.max_seq_len, include_retried=request.include_retried)
         async with aclosing(pieces):
             async for piece in pieces:
                 for reply in _replies(piece) if isinstance(piece, dict) else [pb.GetSamplesResponse(info=piece)]:

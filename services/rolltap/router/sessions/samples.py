@@ -1,7 +1,7 @@
 """Builds training samples from a tree, one turn's arrays at a time."""
 
 import math
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -17,15 +17,20 @@ _UNSAMPLED = {"top_token_ids": -1, "top_logprobs": -math.inf}
 
 
 async def samples(
-    store: Store, tree: Tree, *, max_length: int | None, include_retried: bool
+    store: Store, tree: Tree, leaves: Sequence[Turn], aborted: Collection[Turn], max_length: int | None
 ) -> AsyncGenerator[SampleInfo | dict[str, Array], None]:
     """Yields each sample's info, and then pieces of its arrays. See GetSamplesResponse."""
-    trained: set[Turn] = set()
-    for leaf in tree.leaves(include_retried=include_retried):
+    # A shared turn has loss in one sample. Trainers drop aborted samples, so those come last in the choice.
+    owners: dict[Turn, Turn] = {}
+    for leaf in sorted(leaves, key=aborted.__contains__):
+        for turn in leaf.lineage():
+            if owners.setdefault(turn, leaf) is not leaf:
+                break
+    for leaf in leaves:
         length = min(leaf.end, max_length or leaf.end)
         path = leaf.path()
         k = max(turn.exchange.stored.outputs.top_logprobs for turn in path)
-        yield _info(tree, path, length)
+        yield _info(tree, path, length, aborted=leaf in aborted)
         for turn in path:
             exchange = turn.exchange
             if exchange.start >= length:
@@ -38,8 +43,7 @@ async def samples(
                 yield {name: rows[: max(length - 1 - exchange.end, 0)] for name, rows in passes.items()}
             arrays |= _widen(arrays, k)
             yield _unsampled(exchange.token_ids[: length - exchange.start], arrays)
-            yield _sampled(turn.token_ids[: max(length - exchange.end, 0)], arrays, loss=turn not in trained)
-        trained.update(path)
+            yield _sampled(turn.token_ids[: max(length - exchange.end, 0)], arrays, loss=owners[turn] is leaf)
 
 
 def _widen(arrays: dict[str, Array], k: int) -> dict[str, Array]:
@@ -69,8 +73,8 @@ def _sampled(token_ids: Array, arrays: dict[str, Array], *, loss: bool) -> dict[
     return {**cut, "token_ids": token_ids, "loss_mask": np.full(count, loss, np.int32)}
 
 
-def _info(tree: Tree, path: Sequence[Turn], length: int) -> SampleInfo:
-    info = SampleInfo(metadata=tree.stored.settings.metadata, truncated=length < path[-1].end)
+def _info(tree: Tree, path: Sequence[Turn], length: int, *, aborted: bool) -> SampleInfo:
+    info = SampleInfo(metadata=tree.stored.settings.metadata, truncated=length < path[-1].end, aborted=aborted)
     for turn in path:
         if turn.exchange.stored.HasField("capture"):
             info.captured_request_ids.append(turn.stored.request_id)

@@ -1,20 +1,25 @@
-"""Creates, finds, annotates and deletes sessions."""
+"""Creates, finds, annotates and deletes sessions, and hands out their samples."""
 
 import hashlib
 import math
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 
 from google.protobuf.message import Message
 
 from rolltap._wire.channels import MAX_REPLY_BYTES
-from rolltap._wire.errors import error, invalid
+from rolltap._wire.errors import UnavailableError, error, invalid
 from rolltap._wire.ids import new_id
+from rolltap._wire.tensors import Array
 from rolltap.router.config import RouterConfig
 from rolltap.router.core import Core, read_json_map
 from rolltap.router.request import Request
+from rolltap.router.sessions.samples import samples
 from rolltap.router.sessions.settings import new_header, with_defaults
 from rolltap.router.sessions.tree import Tree
-from rolltap.router.sessions.trees import SESSION_ID, Trees, no_session
-from rolltap.v1.session_pb2 import AnnotateRequest, Session, SessionSettings
+from rolltap.router.sessions.trees import SESSION_ID, Trees
+from rolltap.router.sessions.unanswered import Unanswered
+from rolltap.v1.session_pb2 import AnnotateRequest, SampleInfo, Session, SessionSettings
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredSession
 
 MAX_SETTINGS_BYTES = MAX_METADATA_BYTES = 256 * 1024
@@ -23,10 +28,11 @@ _LIST_STEP = 50
 
 
 class Sessions:
-    def __init__(self, core: Core, trees: Trees, config: RouterConfig) -> None:
+    def __init__(self, core: Core, trees: Trees, unanswered: Unanswered, config: RouterConfig) -> None:
         self.trees = trees
         self.created = 0
         self._core = core
+        self._unanswered = unanswered
         self._config = config
 
     async def create(self, asked: SessionSettings, key: str) -> Session:
@@ -34,12 +40,13 @@ class Sessions:
             raise invalid("settings", f"they take {asked.ByteSize()} bytes; the most is {MAX_SETTINGS_BYTES}")
         read_json_map(asked.metadata, "metadata")
         stored = new_header(asked, self._config)
-        stored.request_digest = _digest(asked)
+        stored.request_digest, stored.tokenizer_digest = _digest(asked), self._core.vocabulary.digest
         self._core.check_defaults(with_defaults(stored.settings, Request()))
         stored.create_time.GetCurrentTime()
         # With the id made from the key, a repeat finds the first session.
         session_id = hashlib.sha256(key.encode()).hexdigest()[:32] if key else new_id()
-        first = StoredSession.FromString(await self.trees.store.create(session_id, stored.SerializeToString()))
+        header = await self.trees.store.create(session_id, stored.SerializeToString(), hold=not asked.evaluation)
+        first = StoredSession.FromString(header)
         if first.request_digest != stored.request_digest:
             raise invalid("idempotency_key", "it was used for a session with other settings")
         self.created += first.create_time == stored.create_time
@@ -66,7 +73,19 @@ class Sessions:
     async def delete(self, session_id: str, key: str) -> None:
         self.trees.forget(session_id)
         if not (SESSION_ID.fullmatch(session_id) and await self.trees.store.delete(session_id, key)):
-            raise no_session(session_id)
+            raise await self.trees.missing(session_id)
+
+    async def samples(
+        self, tree: Tree, *, max_length: int | None, include_retried: bool = False
+    ) -> AsyncGenerator[SampleInfo | dict[str, Array], None]:
+        """Yields each sample's info, and then pieces of its arrays. After the last piece, the session may expire."""
+        length, leaves = tree.length, tree.leaves(include_retried=include_retried)
+        aborted = tree.aborted_leaves(self._unanswered.pending(tree.id))
+        async with aclosing(samples(self.trees.store, tree, leaves, aborted, max_length)) as pieces:
+            async for piece in pieces:
+                yield piece
+        with suppress(UnavailableError):  # the caller has its samples, and the session only stays longer
+            await self.trees.store.release(tree.id, length)
 
     async def annotate(self, request: AnnotateRequest) -> None:
         if not math.isfinite(request.reward):

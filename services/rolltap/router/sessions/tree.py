@@ -1,6 +1,6 @@
 """A session in memory: its log, replayed. The large arrays stay in the store."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array
 from rolltap.v1 import session_pb2
-from rolltap.v1.session_store_pb2 import StoredEntry, StoredExchange, StoredSession, StoredTurn
+from rolltap.v1.session_store_pb2 import StoredEntry, StoredExchange, StoredSession, StoredTurn, StoredUnanswered
 
 # What Python and protobuf take for a tree, an entry or a turn, beside its bytes.
 _OBJECT_BYTES = 2048
@@ -85,6 +85,7 @@ class Tree:
         self.id = session_id
         self.header = header
         self.stored = StoredSession.FromString(header)
+        self.tokenizer_digest = self.stored.tokenizer_digest
         self.length = 0  # of the log
         self.last_entry = b""
         self.nbytes = 3 * len(header) + _OBJECT_BYTES
@@ -95,11 +96,15 @@ class Tree:
         self.annotations: list[session_pb2.AnnotateRequest] = []
         self.last_head = Head()  # most turns have the one before's, and so need not render it
         self._entries_by_key: dict[str, StoredEntry] = {}
+        self._continued: set[Turn | None] = set()
+        self._unanswered: list[StoredUnanswered] = []  # those that may still mark a leaf as aborted
 
     def add(self, data: bytes) -> None:
         entry = StoredEntry.FromString(data)
         if entry.HasField("exchange"):
             self._add_exchange(entry.exchange)
+        elif entry.HasField("unanswered"):
+            self._unanswered.append(entry.unanswered)
         else:
             self.annotations.append(entry.annotation)
         if entry.idempotency_key:
@@ -116,22 +121,42 @@ class Tree:
         return earlier
 
     def leaves(self, *, include_retried: bool) -> list[Turn]:
-        """Oldest first."""
+        """Oldest first. A turn that an annotation names is kept even if it was retried."""
         seen_by_retries: dict[tuple[Turn | None, bytes], int] = {}
         for exchange in self.exchanges:
             prompt = exchange.parent, exchange.stored.prompt_token_ids
             seen_by_retries[prompt] = max(seen_by_retries.get(prompt, 0), exchange.stored.entries_seen)
         retried = {e for e in self.exchanges if e.index < seen_by_retries[e.parent, e.stored.prompt_token_ids]}
-        parents = {exchange.parent for exchange in self.exchanges}
-        return [t for t in self.turns.values() if t not in parents and (include_retried or t.exchange not in retried)]
+        annotated = {note.request_id for note in self.annotations}
+        return [
+            turn
+            for request_id, turn in self.turns.items()
+            if turn not in self._continued
+            and (include_retried or turn.exchange not in retried or request_id in annotated)
+        ]
+
+    def aborted_leaves(self, pending: Iterable[StoredUnanswered] = ()) -> set[Turn]:
+        """The leaves after which the episode was cut short, by a stored request or one of `pending`."""
+        return {turn for request in (*self._unanswered, *pending) for turn in self._cut_short_by(request)}
+
+    def _cut_short_by(self, request: StoredUnanswered) -> list[Turn]:
+        parent = self.turns.get(request.parent_request_id)
+        if parent and parent not in self._continued:
+            return [parent]
+        # A retry, a rollback or a new root continues no leaf. If nothing was stored since, it ended the episode.
+        if self.exchanges and self.exchanges[-1].index < request.entries_seen:
+            return [self.turns[turn.request_id] for turn in self.exchanges[-1].stored.turns]
+        return []
 
     def _add_exchange(self, stored: StoredExchange) -> None:
         parent = self.turns[stored.parent_request_id] if stored.parent_request_id else None
         depth, start = (parent.exchange.depth + 1, parent.end) if parent else (0, 0)
         exchange = Exchange(stored, self.length, parent, depth, start, start + len(stored.prompt_token_ids) // 4)
         self.exchanges.append(exchange)
+        self._continued.add(parent)
         self.token_count += exchange.end - start
         for choice in stored.turns:
             turn = self.turns[choice.request_id] = Turn(choice, exchange, exchange.end + len(choice.token_ids) // 4)
             self.turns_by_key.setdefault(choice.loose_key, []).append(turn)
             self.token_count += turn.end - exchange.end
+        self._unanswered = list(filter(self._cut_short_by, self._unanswered))

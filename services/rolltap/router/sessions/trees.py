@@ -3,6 +3,7 @@
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.errors import RolltapError, error
@@ -28,14 +29,14 @@ class Trees:
     async def load(self, session_id: str) -> Tree:
         """Always asks the store, but only for what is new."""
         if not SESSION_ID.fullmatch(session_id):
-            raise no_session(session_id)
+            raise await self.missing(session_id)
         tree, _ = self._cached.get(session_id, (None, 0))
         # One entry overlaps, to notice a store that was restored from a backup or a session that was made anew.
         start, overlap = (tree.length - 1, [tree.last_entry]) if tree and tree.length else (0, [])
         log = await self.store.read(session_id, start)
         if log is None:
             self.forget(session_id)
-            raise no_session(session_id)
+            raise await self.missing(session_id)
         if tree and (log.header != tree.header or log.entries[: len(overlap)] != overlap):
             self.forget(session_id)
             return await self.load(session_id)
@@ -54,7 +55,8 @@ class Trees:
         while (earlier := tree.repeated(entry)) is None:
             check(tree)
             index = tree.length
-            if await self.store.append(tree.id, index, data, parts):
+            hold, urgent = not tree.stored.settings.evaluation, entry.HasField("unanswered")
+            if await self.store.append(tree.id, index, data, parts, hold=hold, urgent=urgent):
                 self.stored_turns += len(entry.exchange.turns)
                 if tree.length == index:
                     tree.add(data)
@@ -62,8 +64,16 @@ class Trees:
                 break
             header, tree = tree.header, await self.load(tree.id)
             if tree.header != header or tree.length <= index:  # not the log that the entry was made for
-                raise no_session(tree.id)
+                raise await self.missing(tree.id)
         return earlier
+
+    async def missing(self, session_id: str) -> RolltapError:
+        """The error for a session that the store does not have."""
+        if SESSION_ID.fullmatch(session_id) and (expiry := await self.store.expiry(session_id)):
+            when = datetime.fromtimestamp(expiry, UTC).isoformat(timespec="seconds")
+            why = "it went unused for too long (--session-ttl, --unfetched-session-ttl)"
+            return error("NOT_FOUND", f"session {session_id} expired at {when}: {why}", expired=when)
+        return error("NOT_FOUND", f"there is no session {session_id[:64]!r}: it is unknown, or was deleted")
 
     def forget(self, session_id: str) -> None:
         _, size = self._cached.pop(session_id, (None, 0))
@@ -76,7 +86,3 @@ class Trees:
             self.nbytes += tree.nbytes
         while self.nbytes > self._limit:
             self.forget(next(iter(self._cached)))
-
-
-def no_session(session_id: str) -> RolltapError:
-    return error("NOT_FOUND", f"there is no session {session_id[:64]!r}: it is unknown, deleted or expired")

@@ -22,17 +22,20 @@ from rolltap.router.sessions import settings
 from rolltap.router.sessions.exchange import add_turns, stored_chunks
 from rolltap.router.sessions.matching import History
 from rolltap.router.sessions.sharing import share_rows
+from rolltap.router.sessions.tokenizers import check_tokenizer
 from rolltap.router.sessions.tree import Head, Tree, Turn, sequence
 from rolltap.router.sessions.trees import Trees
+from rolltap.router.sessions.unanswered import Unanswered
 from rolltap.v1.generation_pb2 import Capture
-from rolltap.v1.session_store_pb2 import StoredEntry, StoredExchange
+from rolltap.v1.session_store_pb2 import StoredEntry, StoredExchange, StoredUnanswered
 
 
 class Turns:
-    def __init__(self, chat: Chat, trees: Trees, config: RouterConfig) -> None:
+    def __init__(self, chat: Chat, trees: Trees, unanswered: Unanswered, config: RouterConfig) -> None:
         self._chat = chat
         self._joiner = Joiner(chat.template)
         self._trees = trees
+        self._unanswered = unanswered
         self._config = config
         self._under_way: dict[tuple[str, str], asyncio.Event] = {}
 
@@ -43,6 +46,7 @@ class Turns:
         entry = StoredEntry(idempotency_key=key, request_digest=_request_digest(request, conversation))
         async with self._alone(session_id, key):
             tree = await self._trees.load(session_id)
+            await check_tokenizer(self._trees.store, tree, self._chat.core.vocabulary)
             if (earlier := tree.repeated(entry)) is None:
                 request = settings.for_turn(tree, request, keep_candidates=keep_candidates)
                 async with aclosing(self._run(tree, entry, request, conversation)) as batches:
@@ -67,10 +71,6 @@ class Turns:
     async def _run(self, tree: Tree, entry: StoredEntry, request: Request, conversation: Conversation) -> Batches:
         exchange = entry.exchange
         exchange.entries_seen, exchange.message_count = tree.length, len(conversation.messages)
-        if request.capture and not hooks.is_chosen(request.capture, tree.id):
-            self._chat.core.check_defaults(request)  # a bad capture is refused in every session
-            request = request.uncaptured
-        self._chat.check(request, conversation)
         inputs = head_inputs(conversation)
         # A template that writes the date must write the same one all session long.
         began = tree.stored.create_time.ToDatetime(UTC)
@@ -80,9 +80,33 @@ class Turns:
             tree.last_head = Head(inputs, await asyncio.to_thread(self._joiner.head, conversation))
         exchange.head_digest = tree.last_head.digest
         parent = history.find(tree, exchange.head_digest)
+        exchange.parent_request_id = parent.stored.request_id if parent else ""
+        note = StoredUnanswered(parent_request_id=exchange.parent_request_id, entries_seen=exchange.entries_seen)
+        async with (
+            self._unanswered.watch(tree, note),
+            aclosing(self._answer(tree, entry, request, conversation, history, parent)) as batches,
+        ):
+            async for batch in batches:
+                yield batch
+
+    async def _answer(
+        self,
+        tree: Tree,
+        entry: StoredEntry,
+        request: Request,
+        conversation: Conversation,
+        history: History,
+        parent: Turn | None,
+    ) -> Batches:
+        """Samples the turns that continue `parent`, and stores them before it yields their last chunks."""
+        exchange = entry.exchange
+        if request.capture and not hooks.is_chosen(request.capture, tree.id):
+            self._chat.core.check_defaults(request)  # a bad capture is refused in every session
+            request = request.uncaptured
+        self._chat.check(request, conversation)
         text, added = await self._tokenize(conversation, parent)
         request, prompt = self._prompt(tree, request, parent, added)
-        _describe(exchange, request, parent, prompt, added)
+        _describe(exchange, request, prompt, added)
         check = partial(self._check_fit, request, parent, len(added))
         check(tree)
 
@@ -101,7 +125,7 @@ class Turns:
                     yield ready
 
         if any(chunk.finish_reason == ABORT for chunk in unsent):
-            # Nothing is stored, so no choice may look like one that the agent can go on from.
+            # No turn is stored, so no choice may look like one that the agent can go on from.
             unsent = [replace(chunk, finish_reason=ABORT) for chunk in unsent]
         else:
             new_messages = conversation.messages[parent.exchange.stored.message_count + 1 if parent else 0 :]
@@ -153,8 +177,7 @@ class Turns:
                 raise error("SESSION_FULL", f"the session may have {limit} {unit} (--max-session-{unit}), not {count}")
 
 
-def _describe(exchange: StoredExchange, request: Request, parent: Turn | None, prompt: Prompt, added: Array) -> None:
-    exchange.parent_request_id = parent.stored.request_id if parent else ""
+def _describe(exchange: StoredExchange, request: Request, prompt: Prompt, added: Array) -> None:
     exchange.prompt_token_ids = added.tobytes()
     exchange.temperature = settings.temperature(request)
     exchange.outputs.CopyFrom(request.outputs)

@@ -23,22 +23,42 @@ class Store(Protocol):
     Any number of routers may share one store. A write is durable when it returns. A store that cannot answer raises
     STORE_UNAVAILABLE. Ids and part names are the router's own: letters, digits and "-".
 
-    Reading or appending counts as use. A session that has had no use for its time to live is gone.
+    Reading or appending counts as use. A session that has had no use for its time to live is gone. A session that is
+    held, because it has data that nobody has fetched, has a time to live of its own, which is endless by default.
+
+    A store that is full refuses new sessions and entries, and still reads and deletes.
     """
 
     fleet: Value
+    expired_sessions: int  # how many this router has removed
 
-    async def create(self, session_id: str, header: bytes) -> bytes:
+    async def create(self, session_id: str, header: bytes, *, hold: bool = False) -> bytes:
         """Makes the session unless it exists. Returns the header that it now has."""
 
     async def read(self, session_id: str, start: int) -> Log | None:
         """The entries from `start` on, or None if there is no such session."""
 
-    async def append(self, session_id: str, index: int, entry: bytes, parts: Mapping[str, bytes]) -> bool:
+    async def append(
+        self,
+        session_id: str,
+        index: int,
+        entry: bytes,
+        parts: Mapping[str, bytes],
+        *,
+        hold: bool = False,
+        urgent: bool = False,
+    ) -> bool:
         """Stores an entry and its parts, all or nothing, if the session exists and has exactly `index` entries.
 
-        After False, the caller may try again with the same parts.
+        After False, the caller may try again with the same parts. A small entry that must not be lost is `urgent`,
+        and Valkey takes it even at its memory limit.
         """
+
+    async def release(self, session_id: str, length: int) -> None:
+        """Ends the session's hold, unless its log has grown past `length` entries."""
+
+    async def expiry(self, session_id: str) -> float | None:
+        """The Unix time at which the session expired, if it is among the last `REMEMBERED_EXPIRIES` that did."""
 
     async def part(self, session_id: str, name: str) -> bytes:
         """Raises NOT_FOUND if the session is gone, and CORRUPT_ROWS, naming it, if the part is lost or damaged."""

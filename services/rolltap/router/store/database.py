@@ -1,36 +1,54 @@
 """What SQLite and Valkey each provide. `durable.py` adds files and sweeping, and so makes a Store of either."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from rolltap.router.store.base import Log
 from rolltap.serving.startup import StartupError
 
-FORMAT = 1
+FORMAT = 2
 DELETE_MEMORY_SECONDS = 3600
+REMEMBERED_EXPIRIES = 100_000
 
 
 class Lifetime(NamedTuple):
-    """Use moves a deadline only if it is under `ttl` away, and then to `ttl + slack`, so most reads write nothing."""
+    """Seconds without use until a session expires.
+
+    Use moves a deadline only if it is less than the time to live away, and then moves it a little further than that,
+    so that most reads write nothing.
+    """
 
     ttl: float
+    held_ttl: float = math.inf
 
-    @property
-    def slack(self) -> float:
-        return min(self.ttl / 100, 60.0)
+    def least(self, held: bool) -> float:
+        return self.held_ttl if held else self.ttl
+
+    def extension(self, held: bool) -> float:
+        return self.least(held) + min(self.least(held) / 100, 60.0)
 
 
 class Database(Protocol):
     """The methods without a docstring are Store's. A part is held as a record; see `parts.py`."""
 
     async def identify(self, proposal: str) -> str:
-        """The store's id, which becomes `proposal` if the store is new. Called once, first."""
+        """The store's id, which becomes `proposal` if the store is new. Called once, first.
 
-    async def create(self, session_id: str, header: bytes) -> bytes: ...
+        It also migrates an older format. Format 1 did not note fetches, so all of its sessions become held.
+        """
+
+    async def create(self, session_id: str, header: bytes, *, hold: bool) -> bytes: ...
 
     async def read(self, session_id: str, start: int) -> Log | None: ...
 
-    async def append(self, session_id: str, index: int, entry: bytes, records: Mapping[str, bytes]) -> bool: ...
+    async def append(
+        self, session_id: str, index: int, entry: bytes, records: Mapping[str, bytes], *, hold: bool, urgent: bool
+    ) -> bool: ...
+
+    async def release(self, session_id: str, length: int) -> None: ...
+
+    async def expiry(self, session_id: str) -> float | None: ...
 
     async def headers(self, after: str, limit: int) -> list[tuple[str, bytes]]: ...
 
@@ -42,8 +60,8 @@ class Database(Protocol):
     async def expired(self, limit: int) -> list[str]:
         """The ids of some sessions that are past their deadline and still take up space."""
 
-    async def purge(self, session_ids: Sequence[str]) -> list[str]:
-        """Removes those that are still expired, and returns their ids."""
+    async def purge(self, session_ids: Sequence[str]) -> dict[str, bool]:
+        """Removes those that are still expired, and remembers when. Returns their ids, and whether each was held."""
 
 
 def check_format(version: int, where: str) -> None:

@@ -1,6 +1,7 @@
 """A Store made of a database and a folder of large parts."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,28 +11,46 @@ from rolltap.router.store.base import Log, Value
 from rolltap.router.store.database import Database
 from rolltap.router.store.parts import COMMIT_SECONDS, DamagedError, Parts, file_name, part_name
 
+log = logging.getLogger(__name__)
+
 _EXPIRY_BATCH = 200
 
 
 class DurableStore:
     def __init__(self, database: Database, parts: Parts, fleet: Value) -> None:
         self.fleet = fleet
+        self.expired_sessions = 0
         self._database = database
         self._parts = parts
 
-    async def create(self, session_id: str, header: bytes) -> bytes:
-        return await self._database.create(session_id, header)
+    async def create(self, session_id: str, header: bytes, *, hold: bool = False) -> bytes:
+        return await self._database.create(session_id, header, hold=hold)
 
     async def read(self, session_id: str, start: int) -> Log | None:
         return await self._database.read(session_id, start)
 
-    async def append(self, session_id: str, index: int, entry: bytes, parts: Mapping[str, bytes]) -> bool:
+    async def append(
+        self,
+        session_id: str,
+        index: int,
+        entry: bytes,
+        parts: Mapping[str, bytes],
+        *,
+        hold: bool = False,
+        urgent: bool = False,
+    ) -> bool:
         began = time.time()
         with _disk():
             records = await asyncio.to_thread(self._parts.pack, session_id, parts)
         if time.time() - began > COMMIT_SECONDS:
             raise error("STORE_UNAVAILABLE", f"writing to --data-dir took over {COMMIT_SECONDS} s", retry_after=1.0)
-        return await self._database.append(session_id, index, entry, records)
+        return await self._database.append(session_id, index, entry, records, hold=hold, urgent=urgent)
+
+    async def release(self, session_id: str, length: int) -> None:
+        await self._database.release(session_id, length)
+
+    async def expiry(self, session_id: str) -> float | None:
+        return await self._database.expiry(session_id)
 
     async def part(self, session_id: str, name: str) -> bytes:
         record = await self._database.record(session_id, name, use=True)
@@ -62,7 +81,10 @@ class DurableStore:
         """Frees the space of expired sessions."""
         while session_ids := await self._database.expired(_EXPIRY_BATCH):
             files = await asyncio.to_thread(lambda: {each: self._parts.files(each) for each in session_ids})
-            for session_id in await self._database.purge(session_ids):
+            for session_id, held in (await self._database.purge(session_ids)).items():
+                self.expired_sessions += 1
+                level, how = (logging.WARNING, " with samples that nobody fetched") if held else (logging.INFO, "")
+                log.log(level, "session %s expired%s", session_id, how, extra={"session_id": session_id})
                 if files[session_id]:
                     await asyncio.to_thread(self._parts.remove, session_id, files[session_id])
 

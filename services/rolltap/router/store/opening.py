@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import secrets
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -20,7 +21,7 @@ from rolltap.router.store.sqlite_sessions import SCHEMA, SqliteSessions
 from rolltap.router.store.valkey import open_valkey
 from rolltap.router.store.valkey_sessions import ValkeySessions
 from rolltap.router.tasks import Tasks
-from rolltap.serving.files import sync
+from rolltap.serving.files import PRIVATE_FOLDER, make_private, sync
 from rolltap.serving.startup import StartupError
 
 log = logging.getLogger(__name__)
@@ -31,15 +32,15 @@ _SWEEP_SECONDS = 3600.0
 
 @asynccontextmanager
 async def open_store(
-    data_dir: Path, url: str | None, ttl_seconds: float, tls: Tls | None = None
+    data_dir: Path, url: str | None, ttl_seconds: float, tls: Tls | None = None, *, held_ttl: float = math.inf
 ) -> AsyncIterator[Store]:
     """SQLite in `data_dir`, or the Valkey or Redis at `url`. Raises StartupError if it cannot be used."""
-    folder, lifetime = data_dir / "sessions", Lifetime(ttl_seconds)
+    folder, lifetime = data_dir / "sessions", Lifetime(ttl_seconds, held_ttl)
     async with AsyncExitStack() as stack:
         database: Database
         fleet: Value
         try:
-            await asyncio.to_thread(folder.mkdir, parents=True, exist_ok=True)
+            await asyncio.to_thread(make_private, folder)
             if url is None:
                 sqlite = await stack.enter_async_context(
                     open_sqlite(folder / "sessions.sqlite", f"{SCHEMA}; {values.SCHEMA}")
@@ -56,7 +57,7 @@ async def open_store(
             raise StartupError(f"{failure}; repair the store, or choose another --store or --data-dir") from None
         chores = Tasks()
         stack.push_async_callback(chores.close)
-        chores.start(_repeat(store.expire, min(max(ttl_seconds, 1.0), _EXPIRY_SECONDS)))
+        chores.start(_repeat(store.expire, min(max(min(lifetime), 1.0), _EXPIRY_SECONDS)))
         chores.start(_repeat(store.sweep, _SWEEP_SECONDS))
         yield store
 
@@ -87,7 +88,7 @@ async def _parts_folder(database: Database, folder: Path) -> Path:
 
 
 def _make(folder: Path) -> None:
-    folder.mkdir()
+    folder.mkdir(PRIVATE_FOLDER)
     sync(folder.parent)
     sync(folder.parent.parent)
 

@@ -16,7 +16,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO
 
-from rolltap.serving.files import sync
+from rolltap.serving.files import PRIVATE_FOLDER, open_private, sync
 
 INLINE_BYTES = 256 * 1024
 COMMIT_SECONDS = 1800
@@ -109,9 +109,9 @@ def part_name(file: str) -> str:
 
 def _create(path: Path) -> BinaryIO:
     while True:
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
         with suppress(FileNotFoundError):  # a sweep took the folder while it was empty
-            return path.open("xb")
+            return open(path, "xb", opener=open_private)
 
 
 def _hour() -> int:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from rolltap._wire.errors import error
-from rolltap.router.store.database import FORMAT, check_format
+from rolltap.router.store.database import check_format
+from rolltap.serving.files import restrict
 from rolltap.serving.startup import StartupError
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ class Sqlite(NamedTuple):
 
 @asynccontextmanager
 async def open_sqlite(path: Path, schema: str) -> AsyncIterator[Sqlite]:
-    """`schema` is run at every start."""
+    """`schema` is run at every start. It makes what is missing, and changes no table that exists."""
     async with AsyncExitStack() as stack:
 
         async def lane(begin: str, script: str) -> Lane:
@@ -62,7 +63,7 @@ async def open_sqlite(path: Path, schema: str) -> AsyncIterator[Sqlite]:
             return Lane(thread, connection, begin)
 
         try:
-            write = await lane("BEGIN IMMEDIATE", f"BEGIN IMMEDIATE; {schema}; PRAGMA user_version = {FORMAT}; COMMIT")
+            write = await lane("BEGIN IMMEDIATE", f"BEGIN IMMEDIATE; {schema}; COMMIT")
             read = await lane("BEGIN", "PRAGMA query_only = ON")
         except sqlite3.Error as failure:
             if _code(failure) in _DAMAGED:
@@ -76,6 +77,7 @@ async def open_sqlite(path: Path, schema: str) -> AsyncIterator[Sqlite]:
 def _connect(path: Path, script: str) -> sqlite3.Connection:
     connection = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
     try:
+        restrict(path)  # SQLite gives its other files the same mode
         check_format(connection.execute("PRAGMA user_version").fetchone()[0], str(path))
         _use_wal(connection)
         # fullfsync is for macOS, where a plain fsync stops at the drive's cache.

@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from sqlite3 import Connection
 from typing import TypeVar
 
+from rolltap._wire.errors import UnavailableError
 from rolltap.router.store.base import Log
-from rolltap.router.store.database import DELETE_MEMORY_SECONDS, Lifetime
+from rolltap.router.store.database import DELETE_MEMORY_SECONDS, FORMAT, REMEMBERED_EXPIRIES, Lifetime
 from rolltap.router.store.sqlite import Sqlite
 
 T = TypeVar("T")
@@ -26,7 +28,8 @@ CREATE TABLE IF NOT EXISTS parts (
     PRIMARY KEY (session, name)
 );
 CREATE TABLE IF NOT EXISTS deletions (session TEXT, key TEXT, deadline REAL NOT NULL, PRIMARY KEY (session, key));
-CREATE INDEX IF NOT EXISTS deletions_by_deadline ON deletions (deadline)
+CREATE INDEX IF NOT EXISTS deletions_by_deadline ON deletions (deadline);
+CREATE TABLE IF NOT EXISTS expiries (session TEXT NOT NULL UNIQUE, time REAL NOT NULL)
 """
 
 
@@ -37,17 +40,22 @@ class SqliteSessions:
 
     async def identify(self, proposal: str) -> str:
         def work(db: Connection) -> str:
+            if db.execute("PRAGMA user_version").fetchone()[0] < FORMAT:  # a new file starts as format 1 did
+                db.execute("ALTER TABLE sessions ADD COLUMN held INTEGER NOT NULL DEFAULT 1")
+                db.execute("UPDATE sessions SET deadline = ?", (self._deadline(held=True),))
+                db.execute(f"PRAGMA user_version = {FORMAT}")
             db.execute("INSERT INTO store SELECT ? WHERE NOT EXISTS (SELECT * FROM store)", (proposal,))
             return str(db.execute("SELECT id FROM store").fetchone()[0])
 
         return await self._sqlite.write(work)
 
-    async def create(self, session_id: str, header: bytes) -> bytes:
+    async def create(self, session_id: str, header: bytes, *, hold: bool) -> bytes:
         def work(db: Connection) -> bytes:
             if self._renew(db, session_id):
                 return _header(db, session_id)
             db.execute("DELETE FROM sessions WHERE id = ?", (session_id,))
-            db.execute("INSERT INTO sessions VALUES (?, ?, 0, ?)", (session_id, self._deadline(), header))
+            db.execute("DELETE FROM expiries WHERE session = ?", (session_id,))
+            db.execute("INSERT INTO sessions VALUES (?, ?, 0, ?, ?)", (session_id, self._deadline(hold), header, hold))
             return header
 
         return await self._sqlite.write(work)
@@ -59,16 +67,29 @@ class SqliteSessions:
 
         return await self._look(session_id, work, use=True)
 
-    async def append(self, session_id: str, index: int, entry: bytes, records: Mapping[str, bytes]) -> bool:
+    async def append(
+        self, session_id: str, index: int, entry: bytes, records: Mapping[str, bytes], *, hold: bool, urgent: bool
+    ) -> bool:
         def work(db: Connection) -> bool:
             grow = "UPDATE sessions SET length = length + 1 WHERE id = ? AND length = ?"
             if not (self._renew(db, session_id) and db.execute(grow, (session_id, index)).rowcount):
                 return False
+            if hold:
+                self._set_held(db, session_id, index + 1, held=True)
             db.execute("INSERT INTO entries VALUES (?, ?, ?)", (session_id, index, entry))
             db.executemany("REPLACE INTO parts VALUES (?, ?, ?)", ((session_id, *each) for each in records.items()))
             return True
 
         return await self._sqlite.write(work)
+
+    async def release(self, session_id: str, length: int) -> None:
+        await self._sqlite.write(lambda db: self._set_held(db, session_id, length, held=False))
+
+    async def expiry(self, session_id: str) -> float | None:
+        query = """SELECT deadline FROM sessions WHERE id = :id AND deadline <= :now
+            UNION ALL SELECT time FROM expiries WHERE session = :id"""
+        row = await self._sqlite.read(lambda db: db.execute(query, {"id": session_id, "now": time.time()}).fetchone())
+        return float(row[0]) if row else None
 
     async def record(self, session_id: str, name: str, *, use: bool) -> bytes | None:
         def work(db: Connection) -> bytes:
@@ -99,38 +120,56 @@ class SqliteSessions:
         query = "SELECT id FROM sessions WHERE deadline <= ? LIMIT ?"
         return await self._sqlite.read(lambda db: [each for (each,) in db.execute(query, (time.time(), limit))])
 
-    async def purge(self, session_ids: Sequence[str]) -> list[str]:
-        query = "DELETE FROM sessions WHERE id = ? AND deadline <= ?"
-        return await self._sqlite.write(
-            lambda db: [each for each in session_ids if db.execute(query, (each, time.time())).rowcount]
-        )
+    async def purge(self, session_ids: Sequence[str]) -> dict[str, bool]:
+        def work(db: Connection) -> dict[str, bool]:
+            purged = {}
+            for session_id in session_ids:
+                query = "SELECT deadline, held FROM sessions WHERE id = ? AND deadline <= ?"
+                if row := db.execute(query, (session_id, time.time())).fetchone():
+                    db.execute("DELETE FROM sessions WHERE id = ?", (session_id,))
+                    db.execute("REPLACE INTO expiries VALUES (?, ?)", (session_id, row[0]))
+                    purged[session_id] = bool(row[1])
+            forget = "DELETE FROM expiries WHERE rowid <= (SELECT max(rowid) FROM expiries) - ?"
+            db.execute(forget, (REMEMBERED_EXPIRIES,))
+            return purged
+
+        return await self._sqlite.write(work)
 
     async def _look(self, session_id: str, work: Callable[[Connection], T], *, use: bool) -> T | None:
         """What `work` finds, if the session is alive."""
 
-        def look(db: Connection) -> tuple[float, T | None]:
-            left = _seconds_left(db, session_id)
-            return left, work(db) if left > 0 else None
+        def look(db: Connection) -> tuple[bool, T | None]:
+            left, held = _life(db, session_id)
+            return 0 < left < self._lifetime.least(held), work(db) if left > 0 else None
 
-        left, found = await self._sqlite.read(look)
-        if use and 0 < left < self._lifetime.ttl:
-            return found if await self._sqlite.write(lambda db: self._renew(db, session_id)) else None
+        needs_renewal, found = await self._sqlite.read(look)
+        if use and needs_renewal:
+            with suppress(UnavailableError):  # a full disk must not stop a read
+                return found if await self._sqlite.write(lambda db: self._renew(db, session_id)) else None
         return found
 
     def _renew(self, db: Connection, session_id: str) -> bool:
         """Counts a use, and says whether the session is alive."""
-        left = _seconds_left(db, session_id)
-        if 0 < left < self._lifetime.ttl:
-            db.execute("UPDATE sessions SET deadline = ? WHERE id = ?", (self._deadline(), session_id))
+        left, held = _life(db, session_id)
+        if 0 < left < self._lifetime.least(held):
+            db.execute("UPDATE sessions SET deadline = ? WHERE id = ?", (self._deadline(held), session_id))
         return left > 0
 
-    def _deadline(self) -> float:
-        return time.time() + self._lifetime.ttl + self._lifetime.slack
+    def _set_held(self, db: Connection, session_id: str, length: int, *, held: bool) -> None:
+        """Changes only a living session whose log has `length` entries."""
+        change = """UPDATE sessions SET held = :held, deadline = :deadline
+            WHERE id = :id AND length = :length AND held != :held AND deadline > :now"""
+        values = {"held": held, "deadline": self._deadline(held), "id": session_id, "length": length}
+        db.execute(change, {**values, "now": time.time()})
+
+    def _deadline(self, held: bool) -> float:
+        return time.time() + self._lifetime.extension(held)
 
 
-def _seconds_left(db: Connection, session_id: str) -> float:
-    row = db.execute("SELECT deadline FROM sessions WHERE id = ?", (session_id,)).fetchone()
-    return float(row[0]) - time.time() if row else 0.0
+def _life(db: Connection, session_id: str) -> tuple[float, bool]:
+    """The seconds that the session has left, and whether it is held."""
+    row = db.execute("SELECT deadline, held FROM sessions WHERE id = ?", (session_id,)).fetchone()
+    return (float(row[0]) - time.time(), bool(row[1])) if row else (0.0, False)
 
 
 def _header(db: Connection, session_id: str) -> bytes:

@@ -20,6 +20,10 @@ log = logging.getLogger(__name__)
 
 Script = Callable[..., Awaitable[Any]]
 
+# A server at its memory limit refuses a script's first write, unless that write is a removal, and then takes all the
+# rest. So after this line of Lua, which removes nothing, a script may make the small writes that reads and pauses need.
+PAST_MEMORY_LIMIT = "redis.call('DEL', 'rolltap:unused')"
+
 _CONNECTIONS = 32
 _CONNECT_SECONDS = 3.0
 _REPLY_SECONDS = 10.0

@@ -3,12 +3,13 @@
 from sqlite3 import Connection
 
 from rolltap.router.store.sqlite import Sqlite
-from rolltap.router.store.valkey import Valkey
+from rolltap.router.store.valkey import PAST_MEMORY_LIMIT, Valkey
 
 SCHEMA = "CREATE TABLE IF NOT EXISTS shared (name TEXT PRIMARY KEY, value BLOB NOT NULL)"
 
 # A swap that is sent again after a lost reply finds its own value.
-_SWAP = """
+_SWAP = f"""
+{PAST_MEMORY_LIMIT}
 local value = redis.call('GET', ARGV[1]) or ''
 if value == ARGV[2] then redis.call('SET', ARGV[1], ARGV[3]) end
 return (value == ARGV[2] or value == ARGV[3]) and 1 or 0

@@ -12,6 +12,7 @@ from rolltap.router.fronts.http.miles_samples import SamplesBody, samples_blob
 from rolltap.router.fronts.http.options import Int32
 from rolltap.router.fronts.http.wire import Json, Strict, errors_as, json_response, miles_error, read_body
 from rolltap.router.sessions.parts import load_part, prompt_part
+from rolltap.router.sessions.tokenizers import check_tokenizer
 from rolltap.router.sessions.tree import Turn
 from rolltap.v1.chat_pb2 import Message
 from rolltap.v1.generation_pb2 import Outputs, Sampling
@@ -74,8 +75,9 @@ async def delete_session(http: web.Request) -> web.Response:
 async def get_samples(http: web.Request) -> web.Response:
     body = await read_body(http, SamplesBody)
     backend = http.app[BACKEND]
-    trees = backend.sessions.trees
-    blob = await samples_blob(trees.store, await trees.load(http.match_info["session"]), backend.core.vocabulary, body)
+    tree = await backend.sessions.trees.load(http.match_info["session"])
+    await check_tokenizer(backend.sessions.trees.store, tree, backend.core.vocabulary)  # each sample has its text too
+    blob = await samples_blob(backend.sessions, tree, backend.core.vocabulary, body)
     return web.Response(body=blob, content_type="application/octet-stream")
 
 

@@ -16,10 +16,10 @@ from rolltap._wire.chunks import LENGTH
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.wire import Json, Strict
-from rolltap.router.sessions.samples import samples
+from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.tree import Tree
-from rolltap.router.store.base import Store
 from rolltap.router.vocabulary import TextDecoder, Vocabulary
+from rolltap.serving.validation import wants_mask
 from rolltap.v1.session_pb2 import SampleInfo
 
 # The file is built in memory, and branches repeat the rows that they share.
@@ -41,23 +41,39 @@ _OPTIONAL = {
 }
 
 _Pieces = dict[str, list[Array]]
+_Extra = Literal["sampling_mask", "top_logprobs", "weight_spans"]
 
 
 class SamplesBody(Strict):
     max_seq_len: int | None = pydantic.Field(None, ge=1)
     metadata: Json = pydantic.Field(default_factory=dict)
-    # Miles's decoder raises on a tensor that it does not know, so these go only to a caller that asks.
-    include: list[Literal["sampling_mask", "top_logprobs", "weight_spans"]] = pydantic.Field(default_factory=list)
-
-    def arrays(self) -> set[str]:
-        return {*_ALWAYS, *(name for option in self.include for name in _SELECTED.get(option, ()))}
+    include: list[_Extra] | None = None  # replaces the choice of `_extras`
 
 
-async def samples_blob(store: Store, tree: Tree, vocabulary: Vocabulary, body: SamplesBody) -> bytes:
-    wanted = body.arrays()
+def _extras(tree: Tree, body: SamplesBody) -> set[_Extra]:
+    """Miles's decoder raises on a tensor that it does not expect, so it gets only what the trainer turned on."""
+    if body.include is not None:
+        return set(body.include)
+    extras: set[_Extra] = set()
+    if tree.exchanges and wants_mask(tree.exchanges[0].stored.outputs):
+        extras.add("sampling_mask")
+    if tree.stored.settings.outputs.top_logprobs:  # an agent may ask for candidates for its own ends
+        extras.add("top_logprobs")
+    if extras:  # the versions of Miles that read either also read versions as spans
+        extras.add("weight_spans")
+    return extras
+
+
+def _arrays(extras: set[_Extra]) -> set[str]:
+    return {*_ALWAYS, *(name for extra in extras for name in _SELECTED.get(extra, ()))}
+
+
+async def samples_blob(sessions: Sessions, tree: Tree, vocabulary: Vocabulary, body: SamplesBody) -> bytes:
+    extras = _extras(tree, body)
+    wanted = _arrays(extras)
     found: list[tuple[SampleInfo, _Pieces]] = []
     size = 0
-    async with aclosing(samples(store, tree, max_length=body.max_seq_len, include_retried=False)) as pieces:
+    async with aclosing(sessions.samples(tree, max_length=body.max_seq_len)) as pieces:
         async for piece in pieces:
             if isinstance(piece, SampleInfo):
                 found.append((piece, defaultdict(list)))
@@ -68,24 +84,26 @@ async def samples_blob(store: Store, tree: Tree, vocabulary: Vocabulary, body: S
             if size > MAX_ARRAY_BYTES:
                 problem = f"the samples take over {MAX_ARRAY_BYTES} bytes: lower max_seq_len, or read them over gRPC"
                 raise RolltapError(problem, reason="TOO_LARGE")
-    return await asyncio.to_thread(_encode, found, tree, vocabulary, body)
+    return await asyncio.to_thread(_encode, found, tree, vocabulary, body, extras)
 
 
-def _encode(found: list[tuple[SampleInfo, _Pieces]], tree: Tree, vocabulary: Vocabulary, body: SamplesBody) -> bytes:
+def _encode(
+    found: list[tuple[SampleInfo, _Pieces]], tree: Tree, vocabulary: Vocabulary, body: SamplesBody, extras: set[_Extra]
+) -> bytes:
     tensors: dict[str, Array] = {}
     described: list[Json] = []
     for info, pieces in found:
         if not info.turns:  # max_seq_len left no sampled token
             continue
-        own = _tensors(info, pieces)
+        own = _tensors(info, pieces, like_miles=body.include is None)
         tensors |= {f"{name}.{len(described)}": array for name, array in own.items()}
         response = own["tokens"][info.turns[0].start :]
         described.append(
             {
                 "response": TextDecoder(vocabulary.token_bytes).decode(response.tolist(), last=True),
                 "response_length": len(response),
-                "nulls": [field for name, field in _OPTIONAL.items() if name in body.arrays() - pieces.keys()],
-                **_describe(info, tree, body),
+                "nulls": [field for name, field in _OPTIONAL.items() if name in _arrays(extras) - pieces.keys()],
+                **_describe(info, tree, body, spans="weight_spans" in extras),
             }
         )
     session_metadata = _values(tree.stored.settings.metadata)
@@ -98,7 +116,7 @@ def _encode(found: list[tuple[SampleInfo, _Pieces]], tree: Tree, vocabulary: Voc
     return bytes(safetensors.numpy.save(tensors))
 
 
-def _tensors(info: SampleInfo, pieces: _Pieces) -> dict[str, Array]:
+def _tensors(info: SampleInfo, pieces: _Pieces, *, like_miles: bool) -> dict[str, Array]:
     """A sample ends with a sampled token, so a prompt that max_seq_len cut is left out whole."""
     start, end = info.turns[0].start, info.turns[-1].end
     arrays = {name: np.concatenate(parts) for name, parts in pieces.items()}
@@ -109,7 +127,11 @@ def _tensors(info: SampleInfo, pieces: _Pieces) -> dict[str, Array]:
         **{_OPTIONAL[name]: arrays[name][: end - 1] for name in _ROWS if name in arrays},
         **{_OPTIONAL[name]: arrays[name][start:end] for name in _SELECTED["top_logprobs"] if name in arrays},
     }
-    return tensors | (_mask(arrays, start, end) if "mask_sizes" in arrays else {})
+    if "mask_sizes" in arrays:
+        tensors |= _mask(arrays, start, end)
+    if like_miles and {"mask_support_logprobs", "top_token_ids"} <= arrays.keys():
+        tensors |= _best_survivors(arrays, arrays["mask_sizes"][start:end])
+    return tensors
 
 
 def _mask(arrays: dict[str, Array], start: int, end: int) -> dict[str, Array]:
@@ -131,14 +153,25 @@ def _mask(arrays: dict[str, Array], start: int, end: int) -> dict[str, Array]:
     }
 
 
-def _describe(info: SampleInfo, tree: Tree, body: SamplesBody) -> Json:
+def _best_survivors(arrays: dict[str, Array], sizes: Array) -> dict[str, Array]:
+    """In the mode "support", Miles takes the candidates from the same renormalised distribution as the logprobs."""
+    columns = np.arange(arrays["top_token_ids"].shape[1])
+    present = columns < sizes[:, None]
+    places = ((sizes.cumsum() - sizes)[:, None] + columns)[present]
+    ids, logprobs = np.full(present.shape, -1, np.int32), np.full(present.shape, -np.inf, np.float32)
+    ids[present], logprobs[present] = arrays["mask_token_ids"][places], arrays["mask_support_logprobs"][places]
+    return {_OPTIONAL["top_token_ids"]: ids, _OPTIONAL["top_logprobs"]: logprobs}
+
+
+def _describe(info: SampleInfo, tree: Tree, body: SamplesBody, *, spans: bool) -> Json:
     turns = [tree.turns[turn.request_id] for turn in info.turns]
     truncated = info.turns[-1].end < turns[-1].end or turns[-1].stored.finish_reason == LENGTH
-    versions = _spans(info) if "weight_spans" in body.include else [span.version for span in info.weight_versions]
+    versions = _spans(info) if spans else [span.version for span in info.weight_versions]
     reward = body.metadata.get("reward")
     return {
-        "status": "truncated" if truncated else "completed",
+        "status": "aborted" if info.aborted else "truncated" if truncated else "completed",
         "weight_versions": versions,
+        "spec_info": {},  # counts of speculative decoding. Later versions need the key, and take none for zero.
         "prefix_cache_info": {
             "cached_tokens": sum(turn.stored.cached_tokens for turn in turns),
             "total_prompt_tokens": sum(turn.exchange.end for turn in turns),

@@ -1,0 +1,27 @@
+"""Keeps a session to the tokenizer that made its ids. Under another tokenizer they would spell other text."""
+
+from rolltap._wire.errors import error
+from rolltap.router.sessions.parts import load_part
+from rolltap.router.sessions.tree import Tree
+from rolltap.router.store.base import Store
+from rolltap.router.vocabulary import Vocabulary
+
+
+async def check_tokenizer(store: Store, tree: Tree, vocabulary: Vocabulary) -> None:
+    if not tree.tokenizer_digest and await _spells_first_reply(store, tree, vocabulary):
+        tree.tokenizer_digest = vocabulary.digest
+    if tree.tokenizer_digest != vocabulary.digest:
+        advice = "send its calls to a router of the model that it was made for, or create a new session"
+        raise error("OTHER_TOKENIZER", f"session {tree.id} was made with another tokenizer: {advice}")
+
+
+async def _spells_first_reply(store: Store, tree: Tree, vocabulary: Vocabulary) -> bool:
+    """A session of format 1 does not name its tokenizer, but has each reply both as ids and as text."""
+    turn = next(iter(tree.turns.values()), None)
+    if turn is None:
+        return True
+    if turn.token_ids.max() >= vocabulary.size:
+        return False
+    _, stored = await load_part(store, tree.id, turn.stored.request_id)
+    shown = frozenset(name for name in vocabulary.special_ids if name in stored.text)
+    return vocabulary.decoder(shown).decode(turn.token_ids.tolist(), last=True).startswith(stored.text)

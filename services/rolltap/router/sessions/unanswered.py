@@ -1,0 +1,82 @@
+"""Notes the requests that a session has not answered, so that an episode that was cut short is not taken for whole."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from rolltap._wire.errors import ConflictError, InvalidRequestError, NotFoundError, UnavailableError
+from rolltap.router.sessions.tree import Tree
+from rolltap.router.sessions.trees import Trees
+from rolltap.router.tasks import Tasks
+from rolltap.v1.session_store_pb2 import StoredEntry, StoredUnanswered
+
+log = logging.getLogger(__name__)
+
+# A request that is still running after this many seconds is noted in the store, so that other replicas know of it and
+# the note outlasts a kill. A quicker one costs no extra write.
+NOTE_AFTER_SECONDS = 0.25
+_WAIT_SECONDS = 2.0  # how long a failing request waits for its note to be stored
+_RETRY_SECONDS = 600.0  # how long a note waits for a store that is down
+
+
+class Unanswered:
+    def __init__(self, trees: Trees) -> None:
+        self._trees = trees
+        self._tasks = Tasks()
+        # By session, this replica's requests that are running, or whose note is not stored yet.
+        self._pending: dict[str, list[StoredUnanswered]] = {}
+
+    def pending(self, session_id: str) -> list[StoredUnanswered]:
+        return self._pending.get(session_id, [])
+
+    @asynccontextmanager
+    async def watch(self, tree: Tree, request: StoredUnanswered) -> AsyncIterator[None]:
+        """Wraps a request. The request is noted unless the block stores its turns, or refuses it."""
+        self._pending.setdefault(tree.id, []).append(request)
+        writing: asyncio.Task[None] | None = None
+
+        def write() -> None:
+            nonlocal writing
+            if writing is None and not tree.aborted_leaves([request]) <= tree.aborted_leaves():
+                writing = self._tasks.start(self._store(tree, request))
+
+        timer = asyncio.get_running_loop().call_later(NOTE_AFTER_SECONDS, write)
+        refused = False
+        try:
+            yield
+        except (InvalidRequestError, ConflictError, NotFoundError):
+            refused = True
+            raise
+        finally:
+            timer.cancel()
+            if not refused:
+                write()
+            if writing is None:
+                self._drop(tree.id, request)
+            else:
+                writing.add_done_callback(lambda _: self._drop(tree.id, request))
+                await asyncio.wait([writing], timeout=_WAIT_SECONDS)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    async def _store(self, tree: Tree, request: StoredUnanswered) -> None:
+        give_up = time.monotonic() + _RETRY_SECONDS
+        while True:
+            try:
+                await self._trees.append(tree, StoredEntry(unanswered=request), {}, lambda _: None)
+                return
+            except NotFoundError:  # the session was deleted
+                return
+            except UnavailableError as failure:
+                if time.monotonic() > give_up:
+                    log.error("cannot note that session %s has an unanswered request: %s", tree.id, failure)
+                    return
+            await asyncio.sleep(1)
+
+    def _drop(self, session_id: str, request: StoredUnanswered) -> None:
+        self._pending[session_id].remove(request)
+        if not self._pending[session_id]:
+            del self._pending[session_id]
