@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -15,6 +15,7 @@ from rolltap.router.config import RouterConfig
 from rolltap.router.fixed_fields import check_engine_options
 from rolltap.router.fleet.placement import Placement
 from rolltap.router.metrics import RolloutMetrics
+from rolltap.router.origins import call_origin
 from rolltap.router.records import Recorder
 from rolltap.router.request import Prompt, Request
 from rolltap.router.vocabulary import Vocabulary
@@ -42,9 +43,8 @@ class Core:
         self.vocabulary = vocabulary
         self._config = config
         self._placement = placement
-        self._recorder = recorder
+        self.recorder = recorder
         self._metrics = metrics
-        self.settled: Container[str] = recorder.settled if recorder else ()  # see Recorder
 
     def check(self, request: Request, prompt_count: int = 1) -> None:
         """Everything but the prompts, which cost more to check."""
@@ -67,7 +67,7 @@ class Core:
         check_engine_options(read_json_map(request.engine_options, "engine_options"))
         if request.capture is not None:
             validation.check_capture(request.capture, self.model)
-            if self._recorder is None:
+            if self.recorder is None:
                 raise unsupported("capture", "the router has nowhere to record requests; start it with --telemetry")
         self._placement.able(request)
 
@@ -105,8 +105,10 @@ class Core:
         request = stopping_at(request, self._end_token_ids(request))
         if spelled_stops := self.vocabulary.holding_special_tokens(request.sampling.stop):
             request = replace(request, spelled_stops=spelled_stops)
+        if self.recorder and self.recorder.wants(request) and request.origin is None:
+            request = replace(request, origin=call_origin(request, prompts))
         watch = Watch(self._metrics, request.stream)
-        call = Call(request, self._placement, self.vocabulary, self._recorder, self._config, watch)
+        call = Call(request, self._placement, self.vocabulary, self.recorder, self._config, watch)
         return call.run(prompts, self.aborts.calls)
 
     def _end_token_ids(self, request: Request) -> set[int]:

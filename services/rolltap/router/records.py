@@ -4,13 +4,17 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import replace
 
+import grpc
 import numpy as np
 
 from rolltap._wire import hooks
 from rolltap._wire.chunks import ABORT, ARRAYS, Axis, Chunk, join_arrays, weight_spans
+from rolltap._wire.credentials import open_channel
 from rolltap._wire.errors import RolltapError
+from rolltap._wire.ids import id_time
 from rolltap._wire.sender import Rows, Sender
 from rolltap._wire.tensors import from_tensor, to_tensor
 from rolltap.router.config import RouterConfig
@@ -20,7 +24,15 @@ from rolltap.router.fleet.worker import Worker
 from rolltap.router.request import Request
 from rolltap.router.rescoring import Rescorer
 from rolltap.router.tasks import Tasks
-from rolltap.v1.telemetry_pb2 import RequestRecord, Series, SharedRows, WeightSpan
+from rolltap.v1.telemetry_pb2 import (
+    CheckSharingRequest,
+    CheckSharingResponse,
+    Link,
+    RequestRecord,
+    Series,
+    SharedRows,
+    WeightSpan,
+)
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +40,9 @@ log = logging.getLogger(__name__)
 MAX_BACKLOG = 4096
 # Seconds that those get before a pause or an update, and before the router stops.
 _BACKLOG_SECONDS, _CLOSING_SECONDS = 30, 10
-_MAX_SETTLED = 65_536
+_MAX_REMEMBERED = 65_536
+# Seconds that a turn waits to hear whether its parent was deleted.
+_CHECK_SECONDS = 2
 _WARNING_SECONDS = 60
 # Arrays that are stored as series, under their own names.
 _SERIES = ("top_token_ids", "top_logprobs", "routed_experts", "indexer_topk")
@@ -42,6 +56,10 @@ class Recorder:
         self.backlog: set[asyncio.Task[None]] = set()
         # The latest session turns that allowed recomputation and got their rows, by request id.
         self.settled: OrderedDict[str, None] = OrderedDict()
+        # The latest session turns whose links this router has sent, by request id.
+        self.linked: OrderedDict[str, None] = OrderedDict()
+        self._credentials = config.access.calling
+        self._channel = open_channel(str(config.telemetry), self._credentials.tls, aio=True)
         self._placement = placement
         self._record_all = config.record_all
         self._next_warning = 0.0
@@ -65,6 +83,31 @@ class Recorder:
     async def close(self) -> None:
         await self.finish_backlog(_CLOSING_SECONDS)
         await self.tasks.close()
+        await self._channel.close()
+
+    async def is_shareable(self, session_id: str, request_ids: Sequence[str]) -> bool:
+        """False if these turns of one exchange were deleted or have expired. A turn does not wait out an outage."""
+        request = CheckSharingRequest(
+            request_ids=request_ids, session_id=session_id, request_time=id_time(request_ids[0])
+        )
+        check = self._channel.unary_unary("/rolltap.v1.TelemetryService/CheckSharing")
+        try:
+            reply = await check(
+                request.SerializeToString(), timeout=_CHECK_SECONDS, metadata=self._credentials.metadata
+            )
+        except grpc.RpcError:
+            return True
+        return CheckSharingResponse.FromString(reply).shareable
+
+    def note_stored_turn(self, request: Request, request_id: str) -> None:
+        """Has the telemetry service delete the other tries of a turn, now that its session has stored this one."""
+        if self.wants(request) and request.origin and request.origin.call_id:
+            self.sender.send_stored_turn(request_id, request.origin)
+
+    def send_link(self, link: Link) -> None:
+        self.sender.send_link(link)
+        if link.session_id:
+            _remember(self.linked, link.request_id)
 
     def begin(self, job: Job, worker: Worker) -> list["Recording"]:
         """One for each of the job's rollouts."""
@@ -73,6 +116,10 @@ class Recorder:
         capturing = worker if worker.captures else self._placement.able(job.request.rescoring)[0]
         sites = hooks.sites(job.request.capture, hooks.available(capturing.description.capabilities.hooks))
         window = hooks.window(job.request.capture, len(job.prompt.token_ids))
+        for link in job.prompt.lineage.links:
+            if link.request_id not in self.linked:
+                link.request_time.CopyFrom(job.request_time)
+                self.send_link(link)
         return [Recording(self, job, rollout, worker, sites, window) for rollout in job.rollouts]
 
 
@@ -108,12 +155,26 @@ class Recording:
             session_id=lineage.session_id,
             turn=lineage.turn,
             parent_request_id=lineage.parent_request_id,
+            scored=job.request.scoring,
+            origin=job.request.origin,
         )
+        self._prefix_rows = [lineage.prefix] if lineage.prefix else []
         # The worker stores the prompt's rows under the first rollout alone.
         self._sibling_rows: list[SharedRows] = []
         start, end = max(window.start, lineage.capture_start), min(window.stop, length)
         if rollout is not (first := job.rollouts[0]) and start < end:
             self._sibling_rows.append(SharedRows(request_id=first.request_id, start=start, end=end))
+        # The link goes out at once, so that deleting an earlier request spares the rows that this one shares.
+        if shared := self._sibling_rows or self._prefix_rows:
+            link = Link(
+                session_id=lineage.session_id,
+                request_id=rollout.request_id,
+                start=shared[0].end,
+                previous_request_id=shared[0].request_id,
+                request_time=job.request_time,
+                running=job.request.origin,
+            )
+            recorder.send_link(link)
 
     def move(self, worker: Worker, valid_end: int) -> None:
         """A new attempt captures every row again, since any of the last one's may be lost."""
@@ -145,7 +206,13 @@ class Recording:
                 record.series.append(Series(hook=name, start=start, end=end))
                 attempt = len(record.attempt_ends)
                 rows = Rows(
-                    record.model, record.request_id, attempt, record.request_time, start, {(name, None): [arrays[name]]}
+                    record.model,
+                    record.request_id,
+                    attempt,
+                    record.request_time,
+                    start,
+                    {(name, None): [arrays[name]]},
+                    origin=self._job.request.origin,
                 )
                 self._recorder.sender.send_rows(rows)
         self._chunks = []
@@ -164,14 +231,12 @@ class Recording:
         recorder = self._recorder
         record = RequestRecord(series=hooks.series(self._sites, self._window, self._record.token_ids.shape[0] - 1))
         for series in record.series:
-            series.shared.extend([*self._job.prompt.lineage.stored_rows, *self._sibling_rows])
+            series.shared.extend([*self._prefix_rows, *self._sibling_rows])
         record.MergeFrom(self._record)
         recorder.sender.send_record(record)
         self._worker.unstored.append((time.monotonic(), lambda: recorder.tasks.start(self._replace_lost_rows())))
         if record.session_id and self._job.request.may_recompute:
-            recorder.settled[record.request_id] = None
-            if len(recorder.settled) > _MAX_SETTLED:
-                recorder.settled.popitem(last=False)
+            _remember(recorder.settled, record.request_id)
 
     def _send_without_rows(self, why: object) -> None:
         """The record lists no hook, so a read fails at once."""
@@ -214,3 +279,9 @@ class Recording:
         version = record.weight_versions[0].version
         await self._recorder.rescorer.score(job, record.request_id, version, self._worker, begin)
         self._send_with_rows()
+
+
+def _remember(latest: OrderedDict[str, None], request_id: str) -> None:
+    latest[request_id] = None
+    if len(latest) > _MAX_REMEMBERED:
+        latest.popitem(last=False)

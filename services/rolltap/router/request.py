@@ -7,7 +7,7 @@ from functools import cached_property
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling, SamplingMaskMode
-from rolltap.v1.telemetry_pb2 import SharedRows
+from rolltap.v1.telemetry_pb2 import Link, Origin, SharedRows
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 
@@ -34,6 +34,8 @@ class Request:
     # the caller named, or UNSPECIFIED. It is None on gRPC, where `outputs` says both.
     named_mask_mode: SamplingMaskMode | None = None
     alias: str | None = None  # the caller's own name for the call, which an abort may use
+    idempotency_key: str = ""  # outside a session, where it only tells telemetry that two calls are one
+    origin: Origin | None = None  # set if the call may be recorded
     # By URL, each worker's answer to this request, and the description that it came from. A copy starts with none.
     refusals: dict[str, tuple[DescribeResponse, RolltapError | None]] = field(
         default_factory=dict, init=False, repr=False, compare=False
@@ -56,7 +58,7 @@ class Request:
     @cached_property
     def rescoring(self) -> "Request":
         """The request that makes the activations of this one's finished rollouts."""
-        return Request(capture=self.capture, scoring=True)
+        return Request(capture=self.capture, scoring=True, origin=self.origin)
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ class Lineage:
     turn: int = 0
     parent_request_id: str = ""
     capture_start: int = 0
-    stored_rows: Sequence[SharedRows] = ()  # which requests hold the activations before capture_start
+    prefix: SharedRows | None = None  # the way to the activations before capture_start
+    links: Sequence[Link] = ()  # those on that way which this router has not sent yet
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from rolltap._wire.errors import RolltapError, invalid
-from rolltap.telemetry import checks, deletion, names, records, sharing
+from rolltap._wire.ids import check_origin
+from rolltap.telemetry import deletion, names, records, sharing
 from rolltap.telemetry.names import Claim, Known
 from rolltap.telemetry.schema import NO_LAYER
 from rolltap.telemetry.statements import id_lists
@@ -141,7 +142,7 @@ def _claims(request: WriteRequest) -> Iterator[tuple[Claim, str]]:
 
 
 def _from(claim: Claim, origin: Origin, path: str) -> Claim:
-    checks.check_origin(origin, path)
+    check_origin(origin, path)
     session_id = claim.session_id or origin.session_id
     return claim._replace(session_id=session_id, call_id=origin.call_id, call_time=origin.call_time.ToNanoseconds())
 

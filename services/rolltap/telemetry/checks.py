@@ -4,7 +4,7 @@ from google.protobuf.message import Message
 
 from rolltap._wire.errors import invalid
 from rolltap._wire.ids import MAX_NAME_BYTES, is_storable_name, is_storable_time
-from rolltap.v1.telemetry_pb2 import Link, Origin, RequestRecord, Segment
+from rolltap.v1.telemetry_pb2 import Link, RequestRecord, Segment
 
 MAX_MODEL_BYTES = 4096  # it may be a path
 
@@ -35,13 +35,6 @@ def check_range(start: int, end: int, prefix: str) -> None:
 def check_request(message: Segment | RequestRecord | Link, path: str) -> None:
     check_name(message.request_id, f"{path}.request_id")
     check_time(message, f"{path}.request_time")
-
-
-def check_origin(origin: Origin, path: str) -> None:
-    for name in ("session_id", "call_id"):
-        if value := getattr(origin, name):
-            check_name(value, f"{path}.{name}")
-    check_time(origin, f"{path}.call_time")
 
 
 def check_time(message: Message, field: str) -> None:

@@ -60,6 +60,7 @@ class Capturer:
             attempt=options.attempt,
             key_start=options.window.start,
             recomputed_end=options.recomputed_end,
+            origin=options.origin,
         )
         sizes = {site: 1 if site.hook.endswith(NORM) else self._sites.sizes[site] for site in options.sites}
         per_key = sum(size for site, size in sizes.items() if site.hook in ATTENTION)

@@ -14,6 +14,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from rolltap._wire.hooks import Site
 from rolltap._wire.tensors import Array
 from rolltap.tap._recording import Stream
+from rolltap.v1.telemetry_pb2 import Origin
 from rolltap.worker.sampler import SamplingOptions
 
 
@@ -27,6 +28,7 @@ class CaptureOptions:
     window: range  # the positions to capture
     start: int  # those before this one are stored already
     recomputed_end: int  # rows before this position are marked as recomputed
+    origin: Origin | None
 
 
 @dataclass(eq=False, slots=True)

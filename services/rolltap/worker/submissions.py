@@ -10,11 +10,12 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire import hooks
 from rolltap._wire.errors import invalid, unsupported
-from rolltap._wire.ids import MAX_NAME_BYTES, is_storable_name, is_storable_time
+from rolltap._wire.ids import MAX_NAME_BYTES, check_origin, is_storable_name, is_storable_time
 from rolltap._wire.tensors import Array, from_vector
 from rolltap.serving import validation
 from rolltap.serving.seeds import prompt_seed
 from rolltap.serving.strict import check_known
+from rolltap.v1.telemetry_pb2 import Origin
 from rolltap.v1.worker_pb2 import DescribeResponse, ModelInfo, Submission
 from rolltap.worker.noise import noise_stream
 from rolltap.worker.penalties import Penalties
@@ -134,4 +135,12 @@ def _capture_options(submission: Submission, prompt: Array, worker: DescribeResp
         window=hooks.window(capture, len(prompt) - submission.resumed_tokens),
         start=submission.capture_start,
         recomputed_end=submission.recomputed_end,
+        origin=_origin(submission),
     )
+
+
+def _origin(submission: Submission) -> Origin | None:
+    if not submission.HasField("origin"):
+        return None
+    check_origin(submission.origin, "origin")
+    return Origin.FromString(submission.origin.SerializeToString())  # the original keeps its whole message alive

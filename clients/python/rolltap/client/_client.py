@@ -5,8 +5,6 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iter
 from contextlib import aclosing
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from google.protobuf.message import Message
-
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.credentials import Credentials
 from rolltap._wire.errors import converting, invalid
@@ -31,6 +29,7 @@ from rolltap.client._rollout import Rollout, collect
 from rolltap.client._session import AsyncSession, Session, SessionInfo, new_key, read_info
 from rolltap.client._transport import RETRY_SECONDS, AsyncTransport, BlockingTransport, Transport
 from rolltap.v1 import session_pb2 as pb
+from rolltap.v1.chat_pb2 import ChatRequest
 from rolltap.v1.generation_pb2 import AbortRequest, AbortResponse, GenerateRequest, ScoreRequest
 
 P = ParamSpec("P")
@@ -179,7 +178,10 @@ class _Calls(FleetCalls):
         set_options(request, options, Options)
         return self._attempt("GenerationService/Generate", request, rollout_chunks)
 
-    def _attempt(self, rpc: str, request: Message, parse: Callable[[bytes], Iterator[Chunk]]) -> _Attempt:
+    def _attempt(
+        self, rpc: str, request: GenerateRequest | ScoreRequest | ChatRequest, parse: Callable[[bytes], Iterator[Chunk]]
+    ) -> _Attempt:
+        request.idempotency_key = new_key()  # so that telemetry keeps only the last attempt
         return functools.partial(self._transport.stream, rpc, request, parse)
 
     async def _whole(self, read: Callable[[Replies], Awaitable[A]], attempt: _Attempt, timeout: float | None) -> A:

@@ -137,6 +137,7 @@ class Gatherer:
                 since=gathered.since,
                 key_start=stream.key_start,
                 shard=stream.shard,
+                origin=stream.origin,
                 weight_version=self._weight_version,
             )
             self._sink.send_rows(rows)

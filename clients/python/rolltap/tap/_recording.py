@@ -18,6 +18,7 @@ from rolltap._wire.hooks import ATTENTION, CAPTURE_DTYPES, NORM, Site
 from rolltap._wire.sender import Shard
 from rolltap.tap._attention import KernelLens, Lens, sees_later_keys
 from rolltap.tap._points import Point, argument_names
+from rolltap.v1.telemetry_pb2 import Origin
 
 _DTYPES: Mapping[int, torch.dtype] = {code: getattr(torch, name) for name, code in CAPTURE_DTYPES.items()}
 _ADVICE = {
@@ -39,6 +40,7 @@ class Stream:
     key_start: int = 0  # attention keeps the keys from this position on
     recomputed_end: int = 0  # rows before this position are marked as recomputed
     shard: Shard | None = None
+    origin: Origin | None = None
 
 
 class Take(NamedTuple):

@@ -84,6 +84,7 @@ class NativeEngine:
             engine_options=without_idle(request.engine_options) or None,
             timeout_seconds=None if request.deadline is None else max(request.deadline - time.monotonic(), 1e-3),
             request_time=job.request_time,
+            origin=request.origin if request.capture else None,
             attempt=job.attempt,
             resumed_tokens=request.resumed_tokens,
             recomputed_end=job.recomputed_end,

@@ -30,6 +30,7 @@ def read_request(message: GenerateRequest | ChatRequest, context: Context) -> Re
         stream=message.stream,
         engine_options=message.engine_options,
         deadline=deadline(context),
+        idempotency_key=idempotency_key(message.idempotency_key),
     )
 
 

@@ -35,6 +35,7 @@ class GenerationFront:
             capture=message.capture if message.HasField("capture") else None,
             deadline=deadline(context),
             scoring=True,
+            idempotency_key=idempotency_key(message.idempotency_key),
         )
         self._core.check(request, len(message.items))
         before = _contents((item.prompt for item in message.items), "items[{}].prompt")

@@ -1,27 +1,42 @@
 """Which of a turn's activation rows its earlier turns have stored already."""
 
-from collections.abc import Container
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, pairwise, takewhile
 
 from rolltap._wire import hooks
+from rolltap.router.records import Recorder
 from rolltap.router.request import Lineage
 from rolltap.router.sessions.tree import Turn
 from rolltap.v1.generation_pb2 import Capture
-from rolltap.v1.telemetry_pb2 import SharedRows
+from rolltap.v1.telemetry_pb2 import Link, SharedRows
 
 
-def share_rows(
-    lineage: Lineage, parent: Turn, capture: Capture, prompt_length: int, settled: Container[str]
+async def share_rows(
+    lineage: Lineage, parent: Turn, capture: Capture, prompt_length: int, recorder: Recorder
 ) -> Lineage:
-    """`settled` has the turns that are known to have rows, of those that allowed recomputation."""
+    """Without a `prefix` in the result, the turn captures all of its positions again."""
     earlier, window, had = parent.exchange.stored.capture, hooks.window(capture, prompt_length), _window(parent)
     # Attention keys begin where the window does, so rows from a window with another start have another shape.
     if not _covers(earlier, capture) or had.start != window.start or not had:
         return lineage
     holders = (parent.stored.request_id, parent.exchange.first_request_id)
-    if earlier.allow_recompute and not all(holder in settled for holder in holders):
+    if earlier.allow_recompute and not all(holder in recorder.settled for holder in holders):
         return lineage
-    return replace(lineage, capture_start=had.stop, stored_rows=_stored_rows(parent, min(had.stop, window.stop)))
+    if not await recorder.is_shareable(lineage.session_id, holders):
+        return lineage
+    end = min(had.stop, window.stop)
+    if (latest := next(path := _holders(parent, end), None)) is None:
+        return lineage
+    links = [
+        Link(session_id=lineage.session_id, request_id=request_id, start=start, previous_request_id=previous)
+        for (request_id, start), (previous, _) in takewhile(
+            lambda pair: pair[0][0] not in recorder.linked, pairwise(chain([latest], path))
+        )
+    ]
+    prefix = SharedRows(request_id=latest[0], start=window.start, end=end)
+    # Earliest first, since a link that has been sent stands for all those before it.
+    return replace(lineage, capture_start=had.stop, prefix=prefix, links=links[::-1])
 
 
 def _window(turn: Turn) -> range:
@@ -35,19 +50,16 @@ def _covers(earlier: Capture, wanted: Capture) -> bool:
     return has_layers and {*wanted.hooks} <= {*earlier.hooks} and wanted.dtype == earlier.dtype
 
 
-def _stored_rows(parent: Turn, end: int) -> list[SharedRows]:
-    """Which request holds each of the parent's rows before `end`."""
-    rows = []
+def _holders(parent: Turn, end: int) -> Iterator[tuple[str, int]]:
+    """The requests that hold the parent's rows before `end`, latest first, each with its first position."""
     for turn in parent.lineage():
         exchange = turn.exchange
         first = max(_window(turn).start, exchange.stored.capture_start)
-        for request_id, start in (
-            (turn.stored.request_id, max(first, exchange.end)),
-            (exchange.first_request_id, first),
-        ):
+        # The first choice of an exchange holds the prompt's rows too.
+        starts = {turn.stored.request_id: max(first, exchange.end), exchange.first_request_id: first}
+        for request_id, start in starts.items():
             if start < end:
-                rows.append(SharedRows(request_id=request_id, start=start, end=end))
+                yield request_id, start
                 end = start
         if not exchange.stored.capture_start:
             break
-    return rows[::-1]

@@ -10,13 +10,14 @@ from functools import partial
 
 from rolltap._wire import hooks
 from rolltap._wire.chunks import ABORT, LENGTH, Chunk
-from rolltap._wire.errors import error
+from rolltap._wire.errors import error, invalid
 from rolltap._wire.tensors import Array
 from rolltap.router.chat.chat import Chat
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.joins import Joiner, head_inputs
 from rolltap.router.config import RouterConfig
 from rolltap.router.core import Batches
+from rolltap.router.origins import turn_origin
 from rolltap.router.request import Lineage, Prompt, Request
 from rolltap.router.sessions import settings
 from rolltap.router.sessions.exchange import add_turns, stored_chunks
@@ -43,6 +44,8 @@ class Turns:
         self, session_id: str, key: str, request: Request, conversation: Conversation, *, keep_candidates: bool = False
     ) -> Batches:
         """A front that cuts the reply's candidates to what its caller asked for sets `keep_candidates`."""
+        if request.idempotency_key:
+            raise invalid("chat.idempotency_key", "in a session, set the idempotency_key of TakeTurnRequest")
         entry = StoredEntry(idempotency_key=key, request_digest=_request_digest(request, conversation))
         async with self._alone(session_id, key):
             tree = await self._trees.load(session_id)
@@ -103,9 +106,12 @@ class Turns:
         if request.capture and not hooks.is_chosen(request.capture, tree.id):
             self._chat.core.check_defaults(request)  # a bad capture is refused in every session
             request = request.uncaptured
+        if (recorder := self._chat.core.recorder) and recorder.wants(request):
+            origin = turn_origin(tree.id, tree.header, entry.idempotency_key, entry.request_digest)
+            request = replace(request, origin=origin)
         self._chat.check(request, conversation)
         text, added = await self._tokenize(conversation, parent)
-        request, prompt = self._prompt(tree, request, parent, added)
+        request, prompt = await self._prompt(tree, request, parent, added)
         _describe(exchange, request, prompt, added)
         check = partial(self._check_fit, request, parent, len(added))
         check(tree)
@@ -133,6 +139,8 @@ class Turns:
             if await self._trees.append(tree, entry, add_turns(exchange, ended, history, new_messages), check):
                 problem = "another router stored a call with this idempotency key first; call again for its result"
                 raise error("DUPLICATE_CALL", problem, retry_after=0)
+            if recorder:
+                recorder.note_stored_turn(request, exchange.turns[0].request_id)
         yield unsent
 
     async def _tokenize(self, conversation: Conversation, parent: Turn | None) -> tuple[str, Array]:
@@ -144,13 +152,13 @@ class Turns:
         last = int(parent.token_ids[-1])
         return await asyncio.to_thread(self._joiner.join, conversation, index, last, parent.stored.open_marker)
 
-    def _prompt(self, tree: Tree, request: Request, parent: Turn | None, added: Array) -> tuple[Request, Prompt]:
+    async def _prompt(self, tree: Tree, request: Request, parent: Turn | None, added: Array) -> tuple[Request, Prompt]:
         """Asks only for rows that are new. The parent's last token has none yet, since no pass consumed it."""
         lineage = Lineage(tree.id, parent.exchange.depth + 1, parent.stored.request_id) if parent else Lineage(tree.id)
         if parent and (request.outputs.routed_experts or request.outputs.indexer_topk):
             request.outputs.routed_experts_start = parent.end - 1
-        if parent and request.capture:
-            lineage = share_rows(lineage, parent, request.capture, parent.end + len(added), self._chat.core.settled)
+        if parent and request.capture and (recorder := self._chat.core.recorder):
+            lineage = await share_rows(lineage, parent, request.capture, parent.end + len(added), recorder)
         return request, replace(self._chat.core.prompt(request, sequence(parent, added), "messages"), lineage=lineage)
 
     def _check_place(self, tree: Tree, parent: Turn | None) -> None:

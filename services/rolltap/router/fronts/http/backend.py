@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aiohttp import web
 
@@ -45,7 +45,7 @@ class Backend:
     ) -> Batches:
         """A chat, or a turn if the path names a `session`. `token_ids` replace what the template would make."""
         if (session_id := http.match_info.get("session")) is None:
-            return await self.chat.reply(request, conversation, token_ids)
+            return await self.chat.reply(keyed(http, request), conversation, token_ids)
         if token_ids is not None:
             raise invalid("input_ids", "a session makes its own token ids")
         return self.turns.take(session_id, request_key(http), request, conversation, keep_candidates=True)
@@ -59,6 +59,11 @@ def request_key(http: web.Request) -> str:
     if not key.isascii():
         raise invalid("Idempotency-Key", "must be ASCII")
     return idempotency_key(key)
+
+
+def keyed(http: web.Request, request: Request) -> Request:
+    """For a call outside a session. See `idempotency_key` in generation.proto."""
+    return replace(request, idempotency_key=key) if (key := request_key(http)) else request
 
 
 async def failing_on_abort(batches: Batches) -> Batches:

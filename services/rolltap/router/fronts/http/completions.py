@@ -10,7 +10,7 @@ from aiohttp import web
 from rolltap._wire.chunks import Chunk, join_arrays
 from rolltap._wire.errors import unsupported
 from rolltap._wire.tensors import Array
-from rolltap.router.fronts.http.backend import BACKEND
+from rolltap.router.fronts.http.backend import BACKEND, keyed
 from rolltap.router.fronts.http.logprobs import id_name
 from rolltap.router.fronts.http.openai import FINISH_REASONS, CompletionFields, answer
 from rolltap.router.fronts.http.options import Int32, finite, token_array
@@ -133,4 +133,4 @@ async def completions(http: web.Request) -> web.StreamResponse:
     encoded = await core.tokenize(given, start_token=fields.add_special_tokens)
     prompts = [core.prompt(request, token_ids, field) for field, token_ids in encoded.items()]
     form = _TextForm(fields, core.vocabulary, request.shown_tokens)
-    return await answer(http, fields, request, core.generate(request, prompts), form)
+    return await answer(http, fields, request, core.generate(keyed(http, request), prompts), form)

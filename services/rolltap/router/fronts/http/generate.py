@@ -15,7 +15,7 @@ from rolltap._wire.messages import json_values
 from rolltap._wire.tensors import Array
 from rolltap.router.core import Batches, Core
 from rolltap.router.engines.options import without_idle
-from rolltap.router.fronts.http.backend import BACKEND, gather, request_key
+from rolltap.router.fronts.http.backend import BACKEND, gather, keyed, request_key
 from rolltap.router.fronts.http.guard import ACCESS
 from rolltap.router.fronts.http.meta_info import meta_info
 from rolltap.router.fronts.http.options import (
@@ -92,7 +92,7 @@ async def generate(http: web.Request) -> web.StreamResponse:
     prompts = [core.prompt(request, token_ids, field) for field, token_ids in encoded.items()]
 
     writer = _Writer(body, request, core.vocabulary)
-    batches = core.generate(request, prompts)
+    batches = core.generate(keyed(http, request), prompts)
     if body.stream:
         return await send_events(http, writer.events(batches, several), sglang_error)
     replies = [writer.reply(chunks) for chunks in await gather(batches)]

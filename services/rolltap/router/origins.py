@@ -1,0 +1,42 @@
+"""Names a call for the telemetry service, so that it can tell a repeat of the call from another call."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+from rolltap.router.request import Prompt, Request
+from rolltap.v1.generation_pb2 import Capture
+from rolltap.v1.telemetry_pb2 import Origin
+
+
+def call_origin(request: Request, prompts: Sequence[Prompt]) -> Origin:
+    """The id covers what the call asks for, so a key that is used for another request deletes nothing."""
+    if not request.idempotency_key:
+        return _now(Origin())
+    plain = ascii([request.idempotency_key, request.n, sorted(request.engine_options.items())]).encode()
+    options = (request.sampling, request.outputs, request.capture or Capture())
+    arrays = (tokens for prompt in prompts for tokens in (prompt.token_ids, prompt.scored))
+    parts = [
+        plain,
+        *(message.SerializeToString(deterministic=True) for message in options),
+        *(b"" if tokens is None else tokens.tobytes() for tokens in arrays),
+    ]
+    return _now(Origin(call_id=_digest(parts)))
+
+
+def turn_origin(session_id: str, header: bytes, key: str, request_digest: bytes) -> Origin:
+    """The session's `header` tells it from a deleted session that had the same id."""
+    call_id = _digest([session_id.encode(), header, key.encode(), request_digest]) if key else ""
+    return _now(Origin(session_id=session_id, call_id=call_id))
+
+
+def _now(origin: Origin) -> Origin:
+    origin.call_time.GetCurrentTime()
+    return origin
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(b"%d:" % len(part))
+        hasher.update(part)
+    return hasher.hexdigest()[:32]
