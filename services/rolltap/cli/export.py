@@ -63,7 +63,8 @@ def export(
         raise StartupError("give request ids or filters, not both")
     hooks, numbers = hook or [], _layers(layers)
     with TelemetryClient(telemetry, **login) as store, progress_bar() as bar:
-        found: Iterable[str] = (each.request_id for each in store.requests(**chosen, weight_version=weight_version))
+        listed = store.requests(**chosen, weight_version=weight_version, include_scored=True)
+        found: Iterable[str] = (each.request_id for each in listed)
         ids = dict.fromkeys(request_ids) if request_ids else found
         selection = Selection(
             ids, hooks, numbers, bool(request_ids), skip_shared, skip_incomplete, wait, weight_version

@@ -33,6 +33,7 @@ class RequestSummary:
     finish_reason: str | None
     weight_versions: list[WeightSpan]
     series: dict[tuple[str, int | None], range]
+    scored: bool
 
 
 def list_requests(
@@ -85,4 +86,5 @@ def _summary(summary: pb.RequestSummary) -> RequestSummary:
         finish_reason=finish_name(summary.finish_reason),
         weight_versions=[WeightSpan(span.version, span.start, span.end) for span in summary.weight_versions],
         series=read_series(summary.series),
+        scored=summary.scored,
     )

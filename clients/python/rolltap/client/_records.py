@@ -12,6 +12,7 @@ from rolltap._wire.model_settings import parse_settings
 from rolltap._wire.tensors import Array, from_tensor
 from rolltap.client._rollout import finish_name
 from rolltap.v1 import telemetry_pb2 as pb
+from rolltap.v1.generation_pb2 import Sampling
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,8 @@ class RequestRecord:
     """The names of the model's inputs beside token ids, such as "pixel_values". Their values are not stored."""
     end_time: datetime | None
     """When the request ended, in UTC. None if the producer did not say."""
+    scored: bool
+    """True if the output tokens were given, as in `score`, and not sampled."""
 
     @property
     def all_token_ids(self) -> Array:
@@ -67,6 +70,9 @@ def read_record(parts: Sequence[pb.RequestRecord]) -> RequestRecord:
     first = parts[0]
     token_ids = np.concatenate([from_tensor(part.token_ids) for part in parts if part.HasField("token_ids")])
     logprobs = [from_tensor(part.logprobs) for part in parts if part.HasField("logprobs")]
+    sampling = Sampling()
+    for part in parts:  # a long logit_bias comes in pieces
+        sampling.MergeFrom(part.sampling)
     return RequestRecord(
         request_id=first.request_id,
         model=first.model,
@@ -74,7 +80,7 @@ def read_record(parts: Sequence[pb.RequestRecord]) -> RequestRecord:
         prompt_token_ids=token_ids[: first.prompt_length],
         token_ids=token_ids[first.prompt_length :],
         logprobs=np.concatenate(logprobs) if logprobs else None,
-        sampling={field.name: _plain(value) for field, value in first.sampling.ListFields()},
+        sampling={field.name: _plain(value) for field, value in sampling.ListFields()},
         sample_index=first.sample_index,
         finish_reason=finish_name(first.finish_reason),
         weight_versions=[WeightSpan(span.version, span.start, span.end) for span in first.weight_versions],
@@ -93,6 +99,7 @@ def read_record(parts: Sequence[pb.RequestRecord]) -> RequestRecord:
         model_settings=dict(parse_settings(first.model_settings)),
         other_inputs=list(first.other_inputs),
         end_time=first.end_time.ToDatetime(UTC) if first.HasField("end_time") else None,
+        scored=first.scored,
     )
 
 

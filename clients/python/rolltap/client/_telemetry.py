@@ -199,6 +199,7 @@ class TelemetryClient:
         since: datetime | None = None,
         until: datetime | None = None,
         weight_version: str | None = None,
+        include_scored: bool = False,
         hook: str | None = None,
         limit: int | None = None,
         timeout: float | None = None,
@@ -208,12 +209,14 @@ class TelemetryClient:
         Args:
             since, until: The request began in [since, until). A time without a zone is local.
             weight_version: These weights sampled at least one of its tokens.
+            include_scored: Lets `weight_version` also choose the requests that those weights scored.
             hook: It has a series of this hook, in any spelling that `Capture` takes.
             timeout: Seconds for each page of up to 1,000.
         """
         request = set_fields(
             ListRequestsRequest(), model=model, session_id=session_id, weight_version=weight_version, hook=hook
         )
+        set_fields(request, include_scored=include_scored)
         return list_requests(self._transport, request, since, until, limit, timeout)
 
     def sql(
@@ -241,6 +244,7 @@ class TelemetryClient:
         """Deletes up to 1,000 requests, every turn of a session, or both. Returns the number of records deleted.
 
         Rows that other requests share stay until those are deleted too. It is safe to repeat.
+        Rows and records that are still on their way are not stored, and are not counted.
         """
         if isinstance(request_ids, str):
             raise errors.invalid("request_ids", "give a list of ids, not a string")
