@@ -20,7 +20,7 @@ from rolltap.router.vocabulary import Vocabulary
 routes = web.RouteTableDef()
 
 
-class _Body(CompletionFields):
+class TextFields(CompletionFields):
     prompt: str | list[Int32] | list[str | list[Int32]]
     logprobs: Int32 | None = None
     add_special_tokens: bool = True
@@ -47,7 +47,7 @@ class _TextForm:
     id_keys: tuple[str, ...] = ("token_ids",)
     has_one_prompt = False
 
-    def __init__(self, fields: _Body, vocabulary: Vocabulary, shown_tokens: frozenset[str]) -> None:
+    def __init__(self, fields: TextFields, vocabulary: Vocabulary, shown_tokens: frozenset[str]) -> None:
         self._fields = fields
         self._vocabulary = vocabulary
         self._offsets: dict[int, _Offsets] = defaultdict(lambda: _Offsets(vocabulary, shown_tokens))  # by choice
@@ -126,7 +126,7 @@ class _Offsets:
 @routes.post("/v1/completions")
 @errors_as(openai_error)
 async def completions(http: web.Request) -> web.StreamResponse:
-    core, fields = http.app[BACKEND].core, await read_body(http, _Body)
+    core, fields = http.app[BACKEND].core, await read_body(http, TextFields)
     request = await fields.request(http, n=fields.n, max_tokens=fields.max_tokens, top_logprobs=fields.logprobs)
     given = fields.prompts()
     core.check(request, len(given))

@@ -19,11 +19,11 @@ from rolltap.router.fronts.http.backend import BACKEND, gather, keyed, request_k
 from rolltap.router.fronts.http.guard import ACCESS
 from rolltap.router.fronts.http.meta_info import meta_info
 from rolltap.router.fronts.http.options import (
+    DecodingFields,
     Int32,
     Int64,
     ReplayFields,
     SamplingFields,
-    TextFields,
     engine_fields,
     token_array,
 )
@@ -49,7 +49,7 @@ _BASE64_OF = {
 }
 
 
-class _Params(SamplingFields, TextFields):
+class _Params(SamplingFields, DecodingFields):
     max_new_tokens: Int32 | None = None
     sampling_seed: Int64 | None = None
     n: Int32 = 1

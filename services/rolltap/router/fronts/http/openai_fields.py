@@ -10,7 +10,7 @@ from rolltap._wire.messages import json_values
 from rolltap.router.fixed_fields import FIXED_FIELDS, check_fixed, fixed
 from rolltap.router.fronts.http.backend import BACKEND
 from rolltap.router.fronts.http.meta_info import meta_info, wanted
-from rolltap.router.fronts.http.options import Int64, ReplayFields, SamplingFields, TextFields, engine_fields
+from rolltap.router.fronts.http.options import DecodingFields, Int64, ReplayFields, SamplingFields, engine_fields
 from rolltap.router.fronts.http.wire import Json, Strict
 from rolltap.router.request import Request
 
@@ -51,7 +51,7 @@ class _CacheOptions(Strict):
     ttl: str | None = None
 
 
-class OpenAiFields(SamplingFields, TextFields, ReplayFields):
+class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
     seed: Int64 | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()

@@ -59,7 +59,7 @@ class SamplingFields(Strict):
             return Sampling(max_tokens=max_tokens, seed=seed, **values)
 
 
-class TextFields(Strict):
+class DecodingFields(Strict):
     """What stays in a reply's text."""
 
     model_config = pydantic.ConfigDict(extra="allow")
