@@ -9,7 +9,7 @@ from rolltap.client import Capture, InvalidRequestError, TelemetryClient
 from rolltap.tap import tap
 from tests.support.activations import assert_same
 from tests.support.models import tiny_model
-from tests.support.tapping import CAPTURE, PROMPTS, assert_request, padded
+from tests.support.tapping import CAPTURE, PROMPTS, assert_request, padded, solo
 
 IDS = torch.tensor(PROMPTS[:1])
 STREAM = ["resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post"]
@@ -157,6 +157,17 @@ def test_any_way_into_the_model_is_stored_once(model, store, telemetry, tiny_lla
         calls[way](**padded(PROMPTS))
     for request_id, prompt in zip(taken.request_ids, PROMPTS, strict=True):
         assert_request(store, tiny_llama, request_id, prompt, [], None)
+
+
+def test_an_inner_call_from_a_hook_is_a_request_of_its_own(model, store, telemetry, tiny_llama):
+    def run_another_prompt(*_):
+        model.model(torch.tensor(PROMPTS[1:2]))
+
+    model.lm_head.register_forward_hook(run_another_prompt)
+    with tap(model, telemetry, Capture(["resid_post"], [1])) as taken:
+        model(IDS)
+    for request_id, prompt in zip(taken.request_ids, PROMPTS[:2], strict=True):
+        assert_same(store.read(request_id, "resid_post", 1), solo(tiny_llama, prompt)[0])
 
 
 def test_calls_that_cannot_be_stored_are_refused(model, telemetry):

@@ -42,13 +42,13 @@ class Calls:
         self._begin = begin
         self._generation: Generation | None = None
         self._lock = threading.RLock()
-        self._in_pass = False
+        self._entered: set[Method] | None = None  # during a pass, the forward() of each model that it has run
         self._logits_check = ExitStack()  # holds the hook that `_check_hooks_on` added after the latest pass
 
     @contextmanager
     def around(self, model: nn.Module) -> Iterator[None]:
         """Shadows methods on the instance, so other models of the class are untouched."""
-        stand_ins = {
+        stand_ins: dict[str, Method] = {
             "forward": partial(self._outer_forward, model),
             "generate": self._generate,
             "_get_logits_processor": self._logits_processors,
@@ -88,13 +88,12 @@ class Calls:
 
         return torch.compiler.disable(call)  # type: ignore[no-any-return]
 
-    def _is_inside_pass(self) -> bool:
-        """Gradient checkpointing repeats parts of a pass during backward()."""
-        return self._in_pass or ModuleTracker().is_bw
-
     def _wrap_inner(self, forward: Method) -> Method:
         def stand_in(method: Method, inputs: dict[str, Any]) -> Any:
-            return method(**inputs) if self._is_inside_pass() else self._forward(method, inputs)[0]
+            if self._entered is not None and method not in self._entered:  # a second call would be a user's hook's
+                self._entered.add(method)
+                return method(**inputs)
+            return method(**inputs) if _is_backward() else self._forward(method, inputs)[0]
 
         return self._wrap(forward, stand_in)
 
@@ -103,7 +102,7 @@ class Calls:
 
         @wraps(forward)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_inside_pass():
+            if self._entered is None and not _is_backward():
                 problem = "a layer was called by itself, so its rows have no token ids; call the model with input_ids"
                 raise unsupported("model", problem)
             return forward(*args, **kwargs)
@@ -132,11 +131,11 @@ class Calls:
 
     def _forward(self, forward: Method, inputs: dict[str, Any]) -> tuple[Any, bool]:
         """Returns the output, and whether the capture has final_logits."""
-        nested, self._in_pass = self._in_pass, True
+        outer, self._entered = self._entered, {forward}
         try:
             return self._run(forward, inputs)
         finally:
-            self._in_pass = nested
+            self._entered = outer
 
     def _run(self, forward: Method, inputs: dict[str, Any]) -> tuple[Any, bool]:
         if inputs.get("inputs_embeds") is not None:
@@ -182,6 +181,11 @@ def _inner_models(model: nn.Module, layers: nn.ModuleList) -> Iterator[nn.Module
     path = next(path for path, module in model.named_modules() if module is layers).split(".")
     between = (model.get_submodule(".".join(path[:end])) for end in range(1, len(path)))
     return (module for module in between if "input_ids" in argument_names(module))
+
+
+def _is_backward() -> bool:
+    """Gradient checkpointing repeats parts of a pass during backward()."""
+    return ModuleTracker().is_bw
 
 
 def _logits(output: Any) -> Tensor:
