@@ -153,6 +153,62 @@ def test_resuming_adds_only_what_is_missing(generate, worker, tmp_path):
     assert [record["index"] for record in records(output.read_text())] == [1, 1, 0, 0, 2, 2]
 
 
+@pytest.mark.parametrize(
+    ("changed", "problem"),
+    [
+        (["--temperature", 0.7], "with --temperature 0.5, and this run has --temperature 0.7"),
+        (["--chat"], "with no --chat, and this run has --chat"),
+        (["--logit-bias", "8=1"], "with --logit-bias"),
+    ],
+)
+def test_resuming_with_other_options_is_refused(generate, tmp_path, changed, problem):
+    output = tmp_path / "out"
+    flags = [
+        "--file",
+        "-",
+        "--format",
+        "jsonl",
+        "-o",
+        output,
+        "--resume",
+        "--temperature",
+        0.5,
+        "--logit-bias",
+        "9=-inf",
+    ]
+    generate(*flags, lines=["a"])
+    first = output.read_text()
+    assert problem in str(generate(*flags, *changed, lines=["a", "b"]).exception)
+    assert output.read_text() == first
+    assert generate(*flags, "--concurrency", 1, lines=["a", "b"]).exit_code == 0
+    assert [record["prompt"] for record in records(output.read_text())] == ["a", "b"]
+
+
+def test_resuming_results_that_hold_no_options_says_so(generate, tmp_path):
+    [record] = records(generate("-", lines=[[10]]).stdout)
+    del record["options"]
+    (tmp_path / "out").write_text(json.dumps(record) + "\n")
+    assert "cannot be checked" in generate("-", "--output", "out", "--resume", lines=[[10], [11]]).stderr
+    assert [record["index"] for record in records((tmp_path / "out").read_text())] == [0, 1]
+
+
+def test_only_the_owner_can_read_the_results(generate, tmp_path):
+    output = tmp_path / "out"
+    generate("a", "--output", output)
+    assert output.stat().st_mode & 0o777 == 0o600
+    output.chmod(0o644)
+    generate("b", "--output", output, "--overwrite")
+    assert output.stat().st_mode & 0o777 == 0o600
+
+
+def test_messages_in_a_table_make_the_chat_that_json_makes(generate, tmp_path):
+    messages = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "hi"}]
+    (tmp_path / "in.tsv").write_text(f"prompt\n{json.dumps(messages)}\n")
+    [from_table] = records(generate("--file", "in.tsv", "--chat").stdout)
+    [from_json] = records(generate("-", "--chat", lines=[{"prompt": messages}]).stdout)
+    assert from_table["prompt_token_ids"] == from_json["prompt_token_ids"]
+
+
 def test_a_failure_keeps_what_finished_behind_a_slow_prompt(generate, worker):
     async def fail_the_last():
         while len(worker.submissions) < 4:

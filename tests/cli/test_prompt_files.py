@@ -1,5 +1,6 @@
 """Files of prompts, as people save them."""
 
+import csv
 import io
 import json
 import tracemalloc
@@ -12,6 +13,7 @@ from rolltap.cli.prompts.file import PromptFile
 TABLE = 'id,prompt\n1,"Café, or ""tea""?"\n2,"two\nlines"\n3,last\n'
 PROMPTS = ['Café, or "tea"?', "two\nlines", "last"]
 CHAT = [{"role": "user", "content": "hi"}]
+JOINABLE = 'id\tprompt\n1\t"Well\n2\tb\n3\tc\n4\ta pipe of 12"\n'
 
 
 def read(data, suffix="", notes=None, **given):
@@ -26,7 +28,8 @@ def test_encodings_and_line_endings(encoding, ending):
     notes = []
     entries = read(TABLE.replace("\n", ending).encode(encoding), ".csv", notes)
     assert [(e.line, e.prompt, e.fields["id"]) for e in entries] == list(zip([2, 3, 5], PROMPTS, "123", strict=True))
-    assert ["Windows-1252" in note for note in notes] == [True] * (encoding == "cp1252")
+    assert sum("Windows-1252" in note for note in notes) == (encoding == "cp1252")
+    assert len(notes) == (encoding == "cp1252") + (ending != "\n")
 
 
 @pytest.mark.parametrize(
@@ -79,7 +82,15 @@ def test_a_file_gives_its_prompts_and_their_lines(suffix, data, given, expected)
         ("", '"a"\n', "line 1: .* --format"),
         (".jsonl", '"a"\n{"prompt": "b"\n"c"\n', "line 2: it is not valid JSON"),
         (".jsonl", '"a"\n{"prompt":\n', "line 2: .*the input ends inside it"),
-        (".jsonl", '"a"\n{"instruction": "b", "input": "c"}', "line 2: each of"),
+        (".jsonl", '"a"\n{"question": "b", "input": "c"}', "line 2: each of"),
+        (".jsonl", '{"instruction": "b", "input": [1]}', "line 1: .* must be text"),
+        (".jsonl", '{"conversations": [{"from": "narrator", "value": "a"}]}', "line 1: .*'narrator'"),
+        (".csv", 'prompt\n"[{""role"": ""user"", ""content"": ""cut sho"\n', "line 2: .* not valid JSON"),
+        (".csv", 'id,prompt\n1,"Open" on a door\n', "line 2: .* --quotes text"),
+        (".tsv", JOINABLE, "line 2: .* --quotes csv .* --quotes text"),
+        (".tsv", 'prompt\n"a\nb\n12"\n', "line 2: .* --quotes csv .* --quotes text"),
+        (".tsv", 'id\tprompt\n1\t"a ""b"""\n2\ta 12" pipe\n', "line 3: .* line 2 .* --quotes"),
+        (".tsv", 'id\tprompt\n1\t"a\nb"\n2\t"cut sho', "line 4: a quote does not close"),
         (".jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: .* twice"),
         (".jsonl", '"a"\n[1, true]', "line 2: a prompt is a string"),
         (".jsonl", '"\\ud800"', "line 1: .* Unicode"),
@@ -92,6 +103,110 @@ def test_a_file_gives_its_prompts_and_their_lines(suffix, data, given, expected)
 def test_what_cannot_be_read_is_named_by_line(suffix, data, problem):
     with pytest.raises(UnreadableError, match=problem):
         read(data, suffix)
+
+
+def table(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ['"Open" on a shop door', "b"],
+        ['"Well', "b"],
+        ['"Hello"', "b"],
+        ['"Well, well"', 'a 12" pipe'],
+        ['"Well', 'a pipe of 12"', '"Open" on a shop door'],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("row", ["{}", "7\t{}", "{}\t7"])
+def test_quotes_are_text_in_a_tsv_that_no_spreadsheet_wrote(prompts, row):
+    data = "".join(row.format(each) + "\n" for each in ["prompt", *prompts])
+    assert [entry.prompt for entry in read(data, ".tsv")] == prompts
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("prompt", ['"Open" on a shop door', '"Hello"', "two\nlines", "a\tb", "plain"])
+def test_a_spreadsheets_tsv_keeps_its_quoting(quoting, prompt):
+    data = table([("id", "prompt", "kind"), (1, prompt, "x")], delimiter="\t", quoting=quoting)
+    assert [(entry.prompt, entry.fields) for entry in read(data, ".tsv")] == [(prompt, {"id": "1", "kind": "x"})]
+
+
+def test_a_flag_chooses_what_quotes_mean():
+    assert [entry.prompt for entry in read(JOINABLE, ".tsv", quotes="text")] == ['"Well', "b", "c", 'a pipe of 12"']
+    assert [entry.prompt for entry in read(JOINABLE, ".tsv", quotes="csv")] == ["Well\n2\tb\n3\tc\n4\ta pipe of 12"]
+
+
+@pytest.mark.parametrize(("ending", "prompt"), [("\n", "GET /\r\nHost: a\r\n"), ("\n", "a\rb"), ("\r\n", "a\rb\nc")])
+def test_a_cell_keeps_line_breaks_of_another_kind_than_the_files(ending, prompt):
+    data = table([["prompt"], [prompt], ["last"]], lineterminator=ending, quoting=csv.QUOTE_ALL)
+    assert [entry.prompt for entry in read(data, ".csv")] == [prompt, "last"]
+
+
+def in_each_format(objects):
+    """The objects as JSON Lines, as a JSON array, and as tables whose lists are written as JSON and as Python's."""
+    yield ".jsonl", "\n".join(map(json.dumps, objects))
+    yield ".json", json.dumps(objects, indent=1)
+    for suffix, delimiter, spell in (".csv", ",", json.dumps), (".tsv", "\t", json.dumps), (".csv", ";", repr):
+        cells = [[spell(value) if isinstance(value, list) else value for value in each.values()] for each in objects]
+        yield suffix, table([objects[0], *cells], delimiter=delimiter)
+
+
+@pytest.mark.parametrize("column", [None, "instruction"])
+@pytest.mark.parametrize(("name", "others"), [("input", {}), ("Input", {"text": "with the answer"}), ("context", {})])
+def test_an_instruction_comes_with_its_input(column, name, others):
+    pairs = [("Sort this list.", "3, 1, 2"), ("Name a colour.", ""), ("Name a fruit.", None), ("Double it.", 0)]
+    objects = [{"instruction": instruction, name: given, "output": "x", **others} for instruction, given in pairs]
+    prompts = ["Sort this list.\n\n3, 1, 2", "Name a colour.", "Name a fruit.", "Double it.\n\n0"]
+    for suffix, data in in_each_format(objects):
+        entries = read(data, suffix, column=column)
+        assert [(e.prompt, e.fields) for e in entries] == [(each, {"output": "x", **others}) for each in prompts]
+
+
+HUMAN, GPT = {"from": "human", "value": "hi"}, {"from": "gpt", "value": "hello"}
+LONGER = [*CHAT, {"role": "assistant", "content": "hello"}, *CHAT]
+
+
+@pytest.mark.parametrize(
+    ("given", "prompt", "kept"),
+    [
+        ({"turns": ["Name a colour."]}, "Name a colour.", False),
+        ({"turns": ["Name a colour.", "And another."]}, "Name a colour.", True),
+        ({"turns": [{"content": "Name a colour."}]}, "Name a colour.", False),
+        ({"conversations": [HUMAN]}, CHAT, False),
+        ({"conversations": [HUMAN, GPT, HUMAN]}, LONGER, False),
+        ({"conversations": [HUMAN, GPT, HUMAN, GPT]}, LONGER, True),
+        ({"conversations": [HUMAN], "system": "Be brief."}, [{"role": "system", "content": "Be brief."}, *CHAT], False),
+        ({"conversation": LONGER[:2]}, CHAT, True),
+        ({"prompt": LONGER}, LONGER, False),
+        ({"question": CHAT}, CHAT, False),
+        ({"messages": CHAT}, CHAT, False),
+        ({"prompt": json.dumps(CHAT) + " as YAML, please"}, json.dumps(CHAT) + " as YAML, please", False),
+        ({"prompt": '[{"role": "admin"}]'}, '[{"role": "admin"}]', False),
+    ],
+    ids=str,
+)
+def test_turns_and_conversations_in_any_format(given, prompt, kept):
+    name = next(iter(given))
+    for suffix, data in in_each_format([{"id": "1", **given}]):
+        for column in None, name:
+            [entry] = read(data, suffix, column=column)
+            assert (entry.prompt, [*entry.fields]) == (prompt, ["id", name] if kept else ["id"])
+
+
+def test_a_tables_tools_are_a_list_as_in_json():
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    for suffix, data in in_each_format([{"messages": CHAT, "tools": tools}]):
+        assert read(data, suffix)[0].fields == {"tools": tools}
+
+
+def test_a_field_that_the_prompt_may_need_gets_a_note():
+    notes = []
+    read('{"question": "Who won?", "context": "Ann won."}', ".jsonl", notes)
+    assert "the field 'context' is copied to the results, and is not part of the prompt" in notes
 
 
 @pytest.mark.parametrize("indent", [None, 1])

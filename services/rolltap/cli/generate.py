@@ -14,7 +14,14 @@ import typer
 from rolltap.cli import generate_flags as flags
 from rolltap.cli.access import Login, LoginFlags
 from rolltap.cli.generate_flags import capturing, reading, replay, sampling
-from rolltap.cli.generate_output import entry_record, finished_prompts, json_line, output_file, write_stdout
+from rolltap.cli.generate_output import (
+    entry_record,
+    finished_prompts,
+    json_line,
+    options_record,
+    output_file,
+    write_stdout,
+)
 from rolltap.cli.generate_run import MAX_CONCURRENCY, Run, Sampler
 from rolltap.cli.options import typed_only
 from rolltap.cli.prompts.entry import Entry, Note, UnreadableError
@@ -32,7 +39,9 @@ def generate(
         Path | None, typed_only("Write JSON Lines here, and not to standard output.", "--output", "-o")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --output if it exists.")] = False,
-    resume: Annotated[bool, typer.Option("--resume", help="Add the prompts that --output lacks.")] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Add the prompts that --output lacks, with the same options.")
+    ] = False,
     concurrency: Annotated[
         int | None, typer.Option(min=1, max=MAX_CONCURRENCY, help="Prompts under way. By default it fills the fleet.")
     ] = None,
@@ -45,6 +54,10 @@ def generate(
     ] = None,
     column: Annotated[str | None, reading("The column or field that holds the prompt.")] = None,
     encoding: Annotated[str | None, reading("By default it is detected.", callback=flags.text_encoding)] = None,
+    quotes: Annotated[
+        Literal["csv", "text"] | None,
+        typed_only("Whether a table's quotes enclose cells, as in CSV, or are text.", rich_help_panel="Reading a file"),
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the prompts as read, and stop.", rich_help_panel="Reading a file")
     ] = False,
@@ -122,7 +135,9 @@ def generate(
                 note("it names a file, but is itself the prompt; --file reads a file")
         else:
             opened = stack.enter_context(rereadable(file))
-            entries = PromptFile(opened, file.suffix, note, format=format, column=column, encoding=encoding)
+            entries = PromptFile(
+                opened, file.suffix, note, format=format, column=column, encoding=encoding, quotes=quotes
+            )
         if not (total := _check(entries, sampler, note)):
             raise StartupError(f"{source} has no prompts")
         if dry_run:
@@ -131,12 +146,21 @@ def generate(
             return
         write: Callable[[str], None] = write_stdout
         done: set[int] = set()
+        recorded = options_record(
+            {
+                **options,
+                "n": n or 1,
+                "chat": chat or None,
+                "system": system,
+                "chat_template_kwargs": sampler.chat_template_kwargs,
+            }
+        )
         if output:
             if file and file.exists() and output.exists() and output.samefile(file):
                 raise StartupError(f"{output} is the file of prompts: choose another --output")
             keep = 0 if overwrite else None
             if resume and output.is_file():
-                done, keep = finished_prompts(output, entries, n or 1)
+                done, keep = finished_prompts(output, entries, recorded, functools.cache(_warn))
             write = stack.enter_context(output_file(output, keep=keep))
         on_screen = output is None and sys.stdout.isatty()
         # Results that scroll by show the progress themselves, and would tear a bar.
@@ -146,7 +170,7 @@ def generate(
         def emit(records: list[dict[str, Any]]) -> None:
             if on_screen:
                 clear()
-            write("".join(map(_text if as_text else json_line, records)))
+            write("".join(_text(each) if as_text else json_line(each | {"options": recorded}) for each in records))
 
         _finish(Run(sampler, emit, _warn, advance, done, written=len(done)), entries, total, router, login, concurrency)
 
@@ -155,7 +179,11 @@ def _check(entries: Iterable[Entry], sampler: Sampler, note: Note) -> int:
     """Reads every prompt before any is sent, and counts them."""
     total = 0
     for entry in entries:
-        sampler.messages(entry)
+        messages = sampler.messages(entry)
+        if messages is None and entry.fields.get("tools"):
+            note("the field 'tools' is copied to the results, and needs --chat to reach the model")
+        if messages and messages[-1].get("role") == "assistant":
+            note("some chats end with the assistant's message, and the model writes another after it")
         for name in entry.fields.keys() & Options.__annotations__:
             note(f"the field {name!r} is copied to the results, and is not applied as an option")
         total += 1

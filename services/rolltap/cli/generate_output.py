@@ -3,16 +3,18 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rolltap._wire.strict_json import spell_non_finite
-from rolltap.cli.prompts.entry import Entry
+from rolltap.cli.prompts.entry import Entry, Note, excerpt
 from rolltap.client import Rollout
+from rolltap.serving.files import open_private, restrict
 from rolltap.serving.startup import StartupError
 
 # What JSON leaves raw, but a terminal obeys or a reader takes for a line's end.
@@ -21,6 +23,17 @@ _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 def entry_record(index: int, entry: Entry) -> dict[str, Any]:
     return {"index": index, "line": entry.line, "prompt": entry.prompt, "fields": entry.fields}
+
+
+def options_record(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are set, as they read back from JSON."""
+    plain = {**options}
+    if capture := options.get("capture"):
+        plain["capture"] = {name: value for name, value in asdict(capture).items() if value is not None}
+        if isinstance(window := capture.tokens, range):
+            plain["capture"]["tokens"] = f"{window.start}:{window.stop}"
+    record: dict[str, Any] = json.loads(json_line(_plain(plain)))
+    return record
 
 
 def rollout_record(rollout: Rollout) -> dict[str, Any]:
@@ -49,9 +62,14 @@ def write_stdout(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
-def finished_prompts(path: Path, entries: Iterable[Entry], n: int) -> tuple[set[int], int]:
-    """The indices of the prompts that an earlier run wrote, and the byte where the last whole one ends."""
-    found: dict[int, int] = {}  # a hash of each one's prompt
+def finished_prompts(path: Path, entries: Iterable[Entry], options: dict[str, Any], note: Note) -> tuple[set[int], int]:
+    """The indices of the prompts that an earlier run wrote, and the byte where the last whole one ends.
+
+    Args:
+        options: This run's `options_record`. The earlier run must have had the same.
+    """
+    found: dict[int, int] = {}  # a hash of each one's prompt and tools
+    n = options.get("n", 1)
     end = sample = 0
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
@@ -59,22 +77,45 @@ def finished_prompts(path: Path, entries: Iterable[Entry], n: int) -> tuple[set[
                 break  # a write was cut short
             try:
                 record = json.loads(line)
-                index, prompt, fits = int(record["index"]), record["prompt"], record["sample"] == sample
-            except (ValueError, KeyError, TypeError):
+                index, fits = int(record["index"]), record["sample"] == sample
+                prompt = _prompt_hash(record["prompt"], record["fields"])
+                if "options" in record:
+                    _check_options(path, record["options"], options)
+                else:
+                    note(f"{path} does not say which options it was sampled with, so they cannot be checked")
+            except (ValueError, KeyError, TypeError, AttributeError):
                 fits = False
             if not fits:
                 raise StartupError(f"cannot resume: {path}, line {number} is not a result of a run with --n {n}")
             if not (sample := (sample + 1) % n):
-                found[index], end = hash(repr(prompt)), file.tell()
-    done = {index for index, entry in enumerate(entries) if found.get(index) == hash(repr(entry.prompt))}
+                found[index], end = prompt, file.tell()
+    done = {
+        index for index, entry in enumerate(entries) if found.get(index) == _prompt_hash(entry.prompt, entry.fields)
+    }
     if len(done) < len(found):
         raise StartupError(f"cannot resume: {path} holds results of other prompts than these")
     return done, end
 
 
+def _prompt_hash(prompt: Any, fields: dict[str, Any]) -> int:
+    return hash(repr((prompt, fields.get("tools"))))
+
+
+def _check_options(path: Path, earlier: dict[str, Any], options: dict[str, Any]) -> None:
+    if earlier != options:
+        name = min(name for name in earlier.keys() | options.keys() if earlier.get(name) != options.get(name))
+        flag = "--" + name.replace("_", "-")
+        theirs, ours = (
+            f"{flag} {excerpt(each[name])}" if name in each else f"no {flag}" for each in (earlier, options)
+        )
+        raise StartupError(f"cannot resume: {path} was sampled with {theirs}, and this run has {ours}")
+
+
 @contextmanager
 def output_file(path: Path, *, keep: int | None) -> Iterator[Callable[[str], None]]:
     """Yields a function that writes and flushes. A run without results leaves the path as it found it.
+
+    The results hold the prompts, so only the file's owner may read them.
 
     Args:
         keep: How many bytes of an existing file stay. With None, there must be no such file.
@@ -86,12 +127,13 @@ def output_file(path: Path, *, keep: int | None) -> Iterator[Callable[[str], Non
     def write(text: str) -> None:
         nonlocal written
         if not written and path.is_file():
+            restrict(path.resolve())
             file.truncate(keep or 0)
         written = True
         file.write(text.encode())
         file.flush()
 
-    with path.open("ab" if existed else "xb") as file:
+    with open(path, "ab" if existed else "xb", opener=open_private) as file:
         try:
             yield write
         finally:

@@ -58,10 +58,10 @@ def _first_non_ascii(file: BinaryIO) -> tuple[int, str]:
 
 
 @contextmanager
-def decoded(file: BinaryIO, encoding: str) -> Iterator[TextIO]:
-    """The file from its start. Every kind of line ending reads as LF."""
+def decoded(file: BinaryIO, encoding: str, *, keep_endings: bool = False) -> Iterator[TextIO]:
+    """The file from its start. Without `keep_endings`, every kind of line ending reads as LF."""
     file.seek(0)
-    text = io.TextIOWrapper(file, encoding, errors="rolltap-mark")
+    text = io.TextIOWrapper(file, encoding, errors="rolltap-mark", newline="" if keep_endings else None)
     try:
         yield text
     except UnicodeError as failure:  # such as UTF-16 without its mark, which no error handler is asked about

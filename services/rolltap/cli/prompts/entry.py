@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from rolltap._wire.errors import RolltapError
@@ -10,9 +11,6 @@ from rolltap._wire.messages import ROLES, to_messages
 
 MAX_CHARACTERS = 1 << 24  # in a line, a cell or a JSON value
 TOO_LONG = f"it has over {MAX_CHARACTERS:,} characters, which is the most"
-STRUCTURED_NAMES = ("messages", "prompt_token_ids", "token_ids", "input_ids")
-PROMPT_NAMES = ("prompt", "prompts", *STRUCTURED_NAMES)
-LIKELY_NAMES = ("text", "question", "problem", "instruction", "input", "query")
 
 Note: TypeAlias = Callable[[str], None]
 """Tells the user of a choice that was made for them."""
@@ -21,6 +19,7 @@ Note: TypeAlias = Callable[[str], None]
 class UnreadableError(Exception):
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(f"line {line}: {problem}")
+        self.line = line
 
 
 @dataclass(frozen=True)
@@ -65,6 +64,7 @@ def excerpt(value: object) -> str:
     return text if len(text) <= 100 else text[:97] + "..."
 
 
+@lru_cache(1024)  # every row asks about the same few names
 def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
@@ -72,17 +72,3 @@ def plain_name(name: str) -> str:
 def matching(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
     plain = {plain_name(name) for name in wanted}
     return [index for index, name in enumerate(names) if plain_name(name) in plain]
-
-
-def prompt_index(names: Sequence[str], column: str | None, line: int, note: Note) -> int:
-    """Which of a row's or an object's names holds the prompt."""
-    if column is not None:
-        found = [index for index, name in enumerate(names) if name == column] or matching(names, [column])
-    elif not (found := matching(names, PROMPT_NAMES)) and len(found := matching(names, LIKELY_NAMES)) == 1:
-        note(f"taking the prompts from {names[found[0]]!r}; --column chooses another")
-    if not found:
-        raise UnreadableError(line, f"there is no {column or 'prompt'!r} in {excerpt(names)}: name one with --column")
-    if len(found) > 1:
-        rivals = [names[index] for index in found]
-        raise UnreadableError(line, f"each of {excerpt(rivals)} may be the prompt: rename one, or give --column")
-    return found[0]

@@ -13,6 +13,7 @@ from typing import BinaryIO, TextIO
 from rolltap.cli.prompts.decoding import check_decoding, decoded, find_encoding, lines
 from rolltap.cli.prompts.entry import Entry, Note, UnreadableError
 from rolltap.cli.prompts.json_values import json_entries
+from rolltap.cli.prompts.rows import Quotes, line_ending
 from rolltap.cli.prompts.tables import DELIMITERS, find_header, table_entries
 
 _SUFFIXES = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
@@ -35,29 +36,48 @@ def rereadable(path: Path) -> Iterator[BinaryIO]:
 
 class PromptFile:
     def __init__(
-        self, file: BinaryIO, suffix: str, note: Note, *, format: str | None, column: str | None, encoding: str | None
+        self,
+        file: BinaryIO,
+        suffix: str,
+        note: Note,
+        *,
+        format: str | None,
+        column: str | None,
+        encoding: str | None,
+        quotes: Quotes | None = None,
     ) -> None:
         self._file = file
         self._note = note
         self._column = column
+        self._quotes = quotes
         self._encoding = encoding or find_encoding(file, note)
         with decoded(file, self._encoding) as text:
             check_decoding(text)
             self._format = format or _SUFFIXES.get(suffix.lower()) or self._find_format(text, suffix.lower())
+        if quotes == "csv" and self._format not in ("csv", "tsv"):
+            raise UnreadableError(1, "--quotes csv is for tables: give --format csv or tsv")
 
     def __iter__(self) -> Iterator[Entry]:
-        with decoded(self._file, self._encoding) as text:
-            if self._format in ("json", "jsonl"):
+        is_json = self._format in ("json", "jsonl")
+        with decoded(self._file, self._encoding, keep_endings=not is_json) as text:
+            if is_json:
                 yield from json_entries(text, self._column, self._note)
             elif self._format in ("csv", "tsv"):
-                delimiters = "\t" + DELIMITERS.replace("\t", "") if self._format == "tsv" else DELIMITERS
-                yield from table_entries(text, delimiters, self._column, self._note)
+                yield from table_entries(text, self._format == "tsv", self._column, self._quotes, self._note)
             else:
-                for number, line in enumerate(lines(text), 1):
-                    if (prompt := line.removesuffix("\n")).strip():
-                        if prompt[-1].isspace():
-                            self._note("some lines end in a space, which stays in the prompt")
-                        yield Entry(number, prompt)
+                yield from self._text_entries(text)
+
+    def _text_entries(self, text: TextIO) -> Iterator[Entry]:
+        ends_in_cr = set()
+        for number, line in enumerate(lines(text), 1):
+            if (prompt := line.rstrip("\r\n")).strip():
+                if prompt[-1].isspace():
+                    self._note("some lines end in a space, which stays in the prompt")
+                if ending := line_ending(line):
+                    ends_in_cr.add(ending == "\r")
+                yield Entry(number, prompt)
+        if len(ends_in_cr) > 1:
+            self._note("a lone CR ends a prompt, as LF does; only a table or JSON can hold one inside a prompt")
 
     def _find_format(self, text: TextIO, suffix: str) -> str:
         text.seek(0)
@@ -71,7 +91,7 @@ class PromptFile:
             return "csv"
         if _is_json_string(head.lstrip().partition("\n")[0]):
             raise UnreadableError(line, "the quotes may be JSON's, CSV's or the prompt's: give --format")
-        if header := find_header(text, DELIMITERS, None):
+        if header := find_header(text, DELIMITERS, None, self._quotes or "csv"):
             if len(header.names) == 1 or header.has_title or (suffix == ".txt" and header.delimiter != "\t"):
                 raise UnreadableError(header.line, "this may be a header or a prompt: give --format csv or text")
             self._note("reading it as a table; --format text makes each line a prompt")

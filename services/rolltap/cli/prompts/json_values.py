@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from rolltap.cli.prompts.entry import MAX_CHARACTERS, Entry, Note, UnreadableError, prompt_index
+from rolltap.cli.prompts.chats import is_sharegpt
+from rolltap.cli.prompts.entry import MAX_CHARACTERS, Entry, Note, UnreadableError
+from rolltap.cli.prompts.fields import entry_of, prompt_index
 
 _BLOCK = 1 << 16
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
@@ -25,10 +27,12 @@ def json_entries(text: TextIO, column: str | None, note: Note) -> Iterator[Entry
 
 
 def _entry(line: int, value: Any, column: str | None, note: Note) -> Entry:
+    if is_sharegpt(value):
+        return entry_of(line, "conversations", {"conversations": value}, note, cells=False)
     if not isinstance(value, dict):
         return Entry(line, value)
     names = list(value)
-    return Entry(line, value.pop(names[prompt_index(names, column, line, note)]), value)
+    return entry_of(line, names[prompt_index(names, column, line, note)], value, note, cells=False)
 
 
 def _is_array_of_prompts(scanner: "_Scanner") -> bool:
@@ -36,7 +40,8 @@ def _is_array_of_prompts(scanner: "_Scanner") -> bool:
     if not scanner.skip("["):
         return False
     first = None if scanner.peek() == "]" else scanner.value()[1]
-    return not (isinstance(first, int) or (isinstance(first, dict) and {"role", "content"} <= first.keys()))
+    is_message = is_sharegpt([first]) or (isinstance(first, dict) and {"role", "content"} <= first.keys())
+    return not (isinstance(first, int) or is_message)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,32 +1,22 @@
 """Prompts in a column of a CSV or TSV file."""
 
-import csv
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TextIO
+from typing import TextIO
 
 from rolltap.cli.prompts.decoding import lines
-from rolltap.cli.prompts.entry import (
-    LIKELY_NAMES,
-    MAX_CHARACTERS,
-    PROMPT_NAMES,
-    STRUCTURED_NAMES,
-    Entry,
-    Note,
-    UnreadableError,
-    excerpt,
-    matching,
-    prompt_index,
-)
+from rolltap.cli.prompts.entry import Entry, Note, UnreadableError, excerpt, matching
+from rolltap.cli.prompts.fields import OTHER_NAMES, PROMPT_NAMES, entry_of, prompt_index
+from rolltap.cli.prompts.rows import ONE_COLUMN, Quotes, Row, filled, line_ending, rows
+from rolltap.cli.prompts.tsv_quotes import find_quotes
 
 DELIMITERS = ",;\t|"
-_ONE_COLUMN = "\0"  # a delimiter that no text has
+_TSV_DELIMITERS = "\t,;|"
 _HEADER_ROWS = 20  # how many rows with text are searched for the header
-_SEP_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t ]*\n?', re.IGNORECASE)
+_SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*\r?\n?', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -37,14 +27,24 @@ class Header:
     has_title: bool
 
 
-def table_entries(text: TextIO, delimiters: str, column: str | None, note: Note) -> Iterator[Entry]:
-    header = find_header(text, delimiters, column) or _no_header(text, delimiters, column, note)
+def table_entries(text: TextIO, is_tsv: bool, column: str | None, quotes: Quotes | None, note: Note) -> Iterator[Entry]:
+    """`text` has the file's own line endings. Without `quotes`, a TSV file's own quotes decide what they mean."""
+    delimiters = _TSV_DELIMITERS if is_tsv else DELIMITERS
+    header = find_header(text, delimiters, column, quotes or "csv") or _no_header(text, delimiters, column, note)
     if header.has_title:
         note(f"skipping what is above the header on line {header.line}")
     index = prompt_index(header.names, column, header.line, note)
     names = _field_names(header.names)
     spaced = len(names) > 1 and all(name.startswith(" ") for name in header.names[1:])  # typed as "a, b, c"
-    for line, cells in _rows(text, header.delimiter, after=header.line, spaced=spaced):
+    if quotes is None and (header.delimiter == "\t" or (is_tsv and header.delimiter == ONE_COLUMN)):
+        width = max(number for number, name in enumerate(header.names, 1) if name.strip())
+        quotes = find_quotes(text, header.delimiter, header.line, width, note)
+    text.seek(0)
+    ending = line_ending(next(lines(text)))
+    for row in rows(text, header.delimiter, quotes or "csv", after=header.line, spaced=spaced):
+        line, cells = row.line, row.with_lf(ending)
+        if cells != row.cells:
+            note("line breaks inside cells are those that end the file's rows, so reading them as LF")
         if [cell.strip() for cell in cells] == [name.strip() for name in header.names]:
             note("skipping rows that repeat the header")
             continue
@@ -53,51 +53,44 @@ def table_entries(text: TextIO, delimiters: str, column: str | None, note: Note)
         fields = {
             name: cell for name, given, cell in zip(names, header.names, cells, strict=True) if given.strip() or cell
         }
-        fields.pop(names[index], None)
-        yield Entry(line, _prompt(line, names[index], cells[index]), fields)
+        yield entry_of(line, names[index], {**fields, names[index]: cells[index]}, note, cells=True)
 
 
-def find_header(text: TextIO, delimiters: str, column: str | None) -> Header | None:
+def find_header(text: TextIO, delimiters: str, column: str | None, quotes: Quotes) -> Header | None:
     """The row that names the prompts' column, under whichever delimiter shows one."""
     text.seek(0)
     declared = _SEP_LINE.fullmatch(next(lines(text), ""))
     found = []
     for delimiter in declared[1] if declared else delimiters:
         with suppress(UnreadableError):  # the wrong delimiter, or a fault that reading the rows will name
-            rows = _rows(text, delimiter, after=1 if declared else 0, strict=False)
-            for line, cells, has_title in _possible_headers(rows, column):
+            table = rows(text, delimiter, quotes, after=1 if declared else 0, strict=False)
+            for line, cells, has_title in _possible_headers(table, column):
                 # A lone name, or "Prompts, March", may be a title above the true header.
-                doubtful = len(_filled(cells)) < 2 or bool(matching(cells, ["prompts"]))
-                header = Header(line, cells, delimiter if len(cells) > 1 else _ONE_COLUMN, has_title)
+                doubtful = len(filled(cells)) < 2 or bool(matching(cells, ["prompts"]))
+                header = Header(line, cells, delimiter if len(cells) > 1 else ONE_COLUMN, has_title)
                 found.append(((doubtful, line, -len(cells)), header))
     return min(found, key=lambda pair: pair[0])[1] if found else None
 
 
-def _possible_headers(
-    rows: Iterator[tuple[int, list[str]]], column: str | None
-) -> Iterator[tuple[int, list[str], bool]]:
+def _possible_headers(table: Iterator[Row], column: str | None) -> Iterator[tuple[int, list[str], bool]]:
     """A name may be a mere value. So a row counts only if it is wider than those above, or set apart from them."""
     widest, next_line = 0, 1
-    for above, (line, cells) in enumerate(islice(rows, 1 if column and column.isdigit() else _HEADER_ROWS)):
-        width = len(_filled(cells))
+    for above, (line, cells, source) in enumerate(islice(table, 1 if column and column.isdigit() else _HEADER_ROWS)):
+        width = len(filled(cells))
         if matching(cells, PROMPT_NAMES if column is None else [column]):
             if width > widest or widest == 1 or line > next_line:
                 yield line, cells, above > 0
-        elif column is None and width > widest and matching(cells, LIKELY_NAMES):
+        elif column is None and width > widest and matching(cells, OTHER_NAMES):
             yield line, cells, above > 0
         widest = max(widest, 1 if matching(cells, ["prompts"]) else width)
-        next_line = line + 1 + sum(cell.count("\n") for cell in cells)
-
-
-def _filled(cells: list[str]) -> list[str]:
-    return [cell for cell in cells if cell.strip()]
+        next_line = line + len(source)
 
 
 def _no_header(text: TextIO, delimiters: str, column: str | None, note: Note) -> Header:
     """Numbers the columns if `column` is a number."""
-    firsts = {each: next(_rows(text, each, strict=False), (1, [])) for each in delimiters}
-    delimiter = max(firsts, key=lambda each: len(firsts[each][1]))
-    line, cells = firsts[delimiter]
+    firsts = {each: next(rows(text, each, "csv", strict=False), Row(1, [], [])) for each in delimiters}
+    delimiter = max(firsts, key=lambda each: len(firsts[each].cells))
+    line, cells, _ = firsts[delimiter]
     if not cells:
         raise UnreadableError(line, "there is no header and no prompt")
     if column not in (numbers := [str(number + 1) for number in range(len(cells))]):
@@ -107,27 +100,7 @@ def _no_header(text: TextIO, delimiters: str, column: str | None, note: Note) ->
             "give --column a name, or a number if there is no header",
         )
     note(f"reading line {line} as a prompt and not as a header, since --column is a number")
-    return Header(0, numbers, delimiter if len(cells) > 1 else _ONE_COLUMN, has_title=False)
-
-
-def _rows(
-    text: TextIO, delimiter: str, *, after: int = 0, spaced: bool = False, strict: bool = True
-) -> Iterator[tuple[int, list[str]]]:
-    """The rows that have text and start after a line, each with the line that it starts on."""
-    csv.field_size_limit(max(MAX_CHARACTERS, csv.field_size_limit()))
-    text.seek(0)
-    reader = csv.reader(lines(text), delimiter=delimiter, skipinitialspace=spaced, strict=strict)
-    line = 1
-    try:
-        for cells in reader:
-            if line > after and any(cell.strip() for cell in cells):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as failure:
-        if "field limit" in str(failure):
-            raise UnreadableError(line, f"a cell has over {MAX_CHARACTERS:,} characters") from None
-        problem = 'a quote does not close at the end of its cell: quote the whole cell, and write each " in it as ""'
-        raise UnreadableError(line, problem) from None
+    return Header(0, numbers, delimiter if len(cells) > 1 else ONE_COLUMN, has_title=False)
 
 
 def _field_names(given: list[str]) -> list[str]:
@@ -140,20 +113,11 @@ def _field_names(given: list[str]) -> list[str]:
 
 def _check_width(line: int, cells: list[str], header: Header, note: Note) -> None:
     width = len(header.names)
-    if _filled(cells[width:]):
+    if filled(cells[width:]):
         problem = f"it has {len(cells)} cells for {width} columns: quote a cell that holds {header.delimiter!r}"
         raise UnreadableError(line, problem)
-    if len(cells) == 1 < len(_filled(header.names)):
+    if len(cells) == 1 < len(filled(header.names)):
         problem = f"it has 1 cell for {width} columns: remove it if it is a remark, and quote a cell that spans lines"
         raise UnreadableError(line, problem)
-    if _filled(header.names[len(cells) :]):
+    if filled(header.names[len(cells) :]):
         note("some rows are short, so taking their last cells as empty")
-
-
-def _prompt(line: int, name: str, cell: str) -> Any:
-    if not matching([name], STRUCTURED_NAMES):
-        return cell
-    with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(cell), list):
-            return value
-    raise UnreadableError(line, f"{name!r} must hold a JSON list, not {excerpt(cell)}")
