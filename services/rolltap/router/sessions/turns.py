@@ -15,6 +15,7 @@ from rolltap._wire.tensors import Array
 from rolltap.router.chat.chat import Chat
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.joins import Joiner, head_inputs
+from rolltap.router.chat.variables import check_variables
 from rolltap.router.config import RouterConfig
 from rolltap.router.core import Batches
 from rolltap.router.origins import turn_origin
@@ -80,6 +81,7 @@ class Turns:
         conversation = replace(conversation, variables={"strftime_now": began.strftime, **conversation.variables})
         history = History(conversation.messages, strict=tree.stored.settings.strict_matching)
         if tree.last_head.inputs != inputs:
+            check_variables(self._chat.template, conversation)  # rendering the head would blame the messages
             tree.last_head = Head(inputs, await asyncio.to_thread(self._joiner.head, conversation))
         exchange.head_digest = tree.last_head.digest
         parent = history.find(tree, exchange.head_digest)
