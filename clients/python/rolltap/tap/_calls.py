@@ -185,7 +185,7 @@ def _inner_models(model: nn.Module, layers: nn.ModuleList) -> Iterator[nn.Module
 
 def _is_backward() -> bool:
     """Gradient checkpointing repeats parts of a pass during backward()."""
-    return ModuleTracker().is_bw
+    return bool(ModuleTracker().is_bw)
 
 
 def _logits(output: Any) -> Tensor:
