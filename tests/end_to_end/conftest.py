@@ -1,4 +1,5 @@
 import shutil
+from contextlib import ExitStack
 
 import pytest
 
@@ -42,3 +43,27 @@ def tiny_moe(tmp_path_factory):
 def moe_worker(tiny_moe, telemetry):
     with in_process(serve(WorkerConfig(tiny_moe, port=0, device="cpu", telemetry=telemetry))) as server:
         yield f"grpc://{server.address}"
+
+
+@pytest.fixture(scope="module")
+def torch_worker(tiny_llama, telemetry):
+    config = WorkerConfig(tiny_llama, port=0, device="cpu", telemetry=telemetry, weight_version="default")
+    with in_process(serve(config)) as server:
+        yield f"grpc://{server.address}"
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def connect(stack, telemetry):
+    def start(*workers, **settings):
+        address = stack.enter_context(router(*workers, **{"telemetry": telemetry, **settings}))
+        client = stack.enter_context(Client(address, retry_seconds=0))
+        client.address = address
+        return client
+
+    return start

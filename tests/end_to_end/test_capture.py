@@ -1,18 +1,17 @@
 """Narrowed capture through the router, against one forward pass over the whole rollout."""
 
-import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, suppress
 
 import numpy as np
 import pytest
 import torch
 
-from rolltap.client import Capture, Client, DeadlineError, InvalidRequestError, NotFoundError, UnavailableError
+from rolltap.client import Capture, DeadlineError, InvalidRequestError, NotFoundError, UnavailableError
 from rolltap.worker.app import serve
 from rolltap.worker.config import WorkerConfig
 from tests.support import reference
-from tests.support.canned import CannedWorker, router
+from tests.support.canned import CannedWorker
+from tests.support.gate import gate
 from tests.support.services import eventually, in_process
 from tests.support.sglang import FakeSglang
 from tests.support.templates import template_path
@@ -23,28 +22,6 @@ HOOKS = ["resid_post", "attn_pattern"]
 OPTIONS = {"max_tokens": 5, "ignore_eos": True}
 # rolltap's own worker takes no engine option, so only the other engine can sample this.
 ELSEWHERE = {"max_tokens": 6, "engine_options": {"priority": 1}}
-
-
-@pytest.fixture(scope="module")
-def torch_worker(tiny_llama, telemetry):
-    config = WorkerConfig(tiny_llama, port=0, device="cpu", telemetry=telemetry, weight_version="default")
-    with in_process(serve(config)) as server:
-        yield f"grpc://{server.address}"
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def connect(stack, telemetry):
-    def start(*workers, **settings):
-        address = stack.enter_context(router(*workers, **{"telemetry": telemetry, **settings}))
-        return stack.enter_context(Client(address, retry_seconds=0))
-
-    return start
 
 
 @pytest.fixture
@@ -179,26 +156,6 @@ def test_no_rows_come_from_other_weights(connect, sglang, torch_worker, store, c
         store.read(rollout.request_id, "resid_post", 1, wait=3600)
     assert store.request(rollout.request_id).workers == [sglang.url]
     assert f"{rollout.request_id} has no activations" in caplog.text
-
-
-@asynccontextmanager
-async def gate(address, is_open):
-    """An address that passes nothing on to `address` until `is_open()`."""
-
-    async def copy(reader, writer):
-        with suppress(ConnectionError):
-            while data := await reader.read(1 << 16):
-                writer.write(data)
-        writer.close()
-
-    async def relay(reader, writer):
-        while not is_open():
-            await asyncio.sleep(0.02)
-        far_reader, far_writer = await asyncio.open_connection(*address.rsplit(":", 1))
-        await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
-
-    async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
-        yield f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
 
 
 def test_only_captured_calls_wait_while_telemetry_is_down(connect, stack, tiny_llama, telemetry, check):

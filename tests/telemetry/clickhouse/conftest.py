@@ -4,6 +4,8 @@ from contextlib import closing
 
 import pytest
 
+from rolltap.telemetry.config import ServerConfig
+from rolltap.telemetry.remote import open_server
 from tests.support.clickhouse import front
 from tests.telemetry.clickhouse.harness import service
 
@@ -36,3 +38,9 @@ def replica(server, database):
 def sql(server, database, replica):
     with closing(server.client(database)) as client:
         yield client
+
+
+@pytest.fixture
+def store(server, database):
+    with open_server(ServerConfig(server.url(database))) as opened:
+        yield opened

@@ -14,6 +14,7 @@ from tests.support.services import in_process
 from tests.telemetry.messages import HOOK, TIME, assert_same_bits, batch, record, segment, values
 
 SHARED = values(4, 8)
+PATH = values(16, 8, seed=2)
 
 
 class Replica(TelemetryClient):
@@ -45,6 +46,20 @@ class Replica(TelemetryClient):
             drops=[segment(owner, 5, 6, time=time)],
         )
 
+    def write_turns(self, session, times):
+        """Turn n holds rows 2n and 2n + 1 of PATH, and points to the rest through links. Returns the turns' ids."""
+        ids = [f"{session}{turn}" for turn in range(len(times))]
+        for turn, (name, time) in enumerate(zip(ids, times, strict=True)):
+            start, link = 2 * turn, {"session_id": session, "request_id": name, "request_time": time}
+            shared = [SharedRows(request_id=ids[turn - 1], end=start)] if turn else []
+            self.write(
+                batch(name, PATH[start : start + 2], start, time=time),
+                batch(name, PATH[start : start + 2], start, hook="z", time=time),
+                records=[record(name, start + 2, shared=shared, session_id=session, request_time=time)],
+                links=[{**link, "start": start, "previous_request_id": ids[turn - 1]}] if turn else [],
+            )
+        return ids
+
     def assert_shares(self, sharer):
         assert_same_bits(self.read(sharer, HOOK, 0), SHARED)
 
@@ -57,6 +72,6 @@ def service(url, server=None, **settings):
 
 
 def stored_ids(sql):
-    tables = ("requests", "activations", "drops", "deletions")
+    tables = ("requests", "activations", "drops", "deletions", "links")
     found = {table: {row[0] for row in sql.query(f"SELECT request_id FROM {table}").result_rows} for table in tables}
     return {table: ids for table, ids in found.items() if ids}

@@ -7,20 +7,12 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap.client import NotFoundError, RolltapError, UnavailableError
 from rolltap.telemetry import statements, sweeps
-from rolltap.telemetry.config import ServerConfig
-from rolltap.telemetry.remote import open_server
 from tests.support.services import eventually, run
-from tests.telemetry.clickhouse.harness import service, stored_ids
+from tests.telemetry.clickhouse.harness import PATH, service, stored_ids
 from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, segment, values
 
 ROWS = "SELECT hook, layer, token_start, token_end FROM activations FINAL WHERE request_id = {id:String} ORDER BY ALL"
 REACHED = [(HOOK, 0, 0, 4), (HOOK, 0, 2, 4)]
-
-
-@pytest.fixture
-def store(server, database):
-    with open_server(ServerConfig(server.url(database))) as opened:
-        yield opened
 
 
 def write(replica, name, time=None, **fields):
@@ -100,6 +92,20 @@ def test_retention_spares_later_days_and_what_they_point_to(replica, sql, store,
         replica.assert_shares(owner[0])
 
     run(sweeps.expire(store, date(1970, 1, 4)))
+    run(sweeps.purge(store, 0))
+    assert stored_ids(sql) == {}
+
+
+def test_links_keep_a_whole_path_through_deletion_and_retention(replica, sql, store):
+    ids = replica.write_turns("s", [Timestamp(seconds=day * 86_400) for day in (0, 0, 1, 2, 3, 3)])
+    replica.delete([ids[3], ids[5]])
+    run(sweeps.expire(store, date(1970, 1, 3)))
+    run(sweeps.purge(store, 0))
+    assert_same_bits(replica.read(ids[4], HOOK, 0), PATH[:10])
+    kept = {"requests": {ids[4]}, "activations": {*ids[:5]}, "deletions": {*ids[:4]}, "links": {*ids[1:5]}}
+    assert stored_ids(sql) == kept
+    assert sql.query("SELECT request_id FROM activations WHERE hook = 'z'").result_rows == [(ids[4],)]
+    replica.delete(session_id="s")
     run(sweeps.purge(store, 0))
     assert stored_ids(sql) == {}
 

@@ -1,0 +1,149 @@
+"""A write is stored and readable, or it is refused. Each replica of the service decides the same."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from rolltap.client import InvalidRequestError, NotFoundError
+from rolltap.telemetry import deletion, sweeps
+from rolltap.telemetry.store import Store
+from rolltap.v1.telemetry_pb2 import Series
+from tests.support.services import eventually, run
+from tests.telemetry.clickhouse.harness import service, stored_ids
+from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, values
+
+OLD, NEW = values(3, 4), values(5, 4, seed=1)
+
+
+def now():
+    time = Timestamp()
+    time.GetCurrentTime()
+    return time
+
+
+def write(replica, name, rows, time, **fields):
+    replica.write(batch(name, rows, time=time), records=[record(name, len(rows), request_time=time, **fields)])
+
+
+def routed(name, **origin):
+    """The arguments of a write from a router and its worker."""
+    rows = batch(name, OLD)
+    rows.segments[0].origin.CopyFrom((ended := record(name, 3, origin=origin)).origin)
+    return {"rows": rows, "record": ended}
+
+
+@pytest.fixture
+def other(server, database, replica):
+    """A second replica, which knows only what a restarted service would."""
+    with service(server.url(database)) as running:
+        yield running
+
+
+def test_an_id_is_bound_to_its_request_until_that_is_deleted(replica, other, store):
+    first = now()
+    write(replica, "ex", OLD, first)
+    replica.write(batch("no record", OLD, time=first))
+    write(other, "ex", OLD, first)
+    for name in ("ex", "no record"):
+        with pytest.raises(InvalidRequestError, match="another request_time; delete it") as refusal:
+            other.write(batch("innocent", OLD), batch(name, NEW, time=now()))
+        assert refusal.value.field == "batches[1].segments[0].request_id"
+    with pytest.raises(InvalidRequestError, match="differs from another"):
+        replica.write(batch("two", OLD, time=first), records=[record("two", 3)])
+    assert_same_bits(other.read("ex", HOOK, 0), OLD)
+
+    replica.delete(["ex"])
+    with pytest.raises(InvalidRequestError, match="was deleted"):
+        write(other, "ex", OLD, first)
+    write(other, "ex", NEW, now())
+    run(sweeps.purge(store, 0))
+    with pytest.raises(InvalidRequestError):
+        write(replica, "ex", OLD, first)
+    assert_same_bits(replica.read("ex", HOOK, 0), NEW)
+    assert replica.sql("SELECT count() FROM norms WHERE request_id = 'ex'").rows == [(5,)]
+
+
+def test_a_sweep_that_has_read_its_notes_spares_a_new_use_of_their_ids(replica, store):
+    write(replica, "ex", OLD, now())
+    replica.delete(["ex"])
+    write(replica, "ex", NEW, now())
+    run(deletion.erase(store, {"ex"}))
+    assert_same_bits(replica.read("ex", HOOK, 0), NEW)
+
+
+def test_a_deleted_id_is_not_free_while_its_rows_are_shared(replica):
+    replica.write_pair("owner", "sharer", now())
+    replica.delete(["owner"])
+    with pytest.raises(InvalidRequestError, match="still share its rows"):
+        write(replica, "owner", NEW, now())
+    replica.assert_shares("sharer")
+
+
+def test_a_finished_request_takes_a_new_series_only_with_a_record_that_lists_it(replica, other):
+    replica.write(batch("r", OLD[:2]), records=[record("r", 3)])
+    for rows in (batch("r", OLD, hook="z"), batch("r", OLD, layer=1), batch("r", OLD, 3)):
+        with pytest.raises(InvalidRequestError, match="has ended, and its record lacks these rows"):
+            other.write(rows)
+    for contradiction in (record("r", 3, hook="z"), record("r", 3, model="other"), record("r", 2)):
+        with pytest.raises(InvalidRequestError, match="has another record"):
+            other.write(records=[contradiction])
+    both = [Series(hook=hook, layers=[0], end=3) for hook in (HOOK, "z")]
+    other.write(batch("r", OLD[2:], 2), batch("r", -OLD, hook="z"), records=[record("r", 3, series=both)])
+    assert_same_bits(replica.read("r", HOOK, 0), OLD)
+    assert_same_bits(replica.read("r", "z", 0), -OLD)
+
+
+def test_a_late_turn_of_a_deleted_session_goes_with_its_rows(replica, other, sql):
+    began = now()
+    replica.write(batch("late", OLD, time=began))
+    replica.delete(session_id="s")
+    with pytest.raises(InvalidRequestError, match="was deleted"):
+        other.write(records=[record("late", 3, request_time=began, session_id="s")])
+    assert stored_ids(sql) == {"deletions": {"late"}}
+    write(other, "later", NEW, now(), session_id="s")
+    assert_same_bits(replica.read("later", HOOK, 0), NEW)
+
+
+def test_a_deletion_that_falls_inside_a_commit_is_not_missed(replica, other, sql, monkeypatch):
+    admitted, deleted, insert = threading.Event(), threading.Event(), Store.insert
+
+    async def held(self, table, columns, pieces):
+        if table == "activations":
+            admitted.set()
+            await asyncio.to_thread(deleted.wait)
+        await insert(self, table, columns, pieces)
+
+    monkeypatch.setattr(Store, "insert", held)
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(write, replica, "r", OLD, now())
+        eventually(admitted.is_set)
+        try:
+            other.delete(["r"])
+        finally:
+            deleted.set()
+        call.result()
+    assert stored_ids(sql) == {"deletions": {"r"}}
+
+
+@pytest.mark.parametrize("order", [("early", "late"), ("late", "early")])
+def test_the_latest_try_of_a_call_is_kept_whichever_arrives_first(replica, other, sql, order):
+    tries = {name: routed(name, call_id="c", call_time={"seconds": at}) for at, name in enumerate(("early", "late"), 1)}
+    replica.write(tries[order[0]]["rows"])
+    other.write(tries[order[1]]["rows"])
+    replica.write(records=[each["record"] for each in tries.values()])
+    assert stored_ids(sql) == {"requests": {"late"}, "activations": {"late"}, "deletions": {"early"}}
+
+
+def test_in_a_session_the_stored_try_is_kept_even_if_another_began_later(replica):
+    tries = [routed(f"try {at}", session_id="s", call_id="c", call_time={"seconds": at}) for at in (1, 2, 3)]
+    for each in tries[:2]:
+        replica.write(each["rows"], records=[each["record"]])
+    replica.write(stored_turns=[tries[0]["record"].origin])
+    replica.write(tries[2]["rows"], records=[tries[2]["record"]])
+    assert [each.request_id for each in replica.requests()] == ["try 1"]
+    assert_same_bits(replica.read("try 1", HOOK, 0), OLD)
+    with pytest.raises(NotFoundError, match="was deleted"):
+        replica.read("try 3", HOOK, 0, start=0, end=3)
