@@ -12,8 +12,6 @@ from rolltap.v1.chat_pb2 import ChatRequest
 from rolltap.v1.chat_pb2_grpc import ChatServiceStub
 from rolltap.v1.generation_pb2 import GenerateRequest, ScoreRequest
 from rolltap.v1.generation_pb2_grpc import GenerationServiceStub
-from rolltap.v1.worker_pb2 import PauseWorkerRequest, ResumeWorkerRequest
-from rolltap.v1.worker_pb2_grpc import WorkerServiceStub
 from rolltap.worker.app import serve
 from rolltap.worker.config import WorkerConfig
 from tests.support import reference
@@ -140,18 +138,18 @@ def test_a_request_deleted_before_its_rows_arrive_leaves_only_what_is_shared(
     assert stored("activations") == {first.request_id, second.request_id}
 
 
-def test_a_running_turn_keeps_the_rows_that_it_shares(stack, connect, torch_worker, store, stored, assert_whole):
-    session, messages = connect(torch_worker, **CHAT).create_session(extend_after_length=True), []
+def test_a_turn_under_way_keeps_the_rows_that_it_shares(connect, torch_worker, store, stored, assert_whole):
+    client = connect(torch_worker, **CHAT)
+    session, messages = client.create_session(extend_after_length=True), []
     assert_whole(first := take_turn(session, messages))
-    worker = WorkerServiceStub(stack.enter_context(grpc.insecure_channel(torch_worker.removeprefix("grpc://"))))
-    worker.PauseWorker(PauseWorkerRequest(mode="PAUSE_MODE_KEEP"))
+    client.pause()
     with ThreadPoolExecutor() as pool:
         try:
             call = pool.submit(take_turn, session, messages)
             eventually(lambda: stored("links"))
             assert store.delete([first.request_id]) == 1
         finally:
-            worker.ResumeWorker(ResumeWorkerRequest())
+            client.resume()
         assert_whole(call.result())
 
 

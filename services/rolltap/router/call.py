@@ -142,6 +142,7 @@ class Call:
                 await self._outbox.wait_for_reader()
                 if self._recorder and self._recorder.wants(request):
                     await self._recorder.wait_for_room(request)
+                    self._recorder.send_links(request, prompt, rollouts)
                 if indices.start == 0:  # calls that arrive together all pass the first check
                     self._placement.admit(request)
                 with self._watch.queued(rollouts):

@@ -21,7 +21,7 @@ from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import Job, Receiver
 from rolltap.router.fleet.placement import Placement
 from rolltap.router.fleet.worker import Worker
-from rolltap.router.request import Request
+from rolltap.router.request import Prompt, Request
 from rolltap.router.rescoring import Rescorer
 from rolltap.router.tasks import Tasks
 from rolltap.v1.telemetry_pb2 import (
@@ -104,10 +104,23 @@ class Recorder:
         if self.wants(request) and request.origin and request.origin.call_id:
             self.sender.send_stored_turn(request_id, request.origin)
 
-    def send_link(self, link: Link) -> None:
-        self.sender.send_link(link)
-        if link.session_id:
-            _remember(self.linked, link.request_id)
+    def send_links(self, request: Request, prompt: Prompt, rollouts: Sequence[Receiver]) -> None:
+        """Call it before a job waits for a worker, so that a deletion meanwhile spares the rows that it will share."""
+        if request.capture is None or request.origin is None:
+            return
+        lineage, window = prompt.lineage, hooks.window(request.capture, len(prompt.token_ids))
+        links = [link for link in lineage.links if link.request_id not in self.linked]
+        for rollout in rollouts:
+            if rows := _sibling_rows(prompt, window, rollouts[0], rollout) or lineage.prefix:
+                own = Link(request_id=rollout.request_id, start=rows.end, previous_request_id=rows.request_id)
+                own.running.CopyFrom(request.origin)
+                links.append(own)
+        for link in links:
+            link.session_id = lineage.session_id
+            link.request_time.CopyFrom(request.origin.call_time)
+            self.sender.send_link(link)
+            if link.session_id:
+                _remember(self.linked, link.request_id)
 
     def begin(self, job: Job, worker: Worker) -> list["Recording"]:
         """One for each of the job's rollouts."""
@@ -116,10 +129,6 @@ class Recorder:
         capturing = worker if worker.captures else self._placement.able(job.request.rescoring)[0]
         sites = hooks.sites(job.request.capture, hooks.available(capturing.description.capabilities.hooks))
         window = hooks.window(job.request.capture, len(job.prompt.token_ids))
-        for link in job.prompt.lineage.links:
-            if link.request_id not in self.linked:
-                link.request_time.CopyFrom(job.request_time)
-                self.send_link(link)
         return [Recording(self, job, rollout, worker, sites, window) for rollout in job.rollouts]
 
 
@@ -158,29 +167,13 @@ class Recording:
             scored=job.request.scoring,
             origin=job.request.origin,
         )
-        self._prefix_rows = [lineage.prefix] if lineage.prefix else []
-        # The worker stores the prompt's rows under the first rollout alone.
-        self._sibling_rows: list[SharedRows] = []
-        start, end = max(window.start, lineage.capture_start), min(window.stop, length)
-        if rollout is not (first := job.rollouts[0]) and start < end:
-            self._sibling_rows.append(SharedRows(request_id=first.request_id, start=start, end=end))
-        # The link goes out at once, so that deleting an earlier request spares the rows that this one shares.
-        if shared := self._sibling_rows or self._prefix_rows:
-            link = Link(
-                session_id=lineage.session_id,
-                request_id=rollout.request_id,
-                start=shared[0].end,
-                previous_request_id=shared[0].request_id,
-                request_time=job.request_time,
-                running=job.request.origin,
-            )
-            recorder.send_link(link)
+        self._sibling_rows = _sibling_rows(job.prompt, window, job.rollouts[0], rollout)
 
     def move(self, worker: Worker, valid_end: int) -> None:
         """A new attempt captures every row again, since any of the last one's may be lost."""
         self._record.workers.append(worker.url)
         self._record.attempt_ends.append(valid_end)
-        self._worker, self._sibling_rows = worker, []
+        self._worker, self._sibling_rows = worker, None
         self._all_live &= worker.captures
 
     def add(self, chunk: Chunk) -> None:
@@ -231,7 +224,7 @@ class Recording:
         recorder = self._recorder
         record = RequestRecord(series=hooks.series(self._sites, self._window, self._record.token_ids.shape[0] - 1))
         for series in record.series:
-            series.shared.extend([*self._prefix_rows, *self._sibling_rows])
+            series.shared.extend(filter(None, [self._job.prompt.lineage.prefix, self._sibling_rows]))
         record.MergeFrom(self._record)
         recorder.sender.send_record(record)
         self._worker.unstored.append((time.monotonic(), lambda: recorder.tasks.start(self._replace_lost_rows())))
@@ -279,6 +272,14 @@ class Recording:
         version = record.weight_versions[0].version
         await self._recorder.rescorer.score(job, record.request_id, version, self._worker, begin)
         self._send_with_rows()
+
+
+def _sibling_rows(prompt: Prompt, window: range, first: Receiver, rollout: Receiver) -> SharedRows | None:
+    """The worker stores the prompt's rows under the first rollout of a job alone."""
+    start, end = max(window.start, prompt.lineage.capture_start), min(window.stop, len(prompt.token_ids))
+    if rollout is first or start >= end:
+        return None
+    return SharedRows(request_id=first.request_id, start=start, end=end)
 
 
 def _remember(latest: OrderedDict[str, None], request_id: str) -> None:

@@ -42,7 +42,8 @@ class Entrant:
         claims: dict[Claim, str] = {}
         times: dict[str, int] = {}
         for claim, path in _claims(request):
-            if claim.request_id and times.setdefault(claim.request_id, claim.request_time) != claim.request_time:
+            moment = claim.request_time
+            if claim.call_time is None and times.setdefault(claim.request_id, moment) != moment:
                 raise invalid(f"{path}.request_time", f"differs from another of request {claim.request_id!r}")
             claims.setdefault(claim, path)
         return cls(request, claims)

@@ -29,7 +29,7 @@ async def share_rows(
     if (latest := next(path := _holders(parent, end), None)) is None:
         return lineage
     links = [
-        Link(session_id=lineage.session_id, request_id=request_id, start=start, previous_request_id=previous)
+        Link(request_id=request_id, start=start, previous_request_id=previous)
         for (request_id, start), (previous, _) in takewhile(
             lambda pair: pair[0][0] not in recorder.linked, pairwise(chain([latest], path))
         )
