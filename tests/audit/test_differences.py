@@ -6,7 +6,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from rolltap._wire.model_settings import differences, forward_settings
 from rolltap.audit import audit
 from rolltap.client import Capture, Client
 from rolltap.tap import tap
@@ -72,7 +71,7 @@ def test_a_missing_image_is_named(store, telemetry, call):
 
 
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
-def test_an_engines_records_have_its_config_and_its_launch_flags(store, telemetry, tiny_llama, model, engine):
+def test_an_engines_records_have_its_config_and_its_launch_flags(store, telemetry, tiny_llama, engine):
     overrides = {"rope_scaling": {"type": "linear", "factor": 2.0}}
     if engine == "sglang":
         serving = FakeSglang(tiny_llama, json_model_override_args=json.dumps(overrides)).listening()
@@ -88,7 +87,5 @@ def test_an_engines_records_have_its_config_and_its_launch_flags(store, telemetr
         [rollout] = client.generate([PROMPT[:3]], max_tokens=2)
         recorded = store.request(rollout.request_id, wait=30).model_settings
     assert recorded["rms_norm_eps"] == "1e-06"
-    assert differences(forward_settings(model.config.to_dict()), recorded) == {
-        "rope_parameters.factor": ("null", "2"),
-        "rope_parameters.rope_type": ('"default"', '"linear"'),
-    }
+    rope = {name.removeprefix("rope_parameters."): json.loads(recorded[name]) for name in recorded if "rope" in name}
+    assert rope == {"rope_type": "linear", "factor": 2, "rope_theta": 10000}

@@ -153,6 +153,7 @@ def test_a_sessions_audit_keeps_to_the_turns_of_its_weights(store, run, version)
     report = audit_session(store, run.session_id, model)
     assert report.clean and [turn.request_id for turn in report.turns] == [own] and len(report.logprob_gaps) == 10
     assert [*report.turns_left_out] == [other] and report.verdict.startswith("In 1 of 2 recorded turns")
+    assert repr(version) in report.verdict
 
     perturb(model.model.layers[LAYER].self_attn.o_proj.weight, 0.01)
     report = audit_session(store, run.session_id, model)

@@ -17,7 +17,7 @@ _SPAN_BYTES = 26
 
 async def spans(store: Store, plan: Plan, record: RequestRecord | None) -> list[WeightSpan]:
     """Covers the plan's window. `record` is that of the request being read, if it has one."""
-    records = {record.request_id: record} if record else dict[str, RequestRecord | None]()
+    records: dict[str, RequestRecord | None] = {record.request_id: record} if record else {}
     found: list[WeightSpan] = []
     for piece in plan.pieces:
         owner, stated = piece.series.request_id, piece.rows[0].weight_version

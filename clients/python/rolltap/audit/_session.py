@@ -111,8 +111,11 @@ def _combine(records: Sequence[RequestRecord], turns: list[Audit], left_out: dic
     scored = [turn for turn in turns if turn.kl is not None]
     all_gaps = [gap for turn in turns for gap in turn.logprob_gaps]
     flips, choices = sum(turn.expert_flips for turn in turns), sum(turn.expert_choices for turn in turns)
-    everywhere = f"In {len(turns)} of {len(turns) + len(left_out)} recorded turns" if left_out else "In every turn"
-    where = everywhere if chosen.clean else f"In turn {records[index].turn}"
+    where = "In every turn" if chosen.clean else f"In turn {records[index].turn}"
+    if chosen.clean and left_out:
+        where = f"In {len(turns)} of {len(turns) + len(left_out)} recorded turns"
+        if chosen.weight_version and not chosen.left_out:  # or else the turn's verdict names the version
+            where += f", sampled by version {chosen.weight_version!r}"
     notes = [f"Turns left out: {_count(left_out)}."] if left_out else []
     return replace(
         chosen,
