@@ -64,6 +64,7 @@ def test_a_session_turn_shows_what_a_plain_forward_pass_gives(telemetry, view, t
     assert "".join(page.locator("#tokens .token").all_text_contents()).startswith(prompt.replace("\n", "↵\n"))
 
     page.hover(f"#token-{at}")
+    assert "Rows made by0" in page.text_content("#inspector")
     logits = solo["final_logits", None][at - 1]
     best = np.sort(logits - np.log(np.exp(logits).sum()))[::-1][:3]
     np.testing.assert_allclose([float(row[2]) for row in table(page, "candidates")[:3]], best, atol=2e-3)

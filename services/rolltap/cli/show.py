@@ -4,7 +4,6 @@ import os
 import re
 import sys
 import time
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +15,7 @@ from rolltap.cli.access import LoginFlags, TrustRemoteCode
 from rolltap.cli.extras import hide_torch
 from rolltap.cli.options import typed_only
 from rolltap.cli.terminal import printable
+from rolltap.serving.files import open_private
 from rolltap.serving.startup import StartupError
 
 
@@ -72,7 +72,7 @@ def _write(path: Path, page: str) -> None:
             with path.open("rb") as file:
                 if b'<meta name="generator" content="rolltap show">' not in file.read(256):
                     raise StartupError(f"{path} exists, and is not a page of rolltap's: choose another --output")
-        with open(path, "w", encoding="utf-8", opener=partial(os.open, mode=0o600)) as output:
+        with open(path, "w", encoding="utf-8", opener=open_private) as output:
             if path.is_file():  # and not a terminal or a pipe
                 os.fchmod(output.fileno(), 0o600)  # or an earlier page would keep its mode
             output.write(page)

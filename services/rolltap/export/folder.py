@@ -19,7 +19,7 @@ from rolltap.client._ranges import cut
 from rolltap.client._windows import Rows, ahead, read_layout, read_rows
 from rolltap.export.plan import Entry, Plan, Selection, order
 from rolltap.export.shards import Shard, write_shards
-from rolltap.serving.files import sync
+from rolltap.serving.files import GROUP_AND_OTHERS, sync
 
 # Readers of Parquet folders pass over names that begin with "_" or ".".
 MANIFEST = "_manifest.json"
@@ -73,7 +73,7 @@ def export(
 @contextmanager
 def _private_files() -> Iterator[None]:
     """Only the owner may open the files and folders that the block makes, since they hold prompts and activations."""
-    previous = os.umask(0o077)
+    previous = os.umask(GROUP_AND_OTHERS)
     try:
         yield
     finally:
