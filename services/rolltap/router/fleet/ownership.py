@@ -43,8 +43,9 @@ class Ownership:
         def take_over(state: StoredFleet) -> None:
             if state.challenged:
                 log.info("no router of %s is running, so its pause and weight version are dropped", _name(state.model))
-                members = {"added": state.added, "removed": state.removed, "draining": state.draining}
-                state.CopyFrom(StoredFleet(model=self._model(), **members))
+                kept = StoredFleet(added=state.added, removed=state.removed, draining=state.draining)
+                state.CopyFrom(kept)
+                state.model.CopyFrom(self._model())
 
         await self._shared.change(enter)
         while not _same((state := self._shared.state).model, self._model()):
