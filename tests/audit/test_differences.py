@@ -52,6 +52,13 @@ def test_a_harmless_setting_does_not_excuse_other_weights(store, request_id, tin
     assert kinds(audit(store, request_id, model)) == ["weights"]
 
 
+def test_a_given_version_leaves_nothing_out_of_a_tapped_request(store, telemetry, model):
+    with tap(model, telemetry, Capture(["resid_post"], [0])) as taken:
+        model(torch.tensor([PROMPT]))
+    report = audit(store, taken.request_ids[0], model, weight_version="v1")
+    assert report.clean and not report.left_out and [each.hook for each in report.comparisons] == ["resid_post"]
+
+
 @pytest.mark.parametrize("call", ["forward", "generate"])
 def test_a_missing_image_is_named(store, telemetry, call):
     model, inputs = with_image("gemma3", "eager")

@@ -65,7 +65,7 @@ class Measurement:
         self._points = _points(model, paths=any("." in site.hook for site in self._windows))
         self._layer_count: int = model.config.get_text_config().num_hidden_layers
         self._depth = 0
-        self._left_out: set[Site] = set()  # the series with a window that other weights made whole
+        self._left_out: set[Site] = set()  # the series that had a window with no row of the audited weights
         self._ties: list[tuple[int, int, Tensor]] = []  # where experts are unknown: series so far, depth, margins
 
         head = Head(model)
@@ -125,17 +125,21 @@ class Measurement:
         rows, spans = read
         if site.hook in ATTENTION:
             rows = rows.transpose(0, 1)
-        self.other_rows.update(span for span in spans if self.version not in (None, span.version))
+        self.other_rows.update(span for span in spans if not self._is_audited(span.version))
         if not len(positions := self._audited(spans, window)):
             self._left_out.add(site)
             return None
         return _Stored(positions, _select(rows, positions - window.start))
 
+    def _is_audited(self, version: str) -> bool:
+        """A producer that names no versions, as tap() does, leaves nothing to tell its rows apart by."""
+        return self.version in (None, version) or not (version or self.record.weight_versions)
+
     def _audited(self, spans: Sequence[WeightSpan], window: range) -> Array:
         """The indices in `window` that are in no span of another version."""
         audited = np.ones(window.stop, bool)
         for span in spans:
-            audited[span.start : span.end] = self.version in (None, span.version)
+            audited[span.start : span.end] = self._is_audited(span.version)
         return np.flatnonzero(audited[window.start :]) + window.start
 
     def _distances(self, site: Site, window: range, ours: Tensor) -> tuple[Array, Tensor, torch.dtype] | None:

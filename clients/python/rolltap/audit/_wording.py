@@ -64,7 +64,8 @@ def notes(
     found = [f"Not compared: {each}." for each in plain.describe_skipped()]
     found += [f"Left out: {each}." for each in describe_left_out(left_out(plain))]
     if not plain.logprobs:
-        found.append("The request has no logprobs to compare.")
+        whose = " of the audited weight version" if record.weight_versions else ""
+        found.append(f"The request has no logprobs{whose} to compare.")
     elif plain.logprobs.top_kl is None and _is_filtered(plain):
         found.append("Sampling was greedy or filtered, which biases the k3 estimate of KL. Store top_logprobs.")
     captured = [each.site for each in plain.series if each.site in record.series]
