@@ -212,3 +212,20 @@ def test_logits_of_a_pass_that_returns_a_tuple(model, store, telemetry, options)
 def test_a_copy_that_would_run_the_original_is_refused(model, telemetry):
     with tap(model, telemetry, CAPTURE), pytest.raises(InvalidRequestError, match="outside the block"):
         copy.deepcopy(model)
+
+
+def test_an_id_is_refused_while_it_is_stored_and_free_once_it_is_deleted(model, store, telemetry, tiny_llama):
+    name = uuid.uuid4().hex
+
+    def run(prompt):
+        with tap(model, telemetry, CAPTURE, request_ids=[name]):
+            model(torch.tensor([prompt]))
+
+    run(PROMPTS[0])
+    with pytest.raises(InvalidRequestError, match="delete it, or choose another id"):
+        run(PROMPTS[1])
+    assert_request(store, tiny_llama, name, PROMPTS[0], [], None)
+    store.delete([name])
+    run(PROMPTS[1])
+    assert_request(store, tiny_llama, name, PROMPTS[1], [], None)
+    assert store.sql("SELECT sampled FROM tokens WHERE request_id = {id:String}", {"id": name}).rows == [(False,)] * 2

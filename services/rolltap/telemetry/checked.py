@@ -8,6 +8,7 @@ back the parts that it had replaced. A start after a kill does the same.
 import logging
 import re
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -31,8 +32,8 @@ _TABLES_QUERY = "SELECT name FROM system.tables WHERE database = currentDatabase
 _DETACHED_QUERY = "SELECT table FROM system.detached_tables WHERE database = currentDatabase()"
 # An older part was damaged by something else, and may hold the only copy of its rows.
 _SHORT_PARTS_QUERY = """
-SELECT table, name FROM system.detached_parts
-WHERE database = currentDatabase() AND reason = 'broken-on-start' AND modification_time > now() - 60
+SELECT table, name, toUnixTimestamp(modification_time) + 60 > {checked_at:Float64} FROM system.detached_parts
+WHERE database = currentDatabase() AND reason = 'broken-on-start'
 """
 
 
@@ -42,6 +43,7 @@ class WriteCheck:
     def __init__(self, client: Client, folder: Path) -> None:
         self._client = client
         self._folder = folder
+        self._marker = folder.with_name("checked")  # its time is that of the last look, also after a kill
         self._lock = threading.Lock()
         self._repaired = 0  # failed writes
 
@@ -53,10 +55,16 @@ class WriteCheck:
         if self._repair() != before:
             raise OSError("a write to one of its files failed; is the disk full?")
 
+    def recover(self) -> None:
+        """Call it once the tables are loaded. Deletions do not reach a part that loading has set aside."""
+        self._drop_short_parts(self._marker.stat().st_mtime if self._marker.exists() else time.time())
+        self._marker.touch(0o600)
+
     def look(self) -> None:
         """Call it every second."""
         try:
             self._repair()
+            self._marker.touch(0o600)
         except faults.FAILURES as failure:
             log.error("cannot load the tables after a failed write: %s", faults.describe(failure))
 
@@ -77,8 +85,16 @@ class WriteCheck:
         remove_short_mutations(self._folder)
         for (table,) in client.query(_DETACHED_QUERY).result_rows:
             faults.outlasting_races(partial(client.command, f"ATTACH TABLE {table}"))  # a query may still hold it
-        for table, part in client.query(_SHORT_PARTS_QUERY).result_rows:
-            client.command(f"ALTER TABLE {table} DROP DETACHED PART '{part}' SETTINGS allow_drop_detached = 1")
+        self._drop_short_parts(time.time())
+
+    def _drop_short_parts(self, checked_at: float) -> None:
+        for table, part, is_recent in self._client.query(_SHORT_PARTS_QUERY, {"checked_at": checked_at}).result_rows:
+            if is_recent:
+                self._client.command(
+                    f"ALTER TABLE {table} DROP DETACHED PART '{part}' SETTINGS allow_drop_detached = 1"
+                )
+            else:
+                log.warning("the damaged part %s of %s is set aside, and deletions do not reach it", part, table)
 
 
 def remove_short_mutations(folder: Path) -> None:

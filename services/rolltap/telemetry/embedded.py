@@ -39,6 +39,7 @@ def open_embedded(folder: Path) -> Iterator[Store]:
             stack.callback(files.close_idle, 0)
             store = Store(connect, layout, files.insert, check.writing)
             stack.enter_context(closing(store))
+            check.recover()
             stack.enter_context(_repeating(check.look, files.close_idle))
         except filelock.Timeout:
             raise StartupError(

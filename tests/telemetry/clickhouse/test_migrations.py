@@ -6,12 +6,15 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from google.protobuf.timestamp_pb2 import Timestamp
 
+from rolltap.client import InvalidRequestError
 from rolltap.serving.startup import StartupError
 from rolltap.telemetry import schema
-from rolltap.telemetry.layout import Column, Layout, Table
+from rolltap.telemetry.layout import Column, Layout, Table, View
 from rolltap.telemetry.migrations import migrate
 from rolltap.telemetry.remote import CLUSTER_SETTINGS
+from tests.telemetry.clickhouse.harness import service
 from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, values
 
 NEXT = (Column("activations", "added UInt8 DEFAULT 7"), Table("notes", "request_id String", "request_id"))
@@ -62,6 +65,33 @@ def test_a_migration_that_is_cut_short_goes_on_at_the_next_start(server, databas
         start(server, database, "main")
 
 
+def test_version_1_data_works_with_what_version_2_adds(server, database):
+    """tests/releases opens a whole store that the last release wrote. This one is on a server."""
+    with closing(server.client("default")) as client:
+        client.command(f"CREATE DATABASE {database}")
+    with closing(server.client(database)) as sql:
+        shipped = Path(__file__).with_name("version_1.sql").read_text().replace("`rolltap`", database)
+        for statement in (*schema.VERSIONS.statements(Layout(database)), *shipped.split(";\n")[:-1]):
+            sql.command(statement)
+        sql.command("INSERT INTO schema_versions (version) VALUES (1)")
+        sql.command("INSERT INTO deletions (request_id, deleted_at) VALUES ('deleted', now() - 60)")
+        sql.command(
+            "INSERT INTO activations (request_id, hook, token_end, shard_count, dtype, shape, payload) "
+            f"VALUES ('owner', '{HOOK}', 1, 1, 'float32', [1, 1], unhex('0000803F'))"
+        )
+        sql.command(
+            "INSERT INTO requests (request_id, token_ids, prompt_length, logprobs, series) "
+            f"VALUES ('old', [5, 6], 1, [-0.5], [('{HOOK}', [0], 0, 1, [('owner', 0, 1)])])"
+        )
+        with service(server.url(database)) as upgraded:
+            assert versions(sql) == list(range(1, len(schema.MIGRATIONS) + 1))
+            assert upgraded.sql("SELECT request_id, vector FROM request_vectors").rows == [("old", [1.0])]
+            assert upgraded.sql("SELECT logprob FROM tokens WHERE sampled").rows == [(-0.5,)]
+            for name, problem in (("old", "another request_time"), ("deleted", "was deleted")):
+                with pytest.raises(InvalidRequestError, match=problem):
+                    upgraded.write(batch(name, values(1, 1), time=Timestamp(seconds=5)))
+
+
 def test_replicas_may_start_at_once(server, database, monkeypatch):
     monkeypatch.setattr(schema, "MIGRATIONS", LATER)
     with ThreadPoolExecutor(4) as threads:
@@ -86,6 +116,10 @@ def test_the_engine_parses_a_clusters_statements_and_knows_its_settings(sql):
         assert f"ReplicatedReplacingMergeTree('/clickhouse/tables/main/{{shard}}/rolltap/{table.name}'" in local
         assert spanning.endswith(f"'{table.name}_local', cityHash64({table.shard_by}))")
         assert table.shard_by in table.order_by.split(", ")
+    for view in (step for step in schema.MIGRATIONS[1] if isinstance(step, View)):
+        statements = parsed(view)
+        assert all("ON CLUSTER main" in statement for statement in statements)
+        assert ("_local" in statements[0]) != view.across_requests
     query = "SELECT name FROM system.settings WHERE name IN {names:Array(String)} AND changed AND NOT is_obsolete"
     known = sql.query(query, {"names": list(CLUSTER_SETTINGS)}, settings=CLUSTER_SETTINGS).result_rows
     assert {name for (name,) in known} == set(CLUSTER_SETTINGS)

@@ -1,5 +1,6 @@
 """Real faults and real files, with the service as a process."""
 
+import os
 import resource
 import signal
 import subprocess
@@ -120,6 +121,19 @@ def test_a_deletion_that_is_cut_short_harms_no_other_request(tmp_path):
         assert_same_bits(replica.read("kept", HOOK, 0), kept)
         write(replica, "after", gone)
         assert replica.delete(["kept"]) == 1
+
+
+@pytest.mark.parametrize("recent", [True, False])
+def test_a_start_removes_a_part_that_a_kill_left_short_and_keeps_one_damaged_earlier(tmp_path, recent):
+    with process("telemetry", "--data-dir", tmp_path) as child, Replica(child.address) as replica:
+        write(replica, "r", values(64, 1024))
+        child.process.kill()
+    [data] = (path for path in tmp_path.rglob("data.bin") if path.stat().st_size > 200_000)
+    os.truncate(data, 100_000)
+    if not recent:
+        os.utime(data.parent, (1, 1))
+    with process("telemetry", "--data-dir", tmp_path):
+        assert bool(list(tmp_path.rglob("detached/*/data.bin"))) != recent
 
 
 def test_deleted_values_leave_the_disk(tmp_path):

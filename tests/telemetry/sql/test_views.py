@@ -54,6 +54,7 @@ def stored(store):
         scores("scores"),
         records=[
             *(record(name, 6) for name in TRUE.keys() - {"moved", "early"}),
+            record("norm", 2, hook=f"{HOOK}:norm"),
             record("moved", 6, attempt_ends=[2, 6]),
             record("sharer", 6, shared=[SharedRows(request_id="moved", end=4)]),
             record(
@@ -112,8 +113,15 @@ def test_norms(store, name):
 
 
 def test_norms_of_a_shared_prefix(store):
-    result = store.sql(DOCUMENTED["Norms of a shared prefix"], {"request_id": "sharer", "hook": HOOK})
-    assert result.column("norm") == pytest.approx(norms(TRUE["moved"][:4]), rel=1e-12)
+    result = store.sql(DOCUMENTED["Norms per token and layer"], {"request_id": "sharer", "hook": HOOK})
+    assert result.column("norm") == pytest.approx(norms(TRUE["moved"]), rel=1e-12)
+
+
+def test_mean_norms_are_those_of_reads(store):
+    names = sorted({*TRUE, "sharer"} - {"early"})
+    assert store.sql(DOCUMENTED["Mean norm per request"], {"hook": HOOK}).rows == [
+        (name, 0, 6, pytest.approx(norms(store.read(name, HOOK, 0)).mean())) for name in names
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
