@@ -75,7 +75,8 @@ class Admission:
 
     async def confirm(self, entrants: Sequence[Entrant]) -> list[bool]:
         """For each that has been inserted, False if it must `settle` before it is acknowledged."""
-        known = await names.look_up(self._store, {claim for each in entrants for claim in each.live_claims})
+        claims = {claim for each in entrants for claim in each.live_claims}
+        known = await names.look_up(self._store, claims, uses=False)
         return [_is_settled(entrant, known) and entrant.deleted == entrant.discarded for entrant in entrants]
 
     async def settle(self, entrant: Entrant, *, inserted: bool) -> None:

@@ -30,11 +30,11 @@ TABLE_SETTINGS = (
 _FAILURES_QUERY = "SELECT sum(value) FROM system.events WHERE event = 'WriteBufferFromFileDescriptorWriteFailed'"
 _TABLES_QUERY = "SELECT name FROM system.tables WHERE database = currentDatabase() AND engine LIKE '%MergeTree'"
 _DETACHED_QUERY = "SELECT table FROM system.detached_tables WHERE database = currentDatabase()"
-# An older part was damaged by something else, and may hold the only copy of its rows.
 _SHORT_PARTS_QUERY = """
-SELECT table, name, toUnixTimestamp(modification_time) + 60 > {checked_at:Float64} FROM system.detached_parts
-WHERE database = currentDatabase() AND reason = 'broken-on-start'
+SELECT table, name, path FROM system.detached_parts WHERE database = currentDatabase() AND reason = 'broken-on-start'
 """
+# A part written longer than this before a check was damaged by something else, and may hold the only copy of its rows.
+_RECENT_SECONDS = 60
 
 
 class WriteCheck:
@@ -88,8 +88,10 @@ class WriteCheck:
         self._drop_short_parts(time.time())
 
     def _drop_short_parts(self, checked_at: float) -> None:
-        for table, part, is_recent in self._client.query(_SHORT_PARTS_QUERY, {"checked_at": checked_at}).result_rows:
-            if is_recent:
+        for table, part, path in self._client.query(_SHORT_PARTS_QUERY).result_rows:
+            # The time of the part's folder would not do, as setting the part aside renews it.
+            written_at = max((file.stat().st_mtime for file in Path(path).iterdir()), default=checked_at)
+            if written_at > checked_at - _RECENT_SECONDS:
                 self._client.command(
                     f"ALTER TABLE {table} DROP DETACHED PART '{part}' SETTINGS allow_drop_detached = 1"
                 )

@@ -67,15 +67,15 @@ async def note_deleted_session(store: Store, session_id: str) -> None:
     await store.insert(TABLE, COLUMNS, [_row(Kind.DELETED_SESSION, session_id, Claim("", time.time_ns()))])
 
 
-async def look_up(store: Store, claims: Iterable[Claim], *, records: bool = False) -> Known:
-    """Takes one query for about a thousand claims. Records are looked for without an Origin, or with `records`."""
+async def look_up(store: Store, claims: Iterable[Claim], *, uses: bool = True) -> Known:
+    """Takes one query for several hundred claims. Without `uses` it is quicker, and leaves out times and records."""
     known = Known()
     texts = ((claim, *map(literal, (claim.request_id, claim.session_id, claim.call_id))) for claim in claims)
     for page in pages(texts, lambda each: 3 * len(each[1]) + len(each[2]) + len(each[3])):
-        chosen = {id_text for claim, id_text, _, _ in page if claim.call_time is None}
+        chosen = {id_text for claim, id_text, _, _ in page if uses and claim.call_time is None}
         ids = {id_text for _, id_text, _, _ in page}
         names = chosen | {name for _, _, session, call in page for name in (session, call)}
-        query = _query(ids, names - {"''"}, ids if records else chosen)
+        query = _query(ids, names - {"''"}, chosen)
         for kind, name, moment in await store.look(query):
             _add(known, kind, name, moment)
     return known

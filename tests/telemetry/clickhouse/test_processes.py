@@ -131,7 +131,8 @@ def test_a_start_removes_a_part_that_a_kill_left_short_and_keeps_one_damaged_ear
     [data] = (path for path in tmp_path.rglob("data.bin") if path.stat().st_size > 200_000)
     os.truncate(data, 100_000)
     if not recent:
-        os.utime(data.parent, (1, 1))
+        for path in data.parent.iterdir():
+            os.utime(path, (1, 1))
     with process("telemetry", "--data-dir", tmp_path):
         assert bool(list(tmp_path.rglob("detached/*/data.bin"))) != recent
 
