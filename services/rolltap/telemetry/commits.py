@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeVar
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from rolltap._wire.channels import MIB
 from rolltap._wire.errors import error, invalid
 from rolltap.telemetry import batches, drops, records, sharing
@@ -174,9 +176,10 @@ def _encode(write: Write, entrant: Entrant | None) -> _Insert:
     requests = _rows(request.records, records.encode, "records", deleted)
 
     segments = [segment for batch in request.batches for segment in batch.segments]
-    _check_dates(segments, "batches")
+    _check_dates((segment.request_time for segment in segments), "batches")
     for name in ("records", "drops", "links"):
-        _check_dates(getattr(request, name), name)
+        _check_dates((item.request_time for item in getattr(request, name)), name)
+    _check_dates((origin.call_time for origin in request.stored_turns), "stored_turns")
     items: list[Segment | RequestRecord | Link] = [*segments, *request.drops, *request.records, *request.links]
     request_ids = frozenset(item.request_id for item in items)
     nbytes = max(write.nbytes, sum(map(len, (*activations, dropped, links, requests))))  # its views hold the call
@@ -188,7 +191,7 @@ def _rows(items: Iterable[Item], encode: Callable[[Item, str], bytes], field: st
     return b"".join(encode(item, f"{field}[{index}]") for index, item in numbered)
 
 
-def _check_dates(items: Iterable[Segment | RequestRecord | Link], field: str) -> None:
-    dates = len({item.request_time.seconds // 86_400 for item in items})
+def _check_dates(times: Iterable[Timestamp], field: str) -> None:
+    dates = len({moment.seconds // 86_400 for moment in times})
     if dates > MAX_DATES_PER_CALL:
         raise invalid(field, f"the request times fall on {dates} dates; the most in one call is {MAX_DATES_PER_CALL}")

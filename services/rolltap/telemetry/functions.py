@@ -20,6 +20,14 @@ _NAMES = {
     # Older servers give these no category.
     *("in", "notIn", "globalIn", "globalNotIn", "array", "tuple", "tupleElement", "arrayJoin", "CAST"),
 }
+# ClickHouse 25.8 gives no category to these, which later releases have in allowed ones.
+_UNCATEGORIZED = re.compile(
+    r"and|or|not|xor|(notI?L|i?l)ike|match|extract(All|URLParameter.*)?|position.*|count(Matches|Substrings).*"
+    r"|to(U?Int|Float|Decimal|Date|Time|UnixTimestamp|UUID|String|FixedString|Bool|ISOWeek|JSON|LowCardinality).*"
+    r"|accurateCast.*|reinterpret.*|parseDateTime.*|fromUnixTimestamp.*|dateDiff|JSON.*|UUID.*|generateUUIDv4"
+    r"|multi(Search|Match|FuzzyMatch).*|ngram(Search|Distance).*|hasSubsequence.*|(en|de)codeURL.*"
+    r"|map(Add|Subtract|Update|FromArrays|PopulateSeries)?|tuple.*|flattenTuple|dotProduct|sigmoid"
+)
 # In allowed categories, but they read the server's settings, or its files of words and models.
 _DENIED = re.compile(
     r"serverTimezone|chdb|formatRow.*|detect.*|lemmatize|synonyms|naiveBayes.*|.*SubdomainCustom.*", re.IGNORECASE
@@ -28,7 +36,7 @@ _COMBINATOR = re.compile(
     r"(.+?)(If|Array|Map|ForEach|Distinct|OrDefault|OrNull|Resample|ArgMin|ArgMax|SimpleState|State|Merge)"
 )
 _QUERY = """
-SELECT name, alias_to, is_aggregate AND origin = 'System', case_insensitive, if(origin = 'System', categories, '')
+SELECT name, alias_to, is_aggregate AND origin = 'System', case_insensitive, if(origin = 'System', categories, 'User')
 FROM system.functions
 """
 
@@ -40,7 +48,7 @@ class Functions:
             name
             for name, alias_to, aggregate, _, category in rows
             if not alias_to and not _DENIED.fullmatch(name)
-            if aggregate or category.lower().removesuffix("s") in _CATEGORIES
+            if aggregate or category.lower().removesuffix("s") in _CATEGORIES or _is_known(name, category)
         }
         # `version` is a column of ours, and the function takes no argument.
         refused = [row for row in rows if (row[1] or row[0]) not in allowed and row[0] != "version"]
@@ -65,3 +73,7 @@ class Functions:
             if name.lower() in self._aggregates:
                 return True
         return False
+
+
+def _is_known(name: str, category: str) -> bool:
+    return not category and bool(_UNCATEGORIZED.fullmatch(name))

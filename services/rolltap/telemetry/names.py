@@ -70,7 +70,7 @@ async def note_deleted_session(store: Store, session_id: str) -> None:
 async def look_up(store: Store, claims: Iterable[Claim], *, uses: bool = True) -> Known:
     """Takes one query for several hundred claims. Without `uses` it is quicker, and leaves out times and records."""
     known = Known()
-    texts = ((claim, *map(literal, (claim.request_id, claim.session_id, claim.call_id))) for claim in claims)
+    texts = ((claim, literal(claim.request_id), literal(claim.session_id), literal(claim.call_id)) for claim in claims)
     for page in pages(texts, lambda each: 3 * len(each[1]) + len(each[2]) + len(each[3])):
         chosen = {id_text for claim, id_text, _, _ in page if uses and claim.call_time is None}
         ids = {id_text for _, id_text, _, _ in page}

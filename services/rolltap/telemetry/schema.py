@@ -134,7 +134,7 @@ _LINKS = Table(
     settings=f"index_granularity = 1024, {_TIDY}",
 )
 
-_VERSION_2 = (
+_VERSION_2: tuple[Step, ...] = (
     Column("activations", "weight_version LowCardinality(String) DEFAULT ''"),
     Column("requests", "scored Bool DEFAULT false"),
     Column("requests", "logit_bias String DEFAULT ''"),
