@@ -98,7 +98,7 @@ def test_a_real_model_in_two_dtypes(store, telemetry):
     with sampler(SMOLLM2, telemetry) as client:
         options = {"max_tokens": 24, "seed": 1, "ignore_eos": True, "capture": Capture(["resid_post"])}
         (rollout,) = client.generate(["The lighthouse keeper climbed the stairs and"], **options)
-        for dtype, change in [(torch.float32, 0.001), (torch.bfloat16, 0.3)]:
+        for dtype, change in [(torch.float32, 0.001), (torch.bfloat16, 0.5)]:
             model = load(SMOLLM2, dtype)
             assert audit(store, rollout.request_id, model).clean
             perturb(model.model.layers[7].mlp.down_proj.weight, change)

@@ -57,7 +57,8 @@ def test_a_seed_gives_the_same_samples_on_any_worker_streamed_or_not(client):
     options = {"n": 4, "max_tokens": 20, "seed": 7, "ignore_eos": True}
     first = [rollout.token_ids.tolist() for rollout in client.generate(["abc"], **options)]
     beside_others = client.generate([random_prompt(50), "abc", "abc"], **options)
-    assert [rollout.token_ids.tolist() for rollout in beside_others[4:]] == first * 2
+    assert [rollout.token_ids.tolist() for rollout in beside_others[4:8]] == first
+    assert all(rollout.token_ids.tolist() not in first for rollout in beside_others[8:])
     assert len(set(map(tuple, first))) == 4
     streamed = [[] for _ in range(4)]
     for piece in client.stream(["abc"], **options):
