@@ -32,6 +32,9 @@ type FleetServiceClient interface {
 	// Makes a version the fleet's, and loads it on every worker. A worker that fails keeps its old weights and is out of
 	// rotation until it has the fleet's. No cached prefix outlives its weights. New requests wait meanwhile. Rollouts
 	// under way go on with the new weights, and their spans show both. One update runs at a time.
+	//
+	// A folder whose config or tokenizer is not the served model's is refused with UNSUPPORTED_FIELD, by the router or by
+	// each worker, and the fleet stays on its version. For SGLang and vLLM, the router must be able to read the folder.
 	UpdateWeights(ctx context.Context, opts ...grpc.CallOption) (FleetService_UpdateWeightsClient, error)
 }
 
@@ -159,6 +162,9 @@ type FleetServiceServer interface {
 	// Makes a version the fleet's, and loads it on every worker. A worker that fails keeps its old weights and is out of
 	// rotation until it has the fleet's. No cached prefix outlives its weights. New requests wait meanwhile. Rollouts
 	// under way go on with the new weights, and their spans show both. One update runs at a time.
+	//
+	// A folder whose config or tokenizer is not the served model's is refused with UNSUPPORTED_FIELD, by the router or by
+	// each worker, and the fleet stays on its version. For SGLang and vLLM, the router must be able to read the folder.
 	UpdateWeights(FleetService_UpdateWeightsServer) error
 	mustEmbedUnimplementedFleetServiceServer()
 }

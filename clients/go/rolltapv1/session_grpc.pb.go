@@ -22,14 +22,15 @@ type SessionServiceClient interface {
 	ListSessions(ctx context.Context, in *ListSessionsRequest, opts ...grpc.CallOption) (*ListSessionsResponse, error)
 	DeleteSession(ctx context.Context, in *DeleteSessionRequest, opts ...grpc.CallOption) (*DeleteSessionResponse, error)
 	// As ChatService.Chat, and records the turns. They are on disk before any choice's last chunk is sent. A call that is
-	// refused, fails, is aborted or is cancelled before then changes nothing.
+	// refused changes nothing. One that fails, is aborted or is cancelled before then stores no turn, and sets
+	// SampleInfo.aborted until the episode goes on.
 	//
 	// The reply's expert and indexer rows are only the new ones, from the last position of the turn that it continues.
 	TakeTurn(ctx context.Context, in *TakeTurnRequest, opts ...grpc.CallOption) (SessionService_TakeTurnClient, error)
 	ListTurns(ctx context.Context, in *ListTurnsRequest, opts ...grpc.CallOption) (*ListTurnsResponse, error)
 	// Sets the reward or metadata that samples carry.
 	Annotate(ctx context.Context, in *AnnotateRequest, opts ...grpc.CallOption) (*AnnotateResponse, error)
-	// One sample for each surviving leaf of the tree, oldest first. It changes nothing.
+	// One sample for each surviving leaf of the tree, oldest first. A training session can expire only after this call.
 	GetSamples(ctx context.Context, in *GetSamplesRequest, opts ...grpc.CallOption) (SessionService_GetSamplesClient, error)
 }
 
@@ -168,14 +169,15 @@ type SessionServiceServer interface {
 	ListSessions(context.Context, *ListSessionsRequest) (*ListSessionsResponse, error)
 	DeleteSession(context.Context, *DeleteSessionRequest) (*DeleteSessionResponse, error)
 	// As ChatService.Chat, and records the turns. They are on disk before any choice's last chunk is sent. A call that is
-	// refused, fails, is aborted or is cancelled before then changes nothing.
+	// refused changes nothing. One that fails, is aborted or is cancelled before then stores no turn, and sets
+	// SampleInfo.aborted until the episode goes on.
 	//
 	// The reply's expert and indexer rows are only the new ones, from the last position of the turn that it continues.
 	TakeTurn(*TakeTurnRequest, SessionService_TakeTurnServer) error
 	ListTurns(context.Context, *ListTurnsRequest) (*ListTurnsResponse, error)
 	// Sets the reward or metadata that samples carry.
 	Annotate(context.Context, *AnnotateRequest) (*AnnotateResponse, error)
-	// One sample for each surviving leaf of the tree, oldest first. It changes nothing.
+	// One sample for each surviving leaf of the tree, oldest first. A training session can expire only after this call.
 	GetSamples(*GetSamplesRequest, SessionService_GetSamplesServer) error
 	mustEmbedUnimplementedSessionServiceServer()
 }

@@ -23,6 +23,10 @@ type TelemetryServiceClient interface {
 	// other error, or no answer, send the same message again. It needs no idempotency key: a row's key is its
 	// request, attempt, hook, layer, shard and range, so a second copy replaces the first.
 	//
+	// What could not be read back is refused: an id that is stored under another `request_time`, a late copy of a
+	// deleted request, rows outside the series of a stored record, and a record that contradicts the stored one.
+	// Items with an `origin` have their own rules.
+	//
 	// Calls that overlap in time share a commit, so keep several in flight.
 	Write(ctx context.Context, in *WriteRequest, opts ...grpc.CallOption) (*WriteResponse, error)
 	// Returns a series, or a window of it, whole. If any position is missing, the call fails with MISSING_ROWS before
@@ -37,8 +41,10 @@ type TelemetryServiceClient interface {
 	// first reply.
 	Query(ctx context.Context, in *QueryRequest, opts ...grpc.CallOption) (TelemetryService_QueryClient, error)
 	// Deletes requests: their records, and their rows but for those that other requests still share. Deleting what is
-	// not there succeeds, so a retry is safe.
+	// not there succeeds, so a retry is safe. Rows and records that are still on their way are not stored.
 	Delete(ctx context.Context, in *DeleteRequest, opts ...grpc.CallOption) (*DeleteResponse, error)
+	// Says whether a new request may point to these requests' rows. The router asks before a turn that would.
+	CheckSharing(ctx context.Context, in *CheckSharingRequest, opts ...grpc.CallOption) (*CheckSharingResponse, error)
 }
 
 type telemetryServiceClient struct {
@@ -172,6 +178,15 @@ func (c *telemetryServiceClient) Delete(ctx context.Context, in *DeleteRequest, 
 	return out, nil
 }
 
+func (c *telemetryServiceClient) CheckSharing(ctx context.Context, in *CheckSharingRequest, opts ...grpc.CallOption) (*CheckSharingResponse, error) {
+	out := new(CheckSharingResponse)
+	err := c.cc.Invoke(ctx, "/rolltap.v1.TelemetryService/CheckSharing", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // TelemetryServiceServer is the server API for TelemetryService service.
 // All implementations must embed UnimplementedTelemetryServiceServer
 // for forward compatibility
@@ -181,6 +196,10 @@ type TelemetryServiceServer interface {
 	// INVALID_ARGUMENT names the batch and the field, stores nothing of this call, and harms no other call. After any
 	// other error, or no answer, send the same message again. It needs no idempotency key: a row's key is its
 	// request, attempt, hook, layer, shard and range, so a second copy replaces the first.
+	//
+	// What could not be read back is refused: an id that is stored under another `request_time`, a late copy of a
+	// deleted request, rows outside the series of a stored record, and a record that contradicts the stored one.
+	// Items with an `origin` have their own rules.
 	//
 	// Calls that overlap in time share a commit, so keep several in flight.
 	Write(context.Context, *WriteRequest) (*WriteResponse, error)
@@ -196,8 +215,10 @@ type TelemetryServiceServer interface {
 	// first reply.
 	Query(*QueryRequest, TelemetryService_QueryServer) error
 	// Deletes requests: their records, and their rows but for those that other requests still share. Deleting what is
-	// not there succeeds, so a retry is safe.
+	// not there succeeds, so a retry is safe. Rows and records that are still on their way are not stored.
 	Delete(context.Context, *DeleteRequest) (*DeleteResponse, error)
+	// Says whether a new request may point to these requests' rows. The router asks before a turn that would.
+	CheckSharing(context.Context, *CheckSharingRequest) (*CheckSharingResponse, error)
 	mustEmbedUnimplementedTelemetryServiceServer()
 }
 
@@ -222,6 +243,9 @@ func (UnimplementedTelemetryServiceServer) Query(*QueryRequest, TelemetryService
 }
 func (UnimplementedTelemetryServiceServer) Delete(context.Context, *DeleteRequest) (*DeleteResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method Delete not implemented")
+}
+func (UnimplementedTelemetryServiceServer) CheckSharing(context.Context, *CheckSharingRequest) (*CheckSharingResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method CheckSharing not implemented")
 }
 func (UnimplementedTelemetryServiceServer) mustEmbedUnimplementedTelemetryServiceServer() {}
 
@@ -353,6 +377,24 @@ func _TelemetryService_Delete_Handler(srv interface{}, ctx context.Context, dec 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _TelemetryService_CheckSharing_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CheckSharingRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(TelemetryServiceServer).CheckSharing(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/rolltap.v1.TelemetryService/CheckSharing",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(TelemetryServiceServer).CheckSharing(ctx, req.(*CheckSharingRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 var _TelemetryService_serviceDesc = grpc.ServiceDesc{
 	ServiceName: "rolltap.v1.TelemetryService",
 	HandlerType: (*TelemetryServiceServer)(nil),
@@ -368,6 +410,10 @@ var _TelemetryService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Delete",
 			Handler:    _TelemetryService_Delete_Handler,
+		},
+		{
+			MethodName: "CheckSharing",
+			Handler:    _TelemetryService_CheckSharing_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -672,6 +672,9 @@ export const FleetService: GenService<{
    * rotation until it has the fleet's. No cached prefix outlives its weights. New requests wait meanwhile. Rollouts
    * under way go on with the new weights, and their spans show both. One update runs at a time.
    *
+   * A folder whose config or tokenizer is not the served model's is refused with UNSUPPORTED_FIELD, by the router or by
+   * each worker, and the fleet stays on its version. For SGLang and vLLM, the router must be able to read the folder.
+   *
    * @generated from rpc rolltap.v1.FleetService.UpdateWeights
    */
   updateWeights: {

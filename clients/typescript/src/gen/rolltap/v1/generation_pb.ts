@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file rolltap/v1/generation.proto.
  */
 export const file_rolltap_v1_generation: GenFile = /*@__PURE__*/
-  fileDesc("Chtyb2xsdGFwL3YxL2dlbmVyYXRpb24ucHJvdG8SCnJvbGx0YXAudjEizgIKD0dlbmVyYXRlUmVxdWVzdBIjCgdwcm9tcHRzGAEgAygLMhIucm9sbHRhcC52MS5Qcm9tcHQSDgoBbhgCIAEoBUgAiAEBEiYKCHNhbXBsaW5nGAMgASgLMhQucm9sbHRhcC52MS5TYW1wbGluZxIkCgdvdXRwdXRzGAQgASgLMhMucm9sbHRhcC52MS5PdXRwdXRzEiQKB2NhcHR1cmUYBSABKAsyEy5yb2xsdGFwLnYxLkNhcHR1cmUSDgoGc3RyZWFtGAYgASgIEkYKDmVuZ2luZV9vcHRpb25zGAcgAygLMi4ucm9sbHRhcC52MS5HZW5lcmF0ZVJlcXVlc3QuRW5naW5lT3B0aW9uc0VudHJ5GjQKEkVuZ2luZU9wdGlvbnNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBQgQKAl9uIkkKDEFib3J0UmVxdWVzdBITCgtyZXF1ZXN0X2lkcxgBIAMoCRILCgNhbGwYAiABKAgSFwoPaWRlbXBvdGVuY3lfa2V5GAMgASgJIg8KDUFib3J0UmVzcG9uc2UiqgEKDFNjb3JlUmVxdWVzdBIkCgVpdGVtcxgBIAMoCzIVLnJvbGx0YXAudjEuU2NvcmVJdGVtEhgKC3RlbXBlcmF0dXJlGAIgASgBSACIAQESJAoHb3V0cHV0cxgDIAEoCzITLnJvbGx0YXAudjEuT3V0cHV0cxIkCgdjYXB0dXJlGAQgASgLMhMucm9sbHRhcC52MS5DYXB0dXJlQg4KDF90ZW1wZXJhdHVyZSJXCglTY29yZUl0ZW0SIgoGcHJvbXB0GAEgASgLMhIucm9sbHRhcC52MS5Qcm9tcHQSJgoKY29tcGxldGlvbhgCIAEoCzISLnJvbGx0YXAudjEuUHJvbXB0IjkKDVNjb3JlUmVzcG9uc2USKAoGY2h1bmtzGAEgAygLMhgucm9sbHRhcC52MS5Sb2xsb3V0Q2h1bmsiTgoGUHJvbXB0Eg4KBHRleHQYASABKAlIABIpCgl0b2tlbl9pZHMYAiABKAsyFC5yb2xsdGFwLnYxLlRva2VuSWRzSABCCQoHY29udGVudCIXCghUb2tlbklkcxILCgNpZHMYASADKAUirQQKCFNhbXBsaW5nEhcKCm1heF90b2tlbnMYASABKAVIAIgBARIYCgt0ZW1wZXJhdHVyZRgCIAEoAUgBiAEBEhIKBXRvcF9rGAMgASgFSAKIAQESEgoFdG9wX3AYBCABKAFIA4gBARISCgVtaW5fcBgFIAEoAUgEiAEBEhEKBHNlZWQYBiABKANIBYgBARIWCg5zdG9wX3Rva2VuX2lkcxgHIAMoBRIXCgppZ25vcmVfZW9zGAggASgISAaIAQESDAoEc3RvcBgJIAMoCRIfChJyZXBldGl0aW9uX3BlbmFsdHkYCiABKAFIB4gBARIeChFmcmVxdWVuY3lfcGVuYWx0eRgLIAEoAUgIiAEBEh0KEHByZXNlbmNlX3BlbmFsdHkYDCABKAFICYgBARI3Cgpsb2dpdF9iaWFzGA0gAygLMiMucm9sbHRhcC52MS5TYW1wbGluZy5Mb2dpdEJpYXNFbnRyeRowCg5Mb2dpdEJpYXNFbnRyeRILCgNrZXkYASABKAUSDQoFdmFsdWUYAiABKAE6AjgBQg0KC19tYXhfdG9rZW5zQg4KDF90ZW1wZXJhdHVyZUIICgZfdG9wX2tCCAoGX3RvcF9wQggKBl9taW5fcEIHCgVfc2VlZEINCgtfaWdub3JlX2Vvc0IVChNfcmVwZXRpdGlvbl9wZW5hbHR5QhQKEl9mcmVxdWVuY3lfcGVuYWx0eUITChFfcHJlc2VuY2VfcGVuYWx0eSKCAgoHT3V0cHV0cxIZCgx0b3BfbG9ncHJvYnMYASABKAVIAIgBARIzCg1zYW1wbGluZ19tYXNrGAIgASgOMhwucm9sbHRhcC52MS5TYW1wbGluZ01hc2tNb2RlEhsKDnJvdXRlZF9leHBlcnRzGAMgASgISAGIAQESGQoMaW5kZXhlcl90b3BrGAQgASgISAKIAQESIQoUcm91dGVkX2V4cGVydHNfc3RhcnQYBSABKAVIA4gBAUIPCg1fdG9wX2xvZ3Byb2JzQhEKD19yb3V0ZWRfZXhwZXJ0c0IPCg1faW5kZXhlcl90b3BrQhcKFV9yb3V0ZWRfZXhwZXJ0c19zdGFydCLfAQoHQ2FwdHVyZRINCgVob29rcxgBIAMoCRIOCgZsYXllcnMYAiADKAUSKgoGdG9rZW5zGAMgASgOMhoucm9sbHRhcC52MS5DYXB0dXJlZFRva2VucxINCgVzdGFydBgEIAEoDRIQCgNlbmQYBSABKA1IAIgBARIVCghmcmFjdGlvbhgGIAEoAUgBiAEBEiMKBWR0eXBlGAcgASgOMhQucm9sbHRhcC52MS5EYXRhVHlwZRIXCg9hbGxvd19yZWNvbXB1dGUYCCABKAhCBgoEX2VuZEILCglfZnJhY3Rpb24iPAoQR2VuZXJhdGVSZXNwb25zZRIoCgZjaHVua3MYASADKAsyGC5yb2xsdGFwLnYxLlJvbGxvdXRDaHVuayKSBQoMUm9sbG91dENodW5rEg0KBWluZGV4GAEgASgNEhIKCnJlcXVlc3RfaWQYAiABKAkSEAoIY2FwdHVyZWQYEiABKAgSDAoEdGV4dBgDIAEoCRIvCg1maW5pc2hfcmVhc29uGAQgASgOMhgucm9sbHRhcC52MS5GaW5pc2hSZWFzb24SFgoOd2VpZ2h0X3ZlcnNpb24YBSABKAkSFQoNY2FjaGVkX3Rva2VucxgGIAEoDRIsChBwcm9tcHRfdG9rZW5faWRzGAcgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJQoJdG9rZW5faWRzGAggASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJAoIbG9ncHJvYnMYCSABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIpCg10b3BfdG9rZW5faWRzGAogASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKAoMdG9wX2xvZ3Byb2JzGAsgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJgoKbWFza19zaXplcxgMIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEioKDm1hc2tfdG9rZW5faWRzGA0gASgLMhIucm9sbHRhcC52MS5UZW5zb3ISMgoWbWFza19zZWxlY3RlZF9sb2dwcm9icxgOIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEjEKFW1hc2tfc3VwcG9ydF9sb2dwcm9icxgPIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEioKDnJvdXRlZF9leHBlcnRzGBAgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKAoMaW5kZXhlcl90b3BrGBEgASgLMhIucm9sbHRhcC52MS5UZW5zb3IqlAEKEFNhbXBsaW5nTWFza01vZGUSIgoeU0FNUExJTkdfTUFTS19NT0RFX1VOU1BFQ0lGSUVEEAASGwoXU0FNUExJTkdfTUFTS19NT0RFX05PTkUQARIfChtTQU1QTElOR19NQVNLX01PREVfU0VMRUNURUQQAhIeChpTQU1QTElOR19NQVNLX01PREVfU1VQUE9SVBADKmkKDkNhcHR1cmVkVG9rZW5zEh8KG0NBUFRVUkVEX1RPS0VOU19VTlNQRUNJRklFRBAAEhoKFkNBUFRVUkVEX1RPS0VOU19QUk9NUFQQARIaChZDQVBUVVJFRF9UT0tFTlNfT1VUUFVUEAIqeAoMRmluaXNoUmVhc29uEh0KGUZJTklTSF9SRUFTT05fVU5TUEVDSUZJRUQQABIWChJGSU5JU0hfUkVBU09OX1NUT1AQARIYChRGSU5JU0hfUkVBU09OX0xFTkdUSBACEhcKE0ZJTklTSF9SRUFTT05fQUJPUlQQAzLaAQoRR2VuZXJhdGlvblNlcnZpY2USRwoIR2VuZXJhdGUSGy5yb2xsdGFwLnYxLkdlbmVyYXRlUmVxdWVzdBocLnJvbGx0YXAudjEuR2VuZXJhdGVSZXNwb25zZTABEj4KBVNjb3JlEhgucm9sbHRhcC52MS5TY29yZVJlcXVlc3QaGS5yb2xsdGFwLnYxLlNjb3JlUmVzcG9uc2UwARI8CgVBYm9ydBIYLnJvbGx0YXAudjEuQWJvcnRSZXF1ZXN0Ghkucm9sbHRhcC52MS5BYm9ydFJlc3BvbnNlYgZwcm90bzM", [file_rolltap_v1_tensor]);
+  fileDesc("Chtyb2xsdGFwL3YxL2dlbmVyYXRpb24ucHJvdG8SCnJvbGx0YXAudjEi5wIKD0dlbmVyYXRlUmVxdWVzdBIjCgdwcm9tcHRzGAEgAygLMhIucm9sbHRhcC52MS5Qcm9tcHQSDgoBbhgCIAEoBUgAiAEBEiYKCHNhbXBsaW5nGAMgASgLMhQucm9sbHRhcC52MS5TYW1wbGluZxIkCgdvdXRwdXRzGAQgASgLMhMucm9sbHRhcC52MS5PdXRwdXRzEiQKB2NhcHR1cmUYBSABKAsyEy5yb2xsdGFwLnYxLkNhcHR1cmUSDgoGc3RyZWFtGAYgASgIEkYKDmVuZ2luZV9vcHRpb25zGAcgAygLMi4ucm9sbHRhcC52MS5HZW5lcmF0ZVJlcXVlc3QuRW5naW5lT3B0aW9uc0VudHJ5EhcKD2lkZW1wb3RlbmN5X2tleRgIIAEoCRo0ChJFbmdpbmVPcHRpb25zRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4AUIECgJfbiJJCgxBYm9ydFJlcXVlc3QSEwoLcmVxdWVzdF9pZHMYASADKAkSCwoDYWxsGAIgASgIEhcKD2lkZW1wb3RlbmN5X2tleRgDIAEoCSIPCg1BYm9ydFJlc3BvbnNlIsMBCgxTY29yZVJlcXVlc3QSJAoFaXRlbXMYASADKAsyFS5yb2xsdGFwLnYxLlNjb3JlSXRlbRIYCgt0ZW1wZXJhdHVyZRgCIAEoAUgAiAEBEiQKB291dHB1dHMYAyABKAsyEy5yb2xsdGFwLnYxLk91dHB1dHMSJAoHY2FwdHVyZRgEIAEoCzITLnJvbGx0YXAudjEuQ2FwdHVyZRIXCg9pZGVtcG90ZW5jeV9rZXkYBSABKAlCDgoMX3RlbXBlcmF0dXJlIlcKCVNjb3JlSXRlbRIiCgZwcm9tcHQYASABKAsyEi5yb2xsdGFwLnYxLlByb21wdBImCgpjb21wbGV0aW9uGAIgASgLMhIucm9sbHRhcC52MS5Qcm9tcHQiOQoNU2NvcmVSZXNwb25zZRIoCgZjaHVua3MYASADKAsyGC5yb2xsdGFwLnYxLlJvbGxvdXRDaHVuayJOCgZQcm9tcHQSDgoEdGV4dBgBIAEoCUgAEikKCXRva2VuX2lkcxgCIAEoCzIULnJvbGx0YXAudjEuVG9rZW5JZHNIAEIJCgdjb250ZW50IhcKCFRva2VuSWRzEgsKA2lkcxgBIAMoBSKtBAoIU2FtcGxpbmcSFwoKbWF4X3Rva2VucxgBIAEoBUgAiAEBEhgKC3RlbXBlcmF0dXJlGAIgASgBSAGIAQESEgoFdG9wX2sYAyABKAVIAogBARISCgV0b3BfcBgEIAEoAUgDiAEBEhIKBW1pbl9wGAUgASgBSASIAQESEQoEc2VlZBgGIAEoA0gFiAEBEhYKDnN0b3BfdG9rZW5faWRzGAcgAygFEhcKCmlnbm9yZV9lb3MYCCABKAhIBogBARIMCgRzdG9wGAkgAygJEh8KEnJlcGV0aXRpb25fcGVuYWx0eRgKIAEoAUgHiAEBEh4KEWZyZXF1ZW5jeV9wZW5hbHR5GAsgASgBSAiIAQESHQoQcHJlc2VuY2VfcGVuYWx0eRgMIAEoAUgJiAEBEjcKCmxvZ2l0X2JpYXMYDSADKAsyIy5yb2xsdGFwLnYxLlNhbXBsaW5nLkxvZ2l0Qmlhc0VudHJ5GjAKDkxvZ2l0Qmlhc0VudHJ5EgsKA2tleRgBIAEoBRINCgV2YWx1ZRgCIAEoAToCOAFCDQoLX21heF90b2tlbnNCDgoMX3RlbXBlcmF0dXJlQggKBl90b3Bfa0IICgZfdG9wX3BCCAoGX21pbl9wQgcKBV9zZWVkQg0KC19pZ25vcmVfZW9zQhUKE19yZXBldGl0aW9uX3BlbmFsdHlCFAoSX2ZyZXF1ZW5jeV9wZW5hbHR5QhMKEV9wcmVzZW5jZV9wZW5hbHR5IoICCgdPdXRwdXRzEhkKDHRvcF9sb2dwcm9icxgBIAEoBUgAiAEBEjMKDXNhbXBsaW5nX21hc2sYAiABKA4yHC5yb2xsdGFwLnYxLlNhbXBsaW5nTWFza01vZGUSGwoOcm91dGVkX2V4cGVydHMYAyABKAhIAYgBARIZCgxpbmRleGVyX3RvcGsYBCABKAhIAogBARIhChRyb3V0ZWRfZXhwZXJ0c19zdGFydBgFIAEoBUgDiAEBQg8KDV90b3BfbG9ncHJvYnNCEQoPX3JvdXRlZF9leHBlcnRzQg8KDV9pbmRleGVyX3RvcGtCFwoVX3JvdXRlZF9leHBlcnRzX3N0YXJ0It8BCgdDYXB0dXJlEg0KBWhvb2tzGAEgAygJEg4KBmxheWVycxgCIAMoBRIqCgZ0b2tlbnMYAyABKA4yGi5yb2xsdGFwLnYxLkNhcHR1cmVkVG9rZW5zEg0KBXN0YXJ0GAQgASgNEhAKA2VuZBgFIAEoDUgAiAEBEhUKCGZyYWN0aW9uGAYgASgBSAGIAQESIwoFZHR5cGUYByABKA4yFC5yb2xsdGFwLnYxLkRhdGFUeXBlEhcKD2FsbG93X3JlY29tcHV0ZRgIIAEoCEIGCgRfZW5kQgsKCV9mcmFjdGlvbiI8ChBHZW5lcmF0ZVJlc3BvbnNlEigKBmNodW5rcxgBIAMoCzIYLnJvbGx0YXAudjEuUm9sbG91dENodW5rIpIFCgxSb2xsb3V0Q2h1bmsSDQoFaW5kZXgYASABKA0SEgoKcmVxdWVzdF9pZBgCIAEoCRIQCghjYXB0dXJlZBgSIAEoCBIMCgR0ZXh0GAMgASgJEi8KDWZpbmlzaF9yZWFzb24YBCABKA4yGC5yb2xsdGFwLnYxLkZpbmlzaFJlYXNvbhIWCg53ZWlnaHRfdmVyc2lvbhgFIAEoCRIVCg1jYWNoZWRfdG9rZW5zGAYgASgNEiwKEHByb21wdF90b2tlbl9pZHMYByABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIlCgl0b2tlbl9pZHMYCCABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIkCghsb2dwcm9icxgJIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEikKDXRvcF90b2tlbl9pZHMYCiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIoCgx0b3BfbG9ncHJvYnMYCyABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchImCgptYXNrX3NpemVzGAwgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKgoObWFza190b2tlbl9pZHMYDSABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIyChZtYXNrX3NlbGVjdGVkX2xvZ3Byb2JzGA4gASgLMhIucm9sbHRhcC52MS5UZW5zb3ISMQoVbWFza19zdXBwb3J0X2xvZ3Byb2JzGA8gASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKgoOcm91dGVkX2V4cGVydHMYECABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIoCgxpbmRleGVyX3RvcGsYESABKAsyEi5yb2xsdGFwLnYxLlRlbnNvciqUAQoQU2FtcGxpbmdNYXNrTW9kZRIiCh5TQU1QTElOR19NQVNLX01PREVfVU5TUEVDSUZJRUQQABIbChdTQU1QTElOR19NQVNLX01PREVfTk9ORRABEh8KG1NBTVBMSU5HX01BU0tfTU9ERV9TRUxFQ1RFRBACEh4KGlNBTVBMSU5HX01BU0tfTU9ERV9TVVBQT1JUEAMqaQoOQ2FwdHVyZWRUb2tlbnMSHwobQ0FQVFVSRURfVE9LRU5TX1VOU1BFQ0lGSUVEEAASGgoWQ0FQVFVSRURfVE9LRU5TX1BST01QVBABEhoKFkNBUFRVUkVEX1RPS0VOU19PVVRQVVQQAip4CgxGaW5pc2hSZWFzb24SHQoZRklOSVNIX1JFQVNPTl9VTlNQRUNJRklFRBAAEhYKEkZJTklTSF9SRUFTT05fU1RPUBABEhgKFEZJTklTSF9SRUFTT05fTEVOR1RIEAISFwoTRklOSVNIX1JFQVNPTl9BQk9SVBADMtoBChFHZW5lcmF0aW9uU2VydmljZRJHCghHZW5lcmF0ZRIbLnJvbGx0YXAudjEuR2VuZXJhdGVSZXF1ZXN0Ghwucm9sbHRhcC52MS5HZW5lcmF0ZVJlc3BvbnNlMAESPgoFU2NvcmUSGC5yb2xsdGFwLnYxLlNjb3JlUmVxdWVzdBoZLnJvbGx0YXAudjEuU2NvcmVSZXNwb25zZTABEjwKBUFib3J0Ehgucm9sbHRhcC52MS5BYm9ydFJlcXVlc3QaGS5yb2xsdGFwLnYxLkFib3J0UmVzcG9uc2ViBnByb3RvMw", [file_rolltap_v1_tensor]);
 
 /**
  * @generated from message rolltap.v1.GenerateRequest
@@ -57,12 +57,22 @@ export type GenerateRequest = Message<"rolltap.v1.GenerateRequest"> & {
   stream: boolean;
 
   /**
-   * Options that reach the engine untouched. Each value is JSON text, such as `3` or `"fast"`.
+   * Options for SGLang or vLLM. Each value is JSON text, such as `3` or `"fast"`. One that either engine documents is
+   * given to this engine under its own name, or is refused. Any other reaches the engine untouched.
    * rolltap's own worker has no such options and refuses each by name.
    *
    * @generated from field: map<string, string> engine_options = 7;
    */
   engineOptions: { [key: string]: string };
+
+  /**
+   * Up to 256 bytes. Send a new random key with each call, and the same request with the same key when you repeat a
+   * call that broke. A repeat samples again, under new request ids, and the telemetry service deletes what the earlier
+   * tries stored. Without a key it keeps them, and listings and SQL count rollouts that you never got.
+   *
+   * @generated from field: string idempotency_key = 8;
+   */
+  idempotencyKey: string;
 };
 
 /**
@@ -147,6 +157,13 @@ export type ScoreRequest = Message<"rolltap.v1.ScoreRequest"> & {
    * @generated from field: rolltap.v1.Capture capture = 4;
    */
   capture?: Capture | undefined;
+
+  /**
+   * As in GenerateRequest.
+   *
+   * @generated from field: string idempotency_key = 5;
+   */
+  idempotencyKey: string;
 };
 
 /**
@@ -168,7 +185,7 @@ export type ScoreItem = Message<"rolltap.v1.ScoreItem"> & {
   prompt?: Prompt | undefined;
 
   /**
-   * The T tokens to score. Text is tokenized apart from the prompt, with no start token.
+   * The T tokens to score. Text is tokenized apart from the prompt, with no start token and no added space.
    *
    * @generated from field: rolltap.v1.Prompt completion = 2;
    */
@@ -303,8 +320,9 @@ export type Sampling = Message<"rolltap.v1.Sampling"> & {
   minP?: number | undefined;
 
   /**
-   * The noise for a token depends on this, the sample's index in [0, n) and the token's position, and on
-   * nothing else. Unset draws a new seed for each prompt.
+   * The noise for a token depends on this, the prompt's tokens, the sample's index and the token's position, and on
+   * nothing else. So different prompts draw independently. A repeat of a prompt in one call counts on as further
+   * samples: its second copy gets the samples n to 2n - 1. Unset draws a new seed for each prompt.
    *
    * @generated from field: optional int64 seed = 6;
    */
@@ -318,7 +336,8 @@ export type Sampling = Message<"rolltap.v1.Sampling"> & {
   stopTokenIds: number[];
 
   /**
-   * True lets the rollout go past the model's end-of-text tokens. `stop_token_ids` still end it.
+   * True lets the rollout go past the model's end-of-text tokens, which are all those that its configs and its
+   * tokenizer name. `stop_token_ids` still end it.
    *
    * @generated from field: optional bool ignore_eos = 8;
    */
@@ -326,8 +345,8 @@ export type Sampling = Message<"rolltap.v1.Sampling"> & {
 
   /**
    * Up to 64 strings of 1 to 1,024 characters. The rollout ends with the token that completes one of them in its
-   * text, and the text ends before that string. Of two that end together, the longer counts. A string that spells a
-   * special token acts as that token in `stop_token_ids`. The router enforces these, whatever the engine.
+   * text, and the text ends before that string. Of two that end together, the longer counts. A string may hold whole
+   * special tokens, which match although the text leaves them out. The router enforces these, whatever the engine.
    *
    * @generated from field: repeated string stop = 9;
    */

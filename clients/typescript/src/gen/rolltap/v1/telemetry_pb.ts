@@ -18,7 +18,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file rolltap/v1/telemetry.proto.
  */
 export const file_rolltap_v1_telemetry: GenFile = /*@__PURE__*/
-  fileDesc("Chpyb2xsdGFwL3YxL3RlbGVtZXRyeS5wcm90bxIKcm9sbHRhcC52MSKMAQoMV3JpdGVSZXF1ZXN0EiwKB2JhdGNoZXMYASADKAsyGy5yb2xsdGFwLnYxLkFjdGl2YXRpb25CYXRjaBIqCgdyZWNvcmRzGAIgAygLMhkucm9sbHRhcC52MS5SZXF1ZXN0UmVjb3JkEiIKBWRyb3BzGAMgAygLMhMucm9sbHRhcC52MS5TZWdtZW50Ig8KDVdyaXRlUmVzcG9uc2UivgEKD0FjdGl2YXRpb25CYXRjaBINCgVtb2RlbBgBIAEoCRISCgpzaGFyZF9yYW5rGAIgASgNEhgKC3NoYXJkX2NvdW50GAMgASgNSACIAQESJQoIc2VnbWVudHMYBCADKAsyEy5yb2xsdGFwLnYxLlNlZ21lbnQSJwoHdGVuc29ycxgFIAMoCzIWLnJvbGx0YXAudjEuSG9va1RlbnNvchIOCgZwYWRkZWQYBiABKAhCDgoMX3NoYXJkX2NvdW50Is4BCgdTZWdtZW50EhIKCnJlcXVlc3RfaWQYASABKAkSDwoHYXR0ZW1wdBgCIAEoDRIwCgxyZXF1ZXN0X3RpbWUYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEg0KBXN0YXJ0GAQgASgDEgsKA2VuZBgFIAEoAxISCgpyZWNvbXB1dGVkGAYgASgIEhQKDGxlZnRfcGFkZGluZxgHIAEoDRIRCglrZXlfc3RhcnQYCCABKAMSEwoLa2V5X3BhZGRpbmcYCSABKA0i0gEKCkhvb2tUZW5zb3ISDAoEaG9vaxgBIAEoCRISCgVsYXllchgCIAEoBUgAiAEBEiIKBnRlbnNvchgDIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEhcKCnNoYXJkX2F4aXMYBCABKA1IAYgBARIVCghjaGVja3N1bRgFIAEoB0gCiAEBEigKCWF0dGVudGlvbhgGIAEoDjIVLnJvbGx0YXAudjEuQXR0ZW50aW9uQggKBl9sYXllckINCgtfc2hhcmRfYXhpc0ILCglfY2hlY2tzdW0inAQKDVJlcXVlc3RSZWNvcmQSEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIwCgxyZXF1ZXN0X3RpbWUYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiUKCXRva2VuX2lkcxgEIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEhUKDXByb21wdF9sZW5ndGgYBSABKAMSJAoIbG9ncHJvYnMYBiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchImCghzYW1wbGluZxgHIAEoCzIULnJvbGx0YXAudjEuU2FtcGxpbmcSFAoMc2FtcGxlX2luZGV4GAggASgNEi8KDWZpbmlzaF9yZWFzb24YCSABKA4yGC5yb2xsdGFwLnYxLkZpbmlzaFJlYXNvbhIvCg93ZWlnaHRfdmVyc2lvbnMYCiADKAsyFi5yb2xsdGFwLnYxLldlaWdodFNwYW4SDwoHd29ya2VycxgLIAMoCRIiCgZzZXJpZXMYDCADKAsyEi5yb2xsdGFwLnYxLlNlcmllcxISCgpzZXNzaW9uX2lkGA0gASgJEgwKBHR1cm4YDiABKA0SFAoMYXR0ZW1wdF9lbmRzGA8gAygDEioKB2Ryb3BwZWQYECADKAsyGS5yb2xsdGFwLnYxLlBvc2l0aW9uUmFuZ2USGQoRcGFyZW50X3JlcXVlc3RfaWQYESABKAkiOQoKV2VpZ2h0U3BhbhIPCgd2ZXJzaW9uGAEgASgJEg0KBXN0YXJ0GAIgASgDEgsKA2VuZBgDIAEoAyJqCgZTZXJpZXMSDAoEaG9vaxgBIAEoCRIOCgZsYXllcnMYAiADKAUSDQoFc3RhcnQYAyABKAMSCwoDZW5kGAQgASgDEiYKBnNoYXJlZBgFIAMoCzIWLnJvbGx0YXAudjEuU2hhcmVkUm93cyI8CgpTaGFyZWRSb3dzEhIKCnJlcXVlc3RfaWQYASABKAkSDQoFc3RhcnQYAiABKAMSCwoDZW5kGAMgASgDIpsBCgtSZWFkUmVxdWVzdBISCgpyZXF1ZXN0X2lkGAEgASgJEgwKBGhvb2sYAiABKAkSEgoFbGF5ZXIYAyABKAVIAIgBARISCgVzdGFydBgEIAEoA0gBiAEBEhAKA2VuZBgFIAEoA0gCiAEBEhQKDHdhaXRfc2Vjb25kcxgGIAEoAUIICgZfbGF5ZXJCCAoGX3N0YXJ0QgYKBF9lbmQiuAEKDFJlYWRSZXNwb25zZRIjCgVkdHlwZRgBIAEoDjIULnJvbGx0YXAudjEuRGF0YVR5cGUSDQoFc2hhcGUYAiADKAMSDQoFc3RhcnQYAyABKAMSDAoEZGF0YRgEIAEoDBItCgpyZWNvbXB1dGVkGAUgAygLMhkucm9sbHRhcC52MS5Qb3NpdGlvblJhbmdlEigKCWF0dGVudGlvbhgGIAEoDjIVLnJvbGx0YXAudjEuQXR0ZW50aW9uIisKDVBvc2l0aW9uUmFuZ2USDQoFc3RhcnQYASABKAMSCwoDZW5kGAIgASgDIj0KEUdldFJlcXVlc3RSZXF1ZXN0EhIKCnJlcXVlc3RfaWQYASABKAkSFAoMd2FpdF9zZWNvbmRzGAIgASgBIj8KEkdldFJlcXVlc3RSZXNwb25zZRIpCgZyZWNvcmQYASABKAsyGS5yb2xsdGFwLnYxLlJlcXVlc3RSZWNvcmQipAIKE0xpc3RSZXF1ZXN0c1JlcXVlc3QSEgoFbW9kZWwYASABKAlIAIgBARIXCgpzZXNzaW9uX2lkGAIgASgJSAGIAQESKQoFc2luY2UYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEikKBXVudGlsGAQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIbCg53ZWlnaHRfdmVyc2lvbhgFIAEoCUgCiAEBEhEKBGhvb2sYBiABKAlIA4gBARIRCglwYWdlX3NpemUYByABKA0SEgoKcGFnZV90b2tlbhgIIAEoCUIICgZfbW9kZWxCDQoLX3Nlc3Npb25faWRCEQoPX3dlaWdodF92ZXJzaW9uQgcKBV9ob29rIl0KFExpc3RSZXF1ZXN0c1Jlc3BvbnNlEiwKCHJlcXVlc3RzGAEgAygLMhoucm9sbHRhcC52MS5SZXF1ZXN0U3VtbWFyeRIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAki1gIKDlJlcXVlc3RTdW1tYXJ5EhIKCnJlcXVlc3RfaWQYASABKAkSDQoFbW9kZWwYAiABKAkSMAoMcmVxdWVzdF90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBISCgpzZXNzaW9uX2lkGAQgASgJEgwKBHR1cm4YBSABKA0SGQoRcGFyZW50X3JlcXVlc3RfaWQYBiABKAkSFQoNcHJvbXB0X2xlbmd0aBgHIAEoAxIVCg1vdXRwdXRfbGVuZ3RoGAggASgDEi8KDWZpbmlzaF9yZWFzb24YCSABKA4yGC5yb2xsdGFwLnYxLkZpbmlzaFJlYXNvbhIvCg93ZWlnaHRfdmVyc2lvbnMYCiADKAsyFi5yb2xsdGFwLnYxLldlaWdodFNwYW4SIgoGc2VyaWVzGAsgAygLMhIucm9sbHRhcC52MS5TZXJpZXMiOAoNRGVsZXRlUmVxdWVzdBITCgtyZXF1ZXN0X2lkcxgBIAMoCRISCgpzZXNzaW9uX2lkGAIgASgJIikKDkRlbGV0ZVJlc3BvbnNlEhcKD2RlbGV0ZWRfcmVjb3JkcxgBIAEoBCpTCglBdHRlbnRpb24SGQoVQVRURU5USU9OX1VOU1BFQ0lGSUVEEAASFQoRQVRURU5USU9OX1BBVFRFUk4QARIUChBBVFRFTlRJT05fU0NPUkVTEAIysAMKEFRlbGVtZXRyeVNlcnZpY2USPAoFV3JpdGUSGC5yb2xsdGFwLnYxLldyaXRlUmVxdWVzdBoZLnJvbGx0YXAudjEuV3JpdGVSZXNwb25zZRI7CgRSZWFkEhcucm9sbHRhcC52MS5SZWFkUmVxdWVzdBoYLnJvbGx0YXAudjEuUmVhZFJlc3BvbnNlMAESTQoKR2V0UmVxdWVzdBIdLnJvbGx0YXAudjEuR2V0UmVxdWVzdFJlcXVlc3QaHi5yb2xsdGFwLnYxLkdldFJlcXVlc3RSZXNwb25zZTABElEKDExpc3RSZXF1ZXN0cxIfLnJvbGx0YXAudjEuTGlzdFJlcXVlc3RzUmVxdWVzdBogLnJvbGx0YXAudjEuTGlzdFJlcXVlc3RzUmVzcG9uc2USPgoFUXVlcnkSGC5yb2xsdGFwLnYxLlF1ZXJ5UmVxdWVzdBoZLnJvbGx0YXAudjEuUXVlcnlSZXNwb25zZTABEj8KBkRlbGV0ZRIZLnJvbGx0YXAudjEuRGVsZXRlUmVxdWVzdBoaLnJvbGx0YXAudjEuRGVsZXRlUmVzcG9uc2ViBnByb3RvMw", [file_google_protobuf_timestamp, file_rolltap_v1_generation, file_rolltap_v1_query, file_rolltap_v1_tensor]);
+  fileDesc("Chpyb2xsdGFwL3YxL3RlbGVtZXRyeS5wcm90bxIKcm9sbHRhcC52MSLXAQoMV3JpdGVSZXF1ZXN0EiwKB2JhdGNoZXMYASADKAsyGy5yb2xsdGFwLnYxLkFjdGl2YXRpb25CYXRjaBIqCgdyZWNvcmRzGAIgAygLMhkucm9sbHRhcC52MS5SZXF1ZXN0UmVjb3JkEiIKBWRyb3BzGAMgAygLMhMucm9sbHRhcC52MS5TZWdtZW50Eh8KBWxpbmtzGAQgAygLMhAucm9sbHRhcC52MS5MaW5rEigKDHN0b3JlZF90dXJucxgFIAMoCzISLnJvbGx0YXAudjEuT3JpZ2luIg8KDVdyaXRlUmVzcG9uc2UiXAoGT3JpZ2luEhIKCnNlc3Npb25faWQYASABKAkSDwoHY2FsbF9pZBgCIAEoCRItCgljYWxsX3RpbWUYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIrEBCgRMaW5rEhIKCnNlc3Npb25faWQYASABKAkSEgoKcmVxdWVzdF9pZBgCIAEoCRINCgVzdGFydBgDIAEoAxIbChNwcmV2aW91c19yZXF1ZXN0X2lkGAQgASgJEjAKDHJlcXVlc3RfdGltZRgFIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASIwoHcnVubmluZxgGIAEoCzISLnJvbGx0YXAudjEuT3JpZ2luIr4BCg9BY3RpdmF0aW9uQmF0Y2gSDQoFbW9kZWwYASABKAkSEgoKc2hhcmRfcmFuaxgCIAEoDRIYCgtzaGFyZF9jb3VudBgDIAEoDUgAiAEBEiUKCHNlZ21lbnRzGAQgAygLMhMucm9sbHRhcC52MS5TZWdtZW50EicKB3RlbnNvcnMYBSADKAsyFi5yb2xsdGFwLnYxLkhvb2tUZW5zb3ISDgoGcGFkZGVkGAYgASgIQg4KDF9zaGFyZF9jb3VudCKKAgoHU2VnbWVudBISCgpyZXF1ZXN0X2lkGAEgASgJEg8KB2F0dGVtcHQYAiABKA0SMAoMcmVxdWVzdF90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBINCgVzdGFydBgEIAEoAxILCgNlbmQYBSABKAMSEgoKcmVjb21wdXRlZBgGIAEoCBIUCgxsZWZ0X3BhZGRpbmcYByABKA0SEQoJa2V5X3N0YXJ0GAggASgDEhMKC2tleV9wYWRkaW5nGAkgASgNEhYKDndlaWdodF92ZXJzaW9uGAogASgJEiIKBm9yaWdpbhgLIAEoCzISLnJvbGx0YXAudjEuT3JpZ2luItIBCgpIb29rVGVuc29yEgwKBGhvb2sYASABKAkSEgoFbGF5ZXIYAiABKAVIAIgBARIiCgZ0ZW5zb3IYAyABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIXCgpzaGFyZF9heGlzGAQgASgNSAGIAQESFQoIY2hlY2tzdW0YBSABKAdIAogBARIoCglhdHRlbnRpb24YBiABKA4yFS5yb2xsdGFwLnYxLkF0dGVudGlvbkIICgZfbGF5ZXJCDQoLX3NoYXJkX2F4aXNCCwoJX2NoZWNrc3VtIqwFCg1SZXF1ZXN0UmVjb3JkEhIKCnJlcXVlc3RfaWQYASABKAkSDQoFbW9kZWwYAiABKAkSMAoMcmVxdWVzdF90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIlCgl0b2tlbl9pZHMYBCABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIVCg1wcm9tcHRfbGVuZ3RoGAUgASgDEiQKCGxvZ3Byb2JzGAYgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJgoIc2FtcGxpbmcYByABKAsyFC5yb2xsdGFwLnYxLlNhbXBsaW5nEhQKDHNhbXBsZV9pbmRleBgIIAEoDRIvCg1maW5pc2hfcmVhc29uGAkgASgOMhgucm9sbHRhcC52MS5GaW5pc2hSZWFzb24SLwoPd2VpZ2h0X3ZlcnNpb25zGAogAygLMhYucm9sbHRhcC52MS5XZWlnaHRTcGFuEg8KB3dvcmtlcnMYCyADKAkSIgoGc2VyaWVzGAwgAygLMhIucm9sbHRhcC52MS5TZXJpZXMSEgoKc2Vzc2lvbl9pZBgNIAEoCRIMCgR0dXJuGA4gASgNEhQKDGF0dGVtcHRfZW5kcxgPIAMoAxIqCgdkcm9wcGVkGBAgAygLMhkucm9sbHRhcC52MS5Qb3NpdGlvblJhbmdlEhkKEXBhcmVudF9yZXF1ZXN0X2lkGBEgASgJEhYKDm1vZGVsX3NldHRpbmdzGBIgASgJEhQKDG90aGVyX2lucHV0cxgTIAMoCRIsCghlbmRfdGltZRgUIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASDgoGc2NvcmVkGBUgASgIEiIKBm9yaWdpbhgWIAEoCzISLnJvbGx0YXAudjEuT3JpZ2luIjkKCldlaWdodFNwYW4SDwoHdmVyc2lvbhgBIAEoCRINCgVzdGFydBgCIAEoAxILCgNlbmQYAyABKAMiagoGU2VyaWVzEgwKBGhvb2sYASABKAkSDgoGbGF5ZXJzGAIgAygFEg0KBXN0YXJ0GAMgASgDEgsKA2VuZBgEIAEoAxImCgZzaGFyZWQYBSADKAsyFi5yb2xsdGFwLnYxLlNoYXJlZFJvd3MiPAoKU2hhcmVkUm93cxISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBXN0YXJ0GAIgASgDEgsKA2VuZBgDIAEoAyKbAQoLUmVhZFJlcXVlc3QSEgoKcmVxdWVzdF9pZBgBIAEoCRIMCgRob29rGAIgASgJEhIKBWxheWVyGAMgASgFSACIAQESEgoFc3RhcnQYBCABKANIAYgBARIQCgNlbmQYBSABKANIAogBARIUCgx3YWl0X3NlY29uZHMYBiABKAFCCAoGX2xheWVyQggKBl9zdGFydEIGCgRfZW5kIukBCgxSZWFkUmVzcG9uc2USIwoFZHR5cGUYASABKA4yFC5yb2xsdGFwLnYxLkRhdGFUeXBlEg0KBXNoYXBlGAIgAygDEg0KBXN0YXJ0GAMgASgDEgwKBGRhdGEYBCABKAwSLQoKcmVjb21wdXRlZBgFIAMoCzIZLnJvbGx0YXAudjEuUG9zaXRpb25SYW5nZRIoCglhdHRlbnRpb24YBiABKA4yFS5yb2xsdGFwLnYxLkF0dGVudGlvbhIvCg93ZWlnaHRfdmVyc2lvbnMYByADKAsyFi5yb2xsdGFwLnYxLldlaWdodFNwYW4iKwoNUG9zaXRpb25SYW5nZRINCgVzdGFydBgBIAEoAxILCgNlbmQYAiABKAMiPQoRR2V0UmVxdWVzdFJlcXVlc3QSEgoKcmVxdWVzdF9pZBgBIAEoCRIUCgx3YWl0X3NlY29uZHMYAiABKAEiPwoSR2V0UmVxdWVzdFJlc3BvbnNlEikKBnJlY29yZBgBIAEoCzIZLnJvbGx0YXAudjEuUmVxdWVzdFJlY29yZCK8AgoTTGlzdFJlcXVlc3RzUmVxdWVzdBISCgVtb2RlbBgBIAEoCUgAiAEBEhcKCnNlc3Npb25faWQYAiABKAlIAYgBARIpCgVzaW5jZRgDIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASKQoFdW50aWwYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEhsKDndlaWdodF92ZXJzaW9uGAUgASgJSAKIAQESEQoEaG9vaxgGIAEoCUgDiAEBEhEKCXBhZ2Vfc2l6ZRgHIAEoDRISCgpwYWdlX3Rva2VuGAggASgJEhYKDmluY2x1ZGVfc2NvcmVkGAkgASgIQggKBl9tb2RlbEINCgtfc2Vzc2lvbl9pZEIRCg9fd2VpZ2h0X3ZlcnNpb25CBwoFX2hvb2siXQoUTGlzdFJlcXVlc3RzUmVzcG9uc2USLAoIcmVxdWVzdHMYASADKAsyGi5yb2xsdGFwLnYxLlJlcXVlc3RTdW1tYXJ5EhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSLmAgoOUmVxdWVzdFN1bW1hcnkSEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIwCgxyZXF1ZXN0X3RpbWUYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEhIKCnNlc3Npb25faWQYBCABKAkSDAoEdHVybhgFIAEoDRIZChFwYXJlbnRfcmVxdWVzdF9pZBgGIAEoCRIVCg1wcm9tcHRfbGVuZ3RoGAcgASgDEhUKDW91dHB1dF9sZW5ndGgYCCABKAMSLwoNZmluaXNoX3JlYXNvbhgJIAEoDjIYLnJvbGx0YXAudjEuRmluaXNoUmVhc29uEi8KD3dlaWdodF92ZXJzaW9ucxgKIAMoCzIWLnJvbGx0YXAudjEuV2VpZ2h0U3BhbhIiCgZzZXJpZXMYCyADKAsyEi5yb2xsdGFwLnYxLlNlcmllcxIOCgZzY29yZWQYDCABKAgiOAoNRGVsZXRlUmVxdWVzdBITCgtyZXF1ZXN0X2lkcxgBIAMoCRISCgpzZXNzaW9uX2lkGAIgASgJIikKDkRlbGV0ZVJlc3BvbnNlEhcKD2RlbGV0ZWRfcmVjb3JkcxgBIAEoBCJwChNDaGVja1NoYXJpbmdSZXF1ZXN0EhMKC3JlcXVlc3RfaWRzGAEgAygJEhIKCnNlc3Npb25faWQYAiABKAkSMAoMcmVxdWVzdF90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcCIpChRDaGVja1NoYXJpbmdSZXNwb25zZRIRCglzaGFyZWFibGUYASABKAgqUwoJQXR0ZW50aW9uEhkKFUFUVEVOVElPTl9VTlNQRUNJRklFRBAAEhUKEUFUVEVOVElPTl9QQVRURVJOEAESFAoQQVRURU5USU9OX1NDT1JFUxACMoMEChBUZWxlbWV0cnlTZXJ2aWNlEjwKBVdyaXRlEhgucm9sbHRhcC52MS5Xcml0ZVJlcXVlc3QaGS5yb2xsdGFwLnYxLldyaXRlUmVzcG9uc2USOwoEUmVhZBIXLnJvbGx0YXAudjEuUmVhZFJlcXVlc3QaGC5yb2xsdGFwLnYxLlJlYWRSZXNwb25zZTABEk0KCkdldFJlcXVlc3QSHS5yb2xsdGFwLnYxLkdldFJlcXVlc3RSZXF1ZXN0Gh4ucm9sbHRhcC52MS5HZXRSZXF1ZXN0UmVzcG9uc2UwARJRCgxMaXN0UmVxdWVzdHMSHy5yb2xsdGFwLnYxLkxpc3RSZXF1ZXN0c1JlcXVlc3QaIC5yb2xsdGFwLnYxLkxpc3RSZXF1ZXN0c1Jlc3BvbnNlEj4KBVF1ZXJ5Ehgucm9sbHRhcC52MS5RdWVyeVJlcXVlc3QaGS5yb2xsdGFwLnYxLlF1ZXJ5UmVzcG9uc2UwARI/CgZEZWxldGUSGS5yb2xsdGFwLnYxLkRlbGV0ZVJlcXVlc3QaGi5yb2xsdGFwLnYxLkRlbGV0ZVJlc3BvbnNlElEKDENoZWNrU2hhcmluZxIfLnJvbGx0YXAudjEuQ2hlY2tTaGFyaW5nUmVxdWVzdBogLnJvbGx0YXAudjEuQ2hlY2tTaGFyaW5nUmVzcG9uc2ViBnByb3RvMw", [file_google_protobuf_timestamp, file_rolltap_v1_generation, file_rolltap_v1_query, file_rolltap_v1_tensor]);
 
 /**
  * @generated from message rolltap.v1.WriteRequest
@@ -40,6 +40,20 @@ export type WriteRequest = Message<"rolltap.v1.WriteRequest"> & {
    * @generated from field: repeated rolltap.v1.Segment drops = 3;
    */
   drops: Segment[];
+
+  /**
+   * Up to 100,000.
+   *
+   * @generated from field: repeated rolltap.v1.Link links = 4;
+   */
+  links: Link[];
+
+  /**
+   * The tries whose turns their sessions have stored, up to 100,000. See Origin.
+   *
+   * @generated from field: repeated rolltap.v1.Origin stored_turns = 5;
+   */
+  storedTurns: Origin[];
 };
 
 /**
@@ -61,6 +75,104 @@ export type WriteResponse = Message<"rolltap.v1.WriteResponse"> & {
  */
 export const WriteResponseSchema: GenMessage<WriteResponse> = /*@__PURE__*/
   messageDesc(file_rolltap_v1_telemetry, 1);
+
+/**
+ * The router call that a request belongs to. The router sets it on all that it and its workers store, and other
+ * producers leave it unset.
+ *
+ * A request with an origin has an id that is never used again. If it has been deleted, what arrives for it is
+ * acknowledged and discarded, since nobody is left to hear a refusal.
+ *
+ * A client that repeats a call makes several tries with one `call_id`, and gets the rollouts of only one. The service
+ * deletes the requests of the other tries. It keeps the try with the latest `call_time`, or in a session the try that
+ * WriteRequest.stored_turns names.
+ *
+ * @generated from message rolltap.v1.Origin
+ */
+export type Origin = Message<"rolltap.v1.Origin"> & {
+  /**
+   * The session that the call is a turn of, if any. Up to 256 bytes.
+   *
+   * @generated from field: string session_id = 1;
+   */
+  sessionId: string;
+
+  /**
+   * Up to 256 bytes. Empty if the call has no idempotency key.
+   *
+   * @generated from field: string call_id = 2;
+   */
+  callId: string;
+
+  /**
+   * When this try reached the router. Required.
+   *
+   * @generated from field: google.protobuf.Timestamp call_time = 3;
+   */
+  callTime?: Timestamp | undefined;
+};
+
+/**
+ * Describes the message rolltap.v1.Origin.
+ * Use `create(OriginSchema)` to create a new message.
+ */
+export const OriginSchema: GenMessage<Origin> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_telemetry, 2);
+
+/**
+ * Says that only positions from `start` on are stored under `request_id`, and where to look for earlier ones.
+ * With links, a turn needs one SharedRows for its whole prefix, however many turns came before it.
+ *
+ * @generated from message rolltap.v1.Link
+ */
+export type Link = Message<"rolltap.v1.Link"> & {
+  /**
+   * Links apply to the records of this session. Outside a session, a link only has the effect of `running`.
+   *
+   * @generated from field: string session_id = 1;
+   */
+  sessionId: string;
+
+  /**
+   * @generated from field: string request_id = 2;
+   */
+  requestId: string;
+
+  /**
+   * At least 1, and above the `start` of the previous request's link.
+   *
+   * @generated from field: int64 start = 3;
+   */
+  start: bigint;
+
+  /**
+   * The request that holds the positions just before `start`. If it has no link, it holds all earlier ones.
+   *
+   * @generated from field: string previous_request_id = 4;
+   */
+  previousRequestId: string;
+
+  /**
+   * Required. About when `request_id` began, or a later request that needs the link. Retention goes by it.
+   *
+   * @generated from field: google.protobuf.Timestamp request_time = 5;
+   */
+  requestTime?: Timestamp | undefined;
+
+  /**
+   * Set if the request is starting. Deletions then spare its prefix until its record arrives, for up to a day.
+   *
+   * @generated from field: rolltap.v1.Origin running = 6;
+   */
+  running?: Origin | undefined;
+};
+
+/**
+ * Describes the message rolltap.v1.Link.
+ * Use `create(LinkSchema)` to create a new message.
+ */
+export const LinkSchema: GenMessage<Link> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_telemetry, 3);
 
 /**
  * Rows of several requests, in the order of `segments`: packed along the first axis of each tensor, or else padded.
@@ -114,7 +226,7 @@ export type ActivationBatch = Message<"rolltap.v1.ActivationBatch"> & {
  * Use `create(ActivationBatchSchema)` to create a new message.
  */
 export const ActivationBatchSchema: GenMessage<ActivationBatch> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 2);
+  messageDesc(file_rolltap_v1_telemetry, 4);
 
 /**
  * Positions [start, end) of one request. An empty range is skipped.
@@ -180,6 +292,18 @@ export type Segment = Message<"rolltap.v1.Segment"> & {
    * @generated from field: uint32 key_padding = 9;
    */
   keyPadding: number;
+
+  /**
+   * The version of the weights that made these rows, up to 4,096 bytes. If it is empty, reads infer it from the record.
+   *
+   * @generated from field: string weight_version = 10;
+   */
+  weightVersion: string;
+
+  /**
+   * @generated from field: rolltap.v1.Origin origin = 11;
+   */
+  origin?: Origin | undefined;
 };
 
 /**
@@ -187,7 +311,7 @@ export type Segment = Message<"rolltap.v1.Segment"> & {
  * Use `create(SegmentSchema)` to create a new message.
  */
 export const SegmentSchema: GenMessage<Segment> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 3);
+  messageDesc(file_rolltap_v1_telemetry, 5);
 
 /**
  * @generated from message rolltap.v1.HookTensor
@@ -242,7 +366,7 @@ export type HookTensor = Message<"rolltap.v1.HookTensor"> & {
  * Use `create(HookTensorSchema)` to create a new message.
  */
 export const HookTensorSchema: GenMessage<HookTensor> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 4);
+  messageDesc(file_rolltap_v1_telemetry, 6);
 
 /**
  * What a request was, and what was stored for it. Written once the request has ended.
@@ -364,6 +488,39 @@ export type RequestRecord = Message<"rolltap.v1.RequestRecord"> & {
    * @generated from field: string parent_request_id = 17;
    */
   parentRequestId: string;
+
+  /**
+   * The sampler's settings that change a forward pass, as in ModelInfo.settings. Empty if they are unknown.
+   *
+   * @generated from field: string model_settings = 18;
+   */
+  modelSettings: string;
+
+  /**
+   * The model's inputs beside token ids, by name, such as "pixel_values". Their values are not stored.
+   *
+   * @generated from field: repeated string other_inputs = 19;
+   */
+  otherInputs: string[];
+
+  /**
+   * When the request ended. Unset if the producer does not say.
+   *
+   * @generated from field: google.protobuf.Timestamp end_time = 20;
+   */
+  endTime?: Timestamp | undefined;
+
+  /**
+   * True if the output tokens were given, as in a Score call, and not sampled.
+   *
+   * @generated from field: bool scored = 21;
+   */
+  scored: boolean;
+
+  /**
+   * @generated from field: rolltap.v1.Origin origin = 22;
+   */
+  origin?: Origin | undefined;
 };
 
 /**
@@ -371,10 +528,11 @@ export type RequestRecord = Message<"rolltap.v1.RequestRecord"> & {
  * Use `create(RequestRecordSchema)` to create a new message.
  */
 export const RequestRecordSchema: GenMessage<RequestRecord> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 5);
+  messageDesc(file_rolltap_v1_telemetry, 7);
 
 /**
- * Output tokens [start, end) were sampled by these weights. 0 is the first output token.
+ * In a record, output tokens [start, end) were sampled by these weights, and 0 is the first output token.
+ * In a ReadResponse, the rows at positions [start, end) were made by them.
  *
  * @generated from message rolltap.v1.WeightSpan
  */
@@ -400,7 +558,7 @@ export type WeightSpan = Message<"rolltap.v1.WeightSpan"> & {
  * Use `create(WeightSpanSchema)` to create a new message.
  */
 export const WeightSpanSchema: GenMessage<WeightSpan> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 6);
+  messageDesc(file_rolltap_v1_telemetry, 8);
 
 /**
  * One hook's series, for each of `layers`.
@@ -446,11 +604,11 @@ export type Series = Message<"rolltap.v1.Series"> & {
  * Use `create(SeriesSchema)` to create a new message.
  */
 export const SeriesSchema: GenMessage<Series> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 7);
+  messageDesc(file_rolltap_v1_telemetry, 9);
 
 /**
  * Positions [start, end) are the rows stored under `request_id` for the same hook, layer and positions. That request
- * needs no record.
+ * needs no record. In a session's record, a Link of that request passes the positions before its `start` further back.
  *
  * @generated from message rolltap.v1.SharedRows
  */
@@ -476,7 +634,7 @@ export type SharedRows = Message<"rolltap.v1.SharedRows"> & {
  * Use `create(SharedRowsSchema)` to create a new message.
  */
 export const SharedRowsSchema: GenMessage<SharedRows> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 8);
+  messageDesc(file_rolltap_v1_telemetry, 10);
 
 /**
  * @generated from message rolltap.v1.ReadRequest
@@ -527,7 +685,7 @@ export type ReadRequest = Message<"rolltap.v1.ReadRequest"> & {
  * Use `create(ReadRequestSchema)` to create a new message.
  */
 export const ReadRequestSchema: GenMessage<ReadRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 9);
+  messageDesc(file_rolltap_v1_telemetry, 11);
 
 /**
  * The first reply describes the tensor. The `data` of all replies, joined, is its bytes, laid out as in Tensor.
@@ -576,6 +734,14 @@ export type ReadResponse = Message<"rolltap.v1.ReadResponse"> & {
    * @generated from field: rolltap.v1.Attention attention = 6;
    */
   attention: Attention;
+
+  /**
+   * On the first reply only: the weights that made each row. The spans cover the window, in order, and a version is
+   * empty where it is unknown. A shared prefix may be older than the weights that sampled the request.
+   *
+   * @generated from field: repeated rolltap.v1.WeightSpan weight_versions = 7;
+   */
+  weightVersions: WeightSpan[];
 };
 
 /**
@@ -583,7 +749,7 @@ export type ReadResponse = Message<"rolltap.v1.ReadResponse"> & {
  * Use `create(ReadResponseSchema)` to create a new message.
  */
 export const ReadResponseSchema: GenMessage<ReadResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 10);
+  messageDesc(file_rolltap_v1_telemetry, 12);
 
 /**
  * Positions [start, end).
@@ -607,7 +773,7 @@ export type PositionRange = Message<"rolltap.v1.PositionRange"> & {
  * Use `create(PositionRangeSchema)` to create a new message.
  */
 export const PositionRangeSchema: GenMessage<PositionRange> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 11);
+  messageDesc(file_rolltap_v1_telemetry, 13);
 
 /**
  * @generated from message rolltap.v1.GetRequestRequest
@@ -631,7 +797,7 @@ export type GetRequestRequest = Message<"rolltap.v1.GetRequestRequest"> & {
  * Use `create(GetRequestRequestSchema)` to create a new message.
  */
 export const GetRequestRequestSchema: GenMessage<GetRequestRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 12);
+  messageDesc(file_rolltap_v1_telemetry, 14);
 
 /**
  * @generated from message rolltap.v1.GetRequestResponse
@@ -639,7 +805,7 @@ export const GetRequestRequestSchema: GenMessage<GetRequestRequest> = /*@__PURE_
 export type GetRequestResponse = Message<"rolltap.v1.GetRequestResponse"> & {
   /**
    * The first reply has every field. If the record is long, later replies have only more of `token_ids` and
-   * `logprobs`, to be concatenated.
+   * `logprobs`, to be concatenated, or more entries of `sampling.logit_bias`.
    *
    * @generated from field: rolltap.v1.RequestRecord record = 1;
    */
@@ -651,7 +817,7 @@ export type GetRequestResponse = Message<"rolltap.v1.GetRequestResponse"> & {
  * Use `create(GetRequestResponseSchema)` to create a new message.
  */
 export const GetRequestResponseSchema: GenMessage<GetRequestResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 13);
+  messageDesc(file_rolltap_v1_telemetry, 15);
 
 /**
  * A request is listed if it meets every filter that is set.
@@ -686,7 +852,7 @@ export type ListRequestsRequest = Message<"rolltap.v1.ListRequestsRequest"> & {
   until?: Timestamp | undefined;
 
   /**
-   * These weights sampled at least one of its tokens.
+   * These weights sampled at least one of its tokens. See also `include_scored`.
    *
    * @generated from field: optional string weight_version = 5;
    */
@@ -712,6 +878,13 @@ export type ListRequestsRequest = Message<"rolltap.v1.ListRequestsRequest"> & {
    * @generated from field: string page_token = 8;
    */
   pageToken: string;
+
+  /**
+   * True lets `weight_version` also choose the requests that those weights scored.
+   *
+   * @generated from field: bool include_scored = 9;
+   */
+  includeScored: boolean;
 };
 
 /**
@@ -719,7 +892,7 @@ export type ListRequestsRequest = Message<"rolltap.v1.ListRequestsRequest"> & {
  * Use `create(ListRequestsRequestSchema)` to create a new message.
  */
 export const ListRequestsRequestSchema: GenMessage<ListRequestsRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 14);
+  messageDesc(file_rolltap_v1_telemetry, 16);
 
 /**
  * @generated from message rolltap.v1.ListRequestsResponse
@@ -745,7 +918,7 @@ export type ListRequestsResponse = Message<"rolltap.v1.ListRequestsResponse"> & 
  * Use `create(ListRequestsResponseSchema)` to create a new message.
  */
 export const ListRequestsResponseSchema: GenMessage<ListRequestsResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 15);
+  messageDesc(file_rolltap_v1_telemetry, 17);
 
 /**
  * A request without its tokens. Fields are as in RequestRecord.
@@ -811,6 +984,11 @@ export type RequestSummary = Message<"rolltap.v1.RequestSummary"> & {
    * @generated from field: repeated rolltap.v1.Series series = 11;
    */
   series: Series[];
+
+  /**
+   * @generated from field: bool scored = 12;
+   */
+  scored: boolean;
 };
 
 /**
@@ -818,7 +996,7 @@ export type RequestSummary = Message<"rolltap.v1.RequestSummary"> & {
  * Use `create(RequestSummarySchema)` to create a new message.
  */
 export const RequestSummarySchema: GenMessage<RequestSummary> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 16);
+  messageDesc(file_rolltap_v1_telemetry, 18);
 
 /**
  * Set either or both.
@@ -834,7 +1012,7 @@ export type DeleteRequest = Message<"rolltap.v1.DeleteRequest"> & {
   requestIds: string[];
 
   /**
-   * Deletes every turn of this session.
+   * Deletes every turn of this session that has begun. Turns that begin later are stored.
    *
    * @generated from field: string session_id = 2;
    */
@@ -846,7 +1024,7 @@ export type DeleteRequest = Message<"rolltap.v1.DeleteRequest"> & {
  * Use `create(DeleteRequestSchema)` to create a new message.
  */
 export const DeleteRequestSchema: GenMessage<DeleteRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 17);
+  messageDesc(file_rolltap_v1_telemetry, 19);
 
 /**
  * @generated from message rolltap.v1.DeleteResponse
@@ -865,7 +1043,59 @@ export type DeleteResponse = Message<"rolltap.v1.DeleteResponse"> & {
  * Use `create(DeleteResponseSchema)` to create a new message.
  */
 export const DeleteResponseSchema: GenMessage<DeleteResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 18);
+  messageDesc(file_rolltap_v1_telemetry, 20);
+
+/**
+ * @generated from message rolltap.v1.CheckSharingRequest
+ */
+export type CheckSharingRequest = Message<"rolltap.v1.CheckSharingRequest"> & {
+  /**
+   * 1 to 1,000 requests that have ended.
+   *
+   * @generated from field: repeated string request_ids = 1;
+   */
+  requestIds: string[];
+
+  /**
+   * Their session, if they have one.
+   *
+   * @generated from field: string session_id = 2;
+   */
+  sessionId: string;
+
+  /**
+   * Required. About when they began.
+   *
+   * @generated from field: google.protobuf.Timestamp request_time = 3;
+   */
+  requestTime?: Timestamp | undefined;
+};
+
+/**
+ * Describes the message rolltap.v1.CheckSharingRequest.
+ * Use `create(CheckSharingRequestSchema)` to create a new message.
+ */
+export const CheckSharingRequestSchema: GenMessage<CheckSharingRequest> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_telemetry, 21);
+
+/**
+ * @generated from message rolltap.v1.CheckSharingResponse
+ */
+export type CheckSharingResponse = Message<"rolltap.v1.CheckSharingResponse"> & {
+  /**
+   * False if any of them has been deleted, or has no record an hour after it began, as when it has expired.
+   *
+   * @generated from field: bool shareable = 1;
+   */
+  shareable: boolean;
+};
+
+/**
+ * Describes the message rolltap.v1.CheckSharingResponse.
+ * Use `create(CheckSharingResponseSchema)` to create a new message.
+ */
+export const CheckSharingResponseSchema: GenMessage<CheckSharingResponse> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_telemetry, 22);
 
 /**
  * A tensor whose last axis is positions too. Attention is causal, so keys after a row's own need not be stored.
@@ -919,6 +1149,10 @@ export const TelemetryService: GenService<{
    * INVALID_ARGUMENT names the batch and the field, stores nothing of this call, and harms no other call. After any
    * other error, or no answer, send the same message again. It needs no idempotency key: a row's key is its
    * request, attempt, hook, layer, shard and range, so a second copy replaces the first.
+   *
+   * What could not be read back is refused: an id that is stored under another `request_time`, a late copy of a
+   * deleted request, rows outside the series of a stored record, and a record that contradicts the stored one.
+   * Items with an `origin` have their own rules.
    *
    * Calls that overlap in time share a commit, so keep several in flight.
    *
@@ -974,7 +1208,7 @@ export const TelemetryService: GenService<{
   },
   /**
    * Deletes requests: their records, and their rows but for those that other requests still share. Deleting what is
-   * not there succeeds, so a retry is safe.
+   * not there succeeds, so a retry is safe. Rows and records that are still on their way are not stored.
    *
    * @generated from rpc rolltap.v1.TelemetryService.Delete
    */
@@ -982,6 +1216,16 @@ export const TelemetryService: GenService<{
     methodKind: "unary";
     input: typeof DeleteRequestSchema;
     output: typeof DeleteResponseSchema;
+  },
+  /**
+   * Says whether a new request may point to these requests' rows. The router asks before a turn that would.
+   *
+   * @generated from rpc rolltap.v1.TelemetryService.CheckSharing
+   */
+  checkSharing: {
+    methodKind: "unary";
+    input: typeof CheckSharingRequestSchema;
+    output: typeof CheckSharingResponseSchema;
   },
 }> = /*@__PURE__*/
   serviceDesc(file_rolltap_v1_telemetry, 0);
