@@ -13,7 +13,7 @@ import numpy as np
 from rolltap._wire import hooks
 from rolltap._wire.chunks import ABORT, ARRAYS, Axis, Chunk, join_arrays, weight_spans
 from rolltap._wire.credentials import open_channel
-from rolltap._wire.errors import RolltapError
+from rolltap._wire.errors import CODES, RolltapError
 from rolltap._wire.ids import id_time
 from rolltap._wire.sender import Rows, Sender
 from rolltap._wire.tensors import from_tensor, to_tensor
@@ -231,7 +231,7 @@ class Recording:
         if record.session_id and self._job.request.may_recompute:
             _remember(recorder.settled, record.request_id)
 
-    def _send_without_rows(self, why: object) -> None:
+    def _send_without_rows(self, why: str) -> None:
         """The record lists no hook, so a read fails at once."""
         name = self._record.request_id
         log.warning("%s has no activations: %s", name, why, extra={"request_id": name})
@@ -242,7 +242,7 @@ class Recording:
         try:
             await self._rescore()
         except RolltapError as failure:
-            self._send_without_rows(failure)
+            self._send_without_rows(_for_log(failure))
         except asyncio.CancelledError:
             self._send_without_rows("the router stopped before it was scored")
             raise
@@ -254,7 +254,10 @@ class Recording:
         except RolltapError as failure:
             name = self._record.request_id
             log.warning(
-                "%s may lack activations that its worker had not stored: %s", name, failure, extra={"request_id": name}
+                "%s may lack activations that its worker had not stored: %s",
+                name,
+                _for_log(failure),
+                extra={"request_id": name},
             )
 
     async def _rescore(self) -> None:
@@ -280,6 +283,11 @@ def _sibling_rows(prompt: Prompt, window: range, first: Receiver, rollout: Recei
     if rollout is first or start >= end:
         return None
     return SharedRows(request_id=first.request_id, start=start, end=end)
+
+
+def _for_log(failure: RolltapError) -> str:
+    """A worker's own message may quote the prompt, so its failures are logged by their reason."""
+    return f"the scoring failed with {failure.reason}" if failure.reason in CODES else str(failure)
 
 
 def _remember(latest: OrderedDict[str, None], request_id: str) -> None:

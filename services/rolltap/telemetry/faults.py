@@ -1,5 +1,6 @@
 """What can go wrong in a call to ClickHouse."""
 
+import os
 import random
 import re
 import time
@@ -46,6 +47,16 @@ def describe(failure: Exception) -> str:
     # The driver's own line for a failed connection has the request's URL, with every setting in it.
     cause = getattr(failure.__cause__, "reason", None)
     return str(cause or failure).partition("\n")[0]
+
+
+def describe_without_data(failure: Exception) -> str:
+    """For logs. ClickHouse's own message may quote a row, so an error that has a code is given by its code and name."""
+    number = code(failure)
+    if number is None or number in _REFUSED_LOGINS:
+        return describe(failure)
+    names = re.findall(r"\. \(([A-Z][A-Z_]+)\)", str(failure))
+    causes = [f"({os.strerror(int(errno))})" for errno in re.findall(r"\berrno: (\d{1,3})\b", str(failure))]
+    return " ".join([f"code {number}", *names[-1:], *causes[:1]])
 
 
 def code(failure: Exception) -> int | None:

@@ -201,7 +201,7 @@ class _Pool:
         try:
             return faults.outlasting_races(lambda: work(client))
         except faults.FAILURES as failure:
-            message = f"ClickHouse failed: {faults.describe(failure)}"
+            message = f"ClickHouse failed: {faults.describe_without_data(failure)}"
             log.error("%s", message)
             raise error("STORE_UNAVAILABLE", message, retry_after=1.0) from None
         finally:
