@@ -20,8 +20,8 @@ import uvloop
 from tokenizers import Tokenizer
 
 from rolltap._wire.chunks import STOP, Chunk
+from rolltap._wire.codec.worker_steps import pack_step
 from rolltap.client import AsyncClient
-from rolltap.serving.frames import pack_step
 from rolltap.serving.server import listen
 from rolltap.v1 import worker_pb2
 from tests.benchmarks.canned import spare_no_memory

@@ -14,7 +14,7 @@ import numpy as np
 
 from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.chunks import GOES_ON, LENGTH, STOP, Chunk, in_messages
-from rolltap.serving.frames import pack_step
+from rolltap._wire.codec.worker_steps import pack_step
 from rolltap.serving.server import listen
 from rolltap.v1 import worker_pb2
 from tests.benchmarks.canned import STEP_SECONDS, sampled, serve_forever

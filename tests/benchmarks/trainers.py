@@ -10,9 +10,9 @@ import numpy as np
 import orjson
 import pybase64
 
+from rolltap._wire.codec.worker_steps import unpack_step
 from rolltap._wire.tensors import to_tensor
 from rolltap.client import AsyncClient
-from rolltap.serving.frames import unpack_step
 from rolltap.v1.worker_pb2 import ServeRequest
 from tests.benchmarks.canned import sampled
 from tests.benchmarks.relay import open_stream

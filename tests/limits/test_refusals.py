@@ -11,7 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from rolltap._wire import errors
 from rolltap._wire.channels import MIB
-from rolltap._wire.fields import field_opening
+from rolltap._wire.codec.fields import field_opening
 from rolltap._wire.tensors import to_tensor
 from rolltap.client import Client, TelemetryClient
 from tests.limits.conftest import capped

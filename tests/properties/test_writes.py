@@ -6,8 +6,8 @@ from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rolltap._wire.codec.fields import field_opening
 from rolltap._wire.errors import InvalidRequestError
-from rolltap._wire.fields import field_opening
 from rolltap.serving.strict import check_known
 from rolltap.telemetry import writes
 from rolltap.v1.telemetry_pb2 import ActivationBatch, HookTensor, Segment, WriteRequest

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rolltap._wire.codec.fields import field_opening
 from rolltap._wire.errors import InvalidRequestError
-from rolltap._wire.fields import field_opening
 from rolltap.serving import census
 from rolltap.v1.generation_pb2 import GenerateRequest
 from tests.support.fuzzing import JSON, texts

@@ -11,8 +11,8 @@ import pytest
 
 from rolltap._wire import errors
 from rolltap._wire.chunks import LENGTH
+from rolltap._wire.codec.worker_steps import unpack_step
 from rolltap._wire.tensors import to_tensor
-from rolltap.serving.frames import unpack_step
 from rolltap.v1.worker_pb2 import DescribeRequest, ServeRequest
 from rolltap.v1.worker_pb2_grpc import WorkerServiceStub
 from rolltap.worker.app import serve

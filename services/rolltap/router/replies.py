@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from rolltap._wire.chunks import ARRAYS, LENGTH, STOP, Axis, Chunk
-from rolltap._wire.packed import Shape
+from rolltap._wire.codec.packed import Shape
 from rolltap.router.request import Prompt, Request
 from rolltap.serving.outcomes import FINISHED
 from rolltap.serving.validation import row_shapes

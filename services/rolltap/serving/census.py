@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from rolltap._wire.codec.fields import read_varint
 from rolltap._wire.errors import invalid
-from rolltap._wire.fields import read_varint
 
 MAX_FIELDS = 2_000_000
 MAX_JSON_PARTS = 1_000_000

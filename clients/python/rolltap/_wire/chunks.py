@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolltap._wire.packed import Packed, Shape
+from rolltap._wire.codec.packed import Packed, Shape
 from rolltap._wire.tensors import Array
 from rolltap.v1 import generation_pb2
 from rolltap.v1.chat_pb2 import ToolCall

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 from zlib_ng.zlib_ng import crc32
 
-from rolltap._wire.fields import field_opening
+from rolltap._wire.codec.fields import field_opening
 from rolltap._wire.hooks import ATTENTION
 from rolltap._wire.tensors import Array, to_tensor
 from rolltap.v1.telemetry_pb2 import ATTENTION_SCORES, ActivationBatch, HookTensor, Origin, Segment, WriteRequest

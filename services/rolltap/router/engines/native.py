@@ -15,12 +15,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REPLY_BYTES
+from rolltap._wire.codec.worker_steps import unpack_step
 from rolltap._wire.credentials import Credentials, open_channel
 from rolltap._wire.tensors import to_tensor
 from rolltap.router.engines.base import Job, Receiver
 from rolltap.router.engines.options import without_idle
 from rolltap.router.request import Request
-from rolltap.serving.frames import unpack_step
 from rolltap.v1 import worker_pb2 as pb
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse, ServeRequest, Submission

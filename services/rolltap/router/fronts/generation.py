@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator, Iterable
 
 import numpy as np
 
+from rolltap._wire.codec.replies import chunk_field
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array
 from rolltap.router.core import Core
 from rolltap.router.fronts.calls import deadline, idempotency_key, read_request, responses
-from rolltap.router.fronts.encoding import chunk_field
 from rolltap.router.request import Request
 from rolltap.serving.access import Access, Role
 from rolltap.serving.roles import authorization

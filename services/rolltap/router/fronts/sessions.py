@@ -5,11 +5,11 @@ from contextlib import aclosing
 from itertools import islice
 
 from rolltap._wire.channels import MAX_REPLY_BYTES
+from rolltap._wire.codec.replies import chat_chunk_field
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array, to_tensor
 from rolltap.router.chat.conversation import read_conversation
 from rolltap.router.fronts.calls import idempotency_key, page_size, read_request, responses
-from rolltap.router.fronts.encoding import chat_chunk_field
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.turns import Turns
 from rolltap.serving.rpc import Context

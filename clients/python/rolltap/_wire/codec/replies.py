@@ -1,4 +1,4 @@
-"""Encodes chunks for callers. Like serving/frames.py, it leaves large arrays to be copied once, by a `bytes.join`."""
+"""Encodes chunks for callers. Like _wire/codec/worker_steps.py, it leaves large arrays to be copied once, by a `bytes.join`."""
 
 import math
 import struct
@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rolltap._wire.chunks import ARRAYS, Chunk
-from rolltap._wire.fields import field_opening
-from rolltap._wire.packed import Layout, Packed, Shape
+from rolltap._wire.codec.fields import field_opening
+from rolltap._wire.codec.packed import Layout, Packed, Shape
 from rolltap._wire.tensors import DATA_TYPES
 from rolltap.v1.chat_pb2 import ChatChunk
 from rolltap.v1.generation_pb2 import FinishReason, RolloutChunk

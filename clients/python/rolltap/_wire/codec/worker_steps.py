@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from rolltap._wire.chunks import ARRAYS, Chunk
-from rolltap._wire.fields import field_opening, read_varint
-from rolltap._wire.packed import Layout, Packed, Shape
+from rolltap._wire.codec.fields import field_opening, read_varint
+from rolltap._wire.codec.packed import Layout, Packed, Shape
 from rolltap._wire.tensors import is_possible_shape
 from rolltap.v1.generation_pb2 import FinishReason
 from rolltap.v1.worker_pb2 import ArrayLayout, Failure, ServeResponse
