@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import uvloop
 
-from rolltap.serving.memory import reuse_buffers
+from rolltap.serving.process.allocator import reuse_buffers
 from tests.benchmarks.peers import VOCAB_SIZE
 
 FIRST_PLAIN_TOKEN = 256  # past the special tokens

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 from rolltap.cli import running
 from rolltap.cli.main import app
 from rolltap.client import Capture, Client, TelemetryClient
-from rolltap.serving.monitoring import MonitoringConfig
-from rolltap.serving.startup import reachable
+from rolltap.serving.monitoring.config import MonitoringConfig
+from rolltap.serving.process.startup import reachable
 from tests.support.canned import CannedWorker
 from tests.support.services import eventually, in_process, one_line_error, process, run_command, up
 

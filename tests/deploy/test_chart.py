@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from rolltap.serving.lifecycle import FLUSH_SECONDS
+from rolltap.serving.process.lifecycle import FLUSH_SECONDS
 from tests.deploy.cluster import CHART, RefusedError
 from tests.deploy.pods import read_secrets, selects
 from tests.deploy.variants import AUTOSCALED, ENGINES, EXTERNAL, MUTUAL_TLS, OPEN, PLACED, REPLICATED, values

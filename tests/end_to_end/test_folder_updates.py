@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from rolltap._wire.errors import error
 from rolltap.client import Client, RolltapError
 from rolltap.router.engines.native import NativeEngine
-from rolltap.serving.access import Access
+from rolltap.serving.auth.access import Access
 from rolltap.v1.fleet_pb2 import WeightsSource
 from rolltap.worker.app import serve
 from rolltap.worker.config import WorkerConfig

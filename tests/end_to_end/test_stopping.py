@@ -10,7 +10,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from rolltap.client import Capture, Client, UnavailableError
-from rolltap.serving.lifecycle import Lifecycle
+from rolltap.serving.process.lifecycle import Lifecycle
 from rolltap.worker.app import serve
 from rolltap.worker.config import WorkerConfig
 from tests.support import reference

@@ -8,7 +8,7 @@ import pytest
 from rolltap.client import TelemetryClient
 from rolltap.page import maps, source
 from rolltap.page.audits import read_audit
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from rolltap.v1 import telemetry_pb2 as pb
 from tests.page.stored import Stored, audit_of
 from tests.support.services import run_command

@@ -14,7 +14,7 @@ from rolltap.cli.prompts import json_values
 from rolltap.cli.prompts.entry import UnreadableError
 from rolltap.cli.prompts.file import PromptFile
 from rolltap.page.audits import read_audit
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from tests.support.fuzzing import altered, damaged, texts
 
 PROMPTS = st.lists(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rolltap._wire.codec.fields import field_opening
 from rolltap._wire.errors import InvalidRequestError
-from rolltap.serving.strict import check_known
+from rolltap.serving.rpc.unknown_fields import check_known
 from rolltap.telemetry import writes
 from rolltap.v1.telemetry_pb2 import ActivationBatch, HookTensor, Segment, WriteRequest
 from rolltap.v1.tensor_pb2 import Tensor

@@ -10,8 +10,8 @@ from rolltap._wire.sender import Sender
 from rolltap.client import DeadlineError, TelemetryClient
 from rolltap.router import app
 from rolltap.router.config import RouterConfig
+from rolltap.serving.process.startup import StartupError
 from rolltap.serving.server import listen
-from rolltap.serving.startup import StartupError
 from rolltap.v1 import telemetry_pb2
 from tests.support import vllm
 from tests.support.services import eventually, in_process

@@ -8,7 +8,7 @@ import httpx2
 import pytest
 
 from rolltap.client import Client, ConflictError
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from tests.support.canned import router
 from tests.support.templates import template_path
 

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from rolltap.cli.main import app
 from rolltap.client import AsyncClient, Client, InvalidRequestError, TelemetryClient, UnavailableError
 from rolltap.router.fleet import members
-from rolltap.serving.lifecycle import LINGER_SECONDS, Lifecycle
+from rolltap.serving.process.lifecycle import LINGER_SECONDS, Lifecycle
 from tests.support.balancer import balancer
 from tests.support.canned import canned_arrays, router
 from tests.support.services import eventually, in_process, run

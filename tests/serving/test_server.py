@@ -5,7 +5,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from rolltap.client import InvalidRequestError
-from rolltap.serving.strict import check_known
+from rolltap.serving.rpc.unknown_fields import check_known
 from rolltap.v1.chat_pb2 import ChatRequest
 from rolltap.v1.telemetry_pb2 import WriteRequest
 from tests.support.canned import CannedWorker

@@ -11,7 +11,7 @@ from rolltap._wire.chunks import split_arrays
 from rolltap._wire.errors import to_message
 from rolltap.router import app
 from rolltap.router.config import RouterConfig
-from rolltap.serving.lifecycle import Lifecycle
+from rolltap.serving.process.lifecycle import Lifecycle
 from rolltap.serving.server import listen
 from rolltap.v1 import generation_pb2, worker_pb2
 from tests.support.models import EOS, VOCAB_SIZE

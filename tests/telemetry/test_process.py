@@ -9,7 +9,7 @@ import pytest
 
 from rolltap._wire.sender import Rows, Sender
 from rolltap.client import DeadlineError, TelemetryClient
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from rolltap.telemetry import schema
 from rolltap.telemetry.embedded import open_embedded
 from rolltap.telemetry.layout import Column

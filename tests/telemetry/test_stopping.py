@@ -10,7 +10,7 @@ import pytest
 
 from rolltap._wire.sender import Sender
 from rolltap.client import TelemetryClient, UnavailableError
-from rolltap.serving.lifecycle import Lifecycle
+from rolltap.serving.process.lifecycle import Lifecycle
 from rolltap.serving.server import listen
 from rolltap.telemetry.app import SERVICE, serve
 from rolltap.telemetry.arrivals import Arrivals

@@ -10,7 +10,7 @@ from transformers.cache_utils import DynamicLayer
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from rolltap.router.engines.model_config import describe_model
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from rolltap.worker.build import build_engine
 from rolltap.worker.cache_runner import CacheRunner
 from rolltap.worker.config import WorkerConfig

@@ -9,8 +9,8 @@ import typer
 
 from rolltap._wire.tls import Tls
 from rolltap.cli.groups import Group
-from rolltap.serving.access import Access
-from rolltap.serving.startup import StartupError
+from rolltap.serving.auth.access import Access
+from rolltap.serving.process.startup import StartupError
 
 
 def _file(text: str) -> Any:

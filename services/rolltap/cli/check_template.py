@@ -8,7 +8,7 @@ import typer
 from rolltap.cli.access import TrustRemoteCode
 from rolltap.cli.extras import check_extra, hide_torch
 from rolltap.router.parsing import detect_formats
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 
 
 def check_template(

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import IO
 
 from rolltap.cli.running import STOP_WITH_STDIN, ready_prefix
-from rolltap.serving.lifecycle import FLUSH_SECONDS, Lifecycle
+from rolltap.serving.process.lifecycle import FLUSH_SECONDS, Lifecycle
 
 # Seconds that a service gets to exit, beyond those for its work and for flushing, before it is killed.
 _EXIT_SECONDS = 10

@@ -16,7 +16,7 @@ from rolltap.cli.options import typed_only
 from rolltap.cli.terminal import progress_bar
 from rolltap.client import Capture, RolltapError, TelemetryClient
 from rolltap.client._capture import capture_message
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 
 if TYPE_CHECKING:
     from rolltap.export.shards import Shard

@@ -3,7 +3,7 @@
 import sys
 from importlib.util import find_spec
 
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 
 _SERVING = ("grpc_health", "grpc_reflection", "prometheus_client", "uvloop", "zlib_ng")
 _MODULES = {

@@ -28,7 +28,7 @@ from rolltap.cli.prompts.entry import Entry, Note, UnreadableError
 from rolltap.cli.prompts.file import PromptFile, rereadable
 from rolltap.cli.terminal import printable, printable_lines, progress_bar
 from rolltap.client import Options
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 
 
 def generate(

@@ -14,8 +14,8 @@ import numpy as np
 from rolltap._wire.strict_json import spell_non_finite
 from rolltap.cli.prompts.entry import Entry, Note, excerpt
 from rolltap.client import Rollout
-from rolltap.serving.files import open_private, restrict
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.files import open_private, restrict
+from rolltap.serving.process.startup import StartupError
 
 # What JSON leaves raw, but a terminal obeys or a reader takes for a line's end.
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")

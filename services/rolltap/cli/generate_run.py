@@ -21,7 +21,7 @@ from rolltap.client import (
     RolltapError,
     UnauthenticatedError,
 )
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 
 MAX_CONCURRENCY = 2048  # half of what a router queues by default
 MAX_REFUSALS = 100

@@ -21,7 +21,7 @@ from rolltap.cli.telemetry import telemetry
 from rolltap.cli.up import up
 from rolltap.cli.worker import worker
 from rolltap.cli.workers import workers
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 
 # Help is plain text: as markup, the brackets of http[s]://HOST[/DATABASE] would be tags.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from rolltap.cli.groups import Group
-from rolltap.serving.monitoring import LogFormat, LogLevel, MonitoringConfig
+from rolltap.serving.monitoring.config import LogFormat, LogLevel, MonitoringConfig
 
 
 def _read(

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rolltap.serving.startup import split_address
+from rolltap.serving.process.startup import split_address
 
 
 def typed_only(help: str, *names: str, **settings: Any) -> Any:

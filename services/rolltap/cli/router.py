@@ -14,7 +14,7 @@ from rolltap.cli.running import prepare_service, run_service
 from rolltap.router.config import HISTORIES, REPLAY, RouterConfig
 from rolltap.router.fleet.policies import POLICIES
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
-from rolltap.serving.startup import check_port
+from rolltap.serving.process.startup import check_port
 
 
 def router(

@@ -9,9 +9,9 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import TYPE_CHECKING
 
 from rolltap.cli.extras import check_extra
-from rolltap.serving.logs import start_logging
-from rolltap.serving.memory import collect_less, reuse_buffers
-from rolltap.serving.monitoring import MonitoringConfig
+from rolltap.serving.monitoring.config import MonitoringConfig
+from rolltap.serving.monitoring.logs import start_logging
+from rolltap.serving.process.allocator import collect_less, reuse_buffers
 
 if TYPE_CHECKING:
     from rolltap.serving.server import Server

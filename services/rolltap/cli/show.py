@@ -15,8 +15,8 @@ from rolltap.cli.access import LoginFlags, TrustRemoteCode
 from rolltap.cli.extras import hide_torch
 from rolltap.cli.options import typed_only
 from rolltap.cli.terminal import printable
-from rolltap.serving.files import open_private
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.files import open_private
+from rolltap.serving.process.startup import StartupError
 
 
 def show(

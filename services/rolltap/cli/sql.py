@@ -17,7 +17,7 @@ from rolltap.cli.access import LoginFlags
 from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress, typed_only
 from rolltap.cli.terminal import aligned, printable
 from rolltap.client import QueryResult, TelemetryClient
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

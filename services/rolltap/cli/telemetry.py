@@ -11,8 +11,8 @@ from rolltap.cli.lifecycle import ReplicaLifecycle
 from rolltap.cli.monitoring import Monitoring
 from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RetentionDays
 from rolltap.cli.running import prepare_service, run_service
-from rolltap.serving.files import GROUP_AND_OTHERS
-from rolltap.serving.startup import StartupError, check_port
+from rolltap.serving.process.files import GROUP_AND_OTHERS
+from rolltap.serving.process.startup import StartupError, check_port
 from rolltap.telemetry.config import QueryLimits, ServerConfig, TelemetryConfig
 
 

@@ -19,7 +19,7 @@ from rolltap.cli.lifecycle import ReplicaLifecycle, pass_to_children
 from rolltap.cli.monitoring import Monitoring, child_flags
 from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RecordAll, RetentionDays
 from rolltap.cli.running import ready_prefix, watch_parent
-from rolltap.serving.startup import StartupError, check_port, reachable
+from rolltap.serving.process.startup import StartupError, check_port, reachable
 
 
 def up(

@@ -9,7 +9,7 @@ from rolltap.cli.lifecycle import WorkerLifecycle
 from rolltap.cli.monitoring import Monitoring
 from rolltap.cli.options import Host, Port, Telemetry
 from rolltap.cli.running import prepare_service, run_service
-from rolltap.serving.startup import check_port
+from rolltap.serving.process.startup import check_port
 from rolltap.worker.config import DTYPES, WorkerConfig
 
 

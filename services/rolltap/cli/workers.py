@@ -11,7 +11,7 @@ from rolltap._wire.errors import ACCESS_ERRORS
 from rolltap.cli.access import LoginFlags
 from rolltap.cli.terminal import printable
 from rolltap.client import Client, InvalidRequestError, RolltapError
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 
 _STYLES = {"serving": "green", "stale": "red", "down": "red"}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rolltap.client import RequestRecord
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 
 MAX_BYTES = 64 << 20
 

@@ -12,7 +12,7 @@ from rolltap._wire.strict_json import spell_non_finite
 from rolltap.client import RequestRecord
 from rolltap.page import maps, tokens
 from rolltap.page.source import Source
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 
 MAX_POSITIONS = 4096
 

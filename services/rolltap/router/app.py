@@ -31,8 +31,8 @@ from rolltap.router.sessions.turns import Turns
 from rolltap.router.sessions.unanswered import Unanswered
 from rolltap.router.store import open_store
 from rolltap.router.vocabulary import Vocabulary, load_tokenizer
-from rolltap.serving.checkpoints import TokenizerCheck
-from rolltap.serving.monitor import monitoring
+from rolltap.serving.model.checkpoints import TokenizerCheck
+from rolltap.serving.monitoring.monitor import monitoring
 from rolltap.serving.server import Server, listen
 from rolltap.v1 import chat_pb2, fleet_pb2, generation_pb2, session_pb2
 

@@ -23,10 +23,10 @@ from rolltap.router.records import Recorder, Recording
 from rolltap.router.replies import ReplyShapes
 from rolltap.router.request import Prompt, Request
 from rolltap.router.rollout import Rollout
-from rolltap.router.tasks import Tasks
 from rolltap.router.vocabulary import Vocabulary
 from rolltap.router.watch import Watch
-from rolltap.serving.validation import row_shapes
+from rolltap.serving.options.validation import row_shapes
+from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 # The most samples of one prompt that go to one worker together. They share a prefill.

@@ -8,10 +8,10 @@ from typing import Any
 from rolltap._wire.credentials import clean_token
 from rolltap.router.fleet.policies import POLICIES
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
-from rolltap.serving.access import OPEN, Access
-from rolltap.serving.lifecycle import Lifecycle
-from rolltap.serving.monitoring import MonitoringConfig
-from rolltap.serving.startup import StartupError
+from rolltap.serving.auth.access import OPEN, Access
+from rolltap.serving.monitoring.config import MonitoringConfig
+from rolltap.serving.process.lifecycle import Lifecycle
+from rolltap.serving.process.startup import StartupError
 from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SELECTED
 
 HISTORIES = ("tree", "linear")

@@ -20,7 +20,7 @@ from rolltap.router.records import Recorder
 from rolltap.router.request import Prompt, Request
 from rolltap.router.vocabulary import Vocabulary
 from rolltap.router.watch import Watch
-from rolltap.serving import validation
+from rolltap.serving.options import validation
 
 _MAX_JSON_MAP_CHARACTERS = 1 << 20
 _GROUP_CHARACTERS = 1 << 20

@@ -5,8 +5,8 @@ from collections import Counter
 from rolltap.router.engines.base import MOVABLE
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.placement import Placement
-from rolltap.serving.metrics import Metrics
-from rolltap.serving.outcomes import OUTCOMES
+from rolltap.serving.monitoring.metrics import Metrics
+from rolltap.serving.monitoring.outcomes import OUTCOMES
 from rolltap.v1.fleet_pb2 import WorkerState
 
 _STATES = {number: name.removeprefix("WORKER_STATE_").lower() for name, number in WorkerState.items() if number}

@@ -23,7 +23,7 @@ from rolltap.router.fleet.placement import Placement
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.request import Prompt, Request
 from rolltap.router.rescoring import Rescorer
-from rolltap.router.tasks import Tasks
+from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.telemetry_pb2 import (
     CheckSharingRequest,
     CheckSharingResponse,

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from rolltap._wire.chunks import ARRAYS, LENGTH, STOP, Axis, Chunk
 from rolltap._wire.codec.packed import Shape
 from rolltap.router.request import Prompt, Request
-from rolltap.serving.outcomes import FINISHED
-from rolltap.serving.validation import row_shapes
+from rolltap.serving.monitoring.outcomes import FINISHED
+from rolltap.serving.options.validation import row_shapes
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 _COMPLETE = (STOP, LENGTH)

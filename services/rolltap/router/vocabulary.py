@@ -14,7 +14,7 @@ import numpy as np
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array
 from rolltap.router.continuations import continuing
-from rolltap.serving.tokenizer import load_tokenizer
+from rolltap.serving.model.tokenizer import load_tokenizer
 
 __all__ = ["TextDecoder", "Vocabulary", "load_tokenizer"]
 

@@ -11,8 +11,8 @@ from rolltap._wire.errors import RolltapError
 from rolltap.router.engines.base import Job, Receiver
 from rolltap.router.metrics import RolloutMetrics
 from rolltap.router.request import Prompt
-from rolltap.serving.outcomes import CANCELLED, FAILED, FINISHED, log_rollout
-from rolltap.serving.traces import NO_SPAN, Span, call_span
+from rolltap.serving.monitoring.outcomes import CANCELLED, FAILED, FINISHED, log_rollout
+from rolltap.serving.monitoring.traces import NO_SPAN, Span, call_span
 
 log = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from rolltap._wire.channels import SERVER_OPTIONS
-from rolltap.serving.access import OPEN, Access
-from rolltap.serving.certificates import grpc_credentials
-from rolltap.serving.lifecycle import Calls, Lifecycle
-from rolltap.serving.monitor import Monitor
-from rolltap.serving.roles import Gate
-from rolltap.serving.rpc import service_handler
-from rolltap.serving.startup import StartupError, check_port, join_address
-from rolltap.serving.stopping import Counted, age_options, stop_in_order
+from rolltap.serving.auth.access import OPEN, Access
+from rolltap.serving.auth.certificates import grpc_credentials
+from rolltap.serving.auth.roles import Gate
+from rolltap.serving.monitoring.monitor import Monitor
+from rolltap.serving.process.lifecycle import Calls, Lifecycle
+from rolltap.serving.process.startup import StartupError, check_port, join_address
+from rolltap.serving.rpc.handlers import service_handler
+from rolltap.serving.rpc.shutdown import Counted, age_options, stop_in_order
 
 # Names for health checks, beside those of the gRPC services.
 READINESS, LIVENESS = "", "liveness"

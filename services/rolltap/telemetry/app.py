@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from rolltap.serving.monitor import monitoring
+from rolltap.serving.monitoring.monitor import monitoring
+from rolltap.serving.process.startup import check_port
 from rolltap.serving.server import Server, listen
-from rolltap.serving.startup import check_port
 from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.commits import Committer
 from rolltap.telemetry.config import TelemetryConfig

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rolltap.serving.access import OPEN, Access
-from rolltap.serving.lifecycle import Lifecycle
-from rolltap.serving.monitoring import MonitoringConfig
+from rolltap.serving.auth.access import OPEN, Access
+from rolltap.serving.monitoring.config import MonitoringConfig
+from rolltap.serving.process.lifecycle import Lifecycle
 
 
 @dataclass(frozen=True)

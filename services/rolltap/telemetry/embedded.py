@@ -10,8 +10,8 @@ import clickhouse_connect
 import filelock
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
-from rolltap.serving.files import make_private
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.files import make_private
+from rolltap.serving.process.startup import StartupError
 from rolltap.telemetry.checked import TABLE_SETTINGS, WriteCheck, remove_short_mutations
 from rolltap.telemetry.insert_files import InsertFiles
 from rolltap.telemetry.layout import Layout

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rolltap.serving.metrics import Metrics
+from rolltap.serving.monitoring.metrics import Metrics
 from rolltap.v1.telemetry_pb2 import WriteRequest
 
 

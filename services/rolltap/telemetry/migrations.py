@@ -5,7 +5,7 @@ from functools import partial
 
 from clickhouse_connect.driver.client import Client
 
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from rolltap.telemetry import schema
 from rolltap.telemetry.faults import outlasting_races
 from rolltap.telemetry.layout import Layout

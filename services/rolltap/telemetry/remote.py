@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import clickhouse_connect
 from clickhouse_connect.driver.client import Client
 
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from rolltap.telemetry import faults
 from rolltap.telemetry.config import ServerConfig
 from rolltap.telemetry.layout import Layout

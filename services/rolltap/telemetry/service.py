@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
 
 from rolltap._wire.errors import error, invalid
-from rolltap.serving.rpc import Context
+from rolltap.serving.rpc.handlers import Context
 from rolltap.telemetry import checks, deletion, drops, listing, records, sharing
 from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.commits import Committer

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rolltap._wire.codec.fields import field_opening, lift_fields
-from rolltap.serving.rpc import parse_request
+from rolltap.serving.rpc.handlers import parse_request
 from rolltap.v1.telemetry_pb2 import ActivationBatch, HookTensor, WriteRequest
 from rolltap.v1.tensor_pb2 import Tensor
 

@@ -8,10 +8,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
 from rolltap._wire.sender import Sender
-from rolltap.serving.lifecycle import LINGER_SECONDS
-from rolltap.serving.monitor import monitoring
+from rolltap.serving.monitoring.monitor import monitoring
+from rolltap.serving.process.lifecycle import LINGER_SECONDS
+from rolltap.serving.process.startup import check_port
 from rolltap.serving.server import Server, listen
-from rolltap.serving.startup import check_port
 from rolltap.v1 import worker_pb2
 from rolltap.worker.build import build_engine, build_tokenizer_check, capture_bytes
 from rolltap.worker.config import WorkerConfig

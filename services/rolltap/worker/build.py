@@ -7,11 +7,11 @@ import torch
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.model_settings import settings_text
-from rolltap.serving.checkpoints import TokenizerCheck
-from rolltap.serving.model_limits import eos_token_ids
-from rolltap.serving.startup import StartupError
-from rolltap.serving.tokenizer import load_tokenizer
-from rolltap.serving.validation import MAX_TOP_LOGPROBS
+from rolltap.serving.model.checkpoints import TokenizerCheck
+from rolltap.serving.model.limits import eos_token_ids
+from rolltap.serving.model.tokenizer import load_tokenizer
+from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
+from rolltap.serving.process.startup import StartupError
 from rolltap.tap._sites import Sites
 from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse, Hook, ModelInfo
 from rolltap.worker.cache_runner import CacheRunner

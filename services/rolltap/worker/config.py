@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rolltap.serving.access import OPEN, Access
-from rolltap.serving.lifecycle import Lifecycle
-from rolltap.serving.monitoring import MonitoringConfig
+from rolltap.serving.auth.access import OPEN, Access
+from rolltap.serving.monitoring.config import MonitoringConfig
+from rolltap.serving.process.lifecycle import Lifecycle
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 

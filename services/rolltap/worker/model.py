@@ -14,8 +14,8 @@ import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rolltap.serving import model_limits
-from rolltap.serving.startup import StartupError, model_error
+from rolltap.serving.model import limits
+from rolltap.serving.process.startup import StartupError, model_error
 from rolltap.worker.config import DTYPES
 
 # Makes a forward pass, as `through(model, **inputs)`, and may watch it.
@@ -82,9 +82,9 @@ def load_model(name: str, device_name: str, dtype_name: str, trust_remote_code: 
 
 def context_length(model: Any) -> int:
     """Stops short of the length at which `longrope` changes every position's encoding, and so every cached key."""
-    ropes = model_limits.ropes(model.config.get_text_config()).values()
+    ropes = limits.ropes(model.config.get_text_config()).values()
     switches = [each["original_max_position_embeddings"] for each in ropes if each.get("rope_type") == "longrope"]
-    return int(min([model_limits.context_length(model.config), *switches]))
+    return int(min([limits.context_length(model.config), *switches]))
 
 
 @torch.inference_mode()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.tensors import Array
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from rolltap.tap._attention import Lens
 from rolltap.worker import state
 from rolltap.worker.attention import PackedAttention, Piece, slots_of

@@ -8,10 +8,10 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.errors import RolltapError, error, invalid
-from rolltap.serving.checkpoints import TokenizerCheck
-from rolltap.serving.lifecycle import LINGER_SECONDS, until
-from rolltap.serving.rpc import Context
-from rolltap.serving.strict import check_known
+from rolltap.serving.model.checkpoints import TokenizerCheck
+from rolltap.serving.process.lifecycle import LINGER_SECONDS, until
+from rolltap.serving.rpc.handlers import Context
+from rolltap.serving.rpc.unknown_fields import check_known
 from rolltap.v1 import worker_pb2
 from rolltap.v1.worker_pb2 import DescribeRequest, DescribeResponse, ServeRequest, Submission
 from rolltap.worker.config import WorkerConfig

@@ -9,7 +9,7 @@ from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REPLY_BYTES, MIB
 from rolltap._wire.chunks import GOES_ON, Chunk, in_messages
 from rolltap._wire.codec.worker_steps import pack_step
-from rolltap.serving.outcomes import CANCELLED, FAILED, FINISHED
+from rolltap.serving.monitoring.outcomes import CANCELLED, FAILED, FINISHED
 from rolltap.v1.worker_pb2 import Failure
 from rolltap.worker.outputs import Report
 from rolltap.worker.state import Rollout

@@ -12,9 +12,9 @@ from rolltap._wire import hooks
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.ids import MAX_NAME_BYTES, check_origin, is_storable_name, is_storable_time
 from rolltap._wire.tensors import Array, from_vector
-from rolltap.serving import validation
-from rolltap.serving.seeds import prompt_seed
-from rolltap.serving.strict import check_known
+from rolltap.serving.options import validation
+from rolltap.serving.options.seeds import prompt_seed
+from rolltap.serving.rpc.unknown_fields import check_known
 from rolltap.v1.telemetry_pb2 import Origin
 from rolltap.v1.worker_pb2 import DescribeResponse, ModelInfo, Submission
 from rolltap.worker.noise import noise_stream

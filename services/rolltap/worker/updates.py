@@ -10,8 +10,8 @@ import torch
 
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import DTYPES
-from rolltap.serving.checkpoints import TokenizerCheck
-from rolltap.serving.strict import check_known
+from rolltap.serving.model.checkpoints import TokenizerCheck
+from rolltap.serving.rpc.unknown_fields import check_known
 from rolltap.v1.fleet_pb2 import WeightsPart, WeightsTensor
 from rolltap.v1.worker_pb2 import UpdateWorkerRequest
 from rolltap.worker.weights import Staging, stage_folder

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 
 from rolltap._wire.sender import Sender
-from rolltap.serving.metrics import Metrics
-from rolltap.serving.monitor import Monitor
-from rolltap.serving.outcomes import OUTCOMES, log_rollout
-from rolltap.serving.traces import NO_SPAN, Span
+from rolltap.serving.monitoring.metrics import Metrics
+from rolltap.serving.monitoring.monitor import Monitor
+from rolltap.serving.monitoring.outcomes import OUTCOMES, log_rollout
+from rolltap.serving.monitoring.traces import NO_SPAN, Span
 from rolltap.worker.engine import Engine
 from rolltap.worker.state import Request, Rollout, Sequence
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from rolltap._wire.errors import invalid
-from rolltap.serving.checkpoints import FOLDER_FIELD, TokenizerCheck, check_config, reading
+from rolltap.serving.model.checkpoints import FOLDER_FIELD, TokenizerCheck, check_config, reading
 from rolltap.worker.model import loading
 
 

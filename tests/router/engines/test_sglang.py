@@ -15,7 +15,7 @@ from rolltap.router.engines.base import Job
 from rolltap.router.engines.model_config import describe_model
 from rolltap.router.replies import BadReply, ReplyCheck, ReplyShapes
 from rolltap.router.request import Prompt, Request
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_WAIT, WeightsSource
 from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling
 from tests.support.canned import router

@@ -10,9 +10,9 @@ import redis
 
 from rolltap.client import NotFoundError, UnavailableError
 from rolltap.router.store import sqlite_sessions
-from rolltap.serving.monitoring import MonitoringConfig
-from tests.monitoring.harness import Scrape
+from rolltap.serving.monitoring.config import MonitoringConfig
 from tests.router.sessions.script import converse, user
+from tests.serving.monitoring.harness import Scrape
 from tests.support.services import eventually
 from tests.support.valkey import valkey
 

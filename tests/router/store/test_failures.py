@@ -10,7 +10,7 @@ import redis
 
 from rolltap.client import RolltapError
 from rolltap.router.store import open_store, parts
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from tests.support.valkey import emptied, free_port, valkey
 
 LARGE = b"x" * (parts.INLINE_BYTES + 1)

@@ -11,7 +11,7 @@ from clickhouse_connect.driver.exceptions import ClickHouseError
 from google.protobuf.timestamp_pb2 import Timestamp
 from testcontainers.core.container import DockerContainer
 
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from rolltap.telemetry import schema, sweeps
 from rolltap.telemetry.config import ServerConfig
 from rolltap.telemetry.layout import Column

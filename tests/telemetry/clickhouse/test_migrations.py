@@ -9,7 +9,7 @@ import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap.client import InvalidRequestError
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from rolltap.telemetry import schema
 from rolltap.telemetry.layout import Column, Layout, Table, View
 from rolltap.telemetry.migrations import migrate

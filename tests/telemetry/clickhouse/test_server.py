@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from rolltap.client import UnavailableError
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from rolltap.telemetry.config import ServerConfig, TelemetryConfig
 from rolltap.telemetry.remote import open_server
 from tests.support.clickhouse import PASSWORD, USER, disk_full, front

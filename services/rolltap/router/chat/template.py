@@ -12,7 +12,7 @@ from rolltap._wire.errors import RolltapError, converting, invalid, unsupported
 from rolltap._wire.messages import to_json
 from rolltap.router.chat.conversation import Conversation, arguments
 from rolltap.router.chat.escaping import PromptTokenizer
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from rolltap.v1.chat_pb2 import Message
 
 # Stands for a message's text where only the template's own output matters.

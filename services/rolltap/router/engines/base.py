@@ -10,7 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap.router.request import Prompt, Request
-from rolltap.serving.seeds import prompt_seed
+from rolltap.serving.options.seeds import prompt_seed
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse
 

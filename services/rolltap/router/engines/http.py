@@ -18,8 +18,8 @@ from rolltap.router.engines.sglang import Sglang
 from rolltap.router.engines.transport import Transport
 from rolltap.router.engines.vllm import Vllm
 from rolltap.router.request import Request
-from rolltap.router.tasks import Tasks
-from rolltap.serving.checkpoints import check_config
+from rolltap.serving.model.checkpoints import check_config
+from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse
 

@@ -6,8 +6,8 @@ from typing import Any
 from transformers import AutoConfig, GenerationConfig
 
 from rolltap._wire.model_settings import settings_text
-from rolltap.serving.model_limits import context_length, eos_token_ids, positive_setting
-from rolltap.serving.startup import model_error
+from rolltap.serving.model.limits import context_length, eos_token_ids, positive_setting
+from rolltap.serving.process.startup import model_error
 from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse, ModelInfo
 
 _EXPERT_NAMES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")

@@ -9,7 +9,7 @@ from rolltap._wire.chunks import ABORT, GOES_ON, LENGTH, STOP, Chunk, split_arra
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.transport import Transport, token_count
-from rolltap.serving.validation import mask_mode, row_shapes, wants_mask
+from rolltap.serving.options.validation import mask_mode, row_shapes, wants_mask
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 _ENDINGS = {"stop": STOP, "length": LENGTH, "abort": ABORT}

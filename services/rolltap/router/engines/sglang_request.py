@@ -9,7 +9,7 @@ from rolltap.router.engines.base import Job
 from rolltap.router.engines.option_names import SGLANG
 from rolltap.router.engines.options import read_options
 from rolltap.router.request import Request
-from rolltap.serving.validation import mask_mode, temperature_of, wants_mask
+from rolltap.serving.options.validation import mask_mode, temperature_of, wants_mask
 from rolltap.v1.generation_pb2 import Outputs
 
 _BAN = -1e30  # the lowest bias that SGLang takes

@@ -15,7 +15,7 @@ from rolltap._wire.credentials import Credentials
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.tls import client_context
 from rolltap.router.engines.model_config import describe_model, load_config
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 MAX_REPLY_BYTES = 1 << 31  # of one reply or event, which may hold a long rollout's every expert row

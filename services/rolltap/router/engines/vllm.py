@@ -14,7 +14,7 @@ from rolltap.router.engines.base import Job
 from rolltap.router.engines.transport import Transport, release_number
 from rolltap.router.engines.vllm_reply import Reply
 from rolltap.router.request import Request
-from rolltap.serving.validation import MAX_TOP_LOGPROBS
+from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse
 

@@ -9,7 +9,7 @@ import pybase64
 from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, split_arrays
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.transport import Transport, token_count
-from rolltap.serving.validation import mask_mode, wants_mask
+from rolltap.serving.options.validation import mask_mode, wants_mask
 from rolltap.v1.generation_pb2 import Outputs
 
 _FINISHES = {"stop": STOP, "length": LENGTH, "abort": ABORT, "repetition": ABORT}

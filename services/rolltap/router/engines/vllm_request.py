@@ -8,7 +8,7 @@ from rolltap.router.engines.base import Job
 from rolltap.router.engines.option_names import VLLM
 from rolltap.router.engines.options import read_options
 from rolltap.router.request import Request
-from rolltap.serving.validation import temperature_of, wants_mask
+from rolltap.serving.options.validation import temperature_of, wants_mask
 from rolltap.v1.generation_pb2 import Sampling
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"

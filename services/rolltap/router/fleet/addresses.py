@@ -8,7 +8,7 @@ from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import Engine
 from rolltap.router.engines.http import HttpEngine
 from rolltap.router.engines.native import NativeEngine
-from rolltap.serving.startup import join_address, split_address
+from rolltap.serving.process.startup import join_address, split_address
 
 DNS = "dns+"
 FORMS = "grpc://HOST:PORT or http[s]://HOST:PORT"

@@ -14,7 +14,7 @@ from rolltap.router.fleet.members import Members, unlist
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.records import Recorder
-from rolltap.serving.checkpoints import TokenizerCheck
+from rolltap.serving.model.checkpoints import TokenizerCheck
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PauseMode, WeightsPart, WeightsSource, WorkerResult, WorkerStatus
 from rolltap.v1.fleet_store_pb2 import StoredFleet
 

@@ -13,8 +13,8 @@ from rolltap.router.engines.model_config import describe_model
 from rolltap.router.fleet.addresses import DNS, FORMS, new_engine, normal_url, resolve
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fleet.worker import DRAINING, STALE, Worker
-from rolltap.router.tasks import Tasks
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
+from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.fleet_store_pb2 import StoredFleet
 from rolltap.v1.worker_pb2 import DescribeResponse, ModelInfo
 

@@ -14,8 +14,8 @@ from rolltap._wire.errors import RolltapError
 from rolltap.router.config import RouterConfig
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.shared import SharedState
-from rolltap.router.tasks import Tasks
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
+from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.fleet_store_pb2 import StoredFleet, StoredModel
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from rolltap.router.engines.base import Engine, Job
 from rolltap.router.engines.options import without_idle
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.request import Request
-from rolltap.serving.validation import check_supported
+from rolltap.serving.options.validation import check_supported
 from rolltap.v1 import fleet_pb2
 from rolltap.v1.fleet_pb2 import WorkerState, WorkerStatus
 from rolltap.v1.worker_pb2 import DescribeResponse

@@ -10,7 +10,7 @@ from rolltap._wire.chunks import Chunk, in_messages
 from rolltap._wire.errors import invalid
 from rolltap.router.core import Batches
 from rolltap.router.request import Request
-from rolltap.serving.rpc import Context
+from rolltap.serving.rpc.handlers import Context
 from rolltap.v1.chat_pb2 import ChatRequest
 from rolltap.v1.generation_pb2 import GenerateRequest
 

@@ -6,7 +6,7 @@ from rolltap._wire.codec.replies import chat_chunk_field
 from rolltap.router.chat.chat import Chat
 from rolltap.router.chat.conversation import read_conversation
 from rolltap.router.fronts.calls import read_request, responses
-from rolltap.serving.rpc import Context
+from rolltap.serving.rpc.handlers import Context
 from rolltap.v1.chat_pb2 import ChatRequest
 
 

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from rolltap._wire.errors import invalid
 from rolltap.router.fleet.control import Control
 from rolltap.router.fronts.calls import page_size
-from rolltap.serving.rpc import Context
-from rolltap.serving.strict import check_known
+from rolltap.serving.rpc.handlers import Context
+from rolltap.serving.rpc.unknown_fields import check_known
 from rolltap.v1 import fleet_pb2 as pb
 
 

@@ -10,9 +10,9 @@ from rolltap._wire.tensors import Array
 from rolltap.router.core import Core
 from rolltap.router.fronts.calls import deadline, idempotency_key, read_request, responses
 from rolltap.router.request import Request
-from rolltap.serving.access import Access, Role
-from rolltap.serving.roles import authorization
-from rolltap.serving.rpc import Context
+from rolltap.serving.auth.access import Access, Role
+from rolltap.serving.auth.roles import authorization
+from rolltap.serving.rpc.handlers import Context
 from rolltap.v1.generation_pb2 import AbortRequest, AbortResponse, GenerateRequest, Prompt, Sampling, ScoreRequest
 
 

@@ -12,7 +12,7 @@ from rolltap.router.chat.conversation import read_conversation
 from rolltap.router.fronts.calls import idempotency_key, page_size, read_request, responses
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.turns import Turns
-from rolltap.serving.rpc import Context
+from rolltap.serving.rpc.handlers import Context
 from rolltap.v1 import session_pb2 as pb
 
 

@@ -1,7 +1,7 @@
 """What the router counts of sessions."""
 
 from rolltap.router.sessions.sessions import Sessions
-from rolltap.serving.metrics import Metrics
+from rolltap.serving.monitoring.metrics import Metrics
 
 
 def read_sessions(metrics: Metrics, sessions: Sessions) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from rolltap.router.store.base import Log
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 
 FORMAT = 2
 DELETE_MEMORY_SECONDS = 3600

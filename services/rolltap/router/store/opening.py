@@ -20,9 +20,9 @@ from rolltap.router.store.sqlite import open_sqlite
 from rolltap.router.store.sqlite_sessions import SCHEMA, SqliteSessions
 from rolltap.router.store.valkey import open_valkey
 from rolltap.router.store.valkey_sessions import ValkeySessions
-from rolltap.router.tasks import Tasks
-from rolltap.serving.files import PRIVATE_FOLDER, make_private, sync
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.files import PRIVATE_FOLDER, make_private, sync
+from rolltap.serving.process.startup import StartupError
+from rolltap.serving.process.tasks import Tasks
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar
 
 from rolltap._wire.errors import error
 from rolltap.router.store.database import check_format
-from rolltap.serving.files import restrict
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.files import restrict
+from rolltap.serving.process.startup import StartupError
 
 T = TypeVar("T")
 

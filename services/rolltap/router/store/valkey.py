@@ -14,7 +14,7 @@ from redis.backoff import ConstantBackoff
 
 from rolltap._wire.errors import error
 from rolltap._wire.tls import Tls
-from rolltap.serving.startup import StartupError, join_address
+from rolltap.serving.process.startup import StartupError, join_address
 
 log = logging.getLogger(__name__)
 

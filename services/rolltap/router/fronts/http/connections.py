@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from aiohttp import web
 
 from rolltap.router.fronts.http.wire import Handler
-from rolltap.serving.lifecycle import Calls, Lifecycle, until
+from rolltap.serving.process.lifecycle import Calls, Lifecycle, until
 
 log = logging.getLogger(__name__)
 

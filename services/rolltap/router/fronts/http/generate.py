@@ -39,7 +39,7 @@ from rolltap.router.fronts.http.wire import (
 )
 from rolltap.router.request import Request
 from rolltap.router.vocabulary import Vocabulary
-from rolltap.serving.access import Role
+from rolltap.serving.auth.access import Role
 
 routes = web.RouteTableDef()
 

@@ -8,7 +8,7 @@ from aiohttp.typedefs import Middleware
 
 from rolltap._wire.errors import RolltapError
 from rolltap.router.fronts.http.wire import Handler, error_response, json_response, miles_error, openai_error
-from rolltap.serving.access import Access, Role, is_loopback
+from rolltap.serving.auth.access import Access, Role, is_loopback
 
 ACCESS = web.AppKey("access", Access)
 

@@ -19,7 +19,7 @@ from rolltap.router.fronts.http.wire import Json, Strict
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.tree import Tree
 from rolltap.router.vocabulary import TextDecoder, Vocabulary
-from rolltap.serving.validation import wants_mask
+from rolltap.serving.options.validation import wants_mask
 from rolltap.v1.session_pb2 import SampleInfo
 
 # The file is built in memory, and branches repeat the rows that they share.

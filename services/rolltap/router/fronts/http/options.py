@@ -11,7 +11,7 @@ from rolltap._wire.tensors import Array
 from rolltap.router.fixed_fields import FIXED_FIELDS, Fixed, check_fixed
 from rolltap.router.fronts.http.wire import Json, Strict
 from rolltap.router.vocabulary import Vocabulary
-from rolltap.serving.validation import wants_mask
+from rolltap.serving.options.validation import wants_mask
 from rolltap.v1.generation_pb2 import (
     SAMPLING_MASK_MODE_SELECTED,
     SAMPLING_MASK_MODE_SUPPORT,

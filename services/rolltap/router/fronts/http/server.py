@@ -14,11 +14,11 @@ from rolltap.router.fronts.http.connections import CONNECTIONS, Connections
 from rolltap.router.fronts.http.guard import ACCESS, guard
 from rolltap.router.fronts.http.watch import watching
 from rolltap.router.fronts.http.wire import json_response
-from rolltap.serving.access import Access
-from rolltap.serving.certificates import https_context
-from rolltap.serving.lifecycle import LINGER_SECONDS, Lifecycle
-from rolltap.serving.monitor import Monitor
-from rolltap.serving.startup import check_port, join_address
+from rolltap.serving.auth.access import Access
+from rolltap.serving.auth.certificates import https_context
+from rolltap.serving.monitoring.monitor import Monitor
+from rolltap.serving.process.lifecycle import LINGER_SECONDS, Lifecycle
+from rolltap.serving.process.startup import check_port, join_address
 
 
 def _without_request_text(record: logging.LogRecord) -> bool:

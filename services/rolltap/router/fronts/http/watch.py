@@ -8,8 +8,8 @@ from aiohttp import web
 from aiohttp.typedefs import Middleware
 
 from rolltap.router.fronts.http.wire import Handler
-from rolltap.serving.monitor import Monitor
-from rolltap.serving.traces import call_span
+from rolltap.serving.monitoring.monitor import Monitor
+from rolltap.serving.monitoring.traces import call_span
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from rolltap._wire.channels import MAX_REQUEST_BYTES, MIB
 from rolltap._wire.errors import RolltapError, error, invalid, to_status
-from rolltap.serving.census import check_json_parts
+from rolltap.serving.rpc.size_limits import check_json_parts
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from rolltap._wire import errors
-from rolltap.serving.census import check_fields
-from rolltap.serving.strict import check_known
+from rolltap.serving.rpc.size_limits import check_fields
+from rolltap.serving.rpc.unknown_fields import check_known
 
 log = logging.getLogger(__name__)
 

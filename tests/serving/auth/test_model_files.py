@@ -13,7 +13,7 @@ from rolltap.cli.main import app
 from rolltap.client import Capture, Client, InvalidRequestError
 from rolltap.router.engines.model_config import describe_model
 from rolltap.router.vocabulary import load_tokenizer
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 from rolltap.worker.model import load_model
 from rolltap.worker.weights import stage_folder
 from tests.support.services import one_line_error, run_command, up

@@ -6,11 +6,11 @@ import pytest
 
 from rolltap.cli.children import Child
 from rolltap.client import Client
-from rolltap.serving.monitoring import MonitoringConfig
+from rolltap.serving.monitoring.config import MonitoringConfig
 from rolltap.worker.app import serve
 from rolltap.worker.config import WorkerConfig
-from tests.monitoring.harness import Collector
 from tests.router.conftest import canned, connect, stack  # noqa: F401
+from tests.serving.monitoring.harness import Collector
 from tests.support.canned import router
 from tests.support.services import in_process
 from tests.support.templates import template_path

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rolltap._wire.sender import Sender
-from rolltap.serving.startup import check_port, join_address
+from rolltap.serving.process.startup import check_port, join_address
 
 # From one decode step to a long rollout.
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)

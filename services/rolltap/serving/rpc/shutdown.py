@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from rolltap.serving.lifecycle import LINGER_SECONDS, Calls, Lifecycle, until
+from rolltap.serving.process.lifecycle import LINGER_SECONDS, Calls, Lifecycle, until
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ import promql_parser
 import pytest
 
 from rolltap.client import Capture, TelemetryClient
-from tests.monitoring.harness import Scrape, fetch
+from tests.serving.monitoring.harness import Scrape, fetch
 from tests.support.services import eventually
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PANELS = json.loads((ROOT / "deploy/grafana/rolltap.json").read_text())["panels"]
 TARGETS = [target for panel in PANELS for target in panel.get("targets", ())]
 FROM_PROMETHEUS = {"job", "instance"}

@@ -16,9 +16,9 @@ from rolltap._wire import errors
 from rolltap._wire.credentials import Credentials, open_channel
 from rolltap.client import AsyncClient, Client, PermissionDeniedError, UnauthenticatedError
 from rolltap.router.fronts.http.guard import ROUTE_ROLES
-from rolltap.serving.access import Access, Role
-from rolltap.serving.roles import RPC_ROLES
-from tests.access.secured import ADMIN, CLIENT, WRONG, fetch
+from rolltap.serving.auth.access import Access, Role
+from rolltap.serving.auth.roles import RPC_ROLES
+from tests.serving.auth.secured import ADMIN, CLIENT, WRONG, fetch
 
 NAMES = [each.name for each in pkgutil.iter_modules(rolltap.v1.__path__) if each.name.endswith("_pb2")]
 MODULES = [health_pb2, reflection_pb2, *(importlib.import_module(f"rolltap.v1.{name}") for name in NAMES)]

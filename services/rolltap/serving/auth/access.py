@@ -11,7 +11,7 @@ from pathlib import Path
 from rolltap._wire.credentials import Credentials, clean_token
 from rolltap._wire.errors import error
 from rolltap._wire.tls import Tls, read_pems
-from rolltap.serving.startup import StartupError
+from rolltap.serving.process.startup import StartupError
 
 
 class Role(IntEnum):

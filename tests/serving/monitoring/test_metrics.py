@@ -9,12 +9,12 @@ import pytest
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.sender import Sender
 from rolltap.client import InvalidRequestError
-from rolltap.serving.metrics import Metrics
-from rolltap.serving.monitoring import MonitoringConfig
-from rolltap.serving.startup import StartupError
+from rolltap.serving.monitoring.config import MonitoringConfig
+from rolltap.serving.monitoring.metrics import Metrics
+from rolltap.serving.process.startup import StartupError
 from rolltap.v1.telemetry_pb2 import WriteRequest
 from rolltap.v1.telemetry_pb2_grpc import TelemetryServiceStub
-from tests.monitoring.harness import Scrape, fetch
+from tests.serving.monitoring.harness import Scrape, fetch
 from tests.support.services import eventually, in_process, run
 from tests.telemetry.messages import batch, record, segment, values
 

@@ -6,10 +6,10 @@ from unittest.mock import patch
 import pytest
 from aiohttp import web
 
-from rolltap.serving.access import Access
+from rolltap.serving.auth.access import Access
 from rolltap.worker.app import serve
 from rolltap.worker.config import WorkerConfig
-from tests.access.secured import ADMIN, CLIENT, NAME, flags
+from tests.serving.auth.secured import ADMIN, CLIENT, NAME, flags
 from tests.support.canned import router
 from tests.support.certificates import Authority
 from tests.support.services import in_process, process

@@ -8,13 +8,13 @@ import sys
 import grpc
 import pytest
 
-from rolltap.serving.monitoring import MonitoringConfig
-from rolltap.serving.startup import StartupError
+from rolltap.serving.monitoring.config import MonitoringConfig
+from rolltap.serving.process.startup import StartupError
 from rolltap.v1.generation_pb2 import GenerateRequest
 from rolltap.v1.generation_pb2_grpc import GenerationServiceStub
 from rolltap.v1.telemetry_pb2 import ListRequestsRequest
 from rolltap.v1.telemetry_pb2_grpc import TelemetryServiceStub
-from tests.monitoring.harness import fetch
+from tests.serving.monitoring.harness import fetch
 from tests.support.services import eventually, in_process, run
 from tests.support.sglang import FakeSglang
 from tests.support.vllm import StandIn
@@ -132,7 +132,7 @@ def test_the_services_import_without_opentelemetry():
 
 
 def test_a_missing_extra_is_named(canned, connect, collector, monkeypatch):
-    monkeypatch.setitem(sys.modules, "rolltap.serving.otlp", None)
+    monkeypatch.setitem(sys.modules, "rolltap.serving.monitoring.otlp", None)
     with pytest.raises(StartupError, match="'traces' extra"):
         connect(canned(), monitoring=MonitoringConfig(otlp_endpoint=collector.url))
 

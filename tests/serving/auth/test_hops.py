@@ -14,11 +14,11 @@ from rolltap._wire.sender import Sender
 from rolltap._wire.tls import server_context
 from rolltap.client import Capture, Client, TelemetryClient, Tls, UnauthenticatedError, UnavailableError
 from rolltap.data import ActivationDataset
-from rolltap.serving.access import Access
+from rolltap.serving.auth.access import Access
 from rolltap.serving.server import listen
 from rolltap.tap import tap
 from rolltap.v1 import telemetry_pb2
-from tests.access.secured import ADMIN, CLIENT, WRONG, fetch
+from tests.serving.auth.secured import ADMIN, CLIENT, WRONG, fetch
 from tests.support import tapping
 from tests.support.canned import router
 from tests.support.certificates import Authority

@@ -18,11 +18,11 @@ from rolltap.client import (
     UnauthenticatedError,
 )
 from rolltap.router.config import RouterConfig
-from rolltap.serving.access import Access
-from rolltap.serving.startup import StartupError, split_address
+from rolltap.serving.auth.access import Access
+from rolltap.serving.process.startup import StartupError, split_address
 from rolltap.telemetry.config import TelemetryConfig
 from rolltap.worker.config import WorkerConfig
-from tests.access.secured import ADMIN, CLIENT, WRONG, fetch, flags
+from tests.serving.auth.secured import ADMIN, CLIENT, WRONG, fetch, flags
 from tests.support.canned import router
 from tests.support.services import eventually, up
 

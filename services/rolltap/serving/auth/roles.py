@@ -6,8 +6,8 @@ from typing import Any
 import grpc
 
 from rolltap._wire import errors
-from rolltap.serving.access import Access, Role
-from rolltap.serving.rpc import abort
+from rolltap.serving.auth.access import Access, Role
+from rolltap.serving.rpc.handlers import abort
 
 # Each RPC by name, so that a new one is closed until it is listed.
 _DECLARED = {

@@ -13,11 +13,11 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from rolltap._wire.errors import RolltapError
-from rolltap.serving.metrics import Metrics
-from rolltap.serving.monitoring import MonitoringConfig
-from rolltap.serving.rpc import Context
-from rolltap.serving.startup import StartupError
-from rolltap.serving.traces import Tracer, call_span
+from rolltap.serving.monitoring.config import MonitoringConfig
+from rolltap.serving.monitoring.metrics import Metrics
+from rolltap.serving.monitoring.traces import Tracer, call_span
+from rolltap.serving.process.startup import StartupError
+from rolltap.serving.rpc.handlers import Context
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def _tracer(service: str, endpoint: str | None) -> Tracer:
     if not endpoint:
         return Tracer()
     try:
-        from rolltap.serving.otlp import OtlpTracer
+        from rolltap.serving.monitoring.otlp import OtlpTracer
     except ImportError:
         raise StartupError(
             "--otlp-endpoint needs the 'traces' extra: run pip install '.[traces]' in a rolltap checkout"

@@ -7,8 +7,8 @@ import threading
 from datetime import UTC, datetime
 from typing import Any
 
-from rolltap.serving.monitoring import MonitoringConfig
-from rolltap.serving.tracebacks import safe_summary, safe_traceback
+from rolltap.serving.monitoring.config import MonitoringConfig
+from rolltap.serving.monitoring.tracebacks import safe_summary, safe_traceback
 
 log = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ import pytest
 
 from rolltap._wire.errors import error
 from rolltap.client import NotFoundError, RolltapError, TelemetryClient
-from rolltap.serving.logs import JsonFormatter
-from tests.monitoring.harness import Scrape
+from rolltap.serving.monitoring.logs import JsonFormatter
+from tests.serving.monitoring.harness import Scrape
 from tests.support.services import eventually, up
 
 # Fails in a handler, in a task, in a callback and in a thread.
 FAILING_SERVICE = """
 import asyncio, logging, sys, threading
-from rolltap.serving.logs import start_logging
-from rolltap.serving.monitoring import MonitoringConfig
+from rolltap.serving.monitoring.logs import start_logging
+from rolltap.serving.monitoring.config import MonitoringConfig
 
 def tokenize(prompt):
     try:

@@ -3,7 +3,7 @@
 import logging
 
 from rolltap._wire.chunks import ABORT, LENGTH, STOP
-from rolltap.serving.traces import Attributes
+from rolltap.serving.monitoring.traces import Attributes
 
 FINISHED = {STOP: "stop", LENGTH: "length", ABORT: "abort"}
 CANCELLED, FAILED = "cancelled", "failed"

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from rolltap.serving.startup import StartupError, model_error
+from rolltap.serving.process.startup import StartupError, model_error
 
 
 def load_tokenizer(model: str, trust_remote_code: bool = False, *, flag: str | None = "--model") -> Any:

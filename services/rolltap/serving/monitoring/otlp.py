@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from rolltap.serving.traces import NO_SPAN, Attributes, Span, Tracer
+from rolltap.serving.monitoring.traces import NO_SPAN, Attributes, Span, Tracer
 
 _PATH = "/v1/traces"
 # For one export, retries included. A receiver that is down must not hold up a service that stops.

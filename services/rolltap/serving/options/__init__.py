@@ -1,0 +1,1 @@
+"""The rules for a generation request's options, which the router and the worker both apply."""

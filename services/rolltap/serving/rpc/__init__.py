@@ -1,0 +1,1 @@
+"""gRPC handlers, and the checks that every request passes through."""
