@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from rolltap.cli.check_template import check_template
-from rolltap.router.chat.checks import TemplateCheck
 from rolltap.router.chat.template import ChatTemplate
+from rolltap.router.chat.template_check import TemplateCheck
 from rolltap.serving.process.startup import StartupError
 from tests.support.models import SMOLLM2, tiny_tokenizer
 from tests.support.templates import family_tokenizer

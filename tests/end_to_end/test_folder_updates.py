@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from rolltap._wire.errors import error
 from rolltap.client import Client, RolltapError
-from rolltap.router.engines.native import NativeEngine
+from rolltap.router.engines.grpc import NativeEngine
 from rolltap.serving.auth.access import Access
 from rolltap.v1.fleet_pb2 import WeightsSource
 from rolltap.worker.app import serve

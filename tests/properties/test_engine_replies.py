@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from rolltap._wire.chunks import join_arrays
 from rolltap._wire.credentials import ANONYMOUS
 from rolltap._wire.errors import RolltapError
-from rolltap.router.engines.sglang_reply import ReplyReader
-from rolltap.router.engines.transport import Transport
-from rolltap.router.engines.vllm_reply import Reply
+from rolltap.router.engines.http.transport import Transport
+from rolltap.router.engines.sglang.reply import ReplyReader
+from rolltap.router.engines.vllm.reply import Reply
 from rolltap.router.request import Prompt, Request
 from rolltap.v1.generation_pb2 import Outputs
 from rolltap.v1.worker_pb2 import DescribeResponse

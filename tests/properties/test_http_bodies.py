@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rolltap.router.fronts.http.chat import ChatFields
-from rolltap.router.fronts.http.completions import TextFields
-from rolltap.router.fronts.http.generate import _Body
-from rolltap.router.fronts.http.miles import CreateBody
-from rolltap.router.fronts.http.responses_input import ResponseFields
+from rolltap.router.fronts.http.miles.sessions import CreateBody
+from rolltap.router.fronts.http.openai.chat import ChatFields
+from rolltap.router.fronts.http.openai.completions import TextFields
+from rolltap.router.fronts.http.openai.responses_input import ResponseFields
+from rolltap.router.fronts.http.sglang.generate import _Body
 from tests.support.fuzzing import altered, damaged
 
 FUNCTION = {"name": "f", "parameters": {"type": "object", "properties": {"x": {"type": "integer"}}}}

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 from transformers.cache_utils import DynamicLayer
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from rolltap.router.engines.model_config import describe_model
+from rolltap.router.model.hf_config import describe_model
 from rolltap.serving.process.startup import StartupError
 from rolltap.worker.build import build_engine
 from rolltap.worker.cache_runner import CacheRunner

@@ -22,9 +22,9 @@ def check_template(
     """Tell whether sessions are safe on a model's chat template."""
     check_extra("router")
     hide_torch()
-    from rolltap.router.chat.checks import TemplateCheck
     from rolltap.router.chat.template import ChatTemplate, read_template
-    from rolltap.router.vocabulary import load_tokenizer
+    from rolltap.router.chat.template_check import TemplateCheck
+    from rolltap.router.model.vocabulary import load_tokenizer
 
     source = read_template(chat_template) if chat_template else None
     template = ChatTemplate(load_tokenizer(model, trust_remote_code, flag=None), source)

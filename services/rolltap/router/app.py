@@ -6,31 +6,31 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rolltap._wire.sender import Sender
-from rolltap.router.aborts import Aborts
-from rolltap.router.chat.chat import Chat
+from rolltap.router.chat.replies import Chat
 from rolltap.router.chat.template import ChatTemplate, read_template
 from rolltap.router.config import RouterConfig
-from rolltap.router.core import Core
-from rolltap.router.fleet.control import Control
+from rolltap.router.control.control import Control
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.ownership import Ownership
 from rolltap.router.fleet.placement import Placement
 from rolltap.router.fleet.shared import SharedState
-from rolltap.router.fronts.chat import ChatFront
-from rolltap.router.fronts.fleet import FleetFront
-from rolltap.router.fronts.generation import GenerationFront
-from rolltap.router.fronts.http.backend import Backend
+from rolltap.router.fronts.grpc.chat import ChatFront
+from rolltap.router.fronts.grpc.fleet import FleetFront
+from rolltap.router.fronts.grpc.generation import GenerationFront
+from rolltap.router.fronts.grpc.sessions import SessionFront
 from rolltap.router.fronts.http.server import listen_http
-from rolltap.router.fronts.sessions import SessionFront
-from rolltap.router.metrics import RolloutMetrics, read_fleet
-from rolltap.router.records import Recorder
+from rolltap.router.fronts.http.services import Backend
+from rolltap.router.generation.aborts import Aborts
+from rolltap.router.generation.generator import Core
+from rolltap.router.generation.metrics import RolloutMetrics, read_fleet
+from rolltap.router.generation.recorder import Recorder
+from rolltap.router.model.vocabulary import Vocabulary, load_tokenizer
 from rolltap.router.sessions.metrics import read_sessions
 from rolltap.router.sessions.sessions import Sessions
-from rolltap.router.sessions.trees import Trees
+from rolltap.router.sessions.tree_cache import Trees
 from rolltap.router.sessions.turns import Turns
 from rolltap.router.sessions.unanswered import Unanswered
 from rolltap.router.store import open_store
-from rolltap.router.vocabulary import Vocabulary, load_tokenizer
 from rolltap.serving.model.checkpoints import TokenizerCheck
 from rolltap.serving.monitoring.monitor import monitoring
 from rolltap.serving.server import Server, listen

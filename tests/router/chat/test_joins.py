@@ -12,7 +12,7 @@ from rolltap._wire.errors import InvalidRequestError
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.joins import Joiner
 from rolltap.router.chat.template import ChatTemplate
-from rolltap.router.vocabulary import load_tokenizer
+from rolltap.router.model.vocabulary import load_tokenizer
 from rolltap.v1.chat_pb2 import Message, ToolCall
 from tests.support.models import SMOLLM2, tiny_tokenizer
 from tests.support.templates import family_tokenizer

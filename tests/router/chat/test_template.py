@@ -5,7 +5,7 @@ from tokenizers import AddedToken
 
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.template import ChatTemplate, read_template
-from rolltap.router.vocabulary import load_tokenizer
+from rolltap.router.model.vocabulary import load_tokenizer
 from rolltap.serving.process.startup import StartupError
 from rolltap.v1.chat_pb2 import Message
 from tests.support.models import SMOLLM2, tiny_tokenizer

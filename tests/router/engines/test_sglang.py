@@ -10,10 +10,10 @@ from transformers import AutoConfig, GenerationConfig
 from rolltap._wire.chunks import ABORT, LENGTH, join_arrays, weight_spans
 from rolltap._wire.errors import RolltapError
 from rolltap.client import Client
-from rolltap.router.engines import http
 from rolltap.router.engines.base import Job
-from rolltap.router.engines.model_config import describe_model
-from rolltap.router.replies import BadReply, ReplyCheck, ReplyShapes
+from rolltap.router.engines.http import engine as http
+from rolltap.router.generation.reply_checks import BadReply, ReplyCheck, ReplyShapes
+from rolltap.router.model.hf_config import describe_model
 from rolltap.router.request import Prompt, Request
 from rolltap.serving.process.startup import StartupError
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_WAIT, WeightsSource

@@ -12,8 +12,8 @@ from rolltap._wire.chunks import ABORT, LENGTH, join_arrays, weight_spans
 from rolltap._wire.errors import RolltapError
 from rolltap.client import Client
 from rolltap.router.engines.base import Job
-from rolltap.router.engines.http import HttpEngine
-from rolltap.router.replies import BadReply, ReplyCheck, ReplyShapes
+from rolltap.router.engines.http.engine import HttpEngine
+from rolltap.router.generation.reply_checks import BadReply, ReplyCheck, ReplyShapes
 from rolltap.router.request import Prompt, Request
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_WAIT, WeightsSource
 from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs, Sampling

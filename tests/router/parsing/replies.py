@@ -1,8 +1,8 @@
 """Builds replies and parses them."""
 
 from rolltap._wire.chunks import Delta
-from rolltap.router.markers import MarkerScanner
 from rolltap.router.parsing import ReplyParser
+from rolltap.router.parsing.markers import MarkerScanner
 
 
 def tool(**properties):

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rolltap.router import markers
-from rolltap.router.parsing import MARKERS, REASONING_FORMATS, TOOL_FORMATS, reader
+from rolltap.router.parsing import MARKERS, REASONING_FORMATS, TOOL_FORMATS, markers, reader
 from tests.router.parsing.replies import coder, hermes, parse, tool
 
 TAGS = [*sorted(MARKERS), "<function=f>", "</function>", "<parameter=x>", "</parameter>", '{"name": "f"}']

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rolltap.client import InvalidRequestError, NotFoundError, pad_samples
-from rolltap.router.sessions import parts
+from rolltap.router.sessions import part_codec
 from rolltap.router.store import open_store
 from tests.router.sessions.script import converse, user
 from tests.support.canned import canned_rows
@@ -65,9 +65,11 @@ def test_fifty_turns_send_and_store_each_expert_row_once(client, tmp_path):
     np.testing.assert_array_equal(np.concatenate([r.routed_experts for r in rollouts]), sample.routed_experts)
 
     async def stored_rows():
-        names = [turn.request_id for turn in turns] + [parts.prompt_part(r.request_id) for r in rollouts]
+        names = [turn.request_id for turn in turns] + [part_codec.prompt_part(r.request_id) for r in rollouts]
         async with open_store(tmp_path, None, 3600) as store:
-            return sum([len((await parts.load_part(store, session.id, name))[0]["routed_experts"]) for name in names])
+            return sum(
+                [len((await part_codec.load_part(store, session.id, name))[0]["routed_experts"]) for name in names]
+            )
 
     turns = session.turns()
     own_rows = sum(len(choice.rollout.token_ids) - 1 for choice in choices[1:])

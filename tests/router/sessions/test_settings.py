@@ -9,7 +9,7 @@ import pytest
 from rolltap.client import InvalidRequestError, NotFoundError
 from rolltap.router.request import Request
 from rolltap.router.sessions.settings import with_defaults
-from rolltap.router.sessions.trees import Trees
+from rolltap.router.sessions.tree_cache import Trees
 from rolltap.router.store import open_store
 from rolltap.v1.generation_pb2 import Outputs
 from rolltap.v1.session_pb2 import CreateSessionRequest

@@ -7,10 +7,10 @@ import time
 import pytest
 
 from rolltap.client import RolltapError
-from rolltap.router.store import open_store, parts
+from rolltap.router.store import open_store, part_files
 from tests.support.services import eventually, run
 
-LARGE = os.urandom(parts.INLINE_BYTES + 1)
+LARGE = os.urandom(part_files.INLINE_BYTES + 1)
 
 
 async def refusal(call):
@@ -147,7 +147,7 @@ async def test_most_reads_write_nothing(store, tmp_path, url, valkey_folder):
 async def test_the_sweep_takes_only_old_files_that_no_entry_has(store, other, files, monkeypatch):
     await store.create("s", b"")
     with monkeypatch.context() as patch:
-        patch.setattr(parts, "_hour", lambda: int(time.time() // 3600) - 2)
+        patch.setattr(part_files, "_hour", lambda: int(time.time() // 3600) - 2)
         await store.append("s", 0, b"", {"kept": LARGE})
         kept = files()
         await store.append("s", 0, b"", {"kept": LARGE[::-1], "lost-a-race": LARGE})

@@ -9,11 +9,11 @@ import pytest
 import redis
 
 from rolltap.client import RolltapError
-from rolltap.router.store import open_store, parts
+from rolltap.router.store import open_store, part_files
 from rolltap.serving.process.startup import StartupError
 from tests.support.valkey import emptied, free_port, valkey
 
-LARGE = b"x" * (parts.INLINE_BYTES + 1)
+LARGE = b"x" * (part_files.INLINE_BYTES + 1)
 
 
 async def startup_error(folder, url):
@@ -116,7 +116,7 @@ async def test_a_store_leaves_the_files_of_another_alone(tmp_path, valkey_url, f
     async with open_store(tmp_path, url, 600) as old:
         await old.create("s", b"")
         await old.append("s", 0, b"", {"p": LARGE})
-        monkeypatch.setattr(parts, "_hour", lambda: 10**9)
+        monkeypatch.setattr(part_files, "_hour", lambda: 10**9)
         async with open_store(tmp_path, emptied(url), 600) as new:
             await new.sweep()
             assert len(files()) == 1

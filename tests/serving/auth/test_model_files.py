@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from rolltap.cli.main import app
 from rolltap.client import Capture, Client, InvalidRequestError
-from rolltap.router.engines.model_config import describe_model
-from rolltap.router.vocabulary import load_tokenizer
+from rolltap.router.model.hf_config import describe_model
+from rolltap.router.model.vocabulary import load_tokenizer
 from rolltap.serving.process.startup import StartupError
 from rolltap.worker.model import load_model
 from rolltap.worker.weights import stage_folder

@@ -6,7 +6,7 @@ from typing import Any
 
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.messages import ROLES
-from rolltap.router.core import read_json, read_json_map
+from rolltap.router.generation.generator import read_json, read_json_map
 from rolltap.serving.rpc.size_limits import MAX_JSON_PARTS, check_json_parts
 from rolltap.v1.chat_pb2 import ChatRequest, Message, ToolCall
 

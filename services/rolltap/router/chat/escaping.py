@@ -15,7 +15,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from rolltap._wire.tensors import Array
-from rolltap.router.continuations import continuing
+from rolltap.router.model.continuations import continuing
 from rolltap.router.parsing import MARKERS
 
 # Rare, but printable, so that a template's `| string` leaves them alone.

@@ -6,8 +6,8 @@ import socket
 from rolltap._wire.credentials import Credentials
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import Engine
-from rolltap.router.engines.http import HttpEngine
-from rolltap.router.engines.native import NativeEngine
+from rolltap.router.engines.grpc import NativeEngine
+from rolltap.router.engines.http.engine import HttpEngine
 from rolltap.serving.process.startup import join_address, split_address
 
 DNS = "dns+"

@@ -9,10 +9,10 @@ from typing import Any
 
 from rolltap._wire.errors import RolltapError
 from rolltap.router.config import RouterConfig
-from rolltap.router.engines.model_config import describe_model
 from rolltap.router.fleet.addresses import DNS, FORMS, new_engine, normal_url, resolve
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fleet.worker import DRAINING, STALE, Worker
+from rolltap.router.model.hf_config import describe_model
 from rolltap.serving.process.startup import StartupError
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.fleet_store_pb2 import StoredFleet

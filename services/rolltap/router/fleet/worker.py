@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from rolltap._wire import errors
 from rolltap.router.engines.base import Engine, Job
-from rolltap.router.engines.options import without_idle
+from rolltap.router.engines.options.translation import without_idle
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.request import Request
 from rolltap.serving.options.validation import check_supported

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeAlias, TypeVar
 
-from rolltap.router.markers import MarkerScanner
+from rolltap.router.parsing.markers import MarkerScanner
 
 _T = TypeVar("_T")
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rolltap._wire.chunks import PASS_ARRAYS, Chunk, Delta, join_arrays, split_arrays, weight_spans
 from rolltap.router.sessions.matching import History
-from rolltap.router.sessions.parts import encode_part, load_part, prompt_part
+from rolltap.router.sessions.part_codec import encode_part, load_part, prompt_part
 from rolltap.router.sessions.tree import Tree, Turn, sequence
 from rolltap.router.store.base import Store
 from rolltap.v1.chat_pb2 import Message

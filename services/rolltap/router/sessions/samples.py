@@ -7,7 +7,7 @@ import numpy as np
 
 from rolltap._wire.chunks import ARRAYS, PASS_ARRAYS, Axis
 from rolltap._wire.tensors import Array
-from rolltap.router.sessions.parts import load_part, prompt_part
+from rolltap.router.sessions.part_codec import load_part, prompt_part
 from rolltap.router.sessions.tree import Tree, Turn
 from rolltap.router.store.base import Store
 from rolltap.v1.session_pb2 import SampleInfo

@@ -12,12 +12,12 @@ from rolltap._wire.errors import UnavailableError, error, invalid
 from rolltap._wire.ids import new_id
 from rolltap._wire.tensors import Array
 from rolltap.router.config import RouterConfig
-from rolltap.router.core import Core, read_json_map
+from rolltap.router.generation.generator import Core, read_json_map
 from rolltap.router.request import Request
 from rolltap.router.sessions.samples import samples
 from rolltap.router.sessions.settings import new_header, with_defaults
 from rolltap.router.sessions.tree import Tree
-from rolltap.router.sessions.trees import SESSION_ID, Trees
+from rolltap.router.sessions.tree_cache import SESSION_ID, Trees
 from rolltap.router.sessions.unanswered import Unanswered
 from rolltap.v1.session_pb2 import AnnotateRequest, SampleInfo, Session, SessionSettings
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredSession

@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 from rolltap._wire.errors import invalid
 from rolltap._wire.messages import json_values
 from rolltap.router.config import REPLAY, RouterConfig
-from rolltap.router.core import read_json_map
+from rolltap.router.generation.generator import read_json_map
 from rolltap.router.request import Request
 from rolltap.router.sessions.tree import Tree
 from rolltap.serving.options.validation import wants_mask

@@ -1,10 +1,10 @@
 """Keeps a session to the tokenizer that made its ids. Under another tokenizer they would spell other text."""
 
 from rolltap._wire.errors import error
-from rolltap.router.sessions.parts import load_part
+from rolltap.router.model.vocabulary import Vocabulary
+from rolltap.router.sessions.part_codec import load_part
 from rolltap.router.sessions.tree import Tree
 from rolltap.router.store.base import Store
-from rolltap.router.vocabulary import Vocabulary
 
 
 async def check_tokenizer(store: Store, tree: Tree, vocabulary: Vocabulary) -> None:

@@ -12,21 +12,21 @@ from rolltap._wire import hooks
 from rolltap._wire.chunks import ABORT, LENGTH, Chunk
 from rolltap._wire.errors import error, invalid
 from rolltap._wire.tensors import Array
-from rolltap.router.chat.chat import Chat
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.joins import Joiner, head_inputs
+from rolltap.router.chat.replies import Chat
 from rolltap.router.chat.variables import check_variables
 from rolltap.router.config import RouterConfig
-from rolltap.router.core import Batches
-from rolltap.router.origins import turn_origin
+from rolltap.router.generation.generator import Batches
+from rolltap.router.generation.origins import turn_origin
 from rolltap.router.request import Lineage, Prompt, Request
 from rolltap.router.sessions import settings
 from rolltap.router.sessions.exchange import add_turns, stored_chunks
 from rolltap.router.sessions.matching import History
-from rolltap.router.sessions.sharing import share_rows
+from rolltap.router.sessions.shared_rows import share_rows
 from rolltap.router.sessions.tokenizers import check_tokenizer
 from rolltap.router.sessions.tree import Head, Tree, Turn, sequence
-from rolltap.router.sessions.trees import Trees
+from rolltap.router.sessions.tree_cache import Trees
 from rolltap.router.sessions.unanswered import Unanswered
 from rolltap.v1.generation_pb2 import Capture
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredExchange, StoredUnanswered

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 from rolltap._wire.errors import ConflictError, InvalidRequestError, NotFoundError, UnavailableError
 from rolltap.router.sessions.tree import Tree
-from rolltap.router.sessions.trees import Trees
+from rolltap.router.sessions.tree_cache import Trees
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredUnanswered
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from rolltap._wire.errors import error
 from rolltap.router.store.base import Log, Value
 from rolltap.router.store.database import Database
-from rolltap.router.store.parts import COMMIT_SECONDS, DamagedError, Parts, file_name, part_name
+from rolltap.router.store.part_files import COMMIT_SECONDS, DamagedError, Parts, file_name, part_name
 
 log = logging.getLogger(__name__)
 

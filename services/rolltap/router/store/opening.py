@@ -15,7 +15,7 @@ from rolltap.router.store import values
 from rolltap.router.store.base import Store, Value
 from rolltap.router.store.database import Database, Lifetime
 from rolltap.router.store.durable import DurableStore
-from rolltap.router.store.parts import Parts
+from rolltap.router.store.part_files import Parts
 from rolltap.router.store.sqlite import open_sqlite
 from rolltap.router.store.sqlite_sessions import SCHEMA, SqliteSessions
 from rolltap.router.store.valkey import open_valkey

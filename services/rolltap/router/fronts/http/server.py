@@ -8,11 +8,13 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from rolltap._wire.channels import MAX_REQUEST_BYTES
-from rolltap.router.fronts.http import chat, completions, generate, miles, responses, workers
-from rolltap.router.fronts.http.backend import BACKEND, Backend
 from rolltap.router.fronts.http.connections import CONNECTIONS, Connections
 from rolltap.router.fronts.http.guard import ACCESS, guard
-from rolltap.router.fronts.http.watch import watching
+from rolltap.router.fronts.http.miles import sessions
+from rolltap.router.fronts.http.monitor import watching
+from rolltap.router.fronts.http.openai import chat, completions, responses
+from rolltap.router.fronts.http.services import BACKEND, Backend
+from rolltap.router.fronts.http.sglang import generate, workers
 from rolltap.router.fronts.http.wire import json_response
 from rolltap.serving.auth.access import Access
 from rolltap.serving.auth.certificates import https_context
@@ -42,7 +44,7 @@ async def listen_http(
     app[ACCESS] = access
     connections = app[CONNECTIONS] = Connections(app, lifecycle)
     app.router.add_get("/health", _health)
-    for module in (chat, completions, responses, generate, miles, workers):
+    for module in (chat, completions, responses, generate, sessions, workers):
         app.add_routes(module.routes)
     runner = web.AppRunner(
         app, handler_cancellation=True, access_log=None, logger=log, shutdown_timeout=LINGER_SECONDS / 2

@@ -1,0 +1,38 @@
+"""Adds each choice's deltas to its chunks."""
+
+from collections.abc import Callable
+from contextlib import aclosing
+
+from rolltap._wire.chunks import Chunk, Delta, merge
+from rolltap.router.generation.generator import Batches
+from rolltap.router.parsing import ReplyParser
+
+
+class Choices:
+    """While the parser holds text back, its tokens are held here, so that they leave with the next delta."""
+
+    def __init__(self, new_parser: Callable[[], ReplyParser]) -> None:
+        self.parsers: dict[int, ReplyParser] = {}
+        self._new_parser = new_parser
+        self._held: dict[int, list[Chunk]] = {}
+
+    async def parse(self, batches: Batches) -> Batches:
+        async with aclosing(batches):
+            async for batch in batches:
+                if ready := [piece for chunk in batch for piece in self._take(chunk)]:
+                    yield ready
+
+    def _take(self, chunk: Chunk) -> list[Chunk]:
+        if chunk.index not in self.parsers:
+            self.parsers[chunk.index] = self._new_parser()
+        parser = self.parsers[chunk.index]
+        delta = parser.feed(chunk.text)
+        if chunk.finish_reason:
+            delta = Delta.join([delta, parser.finish()])
+        elif not delta:
+            self._held.setdefault(chunk.index, []).append(chunk.copy())
+            return []
+        held = self._held.pop(chunk.index, None)
+        ready = merge([*held, chunk]) if held else [chunk]
+        ready[-1].delta = delta
+        return ready

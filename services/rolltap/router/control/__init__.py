@@ -1,0 +1,1 @@
+"""Calls that change the fleet: its members, pauses and weight updates."""

@@ -1,0 +1,238 @@
+"""rolltap's own worker: one gRPC stream that carries every rollout."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from rolltap._wire import errors
+from rolltap._wire.channels import MAX_REPLY_BYTES
+from rolltap._wire.codec.worker_steps import unpack_step
+from rolltap._wire.credentials import Credentials, open_channel
+from rolltap._wire.tensors import to_tensor
+from rolltap.router.engines.base import Job, Receiver
+from rolltap.router.engines.options.translation import without_idle
+from rolltap.router.request import Request
+from rolltap.v1 import worker_pb2 as pb
+from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
+from rolltap.v1.worker_pb2 import DescribeResponse, ServeRequest, Submission
+
+log = logging.getLogger(__name__)
+
+_SERVICE = "rolltap.v1.WorkerService"
+
+
+class NativeEngine:
+    kind = "rolltap"
+
+    def __init__(self, url: str, credentials: Credentials) -> None:
+        self.url = url
+        self.flushed = False
+        self._channel = open_channel(url.removeprefix("grpc://"), credentials.tls, aio=True, balanced=False)
+        self._metadata = credentials.metadata
+        self._eos_token_ids: frozenset[int] = frozenset()  # where the worker stops without being told
+        self._link: asyncio.Task[None] | None = None
+        self._new_keys = itertools.count()
+        self._rollouts: dict[int, Receiver] = {}
+        self._keys: dict[Receiver, int] = {}
+        # Unsent. The fleet's limit on a worker's load bounds them.
+        self._submissions: deque[Submission] = deque()
+        self._cancels: list[int] = []
+        self._aborts: list[int] = []
+        self._has_news = asyncio.Event()
+
+    @property
+    def rollouts(self) -> Collection[Receiver]:
+        return self._keys.keys()
+
+    @property
+    def connected(self) -> bool:
+        return self._link is not None
+
+    async def check(self, timeout: float) -> DescribeResponse:
+        asked = health_pb2.HealthCheckRequest(service=_SERVICE)
+        with self._translating():
+            health = await health_pb2_grpc.HealthStub(self._channel).Check(asked, timeout=timeout)
+        if health.status != health.SERVING:
+            raise errors.error("WORKER_LOST", "it says that it is not serving")
+        description = DescribeResponse.FromString(await self._call("Describe", pb.DescribeRequest(), timeout))
+        self._eos_token_ids = frozenset(description.model.eos_token_ids)
+        self._link = self._link or asyncio.create_task(self._run_link())
+        return description
+
+    def check_request(self, request: Request) -> None:
+        """Its Capabilities say all."""
+
+    def submit(self, job: Job) -> None:
+        request = job.request
+        submission = Submission(
+            prompt_token_ids=to_tensor(job.prompt.token_ids),
+            scored_token_ids=None if job.prompt.scored is None else to_tensor(job.prompt.scored),
+            sampling=request.sampling,
+            outputs=request.outputs,
+            capture=request.capture,
+            capture_start=job.prompt.lineage.capture_start,
+            stream=request.stream,
+            engine_options=without_idle(request.engine_options) or None,
+            timeout_seconds=None if request.deadline is None else max(request.deadline - time.monotonic(), 1e-3),
+            request_time=job.request_time,
+            origin=request.origin if request.capture else None,
+            attempt=job.attempt,
+            resumed_tokens=request.resumed_tokens,
+            recomputed_end=job.recomputed_end,
+            weight_version=job.weight_version,
+            trace_context=job.trace_context or None,
+        )
+        submission.sampling.ClearField("stop")
+        known = () if request.sampling.ignore_eos else self._eos_token_ids
+        submission.sampling.stop_token_ids.extend(
+            request.end_token_ids.difference(known, request.sampling.stop_token_ids)
+        )
+        if request.capture:
+            submission.capture.ClearField("fraction")
+            submission.capture.ClearField("allow_recompute")
+        for rollout in job.rollouts:
+            key = self._keys[rollout] = next(self._new_keys)
+            self._rollouts[key] = rollout
+            submission.rollouts.add(key=key, request_id=rollout.request_id, sample_index=job.sample_index(rollout))
+        self._submissions.append(submission)
+        self._has_news.set()
+
+    def cancel(self, rollout: Receiver) -> None:
+        key = self._keys.get(rollout)
+        if key is not None:
+            self._forget(key)
+            self._cancels.append(key)
+            self._has_news.set()
+
+    def abort(self, rollout: Receiver) -> None:
+        if rollout in self._keys:
+            self._aborts.append(self._keys[rollout])
+            self._has_news.set()
+
+    def disconnect(self, why: str) -> None:
+        self._drop_link(
+            errors.error("WORKER_LOST", f"lost the worker {self.url}: {why}", retry_after=1, worker=self.url)
+        )
+
+    async def pause(self, mode: PauseMode) -> None:
+        await self._call("PauseWorker", pb.PauseWorkerRequest(mode=mode))
+
+    async def resume(self) -> None:
+        await self._call("ResumeWorker", pb.ResumeWorkerRequest())
+
+    async def flush_cache(self) -> None:
+        await self._call("FlushWorker", pb.FlushWorkerRequest())
+
+    async def check_folder(self, folder: str) -> None:
+        """The worker checks the folder itself."""
+
+    async def update_weights(self, source: WeightsSource, rest: AsyncIterator[WeightsPart]) -> None:
+        async def requests() -> AsyncIterator[bytes]:
+            yield pb.UpdateWorkerRequest(part=WeightsPart(source=source)).SerializeToString()
+            async for part in rest:
+                yield pb.UpdateWorkerRequest(part=part).SerializeToString()
+
+        update: Any = self._channel.stream_unary(f"/{_SERVICE}/UpdateWorker")
+        with self._translating():
+            await update(requests(), metadata=self._metadata)
+
+    async def close(self) -> None:
+        self.disconnect("the router is stopping")
+        await self._channel.close()
+
+    async def _call(self, rpc: str, request: Message, timeout: float | None = None) -> bytes:
+        call: Any = self._channel.unary_unary(f"/{_SERVICE}/{rpc}")
+        with self._translating():
+            return bytes(await call(request.SerializeToString(), timeout=timeout, metadata=self._metadata))
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as failure:
+            error = errors.from_rpc(failure, self.url)
+            if isinstance(error, errors.ACCESS_ERRORS):  # as it is, it would blame the token of the router's caller
+                message = f"the worker {self.url} refuses the router's token ({error}): give both one --admin-token"
+                error = errors.error("WORKER_LOST", message, worker=self.url)
+            raise error from None
+
+    def _forget(self, key: int) -> Receiver | None:
+        rollout = self._rollouts.pop(key, None)
+        if rollout is not None:
+            del self._keys[rollout]
+        return rollout
+
+    def _drop_link(self, failure: errors.RolltapError) -> None:
+        if self._link is not None:
+            self._link.cancel()
+        rollouts = list(self._keys)
+        self._link, self._rollouts, self._keys, self._submissions = None, {}, {}, deque()
+        self._cancels, self._aborts = [], []
+        for rollout in rollouts:
+            rollout.fail(failure)
+
+    async def _run_link(self) -> None:
+        self.flushed = False
+        # No deserializer: replies stay bytes, and their arrays become views.
+        call: Any = self._channel.stream_stream(f"/{_SERVICE}/Serve", ServeRequest.SerializeToString)(
+            metadata=self._metadata
+        )
+        writer = asyncio.create_task(self._write(call))
+        try:
+            async for data in call:
+                self._deliver(data)
+            self.disconnect("it ended its stream")
+        except grpc.aio.AioRpcError as failure:
+            self.flushed = errors.from_rpc(failure, self.url).reason == "STOPPING"
+            if self.flushed:
+                self._drop_link(errors.error("STOPPING", f"the worker {self.url} has stopped", worker=self.url))
+            else:
+                self.disconnect(f"{failure.code().name}: {failure.details()}")
+        except Exception:
+            log.exception("could not handle a reply from %s", self.url)
+            self.disconnect("the router could not handle its reply; see the router's log")
+        finally:
+            writer.cancel()
+            call.cancel()
+
+    async def _write(self, call: Any) -> None:
+        while True:
+            await self._has_news.wait()
+            message, size = ServeRequest(), 0
+            while self._submissions and size < MAX_REPLY_BYTES:
+                size += self._submissions[0].ByteSize()
+                message.submissions.append(self._submissions.popleft())
+            if not self._submissions:  # a cancel must not overtake its submission
+                message.cancel_keys.extend(self._cancels)
+                message.abort_keys.extend(self._aborts)
+                self._cancels, self._aborts = [], []
+                self._has_news.clear()
+            try:
+                await call.write(message)
+            except (grpc.RpcError, asyncio.InvalidStateError):
+                return  # the reader learns why
+
+    def _deliver(self, data: bytes) -> None:
+        try:
+            chunks, failures = unpack_step(data)
+        except (ValueError, DecodeError) as fault:
+            message = f"the worker {self.url} sent a malformed message: {fault}"
+            self._drop_link(errors.error("BAD_WORKER_REPLY", message, worker=self.url))
+            return
+        for chunk in chunks:
+            rollout = self._forget(chunk.index) if chunk.finish_reason else self._rollouts.get(chunk.index)
+            if rollout is not None:
+                rollout.receive(chunk)
+        for failure in failures:
+            for key in failure.keys:
+                if (rollout := self._forget(key)) is not None:
+                    rollout.fail(errors.from_message(failure.error, worker=self.url))

@@ -1,0 +1,1 @@
+"""What the adapters for HTTP servers share."""

@@ -1,0 +1,200 @@
+"""An engine that speaks HTTP: one request and one task for each rollout. A dialect knows the routes and the JSON."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from rolltap._wire import errors
+from rolltap._wire.chunks import ABORT, Chunk
+from rolltap._wire.credentials import ANONYMOUS, Credentials
+from rolltap._wire.errors import RolltapError
+from rolltap._wire.model_settings import parse_settings
+from rolltap.router.engines.base import Job, Receiver
+from rolltap.router.engines.http.transport import Transport
+from rolltap.router.engines.sglang.adapter import Sglang
+from rolltap.router.engines.vllm.adapter import Vllm
+from rolltap.router.request import Request
+from rolltap.serving.model.checkpoints import check_config
+from rolltap.serving.process.tasks import Tasks
+from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
+from rolltap.v1.worker_pb2 import DescribeResponse
+
+log = logging.getLogger(__name__)
+
+ABORT_SECONDS = 3.0  # how long an aborted rollout waits for the worker's last tokens
+
+
+class Dialect(Protocol):
+    """One kind of server. It is made anew each time that the server comes up. What has no text is as in Engine."""
+
+    kind: str
+
+    async def recognises(self) -> bool:
+        """Whether the server is of this kind."""
+
+    async def describe(self) -> DescribeResponse:
+        """Fails unless the server is healthy. It has succeeded before anything below is called."""
+
+    def check_request(self, request: Request) -> None: ...
+
+    def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
+        """One rollout's chunks, up to one with a finish reason. `name` is 32 hex digits, new for each attempt."""
+
+    async def abort(self, name: str) -> bool:
+        """True if `generate` will now end by itself. Its connection is closed otherwise, and also on a cancel."""
+
+    async def pause(self, mode: PauseMode) -> None: ...
+
+    async def resume(self) -> None: ...
+
+    async def flush_cache(self) -> None: ...
+
+    async def update_weights(self, source: WeightsSource) -> None:
+        """`source` has a folder."""
+
+
+DIALECTS: Sequence[Callable[[Transport], Dialect]] = (Sglang, Vllm)
+
+
+@dataclass
+class _Run:
+    dialect: Dialect
+    task: asyncio.Task[None] = field(init=False)
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    aborted: bool = False
+    weight_version: str = ""
+    cached_tokens: int = 0
+
+
+class HttpEngine:
+    def __init__(
+        self, url: str, model: str | None, credentials: Credentials = ANONYMOUS, trust_remote_code: bool = False
+    ) -> None:
+        self.url = url
+        self.kind = ""
+        self.connected = self.flushed = False
+        self._transport = Transport(url, model, credentials, trust_remote_code)
+        self._dialect: Dialect | None = None
+        self._was_down = True
+        self._settings = ""  # as in ModelInfo
+        self._runs: dict[Receiver, _Run] = {}
+        self._tasks = Tasks()
+
+    @property
+    def rollouts(self) -> Collection[Receiver]:
+        return self._runs.keys()
+
+    async def check(self, timeout: float) -> DescribeResponse:
+        try:
+            async with asyncio.timeout(timeout):
+                dialect = await self._recognise() if self._was_down else self._known()
+                with self._transport.reading("description"):
+                    description = await dialect.describe()
+        except TimeoutError:
+            raise self._transport.lost(f"it did not answer within {timeout:g} s") from None
+        except RolltapError:
+            self._was_down = True
+            raise
+        self._dialect, self.kind, self._was_down, self.connected = dialect, dialect.kind, False, True
+        self._settings = description.model.settings
+        return description
+
+    def check_request(self, request: Request) -> None:
+        if self._dialect is not None:
+            self._dialect.check_request(request)
+
+    def submit(self, job: Job) -> None:
+        for rollout in job.rollouts:
+            run = self._runs[rollout] = _Run(self._known())
+            run.task = self._tasks.start(self._follow(job, rollout, run))
+
+    def cancel(self, rollout: Receiver) -> None:
+        if run := self._runs.pop(rollout, None):
+            run.task.cancel()
+            self._tasks.start(self._stop(run))
+
+    def abort(self, rollout: Receiver) -> None:
+        if (run := self._runs.get(rollout)) and not run.aborted:
+            run.aborted = True
+            self._tasks.start(self._abort(rollout, run))
+
+    def disconnect(self, why: str) -> None:
+        self.connected, self._was_down = False, True
+        for rollout in list(self._runs):
+            if rollout in self._runs:  # one's failure may cancel others
+                self.cancel(rollout)
+                rollout.fail(self._transport.lost(why))
+
+    async def pause(self, mode: PauseMode) -> None:
+        await self._known().pause(mode)
+
+    async def resume(self) -> None:
+        await self._known().resume()
+
+    async def flush_cache(self) -> None:
+        await self._known().flush_cache()
+
+    async def check_folder(self, folder: str) -> None:
+        if self._transport.config is not None:
+            await asyncio.to_thread(check_config, folder, self._transport.config, parse_settings(self._settings))
+
+    async def update_weights(self, source: WeightsSource, rest: AsyncIterator[WeightsPart]) -> None:
+        if not source.folder:
+            raise errors.unsupported("source.folder", f"the worker {self.url} takes weights only from a folder")
+        await self._known().update_weights(source)
+
+    async def close(self) -> None:
+        self.disconnect("the router is stopping")
+        await self._tasks.wait()  # until the server has been told to stop its rollouts
+        await self._transport.close()
+
+    def _known(self) -> Dialect:
+        if self._dialect is None:
+            raise self._transport.lost("it has not answered yet")
+        return self._dialect
+
+    async def _recognise(self) -> Dialect:
+        for make in DIALECTS:
+            dialect = make(self._transport)
+            if await dialect.recognises():
+                return dialect
+        raise self._transport.lost("it answers as neither SGLang nor vLLM; give rolltap's own worker as grpc://")
+
+    async def _follow(self, job: Job, rollout: Receiver, run: _Run) -> None:
+        try:
+            async with aclosing(run.dialect.generate(job, job.sample_index(rollout), run.name)) as chunks:
+                async for chunk in chunks:
+                    if self._runs.get(rollout) is not run:
+                        return
+                    if chunk.finish_reason:
+                        del self._runs[rollout]
+                    run.weight_version, run.cached_tokens = chunk.weight_version, chunk.cached_tokens
+                    rollout.receive(chunk)
+            failure = self._transport.lost("its reply ended before the rollout did")
+        except RolltapError as raised:
+            failure = raised
+        except Exception as fault:
+            log.exception("could not handle a reply from %s", self.url, extra={"request_id": rollout.request_id})
+            failure = self._transport.bad_reply("body", f"cannot be read ({type(fault).__name__}: {fault})")
+        if self._runs.get(rollout) is run:
+            del self._runs[rollout]
+            self._tasks.start(self._stop(run))
+            rollout.fail(failure)
+
+    async def _stop(self, run: _Run) -> None:
+        with suppress(RolltapError, TimeoutError):
+            async with asyncio.timeout(ABORT_SECONDS):
+                await run.dialect.abort(run.name)
+
+    async def _abort(self, rollout: Receiver, run: _Run) -> None:
+        with suppress(RolltapError, TimeoutError):
+            async with asyncio.timeout(ABORT_SECONDS):
+                if await run.dialect.abort(run.name):
+                    await asyncio.wait([run.task])
+        if self._runs.get(rollout) is run:
+            self.cancel(rollout)
+            rollout.receive(Chunk(0, {}, ABORT, run.weight_version, run.cached_tokens))

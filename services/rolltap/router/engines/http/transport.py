@@ -1,0 +1,198 @@
+"""JSON and server-sent events over HTTP to one worker. Every failure leaves here as a RolltapError."""
+
+import asyncio
+import functools
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+import aiohttp
+import orjson
+
+from rolltap._wire import errors
+from rolltap._wire.credentials import Credentials
+from rolltap._wire.errors import RolltapError
+from rolltap._wire.tls import client_context
+from rolltap.router.model.hf_config import describe_model, load_config
+from rolltap.serving.process.startup import StartupError
+from rolltap.v1.worker_pb2 import DescribeResponse
+
+MAX_REPLY_BYTES = 1 << 31  # of one reply or event, which may hold a long rollout's every expert row
+_ERROR_BYTES = 1 << 14
+_DENIALS = (401, 403)
+_CONNECT_SECONDS = 10
+_IDLE_SECONDS = 3  # both engines close a connection that has idled for 5
+
+_describe_model = functools.lru_cache(maxsize=16)(describe_model)
+_load_config = functools.lru_cache(maxsize=16)(load_config)
+
+
+def token_count(value: Any) -> int:
+    """Use it inside `Transport.reading`."""
+    if not 0 <= (count := int(value)) < 1 << 31:
+        raise ValueError(f"{count} is not a number of tokens")
+    return count
+
+
+def release_number(version: str) -> tuple[int, ...]:
+    """The first three numbers of an engine's version."""
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+class Transport:
+    def __init__(self, url: str, model: str | None, credentials: Credentials, trust_remote_code: bool) -> None:
+        self.url = url
+        self.config: Any = None  # the model's transformers config, once `model_config` has read it
+        self._model = model
+        self._credentials = credentials
+        self._tls = credentials.tls if url.startswith("https://") else None
+        self._trust_remote_code = trust_remote_code
+        self._session: aiohttp.ClientSession | None = None
+
+    async def model_config(self, reported: str) -> DescribeResponse:
+        """A new description from the router's --model, or else from the first readable name that the worker gave."""
+        name = self._model or reported
+        description = DescribeResponse()
+        try:
+            description.CopyFrom(await asyncio.to_thread(_describe_model, name, self._trust_remote_code))
+            self.config = self.config or await asyncio.to_thread(_load_config, name, self._trust_remote_code)
+        except StartupError as failure:
+            raise errors.error("WORKER_FAILED", f"the worker {self.url}: {failure}", worker=self.url) from None
+        self._model = name
+        return description
+
+    async def status(self, path: str) -> int:
+        """The status of a GET, whatever it is, unless it refuses the token."""
+        async with self._open("GET", path, None) as response:
+            await self._start_of(response)
+            if response.status in _DENIALS:
+                raise self.refusal(response.status, "")
+            return response.status
+
+    async def get(self, path: str) -> Any:
+        return await self._call("GET", path, None)
+
+    async def post(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Any:
+        """The reply's JSON, or None if the reply is of another type."""
+        return await self._call("POST", path, body, headers)
+
+    async def events(self, path: str, body: object, headers: Mapping[str, str] | None = None) -> AsyncGenerator[Any]:
+        """Posts, and yields each event's JSON until [DONE]. Wrap it in `aclosing`."""
+        async with self._open("POST", path, body, headers) as response:
+            await self._check_status(response)
+            if response.content_type != "text/event-stream":
+                raise self.bad_reply("stream", f"came as {response.content_type}")
+            line = bytearray()
+            async for data in response.content.iter_any():
+                *ends, rest = data.split(b"\n")
+                for end in ends:
+                    line += end
+                    if line.startswith(b"data:"):
+                        if line[5:16].strip() == b"[DONE]":
+                            return
+                        yield self._parse(memoryview(line)[5:])
+                    line = bytearray()
+                line += rest
+                self._check_size(line)
+        raise self.lost("its stream broke off")
+
+    async def close(self) -> None:
+        if self._session is not None:
+            await self._session.close()
+
+    def lost(self, why: str) -> RolltapError:
+        return errors.error("WORKER_LOST", f"lost the worker {self.url}: {why}", retry_after=1, worker=self.url)
+
+    def bad_reply(self, field: str, problem: str) -> RolltapError:
+        message = f"the worker {self.url} sent a bad reply: {field} {problem}"
+        return errors.error("BAD_WORKER_REPLY", message, field=field, worker=self.url)
+
+    def refusal(self, status: int, message: str) -> RolltapError:
+        """The error for an HTTP status, which may also come inside a stream. Its metadata has `status`."""
+        if status in _DENIALS:  # no fault of the caller's; and the worker's words may quote the token
+            return self.lost(f"it answered {status}: check --engine-token")
+        reason = {429: "OVERLOADED", 502: "WORKER_LOST", 503: "WORKER_LOST"}.get(status)
+        return errors.error(
+            reason or ("INVALID_FIELD" if 400 <= status < 500 else "INTERNAL"),
+            f"the worker {self.url} answered {status}: {message}",
+            retry_after=1 if reason else None,
+            worker=self.url,
+            status=status,
+        )
+
+    @contextmanager
+    def reading(self, field: str) -> Iterator[None]:
+        """Blames the worker, and names the field, when a part of a reply is not of the form that the code expects."""
+        try:
+            yield
+        except KeyError as fault:
+            raise self.bad_reply(field, f"lacks {fault}") from None
+        except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as fault:
+            raise self.bad_reply(field, f"cannot be read ({str(fault)[:200]})") from None
+
+    async def _call(self, method: str, path: str, body: object, headers: Mapping[str, str] | None = None) -> Any:
+        async with self._open(method, path, body, headers) as response:
+            await self._check_status(response)
+            reply = bytearray()
+            async for data in response.content.iter_any():
+                reply += data
+                self._check_size(reply)
+            return self._parse(reply) if reply and response.content_type == "application/json" else None
+
+    @asynccontextmanager
+    async def _open(
+        self, method: str, path: str, body: object, headers: Mapping[str, str] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=0,  # the fleet limits the load
+                keepalive_timeout=_IDLE_SECONDS,
+                ssl=client_context(self._tls) if self._tls else True,
+            ),
+            headers=self._credentials.metadata,
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            trust_env=False,
+        )
+        options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+        data = None if body is None else orjson.dumps(body, option=options)
+        try:
+            async with self._session.request(
+                method,
+                self.url.rstrip("/") + path,
+                data=None if data is None else aiohttp.BytesPayload(data, content_type="application/json"),
+                headers=headers,
+                allow_redirects=False,
+                server_hostname=self._tls.server_name if self._tls else None,
+            ) as response:
+                yield response
+        except (aiohttp.ClientError, OSError) as failure:
+            raise self.lost(str(failure) or type(failure).__name__) from None
+
+    async def _check_status(self, response: aiohttp.ClientResponse) -> None:
+        if not 200 <= response.status < 300:
+            text = await self._start_of(response)
+            try:
+                said = orjson.loads(text)
+            except orjson.JSONDecodeError:
+                said = text
+            for key in ("error", "detail", "message"):
+                said = said.get(key, said) if isinstance(said, dict) else said
+            raise self.refusal(response.status, str(said).strip()[:500] or response.reason or "")
+
+    @staticmethod
+    async def _start_of(response: aiohttp.ClientResponse) -> str:
+        try:
+            data = await response.content.readexactly(_ERROR_BYTES)
+        except asyncio.IncompleteReadError as short:
+            data = short.partial
+        return data.decode(errors="replace")
+
+    def _parse(self, data: bytearray | memoryview) -> Any:
+        with self.reading("body"):
+            return orjson.loads(data)
+
+    def _check_size(self, data: bytearray) -> None:
+        if len(data) > MAX_REPLY_BYTES:
+            raise self.bad_reply("body", f"is over {MAX_REPLY_BYTES} bytes")

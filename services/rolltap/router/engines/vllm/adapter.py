@@ -1,0 +1,213 @@
+"""vLLM, through its token routes (--enable-scale-out) and its control routes (VLLM_SERVER_DEV_MODE=1)."""
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+from rolltap._wire import errors
+from rolltap._wire.chunks import Chunk
+from rolltap._wire.errors import RolltapError
+from rolltap._wire.model_settings import with_overrides
+from rolltap.router.engines.base import Job
+from rolltap.router.engines.http.transport import Transport, release_number
+from rolltap.router.engines.vllm import request as vllm_request
+from rolltap.router.engines.vllm.reply import Reply
+from rolltap.router.request import Request
+from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
+from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode, WeightsSource
+from rolltap.v1.worker_pb2 import DescribeResponse
+
+GATHER_SECONDS = 1.0  # between the chunks of a rollout that is not streamed
+DAMAGED = "failed-update"  # the version of a server that could not go back to its old weights
+
+_GENERATE = "/inference/v1/generate"
+_FIRST_VERSION = "default"
+_POSITIONAL_NOISE = (0, 36)  # this release is known to have no model runner that keeps a generator for each request
+_CACHED_MODEL = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/[0-9a-f]+")
+_PAUSES = {PAUSE_MODE_KEEP: "keep", PAUSE_MODE_ABORT: "abort"}
+
+
+class Vllm:
+    kind = "vllm"
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._version = _Version(transport)
+        self._description = DescribeResponse()
+        self._logprobs_mode = ""
+        self._launched_with = ""
+        self._positional_noise = False
+        self._loaded: WeightsSource | None = None  # the last update that this router made
+        self._updating = False
+
+    async def recognises(self) -> bool:
+        return await self._transport.status("/version") == 200
+
+    async def describe(self) -> DescribeResponse:
+        if (status := await self._transport.status("/health")) != 200:
+            raise self._transport.lost(f"/health answered {status}")
+        if self._updating:  # the engine's core answers nothing while it loads
+            return self._description
+        if not self._logprobs_mode:
+            for path, switch in ((_GENERATE, "--enable-scale-out"), ("/weight_info", "VLLM_SERVER_DEV_MODE=1")):
+                if await self._transport.status(path) == 404:
+                    raise self._unfit(f"has no {path}: start it with {switch}")
+            release = release_number((await self._transport.get("/version"))["version"])
+            self._positional_noise = release >= _POSITIONAL_NOISE
+        description = await self._settings()
+        description.paused = await self._is_paused()
+        description.weight_version = await self._version.read()
+        self._description = description
+        return description
+
+    def check_request(self, request: Request) -> None:
+        vllm_request.check_request(request, self._logprobs_mode)
+
+    async def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
+        """vLLM names a rollout's weight versions only at its end. A token leaves sooner only if the server, asked
+        after that token came, still has the version that it had before the rollout began.
+        """
+        body = vllm_request.body(
+            job, sample_index, name, self._description.model.context_length, self._positional_noise
+        )
+        reply = Reply(self._transport, job.request.outputs, self._version.latest)
+        news = asyncio.Event()
+
+        async def read() -> None:
+            try:
+                async with aclosing(self._transport.events(_GENERATE, body, job.trace_context)) as events:
+                    async for event in events:
+                        reply.add(event)
+                        news.set()
+            finally:
+                news.set()
+
+        reader = asyncio.create_task(read())
+        try:
+            while not (reader.done() or job.request.outputs.routed_experts):  # experts too come only at the end
+                await news.wait()
+                if not job.request.stream:
+                    await asyncio.wait([reader], timeout=GATHER_SECONDS)
+                news.clear()
+                if (count := len(reply.held)) and not reader.done():
+                    if await self._version.read() != reply.version:
+                        break
+                    yield reply.release(count)
+            await reader
+        finally:
+            reader.cancel()
+            await asyncio.gather(reader, return_exceptions=True)
+        for chunk in reply.rest():
+            yield chunk
+
+    async def abort(self, name: str) -> bool:
+        await self._transport.post("/abort_requests", {"request_ids": [f"generate-tokens-{name}"]})
+        return True
+
+    async def pause(self, mode: PauseMode) -> None:
+        await self._transport.post(f"/pause?mode={_PAUSES.get(mode, 'wait')}&clear_cache=false")
+
+    async def resume(self) -> None:
+        await self._transport.post("/resume")
+
+    async def flush_cache(self) -> None:
+        """Rollouts under way compute their keys and values again."""
+        reply = await self._transport.post("/reset_prefix_cache?reset_running_requests=true&reset_external=true")
+        with self._transport.reading("success"):
+            if not reply["success"]:
+                raise self._unfit("could not flush its prefix cache")
+
+    async def update_weights(self, source: WeightsSource) -> None:
+        was_paused, old = await self._is_paused(), await self._version.read()
+        self._updating = True
+        try:
+            await self.pause(PAUSE_MODE_KEEP)
+            try:
+                await self._load(source)
+            except RolltapError as failure:
+                if not await self._go_back(old):
+                    await self._name_weights(DAMAGED)
+                    raise self._unfit(f"is paused without whole weights until an update succeeds: {failure}") from None
+                if not was_paused:
+                    await self.resume()
+                raise self._unfit(f"is back on {old!r}, since it could not load the folder: {failure}") from None
+            if not was_paused:
+                await self.resume()
+        finally:
+            self._updating = False
+
+    async def _load(self, source: WeightsSource) -> None:
+        call = {"method": "reload_weights", "kwargs": {"weights_path": source.folder}}
+        await self._transport.post("/collective_rpc", call)
+        await self.flush_cache()
+        await self._name_weights(source.version)
+        self._loaded = source
+
+    async def _go_back(self, version: str) -> bool:
+        """vLLM loads in place, so after a failure the old weights must be loaded again."""
+        for source in (self._loaded, WeightsSource(version=_FIRST_VERSION, folder=self._launched_with)):
+            if source is not None and source.version == version:
+                with suppress(RolltapError):
+                    await self._load(source)
+                    return True
+        return False
+
+    async def _name_weights(self, version: str) -> None:
+        await self._transport.post("/update_weight_version", {"new_version": version})
+        await self._version.read()
+
+    async def _is_paused(self) -> bool:
+        with self._transport.reading("is_paused"):
+            return bool((await self._transport.get("/is_paused"))["is_paused"])
+
+    async def _settings(self) -> DescribeResponse:
+        """Read at every check, since a server may restart with other flags between two."""
+        config = (await self._transport.get("/server_info?config_format=json"))["vllm_config"]
+        model = config["model_config"]
+        if model["logprobs_mode"] not in (vllm_request.RAW, vllm_request.PROCESSED):
+            raise self._unfit(f"returns no logprobs with --logprobs-mode {model['logprobs_mode']}")
+        if model.get("return_sampling_mask"):
+            raise self._unfit("has no logprobs from before the filters: start it without --return-sampling-mask")
+        cached = _CACHED_MODEL.fullmatch(model["model"])  # offline, vLLM swaps a model's name for this path
+        name = f"{cached[1]}/{cached[2]}" if cached else model["model"]
+        description = await self._transport.model_config(name)
+        description.model.name = name
+        description.model.settings = with_overrides(description.model.settings, model.get("hf_overrides") or {})
+        description.model.context_length = model["max_model_len"]
+        can = description.capabilities
+        can.max_running = config["scheduler_config"]["max_num_seqs"]
+        limit = description.model.vocab_size if model["max_logprobs"] < 0 else model["max_logprobs"]
+        can.max_top_logprobs = max(min(limit - 1, MAX_TOP_LOGPROBS), 0)
+        can.sampling_mask = can.engine_options = True
+        can.indexer_topk = 0
+        # With one expert a token, a layer with no experts looks like one that chose expert 0.
+        if can.experts_per_token < 2 or not config.get("aux_output_config", {}).get("enable_return_routed_experts"):
+            can.experts_per_token = 0
+        self._logprobs_mode, self._launched_with = model["logprobs_mode"], model["model"]
+        return description
+
+    def _unfit(self, problem: str) -> RolltapError:
+        url = self._transport.url
+        return errors.error("WORKER_FAILED", f"the vLLM worker {url} {problem}", worker=url)
+
+
+class _Version:
+    """The server's weight version. Those that ask at the same time share one request."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.latest = ""
+        self._transport = transport
+        self._lock = asyncio.Lock()
+        self._begun = self._answered = 0  # the numbers of the last requests
+
+    async def read(self) -> str:
+        """The answer to a request that was sent after this call began."""
+        earlier = self._begun
+        async with self._lock:
+            if self._answered <= earlier:
+                self._begun += 1
+                with self._transport.reading("weight_version"):
+                    self.latest = (await self._transport.get("/weight_info"))["weight_version"]
+                self._answered = self._begun
+        return self.latest

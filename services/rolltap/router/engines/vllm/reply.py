@@ -1,0 +1,121 @@
+"""The events of vLLM's /inference/v1/generate, as chunks."""
+
+import io
+from typing import Any
+
+import numpy as np
+import pybase64
+
+from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, split_arrays
+from rolltap._wire.tensors import Array
+from rolltap.router.engines.http.transport import Transport, token_count
+from rolltap.serving.options.validation import mask_mode, wants_mask
+from rolltap.v1.generation_pb2 import Outputs
+
+_FINISHES = {"stop": STOP, "length": LENGTH, "abort": ABORT, "repetition": ABORT}
+_FLOOR = -9999.0  # what vLLM sends for -inf and NaN
+
+
+class Reply:
+    """One rollout. Its tokens are held here until their weight version is known."""
+
+    def __init__(self, transport: Transport, outputs: Outputs, version: str) -> None:
+        """`version` is one that the server had before the rollout began."""
+        self.version = version
+        self.held: list[Chunk] = []
+        self._transport = transport
+        self._outputs = outputs
+        self._released = 0  # tokens
+        self._last: dict[str, Any] | None = None  # the choice with the finish reason
+        self._cached_tokens = 0
+
+    def add(self, event: Any) -> None:
+        with self._transport.reading("choices"):
+            if failure := event.get("error"):
+                raise self._transport.refusal(failure["code"], failure["message"])
+            if details := (event.get("usage") or {}).get("prompt_tokens_details"):
+                self._cached_tokens = token_count(details["cached_tokens"] or 0)
+            for choice in event["choices"]:
+                if choice["token_ids"]:
+                    self.held.append(Chunk(0, self._arrays(choice)))
+                if choice["finish_reason"]:
+                    self._last = choice
+
+    def release(self, count: int) -> Chunk:
+        """The first `count` held pieces, which `version` is known to have sampled."""
+        chunk = Chunk(0, join_arrays(self.held[:count]), weight_version=self.version)
+        del self.held[:count]
+        self._released += chunk.token_count
+        return chunk
+
+    def rest(self) -> list[Chunk]:
+        """Once the stream has ended: what is still held, in a chunk for each weight version."""
+        if (last := self._last) is None:
+            raise self._transport.lost("its reply ended before the rollout did")
+        if len({frozenset(piece.arrays) for piece in self.held}) > 1:
+            raise self._transport.bad_reply("logprobs", "is missing for some tokens")
+        with self._transport.reading("choices"):
+            arrays = join_arrays(self.held)
+        if arrays and self._outputs.routed_experts and last.get("routed_experts"):
+            with self._transport.reading("routed_experts"):
+                arrays["routed_experts"] = _experts(last["routed_experts"])
+        with self._transport.reading("weight_versions"):
+            chunks = self._cut(arrays, last.get("weight_versions") or [])
+        if str(last["finish_reason"]) not in _FINISHES:
+            raise self._transport.bad_reply("finish_reason", f"is {last['finish_reason']!r}")
+        chunks[-1].finish_reason, chunks[-1].cached_tokens = _FINISHES[last["finish_reason"]], self._cached_tokens
+        return chunks
+
+    def _cut(self, arrays: dict[str, Array], spans: list[dict[str, Any]]) -> list[Chunk]:
+        total = self._released + len(arrays.get("token_ids", ()))
+        if [*(span["start"] for span in spans), total] != [0, *(span["end"] for span in spans)]:
+            raise self._transport.bad_reply("weight_versions", f"does not cover the {total} tokens")
+        chunks = []
+        for span in spans:
+            if span["start"] < self._released and span["version"] != self.version:
+                raise self._transport.bad_reply("weight_versions", f"contradicts {self.version!r} from /weight_info")
+            if (tokens := span["end"] - max(span["start"], self._released)) > 0:
+                first, arrays = split_arrays(arrays, tokens)
+                chunks.append(Chunk(0, first, weight_version=str(span["version"])))
+        return chunks or [Chunk(0, weight_version=self.version)]
+
+    def _arrays(self, choice: dict[str, Any]) -> dict[str, Array]:
+        token_ids = np.array(choice["token_ids"], np.int32)
+        arrays: dict[str, Array] = {"token_ids": token_ids}
+        if rows := (choice.get("logprobs") or {}).get("content"):
+            with self._transport.reading("logprobs"):
+                if [row["token_id"] for row in rows] != choice["token_ids"]:
+                    raise ValueError("it is not of the sampled tokens")
+                arrays["logprobs"] = np.array([row["logprob"] for row in rows], np.float32)
+                if not (arrays["logprobs"] > _FLOOR).all():
+                    raise ValueError("a sampled token has none")
+            if (k := self._outputs.top_logprobs) and any(row.get("top_logprobs") for row in rows):
+                with self._transport.reading("top_logprobs"):
+                    arrays["top_token_ids"], arrays["top_logprobs"] = _top(rows, k)
+        if wants_mask(self._outputs):  # so it is greedy, and only the sampled token survived
+            arrays["mask_sizes"], arrays["mask_token_ids"] = np.ones_like(token_ids), token_ids
+            arrays[f"mask_{mask_mode(self._outputs)}_logprobs"] = np.zeros(len(token_ids), np.float32)
+        return arrays
+
+
+def _top(rows: list[dict[str, Any]], k: int) -> tuple[Array, Array]:
+    """Each row has the sampled token and then the k best others."""
+    ids = np.array([[entry["token_id"] for entry in row["top_logprobs"]] for row in rows], np.int32)
+    logprobs = np.array([[entry["logprob"] for entry in row["top_logprobs"]] for row in rows], np.float32)
+    if ids.shape[1] <= k:
+        raise ValueError(f"it has {ids.shape[1]} candidates, not {k + 1}")
+    impossible = logprobs <= _FLOOR
+    ids[impossible], logprobs[impossible] = -1, -np.inf
+    best = np.argsort(-logprobs, kind="stable")[:, :k]
+    return np.take_along_axis(ids, best, 1), np.take_along_axis(logprobs, best, 1)
+
+
+def _experts(text: str) -> Array:
+    file = io.BytesIO(pybase64.b64decode(text, validate=True))
+    try:
+        rows: Array = np.load(file, allow_pickle=False).astype(np.int32)
+    except Exception as fault:  # a damaged header raises whatever Python's tokenizer, parser or allocator does
+        raise ValueError(str(fault)) from None
+    # A layer with no experts is left at zero, and two or more distinct experts never are.
+    rows[:, ~rows.any(axis=(0, 2))] = -1
+    return rows

@@ -1,0 +1,106 @@
+"""A rollout as the body of vLLM's /inference/v1/generate, and what that route cannot honour."""
+
+import hashlib
+from typing import Any
+
+from rolltap._wire.errors import unsupported
+from rolltap.router.engines.base import Job
+from rolltap.router.engines.options.names import VLLM
+from rolltap.router.engines.options.translation import read_options
+from rolltap.router.request import Request
+from rolltap.serving.options.validation import temperature_of, wants_mask
+from rolltap.v1.generation_pb2 import Sampling
+
+RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
+
+_DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+_COLDEST, _HOTTEST = 0.01, 2.0  # vLLM raises a lower temperature to the first, and refuses one above the second
+_MAX_BIASES = 1024  # more raise inside its model runner
+_BANNED = -1e30  # JSON has no -inf
+
+
+def check_request(request: Request, logprobs_mode: str) -> None:
+    read_options(request, VLLM)
+    sampling = request.sampling
+    temperature = temperature_of(sampling)
+    for penalty in ("frequency_penalty", "presence_penalty"):
+        if request.resumed_tokens and getattr(sampling, penalty):
+            raise unsupported(f"sampling.{penalty}", "vLLM cannot count the tokens that another worker sampled")
+    if temperature and not _COLDEST <= temperature <= _HOTTEST:
+        raise unsupported("sampling.temperature", f"vLLM takes 0, or from {_COLDEST:g} to {_HOTTEST:g}")
+    if temperature and wants_mask(request.outputs):
+        raise unsupported(
+            "outputs.sampling_mask",
+            "vLLM returns a mask only with logprobs from after the filters, so it needs temperature 0 here",
+        )
+    if len(sampling.logit_bias) > _MAX_BIASES:
+        raise unsupported("sampling.logit_bias", f"vLLM takes at most {_MAX_BIASES} tokens")
+
+    reshaping, filters = _reshaping(sampling), _filters(sampling)
+    if {"repetition_penalty", "logit_bias"} <= set(reshaping):
+        raise unsupported("sampling.logit_bias", "vLLM adds it before repetition_penalty, so set only one of them")
+    if {"top_p", "min_p"} <= set(filters):
+        raise unsupported("sampling.min_p", "vLLM applies it before top_p, so set only one of them")
+    if reshaping and filters:
+        field, other = (reshaping[0], filters[0]) if logprobs_mode == RAW else (filters[0], reshaping[0])
+        raise unsupported(
+            f"sampling.{field}",
+            f"no --logprobs-mode of vLLM gives logprobs after {reshaping[0]} and before {filters[0]}: "
+            f"this worker has {logprobs_mode}, which serves {other} alone",
+        )
+    wrong, side, right = (reshaping, "before", PROCESSED) if logprobs_mode == RAW else (filters, "after", RAW)
+    if wrong:
+        raise unsupported(
+            f"sampling.{wrong[0]}",
+            f"this vLLM worker takes its logprobs {side} {wrong[0]}; --logprobs-mode {right} would serve it",
+        )
+
+
+def body(job: Job, sample_index: int, name: str, context_length: int, positional_noise: bool) -> dict[str, Any]:
+    """`positional_noise` says that the server's noise depends on the seed and the token's position alone."""
+    sampling, outputs = job.request.sampling, job.request.outputs
+    room = context_length - len(job.prompt.token_ids)
+    params: dict[str, Any] = {
+        **_DEFAULTS,
+        **{key: getattr(sampling, key) for key in (*_DEFAULTS, *_PENALTIES, "ignore_eos") if sampling.HasField(key)},
+        "max_tokens": min(sampling.max_tokens or room, room),
+        # The sampled token takes one of the places, whatever its rank.
+        "logprobs": outputs.top_logprobs + 1 if outputs.top_logprobs else 0,
+        "detokenize": False,
+    }
+    if job.seed is not None:
+        # Other servers may start a seeded generator for each request, which would give a later attempt the noise of the
+        # rollout's first tokens again.
+        start = 0 if positional_noise else job.request.resumed_tokens
+        digest = hashlib.blake2b(f"{job.seed} {sample_index} {start}".encode(), digest_size=8)
+        params["seed"] = int.from_bytes(digest.digest()) >> 1
+    if stop_token_ids := job.request.stop_token_ids:
+        params["stop_token_ids"] = stop_token_ids
+    if sampling.logit_bias:
+        params["logit_bias"] = {token: max(bias, _BANNED) for token, bias in sampling.logit_bias.items()}
+    if outputs.routed_experts_start:
+        params["routed_experts_prompt_start"] = outputs.routed_experts_start
+
+    options, sampling_options = read_options(job.request, VLLM)
+    return {
+        **options,
+        "request_id": name,
+        "token_ids": job.prompt.token_ids.tolist(),
+        "sampling_params": sampling_options | params,
+        "stream": True,  # always, so that a lost worker costs only the latest tokens
+        "stream_options": {"include_usage": True},
+    }
+
+
+def _reshaping(sampling: Sampling) -> list[str]:
+    """The fields in effect that our logprobs include."""
+    names = [] if temperature_of(sampling) in (0, 1) else ["temperature"]
+    names += [name for name, idle in _PENALTIES.items() if sampling.HasField(name) and getattr(sampling, name) != idle]
+    return [*names, "logit_bias"] if any(sampling.logit_bias.values()) else names
+
+
+def _filters(sampling: Sampling) -> list[str]:
+    """The fields in effect that our logprobs leave out. vLLM drops them all when it is greedy."""
+    active = {"top_k": sampling.top_k > 0, "top_p": 0 < sampling.top_p < 1, "min_p": sampling.min_p > 0}
+    return [name for name, on in active.items() if on and temperature_of(sampling)]

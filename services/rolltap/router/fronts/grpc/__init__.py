@@ -1,0 +1,1 @@
+"""The router's four gRPC services."""

@@ -1,0 +1,70 @@
+"""GenerationService."""
+
+from collections.abc import AsyncIterator, Iterable
+
+import numpy as np
+
+from rolltap._wire.codec.replies import chunk_field
+from rolltap._wire.errors import invalid
+from rolltap._wire.tensors import Array
+from rolltap.router.fronts.grpc.messages import deadline, idempotency_key, read_request, responses
+from rolltap.router.generation.generator import Core
+from rolltap.router.request import Request
+from rolltap.serving.auth.access import Access, Role
+from rolltap.serving.auth.roles import authorization
+from rolltap.serving.rpc.handlers import Context
+from rolltap.v1.generation_pb2 import AbortRequest, AbortResponse, GenerateRequest, Prompt, Sampling, ScoreRequest
+
+
+class GenerationFront:
+    def __init__(self, core: Core, access: Access) -> None:
+        self._core = core
+        self._access = access
+
+    async def generate(self, message: GenerateRequest, context: Context) -> AsyncIterator[bytes]:
+        request = read_request(message, context)
+        self._core.check(request, len(message.prompts))
+        given = await self._core.tokenize(_contents(message.prompts, "prompts[{}]"))
+        prompts = [self._core.prompt(request, token_ids, field) for field, token_ids in given.items()]
+        return responses(self._core.generate(request, prompts), chunk_field, measured=True)
+
+    async def score(self, message: ScoreRequest, context: Context) -> AsyncIterator[bytes]:
+        request = Request(
+            sampling=Sampling(temperature=message.temperature if message.HasField("temperature") else None),
+            outputs=message.outputs,
+            capture=message.capture if message.HasField("capture") else None,
+            deadline=deadline(context),
+            scoring=True,
+            idempotency_key=idempotency_key(message.idempotency_key),
+        )
+        self._core.check(request, len(message.items))
+        before = _contents((item.prompt for item in message.items), "items[{}].prompt")
+        after = _contents((item.completion for item in message.items), "items[{}].completion")
+        given, scored = await self._core.tokenize(before), await self._core.tokenize(after, continues=True)
+        prompts = [
+            self._core.scored(self._core.prompt(request, given[first], first), scored[second], second)
+            for first, second in zip(given, scored, strict=True)
+        ]
+        return responses(self._core.generate(request, prompts), chunk_field, measured=True)
+
+    async def abort(self, message: AbortRequest, context: Context) -> AbortResponse:
+        if bool(message.request_ids) == message.all:
+            raise invalid("request_ids", "set either these or `all`")
+        if message.all:
+            self._access.require(Role.ADMIN, authorization(context.invocation_metadata()), "Abort with `all`")
+        await self._core.aborts.publish(list(message.request_ids), idempotency_key(message.idempotency_key))
+        return AbortResponse()
+
+
+def _contents(prompts: Iterable[Prompt], path: str) -> dict[str, str | Array]:
+    """By the name of their field."""
+    contents: dict[str, str | Array] = {}
+    for index, prompt in enumerate(prompts):
+        field = path.format(index)
+        if prompt.HasField("text"):
+            contents[f"{field}.text"] = prompt.text
+        elif prompt.HasField("token_ids"):
+            contents[f"{field}.token_ids"] = np.array(prompt.token_ids.ids, np.int32)
+        else:
+            raise invalid(field, "it is empty: set text or token_ids")
+    return contents

@@ -1,0 +1,64 @@
+"""What the gRPC services have in common."""
+
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any
+
+from rolltap._wire.channels import MAX_REPLY_BYTES
+from rolltap._wire.chunks import Chunk, in_messages
+from rolltap._wire.errors import invalid
+from rolltap.router.generation.generator import Batches
+from rolltap.router.request import Request
+from rolltap.serving.rpc.handlers import Context
+from rolltap.v1.chat_pb2 import ChatRequest
+from rolltap.v1.generation_pb2 import GenerateRequest
+
+# The number of `chunks` in each response that has them.
+_CHUNKS = 1
+
+MAX_KEY_BYTES = 256
+DEFAULT_PAGE, MAX_PAGE = 100, 1000
+
+
+def read_request(message: GenerateRequest | ChatRequest, context: Context) -> Request:
+    return Request(
+        n=message.n if message.HasField("n") else 1,
+        sampling=message.sampling,
+        outputs=message.outputs,
+        capture=message.capture if message.HasField("capture") else None,
+        stream=message.stream,
+        engine_options=message.engine_options,
+        deadline=deadline(context),
+        idempotency_key=idempotency_key(message.idempotency_key),
+    )
+
+
+def deadline(context: Context) -> float | None:
+    remaining = context.time_remaining()
+    return None if remaining is None else time.monotonic() + remaining
+
+
+async def responses(
+    batches: Batches, encode: Callable[[int, Chunk], list[Any]], *, measured: bool = False
+) -> AsyncGenerator[bytes, None]:
+    """`measured` batches are as an outbox gave them, so one of several chunks is known to fit a message."""
+    async with aclosing(batches):
+        async for batch in batches:
+            for chunks in [batch] if measured and len(batch) > 1 else in_messages(batch, MAX_REPLY_BYTES):
+                pieces: list[Any] = []
+                for chunk in chunks:
+                    pieces += encode(_CHUNKS, chunk)
+                yield b"".join(pieces)
+
+
+def idempotency_key(key: str) -> str:
+    if len(key.encode()) > MAX_KEY_BYTES:
+        raise invalid("idempotency_key", f"may have at most {MAX_KEY_BYTES} bytes")
+    return key
+
+
+def page_size(size: int) -> int:
+    if size > MAX_PAGE:
+        raise invalid("page_size", f"may be at most {MAX_PAGE}, not {size}")
+    return size or DEFAULT_PAGE

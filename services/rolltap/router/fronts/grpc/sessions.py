@@ -1,0 +1,77 @@
+"""SessionService."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
+from itertools import islice
+
+from rolltap._wire.channels import MAX_REPLY_BYTES
+from rolltap._wire.codec.replies import chat_chunk_field
+from rolltap._wire.errors import invalid
+from rolltap._wire.tensors import Array, to_tensor
+from rolltap.router.chat.conversation import read_conversation
+from rolltap.router.fronts.grpc.messages import idempotency_key, page_size, read_request, responses
+from rolltap.router.sessions.sessions import Sessions
+from rolltap.router.sessions.turns import Turns
+from rolltap.serving.rpc.handlers import Context
+from rolltap.v1 import session_pb2 as pb
+
+
+class SessionFront:
+    def __init__(self, sessions: Sessions, turns: Turns) -> None:
+        self._sessions = sessions
+        self._turns = turns
+
+    async def create_session(self, request: pb.CreateSessionRequest, context: Context) -> pb.CreateSessionResponse:
+        session = await self._sessions.create(request.settings, idempotency_key(request.idempotency_key))
+        return pb.CreateSessionResponse(session=session)
+
+    async def get_session(self, request: pb.GetSessionRequest, context: Context) -> pb.GetSessionResponse:
+        return pb.GetSessionResponse(session=await self._sessions.get(request.session_id))
+
+    async def list_sessions(self, request: pb.ListSessionsRequest, context: Context) -> pb.ListSessionsResponse:
+        sessions, token = await self._sessions.page(request.page_token, page_size(request.page_size))
+        return pb.ListSessionsResponse(sessions=sessions, next_page_token=token)
+
+    async def delete_session(self, request: pb.DeleteSessionRequest, context: Context) -> pb.DeleteSessionResponse:
+        await self._sessions.delete(request.session_id, idempotency_key(request.idempotency_key))
+        return pb.DeleteSessionResponse()
+
+    async def take_turn(self, request: pb.TakeTurnRequest, context: Context) -> AsyncIterator[bytes]:
+        chat, key = request.chat, idempotency_key(request.idempotency_key)
+        batches = self._turns.take(request.session_id, key, read_request(chat, context), read_conversation(chat))
+        return responses(batches, chat_chunk_field)
+
+    async def list_turns(self, request: pb.ListTurnsRequest, context: Context) -> pb.ListTurnsResponse:
+        token = request.page_token or "0"
+        if not (token.isascii() and token.isdigit() and len(token) < 10):
+            raise invalid("page_token", "it did not come from this call")
+        start, end = int(token), int(token) + page_size(request.page_size)
+        turns = (await self._sessions.trees.load(request.session_id)).turns
+        page = [turn.describe() for turn in islice(turns.values(), start, end)]
+        return pb.ListTurnsResponse(turns=page, next_page_token=str(end) if end < len(turns) else "")
+
+    async def annotate(self, request: pb.AnnotateRequest, context: Context) -> pb.AnnotateResponse:
+        idempotency_key(request.idempotency_key)
+        await self._sessions.annotate(request)
+        return pb.AnnotateResponse()
+
+    async def get_samples(self, request: pb.GetSamplesRequest, context: Context) -> AsyncIterator[bytes]:
+        if request.HasField("max_seq_len") and request.max_seq_len < 1:
+            raise invalid("max_seq_len", f"must be at least 1, not {request.max_seq_len}")
+        tree = await self._sessions.trees.load(request.session_id)
+        pieces = self._sessions.samples(tree, max_length=request.max_seq_len, include_retried=request.include_retried)
+        async with aclosing(pieces):
+            async for piece in pieces:
+                for reply in _replies(piece) if isinstance(piece, dict) else [pb.GetSamplesResponse(info=piece)]:
+                    yield reply.SerializeToString()
+
+
+def _replies(arrays: dict[str, Array]) -> Iterator[pb.GetSamplesResponse]:
+    """Cuts each array into the same number of slices, enough for a slice of each to fit in one reply."""
+    count = 1 + 2 * sum(array.nbytes for array in arrays.values()) // MAX_REPLY_BYTES
+    for part in range(count):
+        reply = pb.GetSamplesResponse()
+        for name, array in arrays.items():
+            rows = array[len(array) * part // count : len(array) * (part + 1) // count]
+            getattr(reply, name).CopyFrom(to_tensor(rows))
+        yield reply

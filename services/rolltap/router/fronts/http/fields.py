@@ -1,0 +1,141 @@
+"""The fields that every route which generates has, and the request that they make."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pydantic
+
+from rolltap._wire.errors import RolltapError, converting, invalid
+from rolltap._wire.tensors import Array
+from rolltap.router.engines.options.fixed_fields import FIXED_FIELDS, Fixed, check_fixed
+from rolltap.router.fronts.http.wire import Json, Strict
+from rolltap.router.model.vocabulary import Vocabulary
+from rolltap.serving.options.validation import wants_mask
+from rolltap.v1.generation_pb2 import (
+    SAMPLING_MASK_MODE_SELECTED,
+    SAMPLING_MASK_MODE_SUPPORT,
+    SAMPLING_MASK_MODE_UNSPECIFIED,
+    Outputs,
+    Sampling,
+    SamplingMaskMode,
+)
+
+Int32 = Annotated[int, pydantic.Field(ge=-(1 << 31), lt=1 << 31)]
+Int64 = Annotated[int, pydantic.Field(ge=-(1 << 63), lt=1 << 63)]
+
+# What JSON gets for a logprob of -inf.
+IMPOSSIBLE = -9999.0
+
+_MASK_MODES = {
+    None: SAMPLING_MASK_MODE_UNSPECIFIED,
+    "selected": SAMPLING_MASK_MODE_SELECTED,
+    "support": SAMPLING_MASK_MODE_SUPPORT,
+}
+
+
+class SamplingFields(Strict):
+    """Those that have Sampling's own names. Fields that no class names are for the engine."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    temperature: float | None = None
+    top_k: Int32 | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[Int32] | None = None
+    ignore_eos: bool | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+
+    def sampling(self, *, max_tokens: int | None, seed: int | None) -> Sampling:
+        values = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        values["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
+        with converting("logit_bias"):
+            values["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
+            return Sampling(max_tokens=max_tokens, seed=seed, **values)
+
+
+class DecodingFields(Strict):
+    """What stays in a reply's text."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    skip_special_tokens: bool = True
+    no_stop_trim: bool = False  # SGLang's name for the next
+    include_stop_str_in_output: bool = False
+    spaces_between_special_tokens: bool = True  # it does nothing to a tokenizer.json, the only kind that we load
+
+    @property
+    def keeps_stop(self) -> bool:
+        return self.no_stop_trim or self.include_stop_str_in_output
+
+    def shown_tokens(self, vocabulary: Vocabulary) -> frozenset[str]:
+        return frozenset(() if self.skip_special_tokens else vocabulary.special_ids)
+
+
+class ReplayFields(Strict):
+    """SGLang's extensions. It gives the two flat forms' base64 flags other defaults on chat than on /generate."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    return_sampling_mask: bool | None = None
+    sampling_logprobs_mode: Literal["selected", "support"] | None = None
+    return_routed_experts: bool | None = None
+    routed_experts_start_len: Int32 | None = None
+    return_indexer_topk: bool | None = None
+    return_flat_raw_output_top_logprobs: bool = False
+    return_flat_raw_top_logprobs_b64: bool | None = None
+    return_flat_raw_sampling_mask: bool = False
+    return_flat_raw_sampling_mask_b64: bool | None = None
+
+    @property
+    def experts_cut(self) -> int:
+        """SGLang's indexer rows always start at 0, and ours share the experts' start. So with both, we cut."""
+        return (self.routed_experts_start_len or 0) if self.return_indexer_topk else 0
+
+    @property
+    def named_mask_mode(self) -> SamplingMaskMode:
+        return _MASK_MODES[self.sampling_logprobs_mode]
+
+    def outputs(self, top_logprobs: int | None) -> Outputs:
+        mode = (self.sampling_logprobs_mode or "selected") if self.return_sampling_mask else "none"
+        values: dict[str, Any] = {
+            "sampling_mask": None if self.return_sampling_mask is None else f"SAMPLING_MASK_MODE_{mode.upper()}",
+            "routed_experts": self.return_routed_experts,
+            "indexer_topk": self.return_indexer_topk,
+            "routed_experts_start": None if self.experts_cut else self.routed_experts_start_len,
+        }
+        return Outputs(top_logprobs=top_logprobs, **values)
+
+    def lacking(self, outputs: Outputs) -> RolltapError | None:
+        """The refusal for a field that shapes an output which is not among `outputs`."""
+        mask = wants_mask(outputs)
+        for name, asked, present, needed in (
+            ("return_flat_raw_output_top_logprobs", True, outputs.top_logprobs, "a number of candidates above 0"),
+            ("return_flat_raw_sampling_mask", True, mask, "return_sampling_mask"),
+            ("sampling_logprobs_mode", self.sampling_logprobs_mode == "support", mask, "return_sampling_mask"),
+            ("routed_experts_start_len", True, outputs.routed_experts, "return_routed_experts"),
+        ):
+            if getattr(self, name) and asked and not present:
+                return invalid(name, f"it needs {needed}")
+        return None
+
+
+def engine_fields(fields: pydantic.BaseModel, table: Mapping[str, Fixed] = FIXED_FIELDS, path: str = "{}") -> Json:
+    """The fields that the route does not declare, less those that `table` refuses or finds to ask for nothing."""
+    extra = fields.model_extra or {}
+    check_fixed(extra, table, path)
+    return {name: value for name, value in extra.items() if name not in table}
+
+
+def token_array(token_ids: list[int]) -> Array:
+    return np.array(token_ids, np.int32)
+
+
+def finite(logprobs: Array) -> list[Any]:
+    """As nested lists that JSON can hold."""
+    return list(np.where(np.isneginf(logprobs), np.float32(IMPOSSIBLE), logprobs).tolist())

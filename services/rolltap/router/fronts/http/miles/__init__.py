@@ -1,0 +1,1 @@
+"""Miles's session routes."""

@@ -1,0 +1,195 @@
+"""A session's samples, as the safetensors file that Miles decodes."""
+
+import asyncio
+import json
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import aclosing
+from typing import Literal
+
+import numpy as np
+import pydantic
+import safetensors.numpy
+
+from rolltap._wire.chunks import LENGTH
+from rolltap._wire.errors import RolltapError
+from rolltap._wire.tensors import Array
+from rolltap.router.fronts.http.wire import Json, Strict
+from rolltap.router.model.vocabulary import TextDecoder, Vocabulary
+from rolltap.router.sessions.sessions import Sessions
+from rolltap.router.sessions.tree import Tree
+from rolltap.serving.options.validation import wants_mask
+from rolltap.v1.session_pb2 import SampleInfo
+
+# The file is built in memory, and branches repeat the rows that they share.
+MAX_ARRAY_BYTES = 4 << 30
+
+_ROWS = ("routed_experts", "indexer_topk")
+_ALWAYS = ("token_ids", "loss_mask", "logprobs", *_ROWS)
+_SELECTED = {
+    "sampling_mask": ("mask_sizes", "mask_token_ids", "mask_selected_logprobs", "mask_support_logprobs"),
+    "top_logprobs": ("top_token_ids", "top_logprobs"),
+}
+# Miles's field for each array that a session may lack. The decoder must be told which are absent.
+_OPTIONAL = {
+    "routed_experts": "rollout_routed_experts",
+    "indexer_topk": "rollout_indexer_topk",
+    "mask_sizes": "rollout_sampling_mask",
+    "top_token_ids": "rollout_topk_token_ids",
+    "top_logprobs": "rollout_topk_log_probs",
+}
+
+_Pieces = dict[str, list[Array]]
+_Extra = Literal["sampling_mask", "top_logprobs", "weight_spans"]
+
+
+class SamplesBody(Strict):
+    max_seq_len: int | None = pydantic.Field(None, ge=1)
+    metadata: Json = pydantic.Field(default_factory=dict)
+    include: list[_Extra] | None = None  # replaces the choice of `_extras`
+
+
+def _extras(tree: Tree, body: SamplesBody) -> set[_Extra]:
+    """Miles's decoder raises on a tensor that it does not expect, so it gets only what the trainer turned on."""
+    if body.include is not None:
+        return set(body.include)
+    extras: set[_Extra] = set()
+    if tree.exchanges and wants_mask(tree.exchanges[0].stored.outputs):
+        extras.add("sampling_mask")
+    if tree.stored.settings.outputs.top_logprobs:  # an agent may ask for candidates for its own ends
+        extras.add("top_logprobs")
+    if extras:  # the versions of Miles that read either also read versions as spans
+        extras.add("weight_spans")
+    return extras
+
+
+def _arrays(extras: set[_Extra]) -> set[str]:
+    return {*_ALWAYS, *(name for extra in extras for name in _SELECTED.get(extra, ()))}
+
+
+async def samples_blob(sessions: Sessions, tree: Tree, vocabulary: Vocabulary, body: SamplesBody) -> bytes:
+    extras = _extras(tree, body)
+    wanted = _arrays(extras)
+    found: list[tuple[SampleInfo, _Pieces]] = []
+    size = 0
+    async with aclosing(sessions.samples(tree, max_length=body.max_seq_len)) as pieces:
+        async for piece in pieces:
+            if isinstance(piece, SampleInfo):
+                found.append((piece, defaultdict(list)))
+                continue
+            for name in wanted & piece.keys():
+                found[-1][1][name].append(piece[name])
+                size += piece[name].nbytes
+            if size > MAX_ARRAY_BYTES:
+                problem = f"the samples take over {MAX_ARRAY_BYTES} bytes: lower max_seq_len, or read them over gRPC"
+                raise RolltapError(problem, reason="TOO_LARGE")
+    return await asyncio.to_thread(_encode, found, tree, vocabulary, body, extras)
+
+
+def _encode(
+    found: list[tuple[SampleInfo, _Pieces]], tree: Tree, vocabulary: Vocabulary, body: SamplesBody, extras: set[_Extra]
+) -> bytes:
+    tensors: dict[str, Array] = {}
+    described: list[Json] = []
+    for info, pieces in found:
+        if not info.turns:  # max_seq_len left no sampled token
+            continue
+        own = _tensors(info, pieces, like_miles=body.include is None)
+        tensors |= {f"{name}.{len(described)}": array for name, array in own.items()}
+        response = own["tokens"][info.turns[0].start :]
+        described.append(
+            {
+                "response": TextDecoder(vocabulary.token_bytes).decode(response.tolist(), last=True),
+                "response_length": len(response),
+                "nulls": [field for name, field in _OPTIONAL.items() if name in _arrays(extras) - pieces.keys()],
+                **_describe(info, tree, body, spans="weight_spans" in extras),
+            }
+        )
+    session_metadata = _values(tree.stored.settings.metadata)
+    meta = {
+        "samples": described,
+        "session_metadata": session_metadata | ({"agent": body.metadata} if body.metadata else {}),
+        "empty_reason": None if described else "all_truncated" if found else "no_records",
+    }
+    tensors["_samples_meta"] = np.frombuffer(json.dumps(meta).encode(), np.uint8)
+    return bytes(safetensors.numpy.save(tensors))
+
+
+def _tensors(info: SampleInfo, pieces: _Pieces, *, like_miles: bool) -> dict[str, Array]:
+    """A sample ends with a sampled token, so a prompt that max_seq_len cut is left out whole."""
+    start, end = info.turns[0].start, info.turns[-1].end
+    arrays = {name: np.concatenate(parts) for name, parts in pieces.items()}
+    tensors: dict[str, Array] = {
+        "tokens": arrays["token_ids"][:end].astype(np.int64),
+        "loss_mask": arrays["loss_mask"][start:end].astype(np.uint8),
+        "rollout_log_probs": arrays["logprobs"][start:end].astype(np.float64),
+        **{_OPTIONAL[name]: arrays[name][: end - 1] for name in _ROWS if name in arrays},
+        **{_OPTIONAL[name]: arrays[name][start:end] for name in _SELECTED["top_logprobs"] if name in arrays},
+    }
+    if "mask_sizes" in arrays:
+        tensors |= _mask(arrays, start, end)
+    if like_miles and {"mask_support_logprobs", "top_token_ids"} <= arrays.keys():
+        tensors |= _best_survivors(arrays, arrays["mask_sizes"][start:end])
+    return tensors
+
+
+def _mask(arrays: dict[str, Array], start: int, end: int) -> dict[str, Array]:
+    """With masks, Miles's logprobs are renormalised over the survivors. A token that was not sampled survives alone."""
+    tokens, sizes = arrays["token_ids"][start:end], arrays["mask_sizes"][start:end]
+    survivors = arrays["mask_token_ids"]  # all are of sampled tokens, so none is outside [start, end)
+    if "mask_selected_logprobs" in arrays:
+        logprobs = arrays["mask_selected_logprobs"][start:end].astype(np.float64)
+    else:
+        rows = np.repeat(np.arange(len(tokens)), sizes)
+        chosen = survivors == tokens[rows]
+        logprobs = np.zeros(len(tokens), np.float64)
+        logprobs[rows[chosen]] = arrays["mask_support_logprobs"][chosen]
+    forced = sizes == 0
+    return {
+        "rollout_log_probs": logprobs,
+        "rollout_sampling_mask.ids": np.insert(survivors, sizes.cumsum()[forced], tokens[forced]),
+        "rollout_sampling_mask.offsets": np.pad(sizes + forced, (1, 0)).cumsum(dtype=np.int64),
+    }
+
+
+def _best_survivors(arrays: dict[str, Array], sizes: Array) -> dict[str, Array]:
+    """In the mode "support", Miles takes the candidates from the same renormalised distribution as the logprobs."""
+    columns = np.arange(arrays["top_token_ids"].shape[1])
+    present = columns < sizes[:, None]
+    places = ((sizes.cumsum() - sizes)[:, None] + columns)[present]
+    ids, logprobs = np.full(present.shape, -1, np.int32), np.full(present.shape, -np.inf, np.float32)
+    ids[present], logprobs[present] = arrays["mask_token_ids"][places], arrays["mask_support_logprobs"][places]
+    return {_OPTIONAL["top_token_ids"]: ids, _OPTIONAL["top_logprobs"]: logprobs}
+
+
+def _describe(info: SampleInfo, tree: Tree, body: SamplesBody, *, spans: bool) -> Json:
+    turns = [tree.turns[turn.request_id] for turn in info.turns]
+    truncated = info.turns[-1].end < turns[-1].end or turns[-1].stored.finish_reason == LENGTH
+    versions = _spans(info) if spans else [span.version for span in info.weight_versions]
+    reward = body.metadata.get("reward")
+    return {
+        "status": "aborted" if info.aborted else "truncated" if truncated else "completed",
+        "weight_versions": versions,
+        "spec_info": {},  # counts of speculative decoding. Later versions need the key, and take none for zero.
+        "prefix_cache_info": {
+            "cached_tokens": sum(turn.stored.cached_tokens for turn in turns),
+            "total_prompt_tokens": sum(turn.exchange.end for turn in turns),
+        },
+        "metadata": _values(info.metadata) | body.metadata,
+        "reward": info.reward if reward is None and info.HasField("reward") else reward,
+    }
+
+
+def _spans(info: SampleInfo) -> list[list[Json]]:
+    """A list for each turn."""
+    starts = [turn.start for turn in info.turns]
+    spans: list[list[Json]] = [[] for _ in starts]
+    for span in info.weight_versions:
+        own = {"version": span.version, "abs_start": span.start, "abs_end": span.end}
+        spans[bisect_right(starts, span.start) - 1].append(own)
+    return spans
+
+
+def _values(texts: Mapping[str, str]) -> Json:
+    return {name: json.loads(text) for name, text in texts.items()}

@@ -1,0 +1,104 @@
+"""Miles's session routes. The turns themselves go through the OpenAI routes."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+
+from aiohttp import web
+
+from rolltap._wire.chunks import LENGTH
+from rolltap.router.fronts.http.fields import Int32
+from rolltap.router.fronts.http.miles.samples import SamplesBody, samples_blob
+from rolltap.router.fronts.http.services import BACKEND, request_key
+from rolltap.router.fronts.http.wire import Json, Strict, errors_as, json_response, miles_error, read_body
+from rolltap.router.sessions.part_codec import load_part, prompt_part
+from rolltap.router.sessions.tokenizers import check_tokenizer
+from rolltap.router.sessions.tree import Turn
+from rolltap.v1.chat_pb2 import Message
+from rolltap.v1.generation_pb2 import Outputs, Sampling
+from rolltap.v1.session_pb2 import SessionSettings
+
+routes = web.RouteTableDef()
+
+
+class CreateBody(Strict):
+    never_null = frozenset({"evaluation", "extend_after_length"})
+
+    evaluation: bool = False
+    extend_after_length: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Int32 | None = None
+    top_logprobs: Int32 | None = None
+
+
+@routes.post("/sessions")
+@errors_as(miles_error)
+async def create_session(http: web.Request) -> web.Response:
+    body = await read_body(http, CreateBody)
+    settings = SessionSettings(
+        evaluation=body.evaluation,
+        extend_after_length=body.extend_after_length,
+        sampling=Sampling(temperature=body.temperature, top_p=body.top_p, top_k=body.top_k),
+        outputs=None if body.top_logprobs is None else Outputs(top_logprobs=body.top_logprobs),
+    )
+    session = await http.app[BACKEND].sessions.create(settings, request_key(http))
+    return json_response({"session_id": session.id})
+
+
+@routes.get("/sessions/{session}")
+@errors_as(miles_error)
+async def get_session(http: web.Request) -> web.Response:
+    trees = http.app[BACKEND].sessions.trees
+    tree = await trees.load(http.match_info["session"])
+    records = []
+    for turn in list(tree.turns.values()):  # more may be added meanwhile
+        _, prompt = await load_part(trees.store, tree.id, prompt_part(turn.exchange.first_request_id))
+        _, reply = await load_part(trees.store, tree.id, turn.stored.request_id)
+        records.append(_record(turn, prompt.messages, reply.messages[0]))
+    # Stored metadata may hold NaN, which JSON cannot, and integers too long for orjson.
+    stored = tree.stored.settings.metadata
+    metadata = {name: json.loads(text, parse_constant=lambda _: None) for name, text in stored.items()}
+    body = {"session_id": tree.id, "records": records, "metadata": metadata}
+    return web.json_response(text=await asyncio.to_thread(json.dumps, body))
+
+
+@routes.delete("/sessions/{session}")
+@errors_as(miles_error)
+async def delete_session(http: web.Request) -> web.Response:
+    await http.app[BACKEND].sessions.delete(http.match_info["session"], request_key(http))
+    return web.Response(status=204)
+
+
+@routes.post("/sessions/{session}/samples")
+@errors_as(miles_error)
+async def get_samples(http: web.Request) -> web.Response:
+    body = await read_body(http, SamplesBody)
+    backend = http.app[BACKEND]
+    tree = await backend.sessions.trees.load(http.match_info["session"])
+    await check_tokenizer(backend.sessions.trees.store, tree, backend.core.vocabulary)  # each sample has its text too
+    blob = await samples_blob(backend.sessions, tree, backend.core.vocabulary, body)
+    return web.Response(body=blob, content_type="application/octet-stream")
+
+
+def _record(turn: Turn, added: Sequence[Message], reply: Message) -> Json:
+    finish_reason = "length" if turn.stored.finish_reason == LENGTH else "tool_calls" if reply.tool_calls else "stop"
+    return {
+        "request_id": turn.stored.request_id,
+        "parent_request_id": turn.exchange.stored.parent_request_id or None,
+        "request": {"messages": [_message(message) for message in added]},
+        "response": {"choices": [{"message": _message(reply), "finish_reason": finish_reason}]},
+    }
+
+
+def _message(message: Message) -> Json:
+    optional = {
+        "reasoning_content": message.reasoning_content,
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ],
+    }
+    return {"role": message.role, "content": message.content, **{k: v for k, v in optional.items() if v}}

@@ -1,0 +1,82 @@
+"""OpenAI's /v1/chat/completions and /v1/models, also under a session."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from aiohttp import web
+
+from rolltap._wire.chunks import STOP, Chunk, Delta, join_arrays
+from rolltap._wire.messages import assistant_dict
+from rolltap.router.fronts.http.fields import Int32
+from rolltap.router.fronts.http.openai.conversation import ConversationFields
+from rolltap.router.fronts.http.openai.envelope import FINISH_REASONS, CompletionFields, answer
+from rolltap.router.fronts.http.openai.logprobs import token_entries
+from rolltap.router.fronts.http.services import BACKEND
+from rolltap.router.fronts.http.wire import Json, errors_as, json_response, openai_error, read_body
+from rolltap.router.model.vocabulary import Vocabulary
+
+routes = web.RouteTableDef()
+
+
+class ChatFields(CompletionFields, ConversationFields):
+    messages: list[Any] = []  # noqa: RUF012 (pydantic copies a default)
+    max_completion_tokens: Int32 | None = None
+    logprobs: bool = False
+    top_logprobs: Int32 | None = None
+    reasoning_effort: str | None = None
+
+
+class _ChatForm:
+    id_prefix = "chatcmpl-"
+    kinds = ("chat.completion", "chat.completion.chunk")
+    id_keys: tuple[str, ...] = ("token_ids", "response_token_ids")
+    has_one_prompt = True
+
+    def __init__(self, fields: ChatFields, vocabulary: Vocabulary) -> None:
+        self._fields = fields
+        self._vocabulary = vocabulary
+        self._calls: Counter[int] = Counter()  # so far, by choice
+
+    def choice(self, chunks: Sequence[Chunk], *, piece: bool) -> Json:
+        fields, last = self._fields, chunks[-1]
+        message = assistant_dict(Delta.join([chunk.delta for chunk in chunks if chunk.delta]))
+        for call in message.get("tool_calls", ()):
+            if piece:
+                call["index"] = self._calls[last.index]
+            self._calls[last.index] += 1
+        if not chunks[0].request_id:  # clients join every string of the pieces, the role too
+            del message["role"]
+        logprobs = None
+        if fields.logprobs or fields.top_logprobs:
+            k, by_id = fields.nested(fields.top_logprobs), fields.return_tokens_as_token_ids
+            logprobs = {"content": token_entries(join_arrays(chunks), self._vocabulary, k, by_id=by_id)}
+        called = last.finish_reason == STOP and self._calls[last.index]
+        return {
+            "index": last.index,
+            "delta" if piece else "message": message,
+            "logprobs": logprobs,
+            "finish_reason": "tool_calls" if called else FINISH_REASONS.get(last.finish_reason),
+        }
+
+
+@routes.post("/v1/chat/completions")
+@routes.post("/sessions/{session}/v1/chat/completions")
+@errors_as(openai_error)
+async def chat_completions(http: web.Request) -> web.StreamResponse:
+    backend, fields = http.app[BACKEND], await read_body(http, ChatFields)
+    max_tokens = fields.max_tokens if fields.max_completion_tokens is None else fields.max_completion_tokens
+    request = await fields.request(http, n=fields.n, max_tokens=max_tokens, top_logprobs=fields.top_logprobs)
+    # With input_ids, no template runs, so there need be no messages.
+    messages = fields.messages or ([] if fields.input_ids is None else [{"role": "user"}])
+    conversation = fields.conversation(messages, fields.tools, fields.reasoning_effort, "reasoning_effort")
+    batches = await backend.converse(http, request, conversation, fields.token_ids)
+    return await answer(http, fields, request, batches, _ChatForm(fields, backend.core.vocabulary))
+
+
+@routes.get("/v1/models")
+@routes.get("/sessions/{session}/v1/models")
+async def models(http: web.Request) -> web.StreamResponse:
+    model = http.app[BACKEND].core.model
+    entry = {"id": model.name, "object": "model", "created": 0, "owned_by": "rolltap"}
+    return json_response({"object": "list", "data": [{**entry, "max_model_len": model.context_length}]})

@@ -1,0 +1,64 @@
+"""The fields that chat completions and Responses share, and the conversation that they make."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import pydantic
+
+from rolltap._wire.errors import invalid, unsupported
+from rolltap._wire.messages import json_values, to_json, to_messages
+from rolltap._wire.tensors import Array
+from rolltap.router.chat.conversation import MAX_TOOLS, Conversation, read_conversation
+from rolltap.router.engines.options.fixed_fields import UNCONSTRAINED, check_fixed, fixed
+from rolltap.router.fronts.http.fields import Int32, token_array
+from rolltap.router.fronts.http.openai.fields import OpenAiFields
+from rolltap.router.fronts.http.wire import Json
+from rolltap.v1.chat_pb2 import ChatRequest
+
+_FIXED_IN_TOOLS = fixed(
+    "every tool is shown to the model, which calls it directly and waits for the result",
+    **{"defer_loading": (False,), "async": (False,), "allowed_callers": (["direct"],)},
+)
+
+
+class ConversationFields(OpenAiFields):
+    tools: list[Json] = pydantic.Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json = pydantic.Field(default_factory=dict)
+    enable_thinking: bool | None = None
+    add_special_tokens: bool = False
+    input_ids: list[Int32] | None = None
+
+    @property
+    def token_ids(self) -> Array | None:
+        return None if self.input_ids is None else token_array(self.input_ids)
+
+    def conversation(self, messages: Sequence[Any], tools: Sequence[Json], effort: Any, field: str) -> Conversation:
+        """`effort` becomes the template's `reasoning_effort`, and `field` is where the request gave it."""
+        if self.add_special_tokens:
+            raise unsupported("add_special_tokens", "the chat template writes any start token itself")
+        if tools and not self.parallel_tool_calls:
+            raise unsupported("parallel_tool_calls", UNCONSTRAINED)
+        for index, tool in enumerate(self.tools):
+            check_fixed(tool, _FIXED_IN_TOOLS, f"tools[{index}].{{}}")
+            if isinstance(function := tool.get("function"), dict):
+                check_fixed(function, _FIXED_IN_TOOLS, f"tools[{index}].function.{{}}")
+
+        variables, sources = dict(self.chat_template_kwargs), {}
+        for name, value, source in (
+            ("reasoning_effort", effort, field),
+            ("enable_thinking", self.enable_thinking, "enable_thinking"),
+        ):
+            if value is not None:
+                if variables.get(name) not in (None, value):
+                    raise invalid(source, f"chat_template_kwargs gives {name} another value")
+                variables[name], sources[name] = value, source
+        chat = ChatRequest(
+            messages=to_messages(messages),
+            tools=map(to_json, tools),
+            tool_choice=self.tool_choice if isinstance(self.tool_choice, str) else to_json(self.tool_choice),
+            chat_template_kwargs=json_values(variables),
+        )
+        return replace(read_conversation(chat), variable_fields=sources)

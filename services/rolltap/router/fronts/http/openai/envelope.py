@@ -1,0 +1,108 @@
+"""The envelope of choices that OpenAI's two completion routes share, streamed or not."""
+
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Protocol
+
+from aiohttp import web
+
+from rolltap._wire.chunks import LENGTH, STOP, Chunk, join_arrays
+from rolltap._wire.ids import new_id
+from rolltap.router.fronts.http.fields import Int32
+from rolltap.router.fronts.http.openai.fields import OpenAiFields
+from rolltap.router.fronts.http.services import BACKEND, failing_on_abort, gather
+from rolltap.router.fronts.http.wire import Json, json_response, openai_error, send_events
+from rolltap.router.generation.generator import Batches
+from rolltap.router.request import Request
+
+FINISH_REASONS = {STOP: "stop", LENGTH: "length"}
+
+
+class CompletionFields(OpenAiFields):
+    n: Int32 = 1
+    max_tokens: Int32 | None = None
+    return_token_ids: bool = False
+    return_prompt_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+class Form(Protocol):
+    """One route's own part of a reply."""
+
+    id_prefix: str
+    kinds: tuple[str, str]  # the "object" of a whole reply, and of a streamed piece
+    id_keys: tuple[str, ...]  # where vLLM and SGLang put a choice's token ids
+    has_one_prompt: bool  # vLLM then puts the prompt's token ids beside the choices, and SGLang on each
+
+    def choice(self, chunks: Sequence[Chunk], *, piece: bool) -> Json:
+        """For a whole rollout, or for the next piece of one."""
+
+
+async def answer(
+    http: web.Request, fields: CompletionFields, request: Request, batches: Batches, form: Form
+) -> web.StreamResponse:
+    core, batches = http.app[BACKEND].core, failing_on_abort(batches)
+    head = {"id": form.id_prefix + new_id(), "created": int(time.time()), "model": core.model.name}
+    top_logprobs, describes = request.outputs.top_logprobs, fields.wants_meta_info
+
+    def choice(chunks: Sequence[Chunk], *, piece: bool) -> Json:
+        own = form.choice(chunks, piece=piece)
+        if fields.return_token_ids:
+            own |= {key: [token for chunk in chunks for token in chunk.token_ids] for key in form.id_keys}
+        if (fields.return_token_ids or fields.return_prompt_token_ids) and chunks[0].request_id:
+            own["prompt_token_ids"] = join_arrays(chunks)["prompt_token_ids"].tolist()
+        return own
+
+    def envelope(kind: str, choices: list[Json]) -> Json:
+        body = {**head, "object": kind, "choices": choices}
+        if form.has_one_prompt and "prompt_token_ids" in choices[0]:
+            body["prompt_token_ids"] = choices[0]["prompt_token_ids"]
+        return body
+
+    async def events() -> AsyncGenerator[list[Json], None]:
+        usage = _Usage(request.n)
+        kept: dict[int, list[Chunk]] = {}
+        async with aclosing(batches):
+            async for batch in batches:
+                choices = []
+                for chunk in batch:
+                    usage.add(chunk)
+                    choices.append(choice([chunk], piece=True))
+                    if describes:
+                        kept.setdefault(chunk.index, []).append(chunk.copy())
+                        if chunk.finish_reason:
+                            choices[-1] |= fields.described(http, kept.pop(chunk.index), top_logprobs)
+                yield [envelope(form.kinds[1], [each]) for each in choices]
+        if fields.stream_options.include_usage:
+            yield [{**head, "object": form.kinds[1], "choices": [], "usage": usage.counts()}]
+
+    if fields.stream:
+        return await send_events(http, events(), openai_error)
+    rollouts, usage = await gather(batches), _Usage(request.n)
+    for chunk in (chunk for chunks in rollouts for chunk in chunks):
+        usage.add(chunk)
+    choices = [choice(chunks, piece=False) | fields.described(http, chunks, top_logprobs) for chunks in rollouts]
+    return json_response(envelope(form.kinds[0], choices) | {"usage": usage.counts()})
+
+
+class _Usage:
+    """A prompt counts once, whatever its n."""
+
+    def __init__(self, n: int) -> None:
+        self._n = n
+        self._prompt = self._cached = self._output = 0
+
+    def add(self, chunk: Chunk) -> None:
+        self._output += chunk.token_count
+        if chunk.index % self._n == 0:
+            self._prompt += len(chunk.arrays.get("prompt_token_ids", ()))
+            self._cached += chunk.cached_tokens if chunk.finish_reason else 0
+
+    def counts(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt,
+            "completion_tokens": self._output,
+            "total_tokens": self._prompt + self._output,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
+        }

@@ -1,0 +1,125 @@
+"""OpenAI's Responses API."""
+
+import time
+from bisect import bisect_left
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from itertools import accumulate, count
+
+from aiohttp import web
+
+from rolltap._wire.chunks import LENGTH, STOP, Chunk, Delta
+from rolltap._wire.errors import RolltapError
+from rolltap.router.fronts.http.openai.logprobs import token_entries
+from rolltap.router.fronts.http.openai.responses_input import ResponseFields, translate
+from rolltap.router.fronts.http.openai.responses_output import Output
+from rolltap.router.fronts.http.services import BACKEND, failing_on_abort
+from rolltap.router.fronts.http.wire import Json, errors_as, json_response, openai_error, read_body, send_events
+from rolltap.router.generation.generator import Batches
+
+routes = web.RouteTableDef()
+
+
+@routes.post("/v1/responses")
+@routes.post("/sessions/{session}/v1/responses")
+@errors_as(openai_error)
+async def create_response(http: web.Request) -> web.StreamResponse:
+    backend = http.app[BACKEND]
+    fields = await read_body(http, ResponseFields)
+    request = await fields.request(http, max_tokens=fields.max_output_tokens, top_logprobs=fields.top_logprobs)
+    batches = await backend.converse(http, request, translate(fields, backend.chat.template.source), fields.token_ids)
+    reply = _Reply(http, fields)
+    events = reply.events(failing_on_abort(batches))
+    if fields.stream:
+        return await send_events(http, events, reply.error_event, named=True)
+    sent = [batch async for batch in events]
+    return json_response(sent[-1][-1]["response"])
+
+
+class _Reply:
+    """One response as events, the last of which holds all of it."""
+
+    def __init__(self, http: web.Request, fields: ResponseFields) -> None:
+        core = http.app[BACKEND].core
+        self._http = http
+        self._fields = fields
+        self._model = fields.model or core.model.name
+        self._vocabulary = core.vocabulary
+        self._created_at = int(time.time())
+        self._numbers = count()
+        self._chunks: list[Chunk] = []
+
+    async def events(self, batches: Batches) -> AsyncGenerator[list[Json], None]:
+        """Nothing comes before the first chunk, so that a refusal keeps its HTTP status."""
+        output = None
+        async with aclosing(batches):
+            async for batch in batches:
+                self._chunks += map(Chunk.copy, batch)
+                events: list[Json] = []
+                if output is None:
+                    output = Output(batch[0].request_id, logprobs=self._fields.wants_logprobs)
+                    begun = self._response("in_progress")
+                    events += [{"type": f"response.{name}", "response": begun} for name in ("created", "in_progress")]
+                for chunk in batch:
+                    output.add(chunk.delta or Delta(), self._logprobs(chunk))
+                events += self._last_events(output) if batch[-1].finish_reason else output.take_events()
+                yield [{**event, "sequence_number": next(self._numbers)} for event in events]
+
+    def error_event(self, failure: RolltapError, status: int) -> Json:
+        """The API defines the flat fields, but the official client raises only on a nested "error"."""
+        body = openai_error(failure, status)
+        return {**body["error"], **body, "type": "error", "sequence_number": next(self._numbers)}
+
+    def _logprobs(self, chunk: Chunk) -> list[Json]:
+        fields = self._fields
+        k = fields.nested(fields.top_logprobs)
+        return token_entries(chunk.arrays, self._vocabulary, k) if fields.wants_logprobs else []
+
+    def _last_events(self, output: Output) -> list[Json]:
+        fields, reason = self._fields, self._chunks[-1].finish_reason
+        status = "completed" if reason == STOP else "incomplete"
+        output.end(status)
+        response = self._response(status) | {"output": output.items, "usage": self._usage()}
+        if reason == LENGTH:
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        response |= fields.described(self._http, self._chunks, fields.top_logprobs)
+        return [*output.take_events(), {"type": f"response.{status}", "response": response}]
+
+    def _response(self, status: str) -> Json:
+        echoed = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p", "tool_choice")
+        return {
+            "id": self._chunks[0].request_id,
+            "object": "response",
+            "created_at": self._created_at,
+            "model": self._model,
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+            "parallel_tool_calls": self._fields.parallel_tool_calls,
+            # The API reports here whether a tool's schema was enforced, and nothing constrains what is sampled.
+            "tools": [tool | {"strict": False} for tool in self._fields.tools],
+            **{name: getattr(self._fields, name) for name in echoed},
+        }
+
+    def _usage(self) -> Json:
+        prompt = sum(len(chunk.arrays.get("prompt_token_ids", ())) for chunk in self._chunks)
+        sampled = sum(chunk.token_count for chunk in self._chunks)
+        return {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": self._chunks[-1].cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": sampled,
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens()},
+            "total_tokens": prompt + sampled,
+        }
+
+    def _reasoning_tokens(self) -> int:
+        """The tokens up to the end of the reasoning's text. Counted by bytes, since a chunk may go past that."""
+        thought = "".join(chunk.delta.reasoning_content for chunk in self._chunks if chunk.delta).encode()
+        if not thought:
+            return 0
+        token_ids = (token for chunk in self._chunks for token in chunk.token_ids)
+        pieces = [self._vocabulary.token_bytes[token] for token in token_ids]
+        end = max(b"".join(pieces).find(thought), 0) + len(thought)
+        return min(bisect_left(list(accumulate(map(len, pieces))), end) + 1, len(pieces))

@@ -1,0 +1,85 @@
+"""What the routes call."""
+
+from collections import defaultdict
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from aiohttp import web
+
+from rolltap._wire.chunks import ABORT, Chunk
+from rolltap._wire.errors import error, invalid
+from rolltap._wire.tensors import Array
+from rolltap.router.chat.conversation import Conversation
+from rolltap.router.chat.replies import Chat
+from rolltap.router.control.control import Control
+from rolltap.router.fronts.grpc.messages import idempotency_key
+from rolltap.router.fronts.http.fields import ReplayFields
+from rolltap.router.generation.generator import Batches, Core
+from rolltap.router.request import Request
+from rolltap.router.sessions.sessions import Sessions
+from rolltap.router.sessions.settings import for_turn
+from rolltap.router.sessions.turns import Turns
+
+
+@dataclass(frozen=True)
+class Backend:
+    core: Core
+    chat: Chat
+    sessions: Sessions
+    turns: Turns
+    control: Control
+
+    async def check_replay(self, http: web.Request, fields: ReplayFields, request: Request) -> None:
+        """Refuses a field that shapes an output which neither the request nor its session asks for."""
+        refusal = fields.lacking(request.outputs)
+        if refusal and (session_id := http.match_info.get("session")):
+            tree = await self.sessions.trees.load(session_id)
+            if tree.stored.settings.evaluation:  # it drops the replay fields by design
+                return
+            refusal = fields.lacking(for_turn(tree, request, keep_candidates=True).outputs)
+        if refusal:
+            raise refusal
+
+    async def converse(
+        self, http: web.Request, request: Request, conversation: Conversation, token_ids: Array | None = None
+    ) -> Batches:
+        """A chat, or a turn if the path names a `session`. `token_ids` replace what the template would make."""
+        if (session_id := http.match_info.get("session")) is None:
+            return await self.chat.reply(keyed(http, request), conversation, token_ids)
+        if token_ids is not None:
+            raise invalid("input_ids", "a session makes its own token ids")
+        return self.turns.take(session_id, request_key(http), request, conversation, keep_candidates=True)
+
+
+BACKEND = web.AppKey("backend", Backend)
+
+
+def request_key(http: web.Request) -> str:
+    key = http.headers.get("Idempotency-Key", "")
+    if not key.isascii():
+        raise invalid("Idempotency-Key", "must be ASCII")
+    return idempotency_key(key)
+
+
+def keyed(http: web.Request, request: Request) -> Request:
+    """For a call outside a session. See `idempotency_key` in generation.proto."""
+    return replace(request, idempotency_key=key) if (key := request_key(http)) else request
+
+
+async def failing_on_abort(batches: Batches) -> Batches:
+    """Turns an abort into an error that SDKs retry. An agent would take half a reply for the answer."""
+    async with aclosing(batches):
+        async for batch in batches:
+            if any(chunk.finish_reason == ABORT for chunk in batch):
+                raise error("ROLLOUT_ABORTED", "the reply was aborted; send the request again", retry_after=1)
+            yield batch
+
+
+async def gather(batches: Batches) -> list[list[Chunk]]:
+    """Each rollout's chunks, in order of index."""
+    rollouts: dict[int, list[Chunk]] = defaultdict(list)
+    async with aclosing(batches):
+        async for batch in batches:
+            for chunk in batch:
+                rollouts[chunk.index].append(chunk if chunk.finish_reason else chunk.copy())
+    return [rollouts[index] for index in sorted(rollouts)]

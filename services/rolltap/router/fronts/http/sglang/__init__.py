@@ -1,0 +1,1 @@
+"""SGLang's /generate, and sgl-router's routes for workers."""

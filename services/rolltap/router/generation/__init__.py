@@ -1,0 +1,1 @@
+"""Runs a checked request on the fleet, and turns the workers' replies into its chunks."""

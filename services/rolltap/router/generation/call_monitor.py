@@ -1,0 +1,126 @@
+"""One call's part in the metrics, the log and its trace."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from rolltap._wire.chunks import Chunk
+from rolltap._wire.errors import RolltapError
+from rolltap.router.engines.base import Job, Receiver
+from rolltap.router.generation.metrics import RolloutMetrics
+from rolltap.router.request import Prompt
+from rolltap.serving.monitoring.outcomes import CANCELLED, FAILED, FINISHED, log_rollout
+from rolltap.serving.monitoring.traces import NO_SPAN, Span, call_span
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Attempt:
+    """A traced job. Its span ends with the last of its rollouts."""
+
+    span: Span
+    rollouts: int
+    output_tokens: int = 0
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class _Progress:
+    prompt: Prompt
+    output_tokens: int = 0
+    earlier_tokens: int = 0  # of those, from earlier attempts
+    worker: str = ""
+    attempt: _Attempt | None = None
+
+
+class Watch:
+    def __init__(self, metrics: RolloutMetrics, stream: bool) -> None:
+        self._metrics = metrics
+        self._first_token_seconds = metrics.first_token_seconds[stream]
+        self._span = call_span.get()
+        self._began = time.monotonic()
+        self._rollouts: dict[Receiver, _Progress] = {}
+
+    def expect(self, rollouts: Sequence[Receiver], prompt: Prompt) -> None:
+        self._rollouts |= {rollout: _Progress(prompt) for rollout in rollouts}
+
+    @contextmanager
+    def queued(self, rollouts: Sequence[Receiver]) -> Iterator[None]:
+        began, span = time.monotonic(), self._span.child("queue", {})
+        try:
+            yield
+        finally:
+            self._metrics.queue_seconds.observe(time.monotonic() - began)
+            if span is not NO_SPAN:
+                span.end({"rolltap.request_ids": [rollout.request_id for rollout in rollouts]})
+
+    def attempt(self, job: Job, worker: str) -> Job:
+        """Returns the job with its place in the trace."""
+        attempt = None
+        live = [self._rollouts[rollout] for rollout in job.rollouts if rollout in self._rollouts]
+        if live and self._span is not NO_SPAN:
+            attributes: dict[str, str | int | list[str]] = {
+                "rolltap.request_ids": [rollout.request_id for rollout in job.rollouts],
+                "rolltap.attempt": job.attempt,
+                "rolltap.worker": worker,
+                "rolltap.prompt_tokens": len(job.prompt.token_ids),
+            }
+            attempt = _Attempt(self._span.child("attempt", attributes, remote=True), len(live))
+            job = replace(job, trace_context=attempt.span.headers)
+        for progress in live:
+            progress.worker, progress.attempt, progress.earlier_tokens = worker, attempt, progress.output_tokens
+        return job
+
+    def add(self, rollout: Receiver, chunk: Chunk) -> None:
+        """The only method that runs for every chunk."""
+        if count := chunk.token_count:
+            progress = self._rollouts[rollout]
+            if not progress.output_tokens:
+                self._first_token_seconds.observe(time.monotonic() - self._began)
+            progress.output_tokens += count
+            self._metrics.output_tokens += count
+
+    def leave(self, rollout: Receiver, failure: Exception | None) -> None:
+        """It is off its worker."""
+        progress = self._rollouts[rollout]
+        if attempt := progress.attempt:
+            progress.attempt = None
+            attempt.output_tokens += progress.output_tokens - progress.earlier_tokens
+            attempt.error = attempt.error or _reason(failure)
+            attempt.rollouts -= 1
+            if not attempt.rollouts:
+                attempt.span.end({"rolltap.output_tokens": attempt.output_tokens}, attempt.error)
+
+    def move(self, rollout: Receiver, worker: str, cause: RolltapError | None) -> None:
+        """Call it before the new `attempt`."""
+        name, reason = rollout.request_id, _reason(cause) or "DRAINED"
+        self._metrics.failovers.labels(reason).inc()
+        fields = {"request_id": name, "worker": worker, "reason": reason, "trace_id": self._span.trace_id}
+        log.info("%s moves from %s to %s: %s", name, self._rollouts[rollout].worker, worker, reason, extra=fields)
+
+    def end(self, rollout: Receiver, last: Chunk | None, failure: Exception | None) -> None:
+        """With neither a last chunk nor a failure, its caller has gone."""
+        self.leave(rollout, failure)
+        progress, metrics = self._rollouts.pop(rollout), self._metrics
+        outcome = FINISHED[last.finish_reason] if last else FAILED if failure else CANCELLED
+        metrics.ended[outcome].inc()
+        if last and progress.output_tokens:
+            metrics.prompt_tokens += len(progress.prompt.token_ids)
+            metrics.cached_tokens += last.cached_tokens
+            metrics.rollout_seconds.observe(time.monotonic() - self._began)
+        if failure or log.isEnabledFor(logging.DEBUG):
+            fields: dict[str, str | int] = {
+                "prompt_tokens": len(progress.prompt.token_ids),
+                "output_tokens": progress.output_tokens,
+                "worker": progress.worker,
+                "session_id": progress.prompt.lineage.session_id,
+                "trace_id": self._span.trace_id,
+            }
+            log_rollout(log, rollout.request_id, outcome, _reason(failure), fields)
+
+
+def _reason(failure: Exception | None) -> str | None:
+    return failure.reason if isinstance(failure, RolltapError) else "INTERNAL" if failure else None

@@ -1,0 +1,227 @@
+"""One call's life: its prompts go out to the fleet, its rollouts move when a worker fails, and its chunks gather."""
+
+import hashlib
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from rolltap._wire import hooks
+from rolltap._wire.chunks import ABORT, ARRAYS, LENGTH, Chunk
+from rolltap._wire.errors import RolltapError
+from rolltap._wire.ids import new_id
+from rolltap.router.config import RouterConfig
+from rolltap.router.engines.base import MOVABLE, Job
+from rolltap.router.fleet.placement import Need, Placement
+from rolltap.router.fleet.worker import Worker
+from rolltap.router.generation.call_monitor import Watch
+from rolltap.router.generation.outbox import Outbox
+from rolltap.router.generation.recorder import Recorder, Recording
+from rolltap.router.generation.reply_checks import ReplyShapes
+from rolltap.router.generation.rollout import Rollout
+from rolltap.router.model.vocabulary import Vocabulary
+from rolltap.router.request import Prompt, Request
+from rolltap.serving.options.validation import row_shapes
+from rolltap.serving.process.tasks import Tasks
+from rolltap.v1.worker_pb2 import DescribeResponse
+
+# The most samples of one prompt that go to one worker together. They share a prefill.
+_GROUP = 256
+
+
+class Call:
+    def __init__(
+        self,
+        request: Request,
+        placement: Placement,
+        vocabulary: Vocabulary,
+        recorder: Recorder | None,
+        config: RouterConfig,
+        watch: Watch,
+    ) -> None:
+        """A request with capture needs a `recorder`."""
+        self.began_ns = time.time_ns()
+        self._request = request
+        self._placement = placement
+        self._vocabulary = vocabulary
+        self._recorder = recorder
+        self._watch = watch
+        self._max_attempts = config.max_attempts
+        self._outbox = Outbox(config.max_unread_mb)
+        self._description = next((worker.description for worker in placement.able(request)), DescribeResponse())
+        self._groups: Iterator[tuple[Request, Prompt, range]] = iter(())  # not yet rollouts
+        self._running: dict[Rollout, Recording | None] = {}
+        self._unfinished = 0
+        self._tasks = Tasks()
+
+    async def run(self, prompts: Sequence[Prompt], register: set["Call"]) -> AsyncGenerator[list[Chunk], None]:
+        """It is in `register` for as long as it runs."""
+        n = self._request.n
+        self._unfinished = len(prompts) * n
+        numbered = _counting_repeats(prompts, n) if self._request.sampling.HasField("seed") else prompts
+        self._groups = (
+            (request, prompt, range(place * n + first, place * n + min(first + _GROUP, n)))
+            for place, (prompt, request) in enumerate(zip(numbered, map(self._request_for, prompts), strict=True))
+            for first in range(0, n, _GROUP)
+        )
+        register.add(self)
+        self._tasks.start(self._dispatch())
+        try:
+            while chunks := await self._outbox.take():
+                yield chunks
+        finally:
+            register.remove(self)
+            self._stop()
+
+    def abort(self, request_ids: Collection[str]) -> None:
+        if self._request.alias in request_ids:
+            self.abort_all()
+            return
+        for rollout in [rollout for rollout in self._running if rollout.request_id in request_ids]:
+            rollout.abort()
+
+    def abort_all(self) -> None:
+        self._tasks.cancel()
+        for rollout in list(self._running):
+            rollout.abort()
+        self._tasks.start(self._abort_the_rest())
+
+    def deliver(self, rollout: Rollout, chunk: Chunk) -> None:
+        if rollout not in self._running:
+            return
+        if chunk.finish_reason and "token_ids" not in chunk.arrays:  # an output that was asked for is never absent
+            shapes = row_shapes(self._request.outputs, self._description)
+            chunk.arrays |= {name: np.empty((0, *shape), ARRAYS[name].dtype) for name, shape in shapes.items()}
+        try:
+            self._outbox.put(chunk)
+        except RolltapError as failure:
+            self._fail(failure)
+            return
+        self._watch.add(rollout, chunk)
+        if recording := self._running[rollout]:
+            recording.add(chunk)
+        if chunk.finish_reason:
+            self._watch.end(rollout, chunk, None)
+            self._retire(rollout)
+            self._unfinished -= 1
+            if not self._unfinished:
+                self._outbox.end()
+
+    def can_move(self, request: Request) -> bool:
+        return self._placement.has_destination(request)
+
+    def move(self, rollout: Rollout, left: Worker, failure: RolltapError | None) -> None:
+        """Continues a rollout that is off its worker, if it can."""
+        if rollout not in self._running:
+            return
+        self._watch.leave(rollout, failure)
+        if failure and failure.reason in ("INTERNAL", "WORKER_LOST") and left.engine.connected:
+            left.note_failure(self.began_ns)
+        if failure and (failure.reason not in MOVABLE or rollout.failures >= self._max_attempts):
+            self._fail(failure)
+        elif rollout.is_whole(self._placement.model.context_length):
+            rollout.end(LENGTH)
+        else:
+            self._tasks.start(self._resume(rollout, left, failure))
+
+    def _request_for(self, prompt: Prompt) -> Request:
+        """Without capture, unless the prompt is in the captured fraction."""
+        capture = self._request.capture
+        if capture is None or hooks.is_chosen(capture, prompt.lineage.session_id or new_id()):
+            return self._request
+        return self._request.uncaptured
+
+    async def _dispatch(self) -> None:
+        try:
+            for request, prompt, indices in self._groups:
+                rollouts = self._new_rollouts(request, prompt, indices)
+                await self._outbox.wait_for_reader()
+                if self._recorder and self._recorder.wants(request):
+                    await self._recorder.wait_for_room(request)
+                    self._recorder.send_links(request, prompt, rollouts)
+                if indices.start == 0:  # calls that arrive together all pass the first check
+                    self._placement.admit(request)
+                with self._watch.queued(rollouts):
+                    await self._placement.place(
+                        Need(request, prompt, len(rollouts), partial(self._start, request, prompt, rollouts))
+                    )
+        except Exception as failure:
+            self._fail(failure)
+
+    async def _abort_the_rest(self) -> None:
+        await self._outbox.wait_for_reader()
+        for request, prompt, indices in self._groups:
+            for rollout in self._new_rollouts(request, prompt, indices):
+                rollout.end(ABORT)
+            await self._outbox.wait_for_reader()
+
+    def _new_rollouts(self, request: Request, prompt: Prompt, indices: range) -> list[Rollout]:
+        rollouts = [Rollout(self, request, index, prompt, self._vocabulary) for index in indices]
+        self._running |= dict.fromkeys(rollouts)
+        self._watch.expect(rollouts, prompt)
+        return rollouts
+
+    def _start(self, request: Request, prompt: Prompt, rollouts: Sequence[Rollout], worker: Worker) -> None:
+        now = Timestamp()
+        now.FromMicroseconds(time.time_ns() // 1000)
+        job = self._watch.attempt(Job(request, prompt, rollouts, now), worker.url)
+        shapes, alone = ReplyShapes(request, worker.description), replace(job, rollouts=())
+        for rollout in rollouts:
+            rollout.begin(alone, worker, shapes)
+        if self._recorder and self._recorder.wants(request):
+            self._running.update(zip(rollouts, self._recorder.begin(job, worker), strict=True))
+        worker.submit(job)
+
+    async def _resume(self, rollout: Rollout, left: Worker, cause: RolltapError | None) -> None:
+        rest = rollout.continuation()
+
+        def start(worker: Worker) -> None:
+            if rollout in self._running:
+                self._watch.move(rollout, worker.url, cause)
+                job = self._watch.attempt(rest, worker.url)
+                rollout.begin(replace(job, rollouts=()), worker, ReplyShapes(job.request, worker.description))
+                if recording := self._running[rollout]:
+                    recording.move(
+                        worker, max(job.recomputed_end, len(job.prompt.token_ids) - job.request.resumed_tokens)
+                    )
+                worker.submit(job)
+
+        try:
+            with self._watch.queued([rollout]):
+                await self._placement.place(Need(rest.request, rest.prompt, 1, start, left))
+        except Exception as failure:
+            if rollout in self._running:
+                self._fail(cause or failure)
+
+    def _retire(self, rollout: Rollout) -> None:
+        if rollout.worker:
+            rollout.worker.engine.cancel(rollout)
+        if recording := self._running.pop(rollout):
+            recording.send()
+        self._placement.review()
+
+    def _fail(self, failure: Exception) -> None:
+        if self._unfinished:
+            self._outbox.end(failure)
+            self._stop(failure)
+
+    def _stop(self, failure: Exception | None = None) -> None:
+        self._unfinished = 0
+        self._groups = iter(())
+        self._tasks.cancel()
+        for rollout in list(self._running):
+            self._watch.end(rollout, None, failure)
+            self._retire(rollout)
+
+
+def _counting_repeats(prompts: Sequence[Prompt], n: int) -> Iterator[Prompt]:
+    """Sets `first_sample`, so that a prompt that is given twice under one seed does not get the same samples twice."""
+    samples: Counter[bytes] = Counter()
+    for prompt in prompts:
+        key = hashlib.blake2b(prompt.token_ids.tobytes(), digest_size=16).digest()
+        yield replace(prompt, first_sample=samples[key])
+        samples[key] += n

@@ -1,0 +1,152 @@
+"""What every front calls. It checks a whole request, and only then starts work."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from rolltap._wire.chunks import Chunk
+from rolltap._wire.errors import converting, invalid, unsupported
+from rolltap._wire.tensors import Array
+from rolltap.router.config import RouterConfig
+from rolltap.router.engines.options.fixed_fields import check_engine_options
+from rolltap.router.fleet.placement import Placement
+from rolltap.router.generation.aborts import Aborts
+from rolltap.router.generation.call_monitor import Watch
+from rolltap.router.generation.dispatch import Call
+from rolltap.router.generation.metrics import RolloutMetrics
+from rolltap.router.generation.origins import call_origin
+from rolltap.router.generation.recorder import Recorder
+from rolltap.router.model.vocabulary import Vocabulary
+from rolltap.router.request import Prompt, Request
+from rolltap.serving.options import validation
+
+_MAX_JSON_MAP_CHARACTERS = 1 << 20
+_GROUP_CHARACTERS = 1 << 20
+
+Batches: TypeAlias = AsyncGenerator[list[Chunk], None]
+
+
+class Core:
+    def __init__(
+        self,
+        config: RouterConfig,
+        placement: Placement,
+        aborts: Aborts,
+        vocabulary: Vocabulary,
+        recorder: Recorder | None,
+        metrics: RolloutMetrics,
+    ) -> None:
+        self.model = placement.model
+        self.aborts = aborts
+        self.vocabulary = vocabulary
+        self._config = config
+        self._placement = placement
+        self.recorder = recorder
+        self._metrics = metrics
+
+    def check(self, request: Request, prompt_count: int = 1) -> None:
+        """Everything but the prompts, which cost more to check."""
+        prompts = "items" if request.scoring else "prompts"
+        if not prompt_count:
+            raise invalid(prompts, "give at least one")
+        if request.n < 1:
+            raise invalid("n", f"must be at least 1, not {request.n}")
+        if prompt_count * request.n > (limit := self._config.max_rollouts):
+            field = prompts if prompt_count > limit else "n"
+            raise invalid(field, f"{prompt_count} x {request.n} rollouts are more than {limit} (--max-rollouts)")
+        self.check_defaults(request)
+        validation.check_outputs(request.outputs, request.sampling, scoring=request.scoring)
+        self._placement.admit(request)
+
+    def check_defaults(self, request: Request) -> None:
+        """The checks that no other option could change the result of."""
+        validation.check_sampling(request.sampling, self.model)
+        validation.check_top_logprobs(request.outputs)
+        check_engine_options(read_json_map(request.engine_options, "engine_options"))
+        if request.capture is not None:
+            validation.check_capture(request.capture, self.model)
+            if self.recorder is None:
+                raise unsupported("capture", "the router has nowhere to record requests; start it with --telemetry")
+        self._placement.able(request)
+
+    async def tokenize(
+        self, inputs: Mapping[str, str | Array], *, start_token: bool = True, continues: bool = False
+    ) -> dict[str, Array]:
+        """Token ids for texts or token ids, by the name of their field. The options are `Vocabulary.encode`'s."""
+        texts = {field: text for field, text in inputs.items() if isinstance(text, str)}
+        for field, text in texts.items():
+            if not text:  # some tokenizers would make a start token of it
+                raise invalid(field, "the text is empty")
+            self.vocabulary.check_size(len(text), self.model.context_length, field)
+        encoded: dict[str, Array] = {}
+        for group in _groups(texts):
+            arrays = await asyncio.to_thread(
+                self.vocabulary.encode, [*group.values()], start_token=start_token, continues=continues
+            )
+            for field, token_ids in zip(group, arrays, strict=True):
+                if len(token_ids) > (context := self.model.context_length):
+                    raise invalid(field, f"{len(token_ids)} tokens leave no room in a context of {context} tokens")
+                encoded[field] = token_ids
+        return {field: encoded[field] if isinstance(given, str) else given for field, given in inputs.items()}
+
+    def prompt(self, request: Request, token_ids: Array, field: str) -> Prompt:
+        validation.check_prompt(token_ids, self.model, field)
+        validation.check_replay_start(request.experts_cut or request.outputs.routed_experts_start, token_ids)
+        return Prompt(token_ids)
+
+    def scored(self, prompt: Prompt, token_ids: Array, field: str) -> Prompt:
+        validation.check_scored(prompt.token_ids, token_ids, self.model, field)
+        return replace(prompt, scored=token_ids)
+
+    def generate(self, request: Request, prompts: Sequence[Prompt]) -> Batches:
+        """Runs a checked request. Closing the generator cancels its rollouts."""
+        request = stopping_at(request, self._end_token_ids(request))
+        if spelled_stops := self.vocabulary.holding_special_tokens(request.sampling.stop):
+            request = replace(request, spelled_stops=spelled_stops)
+        if self.recorder and self.recorder.wants(request) and request.origin is None:
+            request = replace(request, origin=call_origin(request, prompts))
+        watch = Watch(self._metrics, request.stream)
+        call = Call(request, self._placement, self.vocabulary, self.recorder, self._config, watch)
+        return call.run(prompts, self.aborts.calls)
+
+    def _end_token_ids(self, request: Request) -> set[int]:
+        """The stop tokens that an engine must be told, besides the caller's."""
+        special = self.vocabulary.special_ids
+        # The router would find these strings itself, but only after the engine had sampled further.
+        tokens = {special[stop] for stop in request.sampling.stop if stop in special}
+        # Each engine reads its end tokens from other files of the model, so it is told them all if the files disagree.
+        ends = {*self.model.eos_token_ids, *self.vocabulary.eos_token_ids}
+        agreed = len(ends) == len(self.model.eos_token_ids) == 1
+        return tokens if agreed or request.scoring or request.sampling.ignore_eos else tokens | ends
+
+
+def _groups(texts: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    """The tokenizer holds about a hundred bytes for each token of the texts that it is given together."""
+    group, size = {}, 0
+    for field, text in texts.items():
+        group[field], size = text, size + len(text)
+        if size >= _GROUP_CHARACTERS:
+            yield group
+            group, size = {}, 0
+    if group:
+        yield group
+
+
+def stopping_at(request: Request, token_ids: Collection[int]) -> Request:
+    return replace(request, end_token_ids=request.end_token_ids.union(token_ids)) if token_ids else request
+
+
+def read_json_map(values: Mapping[str, str], field: str) -> dict[str, Any]:
+    if sum(len(name) + len(value) for name, value in values.items()) > _MAX_JSON_MAP_CHARACTERS:
+        raise invalid(field, f"they take more than {_MAX_JSON_MAP_CHARACTERS} characters")
+    return {name: read_json(value, f"{field}[{name}]") for name, value in values.items()}
+
+
+def read_json(text: str, field: str) -> Any:
+    with converting(field):
+        try:
+            return json.loads(text)
+        except json.JSONDecodeError as fault:
+            raise invalid(field, f"must be JSON text ({fault})") from None

@@ -1,0 +1,296 @@
+"""Tells the telemetry service what each recorded rollout was, and which rows it should have."""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import grpc
+import numpy as np
+
+from rolltap._wire import hooks
+from rolltap._wire.chunks import ABORT, ARRAYS, Axis, Chunk, join_arrays, weight_spans
+from rolltap._wire.credentials import open_channel
+from rolltap._wire.errors import CODES, RolltapError
+from rolltap._wire.ids import id_time
+from rolltap._wire.sender import Rows, Sender
+from rolltap._wire.tensors import from_tensor, to_tensor
+from rolltap.router.config import RouterConfig
+from rolltap.router.engines.base import Job, Receiver
+from rolltap.router.fleet.placement import Placement
+from rolltap.router.fleet.worker import Worker
+from rolltap.router.generation.rescoring import Rescorer
+from rolltap.router.request import Prompt, Request
+from rolltap.serving.process.tasks import Tasks
+from rolltap.v1.telemetry_pb2 import (
+    CheckSharingRequest,
+    CheckSharingResponse,
+    Link,
+    RequestRecord,
+    Series,
+    SharedRows,
+    WeightSpan,
+)
+
+log = logging.getLogger(__name__)
+
+# While this many finished rollouts wait to be scored, prompts that could add to them do not start.
+MAX_BACKLOG = 4096
+# Seconds that those get before a pause or an update, and before the router stops.
+_BACKLOG_SECONDS, _CLOSING_SECONDS = 30, 10
+_MAX_REMEMBERED = 65_536
+# Seconds that a turn waits to hear whether its parent was deleted.
+_CHECK_SECONDS = 2
+_WARNING_SECONDS = 60
+# Arrays that are stored as series, under their own names.
+_SERIES = ("top_token_ids", "top_logprobs", "routed_experts", "indexer_topk")
+
+
+class Recorder:
+    def __init__(self, sender: Sender, placement: Placement, config: RouterConfig) -> None:
+        self.sender = sender
+        self.rescorer = Rescorer(placement, config)
+        self.tasks = Tasks()
+        self.backlog: set[asyncio.Task[None]] = set()
+        # The latest session turns that allowed recomputation and got their rows, by request id.
+        self.settled: OrderedDict[str, None] = OrderedDict()
+        # The latest session turns whose links this router has sent, by request id.
+        self.linked: OrderedDict[str, None] = OrderedDict()
+        self._credentials = config.access.calling
+        self._channel = open_channel(str(config.telemetry), self._credentials.tls, aio=True)
+        self._placement = placement
+        self._record_all = config.record_all
+        self._next_warning = 0.0
+
+    def wants(self, request: Request) -> bool:
+        """A scoring samples nothing, so it is recorded only for its activations."""
+        return request.capture is not None or (self._record_all and not request.scoring)
+
+    async def wait_for_room(self, request: Request) -> None:
+        while self.sender.full or (request.may_recompute and len(self.backlog) >= MAX_BACKLOG):
+            if self.sender.full and time.monotonic() >= self._next_warning:
+                self._next_warning = time.monotonic() + _WARNING_SECONDS
+                log.warning("the queue for telemetry is full; rollouts that would be recorded wait for room")
+            await asyncio.sleep(0.05)
+
+    async def finish_backlog(self, seconds: float = _BACKLOG_SECONDS) -> None:
+        """Waits for the rollouts that have ended so far, while the weights that sampled them are still there."""
+        if self.backlog:
+            await asyncio.wait(self.backlog, timeout=seconds)
+
+    async def close(self) -> None:
+        await self.finish_backlog(_CLOSING_SECONDS)
+        await self.tasks.close()
+        await self._channel.close()
+
+    async def is_shareable(self, session_id: str, request_ids: Sequence[str]) -> bool:
+        """False if these turns of one exchange were deleted or have expired. A turn does not wait out an outage."""
+        request = CheckSharingRequest(
+            request_ids=request_ids, session_id=session_id, request_time=id_time(request_ids[0])
+        )
+        check = self._channel.unary_unary("/rolltap.v1.TelemetryService/CheckSharing")
+        try:
+            reply = await check(
+                request.SerializeToString(), timeout=_CHECK_SECONDS, metadata=self._credentials.metadata
+            )
+        except grpc.RpcError:
+            return True
+        return CheckSharingResponse.FromString(reply).shareable
+
+    def note_stored_turn(self, request: Request, request_id: str) -> None:
+        """Has the telemetry service delete the other tries of a turn, now that its session has stored this one."""
+        if self.wants(request) and request.origin and request.origin.call_id:
+            self.sender.send_stored_turn(request_id, request.origin)
+
+    def send_links(self, request: Request, prompt: Prompt, rollouts: Sequence[Receiver]) -> None:
+        """Call it before a job waits for a worker, so that a deletion meanwhile spares the rows that it will share."""
+        if request.capture is None or request.origin is None:
+            return
+        lineage, window = prompt.lineage, hooks.window(request.capture, len(prompt.token_ids))
+        links = [link for link in lineage.links if link.request_id not in self.linked]
+        for rollout in rollouts:
+            if rows := _sibling_rows(prompt, window, rollouts[0], rollout) or lineage.prefix:
+                own = Link(request_id=rollout.request_id, start=rows.end, previous_request_id=rows.request_id)
+                own.running.CopyFrom(request.origin)
+                links.append(own)
+        for link in links:
+            link.session_id = lineage.session_id
+            link.request_time.CopyFrom(request.origin.call_time)
+            self.sender.send_link(link)
+            if link.session_id:
+                _remember(self.linked, link.request_id)
+
+    def begin(self, job: Job, worker: Worker) -> list["Recording"]:
+        """One for each of the job's rollouts."""
+        if job.request.capture is None:
+            return [Recording(self, job, rollout, worker, (), range(0)) for rollout in job.rollouts]
+        capturing = worker if worker.captures else self._placement.able(job.request.rescoring)[0]
+        sites = hooks.sites(job.request.capture, hooks.available(capturing.description.capabilities.hooks))
+        window = hooks.window(job.request.capture, len(job.prompt.token_ids))
+        return [Recording(self, job, rollout, worker, sites, window) for rollout in job.rollouts]
+
+
+class Recording:
+    """Keeps one rollout's chunks until it ends, and then its record until a worker has stored its rows."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        job: Job,
+        rollout: Receiver,
+        worker: Worker,
+        sites: tuple[hooks.Site, ...],
+        window: range,
+    ) -> None:
+        lineage, length = job.prompt.lineage, len(job.prompt.token_ids)
+        self._recorder = recorder
+        self._job = replace(job, rollouts=())
+        self._worker = worker
+        self._sites = sites
+        self._window = window
+        self._chunks: list[Chunk] = []
+        self._all_live = worker.captures  # whether each token was captured as it was sampled
+        self._record = RequestRecord(
+            request_id=rollout.request_id,
+            model=worker.description.model.name,
+            model_settings=worker.description.model.settings,
+            request_time=job.request_time,
+            prompt_length=length,
+            sampling=job.request.sampling,
+            sample_index=rollout.sample_index,
+            workers=[worker.url],
+            session_id=lineage.session_id,
+            turn=lineage.turn,
+            parent_request_id=lineage.parent_request_id,
+            scored=job.request.scoring,
+            origin=job.request.origin,
+        )
+        self._sibling_rows = _sibling_rows(job.prompt, window, job.rollouts[0], rollout)
+
+    def move(self, worker: Worker, valid_end: int) -> None:
+        """A new attempt captures every row again, since any of the last one's may be lost."""
+        self._record.workers.append(worker.url)
+        self._record.attempt_ends.append(valid_end)
+        self._worker, self._sibling_rows = worker, None
+        self._all_live &= worker.captures
+
+    def add(self, chunk: Chunk) -> None:
+        self._chunks.append(chunk.copy())
+
+    def send(self) -> None:
+        """A rollout that was cut short is recorded as far as it got."""
+        record, arrays = self._record, join_arrays(self._chunks)
+        if not len(arrays.get("token_ids", ())):
+            return
+        token_ids = np.concatenate([arrays["prompt_token_ids"], arrays["token_ids"]])
+        record.token_ids.CopyFrom(to_tensor(token_ids))
+        record.logprobs.CopyFrom(to_tensor(arrays["logprobs"]))
+        record.end_time.FromNanoseconds(time.time_ns())
+        record.finish_reason = self._chunks[-1].finish_reason or ABORT
+        record.weight_versions.extend(WeightSpan(**span._asdict()) for span in weight_spans(self._chunks))
+        # Candidates belong to the output tokens, and replay rows to the passes, so each ends where its axis does.
+        ends = {Axis.OUTPUT: len(token_ids), Axis.PASS: len(token_ids) - 1}
+        for name in _SERIES:
+            if name in arrays:
+                end = ends[ARRAYS[name].axis]
+                start = end - len(arrays[name])
+                record.series.append(Series(hook=name, start=start, end=end))
+                attempt = len(record.attempt_ends)
+                rows = Rows(
+                    record.model,
+                    record.request_id,
+                    attempt,
+                    record.request_time,
+                    start,
+                    {(name, None): [arrays[name]]},
+                    origin=self._job.request.origin,
+                )
+                self._recorder.sender.send_rows(rows)
+        self._chunks = []
+        if self._job.request.capture is None:
+            self._recorder.sender.send_record(record)
+        elif not self._all_live and len(record.weight_versions) > 1:
+            self._send_without_rows("the weights changed while it was sampled")
+        elif self._worker.captures:
+            self._send_with_rows()
+        else:
+            task = self._recorder.tasks.start(self._make_rows())
+            self._recorder.backlog.add(task)
+            task.add_done_callback(self._recorder.backlog.remove)
+
+    def _send_with_rows(self) -> None:
+        recorder = self._recorder
+        record = RequestRecord(series=hooks.series(self._sites, self._window, self._record.token_ids.shape[0] - 1))
+        for series in record.series:
+            series.shared.extend(filter(None, [self._job.prompt.lineage.prefix, self._sibling_rows]))
+        record.MergeFrom(self._record)
+        recorder.sender.send_record(record)
+        self._worker.unstored.append((time.monotonic(), lambda: recorder.tasks.start(self._replace_lost_rows())))
+        if record.session_id and self._job.request.may_recompute:
+            _remember(recorder.settled, record.request_id)
+
+    def _send_without_rows(self, why: str) -> None:
+        """The record lists no hook, so a read fails at once."""
+        name = self._record.request_id
+        log.warning("%s has no activations: %s", name, why, extra={"request_id": name})
+        self._recorder.settled.pop(self._record.request_id, None)
+        self._recorder.sender.send_record(self._record)
+
+    async def _make_rows(self) -> None:
+        try:
+            await self._rescore()
+        except RolltapError as failure:
+            self._send_without_rows(_for_log(failure))
+        except asyncio.CancelledError:
+            self._send_without_rows("the router stopped before it was scored")
+            raise
+
+    async def _replace_lost_rows(self) -> None:
+        """Rows that did arrive still win."""
+        try:
+            await self._rescore()
+        except RolltapError as failure:
+            name = self._record.request_id
+            log.warning(
+                "%s may lack activations that its worker had not stored: %s",
+                name,
+                _for_log(failure),
+                extra={"request_id": name},
+            )
+
+    async def _rescore(self) -> None:
+        record, token_ids = self._record, from_tensor(self._record.token_ids)
+        if len(record.weight_versions) > 1:
+            raise RolltapError("the weights changed while it was sampled")
+        scored = token_ids[record.prompt_length : max(record.prompt_length, self._window.stop) + 1]
+        prompt = replace(self._job.prompt, scored=scored)
+        job = replace(self._job, request=self._job.request.rescoring, prompt=prompt, recomputed_end=len(token_ids))
+
+        def begin(worker: Worker) -> int:
+            self.move(worker, len(token_ids))
+            return len(record.attempt_ends)
+
+        version = record.weight_versions[0].version
+        await self._recorder.rescorer.score(job, record.request_id, version, self._worker, begin)
+        self._send_with_rows()
+
+
+def _sibling_rows(prompt: Prompt, window: range, first: Receiver, rollout: Receiver) -> SharedRows | None:
+    """The worker stores the prompt's rows under the first rollout of a job alone."""
+    start, end = max(window.start, prompt.lineage.capture_start), min(window.stop, len(prompt.token_ids))
+    if rollout is first or start >= end:
+        return None
+    return SharedRows(request_id=first.request_id, start=start, end=end)
+
+
+def _for_log(failure: RolltapError) -> str:
+    """A worker's own message may quote the prompt, so its failures are logged by their reason."""
+    return f"the scoring failed with {failure.reason}" if failure.reason in CODES else str(failure)
+
+
+def _remember(latest: OrderedDict[str, None], request_id: str) -> None:
+    latest[request_id] = None
+    if len(latest) > _MAX_REMEMBERED:
+        latest.popitem(last=False)

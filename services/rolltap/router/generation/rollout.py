@@ -1,0 +1,186 @@
+"""One rollout inside the router: what a worker's chunks need before the caller gets them, and how it goes on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from rolltap._wire import errors
+from rolltap._wire.chunks import ABORT, GOES_ON, STOP, Chunk, split_arrays
+from rolltap._wire.ids import new_id
+from rolltap.router.engines.base import Job
+from rolltap.router.fleet.worker import Worker
+from rolltap.router.generation.reply_checks import BadReply, ReplyCheck, ReplyShapes
+from rolltap.router.generation.stops import StopScanner
+from rolltap.router.model.vocabulary import Vocabulary
+from rolltap.router.request import Prompt, Request
+from rolltap.v1.generation_pb2 import FinishReason, Outputs, Sampling
+
+
+class Owner(Protocol):
+    def deliver(self, rollout: "Rollout", chunk: Chunk) -> None: ...
+
+    def can_move(self, request: Request) -> bool: ...
+
+    def move(self, rollout: "Rollout", left: Worker, failure: errors.RolltapError | None) -> None: ...
+
+
+class Rollout:
+    _job: Job  # these two are the latest attempt's
+    _check: ReplyCheck
+
+    def __init__(self, owner: Owner, request: Request, index: int, prompt: Prompt, vocabulary: Vocabulary) -> None:
+        self.request_id = new_id()
+        self.sample_index = index % request.n
+        self.captured = request.capture is not None
+        self.worker: Worker | None = None
+        self.failures = 0
+        self._owner = owner
+        self._request = request
+        self._index = index
+        self._prompt = prompt
+        self._output: list[int] = []  # delivered, in case it has to go on with another worker
+        self._started = self._aborted = self._leaving = False
+        self._vocabulary = vocabulary
+        self._decoder = vocabulary.decoder(request.shown_tokens)
+        self._stops = StopScanner(request.sampling.stop, request.spelled_stops) if request.sampling.stop else None
+
+    def begin(self, job: Job, worker: Worker, shapes: ReplyShapes) -> None:
+        """`job` lists no rollouts: in a cycle, this one would stay in memory until a full collection."""
+        self.worker, self._job, self._leaving = worker, job, False
+        self._check = ReplyCheck(job.request, job.prompt, shapes)
+
+    def receive(self, chunk: Chunk) -> None:
+        if (worker := self.worker) is None:
+            return
+        moves = chunk.finish_reason == ABORT and self._leaving and not self._aborted
+        if moves:
+            chunk.finish_reason = GOES_ON
+        try:
+            self._check.check(chunk)
+            self._add_text(chunk)
+        except BadReply as fault:
+            message = f"bad reply from the worker {worker.url}: {fault}"
+            self.fail(errors.error("BAD_WORKER_REPLY", message, field=fault.field, worker=worker.url))
+            return
+        if chunk.finish_reason and chunk.finish_reason != ABORT:
+            worker.forgive()
+        if not moves or chunk.arrays:
+            self._deliver(chunk)
+        if moves:
+            self._move(None)
+
+    def fail(self, failure: errors.RolltapError) -> None:
+        if failure.reason != "STOPPING":
+            self.failures += 1
+        elif self.worker:
+            self.worker.note_stopping()
+        self._move(failure)
+
+    def leave(self) -> None:
+        """Moves to another worker with all that this one has sampled. If there is no other, it stays."""
+        if (
+            self.worker
+            and not self._leaving
+            and self._owner.can_move(replace(self._request, resumed_tokens=len(self._output)))
+        ):
+            self._leaving = True
+            self.worker.engine.abort(self)
+
+    def abort(self) -> None:
+        self._aborted = True
+        if self.worker:
+            self.worker.engine.abort(self)
+        else:
+            self.end(ABORT)
+
+    def end(self, reason: FinishReason) -> None:
+        """Ends it without a worker."""
+        chunk = Chunk(self._index, finish_reason=reason)
+        self._add_text(chunk)
+        self._deliver(chunk)
+
+    def is_whole(self, context_length: int) -> bool:
+        """Whether it has every token, though its worker did not live to say so."""
+        scored, room = self._prompt.scored, context_length - len(self._prompt.token_ids)
+        return len(self._output) >= (
+            min(self._request.sampling.max_tokens or room, room) if scored is None else len(scored)
+        )
+
+    def continuation(self) -> Job:
+        """The next attempt. It keeps the rollout's random stream, so it samples what the last would have."""
+        done, request, prompt = len(self._output), self._request, self._prompt
+        sampling, outputs = Sampling(), Outputs()
+        sampling.CopyFrom(request.sampling)
+        outputs.CopyFrom(request.outputs)
+        if sampling.max_tokens:
+            sampling.max_tokens -= done
+        if outputs.routed_experts or outputs.indexer_topk:
+            outputs.routed_experts_start = self._check.next_pass
+        token_ids = np.concatenate([prompt.token_ids, np.array(self._output, np.int32)])
+        return replace(
+            self._job,
+            request=replace(request, sampling=sampling, outputs=outputs, resumed_tokens=done),
+            prompt=replace(prompt, token_ids=token_ids, scored=None if prompt.scored is None else prompt.scored[done:]),
+            rollouts=[self],
+            attempt=self._job.attempt + 1,
+            recomputed_end=len(token_ids) - 1 if done else 0,
+        )
+
+    def _move(self, failure: errors.RolltapError | None) -> None:
+        left, self.worker = self.worker, None
+        if left:
+            left.engine.cancel(self)
+            if self._aborted:
+                self.end(ABORT)
+            else:
+                self._owner.move(self, left, failure)
+
+    def _deliver(self, chunk: Chunk) -> None:
+        chunk.index = self._index
+        if not self._started:
+            self._started, chunk.request_id = True, self.request_id
+            chunk.captured = self.captured and bool(chunk.token_count or not chunk.finish_reason)
+            chunk.arrays |= {"prompt_token_ids": self._prompt.token_ids}
+        # After a move, the worker's prompt has output tokens too.
+        if chunk.cached_tokens and chunk.cached_tokens > len(self._prompt.token_ids):
+            chunk.cached_tokens = len(self._prompt.token_ids)
+        self._owner.deliver(self, chunk)
+
+    def _add_text(self, chunk: Chunk) -> None:
+        token_ids = chunk.token_ids
+        shown = token_ids[:-1] if chunk.finish_reason == STOP and not self._request.keeps_stop_token else token_ids
+        try:  # looking up a token's text checks its id too
+            if token_ids and token_ids[-1] >= self._vocabulary.size:
+                raise IndexError
+            if self._stops is None:
+                chunk.text = self._decoder.decode(shown, chunk.finish_reason != GOES_ON)
+            else:
+                chunk.text = "".join(self._until_stop(chunk, token_ids, len(shown), self._stops))
+        except IndexError:
+            raise BadReply("token_ids", "has an id outside the vocabulary") from None
+        if not chunk.finish_reason:
+            self._output += token_ids
+
+    def _until_stop(self, chunk: Chunk, token_ids: Sequence[int], shown: int, stops: StopScanner) -> Iterator[str]:
+        """Yields the text of the first `shown` tokens. A token that completes a stop string ends the rollout there."""
+        for count, token_id in enumerate(token_ids, 1):
+            if count > shown or self._decoder.hides(token_id):
+                text, stop = stops.feed("", hidden=self._vocabulary.spelling(token_id))
+            else:
+                text, stop = stops.feed(self._decoder.decode([token_id], last=False))
+            yield text
+            if stop is not None:
+                chunk.arrays, chunk.finish_reason = split_arrays(chunk.arrays, count)[0], STOP
+                if self._keeps(stop):
+                    yield stop
+                return
+        if chunk.finish_reason != GOES_ON:
+            yield stops.flush() + self._decoder.decode([], last=True)
+
+    def _keeps(self, stop: str) -> bool:
+        """Whether the text includes this stop string. One that is just a special token counts as a stop token."""
+        if stop in self._vocabulary.special_ids:
+            return self._request.keeps_stop_token and stop in self._request.shown_tokens
+        return self._request.keeps_stop_string

@@ -1,0 +1,132 @@
+"""Text to token ids, and token ids to text."""
+
+import codecs
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from rolltap._wire.errors import invalid
+from rolltap._wire.tensors import Array
+from rolltap.router.model.continuations import continuing
+from rolltap.serving.model.tokenizer import load_tokenizer
+
+__all__ = ["TextDecoder", "Vocabulary", "load_tokenizer"]
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        """`size` is the model's vocabulary size, which may be padded past the tokenizer's."""
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.size = size
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = {
+            token.content: token_id for token_id, token in added.items() if token.special and token_id < size
+        }
+        self._special_names: dict[int, str] = {token_id: name for name, token_id in self.special_ids.items()}
+        end = tokenizer.eos_token_id
+        self.eos_token_ids: list[int] = [end] if end is not None and end < size else []
+        self.token_bytes = _token_bytes(self._backend, size)
+        # Names the tokenizer by what its ids mean. Sessions store it, so how it is made is part of their format.
+        self.digest = hashlib.sha256(json.dumps(sorted(self._backend.get_vocab().items())).encode()).digest()[:16]
+        self._longest_token = max(map(len, self.token_bytes))
+        self._tables: dict[frozenset[str], list[bytes]] = {}  # one for plain text and one for chat
+
+    def encode(self, texts: Sequence[str], *, start_token: bool = True, continues: bool = False) -> list[Array]:
+        """Releases the GIL, and may run on several threads at once.
+
+        With `continues`, each text follows other text, so it gets neither a start token nor a leading space.
+        """
+        backend = self._continuing if continues else self._backend
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=start_token and not continues)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def holding_special_tokens(self, texts: Sequence[str]) -> list[str]:
+        """The texts that have the whole spelling of a special token in them."""
+        return [text for text in texts if any(name in text for name in self.special_ids)]
+
+    def spelling(self, token_id: int) -> str:
+        """A special token's name, or any other token's text."""
+        return self._special_names.get(token_id) or self.token_bytes[token_id].decode(errors="replace")
+
+    def check_size(self, characters: int, context_length: int, field: str) -> None:
+        """Spares the tokenizer a hopeless text."""
+        if characters > context_length * self._longest_token:
+            raise invalid(field, f"{characters} characters cannot fit in a context of {context_length} tokens")
+
+    def decoder(self, shown: frozenset[str] = frozenset()) -> "TextDecoder":
+        """It leaves out special tokens, but for those in `shown`."""
+        if shown not in self._tables:
+            hidden = {token_id for name, token_id in self.special_ids.items() if name not in shown}
+            self._tables[shown] = [
+                b"" if token_id in hidden else data for token_id, data in enumerate(self.token_bytes)
+            ]
+        return TextDecoder(self._tables[shown])
+
+    @cached_property
+    def _continuing(self) -> Any:
+        return continuing(self._backend)
+
+
+class TextDecoder:
+    """Decodes one rollout piece by piece, in linear time. What it has returned never changes."""
+
+    __slots__ = ("_token_bytes", "_unfinished")
+
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
+        self._token_bytes = token_bytes
+        self._unfinished = b""  # the start of a UTF-8 character
+
+    def hides(self, token_id: int) -> bool:
+        return not self._token_bytes[token_id]
+
+    def decode(self, token_ids: Sequence[int], last: bool) -> str:
+        """Raises IndexError for an id past the vocabulary."""
+        data = self._unfinished
+        if len(token_ids) == 1:
+            data += self._token_bytes[token_ids[0]]
+        elif token_ids:  # in one C loop, the table's cache misses overlap
+            data += b"".join(itemgetter(*token_ids)(self._token_bytes))
+        text, used = codecs.utf_8_decode(data, "replace", last)
+        self._unfinished = data[used:]
+        return text
+
+
+def _token_bytes(backend: Any, size: int) -> list[bytes]:
+    """What each token adds to a text that it continues, even if that is half a character."""
+    names = [backend.id_to_token(token_id) or "" for token_id in range(size)]
+    decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
+    steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
+    if "ByteLevel" in steps:
+        letters, added = _byte_level_letters(), backend.get_added_tokens_decoder()
+        return [
+            name.encode() if token_id in added else b"".join(letters.get(letter) or letter.encode() for letter in name)
+            for token_id, name in enumerate(names)
+        ]
+
+    decode = backend.decoder.decode if backend.decoder else " ".join
+
+    def own_bytes(name: str) -> bytes:
+        if "ByteFallback" in steps and (match := _BYTE_TOKEN.fullmatch(name)):
+            return bytes.fromhex(match[1])
+        # Decoders trim the start of a text, so decode the token after another, and take that other off.
+        return bytes(decode(["a", name]).removeprefix(decode(["a"])), "utf-8")
+
+    return [own_bytes(name) if name else b"" for name in names]
+
+
+def _byte_level_letters() -> dict[str, bytes]:
+    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
+    others = [byte for byte in range(256) if byte not in visible]
+    letters = {chr(byte): bytes([byte]) for byte in visible}
+    return letters | {chr(256 + place): bytes([byte]) for place, byte in enumerate(others)}
