@@ -13,10 +13,10 @@ import tracemalloc
 
 import numpy as np
 
-from rolltap.worker.memory import KVMemory
-from rolltap.worker.sampler import SamplingOptions
-from rolltap.worker.scheduler import Scheduler
-from rolltap.worker.state import Request, Rollout, Sequence
+from rolltap.worker.backends.torch.runners.kv_pages import KVMemory
+from rolltap.worker.backends.torch.sampling.sampler import SamplingOptions
+from rolltap.worker.backends.torch.scheduler import Scheduler
+from rolltap.worker.backends.torch.sequences import Request, Rollout, Sequence
 from tests.benchmarks.measure import Comparison, in_turns
 
 _RUNNING, _WAITING_PER_RUNNING, _PROMPT_TOKENS = 256, 10, 64

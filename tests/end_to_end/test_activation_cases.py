@@ -12,7 +12,7 @@ from rolltap._wire.sender import Sender
 from rolltap.client import Capture, Client, NotFoundError
 from rolltap.tap import _gather, tap
 from rolltap.worker import app
-from rolltap.worker.build import build_engine
+from rolltap.worker.backends.torch.build import build_engine
 from rolltap.worker.config import WorkerConfig
 from tests.support import reference
 from tests.support.activations import MODELS, assert_same, assert_stored, hooked_model, solo_activations

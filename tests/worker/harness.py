@@ -13,9 +13,9 @@ from rolltap._wire.tensors import to_tensor
 from rolltap.client._capture import Capture, capture_message
 from rolltap.v1.generation_pb2 import Outputs, Sampling
 from rolltap.v1.worker_pb2 import Submission, UpdateWorkerRequest
-from rolltap.worker.build import build_engine
+from rolltap.worker.backends.torch.build import build_engine
 from rolltap.worker.config import WorkerConfig
-from rolltap.worker.submissions import read_submission
+from rolltap.worker.rpc.submissions import read_submission
 from tests.support import reference
 from tests.support.models import VOCAB_SIZE
 

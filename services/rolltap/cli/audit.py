@@ -53,7 +53,7 @@ def audit(
         raise typer.BadParameter("give either a request id or --session")
     check_extra("tap")
     from rolltap.audit import _audit, _session
-    from rolltap.worker.model import load_model
+    from rolltap.worker.backends.torch.model import load_model
 
     with TelemetryClient(telemetry, **login) as store:
         # A wrong id is refused before the model loads, which may take minutes.

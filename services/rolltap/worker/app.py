@@ -13,12 +13,12 @@ from rolltap.serving.process.lifecycle import LINGER_SECONDS
 from rolltap.serving.process.startup import check_port
 from rolltap.serving.server import Server, listen
 from rolltap.v1 import worker_pb2
-from rolltap.worker.build import build_engine, build_tokenizer_check, capture_bytes
+from rolltap.worker.backends.torch.backend import EngineLoop
+from rolltap.worker.backends.torch.build import build_engine, build_tokenizer_check, capture_bytes
+from rolltap.worker.backends.torch.decode_loop import Engine
 from rolltap.worker.config import WorkerConfig
-from rolltap.worker.engine import Engine
-from rolltap.worker.service import WorkerService
-from rolltap.worker.thread import EngineLoop
-from rolltap.worker.watch import Watch
+from rolltap.worker.rpc.monitor import Watch
+from rolltap.worker.rpc.service import WorkerService
 
 log = logging.getLogger(__name__)
 

@@ -58,7 +58,10 @@ def test_each_rollout_has_a_debug_line_on_the_router_and_the_worker(services, li
     for rollout in services.client.generate(["a walrus"], n=2, max_tokens=3, ignore_eos=True):
         counts = {"prompt_tokens": len(rollout.prompt_token_ids), "output_tokens": 3}
         found = lines(request_id=rollout.request_id, level="debug", outcome="length", **counts)
-        assert [line["logger"] for line in found] == ["rolltap.worker.watch", "rolltap.router.generation.call_monitor"]
+        assert [line["logger"] for line in found] == [
+            "rolltap.worker.rpc.monitor",
+            "rolltap.router.generation.call_monitor",
+        ]
         assert found[0]["trace_id"] == found[1]["trace_id"]
     assert "walrus" not in str(lines())
 

@@ -1,0 +1,1 @@
+"""rolltap's own decode loop, on an unmodified transformers model."""

@@ -1,0 +1,90 @@
+"""Gathers sampled tokens into chunks, and sorts chunks and failures by whom they are for."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rolltap._wire.chunks import ABORT, ARRAYS, GOES_ON, PASS_ARRAYS, Chunk
+from rolltap._wire.errors import RolltapError
+from rolltap._wire.tensors import Array
+from rolltap.v1.generation_pb2 import FinishReason
+from rolltap.worker.backends.torch.sampling.sampler import Token
+from rolltap.worker.backends.torch.sequences import Rollout
+
+# How often rollouts that are not streamed send what they have.
+_FLUSH_SECONDS = 1.0
+
+_GATHER: Mapping[str, Callable[[Sequence[Token]], Array]] = {
+    "token_ids": lambda tokens: np.array([t.id for t in tokens], np.int32),
+    "logprobs": lambda tokens: np.array([t.logprob for t in tokens], np.float32),
+    "top_token_ids": lambda tokens: np.array([t.top_ids for t in tokens]),
+    "top_logprobs": lambda tokens: np.array([t.top_logprobs for t in tokens]),
+    "mask_sizes": lambda tokens: np.array([len(t.mask_ids) for t in tokens], np.int32),
+    "mask_token_ids": lambda tokens: np.concatenate([t.mask_ids for t in tokens]),
+    "mask_selected_logprobs": lambda tokens: np.concatenate([t.mask_logprobs[t.mask_ids == t.id] for t in tokens]),
+    "mask_support_logprobs": lambda tokens: np.concatenate([t.mask_logprobs for t in tokens]),
+}
+
+
+@dataclass(slots=True)
+class Report:
+    """What one step has for one owner. A failure ends its keys, after their chunks."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+    failures: dict[RolltapError, list[int]] = field(default_factory=dict)
+
+
+class Outputs:
+    def __init__(self, weight_version: str) -> None:
+        self.weight_version = weight_version
+        self._unsent: dict[Rollout, list[tuple[Token, dict[str, Array]]]] = {}
+        self._oldest = 0.0
+        self._reports: defaultdict[Hashable, Report] = defaultdict(Report)
+
+    def add(self, rollout: Rollout, token: Token, passes: dict[str, Array], finish_reason: FinishReason) -> None:
+        if not self._unsent:
+            self._oldest = time.monotonic()
+        self._unsent.setdefault(rollout, []).append((token, passes))
+        if finish_reason != GOES_ON or rollout.request.stream:
+            self._flush(rollout, finish_reason)
+
+    def fail(self, rollout: Rollout, failure: RolltapError) -> None:
+        if rollout in self._unsent:
+            self._flush(rollout, GOES_ON)
+        self._reports[rollout.request.owner].failures.setdefault(failure, []).append(rollout.key)
+
+    def abort(self, rollout: Rollout) -> None:
+        if rollout in self._unsent:
+            self._flush(rollout, ABORT)
+        else:
+            shapes = rollout.request.arrays
+            self._send(rollout, {name: np.empty((0, *shapes[name]), ARRAYS[name].dtype) for name in shapes}, ABORT)
+
+    def flush(self) -> None:
+        for rollout in list(self._unsent):
+            self._flush(rollout, GOES_ON)
+
+    def drop(self, rollout: Rollout) -> None:
+        self._unsent.pop(rollout, None)
+
+    def take(self) -> dict[Hashable, Report]:
+        if time.monotonic() - self._oldest >= _FLUSH_SECONDS:
+            self.flush()
+        reports = dict(self._reports)
+        self._reports.clear()
+        return reports
+
+    def _flush(self, rollout: Rollout, finish_reason: FinishReason) -> None:
+        request = rollout.request
+        tokens, passes = zip(*self._unsent.pop(rollout), strict=True)
+        arrays = {name: _GATHER[name](tokens) for name in _GATHER if name in request.arrays}
+        arrays |= {name: np.concatenate([rows[name] for rows in passes]) for name in PASS_ARRAYS & set(request.arrays)}
+        self._send(rollout, arrays, finish_reason)
+
+    def _send(self, rollout: Rollout, arrays: dict[str, Array], finish_reason: FinishReason) -> None:
+        request = rollout.request
+        chunk = Chunk(rollout.key, arrays, finish_reason, self.weight_version, request.cached_tokens or 0)
+        self._reports[request.owner].chunks.append(chunk)

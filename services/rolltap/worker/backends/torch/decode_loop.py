@@ -1,0 +1,244 @@
+"""The decode loop's one step: schedule, run the model, sample, report. One thread makes every call but `describe`."""
+
+import itertools
+import logging
+import math
+import operator
+import time
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from rolltap._wire.chunks import GOES_ON, LENGTH, PASS_ARRAYS, STOP
+from rolltap._wire.errors import RolltapError, error
+from rolltap._wire.tensors import Array
+from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode
+from rolltap.v1.worker_pb2 import DescribeResponse
+from rolltap.worker.backends.torch.chunks import Outputs, Report
+from rolltap.worker.backends.torch.model import device_works
+from rolltap.worker.backends.torch.runners.packed import Runner
+from rolltap.worker.backends.torch.sampling.sampler import Draw, Token, sample
+from rolltap.worker.backends.torch.scheduler import Scheduler
+from rolltap.worker.backends.torch.sequences import Request, Rollout, Sequence, Span
+from rolltap.worker.backends.torch.weights.staging import Staging
+from rolltap.worker.capture.recorder import Capturer
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(
+        self, model: Any, description: DescribeResponse, scheduler: Scheduler, runner: Runner, capturer: Capturer | None
+    ) -> None:
+        self.model = model
+        self.description = description
+        self.scheduler = scheduler
+        self.moved = False  # whether the last step ran the model
+        self.broken = False  # for good: only a restart helps
+        self.steps = self.output_tokens = 0  # so far
+        self.on_first_token: Callable[[Request], None] = lambda request: None
+        self._runner = runner
+        self._capturer = capturer
+        self._outputs = Outputs(description.weight_version)
+        self._arrivals = itertools.count()
+        self._next_deadline = math.inf  # no live request's is earlier
+        self._paused_at = math.inf  # requests that arrive from this number on wait for a resume
+        self._frozen = False  # whether the earlier ones wait too
+        if capturer:
+            capturer.set_weight_version(description.weight_version)
+
+    @property
+    def idle(self) -> bool:
+        return not (self.scheduler.running or self.scheduler.waiting)
+
+    @property
+    def still(self) -> bool:
+        """Whether a pause has taken hold, or nothing is left to run."""
+        return self._frozen or not self._under_way()
+
+    def describe(self) -> DescribeResponse:
+        reply = DescribeResponse()
+        reply.CopyFrom(self.description)
+        reply.weight_version = self._outputs.weight_version
+        reply.paused = self._paused_at < math.inf
+        reply.unstored_seconds = self._capturer.unstored_seconds if self._capturer else 0
+        return reply
+
+    def submit(self, request: Request) -> None:
+        sequence = Sequence(request, dict.fromkeys(request.rollouts), (next(self._arrivals), 0))
+        if self._capturer and request.capture:
+            self._capturer.open(sequence, request.capture.prompt_request_id, request.capture.start)
+        if request.scored is not None:
+            sequence.output = request.scored[:-1].tolist()  # the last token is never consumed
+        self._start(sequence)
+        self._next_deadline = min(self._next_deadline, request.deadline)
+        self._check_weights(request)
+
+    def cancel(self, rollouts: Iterable[Rollout]) -> None:
+        for rollout in rollouts:
+            self._outputs.drop(rollout)
+            self._detach(rollout)
+
+    def cancel_all(self) -> None:
+        self.cancel(rollout for request in self._live_requests() for rollout in request.rollouts)
+
+    def abort(self, rollouts: Iterable[Rollout]) -> None:
+        for rollout in rollouts:
+            if rollout.sequence is not None:
+                self._outputs.abort(rollout)
+                self._detach(rollout)
+
+    def pause(self, mode: PauseMode) -> None:
+        """A second pause applies its mode to what was under way at the first, so a retry changes nothing."""
+        self._paused_at = min(self._paused_at, next(self._arrivals))
+        self._frozen = mode == PAUSE_MODE_KEEP
+        if mode == PAUSE_MODE_ABORT:
+            self.abort([rollout for sequence in self._under_way() for rollout in sequence.rollouts])
+        self._outputs.flush()
+
+    def resume(self) -> None:
+        self._paused_at, self._frozen = math.inf, False
+
+    def update(self, version: str, weights: Staging) -> None:
+        self._outputs.flush()  # under the version that sampled them
+        self.scheduler.flush_cache()
+        try:
+            weights.swap_in()
+        except Exception:
+            self.broken = True  # the copies need no memory, so the device has failed, and holds a mix
+            raise
+        self._outputs.weight_version = version
+        if self._capturer:
+            self._capturer.set_weight_version(version)
+        for request in self._live_requests():
+            self._check_weights(request)
+
+    def step(self) -> dict[Hashable, Report]:
+        """Returns what each owner should be sent. A fault fails the requests in this step, and no others."""
+        spans: list[Span] = []
+        try:
+            self._expire()
+            if not self._frozen:
+                hold_capture = self._capturer is not None and self._capturer.full
+                spans = self.scheduler.plan(hold_capture, arrived_before=self._paused_at)
+            if spans:
+                self._run(spans)
+            if self._capturer:
+                self._capturer.send_due()
+        except Exception as fault:
+            log.exception("a step failed")
+            self.broken |= not device_works(self.model.device)
+            failure = error("INTERNAL", f"the worker's step failed with {type(fault).__name__}; see its log")
+            for request in {span.sequence.request for span in spans} or self._live_requests():
+                self._fail(request.rollouts, failure, keep_cached=False)
+        self.moved = bool(spans)
+        self.steps += self.moved
+        return self._outputs.take()
+
+    def _run(self, spans: list[Span]) -> None:
+        logits = self._runner.run(spans, self._capturer.watch if self._capturer else lambda *_: operator.call)
+        for span in spans:
+            self.scheduler.memory.advance(span.sequence, span.end)
+
+        passes = self._passes(spans)
+        takers = [(span.sequence, end) for span in spans for end in range(span.end - span.logits + 1, span.end + 1)]
+        draws = [
+            (rollout, _draw(row, sequence, rollout, position))
+            for row, (sequence, position) in enumerate(takers)
+            for rollout in sequence.rollouts
+        ]
+        for sequence, failure in self._capturer.take_failures().items() if self._capturer else ():
+            self._fail([*sequence.rollouts], failure, keep_cached=True)
+        for (rollout, draw), token in zip(draws, list(sample(logits, [draw for _, draw in draws])), strict=True):
+            if token is None:
+                problem = f"the model's logits for position {draw.position} are NaN or infinite"
+                self._fail([rollout], error("INTERNAL", f"{problem}; check its weights and --dtype"), keep_cached=False)
+            elif rollout.sequence:
+                start, rows = passes.get(rollout.sequence, (0, {}))
+                own = {name: array[rollout.next_pass - start : draw.position - start] for name, array in rows.items()}
+                rollout.next_pass = draw.position
+                self._accept(rollout.sequence, rollout, token, own)
+
+    def _passes(self, spans: list[Span]) -> dict[Sequence, tuple[int, dict[str, Array]]]:
+        """The expert and indexer rows that are due with this step's tokens, and the position of the first."""
+        wanted = [
+            (span.sequence, next(iter(span.sequence.rollouts)).next_pass, span.end)
+            for span in spans
+            if span.logits and span.sequence.request.arrays.keys() & PASS_ARRAYS
+        ]
+        found = self._runner.replay(wanted) if wanted else []
+        return {sequence: (start, rows) for (sequence, start, _), rows in zip(wanted, found, strict=True)}
+
+    def _accept(self, sequence: Sequence, rollout: Rollout, token: Token, passes: dict[str, Array]) -> None:
+        request = sequence.request
+        rollout.token_count += 1
+        self.output_tokens += 1
+        if rollout.token_count == 1:
+            self.on_first_token(request)
+        full = rollout.token_count == request.max_tokens
+        finish_reason = STOP if token.id in request.stop_token_ids else LENGTH if full else GOES_ON
+        self._outputs.add(rollout, token, passes, finish_reason)
+        if finish_reason != GOES_ON:
+            self._detach(rollout)
+        elif request.scored is not None:
+            pass
+        elif sequence.output:
+            sequence.output.append(token.id)
+        else:
+            # The rollout leaves its prompt's sequence, whose pages it will find in the prefix cache.
+            self._detach(rollout)
+            rank = (sequence.rank[0], next(self._arrivals))
+            own = Sequence(request, {rollout: None}, rank, [token.id])
+            if self._capturer:
+                self._capturer.open(own, rollout.request_id, sequence.length)
+            self._start(own)
+
+    def _start(self, sequence: Sequence) -> None:
+        for rollout in sequence.rollouts:
+            rollout.sequence = sequence
+        self.scheduler.add(sequence)
+
+    def _detach(self, rollout: Rollout, keep_cached: bool = True) -> None:
+        """Takes a rollout off its sequence, which ends with the last of them."""
+        sequence, rollout.sequence = rollout.sequence, None
+        if sequence is not None:
+            del sequence.rollouts[rollout]
+            if not sequence.rollouts:
+                self.scheduler.remove(sequence, keep_cached=keep_cached)
+                if self._capturer:
+                    self._capturer.close(sequence)
+
+    def _fail(self, rollouts: Iterable[Rollout], failure: RolltapError, *, keep_cached: bool) -> None:
+        for rollout in rollouts:
+            if rollout.sequence is not None:
+                self._outputs.fail(rollout, failure)
+                self._detach(rollout, keep_cached)
+
+    def _check_weights(self, request: Request) -> None:
+        if request.weight_version not in (None, version := self._outputs.weight_version):
+            problem = f"the worker has the weights {version!r}, not {request.weight_version!r}"
+            self._fail(request.rollouts, error("OTHER_WEIGHTS", problem), keep_cached=True)
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        if now >= self._next_deadline:
+            requests = self._live_requests()
+            failure = error("DEADLINE_EXCEEDED", "the deadline passed before the rollout ended")
+            for request in requests:
+                if request.deadline <= now:
+                    self._fail(request.rollouts, failure, keep_cached=True)
+            self._next_deadline = min((r.deadline for r in requests if r.deadline > now), default=math.inf)
+
+    def _under_way(self) -> list[Sequence]:
+        """The sequences of requests that arrived before the pause."""
+        waiting = itertools.takewhile(lambda sequence: sequence.rank[0] < self._paused_at, self.scheduler.waiting)
+        return [*self.scheduler.running, *waiting]
+
+    def _live_requests(self) -> set[Request]:
+        return {sequence.request for sequence in (*self.scheduler.running, *self.scheduler.waiting)}
+
+
+def _draw(row: int, sequence: Sequence, rollout: Rollout, position: int) -> Draw:
+    request = sequence.request
+    given = -1 if request.scored is None else int(request.scored[position - len(request.prompt)])
+    output = request.resumed + sequence.output if request.resumed and request.sampling.penalties else sequence.output
+    return Draw(row, request.sampling, rollout.noise_stream, position, output, given)

@@ -1,0 +1,61 @@
+"""The runner for models that packing would get wrong: a forward pass for each sequence, on a cache of its own."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rolltap._wire.tensors import Array
+from rolltap.worker.backends.torch import sequences
+from rolltap.worker.backends.torch.model import context_length
+from rolltap.worker.backends.torch.replay_rows import Choices
+from rolltap.worker.backends.torch.runners.cache_memory import CacheMemory, Footprint
+from rolltap.worker.backends.torch.runners.cache_model import CacheModel
+from rolltap.worker.backends.torch.runners.kv_pages import PAGE_TOKENS
+from rolltap.worker.backends.torch.runners.packed import Watch, count_pages
+from rolltap.worker.backends.torch.sequences import Span
+
+
+class CacheRunner:
+    """Raises UnsupportedModelError if this too would be wrong."""
+
+    def __init__(self, model: Any, choices: Choices, kv_cache_mb: float | None, max_running: int) -> None:
+        self._model = model
+        self._choices = choices
+        self._cached = CacheModel(model)
+        size = Footprint(self._cached.footprint.fixed, self._cached.footprint.per_token + choices.row_bytes)
+        context = context_length(model)
+        # Twice, so that each running sequence can leave a cache behind as well.
+        most = 2 * max_running * size.pages(context)
+        page_count = count_pages(model.device, kv_cache_mb, size.page_bytes, least=size.pages(2), most=most)
+        self.context_length = int(min(context, size.tokens(page_count)))
+        self.cache_bytes = page_count * size.page_bytes
+        self.memory = CacheMemory(size, page_count, math.inf if self._cached.takes_chunks else PAGE_TOKENS)
+
+    @torch.inference_mode()
+    def run(self, spans: Sequence[Span], watch: Watch) -> Tensor:
+        return torch.cat([logits for span in spans for logits in self._run(span, watch)])
+
+    @torch.inference_mode()
+    def replay(self, wanted: Sequence[tuple[sequences.Sequence, int, int]]) -> list[dict[str, Array]]:
+        rows = [self._rows(sequence)[start:end] for sequence, start, end in wanted]
+        return self._choices.to_host(torch.cat(rows), [len(each) for each in rows]) if rows else []
+
+    def _run(self, span: Span, watch: Watch) -> Iterator[Tensor]:
+        past = self.memory.pasts[span.sequence]
+        rows = [self._rows(span.sequence)]
+        whole = self._cached.takes_chunks or not span.start
+        for start, end in pairwise([span.start, span.end] if whole else range(span.start, span.end + 1)):
+            wanted = max(end - max(start, span.end - span.logits), 0)
+            tokens, through = span.sequence.tokens(start, end), watch([Span(span.sequence, start, end, wanted)], None)
+            logits, past.cache = self._cached.forward(past.cache, tokens, start, wanted, through)
+            rows.append(self._choices.last_pass(range(start, end)))
+            yield logits
+        past.choices = torch.cat(rows)
+
+    def _rows(self, sequence: sequences.Sequence) -> Tensor:
+        rows = self.memory.pasts[sequence].choices
+        return self._choices.new_rows(0) if rows is None else rows

@@ -1,0 +1,170 @@
+"""Decides which pages of the KV pool each sequence has, and keeps used pages as a prefix cache. Holds no tensors."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from typing import Protocol
+
+from rolltap.worker.backends.torch.sequences import PageTable, Sequence
+
+PAGE_TOKENS = 16
+
+
+class Memory(Protocol):
+    """The budget for sequences' state, in pages. A sequence holds memory while `sequence.table.pages` is not empty."""
+
+    page_count: int
+
+    @property
+    def available(self) -> int: ...
+
+    def admit(self, sequence: Sequence, spare: int) -> bool:
+        """Gives it room for all its tokens if that leaves `spare` pages, and sets `computed` to what was cached."""
+
+    def extend(self, sequence: Sequence) -> bool:
+        """Gives it room for the tokens that it has gained, if there is enough."""
+
+    def advance(self, sequence: Sequence, end: int) -> None:
+        """Notes that a forward pass has filled its positions up to `end`."""
+
+    def release(self, sequence: Sequence, *, keep: bool) -> None:
+        """Takes its room back. A later sequence may continue from what it computed only if `keep`."""
+
+    def clear(self) -> None:
+        """Empties the prefix cache. No sequence may hold memory."""
+
+
+class KVMemory:
+    """A page is held by sequences, idle (cached and held by none) or free.
+
+    A cached page is named by a digest of all tokens up to its end, and is never written again. A full one is shared.
+    The part-filled last page of a released sequence is copied by whoever continues from it, which is how a prompt's
+    samples share all of its prefill.
+    """
+
+    def __init__(self, page_count: int) -> None:
+        self.page_count = page_count
+        self._holders: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._free: list[int] = []
+        self._touched = 0  # pages from here on have never been used, and on CPU cost no memory
+        self._page_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return self.page_count - len(self._holders)
+
+    def admit(self, sequence: Sequence, spare: int) -> bool:
+        """Gives pages for all its tokens, cached where they can be, if that leaves `spare` pages available."""
+        shared = []
+        for index in range(sequence.reusable // PAGE_TOKENS):
+            if (page := self._page_of.get(self._digest(sequence, index))) is None:
+                break
+            shared.append(page)
+        needed = _pages_for(sequence.length) - sum(page in self._holders for page in shared)
+        if needed + spare > self.available:
+            return False
+
+        for page in shared:
+            self._idle.pop(page, None)
+            self._holders[page] += 1
+        table = sequence.table
+        table.pages, table.published = shared, len(shared)
+        source, sequence.computed = self._find_tail(sequence, len(shared) * PAGE_TOKENS)
+        self.extend(sequence)
+        if source is not None:
+            # The source may be evicted before the copy is made. Nothing is written to it until after.
+            table.copy = (source, table.pages[table.published])
+        return True
+
+    def extend(self, sequence: Sequence) -> bool:
+        """Gives it pages for the tokens that it has gained, if there are enough."""
+        needed = _pages_for(sequence.length) - len(sequence.table.pages)
+        if needed > self.available:
+            return False
+        sequence.table.pages += (self._take() for _ in range(needed))
+        return True
+
+    def advance(self, sequence: Sequence, end: int) -> None:
+        """Notes that a forward pass has filled its positions up to `end`."""
+        table = sequence.table
+        sequence.computed, table.copy = end, None
+        for index in range(table.published, end // PAGE_TOKENS):
+            self._publish(table.pages[index], self._digest(sequence, index))
+        table.published = end // PAGE_TOKENS
+
+    def release(self, sequence: Sequence, *, keep: bool) -> None:
+        """Takes its pages back. They stay cached if `keep`, and otherwise no later sequence gets them."""
+        table = sequence.table
+        if not keep:
+            for page in table.pages:
+                self._forget(page)
+        elif sequence.computed % PAGE_TOKENS:
+            self._publish(table.pages[table.published], self._digest_to(sequence, sequence.computed))
+        for page in reversed(table.pages):  # so that a prefix outlives what follows it
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]
+                if page in self._digest_of:
+                    self._idle[page] = None
+                else:
+                    self._free.append(page)
+        sequence.computed, sequence.table = 0, PageTable(digests=table.digests)
+
+    def clear(self) -> None:
+        self._free += self._idle
+        self._idle.clear()
+        self._page_of.clear()
+        self._digest_of.clear()
+
+    def _find_tail(self, sequence: Sequence, start: int) -> tuple[int | None, int]:
+        """The longest part-filled page that continues from `start`, if any, and where its tokens end."""
+        for end in range(min(sequence.reusable, start + PAGE_TOKENS - 1), start, -1):
+            if (page := self._page_of.get(self._digest_to(sequence, end))) is not None:
+                self._refresh(page)
+                return page, end
+        return None, start
+
+    def _take(self) -> int:
+        if self._free:
+            page = self._free.pop()
+        elif self._touched < self.page_count:
+            page = self._touched
+            self._touched += 1
+        else:
+            page, _ = self._idle.popitem(last=False)
+            self._forget(page)
+        self._holders[page] = 1
+        return page
+
+    def _publish(self, page: int, digest: bytes) -> None:
+        if digest in self._page_of:
+            self._refresh(self._page_of[digest])
+        else:
+            self._page_of[digest], self._digest_of[page] = page, digest
+
+    def _refresh(self, page: int) -> None:
+        if page in self._idle:
+            self._idle.move_to_end(page)
+
+    def _forget(self, page: int) -> None:
+        if page in self._digest_of:
+            del self._page_of[self._digest_of.pop(page)]
+
+    def _digest(self, sequence: Sequence, index: int) -> bytes:
+        """Names the full page `index`."""
+        digests = sequence.table.digests
+        while len(digests) <= index:
+            digests.append(self._digest_to(sequence, (len(digests) + 1) * PAGE_TOKENS))
+        return digests[index]
+
+    def _digest_to(self, sequence: Sequence, end: int) -> bytes:
+        """Names the tokens before `end`."""
+        index = (end - 1) // PAGE_TOKENS
+        before = self._digest(sequence, index - 1) if index else bytes(32)
+        return hashlib.sha256(before + array("i", sequence.tokens(index * PAGE_TOKENS, end)).tobytes()).digest()
+
+
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)

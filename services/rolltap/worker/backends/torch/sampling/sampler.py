@@ -1,0 +1,185 @@
+"""Draws tokens from logits, for a whole batch at once and with each row's own options.
+
+A row's result depends on its logits, options and noise alone. Tokens are ranked by logit and then by id, so ties
+fall the same way in any batch.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rolltap._wire.tensors import Array
+from rolltap.worker.backends.torch.sampling.noise import gumbel
+from rolltap.worker.backends.torch.sampling.penalties import Penalties, penalize
+
+# Rows times vocabulary in one pass, which bounds the memory however many rollouts share a prompt.
+_PASS_ELEMENTS = 1 << 24
+# Ids in a block. Part of what a seed means: changing it changes every seeded rollout.
+_BLOCK = 256
+# Top-p first looks among this many candidates, and sorts a whole row only if they fall short.
+_NUCLEUS_GUESS = 1024
+# The best candidates are looked for in runs of this many ids.
+_RUN = 32
+_ID_MASK = (1 << 32) - 1
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingOptions:
+    """Greedy decoding is temperature 1 with top_k 1."""
+
+    temperature: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_logprobs: int = 0
+    mask: bool = False  # needs a top_k
+    penalties: Penalties | None = None
+
+
+class Draw(NamedTuple):
+    """One token to sample."""
+
+    row: int  # of the logits
+    options: SamplingOptions
+    noise_stream: int
+    position: int
+    output: Sequence[int] = ()  # so far, for penalties
+    given: int = -1  # the token to report, when scoring
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float
+    top_ids: Array  # int32 [k]
+    top_logprobs: Array  # float32 [k]
+    mask_ids: Array  # int32, best first; empty without a mask
+    mask_logprobs: Array  # float32, renormalised
+
+
+def sample(logits: Tensor, draws: Sequence[Draw]) -> Iterator[Token | None]:
+    """Yields each draw's token, or None where its row of `logits` [rows, vocabulary] is no distribution."""
+    size = max(_PASS_ELEMENTS // logits.shape[1], 1)
+    for start in range(0, len(draws), size):
+        yield from _sample(logits, draws[start : start + size])
+
+
+def _sample(logits: Tensor, draws: Sequence[Draw]) -> Iterator[Token | None]:
+    vocabulary, device = logits.shape[1], logits.device
+    options = [draw.options for draw in draws]
+    top_ks = [o.top_k if 0 < o.top_k < vocabulary else vocabulary for o in options]
+    integers = [(d.row, d.noise_stream, d.position, d.given, k) for d, k in zip(draws, top_ks, strict=True)]
+    rows, streams, positions, given, top_k = torch.tensor(integers, device=device).split(1, dim=1)  # each [R, 1]
+    reals = [(o.temperature, o.top_p, o.min_p) for o in options]
+    temperature, top_p, min_p = torch.tensor(reals, dtype=torch.float64, device=device).split(1, dim=1)
+
+    own = logits.index_select(0, rows[:, 0]).float()
+    gaps, valid = _gaps(penalize(own, [(draw.options.penalties, draw.output) for draw in draws]))
+    scaled = gaps / -temperature.clamp(_FLOAT32.tiny, _FLOAT32.max).float()  # at most 0, and 0 for the best
+    weights = scaled.exp()
+    total = weights.sum(1, keepdim=True)
+
+    reported = max(o.top_logprobs for o in options)
+    masked = max(k if o.mask else 0 for k, o in zip(top_ks, options, strict=True))
+    filtered = max(_candidates_needed(k, o.top_p, vocabulary) for k, o in zip(top_ks, options, strict=True))
+    wanted = min(max(reported, filtered, masked), vocabulary)
+    best = _lowest_ranks(gaps, wanted) if wanted else rows[:, :0]
+    survivors = scaled
+    if filtered or any(o.min_p for o in options):
+        dropped = scaled < min_p.log().float()
+        if filtered:
+            ranks = _ranks(gaps)
+            dropped |= ranks > _last_rank(ranks, best, weights, total, top_k, top_p)
+        weights.masked_fill_(dropped, 0)
+        if masked:
+            survivors = scaled.masked_fill(dropped, -math.inf)
+
+    chosen = torch.where(given < 0, _choose(weights, streams, positions), given)
+    top_ids, mask_ids = best[:, :reported] & _ID_MASK, best[:, :masked] & _ID_MASK
+    # Each is a part of one row, so that the host gets two copies in all: the token, the top k, then the mask.
+    logprobs = scaled.gather(1, torch.cat([chosen, top_ids], dim=1)) - total.log()
+    mask_logprobs = survivors.gather(1, mask_ids).log_softmax(1)
+    top_ids = top_ids.masked_fill(logprobs[:, 1:].isneginf(), -1)
+    padding = (0, reported - top_ids.shape[1])
+    ids = [chosen.masked_fill(~valid, -1), functional.pad(top_ids, padding, value=-1), mask_ids]
+    values = [functional.pad(logprobs, padding, value=-math.inf), mask_logprobs]
+    host = torch.cat(ids, dim=1).int().cpu().numpy(), torch.cat(values, dim=1).cpu().numpy()
+    for o, row_ids, row_values in zip(options, *host, strict=True):
+        yield _token(o, row_ids, row_values, 1 + reported) if row_ids[0] >= 0 else None
+
+
+def _token(options: SamplingOptions, ids: Array, logprobs: Array, mask_start: int) -> Token:
+    survivors = np.count_nonzero(logprobs[mask_start:] > -math.inf) if options.mask else 0
+    top, mask = slice(1, 1 + options.top_logprobs), slice(mask_start, mask_start + survivors)
+    return Token(int(ids[0]), float(logprobs[0]), ids[top], logprobs[top], ids[mask], logprobs[mask])
+
+
+def _gaps(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """How far each logit is below its row's best, in place, and which rows [R, 1] have a finite best."""
+    peak = logits.amax(1, keepdim=True)  # NaN if any is
+    return logits.sub_(peak).abs_().nan_to_num_(nan=0.0, posinf=math.inf), peak.isfinite()
+
+
+def _ranks(gaps: Tensor, ids: Tensor | None = None) -> Tensor:
+    """The bits of a float that is not negative sort as it does. A rank is those bits and then the id, or the column."""
+    ids = torch.arange(gaps.shape[1], device=gaps.device) if ids is None else ids
+    return torch.add(ids, gaps.view(torch.int32), alpha=_ID_MASK + 1)
+
+
+def _lowest_ranks(gaps: Tensor, count: int) -> Tensor:
+    """[R, count], sorted. They all lie in the `count` runs with the lowest ranks, so only those are searched."""
+    ids = None
+    if 2 * count * _RUN <= gaps.shape[1]:
+        runs = _in_blocks(gaps, _RUN, math.inf)
+        chosen = _ranks(runs.amin(2)).topk(count, largest=False, sorted=False).indices
+        ids = (chosen[:, :, None] * _RUN + torch.arange(_RUN, device=gaps.device)).flatten(1)
+        gaps = runs.flatten(1).gather(1, ids)
+    return _ranks(gaps, ids).topk(count, largest=False).values
+
+
+def _in_blocks(values: Tensor, size: int, padding: float) -> Tensor:
+    """From [R, vocabulary] to [R, blocks, size]."""
+    if spare := -values.shape[1] % size:
+        values = functional.pad(values, (0, spare), value=padding)
+    return torch.unflatten(values, 1, (-1, size))
+
+
+def _candidates_needed(top_k: int, top_p: float, vocabulary: int) -> int:
+    if top_k < vocabulary:
+        return top_k
+    return _NUCLEUS_GUESS if top_p < 1 else 0
+
+
+def _last_rank(ranks: Tensor, best: Tensor, weights: Tensor, total: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """The rank [R, 1] of the last token that top-k and then top-p keep. `best` is each row's lowest ranks, sorted."""
+    vocabulary, width = ranks.shape[1], best.shape[1]
+    mass = weights.gather(1, best & _ID_MASK).double().cumsum(1)
+    after_top_k = torch.where(top_k < vocabulary, mass.gather(1, top_k.clamp(max=width) - 1), total)
+    nucleus = (mass < top_p * after_top_k).sum(1, keepdim=True) + 1
+    kept = torch.where(top_p < 1, torch.minimum(top_k, nucleus), top_k)
+    last = best.gather(1, kept.clamp(max=width) - 1).masked_fill(kept == vocabulary, torch.iinfo(torch.int64).max)
+    short = ((kept > width) & (top_p < 1))[:, 0].nonzero()[:, 0]
+    if len(short):
+        whole = ranks[short]
+        last[short] = _last_rank(whole, whole.sort().values, weights[short], total[short], top_k[short], top_p[short])
+    return last
+
+
+def _choose(weights: Tensor, streams: Tensor, positions: Tensor) -> Tensor:
+    """Samples ids [R, 1] in proportion to `weights`, by Gumbel-max: first a block of ids, then one within it.
+
+    Unlike an inverse CDF, this changes its answer under rounding noise only when two candidates nearly tie. Two
+    levels need a few hundred random numbers a row, where one level would need one for each id.
+    """
+    blocks = _in_blocks(weights, _BLOCK, 0)
+    noise = gumbel(streams, positions, _BLOCK + blocks.shape[1])
+    block = (blocks.sum(2).log() + noise[:, _BLOCK:]).argmax(1, keepdim=True)
+    members = blocks.take_along_dim(block[:, :, None], dim=1)[:, 0]
+    ids: Tensor = block * _BLOCK + (members.log() + noise[:, :_BLOCK]).argmax(1, keepdim=True)
+    return ids

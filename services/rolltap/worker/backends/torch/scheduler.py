@@ -1,0 +1,132 @@
+"""Chooses the tokens of each step. Knows nothing of the model."""
+
+from bisect import bisect_left, insort
+from operator import attrgetter
+
+from rolltap.worker.backends.torch.runners.kv_pages import PAGE_TOKENS, Memory
+from rolltap.worker.backends.torch.sequences import Sequence, Span
+
+_RANK = attrgetter("rank")
+# Rows of logits in a step, beside one for each sequence. It keeps scoring from needing tokens times vocabulary.
+_SCORED_ROWS = 128
+
+
+class Scheduler:
+    """Oldest first. The oldest sequence may take any other's pages and always fits alone, so work never stops."""
+
+    def __init__(self, memory: Memory, max_running: int, max_step_tokens: int, max_capture_bytes: int) -> None:
+        """A step captures about `max_capture_bytes` at most, beside one position of each sequence."""
+        self.memory = memory
+        self.running: list[Sequence] = []  # these hold pages; both lists are sorted by rank
+        self.waiting: list[Sequence] = []
+        self.prompt_tokens = self.cached_tokens = self.preemptions = 0  # so far
+        self._max_running = max_running
+        self._max_step_tokens = max_step_tokens
+        self._max_capture_bytes = max_capture_bytes
+        self._hold_capture = False
+        self._scored_room = self._capture_room = 0
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_RANK)
+
+    def remove(self, sequence: Sequence, *, keep_cached: bool = True) -> None:
+        if _discard(self.running, sequence):
+            self.memory.release(sequence, keep=keep_cached)
+        else:
+            _discard(self.waiting, sequence)
+
+    def flush_cache(self) -> None:
+        """Nothing computed so far is used again. Running sequences start over from their tokens."""
+        for sequence in list(self.running):
+            self._preempt(sequence)
+        self.memory.clear()
+
+    def plan(self, hold_capture: bool, arrived_before: float) -> list[Span]:
+        """With `hold_capture`, capturing sequences stand still, and give up their places to any that can move.
+
+        Requests numbered `arrived_before` or later are not admitted.
+        """
+        self._hold_capture = hold_capture
+        self._scored_room, self._capture_room = _SCORED_ROWS, self._max_capture_bytes
+        crowded = self._grow()
+        room = self._max_step_tokens
+        spans = []
+        # Decoding goes first, so that a long prompt delays no one's next token.
+        for sequence in sorted(self.running, key=lambda s: s.length - s.computed > 1):
+            if room and not self._held(sequence):
+                spans.append(self._next_span(sequence, room))
+                room -= len(spans[-1])
+        return spans if crowded else spans + self._admit(room, arrived_before)
+
+    def _grow(self) -> bool:
+        """Finds pages for the tokens sampled last step. True if some sequence had to be preempted."""
+        crowded = False
+        for sequence in list(self.running):
+            while sequence.table.pages and not self._held(sequence) and not self.memory.extend(sequence):
+                self._preempt(self._newest_held() or self.running[-1])
+                crowded = True
+        return crowded
+
+    def _admit(self, room: int, arrived_before: float) -> list[Span]:
+        spans = []
+        index = 0
+        # A prompt counts for all its rollouts, or it would be prefilled long before they could run.
+        seats = sum(len(sequence.rollouts) for sequence in self.running)
+        prefilling = {sequence.request for sequence in self.running if _prefilling(sequence)}
+        while room and index < len(self.waiting) and self.waiting[index].rank[0] < arrived_before:
+            sequence = self.waiting[index]
+            if self._held(sequence) or sequence.request in prefilling:
+                index += 1
+            # A spare page for each running sequence keeps a newcomer from being preempted at once.
+            elif seats < self._max_running and self.memory.admit(sequence, spare=len(self.running)):
+                insort(self.running, self.waiting.pop(index), key=_RANK)
+                seats += len(sequence.rollouts)
+                if _prefilling(sequence):
+                    prefilling.add(sequence.request)
+                if sequence.request.cached_tokens is None:
+                    sequence.request.cached_tokens = sequence.computed
+                    self.prompt_tokens += len(sequence.request.prompt)
+                    self.cached_tokens += sequence.computed
+                spans.append(self._next_span(sequence, room))
+                room -= len(spans[-1])
+            elif held := self._newest_held():
+                seats -= len(held.rollouts)
+                self._preempt(held)
+            else:
+                break
+        return spans
+
+    def _next_span(self, sequence: Sequence, room: int) -> Span:
+        first = sequence.next_logits
+        end = min(sequence.length, sequence.computed + room, first + 1 + self._scored_room)
+        if sequence.stream and end > sequence.captured:
+            fixed, per_key = sequence.row_bytes
+            row_bytes = fixed + per_key * end
+            end = min(end, sequence.captured + max(self._capture_room // row_bytes, 1))
+            self._capture_room -= (end - sequence.captured) * row_bytes
+        self._scored_room -= max(end - first - 1, 0)
+        return Span(sequence, sequence.computed, end, logits=max(end - first, 0))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.preemptions += 1
+        self.remove(sequence)
+        self.add(sequence)
+
+    def _held(self, sequence: Sequence) -> bool:
+        return self._hold_capture and sequence.stream is not None
+
+    def _newest_held(self) -> Sequence | None:
+        return next(filter(self._held, reversed(self.running)), None) if self._hold_capture else None
+
+
+def _prefilling(sequence: Sequence) -> bool:
+    """Whether it is computing pages of the prompt that its siblings should wait for and share."""
+    return len(sequence.request.prompt) - sequence.computed >= PAGE_TOKENS
+
+
+def _discard(sequences: list[Sequence], sequence: Sequence) -> bool:
+    index = bisect_left(sequences, sequence.rank, key=_RANK)
+    found = index < len(sequences) and sequences[index] is sequence
+    if found:
+        del sequences[index]
+    return found

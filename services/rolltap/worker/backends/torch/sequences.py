@@ -1,0 +1,116 @@
+"""What the engine knows of its work. A request is a prompt, a rollout is one sample of it, and a sequence is a run of
+tokens with keys and values of its own.
+
+A request starts as one sequence, its prompt, whose last logits give every rollout a first token. Each rollout that
+goes on then gets its own sequence. A request that scores is one sequence throughout, with its output already there.
+"""
+
+import time
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from rolltap._wire.hooks import Site
+from rolltap._wire.tensors import Array
+from rolltap.tap._recording import Stream
+from rolltap.v1.telemetry_pb2 import Origin
+from rolltap.worker.backends.torch.sampling.sampler import SamplingOptions
+
+
+@dataclass(frozen=True, slots=True)
+class CaptureOptions:
+    sites: tuple[Site, ...]
+    prompt_request_id: str  # the prompt's rows are stored under this
+    request_time: Timestamp
+    attempt: int
+    dtype: int  # as in Capture
+    window: range  # the positions to capture
+    start: int  # those before this one are stored already
+    recomputed_end: int  # rows before this position are marked as recomputed
+    origin: Origin | None
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    owner: Hashable  # whom the outputs are for
+    prompt: Array  # int32 [P]
+    resumed: list[int]  # the prompt's last tokens, which an earlier attempt sampled
+    scored: Array | None  # int32 [T]: the output, if it is given and not sampled
+    sampling: SamplingOptions
+    arrays: Mapping[str, tuple[int, ...]]  # those that each chunk has, with the shape of a row
+    max_tokens: int  # already cut to the context
+    stop_token_ids: frozenset[int]  # with the end-of-text tokens, unless those are ignored
+    stream: bool
+    capture: CaptureOptions | None
+    deadline: float  # on time.monotonic(); inf for none
+    weight_version: str | None = None  # if it may run on no other
+    rollouts: list["Rollout"] = field(default_factory=list)
+    arrived: float = field(default_factory=time.monotonic)
+    cached_tokens: int | None = None  # known once the prompt has been admitted
+
+
+@dataclass(eq=False, slots=True)
+class Rollout:
+    request: Request
+    key: int
+    request_id: str
+    noise_stream: int
+    next_pass: int  # the first position whose expert and indexer rows it has yet to get
+    token_count: int = 0
+    sequence: "Sequence | None" = None  # None once it has ended
+
+
+@dataclass(slots=True)
+class PageTable:
+    """Where a sequence's keys and values are. Only KVMemory changes it."""
+
+    pages: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)  # digests[i] names all the tokens up to the end of page i
+    published: int = 0  # leading pages already offered to the prefix cache
+    copy: tuple[int, int] | None = None  # (from, to): a page to copy before the next forward pass
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    rollouts: dict[Rollout, None]  # those that sample from its logits, as an ordered set
+    rank: tuple[int, int]  # lower is older; the first is its request's number, in order of arrival
+    output: list[int] = field(default_factory=list)
+    computed: int = 0  # leading positions that have keys and values; 0 again after preemption
+    stream: Stream | None = None  # where its captured rows go, for as long as more are wanted
+    captured: int = 0  # the next position to capture; never goes back
+    row_bytes: tuple[int, int] = (0, 0)  # the most that capture takes for a position, and for each key that it sees
+    table: PageTable = field(default_factory=PageTable)
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.output)
+
+    @property
+    def next_logits(self) -> int:
+        """The first position whose logits are still needed."""
+        return len(self.request.prompt) - 1 + next(iter(self.rollouts)).token_count
+
+    @property
+    def reusable(self) -> int:
+        """How many leading positions need no forward pass if they are cached."""
+        return min(self.captured, self.next_logits) if self.stream else self.next_logits
+
+    def tokens(self, start: int, end: int) -> list[int]:
+        prompt = self.request.prompt
+        head: list[int] = prompt[start:end].tolist()
+        return head + self.output[max(start - len(prompt), 0) : max(end - len(prompt), 0)]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Positions [start, end) of a sequence, consumed in one step."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    logits: int  # how many of its last positions need logits: 0, 1 to sample the next token, or more to score
+
+    def __len__(self) -> int:
+        return self.end - self.start

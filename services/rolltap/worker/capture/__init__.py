@@ -1,0 +1,1 @@
+"""Turns a step's rows and their token ranges into writes for the telemetry service."""

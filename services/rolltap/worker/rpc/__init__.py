@@ -1,0 +1,1 @@
+"""The worker's gRPC side: checks, limits, streams and draining."""

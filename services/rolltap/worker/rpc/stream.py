@@ -1,0 +1,109 @@
+"""One router's Serve call: its rollouts, and the messages that it has yet to read."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from itertools import zip_longest
+
+from rolltap._wire import errors
+from rolltap._wire.channels import MAX_REPLY_BYTES, MIB
+from rolltap._wire.chunks import GOES_ON, Chunk, in_messages
+from rolltap._wire.codec.worker_steps import pack_step
+from rolltap.serving.monitoring.outcomes import CANCELLED, FAILED, FINISHED
+from rolltap.v1.worker_pb2 import Failure
+from rolltap.worker.backends.torch.chunks import Report
+from rolltap.worker.backends.torch.sequences import Rollout
+from rolltap.worker.rpc.monitor import Watch
+
+# What failures may add to a message of MAX_REPLY_BYTES. A key takes up to 10 bytes.
+_FAILURE_BYTES = MIB // 2
+_KEYS_PER_FAILURE = 32_768
+
+
+class Stream:
+    def __init__(self, watch: Watch) -> None:
+        self.live: dict[int, Rollout] = {}  # by key
+        self.unsent_bytes = 0
+        self._watch = watch
+        self._messages: deque[bytes] = deque()
+        self._changed = asyncio.Event()
+        self._reading = True
+        self._failure: Exception | None = None
+        self._farewell: Exception | None = None
+
+    @property
+    def broken(self) -> bool:
+        return self._failure is not None
+
+    def report(self, report: Report) -> None:
+        """Queues a step's output, less that of rollouts which were cancelled meanwhile."""
+        chunks = [chunk for chunk in report.chunks if chunk.index in self.live]
+        for chunk in chunks:
+            if chunk.finish_reason != GOES_ON:
+                self.forget([chunk.index], FINISHED[chunk.finish_reason])
+        failures = [
+            (failure, [r.key for r in self.forget(keys, FAILED, failure.reason)])
+            for failure, keys in report.failures.items()
+        ]
+        self.send(chunks, [(failure, keys) for failure, keys in failures if keys])
+
+    def send(self, chunks: Sequence[Chunk], failures: Iterable[tuple[errors.RolltapError, Sequence[int]]]) -> None:
+        parts = list(in_messages(chunks, MAX_REPLY_BYTES))
+        # Failures come after their rollouts' chunks, so they start in the last message that has any.
+        groups = [*([] for _ in parts[1:]), *_in_groups(failures)]
+        for part, group in zip_longest(parts, groups):
+            self._messages.append(pack_step(part or (), group or ()))
+            self.unsent_bytes += len(self._messages[-1])
+        self._changed.set()
+
+    def forget(self, keys: Iterable[int], outcome: str = CANCELLED, reason: str | None = None) -> list[Rollout]:
+        self._changed.set()
+        rollouts = [self.live.pop(key) for key in keys if key in self.live]
+        for rollout in rollouts:
+            self._watch.end(rollout, outcome, reason)
+        return rollouts
+
+    def end_of_input(self) -> None:
+        self._reading = False
+        self._changed.set()
+
+    def end_with(self, failure: Exception) -> None:
+        """Unlike `fail`, it lets the router read what is queued first."""
+        self._farewell = failure
+        self._changed.set()
+
+    def fail(self, failure: Exception) -> None:
+        self._failure = self._failure or failure
+        self._messages.clear()
+        self.unsent_bytes = 0
+        self._changed.set()
+
+    async def messages(self) -> AsyncIterator[bytes]:
+        """Ends once the router has closed its side and every rollout has ended."""
+        while self._failure is None:
+            if self._messages:
+                self.unsent_bytes -= len(self._messages[0])
+                yield self._messages.popleft()
+            elif self._farewell:
+                raise self._farewell
+            elif self._reading or self.live:
+                self._changed.clear()
+                await self._changed.wait()
+            else:
+                return
+        raise self._failure
+
+
+def _in_groups(failures: Iterable[tuple[errors.RolltapError, Sequence[int]]]) -> Iterator[list[Failure]]:
+    group: list[Failure] = []
+    size = 0
+    for failure, keys in failures:
+        for start in range(0, len(keys) or 1, _KEYS_PER_FAILURE):
+            message = Failure(keys=keys[start : start + _KEYS_PER_FAILURE], error=errors.to_message(failure))
+            if size + message.ByteSize() > _FAILURE_BYTES:
+                yield group
+                group, size = [], 0
+            group.append(message)
+            size += message.ByteSize()
+    if group:
+        yield group
