@@ -22,7 +22,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from rolltap._wire.sender import Rows, Sender
 from rolltap._wire.tensors import to_tensor
 from rolltap.client import TelemetryClient
-from rolltap.telemetry.commits import GROUP_BYTES
+from rolltap.telemetry.write.commits import GROUP_BYTES
 from rolltap.v1.telemetry_pb2 import RequestRecord, Series
 from tests.benchmarks.measure import Comparison, in_turns
 from tests.support.services import process

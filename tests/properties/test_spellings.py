@@ -17,8 +17,8 @@ from rolltap.client._capture import Capture, capture_message
 from rolltap.router.fleet.addresses import normal_url
 from rolltap.router.parsing import exact_json
 from rolltap.serving.process.startup import StartupError
+from rolltap.telemetry.clickhouse.remote import _parse_url
 from rolltap.telemetry.config import ServerConfig
-from rolltap.telemetry.remote import _parse_url
 from tests.router.parsing.replies import coder, hermes, parse, tool
 from tests.support.fuzzing import JSON, altered, damaged, texts
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rolltap._wire.codec.fields import field_opening
 from rolltap._wire.errors import InvalidRequestError
 from rolltap.serving.rpc.unknown_fields import check_known
-from rolltap.telemetry import writes
+from rolltap.telemetry.write import parsing
 from rolltap.v1.telemetry_pb2 import ActivationBatch, HookTensor, Segment, WriteRequest
 from rolltap.v1.tensor_pb2 import Tensor
 from tests.support.fuzzing import damaged
@@ -37,8 +37,8 @@ WRITES = spelled([just(WriteRequest(drops=[Segment(end=1)])), nested(WriteReques
 
 def whole(data, large_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writes, "_LARGE_BYTES", large_bytes)
-        write = writes.parse_write(data)
+        patch.setattr(parsing, "_LARGE_BYTES", large_bytes)
+        write = parsing.parse_write(data)
     for place, tensors in write.data.items():
         for index, view in tensors.items():
             write.request.batches[place].tensors[index].tensor.data = view.tobytes()
@@ -63,6 +63,6 @@ def test_what_protobuf_or_the_check_for_unknown_fields_refuses_is_refused(data, 
 
 def test_a_large_tensor_is_not_copied():
     data = WriteRequest(batches=[batch("a", values(1, 2)), batch("b", values(64, 128))]).SerializeToString()
-    write = writes.parse_write(data)
+    write = parsing.parse_write(data)
     assert write.data == {1: {0: values(64, 128).tobytes()}}
     assert np.shares_memory(np.frombuffer(write.data[1][0], np.uint8), np.frombuffer(data, np.uint8))

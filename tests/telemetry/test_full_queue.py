@@ -11,7 +11,7 @@ import pytest
 
 from rolltap._wire.sender import Rows, Sender
 from rolltap.client import DeadlineError, InvalidRequestError, NotFoundError
-from rolltap.telemetry.commits import Committer
+from rolltap.telemetry.write.commits import Committer
 from tests.support.services import eventually
 from tests.telemetry.messages import HOOK, TIME, assert_same_bits, record, values
 

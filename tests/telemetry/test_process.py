@@ -10,9 +10,9 @@ import pytest
 from rolltap._wire.sender import Rows, Sender
 from rolltap.client import DeadlineError, TelemetryClient
 from rolltap.serving.process.startup import StartupError
-from rolltap.telemetry import schema
-from rolltap.telemetry.embedded import open_embedded
-from rolltap.telemetry.layout import Column
+from rolltap.telemetry.clickhouse.embedded import open_embedded
+from rolltap.telemetry.tables import schema
+from rolltap.telemetry.tables.ddl import Column
 from tests.support.services import eventually, one_line_error, process, run_command
 from tests.telemetry.messages import HOOK, TIME, assert_same_bits, record, values
 

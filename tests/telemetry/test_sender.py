@@ -9,8 +9,8 @@ import pytest
 
 from rolltap._wire.sender import Rows, Sender, Shard
 from rolltap.client import InvalidRequestError, NotFoundError
-from rolltap.telemetry import records
-from rolltap.telemetry.commits import Committer
+from rolltap.telemetry.tables import requests
+from rolltap.telemetry.write.commits import Committer
 from tests.support.services import eventually
 from tests.telemetry.messages import HOOK, TIME, assert_same_bits, record, values
 
@@ -99,8 +99,8 @@ def test_a_refusal_is_loud_and_takes_nothing_with_it(sender, store, name, caplog
 
 
 def test_a_record_that_the_service_fails_on_holds_up_no_other(sender, store, name, monkeypatch):
-    encode = records.encode
-    monkeypatch.setattr(records, "encode", lambda one, path: encode(one if one.turn else None, path))
+    encode = requests.encode
+    monkeypatch.setattr(requests, "encode", lambda one, path: encode(one if one.turn else None, path))
     for turn in (*range(1, 20), 0, *range(20, 40)):
         sender.send_record(record(f"{name}{turn}", 1, turn=turn))
     for turn in range(1, 40):

@@ -8,14 +8,14 @@ from rolltap.serving.monitoring.monitor import monitoring
 from rolltap.serving.process.startup import check_port
 from rolltap.serving.server import Server, listen
 from rolltap.telemetry.arrivals import Arrivals
-from rolltap.telemetry.commits import Committer
+from rolltap.telemetry.clickhouse.embedded import open_embedded
+from rolltap.telemetry.clickhouse.remote import open_server
 from rolltap.telemetry.config import TelemetryConfig
-from rolltap.telemetry.embedded import open_embedded
 from rolltap.telemetry.metrics import Ingest
-from rolltap.telemetry.queries import Queries
-from rolltap.telemetry.remote import open_server
 from rolltap.telemetry.service import TelemetryService
-from rolltap.telemetry.sweeps import keep_sweeping
+from rolltap.telemetry.sql.queries import Queries
+from rolltap.telemetry.write.commits import Committer
+from rolltap.telemetry.write.sweeps import keep_sweeping
 from rolltap.v1 import telemetry_pb2
 
 SERVICE = telemetry_pb2.DESCRIPTOR.services_by_name["TelemetryService"]

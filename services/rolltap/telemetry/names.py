@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from rolltap.telemetry import rowbinary
-from rolltap.telemetry.statements import literal, nanoseconds, pages
-from rolltap.telemetry.store import Store
+from rolltap.telemetry.clickhouse.statements import literal, nanoseconds, pages
+from rolltap.telemetry.clickhouse.store import Store
+from rolltap.telemetry.tables import rowbinary
 
 TABLE = "request_names"
 COLUMNS = ("kind", "name", "request_id", "request_time", "call_time")

@@ -6,13 +6,16 @@ from contextlib import aclosing, contextmanager
 
 from rolltap._wire.errors import error, invalid
 from rolltap.serving.rpc.handlers import Context
-from rolltap.telemetry import checks, deletion, drops, listing, records, sharing
+from rolltap.telemetry import sharing
 from rolltap.telemetry.arrivals import Arrivals
-from rolltap.telemetry.commits import Committer
-from rolltap.telemetry.queries import Queries
-from rolltap.telemetry.reads import SeriesRead, no_record
-from rolltap.telemetry.store import Store
-from rolltap.telemetry.writes import parse_write
+from rolltap.telemetry.clickhouse.store import Store
+from rolltap.telemetry.read import listing
+from rolltap.telemetry.read.series import SeriesRead, no_record
+from rolltap.telemetry.sql.queries import Queries
+from rolltap.telemetry.tables import drops, field_checks, requests
+from rolltap.telemetry.write import deletion
+from rolltap.telemetry.write.commits import Committer
+from rolltap.telemetry.write.parsing import parse_write
 from rolltap.v1.query_pb2 import QueryRequest, QueryResponse
 from rolltap.v1.telemetry_pb2 import (
     CheckSharingRequest,
@@ -52,9 +55,9 @@ class TelemetryService:
 
     async def read(self, request: ReadRequest, context: Context) -> AsyncIterator[ReadResponse]:
         _check_lookup(request)
-        checks.check_name(request.hook, "hook")
-        checks.check_layer(request.layer, "layer")
-        checks.check_range(request.start, request.end if request.HasField("end") else request.start, "")
+        field_checks.check_name(request.hook, "hook")
+        field_checks.check_layer(request.layer, "layer")
+        field_checks.check_range(request.start, request.end if request.HasField("end") else request.start, "")
         with self._reading():
             async for reply in SeriesRead(self._store, request).replies(self._arrivals):
                 yield reply
@@ -72,7 +75,7 @@ class TelemetryService:
                 look, {request.request_id}, request.wait_seconds
             )
             dropped = await drops.of_record(self._store, RequestRecord.FromString(header))
-            for record in records.in_replies(header, token_ids, logprobs, bias, dropped):
+            for record in requests.in_replies(header, token_ids, logprobs, bias, dropped):
                 yield GetRequestResponse(record=record)
 
     async def list_requests(self, request: ListRequestsRequest, context: Context) -> ListRequestsResponse:
@@ -96,7 +99,7 @@ class TelemetryService:
         if not request.request_ids:
             raise invalid("request_ids", "give at least one")
         _check_ids(request)
-        checks.check_time(request, "request_time")
+        field_checks.check_time(request, "request_time")
         return CheckSharingResponse(shareable=await sharing.is_shareable(self._store, request))
 
     @contextmanager
@@ -121,12 +124,12 @@ def _check_ids(request: DeleteRequest | CheckSharingRequest) -> None:
     if len(request.request_ids) > MAX_IDS_PER_CALL:
         raise invalid("request_ids", f"has {len(request.request_ids)}; the most in one call is {MAX_IDS_PER_CALL}")
     for index, request_id in enumerate(request.request_ids):
-        checks.check_name(request_id, f"request_ids[{index}]")
+        field_checks.check_name(request_id, f"request_ids[{index}]")
     if request.session_id:
-        checks.check_name(request.session_id, "session_id")
+        field_checks.check_name(request.session_id, "session_id")
 
 
 def _check_lookup(request: ReadRequest | GetRequestRequest) -> None:
-    checks.check_name(request.request_id, "request_id")
+    field_checks.check_name(request.request_id, "request_id")
     if not 0 <= request.wait_seconds <= MAX_WAIT_SECONDS:
         raise invalid("wait_seconds", f"must be from 0 to {MAX_WAIT_SECONDS}, not {request.wait_seconds}")

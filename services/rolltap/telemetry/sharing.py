@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import NamedTuple, TypeAlias
 
 from rolltap._wire.errors import invalid
-from rolltap.telemetry import checks, names, records, rowbinary
-from rolltap.telemetry.statements import id_lists
-from rolltap.telemetry.store import Store
+from rolltap.telemetry import names
+from rolltap.telemetry.clickhouse.statements import id_lists
+from rolltap.telemetry.clickhouse.store import Store
+from rolltap.telemetry.tables import field_checks, requests, rowbinary
 from rolltap.v1.telemetry_pb2 import CheckSharingRequest, Link, RequestRecord, Series
 
 LINK_COLUMNS = ("session_id", "request_id", "start", "previous_request_id", "request_time", "running")
@@ -44,10 +45,10 @@ class Reach(NamedTuple):
 
 def encode_link(link: Link, path: str) -> bytes:
     """The link's row as RowBinary."""
-    checks.check_request(link, path)
-    checks.check_name(link.previous_request_id, f"{path}.previous_request_id")
+    field_checks.check_request(link, path)
+    field_checks.check_name(link.previous_request_id, f"{path}.previous_request_id")
     if link.session_id:
-        checks.check_name(link.session_id, f"{path}.session_id")
+        field_checks.check_name(link.session_id, f"{path}.session_id")
     if link.start < 1:
         raise invalid(f"{path}.start", f"must be at least 1, not {link.start}")
     return b"".join(
@@ -71,7 +72,7 @@ async def links_of(store: Store, record: RequestRecord | None) -> Links:
 
 def sources(request_id: str, series: Series, start: int, end: int, links: Links) -> Iterator[Source]:
     """Cuts [start, end) by the request that its rows are stored under, in order."""
-    for source in records.sources(request_id, series, start, end):
+    for source in requests.sources(request_id, series, start, end):
         path = [source] if source[0] == request_id else list(_follow(source, links))
         yield from ((owner, low, high) for owner, low, high in reversed(path) if low < high)
 

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
+from rolltap.telemetry.clickhouse.remote import open_server
 from rolltap.telemetry.config import ServerConfig
-from rolltap.telemetry.remote import open_server
 from tests.support.clickhouse import front
 from tests.telemetry.clickhouse.harness import service
 

@@ -8,8 +8,8 @@ import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap.client import InvalidRequestError, NotFoundError
-from rolltap.telemetry import deletion, sweeps
-from rolltap.telemetry.store import Store
+from rolltap.telemetry.clickhouse.store import Store
+from rolltap.telemetry.write import deletion, sweeps
 from rolltap.v1.telemetry_pb2 import Series
 from tests.support.services import eventually, run
 from tests.telemetry.clickhouse.harness import service, stored_ids

@@ -12,10 +12,11 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from testcontainers.core.container import DockerContainer
 
 from rolltap.serving.process.startup import StartupError
-from rolltap.telemetry import schema, sweeps
+from rolltap.telemetry.clickhouse.remote import open_server
 from rolltap.telemetry.config import ServerConfig
-from rolltap.telemetry.layout import Column
-from rolltap.telemetry.remote import open_server
+from rolltap.telemetry.tables import schema
+from rolltap.telemetry.tables.ddl import Column
+from rolltap.telemetry.write import sweeps
 from tests.support.services import eventually, run
 from tests.telemetry.clickhouse.harness import service, stored_ids
 

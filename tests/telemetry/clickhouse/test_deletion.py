@@ -6,7 +6,8 @@ import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap.client import NotFoundError, RolltapError, UnavailableError
-from rolltap.telemetry import statements, sweeps
+from rolltap.telemetry.clickhouse import statements
+from rolltap.telemetry.write import sweeps
 from tests.support.services import eventually, run
 from tests.telemetry.clickhouse.harness import PATH, service, stored_ids
 from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, segment, values

@@ -6,7 +6,7 @@ FAILING_STATEMENT = """
 import asyncio, logging, sys
 from pathlib import Path
 from rolltap.client import UnavailableError
-from rolltap.telemetry.embedded import open_embedded
+from rolltap.telemetry.clickhouse.embedded import open_embedded
 
 logging.basicConfig()
 with open_embedded(Path(sys.argv[1], "telemetry")) as store:

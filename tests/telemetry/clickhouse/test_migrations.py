@@ -10,10 +10,10 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap.client import InvalidRequestError
 from rolltap.serving.process.startup import StartupError
-from rolltap.telemetry import schema
-from rolltap.telemetry.layout import Column, Layout, Table, View
-from rolltap.telemetry.migrations import migrate
-from rolltap.telemetry.remote import CLUSTER_SETTINGS
+from rolltap.telemetry.clickhouse.migrations import migrate
+from rolltap.telemetry.clickhouse.remote import CLUSTER_SETTINGS
+from rolltap.telemetry.tables import schema
+from rolltap.telemetry.tables.ddl import Column, Layout, Table, View
 from tests.telemetry.clickhouse.harness import service
 from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, values
 

@@ -9,8 +9,8 @@ import trustme
 
 from rolltap.client import UnavailableError
 from rolltap.serving.process.startup import StartupError
+from rolltap.telemetry.clickhouse.remote import open_server
 from rolltap.telemetry.config import ServerConfig, TelemetryConfig
-from rolltap.telemetry.remote import open_server
 from tests.support.clickhouse import PASSWORD, USER, disk_full, front
 from tests.support.services import eventually
 from tests.support.valkey import free_port

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from rolltap.telemetry.functions import Functions
+from rolltap.telemetry.sql.allowed_functions import Functions
 
 
 def test_operators_and_conversions_need_no_category():

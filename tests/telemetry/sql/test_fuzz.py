@@ -8,8 +8,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rolltap.client import InvalidRequestError
-from rolltap.telemetry import rowbinary
 from rolltap.telemetry.config import QueryLimits
+from rolltap.telemetry.tables import rowbinary
 from tests.support.fuzzing import damaged, texts
 from tests.telemetry.sql.conftest import running
 

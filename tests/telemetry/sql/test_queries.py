@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 
 from rolltap.cli.main import app
 from rolltap.client import InvalidRequestError, UnavailableError
-from rolltap.telemetry import guard
 from rolltap.telemetry.config import QueryLimits
+from rolltap.telemetry.sql import guard
 from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, values
 
 LIMITS = QueryLimits(at_once=1, memory_mb=200, result_rows=1000, result_mb=8)

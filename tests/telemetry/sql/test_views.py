@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from rolltap._wire.tensors import to_tensor
-from rolltap.telemetry.layout import Layout
-from rolltap.telemetry.views import VIEWS
+from rolltap.telemetry.tables.ddl import Layout
+from rolltap.telemetry.tables.views import VIEWS
 from rolltap.v1.telemetry_pb2 import ATTENTION_SCORES, Series, SharedRows, WeightSpan
 from tests.telemetry.messages import HOOK, batch, record, values
 

@@ -1,0 +1,1 @@
+"""Talking to ClickHouse, embedded or on a server."""

@@ -1,0 +1,74 @@
+"""Opens the embedded ClickHouse in a folder that this process alone may use."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import clickhouse_connect
+import filelock
+from clickhouse_connect.driver.exceptions import ClickHouseError
+
+from rolltap.serving.process.files import make_private
+from rolltap.serving.process.startup import StartupError
+from rolltap.telemetry.clickhouse.disk_check import TABLE_SETTINGS, WriteCheck, remove_short_mutations
+from rolltap.telemetry.clickhouse.insert_files import InsertFiles
+from rolltap.telemetry.clickhouse.store import SETTINGS, Store
+from rolltap.telemetry.tables.ddl import Layout
+
+_CHORE_SECONDS = 1.0
+
+
+@contextmanager
+def open_embedded(folder: Path) -> Iterator[Store]:
+    folder = folder.resolve()
+    if "?" in str(folder):  # chdb takes what follows it for options
+        raise StartupError(f"ClickHouse cannot use {folder}: choose a --data-dir without a ?")
+    engine, layout = folder / "clickhouse", Layout(settings=TABLE_SETTINGS)
+    connect = partial(clickhouse_connect.get_client, interface="chdb", path=str(engine), settings=SETTINGS)
+    with ExitStack() as stack:
+        try:
+            make_private(folder)
+            stack.enter_context(filelock.FileLock(folder / "lock", blocking=False))
+            remove_short_mutations(engine)
+            client = stack.enter_context(closing(connect()))
+            client.database = layout.database
+            check = WriteCheck(client, engine)
+            files = InsertFiles(folder)
+            stack.callback(files.close_idle, 0)
+            store = Store(connect, layout, files.insert, check.writing)
+            stack.enter_context(closing(store))
+            check.recover()
+            stack.enter_context(_repeating(check.look, files.close_idle))
+        except filelock.Timeout:
+            raise StartupError(
+                f"{folder} is in use by another rolltap: stop it, or choose another --data-dir"
+            ) from None
+        except OSError as failure:
+            raise StartupError(
+                f"cannot write to {folder} ({failure.strerror}): fix that, or choose another --data-dir"
+            ) from None
+        except ClickHouseError as failure:
+            cause = str(failure).partition("\n")[0]
+            raise StartupError(
+                f"ClickHouse cannot open {folder} ({cause}): fix that, or choose another --data-dir"
+            ) from None
+        yield store
+
+
+@contextmanager
+def _repeating(*chores: Callable[[], None]) -> Iterator[None]:
+    def repeat() -> None:
+        while not stopped.wait(_CHORE_SECONDS):
+            for chore in chores:
+                chore()
+
+    stopped = threading.Event()
+    thread = threading.Thread(target=repeat, name="telemetry-chores", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()

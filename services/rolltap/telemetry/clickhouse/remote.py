@@ -1,0 +1,119 @@
+"""Opens a ClickHouse server or cluster, over HTTP."""
+
+import re
+import ssl
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import clickhouse_connect
+from clickhouse_connect.driver.client import Client
+
+from rolltap.serving.process.startup import StartupError
+from rolltap.telemetry.clickhouse import errors
+from rolltap.telemetry.clickhouse.store import SETTINGS, Store
+from rolltap.telemetry.config import ServerConfig
+from rolltap.telemetry.tables.ddl import Layout
+
+CLUSTER_SETTINGS = {
+    # An insert returns once its shards have the rows, and a majority of each shard's replicas.
+    "distributed_foreground_insert": 1,
+    "insert_quorum": "auto",
+    "insert_quorum_timeout": 30_000,
+    # A replica that lacks an acknowledged insert refuses to answer. That works only if a table's inserts take turns.
+    "select_sequential_consistency": 1,
+    "insert_quorum_parallel": 0,
+    # Then the next try may reach another.
+    "prefer_localhost_replica": 0,
+    # A read of one request asks only its shard, and fails if that is down.
+    "optimize_skip_unused_shards": 1,
+    "skip_unavailable_shards": 0,
+}
+
+# Seconds of silence. During a long statement the server sends progress headers.
+_TIMEOUT = 60
+_PORTS = {"http": 8123, "https": 8443}
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
+_REPLICAS_QUERY = "SELECT replica_num, internal_replication FROM system.clusters WHERE cluster = {cluster:String}"
+
+
+@contextmanager
+def open_server(config: ServerConfig) -> Iterator[Store]:
+    login, database = _parse_url(config)
+    if config.cluster is not None and not _NAME.fullmatch(config.cluster):
+        raise StartupError("--cluster must be 1 to 128 letters, digits, _ and -")
+    connect = partial(
+        clickhouse_connect.get_client,
+        **login,
+        **_tls(config, login),
+        settings={**SETTINGS, **(CLUSTER_SETTINGS if config.cluster else {})},
+        compress=False,  # activations barely compress
+        autogenerate_session_id=False,  # a session stays locked after a timeout, and ties a client to one server
+        send_receive_timeout=_TIMEOUT,
+    )
+    try:
+        if config.cluster:
+            with closing(connect()) as client:
+                _check_cluster(client, config.cluster)
+        store = Store(connect, Layout(database, config.cluster))
+    except errors.FAILURES as failure:
+        raise StartupError(
+            f"cannot use ClickHouse at {login['host']}:{login['port']} ({errors.describe(failure)}): "
+            "check the server and the --clickhouse flags"
+        ) from None
+    with closing(store):
+        yield store
+
+
+def _parse_url(config: ServerConfig) -> tuple[dict[str, Any], str]:
+    """The client's arguments, and the database. A refusal repeats nothing, as any part may be a piece of a password."""
+    refusal = StartupError(
+        "--clickhouse must be http[s]://[USER:PASSWORD@]HOST[:PORT][/DATABASE], with the user and password "
+        "percent-encoded, and a database of letters, digits, _ and -"
+    )
+    try:
+        url = urlsplit(config.url)
+        port = url.port
+    except ValueError:
+        raise refusal from None
+    database = url.path.strip("/") or Layout.database
+    if url.scheme not in _PORTS or not url.hostname or url.query or url.fragment or not _NAME.fullmatch(database):
+        raise refusal
+    return {
+        "interface": url.scheme,
+        "host": url.hostname,
+        "port": port or _PORTS[url.scheme],
+        "username": config.user or unquote(url.username or "default"),
+        "password": config.password or unquote(url.password or ""),
+    }, database
+
+
+def _tls(config: ServerConfig, login: dict[str, Any]) -> dict[str, Any]:
+    files = {"ca_cert": config.ca_file, "client_cert": config.cert_file, "client_cert_key": config.key_file}
+    if not any(files.values()):
+        return {}
+    if login["interface"] != "https":
+        raise StartupError("certificates need TLS: give --clickhouse an https:// URL")
+    if config.key_file and not config.cert_file:
+        raise StartupError("--clickhouse-key-file needs --clickhouse-cert-file")
+    flags = "--clickhouse-ca-file"
+    try:
+        context = ssl.create_default_context(cafile=config.ca_file)
+        if config.cert_file:
+            flags = "--clickhouse-cert-file and its key"
+            context.load_cert_chain(config.cert_file, config.key_file, password="")
+    except OSError as failure:
+        raise StartupError(f"cannot load {flags} ({failure.strerror}): give unencrypted PEM") from None
+    # Without a password, the certificate is what logs the user in.
+    mode = "strict" if login["password"] else "mutual"
+    return {"tls_mode": mode, **{name: str(path) for name, path in files.items() if path}}
+
+
+def _check_cluster(client: Client, cluster: str) -> None:
+    replicas = client.query(_REPLICAS_QUERY, {"cluster": cluster}).result_rows
+    if not replicas:
+        raise StartupError(f"the server knows no cluster {cluster}: give --cluster a name from system.clusters")
+    if any(number > 1 and not internal for number, internal in replicas):
+        raise StartupError(f"the cluster {cluster} would write each row to every replica: set its internal_replication")

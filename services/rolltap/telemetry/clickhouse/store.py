@@ -1,0 +1,209 @@
+"""The statements of writes and reads, and the threads that run them off the event loop."""
+
+import asyncio
+import logging
+import queue
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing, nullcontext
+from typing import Any, TypeVar
+
+from clickhouse_connect.driver.client import Client
+
+from rolltap._wire.errors import error
+from rolltap.telemetry.clickhouse import errors
+from rolltap.telemetry.clickhouse.migrations import migrate
+from rolltap.telemetry.read.row_selection import Row, RowKey, SeriesKey
+from rolltap.telemetry.tables import rowbinary
+from rolltap.telemetry.tables.ddl import Layout
+from rolltap.telemetry.tables.rowbinary import Pieces
+from rolltap.v1.telemetry_pb2 import RequestRecord
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Insert = Callable[[Client, str, Sequence[str], Pieces], None]
+Check = Callable[[], AbstractContextManager[None]]
+
+READ_THREADS = 4
+# Not on a cluster, where a table's inserts must take turns.
+WRITE_THREADS = 2
+# One for the sweep, and one for calls of Delete.
+DELETE_THREADS = 2
+
+SETTINGS = {
+    # Commits are grouped here, and must be on disk when the insert returns.
+    "async_insert": 0,
+    # ClickHouse's log of recent inserts can outlive the rows in a crash, and would then swallow their resend.
+    "insert_deduplicate": 0,
+    # Replacing rows within an insert would copy every payload again. FINAL and merges do it anyway.
+    "optimize_on_insert": 0,
+    # One group holds the dates of many calls. Exceeding a limit would fail them all.
+    "max_partitions_per_insert_block": 0,
+}
+
+_OF_SERIES = """
+FROM activations FINAL WHERE request_id = {request_id:String} AND hook = {hook:String} AND layer = {layer:Int32}
+"""
+ROWS_QUERY = f"""
+SELECT token_start, token_end, attempt, shard_rank,
+       shard_count, shard_axis, toUnixTimestamp64Nano(request_time), dtype, shape, checksum, recomputed,
+       attention, key_start, weight_version
+{_OF_SERIES} AND token_start < {{end:Int64}} AND token_end > {{start:Int64}}
+LIMIT {{limit:UInt64}}
+"""
+PAYLOADS_QUERY = f"""
+SELECT token_start, token_end, attempt, shard_rank, payload
+{_OF_SERIES} AND token_start BETWEEN {{first:Int64}} AND {{last:Int64}}
+AND (token_start, token_end, attempt, shard_rank) IN {{keys:Array(Tuple(Int64, Int64, UInt32, UInt32))}}
+"""
+DROPS_QUERY = """
+SELECT request_id, token_start, token_end, attempt FROM drops FINAL WHERE request_id IN {request_ids:Array(String)}
+ORDER BY token_start LIMIT {limit:UInt64}
+"""
+HEADER_QUERY = "SELECT header FROM requests FINAL WHERE request_id = {request_id:String}"
+DELETED_QUERY = "SELECT attempt_ends FROM deletions FINAL WHERE request_id = {request_id:String}"
+RECORD_QUERY = """
+SELECT header, token_ids, logprobs, logit_bias FROM requests FINAL WHERE request_id = {request_id:String}
+"""
+
+
+def _insert(client: Client, table: str, columns: Sequence[str], pieces: Pieces) -> None:
+    client.raw_insert(table, columns, b"".join(pieces), fmt="RowBinary")
+
+
+class Store:
+    """`connect` makes a client with `SETTINGS`, for the embedded engine or for a server.
+
+    `check` surrounds each statement that writes, and raises if the statement cannot be trusted.
+    """
+
+    def __init__(
+        self, connect: Callable[[], Client], layout: Layout, insert: Insert = _insert, check: Check = nullcontext
+    ) -> None:
+        self.connect = connect
+        self.layout = layout
+        self._insert = insert
+        self._check = check
+        with closing(connect()) as client:
+            migrate(client, layout)
+            # Reads have threads of their own, so that they never delay a commit.
+            self._writers = _Pool(connect, layout, 1 if layout.cluster else WRITE_THREADS, "telemetry-write")
+            self._readers = _Pool(connect, layout, READ_THREADS, "telemetry-read")
+            self._deleters = _Pool(connect, layout, DELETE_THREADS, "telemetry-delete")
+
+    def close(self) -> None:
+        self._deleters.close()
+        self._readers.close()
+        self._writers.close()
+
+    async def insert(self, table: str, columns: Sequence[str], pieces: Pieces) -> None:
+        def insert(client: Client) -> None:
+            with self._check():
+                self._insert(client, table, columns, pieces)
+
+        if any(pieces):
+            await self._writers.run(insert)
+
+    async def header(self, request_id: str) -> RequestRecord | None:
+        """The record without its tensors' data."""
+        data = await self._record_row(HEADER_QUERY, request_id)
+        return RequestRecord.FromString(rowbinary.split(data, [1])[0]) if data else None
+
+    async def record(self, request_id: str) -> list[bytes] | None:
+        """The bytes of the record's header, token ids, logprobs and long `logit_bias`."""
+        data = await self._record_row(RECORD_QUERY, request_id)
+        return rowbinary.split(data, [1, 4, 4, 1]) if data else None
+
+    async def rows(self, series: SeriesKey, start: int, end: int, limit: int) -> list[Row]:
+        """Describes up to `limit` of the rows that reach into [start, end)."""
+        parameters = {**series._asdict(), "start": start, "end": end, "limit": limit}
+
+        def query(client: Client) -> list[Row]:
+            return [Row(RowKey(*row[:4]), *row[4:]) for row in client.query(ROWS_QUERY, parameters).result_rows]
+
+        return await self._readers.run(query)
+
+    async def payloads(self, series: SeriesKey, keys: Sequence[RowKey]) -> dict[RowKey, bytes]:
+        parameters = {**series._asdict(), "first": min(keys).start, "last": max(keys).start, "keys": list(keys)}
+
+        def query(client: Client) -> dict[RowKey, bytes]:
+            result = client.query(PAYLOADS_QUERY, parameters, column_formats={"payload": "bytes"})
+            return {RowKey(*row[:4]): row[4] for row in result.result_rows}
+
+        return await self._readers.run(query)
+
+    async def drops(self, request_ids: Sequence[str], limit: int) -> list[tuple[str, int, int, int]]:
+        """The request id, start, end and attempt of the first `limit` dropped ranges, by start."""
+        parameters = {"request_ids": list(request_ids), "limit": limit}
+        result = await self._readers.run(lambda client: client.query(DROPS_QUERY, parameters).result_rows)
+        return [(request_id, start, end, attempt) for request_id, start, end, attempt in result]
+
+    async def deleted(self, request_id: str) -> list[int] | None:
+        """The `attempt_ends` of a deleted request, for as long as it may have rows. None for any other request."""
+        parameters = {"request_id": request_id}
+        found = await self._readers.run(lambda client: client.query(DELETED_QUERY, parameters).result_rows)
+        return list(found[0][0]) if found else None
+
+    async def attempt_ends(self, request_id: str) -> list[int]:
+        """Those of a deleted request too, as others may share its rows. It is noted before its record goes."""
+        record = await self.header(request_id)
+        return list(record.attempt_ends) if record is not None else await self.deleted(request_id) or []
+
+    async def query(self, query: str, parameters: dict[str, Any], raw: Sequence[str] = ()) -> Sequence[Sequence[Any]]:
+        """The columns named in `raw` come as bytes, and other strings as text."""
+        formats: dict[str, Any] = dict.fromkeys(raw, "bytes")
+        return await self._readers.run(
+            lambda client: client.query(query, parameters, column_formats=formats).result_rows
+        )
+
+    async def look(self, query: str, raw: Sequence[str] = ()) -> Sequence[Sequence[Any]]:
+        """As `query`, for a commit, which must not wait behind reads."""
+        formats: dict[str, Any] = dict.fromkeys(raw, "bytes")
+        return await self._writers.run(lambda client: client.query(query, column_formats=formats).result_rows)
+
+    async def select(self, query: str) -> Sequence[Sequence[Any]]:
+        """For deletion, as is `command`: either may take long."""
+        return await self._deleters.run(lambda client: client.query(query).result_rows)
+
+    async def command(self, statement: str, **settings: int) -> None:
+        def command(client: Client) -> None:
+            with self._check():
+                client.command(statement, settings=settings)
+
+        await self._deleters.run(command)
+
+    async def _record_row(self, query: str, request_id: str) -> bytes:
+        parameters = {"request_id": request_id}
+        return await self._readers.run(lambda client: client.raw_query(query, parameters, fmt="RowBinary"))
+
+
+class _Pool:
+    """Threads with a client each, because a client runs one statement at a time."""
+
+    def __init__(self, connect: Callable[[], Client], layout: Layout, size: int, name: str) -> None:
+        self._threads = ThreadPoolExecutor(size, name)
+        self._clients: queue.SimpleQueue[Client] = queue.SimpleQueue()
+        for _ in range(size):
+            client = connect()
+            client.database = layout.database
+            self._clients.put(client)
+
+    async def run(self, work: Callable[[Client], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, work)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        while not self._clients.empty():
+            self._clients.get().close()
+
+    def _run(self, work: Callable[[Client], T]) -> T:
+        client = self._clients.get()
+        try:
+            return errors.outlasting_races(lambda: work(client))
+        except errors.FAILURES as failure:
+            message = f"ClickHouse failed: {errors.describe_without_data(failure)}"
+            log.error("%s", message)
+            raise error("STORE_UNAVAILABLE", message, retry_after=1.0) from None
+        finally:
+            self._clients.put(client)

@@ -1,0 +1,1 @@
+"""Fetching series and listing requests."""

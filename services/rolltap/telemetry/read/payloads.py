@@ -1,0 +1,69 @@
+"""Fetches the values of a plan's pieces, a page at a time."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from rolltap._wire.channels import MIB
+from rolltap._wire.tensors import Array
+from rolltap.telemetry.clickhouse.store import Store
+from rolltap.telemetry.read.row_selection import DTYPES_BY_NAME, Piece, Plan, Row, corrupt, missing
+from rolltap.telemetry.tables import attention
+
+# A query holds the GIL while it returns, and its keys must fit in an HTTP parameter.
+PAGE_BYTES = 4 * MIB
+PAGE_ROWS = 1000
+
+
+async def check_overlaps(store: Store, plan: Plan) -> None:
+    async for piece, copies in _load(store, plan.overlaps, plan.start):
+        if len({(copy.dtype, copy.shape, copy.tobytes()) for copy in copies}) > 1:
+            raise corrupt(piece.series, piece.start, piece.end, "were written twice, with different values")
+
+
+async def blocks(store: Store, plan: Plan) -> AsyncIterator[Array]:
+    """Yields the window's positions in order, with their shards joined."""
+    async for piece, shards in _load(store, plan.pieces if plan.start < plan.end else [], plan.start):
+        first = piece.rows[0]
+        joined = np.concatenate(shards, first.shard_axis) if len(shards) > 1 else shards[0]
+        if first.attention:
+            for block in attention.widen(joined, first.attention, plan.end - plan.start, PAGE_BYTES):
+                yield block
+        else:
+            yield joined
+
+
+async def _load(store: Store, pieces: Sequence[Piece], first_key: int) -> AsyncIterator[tuple[Piece, list[Array]]]:
+    """Yields each piece with its positions from each of its rows. Attention has the keys [first_key, piece.end)."""
+    for page in _pages(pieces):
+        keys = sorted({row.key for piece in page for row in piece.rows})
+        payloads = await store.payloads(page[0].series, keys)
+        for piece in page:
+            yield piece, [_values(piece, row, payloads.get(row.key), first_key) for row in piece.rows]
+
+
+def _pages(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
+    page: list[Piece] = []
+    size = rows = 0
+    for piece in pieces:
+        if page and (size >= PAGE_BYTES or rows >= PAGE_ROWS or piece.series != page[0].series):
+            yield page
+            page, size, rows = [], 0, 0
+        page.append(piece)
+        size += sum(row.nbytes for row in piece.rows)
+        rows += len(piece.rows)
+    if page:
+        yield page
+
+
+def _values(piece: Piece, row: Row, payload: bytes | None, first_key: int) -> Array:
+    if payload is None:
+        raise missing(piece.series, row.key.start, row.key.end, "they were deleted during the read")
+    if len(payload) != row.nbytes or crc32(payload) != row.checksum:
+        raise corrupt(piece.series, row.key.start, row.key.end, "do not match their checksum")
+    stored = np.frombuffer(payload, DTYPES_BY_NAME[row.dtype]).reshape(row.shape)
+    values = stored[piece.start - row.key.start : piece.end - row.key.start]
+    if row.attention:
+        return attention.causal(values[:, :, first_key - row.key_start : piece.end - row.key_start], row.attention)
+    return values

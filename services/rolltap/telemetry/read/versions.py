@@ -1,0 +1,51 @@
+"""Which weights made each row of a read: the version stored with the row, or else the one that its record implies."""
+
+from collections.abc import Iterator
+
+from rolltap._wire.channels import MIB
+from rolltap._wire.errors import invalid
+from rolltap.telemetry.clickhouse.store import Store
+from rolltap.telemetry.read.row_selection import Piece, Plan
+from rolltap.telemetry.tables.views import CANDIDATE_HOOKS
+from rolltap.v1.telemetry_pb2 import RequestRecord, WeightSpan
+
+UNKNOWN = ""
+# Of the spans in a read's first reply. A span takes up to _SPAN_BYTES beside its version.
+MAX_BYTES = MIB
+_SPAN_BYTES = 26
+
+
+async def spans(store: Store, plan: Plan, record: RequestRecord | None) -> list[WeightSpan]:
+    """Covers the plan's window. `record` is that of the request being read, if it has one."""
+    records: dict[str, RequestRecord | None] = {record.request_id: record} if record else {}
+    found: list[WeightSpan] = []
+    for piece in plan.pieces:
+        owner, stated = piece.series.request_id, piece.rows[0].weight_version
+        if not stated and owner not in records:
+            records[owner] = await store.header(owner)
+        for version, start, end in [(stated, piece.start, piece.end)] if stated else _implied(piece, records[owner]):
+            if found and found[-1].version == version:
+                found[-1].end = end
+            else:
+                found.append(WeightSpan(version=version, start=start, end=end))
+    if sum(len(span.version.encode()) + _SPAN_BYTES for span in found) > MAX_BYTES:
+        raise invalid("end", f"the window's weight versions take over {MAX_BYTES} bytes; read a smaller one")
+    return found
+
+
+def _implied(piece: Piece, record: RequestRecord | None) -> Iterator[tuple[str, int, int]]:
+    """A row has the version of the token that its pass sampled, and a prompt's row that of the first output token."""
+    sampled = [span for span in record.weight_versions if span.start < span.end] if record else []
+    row, start = piece.rows[0], piece.start
+    if record and sampled:
+        ends, attempt = record.attempt_ends, row.key.attempt
+        # Such an attempt may have delivered no token, and then the record has nothing from its worker.
+        lost_early = attempt < len(ends) and ends[attempt] <= record.prompt_length
+        if not lost_early and not (row.recomputed and len(sampled) > 1):
+            first = record.prompt_length - (piece.series.hook not in CANDIDATE_HOOKS)
+            for span in sampled:
+                if start < (end := min(first + span.end, piece.end)):
+                    yield span.version, start, end
+                    start = end
+    if start < piece.end:
+        yield UNKNOWN, start, piece.end

@@ -1,0 +1,152 @@
+"""Runs users' SQL within its limits, on threads and connections that nothing else uses."""
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from typing import Any, BinaryIO, cast
+
+from clickhouse_connect.driver.client import Client
+from clickhouse_connect.driver.exceptions import OperationalError
+
+from rolltap._wire.channels import MAX_REPLY_BYTES, MIB
+from rolltap._wire.errors import RolltapError, error, invalid
+from rolltap._wire.values import from_value
+from rolltap.telemetry.clickhouse import errors
+from rolltap.telemetry.config import QueryLimits
+from rolltap.telemetry.sql import guard, results
+from rolltap.telemetry.sql.allowed_functions import Functions
+from rolltap.v1.query_pb2 import QueryRequest, QueryResponse
+
+# Half of what a server takes, as ClickHouse's spelling of a query is longer.
+MAX_QUERY_BYTES = 128 * 1024
+MAX_PARAMETER_BYTES = MIB
+
+# By ClickHouse's code: TIMEOUT_EXCEEDED, TOO_SLOW, MEMORY_LIMIT_EXCEEDED and TOO_MANY_ROWS_OR_BYTES.
+_LIMITS = {159: "seconds", 160: "seconds", 241: "memory_mb", 396: "result_mb"}
+# Codes that are not the query's fault: logins, the network, replicas, the disk and a busy server.
+_OUTAGES = {32, 192, 193, 194, 202, 209, 210, 242, 243, 279, 286, 289, 497, 516, 999}
+
+
+class Queries:
+    def __init__(self, connect: Callable[[], Client], database: str, limits: QueryLimits, embedded: bool) -> None:
+        self._connect, self._database, self._limits = connect, database, limits
+        self._threads = ThreadPoolExecutor(limits.at_once, "telemetry-query")
+        self._running = 0
+        self._functions: Functions | None = None
+        self._settings: dict[str, Any] = {
+            # The embedded engine shares its cores with commits.
+            **({"max_threads": max(1, (os.cpu_count() or 1) // 2)} if embedded else {}),
+            "max_execution_time": limits.seconds,
+            "max_memory_usage": limits.memory_mb * MIB,
+            "max_bytes_before_external_group_by": limits.memory_mb * MIB // 4,
+            # A server's profile may say "break", which cuts a result silently.
+            **{f"{kind}_overflow_mode": "throw" for kind in ("result", "timeout", "read", "sort", "set", "join")},
+            # A stored row may be a MiB, and several times that when decoded.
+            "max_block_size": 32,
+            "distributed_product_mode": "global",
+            # The views take a request without a record for one with empty arrays.
+            "join_use_nulls": 0,
+            # An error then comes in place of the result, never in the middle of it.
+            "wait_end_of_query": 1,
+            # Last, as it forbids any further change.
+            "readonly": 1,
+        }
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    async def replies(self, request: QueryRequest) -> AsyncGenerator[QueryResponse, None]:
+        _check(request)
+        if self._running >= self._limits.at_once:
+            message = f"the queries under way have reached --max-queries ({self._limits.at_once})"
+            raise error("OVERLOADED", message, retry_after=1.0)
+        self._running += 1
+        work = asyncio.get_running_loop().run_in_executor(self._threads, self._run, request)
+        try:
+            for reply in await asyncio.shield(work):
+                yield reply
+        finally:
+            # A query whose caller has left runs on, and keeps its place until it ends.
+            if work.done():
+                self._release(work)
+            else:
+                work.add_done_callback(self._release)
+
+    def _release(self, work: "asyncio.Future[list[QueryResponse]]") -> None:
+        self._running -= 1
+        if not work.cancelled():
+            work.exception()  # or else asyncio logs it
+
+    def _run(self, request: QueryRequest) -> list[QueryResponse]:
+        parameters = {name: from_value(value) for name, value in request.parameters.items()}
+        try:
+            # The result's limits would count the lines of the parse, and a read-only connection cannot change them.
+            with self._reader() as client:
+                self._functions = self._functions or Functions(client)
+                text = guard.checked(client, self._functions, request.query, parameters)
+            deadline = time.monotonic() + self._limits.seconds
+            rows, size = self._limits.result_rows, self._limits.result_mb * MIB
+            with self._reader(max_result_rows=rows, max_result_bytes=size) as client:
+                data = errors.outlasting_races(lambda: self._fetch(client, text, parameters))
+            return self._in_replies(results.Result(data, request.binary), deadline)
+        except errors.FAILURES as failure:
+            raise self._explain(failure) from None
+
+    @contextmanager
+    def _reader(self, **settings: int) -> Iterator[Client]:
+        with closing(self._connect()) as client:
+            client.database = self._database
+            for name, value in (settings | self._settings).items():
+                client.set_client_setting(name, value)
+            yield client
+
+    def _fetch(self, client: Client, text: str, parameters: dict[str, Any]) -> bytes:
+        """Counts the bytes again, as ClickHouse counts a constant column only once in a block."""
+        data = bytearray()
+        with cast("BinaryIO", client.raw_stream(text, parameters, fmt=results.FORMAT)) as stream:
+            while chunk := stream.read(MIB):
+                data += chunk
+                if len(data) > self._limits.result_mb * MIB:
+                    raise self._over("result_mb")
+        return bytes(data)
+
+    def _in_replies(self, result: results.Result, deadline: float) -> list[QueryResponse]:
+        replies, size = [QueryResponse(columns=result.columns), QueryResponse()], 0
+        for count, row in enumerate(result.rows(), 1):
+            if count > self._limits.result_rows:
+                raise self._over("result_rows")
+            if time.monotonic() > deadline:
+                raise self._over("seconds")
+            framed = row.ByteSize() + 5
+            if size and size + framed > MAX_REPLY_BYTES:
+                replies.append(QueryResponse())
+                size = 0
+            replies[-1].rows.append(row)
+            size += framed
+        return replies
+
+    def _explain(self, failure: Exception) -> RolltapError:
+        code, message = errors.code(failure), errors.describe(failure)
+        if code in _LIMITS:
+            return self._over("result_rows" if "max rows" in message else _LIMITS[code])
+        if code is None or code in _OUTAGES or isinstance(failure, OperationalError):
+            return error("STORE_UNAVAILABLE", f"ClickHouse failed: {message}", retry_after=1.0)
+        cause = str(failure).rpartition("DB::Exception: ")[2]
+        return invalid("query", " ".join(re.split(r" \((?:version|for url) ", cause)[0].split()))
+
+    def _over(self, limit: str) -> RolltapError:
+        flag = f"--max-query-{limit.replace('_', '-')}"
+        return error("QUERY_LIMIT", f"the query went over {flag} ({getattr(self._limits, limit):.15g})", limit=flag)
+
+
+def _check(request: QueryRequest) -> None:
+    if not request.query.strip():
+        raise invalid("query", "is empty")
+    if (size := len(request.query.encode())) > MAX_QUERY_BYTES:
+        raise invalid("query", f"has {size} bytes; the most is {MAX_QUERY_BYTES}")
+    if (rest := request.ByteSize() - size) > MAX_PARAMETER_BYTES:
+        raise invalid("parameters", f"have {rest} bytes; the most is {MAX_PARAMETER_BYTES}")

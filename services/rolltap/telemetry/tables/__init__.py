@@ -1,0 +1,1 @@
+"""The schema, and each table's rows."""

@@ -1,0 +1,152 @@
+"""The tables. docs/clickhouse.md gives the reasons for their keys and columns."""
+
+from rolltap.telemetry.tables.ddl import Column, Step, Table
+from rolltap.telemetry.tables.views import VERSION_2_VIEWS, VIEWS
+
+# The `layer` of a hook that belongs to no layer. A sorting key should not be nullable.
+NO_LAYER = -1
+
+# By default the parts that a merge replaced may stay for minutes, at several times the size of what was written.
+_TIDY = "cleanup_delay_period = 5, max_cleanup_delay_period = 10, cleanup_delay_period_random_add = 1"
+# Writing the payloads is most of the work. A compact part has 7 files to sync where a wide one has 67, and merging more
+# parts at a time rewrites each payload less often.
+_BULKY = "min_bytes_for_wide_part = 134217728, merge_selector_base = 16, min_parts_to_merge_at_once = 32"
+_BY_DATE = "toDate(request_time)"
+
+VERSIONS = Table(
+    "schema_versions", "version UInt32, applied_at DateTime('UTC') DEFAULT now()", "version", shard_by="version"
+)
+
+_ACTIVATIONS = Table(
+    "activations",
+    """
+    request_id String,
+    hook LowCardinality(String),
+    layer Int32,
+    token_start Int64,
+    token_end Int64,
+    attempt UInt32,
+    shard_rank UInt32,
+    shard_count UInt32,
+    shard_axis UInt8,
+    attention UInt8 DEFAULT 0,
+    key_start Int64 DEFAULT 0,
+    recomputed Bool DEFAULT false,
+    model LowCardinality(String),
+    request_time DateTime64(9, 'UTC'),
+    dtype LowCardinality(String),
+    shape Array(Int64),
+    checksum UInt32,
+    payload String CODEC(NONE),
+    INDEX by_request request_id TYPE bloom_filter(0.001) GRANULARITY 1
+    """,
+    order_by="request_id, hook, layer, token_start, token_end, attempt, shard_rank",
+    partition_by=_BY_DATE,
+    settings=f"index_granularity = 1024, index_granularity_bytes = 1048576, {_BULKY}, {_TIDY}",
+)
+
+_REQUESTS = Table(
+    "requests",
+    """
+    request_id String,
+    model LowCardinality(String),
+    request_time DateTime64(9, 'UTC'),
+    session_id String DEFAULT '',
+    turn UInt32 DEFAULT 0,
+    parent_request_id String DEFAULT '',
+    sample_index UInt32,
+    prompt_length Int64,
+    token_ids Array(Int32),
+    logprobs Array(Float32),
+    sampling String,
+    finish_reason LowCardinality(String),
+    weight_versions Array(Tuple(version String, start Int64, end Int64)),
+    workers Array(String),
+    attempt_ends Array(Int64),
+    attempts UInt32 DEFAULT length(attempt_ends) + 1,
+    series Array(Tuple(
+        hook String, layers Array(Int32), start Int64, end Int64,
+        shared Array(Tuple(request_id String, start Int64, end Int64))
+    )),
+    header String,
+    INDEX by_session session_id TYPE bloom_filter GRANULARITY 1
+    """,
+    order_by="request_id",
+    partition_by=_BY_DATE,
+    version="attempts",
+    settings=f"index_granularity = 1024, index_granularity_bytes = 1048576, {_TIDY}",
+)
+
+_DROPS = Table(
+    "drops",
+    """
+    request_id String,
+    request_time DateTime64(9, 'UTC'),
+    attempt UInt32,
+    token_start Int64,
+    token_end Int64
+    """,
+    order_by="request_id, token_start, token_end, attempt",
+    partition_by=_BY_DATE,
+)
+
+_DELETIONS = Table(
+    "deletions",
+    """
+    request_id String,
+    attempt_ends Array(Int64),
+    attempts UInt32 DEFAULT length(attempt_ends) + 1,
+    deleted_at DateTime('UTC') DEFAULT now()
+    """,
+    order_by="request_id",
+    version="attempts",
+)
+
+# Finds requests by their id, session or call before they have a record. See names.py.
+_NAMES = Table(
+    "request_names",
+    """
+    kind LowCardinality(String),
+    name String,
+    request_id String,
+    request_time DateTime64(9, 'UTC'),
+    call_time DateTime64(9, 'UTC'),
+    INDEX by_name name TYPE bloom_filter(0.001) GRANULARITY 1
+    """,
+    order_by="kind, name, call_time, request_id",
+    partition_by=_BY_DATE,
+    settings=f"index_granularity = 1024, {_TIDY}",
+    shard_by="name",
+)
+
+_LINKS = Table(
+    "links",
+    """
+    session_id String,
+    request_id String,
+    start Int64,
+    previous_request_id String,
+    request_time DateTime64(9, 'UTC'),
+    running Bool
+    """,
+    order_by="session_id, request_id",
+    partition_by=_BY_DATE,
+    settings=f"index_granularity = 1024, {_TIDY}",
+)
+
+_VERSION_2: tuple[Step, ...] = (
+    Column("activations", "weight_version LowCardinality(String) DEFAULT ''"),
+    Column("requests", "scored Bool DEFAULT false"),
+    Column("requests", "logit_bias String DEFAULT ''"),
+    Column("deletions", "noted_at DateTime64(9, 'UTC') DEFAULT deleted_at"),
+    _NAMES,
+    _LINKS,
+    *VERSION_2_VIEWS,
+)
+
+# Entry n takes the schema from version n to n + 1. Append, and never edit one that has shipped. Steps only add, and are
+# safe to run twice and late: the service may be killed before it notes the new version, and its replicas take no lock.
+MIGRATIONS: tuple[tuple[Step, ...], ...] = (
+    (_ACTIVATIONS, _REQUESTS, _DROPS, _DELETIONS, *VIEWS),
+    _VERSION_2,
+)

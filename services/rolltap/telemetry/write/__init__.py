@@ -1,0 +1,1 @@
+"""Storing and deleting rows and records."""

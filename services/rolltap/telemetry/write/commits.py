@@ -1,0 +1,200 @@
+"""Group commit: the calls that arrive during one commit share the next."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TypeVar
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from rolltap._wire.channels import MIB
+from rolltap._wire.errors import error, invalid
+from rolltap.telemetry import sharing
+from rolltap.telemetry.arrivals import Arrivals
+from rolltap.telemetry.clickhouse.store import Store
+from rolltap.telemetry.metrics import Ingest
+from rolltap.telemetry.tables import activations as batches
+from rolltap.telemetry.tables import drops
+from rolltap.telemetry.tables import requests as records
+from rolltap.telemetry.tables.rowbinary import Pieces
+from rolltap.telemetry.write.admission import Admission, Entrant
+from rolltap.telemetry.write.parsing import Write
+from rolltap.v1.telemetry_pb2 import Link, RequestRecord, Segment
+
+Item = TypeVar("Item", Segment, RequestRecord, Link)
+
+# An insert has a fixed cost, which is small beside this many bytes.
+GROUP_BYTES = 32 * MIB
+# A large call is seldom alone, so its group waits this long for the next.
+_LARGE_CALL_BYTES, _LINGER_SECONDS = 2 * MIB, 0.03
+# Segments times tensors. A small message could otherwise grow into any number of rows.
+MAX_ROWS_PER_CALL = 100_000
+# Each date is a partition, and so a part to write and to sync.
+MAX_DATES_PER_CALL = 32
+
+
+@dataclass(frozen=True, slots=True)
+class _Insert:
+    """One call, checked and encoded."""
+
+    entrant: Entrant
+    activations: Pieces
+    drops: bytes
+    links: bytes
+    requests: bytes
+    request_ids: frozenset[str]
+    nbytes: int
+
+
+class _Outcome(Enum):
+    STORED = auto()
+    # With these two, the call has to settle a deletion. See Admission.
+    STORED_UNSETTLED = auto()
+    HELD_BACK = auto()
+
+
+class Committer:
+    def __init__(self, store: Store, arrivals: Arrivals, max_queued_mb: int, ingest: Ingest) -> None:
+        self._store = store
+        self._admission = Admission(store)
+        self._arrivals = arrivals
+        self._ingest = ingest
+        self._max_queued_mb = max_queued_mb
+        self._queue: deque[tuple[_Insert, asyncio.Future[_Outcome]]] = deque()
+        self._queued_bytes = 0  # being encoded, waiting or being committed
+        self._waiting_bytes = 0
+        self._enough_bytes = min(GROUP_BYTES, max_queued_mb * MIB // 4)  # lingering must not fill the queue
+        self._more_until = 0.0
+        self._work = asyncio.Event()
+
+    async def commit(self, write: Write) -> None:
+        """Returns once all of the call is on disk."""
+        size = write.nbytes
+        # An empty queue takes any call, or one above the limit could never be stored.
+        if self._queued_bytes and self._queued_bytes + size > self._max_queued_mb * MIB:
+            message = f"the writes that wait for their commit have reached --max-queued-mb ({self._max_queued_mb})"
+            raise error("OVERLOADED", message, retry_after=0.1)
+        with self._ingest.committing(write.request, size):
+            entrant = None
+            while True:
+                with self._holding(write):
+                    insert = await asyncio.to_thread(_encode, write, entrant)
+                entrant, outcome = insert.entrant, await self._enqueue(write, insert)
+                if outcome != _Outcome.STORED:
+                    with self._holding(write):
+                        await self._admission.settle(entrant, inserted=outcome != _Outcome.HELD_BACK)
+                if outcome != _Outcome.HELD_BACK:
+                    return
+
+    @contextmanager
+    def _holding(self, write: Write) -> Iterator[None]:
+        """Counts a call toward the limit while it is outside the queue."""
+        self._queued_bytes += write.nbytes
+        try:
+            yield
+        finally:
+            self._queued_bytes -= write.nbytes
+
+    async def _enqueue(self, write: Write, insert: _Insert) -> _Outcome:
+        if write.nbytes >= _LARGE_CALL_BYTES:
+            self._more_until = time.monotonic() + _LINGER_SECONDS
+        self._queued_bytes += insert.nbytes
+        self._waiting_bytes += insert.nbytes
+        committed: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
+        self._queue.append((insert, committed))
+        self._work.set()
+        return await committed
+
+    async def run(self) -> None:
+        # Under load a second commit runs while the first waits for the disk. Otherwise it would only make both smaller.
+        await asyncio.gather(self._keep_committing(0), self._keep_committing(GROUP_BYTES // 2))
+
+    async def _keep_committing(self, least_bytes: int) -> None:
+        while True:
+            await self._work.wait()
+            self._work.clear()
+            while self._queue and self._waiting_bytes >= least_bytes:
+                if self._waiting_bytes < self._enough_bytes and time.monotonic() < self._more_until:
+                    await asyncio.sleep(_LINGER_SECONDS / 5)
+                else:
+                    await self._commit_group()
+
+    async def _commit_group(self) -> None:
+        group, size = [], 0
+        while self._queue and size < GROUP_BYTES:
+            group.append(self._queue.popleft())
+            size += group[-1][0].nbytes
+        self._waiting_bytes -= size
+        inserts, callers = zip(*group, strict=True)
+        outcomes: Sequence[_Outcome | Exception]
+        try:
+            outcomes = await self._store_group(inserts)
+        except Exception as failure:
+            outcomes = [failure] * len(inserts)
+        self._queued_bytes -= size
+        self._arrivals.announce({request_id for insert in inserts for request_id in insert.request_ids})
+        for committed, outcome in zip(callers, outcomes, strict=True):
+            if committed.cancelled():
+                continue
+            if isinstance(outcome, Exception):
+                committed.set_exception(outcome)
+            else:
+                committed.set_result(outcome)
+
+    async def _store_group(self, group: Sequence[_Insert]) -> list[_Outcome | Exception]:
+        verdicts = await self._admission.admit([insert.entrant for insert in group])
+        inserts = [insert for insert, verdict in zip(group, verdicts, strict=True) if verdict is True]
+        activations = [piece for insert in inserts for piece in insert.activations]
+        # Records go last, so that a record's reader finds all that came with it.
+        await self._store.insert("links", sharing.LINK_COLUMNS, [insert.links for insert in inserts])
+        await self._store.insert("activations", batches.COLUMNS, activations)
+        await self._store.insert("drops", drops.COLUMNS, [insert.drops for insert in inserts])
+        await self._store.insert("requests", records.COLUMNS, [insert.requests for insert in inserts])
+        settled = await self._admission.confirm([insert.entrant for insert in inserts])
+        stored = (_Outcome.STORED if is_settled else _Outcome.STORED_UNSETTLED for is_settled in settled)
+        return [next(stored) if verdict is True else verdict or _Outcome.HELD_BACK for verdict in verdicts]
+
+
+def _encode(write: Write, entrant: Entrant | None) -> _Insert:
+    """`entrant` is that of a call that was held back, and says what to leave out."""
+    request = write.request
+    deleted, discarded = (entrant.deleted, entrant.discarded) if entrant else (set(), set())
+    rows = sum(len(batch.segments) * len(batch.tensors) for batch in request.batches)
+    if rows > MAX_ROWS_PER_CALL:
+        raise invalid("batches", f"segments times tensors come to {rows}; the most in one call is {MAX_ROWS_PER_CALL}")
+    for name in ("drops", "links", "stored_turns"):
+        if (count := len(getattr(request, name))) > MAX_ROWS_PER_CALL:
+            raise invalid(name, f"has {count} items; the most in one call is {MAX_ROWS_PER_CALL}")
+    activations = [
+        piece
+        for index, batch in enumerate(request.batches)
+        for piece in batches.encode(batch, f"batches[{index}]", write.data.get(index, {}), discarded)
+    ]
+    dropped = _rows(request.drops, drops.encode, "drops", discarded)
+    links = _rows(request.links, sharing.encode_link, "links", discarded)
+    requests = _rows(request.records, records.encode, "records", deleted)
+
+    segments = [segment for batch in request.batches for segment in batch.segments]
+    _check_dates((segment.request_time for segment in segments), "batches")
+    for name in ("records", "drops", "links"):
+        _check_dates((item.request_time for item in getattr(request, name)), name)
+    _check_dates((origin.call_time for origin in request.stored_turns), "stored_turns")
+    items: list[Segment | RequestRecord | Link] = [*segments, *request.drops, *request.records, *request.links]
+    request_ids = frozenset(item.request_id for item in items)
+    nbytes = max(write.nbytes, sum(map(len, (*activations, dropped, links, requests))))  # its views hold the call
+    return _Insert(entrant or Entrant.of(request), activations, dropped, links, requests, request_ids, nbytes)
+
+
+def _rows(items: Iterable[Item], encode: Callable[[Item, str], bytes], field: str, skipped: Container[str]) -> bytes:
+    numbered = ((index, item) for index, item in enumerate(items) if item.request_id not in skipped)
+    return b"".join(encode(item, f"{field}[{index}]") for index, item in numbered)
+
+
+def _check_dates(times: Iterable[Timestamp], field: str) -> None:
+    dates = len({moment.seconds // 86_400 for moment in times})
+    if dates > MAX_DATES_PER_CALL:
+        raise invalid(field, f"the request times fall on {dates} dates; the most in one call is {MAX_DATES_PER_CALL}")

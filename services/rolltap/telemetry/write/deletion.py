@@ -1,0 +1,108 @@
+"""Deletes requests, but for the rows that other requests share.
+
+A deleted request is first noted in the table `deletions`. The note keeps out what is still on its way. From it a sweep
+finishes what a failure cut short, and removes shared rows once nothing points to them. Until then it gives reads the
+request's `attempt_ends`.
+"""
+
+import struct
+import time
+from collections.abc import Iterable, Mapping, Sequence, Set
+
+from rolltap.telemetry import names, sharing
+from rolltap.telemetry.clickhouse import statements
+from rolltap.telemetry.clickhouse.statements import id_lists, literal, nanoseconds, pages
+from rolltap.telemetry.clickhouse.store import Store
+from rolltap.telemetry.tables import rowbinary
+from rolltap.telemetry.tables.schema import NO_LAYER
+
+_NOTE_COLUMNS = ("request_id", "attempt_ends", "noted_at")
+_ID_AND_TIME = f"request_id, {nanoseconds('request_time')}"
+
+
+async def delete(store: Store, request_ids: Iterable[str], session_id: str = "") -> int:
+    """Returns the number of records that it deleted."""
+    doomed = set(request_ids)
+    if session_id:
+        # This comes first, so that a turn which the next queries miss finds it when its write is committed.
+        await names.note_deleted_session(store, session_id)
+        turns = await store.select(f"SELECT request_id FROM requests WHERE session_id = {literal(session_id)}")
+        doomed.update((request_id for (request_id,) in turns), await names.of_session(store, session_id))
+    recorded = await attempt_ends(store, doomed)
+    await note(store, doomed, recorded)
+    await erase(store, doomed)
+    return len(recorded)
+
+
+async def attempt_ends(store: Store, request_ids: Set[str]) -> dict[str, list[int]]:
+    """Of those that have a record."""
+    found = {}
+    for page in id_lists(request_ids):
+        rows = await store.select(f"SELECT request_id, attempt_ends FROM requests FINAL WHERE request_id IN ({page})")
+        found.update({request_id: list(ends) for request_id, ends in rows})
+    return found
+
+
+async def note(store: Store, request_ids: Set[str], ends: Mapping[str, Sequence[int]]) -> None:
+    now = struct.pack("<q", time.time_ns())
+    rows = [rowbinary.string(each) + rowbinary.numbers("q", ends.get(each, [])) + now for each in request_ids]
+    await store.insert("deletions", _NOTE_COLUMNS, rows)
+
+
+async def erase(store: Store, request_ids: Set[str]) -> set[str]:
+    """Hides what noted requests have stored. Returns those of which other requests share rows."""
+    # The records go first, so that their own pointers keep nothing.
+    for page in id_lists(request_ids):
+        await _hide_noted(store, "requests", f"request_id IN ({page})")
+    shared = await sharing.reached(store, request_ids)
+    for page in id_lists(request_ids - shared.keys()):
+        for table in ("activations", "drops", "links"):
+            await _hide_noted(store, table, f"request_id IN ({page})")
+    unshared = (f"(request_id = {literal(owner)} AND NOT ({_needed(reaches)}))" for owner, reaches in shared.items())
+    for conditions in pages(unshared):
+        await _hide_noted(store, "activations", " OR ".join(conditions))
+    # The names go last, so a try is found under its call until it is gone. The id stays bound to its time.
+    for page in id_lists(request_ids):
+        await _hide_noted(store, names.TABLE, f"request_id IN ({page}) AND kind != '{names.Kind.REQUEST}'")
+    return set(shared)
+
+
+async def forget(store: Store, request_ids: Set[str]) -> None:
+    """Frees the ids of requests that have been erased whole."""
+    for page in id_lists(request_ids):
+        await _hide_noted(store, names.TABLE, f"request_id IN ({page})")
+        await hide(store, "deletions", f"request_id IN ({page})")
+
+
+async def hide(store: Store, table: str, condition: str) -> None:
+    """Masks rows from every query. They stay on the disk until their part is rewritten."""
+    if await store.select(f"SELECT 1 FROM {table} WHERE {condition} LIMIT 1"):
+        await store.command(f"DELETE FROM {store.layout.stored(table)} WHERE {condition}")
+
+
+async def _hide_noted(store: Store, table: str, condition: str) -> None:
+    """As `hide`, but it spares a new request that has taken a deleted id meanwhile, on any replica.
+
+    That request removes the note before it stores anything, and has another time than the rows seen before.
+    """
+    seen = await store.select(f"SELECT DISTINCT {_ID_AND_TIME} FROM {table} WHERE {condition}")
+    noted: set[str] = set()
+    for page in id_lists({request_id for request_id, _ in seen}):
+        noted.update(
+            row[0] for row in await store.select(f"SELECT request_id FROM deletions WHERE request_id IN ({page})")
+        )
+    for pairs in pages(f"({literal(request_id)}, {moment})" for request_id, moment in seen if request_id in noted):
+        chosen = f"({condition}) AND ({_ID_AND_TIME}) IN [{', '.join(pairs)}]"
+        await store.command(f"DELETE FROM {store.layout.stored(table)} WHERE {chosen}")
+
+
+def _needed(reaches: Iterable[sharing.Reach]) -> str:
+    """A condition on `activations` that holds for the rows that other requests reach."""
+    condition = " OR ".join(map(_reached, reaches))
+    # A request with too many different pointers for one statement keeps all its rows, until there are fewer.
+    return condition if len(condition) <= statements.LIST_BYTES else "1"
+
+
+def _reached(reach: sharing.Reach) -> str:
+    series = f"hook IN ({', '.join(map(literal, reach.hooks))}) AND layer IN {list(reach.layers) or [NO_LAYER]}"
+    return f"({series if reach.hooks else 1} AND token_start < {reach.end} AND token_end > {reach.start})"

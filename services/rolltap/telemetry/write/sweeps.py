@@ -1,0 +1,88 @@
+"""Applies retention, and takes deleted data off the disk. Replicas may sweep at once: every step can be repeated."""
+
+import asyncio
+import logging
+from datetime import UTC, date, datetime, timedelta
+
+from rolltap._wire.errors import RolltapError
+from rolltap.telemetry import names
+from rolltap.telemetry.clickhouse.statements import literal, pages
+from rolltap.telemetry.clickhouse.store import Store
+from rolltap.telemetry.sharing import POINTERS
+from rolltap.telemetry.write import deletion
+
+log = logging.getLogger(__name__)
+
+_TABLES = ("requests", "activations", "drops", "links", names.TABLE)
+_NOTES_PER_ROUND = 10_000
+# A producer may hold a deleted request's rows through an outage, and only the note keeps them out.
+NOTE_SECONDS = 86_400
+
+
+async def keep_sweeping(store: Store, retention_days: int | None, seconds: float) -> None:
+    while True:
+        try:
+            if retention_days is not None:
+                await expire(store, datetime.now(UTC).date() - timedelta(retention_days))
+            await purge(store, max(seconds, NOTE_SECONDS))
+        except RolltapError:
+            log.warning("the sweep failed; the next is in %g seconds", seconds)
+        except Exception:
+            log.exception("the sweep failed; the next is in %g seconds", seconds)
+        await asyncio.sleep(seconds)
+
+
+async def expire(store: Store, first_kept: date) -> None:
+    """Deletes the requests of earlier days. Those that later requests point to are noted, and left to `purge`."""
+    stored = []
+    for table in _TABLES:
+        query = f"SELECT DISTINCT toDate(request_time) FROM {table} WHERE toDate(request_time) < '{first_kept}'"
+        stored += [(day, table) for (day,) in await store.select(query)]
+    for day in sorted({day for day, _ in stored}):
+        owners = {owner for (owner,) in await store.select(_owners_query(day, first_kept))}
+        await deletion.note(store, owners, await deletion.attempt_ends(store, owners))
+        for table in (table for table in _TABLES if (day, table) in stored):
+            await _clear_day(store, table, day, [] if table == "requests" else sorted(owners))
+
+
+async def purge(store: Store, grace_seconds: float) -> None:
+    """Finishes every noted deletion. A note stays for `grace_seconds`, to catch rows that were still on their way."""
+    last = ""
+    while notes := await store.select(
+        f"SELECT request_id, deleted_at <= now() - {int(grace_seconds)} FROM deletions FINAL "
+        f"WHERE request_id > {literal(last)} ORDER BY request_id LIMIT {_NOTES_PER_ROUND}"
+    ):
+        last = notes[-1][0]
+        request_ids = {request_id for request_id, _ in notes}
+        shared = await deletion.erase(store, request_ids)
+        # ClickHouse keeps a mutation until it is done, across restarts too, so there is no need to wait.
+        for table in _TABLES:
+            await store.command(f"ALTER TABLE {store.layout.stored(table)} APPLY DELETED MASK", mutations_sync=0)
+        await deletion.forget(store, {request_id for request_id, old in notes if old} - shared)
+
+
+def _owners_query(day: date, first_kept: date) -> str:
+    """The requests of `day` that later ones may need. `purge` then works out exactly which rows they do."""
+    kept, of_day = f"toDate(request_time) >= '{first_kept}'", f"toDate(request_time) = '{day}'"
+    return f"""
+    SELECT DISTINCT owner FROM (
+        SELECT owner FROM {POINTERS} WHERE {kept}
+        UNION ALL SELECT previous_request_id AS owner FROM links
+        WHERE {kept} OR session_id GLOBAL IN (SELECT session_id FROM requests WHERE {kept} AND session_id != '')
+    ) WHERE owner GLOBAL IN (
+        SELECT request_id FROM activations WHERE {of_day} UNION ALL SELECT request_id FROM links WHERE {of_day})
+    """
+
+
+async def _clear_day(store: Store, table: str, day: date, spared: list[str]) -> None:
+    """`spared` is in order."""
+    if not spared:
+        statement = f"ALTER TABLE {store.layout.stored(table)} DROP PARTITION '{day}'"
+        await store.command(statement, max_partition_size_to_drop=0)
+        return
+    of_day, last = f"toDate(request_time) = '{day}'", "''"
+    for page in pages(map(literal, spared)):
+        between = f"request_id > {last} AND request_id < {page[-1]} AND request_id NOT IN ({', '.join(page)})"
+        await deletion.hide(store, table, f"{of_day} AND {between}")
+        last = page[-1]
+    await deletion.hide(store, table, f"{of_day} AND request_id > {last}")
