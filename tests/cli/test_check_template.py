@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from rolltap.cli.check_template import check_template
+from rolltap.cli.commands.check_template import check_template
 from rolltap.router.chat.template import ChatTemplate
 from rolltap.router.chat.template_check import TemplateCheck
 from rolltap.serving.process.startup import StartupError

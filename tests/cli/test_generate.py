@@ -12,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 from rolltap._wire.errors import error
-from rolltap.cli.generate_flags import capture_of
+from rolltap.cli.commands.generate.flags import capture_of
 from rolltap.cli.main import app
 from rolltap.client import Capture, Client
 from tests.support.canned import CannedWorker, canned_arrays, router

@@ -7,8 +7,8 @@ import tracemalloc
 
 import pytest
 
-from rolltap.cli.prompts.entry import UnreadableError
-from rolltap.cli.prompts.file import PromptFile
+from rolltap.cli.commands.generate.prompts.entry import UnreadableError
+from rolltap.cli.commands.generate.prompts.file import PromptFile
 
 TABLE = 'id,prompt\n1,"Café, or ""tea""?"\n2,"two\nlines"\n3,last\n'
 PROMPTS = ['Café, or "tea"?', "two\nlines", "last"]

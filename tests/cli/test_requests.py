@@ -10,7 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from typer.testing import CliRunner
 
 from rolltap._wire.sender import Sender
-from rolltap.cli.filters import parse_time
+from rolltap.cli.flags.filters import parse_time
 from rolltap.cli.main import app
 from rolltap.client import Client, TelemetryClient
 from tests.support.services import one_line_error, run_command, up

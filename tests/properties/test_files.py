@@ -10,9 +10,9 @@ from unittest.mock import patch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rolltap.cli.prompts import json_values
-from rolltap.cli.prompts.entry import UnreadableError
-from rolltap.cli.prompts.file import PromptFile
+from rolltap.cli.commands.generate.prompts import json_values
+from rolltap.cli.commands.generate.prompts.entry import UnreadableError
+from rolltap.cli.commands.generate.prompts.file import PromptFile
 from rolltap.page.audits import read_audit
 from rolltap.serving.process.startup import StartupError
 from tests.support.fuzzing import altered, damaged, texts

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from rolltap._wire import hooks
 from rolltap._wire.errors import InvalidRequestError
-from rolltap.cli.filters import parse_time
-from rolltap.cli.generate_flags import capture_of
+from rolltap.cli.commands.generate.flags import capture_of
+from rolltap.cli.flags.filters import parse_time
 from rolltap.client._capture import Capture, capture_message
 from rolltap.router.fleet.addresses import normal_url
 from rolltap.router.parsing import exact_json

@@ -8,19 +8,19 @@ from typing import Annotated
 import typer
 
 from rolltap._wire.errors import RolltapError
-from rolltap.cli.audit import audit
-from rolltap.cli.check_template import check_template
-from rolltap.cli.export import export
-from rolltap.cli.generate import generate
-from rolltap.cli.groups import with_groups
-from rolltap.cli.requests import requests
-from rolltap.cli.router import router
-from rolltap.cli.show import show
-from rolltap.cli.sql import sql
-from rolltap.cli.telemetry import telemetry
-from rolltap.cli.up import up
-from rolltap.cli.worker import worker
-from rolltap.cli.workers import workers
+from rolltap.cli.commands.audit import audit
+from rolltap.cli.commands.check_template import check_template
+from rolltap.cli.commands.export import export
+from rolltap.cli.commands.generate.command import generate
+from rolltap.cli.commands.requests import requests
+from rolltap.cli.commands.router import router
+from rolltap.cli.commands.show import show
+from rolltap.cli.commands.sql import sql
+from rolltap.cli.commands.telemetry import telemetry
+from rolltap.cli.commands.up import up
+from rolltap.cli.commands.worker import worker
+from rolltap.cli.commands.workers import workers
+from rolltap.cli.flags.groups import with_groups
 from rolltap.serving.process.startup import StartupError
 
 # Help is plain text: as markup, the brackets of http[s]://HOST[/DATABASE] would be tags.

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import TextIO
 
-from rolltap.cli.prompts.entry import Note, UnreadableError
-from rolltap.cli.prompts.rows import QuoteError, Quotes, Row, filled, rows
+from rolltap.cli.commands.generate.prompts.entry import Note, UnreadableError
+from rolltap.cli.commands.generate.prompts.rows import QuoteError, Quotes, Row, filled, rows
 
 _CHOOSE = "give --quotes csv if quotes enclose cells, or --quotes text if they are part of the text"
 # A spreadsheet may quote a cell for any of these.

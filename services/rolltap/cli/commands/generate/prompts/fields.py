@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rolltap.cli.prompts import chats
-from rolltap.cli.prompts.entry import Entry, Note, UnreadableError, excerpt, matching
+from rolltap.cli.commands.generate.prompts import chats
+from rolltap.cli.commands.generate.prompts.entry import Entry, Note, UnreadableError, excerpt, matching
 
 _TOKEN_NAMES = ("prompt_token_ids", "token_ids", "input_ids")
 _LOG_NAMES = ("conversations", "conversation")  # these hold finished conversations, with the last reply

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rolltap._wire.strict_json import spell_non_finite
-from rolltap.cli.prompts.entry import Entry, Note, excerpt
+from rolltap.cli.commands.generate.prompts.entry import Entry, Note, excerpt
 from rolltap.client import Rollout
 from rolltap.serving.process.files import open_private, restrict
 from rolltap.serving.process.startup import StartupError

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from rolltap._wire.messages import ROLES
-from rolltap.cli.prompts.entry import UnreadableError, excerpt
+from rolltap.cli.commands.generate.prompts.entry import UnreadableError, excerpt
 
 _SHAREGPT_ROLES = {
     **{role: role for role in ROLES},

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TextIO
 
-from rolltap.cli.prompts.decoding import lines
-from rolltap.cli.prompts.entry import Entry, Note, UnreadableError, excerpt, matching
-from rolltap.cli.prompts.fields import OTHER_NAMES, PROMPT_NAMES, entry_of, prompt_index
-from rolltap.cli.prompts.rows import ONE_COLUMN, Quotes, Row, filled, line_ending, rows
-from rolltap.cli.prompts.tsv_quotes import find_quotes
+from rolltap.cli.commands.generate.prompts.decoding import lines
+from rolltap.cli.commands.generate.prompts.entry import Entry, Note, UnreadableError, excerpt, matching
+from rolltap.cli.commands.generate.prompts.fields import OTHER_NAMES, PROMPT_NAMES, entry_of, prompt_index
+from rolltap.cli.commands.generate.prompts.rows import ONE_COLUMN, Quotes, Row, filled, line_ending, rows
+from rolltap.cli.commands.generate.prompts.tsv_quotes import find_quotes
 
 DELIMITERS = ",;\t|"
 _TSV_DELIMITERS = "\t,;|"

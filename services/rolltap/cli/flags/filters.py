@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rolltap.cli.options import typed_only
+from rolltap.cli.flags.common import typed_only
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _AMOUNT = r"(\d+(?:\.\d+)?)([smhdw])"

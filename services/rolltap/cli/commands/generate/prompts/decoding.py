@@ -9,7 +9,7 @@ from typing import BinaryIO, TextIO
 
 import charset_normalizer
 
-from rolltap.cli.prompts.entry import MAX_CHARACTERS, TOO_LONG, Note, UnreadableError, excerpt
+from rolltap.cli.commands.generate.prompts.entry import MAX_CHARACTERS, TOO_LONG, Note, UnreadableError, excerpt
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _NOT_TEXT = {

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from rolltap._wire.errors import ACCESS_ERRORS
-from rolltap.cli.access import LoginFlags
+from rolltap.cli.flags.access import LoginFlags
 from rolltap.cli.terminal import printable
 from rolltap.client import Client, InvalidRequestError, RolltapError
 from rolltap.serving.process.startup import StartupError

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rolltap.cli.groups import Group
+from rolltap.cli.flags.groups import Group
 from rolltap.serving.process.lifecycle import FLUSH_SECONDS, Lifecycle
 
 _DAY = 86_400

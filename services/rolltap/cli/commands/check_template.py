@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from rolltap.cli.access import TrustRemoteCode
 from rolltap.cli.extras import check_extra, hide_torch
+from rolltap.cli.flags.access import TrustRemoteCode
 from rolltap.router.parsing import detect_formats
 from rolltap.serving.process.startup import StartupError
 

@@ -10,11 +10,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from rolltap.cli.prompts.decoding import check_decoding, decoded, find_encoding, lines
-from rolltap.cli.prompts.entry import Entry, Note, UnreadableError
-from rolltap.cli.prompts.json_values import json_entries
-from rolltap.cli.prompts.rows import Quotes, line_ending
-from rolltap.cli.prompts.tables import DELIMITERS, find_header, table_entries
+from rolltap.cli.commands.generate.prompts.decoding import check_decoding, decoded, find_encoding, lines
+from rolltap.cli.commands.generate.prompts.entry import Entry, Note, UnreadableError
+from rolltap.cli.commands.generate.prompts.json_values import json_entries
+from rolltap.cli.commands.generate.prompts.rows import Quotes, line_ending
+from rolltap.cli.commands.generate.prompts.tables import DELIMITERS, find_header, table_entries
 
 _SUFFIXES = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 # An object with a key, a list of numbers, or an array of anything but bare words: "[INST] Hi" is text.

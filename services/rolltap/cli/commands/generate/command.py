@@ -11,10 +11,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from rolltap.cli import generate_flags as flags
-from rolltap.cli.access import Login, LoginFlags
-from rolltap.cli.generate_flags import capturing, reading, replay, sampling
-from rolltap.cli.generate_output import (
+from rolltap.cli.commands.generate import flags
+from rolltap.cli.commands.generate.flags import capturing, reading, replay, sampling
+from rolltap.cli.commands.generate.output import (
     entry_record,
     finished_prompts,
     json_line,
@@ -22,10 +21,11 @@ from rolltap.cli.generate_output import (
     output_file,
     write_stdout,
 )
-from rolltap.cli.generate_run import MAX_CONCURRENCY, Run, Sampler
-from rolltap.cli.options import typed_only
-from rolltap.cli.prompts.entry import Entry, Note, UnreadableError
-from rolltap.cli.prompts.file import PromptFile, rereadable
+from rolltap.cli.commands.generate.prompts.entry import Entry, Note, UnreadableError
+from rolltap.cli.commands.generate.prompts.file import PromptFile, rereadable
+from rolltap.cli.commands.generate.run import MAX_CONCURRENCY, Run, Sampler
+from rolltap.cli.flags.access import Login, LoginFlags
+from rolltap.cli.flags.common import typed_only
 from rolltap.cli.terminal import printable, printable_lines, progress_bar
 from rolltap.client import Options
 from rolltap.serving.process.startup import StartupError

@@ -12,12 +12,12 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from rolltap.cli.access import AccessFlags, TrustRemoteCode, share_access
 from rolltap.cli.children import Child, ChildFailed
 from rolltap.cli.extras import check_extra
-from rolltap.cli.lifecycle import ReplicaLifecycle, pass_to_children
-from rolltap.cli.monitoring import Monitoring, child_flags
-from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RecordAll, RetentionDays
+from rolltap.cli.flags.access import AccessFlags, TrustRemoteCode, share_access
+from rolltap.cli.flags.common import ClickHouse, DataDir, Host, Port, RecordAll, RetentionDays
+from rolltap.cli.flags.lifecycle import ReplicaLifecycle, pass_to_children
+from rolltap.cli.flags.monitoring import Monitoring, child_flags
 from rolltap.cli.running import ready_prefix, watch_parent
 from rolltap.serving.process.startup import StartupError, check_port, reachable
 

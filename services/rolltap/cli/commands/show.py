@@ -10,10 +10,10 @@ from typing import Annotated
 
 import typer
 
-from rolltap.cli import options
-from rolltap.cli.access import LoginFlags, TrustRemoteCode
 from rolltap.cli.extras import hide_torch
-from rolltap.cli.options import typed_only
+from rolltap.cli.flags import common
+from rolltap.cli.flags.access import LoginFlags, TrustRemoteCode
+from rolltap.cli.flags.common import typed_only
 from rolltap.cli.terminal import printable
 from rolltap.serving.process.files import open_private
 from rolltap.serving.process.startup import StartupError
@@ -31,7 +31,7 @@ def show(
     start: Annotated[int | None, typer.Option(min=0, help="The first position to show.")] = None,
     end: Annotated[int | None, typer.Option(min=1, help="The position after the last to show.")] = None,
     wait: Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for what has not been stored yet.")] = 5,
-    telemetry: options.TelemetryAddress = options.DEFAULT_TELEMETRY,
+    telemetry: common.TelemetryAddress = common.DEFAULT_TELEMETRY,
     *,
     login: LoginFlags,
     trust_remote_code: TrustRemoteCode = False,

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from rolltap.cli import filters
-from rolltap.cli.access import LoginFlags
-from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress
+from rolltap.cli.flags import filters
+from rolltap.cli.flags.access import LoginFlags
+from rolltap.cli.flags.common import DEFAULT_TELEMETRY, TelemetryAddress
 from rolltap.cli.terminal import aligned, printable
 from rolltap.client import RequestSummary, TelemetryClient
 

@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 import typer
 
-from rolltap.cli.access import AccessFlags, TrustRemoteCode
-from rolltap.cli.lifecycle import WorkerLifecycle
-from rolltap.cli.monitoring import Monitoring
-from rolltap.cli.options import Host, Port, Telemetry
+from rolltap.cli.flags.access import AccessFlags, TrustRemoteCode
+from rolltap.cli.flags.common import Host, Port, Telemetry
+from rolltap.cli.flags.lifecycle import WorkerLifecycle
+from rolltap.cli.flags.monitoring import Monitoring
 from rolltap.cli.running import prepare_service, run_service
 from rolltap.serving.process.startup import check_port
 from rolltap.worker.config import DTYPES, WorkerConfig

@@ -8,9 +8,9 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from rolltap.cli.access import Login
-from rolltap.cli.generate_output import entry_record, rollout_record
-from rolltap.cli.prompts.entry import Entry, UnreadableError
+from rolltap.cli.commands.generate.output import entry_record, rollout_record
+from rolltap.cli.commands.generate.prompts.entry import Entry, UnreadableError
+from rolltap.cli.flags.access import Login
 from rolltap.client import (
     AsyncClient,
     ChatOptions,

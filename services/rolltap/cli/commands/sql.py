@@ -13,8 +13,8 @@ from typing import Annotated, Any
 import typer
 
 from rolltap._wire.strict_json import spell_non_finite
-from rolltap.cli.access import LoginFlags
-from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress, typed_only
+from rolltap.cli.flags.access import LoginFlags
+from rolltap.cli.flags.common import DEFAULT_TELEMETRY, TelemetryAddress, typed_only
 from rolltap.cli.terminal import aligned, printable
 from rolltap.client import QueryResult, TelemetryClient
 from rolltap.serving.process.startup import StartupError

@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rolltap.cli.access import LoginFlags, TrustRemoteCode
 from rolltap.cli.extras import check_extra
-from rolltap.cli.options import DEFAULT_TELEMETRY, TelemetryAddress, typed_only
+from rolltap.cli.flags.access import LoginFlags, TrustRemoteCode
+from rolltap.cli.flags.common import DEFAULT_TELEMETRY, TelemetryAddress, typed_only
 from rolltap.cli.terminal import printable
 from rolltap.client import TelemetryClient
 from rolltap.worker.config import DTYPES

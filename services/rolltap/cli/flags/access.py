@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypedDict
 import typer
 
 from rolltap._wire.tls import Tls
-from rolltap.cli.groups import Group
+from rolltap.cli.flags.groups import Group
 from rolltap.serving.auth.access import Access
 from rolltap.serving.process.startup import StartupError
 

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from rolltap.cli.access import AccessFlags
-from rolltap.cli.lifecycle import ReplicaLifecycle
-from rolltap.cli.monitoring import Monitoring
-from rolltap.cli.options import ClickHouse, DataDir, Host, Port, RetentionDays
+from rolltap.cli.flags.access import AccessFlags
+from rolltap.cli.flags.common import ClickHouse, DataDir, Host, Port, RetentionDays
+from rolltap.cli.flags.lifecycle import ReplicaLifecycle
+from rolltap.cli.flags.monitoring import Monitoring
 from rolltap.cli.running import prepare_service, run_service
 from rolltap.serving.process.files import GROUP_AND_OTHERS
 from rolltap.serving.process.startup import StartupError, check_port

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from rolltap.cli.prompts.chats import is_sharegpt
-from rolltap.cli.prompts.entry import MAX_CHARACTERS, Entry, Note, UnreadableError
-from rolltap.cli.prompts.fields import entry_of, prompt_index
+from rolltap.cli.commands.generate.prompts.chats import is_sharegpt
+from rolltap.cli.commands.generate.prompts.entry import MAX_CHARACTERS, Entry, Note, UnreadableError
+from rolltap.cli.commands.generate.prompts.fields import entry_of, prompt_index
 
 _BLOCK = 1 << 16
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rolltap.cli.groups import Group
+from rolltap.cli.flags.groups import Group
 from rolltap.serving.monitoring.config import LogFormat, LogLevel, MonitoringConfig
 
 

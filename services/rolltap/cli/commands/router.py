@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from rolltap.cli.access import AccessFlags, EngineToken, TrustRemoteCode
 from rolltap.cli.extras import hide_torch
-from rolltap.cli.lifecycle import ReplicaLifecycle
-from rolltap.cli.monitoring import Monitoring
-from rolltap.cli.options import DataDir, Host, Port, RecordAll, Telemetry
+from rolltap.cli.flags.access import AccessFlags, EngineToken, TrustRemoteCode
+from rolltap.cli.flags.common import DataDir, Host, Port, RecordAll, Telemetry
+from rolltap.cli.flags.lifecycle import ReplicaLifecycle
+from rolltap.cli.flags.monitoring import Monitoring
 from rolltap.cli.running import prepare_service, run_service
 from rolltap.router.config import HISTORIES, REPLAY, RouterConfig
 from rolltap.router.fleet.policies import POLICIES

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rolltap._wire.channels import MIB
-from rolltap.cli import filters, options
-from rolltap.cli.access import LoginFlags
 from rolltap.cli.extras import check_extra
-from rolltap.cli.options import typed_only
+from rolltap.cli.flags import common, filters
+from rolltap.cli.flags.access import LoginFlags
+from rolltap.cli.flags.common import typed_only
 from rolltap.cli.terminal import progress_bar
 from rolltap.client import Capture, RolltapError, TelemetryClient
 from rolltap.client._capture import capture_message
@@ -49,7 +49,7 @@ def export(
     ] = False,
     shard_mb: Annotated[int, typer.Option(min=1, max=16_384, help="The most MiB of rows in one file.")] = 512,
     wait: Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for rows that have not arrived.")] = 0,
-    telemetry: options.TelemetryAddress = options.DEFAULT_TELEMETRY,
+    telemetry: common.TelemetryAddress = common.DEFAULT_TELEMETRY,
     *,
     login: LoginFlags,
 ) -> None:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, TextIO, TypeAlias
 
-from rolltap.cli.prompts.decoding import lines
-from rolltap.cli.prompts.entry import MAX_CHARACTERS, UnreadableError
+from rolltap.cli.commands.generate.prompts.decoding import lines
+from rolltap.cli.commands.generate.prompts.entry import MAX_CHARACTERS, UnreadableError
 
 Quotes: TypeAlias = Literal["csv", "text"]
 """Whether quotes enclose cells, as a spreadsheet writes them, or are part of the text."""

@@ -1,0 +1,1 @@
+"""`rolltap generate`."""
