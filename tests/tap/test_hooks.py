@@ -50,7 +50,7 @@ def generate(telemetry, folder, capture, attention="sdpa", **options):
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("name", MODELS)
 def test_every_hook(models, run, store, name, attention):
-    """A read takes a while, so this leaves the other layers and norms to tests/worker/backends/torch/test_recording.py."""
+    """A read takes a while, so this leaves the other layers and norms to the worker's test_recording.py."""
     hooks = [hook for hook in every_hook(models[name]) if ":" not in hook] + ["resid_post:norm", "q:norm"]
     padded, full = run(models[name], Capture(hooks), attention)
     if name == "qwen3_moe":

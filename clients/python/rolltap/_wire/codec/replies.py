@@ -1,4 +1,4 @@
-"""Encodes chunks for callers. Like _wire/codec/worker_steps.py, it leaves large arrays to be copied once, by a `bytes.join`."""
+"""Encodes chunks for callers. Like worker_steps.py, it leaves large arrays to be copied once, by a `bytes.join`."""
 
 import math
 import struct
