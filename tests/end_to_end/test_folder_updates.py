@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from rolltap._wire.errors import error
 from rolltap.client import Client, RolltapError
-from rolltap.router.engines.grpc import NativeEngine
+from rolltap.router.engines.grpc import GrpcEngine
 from rolltap.serving.auth.access import Access
 from rolltap.v1.fleet_pb2 import WeightsSource
 from rolltap.worker.app import serve
@@ -159,7 +159,7 @@ async def test_the_worker_checks_a_tokenizer_that_the_router_cannot_read(own_wor
         for part in ():
             yield part
 
-    engine = NativeEngine(own_worker, Access().calling)
+    engine = GrpcEngine(own_worker, Access().calling)
     with pytest.raises(RolltapError, match="the id of 'a'"):
         await engine.update_weights(WeightsSource(version="refused", folder=checkpoint(swapped_ids)), no_tensors())
     await engine.close()

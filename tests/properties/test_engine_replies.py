@@ -15,8 +15,8 @@ from rolltap._wire.chunks import join_arrays
 from rolltap._wire.credentials import ANONYMOUS
 from rolltap._wire.errors import RolltapError
 from rolltap.router.engines.http.transport import Transport
-from rolltap.router.engines.sglang.reply import ReplyReader
-from rolltap.router.engines.vllm.reply import Reply
+from rolltap.router.engines.sglang.reply import SglangReply
+from rolltap.router.engines.vllm.reply import VllmReply
 from rolltap.router.request import Prompt, Request
 from rolltap.v1.generation_pb2 import Outputs
 from rolltap.v1.worker_pb2 import DescribeResponse
@@ -85,11 +85,11 @@ class Replaying(Transport):
 def sglang(reply):
     job = SimpleNamespace(request=Request(outputs=OUTPUTS), prompt=Prompt(np.int32([1])))
     worker = DescribeResponse(model={"layer_count": 1}, capabilities={"experts_per_token": 2})
-    return ReplyReader(Replaying(), job, worker).read(reply)
+    return SglangReply(Replaying(), job, worker).read(reply)
 
 
 def vllm(event):
-    reply = Reply(Replaying(), OUTPUTS, "a")
+    reply = VllmReply(Replaying(), OUTPUTS, "a")
     reply.add(event)
     return reply.rest()
 

@@ -1,1 +1,1 @@
-"""The router. Data flows one way: a front, then the core, the fleet and an engine adapter."""
+"""The router. Data flows one way: a front, then the generator, the fleet and an engine adapter."""

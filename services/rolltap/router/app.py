@@ -21,7 +21,7 @@ from rolltap.router.fronts.grpc.sessions import SessionFront
 from rolltap.router.fronts.http.server import listen_http
 from rolltap.router.fronts.http.services import Backend
 from rolltap.router.generation.aborts import Aborts
-from rolltap.router.generation.generator import Core
+from rolltap.router.generation.generator import Generator
 from rolltap.router.generation.metrics import RolloutMetrics, read_fleet
 from rolltap.router.generation.recorder import Recorder
 from rolltap.router.model.vocabulary import Vocabulary, load_tokenizer
@@ -80,19 +80,19 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
             recorder = Recorder(sender, placement, config)
             stack.push_async_callback(recorder.close)
 
-        core = Core(config, placement, aborts, vocabulary, recorder, RolloutMetrics(monitor.metrics))
-        chat = Chat(core, await asyncio.to_thread(ChatTemplate, tokenizer, template), config)
+        generator = Generator(config, placement, aborts, vocabulary, recorder, RolloutMetrics(monitor.metrics))
+        chat = Chat(generator, await asyncio.to_thread(ChatTemplate, tokenizer, template), config)
         trees = Trees(store, config.session_cache_mb)
         unanswered = Unanswered(trees)
         stack.push_async_callback(unanswered.close)
         sessions, turns, control = (
-            Sessions(core, trees, unanswered, config),
+            Sessions(generator, trees, unanswered, config),
             Turns(chat, trees, unanswered, config),
             Control(members, shared, aborts, recorder, TokenizerCheck(tokenizer, members.model.eos_token_ids)),
         )
         read_sessions(monitor.metrics, sessions)
         services = {
-            generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(core, config.access),
+            generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(generator, config.access),
             chat_pb2.DESCRIPTOR.services_by_name["ChatService"]: ChatFront(chat),
             session_pb2.DESCRIPTOR.services_by_name["SessionService"]: SessionFront(sessions, turns),
             fleet_pb2.DESCRIPTOR.services_by_name["FleetService"]: FleetFront(control),
@@ -101,7 +101,7 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         stack.push_async_callback(_close_together, http_port, grpc_port)
         http_address = None
         if config.http_port is not None:
-            backend = Backend(core, chat, sessions, turns, control)
+            backend = Backend(generator, chat, sessions, turns, control)
             http_address = await http_port.enter_async_context(
                 listen_http(
                     config.host, config.http_port, backend, monitor, lifecycle=config.lifecycle, access=config.access

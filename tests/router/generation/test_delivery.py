@@ -10,8 +10,8 @@ import pytest
 from rolltap._wire.chunks import STOP
 from rolltap._wire.tensors import from_tensor
 from rolltap.client import RolltapError
-from rolltap.router.generation.dispatch import Call
-from rolltap.router.generation.rollout import Rollout
+from rolltap.router.generation.dispatch import Dispatch
+from rolltap.router.generation.rollout import RoutedRollout
 from rolltap.router.request import Request
 from rolltap.v1.generation_pb2 import GenerateRequest
 from rolltap.v1.generation_pb2_grpc import GenerationServiceStub
@@ -147,7 +147,7 @@ def test_a_reader_past_its_limit_is_told_and_its_rollouts_stop(canned, connect):
 @pytest.mark.parametrize("top_logprobs", [0, 8], ids=["every worker can", "one worker refuses"])
 def test_a_call_is_freed_without_the_cycle_collector(canned, connect, top_logprobs):
     def alive():
-        return sum(type(each) in (Rollout, Call, Request) for each in gc.get_objects())
+        return sum(type(each) in (RoutedRollout, Dispatch, Request) for each in gc.get_objects())
 
     client = connect(canned(), canned(max_top_logprobs=4))
     gc.collect()

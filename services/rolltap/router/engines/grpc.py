@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _SERVICE = "rolltap.v1.WorkerService"
 
 
-class NativeEngine:
+class GrpcEngine:
     kind = "rolltap"
 
     def __init__(self, url: str, credentials: Credentials) -> None:

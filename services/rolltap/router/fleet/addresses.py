@@ -6,7 +6,7 @@ import socket
 from rolltap._wire.credentials import Credentials
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import Engine
-from rolltap.router.engines.grpc import NativeEngine
+from rolltap.router.engines.grpc import GrpcEngine
 from rolltap.router.engines.http.engine import HttpEngine
 from rolltap.serving.process.startup import join_address, split_address
 
@@ -25,7 +25,7 @@ def new_engine(url: str, config: RouterConfig) -> Engine:
     """rolltap's own tokens go only to rolltap's own workers."""
     calling = config.access.calling
     if url.startswith("grpc://"):
-        return NativeEngine(url, calling)
+        return GrpcEngine(url, calling)
     return HttpEngine(url, config.model, Credentials(config.engine_token, calling.tls), config.trust_remote_code)
 
 

@@ -1,1 +1,1 @@
-"""Fronts translate between a protocol and the core, and do nothing else."""
+"""Fronts translate between a protocol and the generator, and do nothing else."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rolltap._wire.errors import error, invalid
 from rolltap._wire.ids import MAX_NAME_BYTES
 from rolltap.router.fleet.shared import SharedState
-from rolltap.router.generation.dispatch import Call
+from rolltap.router.generation.dispatch import Dispatch
 from rolltap.v1.fleet_store_pb2 import StoredAbort, StoredFleet
 
 MAX_IDS = 4096
@@ -19,7 +19,7 @@ _USUAL_SECONDS, _LEAST_SECONDS = 60, 3
 
 class Aborts:
     def __init__(self, shared: SharedState) -> None:
-        self.calls: set[Call] = set()  # this replica's
+        self.calls: set[Dispatch] = set()  # this replica's
         self._shared = shared
         shared.listeners.append(self._apply)
 

@@ -36,7 +36,7 @@ class _Progress:
     attempt: _Attempt | None = None
 
 
-class Watch:
+class CallMonitor:
     def __init__(self, metrics: RolloutMetrics, stream: bool) -> None:
         self._metrics = metrics
         self._first_token_seconds = metrics.first_token_seconds[stream]

@@ -18,11 +18,11 @@ from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import MOVABLE, Job
 from rolltap.router.fleet.placement import Need, Placement
 from rolltap.router.fleet.worker import Worker
-from rolltap.router.generation.call_monitor import Watch
+from rolltap.router.generation.call_monitor import CallMonitor
 from rolltap.router.generation.outbox import Outbox
 from rolltap.router.generation.recorder import Recorder, Recording
 from rolltap.router.generation.reply_checks import ReplyShapes
-from rolltap.router.generation.rollout import Rollout
+from rolltap.router.generation.rollout import RoutedRollout
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Prompt, Request
 from rolltap.serving.options.validation import row_shapes
@@ -33,7 +33,7 @@ from rolltap.v1.worker_pb2 import DescribeResponse
 _GROUP = 256
 
 
-class Call:
+class Dispatch:
     def __init__(
         self,
         request: Request,
@@ -41,7 +41,7 @@ class Call:
         vocabulary: Vocabulary,
         recorder: Recorder | None,
         config: RouterConfig,
-        watch: Watch,
+        monitor: CallMonitor,
     ) -> None:
         """A request with capture needs a `recorder`."""
         self.began_ns = time.time_ns()
@@ -49,16 +49,16 @@ class Call:
         self._placement = placement
         self._vocabulary = vocabulary
         self._recorder = recorder
-        self._watch = watch
+        self._monitor = monitor
         self._max_attempts = config.max_attempts
         self._outbox = Outbox(config.max_unread_mb)
         self._description = next((worker.description for worker in placement.able(request)), DescribeResponse())
         self._groups: Iterator[tuple[Request, Prompt, range]] = iter(())  # not yet rollouts
-        self._running: dict[Rollout, Recording | None] = {}
+        self._running: dict[RoutedRollout, Recording | None] = {}
         self._unfinished = 0
         self._tasks = Tasks()
 
-    async def run(self, prompts: Sequence[Prompt], register: set["Call"]) -> AsyncGenerator[list[Chunk], None]:
+    async def run(self, prompts: Sequence[Prompt], register: set["Dispatch"]) -> AsyncGenerator[list[Chunk], None]:
         """It is in `register` for as long as it runs."""
         n = self._request.n
         self._unfinished = len(prompts) * n
@@ -90,7 +90,7 @@ class Call:
             rollout.abort()
         self._tasks.start(self._abort_the_rest())
 
-    def deliver(self, rollout: Rollout, chunk: Chunk) -> None:
+    def deliver(self, rollout: RoutedRollout, chunk: Chunk) -> None:
         if rollout not in self._running:
             return
         if chunk.finish_reason and "token_ids" not in chunk.arrays:  # an output that was asked for is never absent
@@ -101,11 +101,11 @@ class Call:
         except RolltapError as failure:
             self._fail(failure)
             return
-        self._watch.add(rollout, chunk)
+        self._monitor.add(rollout, chunk)
         if recording := self._running[rollout]:
             recording.add(chunk)
         if chunk.finish_reason:
-            self._watch.end(rollout, chunk, None)
+            self._monitor.end(rollout, chunk, None)
             self._retire(rollout)
             self._unfinished -= 1
             if not self._unfinished:
@@ -114,11 +114,11 @@ class Call:
     def can_move(self, request: Request) -> bool:
         return self._placement.has_destination(request)
 
-    def move(self, rollout: Rollout, left: Worker, failure: RolltapError | None) -> None:
+    def move(self, rollout: RoutedRollout, left: Worker, failure: RolltapError | None) -> None:
         """Continues a rollout that is off its worker, if it can."""
         if rollout not in self._running:
             return
-        self._watch.leave(rollout, failure)
+        self._monitor.leave(rollout, failure)
         if failure and failure.reason in ("INTERNAL", "WORKER_LOST") and left.engine.connected:
             left.note_failure(self.began_ns)
         if failure and (failure.reason not in MOVABLE or rollout.failures >= self._max_attempts):
@@ -145,7 +145,7 @@ class Call:
                     self._recorder.send_links(request, prompt, rollouts)
                 if indices.start == 0:  # calls that arrive together all pass the first check
                     self._placement.admit(request)
-                with self._watch.queued(rollouts):
+                with self._monitor.queued(rollouts):
                     await self._placement.place(
                         Need(request, prompt, len(rollouts), partial(self._start, request, prompt, rollouts))
                     )
@@ -159,16 +159,16 @@ class Call:
                 rollout.end(ABORT)
             await self._outbox.wait_for_reader()
 
-    def _new_rollouts(self, request: Request, prompt: Prompt, indices: range) -> list[Rollout]:
-        rollouts = [Rollout(self, request, index, prompt, self._vocabulary) for index in indices]
+    def _new_rollouts(self, request: Request, prompt: Prompt, indices: range) -> list[RoutedRollout]:
+        rollouts = [RoutedRollout(self, request, index, prompt, self._vocabulary) for index in indices]
         self._running |= dict.fromkeys(rollouts)
-        self._watch.expect(rollouts, prompt)
+        self._monitor.expect(rollouts, prompt)
         return rollouts
 
-    def _start(self, request: Request, prompt: Prompt, rollouts: Sequence[Rollout], worker: Worker) -> None:
+    def _start(self, request: Request, prompt: Prompt, rollouts: Sequence[RoutedRollout], worker: Worker) -> None:
         now = Timestamp()
         now.FromMicroseconds(time.time_ns() // 1000)
-        job = self._watch.attempt(Job(request, prompt, rollouts, now), worker.url)
+        job = self._monitor.attempt(Job(request, prompt, rollouts, now), worker.url)
         shapes, alone = ReplyShapes(request, worker.description), replace(job, rollouts=())
         for rollout in rollouts:
             rollout.begin(alone, worker, shapes)
@@ -176,13 +176,13 @@ class Call:
             self._running.update(zip(rollouts, self._recorder.begin(job, worker), strict=True))
         worker.submit(job)
 
-    async def _resume(self, rollout: Rollout, left: Worker, cause: RolltapError | None) -> None:
+    async def _resume(self, rollout: RoutedRollout, left: Worker, cause: RolltapError | None) -> None:
         rest = rollout.continuation()
 
         def start(worker: Worker) -> None:
             if rollout in self._running:
-                self._watch.move(rollout, worker.url, cause)
-                job = self._watch.attempt(rest, worker.url)
+                self._monitor.move(rollout, worker.url, cause)
+                job = self._monitor.attempt(rest, worker.url)
                 rollout.begin(replace(job, rollouts=()), worker, ReplyShapes(job.request, worker.description))
                 if recording := self._running[rollout]:
                     recording.move(
@@ -191,13 +191,13 @@ class Call:
                 worker.submit(job)
 
         try:
-            with self._watch.queued([rollout]):
+            with self._monitor.queued([rollout]):
                 await self._placement.place(Need(rest.request, rest.prompt, 1, start, left))
         except Exception as failure:
             if rollout in self._running:
                 self._fail(cause or failure)
 
-    def _retire(self, rollout: Rollout) -> None:
+    def _retire(self, rollout: RoutedRollout) -> None:
         if rollout.worker:
             rollout.worker.engine.cancel(rollout)
         if recording := self._running.pop(rollout):
@@ -214,7 +214,7 @@ class Call:
         self._groups = iter(())
         self._tasks.cancel()
         for rollout in list(self._running):
-            self._watch.end(rollout, None, failure)
+            self._monitor.end(rollout, None, failure)
             self._retire(rollout)
 
 

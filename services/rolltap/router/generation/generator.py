@@ -13,8 +13,8 @@ from rolltap.router.config import RouterConfig
 from rolltap.router.engines.options.fixed_fields import check_engine_options
 from rolltap.router.fleet.placement import Placement
 from rolltap.router.generation.aborts import Aborts
-from rolltap.router.generation.call_monitor import Watch
-from rolltap.router.generation.dispatch import Call
+from rolltap.router.generation.call_monitor import CallMonitor
+from rolltap.router.generation.dispatch import Dispatch
 from rolltap.router.generation.metrics import RolloutMetrics
 from rolltap.router.generation.origins import call_origin
 from rolltap.router.generation.recorder import Recorder
@@ -28,7 +28,7 @@ _GROUP_CHARACTERS = 1 << 20
 Batches: TypeAlias = AsyncGenerator[list[Chunk], None]
 
 
-class Core:
+class Generator:
     def __init__(
         self,
         config: RouterConfig,
@@ -107,8 +107,8 @@ class Core:
             request = replace(request, spelled_stops=spelled_stops)
         if self.recorder and self.recorder.wants(request) and request.origin is None:
             request = replace(request, origin=call_origin(request, prompts))
-        watch = Watch(self._metrics, request.stream)
-        call = Call(request, self._placement, self.vocabulary, self.recorder, self._config, watch)
+        monitor = CallMonitor(self._metrics, request.stream)
+        call = Dispatch(request, self._placement, self.vocabulary, self.recorder, self._config, monitor)
         return call.run(prompts, self.aborts.calls)
 
     def _end_token_ids(self, request: Request) -> set[int]:

@@ -19,14 +19,14 @@ from rolltap.v1.generation_pb2 import FinishReason, Outputs, Sampling
 
 
 class Owner(Protocol):
-    def deliver(self, rollout: "Rollout", chunk: Chunk) -> None: ...
+    def deliver(self, rollout: "RoutedRollout", chunk: Chunk) -> None: ...
 
     def can_move(self, request: Request) -> bool: ...
 
-    def move(self, rollout: "Rollout", left: Worker, failure: errors.RolltapError | None) -> None: ...
+    def move(self, rollout: "RoutedRollout", left: Worker, failure: errors.RolltapError | None) -> None: ...
 
 
-class Rollout:
+class RoutedRollout:
     _job: Job  # these two are the latest attempt's
     _check: ReplyCheck
 

@@ -50,7 +50,7 @@ class Turns:
         entry = StoredEntry(idempotency_key=key, request_digest=_request_digest(request, conversation))
         async with self._alone(session_id, key):
             tree = await self._trees.load(session_id)
-            await check_tokenizer(self._trees.store, tree, self._chat.core.vocabulary)
+            await check_tokenizer(self._trees.store, tree, self._chat.generator.vocabulary)
             if (earlier := tree.repeated(entry)) is None:
                 request = settings.for_turn(tree, request, keep_candidates=keep_candidates)
                 async with aclosing(self._run(tree, entry, request, conversation)) as batches:
@@ -106,9 +106,9 @@ class Turns:
         """Samples the turns that continue `parent`, and stores them before it yields their last chunks."""
         exchange = entry.exchange
         if request.capture and not hooks.is_chosen(request.capture, tree.id):
-            self._chat.core.check_defaults(request)  # a bad capture is refused in every session
+            self._chat.generator.check_defaults(request)  # a bad capture is refused in every session
             request = request.uncaptured
-        if (recorder := self._chat.core.recorder) and recorder.wants(request):
+        if (recorder := self._chat.generator.recorder) and recorder.wants(request):
             origin = turn_origin(tree.id, tree.header, entry.idempotency_key, entry.request_digest)
             request = replace(request, origin=origin)
         self._chat.check(request, conversation)
@@ -159,9 +159,11 @@ class Turns:
         lineage = Lineage(tree.id, parent.exchange.depth + 1, parent.stored.request_id) if parent else Lineage(tree.id)
         if parent and (request.outputs.routed_experts or request.outputs.indexer_topk):
             request.outputs.routed_experts_start = parent.end - 1
-        if parent and request.capture and (recorder := self._chat.core.recorder):
+        if parent and request.capture and (recorder := self._chat.generator.recorder):
             lineage = await share_rows(lineage, parent, request.capture, parent.end + len(added), recorder)
-        return request, replace(self._chat.core.prompt(request, sequence(parent, added), "messages"), lineage=lineage)
+        return request, replace(
+            self._chat.generator.prompt(request, sequence(parent, added), "messages"), lineage=lineage
+        )
 
     def _check_place(self, tree: Tree, parent: Turn | None) -> None:
         if self._config.history == "linear" and tree.exchanges:

@@ -1,4 +1,4 @@
-"""An engine that speaks HTTP: one request and one task for each rollout. A dialect knows the routes and the JSON."""
+"""An engine that speaks HTTP: one request and one task for each rollout. A adapter knows the routes and the JSON."""
 
 import asyncio
 import logging
@@ -15,8 +15,8 @@ from rolltap._wire.errors import RolltapError
 from rolltap._wire.model_settings import parse_settings
 from rolltap.router.engines.base import Job, Receiver
 from rolltap.router.engines.http.transport import Transport
-from rolltap.router.engines.sglang.adapter import Sglang
-from rolltap.router.engines.vllm.adapter import Vllm
+from rolltap.router.engines.sglang.adapter import SglangAdapter
+from rolltap.router.engines.vllm.adapter import VllmAdapter
 from rolltap.router.request import Request
 from rolltap.serving.model.checkpoints import check_config
 from rolltap.serving.process.tasks import Tasks
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 ABORT_SECONDS = 3.0  # how long an aborted rollout waits for the worker's last tokens
 
 
-class Dialect(Protocol):
+class Adapter(Protocol):
     """One kind of server. It is made anew each time that the server comes up. What has no text is as in Engine."""
 
     kind: str
@@ -57,12 +57,12 @@ class Dialect(Protocol):
         """`source` has a folder."""
 
 
-DIALECTS: Sequence[Callable[[Transport], Dialect]] = (Sglang, Vllm)
+_ADAPTERS: Sequence[Callable[[Transport], Adapter]] = (SglangAdapter, VllmAdapter)
 
 
 @dataclass
 class _Run:
-    dialect: Dialect
+    adapter: Adapter
     task: asyncio.Task[None] = field(init=False)
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     aborted: bool = False
@@ -78,7 +78,7 @@ class HttpEngine:
         self.kind = ""
         self.connected = self.flushed = False
         self._transport = Transport(url, model, credentials, trust_remote_code)
-        self._dialect: Dialect | None = None
+        self._adapter: Adapter | None = None
         self._was_down = True
         self._settings = ""  # as in ModelInfo
         self._runs: dict[Receiver, _Run] = {}
@@ -91,21 +91,21 @@ class HttpEngine:
     async def check(self, timeout: float) -> DescribeResponse:
         try:
             async with asyncio.timeout(timeout):
-                dialect = await self._recognise() if self._was_down else self._known()
+                adapter = await self._recognise() if self._was_down else self._known()
                 with self._transport.reading("description"):
-                    description = await dialect.describe()
+                    description = await adapter.describe()
         except TimeoutError:
             raise self._transport.lost(f"it did not answer within {timeout:g} s") from None
         except RolltapError:
             self._was_down = True
             raise
-        self._dialect, self.kind, self._was_down, self.connected = dialect, dialect.kind, False, True
+        self._adapter, self.kind, self._was_down, self.connected = adapter, adapter.kind, False, True
         self._settings = description.model.settings
         return description
 
     def check_request(self, request: Request) -> None:
-        if self._dialect is not None:
-            self._dialect.check_request(request)
+        if self._adapter is not None:
+            self._adapter.check_request(request)
 
     def submit(self, job: Job) -> None:
         for rollout in job.rollouts:
@@ -152,21 +152,21 @@ class HttpEngine:
         await self._tasks.wait()  # until the server has been told to stop its rollouts
         await self._transport.close()
 
-    def _known(self) -> Dialect:
-        if self._dialect is None:
+    def _known(self) -> Adapter:
+        if self._adapter is None:
             raise self._transport.lost("it has not answered yet")
-        return self._dialect
+        return self._adapter
 
-    async def _recognise(self) -> Dialect:
-        for make in DIALECTS:
-            dialect = make(self._transport)
-            if await dialect.recognises():
-                return dialect
+    async def _recognise(self) -> Adapter:
+        for make in _ADAPTERS:
+            adapter = make(self._transport)
+            if await adapter.recognises():
+                return adapter
         raise self._transport.lost("it answers as neither SGLang nor vLLM; give rolltap's own worker as grpc://")
 
     async def _follow(self, job: Job, rollout: Receiver, run: _Run) -> None:
         try:
-            async with aclosing(run.dialect.generate(job, job.sample_index(rollout), run.name)) as chunks:
+            async with aclosing(run.adapter.generate(job, job.sample_index(rollout), run.name)) as chunks:
                 async for chunk in chunks:
                     if self._runs.get(rollout) is not run:
                         return
@@ -188,12 +188,12 @@ class HttpEngine:
     async def _stop(self, run: _Run) -> None:
         with suppress(RolltapError, TimeoutError):
             async with asyncio.timeout(ABORT_SECONDS):
-                await run.dialect.abort(run.name)
+                await run.adapter.abort(run.name)
 
     async def _abort(self, rollout: Receiver, run: _Run) -> None:
         with suppress(RolltapError, TimeoutError):
             async with asyncio.timeout(ABORT_SECONDS):
-                if await run.dialect.abort(run.name):
+                if await run.adapter.abort(run.name):
                     await asyncio.wait([run.task])
         if self._runs.get(rollout) is run:
             self.cancel(rollout)

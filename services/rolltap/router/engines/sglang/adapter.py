@@ -14,8 +14,8 @@ from rolltap._wire.errors import RolltapError
 from rolltap._wire.model_settings import with_overrides
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.http.transport import Transport, release_number
-from rolltap.router.engines.sglang import request as sglang_request
-from rolltap.router.engines.sglang.reply import ReplyReader
+from rolltap.router.engines.sglang.reply import SglangReply
+from rolltap.router.engines.sglang.request import Launch, check_request, generate_body
 from rolltap.router.request import Request
 from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode, WeightsSource
@@ -26,10 +26,10 @@ _POLL_SECONDS = 0.1
 _CURRENT = (1, 0, 1)  # known to take seeds without a flag, and to keep its first model's path in /server_info
 
 
-class Sglang:
+class SglangAdapter:
     kind = "sglang"
     _worker: DescribeResponse
-    _launch: sglang_request.Launch
+    _launch: Launch
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -63,11 +63,11 @@ class Sglang:
         return description
 
     def check_request(self, request: Request) -> None:
-        sglang_request.check_request(request, self._launch)
+        check_request(request, self._launch)
 
     async def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
-        body = sglang_request.generate_body(job, sample_index, name, self._launch)
-        reader = ReplyReader(self._transport, job, self._worker)
+        body = generate_body(job, sample_index, name, self._launch)
+        reader = SglangReply(self._transport, job, self._worker)
         self._generating += 1
         try:
             async with aclosing(self._replies(body, job)) as replies:
@@ -138,7 +138,7 @@ class Sglang:
             able.indexer_topk = 0
         deterministic = bool(info.get("enable_deterministic_inference"))
         takes_seeds = deterministic or (current and not info.get("speculative_algorithm"))
-        self._worker, self._launch = worker, sglang_request.Launch(model.context_length, takes_seeds, deterministic)
+        self._worker, self._launch = worker, Launch(model.context_length, takes_seeds, deterministic)
 
     async def _weight_version(self) -> str:
         info = await self._transport.get(f"{self._prefix}model_info")

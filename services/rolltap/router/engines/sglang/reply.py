@@ -16,7 +16,7 @@ _ENDINGS = {"stop": STOP, "length": LENGTH, "abort": ABORT}
 _IMPOSSIBLE = -1e20  # below this, a logprob is a ban's or a clamped -inf
 
 
-class ReplyReader:
+class SglangReply:
     """Follows one rollout. An array that the worker left out is left out."""
 
     def __init__(self, transport: Transport, job: Job, worker: DescribeResponse) -> None:

@@ -11,8 +11,8 @@ from rolltap._wire.errors import RolltapError
 from rolltap._wire.model_settings import with_overrides
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.http.transport import Transport, release_number
-from rolltap.router.engines.vllm import request as vllm_request
-from rolltap.router.engines.vllm.reply import Reply
+from rolltap.router.engines.vllm.reply import VllmReply
+from rolltap.router.engines.vllm.request import PROCESSED, RAW, check_request, generate_body
 from rolltap.router.request import Request
 from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode, WeightsSource
@@ -28,7 +28,7 @@ _CACHED_MODEL = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/[0-9a-f]+")
 _PAUSES = {PAUSE_MODE_KEEP: "keep", PAUSE_MODE_ABORT: "abort"}
 
 
-class Vllm:
+class VllmAdapter:
     kind = "vllm"
 
     def __init__(self, transport: Transport) -> None:
@@ -62,16 +62,14 @@ class Vllm:
         return description
 
     def check_request(self, request: Request) -> None:
-        vllm_request.check_request(request, self._logprobs_mode)
+        check_request(request, self._logprobs_mode)
 
     async def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
         """vLLM names a rollout's weight versions only at its end. A token leaves sooner only if the server, asked
         after that token came, still has the version that it had before the rollout began.
         """
-        body = vllm_request.body(
-            job, sample_index, name, self._description.model.context_length, self._positional_noise
-        )
-        reply = Reply(self._transport, job.request.outputs, self._version.latest)
+        body = generate_body(job, sample_index, name, self._description.model.context_length, self._positional_noise)
+        reply = VllmReply(self._transport, job.request.outputs, self._version.latest)
         news = asyncio.Event()
 
         async def read() -> None:
@@ -165,7 +163,7 @@ class Vllm:
         """Read at every check, since a server may restart with other flags between two."""
         config = (await self._transport.get("/server_info?config_format=json"))["vllm_config"]
         model = config["model_config"]
-        if model["logprobs_mode"] not in (vllm_request.RAW, vllm_request.PROCESSED):
+        if model["logprobs_mode"] not in (RAW, PROCESSED):
             raise self._unfit(f"returns no logprobs with --logprobs-mode {model['logprobs_mode']}")
         if model.get("return_sampling_mask"):
             raise self._unfit("has no logprobs from before the filters: start it without --return-sampling-mask")

@@ -16,7 +16,7 @@ _FINISHES = {"stop": STOP, "length": LENGTH, "abort": ABORT, "repetition": ABORT
 _FLOOR = -9999.0  # what vLLM sends for -inf and NaN
 
 
-class Reply:
+class VllmReply:
     """One rollout. Its tokens are held here until their weight version is known."""
 
     def __init__(self, transport: Transport, outputs: Outputs, version: str) -> None:

@@ -57,7 +57,9 @@ def check_request(request: Request, logprobs_mode: str) -> None:
         )
 
 
-def body(job: Job, sample_index: int, name: str, context_length: int, positional_noise: bool) -> dict[str, Any]:
+def generate_body(
+    job: Job, sample_index: int, name: str, context_length: int, positional_noise: bool
+) -> dict[str, Any]:
     """`positional_noise` says that the server's noise depends on the seed and the token's position alone."""
     sampling, outputs = job.request.sampling, job.request.outputs
     room = context_length - len(job.prompt.token_ids)

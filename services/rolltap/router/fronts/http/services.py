@@ -14,7 +14,7 @@ from rolltap.router.chat.replies import Chat
 from rolltap.router.control.control import Control
 from rolltap.router.fronts.grpc.messages import idempotency_key
 from rolltap.router.fronts.http.fields import ReplayFields
-from rolltap.router.generation.generator import Batches, Core
+from rolltap.router.generation.generator import Batches, Generator
 from rolltap.router.request import Request
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.settings import for_turn
@@ -23,7 +23,7 @@ from rolltap.router.sessions.turns import Turns
 
 @dataclass(frozen=True)
 class Backend:
-    core: Core
+    generator: Generator
     chat: Chat
     sessions: Sessions
     turns: Turns

@@ -76,8 +76,10 @@ async def get_samples(http: web.Request) -> web.Response:
     body = await read_body(http, SamplesBody)
     backend = http.app[BACKEND]
     tree = await backend.sessions.trees.load(http.match_info["session"])
-    await check_tokenizer(backend.sessions.trees.store, tree, backend.core.vocabulary)  # each sample has its text too
-    blob = await samples_blob(backend.sessions, tree, backend.core.vocabulary, body)
+    await check_tokenizer(
+        backend.sessions.trees.store, tree, backend.generator.vocabulary
+    )  # each sample has its text too
+    blob = await samples_blob(backend.sessions, tree, backend.generator.vocabulary, body)
     return web.Response(body=blob, content_type="application/octet-stream")
 
 

@@ -71,12 +71,12 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
     messages = fields.messages or ([] if fields.input_ids is None else [{"role": "user"}])
     conversation = fields.conversation(messages, fields.tools, fields.reasoning_effort, "reasoning_effort")
     batches = await backend.converse(http, request, conversation, fields.token_ids)
-    return await answer(http, fields, request, batches, _ChatForm(fields, backend.core.vocabulary))
+    return await answer(http, fields, request, batches, _ChatForm(fields, backend.generator.vocabulary))
 
 
 @routes.get("/v1/models")
 @routes.get("/sessions/{session}/v1/models")
 async def models(http: web.Request) -> web.StreamResponse:
-    model = http.app[BACKEND].core.model
+    model = http.app[BACKEND].generator.model
     entry = {"id": model.name, "object": "model", "created": 0, "owned_by": "rolltap"}
     return json_response({"object": "list", "data": [{**entry, "max_model_len": model.context_length}]})

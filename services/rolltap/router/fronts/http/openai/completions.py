@@ -126,11 +126,11 @@ class _Offsets:
 @routes.post("/v1/completions")
 @errors_as(openai_error)
 async def completions(http: web.Request) -> web.StreamResponse:
-    core, fields = http.app[BACKEND].core, await read_body(http, TextFields)
+    generator, fields = http.app[BACKEND].generator, await read_body(http, TextFields)
     request = await fields.request(http, n=fields.n, max_tokens=fields.max_tokens, top_logprobs=fields.logprobs)
     given = fields.prompts()
-    core.check(request, len(given))
-    encoded = await core.tokenize(given, start_token=fields.add_special_tokens)
-    prompts = [core.prompt(request, token_ids, field) for field, token_ids in encoded.items()]
-    form = _TextForm(fields, core.vocabulary, request.shown_tokens)
-    return await answer(http, fields, request, core.generate(keyed(http, request), prompts), form)
+    generator.check(request, len(given))
+    encoded = await generator.tokenize(given, start_token=fields.add_special_tokens)
+    prompts = [generator.prompt(request, token_ids, field) for field, token_ids in encoded.items()]
+    form = _TextForm(fields, generator.vocabulary, request.shown_tokens)
+    return await answer(http, fields, request, generator.generate(keyed(http, request), prompts), form)

@@ -42,8 +42,8 @@ class Form(Protocol):
 async def answer(
     http: web.Request, fields: CompletionFields, request: Request, batches: Batches, form: Form
 ) -> web.StreamResponse:
-    core, batches = http.app[BACKEND].core, failing_on_abort(batches)
-    head = {"id": form.id_prefix + new_id(), "created": int(time.time()), "model": core.model.name}
+    generator, batches = http.app[BACKEND].generator, failing_on_abort(batches)
+    head = {"id": form.id_prefix + new_id(), "created": int(time.time()), "model": generator.model.name}
     top_logprobs, describes = request.outputs.top_logprobs, fields.wants_meta_info
 
     def choice(chunks: Sequence[Chunk], *, piece: bool) -> Json:

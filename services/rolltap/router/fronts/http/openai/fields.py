@@ -81,7 +81,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
             self.outputs(top_logprobs),
             stream=self.stream,
             engine_options=json_values(engine_fields(self, _FIXED)),
-            shown_tokens=self.shown_tokens(backend.core.vocabulary),
+            shown_tokens=self.shown_tokens(backend.generator.vocabulary),
             keeps_stop_string=self.keeps_stop,
             keeps_stop_token=self.include_stop_str_in_output if in_session else self.keeps_stop,
             experts_cut=self.experts_cut,
@@ -99,7 +99,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
         if not self.wants_meta_info:
             return {}
         info = meta_info(
-            chunks, self, http.app[BACKEND].core.vocabulary, base64_default=True, top_logprobs=top_logprobs
+            chunks, self, http.app[BACKEND].generator.vocabulary, base64_default=True, top_logprobs=top_logprobs
         )
         # A session keeps these rows for its samples, and the agent has no use for them.
         hidden = PASS_ARRAYS if "session" in http.match_info else ()

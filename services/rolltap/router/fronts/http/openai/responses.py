@@ -40,11 +40,11 @@ class _Reply:
     """One response as events, the last of which holds all of it."""
 
     def __init__(self, http: web.Request, fields: ResponseFields) -> None:
-        core = http.app[BACKEND].core
+        generator = http.app[BACKEND].generator
         self._http = http
         self._fields = fields
-        self._model = fields.model or core.model.name
-        self._vocabulary = core.vocabulary
+        self._model = fields.model or generator.model.name
+        self._vocabulary = generator.vocabulary
         self._created_at = int(time.time())
         self._numbers = count()
         self._chunks: list[Chunk] = []

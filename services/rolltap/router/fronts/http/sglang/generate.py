@@ -36,7 +36,7 @@ from rolltap.router.fronts.http.wire import (
     send_events,
     sglang_error,
 )
-from rolltap.router.generation.generator import Batches, Core
+from rolltap.router.generation.generator import Batches, Generator
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Request
 from rolltap.serving.auth.access import Role
@@ -81,18 +81,18 @@ class _Abort(Strict):
 @routes.post("/generate")
 @errors_as(sglang_error)
 async def generate(http: web.Request) -> web.StreamResponse:
-    core = http.app[BACKEND].core
+    generator = http.app[BACKEND].generator
     body = await read_body(http, _Body)
     params, inputs = _params(body), _inputs(body)
     several = params.n > 1 or not inputs.keys() & {"text", "input_ids"}
     if body.rid and (several or len(body.rid.encode()) > MAX_NAME_BYTES):
         raise invalid("rid", f"it names one rollout, in up to {MAX_NAME_BYTES} bytes; leave it out of a batch")
-    request = _checked_request(core, body, params, len(inputs))
-    encoded = await core.tokenize(inputs, start_token=body.add_special_tokens)
-    prompts = [core.prompt(request, token_ids, field) for field, token_ids in encoded.items()]
+    request = _checked_request(generator, body, params, len(inputs))
+    encoded = await generator.tokenize(inputs, start_token=body.add_special_tokens)
+    prompts = [generator.prompt(request, token_ids, field) for field, token_ids in encoded.items()]
 
-    writer = _Writer(body, request, core.vocabulary)
-    batches = core.generate(keyed(http, request), prompts)
+    writer = _Writer(body, request, generator.vocabulary)
+    batches = generator.generate(keyed(http, request), prompts)
     if body.stream:
         return await send_events(http, writer.events(batches, several), sglang_error)
     replies = [writer.reply(chunks) for chunks in await gather(batches)]
@@ -107,7 +107,7 @@ async def abort_request(http: web.Request) -> web.StreamResponse:
         raise invalid("rid", "set either this or abort_all")
     if body.abort_all:
         http.app[ACCESS].require(Role.ADMIN, http.headers.get("Authorization"), "abort_all")
-    await http.app[BACKEND].core.aborts.publish([] if body.abort_all else [body.rid], request_key(http))
+    await http.app[BACKEND].generator.aborts.publish([] if body.abort_all else [body.rid], request_key(http))
     return web.Response()
 
 
@@ -133,7 +133,7 @@ def _inputs(body: _Body) -> dict[str, str | Array]:
     return {"input_ids": token_array([item for item in items if isinstance(item, int)])}
 
 
-def _checked_request(core: Core, body: _Body, params: _Params, prompt_count: int) -> Request:
+def _checked_request(generator: Generator, body: _Body, params: _Params, prompt_count: int) -> Request:
     if body.logprob_start_len != -1:
         raise unsupported("logprob_start_len", "must be -1; for the logprobs of given tokens, use the client's score")
     for name, flat in _BASE64_OF.items():
@@ -146,7 +146,7 @@ def _checked_request(core: Core, body: _Body, params: _Params, prompt_count: int
         outputs=body.outputs(body.top_logprobs_num if body.wants_logprobs else None),
         stream=body.stream,
         engine_options=json_values(engine_fields(body) | ({"sampling_params": unknown} if unknown else {})),
-        shown_tokens=params.shown_tokens(core.vocabulary),
+        shown_tokens=params.shown_tokens(generator.vocabulary),
         keeps_stop_string=params.keeps_stop,
         keeps_stop_token=params.keeps_stop,
         experts_cut=body.experts_cut,
@@ -155,7 +155,7 @@ def _checked_request(core: Core, body: _Body, params: _Params, prompt_count: int
     if lacking := body.lacking(request.outputs):
         raise lacking
     try:
-        core.check(request, prompt_count)
+        generator.check(request, prompt_count)
     except RolltapError as refusal:
         if unknown and refusal.field == "engine_options[sampling_params]":
             name = min(without_idle(json_values(unknown)))
