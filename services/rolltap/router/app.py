@@ -33,6 +33,7 @@ from rolltap.router.sessions.unanswered import Unanswered
 from rolltap.router.store import open_store
 from rolltap.serving.model.checkpoints import TokenizerCheck
 from rolltap.serving.monitoring.monitor import monitoring
+from rolltap.serving.process.supervisor import supervised
 from rolltap.serving.server import Server, listen
 from rolltap.v1 import chat_pb2, fleet_pb2, generation_pb2, session_pb2
 
@@ -40,6 +41,7 @@ from rolltap.v1 import chat_pb2, fleet_pb2, generation_pb2, session_pb2
 _FLUSH_TIMEOUT = 8
 
 
+@supervised
 @asynccontextmanager
 async def serve(config: RouterConfig) -> AsyncIterator[Server]:
     template = read_template(config.chat_template) if config.chat_template else None

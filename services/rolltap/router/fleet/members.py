@@ -14,6 +14,7 @@ from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fleet.worker import DRAINING, STALE, Worker
 from rolltap.router.model.hf_config import describe_model
 from rolltap.serving.process.startup import StartupError
+from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.fleet_store_pb2 import StoredFleet
 from rolltap.v1.worker_pb2 import DescribeResponse, ModelInfo
@@ -35,7 +36,7 @@ class Members:
         self._found: dict[str, set[str]] = {_flag_url(url): set() for url in config.workers if url.startswith(DNS)}
         self.named = False  # whether `model` came from a worker
         self._monitors: dict[Worker, asyncio.Task[None]] = {}
-        self._tasks = Tasks()
+        self._tasks = Tasks(stops_service("a task that follows the fleet"))
 
     async def start(self) -> None:
         """Returns once the model is known: from a healthy worker, or from --model if no flag names a worker."""

@@ -15,6 +15,7 @@ from rolltap.router.config import RouterConfig
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.shared import SharedState
 from rolltap.serving.process.startup import StartupError
+from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.fleet_store_pb2 import StoredFleet, StoredModel
 
@@ -29,7 +30,7 @@ class Ownership:
         self._members = members
         self._config = config
         self._tokenizer_digest = tokenizer_digest
-        self._tasks = Tasks()
+        self._tasks = Tasks(stops_service("the task that answers another router's challenge"))
 
     async def take(self) -> None:
         """Raises StartupError if a router of another model is using the store."""

@@ -56,7 +56,7 @@ class Dispatch:
         self._groups: Iterator[tuple[Request, Prompt, range]] = iter(())  # not yet rollouts
         self._running: dict[RoutedRollout, Recording | None] = {}
         self._unfinished = 0
-        self._tasks = Tasks()
+        self._tasks = Tasks(self._outbox.end)  # a dead task fails the call
 
     async def run(self, prompts: Sequence[Prompt], register: set["Dispatch"]) -> AsyncGenerator[list[Chunk], None]:
         """It is in `register` for as long as it runs."""

@@ -23,6 +23,7 @@ from rolltap.router.fleet.placement import Placement
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.rescoring import Rescorer
 from rolltap.router.request import Prompt, Request
+from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.telemetry_pb2 import (
     CheckSharingRequest,
@@ -52,7 +53,7 @@ class Recorder:
     def __init__(self, sender: Sender, placement: Placement, config: RouterConfig) -> None:
         self.sender = sender
         self.rescorer = Rescorer(placement, config)
-        self.tasks = Tasks()
+        self.tasks = Tasks(stops_service("a task that recomputes activations"))
         self.backlog: set[asyncio.Task[None]] = set()
         # The latest session turns that allowed recomputation and got their rows, by request id.
         self.settled: OrderedDict[str, None] = OrderedDict()

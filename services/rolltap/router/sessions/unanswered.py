@@ -6,9 +6,10 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from rolltap._wire.errors import ConflictError, InvalidRequestError, NotFoundError, UnavailableError
+from rolltap._wire.errors import ConflictError, InvalidRequestError, NotFoundError, RolltapError, UnavailableError
 from rolltap.router.sessions.tree import Tree
 from rolltap.router.sessions.tree_cache import Trees
+from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredUnanswered
 
@@ -24,7 +25,7 @@ _RETRY_SECONDS = 600.0  # how long a note waits for a store that is down
 class Unanswered:
     def __init__(self, trees: Trees) -> None:
         self._trees = trees
-        self._tasks = Tasks()
+        self._tasks = Tasks(stops_service("a task that notes an unanswered request"))
         # By session, this replica's requests that are running, or whose note is not stored yet.
         self._pending: dict[str, list[StoredUnanswered]] = {}
 
@@ -70,8 +71,8 @@ class Unanswered:
                 return
             except NotFoundError:  # the session was deleted
                 return
-            except UnavailableError as failure:
-                if time.monotonic() > give_up:
+            except RolltapError as failure:
+                if not isinstance(failure, UnavailableError) or time.monotonic() > give_up:
                     log.error("cannot note that session %s has an unanswered request: %s", tree.id, failure)
                     return
             await asyncio.sleep(1)

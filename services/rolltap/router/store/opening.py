@@ -22,6 +22,7 @@ from rolltap.router.store.valkey import open_valkey
 from rolltap.router.store.valkey_sessions import ValkeySessions
 from rolltap.serving.process.files import PRIVATE_FOLDER, make_private, sync
 from rolltap.serving.process.startup import StartupError
+from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ async def open_store(
             raise StartupError(message) from None
         except RolltapError as failure:
             raise StartupError(f"{failure}; repair the store, or choose another --store or --data-dir") from None
-        chores = Tasks()
+        chores = Tasks(stops_service("a task that tidies the session store"))
         stack.push_async_callback(chores.close)
         chores.start(_repeat(store.expire, min(max(min(lifetime), 1.0), _EXPIRY_SECONDS)))
         chores.start(_repeat(store.sweep, _SWEEP_SECONDS))

@@ -1,15 +1,22 @@
-"""Background tasks that end with their owner."""
+"""Background tasks whose owner hears when one of them dies."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 log = logging.getLogger(__name__)
 
 
 class Tasks:
-    def __init__(self) -> None:
+    """A set of tasks that callbacks and other tasks can add to. If one block of code owns them, use a TaskGroup.
+
+    When a task raises, the exception is logged and passed to `on_failure`. That must either fail the calls that
+    depend on the task, or stop the service, as `supervisor.stops_service` does.
+    """
+
+    def __init__(self, on_failure: Callable[[Exception], None]) -> None:
+        self._on_failure = on_failure
         self._tasks: set[asyncio.Task[None]] = set()
 
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -27,12 +34,21 @@ class Tasks:
             await asyncio.wait(self._tasks)
 
     async def close(self) -> None:
-        # The Redis client sends with asyncio.wait_for, which in Python 3.11 can swallow a cancellation.
+        """Cancels the tasks until they have all ended.
+
+        One cancellation is not enough: the Redis client sends with asyncio.wait_for, which in Python 3.11 can
+        swallow it. A TaskGroup cancels only once, and would then wait for ever.
+        """
         while self._tasks:
             self.cancel()
             await asyncio.wait(self._tasks, timeout=0.05)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
-        if not task.cancelled() and (failure := task.exception()):
-            log.error("a background task failed", exc_info=failure)
+        if task.cancelled():
+            return
+        try:
+            task.result()
+        except Exception as failure:
+            log.exception("a background task failed")
+            self._on_failure(failure)

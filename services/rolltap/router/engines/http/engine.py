@@ -82,7 +82,8 @@ class HttpEngine:
         self._was_down = True
         self._settings = ""  # as in ModelInfo
         self._runs: dict[Receiver, _Run] = {}
-        self._tasks = Tasks()
+        # A dead task may have left a rollout waiting, so all of them fail here and move as if the worker were lost.
+        self._tasks = Tasks(lambda _: self.disconnect("the router failed to handle a rollout; see its log"))
 
     @property
     def rollouts(self) -> Collection[Receiver]:
