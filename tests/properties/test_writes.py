@@ -6,6 +6,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rolltap._wire.codec import writes
 from rolltap._wire.codec.fields import field_opening
 from rolltap._wire.errors import InvalidRequestError
 from rolltap.serving.rpc.unknown_fields import check_known
@@ -37,7 +38,7 @@ WRITES = spelled([just(WriteRequest(drops=[Segment(end=1)])), nested(WriteReques
 
 def whole(data, large_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parsing, "_LARGE_BYTES", large_bytes)
+        patch.setattr(writes, "_LARGE_BYTES", large_bytes)
         write = parsing.parse_write(data)
     for place, tensors in write.data.items():
         for index, view in tensors.items():

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from rolltap._wire.chunks import LENGTH, Chunk, Delta, in_messages, join_arrays
 from rolltap._wire.codec.replies import chat_chunk_field, chunk_field
+from rolltap._wire.codec.reply_reader import chat_chunks, rollout_chunks
 from rolltap._wire.codec.worker_steps import pack_step, unpack_step
 from rolltap._wire.errors import InvalidRequestError
 from rolltap._wire.tensors import from_tensor, to_tensor
-from rolltap.client._replies import chat_chunks, rollout_chunks
 from rolltap.v1.chat_pb2 import ToolCall
 from rolltap.v1.generation_pb2 import GenerateResponse, Outputs, RolloutChunk
 from rolltap.v1.worker_pb2 import Failure, ServeResponse

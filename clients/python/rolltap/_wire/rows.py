@@ -5,15 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
-from zlib_ng.zlib_ng import crc32
 
-from rolltap._wire.codec.fields import field_opening
+from rolltap._wire.codec.writes import Encoded, encode_write
 from rolltap._wire.hooks import ATTENTION
-from rolltap._wire.tensors import Array, to_tensor
-from rolltap.v1.telemetry_pb2 import ATTENTION_SCORES, ActivationBatch, HookTensor, Origin, Segment, WriteRequest
-from rolltap.v1.tensor_pb2 import Tensor
+from rolltap._wire.tensors import Array
+from rolltap.v1.telemetry_pb2 import ATTENTION_SCORES, ActivationBatch, HookTensor, Origin, Segment
 
 
 class Shard(NamedTuple):
@@ -65,23 +62,6 @@ class Rows:
         )
 
 
-class Encoded(NamedTuple):
-    """A serialized message, in buffers that are yet to be joined."""
-
-    buffers: Sequence[bytes | memoryview]
-    size: int
-
-    @classmethod
-    def of(cls, message: Message) -> "Encoded":
-        data = message.SerializeToString()
-        return cls([data], len(data))
-
-    def inside(self, message: Message, field: int) -> "Encoded":
-        """`message`, with these bytes as its field of that number."""
-        head = message.SerializeToString() + field_opening(field, self.size)
-        return Encoded([head, *self.buffers], len(head) + self.size)
-
-
 def encode(rows: Rows, max_bytes: int) -> Iterator[Encoded]:
     """A WriteRequest for each tensor, and for each range of a tensor that is larger than `max_bytes`."""
     length, *others = lengths = sorted(rows.lengths) or [0]
@@ -105,7 +85,7 @@ def encode(rows: Rows, max_bytes: int) -> Iterator[Encoded]:
             if rows.shard and rows.shard != (0, 1):
                 batch.shard_rank, batch.shard_count = rows.shard
                 tensor.shard_axis = 1
-            yield _message(batch, tensor, window)
+            yield encode_write(batch, tensor, window)
 
 
 def _check(rows: Rows, hook: str, pieces: Sequence[Array]) -> None:
@@ -141,21 +121,3 @@ def _with_keys(pieces: Sequence[Array], keys: int, later: float) -> list[Array]:
         part[..., :width], part[..., width:] = piece[..., :keys], later
         at += len(piece)
     return [joined]
-
-
-def _message(batch: ActivationBatch, tensor: HookTensor, pieces: Sequence[Array]) -> Encoded:
-    """Frames the data by hand, as protobuf would copy it at each level of nesting and again to serialize it."""
-    header = to_tensor(pieces[0][:0])
-    header.shape[0] = sum(map(len, pieces))
-    buffers = [np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data for piece in pieces]
-    checksum = 0
-    for buffer in buffers:
-        checksum = crc32(buffer, checksum)
-    tensor.checksum = checksum
-    return (
-        Encoded(buffers, sum(map(len, buffers)))
-        .inside(header, Tensor.DATA_FIELD_NUMBER)
-        .inside(tensor, HookTensor.TENSOR_FIELD_NUMBER)
-        .inside(batch, ActivationBatch.TENSORS_FIELD_NUMBER)
-        .inside(WriteRequest(), WriteRequest.BATCHES_FIELD_NUMBER)
-    )

@@ -14,8 +14,9 @@ import grpc
 
 from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REQUEST_BYTES, MIB
+from rolltap._wire.codec.writes import Encoded
 from rolltap._wire.credentials import ANONYMOUS, Credentials, open_channel
-from rolltap._wire.rows import Encoded, Rows, Shard, encode
+from rolltap._wire.rows import Rows, Shard, encode
 from rolltap.v1.telemetry_pb2 import Link, Origin, RequestRecord, Segment, WriteRequest
 
 __all__ = ["Rows", "Sender", "Shard", "WhenFull"]

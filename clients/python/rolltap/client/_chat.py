@@ -5,8 +5,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
+from rolltap._wire.codec.reply_reader import Replies
 from rolltap._wire.messages import assistant_dict
-from rolltap.client._replies import Replies
 from rolltap.client._rollout import Rollout, collect
 
 

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from rolltap._wire.chunks import Chunk
+from rolltap._wire.codec.reply_reader import Replies, chat_chunks, rollout_chunks
 from rolltap._wire.credentials import Credentials
 from rolltap._wire.errors import converting, invalid
 from rolltap._wire.messages import json_values
@@ -24,7 +25,6 @@ from rolltap.client._options import (
     set_fields,
     set_options,
 )
-from rolltap.client._replies import Replies, chat_chunks, rollout_chunks
 from rolltap.client._rollout import Rollout, collect
 from rolltap.client._session import AsyncSession, Session, SessionInfo, new_key, read_info
 from rolltap.client._transport import RETRY_SECONDS, AsyncTransport, BlockingTransport, Transport

@@ -9,8 +9,8 @@ from functools import lru_cache
 import numpy as np
 
 from rolltap._wire.chunks import Chunk, Delta, WeightSpan, join_arrays, weight_spans
+from rolltap._wire.codec.reply_reader import Replies
 from rolltap._wire.tensors import Array
-from rolltap.client._replies import Replies
 from rolltap.v1.generation_pb2 import FinishReason
 
 _NO_IDS, _NO_LOGPROBS = np.empty(0, np.int32), np.empty(0, np.float32)

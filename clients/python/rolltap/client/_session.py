@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Unpack
 
+from rolltap._wire.codec.reply_reader import Replies, chat_chunks
 from rolltap._wire.errors import converting
 from rolltap._wire.messages import json_values
 from rolltap.client._blocking import blocking, blocking_stream
 from rolltap.client._chat import Choice, Reply, read_choices, read_reply
 from rolltap.client._options import ChatOptions, chat_request, set_fields
-from rolltap.client._replies import Replies, chat_chunks
 from rolltap.client._samples import Sample, Turn, read_samples, read_turn
 from rolltap.client._transport import Transport
 from rolltap.v1 import session_pb2 as pb

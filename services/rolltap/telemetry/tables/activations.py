@@ -8,6 +8,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from rolltap._wire.channels import MIB
+from rolltap._wire.codec.fields import varint
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array, from_tensor
 from rolltap.telemetry.tables import attention, field_checks, rowbinary
@@ -70,7 +71,7 @@ def encode(
                     + labels
                     + version
                     + rowbinary.numbers("q", values.shape)
-                    + rowbinary.length(len(payload))
+                    + varint(len(payload))
                 )
                 yield payload
 

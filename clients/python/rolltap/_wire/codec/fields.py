@@ -1,7 +1,8 @@
-"""Protobuf's wire format, as far as it takes to pass large fields around without copying them."""
+"""The parts of protobuf's wire format that it takes to write, find and count fields without parsing a message."""
 
 from collections.abc import Container
 from functools import lru_cache
+from typing import Any
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}  # by wire type
@@ -9,14 +10,15 @@ _FIXED_SIZES = {1: 8, 5: 4}  # by wire type
 
 @lru_cache(maxsize=4096)
 def field_opening(number: int, size: int) -> bytes:
-    """What precedes `size` bytes in a message, string or bytes field."""
-    return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(size)
+    """The tag and length that precede `size` bytes of content in a message, string or bytes field."""
+    return varint(number << 3 | _LENGTH_DELIMITED) + varint(size)
 
 
 def lift_fields(message: memoryview, numbers: Container[int]) -> tuple[list[tuple[int, memoryview]], bytes]:
-    """Takes the message or bytes fields with these numbers out of an encoded message. Raises ValueError.
+    """Takes the message or bytes fields with these numbers out of an encoded message.
 
-    Returns each with its number, as a view, and the rest of the message, for protobuf to parse.
+    Returns each such field's number with a view of its content, and then the rest of the message, for protobuf to
+    parse. Raises ValueError if the message is malformed.
     """
     lifted, rest = [], []
     kept, end, length = 0, 0, len(message)
@@ -46,8 +48,38 @@ def lift_fields(message: memoryview, numbers: Container[int]) -> tuple[list[tupl
     return lifted, b"".join(rest)
 
 
+def has_more_fields_than(limit: int, data: bytes, descriptor: Any) -> bool:
+    """Counts an encoded message's fields at every depth. A packed list counts as one field.
+
+    Raises ValueError if `data` is cut off.
+    """
+    count, pending = 0, [(descriptor, 0, len(data))]
+    # The bytes that may still hold fields. A field takes at least two, so counting stops when too few are left.
+    room = len(data)
+    while pending and room > 2 * limit:
+        message, at, end = pending.pop()
+        while at < end:
+            if (count := count + 1) > limit:
+                return True
+            tag, at = read_varint(data, at)
+            if tag & 7 == _VARINT:
+                _, at = read_varint(data, at)
+            elif tag & 7 == _LENGTH_DELIMITED:
+                size, at = read_varint(data, at)
+                if at + size > end:
+                    raise ValueError("a field is cut off")
+                if size and (field := message.fields_by_number.get(tag >> 3)) and field.message_type:
+                    pending.append((field.message_type, at, at + size))
+                else:
+                    room -= size
+                at += size
+            else:
+                at += _FIXED_SIZES.get(tag & 7, 0)
+    return False
+
+
 def read_varint(data: bytes | memoryview, start: int) -> tuple[int, int]:
-    """Returns the value at `start` and the offset after it."""
+    """Returns the varint at `start` and the offset after it. Raises ValueError if the varint is cut off."""
     try:
         if (value := data[start]) < 0x80:
             return value, start + 1
@@ -62,7 +94,8 @@ def read_varint(data: bytes | memoryview, start: int) -> tuple[int, int]:
     raise ValueError("a length or number is cut off")
 
 
-def _varint(value: int) -> bytes:
+def varint(value: int) -> bytes:
+    """Encodes a number that is at least 0. ClickHouse's RowBinary writes lengths in the same form (LEB128)."""
     groups = bytearray()
     while value > 0x7F:
         groups.append(value & 0x7F | 0x80)

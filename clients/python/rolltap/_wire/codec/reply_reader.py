@@ -1,4 +1,4 @@
-"""Decodes replies into chunks whose arrays are views. The generated classes would copy each array twice."""
+"""Decodes the router's replies into chunks whose arrays are views. The generated classes would copy each twice."""
 
 import math
 from collections.abc import AsyncGenerator, Iterator
@@ -16,29 +16,31 @@ from rolltap.v1.chat_pb2 import ChatChunk
 from rolltap.v1.generation_pb2 import GenerateResponse, RolloutChunk
 from rolltap.v1.tensor_pb2 import Tensor
 
-# A call's replies, each as its chunks.
+# A call's stream of replies. Each reply is an iterator over its chunks.
 Replies: TypeAlias = AsyncGenerator[Iterator[Chunk], None]
 
-_CHUNKS = {GenerateResponse.CHUNKS_FIELD_NUMBER}  # in every response that has them
+_CHUNKS = {GenerateResponse.CHUNKS_FIELD_NUMBER}  # every response that has chunks gives them this number
 _ROLLOUT = {ChatChunk.ROLLOUT_FIELD_NUMBER}
 _ARRAY_NAMES = {RolloutChunk.DESCRIPTOR.fields_by_name[name].number: name for name in ARRAYS}
 _DATA = {Tensor.DATA_FIELD_NUMBER}
 
 
 class _Usual(NamedTuple):
-    opening: bytes  # all that precedes the data
+    """A Tensor message in the order that protobuf libraries write: dtype, shape, and then data."""
+
+    opening: bytes  # every byte before the data
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
 
 def rollout_chunks(reply: bytes) -> Iterator[Chunk]:
-    """From a GenerateResponse or a ScoreResponse."""
+    """Decodes a GenerateResponse or a ScoreResponse."""
     for _, message in lift_fields(memoryview(reply), _CHUNKS)[0]:
         yield _chunk(message)
 
 
 def chat_chunks(reply: bytes) -> Iterator[Chunk]:
-    """From a ChatResponse or a TakeTurnResponse."""
+    """Decodes a ChatResponse or a TakeTurnResponse."""
     for _, message in lift_fields(memoryview(reply), _CHUNKS)[0]:
         rollout, rest = lift_fields(message, _ROLLOUT)
         chunk, said = _chunk(_last(rollout)), ChatChunk.FromString(rest)
@@ -63,7 +65,7 @@ def _chunk(message: memoryview) -> Chunk:
 
 def _array(tensor: memoryview, name: str) -> Array:
     if len(tensor) > 3:
-        # As writers order the fields, the fourth byte is the shape's length, and the data's field follows the shape.
+        # In the usual order of the fields, the fourth byte is the size of the shape, and the data's field comes next.
         usual = _usual_layout(tensor[: 4 + tensor[3]].tobytes(), len(tensor))
         if usual and tensor[: len(usual.opening)] == usual.opening:
             return np.ndarray(usual.shape, usual.dtype, tensor, len(usual.opening))
@@ -74,7 +76,7 @@ def _array(tensor: memoryview, name: str) -> Array:
 
 @lru_cache(maxsize=4096)
 def _usual_layout(header: bytes, size: int) -> _Usual | None:
-    """For a valid tensor of `size` bytes that has its data after `header`, and nothing else."""
+    """None unless a Tensor message of `size` bytes that starts with `header` has room for exactly its data."""
     try:
         tensor = Tensor.FromString(header)
         nbytes = math.prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
@@ -86,5 +88,5 @@ def _usual_layout(header: bytes, size: int) -> _Usual | None:
 
 
 def _last(fields: list[tuple[int, memoryview]]) -> memoryview:
-    """An empty field may be left out."""
+    """The content of the last of these fields, as in protobuf. An absent field is empty."""
     return fields[-1][1] if fields else memoryview(b"")
