@@ -22,7 +22,7 @@ def finish(coroutine: Coroutine[Any, Any, R]) -> R:
 
 
 def iterate(items: AsyncGenerator[R, None]) -> Generator[R, None, None]:
-    """`finish` for a generator."""
+    """Iterates over an async generator that awaits nothing but a `BlockingTransport`."""
     try:
         while True:
             yield finish(anext(items))
@@ -33,7 +33,7 @@ def iterate(items: AsyncGenerator[R, None]) -> Generator[R, None, None]:
 
 
 def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]) -> Callable[Concatenate[Any, P], R]:
-    """Makes an async method into one for a class that keeps its async twin in `_twin`."""
+    """Turns an async method into a blocking method, for a class that keeps its async counterpart in `_twin`."""
 
     @functools.wraps(method)
     def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -45,7 +45,7 @@ def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]) -> C
 def blocking_stream(
     method: Callable[Concatenate[Any, P], AsyncGenerator[R, None]],
 ) -> Callable[Concatenate[Any, P], Generator[R, None, None]]:
-    """`blocking` for a generator."""
+    """Does what `blocking` does, for a method that returns an async generator."""
 
     @functools.wraps(method)
     def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Generator[R, None, None]:

@@ -1,4 +1,4 @@
-"""Which activations to store, as a user says it."""
+"""The `Capture` option, and its conversion to the proto message."""
 
 import operator
 import re

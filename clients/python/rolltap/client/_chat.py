@@ -26,12 +26,12 @@ class Reply:
 
     @property
     def message(self) -> dict[str, Any]:
-        """The first choice's."""
+        """The first choice's message."""
         return self.choices[0].message
 
     @property
     def rollout(self) -> Rollout:
-        """The first choice's."""
+        """The first choice's rollout."""
         return self.choices[0].rollout
 
 

@@ -39,7 +39,8 @@ B = TypeVar("B")
 _Attempt = Callable[[float | None], Replies]
 
 DEFAULT_ADDRESS = "127.0.0.1:7400"
-# The router has used up --max-attempts, perhaps on a request that brings workers down.
+# Reasons that the client does not retry. The router has already used up --max-attempts, perhaps on a request that
+# crashes workers.
 _FINAL = ("WORKER_LOST",)
 
 
@@ -116,7 +117,7 @@ class _Calls(FleetCalls):
             await self._abort(request, timeout)
 
     async def abort_all(self, *, timeout: float | None = None) -> None:
-        """`abort` for every rollout of every call that has begun, whoever made it."""
+        """Aborts every rollout of every call that has begun, whichever client made the call."""
         await self._abort(AbortRequest(all=True), timeout)
 
     async def create_session(
@@ -185,7 +186,7 @@ class _Calls(FleetCalls):
         return functools.partial(self._transport.stream, rpc, request, parse)
 
     async def _whole(self, read: Callable[[Replies], Awaitable[A]], attempt: _Attempt, timeout: float | None) -> A:
-        """A repeat starts over, and what the broken attempt had brought is dropped."""
+        """Returns all of a call's rollouts. A retry starts over, and drops what the failed attempt delivered."""
         return await self._transport.retrying(lambda left: read(attempt(left)), timeout, _FINAL)
 
 

@@ -53,13 +53,13 @@ class FleetCalls:
         return [_status(worker) async for page in pages for worker in page.workers]
 
     async def add_worker(self, url: str, *, timeout: float | None = None) -> WorkerStatus:
-        """It serves once it is healthy and on the fleet's weights. This also puts back a drained worker."""
+        """Adds a worker, or puts a drained one back. It serves once it is healthy and has the fleet's weights."""
         request = set_fields(pb.AddWorkerRequest(), url=url)
         reply = await self._transport.call_retrying("FleetService/AddWorker", request, pb.AddWorkerResponse, timeout)
         return _status(reply.worker)
 
     async def drain_worker(self, url: str, *, timeout: float | None = None) -> None:
-        """It gets no new work, and its rollouts move to the other workers."""
+        """Stops giving a worker new work, and moves its rollouts to the other workers."""
         request = set_fields(pb.DrainWorkerRequest(), url=url)
         await self._transport.call_retrying("FleetService/DrainWorker", request, pb.DrainWorkerResponse, timeout)
 
@@ -89,7 +89,7 @@ class FleetCalls:
     async def update_weights(
         self, weights: Mapping[str, Any] | str | os.PathLike[str], *, version: str, timeout: float | None = None
     ) -> list[WorkerResult]:
-        """Loads new weights on every worker. One that fails keeps its old ones, and is out of rotation.
+        """Loads new weights on every worker. A worker that fails keeps its old weights, and leaves the rotation.
 
         A folder whose config or tokenizer is not the served model's is refused, and the fleet stays on its version.
 
@@ -101,7 +101,7 @@ class FleetCalls:
         source = set_fields(pb.WeightsSource(), version=version)
         tensors = {}
         if isinstance(weights, Mapping):
-            # gRPC hides what a request stream raises, so find the faults first.
+            # gRPC hides an exception that a request stream raises, so check every tensor before the upload begins.
             tensors = {name: (_header(name, tensor), tensor) for name, tensor in weights.items()}
         else:
             with errors.converting("weights"):
@@ -136,7 +136,10 @@ def _header(name: str, tensor: Any) -> pb.WeightsTensor:
 
 
 def _bytes(tensor: Any) -> Any:
-    """As a flat uint8 array. Whoever has a torch tensor has imported torch."""
+    """Returns a tensor's data as a flat uint8 array.
+
+    It never imports torch: a caller with a torch tensor already has.
+    """
     if hasattr(tensor, "detach"):
         return tensor.detach().cpu().reshape(-1).contiguous().view(sys.modules["torch"].uint8).numpy()
     return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
