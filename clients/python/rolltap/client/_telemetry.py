@@ -17,10 +17,10 @@ from rolltap._wire.credentials import Credentials
 from rolltap._wire.tensors import DTYPES, Array
 from rolltap._wire.tls import Tls
 from rolltap.client._blocking import finish, iterate
-from rolltap.client._joining import SampleRead
 from rolltap.client._listing import RequestSummary, list_requests
 from rolltap.client._options import set_fields
 from rolltap.client._records import RequestRecord, read_record
+from rolltap.client._sample_rows import SampleRead
 from rolltap.client._samples import Sample
 from rolltap.client._sql import QueryResult, query_request, query_result
 from rolltap.client._transport import RETRY_SECONDS, BlockingTransport

@@ -3,7 +3,7 @@
 import operator
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -15,12 +15,23 @@ from rolltap.client._ranges import overlap, without
 from rolltap.client._records import RequestRecord
 from rolltap.client._samples import Sample
 
-if TYPE_CHECKING:
-    from rolltap.client._telemetry import TelemetryClient
-
 R = TypeVar("R")
 
 _RANGES_NAMED = 8
+
+
+class _Store(Protocol):
+    """The calls of `TelemetryClient` that read one turn."""
+
+    def request(self, request_id: str, *, wait: float, timeout: float | None) -> RequestRecord: ...
+
+    def read(
+        self, request_id: str, hook: str, layer: int | None, *, start: int, end: int, wait: float, timeout: float | None
+    ) -> Array: ...
+
+    def weight_versions(
+        self, request_id: str, hook: str, layer: int | None, *, start: int, end: int, wait: float, timeout: float | None
+    ) -> list[WeightSpan]: ...
 
 
 class _Source(NamedTuple):
@@ -35,7 +46,7 @@ class SampleRead:
     """One call of `TelemetryClient.read_sample` or `sample_weight_versions`."""
 
     def __init__(
-        self, store: "TelemetryClient", sample: Sample, hook: str, layer: int | None, wait: float, timeout: float | None
+        self, store: _Store, sample: Sample, hook: str, layer: int | None, wait: float, timeout: float | None
     ) -> None:
         if not isinstance(sample, Sample):
             raise invalid("sample", f"give one of session.samples(), not {type(sample).__name__}")
