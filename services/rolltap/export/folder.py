@@ -88,7 +88,7 @@ def _staged(out: Path) -> Iterator[Path]:
         raise invalid("--output", f"another export is writing to {out}, or was killed: if so, delete {stage}")
     if existed and (not out.is_dir() or any(out.iterdir())):
         raise invalid("--output", f"{out} exists and is not an empty folder: delete it, or choose another")
-    stage.mkdir(parents=True)  # of two exports that got this far, one fails here
+    stage.mkdir(parents=True)  # if two exports reach this point together, one fails here
     try:
         yield stage
         for path in sorted(stage.iterdir(), key=lambda path: path.name == MANIFEST):

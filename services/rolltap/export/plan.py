@@ -38,7 +38,10 @@ class Entry(NamedTuple):
 
 
 class Plan:
-    """Its entries are in `spool`, so that more requests take no more memory."""
+    """The requests and series to export.
+
+    The entries are kept in the file `spool`, so that memory does not grow with them.
+    """
 
     def __init__(self, store: TelemetryClient, selection: Selection, spool: IO[bytes], checked: Callable[[], None]):
         self._store, self._selection, self._spool = store, selection, spool
@@ -98,7 +101,7 @@ class Plan:
         return entry
 
     def _choose(self, stored: Iterable[Site]) -> tuple[list[Site], list[str]]:
-        """Those of `stored` that are asked for, and what is asked for but not among them."""
+        """Returns the sites in `stored` that the selection asks for, and the labels of those that it lacks."""
         stored, layers = set(stored), self._selection.layers
         known = {site.hook for site in stored}
         wanted: set[Site] = set()
@@ -110,7 +113,7 @@ class Plan:
             else:
                 wanted.update((Site(site.hook, layer) for layer in layers) if layers else has)
         lacking = sorted(map(label, wanted - stored))
-        if not self._selection.hooks:  # then any hook may supply a layer
+        if not self._selection.hooks:  # with no hook named, a layer is lacking only if no hook has it
             found = {site.layer for site in wanted & stored}
             lacking = [f"layer {layer}" for layer in layers if layer not in found]
         return sorted(wanted & stored, key=order), lacking

@@ -29,7 +29,7 @@ class Shard(Protocol):
     def finish(self) -> None: ...
 
     def close(self) -> None:
-        """Called last, finished or not."""
+        """Closes the file. It is always called last, whether or not the file was finished."""
 
 
 def write_shards(

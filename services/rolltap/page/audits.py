@@ -29,7 +29,7 @@ def read_audit(path: Path, record: RequestRecord) -> dict[str, Any]:
     except (ValueError, RecursionError) as failure:
         raise refusal(f"is not JSON ({failure})") from None
 
-    # A session's report bears the id of one of its turns, so the turns go first.
+    # A session's report has the request id of one of its turns, so look among the turns first.
     audits = [turn for each in audits for turn in _objects(each.get("turns"))] + audits
     audit = next((each for each in audits if each.get("request_id") == record.request_id), None)
     if audit is None:

@@ -112,7 +112,7 @@ def _layers(record: RequestRecord, hook: str) -> list[int | None]:
 
 
 def _spread(layers: list[int | None]) -> list[int | None]:
-    """In an order whose every beginning spans the model's depth: 0, 4, 2, 6, 1, ..."""
+    """Orders the layers so that any prefix of the list spans the model's depth: 0, 4, 2, 6, 1, ..."""
     return [layers[index] for index in sorted(range(len(layers)), key=lambda index: f"{index:032b}"[::-1])]
 
 
@@ -125,7 +125,7 @@ def _layer(layer: int | None, rows: Rows, dtype: str) -> dict[str, Any]:
 
 
 def _norm(array: Array) -> Array:
-    # In float64, and held to float32's range, so that only a row with an inf has a norm of inf.
+    # Computed in float64 and clipped to float32's range, so that only a row with an inf has a norm of inf.
     with np.errstate(invalid="ignore"):
         norm: Array = np.linalg.norm(array.reshape(len(array), -1).astype(np.float64), axis=1)
     return np.where(np.isfinite(norm), np.minimum(norm, np.finfo(np.float32).max), norm)

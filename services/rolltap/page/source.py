@@ -11,7 +11,7 @@ from rolltap._wire.tensors import Array
 from rolltap.client import RequestRecord, TelemetryClient
 from rolltap.client._ranges import overlap
 
-# Each gap costs another read. Past this many in a series, the rest of it is left unread.
+# Each gap costs another read. After this many gaps, the rest of a series is left unread.
 MAX_GAPS = 64
 # Wide rows are reduced piece by piece, so that a series is never in memory whole.
 _PIECE = 1024

@@ -63,7 +63,7 @@ def turns_up_to(source: Source, record: RequestRecord) -> Turns:
             lost = record.parent_request_id
             source.note(f"The earlier turn {lost} has no record, so tokens up to it look like prompt.")
             break
-        # A turn's logprobs hold only as far as this request has the same tokens in the same places.
+        # A turn's logprobs apply only as far as this request has the same tokens at the same positions.
         own, first = record.all_token_ids[:limit], len(record.prompt_token_ids)
         differing = np.flatnonzero(own != ids[: len(own)])
         same = int(differing[0]) if len(differing) else len(own)

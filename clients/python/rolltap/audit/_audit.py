@@ -75,7 +75,10 @@ class Auditor:
             raise invalid("weight_version", f"must be a string, not {type(self.weight_version).__name__}")
 
     def choose_version(self, records: Sequence[RequestRecord]) -> str | None:
-        """Of the versions that sampled `records`, which are oldest first: the latest that agrees, or the nearest."""
+        """Chooses the weight version to audit, among those that sampled `records` (oldest first).
+
+        It is the latest version that agrees with the model, or else the one that differs least.
+        """
         if self.weight_version is not None:
             return self.weight_version
         latest: dict[str, RequestRecord] = {}
@@ -136,7 +139,8 @@ class Auditor:
 
     def _judge(self, plain: Measurement, noise: Noise) -> tuple[list[Errors], list[Cause]]:
         """Each series' errors, and the explanation that a trial confirms, if there is one."""
-        # A flip at a near-tie is rounding noise, but all that follows it is far apart. So judge a pass without them.
+        # An expert flip at a near-tie is rounding noise, but it makes all later values differ widely. So judge a pass
+        # in which those experts take the sampler's side.
         again = partial(self._measure, version=plain.version, replay=noise)
         judged = again(plain.record) if plain.flips and _first(plain.judged(noise), noise) else plain
         series = judged.judged(noise)
@@ -163,7 +167,10 @@ def _given(logprobs: Any, record: RequestRecord) -> Array:
 
 
 def _check_fit(record: RequestRecord, model: Any) -> None:
-    """An index outside a table would end a trainer's CUDA context."""
+    """Refuses tokens that the model cannot take.
+
+    On CUDA, an index outside an embedding table would break the trainer's context.
+    """
     config = model.config.get_text_config()
     ids = record.all_token_ids.tolist()
     if not ids:

@@ -15,7 +15,8 @@ from rolltap.audit._positions import Shift, encoders, shifted
 from rolltap.audit._report import Cause, site_name
 from rolltap.client import RequestRecord
 
-# An explanation must cut the mean error by this factor, so that one just over its limit is not explained by chance.
+# An explanation must cut the mean error by this factor, so that an error just over its limit is not explained by
+# chance.
 _GAIN = 3
 # Fewer logprobs than this fit too many explanations.
 _MIN_TOKENS = 3
@@ -29,7 +30,10 @@ _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
 def in_inputs(record: RequestRecord, model: Any) -> Cause | None:
-    """The record names the inputs of its whole batch, so a row without a placeholder token had no image of its own."""
+    """Returns a cause if the sampler had inputs, such as an image, that the audit lacks.
+
+    The record names the inputs of its whole batch, so a row without a placeholder token had no image of its own.
+    """
     placeholders = [token for name in _PLACEHOLDERS if (token := getattr(model.config, name, None)) is not None]
     if not record.other_inputs or (placeholders and not np.isin(placeholders, record.all_token_ids).any()):
         return None
@@ -51,7 +55,7 @@ def in_settings(record: RequestRecord, model: Any) -> Cause | None:
 
 
 def in_logprobs(logprobs: Logprobs, target: Array, whose: str, noise: Noise) -> Cause | None:
-    """Why `target`, the logprobs of `whose`, are not those of the model.
+    """Looks for the reason why `target`, the logprobs of the party `whose`, differ from the model's.
 
     Half precision has wide limits, and a wrong temperature may stay inside them. So this looks there too.
     """
@@ -82,7 +86,7 @@ def in_logprobs(logprobs: Logprobs, target: Array, whose: str, noise: Noise) -> 
 
 
 def in_trainer(logprobs: Logprobs, given: Array, noise: Noise) -> Cause | None:
-    """Whether the logprobs that a trainer worked out are those of its own model."""
+    """Returns a cause if the logprobs that the trainer computed are not those of its own model."""
     cause = in_logprobs(logprobs, given, "trainer", noise)
     if not cause and noise.first_beyond(logprobs.errors(given, logprobs.ours)) is not None:
         return Cause("trainer", "the trainer's logprobs are not those of a plain pass of its own model")
@@ -123,7 +127,7 @@ def in_versions(record: RequestRecord, logprobs: Logprobs | None) -> Cause | Non
 
 
 def in_weights(weight_version: str | None, series: Sequence[Errors], first: Errors) -> Cause:
-    """What is left when nothing else fits."""
+    """Blames the weights, which is the remaining explanation when no other fits."""
     version = f" version {weight_version!r}" if weight_version else ""
     earlier = [each for each in series[: series.index(first)] if each.site.hook not in ("token_ids", "router_experts")]
     if earlier:

@@ -20,7 +20,10 @@ class Routing(NamedTuple):
 
 
 class Router:
-    """`theirs` is [positions, k]. Flips with a margin up to `replay` take the sampler's side."""
+    """Compares one layer's experts with the sampler's, which are `theirs`, [positions, k].
+
+    Where the choices differ by a margin of up to `replay`, the model is given the sampler's experts.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class Router:
 
     def _compare(self, chosen: Tensor) -> Tensor:
         scores, self._scores, k = self._scores, None, chosen.shape[1]
-        if scores is None:  # any flip may then be a tie
+        if scores is None:  # without the router's scores, any flip may be a tie
             ties = torch.zeros(len(chosen))
         else:
             best = nn.functional.pad(scores, (0, 1), value=-math.inf).topk(k + 1).values

@@ -34,7 +34,8 @@ class Logprobs:
         self._all_theirs = record.logprobs
         self._all_ours = np.empty_like(record.logprobs)
         self._top_kl: Array | None = None
-        self._sizes = np.empty_like(record.logprobs)  # of each row's largest logit, with which rounding errors grow
+        # The size of each row's largest logit, since rounding errors grow with it.
+        self._sizes = np.empty_like(record.logprobs)
         self._first_logits = torch.empty(0)
 
     @property
@@ -68,7 +69,7 @@ class Logprobs:
             self._top_kl[rows] = _top_kl(theirs.double(), ours.double().masked_fill(ids < 0, -math.inf)).numpy()
 
     def errors(self, ours: Array, theirs: Array, first: int = 0, temperature: float | None = None) -> Errors:
-        """Between two lists of logprobs for the compared tokens from `first` on."""
+        """Returns the errors between two lists of logprobs, for the compared tokens from `first` on."""
         rows = slice(first, first + len(ours))
         sizes = np.maximum(self._sizes[self.compared[rows]] / (temperature or self.temperature), 1)
         values = np.nan_to_num(np.abs(gaps(ours, theirs)) / sizes, nan=math.inf, posinf=math.inf)
@@ -80,7 +81,10 @@ class Logprobs:
         return _pick(_log_softmax(logits, temperature), self._record.token_ids[self.compared[: len(logits)]])
 
     def fit_temperature(self, target: Array) -> float:
-        """By least squares, on ever finer grids, since the loss may have several dips."""
+        """Fits a temperature by least squares.
+
+        It searches ever finer grids, since the loss may have several local minima.
+        """
         best, reach, points = 0.0, math.log(_FIT_RANGE), 29
         while reach > 1e-7:
             grid = np.linspace(best - reach, best + reach, points)
@@ -119,7 +123,10 @@ def _pick(logprobs: Tensor, token_ids: Array) -> Array:
 
 
 def _penalize(logits: Tensor, sampling: Mapping[str, Any], prompt: Array, output: Array, first: int) -> None:
-    """In place, as Sampling defines it. It shares no code with the worker, whose work it checks."""
+    """Applies the request's penalties and bias in place, as Sampling defines them.
+
+    It shares no code with the worker, whose work it checks.
+    """
     repetition = sampling.get("repetition_penalty", 1)
     frequency, presence = sampling.get("frequency_penalty", 0), sampling.get("presence_penalty", 0)
     if repetition != 1 or frequency or presence:

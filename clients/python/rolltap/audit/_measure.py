@@ -86,7 +86,10 @@ class Measurement:
                 self.skipped.setdefault(site, "the model gave no such rows")
 
     def judged(self, noise: Noise) -> list[Errors]:
-        """The series, and then the logprobs if there are any, each with where unseen flips could have reached it."""
+        """Returns the errors of each series, and then of the logprobs if there are any.
+
+        Each is marked with the first position that an unrecorded expert flip could have affected.
+        """
         series = [*self.series]
         if self.logprobs:
             series.append(self.logprobs.errors(self.logprobs.ours, self.logprobs.theirs))
@@ -112,14 +115,14 @@ class Measurement:
             )
         except NotFoundError as failure:
             self.skipped[site] = str(failure)
-            self._wait = 0  # the others have had that time too
+            self._wait = 0  # the remaining series have had the same time to arrive
             return None
         if array.dtype.name == "bfloat16":
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16), spans
         return torch.from_numpy(array), spans
 
     def _audited_rows(self, site: Site, window: range) -> _Stored | None:
-        """None if they cannot be read, or if other weights made them all."""
+        """Reads a window's rows that the audited weights made. Returns None if there are none, or if the read fails."""
         if not (read := self._read(site, window)):
             return None
         rows, spans = read
@@ -132,7 +135,10 @@ class Measurement:
         return _Stored(positions, _select(rows, positions - window.start))
 
     def _is_audited(self, version: str) -> bool:
-        """A producer that names no versions, as tap() does, leaves nothing to tell its rows apart by."""
+        """Whether a version is the audited one.
+
+        Rows from a producer that names no versions, such as tap(), all count.
+        """
         return self.version in (None, version) or not (version or self.record.weight_versions)
 
     def _audited(self, spans: Sequence[WeightSpan], window: range) -> Array:
@@ -154,7 +160,8 @@ class Measurement:
         if site.hook == "router_weights":  # in the order of the experts, which rounding may change
             ours, theirs = ours.sort().values, theirs.sort().values
         if theirs.is_floating_point():
-            ours = torch.where(theirs.isinf(), ours.to(stored_as), ours)  # what overflowed in storage
+            # A value that overflowed in storage must overflow here too.
+            ours = torch.where(theirs.isinf(), ours.to(stored_as), ours)
             if not site.hook.endswith(_NO_DTYPE):
                 self.dtypes.add(narrowest_holding(theirs))
         return positions, distances(ours, theirs), stored_as
@@ -168,7 +175,7 @@ class Measurement:
         if not (measured := self._distances(site, window, ours)):
             return
         place = len(self.series)
-        if site.hook in ATTENTION:  # its rows come when the module ends, so after those of its output projection
+        if site.hook in ATTENTION:  # attention's rows arrive when its module ends, after its output projection's
             after = [self._points.get(Site(hook, site.layer)) for hook in ("z", "attn_out")]
             modules = [point.module for point in after if point]
             while place and self._module(self.series[place - 1].site) in modules:
@@ -243,7 +250,7 @@ class Measurement:
 
 
 def _select(rows: Tensor, indices: Array) -> Tensor:
-    """Makes no copy if `indices`, which ascend, are all the rows."""
+    """Returns the rows at the ascending `indices`, without a copy if those are all the rows."""
     return rows if len(indices) == len(rows) else rows[torch.from_numpy(indices)]
 
 

@@ -1,4 +1,4 @@
-"""Runs a model that is not ours, and leaves it as it was."""
+"""Runs the caller's model, and leaves it as it was."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -45,7 +45,7 @@ def compute_dtype(model: Any) -> torch.dtype:
     if torch.is_autocast_enabled(model.device.type):
         dtypes.add(torch.get_autocast_dtype(model.device.type))
     if model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        dtypes.add(torch.float16)  # which has as many digits
+        dtypes.add(torch.float16)  # TF32 has as many digits as float16
     return coarsest(torch.float32, *dtypes)
 
 

@@ -14,9 +14,11 @@ LOGPROBS = Site("logprobs", None)
 
 # Limits on one token's error and on a series' typical error, in units of epsilon * sqrt(layers passed).
 _ACTIVATION_FACTORS = (12.0, 2.5)
-# The same in epsilons. Relative to the largest logit, a deep model measures no noisier than a shallow one.
+# The same limits for logprobs, in epsilons. Relative to the largest logit, a deep model measures no noisier than a
+# shallow one.
 _LOGPROB_FACTORS = (8.0, 1.25)
-# float32 adds up its sums in float32 too, where the half types have a wider accumulator. So its noise is more epsilons.
+# float32 accumulates its sums in float32, while the half types use a wider accumulator. So float32's noise is a larger
+# multiple of its epsilon.
 _FLOAT32_EPSILON = 16 * torch.finfo(torch.float32).eps
 # Fewer tokens than this have no typical error.
 _MIN_TYPICAL = 8
@@ -38,7 +40,11 @@ class Errors:
 
     @property
     def typical(self) -> float:
-        """Most logprobs are near 0 and hardly move, so their median says little. But unseen flips spoil a mean."""
+        """The typical error: the mean for logprobs, and otherwise the median.
+
+        Most logprobs are near 0 and hardly move, so their median says little. Where an unrecorded expert flip could
+        spoil their mean, they use the median too.
+        """
         by_mean = self.site == LOGPROBS and self.unsure_from is None
         return float(np.mean(self.values) if by_mean else np.median(self.values))
 
@@ -48,7 +54,7 @@ class Noise:
     dtype: torch.dtype  # the coarser of the two that the models compute in
 
     def limits(self, site: Site, depth: int, stored_as: torch.dtype = torch.float32) -> tuple[float, float]:
-        """For one token, and for the typical one. Rounding errors add up like a random walk."""
+        """Returns the limits for one token and for the typical token. Rounding errors add up like a random walk."""
         single, typical = _LOGPROB_FACTORS if site == LOGPROBS else _ACTIVATION_FACTORS
         unit = max(torch.finfo(self.dtype).eps, _FLOAT32_EPSILON) * math.sqrt(max(depth, 1))
         storage = torch.finfo(stored_as).eps
@@ -65,7 +71,8 @@ class Noise:
         if errors.systematic:
             return int(positions[(values >= min(values.mean(), typical)).argmax()])
         if len(values) >= _MIN_TYPICAL and errors.typical > typical:
-            # Where the tokens before the first gross error are sound, a chance outlier among them is not the start.
+            # If the tokens before the first gross error are within the limits, a chance outlier among them is not where
+            # the difference starts.
             gross = int((values > single).argmax())
             sound = gross > 0 and np.median(values[:gross]) <= typical
             return int(positions[gross if sound else (values > typical).argmax()])
@@ -81,7 +88,10 @@ def coarsest(*dtypes: torch.dtype) -> torch.dtype:
 
 
 def narrowest_holding(values: Tensor) -> torch.dtype:
-    """A half-precision model's rows show it, even if they were stored as float32."""
+    """Returns the narrowest dtype that holds the values exactly.
+
+    That reveals a half-precision model even if its rows were stored as float32.
+    """
     for dtype in (torch.bfloat16, torch.float16):
         if values.dtype == dtype or torch.equal(values.to(dtype).to(values.dtype), values):
             return dtype
@@ -89,7 +99,7 @@ def narrowest_holding(values: Tensor) -> torch.dtype:
 
 
 def difference(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Is 0 where both have the same infinity, or both have NaN."""
+    """Returns the elementwise difference, with 0 where both have the same infinity or both have NaN."""
     return (ours - theirs).masked_fill_((ours == theirs) | (ours.isnan() & theirs.isnan()), 0)
 
 
@@ -100,7 +110,7 @@ def distances(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def relative(measured: Tensor) -> Array:
-    """From `distances`. A row that happens to be short is measured against the median one."""
+    """Turns `distances` into relative errors. A row that happens to be short is measured against the median row."""
     apart, length = measured
     length = length.clamp(min=length.median()).clamp(min=torch.finfo(torch.float32).tiny)
     errors: Tensor = apart / length

@@ -33,7 +33,10 @@ def encoders(model: nn.Module) -> dict[nn.Module, int]:
 
 @contextmanager
 def shifted(model: nn.Module, shift: Shift) -> Iterator[None]:
-    """Acts where the ids are used, so it overrides whatever the model did to them on the way."""
+    """Shifts the position ids in the modules that use them.
+
+    That overrides whatever the model did to the ids on the way.
+    """
     with ExitStack() as hooks:
         for module, index in encoders(model).items():
             hooks.enter_context(module.register_forward_pre_hook(partial(_replace, shift, index), with_kwargs=True))

@@ -17,7 +17,7 @@ def dtype_name(dtype: str | torch.dtype) -> str:
 
 
 def verdict(comparisons: Sequence[Comparison], causes: Sequence[Cause], partly: bool, only: str | None) -> str:
-    """`only` is the audited version, if what other versions made was left out."""
+    """Returns the audit's one sentence. `only` is the audited version, if what other versions made was left out."""
     first = next((each for each in comparisons if each.first_position is not None), None)
     if first is None:
         finding = "The model agrees with the sampler within rounding noise"
@@ -59,7 +59,7 @@ def describe_left_out(parts: Sequence[LeftOut]) -> list[str]:
 def notes(
     store: TelemetryClient, plain: Measurement, series: Sequence[Errors], noise: Noise, assumed: torch.dtype | None
 ) -> list[str]:
-    """`assumed` is the sampler's dtype, if it is only a guess."""
+    """Returns the report's notes. `assumed` is the sampler's dtype, if that is only a guess."""
     record = plain.record
     found = [f"Not compared: {each}." for each in plain.describe_skipped()]
     found += [f"Left out: {each}." for each in describe_left_out(left_out(plain))]

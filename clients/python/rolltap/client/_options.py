@@ -83,7 +83,7 @@ def set_options(request: Any, options: Mapping[str, Any], allowed: type) -> None
 
 
 def set_fields(message: M, **fields: object) -> M:
-    """Sets those that are not None, and names the one whose type is wrong."""
+    """Sets the fields whose values are not None. A value of the wrong type raises an error that names its field."""
     for name, value in fields.items():
         if value is not None:
             with converting(name):
@@ -92,7 +92,7 @@ def set_fields(message: M, **fields: object) -> M:
 
 
 def prompt_messages(prompts: Sequence[Prompt] | str, field: str = "prompts") -> list[generation_pb2.Prompt]:
-    """A lone string is one prompt, and not a prompt per character."""
+    """Converts prompts to messages. A lone string is one prompt, and not a prompt per character."""
     messages = []
     with converting(field):
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
@@ -117,7 +117,7 @@ def _has_field(message: Message, name: str) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy and torch values as Python's own."""
+    """Converts NumPy and torch values to Python's own types."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -131,7 +131,7 @@ _CONVERTERS: Mapping[str, Callable[[Any], Any]] = {
     "capture": capture_message,
     "sampling_mask": _mask_mode,
     "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
-    # JSON has only string keys, so biases that came through it have them.
+    # JSON has only string keys, so a bias that was loaded from JSON has its token ids as strings.
     "logit_bias": lambda bias: {int(key) if isinstance(key, str) else key: value for key, value in dict(bias).items()},
     "tools": lambda tools: [to_json(tool) for tool in tools],
     "tool_choice": lambda choice: choice if isinstance(choice, str) else to_json(choice),

@@ -1,4 +1,4 @@
-"""Reads a list of windows, here or in a new process. This module is that process' program, so it loads no torch."""
+"""Reads a list of windows, here or in a helper process. The helper runs this module, so it imports no torch."""
 
 import os
 import pickle
@@ -27,7 +27,10 @@ class Reader:
         return ahead(self._read, self.windows)
 
     def in_new_process(self) -> Generator[Rows, None, None]:
-        """For a forked process, where gRPC can hang or crash on the locks and threads that it had in the parent."""
+        """Reads the windows in a new process.
+
+        A forked process needs that, since gRPC can hang or crash there on the locks and threads that it inherited.
+        """
         command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as child:
@@ -52,7 +55,7 @@ class Reader:
 
 
 def main() -> None:
-    # It ends with the process that reads from it, and quietly.
+    # The parent handles Ctrl-C. This process ends without a traceback when the parent closes the pipe.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     reader: Reader = pickle.load(sys.stdin.buffer)

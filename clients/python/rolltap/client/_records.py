@@ -66,7 +66,7 @@ class RequestRecord:
 
 
 def read_record(parts: Sequence[pb.RequestRecord]) -> RequestRecord:
-    """The first part has all but the rest of the arrays."""
+    """Joins a record's replies. The first has every field, and later ones only continue the long fields."""
     first = parts[0]
     token_ids = np.concatenate([from_tensor(part.token_ids) for part in parts if part.HasField("token_ids")])
     logprobs = [from_tensor(part.logprobs) for part in parts if part.HasField("logprobs")]

@@ -5,12 +5,15 @@ import time
 
 from rolltap._wire.errors import invalid
 
-# Seconds that an address is passed over after it was unreachable or stopping.
+# Seconds for which an address is skipped after it was unreachable or stopping.
 _SHUN_SECONDS = 1.0
 
 
 class Replicas:
-    """Threads may share one: a race costs at most a call to an address that is down."""
+    """Chooses the address for each call.
+
+    Threads may share it without a lock: a race costs at most one call to an address that is down.
+    """
 
     def __init__(self, address: str) -> None:
         whole = ":///" in address or address.startswith(("ipv4:", "ipv6:", "unix:"))  # gRPC's own schemes

@@ -69,7 +69,7 @@ class Rollout:
 
 
 async def collect(call: Replies, *, stream: bool) -> AsyncGenerator[tuple[Rollout, Delta], None]:
-    """Reads a call's replies, and yields each rollout as it ends. With `stream`, it yields every piece with news."""
+    """Reads a call's replies, and yields each rollout as it ends. With `stream`, it yields each new piece instead."""
     collectors: dict[int, Collector] = defaultdict(Collector)
     async with aclosing(call) as replies:
         async for reply in replies:

@@ -35,7 +35,7 @@ class _Store(Protocol):
 
 
 class _Source(NamedTuple):
-    """The positions that one turn has."""
+    """The positions of a series that one turn has stored."""
 
     request_id: str
     positions: range
@@ -103,7 +103,7 @@ class SampleRead:
         return range(start, end)
 
     def _sources(self) -> Iterator[_Source]:
-        """Earliest first, so that a position comes from the pass that first consumed it."""
+        """Yields the turns earliest first, so that a position comes from the pass that first consumed it."""
         for request_id in self._sample.captured_request_ids:
             wait, timeout = self._time_left()
             try:

@@ -147,7 +147,7 @@ def _sample(info: session_pb2.SampleInfo, arrays: dict[str, Array]) -> Sample:
 
 
 def _from_all(samples: Sequence[Sample], name: str) -> list[Any] | None:
-    """None if no sample has it."""
+    """Returns each sample's value of `name`, or None if no sample has one. Raises if only some have."""
     values = [getattr(sample, name) for sample in samples]
     lacking = [index for index, value in enumerate(values) if value is None]
     if 0 < len(lacking) < len(samples):

@@ -204,7 +204,9 @@ class TelemetryClient:
         limit: int | None = None,
         timeout: float | None = None,
     ) -> Iterator[RequestSummary]:
-        """Yields the recorded requests that meet every filter, newest first. Writes meanwhile repeat or hide none.
+        """Yields the recorded requests that meet every filter, newest first.
+
+        Concurrent writes neither repeat nor hide a request.
 
         Args:
             since, until: The request began in [since, until). A time without a zone is local.
@@ -257,7 +259,10 @@ class TelemetryClient:
     def _call(
         self, rpc: str, request: Any, reply: type[M], read: Callable[[Iterator[M]], R], timeout: float | None
     ) -> R:
-        """A repeat starts over, with what is left of the request's wait."""
+        """Makes a streaming call and reads its replies.
+
+        A retry starts over, with what is left of the request's wait.
+        """
         wait_until = time.monotonic() + getattr(request, "wait_seconds", 0)
 
         async def attempt(left: float | None) -> R:

@@ -23,7 +23,7 @@ Reply = TypeVar("Reply", bound=Message)
 
 # How long a call that is safe to repeat is repeated while its service is unavailable.
 RETRY_SECONDS = 10.0
-# The reasons that are about one replica. The first is gRPC's own.
+# The reasons that mean one replica is down, so that another may answer. UNAVAILABLE comes from gRPC itself.
 _REPLICA_DOWN = ("UNAVAILABLE", "STOPPING")
 
 
@@ -47,11 +47,11 @@ class Transport(ABC):
     def stream(
         self, rpc: str, request: Message, parse: Callable[[bytes], R], timeout: float | None
     ) -> AsyncGenerator[R, None]:
-        """Closing the generator cancels the call."""
+        """Makes a call that streams its replies. Closing the generator cancels the call."""
 
     @abstractmethod
     async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
-        """Goes to the address that answered last, since it is not repeated."""
+        """Streams requests to the address that answered last, since an upload cannot be retried on another."""
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -77,7 +77,7 @@ class Transport(ABC):
                     untried -= 1
                     continue
                 wait = max(pause, failure.retry_after or 0) * random.uniform(1, 1.5)
-                # Where nothing has ever answered, the address is more likely wrong than restarting.
+                # If no address has ever answered, the address is more likely wrong than restarting.
                 hopeless = failure.reason in ("SLOW_READER", *final) or not self._replicas.last_answered
                 if hopeless or time.monotonic() + wait > give_up:
                     raise
@@ -90,7 +90,7 @@ class Transport(ABC):
         timeout: float | None,
         final: Collection[str] = (),
     ) -> AsyncGenerator[R, None]:
-        """`retrying` up to the first item. After that, a repeat would mix two answers."""
+        """Retries as `retrying` does, but only until the first item. A later retry would mix two attempts' answers."""
 
         async def begin(left: float | None) -> tuple[AsyncGenerator[R, None], R | None]:
             items = attempt(left)
@@ -109,7 +109,7 @@ class Transport(ABC):
     async def pages(
         self, rpc: str, request: Any, reply: type[Reply], timeout: float | None
     ) -> AsyncGenerator[Reply, None]:
-        """`timeout` is for each page."""
+        """Yields each page of a listing. `timeout` applies to each page."""
         while True:
             page: Any = await self.call_retrying(rpc, request, reply, timeout)
             yield page
@@ -147,7 +147,7 @@ class Transport(ABC):
 class BlockingTransport(Transport):
     def __init__(self, address: str, credentials: Credentials, retry_seconds: float = 0) -> None:
         super().__init__(address, credentials, retry_seconds)
-        for each in self._replicas.addresses:  # now, so that threads do not race to open them
+        for each in self._replicas.addresses:  # open every channel now, so that threads do not race to open them
             self._channel(each)
 
     async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
@@ -180,7 +180,11 @@ class BlockingTransport(Transport):
 
 
 class AsyncTransport(Transport):
-    """Opens its channels on first use: each belongs to the loop that it was made in, which may not run yet."""
+    """A transport for asyncio.
+
+    It opens its channels on first use, because a channel belongs to the event loop that made it, and that loop may not
+    be running yet.
+    """
 
     _aio = True
 

@@ -78,7 +78,7 @@ def positions(record: RequestRecord, site: Site, skip_shared: bool) -> list[rang
 def version_spans(
     store: TelemetryClient, request_id: str, site: Site, ranges: Iterable[range], wait: float
 ) -> Iterator[WeightSpan]:
-    """The weight versions of `ranges`. It fails as a read of them would, but fetches no rows."""
+    """Returns the weight versions of the rows in `ranges`. It fails where a read would, but fetches no rows."""
     for window in cut(ranges, WINDOW_ROWS):  # to stay under the service's limit on stored rows
         if site.hook in hooks.ATTENTION:
             raise refuse_attention(site)
@@ -95,7 +95,7 @@ def read_layout(store: TelemetryClient, request_id: str, site: Site, position: i
     if site.hook in hooks.ATTENTION:
         raise refuse_attention(site)
     row = patiently(partial(store.read, request_id, *site, start=position, end=position, wait=wait))
-    if len(row):  # [heads, 0, 0], under a name of another producer's
+    if len(row):  # attention under another producer's name, whose empty window is [heads, 0, 0]
         raise refuse_attention(site)
     return Layout(row.dtype, row.shape[1:])
 
@@ -103,7 +103,7 @@ def read_layout(store: TelemetryClient, request_id: str, site: Site, position: i
 def read_rows(
     store: TelemetryClient, site: Site, layout: Layout, request_id: str, window: range, token_ids: Array, wait: float
 ) -> Rows:
-    """`token_ids` are those of the whole request."""
+    """Reads one window's rows. `token_ids` are those of the whole request."""
     start, end = window.start, window.stop
     values, spans = patiently(partial(store.read_with_versions, request_id, *site, start=start, end=end, wait=wait))
     if (found := Layout(values.dtype, values.shape[1:])) != layout:
@@ -114,7 +114,7 @@ def read_rows(
 
 
 def patiently(call: Callable[[], R]) -> R:
-    """Repeats a call for as long as the service asks for that, up to RETRY_SECONDS."""
+    """Retries a call while the service's errors give a retry delay, for up to RETRY_SECONDS."""
     deadline = time.monotonic() + RETRY_SECONDS
     while True:
         try:
@@ -126,7 +126,7 @@ def patiently(call: Callable[[], R]) -> R:
 
 
 def ahead(call: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
-    """`map`, with CALLS_IN_FLIGHT calls under way. `Executor.map` would start them all, and hold every result."""
+    """Like `map`, with CALLS_IN_FLIGHT calls under way. `Executor.map` would start every call and hold every result."""
     pending: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(CALLS_IN_FLIGHT)
     try:

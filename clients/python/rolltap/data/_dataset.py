@@ -109,7 +109,7 @@ class ActivationDataset(IterableDataset[ActivationBatch]):
         self._pid = os.getpid()  # of the process that `_store` belongs to
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it before each epoch, on every rank. Otherwise each has the same order."""
+        """Call this before each epoch, on every rank. Otherwise every epoch has the same order."""
         _check_integer("epoch", epoch, 0)
         self._epoch.fill_(epoch)
 

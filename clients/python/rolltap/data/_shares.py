@@ -1,4 +1,4 @@
-"""Divides an epoch among ranks and their workers. Each works out its own share, and no two need to talk."""
+"""Divides an epoch among ranks and their workers. Each computes its own share, with no communication."""
 
 from collections.abc import Iterator
 
@@ -9,14 +9,18 @@ from rolltap._wire.tensors import Array
 
 
 def batch_sizes(rows: int, batch_size: int, ranks: int) -> Array:
-    """[steps, ranks]. Every rank has a batch in every step, since one that ran out would hang the others."""
+    """Returns the batch sizes as [steps, ranks].
+
+    Every rank has a batch in every step, since a rank that ran out would hang the others.
+    """
     steps = -(-rows // (batch_size * ranks))
     if rows < steps * ranks:
         raise invalid(
             "batch_size", f"{rows} rows in batches of {batch_size} leave one of {ranks} ranks without a batch"
         )
     full = (steps - 1) * ranks
-    if rows - full * batch_size < ranks:  # too few for the last step, so the one before gives some up
+    # The last step cannot give every rank a row, so it takes some from the step before.
+    if rows - full * batch_size < ranks:
         full -= ranks
     sizes = np.full(steps * ranks, batch_size)
     size, larger = divmod(rows - full * batch_size, len(sizes) - full)

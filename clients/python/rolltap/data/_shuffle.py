@@ -10,8 +10,11 @@ from rolltap._wire.tensors import Array
 def shuffled(
     blocks: Iterator[Sequence[Array]], sizes: Sequence[int], capacity: int, random: np.random.Generator
 ) -> Iterable[list[Array]]:
-    """Draws a batch of each size. A block, like a batch, is columns of equal length; the sizes use up all blocks."""
-    left, held = sum(sizes), 0  # rows not yet taken in, and in the buffer
+    """Yields a random batch of each size in `sizes`.
+
+    A block and a batch are both columns of equal length, and the sizes must add up to the rows of all blocks.
+    """
+    left, held = sum(sizes), 0  # the rows not yet read, and the rows in the buffer
     buffer: list[Array] = []
     block: Sequence[Array] = ()
     for size in sizes:

@@ -20,14 +20,17 @@ class Scores(NamedTuple):
 
 
 class Lens(Protocol):
-    """Is entered while an attention module runs, and can then tell its scores."""
+    """Observes an attention module. Enter it while the module runs, and then ask it for the scores."""
 
     def __enter__(self) -> Any: ...
 
     def __exit__(self, kind: Any, value: Any, traceback: Any, /) -> None: ...
 
     def scores(self, row: int, columns: range, past: int, sinks: int) -> Scores | None:
-        """For these columns of a batch row. `sinks` of the last keys are not positions. None if it saw no attention."""
+        """Returns the scores for these columns of a batch row, or None if no attention ran.
+
+        The last `sinks` keys are attention sinks, and not positions.
+        """
 
 
 class KernelLens(TorchFunctionMode):
@@ -35,7 +38,7 @@ class KernelLens(TorchFunctionMode):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self._width = width  # of the pass
+        self._width = width  # the number of columns in the pass
         self._logits: Tensor | None = None
         self._sdpa: dict[str, Any] = {}
 
@@ -67,7 +70,7 @@ class KernelLens(TorchFunctionMode):
 
     def _from_sdpa(self, row: int, own: slice) -> Tensor:
         query, key, mask = self._sdpa["query"], self._sdpa["key"], self._sdpa.get("attn_mask")
-        # For a single token, transformers may stand the heads that share a key head where the positions would be.
+        # For a single token, transformers may put the query heads that share a key head on the axis of positions.
         queries = query[row].reshape(-1, self._width, query.shape[3])
         values = scaled_products(queries[:, own], key[row], self._sdpa.get("scale"))
         if self._sdpa.get("is_causal"):
@@ -97,5 +100,5 @@ def sees_later_keys(scores: Tensor, first_query: int, sinks: int) -> Tensor:
 
 
 def _hidden_to_inf(values: Tensor) -> Tensor:
-    """transformers hides a key by adding the least finite number."""
+    """Returns the scores with -inf for hidden keys, which transformers hides by adding the least finite number."""
     return values.float().masked_fill(values <= torch.finfo(values.dtype).min / 2, -math.inf)

@@ -36,7 +36,7 @@ class Prompts:
     token_ids: Tensor  # [rows, columns], on the host
     columns: list[list[int]]  # for each row, the column of each position
     cached: int  # how many columns the cache held before the call
-    other_inputs: list[str]  # the names of the inputs that token ids do not tell, such as an image's
+    other_inputs: list[str]  # the names of the inputs beside token ids, such as an image's `pixel_values`
 
     @classmethod
     def of(cls, input_ids: Tensor, width: int, inputs: Mapping[str, Any]) -> "Prompts":
@@ -57,7 +57,7 @@ class Prompts:
 
 
 def _others(inputs: Mapping[str, Any]) -> list[str]:
-    """Flags and caches are not data, and so are left out."""
+    """Returns the names of the inputs that carry data beside the text. Flags and caches are left out."""
     return sorted(
         name
         for name, value in inputs.items()
@@ -92,17 +92,20 @@ class Request:
         self.record = record
         self.columns = columns  # of each position so far
         self.window = window  # the positions to capture
-        self.sites = sites  # of all ranks
-        self.streams = list(streams)  # this rank's
+        self.sites = sites  # the sites that all ranks capture together
+        self.streams = list(streams)  # the streams that this rank sends
         self._open = streams
         self.logprobs: list[float] | None = None
 
     def takes(self, row: int, new: range, past: int) -> Iterator[Take]:
-        """For a pass whose input begins at column `past`, and that is the first to see the columns `new`."""
+        """Yields what to capture from a pass.
+
+        Its input begins at column `past`, and no earlier pass saw the columns `new`.
+        """
         start = max(self.window.start, bisect_left(self.columns, new.start))
         end = min(self.window.stop, bisect_left(self.columns, new.stop))
         for run in self._runs(start, end):
-            if run.start > start:  # a stream has one take in a pass
+            if run.start > start:  # a stream takes one run in a pass, so a run after padding needs new streams
                 self._open = [replace(stream) for stream in self._open]
                 self.streams += self._open
             first = self.columns[run.start] - past

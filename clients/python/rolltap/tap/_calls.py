@@ -31,7 +31,7 @@ def is_tapped(model: nn.Module) -> bool:
 
 
 class _Uncopyable:
-    """A copy of a tapped model would keep the stand-ins, and so run the original's weights."""
+    """Makes copying a tapped model fail. A copy would keep the wrapped methods, and so run the original's weights."""
 
     def __reduce__(self) -> NoReturn:
         raise invalid("model", "cannot be copied or pickled while it is tapped; do that outside the block")
@@ -47,7 +47,7 @@ class Calls:
 
     @contextmanager
     def around(self, model: nn.Module) -> Iterator[None]:
-        """Shadows methods on the instance, so other models of the class are untouched."""
+        """Wraps the model's methods on the instance, so that other models of its class are untouched."""
         stand_ins: dict[str, Method] = {
             "forward": partial(self._outer_forward, model),
             "generate": self._generate,
@@ -71,7 +71,10 @@ class Calls:
                 pass
 
     def _wrap(self, method: Method, stand_in: Method) -> Method:
-        """The stand-in gets the method, and every argument by name. generate() reads forward()'s signature."""
+        """Returns a method that calls `stand_in` with `method` and every argument by name.
+
+        The result keeps the signature of `method`, which generate() inspects.
+        """
         parameters = inspect.signature(method).parameters.values()
         names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
@@ -90,7 +93,8 @@ class Calls:
 
     def _wrap_inner(self, forward: Method) -> Method:
         def stand_in(method: Method, inputs: dict[str, Any]) -> Any:
-            if self._entered is not None and method not in self._entered:  # a second call would be a user's hook's
+            # The outer pass calls each inner model once, so a second call comes from a user's hook.
+            if self._entered is not None and method not in self._entered:
                 self._entered.add(method)
                 return method(**inputs)
             return method(**inputs) if _is_backward() else self._forward(method, inputs)[0]
@@ -117,7 +121,10 @@ class Calls:
         return output
 
     def _check_hooks_on(self, model: nn.Module, output: Any) -> None:
-        """The user's hooks on the model itself run after forward() has returned, when final_logits is taken already."""
+        """Checks that a user's hook on the model itself leaves the logits alone.
+
+        Such a hook runs after forward() has returned, when final_logits has already been taken.
+        """
         taken = _logits(output).detach().clone()
 
         def check(_model: nn.Module, _args: Any, hooked: Any) -> None:

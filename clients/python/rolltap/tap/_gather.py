@@ -17,7 +17,8 @@ from rolltap._wire.sender import Rows
 from rolltap._wire.tensors import Array
 from rolltap.tap._recording import Block, Recording, Stream, Take, slices
 
-# Rows go out when the average series has this much, which is what storage likes, or when the oldest is this old.
+# Rows are sent when the average series has this many bytes, a size that ClickHouse stores quickly, or when the oldest
+# row has waited this long.
 _SERIES_BYTES = 256 * 1024
 _GATHER_SECONDS = 5.0
 
@@ -64,7 +65,7 @@ class Gatherer:
         self._weight_version = version
 
     def add(self, recording: Recording) -> None:
-        """Does not wait for the device."""
+        """Starts copying a pass's blocks to the host. It does not wait for the device."""
         self._land()
         arrivals: list[torch.cuda.Event] = []
         blocks = [block._replace(values=_to_host(block.values, arrivals)) for block in recording.blocks()]
@@ -115,7 +116,8 @@ class Gatherer:
             self._gathered[stream] = _Gathered(start, since)
         gathered = self._gathered[stream]
         for sites, piece in pieces.items():
-            gathered.pieces[sites].append(piece.copy())  # so that it holds neither pinned memory nor others' rows
+            # A copy, so that the piece keeps neither pinned memory nor other streams' rows alive.
+            gathered.pieces[sites].append(piece.copy())
             gathered.nbytes += piece.nbytes
             self._nbytes += piece.nbytes
         if gathered.nbytes >= _SERIES_BYTES * len(stream.sites) or start + count == stream.recomputed_end:
@@ -148,7 +150,11 @@ class Gatherer:
 
 
 def _by_site(sites: tuple[Site, ...], pieces: list[Array]) -> Iterator[tuple[Site, list[Array]]]:
-    """Joins the pieces for all sites at once, or the sender would visit each step's row of each. Attention's widen."""
+    """Yields each site's pieces.
+
+    They are joined for all sites at once, so that the sender need not visit each step's row of each site. Attention's
+    pieces differ in width, and stay apart.
+    """
     if len(pieces) > 1 and sites[0].hook not in ATTENTION:
         pieces = [np.concatenate(pieces, axis=1)]
     for index, site in enumerate(sites):
@@ -156,13 +162,16 @@ def _by_site(sites: tuple[Site, ...], pieces: list[Array]) -> Iterator[tuple[Sit
 
 
 def _head(sites: tuple[Site, ...], piece: Array, count: int) -> Array:
-    """A piece's first rows. Those of attention have keys only up to their own end."""
+    """Returns a piece's first `count` rows. For attention, it also drops the keys after the last of those rows."""
     later = piece.shape[1] - count
     return piece[:, :count, :, :-later] if sites[0].hook in ATTENTION else piece[:, :count]
 
 
 def _to_host(values: Tensor, arrivals: list[torch.cuda.Event]) -> Tensor:
-    """On CUDA the result is valid once the event that this adds has passed. The next pass runs meanwhile."""
+    """Copies a tensor to the host.
+
+    On CUDA the copy overlaps the next pass, and is valid once the event that this function adds has completed.
+    """
     if not values.is_cuda:
         return values.cpu()
     side = _side_stream(values.device)
@@ -170,7 +179,7 @@ def _to_host(values: Tensor, arrivals: list[torch.cuda.Event]) -> Tensor:
     pinned = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
     with torch.cuda.stream(side):
         pinned.copy_(values, non_blocking=True)
-    values.record_stream(side)  # or the next pass could be given its memory
+    values.record_stream(side)  # keeps the allocator from giving this memory to the next pass during the copy
     arrivals.append(side.record_event(torch.cuda.Event()))
     return pinned
 

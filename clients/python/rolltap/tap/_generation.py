@@ -33,7 +33,7 @@ _REFUSED_ARGUMENTS = {
     "custom_generate": "the tap cannot follow another decoding loop",
     "inputs_embeds": "a request is stored with its token ids, so pass input_ids",
 }
-# Each with the values that turn it off, beside None.
+# The options of generate() that a tap refuses, each with the values besides None that turn it off, and the reason.
 _REFUSED_OPTIONS: Mapping[str, tuple[tuple[object, ...], str]] = {
     "num_beams": ((1,), "beam search moves sequences between rows"),
     "prompt_lookup_num_tokens": ((), "prompt lookup runs tokens that it then takes back"),
@@ -87,16 +87,17 @@ class Generation:
         batch, input_ids = self._batch, inputs["input_ids"]
         if batch is None:
             raise unsupported("generate", "this model has a decoding loop of its own, which the tap cannot follow")
-        if not batch.running:  # a rank goes on for as long as its peers do
+        if not batch.running:  # this rank's rows have ended, but it keeps running while other ranks do
             return forward(**inputs)
-        # A prefill may come in chunks. A later pass ends with the newest token, and without a cache has all the others.
+        # A prefill may come in chunks. A decoding pass ends with the newest token, and without a cache it also has all
+        # the earlier tokens.
         past = batch.token_ids.shape[1] - input_ids.shape[1] if self._decoding else batch.seen
         if past < 0 or not torch.equal(input_ids.cpu(), batch.token_ids[:, past : past + input_ids.shape[1]]):
             raise unsupported("generate", "the model was run on other tokens than the batch's next ones")
         return batch.run(forward, inputs, past)
 
     def end(self) -> None:
-        """Rows that are still running were cut short by an exception."""
+        """Ends the call. Rows that are still running were cut short by an exception."""
         if self._batch:
             self._batch.finish_all(FINISH_REASON_ABORT)
 
@@ -117,7 +118,10 @@ class Generation:
 
 
 class _Watched(StoppingCriteriaList):
-    """Asks each criterion once, as its parent does, and reports the new tokens and which rows end for what reason."""
+    """Stopping criteria that also report the new tokens, and which rows end for what reason.
+
+    Each criterion is still asked exactly once.
+    """
 
     def __init__(
         self, criteria: StoppingCriteriaList, report: Callable[[Tensor, Mapping[FinishReason, Tensor]], None]
@@ -149,14 +153,20 @@ def _refuse_modes(config: GenerationConfig) -> None:
 
 
 def _before_filters(processors: LogitsProcessorList) -> int | None:
-    """The place after all penalties, bias and temperature and before all filters, if the order leaves one."""
+    """Returns the index in `processors` that is after all penalties, bias and temperature, and before all filters.
+
+    Returns None if their order has no such place.
+    """
     place = next((index for index, each in enumerate(processors) if isinstance(each, _FILTERS)), len(processors))
     only_filters = all(isinstance(each, (*_FILTERS, transformers.LogitNormalization)) for each in processors[place:])
     return place if only_filters else None
 
 
 def _sampling(config: Any) -> Sampling:
-    """The options in force, since transformers' defaults are not ours."""
+    """Returns the sampling options in force.
+
+    They are all recorded, since transformers' defaults differ from rolltap's.
+    """
     stop = config.stop_strings
     sampling = Sampling(
         max_tokens=config.max_new_tokens,

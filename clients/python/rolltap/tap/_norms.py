@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 # transformers' own norms that subtract the mean. Other classes named LayerNorm, such as T5's, do not.
 _CENTRED = {"CohereLayerNorm", "Cohere2LayerNorm", "OlmoLayerNorm"}
-_OLMO_EPSILON = 1e-5  # its norm has no attribute for it
+_OLMO_EPSILON = 1e-5  # OLMo's norm has no attribute for its epsilon
 
 
 def normalizer(norm: nn.Module) -> Callable[[Tensor], Tensor] | None:

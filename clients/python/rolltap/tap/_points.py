@@ -15,7 +15,8 @@ from rolltap.tap._norms import normalizer
 
 # What transformers' experts modules call their second argument, the ids [tokens, k] of the experts to run.
 _EXPERT_ARGUMENTS = {"top_k_index", "router_indices"}
-# These project to all queries, then all keys, then all values. Others have the same names and sizes, but interleave.
+# These classes' fused projection gives all queries, then all keys, then all values. Other classes use the same names
+# and sizes, but interleave them.
 _PLAINLY_FUSED = {"ErgoAttention", "GPT2Attention", "Phi3Attention", "Phi4MultimodalAttention"}
 _OUT_PROJECTIONS = ("o_proj", "c_proj", "out_proj", "dense")
 _DOWN_PROJECTIONS = ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2", "w2")
@@ -30,14 +31,15 @@ class Point:
     argument: int | None = None
     width: int | None = None  # of several outputs, the first with this last axis
     arrange: Callable[[Tensor], Tensor] | None = None  # applied to the rows that are taken
-    # The argument as the caller holds it. A pre-hook that replaces a norm's input leaves the residual stream as it was.
+    # Take the argument as the caller passed it. A pre-hook that replaces a norm's input does not change the residual
+    # stream.
     callers: bool = False
     # A module around this one that returns this output plus its own argument `residual`, as Bloom's do.
     adder: nn.Module | None = None
 
 
 def find_layers(model: nn.Module, layer_count: int) -> nn.ModuleList:
-    """Raises LookupError if the layers cannot be told."""
+    """Returns the model's decoder layers. Raises LookupError if they cannot be identified."""
     # modules() goes outside in, so the layers come before any list inside one, such as its experts.
     for module in _decoder(model).modules():
         if isinstance(module, nn.ModuleList) and len(module) == layer_count:
@@ -112,7 +114,7 @@ def _layer_points(layer: nn.Module, config: Any) -> Iterator[tuple[str, Point]]:
         yield from _output_points("attn", attention, _child(attention, *_OUT_PROJECTIONS), after, factor)
     if mlp:
         yield from _mlp_points(mlp)
-        if not _child(layer, "shared_mlp"):  # the layer adds two MLPs' outputs, so neither is mlp_out
+        if not _child(layer, "shared_mlp"):  # with a shared MLP, the layer adds two outputs, so neither is mlp_out
             after = after_mlp or _child(layer, "resid_mlp_dropout", "post_mlp_dropout")
             factor = _multiplier(layer, *_RESIDUAL_MULTIPLIERS)
             yield from _output_points("mlp", mlp, _child(mlp, *_DOWN_PROJECTIONS), after, factor)

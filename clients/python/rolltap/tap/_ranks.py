@@ -17,14 +17,17 @@ T = TypeVar("T")
 
 # The hooks between a block's first projections and its last.
 _INSIDE_BLOCK = {"q", "k", "k_scaled", "v", "z", "mlp_post", *ATTENTION}
-# transformers' styles. A module with one of these takes and gives whole tensors.
+# transformers' tensor-parallel styles whose modules take and give whole tensors.
 _WHOLE = {None, "colwise_gather_output", "rowwise_split_input", "embedding_rowwise", "replicated_with_grad_allreduce"}
 # From a colwise module to the next rowwise one, each rank has its own run of the heads or the width.
 _SPLIT = {"colwise", "rowwise"}
 
 
 class ShardsOnly:
-    """Where the rows of a rank other than 0 go."""
+    """The sender for a rank other than 0.
+
+    It passes on only that rank's shards, since rank 0 sends the whole tensors.
+    """
 
     def __init__(self, sender: Sender) -> None:
         self._sender = sender
@@ -35,7 +38,10 @@ class ShardsOnly:
 
 
 class Ranks:
-    """A model that is not split has a group of one. Every rank must make the same calls."""
+    """The ranks that run one model.
+
+    A model that is not split has one rank. Every rank must call the same methods in the same order.
+    """
 
     def __init__(self, model: Any) -> None:
         mesh = getattr(model, "_device_mesh", None)
@@ -67,7 +73,7 @@ class Ranks:
         """What this rank takes: its shard of the split sites, and on rank 0 the others whole."""
         split = tuple(site for site in captured if self.total > 1 and self._is_split(site, sites))
         whole = tuple(site for site in captured if site not in split)
-        if self.rank:  # taking logits widens the head's input, and the head gathers from all ranks
+        if self.rank:  # every rank must take final_logits, which widens the input of a head that gathers from all ranks
             whole = tuple(site for site in whole if site.hook.removesuffix(NORM) == "final_logits")
         return {shard: own for shard, own in [(None, whole), (Shard(self.rank, self.total), split)] if own}
 

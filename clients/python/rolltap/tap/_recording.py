@@ -50,7 +50,8 @@ class Take(NamedTuple):
     row: int
     columns: range
     start: int
-    # For attention: the columns of its keys, counted over the cache and the pass, and how many the cache had.
+    # For attention: the columns of the keys, counted over the cache and the pass, and the number of columns in the
+    # cache.
     keys: Sequence[int] = ()
     past: int = 0
 
@@ -64,14 +65,15 @@ class Block(NamedTuple):
 
 
 class _Group:
-    """The takes that want the same, so that each site is indexed once for all of them."""
+    """Takes with the same sites and dtype, grouped so that each site's tensor is indexed once for all of them."""
 
     def __init__(self, takes: list[Take], width: int, device: torch.device) -> None:
         self.takes = takes
         self.dtype = _DTYPES.get(takes[0].stream.dtype)
         self.rows = torch.tensor([t.row * width + column for t in takes for column in t.columns], device=device)
         self.values: dict[Site, Tensor] = {}
-        self.attention: list[dict[Site, Tensor]] = [{} for _ in takes]  # apart, as each has its own number of keys
+        # One dict for each take, since each has its own number of keys.
+        self.attention: list[dict[Site, Tensor]] = [{} for _ in takes]
 
 
 _Wanted: TypeAlias = list[tuple[Site, _Group]]
@@ -79,7 +81,7 @@ _Wanted: TypeAlias = list[tuple[Site, _Group]]
 
 class Recording:
     def __init__(self, points: Mapping[Site, Point], takes: Sequence[Take], lens: Lens | None = None) -> None:
-        """`lens` is for a caller that computes attention itself."""
+        """A caller that computes attention itself passes its own `lens`."""
         self.takes = [take for take in takes if take.columns]
         self._points = points
         self._lens = lens
@@ -174,7 +176,8 @@ class Recording:
         for module, takers in attending.items():
             hooks.enter_context(module.register_forward_pre_hook(partial(_enter, looking, lens)))
             on_attention = partial(self._on_attention, looking, lens, takers)
-            # It runs first, or the lens would take a softmax in a user's hook for the model's.
+            # This hook runs before the user's, so that the lens does not mistake a softmax in a user's hook for the
+            # model's.
             hooks.enter_context(module.register_forward_hook(on_attention, prepend=True))
 
     def _on_input(self, point: Point, takers: _Wanted, given: list[object], *call: Any) -> None:
@@ -208,7 +211,7 @@ class Recording:
             self._note(site, group, arrange(rows) if arrange else rows)
 
     def _note(self, site: Site, group: _Group, rows: Tensor) -> None:
-        if site in group.values:  # a module that runs twice in a pass has no one value
+        if site in group.values:  # a module that runs twice in a pass has no single value to store
             self._unfit.add(site)
         elif site.hook.endswith(NORM):
             group.values[site] = torch.linalg.vector_norm(rows.reshape(len(rows), -1).float(), dim=1)
@@ -245,7 +248,10 @@ class Recording:
                 values[site] = self._convert(site, [take], rows, group.dtype) if group.dtype else rows.to(scores.dtype)
 
     def _run_for_logits(self, takers: _Wanted, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-        """A caller usually asks for few columns of logits. This has the model compute the wanted ones too."""
+        """Runs the pass so that the model also computes logits for the captured columns.
+
+        A caller such as generate() usually asks for the last column only.
+        """
         model: Any = self._points[Site("final_logits", None)].module
         if (named := inputs.get("return_dict")) is False or (named is None and not model.config.return_dict):
             return self._run_for_logits(takers, forward, {**inputs, "return_dict": True}).to_tuple()
@@ -279,7 +285,10 @@ def slices(takes: Sequence[Take]) -> Iterator[tuple[Take, slice]]:
 
 
 def _redo_last(count: int, head: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:
-    """A product of another shape rounds differently, and the caller's columns must stay as they were, bit for bit."""
+    """Computes the last `count` columns' logits again, alone.
+
+    A matrix product of another shape rounds differently, and the caller must get the same bits as without the tap.
+    """
     return torch.cat([logits[:, :-count], head.forward(args[0][:, -count:])], 1) if count else logits
 
 
@@ -290,7 +299,8 @@ def _place(site: Site) -> str:
 def _argument(index: int, module: nn.Module, args: Any, options: Any) -> Any:
     if index < len(args):
         return args[index]
-    # A wrapper's forward(*args, **kwargs) has no names, and transformers' layers pass their input by this one.
+    # A wrapper's forward(*args, **kwargs) has no parameter names, and transformers' layers pass their input as
+    # `hidden_states`.
     return options.get(argument_names(module)[index], options.get("hidden_states") if index == 0 else None)
 
 

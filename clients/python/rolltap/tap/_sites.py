@@ -11,18 +11,18 @@ from rolltap._wire.hooks import ATTENTION, Site
 from rolltap.tap._points import Point, argument_names, find_layers, named_points, path_points
 from rolltap.tap._recording import Recording, Stream, Take
 
-# Sizes that no other axis of a model is likely to have.
+# The trial pass's shape. No other axis of a model is likely to have these sizes.
 _TRIAL_BATCH, _TRIAL_WIDTH = 2, 11
 
 
 class Sites(dict[Site, Point]):
-    """Raises LookupError if the model's layers cannot be told."""
+    """Finds a model's hooks. Raises LookupError if the model's layers cannot be identified."""
 
     def __init__(self, model: Any, paths: bool) -> None:
         """With `paths`, a trial pass finds the modules that give a row for each token, and checks the named hooks."""
         super().__init__(_points(model, paths))
         self._model, self._paths, self._modules = model, paths, [*model.modules()]
-        # From the trial: the values in one position's row, or for attention, in one key of it.
+        # Measured in the trial pass: how many values one position's row has, or for attention, one key of that row.
         self.sizes: dict[Site, int] = {}
         if paths:
             self._try(model)

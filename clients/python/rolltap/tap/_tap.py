@@ -1,4 +1,4 @@
-"""tap(): puts itself around a model's generate() and forward(), and takes itself out again."""
+"""tap(): wraps a model's generate() and forward() for the length of a `with` block."""
 
 import time
 from bisect import bisect_left
@@ -90,7 +90,7 @@ def tap(
         with Calls(lambda prompts: Batch(prompts, requests.begin(prompts), requests.sites, outlet)).around(model):
             yield requests.taken
     except BaseException:
-        sender.close(timeout)  # logs a failure of its own, which would hide the block's
+        sender.close(timeout)  # logs its own failure, since raising would hide the block's exception
         requests.taken.dropped_ranges = sender.dropped_ranges
         raise
     failure = None
@@ -147,7 +147,7 @@ class _Requests:
         return [self._request(*row, prompts, now) for row in zip(ids, prompts.columns, strict=True)]
 
     def end(self, dropped_ranges: int, failure: RolltapError | None) -> None:
-        """A request is stored only once every rank's part is."""
+        """Raises on every rank if any rank failed, since a request is stored only once every rank's part is."""
         counts, failures = zip(*self.ranks.gather((dropped_ranges, failure)), strict=True)
         self.taken.dropped_ranges = sum(counts)
         if failure := failure or next(filter(None, failures), None):
