@@ -64,6 +64,7 @@ def test_json_has_every_field(listed):
         "prompt_length": 3,
         "output_length": 1,
         "finish_reason": None,
+        "scored": False,
         "weight_versions": [{"version": "v2", "start": 0, "end": 1}],
         "series": [{"hook": "resid_post", "layer": 0, "start": 0, "end": 3}],
     }

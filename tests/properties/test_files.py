@@ -69,6 +69,6 @@ def test_any_audit_is_read_or_refused(tmp_path_factory, document):
     path = tmp_path_factory.getbasetemp() / "audit.json"
     path.write_text(document)
     with suppress(StartupError):
-        audit = read_audit(path, SimpleNamespace(request_id="r", token_ids=[1, 2]))
+        audit = read_audit(path, SimpleNamespace(request_id="r", prompt_token_ids=[0], all_token_ids=[0, 1, 2]))
         assert len(audit["logprob_gaps"]) in (0, 2)
         assert all(isinstance(text, str) for text in [audit["verdict"], *audit["remarks"]])
