@@ -56,7 +56,7 @@ def encode(record: RequestRecord, path: str) -> bytes:
             raise invalid(f"{path}.logprobs", f"has {len(logprobs)} values for {output_length} output tokens")
     header, bias = split_header(record)
     if (size := header.ByteSize()) > MAX_HEADER_BYTES:
-        raise invalid(path, f"has {size} bytes beside its tokens and logit_bias; the most is {MAX_HEADER_BYTES}")
+        raise invalid(path, f"has {size} bytes beside token_ids and logit_bias; the most is {MAX_HEADER_BYTES}")
     _check_weight_versions(record, output_length, path)
     _check_series(record, len(token_ids), path)
     _check_attempt_ends(record, len(token_ids), path)
