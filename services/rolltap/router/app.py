@@ -19,7 +19,7 @@ from rolltap.router.fronts.grpc.fleet import FleetFront
 from rolltap.router.fronts.grpc.generation import GenerationFront
 from rolltap.router.fronts.grpc.sessions import SessionFront
 from rolltap.router.fronts.http.server import listen_http
-from rolltap.router.fronts.http.services import Backend
+from rolltap.router.fronts.http.services import Services
 from rolltap.router.generation.aborts import Aborts
 from rolltap.router.generation.generator import Generator
 from rolltap.router.generation.metrics import RolloutMetrics, read_fleet
@@ -103,10 +103,15 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         stack.push_async_callback(_close_together, http_port, grpc_port)
         http_address = None
         if config.http_port is not None:
-            backend = Backend(generator, chat, sessions, turns, control)
+            http_services = Services(generator, chat, sessions, turns, control)
             http_address = await http_port.enter_async_context(
                 listen_http(
-                    config.host, config.http_port, backend, monitor, lifecycle=config.lifecycle, access=config.access
+                    config.host,
+                    config.http_port,
+                    http_services,
+                    monitor,
+                    lifecycle=config.lifecycle,
+                    access=config.access,
                 )
             )
         server = await grpc_port.enter_async_context(

@@ -7,7 +7,8 @@ import numpy as np
 from rolltap._wire.codec.replies import chunk_field
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array
-from rolltap.router.fronts.grpc.messages import deadline, idempotency_key, read_request, responses
+from rolltap.router.fronts.grpc.messages import deadline, read_request, responses
+from rolltap.router.fronts.idempotency import idempotency_key
 from rolltap.router.generation.generator import Generator
 from rolltap.router.request import Request
 from rolltap.serving.auth.access import Access, Role

@@ -8,6 +8,7 @@ from typing import Any
 from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.chunks import Chunk, in_messages
 from rolltap._wire.errors import invalid
+from rolltap.router.fronts.idempotency import idempotency_key
 from rolltap.router.generation.generator import Batches
 from rolltap.router.request import Request
 from rolltap.serving.rpc.handlers import Context
@@ -17,7 +18,6 @@ from rolltap.v1.generation_pb2 import GenerateRequest
 # The number of `chunks` in each response that has them.
 _CHUNKS = 1
 
-MAX_KEY_BYTES = 256
 DEFAULT_PAGE, MAX_PAGE = 100, 1000
 
 
@@ -50,12 +50,6 @@ async def responses(
                 for chunk in chunks:
                     pieces += encode(_CHUNKS, chunk)
                 yield b"".join(pieces)
-
-
-def idempotency_key(key: str) -> str:
-    if len(key.encode()) > MAX_KEY_BYTES:
-        raise invalid("idempotency_key", f"may have at most {MAX_KEY_BYTES} bytes")
-    return key
 
 
 def page_size(size: int) -> int:

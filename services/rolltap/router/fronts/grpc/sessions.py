@@ -9,7 +9,8 @@ from rolltap._wire.codec.replies import chat_chunk_field
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array, to_tensor
 from rolltap.router.chat.conversation import read_conversation
-from rolltap.router.fronts.grpc.messages import idempotency_key, page_size, read_request, responses
+from rolltap.router.fronts.grpc.messages import page_size, read_request, responses
+from rolltap.router.fronts.idempotency import idempotency_key
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.turns import Turns
 from rolltap.serving.rpc.handlers import Context

@@ -7,8 +7,8 @@ import time
 from weakref import WeakKeyDictionary
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from rolltap.router.fronts.http.wire import Handler
 from rolltap.serving.process.lifecycle import Calls, Lifecycle, until
 
 log = logging.getLogger(__name__)

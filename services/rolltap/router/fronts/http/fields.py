@@ -9,7 +9,7 @@ import pydantic
 from rolltap._wire.errors import RolltapError, converting, invalid
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.options.fixed_fields import FIXED_FIELDS, Fixed, check_fixed
-from rolltap.router.fronts.http.wire import Json, Strict
+from rolltap.router.fronts.http.bodies import Json, Strict
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.serving.options.validation import wants_mask
 from rolltap.v1.generation_pb2 import (

@@ -1,76 +1,86 @@
-"""What a request must pass before its body is read: the checks against web pages, and its route's role."""
+"""Checks a request's origin and token before its body is read, and gives every error its route's shape."""
 
 import ipaddress
 from collections.abc import Mapping
 
 from aiohttp import web
-from aiohttp.typedefs import Middleware
+from aiohttp.typedefs import Handler
 
-from rolltap._wire.errors import RolltapError
-from rolltap.router.fronts.http.wire import Handler, error_response, json_response, miles_error, openai_error
+from rolltap._wire.errors import RolltapError, error
+from rolltap.router.fronts.http.dialect import Dialect, Route
+from rolltap.router.fronts.http.errors import error_response, explain
 from rolltap.serving.auth.access import Access, Role, is_loopback
 
-ACCESS = web.AppKey("access", Access)
-
-# Each route by name, so that a new one is closed until it is listed.
-_DECLARED = {
-    Role.ANYONE: ["GET /health"],
-    Role.CLIENT: [
-        "POST /generate",
-        "POST /abort_request",  # it asks for more itself if `abort_all` is set
-        "POST /v1/completions",
-        "POST /v1/chat/completions",
-        "POST /v1/responses",
-        "GET /v1/models",
-        "POST /sessions",
-        "GET /sessions/{session}",
-        "DELETE /sessions/{session}",
-        "POST /sessions/{session}/samples",
-        "POST /sessions/{session}/v1/chat/completions",
-        "POST /sessions/{session}/v1/responses",
-        "GET /sessions/{session}/v1/models",
-    ],
-    Role.ADMIN: [
-        "GET /workers",
-        "POST /workers",
-        "DELETE /workers/{worker}",
-        "POST /add_worker",
-        "POST /remove_worker",
-        "GET /list_workers",
-    ],
-}
-ROUTE_ROLES: Mapping[str, Role] = {route: role for role, routes in _DECLARED.items() for route in routes}
+# For each route in aiohttp's router, the dialect and the route that it was made from, in the order of mounting.
+Mounted = Mapping[web.AbstractRoute, tuple[Dialect, Route]]
 
 
-def guard(host: str, access: Access) -> Middleware:
-    # A page's own name can be pointed at 127.0.0.1, and then the browser thinks that it is the same origin. Such a
-    # page has neither a token nor a certificate for its name, so with either of them any name is safe.
-    addresses_only = is_loopback(host) and not (access.has_token or access.tls_cert)
+class Guard:
+    def __init__(self, mounted: Mounted, host: str, access: Access) -> None:
+        self._mounted = mounted
+        self._access = access
+        # In DNS rebinding, a web page points its own host name at 127.0.0.1, so the browser treats the router as the
+        # page's origin. That page has no token and no certificate for its name, so either makes any Host header safe.
+        self._addresses_only = is_loopback(host) and not (access.has_token or access.tls_cert)
 
     @web.middleware
-    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        name = request.host.lower().rpartition("]")[0][1:] or request.host.lower().partition(":")[0]
-        direct = name == "localhost" or _is_address(name)
-        if addresses_only and not direct:
-            return _refusal(403, "FOREIGN_ORIGIN", "a router on loopback answers only to localhost or an IP address")
-        origin = request.headers.get("Origin")
-        if origin is not None and not (direct and origin == f"{request.scheme}://{request.host}"):
-            return _refusal(403, "FOREIGN_ORIGIN", "requests from web pages are refused")
-        if missing := request.match_info.http_exception:
-            return _refusal(missing.status, "NOT_FOUND", f"there is no route {request.method} {request.path[:200]}")
-        resource = request.match_info.route.resource
-        route = f"{'GET' if request.method == 'HEAD' else request.method} {resource.canonical if resource else ''}"
+    async def check(self, http: web.Request, handler: Handler) -> web.StreamResponse:
+        _, route = self._mounted.get(http.match_info.route) or (None, self._nearest_route(http))
         try:
-            access.require(ROUTE_ROLES.get(route), request.headers.get("Authorization"), route)
-        except RolltapError as failure:
-            return error_response(failure, miles_error if request.path.startswith("/sessions") else openai_error)
-        return await handler(request)
+            self._check_origin(http)
+            if missing := http.match_info.http_exception:
+                return _no_route(http, missing, route)
+            self.require(http, route.role, f"{route.method} {route.path}")
+            return await handler(http)
+        except Exception as raised:
+            return error_response(*explain(raised), route.error_shape)
 
-    return check
+    def require(self, http: web.Request, role: Role, what: str) -> None:
+        """Raises unless the request's token grants `role`. A handler calls this if a field needs a higher role."""
+        if (found := self._mounted.get(http.match_info.route)) is None:
+            raise error("PERMISSION_DENIED", "this route belongs to no dialect, so nobody may call it")
+        token = found[0].find_token(http.headers)
+        self._access.require(role, None if token is None else f"Bearer {token}", what)
+
+    def _check_origin(self, http: web.Request) -> None:
+        name = http.host.lower().rpartition("]")[0][1:] or http.host.lower().partition(":")[0]
+        direct = name == "localhost" or _is_address(name)
+        if self._addresses_only and not direct:
+            problem = "a router on loopback answers only to localhost or an IP address"
+            raise RolltapError(problem, reason="FOREIGN_ORIGIN")
+        origin = http.headers.get("Origin")
+        if origin is not None and not (direct and origin == f"{http.scheme}://{http.host}"):
+            raise RolltapError("requests from web pages are refused", reason="FOREIGN_ORIGIN")
+
+    def _nearest_route(self, http: web.Request) -> Route:
+        """Returns the route whose error shape a request gets if it matches no route.
+
+        That is the route that shares the most leading path segments with the request, such as the same path with
+        another method. In a tie, a route whose whole path matches wins, and then the route that was mounted first.
+        """
+        asked = http.rel_url.raw_path.split("/")
+
+        def closeness(route: Route) -> tuple[int, bool]:
+            segments, shared = route.path.split("/"), 0
+            for own, given in zip(segments, asked, strict=False):
+                if own != given and not own.startswith("{"):
+                    break
+                shared += 1
+            return shared, shared == len(segments)
+
+        return max((route for _, route in self._mounted.values()), key=closeness)
 
 
-def _refusal(status: int, reason: str, message: str) -> web.Response:
-    return json_response(openai_error(RolltapError(message, reason=reason), status), status)
+GUARD = web.AppKey("guard", Guard)
+
+
+def _no_route(http: web.Request, missing: web.HTTPException, nearest: Route) -> web.Response:
+    """A 404, or a 405 with the methods that the path does take."""
+    failure = error("NOT_FOUND", f"there is no route {http.method} {http.path[:200]}")
+    response = error_response(failure, missing.status, nearest.error_shape)
+    if allowed := missing.headers.get("Allow"):
+        response.headers["Allow"] = allowed
+    return response
 
 
 def _is_address(name: str) -> bool:

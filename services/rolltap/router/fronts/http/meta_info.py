@@ -9,8 +9,8 @@ import pybase64
 
 from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, weight_spans
 from rolltap._wire.tensors import Array
+from rolltap.router.fronts.http.bodies import Json
 from rolltap.router.fronts.http.fields import ReplayFields, finite
-from rolltap.router.fronts.http.wire import Json
 from rolltap.router.model.vocabulary import Vocabulary
 
 

@@ -5,9 +5,8 @@ import logging
 import time
 
 from aiohttp import web
-from aiohttp.typedefs import Middleware
+from aiohttp.typedefs import Handler, Middleware
 
-from rolltap.router.fronts.http.wire import Handler
 from rolltap.serving.monitoring.monitor import Monitor
 from rolltap.serving.monitoring.traces import call_span
 
@@ -35,9 +34,6 @@ def watching(monitor: Monitor) -> Middleware:
             response = await handler(request)
             code = response.status
             return response
-        except web.HTTPException as refusal:
-            code = refusal.status
-            raise
         except asyncio.CancelledError:
             code = _CALLER_LEFT
             raise

@@ -1,22 +1,25 @@
-"""The HTTP server."""
+"""The HTTP server, and the list of dialects that it mounts."""
 
 import logging
-from collections.abc import AsyncIterator
+import re
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from rolltap._wire.channels import MAX_REQUEST_BYTES
+from rolltap.router.fronts.http.bodies import json_response
 from rolltap.router.fronts.http.connections import CONNECTIONS, Connections
-from rolltap.router.fronts.http.guard import ACCESS, guard
-from rolltap.router.fronts.http.miles import sessions
+from rolltap.router.fronts.http.dialect import Dialect, Route
+from rolltap.router.fronts.http.errors import openai_error
+from rolltap.router.fronts.http.guard import GUARD, Guard, Mounted
+from rolltap.router.fronts.http.miles.routes import MILES
 from rolltap.router.fronts.http.monitor import watching
-from rolltap.router.fronts.http.openai import chat, completions, responses
-from rolltap.router.fronts.http.services import BACKEND, Backend
-from rolltap.router.fronts.http.sglang import generate, workers
-from rolltap.router.fronts.http.wire import json_response
-from rolltap.serving.auth.access import Access
+from rolltap.router.fronts.http.openai.routes import OPENAI
+from rolltap.router.fronts.http.services import SERVICES, Services
+from rolltap.router.fronts.http.sglang.routes import SGLANG
+from rolltap.serving.auth.access import Access, Role
 from rolltap.serving.auth.certificates import https_context
 from rolltap.serving.monitoring.monitor import Monitor
 from rolltap.serving.process.lifecycle import LINGER_SECONDS, Lifecycle
@@ -34,18 +37,46 @@ log = logging.getLogger(__name__)
 log.addFilter(_without_request_text)
 
 
+async def _health(http: web.Request) -> web.Response:
+    if http.app[CONNECTIONS].stopping:
+        return json_response({"status": "stopping"}, 503)
+    return json_response({"status": "ok"})
+
+
+# Health is mounted first, so a path that resembles no route gets its error shape.
+_HEALTH = Dialect("health", [Route("GET", "/health", Role.ANYONE, _health, openai_error)])
+DIALECTS = (_HEALTH, OPENAI, SGLANG, MILES)
+
+
+def mount(app: web.Application, dialects: Sequence[Dialect]) -> Mounted:
+    """Adds the dialects' routes to `app`. Raises ValueError if two dialects share a path, or a route is repeated."""
+    mounted: dict[web.AbstractRoute, tuple[Dialect, Route]] = {}
+    resources: dict[str, tuple[Dialect, web.Resource]] = {}
+    for dialect in dialects:
+        for route in dialect.routes:
+            pattern = re.sub(r"{[^/]*}", "{}", route.path)  # /a/{x} and /a/{y} match the same requests
+            if pattern not in resources:
+                resources[pattern] = dialect, app.router.add_resource(route.path)
+            owner, resource = resources[pattern]
+            if owner is not dialect:
+                raise ValueError(f"the path {route.path} has two owners: the dialects {owner.name} and {dialect.name}")
+            if resource.canonical != route.path or any(added.method == route.method for added in resource):
+                raise ValueError(f"{route.method} {route.path} clashes with another route of {dialect.name}")
+            for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):
+                mounted[resource.add_route(method, route.handler)] = dialect, route
+    return mounted
+
+
 @asynccontextmanager
 async def listen_http(
-    host: str, port: int, backend: Backend, monitor: Monitor, *, lifecycle: Lifecycle, access: Access
+    host: str, port: int, services: Services, monitor: Monitor, *, lifecycle: Lifecycle, access: Access
 ) -> AsyncIterator[str]:
     """Yields the address."""
-    app = web.Application(middlewares=[watching(monitor), guard(host, access)], client_max_size=MAX_REQUEST_BYTES)
-    app[BACKEND] = backend
-    app[ACCESS] = access
+    app = web.Application(middlewares=[watching(monitor)], client_max_size=MAX_REQUEST_BYTES)
+    app[SERVICES] = services
+    guard = app[GUARD] = Guard(mount(app, DIALECTS), host, access)
+    app.middlewares.append(guard.check)
     connections = app[CONNECTIONS] = Connections(app, lifecycle)
-    app.router.add_get("/health", _health)
-    for module in (chat, completions, responses, generate, sessions, workers):
-        app.add_routes(module.routes)
     runner = web.AppRunner(
         app, handler_cancellation=True, access_log=None, logger=log, shutdown_timeout=LINGER_SECONDS / 2
     )
@@ -58,9 +89,3 @@ async def listen_http(
     finally:
         await connections.finish(runner)
         await runner.cleanup()
-
-
-async def _health(http: web.Request) -> web.Response:
-    if http.app[CONNECTIONS].stopping:
-        return json_response({"status": "stopping"}, 503)
-    return json_response({"status": "ok"})

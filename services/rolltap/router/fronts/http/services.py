@@ -12,8 +12,8 @@ from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.replies import Chat
 from rolltap.router.control.control import Control
-from rolltap.router.fronts.grpc.messages import idempotency_key
 from rolltap.router.fronts.http.fields import ReplayFields
+from rolltap.router.fronts.idempotency import idempotency_key
 from rolltap.router.generation.generator import Batches, Generator
 from rolltap.router.request import Request
 from rolltap.router.sessions.sessions import Sessions
@@ -22,7 +22,7 @@ from rolltap.router.sessions.turns import Turns
 
 
 @dataclass(frozen=True)
-class Backend:
+class Services:
     generator: Generator
     chat: Chat
     sessions: Sessions
@@ -51,7 +51,7 @@ class Backend:
         return self.turns.take(session_id, request_key(http), request, conversation, keep_candidates=True)
 
 
-BACKEND = web.AppKey("backend", Backend)
+SERVICES = web.AppKey("services", Services)
 
 
 def request_key(http: web.Request) -> str:

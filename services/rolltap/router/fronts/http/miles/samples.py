@@ -15,7 +15,7 @@ import safetensors.numpy
 from rolltap._wire.chunks import LENGTH
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.tensors import Array
-from rolltap.router.fronts.http.wire import Json, Strict
+from rolltap.router.fronts.http.bodies import Json, Strict
 from rolltap.router.model.vocabulary import TextDecoder, Vocabulary
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.tree import Tree

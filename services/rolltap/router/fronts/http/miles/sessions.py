@@ -7,18 +7,16 @@ from collections.abc import Sequence
 from aiohttp import web
 
 from rolltap._wire.chunks import LENGTH
+from rolltap.router.fronts.http.bodies import Json, Strict, json_response, read_body
 from rolltap.router.fronts.http.fields import Int32
 from rolltap.router.fronts.http.miles.samples import SamplesBody, samples_blob
-from rolltap.router.fronts.http.services import BACKEND, request_key
-from rolltap.router.fronts.http.wire import Json, Strict, errors_as, json_response, miles_error, read_body
+from rolltap.router.fronts.http.services import SERVICES, request_key
 from rolltap.router.sessions.part_codec import load_part, prompt_part
 from rolltap.router.sessions.tokenizers import check_tokenizer
 from rolltap.router.sessions.tree import Turn
 from rolltap.v1.chat_pb2 import Message
 from rolltap.v1.generation_pb2 import Outputs, Sampling
 from rolltap.v1.session_pb2 import SessionSettings
-
-routes = web.RouteTableDef()
 
 
 class CreateBody(Strict):
@@ -32,8 +30,6 @@ class CreateBody(Strict):
     top_logprobs: Int32 | None = None
 
 
-@routes.post("/sessions")
-@errors_as(miles_error)
 async def create_session(http: web.Request) -> web.Response:
     body = await read_body(http, CreateBody)
     settings = SessionSettings(
@@ -42,14 +38,12 @@ async def create_session(http: web.Request) -> web.Response:
         sampling=Sampling(temperature=body.temperature, top_p=body.top_p, top_k=body.top_k),
         outputs=None if body.top_logprobs is None else Outputs(top_logprobs=body.top_logprobs),
     )
-    session = await http.app[BACKEND].sessions.create(settings, request_key(http))
+    session = await http.app[SERVICES].sessions.create(settings, request_key(http))
     return json_response({"session_id": session.id})
 
 
-@routes.get("/sessions/{session}")
-@errors_as(miles_error)
 async def get_session(http: web.Request) -> web.Response:
-    trees = http.app[BACKEND].sessions.trees
+    trees = http.app[SERVICES].sessions.trees
     tree = await trees.load(http.match_info["session"])
     records = []
     for turn in list(tree.turns.values()):  # more may be added meanwhile
@@ -63,23 +57,19 @@ async def get_session(http: web.Request) -> web.Response:
     return web.json_response(text=await asyncio.to_thread(json.dumps, body))
 
 
-@routes.delete("/sessions/{session}")
-@errors_as(miles_error)
 async def delete_session(http: web.Request) -> web.Response:
-    await http.app[BACKEND].sessions.delete(http.match_info["session"], request_key(http))
+    await http.app[SERVICES].sessions.delete(http.match_info["session"], request_key(http))
     return web.Response(status=204)
 
 
-@routes.post("/sessions/{session}/samples")
-@errors_as(miles_error)
 async def get_samples(http: web.Request) -> web.Response:
     body = await read_body(http, SamplesBody)
-    backend = http.app[BACKEND]
-    tree = await backend.sessions.trees.load(http.match_info["session"])
+    services = http.app[SERVICES]
+    tree = await services.sessions.trees.load(http.match_info["session"])
     await check_tokenizer(
-        backend.sessions.trees.store, tree, backend.generator.vocabulary
+        services.sessions.trees.store, tree, services.generator.vocabulary
     )  # each sample has its text too
-    blob = await samples_blob(backend.sessions, tree, backend.generator.vocabulary, body)
+    blob = await samples_blob(services.sessions, tree, services.generator.vocabulary, body)
     return web.Response(body=blob, content_type="application/octet-stream")
 
 

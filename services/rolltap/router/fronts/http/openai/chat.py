@@ -8,15 +8,13 @@ from aiohttp import web
 
 from rolltap._wire.chunks import STOP, Chunk, Delta, join_arrays
 from rolltap._wire.messages import assistant_dict
+from rolltap.router.fronts.http.bodies import Json, json_response, read_body
 from rolltap.router.fronts.http.fields import Int32
 from rolltap.router.fronts.http.openai.conversation import ConversationFields
 from rolltap.router.fronts.http.openai.envelope import FINISH_REASONS, CompletionFields, answer
 from rolltap.router.fronts.http.openai.logprobs import token_entries
-from rolltap.router.fronts.http.services import BACKEND
-from rolltap.router.fronts.http.wire import Json, errors_as, json_response, openai_error, read_body
+from rolltap.router.fronts.http.services import SERVICES
 from rolltap.router.model.vocabulary import Vocabulary
-
-routes = web.RouteTableDef()
 
 
 class ChatFields(CompletionFields, ConversationFields):
@@ -60,23 +58,18 @@ class _ChatForm:
         }
 
 
-@routes.post("/v1/chat/completions")
-@routes.post("/sessions/{session}/v1/chat/completions")
-@errors_as(openai_error)
 async def chat_completions(http: web.Request) -> web.StreamResponse:
-    backend, fields = http.app[BACKEND], await read_body(http, ChatFields)
+    services, fields = http.app[SERVICES], await read_body(http, ChatFields)
     max_tokens = fields.max_tokens if fields.max_completion_tokens is None else fields.max_completion_tokens
     request = await fields.request(http, n=fields.n, max_tokens=max_tokens, top_logprobs=fields.top_logprobs)
     # With input_ids, no template runs, so there need be no messages.
     messages = fields.messages or ([] if fields.input_ids is None else [{"role": "user"}])
     conversation = fields.conversation(messages, fields.tools, fields.reasoning_effort, "reasoning_effort")
-    batches = await backend.converse(http, request, conversation, fields.token_ids)
-    return await answer(http, fields, request, batches, _ChatForm(fields, backend.generator.vocabulary))
+    batches = await services.converse(http, request, conversation, fields.token_ids)
+    return await answer(http, fields, request, batches, _ChatForm(fields, services.generator.vocabulary))
 
 
-@routes.get("/v1/models")
-@routes.get("/sessions/{session}/v1/models")
 async def models(http: web.Request) -> web.StreamResponse:
-    model = http.app[BACKEND].generator.model
+    model = http.app[SERVICES].generator.model
     entry = {"id": model.name, "object": "model", "created": 0, "owned_by": "rolltap"}
     return json_response({"object": "list", "data": [{**entry, "max_model_len": model.context_length}]})

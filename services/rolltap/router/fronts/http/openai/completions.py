@@ -10,14 +10,12 @@ from aiohttp import web
 from rolltap._wire.chunks import Chunk, join_arrays
 from rolltap._wire.errors import unsupported
 from rolltap._wire.tensors import Array
+from rolltap.router.fronts.http.bodies import Json, read_body
 from rolltap.router.fronts.http.fields import Int32, finite, token_array
 from rolltap.router.fronts.http.openai.envelope import FINISH_REASONS, CompletionFields, answer
 from rolltap.router.fronts.http.openai.logprobs import id_name
-from rolltap.router.fronts.http.services import BACKEND, keyed
-from rolltap.router.fronts.http.wire import Json, errors_as, openai_error, read_body
+from rolltap.router.fronts.http.services import SERVICES, keyed
 from rolltap.router.model.vocabulary import Vocabulary
-
-routes = web.RouteTableDef()
 
 
 class TextFields(CompletionFields):
@@ -123,10 +121,8 @@ class _Offsets:
         return start
 
 
-@routes.post("/v1/completions")
-@errors_as(openai_error)
 async def completions(http: web.Request) -> web.StreamResponse:
-    generator, fields = http.app[BACKEND].generator, await read_body(http, TextFields)
+    generator, fields = http.app[SERVICES].generator, await read_body(http, TextFields)
     request = await fields.request(http, n=fields.n, max_tokens=fields.max_tokens, top_logprobs=fields.logprobs)
     given = fields.prompts()
     generator.check(request, len(given))

@@ -11,9 +11,9 @@ from rolltap._wire.messages import json_values, to_json, to_messages
 from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import MAX_TOOLS, Conversation, read_conversation
 from rolltap.router.engines.options.fixed_fields import UNCONSTRAINED, check_fixed, fixed
+from rolltap.router.fronts.http.bodies import Json
 from rolltap.router.fronts.http.fields import Int32, token_array
 from rolltap.router.fronts.http.openai.fields import OpenAiFields
-from rolltap.router.fronts.http.wire import Json
 from rolltap.v1.chat_pb2 import ChatRequest
 
 _FIXED_IN_TOOLS = fixed(

@@ -9,10 +9,12 @@ from aiohttp import web
 
 from rolltap._wire.chunks import LENGTH, STOP, Chunk, join_arrays
 from rolltap._wire.ids import new_id
+from rolltap.router.fronts.http.bodies import Json, json_response
+from rolltap.router.fronts.http.errors import openai_error
+from rolltap.router.fronts.http.events import send_events
 from rolltap.router.fronts.http.fields import Int32
 from rolltap.router.fronts.http.openai.fields import OpenAiFields
-from rolltap.router.fronts.http.services import BACKEND, failing_on_abort, gather
-from rolltap.router.fronts.http.wire import Json, json_response, openai_error, send_events
+from rolltap.router.fronts.http.services import SERVICES, failing_on_abort, gather
 from rolltap.router.generation.generator import Batches
 from rolltap.router.request import Request
 
@@ -42,7 +44,7 @@ class Form(Protocol):
 async def answer(
     http: web.Request, fields: CompletionFields, request: Request, batches: Batches, form: Form
 ) -> web.StreamResponse:
-    generator, batches = http.app[BACKEND].generator, failing_on_abort(batches)
+    generator, batches = http.app[SERVICES].generator, failing_on_abort(batches)
     head = {"id": form.id_prefix + new_id(), "created": int(time.time()), "model": generator.model.name}
     top_logprobs, describes = request.outputs.top_logprobs, fields.wants_meta_info
 

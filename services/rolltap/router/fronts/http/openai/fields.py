@@ -8,10 +8,10 @@ from aiohttp import web
 from rolltap._wire.chunks import PASS_ARRAYS, Chunk
 from rolltap._wire.messages import json_values
 from rolltap.router.engines.options.fixed_fields import FIXED_FIELDS, check_fixed, fixed
+from rolltap.router.fronts.http.bodies import Json, Strict
 from rolltap.router.fronts.http.fields import DecodingFields, Int64, ReplayFields, SamplingFields, engine_fields
 from rolltap.router.fronts.http.meta_info import meta_info, wanted
-from rolltap.router.fronts.http.services import BACKEND
-from rolltap.router.fronts.http.wire import Json, Strict
+from rolltap.router.fronts.http.services import SERVICES
 from rolltap.router.request import Request
 
 # SGLang's /generate reads the media options, for the media that only that route can carry.
@@ -70,7 +70,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
     async def request(
         self, http: web.Request, *, n: int = 1, max_tokens: int | None, top_logprobs: int | None
     ) -> Request:
-        backend = http.app[BACKEND]
+        services = http.app[SERVICES]
         check_fixed(vars(self.stream_options), _FIXED_IN_STREAMS, "stream_options.{}")
         check_fixed(vars(self.prompt_cache_options), _FIXED_IN_CACHING, "prompt_cache_options.{}")
         # Miles's agents send no_stop_trim, and count on its session server to keep the stop token out of the content.
@@ -81,13 +81,13 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
             self.outputs(top_logprobs),
             stream=self.stream,
             engine_options=json_values(engine_fields(self, _FIXED)),
-            shown_tokens=self.shown_tokens(backend.generator.vocabulary),
+            shown_tokens=self.shown_tokens(services.generator.vocabulary),
             keeps_stop_string=self.keeps_stop,
             keeps_stop_token=self.include_stop_str_in_output if in_session else self.keeps_stop,
             experts_cut=self.experts_cut,
             named_mask_mode=self.named_mask_mode,
         )
-        await backend.check_replay(http, self, request)
+        await services.check_replay(http, self, request)
         return request
 
     def nested(self, top_logprobs: int | None) -> int:
@@ -99,7 +99,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
         if not self.wants_meta_info:
             return {}
         info = meta_info(
-            chunks, self, http.app[BACKEND].generator.vocabulary, base64_default=True, top_logprobs=top_logprobs
+            chunks, self, http.app[SERVICES].generator.vocabulary, base64_default=True, top_logprobs=top_logprobs
         )
         # A session keeps these rows for its samples, and the agent has no use for them.
         hidden = PASS_ARRAYS if "session" in http.match_info else ()

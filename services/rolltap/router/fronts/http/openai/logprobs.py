@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from rolltap._wire.tensors import Array
+from rolltap.router.fronts.http.bodies import Json
 from rolltap.router.fronts.http.fields import finite
-from rolltap.router.fronts.http.wire import Json
 from rolltap.router.model.vocabulary import Vocabulary
 
 

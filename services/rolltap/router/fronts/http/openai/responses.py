@@ -10,24 +10,21 @@ from aiohttp import web
 
 from rolltap._wire.chunks import LENGTH, STOP, Chunk, Delta
 from rolltap._wire.errors import RolltapError
+from rolltap.router.fronts.http.bodies import Json, json_response, read_body
+from rolltap.router.fronts.http.errors import openai_error
+from rolltap.router.fronts.http.events import send_events
 from rolltap.router.fronts.http.openai.logprobs import token_entries
 from rolltap.router.fronts.http.openai.responses_input import ResponseFields, translate
 from rolltap.router.fronts.http.openai.responses_output import Output
-from rolltap.router.fronts.http.services import BACKEND, failing_on_abort
-from rolltap.router.fronts.http.wire import Json, errors_as, json_response, openai_error, read_body, send_events
+from rolltap.router.fronts.http.services import SERVICES, failing_on_abort
 from rolltap.router.generation.generator import Batches
 
-routes = web.RouteTableDef()
 
-
-@routes.post("/v1/responses")
-@routes.post("/sessions/{session}/v1/responses")
-@errors_as(openai_error)
 async def create_response(http: web.Request) -> web.StreamResponse:
-    backend = http.app[BACKEND]
+    services = http.app[SERVICES]
     fields = await read_body(http, ResponseFields)
     request = await fields.request(http, max_tokens=fields.max_output_tokens, top_logprobs=fields.top_logprobs)
-    batches = await backend.converse(http, request, translate(fields, backend.chat.template.source), fields.token_ids)
+    batches = await services.converse(http, request, translate(fields, services.chat.template.source), fields.token_ids)
     reply = _Reply(http, fields)
     events = reply.events(failing_on_abort(batches))
     if fields.stream:
@@ -40,7 +37,7 @@ class _Reply:
     """One response as events, the last of which holds all of it."""
 
     def __init__(self, http: web.Request, fields: ResponseFields) -> None:
-        generator = http.app[BACKEND].generator
+        generator = http.app[SERVICES].generator
         self._http = http
         self._fields = fields
         self._model = fields.model or generator.model.name

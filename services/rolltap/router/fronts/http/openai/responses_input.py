@@ -9,9 +9,9 @@ import pydantic
 from rolltap._wire.errors import invalid, unsupported
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.engines.options.fixed_fields import UNCONSTRAINED, Fixed, check_fixed, fixed
+from rolltap.router.fronts.http.bodies import Json, unknown_field
 from rolltap.router.fronts.http.fields import Int32
 from rolltap.router.fronts.http.openai.conversation import ConversationFields
-from rolltap.router.fronts.http.wire import Json, unknown_field
 
 _LOGPROBS = "message.output_text.logprobs"
 # A reply already has all that the others ask for: its reasoning is in plain text, and no hosted tool runs.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rolltap._wire.chunks import Delta
-from rolltap.router.fronts.http.wire import Json
+from rolltap.router.fronts.http.bodies import Json
 from rolltap.v1.chat_pb2 import ToolCall
 
 

@@ -14,6 +14,9 @@ from rolltap._wire.ids import MAX_NAME_BYTES
 from rolltap._wire.messages import json_values
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.options.translation import without_idle
+from rolltap.router.fronts.http.bodies import Json, Strict, json_response, parse, read_body
+from rolltap.router.fronts.http.errors import sglang_error
+from rolltap.router.fronts.http.events import send_events
 from rolltap.router.fronts.http.fields import (
     DecodingFields,
     Int32,
@@ -23,25 +26,13 @@ from rolltap.router.fronts.http.fields import (
     engine_fields,
     token_array,
 )
-from rolltap.router.fronts.http.guard import ACCESS
+from rolltap.router.fronts.http.guard import GUARD
 from rolltap.router.fronts.http.meta_info import meta_info
-from rolltap.router.fronts.http.services import BACKEND, gather, keyed, request_key
-from rolltap.router.fronts.http.wire import (
-    Json,
-    Strict,
-    errors_as,
-    json_response,
-    parse,
-    read_body,
-    send_events,
-    sglang_error,
-)
+from rolltap.router.fronts.http.services import SERVICES, gather, keyed, request_key
 from rolltap.router.generation.generator import Batches, Generator
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Request
 from rolltap.serving.auth.access import Role
-
-routes = web.RouteTableDef()
 
 _BASE64_OF = {
     "return_flat_raw_top_logprobs_b64": "return_flat_raw_output_top_logprobs",
@@ -78,10 +69,8 @@ class _Abort(Strict):
     abort_all: bool = False
 
 
-@routes.post("/generate")
-@errors_as(sglang_error)
 async def generate(http: web.Request) -> web.StreamResponse:
-    generator = http.app[BACKEND].generator
+    generator = http.app[SERVICES].generator
     body = await read_body(http, _Body)
     params, inputs = _params(body), _inputs(body)
     several = params.n > 1 or not inputs.keys() & {"text", "input_ids"}
@@ -99,15 +88,13 @@ async def generate(http: web.Request) -> web.StreamResponse:
     return json_response(replies if several else replies[0])
 
 
-@routes.post("/abort_request")
-@errors_as(sglang_error)
 async def abort_request(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, _Abort)
     if not (body.rid or body.abort_all):
         raise invalid("rid", "set either this or abort_all")
     if body.abort_all:
-        http.app[ACCESS].require(Role.ADMIN, http.headers.get("Authorization"), "abort_all")
-    await http.app[BACKEND].generator.aborts.publish([] if body.abort_all else [body.rid], request_key(http))
+        http.app[GUARD].require(http, Role.ADMIN, "abort_all")
+    await http.app[SERVICES].generator.aborts.publish([] if body.abort_all else [body.rid], request_key(http))
     return web.Response()
 
 

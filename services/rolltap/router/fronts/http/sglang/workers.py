@@ -6,11 +6,9 @@ from aiohttp import web
 
 from rolltap._wire.errors import error, unsupported
 from rolltap.router.fleet.addresses import normal_url
-from rolltap.router.fronts.http.services import BACKEND
-from rolltap.router.fronts.http.wire import Json, Strict, errors_as, json_response, miles_error, read_body
+from rolltap.router.fronts.http.bodies import Json, Strict, json_response, read_body
+from rolltap.router.fronts.http.services import SERVICES
 from rolltap.v1.fleet_pb2 import WORKER_STATE_DOWN, WorkerState, WorkerStatus
-
-routes = web.RouteTableDef()
 
 
 class AddBody(Strict):
@@ -19,57 +17,45 @@ class AddBody(Strict):
     bootstrap_port: int | None = None  # comes with the type "prefill"
 
 
-@routes.post("/workers")
-@errors_as(miles_error)
 async def add_worker(http: web.Request) -> web.Response:
     body = await read_body(http, AddBody)
     if body.worker_type != "regular":
         raise unsupported("worker_type", f'only "regular" workers are served, not {body.worker_type[:64]!r}')
     if body.bootstrap_port is not None:
         raise unsupported("bootstrap_port", "it is for prefill workers, which are not served")
-    return json_response(_describe(await http.app[BACKEND].control.add(body.url)), 202)
+    return json_response(_describe(await http.app[SERVICES].control.add(body.url)), 202)
 
 
-@routes.get("/workers")
-@errors_as(miles_error)
 async def list_workers(http: web.Request) -> web.Response:
     return json_response({"workers": [_describe(status) for status in await _statuses(http)]})
 
 
-@routes.delete("/workers/{worker}")
-@errors_as(miles_error)
 async def remove_worker(http: web.Request) -> web.Response:
     name = http.match_info["worker"]
     url = normal_url(name)
     for status in await _statuses(http):
         if status.url == url or _id(status.url) == name:
-            await http.app[BACKEND].control.remove(status.url)
+            await http.app[SERVICES].control.remove(status.url)
             return json_response({"id": _id(status.url), "url": status.url}, 202)
     raise error("NOT_FOUND", f"the fleet has no worker {name[:300]!r}")
 
 
-@routes.post("/add_worker")
-@errors_as(miles_error)
 async def add_url(http: web.Request) -> web.Response:
-    await http.app[BACKEND].control.add(http.query.get("url", ""))
+    await http.app[SERVICES].control.add(http.query.get("url", ""))
     return json_response({"status": "success"})
 
 
-@routes.post("/remove_worker")
-@errors_as(miles_error)
 async def remove_url(http: web.Request) -> web.Response:
-    await http.app[BACKEND].control.remove(http.query.get("url", ""))
+    await http.app[SERVICES].control.remove(http.query.get("url", ""))
     return json_response({"status": "success"})
 
 
-@routes.get("/list_workers")
-@errors_as(miles_error)
 async def list_urls(http: web.Request) -> web.Response:
     return json_response({"urls": [status.url for status in await _statuses(http)]})
 
 
 async def _statuses(http: web.Request) -> list[WorkerStatus]:
-    control = http.app[BACKEND].control
+    control = http.app[SERVICES].control
     await control.shared.refresh()
     return [worker.status() for _, worker in sorted(control.members.workers.items())]
 

@@ -1,0 +1,22 @@
+"""The routes of SGLang's dialect: the server's own, and sgl-router's for workers."""
+
+from rolltap.router.fronts.http.dialect import Dialect, Route
+from rolltap.router.fronts.http.errors import plain_error, sglang_error
+from rolltap.router.fronts.http.sglang import generate, workers
+from rolltap.serving.auth.access import Role
+
+SGLANG = Dialect(
+    "SGLang",
+    [
+        Route("POST", "/generate", Role.CLIENT, generate.generate, sglang_error),
+        # With `abort_all`, the handler also requires the admin role.
+        Route("POST", "/abort_request", Role.CLIENT, generate.abort_request, sglang_error),
+        Route("GET", "/workers", Role.ADMIN, workers.list_workers, plain_error),
+        Route("POST", "/workers", Role.ADMIN, workers.add_worker, plain_error),
+        Route("DELETE", "/workers/{worker}", Role.ADMIN, workers.remove_worker, plain_error),
+        # Older versions of sgl-router have these instead.
+        Route("GET", "/list_workers", Role.ADMIN, workers.list_urls, plain_error),
+        Route("POST", "/add_worker", Role.ADMIN, workers.add_url, plain_error),
+        Route("POST", "/remove_worker", Role.ADMIN, workers.remove_url, plain_error),
+    ],
+)
