@@ -8,9 +8,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from rolltap._wire import gather
 from rolltap._wire.sender import Sender
 from rolltap.client import Capture, Client, NotFoundError
-from rolltap.tap import _gather, tap
+from rolltap.tap import tap
 from rolltap.worker import app
 from rolltap.worker.backends.torch.build import build_engine
 from rolltap.worker.config import WorkerConfig
@@ -191,7 +192,7 @@ def test_a_prompt_without_a_bos_token(model, generate, store, check):
 
 def test_reading_across_a_gap_names_its_position(model, generate, store, monkeypatch):
     send = Sender.send_rows
-    monkeypatch.setattr(_gather, "_SERIES_BYTES", 0)  # so each pass is sent alone
+    monkeypatch.setattr(gather, "_SERIES_BYTES", 0)  # so each pass is sent alone
     monkeypatch.setattr(Sender, "send_rows", lambda sender, rows: rows.start == 2 or send(sender, rows))
     (rollout,) = generate([prompt(2, seed=9)], max_tokens=3)
     store.request(rollout.request_id, wait=60)

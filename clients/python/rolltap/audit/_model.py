@@ -10,11 +10,12 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from torch import Tensor, nn
 
 from rolltap._wire.errors import invalid, unsupported
+from rolltap._wire.gather import Stream, Take
 from rolltap._wire.hooks import Site
 from rolltap.audit._noise import coarsest
 from rolltap.tap._attention import Lens
 from rolltap.tap._points import Point, argument_names
-from rolltap.tap._recording import Recording, Stream, Take, _Group, _Wanted
+from rolltap.tap._recording import Recording, _Group, _Wanted
 
 # Rows times vocabulary in one block of logits.
 BLOCK_ELEMENTS = 1 << 23

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from rolltap._wire import hooks
 from rolltap._wire.errors import invalid, unsupported
+from rolltap._wire.gather import Gatherer, Stream, Take
 from rolltap._wire.hooks import Site
 from rolltap._wire.sender import Sender
 from rolltap._wire.tensors import to_tensor
-from rolltap.tap._gather import Gatherer
-from rolltap.tap._recording import Recording, Stream, Take
+from rolltap.tap._host_copy import TorchHostCopy
+from rolltap.tap._recording import Recording
 from rolltap.tap._sites import Sites
 from rolltap.v1.generation_pb2 import FinishReason
 from rolltap.v1.telemetry_pb2 import RequestRecord
@@ -154,7 +155,7 @@ class Batch:
             output = recording.run(forward, **inputs)
             if overflows := recording.overflows():
                 raise next(iter(overflows.values()))
-            self._outlet.gatherer.add(recording)
+            self._outlet.gatherer.add(TorchHostCopy(recording))
         else:
             output = forward(**inputs)
         self._outlet.gatherer.send_due()

@@ -4,56 +4,23 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from google.protobuf.timestamp_pb2 import Timestamp
 from torch import Tensor, nn
 
 from rolltap._wire.errors import RolltapError, invalid, unsupported
+from rolltap._wire.gather import Stream, Take, slices
 from rolltap._wire.hooks import ATTENTION, CAPTURE_DTYPES, NORM, Site
-from rolltap._wire.sender import Shard
 from rolltap.tap._attention import KernelLens, Lens, sees_later_keys
 from rolltap.tap._points import Point, argument_names
-from rolltap.v1.telemetry_pb2 import Origin
 
 _DTYPES: Mapping[int, torch.dtype] = {code: getattr(torch, name) for name, code in CAPTURE_DTYPES.items()}
 _ADVICE = {
     **dict.fromkeys(ATTENTION, "; use eager or sdpa attention"),
     "final_logits": "; call the model that has the output head",
 }
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Stream:
-    """One request's rows, which come in the order of their positions."""
-
-    model: str
-    request_id: str
-    request_time: Timestamp
-    sites: tuple[Site, ...]
-    dtype: int = 0  # as in Capture
-    attempt: int = 0
-    key_start: int = 0  # attention keeps the keys from this position on
-    recomputed_end: int = 0  # rows before this position are marked as recomputed
-    shard: Shard | None = None
-    origin: Origin | None = None
-
-
-class Take(NamedTuple):
-    """These columns of a batch row are a stream's positions from `start` on."""
-
-    stream: Stream
-    row: int
-    columns: range
-    start: int
-    # For attention: the columns of the keys, counted over the cache and the pass, and the number of columns in the
-    # cache.
-    keys: Sequence[int] = ()
-    past: int = 0
 
 
 class Block(NamedTuple):
@@ -276,12 +243,6 @@ class Recording:
         if extra:
             output.logits = logits[:, len(extra) :]
         return output
-
-
-def slices(takes: Sequence[Take]) -> Iterator[tuple[Take, slice]]:
-    """Where each take's rows are in a block."""
-    for take, end in zip(takes, accumulate(len(take.columns) for take in takes), strict=True):
-        yield take, slice(end - len(take.columns), end)
 
 
 def _redo_last(count: int, head: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:

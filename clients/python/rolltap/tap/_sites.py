@@ -7,9 +7,10 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from torch import nn
 
 from rolltap._wire.errors import unsupported
+from rolltap._wire.gather import Stream, Take
 from rolltap._wire.hooks import ATTENTION, Site
 from rolltap.tap._points import Point, argument_names, find_layers, named_points, path_points
-from rolltap.tap._recording import Recording, Stream, Take
+from rolltap.tap._recording import Recording
 
 # The trial pass's shape. No other axis of a model is likely to have these sizes.
 _TRIAL_BATCH, _TRIAL_WIDTH = 2, 11

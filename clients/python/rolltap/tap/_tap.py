@@ -16,6 +16,7 @@ from rolltap._wire import hooks
 from rolltap._wire.channels import MIB
 from rolltap._wire.credentials import Credentials
 from rolltap._wire.errors import RolltapError, invalid, unsupported
+from rolltap._wire.gather import Gatherer, Stream
 from rolltap._wire.ids import MAX_NAME_BYTES, is_storable_name, new_id
 from rolltap._wire.model_settings import settings_text
 from rolltap._wire.sender import Sender
@@ -23,9 +24,7 @@ from rolltap._wire.tls import Tls
 from rolltap.client._capture import Capture, capture_message
 from rolltap.tap._batch import Batch, Outlet, Prompts, Request
 from rolltap.tap._calls import Calls, is_tapped
-from rolltap.tap._gather import Gatherer
 from rolltap.tap._ranks import Ranks, ShardsOnly
-from rolltap.tap._recording import Stream
 from rolltap.tap._sites import Sites
 from rolltap.v1.telemetry_pb2 import RequestRecord
 

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any, Protocol
 
 from rolltap._wire.errors import RolltapError
+from rolltap._wire.gather import Gatherer, RowSink, Stream, Take
 from rolltap._wire.hooks import ATTENTION, NORM
 from rolltap.tap._attention import Lens
-from rolltap.tap._gather import Gatherer, RowSink
-from rolltap.tap._recording import Recording, Stream, Take
+from rolltap.tap._host_copy import TorchHostCopy
+from rolltap.tap._recording import Recording
 from rolltap.tap._sites import Sites
 from rolltap.worker.backends.torch.model import Through
 from rolltap.worker.backends.torch.sequences import Sequence, Span
@@ -89,7 +90,7 @@ class Capturer:
     def _record(self, takes: dict[Sequence, Take], lens: Lens | None, model: Any, /, **inputs: Any) -> Any:
         recording = Recording(self._sites, [*takes.values()], lens)
         output = recording.run(model, **inputs)
-        self._gatherer.add(recording)
+        self._gatherer.add(TorchHostCopy(recording))
         overflows = recording.overflows()
         for sequence, take in takes.items():
             if take.stream in overflows:

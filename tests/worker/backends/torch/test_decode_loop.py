@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from rolltap._wire import gather
 from rolltap._wire.chunks import GOES_ON, LENGTH, STOP
-from rolltap.tap import _gather
 from rolltap.worker.backends.torch import chunks as outputs
 from rolltap.worker.backends.torch import decode_loop
 from rolltap.worker.capture import recorder
@@ -20,7 +20,7 @@ from tests.worker.harness import prompt, submission
 def clock(monkeypatch):
     """The engine's time, which moves only when a test moves it."""
     clock = SimpleNamespace(now=time.monotonic())
-    for module in (_gather, recorder, decode_loop, outputs):
+    for module in (gather, recorder, decode_loop, outputs):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 

@@ -6,9 +6,10 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from rolltap._wire import hooks
-from rolltap.tap._gather import Gatherer
+from rolltap._wire.gather import Gatherer, Stream, Take
+from rolltap.tap._host_copy import TorchHostCopy
 from rolltap.tap._points import argument_names
-from rolltap.tap._recording import Recording, Stream, Take
+from rolltap.tap._recording import Recording
 from rolltap.tap._sites import Sites
 from rolltap.v1.generation_pb2 import Capture
 from tests.support.activations import MODELS, assert_same, every_hook, hooked_model, solo_activations
@@ -47,7 +48,7 @@ def test_a_padded_batch_whose_tensors_are_overwritten_after_each_pass(tmp_path, 
             position_ids=positions,
             **{cache_name: cache},
         )
-        gatherer.add(recording)
+        gatherer.add(TorchHostCopy(recording))
         while outputs:
             if isinstance(output := outputs.pop(), torch.Tensor):
                 output.fill_(7)

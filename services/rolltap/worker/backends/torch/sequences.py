@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from rolltap._wire.gather import Stream
 from rolltap._wire.hooks import Site
 from rolltap._wire.tensors import Array
-from rolltap.tap._recording import Stream
 from rolltap.v1.telemetry_pb2 import Origin
 from rolltap.worker.backends.torch.sampling.sampler import SamplingOptions
 

@@ -1,21 +1,22 @@
-"""Brings recorded rows to the host, and gathers each stream's into pieces worth sending."""
+"""Gathers the rows that forward passes give for each request into pieces that are large enough to send.
+
+`tap()` and every worker backend share this module, so it imports no torch.
+"""
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
-import ml_dtypes
 import numpy as np
-import torch
-from torch import Tensor
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire.hooks import ATTENTION, Site
-from rolltap._wire.sender import Rows
+from rolltap._wire.sender import Rows, Shard
 from rolltap._wire.tensors import Array
-from rolltap.tap._recording import Block, Recording, Stream, Take, slices
+from rolltap.v1.telemetry_pb2 import Origin
 
 # Rows are sent when the average series has this many bytes, a size that ClickHouse stores quickly, or when the oldest
 # row has waited this long.
@@ -23,15 +24,60 @@ _SERIES_BYTES = 256 * 1024
 _GATHER_SECONDS = 5.0
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Stream:
+    """One request's rows, which come in the order of their positions."""
+
+    model: str
+    request_id: str
+    request_time: Timestamp
+    sites: tuple[Site, ...]
+    dtype: int = 0  # as in Capture
+    attempt: int = 0
+    key_start: int = 0  # attention keeps the keys from this position on
+    recomputed_end: int = 0  # rows before this position are marked as recomputed
+    shard: Shard | None = None
+    origin: Origin | None = None
+
+
+class Take(NamedTuple):
+    """Says that `columns` of the batch's row `row` hold a stream's positions from `start` on."""
+
+    stream: Stream
+    row: int
+    columns: range
+    start: int
+    # For attention: the keys' columns, counted over the KV cache and the pass, and how many keys the cache had.
+    keys: Sequence[int] = ()
+    past: int = 0
+
+
+def slices(takes: Sequence[Take]) -> Iterator[tuple[Take, slice]]:
+    """Where each take's rows are in a block."""
+    for take, end in zip(takes, accumulate(len(take.columns) for take in takes), strict=True):
+        yield take, slice(end - len(take.columns), end)
+
+
+class HostCopy(Protocol):
+    """Copies the rows of one forward pass from the device to the host, while the next pass runs."""
+
+    def start(self) -> None:
+        """Starts the copy, and does not wait for the device."""
+
+    @property
+    def done(self) -> bool:
+        """Whether `blocks` would return without waiting."""
+
+    def blocks(self) -> Iterable[tuple[tuple[Site, ...], Array, Sequence[Take]]]:
+        """Waits for the copy. A block is sites, their values [sites, rows, ...], and the takes that own the rows."""
+
+
 class RowSink(Protocol):
     def send_rows(self, rows: Rows, /) -> None: ...
 
 
 class _Copy(NamedTuple):
-    """One pass's blocks on their way to the host."""
-
-    blocks: list[Block]
-    arrivals: list[torch.cuda.Event]
+    rows: HostCopy
     since: float
 
 
@@ -45,7 +91,7 @@ class _Gathered:
 
 
 class Gatherer:
-    """Holds up to `max_bytes` after each `send_due`, and one pass that is being copied."""
+    """Holds at most `max_bytes` of rows after each `send_due`, plus the one pass that is being copied to the host."""
 
     def __init__(self, sink: RowSink, max_bytes: int) -> None:
         self.oldest: float | None = None  # when the oldest row here was computed; safe on any thread
@@ -57,29 +103,28 @@ class Gatherer:
         self._weight_version = ""
 
     def set_weight_version(self, version: str) -> None:
-        """Marks the rows of later passes. Those of earlier passes are sent first, under their own version."""
+        """Sets the version for the rows of later passes. Earlier rows are sent first, under the old version."""
         self._land()
         for stream in list(self._gathered):
             self._send(stream)
         self._note_oldest()
         self._weight_version = version
 
-    def add(self, recording: Recording) -> None:
-        """Starts copying a pass's blocks to the host. It does not wait for the device."""
+    def add(self, rows: HostCopy) -> None:
+        """Finishes the previous pass's copy, and starts this pass's without waiting for it."""
         self._land()
-        arrivals: list[torch.cuda.Event] = []
-        blocks = [block._replace(values=_to_host(block.values, arrivals)) for block in recording.blocks()]
-        self._copy = _Copy(blocks, arrivals, time.monotonic())
+        rows.start()
+        self._copy = _Copy(rows, time.monotonic())
         self._note_oldest()
 
     def send(self, stream: Stream) -> None:
-        """Hands over all that has been taken for `stream`."""
+        """Sends all the rows that have been added for `stream`."""
         self._land()
         self._send(stream)
         self._note_oldest()
 
     def send_due(self) -> None:
-        if self._copy and all(arrival.query() for arrival in self._copy.arrivals):
+        if self._copy and self._copy.rows.done:
             self._land()
         due = time.monotonic() - _GATHER_SECONDS
         for stream, gathered in list(self._gathered.items()):
@@ -89,14 +134,12 @@ class Gatherer:
         self._note_oldest()
 
     def _land(self) -> None:
+        """Waits for the copy under way, and adds its rows to their streams."""
         copy, self._copy = self._copy, None
         if copy is None:
             return
-        for arrival in copy.arrivals:
-            arrival.synchronize()
         taken: dict[Stream, tuple[Take, dict[tuple[Site, ...], Array]]] = {}
-        for sites, values, takes in copy.blocks:
-            array = _to_numpy(values)
+        for sites, array, takes in copy.rows.blocks():
             for take, own in slices(takes):
                 taken.setdefault(take.stream, (take, {}))[1][sites] = array[:, own]
         for stream, (take, pieces) in taken.items():
@@ -162,33 +205,6 @@ def _by_site(sites: tuple[Site, ...], pieces: list[Array]) -> Iterator[tuple[Sit
 
 
 def _head(sites: tuple[Site, ...], piece: Array, count: int) -> Array:
-    """Returns a piece's first `count` rows. For attention, it also drops the keys after the last of those rows."""
+    """The first `count` rows of a piece. For attention, it also drops the keys that come after those rows."""
     later = piece.shape[1] - count
     return piece[:, :count, :, :-later] if sites[0].hook in ATTENTION else piece[:, :count]
-
-
-def _to_host(values: Tensor, arrivals: list[torch.cuda.Event]) -> Tensor:
-    """Copies a tensor to the host.
-
-    On CUDA the copy overlaps the next pass, and is valid once the event that this function adds has completed.
-    """
-    if not values.is_cuda:
-        return values.cpu()
-    side = _side_stream(values.device)
-    side.wait_stream(torch.cuda.current_stream(values.device))
-    pinned = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
-    with torch.cuda.stream(side):
-        pinned.copy_(values, non_blocking=True)
-    values.record_stream(side)  # keeps the allocator from giving this memory to the next pass during the copy
-    arrivals.append(side.record_event(torch.cuda.Event()))
-    return pinned
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def _to_numpy(values: Tensor) -> Array:
-    array: Array = values.view(torch.int16).numpy() if values.dtype == torch.bfloat16 else values.numpy()
-    return array.view(ml_dtypes.bfloat16) if values.dtype == torch.bfloat16 else array
