@@ -15,21 +15,24 @@ OTHER_LANGUAGES = {
 CANNOT_RUN = {
     "it installs packages or runs tests, as .ci/run does": [
         ("README", "make test"),
-        ("README", "pip install"),
-        ("deploy", "make test-deploy"),
+        ("start/quickstart", "pip install"),
+        ("operate/kubernetes", "make test-deploy"),
         ("development", "pytest"),
-        ("languages", "npm ci"),
+        ("reference/grpc", "npm ci"),
     ],
-    "it takes minutes, and idle cores": [("benchmarks", "make bench")],
-    "it needs a Go module proxy": [("languages", "go mod tidy")],
-    "it needs Docker or Kubernetes": [("deploy", "docker "), ("deploy", "helm install")],
-    "it needs another engine": [("sglang", "sglang.launch_server"), ("vllm", "vllm serve")],
+    "it takes minutes, and idle cores": [("reference/benchmarks", "make bench")],
+    "it needs a Go module proxy": [("reference/grpc", "go mod tidy")],
+    "it needs Docker or Kubernetes": [("operate/kubernetes", "docker "), ("operate/kubernetes", "helm install")],
+    "it needs another engine": [
+        ("operate/engines/sglang", "sglang.launch_server"),
+        ("operate/engines/vllm", "vllm serve"),
+    ],
     "it needs a server of the reader's": [
-        ("clickhouse", "clickhouse.internal"),
-        ("monitoring", "--otlp-endpoint"),
-        ("restarts", "router.example"),
-        ("security", "rolltap.internal"),
-        ("session-store", "redis://"),
+        ("operate/storage/clickhouse", "clickhouse.internal"),
+        ("operate/monitoring", "--otlp-endpoint"),
+        ("operate/run", "router.example"),
+        ("operate/security", "rolltap.internal"),
+        ("operate/storage", "redis://"),
     ],
 }
 

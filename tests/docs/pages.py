@@ -1,4 +1,4 @@
-"""The README and docs/, parsed."""
+"""The README, the changelog and docs/, parsed."""
 
 import re
 import shlex
@@ -9,7 +9,11 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+DOCS = ROOT / "docs"
+# A page's name is its path under docs/ without the suffix, such as "guides/train".
+PAGES = {"README": ROOT / "README.md", "CHANGELOG": ROOT / "CHANGELOG.md"} | {
+    path.relative_to(DOCS).with_suffix("").as_posix(): path for path in sorted(DOCS.rglob("*.md"))
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ def links(page):
 
 
 def anchors(page):
-    """Of the headings, as GitHub spells them."""
+    """The anchors of the page's headings, as GitHub spells them."""
     tokens = _tokens(page)
     titles = [tokens[at + 1].content for at, token in enumerate(tokens) if token.type == "heading_open"]
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}

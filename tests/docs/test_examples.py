@@ -20,6 +20,10 @@ from tests.support.services import process, up
 pytestmark = pytest.mark.slow
 
 ADDRESS = re.compile(r"[\w.-]+:\d{4,5}\b")
+PLACEHOLDER = re.compile("REQUEST_ID|SESSION_ID")
+# These pages run after the rest, in this order. The first stores another model's activations, which an export of
+# every request would refuse to mix with SmolLM2's. The other two change the workers' weights.
+LAST = {"reference/python/tap": 1, "guides/train": 2, "guides/update-weights": 3}
 DEFAULT_PORTS = {"router": 7400, "telemetry": 7401, "worker": 7410, "http": 7480}
 # The scripts' own defaults are the usual ports, and minutes of work.
 SCRIPT_FLAGS = {
@@ -59,7 +63,9 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "clients").symlink_to(ROOT / "clients")
     (tmp_path / "prompts.txt").write_text("2 + 2 =\nThe capital of France is\n")
     (tmp_path / "prompts.csv").write_text("prompt,answer\nWhat is 2 + 2? Give only the number.,4\n")
-    (tmp_path / "norms.sql").write_text(next(block.text for block in blocks("sql") if block.language == "sql"))
+    (tmp_path / "norms.sql").write_text(
+        next(block.text for block in blocks("reference/sql") if block.language == "sql")
+    )
     (tmp_path / "my-template.jinja").write_text(
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -108,16 +114,15 @@ def run_line(line, addresses):
     subprocess.run(["bash", "-c", localized(line, addresses)], env=environment, stdin=subprocess.DEVNULL, check=True)
 
 
-# The training page goes last, because it changes the workers' weights.
-@pytest.mark.parametrize("page", sorted(filter(runnable, PAGES), key=lambda page: page == "training"))
+@pytest.mark.parametrize("page", sorted(filter(runnable, PAGES), key=lambda page: LAST.get(page, 0)))
 @pytest.mark.usefixtures("folder")
-def test_page(page, services, ids):
+def test_page(page, services, request):
     addresses = {
         f"127.0.0.1:{DEFAULT_PORTS[name]}": getattr(services, name) for name in ("router", "telemetry", "http")
     }
     names = {"__name__": "__main__"}
     for block in runnable(page):
-        text = re.sub("|".join(ids), lambda found: ids[found[0]], block.text)
+        text = PLACEHOLDER.sub(lambda found: request.getfixturevalue("ids")[found[0]], block.text)
         if block.language == "python":
             run_python(block, text, addresses, names)
         else:

@@ -1,13 +1,14 @@
 """The manual's links, flags and defaults, against the tree and the commands."""
 
 import re
+import subprocess
 
 import pytest
 import typer
 
 from rolltap.cli.main import app
 from tests.docs.examples import CANNOT_RUN, runnable
-from tests.docs.pages import PAGES, anchors, blocks, code_spans, links, shell_lines, table_rows
+from tests.docs.pages import PAGES, ROOT, anchors, blocks, code_spans, links, shell_lines, table_rows
 
 FLAG = re.compile(r"(?<![\w-])--[a-z]+(?:-[a-z]+)*(?![\w-])")
 COMMANDS = {
@@ -15,12 +16,15 @@ COMMANDS = {
     for name, command in typer.main.get_command(app).commands.items()
 }
 FLAGS = {flag for flags in COMMANDS.values() for flag in flags} | {"--help"}
+PAGE_AT = {path.resolve(): page for page, path in PAGES.items()}
 
 # Flags of other programs, which these pages name without the program.
 FOREIGN = {
-    "miles": {"--sglang-router-ip", "--sglang-router-port", "--use-session-server"},
-    "security": {"--api-key"},
-    "sglang": {
+    "guides/miles": {"--sglang-router-ip", "--sglang-router-port", "--use-session-server"},
+    "operate/security": {"--admin-api-key", "--api-key"},
+    "operate/engines/sglang": {
+        "--admin-api-key",
+        "--api-key",
         "--enable-deterministic-inference",
         "--enable-return-indexer-topk",
         "--enable-return-routed-experts",
@@ -28,7 +32,7 @@ FOREIGN = {
         "--model-path",
         "--preferred-sampling-params",
     },
-    "vllm": {
+    "operate/engines/vllm": {
         "--enable-prompt-tokens-details",
         "--enable-return-routed-experts",
         "--enable-scale-out",
@@ -43,8 +47,8 @@ def broken_links(page):
     for link in links(page):
         if "://" not in link:
             name, _, anchor = link.partition("#")
-            target = PAGES[page].parent / name if name else PAGES[page]
-            if not target.exists() or (anchor and anchor not in anchors(target.stem)):
+            target = (PAGES[page].parent / name if name else PAGES[page]).resolve()
+            if not target.exists() or (anchor and anchor not in anchors(PAGE_AT[target])):
                 yield link
 
 
@@ -58,7 +62,7 @@ def unknown_flags(page):
 
 
 def wrong_defaults(page):
-    """Of the numbers in tables that have the columns Flag and Default."""
+    """Checks the numbers in tables that have the columns Flag and Default."""
     for row in table_rows(page):
         flags, number = FLAG.findall(row.get("Flag", "")), re.match(r"[\d,.]+(?= |$)", row.get("Default", ""))
         if len(flags) == 1 and number:
@@ -73,11 +77,20 @@ def test_no_page_has(faults):
 
 
 def test_the_readme_links_to_every_page():
-    assert {f"docs/{page}.md" for page in PAGES if page != "README"} - set(links("README")) == set()
+    assert {path.relative_to(ROOT).as_posix() for path in PAGES.values()} - set(links("README")) == {"README.md"}
+
+
+def test_every_page_that_another_file_names_exists():
+    found = subprocess.run(
+        ["git", "grep", "-Ioh", "-E", r"docs/[a-z/-]+\.md", "--", ":!*.md"], cwd=ROOT, capture_output=True, text=True
+    )
+    named = set(found.stdout.split())
+    assert named, found.stderr
+    assert {name for name in named if not (ROOT / name).exists()} == set()
 
 
 def test_every_flag_is_documented():
-    text = "".join(path.read_text() for path in PAGES.values())
+    text = "".join(path.read_text() for page, path in PAGES.items() if page != "CHANGELOG")
     assert FLAGS - set(FLAG.findall(text)) == set()
 
 
