@@ -1,4 +1,4 @@
-# One machine, with ClickHouse and Valkey. See docs/deploy.md.
+# One machine, with ClickHouse and Valkey. See docs/operate/kubernetes.md.
 name: rolltap
 
 x-confined: &confined
@@ -14,8 +14,8 @@ x-rolltap: &rolltap
   stop_grace_period: 55s # 30 for work under way, and 20 to flush
 
 x-tokens: &tokens
-  ROLLTAP_TOKEN: ${ROLLTAP_TOKEN:?set it to a random string, as docs/deploy.md shows}
-  ROLLTAP_ADMIN_TOKEN: ${ROLLTAP_ADMIN_TOKEN:?set it to a random string, as docs/deploy.md shows}
+  ROLLTAP_TOKEN: ${ROLLTAP_TOKEN:?set it to a random string, as docs/operate/kubernetes.md shows}
+  ROLLTAP_ADMIN_TOKEN: ${ROLLTAP_ADMIN_TOKEN:?set it to a random string, as docs/operate/kubernetes.md shows}
 
 x-model: &model
   ROLLTAP_MODEL: ${ROLLTAP_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}

@@ -1,4 +1,4 @@
-"""Runs the benchmarks. docs/benchmarks.md gives their method.
+"""Runs the benchmarks. docs/reference/benchmarks.md gives their method.
 
 Each module has `run(rounds=...)`, which returns its Comparisons by name.
 """

@@ -39,7 +39,7 @@ def real_activations():
 
     from tests.support.models import SMOLLM2
 
-    token_ids = AutoTokenizer.from_pretrained(SMOLLM2).encode((ROOT / "docs" / "telemetry.md").read_text())
+    token_ids = AutoTokenizer.from_pretrained(SMOLLM2).encode((ROOT / "docs/reference/python/telemetry.md").read_text())
     model, taken = AutoModel.from_pretrained(SMOLLM2, dtype=torch.float32), []
     for layer in model.layers:
         layer.register_forward_hook(lambda module, inputs, output: taken.append(output))

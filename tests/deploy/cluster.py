@@ -20,7 +20,7 @@ TOOLS = ROOT / "build/deploy/bin"
 
 def tool(name):
     if not (program := shutil.which(name, path=TOOLS) or shutil.which(name)):
-        pytest.fail(f"needs {name} on PATH or in build/deploy/bin: see docs/deploy.md")
+        pytest.fail(f"needs {name} on PATH or in build/deploy/bin: see docs/operate/kubernetes.md")
     return program
 
 

@@ -81,11 +81,10 @@ def test_the_readme_links_to_every_page():
 
 
 def test_every_page_that_another_file_names_exists():
-    found = subprocess.run(
-        ["git", "grep", "-Ioh", "-E", r"docs/[a-z/-]+\.md", "--", ":!*.md"], cwd=ROOT, capture_output=True, text=True
-    )
-    named = set(found.stdout.split())
-    assert named, found.stderr
+    # Generated stubs copy their comments from the protos.
+    skipped = [":!*.md", ":!*.pb.go", ":!*_pb.ts"]
+    search = ["git", "grep", "-IohE", r"docs/[a-z/-]+\.md", "--", *skipped]
+    named = set(subprocess.check_output(search, cwd=ROOT, text=True).split())  # git fails if nothing matches
     assert {name for name in named if not (ROOT / name).exists()} == set()
 
 

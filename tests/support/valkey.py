@@ -1,4 +1,4 @@
-"""A real Valkey or Redis server, with the settings of docs/session-store.md."""
+"""A real Valkey or Redis server, with the settings of docs/operate/storage.md."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-# See docs/deploy.md.
+# See docs/operate/kubernetes.md.
 
 # The `services` target of deploy/Dockerfile. Required. The tag is the chart's appVersion by default.
 image: { repository: "", tag: "" }

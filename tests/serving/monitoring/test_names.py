@@ -80,7 +80,8 @@ def test_the_check_finds_a_wrong_query(families, query):
 
 
 def test_the_docs_list_every_metric_with_its_type_and_labels(families):
-    rows = re.findall(r"^\| `(rolltap_\w+)` \| (\w+) \|([^|]*)\|", (ROOT / "docs/monitoring.md").read_text(), re.M)
+    page = (ROOT / "docs/operate/monitoring.md").read_text()
+    rows = re.findall(r"^\| `(rolltap_\w+)` \| (\w+) \|([^|]*)\|", page, re.M)
     assert {name: (kind, set(re.findall(r"\w+", labels))) for name, kind, labels in rows} == {
         family.name + "_total" * (family.type == "counter"): (family.type, family.samples[0].labels.keys() - {"le"})
         for family in families

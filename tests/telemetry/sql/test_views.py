@@ -1,4 +1,4 @@
-"""The views and the queries of docs/sql.md, against NumPy."""
+"""The views and the queries of docs/reference/sql.md, against NumPy."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ from rolltap.telemetry.tables.views import VIEWS
 from rolltap.v1.telemetry_pb2 import ATTENTION_SCORES, Series, SharedRows, WeightSpan
 from tests.telemetry.messages import HOOK, batch, record, values
 
-PAGE = (Path(__file__).parents[3] / "docs" / "sql.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/reference/sql.md").read_text()
 DOCUMENTED = dict(re.findall(r"### (.*?)\n.*?```sql\n(.*?)```", PAGE, re.DOTALL))
 
 DTYPES = ("float32", ml_dtypes.bfloat16, "float16", "float64")

@@ -1,4 +1,7 @@
-"""How far two correct runs of one model may be apart. docs/audit.md has the measurements behind the factors."""
+"""How far two correct runs of one model may be apart.
+
+docs/reference/python/audit.md has the measurements behind the factors.
+"""
 
 import math
 from dataclasses import dataclass

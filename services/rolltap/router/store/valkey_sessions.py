@@ -1,4 +1,7 @@
-"""Sessions as Valkey keys, which docs/session-store.md lists. Each call is one script, on the server's clock."""
+"""Sessions as Valkey keys, which docs/reference/file-formats.md lists.
+
+Each call is one script, on the server's clock.
+"""
 
 import secrets
 from collections.abc import Mapping, Sequence

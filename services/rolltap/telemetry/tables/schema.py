@@ -1,4 +1,4 @@
-"""The tables. docs/clickhouse.md gives the reasons for their keys and columns."""
+"""The tables. docs/reference/sql/tables.md gives the reasons for their keys and columns."""
 
 from rolltap.telemetry.tables.ddl import Column, Step, Table
 from rolltap.telemetry.tables.views import VERSION_2_VIEWS, VIEWS

@@ -1,4 +1,4 @@
-"""The views, which docs/sql.md describes. They choose rows as plan.py does, so SQL and reads agree.
+"""The views, which docs/reference/sql.md describes. They choose rows as plan.py does, so SQL and reads agree.
 
 A filter reaches the tables' keys through GROUP BY and equi-joins, so they use nothing else. A lambda gets a copy of
 what it captures for each element, so none captures a payload or an array of positions.
