@@ -10,10 +10,11 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rolltap._wire.chunks import ARRAYS, Chunk
+from rolltap._wire.chunks import Chunk
 from rolltap._wire.codec.replies import chunk_field
 from rolltap._wire.codec.worker_steps import pack_step, unpack_step
 from rolltap._wire.errors import InvalidRequestError
+from rolltap._wire.output_arrays import ARRAYS
 from rolltap._wire.tensors import DTYPES, from_tensor, to_tensor
 from rolltap.v1.generation_pb2 import GenerateResponse
 from rolltap.v1.tensor_pb2 import DataType, Tensor

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolltap._wire.codec.packed import Packed, Shape
-from rolltap._wire.tensors import Array
+from rolltap._wire.codec.packed import Packed
+from rolltap._wire.output_arrays import ARRAYS, Axis
+from rolltap._wire.tensors import Array, Shape
 from rolltap.v1 import generation_pb2
 from rolltap.v1.chat_pb2 import ToolCall
 
@@ -18,39 +18,6 @@ STOP = generation_pb2.FINISH_REASON_STOP
 LENGTH = generation_pb2.FINISH_REASON_LENGTH
 ABORT = generation_pb2.FINISH_REASON_ABORT
 
-
-class Axis(Enum):
-    """What an array has one row for."""
-
-    PROMPT = auto()
-    OUTPUT = auto()
-    SURVIVOR = auto()  # of the filters; mask_sizes counts them for each output token
-    PASS = auto()  # a position that a forward pass consumed
-
-
-class ArrayKind(NamedTuple):
-    dtype: np.dtype[Any]
-    axis: Axis
-
-
-_INT32, _FLOAT32 = np.dtype("<i4"), np.dtype("<f4")
-
-# The tensor fields of RolloutChunk.
-ARRAYS: Mapping[str, ArrayKind] = {
-    "prompt_token_ids": ArrayKind(_INT32, Axis.PROMPT),
-    "token_ids": ArrayKind(_INT32, Axis.OUTPUT),
-    "logprobs": ArrayKind(_FLOAT32, Axis.OUTPUT),
-    "top_token_ids": ArrayKind(_INT32, Axis.OUTPUT),
-    "top_logprobs": ArrayKind(_FLOAT32, Axis.OUTPUT),
-    "mask_sizes": ArrayKind(_INT32, Axis.OUTPUT),
-    "mask_token_ids": ArrayKind(_INT32, Axis.SURVIVOR),
-    "mask_selected_logprobs": ArrayKind(_FLOAT32, Axis.OUTPUT),
-    "mask_support_logprobs": ArrayKind(_FLOAT32, Axis.SURVIVOR),
-    "routed_experts": ArrayKind(_INT32, Axis.PASS),
-    "indexer_topk": ArrayKind(_INT32, Axis.PASS),
-}
-
-PASS_ARRAYS = frozenset(name for name, kind in ARRAYS.items() if kind.axis is Axis.PASS)
 
 # An upper bound on what a chunk takes on the wire beside its arrays and strings.
 _OVERHEAD_BYTES = 512

@@ -12,6 +12,7 @@ from rolltap._wire.errors import invalid
 from rolltap.v1 import tensor_pb2
 
 Array: TypeAlias = npt.NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
 
 MAX_AXES = 8
 
@@ -39,7 +40,7 @@ def from_tensor(tensor: tensor_pb2.Tensor, field: str = "tensor", lifted: memory
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def read_layout(tensor: tensor_pb2.Tensor, size: int, field: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+def read_layout(tensor: tensor_pb2.Tensor, size: int, field: str) -> tuple[Shape, np.dtype[Any]]:
     """The shape and dtype of a tensor whose data has `size` bytes."""
     dtype = DTYPES.get(tensor.dtype)
     if dtype is None:

@@ -10,10 +10,19 @@ import numpy as np
 
 from rolltap._wire.chunks import Chunk, Delta, WeightSpan, join_arrays, weight_spans
 from rolltap._wire.codec.reply_reader import Replies
+from rolltap._wire.output_arrays import ARRAYS
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import FinishReason
 
 _NO_IDS, _NO_LOGPROBS = np.empty(0, np.int32), np.empty(0, np.float32)
+
+# The arrays that Rollout, Sample and Batch hold under their own names, and that are None unless they were asked for.
+# The arrays of a sampling mask go in a SamplingMask.
+OPTIONAL_ARRAYS = tuple(
+    name
+    for name in ARRAYS
+    if name not in ("prompt_token_ids", "token_ids", "logprobs") and not name.startswith("mask_")
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,20 +119,21 @@ class Collector:
             token_ids=arrays.get("token_ids", _NO_IDS),
             text="".join([chunk.text for chunk in chunks]),
             logprobs=arrays.get("logprobs", _NO_LOGPROBS),
-            top_token_ids=arrays.get("top_token_ids"),
-            top_logprobs=arrays.get("top_logprobs"),
             sampling_mask=read_mask(arrays) if "mask_sizes" in arrays else None,
-            routed_experts=arrays.get("routed_experts"),
-            indexer_topk=arrays.get("indexer_topk"),
             finish_reason=finish_name(last.finish_reason),
             weight_versions=weight_spans(chunks, self._tokens_taken),
             cached_tokens=last.cached_tokens,
             captured=self._captured,
+            **optional_arrays(arrays),
         )
         self._chunks = []
         self._tokens_taken += len(rollout.token_ids)
         deltas = [chunk.delta for chunk in chunks if chunk.delta]
         return rollout, Delta.join(deltas) if deltas else Delta()
+
+
+def optional_arrays(arrays: Mapping[str, Array]) -> dict[str, Array | None]:
+    return {name: arrays.get(name) for name in OPTIONAL_ARRAYS}
 
 
 def read_mask(arrays: Mapping[str, Array]) -> SamplingMask:

@@ -11,8 +11,9 @@ import numpy as np
 
 from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.errors import invalid
+from rolltap._wire.output_arrays import ARRAYS, PASS_ARRAYS
 from rolltap._wire.tensors import Array, from_tensor
-from rolltap.client._rollout import SamplingMask, finish_name, read_mask
+from rolltap.client._rollout import OPTIONAL_ARRAYS, SamplingMask, finish_name, optional_arrays, read_mask
 from rolltap.v1 import session_pb2
 from rolltap.v1.tensor_pb2 import Tensor
 
@@ -90,23 +91,19 @@ def pad_samples(samples: Sequence[Sample], *, pad_token_id: int = 0, length: int
         raise invalid("length", f"a sample has {longest} tokens; cut them with samples(max_seq_len={length})")
     size = length or longest
 
-    def padded(name: str, fill: float, rows: int = size) -> Any:
+    def padded(name: str, fill: float) -> Any:
         arrays = _from_all(samples, name)
-        return arrays and _stack(arrays, rows, fill)
+        return arrays and _stack(arrays, size - 1 if name in PASS_ARRAYS else size, fill)
 
     masks = _from_all(samples, "sampling_mask")
     return Batch(
         token_ids=padded("token_ids", pad_token_id),
         attention_mask=_stack([np.ones_like(sample.token_ids) for sample in samples], size, 0),
         loss_mask=padded("loss_mask", 0),
-        logprobs=padded("logprobs", 0),
-        top_token_ids=padded("top_token_ids", -1),
-        top_logprobs=padded("top_logprobs", -math.inf),
         sampling_mask=_join_masks(masks, size) if masks else None,
-        routed_experts=padded("routed_experts", -1, size - 1),
-        indexer_topk=padded("indexer_topk", -1, size - 1),
         rewards=np.array([math.nan if sample.reward is None else sample.reward for sample in samples]),
         aborted=np.array([sample.aborted for sample in samples]),
+        **{name: padded(name, ARRAYS[name].filler) for name in ("logprobs", *OPTIONAL_ARRAYS)},
     )
 
 
@@ -131,11 +128,7 @@ def _sample(info: session_pb2.SampleInfo, arrays: dict[str, Array]) -> Sample:
         token_ids=arrays["token_ids"],
         loss_mask=arrays["loss_mask"],
         logprobs=arrays["logprobs"],
-        top_token_ids=arrays.get("top_token_ids"),
-        top_logprobs=arrays.get("top_logprobs"),
         sampling_mask=read_mask(arrays) if "mask_sizes" in arrays else None,
-        routed_experts=arrays.get("routed_experts"),
-        indexer_topk=arrays.get("indexer_topk"),
         weight_versions=[WeightSpan(span.version, span.start, span.end) for span in info.weight_versions],
         turns=[read_turn(turn) for turn in info.turns],
         reward=info.reward if info.HasField("reward") else None,
@@ -143,6 +136,7 @@ def _sample(info: session_pb2.SampleInfo, arrays: dict[str, Array]) -> Sample:
         truncated=info.truncated,
         captured_request_ids=list(info.captured_request_ids),
         aborted=info.aborted,
+        **optional_arrays(arrays),
     )
 
 

@@ -84,7 +84,7 @@ class ModelInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., layer_count: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., settings: _Optional[str] = ...) -> None: ...
 
 class Capabilities(_message.Message):
-    __slots__ = ("max_running", "max_top_logprobs", "hooks", "sampling_mask", "experts_per_token", "indexer_topk", "score", "engine_options")
+    __slots__ = ("max_running", "max_top_logprobs", "hooks", "sampling_mask", "experts_per_token", "indexer_topk", "score", "engine_options", "fields")
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
     MAX_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     HOOKS_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +93,7 @@ class Capabilities(_message.Message):
     INDEXER_TOPK_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
     ENGINE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
     max_running: int
     max_top_logprobs: int
     hooks: _containers.RepeatedCompositeFieldContainer[Hook]
@@ -101,7 +102,8 @@ class Capabilities(_message.Message):
     indexer_topk: int
     score: bool
     engine_options: bool
-    def __init__(self, max_running: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., sampling_mask: bool = ..., experts_per_token: _Optional[int] = ..., indexer_topk: _Optional[int] = ..., score: bool = ..., engine_options: bool = ...) -> None: ...
+    fields: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, max_running: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., sampling_mask: bool = ..., experts_per_token: _Optional[int] = ..., indexer_topk: _Optional[int] = ..., score: bool = ..., engine_options: bool = ..., fields: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Hook(_message.Message):
     __slots__ = ("name", "layers")

@@ -12,6 +12,7 @@ from rolltap.router.engines.base import Engine, Job
 from rolltap.router.engines.options.translation import without_idle
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.request import Request
+from rolltap.serving.options.fields import check_honoured
 from rolltap.serving.options.validation import check_supported
 from rolltap.v1 import fleet_pb2
 from rolltap.v1.fleet_pb2 import WorkerState, WorkerStatus
@@ -121,6 +122,7 @@ class Worker:
         try:
             self.engine.check_request(request)
             check_supported(capabilities, request.outputs, request.capture, without_idle(request.engine_options))
+            check_honoured(request, capabilities)
         except errors.RolltapError as refusal:
             return copy.copy(refusal)  # the request keeps it, and a traceback would keep the request
         if request.scoring and not capabilities.score:

@@ -7,13 +7,13 @@ from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire import hooks
-from rolltap._wire.chunks import ABORT, ARRAYS, LENGTH, Chunk
+from rolltap._wire.chunks import ABORT, LENGTH, Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.ids import new_id
+from rolltap._wire.output_arrays import empty_arrays, output_schema
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import MOVABLE, Job
 from rolltap.router.fleet.placement import Need, Placement
@@ -25,7 +25,6 @@ from rolltap.router.generation.reply_checks import ReplyShapes
 from rolltap.router.generation.rollout import RoutedRollout
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Prompt, Request
-from rolltap.serving.options.validation import row_shapes
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.worker_pb2 import DescribeResponse
 
@@ -94,8 +93,7 @@ class Dispatch:
         if rollout not in self._running:
             return
         if chunk.finish_reason and "token_ids" not in chunk.arrays:  # an output that was asked for is never absent
-            shapes = row_shapes(self._request.outputs, self._description)
-            chunk.arrays |= {name: np.empty((0, *shape), ARRAYS[name].dtype) for name, shape in shapes.items()}
+            chunk.arrays |= empty_arrays(output_schema(self._request.outputs, self._description))
         try:
             self._outbox.put(chunk)
         except RolltapError as failure:

@@ -4,19 +4,20 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import grpc
 import numpy as np
 
 from rolltap._wire import hooks
-from rolltap._wire.chunks import ABORT, ARRAYS, Axis, Chunk, join_arrays, weight_spans
+from rolltap._wire.chunks import ABORT, Chunk, join_arrays, weight_spans
 from rolltap._wire.credentials import open_channel
 from rolltap._wire.errors import CODES, RolltapError
 from rolltap._wire.ids import id_time
+from rolltap._wire.output_arrays import Axis, output_schema
 from rolltap._wire.sender import Rows, Sender
-from rolltap._wire.tensors import from_tensor, to_tensor
+from rolltap._wire.tensors import Array, from_tensor, to_tensor
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import Job, Receiver
 from rolltap.router.fleet.placement import Placement
@@ -45,8 +46,6 @@ _MAX_REMEMBERED = 65_536
 # Seconds that a turn waits to hear whether its parent was deleted.
 _CHECK_SECONDS = 2
 _WARNING_SECONDS = 60
-# Arrays that are stored as series, under their own names.
-_SERIES = ("top_token_ids", "top_logprobs", "routed_experts", "indexer_topk")
 
 
 class Recorder:
@@ -191,24 +190,7 @@ class Recording:
         record.end_time.FromNanoseconds(time.time_ns())
         record.finish_reason = self._chunks[-1].finish_reason or ABORT
         record.weight_versions.extend(WeightSpan(**span._asdict()) for span in weight_spans(self._chunks))
-        # Candidates belong to the output tokens, and replay rows to the passes, so each ends where its axis does.
-        ends = {Axis.OUTPUT: len(token_ids), Axis.PASS: len(token_ids) - 1}
-        for name in _SERIES:
-            if name in arrays:
-                end = ends[ARRAYS[name].axis]
-                start = end - len(arrays[name])
-                record.series.append(Series(hook=name, start=start, end=end))
-                attempt = len(record.attempt_ends)
-                rows = Rows(
-                    record.model,
-                    record.request_id,
-                    attempt,
-                    record.request_time,
-                    start,
-                    {(name, None): [arrays[name]]},
-                    origin=self._job.request.origin,
-                )
-                self._recorder.sender.send_rows(rows)
+        self._send_series(arrays, len(token_ids))
         self._chunks = []
         if self._job.request.capture is None:
             self._recorder.sender.send_record(record)
@@ -220,6 +202,26 @@ class Recording:
             task = self._recorder.tasks.start(self._make_rows())
             self._recorder.backlog.add(task)
             task.add_done_callback(self._recorder.backlog.remove)
+
+    def _send_series(self, arrays: Mapping[str, Array], length: int) -> None:
+        """Sends the output arrays that telemetry stores, for a rollout of `length` prompt and output tokens."""
+        record, request = self._record, self._job.request
+        ends = {Axis.OUTPUT: length, Axis.PASS: length - 1}  # no pass consumes the last token
+        for name, (kind, _) in output_schema(request.outputs, self._worker.description).items():
+            if kind.stored:
+                end = ends[kind.axis]
+                start = end - len(arrays[name])
+                record.series.append(Series(hook=name, start=start, end=end))
+                rows = Rows(
+                    record.model,
+                    record.request_id,
+                    len(record.attempt_ends),
+                    record.request_time,
+                    start,
+                    {(name, None): [arrays[name]]},
+                    origin=request.origin,
+                )
+                self._recorder.sender.send_rows(rows)
 
     def _send_with_rows(self) -> None:
         recorder = self._recorder

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from rolltap._wire.chunks import ARRAYS, LENGTH, STOP, Axis, Chunk
-from rolltap._wire.codec.packed import Shape
+from rolltap._wire.chunks import LENGTH, STOP, Chunk
+from rolltap._wire.output_arrays import Axis, output_schema
+from rolltap._wire.tensors import Shape
 from rolltap.router.request import Prompt, Request
 from rolltap.serving.monitoring.outcomes import FINISHED
-from rolltap.serving.options.validation import row_shapes
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 _COMPLETE = (STOP, LENGTH)
@@ -23,10 +23,10 @@ class ReplyShapes:
     """The arrays that answer a request, with the shape of a row of each, by what they have a row for."""
 
     def __init__(self, request: Request, worker: DescribeResponse) -> None:
-        rows = row_shapes(request.outputs, worker)
-        self.names = rows.keys()
+        schema = output_schema(request.outputs, worker)
+        self.names = schema.keys()
         self.per_token, self.per_survivor, self.per_pass = (
-            [(name, row) for name, row in rows.items() if ARRAYS[name].axis is axis]
+            [(name, row) for name, (kind, row) in schema.items() if kind.axis is axis]
             for axis in (Axis.OUTPUT, Axis.SURVIVOR, Axis.PASS)
         )
         # The last shapes that passed and would pass in any chunk of any of the rollouts, and their number of tokens.

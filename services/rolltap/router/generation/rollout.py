@@ -9,6 +9,7 @@ import numpy as np
 from rolltap._wire import errors
 from rolltap._wire.chunks import ABORT, GOES_ON, STOP, Chunk, split_arrays
 from rolltap._wire.ids import new_id
+from rolltap._wire.output_arrays import wants_pass_arrays
 from rolltap.router.engines.base import Job
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.reply_checks import BadReply, ReplyCheck, ReplyShapes
@@ -116,7 +117,7 @@ class RoutedRollout:
         outputs.CopyFrom(request.outputs)
         if sampling.max_tokens:
             sampling.max_tokens -= done
-        if outputs.routed_experts or outputs.indexer_topk:
+        if wants_pass_arrays(outputs):
             outputs.routed_experts_start = self._check.next_pass
         token_ids = np.concatenate([prompt.token_ids, np.array(self._output, np.int32)])
         return replace(

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rolltap._wire.chunks import PASS_ARRAYS, Chunk, Delta, join_arrays, split_arrays, weight_spans
+from rolltap._wire.chunks import Chunk, Delta, join_arrays, split_arrays, weight_spans
+from rolltap._wire.output_arrays import PASS_ARRAYS
 from rolltap.router.sessions.matching import History
 from rolltap.router.sessions.part_codec import encode_part, load_part, prompt_part
 from rolltap.router.sessions.tree import Tree, Turn, sequence

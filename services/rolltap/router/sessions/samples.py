@@ -1,19 +1,16 @@
 """Builds training samples from a tree, one turn's arrays at a time."""
 
-import math
 from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 
 import numpy as np
 
-from rolltap._wire.chunks import ARRAYS, PASS_ARRAYS, Axis
+from rolltap._wire.output_arrays import ARRAYS, PASS_ARRAYS, Axis, Schema, output_schema
 from rolltap._wire.tensors import Array
 from rolltap.router.sessions.part_codec import load_part, prompt_part
 from rolltap.router.sessions.tree import Tree, Turn
 from rolltap.router.store.base import Store
 from rolltap.v1.session_pb2 import SampleInfo
-
-# What a token that was not sampled has in each array.
-_UNSAMPLED = {"top_token_ids": -1, "top_logprobs": -math.inf}
+from rolltap.v1.worker_pb2 import DescribeResponse
 
 
 async def samples(
@@ -29,7 +26,8 @@ async def samples(
     for leaf in leaves:
         length = min(leaf.end, max_length or leaf.end)
         path = leaf.path()
-        k = max(turn.exchange.stored.outputs.top_logprobs for turn in path)
+        outputs = max((turn.exchange.stored.outputs for turn in path), key=lambda each: each.top_logprobs)
+        widest = output_schema(outputs, DescribeResponse())  # only the rows of passes depend on the worker
         yield _info(tree, path, length, aborted=leaf in aborted)
         for turn in path:
             exchange = turn.exchange
@@ -41,17 +39,18 @@ async def samples(
                 prompt_rows, _ = await load_part(store, tree.id, prompt_part(exchange.first_request_id))
                 yield {name: rows[: length - 1 - max(exchange.start - 1, 0)] for name, rows in prompt_rows.items()}
                 yield {name: rows[: max(length - 1 - exchange.end, 0)] for name, rows in passes.items()}
-            arrays |= _widen(arrays, k)
+            arrays |= _widen(arrays, widest)
             yield _unsampled(exchange.token_ids[: length - exchange.start], arrays)
             yield _sampled(turn.token_ids[: max(length - exchange.end, 0)], arrays, loss=owners[turn] is leaf)
 
 
-def _widen(arrays: dict[str, Array], k: int) -> dict[str, Array]:
-    """A turn's candidates, padded to the sample's k."""
+def _widen(arrays: dict[str, Array], widest: Schema) -> dict[str, Array]:
+    """Pads the rows of a turn's candidates to the widest rows of any turn in its sample."""
     widened = {}
-    for name, padding in _UNSAMPLED.items() if k else ():
-        own = arrays.get(name, np.empty((len(arrays["logprobs"]), 0), ARRAYS[name].dtype))
-        widened[name] = np.pad(own, ((0, 0), (0, k - own.shape[1])), constant_values=padding)
+    for name, (kind, row_shape) in widest.items():
+        if kind.axis is Axis.OUTPUT and row_shape:
+            own = arrays.get(name, np.empty((len(arrays["logprobs"]), 0), kind.dtype))
+            widened[name] = np.pad(own, ((0, 0), (0, row_shape[0] - own.shape[1])), constant_values=kind.filler)
     return widened
 
 
@@ -59,7 +58,7 @@ def _unsampled(token_ids: Array, like: dict[str, Array]) -> dict[str, Array]:
     """The fillers take no memory, however long the prompt."""
     count = len(token_ids)
     fillers = {
-        name: np.broadcast_to(array.dtype.type(_UNSAMPLED.get(name, 0)), (count, *array.shape[1:]))
+        name: np.broadcast_to(array.dtype.type(ARRAYS[name].filler), (count, *array.shape[1:]))
         for name, array in like.items()
         if ARRAYS[name].axis is Axis.OUTPUT
     }

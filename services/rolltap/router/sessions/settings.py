@@ -7,11 +7,11 @@ from google.protobuf.message import Message
 
 from rolltap._wire.errors import invalid
 from rolltap._wire.messages import json_values
+from rolltap._wire.output_arrays import wants_mask
 from rolltap.router.config import REPLAY, RouterConfig
 from rolltap.router.generation.generator import read_json_map
 from rolltap.router.request import Request
 from rolltap.router.sessions.tree import Tree
-from rolltap.serving.options.validation import wants_mask
 from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs, SamplingMaskMode
 from rolltap.v1.session_pb2 import SessionSettings
 from rolltap.v1.session_store_pb2 import StoredSession

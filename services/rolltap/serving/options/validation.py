@@ -7,9 +7,9 @@ import numpy as np
 
 from rolltap._wire import hooks
 from rolltap._wire.errors import invalid, unsupported
+from rolltap._wire.output_arrays import output_schema, wants_mask, wants_pass_arrays
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import (
-    SAMPLING_MASK_MODE_SELECTED,
     SAMPLING_MASK_MODE_SUPPORT,
     Capture,
     Outputs,
@@ -87,10 +87,6 @@ def _check_bias(bias: Mapping[int, float], model: ModelInfo) -> None:
         raise invalid("sampling.logit_bias", "it bans every token")
 
 
-def wants_mask(outputs: Outputs) -> bool:
-    return outputs.sampling_mask in (SAMPLING_MASK_MODE_SELECTED, SAMPLING_MASK_MODE_SUPPORT)
-
-
 def mask_mode(outputs: Outputs) -> str:
     return "support" if outputs.sampling_mask == SAMPLING_MASK_MODE_SUPPORT else "selected"
 
@@ -101,16 +97,7 @@ def temperature_of(sampling: Sampling) -> float:
 
 def row_shapes(outputs: Outputs, worker: DescribeResponse) -> dict[str, tuple[int, ...]]:
     """The arrays that answer `outputs`, and the shape of a row of each."""
-    shapes: dict[str, tuple[int, ...]] = {"token_ids": (), "logprobs": ()}
-    if outputs.top_logprobs:
-        shapes["top_token_ids"] = shapes["top_logprobs"] = (outputs.top_logprobs,)
-    if wants_mask(outputs):
-        shapes |= {"mask_sizes": (), "mask_token_ids": (), f"mask_{mask_mode(outputs)}_logprobs": ()}
-    if outputs.routed_experts:
-        shapes["routed_experts"] = (worker.model.layer_count, worker.capabilities.experts_per_token)
-    if outputs.indexer_topk:
-        shapes["indexer_topk"] = (worker.model.layer_count, worker.capabilities.indexer_topk)
-    return shapes
+    return {name: array.row_shape for name, array in output_schema(outputs, worker).items()}
 
 
 def check_top_logprobs(outputs: Outputs) -> None:
@@ -125,7 +112,7 @@ def check_outputs(outputs: Outputs, sampling: Sampling, *, scoring: bool = False
             raise invalid("outputs.sampling_mask", "scoring samples nothing, so it has no mask")
         if not (temperature_of(sampling) == 0 or 1 <= sampling.top_k <= MAX_MASK_TOP_K):
             raise invalid("outputs.sampling_mask", f"needs temperature 0, or top_k from 1 to {MAX_MASK_TOP_K}")
-    if outputs.routed_experts_start and not (outputs.routed_experts or outputs.indexer_topk):
+    if outputs.routed_experts_start and not wants_pass_arrays(outputs):
         raise invalid("outputs.routed_experts_start", "needs routed_experts or indexer_topk")
 
 

@@ -7,13 +7,11 @@ the router can check, count and forward a streamed token without making an array
 import math
 import struct
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolltap._wire.tensors import Array
-
-Shape: TypeAlias = tuple[int, ...]
+from rolltap._wire.tensors import Array, Shape
 
 
 class Place(NamedTuple):

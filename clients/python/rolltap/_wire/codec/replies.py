@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rolltap._wire.chunks import ARRAYS, Chunk
+from rolltap._wire.chunks import Chunk
 from rolltap._wire.codec.fields import field_opening
-from rolltap._wire.codec.packed import Layout, Packed, Shape
-from rolltap._wire.tensors import DATA_TYPES
+from rolltap._wire.codec.packed import Layout, Packed
+from rolltap._wire.output_arrays import ARRAYS
+from rolltap._wire.tensors import DATA_TYPES, Shape
 from rolltap.v1.chat_pb2 import ChatChunk
 from rolltap.v1.generation_pb2 import FinishReason, RolloutChunk
 from rolltap.v1.tensor_pb2 import Tensor

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from rolltap._wire.chunks import ARRAYS, Chunk, Delta
+from rolltap._wire.chunks import Chunk, Delta
 from rolltap._wire.codec.fields import field_opening, lift_fields
 from rolltap._wire.errors import InvalidRequestError
+from rolltap._wire.output_arrays import ARRAYS
 from rolltap._wire.tensors import DTYPES, Array, read_layout
 from rolltap.v1.chat_pb2 import ChatChunk
 from rolltap.v1.generation_pb2 import GenerateResponse, RolloutChunk

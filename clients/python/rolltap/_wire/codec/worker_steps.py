@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from rolltap._wire.chunks import ARRAYS, Chunk
+from rolltap._wire.chunks import Chunk
 from rolltap._wire.codec.fields import field_opening, read_varint
-from rolltap._wire.codec.packed import Layout, Packed, Shape
-from rolltap._wire.tensors import is_possible_shape
+from rolltap._wire.codec.packed import Layout, Packed
+from rolltap._wire.output_arrays import ARRAYS
+from rolltap._wire.tensors import Shape, is_possible_shape
 from rolltap.v1.generation_pb2 import FinishReason
 from rolltap.v1.worker_pb2 import ArrayLayout, Failure, ServeResponse
 

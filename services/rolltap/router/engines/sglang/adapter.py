@@ -15,7 +15,7 @@ from rolltap._wire.model_settings import with_overrides
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.http.transport import Transport, release_number
 from rolltap.router.engines.sglang.reply import SglangReply
-from rolltap.router.engines.sglang.request import Launch, check_request, generate_body
+from rolltap.router.engines.sglang.request import FIELDS, Launch, check_request, generate_body
 from rolltap.router.request import Request
 from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode, WeightsSource
@@ -132,6 +132,7 @@ class SglangAdapter:
         able.max_running = running or info.get("max_running_requests") or _DEFAULT_RUNNING
         able.max_top_logprobs = min(MAX_TOP_LOGPROBS, model.vocab_size)
         able.sampling_mask = able.engine_options = True
+        able.fields.extend(FIELDS)
         if not info.get("enable_return_routed_experts"):
             able.experts_per_token = 0
         if not info.get("enable_return_indexer_topk"):

@@ -6,10 +6,11 @@ import numpy as np
 import pybase64
 
 from rolltap._wire.chunks import ABORT, GOES_ON, LENGTH, STOP, Chunk, split_arrays
+from rolltap._wire.output_arrays import PASS_ARRAYS, output_schema, wants_mask
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.http.transport import Transport, token_count
-from rolltap.serving.options.validation import mask_mode, row_shapes, wants_mask
+from rolltap.serving.options.validation import mask_mode
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 _ENDINGS = {"stop": STOP, "length": LENGTH, "abort": ABORT}
@@ -23,7 +24,8 @@ class SglangReply:
         self._transport = transport
         self._outputs = job.request.outputs
         self._prompt_length = len(job.prompt.token_ids)
-        self._row_shapes = row_shapes(self._outputs, worker)
+        self._schema = output_schema(self._outputs, worker)
+        self._pass_arrays = [name for name in self._schema if name in PASS_ARRAYS]
         self._cached_tokens = 0
         self._meta: dict[str, Any] = {}
         self._start = self._end = 0  # the output tokens that the reply in hand adds
@@ -43,7 +45,7 @@ class SglangReply:
             self._cached_tokens = token_count(meta.get("cached_tokens", self._cached_tokens))
             version = str(meta.get("weight_version") or "")
         # A rollout that is aborted while it waits has lost its expert rows, and its tokens are no use without them.
-        lost_rows = ending == ABORT and not all(meta.get(name) for name in self._replayed())
+        lost_rows = ending == ABORT and not all(meta.get(name) for name in self._pass_arrays)
         if self._start == self._end or lost_rows:
             return [Chunk(0, {}, ending, version, self._cached_tokens)] if ending else []
         arrays = self._arrays(reply)
@@ -51,9 +53,6 @@ class SglangReply:
             chunks = self._by_version(arrays, version)
         chunks[-1].finish_reason = ending
         return chunks
-
-    def _replayed(self) -> list[str]:
-        return [name for name in ("routed_experts", "indexer_topk") if name in self._row_shapes]
 
     def _arrays(self, reply: dict[str, Any]) -> dict[str, Array]:
         with self._transport.reading("logprobs"):
@@ -64,7 +63,7 @@ class SglangReply:
         if wants_mask(self._outputs):
             with self._transport.reading("sampling_mask"):
                 arrays |= self._mask(mask_mode(self._outputs))
-        for name in self._replayed():
+        for name in self._pass_arrays:
             if self._meta.get(name) is not None:
                 with self._transport.reading(name):
                     arrays[name] = self._passes(name)
@@ -125,7 +124,7 @@ class SglangReply:
         return {"mask_sizes": sizes, "mask_token_ids": ids, f"mask_{mode}_logprobs": logprobs}
 
     def _passes(self, name: str) -> Array:
-        layers, k = self._row_shapes[name]
+        layers, k = self._schema[name].row_shape
         rows = np.frombuffer(pybase64.b64decode(self._meta[name], validate=True), "<i4").reshape(-1, layers, k)
         start, end = self._outputs.routed_experts_start, self._prompt_length + self._end - 1
         if len(rows) == end:  # the indexer's always start at 0, and so do the experts of an older build

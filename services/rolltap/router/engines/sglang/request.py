@@ -5,12 +5,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from rolltap._wire.errors import unsupported
+from rolltap._wire.output_arrays import wants_mask, wants_pass_arrays
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.options.names import SGLANG
 from rolltap.router.engines.options.translation import read_options
 from rolltap.router.request import Request
-from rolltap.serving.options.validation import mask_mode, temperature_of, wants_mask
+from rolltap.serving.options.fields import field_paths
+from rolltap.serving.options.validation import mask_mode, temperature_of
 from rolltap.v1.generation_pb2 import Outputs
+
+# The request fields that this adapter reads. The router refuses any other field for an SGLang worker.
+FIELDS = field_paths(
+    "stream",
+    sampling="max_tokens temperature top_k top_p min_p seed stop_token_ids ignore_eos logit_bias "
+    "repetition_penalty frequency_penalty presence_penalty",
+    outputs="top_logprobs sampling_mask routed_experts routed_experts_start indexer_topk",
+)
 
 _BAN = -1e30  # the lowest bias that SGLang takes
 _PENALTIES = ("frequency_penalty", "presence_penalty")
@@ -49,8 +59,7 @@ def generate_body(job: Job, sample_index: int, name: str, launch: Launch) -> dic
     options, params = read_options(request, SGLANG)
     # Expert and indexer rows come only at the end, and no token may go ahead of its rows.
     # Stop strings need a stream, or the rollout would run to its full length before the router saw one.
-    has_rows = request.outputs.routed_experts or request.outputs.indexer_topk
-    stream = (request.stream or bool(request.sampling.stop)) and not has_rows
+    stream = (request.stream or bool(request.sampling.stop)) and not wants_pass_arrays(request.outputs)
     return {
         **options,
         "rid": name,

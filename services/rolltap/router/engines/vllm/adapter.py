@@ -12,7 +12,7 @@ from rolltap._wire.model_settings import with_overrides
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.http.transport import Transport, release_number
 from rolltap.router.engines.vllm.reply import VllmReply
-from rolltap.router.engines.vllm.request import PROCESSED, RAW, check_request, generate_body
+from rolltap.router.engines.vllm.request import FIELDS, PROCESSED, RAW, check_request, generate_body
 from rolltap.router.request import Request
 from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode, WeightsSource
@@ -179,6 +179,7 @@ class VllmAdapter:
         can.max_top_logprobs = max(min(limit - 1, MAX_TOP_LOGPROBS), 0)
         can.sampling_mask = can.engine_options = True
         can.indexer_topk = 0
+        can.fields.extend(FIELDS)
         # With one expert a token, a layer with no experts looks like one that chose expert 0.
         if can.experts_per_token < 2 or not config.get("aux_output_config", {}).get("enable_return_routed_experts"):
             can.experts_per_token = 0

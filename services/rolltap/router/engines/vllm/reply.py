@@ -7,9 +7,10 @@ import numpy as np
 import pybase64
 
 from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, split_arrays
+from rolltap._wire.output_arrays import wants_mask
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.http.transport import Transport, token_count
-from rolltap.serving.options.validation import mask_mode, wants_mask
+from rolltap.serving.options.validation import mask_mode
 from rolltap.v1.generation_pb2 import Outputs
 
 _FINISHES = {"stop": STOP, "length": LENGTH, "abort": ABORT, "repetition": ABORT}

@@ -4,12 +4,22 @@ import hashlib
 from typing import Any
 
 from rolltap._wire.errors import unsupported
+from rolltap._wire.output_arrays import wants_mask
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.options.names import VLLM
 from rolltap.router.engines.options.translation import read_options
 from rolltap.router.request import Request
-from rolltap.serving.options.validation import temperature_of, wants_mask
+from rolltap.serving.options.fields import field_paths
+from rolltap.serving.options.validation import temperature_of
 from rolltap.v1.generation_pb2 import Sampling
+
+# The request fields that this adapter reads. The router refuses any other field for a vLLM worker.
+FIELDS = field_paths(
+    "stream",
+    sampling="max_tokens temperature top_k top_p min_p seed stop_token_ids ignore_eos logit_bias "
+    "repetition_penalty frequency_penalty presence_penalty",
+    outputs="top_logprobs sampling_mask routed_experts routed_experts_start",
+)
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
 

@@ -7,11 +7,11 @@ import numpy as np
 import pydantic
 
 from rolltap._wire.errors import RolltapError, converting, invalid
+from rolltap._wire.output_arrays import wants_mask
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.options.fixed_fields import FIXED_FIELDS, Fixed, check_fixed
 from rolltap.router.fronts.http.bodies import Json, Strict
 from rolltap.router.model.vocabulary import Vocabulary
-from rolltap.serving.options.validation import wants_mask
 from rolltap.v1.generation_pb2 import (
     SAMPLING_MASK_MODE_SELECTED,
     SAMPLING_MASK_MODE_SUPPORT,

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rolltap._wire.chunks import ABORT, ARRAYS, GOES_ON, PASS_ARRAYS, Chunk
+from rolltap._wire.chunks import ABORT, GOES_ON, Chunk
 from rolltap._wire.errors import RolltapError
+from rolltap._wire.output_arrays import ARRAYS, PASS_ARRAYS
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import FinishReason
 from rolltap.worker.backends.torch.sampling.sampler import Token

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from rolltap._wire.chunks import GOES_ON, LENGTH, PASS_ARRAYS, STOP
+from rolltap._wire.chunks import GOES_ON, LENGTH, STOP
 from rolltap._wire.errors import RolltapError, error
+from rolltap._wire.output_arrays import PASS_ARRAYS
 from rolltap._wire.tensors import Array
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode
 from rolltap.v1.worker_pb2 import DescribeResponse

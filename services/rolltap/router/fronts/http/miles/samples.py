@@ -14,12 +14,12 @@ import safetensors.numpy
 
 from rolltap._wire.chunks import LENGTH
 from rolltap._wire.errors import RolltapError
+from rolltap._wire.output_arrays import wants_mask
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.bodies import Json, Strict
 from rolltap.router.model.vocabulary import TextDecoder, Vocabulary
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.tree import Tree
-from rolltap.serving.options.validation import wants_mask
 from rolltap.v1.session_pb2 import SampleInfo
 
 # The file is built in memory, and branches repeat the rows that they share.

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import pydantic
 from aiohttp import web
 
-from rolltap._wire.chunks import PASS_ARRAYS, Chunk
+from rolltap._wire.chunks import Chunk
 from rolltap._wire.messages import json_values
+from rolltap._wire.output_arrays import PASS_ARRAYS
 from rolltap.router.engines.options.fixed_fields import FIXED_FIELDS, check_fixed, fixed
 from rolltap.router.fronts.http.bodies import Json, Strict
 from rolltap.router.fronts.http.fields import DecodingFields, Int64, ReplayFields, SamplingFields, engine_fields

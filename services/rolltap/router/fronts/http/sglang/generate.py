@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 import pydantic
 from aiohttp import web
 
-from rolltap._wire.chunks import PASS_ARRAYS, STOP, Chunk, join_arrays, merge
+from rolltap._wire.chunks import STOP, Chunk, join_arrays, merge
 from rolltap._wire.errors import RolltapError, invalid, unsupported
 from rolltap._wire.ids import MAX_NAME_BYTES
 from rolltap._wire.messages import json_values
+from rolltap._wire.output_arrays import PASS_ARRAYS
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.options.translation import without_idle
 from rolltap.router.fronts.http.bodies import Json, Strict, json_response, parse, read_body
