@@ -13,8 +13,8 @@ from rolltap.client import TelemetryClient, UnavailableError
 from rolltap.serving.process.lifecycle import Lifecycle
 from rolltap.serving.server import listen
 from rolltap.telemetry.app import SERVICE, serve
-from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.clickhouse.store import Store
+from rolltap.telemetry.tracking.arrivals import Arrivals
 from rolltap.v1.telemetry_pb2 import RequestRecord, WriteRequest, WriteResponse
 from rolltap.v1.telemetry_pb2_grpc import TelemetryServiceStub
 from tests.support.balancer import balancer

@@ -19,7 +19,8 @@ from rolltap.client._ranges import cut
 from rolltap.client._windows import Rows, ahead, read_layout, read_rows
 from rolltap.export.plan import Entry, Plan, Selection, order
 from rolltap.export.shards import Shard, write_shards
-from rolltap.serving.process.files import GROUP_AND_OTHERS, sync
+from rolltap.serving.process.fsync import sync
+from rolltap.serving.process.private_files import GROUP_AND_OTHERS
 
 # Readers of Parquet folders pass over names that begin with "_" or ".".
 MANIFEST = "_manifest.json"

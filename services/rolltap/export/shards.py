@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 from rolltap._wire.errors import invalid
 from rolltap.client._windows import Layout, Rows
-from rolltap.serving.process.files import sync
+from rolltap.serving.process.fsync import sync
 
 # Keeps the list of request ids far below the 100 MB that a safetensors header may have.
 MAX_WINDOWS_PER_SHARD = 32_768

@@ -7,14 +7,14 @@ from contextlib import asynccontextmanager
 from rolltap.serving.monitoring.monitor import monitoring
 from rolltap.serving.process.startup import check_port
 from rolltap.serving.server import Server, listen
-from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.clickhouse.embedded import open_embedded
 from rolltap.telemetry.clickhouse.remote import open_server
 from rolltap.telemetry.config import TelemetryConfig
-from rolltap.telemetry.metrics import Ingest
 from rolltap.telemetry.service import TelemetryService
 from rolltap.telemetry.sql.queries import Queries
+from rolltap.telemetry.tracking.arrivals import Arrivals
 from rolltap.telemetry.write.commits import Committer
+from rolltap.telemetry.write.metrics import IngestMetrics
 from rolltap.telemetry.write.sweeps import keep_sweeping
 from rolltap.v1 import telemetry_pb2
 
@@ -32,7 +32,7 @@ async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
             else open_embedded(config.data_dir / "telemetry") as store
         ):
             arrivals = Arrivals()
-            committer = Committer(store, arrivals, config.max_queued_mb, Ingest(monitor.metrics))
+            committer = Committer(store, arrivals, config.max_queued_mb, IngestMetrics(monitor.metrics))
             queries = Queries(store.connect, store.layout.database, config.queries, embedded=not config.clickhouse)
             service = TelemetryService(store, committer, arrivals, config.max_reads, queries)
             commits = asyncio.create_task(committer.run())

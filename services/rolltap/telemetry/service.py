@@ -6,13 +6,13 @@ from contextlib import aclosing, contextmanager
 
 from rolltap._wire.errors import error, invalid
 from rolltap.serving.rpc.handlers import Context
-from rolltap.telemetry import sharing
-from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.clickhouse.store import Store
-from rolltap.telemetry.read import listing
+from rolltap.telemetry.read import dropped_ranges, listing
 from rolltap.telemetry.read.series import SeriesRead, no_record
 from rolltap.telemetry.sql.queries import Queries
-from rolltap.telemetry.tables import drops, field_checks, requests
+from rolltap.telemetry.tables import field_checks, requests
+from rolltap.telemetry.tracking import sharing
+from rolltap.telemetry.tracking.arrivals import Arrivals
 from rolltap.telemetry.write import deletion
 from rolltap.telemetry.write.commits import Committer
 from rolltap.telemetry.write.parsing import parse_write
@@ -74,7 +74,7 @@ class TelemetryService:
             header, token_ids, logprobs, bias = await self._arrivals.wait_for(
                 look, {request.request_id}, request.wait_seconds
             )
-            dropped = await drops.of_record(self._store, RequestRecord.FromString(header))
+            dropped = await dropped_ranges.of_record(self._store, RequestRecord.FromString(header))
             for record in requests.in_replies(header, token_ids, logprobs, bias, dropped):
                 yield GetRequestResponse(record=record)
 

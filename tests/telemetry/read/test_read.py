@@ -6,10 +6,10 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire.tensors import to_tensor
 from rolltap.client import DeadlineError, InvalidRequestError, NotFoundError, RolltapError, UnavailableError
-from rolltap.telemetry import arrivals
 from rolltap.telemetry.clickhouse import store as queries
-from rolltap.telemetry.read import series as reads
+from rolltap.telemetry.read import series
 from rolltap.telemetry.tables import activations
+from rolltap.telemetry.tracking import arrivals
 from rolltap.v1.telemetry_pb2 import ActivationBatch, GetRequestRequest, HookTensor, Series
 from tests.support.services import eventually
 from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, segment, values
@@ -42,7 +42,7 @@ def test_many_small_rows_take_several_pages(write, store, name, monkeypatch):
     segments = [segment(name, at, at + 1) for at in range(2500)]
     write(ActivationBatch(segments=segments, tensors=[HookTensor(hook=HOOK, layer=0, tensor=to_tensor(array))]))
     assert_same_bits(store.read(name, HOOK, 0, start=0, end=2500), array)
-    monkeypatch.setattr(reads, "MAX_ROWS_PER_READ", 2499)
+    monkeypatch.setattr(series, "MAX_ROWS_PER_READ", 2499)
     assert "read a smaller one" in str(failure_of(store, name, start=0, end=2500))
 
 

@@ -9,9 +9,9 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire import errors
 from rolltap.client import InvalidRequestError, NotFoundError
-from rolltap.telemetry import arrivals
 from rolltap.telemetry.clickhouse.store import Store
-from rolltap.telemetry.tables import drops
+from rolltap.telemetry.read import dropped_ranges
+from rolltap.telemetry.tracking import arrivals
 from rolltap.telemetry.write import commits
 from rolltap.v1.telemetry_pb2 import WriteRequest
 from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, segment, values
@@ -87,8 +87,8 @@ def test_a_read_waits_for_the_next_attempt_to_fill_a_drop(write, drop, store, na
     with pytest.raises(NotFoundError, match="dropped them"):
         store.read(name, HOOK, 0)
 
-    looked, first_in = threading.Event(), drops.first_in
-    monkeypatch.setattr(drops, "first_in", lambda *args, **options: looked.set() or first_in(*args, **options))
+    looked, first_in = threading.Event(), dropped_ranges.first_in
+    monkeypatch.setattr(dropped_ranges, "first_in", lambda *args, **options: looked.set() or first_in(*args, **options))
     with ThreadPoolExecutor() as pool:
         read = pool.submit(store.read, name, HOOK, 0, wait=60)
         assert looked.wait(60)
@@ -127,7 +127,7 @@ def test_drops_in_a_shared_prefix_count(write, drop, store, name):
 
 
 def test_past_the_limit_the_last_range_spans_the_rest(write, drop, store, name, monkeypatch):
-    monkeypatch.setattr(drops, "MAX_RANGES_PER_RECORD", 2)
+    monkeypatch.setattr(dropped_ranges, "MAX_RANGES_PER_RECORD", 2)
     write(records=[record(name, 10)])
     drop(*(segment(name, at, at + 1) for at in (0, 2, 4, 6)))
     assert store.request(name).dropped == [range(1), range(2, 7)]

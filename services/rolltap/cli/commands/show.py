@@ -15,7 +15,7 @@ from rolltap.cli.flags import common
 from rolltap.cli.flags.access import LoginFlags, TrustRemoteCode
 from rolltap.cli.flags.common import typed_only
 from rolltap.cli.terminal import printable
-from rolltap.serving.process.files import open_private
+from rolltap.serving.process.private_files import open_private
 from rolltap.serving.process.startup import StartupError
 
 

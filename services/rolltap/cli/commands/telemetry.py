@@ -11,7 +11,7 @@ from rolltap.cli.flags.common import ClickHouse, DataDir, Host, Port, RetentionD
 from rolltap.cli.flags.lifecycle import ReplicaLifecycle
 from rolltap.cli.flags.monitoring import Monitoring
 from rolltap.cli.running import prepare_service, run_service
-from rolltap.serving.process.files import GROUP_AND_OTHERS
+from rolltap.serving.process.private_files import GROUP_AND_OTHERS
 from rolltap.serving.process.startup import StartupError, check_port
 from rolltap.telemetry.config import QueryLimits, ServerConfig, TelemetryConfig
 

@@ -20,7 +20,8 @@ from rolltap.router.store.sqlite import open_sqlite
 from rolltap.router.store.sqlite_sessions import SCHEMA, SqliteSessions
 from rolltap.router.store.valkey import open_valkey
 from rolltap.router.store.valkey_sessions import ValkeySessions
-from rolltap.serving.process.files import PRIVATE_FOLDER, make_private, sync
+from rolltap.serving.process.fsync import sync
+from rolltap.serving.process.private_files import PRIVATE_FOLDER, make_private
 from rolltap.serving.process.startup import StartupError
 from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks

@@ -16,7 +16,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO
 
-from rolltap.serving.process.files import PRIVATE_FOLDER, open_private, sync
+from rolltap.serving.process.fsync import sync
+from rolltap.serving.process.private_files import PRIVATE_FOLDER, open_private
 
 INLINE_BYTES = 256 * 1024
 COMMIT_SECONDS = 1800

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from rolltap._wire.errors import error
 from rolltap.router.store.database import check_format
-from rolltap.serving.process.files import restrict
+from rolltap.serving.process.private_files import restrict
 from rolltap.serving.process.startup import StartupError
 
 T = TypeVar("T")

@@ -37,7 +37,7 @@ SELECT table, name, path FROM system.detached_parts WHERE database = currentData
 _RECENT_SECONDS = 60
 
 
-class WriteCheck:
+class DiskCheck:
     """`client` is for this alone, and `folder` is the engine's."""
 
     def __init__(self, client: Client, folder: Path) -> None:

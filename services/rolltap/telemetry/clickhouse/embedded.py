@@ -10,9 +10,9 @@ import clickhouse_connect
 import filelock
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
-from rolltap.serving.process.files import make_private
+from rolltap.serving.process.private_files import make_private
 from rolltap.serving.process.startup import StartupError
-from rolltap.telemetry.clickhouse.disk_check import TABLE_SETTINGS, WriteCheck, remove_short_mutations
+from rolltap.telemetry.clickhouse.disk_check import TABLE_SETTINGS, DiskCheck, remove_short_mutations
 from rolltap.telemetry.clickhouse.insert_files import InsertFiles
 from rolltap.telemetry.clickhouse.store import SETTINGS, Store
 from rolltap.telemetry.tables.ddl import Layout
@@ -34,7 +34,7 @@ def open_embedded(folder: Path) -> Iterator[Store]:
             remove_short_mutations(engine)
             client = stack.enter_context(closing(connect()))
             client.database = layout.database
-            check = WriteCheck(client, engine)
+            check = DiskCheck(client, engine)
             files = InsertFiles(folder)
             stack.callback(files.close_idle, 0)
             store = Store(connect, layout, files.insert, check.writing)

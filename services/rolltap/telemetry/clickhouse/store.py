@@ -13,10 +13,10 @@ from clickhouse_connect.driver.client import Client
 from rolltap._wire.errors import error
 from rolltap.telemetry.clickhouse import errors
 from rolltap.telemetry.clickhouse.migrations import migrate
-from rolltap.telemetry.read.row_selection import Row, RowKey, SeriesKey
 from rolltap.telemetry.tables import rowbinary
 from rolltap.telemetry.tables.ddl import Layout
 from rolltap.telemetry.tables.rowbinary import Pieces
+from rolltap.telemetry.tables.stored_rows import Row, RowKey, SeriesKey
 from rolltap.v1.telemetry_pb2 import RequestRecord
 
 log = logging.getLogger(__name__)

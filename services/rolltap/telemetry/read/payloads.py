@@ -8,8 +8,9 @@ from zlib_ng.zlib_ng import crc32
 from rolltap._wire.channels import MIB
 from rolltap._wire.tensors import Array
 from rolltap.telemetry.clickhouse.store import Store
-from rolltap.telemetry.read.row_selection import DTYPES_BY_NAME, Piece, Plan, Row, corrupt, missing
+from rolltap.telemetry.read.row_selection import Piece, Plan, corrupt, missing
 from rolltap.telemetry.tables import attention
+from rolltap.telemetry.tables.stored_rows import DTYPES_BY_NAME, Row
 
 # A query holds the GIL while it returns, and its keys must fit in an HTTP parameter.
 PAGE_BYTES = 4 * MIB

@@ -1,6 +1,5 @@
 """Decides, from rows' metadata alone, which stored rows make up a range of a series."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,64 +7,9 @@ from itertools import islice, pairwise
 from typing import NamedTuple
 
 from rolltap._wire.errors import RolltapError, error
-from rolltap._wire.tensors import DATA_TYPES
-from rolltap.telemetry.tables.schema import NO_LAYER
-from rolltap.v1.telemetry_pb2 import Attention
+from rolltap.telemetry.tables.stored_rows import PositionLayout, Row, SeriesKey
 
-DTYPES_BY_NAME = {dtype.name: dtype for dtype in DATA_TYPES}
 _NO_ROWS = "a gap"
-
-
-class SeriesKey(NamedTuple):
-    request_id: str
-    hook: str
-    layer: int
-
-    def __str__(self) -> str:
-        layer = "" if self.layer == NO_LAYER else f" layer {self.layer}"
-        return f"{self.hook!r}{layer} of request {self.request_id!r}"
-
-
-class RowKey(NamedTuple):
-    """Names a row within its series."""
-
-    start: int
-    end: int
-    attempt: int
-    shard_rank: int
-
-
-class Row(NamedTuple):
-    key: RowKey
-    shard_count: int
-    shard_axis: int
-    request_time: int  # nanoseconds
-    dtype: str
-    shape: Sequence[int]
-    checksum: int
-    recomputed: bool
-    attention: Attention  # if set, the last axis is the keys [key_start, key.end)
-    key_start: int
-    weight_version: str  # empty if the producer gave none
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES_BY_NAME[self.dtype].itemsize
-
-    @property
-    def layout(self) -> "Layout":
-        return Layout(self.dtype, list(self.shape[1 : -1 if self.attention else None]), self.attention)
-
-
-class Layout(NamedTuple):
-    """The dtype and shape of one position. Attention's shape leaves out the keys, whose number varies."""
-
-    dtype: str
-    shape: list[int]
-    attention: Attention
-
-    def __str__(self) -> str:
-        return f"{self.dtype} {self.shape}" + (f" of {Attention.Name(self.attention)}" if self.attention else "")
 
 
 class Gap(NamedTuple):
@@ -86,7 +30,7 @@ class Piece:
     end: int
     rows: list[Row]  # one for each shard, by rank
 
-    def layout(self) -> Layout:
+    def layout(self) -> PositionLayout:
         first = self.rows[0]
         layout = first.layout
         if len(self.rows) > 1:
@@ -126,7 +70,7 @@ class Plan:
             else:
                 self.pieces.append(Piece(series, low, high, chosen))
 
-    def layout(self) -> Layout:
+    def layout(self) -> PositionLayout:
         first = self.pieces[0].layout()
         for piece in self.pieces:
             if (layout := piece.layout()) != first:

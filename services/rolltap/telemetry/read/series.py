@@ -7,13 +7,14 @@ from rolltap._wire import hooks
 from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap._wire.tensors import DATA_TYPES
-from rolltap.telemetry import sharing
-from rolltap.telemetry.arrivals import Arrivals, NotCapturedError
 from rolltap.telemetry.clickhouse.store import Store
-from rolltap.telemetry.read import payloads, versions
-from rolltap.telemetry.read.row_selection import DTYPES_BY_NAME, Plan, Row, SeriesKey, corrupt, missing
-from rolltap.telemetry.tables import drops, requests
+from rolltap.telemetry.read import dropped_ranges, payloads, versions
+from rolltap.telemetry.read.row_selection import Plan, corrupt, missing
+from rolltap.telemetry.tables import requests
 from rolltap.telemetry.tables.schema import NO_LAYER
+from rolltap.telemetry.tables.stored_rows import DTYPES_BY_NAME, Row, SeriesKey
+from rolltap.telemetry.tracking import sharing
+from rolltap.telemetry.tracking.arrivals import Arrivals, NotCapturedError
 from rolltap.v1.telemetry_pb2 import PositionRange, ReadRequest, ReadResponse, RequestRecord, Series
 
 # Stored rows in one plan.
@@ -95,8 +96,8 @@ class SeriesRead:
                 attempt_ends[key] = await self._store.attempt_ends(owner)
             await asyncio.to_thread(plan.add, key, low, high, rows, attempt_ends[key])
         if plan.gaps:
-            dropped = await drops.first_in(self._store, plan.gaps)
-            if dropped and (lost := await drops.first_in(self._store, plan.gaps, for_good=True)):
+            dropped = await dropped_ranges.first_in(self._store, plan.gaps)
+            if dropped and (lost := await dropped_ranges.first_in(self._store, plan.gaps, for_good=True)):
                 raise NotCapturedError(missing(*lost))
             raise missing(*(dropped or plan.gaps[0]))
         return plan

@@ -1,26 +1,11 @@
-"""The ranges that producers gave up: rows of the table `drops`, and what they mean for records and reads."""
+"""Rows of the table `drops`: the ranges of positions that a producer gave up because its queue was full."""
 
 import struct
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
-from rolltap.telemetry import sharing
-from rolltap.telemetry.clickhouse.store import Store
-from rolltap.telemetry.read.row_selection import Gap, merged, reach
 from rolltap.telemetry.tables import field_checks, rowbinary
-from rolltap.v1.telemetry_pb2 import RequestRecord, Segment
+from rolltap.v1.telemetry_pb2 import Segment
 
 COLUMNS = ("request_id", "request_time", "attempt", "token_start", "token_end")
-
-# Stored ranges that one call looks at.
-MAX_ROWS = 250_000
-# A range takes at most 23 bytes of the first reply.
-MAX_RANGES_PER_RECORD = 10_000
-# They must fit in an HTTP parameter.
-_IDS_PER_QUERY = 100
-
-Ranges = list[tuple[int, int]]
 
 
 def encode(drop: Segment, path: str) -> bytes:
@@ -31,49 +16,3 @@ def encode(drop: Segment, path: str) -> bytes:
         return b""
     numbers = drop.request_time.ToNanoseconds(), drop.attempt, drop.start, drop.end
     return rowbinary.string(drop.request_id) + struct.pack("<qIqq", *numbers)
-
-
-async def of_record(store: Store, record: RequestRecord) -> Ranges:
-    """What was dropped of the request's own rows, and of those that it shares with others."""
-    links = await sharing.links_of(store, record)
-    shared = {
-        source
-        for series in record.series
-        for source in sharing.sources(record.request_id, series, series.start, series.end, links)
-        if source[0] != record.request_id
-    }
-    dropped = await _load(store, {record.request_id, *(owner for owner, _, _ in shared)})
-    inherited = [found for owner, start, end in shared for found in _within(dropped.get(owner, []), start, end)]
-    return merged([*dropped.get(record.request_id, []), *inherited], MAX_RANGES_PER_RECORD)
-
-
-async def first_in(store: Store, gaps: Sequence[Gap], *, for_good: bool = False) -> Gap | None:
-    """The first part of `gaps` that was dropped. With `for_good`, by the last attempt, so none will fill it."""
-    dropped = await _load(store, {gap.series.request_id for gap in gaps}, for_good)
-    for gap in gaps:
-        for start, end in _within(dropped.get(gap.series.request_id, []), gap.start, gap.end):
-            return Gap(gap.series, start, end, "the producer dropped them because its queue was full")
-    return None
-
-
-async def _load(store: Store, request_ids: Set[str], for_good: bool = False) -> Mapping[str, Ranges]:
-    """Each request's merged ranges. As with rows, those past their attempt's end are no part of it."""
-    stored, ids, room = defaultdict(list), sorted(request_ids), MAX_ROWS
-    for at in range(0, len(ids), _IDS_PER_QUERY):
-        for request_id, start, end, attempt in await store.drops(ids[at : at + _IDS_PER_QUERY], room):
-            stored[request_id].append((start, end, attempt))
-            room -= 1
-    return {owner: _up_to(await store.attempt_ends(owner), rows, for_good) for owner, rows in stored.items()}
-
-
-def _up_to(attempt_ends: Sequence[int], rows: Iterable[tuple[int, int, int]], for_good: bool) -> Ranges:
-    first = len(attempt_ends) if for_good else 0
-    return merged((start, reach(end, attempt, attempt_ends)) for start, end, attempt in rows if attempt >= first)
-
-
-def _within(ranges: Ranges, start: int, end: int) -> Iterator[tuple[int, int]]:
-    for index in range(bisect_right(ranges, start, key=lambda each: each[1]), len(ranges)):
-        low, high = ranges[index]
-        if low >= end:
-            return
-        yield max(low, start), min(high, end)

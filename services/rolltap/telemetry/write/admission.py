@@ -13,12 +13,12 @@ from typing import TypeAlias
 
 from rolltap._wire.errors import RolltapError, invalid
 from rolltap._wire.ids import check_origin
-from rolltap.telemetry import names, sharing
 from rolltap.telemetry.clickhouse.statements import id_lists
 from rolltap.telemetry.clickhouse.store import Store
-from rolltap.telemetry.names import Claim, Known
 from rolltap.telemetry.tables import requests
 from rolltap.telemetry.tables.schema import NO_LAYER
+from rolltap.telemetry.tracking import names, sharing
+from rolltap.telemetry.tracking.names import Claim, KnownNames
 from rolltap.telemetry.write import deletion
 from rolltap.v1.telemetry_pb2 import Origin, RequestRecord, Segment, WriteRequest
 
@@ -30,7 +30,7 @@ _Finished: TypeAlias = Mapping[str, tuple[RequestRecord, list[int]]]
 
 
 @dataclass(eq=False)
-class Entrant:
+class PendingWrite:
     """One call of Write, and what has been decided about it."""
 
     request: WriteRequest
@@ -40,7 +40,7 @@ class Entrant:
     discarded: set[str] = field(default_factory=set)
 
     @classmethod
-    def of(cls, request: WriteRequest) -> "Entrant":
+    def of(cls, request: WriteRequest) -> "PendingWrite":
         claims: dict[Claim, str] = {}
         times: dict[str, int] = {}
         for claim, path in _claims(request):
@@ -61,34 +61,34 @@ class Admission:
         self._admitting = asyncio.Lock()  # or two commits could each give one id to a request of their own
         self._settling = asyncio.Lock()  # or every write of a repeated call would erase the same rows
 
-    async def admit(self, entrants: Sequence[Entrant]) -> list[bool | RolltapError]:
+    async def admit(self, group: Sequence[PendingWrite]) -> list[bool | RolltapError]:
         """For each: True if it may be inserted now, False if it must `settle` first, or its refusal."""
         async with self._admitting:
-            known = await names.look_up(self._store, {claim for each in entrants for claim in each.live_claims})
+            known = await names.look_up(self._store, {claim for each in group for claim in each.live_claims})
             finished = await self._records(known)
             verdicts: list[bool | RolltapError] = []
             rows: dict[bytes, None] = {}
-            for entrant in entrants:
-                verdicts.append(_is_settled(entrant, known) and (_misfit(entrant, known, finished) or True))
+            for pending in group:
+                verdicts.append(_is_settled(pending, known) and (_misfit(pending, known, finished) or True))
                 if verdicts[-1] is True:
-                    rows |= dict.fromkeys(_register(claim, known) for claim in entrant.live_claims)
+                    rows |= dict.fromkeys(_register(claim, known) for claim in pending.live_claims)
             await self._store.insert(names.TABLE, names.COLUMNS, list(rows))
             return verdicts
 
-    async def confirm(self, entrants: Sequence[Entrant]) -> list[bool]:
+    async def confirm(self, group: Sequence[PendingWrite]) -> list[bool]:
         """For each that has been inserted, False if it must `settle` before it is acknowledged."""
-        claims = {claim for each in entrants for claim in each.live_claims}
+        claims = {claim for each in group for claim in each.live_claims}
         known = await names.look_up(self._store, claims, uses=False)
-        return [_is_settled(entrant, known) and entrant.deleted == entrant.discarded for entrant in entrants]
+        return [_is_settled(pending, known) and pending.deleted == pending.discarded for pending in group]
 
-    async def settle(self, entrant: Entrant, *, inserted: bool) -> None:
+    async def settle(self, pending: PendingWrite, *, inserted: bool) -> None:
         """Does the deletions that a write calls for. Raises if the write has to be refused."""
         async with self._settling:
-            store, claims = self._store, entrant.live_claims
+            store, claims = self._store, pending.live_claims
             known = await names.look_up(store, claims)
             doomed = [claim for claim in claims if _is_deleted(claim, known)]
             doomed_ids = {claim.request_id for claim in doomed}
-            erased = (doomed_ids | entrant.deleted) if inserted else doomed_ids - known.deleted.keys()
+            erased = (doomed_ids | pending.deleted) if inserted else doomed_ids - known.deleted.keys()
             for call_id, (kept, in_session) in _repeated_calls(claims, known).items():
                 erased |= await names.of_other_tries(store, call_id, kept, later_too=in_session)
             if erased:
@@ -96,25 +96,25 @@ class Admission:
             if inserted:
                 return
             # Requests that share a deleted request's rows need to know where its attempts end.
-            moved = (record for record in entrant.request.records if record.attempt_ends)
+            moved = (record for record in pending.request.records if record.attempt_ends)
             ends = {record.request_id: record.attempt_ends for record in moved if record.request_id in doomed_ids}
             await deletion.note(store, ends.keys(), ends)
             if chosen := next((claim for claim in doomed if claim.call_time is None), None):
                 problem = "was deleted; to use its id again, give a request_time after the deletion"
-                raise _refusal(entrant, chosen, problem)
-            entrant.deleted |= doomed_ids
-            entrant.discarded |= doomed_ids - await sharing.with_followers(store, doomed_ids)
-            await self._free_ids(entrant, known)
+                raise _refusal(pending, chosen, problem)
+            pending.deleted |= doomed_ids
+            pending.discarded |= doomed_ids - await sharing.with_followers(store, doomed_ids)
+            await self._free_ids(pending, known)
 
-    async def _free_ids(self, entrant: Entrant, known: Known) -> None:
-        reused = {claim.request_id: claim for claim in entrant.live_claims if claim.request_id in known.deleted}
+    async def _free_ids(self, pending: PendingWrite, known: KnownNames) -> None:
+        reused = {claim.request_id: claim for claim in pending.live_claims if claim.request_id in known.deleted}
         if reused:
             if shared := await deletion.erase(self._store, reused.keys()):
                 problem = "was deleted, but other requests still share its rows; choose another id"
-                raise _refusal(entrant, reused[min(shared)], problem)
+                raise _refusal(pending, reused[min(shared)], problem)
             await deletion.forget(self._store, reused.keys())
 
-    async def _records(self, known: Known) -> _Finished:
+    async def _records(self, known: KnownNames) -> _Finished:
         found = {}
         for page in id_lists(known.recorded):
             query = f"SELECT request_id, header, token_ids FROM requests FINAL WHERE request_id IN ({page})"
@@ -151,14 +151,14 @@ def _from(claim: Claim, origin: Origin, path: str) -> Claim:
     return claim._replace(session_id=session_id, call_id=origin.call_id, call_time=origin.call_time.ToNanoseconds())
 
 
-def _is_settled(entrant: Entrant, known: Known) -> bool:
-    claims = entrant.live_claims
+def _is_settled(pending: PendingWrite, known: KnownNames) -> bool:
+    claims = pending.live_claims
     if any(claim.request_id in known.deleted or _is_deleted(claim, known) for claim in claims):
         return False
     return not _repeated_calls(claims, known)
 
 
-def _is_deleted(claim: Claim, known: Known) -> bool:
+def _is_deleted(claim: Claim, known: KnownNames) -> bool:
     """Whether the claim is that of a deleted request, and not of a new one with its id or in its session."""
 
     def is_after(moment: int) -> bool:
@@ -176,7 +176,7 @@ def _is_deleted(claim: Claim, known: Known) -> bool:
     return request_id in known.deleted and not is_after(known.deleted[request_id])
 
 
-def _kept_try(claim: Claim, known: Known) -> int | None:
+def _kept_try(claim: Claim, known: KnownNames) -> int | None:
     """The time of the try whose rollouts the claim's caller gets. None while a session has stored no try."""
     if not claim.call_id:
         return None
@@ -185,11 +185,11 @@ def _kept_try(claim: Claim, known: Known) -> int | None:
     return max(known.stored_turns.get(claim.call_id, 0), 0 if claim.request_id else claim.began) or None
 
 
-def _is_other_try(claim: Claim, known: Known) -> bool:
+def _is_other_try(claim: Claim, known: KnownNames) -> bool:
     return _kept_try(claim, known) not in (None, claim.began)
 
 
-def _repeated_calls(claims: Sequence[Claim], known: Known) -> dict[str, tuple[int, bool]]:
+def _repeated_calls(claims: Sequence[Claim], known: KnownNames) -> dict[str, tuple[int, bool]]:
     """For each call that has a try to delete: the try to keep, and whether the call is a session's turn."""
     return {
         claim.call_id: (kept, bool(claim.session_id))
@@ -198,7 +198,7 @@ def _repeated_calls(claims: Sequence[Claim], known: Known) -> dict[str, tuple[in
     }
 
 
-def _register(claim: Claim, known: Known) -> bytes:
+def _register(claim: Claim, known: KnownNames) -> bytes:
     """The claim's rows in `request_names`. Later writes of the same commit see them in `known`."""
     if claim.call_time is None:
         is_new = claim.request_id not in known.request_times
@@ -208,21 +208,21 @@ def _register(claim: Claim, known: Known) -> bytes:
     return names.encode(claim)
 
 
-def _misfit(entrant: Entrant, known: Known, finished: _Finished) -> RolltapError | None:
+def _misfit(pending: PendingWrite, known: KnownNames, finished: _Finished) -> RolltapError | None:
     """Why a read could not return the write. Items with an Origin pass, as a worker may run past its rollout's end."""
-    for claim in entrant.claims:
+    for claim in pending.claims:
         if claim.call_time is None and known.request_times.get(claim.request_id) not in (None, claim.request_time):
-            return _refusal(entrant, claim, "is stored under another request_time; delete it, or choose another id")
+            return _refusal(pending, claim, "is stored under another request_time; delete it, or choose another id")
     if not finished:
         return None
     latest = {request_id: header for request_id, (header, _) in finished.items()}
-    for index, record in enumerate(entrant.request.records):
+    for index, record in enumerate(pending.request.records):
         if (stored := finished.get(record.request_id)) and len(record.attempt_ends) >= len(stored[0].attempt_ends):
             if len(record.attempt_ends) == len(stored[0].attempt_ends) and not requests.extends(record, *stored):
                 problem = "has another record; a new one may only add series, or attempt_ends"
                 return invalid(f"records[{index}]", f"request {record.request_id!r} {problem}")
             latest[record.request_id] = record
-    for index, batch in enumerate(entrant.request.batches):
+    for index, batch in enumerate(pending.request.batches):
         for segment in batch.segments:
             if segment.start < segment.end and segment.request_id in latest and not segment.HasField("origin"):
                 for number, tensor in enumerate(batch.tensors):
@@ -236,5 +236,5 @@ def _misfit(entrant: Entrant, known: Known, finished: _Finished) -> RolltapError
     return None
 
 
-def _refusal(entrant: Entrant, claim: Claim, problem: str) -> RolltapError:
-    return invalid(f"{entrant.claims[claim]}.request_id", f"request {claim.request_id!r} {problem}")
+def _refusal(pending: PendingWrite, claim: Claim, problem: str) -> RolltapError:
+    return invalid(f"{pending.claims[claim]}.request_id", f"request {claim.request_id!r} {problem}")

@@ -13,15 +13,12 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.errors import error, invalid
-from rolltap.telemetry import sharing
-from rolltap.telemetry.arrivals import Arrivals
 from rolltap.telemetry.clickhouse.store import Store
-from rolltap.telemetry.metrics import Ingest
-from rolltap.telemetry.tables import activations as batches
-from rolltap.telemetry.tables import drops
-from rolltap.telemetry.tables import requests as records
+from rolltap.telemetry.tables import activations, drops, links, requests
 from rolltap.telemetry.tables.rowbinary import Pieces
-from rolltap.telemetry.write.admission import Admission, Entrant
+from rolltap.telemetry.tracking.arrivals import Arrivals
+from rolltap.telemetry.write.admission import Admission, PendingWrite
+from rolltap.telemetry.write.metrics import IngestMetrics
 from rolltap.telemetry.write.parsing import Write
 from rolltap.v1.telemetry_pb2 import Link, RequestRecord, Segment
 
@@ -41,7 +38,7 @@ MAX_DATES_PER_CALL = 32
 class _Insert:
     """One call, checked and encoded."""
 
-    entrant: Entrant
+    pending: PendingWrite
     activations: Pieces
     drops: bytes
     links: bytes
@@ -58,7 +55,7 @@ class _Outcome(Enum):
 
 
 class Committer:
-    def __init__(self, store: Store, arrivals: Arrivals, max_queued_mb: int, ingest: Ingest) -> None:
+    def __init__(self, store: Store, arrivals: Arrivals, max_queued_mb: int, ingest: IngestMetrics) -> None:
         self._store = store
         self._admission = Admission(store)
         self._arrivals = arrivals
@@ -79,14 +76,14 @@ class Committer:
             message = f"the writes that wait for their commit have reached --max-queued-mb ({self._max_queued_mb})"
             raise error("OVERLOADED", message, retry_after=0.1)
         with self._ingest.committing(write.request, size):
-            entrant = None
+            pending = None
             while True:
                 with self._holding(write):
-                    insert = await asyncio.to_thread(_encode, write, entrant)
-                entrant, outcome = insert.entrant, await self._enqueue(write, insert)
+                    insert = await asyncio.to_thread(_encode, write, pending)
+                pending, outcome = insert.pending, await self._enqueue(write, insert)
                 if outcome != _Outcome.STORED:
                     with self._holding(write):
-                        await self._admission.settle(entrant, inserted=outcome != _Outcome.HELD_BACK)
+                        await self._admission.settle(pending, inserted=outcome != _Outcome.HELD_BACK)
                 if outcome != _Outcome.HELD_BACK:
                     return
 
@@ -146,37 +143,37 @@ class Committer:
                 committed.set_result(outcome)
 
     async def _store_group(self, group: Sequence[_Insert]) -> list[_Outcome | Exception]:
-        verdicts = await self._admission.admit([insert.entrant for insert in group])
+        verdicts = await self._admission.admit([insert.pending for insert in group])
         inserts = [insert for insert, verdict in zip(group, verdicts, strict=True) if verdict is True]
-        activations = [piece for insert in inserts for piece in insert.activations]
+        pieces = [piece for insert in inserts for piece in insert.activations]
         # Records go last, so that a record's reader finds all that came with it.
-        await self._store.insert("links", sharing.LINK_COLUMNS, [insert.links for insert in inserts])
-        await self._store.insert("activations", batches.COLUMNS, activations)
+        await self._store.insert("links", links.COLUMNS, [insert.links for insert in inserts])
+        await self._store.insert("activations", activations.COLUMNS, pieces)
         await self._store.insert("drops", drops.COLUMNS, [insert.drops for insert in inserts])
-        await self._store.insert("requests", records.COLUMNS, [insert.requests for insert in inserts])
-        settled = await self._admission.confirm([insert.entrant for insert in inserts])
+        await self._store.insert("requests", requests.COLUMNS, [insert.requests for insert in inserts])
+        settled = await self._admission.confirm([insert.pending for insert in inserts])
         stored = (_Outcome.STORED if is_settled else _Outcome.STORED_UNSETTLED for is_settled in settled)
         return [next(stored) if verdict is True else verdict or _Outcome.HELD_BACK for verdict in verdicts]
 
 
-def _encode(write: Write, entrant: Entrant | None) -> _Insert:
-    """`entrant` is that of a call that was held back, and says what to leave out."""
+def _encode(write: Write, pending: PendingWrite | None) -> _Insert:
+    """`pending` is that of a call that was held back, and says what to leave out."""
     request = write.request
-    deleted, discarded = (entrant.deleted, entrant.discarded) if entrant else (set(), set())
+    deleted, discarded = (pending.deleted, pending.discarded) if pending else (set(), set())
     rows = sum(len(batch.segments) * len(batch.tensors) for batch in request.batches)
     if rows > MAX_ROWS_PER_CALL:
         raise invalid("batches", f"segments times tensors come to {rows}; the most in one call is {MAX_ROWS_PER_CALL}")
     for name in ("drops", "links", "stored_turns"):
         if (count := len(getattr(request, name))) > MAX_ROWS_PER_CALL:
             raise invalid(name, f"has {count} items; the most in one call is {MAX_ROWS_PER_CALL}")
-    activations = [
+    pieces = [
         piece
         for index, batch in enumerate(request.batches)
-        for piece in batches.encode(batch, f"batches[{index}]", write.data.get(index, {}), discarded)
+        for piece in activations.encode(batch, f"batches[{index}]", write.data.get(index, {}), discarded)
     ]
     dropped = _rows(request.drops, drops.encode, "drops", discarded)
-    links = _rows(request.links, sharing.encode_link, "links", discarded)
-    requests = _rows(request.records, records.encode, "records", deleted)
+    linked = _rows(request.links, links.encode, "links", discarded)
+    recorded = _rows(request.records, requests.encode, "records", deleted)
 
     segments = [segment for batch in request.batches for segment in batch.segments]
     _check_dates((segment.request_time for segment in segments), "batches")
@@ -185,8 +182,8 @@ def _encode(write: Write, entrant: Entrant | None) -> _Insert:
     _check_dates((origin.call_time for origin in request.stored_turns), "stored_turns")
     items: list[Segment | RequestRecord | Link] = [*segments, *request.drops, *request.records, *request.links]
     request_ids = frozenset(item.request_id for item in items)
-    nbytes = max(write.nbytes, sum(map(len, (*activations, dropped, links, requests))))  # its views hold the call
-    return _Insert(entrant or Entrant.of(request), activations, dropped, links, requests, request_ids, nbytes)
+    nbytes = max(write.nbytes, sum(map(len, (*pieces, dropped, linked, recorded))))  # its views hold the call
+    return _Insert(pending or PendingWrite.of(request), pieces, dropped, linked, recorded, request_ids, nbytes)
 
 
 def _rows(items: Iterable[Item], encode: Callable[[Item, str], bytes], field: str, skipped: Container[str]) -> bytes:

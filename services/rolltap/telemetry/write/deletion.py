@@ -9,12 +9,12 @@ import struct
 import time
 from collections.abc import Iterable, Mapping, Sequence, Set
 
-from rolltap.telemetry import names, sharing
 from rolltap.telemetry.clickhouse import statements
 from rolltap.telemetry.clickhouse.statements import id_lists, literal, nanoseconds, pages
 from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.tables import rowbinary
 from rolltap.telemetry.tables.schema import NO_LAYER
+from rolltap.telemetry.tracking import names, sharing
 
 _NOTE_COLUMNS = ("request_id", "attempt_ends", "noted_at")
 _ID_AND_TIME = f"request_id, {nanoseconds('request_time')}"

@@ -5,10 +5,10 @@ import logging
 from datetime import UTC, date, datetime, timedelta
 
 from rolltap._wire.errors import RolltapError
-from rolltap.telemetry import names
 from rolltap.telemetry.clickhouse.statements import literal, pages
 from rolltap.telemetry.clickhouse.store import Store
-from rolltap.telemetry.sharing import POINTERS
+from rolltap.telemetry.tracking import names
+from rolltap.telemetry.tracking.sharing import POINTERS
 from rolltap.telemetry.write import deletion
 
 log = logging.getLogger(__name__)

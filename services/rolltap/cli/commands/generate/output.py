@@ -14,7 +14,7 @@ import numpy as np
 from rolltap._wire.strict_json import spell_non_finite
 from rolltap.cli.commands.generate.prompts.entry import Entry, Note, excerpt
 from rolltap.client import Rollout
-from rolltap.serving.process.files import open_private, restrict
+from rolltap.serving.process.private_files import open_private, restrict
 from rolltap.serving.process.startup import StartupError
 
 # What JSON leaves raw, but a terminal obeys or a reader takes for a line's end.

@@ -42,7 +42,7 @@ class Claim(NamedTuple):
 
 
 @dataclass
-class Known:
+class KnownNames:
     """What the store has under some claims' names. Times are in nanoseconds."""
 
     request_times: dict[str, int] = field(default_factory=dict)
@@ -67,9 +67,9 @@ async def note_deleted_session(store: Store, session_id: str) -> None:
     await store.insert(TABLE, COLUMNS, [_row(Kind.DELETED_SESSION, session_id, Claim("", time.time_ns()))])
 
 
-async def look_up(store: Store, claims: Iterable[Claim], *, uses: bool = True) -> Known:
+async def look_up(store: Store, claims: Iterable[Claim], *, uses: bool = True) -> KnownNames:
     """Takes one query for several hundred claims. Without `uses` it is quicker, and leaves out times and records."""
-    known = Known()
+    known = KnownNames()
     texts = ((claim, literal(claim.request_id), literal(claim.session_id), literal(claim.call_id)) for claim in claims)
     for page in pages(texts, lambda each: 3 * len(each[1]) + len(each[2]) + len(each[3])):
         chosen = {id_text for claim, id_text, _, _ in page if uses and claim.call_time is None}
@@ -109,7 +109,7 @@ def _query(ids: Set[str], names: Set[str], maybe_recorded: Set[str]) -> str:
     return " UNION ALL ".join(f"{select} IN ({', '.join(wanted)})" for select, wanted in parts.items() if wanted)
 
 
-def _add(known: Known, kind: str, name: str, moment: int) -> None:
+def _add(known: KnownNames, kind: str, name: str, moment: int) -> None:
     if kind == Kind.CALL:
         known.tries[name].add(moment)
         return

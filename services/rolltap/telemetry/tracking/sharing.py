@@ -1,19 +1,15 @@
 """Follows pointers and links to the requests that hold shared rows."""
 
-import struct
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import NamedTuple, TypeAlias
 
-from rolltap._wire.errors import invalid
-from rolltap.telemetry import names
 from rolltap.telemetry.clickhouse.statements import id_lists
 from rolltap.telemetry.clickhouse.store import Store
-from rolltap.telemetry.tables import field_checks, requests, rowbinary
-from rolltap.v1.telemetry_pb2 import CheckSharingRequest, Link, RequestRecord, Series
-
-LINK_COLUMNS = ("session_id", "request_id", "start", "previous_request_id", "request_time", "running")
+from rolltap.telemetry.tables import requests
+from rolltap.telemetry.tracking import names
+from rolltap.v1.telemetry_pb2 import CheckSharingRequest, RequestRecord, Series
 
 # Seconds after its start for which a request without a record is taken to be on its way, once it has ended.
 _ARRIVAL_SECONDS = 3600
@@ -41,25 +37,6 @@ class Reach(NamedTuple):
     layers: tuple[int, ...]
     start: int
     end: int
-
-
-def encode_link(link: Link, path: str) -> bytes:
-    """The link's row as RowBinary."""
-    field_checks.check_request(link, path)
-    field_checks.check_name(link.previous_request_id, f"{path}.previous_request_id")
-    if link.session_id:
-        field_checks.check_name(link.session_id, f"{path}.session_id")
-    if link.start < 1:
-        raise invalid(f"{path}.start", f"must be at least 1, not {link.start}")
-    return b"".join(
-        (
-            rowbinary.string(link.session_id),
-            rowbinary.string(link.request_id),
-            struct.pack("<q", link.start),
-            rowbinary.string(link.previous_request_id),
-            struct.pack("<q?", link.request_time.ToNanoseconds(), link.HasField("running")),
-        )
-    )
 
 
 async def links_of(store: Store, record: RequestRecord | None) -> Links:

@@ -1,4 +1,4 @@
-"""Makes the services' files durable and private."""
+"""Keeps rolltap's files from the machine's other users."""
 
 import logging
 import os
@@ -12,15 +12,6 @@ PRIVATE_FOLDER = 0o700
 GROUP_AND_OTHERS = 0o077
 
 _SERVICE_FOLDERS = {"sessions", "telemetry"}
-
-
-def sync(path: Path) -> None:
-    """Puts a file's contents on disk, or a folder's names."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def open_private(path: str, flags: int) -> int:

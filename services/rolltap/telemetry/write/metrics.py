@@ -8,7 +8,7 @@ from rolltap.serving.monitoring.metrics import Metrics
 from rolltap.v1.telemetry_pb2 import WriteRequest
 
 
-class Ingest:
+class IngestMetrics:
     """Counts what it acknowledges, so a write that is stored twice counts twice."""
 
     def __init__(self, metrics: Metrics) -> None:
