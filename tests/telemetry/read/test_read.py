@@ -66,8 +66,8 @@ def test_a_tail_is_one_range_despite_rows_past_their_attempts_end(write, store, 
 
 
 def test_what_the_record_rules_out_fails_without_waiting(write, store, name):
-    series = [Series(hook=HOOK, layers=[0, 4], start=3, end=6), Series(hook="empty")]
-    write(batch(name, A), records=[record(name, 10, series=series)])
+    listed = [Series(hook=HOOK, layers=[0, 4], start=3, end=6), Series(hook="empty")]
+    write(batch(name, A), records=[record(name, 10, series=listed)])
     assert_same_bits(store.read(name, HOOK, 0), A[3:6])
     for start, end, missing in [(1, 5, (1, 3)), (4, 8, (6, 8)), (7, 9, (7, 9)), (0, 2, (0, 2)), (8, None, (6, 8))]:
         assert_missing(failure_of(store, name, start=start, end=end, wait=3600), *missing, "covers [3, 6)")
