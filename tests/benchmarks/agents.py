@@ -186,5 +186,4 @@ async def _services():
 
 
 def http_url(router):
-    [line] = [line for line in router.announced.splitlines() if "http" in line]
-    return f"http://{line.split()[-1]}"
+    return f"http://{router.addresses['http']}"

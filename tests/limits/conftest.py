@@ -65,5 +65,5 @@ def router(tiny_llama, store, tmp_path_factory):
     flags += ["--chat-template", template_path("qwen3")]
     worker = CannedWorker(tiny_llama, context_length=32_768, hooks=["resid_post"], score=True)
     with in_process(worker.listening()), process("router", "--worker", worker.url, *flags) as child:
-        child.http = next(line.split()[-1] for line in child.announced.splitlines() if "http" in line.lower())
+        child.http = child.addresses["http"]
         yield child

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from functools import cache
 
 from rolltap.cli.children import Child
-from rolltap.cli.running import ready_prefix
 
 
 @contextmanager
@@ -30,9 +29,8 @@ def up(*arguments, **environment):
     child = Child("up", ["--port", 0, "--telemetry-port", 0, "--http-port", 0, *arguments], environment)
     try:
         for name in ("telemetry", "http", "router"):
-            line = child.process.stdout.readline()
-            assert line.startswith(ready_prefix(name))
-            setattr(child.process, name, line.split()[-1])
+            setattr(child.process, name, child.wait_until_ready(name))
+        assert list(child.addresses) == ["telemetry", "http", "router"]
         yield child.process
     finally:
         child.stop()

@@ -72,6 +72,8 @@ def _exit(number: int, _frame: object) -> None:
 
 
 def _stop_with_stdin() -> None:
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    try:
+        while os.read(sys.stdin.fileno(), 1):
+            pass
+    finally:  # also if the read fails, because the service could then outlive its parent
+        os.kill(os.getpid(), signal.SIGTERM)

@@ -1,11 +1,9 @@
 """The soak's processes."""
 
 import asyncio
-import os
 import random
 import shutil
 import socket
-import subprocess
 import sys
 import time
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -15,7 +13,6 @@ from pathlib import Path
 from transformers.utils.logging import disable_progress_bar
 
 from rolltap.cli.children import Child
-from rolltap.cli.running import STOP_WITH_STDIN
 from tests.support.models import tiny_model
 from tests.support.templates import template_path
 from tests.support.valkey import valkey
@@ -31,17 +28,10 @@ _PATIENT_FLAGS = ("--max-attempts", 20, "--health-timeout", 300)
 
 class _CannedChild(Child):
     def __init__(self, model, port, stderr):
-        self.name, self.announced = "worker", ""
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "tests.benchmarks.soak.canned", model, str(port)],
-            cwd=Path(__file__).parents[3],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=stderr,
-            text=True,
-            start_new_session=True,
-            env={**os.environ, STOP_WITH_STDIN: "1"},
-        )
+        super().__init__("worker", [model, port], {"PYTHONPATH": str(Path(__file__).parents[3])}, stderr)
+
+    def _program(self):
+        return [sys.executable, "-m", "tests.benchmarks.soak.canned"]
 
 
 def _rolltap(command, arguments, port, stderr):

@@ -91,7 +91,8 @@ def up(
             switches = ["--reset-fleet", "--record-all"] if record_all else ["--reset-fleet"]
             router = start("router", *shared, *listening, "--data-dir", data_dir, *switches, *probes, *urls)
             router.wait_until_ready()
-            print(router.announced, end="", flush=True)
+            for name, address in router.addresses.items():
+                print(ready_prefix(name) + address, flush=True)
             _watch(children)
         except KeyboardInterrupt:
             pass
