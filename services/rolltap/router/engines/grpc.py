@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Collection, Iterator
@@ -21,11 +20,10 @@ from rolltap._wire.tensors import to_tensor
 from rolltap.router.engines.base import Job, Receiver
 from rolltap.router.engines.options.translation import without_idle
 from rolltap.router.request import Request
+from rolltap.serving.process.tasks import Tasks
 from rolltap.v1 import worker_pb2 as pb
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse, ServeRequest, Submission
-
-log = logging.getLogger(__name__)
 
 _SERVICE = "rolltap.v1.WorkerService"
 
@@ -39,7 +37,9 @@ class GrpcEngine:
         self._channel = open_channel(url.removeprefix("grpc://"), credentials.tls, aio=True, balanced=False)
         self._metadata = credentials.metadata
         self._eos_token_ids: frozenset[int] = frozenset()  # where the worker stops without being told
-        self._link: asyncio.Task[None] | None = None
+        self._link: asyncio.Task[None] | None = None  # reads the Serve stream while the worker is connected
+        # Without the stream's reader or its writer, every rollout would wait for ever, so all of them fail and move.
+        self._tasks = Tasks(lambda _: self.disconnect("the router could not handle its stream; see the router's log"))
         self._new_keys = itertools.count()
         self._rollouts: dict[int, Receiver] = {}
         self._keys: dict[Receiver, int] = {}
@@ -65,7 +65,7 @@ class GrpcEngine:
             raise errors.error("WORKER_LOST", "it says that it is not serving")
         description = DescribeResponse.FromString(await self._call("Describe", pb.DescribeRequest(), timeout))
         self._eos_token_ids = frozenset(description.model.eos_token_ids)
-        self._link = self._link or asyncio.create_task(self._run_link())
+        self._link = self._link or self._tasks.start(self._run_link())
         return description
 
     def check_request(self, request: Request) -> None:
@@ -186,7 +186,7 @@ class GrpcEngine:
         call: Any = self._channel.stream_stream(f"/{_SERVICE}/Serve", ServeRequest.SerializeToString)(
             metadata=self._metadata
         )
-        writer = asyncio.create_task(self._write(call))
+        writer = self._tasks.start(self._write(call))
         try:
             async for data in call:
                 self._deliver(data)
@@ -197,9 +197,6 @@ class GrpcEngine:
                 self._drop_link(errors.error("STOPPING", f"the worker {self.url} has stopped", worker=self.url))
             else:
                 self.disconnect(f"{failure.code().name}: {failure.details()}")
-        except Exception:
-            log.exception("could not handle a reply from %s", self.url)
-            self.disconnect("the router could not handle its reply; see the router's log")
         finally:
             writer.cancel()
             call.cancel()

@@ -97,7 +97,7 @@ class Dispatch:
         try:
             self._outbox.put(chunk)
         except RolltapError as failure:
-            self._fail(failure)
+            self.fail(failure)
             return
         self._monitor.add(rollout, chunk)
         if recording := self._running[rollout]:
@@ -108,6 +108,12 @@ class Dispatch:
             self._unfinished -= 1
             if not self._unfinished:
                 self._outbox.end()
+
+    def fail(self, failure: Exception) -> None:
+        """Stops every rollout, and ends the call with `failure` once the caller has read the earlier chunks."""
+        if self._unfinished:
+            self._outbox.end(failure)
+            self._stop(failure)
 
     def can_move(self, request: Request) -> bool:
         return self._placement.has_destination(request)
@@ -120,7 +126,7 @@ class Dispatch:
         if failure and failure.reason in ("INTERNAL", "WORKER_LOST") and left.engine.connected:
             left.note_failure(self.began_ns)
         if failure and (failure.reason not in MOVABLE or rollout.failures >= self._max_attempts):
-            self._fail(failure)
+            self.fail(failure)
         elif rollout.is_whole(self._placement.model.context_length):
             rollout.end(LENGTH)
         else:
@@ -148,7 +154,7 @@ class Dispatch:
                         Need(request, prompt, len(rollouts), partial(self._start, request, prompt, rollouts))
                     )
         except Exception as failure:
-            self._fail(failure)
+            self.fail(failure)
 
     async def _abort_the_rest(self) -> None:
         await self._outbox.wait_for_reader()
@@ -193,7 +199,7 @@ class Dispatch:
                 await self._placement.place(Need(rest.request, rest.prompt, 1, start, left))
         except Exception as failure:
             if rollout in self._running:
-                self._fail(cause or failure)
+                self.fail(cause or failure)
 
     def _retire(self, rollout: RoutedRollout) -> None:
         if rollout.worker:
@@ -201,11 +207,6 @@ class Dispatch:
         if recording := self._running.pop(rollout):
             recording.send()
         self._placement.review()
-
-    def _fail(self, failure: Exception) -> None:
-        if self._unfinished:
-            self._outbox.end(failure)
-            self._stop(failure)
 
     def _stop(self, failure: Exception | None = None) -> None:
         self._unfinished = 0

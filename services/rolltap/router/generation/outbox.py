@@ -52,7 +52,7 @@ class Outbox:
 
     def end(self, failure: Exception | None = None) -> None:
         """The reader still gets what is here, and then the failure."""
-        self._ended, self._failure = True, failure
+        self._ended, self._failure = True, self._failure or failure
         self._changed.set()
 
     async def take(self) -> list[Chunk]:

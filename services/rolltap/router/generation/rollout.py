@@ -22,6 +22,8 @@ from rolltap.v1.generation_pb2 import FinishReason, Outputs, Sampling
 class Owner(Protocol):
     def deliver(self, rollout: "RoutedRollout", chunk: Chunk) -> None: ...
 
+    def fail(self, failure: Exception) -> None: ...
+
     def can_move(self, request: Request) -> bool: ...
 
     def move(self, rollout: "RoutedRollout", left: Worker, failure: errors.RolltapError | None) -> None: ...
@@ -61,23 +63,27 @@ class RoutedRollout:
         try:
             self._check.check(chunk)
             self._add_text(chunk)
+            if chunk.finish_reason and chunk.finish_reason != ABORT:
+                worker.forgive()
+            if not moves or chunk.arrays:
+                self._deliver(chunk)
+            if moves:
+                self._move(None)
         except BadReply as fault:
             message = f"bad reply from the worker {worker.url}: {fault}"
             self.fail(errors.error("BAD_WORKER_REPLY", message, field=fault.field, worker=worker.url))
-            return
-        if chunk.finish_reason and chunk.finish_reason != ABORT:
-            worker.forgive()
-        if not moves or chunk.arrays:
-            self._deliver(chunk)
-        if moves:
-            self._move(None)
+        except Exception as fault:  # an engine forgets a rollout before its last chunk, so it could not fail the call
+            self._owner.fail(fault)
 
     def fail(self, failure: errors.RolltapError) -> None:
-        if failure.reason != "STOPPING":
-            self.failures += 1
-        elif self.worker:
-            self.worker.note_stopping()
-        self._move(failure)
+        try:
+            if failure.reason != "STOPPING":
+                self.failures += 1
+            elif self.worker:
+                self.worker.note_stopping()
+            self._move(failure)
+        except Exception as fault:  # the engine has forgotten this rollout, and still has others to tell
+            self._owner.fail(fault)
 
     def leave(self) -> None:
         """Moves to another worker with all that this one has sampled. If there is no other, it stays."""
