@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from rolltap.cli.commands.check_template import check_template
-from rolltap.router.chat.template import ChatTemplate
+from rolltap.router.chat.families.registry import load_family
 from rolltap.router.chat.template_check import TemplateCheck
 from rolltap.serving.process.startup import StartupError
 from tests.support.models import SMOLLM2, tiny_tokenizer
@@ -19,21 +19,21 @@ COUNTED = "{{ messages | length }} turns{% for m in messages %}" + TURN % "" + "
 
 @pytest.mark.parametrize("family", ["qwen3", "nemotron_3_nano", "glm4moe", "deepseekv3", "llama3", "gptoss"])
 def test_real_templates_pass(family):
-    assert {result.verdict for result in TemplateCheck(ChatTemplate(family_tokenizer(family))).results()} == {"ok"}
+    assert {result.verdict for result in TemplateCheck(load_family(family_tokenizer(family))).results()} == {"ok"}
 
 
 def test_what_is_merely_different_is_a_note():
-    assert TemplateCheck(ChatTemplate(family_tokenizer("deepseekv3"))).notes() == [
+    assert TemplateCheck(load_family(family_tokenizer("deepseekv3"))).notes() == [
         "The template strips earlier reasoning. A session keeps it.",
         "The template has no place for a system message after a reply. A session refuses one.",
     ]
-    results = TemplateCheck(ChatTemplate(family_tokenizer("phi3"))).results()
+    results = TemplateCheck(load_family(family_tokenizer("phi3"))).results()
     assert [result.verdict for result in results] == ["ok", *["skipped"] * 3, *["ok"] * 3]
     assert "leaves out a tool message" in results[1].reason
 
 
 def test_a_template_that_rewrites_its_start_fails():
-    result = TemplateCheck(ChatTemplate(tiny_tokenizer(), COUNTED)).results()[0]
+    result = TemplateCheck(load_family(tiny_tokenizer(), COUNTED)).results()[0]
     assert result.verdict == "FAILED"
     assert "rewrites the start" in result.reason
 

@@ -1,4 +1,4 @@
-"""Puts the router together."""
+"""Builds the router from its parts, starts them in order, and stops them in reverse."""
 
 import asyncio
 import math
@@ -6,10 +6,14 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rolltap._wire.sender import Sender
+from rolltap.router.chat.families.registry import load_family
 from rolltap.router.chat.replies import Chat
-from rolltap.router.chat.template import ChatTemplate, read_template
+from rolltap.router.chat.template import read_template
 from rolltap.router.config import RouterConfig
 from rolltap.router.control.control import Control
+from rolltap.router.control.membership import Membership
+from rolltap.router.control.pauses import Pauses
+from rolltap.router.control.weight_updates import WeightUpdates
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.ownership import Ownership
 from rolltap.router.fleet.placement import Placement
@@ -25,6 +29,7 @@ from rolltap.router.generation.generator import Generator
 from rolltap.router.generation.metrics import RolloutMetrics, read_fleet
 from rolltap.router.generation.recorder import Recorder
 from rolltap.router.model.vocabulary import Vocabulary, load_tokenizer
+from rolltap.router.served import ServedModel, ServedModels
 from rolltap.router.sessions.metrics import read_sessions
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.tree_cache import Trees
@@ -37,7 +42,7 @@ from rolltap.serving.process.supervisor import supervised
 from rolltap.serving.server import Server, listen
 from rolltap.v1 import chat_pb2, fleet_pb2, generation_pb2, session_pb2
 
-# Seconds that unsent records get when the router stops.
+# How many seconds a stopping router waits for its unsent records to reach telemetry.
 _FLUSH_TIMEOUT = 8
 
 
@@ -61,7 +66,7 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         stack.push_async_callback(members.close)
         placement, aborts = Placement(members, config), Aborts(shared)
         read_fleet(monitor.metrics, members, placement)
-        # A wrong --model is told at once, even while the workers are down.
+        # The tokenizer loads first, so that a wrong --model is reported even while the workers are down.
         tokenizer = (
             await asyncio.to_thread(load_tokenizer, config.model, config.trust_remote_code) if config.model else None
         )
@@ -83,27 +88,40 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
             stack.push_async_callback(recorder.close)
 
         generator = Generator(config, placement, aborts, vocabulary, recorder, RolloutMetrics(monitor.metrics))
-        chat = Chat(generator, await asyncio.to_thread(ChatTemplate, tokenizer, template), config)
+        family = await asyncio.to_thread(
+            load_family, tokenizer, template, reasoning_parser=config.reasoning_parser, tool_parser=config.tool_parser
+        )
+        model = ServedModel(
+            info=members.model,
+            vocabulary=vocabulary,
+            template=family.template,
+            family=family,
+            chat=Chat(generator, family),
+            generator=generator,
+            placement=placement,
+            control=Control(
+                Membership(members, shared),
+                Pauses(members, shared, aborts, recorder),
+                WeightUpdates(members, shared, recorder, TokenizerCheck(tokenizer, members.model.eos_token_ids)),
+            ),
+        )
+        models = ServedModels(model)
         trees = Trees(store, config.session_cache_mb)
         unanswered = Unanswered(trees)
         stack.push_async_callback(unanswered.close)
-        sessions, turns, control = (
-            Sessions(generator, trees, unanswered, config),
-            Turns(chat, trees, unanswered, config),
-            Control(members, shared, aborts, recorder, TokenizerCheck(tokenizer, members.model.eos_token_ids)),
-        )
+        sessions, turns = Sessions(trees, unanswered, config), Turns(trees, unanswered, config)
         read_sessions(monitor.metrics, sessions)
         services = {
-            generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(generator, config.access),
-            chat_pb2.DESCRIPTOR.services_by_name["ChatService"]: ChatFront(chat),
-            session_pb2.DESCRIPTOR.services_by_name["SessionService"]: SessionFront(sessions, turns),
-            fleet_pb2.DESCRIPTOR.services_by_name["FleetService"]: FleetFront(control),
+            generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(models, config.access),
+            chat_pb2.DESCRIPTOR.services_by_name["ChatService"]: ChatFront(models),
+            session_pb2.DESCRIPTOR.services_by_name["SessionService"]: SessionFront(models, sessions, turns),
+            fleet_pb2.DESCRIPTOR.services_by_name["FleetService"]: FleetFront(models),
         }
         http_port, grpc_port = AsyncExitStack(), AsyncExitStack()
         stack.push_async_callback(_close_together, http_port, grpc_port)
         http_address = None
         if config.http_port is not None:
-            http_services = Services(generator, chat, sessions, turns, control)
+            http_services = Services(models, sessions, turns)
             http_address = await http_port.enter_async_context(
                 listen_http(
                     config.host,
@@ -124,5 +142,5 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
 
 
 async def _close_together(*ports: AsyncExitStack) -> None:
-    """Or one would take new calls while the other's finish."""
+    """Closes the HTTP and gRPC ports together, so that neither accepts calls while the other drains."""
     await asyncio.gather(*(port.aclose() for port in ports))

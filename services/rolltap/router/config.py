@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from rolltap._wire.credentials import clean_token
-from rolltap.router.fleet.policies import POLICIES
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
 from rolltap.serving.auth.access import OPEN, Access
 from rolltap.serving.monitoring.config import MonitoringConfig
@@ -15,6 +14,7 @@ from rolltap.serving.process.startup import StartupError
 from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SELECTED
 
 HISTORIES = ("tree", "linear")
+POLICIES = ("prefix", "least_loaded", "round_robin")  # fleet/policies.py implements each
 # Each replay output, with the value that --replay gives it.
 REPLAY: Mapping[str, Any] = {"sampling_mask": SAMPLING_MASK_MODE_SELECTED, "routed_experts": True, "indexer_topk": True}
 

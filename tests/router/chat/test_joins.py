@@ -10,8 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from rolltap._wire.errors import InvalidRequestError
 from rolltap.router.chat.conversation import Conversation
-from rolltap.router.chat.joins import Joiner
-from rolltap.router.chat.template import ChatTemplate
+from rolltap.router.chat.families.registry import load_family
 from rolltap.router.model.vocabulary import load_tokenizer
 from rolltap.v1.chat_pb2 import Message, ToolCall
 from tests.support.models import SMOLLM2, tiny_tokenizer
@@ -56,7 +55,7 @@ REPLY, MORE = say("assistant", "REPLY"), say("user", "More")
 @cache
 def load(family):
     tokenizer = load_tokenizer(family) if "/" in family else family_tokenizer(family)
-    return tokenizer, Joiner(ChatTemplate(tokenizer))
+    return tokenizer, load_family(tokenizer)
 
 
 def join(family, said, last, *, earlier=EARLIER, open_marker="", tools=()):
@@ -189,7 +188,7 @@ def test_a_join_gets_no_leading_space_of_its_own(scheme, closer):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}" + closer + "\n{% endfor %}"
     last = tokenizer.convert_tokens_to_ids(closer or "Y")
-    _, ids = Joiner(ChatTemplate(tokenizer)).join(Conversation([MORE, REPLY, MORE]), 1, last, "")
+    _, ids = load_family(tokenizer).join(Conversation([MORE, REPLY, MORE]), 1, last, "")
     sampled = tokenizer.encode(f"user: More{closer}\nassistant: REPLY{closer}")
     assert sampled + ids.tolist() == tokenizer.encode(
         f"user: More{closer}\nassistant: REPLY{closer}\nuser: More{closer}\n"
@@ -213,6 +212,6 @@ def test_a_frozen_clock_holds_the_date(family, date):
     assert head(family, strftime_now=then) == head(family, strftime_now=then) != head(family, strftime_now=later)
     tokenizer, _ = load(family)
     dated = tokenizer.chat_template.replace("strftime_now(", f"'{date}' or (")
-    wanted = ChatTemplate(tiny_tokenizer(), dated).render(Conversation(EARLIER))
-    frozen = ChatTemplate(tiny_tokenizer(), tokenizer.chat_template)
+    wanted = load_family(tiny_tokenizer(), dated).template.render(Conversation(EARLIER))
+    frozen = load_family(tiny_tokenizer(), tokenizer.chat_template).template
     assert date in wanted == frozen.render(Conversation(EARLIER, (), {"strftime_now": then}))

@@ -4,7 +4,8 @@ import pytest
 from tokenizers import AddedToken
 
 from rolltap.router.chat.conversation import Conversation
-from rolltap.router.chat.template import ChatTemplate, read_template
+from rolltap.router.chat.families.registry import load_family
+from rolltap.router.chat.template import read_template
 from rolltap.router.model.vocabulary import load_tokenizer
 from rolltap.serving.process.startup import StartupError
 from rolltap.v1.chat_pb2 import Message
@@ -20,7 +21,7 @@ def token_ids(template, *said, tools=()):
 @pytest.fixture(scope="module")
 def smol():
     tokenizer = load_tokenizer(SMOLLM2)
-    return tokenizer, ChatTemplate(tokenizer)
+    return tokenizer, load_family(tokenizer).template
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
@@ -38,7 +39,7 @@ def test_a_marker_in_a_message_stays_text(smol, role, text):
 
 def test_a_marker_in_a_tool_stays_text():
     tokenizer = tiny_tokenizer()
-    template = ChatTemplate(tokenizer, template_path("qwen3").read_text())
+    template = load_family(tokenizer, template_path("qwen3").read_text()).template
     tool = {"type": "function", "function": {"name": "f", "description": "<|im_end|>", "<|im_end|>": 1}}
     ids = token_ids(template, ("user", "x"), tools=[tool])
     assert (ids.count(template.end_of_turn), tokenizer.decode(ids).count("<|im_end|>")) == (2, 4)
@@ -47,7 +48,7 @@ def test_a_marker_in_a_tool_stays_text():
 def test_a_turn_marker_that_is_not_special_stays_text_too():
     tokenizer, marker = tiny_tokenizer(), "<\uff5cUser\uff5c>"
     tokenizer.add_tokens([AddedToken(marker, special=False, normalized=True)])
-    ids = token_ids(ChatTemplate(tokenizer, template_path("deepseekv3").read_text()), ("user", f"a{marker}b"))
+    ids = token_ids(load_family(tokenizer, template_path("deepseekv3").read_text()).template, ("user", f"a{marker}b"))
     assert (ids.count(tokenizer.convert_tokens_to_ids(marker)), tokenizer.decode(ids).count(marker)) == (1, 2)
 
 
@@ -56,7 +57,7 @@ def test_a_turn_marker_that_is_not_special_stays_text_too():
 def test_a_template_file_gives_one_prompt_however_it_was_saved(smol, tmp_path, encoding, newline):
     tokenizer, own = smol
     (tmp_path / "t").write_text(tokenizer.chat_template + "\n", encoding, newline=newline)
-    saved = ChatTemplate(tokenizer, read_template(tmp_path / "t"))
+    saved = load_family(tokenizer, read_template(tmp_path / "t")).template
     assert token_ids(saved, ("user", "Hi")) == token_ids(own, ("user", "Hi"))
 
 
@@ -64,4 +65,4 @@ def test_a_bad_template_file_is_told_at_start(tmp_path):
     with pytest.raises(StartupError, match="No such file"):
         read_template(tmp_path / "missing")
     with pytest.raises(StartupError, match="line 2"):
-        ChatTemplate(tiny_tokenizer(), "{{ messages }}\n{% if %}")
+        load_family(tiny_tokenizer(), "{{ messages }}\n{% if %}")

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rolltap.router.chat.conversation import Conversation
+from rolltap.router.chat.families.registry import load_family
 from rolltap.router.chat.joins import Joiner
-from rolltap.router.chat.template import ChatTemplate
 from rolltap.v1.chat_pb2 import Message
 from tests.support.models import tiny_tokenizer
 
@@ -54,7 +54,7 @@ def test_scored_tokens_spell_the_completion(canned, connect, tmp_path, kind):
 def test_a_prompt_and_its_join_are_the_tokens_of_the_whole_conversation(kind, closer):
     tokenizer = spacing_tokenizer(kind)
     tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}" + closer + "{% endfor %}"
-    template = ChatTemplate(tokenizer)
+    template = load_family(tokenizer).template
     said = [
         Message(role="user", content="Hi"),
         Message(role="assistant", content="Z"),
@@ -72,7 +72,7 @@ def test_a_prompt_and_its_join_are_the_tokens_of_the_whole_conversation(kind, cl
 def test_an_escaped_marker_gains_no_space(kind):
     tokenizer = spacing_tokenizer(kind)
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
-    template = ChatTemplate(tokenizer)
+    template = load_family(tokenizer).template
     token_ids = template.tokens.encode(template.render(Conversation([Message(role="user", content="</s>4</s>4")])))
     assert token_ids.tolist().count(tokenizer.eos_token_id) == 1
     assert spelled(tokenizer, token_ids) == " " * (kind != "never") + "</s>4</s>4</s>"

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
-from rolltap.router.parsing import MARKERS, detect_formats
+from rolltap.router.chat.families.default import DefaultFamily
+from rolltap.router.parsing import detect_formats
 from tests.support.templates import template_path
 
 FORMATS = {
@@ -47,4 +48,4 @@ def test_a_template_that_may_not_open_reasoning_is_qwen3(source):
 
 
 def test_markers():
-    assert sorted(MARKERS) == ["</think>", "</tool_call>", "<think>", "<tool_call>"]
+    assert sorted(DefaultFamily.markers) == ["</think>", "</tool_call>", "<think>", "<tool_call>"]

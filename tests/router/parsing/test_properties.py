@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rolltap.router.parsing import MARKERS, REASONING_FORMATS, TOOL_FORMATS, markers, reader
+from rolltap.router.chat.families.default import DefaultFamily
+from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS, markers, reader
 from tests.router.parsing.replies import coder, hermes, parse, tool
 
-TAGS = [*sorted(MARKERS), "<function=f>", "</function>", "<parameter=x>", "</parameter>", '{"name": "f"}']
+TAGS = [*sorted(DefaultFamily.markers), "<function=f>", "</function>", "<parameter=x>", "</parameter>", '{"name": "f"}']
 WHOLE = st.sampled_from([*TAGS, hermes('{"x": "a\\"</tool_call>"}'), coder(x=1)])
 PART = st.builds(lambda text, cut: text[:cut] if cut > 0 else text[cut:], WHOLE, st.integers(-40, 40))
 TEXTS = st.lists(WHOLE | PART | st.text(' \n"\\{}<>a1釜', max_size=3), max_size=12).map("".join)

@@ -11,18 +11,20 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredSession(_message.Message):
-    __slots__ = ("settings", "create_time", "request_digest", "open_mask_mode", "tokenizer_digest")
+    __slots__ = ("settings", "create_time", "request_digest", "open_mask_mode", "tokenizer_digest", "model")
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     CREATE_TIME_FIELD_NUMBER: _ClassVar[int]
     REQUEST_DIGEST_FIELD_NUMBER: _ClassVar[int]
     OPEN_MASK_MODE_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     settings: _session_pb2.SessionSettings
     create_time: _timestamp_pb2.Timestamp
     request_digest: bytes
     open_mask_mode: bool
     tokenizer_digest: bytes
-    def __init__(self, settings: _Optional[_Union[_session_pb2.SessionSettings, _Mapping]] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., request_digest: _Optional[bytes] = ..., open_mask_mode: bool = ..., tokenizer_digest: _Optional[bytes] = ...) -> None: ...
+    model: str
+    def __init__(self, settings: _Optional[_Union[_session_pb2.SessionSettings, _Mapping]] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., request_digest: _Optional[bytes] = ..., open_mask_mode: bool = ..., tokenizer_digest: _Optional[bytes] = ..., model: _Optional[str] = ...) -> None: ...
 
 class StoredEntry(_message.Message):
     __slots__ = ("idempotency_key", "request_digest", "time", "exchange", "annotation", "unanswered")

@@ -7,7 +7,6 @@ import typer
 
 from rolltap.cli.extras import check_extra, hide_torch
 from rolltap.cli.flags.access import TrustRemoteCode
-from rolltap.router.parsing import detect_formats
 from rolltap.serving.process.startup import StartupError
 
 
@@ -22,22 +21,23 @@ def check_template(
     """Tell whether sessions are safe on a model's chat template."""
     check_extra("router")
     hide_torch()
-    from rolltap.router.chat.template import ChatTemplate, read_template
+    from rolltap.router.chat.families.registry import load_family
+    from rolltap.router.chat.template import read_template
     from rolltap.router.chat.template_check import TemplateCheck
     from rolltap.router.model.vocabulary import load_tokenizer
 
     source = read_template(chat_template) if chat_template else None
-    template = ChatTemplate(load_tokenizer(model, trust_remote_code, flag=None), source)
+    family = load_family(load_tokenizer(model, trust_remote_code, flag=None), source)
+    template = family.template
     if not template.source:
         raise StartupError(f"{model!r} has no chat template: give one with --chat-template")
 
-    reasoning, tool = detect_formats(template.source)
-    end = template.end_of_turn
-    _row("reasoning parser", reasoning)
-    _row("tool parser", tool)
-    _row("end of turn", "none" if end is None else f"{template.added_tokens[end]} ({end})")
+    for kind, name in family.parser_names.items():
+        _row(f"{kind} parser", name)
+    ends = [f"{template.added_tokens[end]} ({end})" for end in sorted(family.stop_token_ids)]
+    _row("end of turn", ", ".join(ends) or "none")
     print()
-    check = TemplateCheck(template)
+    check = TemplateCheck(family)
     results = check.results()
     for result in results:
         _row(result.check, f"{result.verdict:9}{result.reason}")

@@ -11,8 +11,7 @@ from rolltap.cli.flags.common import DataDir, Host, Port, RecordAll, Telemetry
 from rolltap.cli.flags.lifecycle import ReplicaLifecycle
 from rolltap.cli.flags.monitoring import Monitoring
 from rolltap.cli.running import prepare_service, run_service
-from rolltap.router.config import HISTORIES, REPLAY, RouterConfig
-from rolltap.router.fleet.policies import POLICIES
+from rolltap.router.config import HISTORIES, POLICIES, REPLAY, RouterConfig
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
 from rolltap.serving.process.startup import check_port
 

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from contextlib import aclosing
 
 from rolltap._wire.chunks import Chunk, Delta, merge
+from rolltap.router.chat.families.base import Parser
 from rolltap.router.generation.generator import Batches
-from rolltap.router.parsing import ReplyParser
 
 
 class Choices:
     """While the parser holds text back, its tokens are held here, so that they leave with the next delta."""
 
-    def __init__(self, new_parser: Callable[[], ReplyParser]) -> None:
-        self.parsers: dict[int, ReplyParser] = {}
+    def __init__(self, new_parser: Callable[[], Parser]) -> None:
+        self.parsers: dict[int, Parser] = {}
         self._new_parser = new_parser
         self._held: dict[int, list[Chunk]] = {}
 

@@ -16,7 +16,6 @@ from tokenizers import Tokenizer
 
 from rolltap._wire.tensors import Array
 from rolltap.router.model.continuations import continuing
-from rolltap.router.parsing import MARKERS
 
 # Rare, but printable, so that a template's `| string` leaves them alone.
 _ESCAPE = "\u2e3f"
@@ -24,7 +23,7 @@ _NOTHING, _ITSELF = _ESCAPE + "\u2e3d", _ESCAPE + "\u2e3e"
 
 
 class PromptTokenizer:
-    def __init__(self, backend: Any, template_source: str) -> None:
+    def __init__(self, backend: Any, template_source: str, markers: frozenset[str]) -> None:
         spec = json.loads(backend.to_str())
         # DeepSeek's turn markers are not marked special, and Gemma's runs of spaces are added tokens but no markers.
         # Prompts may name the reply's own markers, such as <think>, as they do under transformers.
@@ -32,7 +31,7 @@ class PromptTokenizer:
             token
             for token in spec["added_tokens"]
             if (token["special"] or token["content"] in template_source)
-            and token["content"] not in MARKERS
+            and token["content"] not in markers
             and len(token["content"].strip()) > 1
         ]
         for token in guarded:

@@ -16,7 +16,6 @@ from rolltap._wire.messages import to_json
 from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.template import PROBE, ChatTemplate
-from rolltap.router.parsing import MARKERS
 from rolltap.v1.chat_pb2 import Message, ToolCall
 
 _QUESTION = Message(role="user", content=PROBE)
@@ -90,7 +89,7 @@ class Joiner:
             raise unsupported(f"messages[{reply_index}].tool_calls", "the chat template does not show where they end")
         last = self._template.tokens.encode(ending).tolist()[-1:]
         closer = self._template.added_tokens.get(last[0], "") if last else ""
-        return text.removeprefix(ending if closer in MARKERS else ending.removesuffix(closer))
+        return text.removeprefix(ending if closer in self._template.markers else ending.removesuffix(closer))
 
 
 def head_inputs(conversation: Conversation) -> bytes:

@@ -38,15 +38,22 @@ def read_template(path: Path) -> str:
     return source
 
 
-class ChatTemplate:
-    """Its methods may run on several threads at once. A callable `strftime_now` variable replaces the clock."""
+def template_source(tokenizer: Any, override: str | None) -> str:
+    """Returns `override`, or else the text of all the tokenizer's templates, which may be empty."""
+    own = tokenizer.chat_template or ""
+    return override or ("\n".join(own.values()) if isinstance(own, dict) else own)
 
-    def __init__(self, tokenizer: Any, source: str | None = None) -> None:
+
+class ChatTemplate:
+    """Renders prompts, on any number of threads at once. A callable `strftime_now` variable replaces the clock."""
+
+    def __init__(self, tokenizer: Any, source: str | None, markers: frozenset[str]) -> None:
+        """`source` replaces the tokenizer's own template. `markers` are the chat family's, and are not escaped."""
         self._tokenizer = tokenizer
         self._override = source
-        own = tokenizer.chat_template or ""
-        self.source: str = source or ("\n".join(own.values()) if isinstance(own, dict) else own)
-        self.tokens = PromptTokenizer(tokenizer.backend_tokenizer, self.source)
+        self.source = template_source(tokenizer, source)
+        self.markers = markers
+        self.tokens = PromptTokenizer(tokenizer.backend_tokenizer, self.source, markers)
         self.added_tokens: dict[int, str] = {
             key: added.content for key, added in tokenizer.added_tokens_decoder.items()
         }

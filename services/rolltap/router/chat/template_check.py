@@ -9,9 +9,7 @@ from operator import eq
 
 from rolltap._wire.errors import RolltapError
 from rolltap.router.chat.conversation import Conversation
-from rolltap.router.chat.joins import Joiner
-from rolltap.router.chat.template import ChatTemplate
-from rolltap.router.parsing import MARKERS
+from rolltap.router.chat.families.base import ChatFamily
 from rolltap.v1.chat_pb2 import Message, ToolCall
 
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name"}}, "required": ["city"]}
@@ -36,9 +34,9 @@ class Result:
 
 
 class TemplateCheck:
-    def __init__(self, template: ChatTemplate) -> None:
-        self._template = template
-        self._joiner = Joiner(template)
+    def __init__(self, family: ChatFamily) -> None:
+        self._family = family
+        self._template = family.template
         self._variables = {"strftime_now": datetime.now().astimezone().strftime}
         self._takes_system = self._shows([_SYSTEM, *_EARLIER], _SYSTEM.content)
         self._earlier = [_SYSTEM, *_EARLIER] if self._takes_system else [*_EARLIER]
@@ -69,7 +67,7 @@ class TemplateCheck:
                 notes.append("The template has no place for a system message after a reply. A session refuses one.")
         if not self._takes_system:
             notes.append("The template has no system role.")
-        if self._template.end_of_turn is None:
+        if not self._family.stop_token_ids:
             notes.append("No token closes a reply, so only the model's end-of-text token or a stop string ends one.")
         return notes
 
@@ -117,7 +115,7 @@ class TemplateCheck:
         markers = {
             token_id: text
             for token_id, text in self._template.added_tokens.items()
-            if text in self._template.source and text not in MARKERS and len(text.strip()) > 1
+            if text in self._template.source and text not in self._family.markers and len(text.strip()) > 1
         }
 
         def found(content: str) -> list[int]:
@@ -135,7 +133,7 @@ class TemplateCheck:
         return Conversation(messages, _TOOLS if any(m.tool_calls for m in messages) else (), self._variables)
 
     def _join(self, messages: Sequence[Message], index: int, last_token_id: int = _NO_TOKEN) -> tuple[str, list[int]]:
-        text, ids = self._joiner.join(self._conversation(messages), index, last_token_id, "")
+        text, ids = self._family.join(self._conversation(messages), index, last_token_id, "")
         return text, ids.tolist()
 
     def _shows(self, messages: Sequence[Message], text: str) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from urllib.parse import urlsplit
 
 from rolltap._wire.credentials import Credentials
 from rolltap.router.config import RouterConfig
@@ -15,10 +16,17 @@ FORMS = "grpc://HOST:PORT or http[s]://HOST:PORT"
 
 
 def normal_url(url: str) -> str | None:
-    """The one spelling of a worker's URL, or None if it is none."""
-    scheme, _, address = url.lower().removesuffix("/").partition("://")
-    parts = split_address(address) if len(url) < 300 else None
-    return f"{scheme}://{join_address(*parts)}" if parts and scheme in ("grpc", "http", "https") else None
+    """Returns the canonical spelling of a worker's URL, or None if the URL is not of one of the `FORMS`."""
+    text = url.lower().removesuffix("/")
+    try:
+        parts = urlsplit(text)
+    except ValueError:
+        return None
+    # The comparison refuses a path, a query, a fragment, and the whitespace that urlsplit drops.
+    if len(url) >= 300 or parts.scheme not in ("grpc", "http", "https") or text != f"{parts.scheme}://{parts.netloc}":
+        return None
+    address = split_address(parts.netloc)  # urlsplit alone accepts a user, port 0, and a space in the host
+    return f"{parts.scheme}://{join_address(*address)}" if address else None
 
 
 def new_engine(url: str, config: RouterConfig) -> Engine:
@@ -30,10 +38,9 @@ def new_engine(url: str, config: RouterConfig) -> Engine:
 
 
 async def resolve(url: str) -> set[str]:
-    """A URL for each address of a name, such as a headless Service's. Raises OSError."""
-    scheme, _, address = url.partition("://")
-    host, _, port = address.rpartition(":")
-    found = await asyncio.get_running_loop().getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-    # A pod with both kinds of address is one worker.
+    """Returns a URL for each IP address of a canonical URL's host, such as a headless Service. Raises OSError."""
+    parts = urlsplit(url)
+    found = await asyncio.get_running_loop().getaddrinfo(parts.hostname, parts.port, type=socket.SOCK_STREAM)
+    # Only one address family is kept, so that a pod with both an IPv4 and an IPv6 address counts as one worker.
     family = min(entry[0] for entry in found)
-    return {f"{scheme}://{join_address(str(entry[4][0]), int(port))}" for entry in found if entry[0] == family}
+    return {f"{parts.scheme}://{join_address(str(at[0]), int(at[1]))}" for kind, *_, at in found if kind == family}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from rolltap._wire import errors
 from rolltap.router.config import RouterConfig
 from rolltap.router.fleet.members import Members
-from rolltap.router.fleet.policies import POLICIES
+from rolltap.router.fleet.policies import new_policy
 from rolltap.router.fleet.worker import PAUSED, SERVING, STALE, UPDATING, Worker
 from rolltap.router.request import Prompt, Request
 from rolltap.v1.fleet_pb2 import WorkerState
@@ -32,7 +32,7 @@ class Placement:
         self.model = members.model
         self._members = members
         self._config = config
-        self._policy = POLICIES[config.policy]()
+        self._policy = new_policy(config.policy)
         # First come, first served. A call has one new job here at a time, and rollouts that move go ahead of those.
         self._moving: dict[Need, asyncio.Future[None]] = {}
         self._new: dict[Need, asyncio.Future[None]] = {}

@@ -1,20 +1,16 @@
 """Which of the workers that have room gets a job."""
 
-from __future__ import annotations
-
 import hashlib
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
+from rolltap.router.fleet.worker import Worker
 from rolltap.router.request import Prompt
 
-if TYPE_CHECKING:  # the command line reads POLICIES without the router's extra
-    from rolltap.router.fleet.worker import Worker
-
-# From the workers, the prompt and the number of its rollouts.
-Policy: TypeAlias = "Callable[[Sequence[Worker], Prompt, int], Worker]"
+# Chooses a worker, given the candidates, the prompt and the number of the prompt's rollouts.
+Policy: TypeAlias = Callable[[Sequence[Worker], Prompt, int], Worker]
 
 _REMEMBERED_PREFIXES = 200_000
 _SHORTEST_STEP = 16
@@ -65,8 +61,7 @@ def _prefixes(prompt: Prompt) -> Iterator[tuple[int, int]]:
         start, end = end, end + max(end // 4, _SHORTEST_STEP)
 
 
-POLICIES: Mapping[str, Callable[[], Policy]] = {
-    "prefix": PrefixAware,
-    "least_loaded": lambda: least_loaded,
-    "round_robin": lambda: round_robin,
-}
+def new_policy(name: str) -> Policy:
+    """`name` is one of `config.POLICIES`."""
+    policies: Mapping[str, Policy] = {"prefix": PrefixAware(), "least_loaded": least_loaded, "round_robin": round_robin}
+    return policies[name]

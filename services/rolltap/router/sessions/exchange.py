@@ -9,7 +9,7 @@ from rolltap._wire.chunks import Chunk, Delta, join_arrays, split_arrays, weight
 from rolltap._wire.output_arrays import PASS_ARRAYS
 from rolltap.router.sessions.matching import History
 from rolltap.router.sessions.part_codec import encode_part, load_part, prompt_part
-from rolltap.router.sessions.tree import Tree, Turn, sequence
+from rolltap.router.sessions.tree import Tree, TurnNode, sequence
 from rolltap.router.store.base import Store
 from rolltap.v1.chat_pb2 import Message
 from rolltap.v1.session_store_pb2 import StoredExchange, StoredText
@@ -50,7 +50,7 @@ def add_turns(
     return parts
 
 
-async def stored_chunks(store: Store, tree: Tree, turn: Turn, index: int) -> list[Chunk]:
+async def stored_chunks(store: Store, tree: Tree, turn: TurnNode, index: int) -> list[Chunk]:
     """The reply that a turn was first sent as."""
     exchange = turn.exchange
     prompt_rows, _ = await load_part(store, tree.id, prompt_part(exchange.first_request_id))

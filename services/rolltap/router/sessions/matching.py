@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
 from rolltap._wire.errors import error
-from rolltap.router.sessions.tree import Tree, Turn
+from rolltap.router.sessions.tree import Tree, TurnNode
 from rolltap.v1.chat_pb2 import Message
 from rolltap.v1.session_store_pb2 import StoredTurn
 
@@ -25,7 +25,7 @@ class History:
         self._loose = _keys(messages, _loose)
         self._exact = _keys(messages, _exact) if strict else None
 
-    def find(self, tree: Tree, head: bytes) -> Turn | None:
+    def find(self, tree: Tree, head: bytes) -> TurnNode | None:
         """The deepest turn in the history whose prompt began with `head`."""
         for index in reversed(range(len(self._messages))):
             turns = [t for t in tree.turns_by_key.get(self._loose[index], ()) if t.exchange.stored.head_digest == head]
@@ -39,7 +39,7 @@ class History:
         turn.exact_key = digest(_exact(reply), self._exact[-1]) if self._exact else b""
         turn.reasoning_digest, turn.call_ids_digest = _reasoning(reply), _call_ids(reply)
 
-    def _best(self, turns: Sequence[Turn]) -> Turn | None:
+    def _best(self, turns: Sequence[TurnNode]) -> TurnNode | None:
         """Of turns that say the same, the one whose call ids the history has, and else the latest."""
         scores = {}
         for turn in turns:
@@ -50,8 +50,8 @@ class History:
                 scores[turn] = same_ids, turn.exchange.index
         return max(scores, key=scores.__getitem__, default=None)
 
-    def _same(self, turns: Sequence[Turn], keys: Sequence[bytes]) -> Turn:
-        def differs(turn: Turn) -> bool:
+    def _same(self, turns: Sequence[TurnNode], keys: Sequence[bytes]) -> TurnNode:
+        def differs(turn: TurnNode) -> bool:
             return turn.stored.exact_key != keys[turn.exchange.stored.message_count]
 
         if same := [turn for turn in turns if not differs(turn)]:

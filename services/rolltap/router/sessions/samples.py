@@ -7,18 +7,18 @@ import numpy as np
 from rolltap._wire.output_arrays import ARRAYS, PASS_ARRAYS, Axis, Schema, output_schema
 from rolltap._wire.tensors import Array
 from rolltap.router.sessions.part_codec import load_part, prompt_part
-from rolltap.router.sessions.tree import Tree, Turn
+from rolltap.router.sessions.tree import Tree, TurnNode
 from rolltap.router.store.base import Store
 from rolltap.v1.session_pb2 import SampleInfo
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 
 async def samples(
-    store: Store, tree: Tree, leaves: Sequence[Turn], aborted: Collection[Turn], max_length: int | None
+    store: Store, tree: Tree, leaves: Sequence[TurnNode], aborted: Collection[TurnNode], max_length: int | None
 ) -> AsyncGenerator[SampleInfo | dict[str, Array], None]:
     """Yields each sample's info, and then pieces of its arrays. See GetSamplesResponse."""
     # A shared turn has loss in one sample. Trainers drop aborted samples, so those come last in the choice.
-    owners: dict[Turn, Turn] = {}
+    owners: dict[TurnNode, TurnNode] = {}
     for leaf in sorted(leaves, key=aborted.__contains__):
         for turn in leaf.lineage():
             if owners.setdefault(turn, leaf) is not leaf:
@@ -72,7 +72,7 @@ def _sampled(token_ids: Array, arrays: dict[str, Array], *, loss: bool) -> dict[
     return {**cut, "token_ids": token_ids, "loss_mask": np.full(count, loss, np.int32)}
 
 
-def _info(tree: Tree, path: Sequence[Turn], length: int, *, aborted: bool) -> SampleInfo:
+def _info(tree: Tree, path: Sequence[TurnNode], length: int, *, aborted: bool) -> SampleInfo:
     info = SampleInfo(metadata=tree.stored.settings.metadata, truncated=length < path[-1].end, aborted=aborted)
     for turn in path:
         if turn.exchange.stored.HasField("capture"):
@@ -92,7 +92,7 @@ def _info(tree: Tree, path: Sequence[Turn], length: int, *, aborted: bool) -> Sa
     return info
 
 
-def _spans(path: Sequence[Turn]) -> Iterator[tuple[str, int, int]]:
+def _spans(path: Sequence[TurnNode]) -> Iterator[tuple[str, int, int]]:
     for turn in path:
         for span in turn.stored.weight_versions:
             yield span.version, turn.exchange.end + span.start, turn.exchange.end + span.end

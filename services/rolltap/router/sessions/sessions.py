@@ -12,8 +12,9 @@ from rolltap._wire.errors import UnavailableError, error, invalid
 from rolltap._wire.ids import new_id
 from rolltap._wire.tensors import Array
 from rolltap.router.config import RouterConfig
-from rolltap.router.generation.generator import Generator, read_json_map
+from rolltap.router.generation.generator import read_json_map
 from rolltap.router.request import Request
+from rolltap.router.served import ServedModel
 from rolltap.router.sessions.samples import samples
 from rolltap.router.sessions.settings import new_header, with_defaults
 from rolltap.router.sessions.tree import Tree
@@ -28,20 +29,20 @@ _LIST_STEP = 50
 
 
 class Sessions:
-    def __init__(self, generator: Generator, trees: Trees, unanswered: Unanswered, config: RouterConfig) -> None:
+    def __init__(self, trees: Trees, unanswered: Unanswered, config: RouterConfig) -> None:
         self.trees = trees
         self.created = 0
-        self._generator = generator
         self._unanswered = unanswered
         self._config = config
 
-    async def create(self, asked: SessionSettings, key: str) -> Session:
+    async def create(self, model: ServedModel, asked: SessionSettings, key: str) -> Session:
         if asked.ByteSize() > MAX_SETTINGS_BYTES:
             raise invalid("settings", f"they take {asked.ByteSize()} bytes; the most is {MAX_SETTINGS_BYTES}")
         read_json_map(asked.metadata, "metadata")
         stored = new_header(asked, self._config)
-        stored.request_digest, stored.tokenizer_digest = _digest(asked), self._generator.vocabulary.digest
-        self._generator.check_defaults(with_defaults(stored.settings, Request()))
+        stored.request_digest = _digest(asked)
+        stored.model, stored.tokenizer_digest = model.info.name, model.vocabulary.digest
+        model.generator.check_defaults(with_defaults(stored.settings, Request()))
         stored.create_time.GetCurrentTime()
         # With the id made from the key, a repeat finds the first session.
         session_id = hashlib.sha256(key.encode()).hexdigest()[:32] if key else new_id()

@@ -58,12 +58,13 @@ def with_defaults(settings: SessionSettings, request: Request) -> Request:
             raise invalid("outputs.routed_experts_start", "a session asks for the rows that it lacks by itself")
         return request
 
+    outputs = _copy(request.outputs)
     for name in (*REPLAY, "routed_experts_start"):
-        request.outputs.ClearField(name)
+        outputs.ClearField(name)
     kept = {name: value for name, value in request.engine_options.items() if name not in _ENGINE_REPLAY}
     if nested.keys() & _ENGINE_REPLAY:
         kept |= json_values({_NESTED: {name: value for name, value in nested.items() if name not in _ENGINE_REPLAY}})
-    return replace(request, engine_options=kept)
+    return replace(request, outputs=outputs, engine_options=kept)
 
 
 def for_turn(tree: Tree, own: Request, *, keep_candidates: bool) -> Request:
@@ -74,28 +75,33 @@ def for_turn(tree: Tree, own: Request, *, keep_candidates: bool) -> Request:
     settings = tree.stored.settings
     if tree.exchanges and not settings.evaluation:  # what the first turn fixed is now a default too
         first = tree.exchanges[0].stored
-        fixed = SessionSettings()
-        fixed.CopyFrom(settings)
+        fixed = _copy(settings)
         fixed.outputs.MergeFrom(Outputs(**{name: getattr(first.outputs, name) for name in REPLAY}))
         if first.temperature != 1:
             fixed.sampling.temperature = first.temperature
         settings = fixed
     request = with_defaults(settings, own)
     if keep_candidates and 0 <= request.outputs.top_logprobs < settings.outputs.top_logprobs:
-        request.outputs.top_logprobs = settings.outputs.top_logprobs
+        request = with_outputs(request, Outputs(top_logprobs=settings.outputs.top_logprobs))
     if own.named_mask_mode is not None and not settings.evaluation:
-        _choose_mask_mode(request.outputs, own.named_mask_mode, settings.outputs)
+        request = _with_mask_mode(request, own.named_mask_mode, settings.outputs)
     check_fixed(tree, request)
     return request
 
 
-def _choose_mask_mode(outputs: Outputs, named: SamplingMaskMode, defaults: Outputs) -> None:
-    """The mode that the turn names applies to a mask that the session asks for, and the other way round."""
-    if not wants_mask(outputs):
+def with_outputs(request: Request, changes: Outputs) -> Request:
+    """Returns a copy of the request whose outputs have the fields that `changes` sets."""
+    return replace(request, outputs=_override(request.outputs, changes))
+
+
+def _with_mask_mode(request: Request, named: SamplingMaskMode, defaults: Outputs) -> Request:
+    """Over HTTP, the turn may ask for the mask and the session name its mode, or the other way round."""
+    if not wants_mask(request.outputs):
         if named == SAMPLING_MASK_MODE_SUPPORT:
             raise invalid("sampling_logprobs_mode", "it needs return_sampling_mask, or a session that keeps masks")
     elif named or wants_mask(defaults):
-        outputs.sampling_mask = named or defaults.sampling_mask
+        return with_outputs(request, Outputs(sampling_mask=named or defaults.sampling_mask))
+    return request
 
 
 def check_fixed(tree: Tree, request: Request) -> None:
@@ -133,10 +139,15 @@ def _meaning(temperature: float, outputs: Outputs) -> dict[str, object]:
 
 
 def _override(defaults: M, overrides: M) -> M:
-    """Protobuf's own merge would append to lists."""
-    merged = type(defaults)()
-    merged.CopyFrom(defaults)
+    """Returns `defaults` with each field that `overrides` sets replaced. `MergeFrom` alone would append to lists."""
+    merged = _copy(defaults)
     for field, _ in overrides.ListFields():
         merged.ClearField(field.name)
     merged.MergeFrom(overrides)
     return merged
+
+
+def _copy(message: M) -> M:
+    copied = type(message)()
+    copied.CopyFrom(message)
+    return copied

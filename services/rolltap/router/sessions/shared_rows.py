@@ -7,13 +7,13 @@ from itertools import chain, pairwise, takewhile
 from rolltap._wire import hooks
 from rolltap.router.generation.recorder import Recorder
 from rolltap.router.request import Lineage
-from rolltap.router.sessions.tree import Turn
+from rolltap.router.sessions.tree import TurnNode
 from rolltap.v1.generation_pb2 import Capture
 from rolltap.v1.telemetry_pb2 import Link, SharedRows
 
 
 async def share_rows(
-    lineage: Lineage, parent: Turn, capture: Capture, prompt_length: int, recorder: Recorder
+    lineage: Lineage, parent: TurnNode, capture: Capture, prompt_length: int, recorder: Recorder
 ) -> Lineage:
     """Without a `prefix` in the result, the turn captures all of its positions again."""
     earlier, window, had = parent.exchange.stored.capture, hooks.window(capture, prompt_length), _window(parent)
@@ -39,7 +39,7 @@ async def share_rows(
     return replace(lineage, capture_start=had.stop, prefix=prefix, links=links[::-1])
 
 
-def _window(turn: Turn) -> range:
+def _window(turn: TurnNode) -> range:
     """The positions in a turn's series. Its last token has no row, since no pass consumed it."""
     window = hooks.window(turn.exchange.stored.capture, turn.exchange.end)
     return range(window.start, min(window.stop, turn.end - 1))
@@ -50,7 +50,7 @@ def _covers(earlier: Capture, wanted: Capture) -> bool:
     return has_layers and {*wanted.hooks} <= {*earlier.hooks} and wanted.dtype == earlier.dtype
 
 
-def _holders(parent: Turn, end: int) -> Iterator[tuple[str, int]]:
+def _holders(parent: TurnNode, end: int) -> Iterator[tuple[str, int]]:
     """The requests that hold the parent's rows before `end`, latest first, each with its first position."""
     for turn in parent.lineage():
         exchange = turn.exchange

@@ -11,7 +11,8 @@ async def check_tokenizer(store: Store, tree: Tree, vocabulary: Vocabulary) -> N
     if not tree.tokenizer_digest and await _spells_first_reply(store, tree, vocabulary):
         tree.tokenizer_digest = vocabulary.digest
     if tree.tokenizer_digest != vocabulary.digest:
-        advice = "send its calls to a router of the model that it was made for, or create a new session"
+        model = repr(tree.stored.model) if tree.stored.model else "the model that it was made for"
+        advice = f"send its calls to a router of {model}, or create a new session"
         raise error("OTHER_TOKENIZER", f"session {tree.id} was made with another tokenizer: {advice}")
 
 

@@ -21,7 +21,7 @@ class Exchange:
 
     stored: StoredExchange
     index: int  # in the log
-    parent: "Turn | None"
+    parent: "TurnNode | None"
     depth: int
     start: int
     end: int
@@ -36,7 +36,7 @@ class Exchange:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Turn:
+class TurnNode:
     """One choice of a request. It sampled positions [exchange.end, end)."""
 
     stored: StoredTurn
@@ -47,14 +47,14 @@ class Turn:
     def token_ids(self) -> Array:
         return np.frombuffer(self.stored.token_ids, np.int32)
 
-    def lineage(self) -> Iterator["Turn"]:
+    def lineage(self) -> Iterator["TurnNode"]:
         """Itself, its parent, and so on to a root."""
-        turn: Turn | None = self
+        turn: TurnNode | None = self
         while turn:
             yield turn
             turn = turn.exchange.parent
 
-    def path(self) -> list["Turn"]:
+    def path(self) -> list["TurnNode"]:
         return list(self.lineage())[::-1]
 
     def describe(self) -> session_pb2.Turn:
@@ -67,14 +67,14 @@ class Turn:
         )
 
 
-def sequence(parent: Turn | None, added: Array) -> Array:
+def sequence(parent: TurnNode | None, added: Array) -> Array:
     """Every token up to the end of `parent`, and then `added`."""
     earlier = [ids for turn in (parent.path() if parent else ()) for ids in (turn.exchange.token_ids, turn.token_ids)]
     return np.concatenate([*earlier, added])
 
 
 class Head(NamedTuple):
-    """A result of `Joiner.head`, and a digest of what it was made from."""
+    """A result of `ChatFamily.head`, and a digest of what it was made from."""
 
     inputs: bytes = b""
     digest: bytes = b""
@@ -91,12 +91,12 @@ class Tree:
         self.nbytes = 3 * len(header) + _OBJECT_BYTES
         self.token_count = 0
         self.exchanges: list[Exchange] = []
-        self.turns: dict[str, Turn] = {}  # by request id, oldest first
-        self.turns_by_key: dict[bytes, list[Turn]] = {}  # by loose key
+        self.turns: dict[str, TurnNode] = {}  # by request id, oldest first
+        self.turns_by_key: dict[bytes, list[TurnNode]] = {}  # by loose key
         self.annotations: list[session_pb2.AnnotateRequest] = []
         self.last_head = Head()  # most turns have the one before's, and so need not render it
         self._entries_by_key: dict[str, StoredEntry] = {}
-        self._continued: set[Turn | None] = set()
+        self._continued: set[TurnNode | None] = set()
         self._unanswered: list[StoredUnanswered] = []  # those that may still mark a leaf as aborted
 
     def add(self, data: bytes) -> None:
@@ -120,9 +120,9 @@ class Tree:
             raise invalid("idempotency_key", "it was used for another request in this session")
         return earlier
 
-    def leaves(self, *, include_retried: bool) -> list[Turn]:
+    def leaves(self, *, include_retried: bool) -> list[TurnNode]:
         """Oldest first. A turn that an annotation names is kept even if it was retried."""
-        seen_by_retries: dict[tuple[Turn | None, bytes], int] = {}
+        seen_by_retries: dict[tuple[TurnNode | None, bytes], int] = {}
         for exchange in self.exchanges:
             prompt = exchange.parent, exchange.stored.prompt_token_ids
             seen_by_retries[prompt] = max(seen_by_retries.get(prompt, 0), exchange.stored.entries_seen)
@@ -135,11 +135,11 @@ class Tree:
             and (include_retried or turn.exchange not in retried or request_id in annotated)
         ]
 
-    def aborted_leaves(self, pending: Iterable[StoredUnanswered] = ()) -> set[Turn]:
+    def aborted_leaves(self, pending: Iterable[StoredUnanswered] = ()) -> set[TurnNode]:
         """The leaves after which the episode was cut short, by a stored request or one of `pending`."""
         return {turn for request in (*self._unanswered, *pending) for turn in self._cut_short_by(request)}
 
-    def _cut_short_by(self, request: StoredUnanswered) -> list[Turn]:
+    def _cut_short_by(self, request: StoredUnanswered) -> list[TurnNode]:
         parent = self.turns.get(request.parent_request_id)
         if parent and parent not in self._continued:
             return [parent]
@@ -156,7 +156,7 @@ class Tree:
         self._continued.add(parent)
         self.token_count += exchange.end - start
         for choice in stored.turns:
-            turn = self.turns[choice.request_id] = Turn(choice, exchange, exchange.end + len(choice.token_ids) // 4)
+            turn = self.turns[choice.request_id] = TurnNode(choice, exchange, exchange.end + len(choice.token_ids) // 4)
             self.turns_by_key.setdefault(choice.loose_key, []).append(turn)
             self.token_count += turn.end - exchange.end
         self._unanswered = list(filter(self._cut_short_by, self._unanswered))

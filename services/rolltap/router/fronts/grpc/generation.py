@@ -9,8 +9,8 @@ from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.grpc.messages import deadline, read_request, responses
 from rolltap.router.fronts.idempotency import idempotency_key
-from rolltap.router.generation.generator import Generator
 from rolltap.router.request import Request
+from rolltap.router.served import ServedModels
 from rolltap.serving.auth.access import Access, Role
 from rolltap.serving.auth.roles import authorization
 from rolltap.serving.rpc.handlers import Context
@@ -18,18 +18,20 @@ from rolltap.v1.generation_pb2 import AbortRequest, AbortResponse, GenerateReque
 
 
 class GenerationFront:
-    def __init__(self, generator: Generator, access: Access) -> None:
-        self._generator = generator
+    def __init__(self, models: ServedModels, access: Access) -> None:
+        self._models = models
         self._access = access
 
     async def generate(self, message: GenerateRequest, context: Context) -> AsyncIterator[bytes]:
+        generator = self._models.resolve().generator
         request = read_request(message, context)
-        self._generator.check(request, len(message.prompts))
-        given = await self._generator.tokenize(_contents(message.prompts, "prompts[{}]"))
-        prompts = [self._generator.prompt(request, token_ids, field) for field, token_ids in given.items()]
-        return responses(self._generator.generate(request, prompts), chunk_field, measured=True)
+        generator.check(request, len(message.prompts))
+        given = await generator.tokenize(_contents(message.prompts, "prompts[{}]"))
+        prompts = [generator.prompt(request, token_ids, field) for field, token_ids in given.items()]
+        return responses(generator.generate(request, prompts), chunk_field, measured=True)
 
     async def score(self, message: ScoreRequest, context: Context) -> AsyncIterator[bytes]:
+        generator = self._models.resolve().generator
         request = Request(
             sampling=Sampling(temperature=message.temperature if message.HasField("temperature") else None),
             outputs=message.outputs,
@@ -38,22 +40,24 @@ class GenerationFront:
             scoring=True,
             idempotency_key=idempotency_key(message.idempotency_key),
         )
-        self._generator.check(request, len(message.items))
+        generator.check(request, len(message.items))
         before = _contents((item.prompt for item in message.items), "items[{}].prompt")
         after = _contents((item.completion for item in message.items), "items[{}].completion")
-        given, scored = await self._generator.tokenize(before), await self._generator.tokenize(after, continues=True)
+        given, scored = await generator.tokenize(before), await generator.tokenize(after, continues=True)
         prompts = [
-            self._generator.scored(self._generator.prompt(request, given[first], first), scored[second], second)
+            generator.scored(generator.prompt(request, given[first], first), scored[second], second)
             for first, second in zip(given, scored, strict=True)
         ]
-        return responses(self._generator.generate(request, prompts), chunk_field, measured=True)
+        return responses(generator.generate(request, prompts), chunk_field, measured=True)
 
     async def abort(self, message: AbortRequest, context: Context) -> AbortResponse:
         if bool(message.request_ids) == message.all:
             raise invalid("request_ids", "set either these or `all`")
         if message.all:
             self._access.require(Role.ADMIN, authorization(context.invocation_metadata()), "Abort with `all`")
-        await self._generator.aborts.publish(list(message.request_ids), idempotency_key(message.idempotency_key))
+        await self._models.resolve().generator.aborts.publish(
+            list(message.request_ids), idempotency_key(message.idempotency_key)
+        )
         return AbortResponse()
 
 

@@ -11,6 +11,7 @@ from rolltap._wire.tensors import Array, to_tensor
 from rolltap.router.chat.conversation import read_conversation
 from rolltap.router.fronts.grpc.messages import page_size, read_request, responses
 from rolltap.router.fronts.idempotency import idempotency_key
+from rolltap.router.served import ServedModels
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.turns import Turns
 from rolltap.serving.rpc.handlers import Context
@@ -18,12 +19,15 @@ from rolltap.v1 import session_pb2 as pb
 
 
 class SessionFront:
-    def __init__(self, sessions: Sessions, turns: Turns) -> None:
+    def __init__(self, models: ServedModels, sessions: Sessions, turns: Turns) -> None:
+        self._models = models
         self._sessions = sessions
         self._turns = turns
 
     async def create_session(self, request: pb.CreateSessionRequest, context: Context) -> pb.CreateSessionResponse:
-        session = await self._sessions.create(request.settings, idempotency_key(request.idempotency_key))
+        session = await self._sessions.create(
+            self._models.resolve(), request.settings, idempotency_key(request.idempotency_key)
+        )
         return pb.CreateSessionResponse(session=session)
 
     async def get_session(self, request: pb.GetSessionRequest, context: Context) -> pb.GetSessionResponse:
@@ -39,7 +43,9 @@ class SessionFront:
 
     async def take_turn(self, request: pb.TakeTurnRequest, context: Context) -> AsyncIterator[bytes]:
         chat, key = request.chat, idempotency_key(request.idempotency_key)
-        batches = self._turns.take(request.session_id, key, read_request(chat, context), read_conversation(chat))
+        batches = self._turns.take(
+            self._models.resolve(), request.session_id, key, read_request(chat, context), read_conversation(chat)
+        )
         return responses(batches, chat_chunk_field)
 
     async def list_turns(self, request: pb.ListTurnsRequest, context: Context) -> pb.ListTurnsResponse:

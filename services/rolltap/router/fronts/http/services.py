@@ -10,12 +10,11 @@ from rolltap._wire.chunks import ABORT, Chunk
 from rolltap._wire.errors import error, invalid
 from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import Conversation
-from rolltap.router.chat.replies import Chat
-from rolltap.router.control.control import Control
 from rolltap.router.fronts.http.fields import ReplayFields
 from rolltap.router.fronts.idempotency import idempotency_key
-from rolltap.router.generation.generator import Batches, Generator
+from rolltap.router.generation.generator import Batches
 from rolltap.router.request import Request
+from rolltap.router.served import ServedModel, ServedModels
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.settings import for_turn
 from rolltap.router.sessions.turns import Turns
@@ -23,11 +22,9 @@ from rolltap.router.sessions.turns import Turns
 
 @dataclass(frozen=True)
 class Services:
-    generator: Generator
-    chat: Chat
+    models: ServedModels
     sessions: Sessions
     turns: Turns
-    control: Control
 
     async def check_replay(self, http: web.Request, fields: ReplayFields, request: Request) -> None:
         """Refuses a field that shapes an output which neither the request nor its session asks for."""
@@ -41,14 +38,19 @@ class Services:
             raise refusal
 
     async def converse(
-        self, http: web.Request, request: Request, conversation: Conversation, token_ids: Array | None = None
+        self,
+        http: web.Request,
+        model: ServedModel,
+        request: Request,
+        conversation: Conversation,
+        token_ids: Array | None = None,
     ) -> Batches:
         """A chat, or a turn if the path names a `session`. `token_ids` replace what the template would make."""
         if (session_id := http.match_info.get("session")) is None:
-            return await self.chat.reply(keyed(http, request), conversation, token_ids)
+            return await model.chat.reply(keyed(http, request), conversation, token_ids)
         if token_ids is not None:
             raise invalid("input_ids", "a session makes its own token ids")
-        return self.turns.take(session_id, request_key(http), request, conversation, keep_candidates=True)
+        return self.turns.take(model, session_id, request_key(http), request, conversation, keep_candidates=True)
 
 
 SERVICES = web.AppKey("services", Services)

@@ -18,14 +18,6 @@ TOOL_FORMATS: Mapping[str, ToolFormat | None] = {
     "hermes": hermes.FORMAT,
 }
 
-# A tokenizer may have these as single tokens.
-MARKERS: frozenset[str] = frozenset(
-    marker
-    for form in (*REASONING_FORMATS.values(), *TOOL_FORMATS.values())
-    if form
-    for marker in (form.opener, form.closer)
-)
-
 
 def detect_formats(template_source: str) -> tuple[str, str]:
     """The names of the reasoning format and the tool format that a chat template teaches."""

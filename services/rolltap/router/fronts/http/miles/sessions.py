@@ -13,7 +13,7 @@ from rolltap.router.fronts.http.miles.samples import SamplesBody, samples_blob
 from rolltap.router.fronts.http.services import SERVICES, request_key
 from rolltap.router.sessions.part_codec import load_part, prompt_part
 from rolltap.router.sessions.tokenizers import check_tokenizer
-from rolltap.router.sessions.tree import Turn
+from rolltap.router.sessions.tree import TurnNode
 from rolltap.v1.chat_pb2 import Message
 from rolltap.v1.generation_pb2 import Outputs, Sampling
 from rolltap.v1.session_pb2 import SessionSettings
@@ -38,7 +38,8 @@ async def create_session(http: web.Request) -> web.Response:
         sampling=Sampling(temperature=body.temperature, top_p=body.top_p, top_k=body.top_k),
         outputs=None if body.top_logprobs is None else Outputs(top_logprobs=body.top_logprobs),
     )
-    session = await http.app[SERVICES].sessions.create(settings, request_key(http))
+    services = http.app[SERVICES]
+    session = await services.sessions.create(services.models.resolve(), settings, request_key(http))
     return json_response({"session_id": session.id})
 
 
@@ -66,14 +67,13 @@ async def get_samples(http: web.Request) -> web.Response:
     body = await read_body(http, SamplesBody)
     services = http.app[SERVICES]
     tree = await services.sessions.trees.load(http.match_info["session"])
-    await check_tokenizer(
-        services.sessions.trees.store, tree, services.generator.vocabulary
-    )  # each sample has its text too
-    blob = await samples_blob(services.sessions, tree, services.generator.vocabulary, body)
+    vocabulary = services.models.resolve(tree.stored.model).vocabulary
+    await check_tokenizer(services.sessions.trees.store, tree, vocabulary)  # each sample has its text too
+    blob = await samples_blob(services.sessions, tree, vocabulary, body)
     return web.Response(body=blob, content_type="application/octet-stream")
 
 
-def _record(turn: Turn, added: Sequence[Message], reply: Message) -> Json:
+def _record(turn: TurnNode, added: Sequence[Message], reply: Message) -> Json:
     finish_reason = "length" if turn.stored.finish_reason == LENGTH else "tool_calls" if reply.tool_calls else "stop"
     return {
         "request_id": turn.stored.request_id,

@@ -60,16 +60,17 @@ class _ChatForm:
 
 async def chat_completions(http: web.Request) -> web.StreamResponse:
     services, fields = http.app[SERVICES], await read_body(http, ChatFields)
+    model = services.models.resolve(fields.model)
     max_tokens = fields.max_tokens if fields.max_completion_tokens is None else fields.max_completion_tokens
-    request = await fields.request(http, n=fields.n, max_tokens=max_tokens, top_logprobs=fields.top_logprobs)
+    request = await fields.request(http, model, n=fields.n, max_tokens=max_tokens, top_logprobs=fields.top_logprobs)
     # With input_ids, no template runs, so there need be no messages.
     messages = fields.messages or ([] if fields.input_ids is None else [{"role": "user"}])
     conversation = fields.conversation(messages, fields.tools, fields.reasoning_effort, "reasoning_effort")
-    batches = await services.converse(http, request, conversation, fields.token_ids)
-    return await answer(http, fields, request, batches, _ChatForm(fields, services.generator.vocabulary))
+    batches = await services.converse(http, model, request, conversation, fields.token_ids)
+    return await answer(http, model, fields, request, batches, _ChatForm(fields, model.vocabulary))
 
 
 async def models(http: web.Request) -> web.StreamResponse:
-    model = http.app[SERVICES].generator.model
+    model = http.app[SERVICES].models.resolve().info
     entry = {"id": model.name, "object": "model", "created": 0, "owned_by": "rolltap"}
     return json_response({"object": "list", "data": [{**entry, "max_model_len": model.context_length}]})

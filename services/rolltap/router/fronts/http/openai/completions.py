@@ -122,11 +122,13 @@ class _Offsets:
 
 
 async def completions(http: web.Request) -> web.StreamResponse:
-    generator, fields = http.app[SERVICES].generator, await read_body(http, TextFields)
-    request = await fields.request(http, n=fields.n, max_tokens=fields.max_tokens, top_logprobs=fields.logprobs)
+    fields = await read_body(http, TextFields)
+    model = http.app[SERVICES].models.resolve(fields.model)
+    generator = model.generator
+    request = await fields.request(http, model, n=fields.n, max_tokens=fields.max_tokens, top_logprobs=fields.logprobs)
     given = fields.prompts()
     generator.check(request, len(given))
     encoded = await generator.tokenize(given, start_token=fields.add_special_tokens)
     prompts = [generator.prompt(request, token_ids, field) for field, token_ids in encoded.items()]
-    form = _TextForm(fields, generator.vocabulary, request.shown_tokens)
-    return await answer(http, fields, request, generator.generate(keyed(http, request), prompts), form)
+    form = _TextForm(fields, model.vocabulary, request.shown_tokens)
+    return await answer(http, model, fields, request, generator.generate(keyed(http, request), prompts), form)

@@ -14,9 +14,10 @@ from rolltap.router.fronts.http.errors import openai_error
 from rolltap.router.fronts.http.events import send_events
 from rolltap.router.fronts.http.fields import Int32
 from rolltap.router.fronts.http.openai.fields import OpenAiFields
-from rolltap.router.fronts.http.services import SERVICES, failing_on_abort, gather
+from rolltap.router.fronts.http.services import failing_on_abort, gather
 from rolltap.router.generation.generator import Batches
 from rolltap.router.request import Request
+from rolltap.router.served import ServedModel
 
 FINISH_REASONS = {STOP: "stop", LENGTH: "length"}
 
@@ -42,10 +43,10 @@ class Form(Protocol):
 
 
 async def answer(
-    http: web.Request, fields: CompletionFields, request: Request, batches: Batches, form: Form
+    http: web.Request, model: ServedModel, fields: CompletionFields, request: Request, batches: Batches, form: Form
 ) -> web.StreamResponse:
-    generator, batches = http.app[SERVICES].generator, failing_on_abort(batches)
-    head = {"id": form.id_prefix + new_id(), "created": int(time.time()), "model": generator.model.name}
+    batches = failing_on_abort(batches)
+    head = {"id": form.id_prefix + new_id(), "created": int(time.time()), "model": model.info.name}
     top_logprobs, describes = request.outputs.top_logprobs, fields.wants_meta_info
 
     def choice(chunks: Sequence[Chunk], *, piece: bool) -> Json:
@@ -74,7 +75,7 @@ async def answer(
                     if describes:
                         kept.setdefault(chunk.index, []).append(chunk.copy())
                         if chunk.finish_reason:
-                            choices[-1] |= fields.described(http, kept.pop(chunk.index), top_logprobs)
+                            choices[-1] |= fields.described(http, model.vocabulary, kept.pop(chunk.index), top_logprobs)
                 yield [envelope(form.kinds[1], [each]) for each in choices]
         if fields.stream_options.include_usage:
             yield [{**head, "object": form.kinds[1], "choices": [], "usage": usage.counts()}]
@@ -84,7 +85,10 @@ async def answer(
     rollouts, usage = await gather(batches), _Usage(request.n)
     for chunk in (chunk for chunks in rollouts for chunk in chunks):
         usage.add(chunk)
-    choices = [choice(chunks, piece=False) | fields.described(http, chunks, top_logprobs) for chunks in rollouts]
+    choices = [
+        choice(chunks, piece=False) | fields.described(http, model.vocabulary, chunks, top_logprobs)
+        for chunks in rollouts
+    ]
     return json_response(envelope(form.kinds[0], choices) | {"usage": usage.counts()})
 
 

@@ -13,7 +13,9 @@ from rolltap.router.fronts.http.bodies import Json, Strict
 from rolltap.router.fronts.http.fields import DecodingFields, Int64, ReplayFields, SamplingFields, engine_fields
 from rolltap.router.fronts.http.meta_info import meta_info, wanted
 from rolltap.router.fronts.http.services import SERVICES
+from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Request
+from rolltap.router.served import ServedModel
 
 # SGLang's /generate reads the media options, for the media that only that route can carry.
 _FIXED = {
@@ -57,8 +59,8 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     return_meta_info: bool = False
-    # Labels and hints, which change no reply. The router has one model, under any name.
     model: str = ""
+    # Labels and hints, which change no reply.
     user: str = ""
     safety_identifier: str = ""
     metadata: Json = pydantic.Field(default_factory=dict)
@@ -69,7 +71,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
     prompt_cache_options: _CacheOptions = _CacheOptions()
 
     async def request(
-        self, http: web.Request, *, n: int = 1, max_tokens: int | None, top_logprobs: int | None
+        self, http: web.Request, model: ServedModel, *, n: int = 1, max_tokens: int | None, top_logprobs: int | None
     ) -> Request:
         services = http.app[SERVICES]
         check_fixed(vars(self.stream_options), _FIXED_IN_STREAMS, "stream_options.{}")
@@ -82,7 +84,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
             self.outputs(top_logprobs),
             stream=self.stream,
             engine_options=json_values(engine_fields(self, _FIXED)),
-            shown_tokens=self.shown_tokens(services.generator.vocabulary),
+            shown_tokens=self.shown_tokens(model.vocabulary),
             keeps_stop_string=self.keeps_stop,
             keeps_stop_token=self.include_stop_str_in_output if in_session else self.keeps_stop,
             experts_cut=self.experts_cut,
@@ -95,13 +97,13 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
         """How many candidates go in nested rows."""
         return 0 if self.return_flat_raw_output_top_logprobs else top_logprobs or 0
 
-    def described(self, http: web.Request, chunks: Sequence[Chunk], top_logprobs: int | None) -> Json:
+    def described(
+        self, http: web.Request, vocabulary: Vocabulary, chunks: Sequence[Chunk], top_logprobs: int | None
+    ) -> Json:
         """A rollout's `meta_info` under that key, if the request wants it."""
         if not self.wants_meta_info:
             return {}
-        info = meta_info(
-            chunks, self, http.app[SERVICES].generator.vocabulary, base64_default=True, top_logprobs=top_logprobs
-        )
+        info = meta_info(chunks, self, vocabulary, base64_default=True, top_logprobs=top_logprobs)
         # A session keeps these rows for its samples, and the agent has no use for them.
         hidden = PASS_ARRAYS if "session" in http.match_info else ()
         return {"meta_info": {key: value for key, value in info.items() if key not in hidden}}

@@ -18,14 +18,16 @@ from rolltap.router.fronts.http.openai.responses_input import ResponseFields, tr
 from rolltap.router.fronts.http.openai.responses_output import Output
 from rolltap.router.fronts.http.services import SERVICES, failing_on_abort
 from rolltap.router.generation.generator import Batches
+from rolltap.router.served import ServedModel
 
 
 async def create_response(http: web.Request) -> web.StreamResponse:
     services = http.app[SERVICES]
     fields = await read_body(http, ResponseFields)
-    request = await fields.request(http, max_tokens=fields.max_output_tokens, top_logprobs=fields.top_logprobs)
-    batches = await services.converse(http, request, translate(fields, services.chat.template.source), fields.token_ids)
-    reply = _Reply(http, fields)
+    model = services.models.resolve(fields.model)
+    request = await fields.request(http, model, max_tokens=fields.max_output_tokens, top_logprobs=fields.top_logprobs)
+    batches = await services.converse(http, model, request, translate(fields, model.template.source), fields.token_ids)
+    reply = _Reply(http, model, fields)
     events = reply.events(failing_on_abort(batches))
     if fields.stream:
         return await send_events(http, events, reply.error_event, named=True)
@@ -36,12 +38,11 @@ async def create_response(http: web.Request) -> web.StreamResponse:
 class _Reply:
     """One response as events, the last of which holds all of it."""
 
-    def __init__(self, http: web.Request, fields: ResponseFields) -> None:
-        generator = http.app[SERVICES].generator
+    def __init__(self, http: web.Request, model: ServedModel, fields: ResponseFields) -> None:
         self._http = http
         self._fields = fields
-        self._model = fields.model or generator.model.name
-        self._vocabulary = generator.vocabulary
+        self._model = fields.model or model.info.name
+        self._vocabulary = model.vocabulary
         self._created_at = int(time.time())
         self._numbers = count()
         self._chunks: list[Chunk] = []
@@ -79,7 +80,7 @@ class _Reply:
         response = self._response(status) | {"output": output.items, "usage": self._usage()}
         if reason == LENGTH:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
-        response |= fields.described(self._http, self._chunks, fields.top_logprobs)
+        response |= fields.described(self._http, self._vocabulary, self._chunks, fields.top_logprobs)
         return [*output.take_events(), {"type": f"response.{status}", "response": response}]
 
     def _response(self, status: str) -> Json:

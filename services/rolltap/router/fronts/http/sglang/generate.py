@@ -71,7 +71,7 @@ class _Abort(Strict):
 
 
 async def generate(http: web.Request) -> web.StreamResponse:
-    generator = http.app[SERVICES].generator
+    generator = http.app[SERVICES].models.resolve().generator
     body = await read_body(http, _Body)
     params, inputs = _params(body), _inputs(body)
     several = params.n > 1 or not inputs.keys() & {"text", "input_ids"}
@@ -95,7 +95,11 @@ async def abort_request(http: web.Request) -> web.StreamResponse:
         raise invalid("rid", "set either this or abort_all")
     if body.abort_all:
         http.app[GUARD].require(http, Role.ADMIN, "abort_all")
-    await http.app[SERVICES].generator.aborts.publish([] if body.abort_all else [body.rid], request_key(http))
+    await (
+        http.app[SERVICES]
+        .models.resolve()
+        .generator.aborts.publish([] if body.abort_all else [body.rid], request_key(http))
+    )
     return web.Response()
 
 

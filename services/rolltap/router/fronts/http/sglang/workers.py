@@ -5,6 +5,7 @@ import uuid
 from aiohttp import web
 
 from rolltap._wire.errors import error, unsupported
+from rolltap.router.control.membership import Membership
 from rolltap.router.fleet.addresses import normal_url
 from rolltap.router.fronts.http.bodies import Json, Strict, json_response, read_body
 from rolltap.router.fronts.http.services import SERVICES
@@ -23,7 +24,7 @@ async def add_worker(http: web.Request) -> web.Response:
         raise unsupported("worker_type", f'only "regular" workers are served, not {body.worker_type[:64]!r}')
     if body.bootstrap_port is not None:
         raise unsupported("bootstrap_port", "it is for prefill workers, which are not served")
-    return json_response(_describe(await http.app[SERVICES].control.add(body.url)), 202)
+    return json_response(_describe(await _membership(http).add(body.url)), 202)
 
 
 async def list_workers(http: web.Request) -> web.Response:
@@ -35,18 +36,18 @@ async def remove_worker(http: web.Request) -> web.Response:
     url = normal_url(name)
     for status in await _statuses(http):
         if status.url == url or _id(status.url) == name:
-            await http.app[SERVICES].control.remove(status.url)
+            await _membership(http).remove(status.url)
             return json_response({"id": _id(status.url), "url": status.url}, 202)
     raise error("NOT_FOUND", f"the fleet has no worker {name[:300]!r}")
 
 
 async def add_url(http: web.Request) -> web.Response:
-    await http.app[SERVICES].control.add(http.query.get("url", ""))
+    await _membership(http).add(http.query.get("url", ""))
     return json_response({"status": "success"})
 
 
 async def remove_url(http: web.Request) -> web.Response:
-    await http.app[SERVICES].control.remove(http.query.get("url", ""))
+    await _membership(http).remove(http.query.get("url", ""))
     return json_response({"status": "success"})
 
 
@@ -54,10 +55,13 @@ async def list_urls(http: web.Request) -> web.Response:
     return json_response({"urls": [status.url for status in await _statuses(http)]})
 
 
+def _membership(http: web.Request) -> Membership:
+    return http.app[SERVICES].models.resolve().control.membership
+
+
 async def _statuses(http: web.Request) -> list[WorkerStatus]:
-    control = http.app[SERVICES].control
-    await control.shared.refresh()
-    return [worker.status() for _, worker in sorted(control.members.workers.items())]
+    workers, _ = await _membership(http).workers()
+    return [worker.status() for _, worker in sorted(workers.items())]
 
 
 def _describe(status: WorkerStatus) -> Json:

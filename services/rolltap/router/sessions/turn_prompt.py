@@ -1,0 +1,55 @@
+"""Builds a turn's prompt from its parent's recorded tokens and the new messages."""
+
+import asyncio
+from dataclasses import dataclass, replace
+
+from rolltap._wire.tensors import Array
+from rolltap.router.request import Lineage, Prompt, Request
+from rolltap.router.served import ServedModel
+from rolltap.router.sessions import settings
+from rolltap.router.sessions.attachment import Attachment
+from rolltap.router.sessions.shared_rows import share_rows
+from rolltap.router.sessions.tree import sequence
+from rolltap.v1.generation_pb2 import Outputs
+from rolltap.v1.session_store_pb2 import StoredExchange
+
+
+@dataclass(frozen=True)
+class TurnPrompt:
+    request: Request  # asks only for the replay rows that the session lacks
+    prompt: Prompt
+    added_text: str  # what the prompt adds to the parent's tokens
+    added_ids: Array
+
+    def describe(self, exchange: StoredExchange) -> None:
+        """Fills in the fields of `exchange` that say what was asked."""
+        exchange.prompt_token_ids = self.added_ids.tobytes()
+        exchange.temperature = settings.temperature(self.request)
+        exchange.outputs.CopyFrom(self.request.outputs)
+        if self.request.capture:
+            exchange.capture.CopyFrom(self.request.capture)
+            exchange.capture_start = self.prompt.lineage.capture_start
+
+
+async def build_prompt(model: ServedModel, session_id: str, request: Request, attachment: Attachment) -> TurnPrompt:
+    text, added = await _tokenize(model, attachment)
+    lineage = Lineage(session_id)
+    if parent := attachment.parent:
+        lineage = Lineage(session_id, parent.exchange.depth + 1, parent.stored.request_id)
+        if request.outputs.routed_experts or request.outputs.indexer_topk:
+            # The parent's last token has no row yet, because no forward pass has consumed it.
+            request = settings.with_outputs(request, Outputs(routed_experts_start=parent.end - 1))
+        if request.capture and (recorder := model.generator.recorder):
+            lineage = await share_rows(lineage, parent, request.capture, parent.end + len(added), recorder)
+    prompt = model.generator.prompt(request, sequence(parent, added), "messages")
+    return TurnPrompt(request, replace(prompt, lineage=lineage), text, added)
+
+
+async def _tokenize(model: ServedModel, attachment: Attachment) -> tuple[str, Array]:
+    """Returns the text and token ids that the prompt adds to the parent's tokens."""
+    conversation, parent = attachment.conversation, attachment.parent
+    if parent is None:
+        return await model.chat.tokenize(conversation)
+    model.chat.check_size(attachment.new_messages)
+    reply_index, last = parent.exchange.stored.message_count, int(parent.token_ids[-1])
+    return await asyncio.to_thread(model.family.join, conversation, reply_index, last, parent.stored.open_marker)
