@@ -16,7 +16,7 @@ import numpy as np
 from rolltap.worker.backends.torch.runners.kv_pages import KVMemory
 from rolltap.worker.backends.torch.sampling.sampler import SamplingOptions
 from rolltap.worker.backends.torch.scheduler import Scheduler
-from rolltap.worker.backends.torch.sequences import Request, Rollout, Sequence
+from rolltap.worker.backends.torch.sequences import DecodeRequest, DecodeRollout, DecodeSequence
 from tests.benchmarks.measure import Comparison, in_turns
 
 _RUNNING, _WAITING_PER_RUNNING, _PROMPT_TOKENS = 256, 10, 64
@@ -26,8 +26,10 @@ def _arrivals():
     random, sampling = np.random.default_rng(0), SamplingOptions()
     for number in itertools.count():
         prompt = random.integers(0, 50_000, _PROMPT_TOKENS, np.int32)
-        request = Request(None, prompt, [], None, sampling, {}, 1 + number % 64, frozenset(), False, None, math.inf)
-        yield Sequence(request, {Rollout(request, number, "", 0, 0): None}, (number, 0))
+        request = DecodeRequest(
+            None, prompt, [], None, sampling, {}, 1 + number % 64, frozenset(), False, None, math.inf
+        )
+        yield DecodeSequence(request, {DecodeRollout(request, number, "", 0, 0): None}, (number, 0))
 
 
 def _speed(running, steps):

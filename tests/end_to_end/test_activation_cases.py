@@ -13,7 +13,8 @@ from rolltap._wire.sender import Sender
 from rolltap.client import Capture, Client, NotFoundError
 from rolltap.tap import tap
 from rolltap.worker import app
-from rolltap.worker.backends.torch.build import build_engine
+from rolltap.worker.backends.torch import backend
+from rolltap.worker.backends.torch.build import build_decode_loop
 from rolltap.worker.config import WorkerConfig
 from tests.support import reference
 from tests.support.activations import MODELS, assert_same, assert_stored, hooked_model, solo_activations
@@ -32,7 +33,7 @@ def serving(model, telemetry, **settings):
     fleet = SimpleNamespace(passes=[])
 
     def build(*arguments):
-        fleet.engine = engine = build_engine(*arguments)
+        fleet.engine = engine = build_decode_loop(*arguments)
         run = engine._run
 
         def noted(spans):
@@ -44,7 +45,7 @@ def serving(model, telemetry, **settings):
 
     config = WorkerConfig(model, port=0, device="cpu", telemetry=telemetry, kv_cache_mb=1, **settings)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(app, "build_engine", build)
+        patch.setattr(backend, "build_decode_loop", build)
         with (
             in_process(app.serve(config)) as worker,
             router(f"grpc://{worker.address}", telemetry=telemetry, health_interval=1) as address,

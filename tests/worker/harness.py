@@ -13,9 +13,10 @@ from rolltap._wire.tensors import to_tensor
 from rolltap.client._capture import Capture, capture_message
 from rolltap.v1.generation_pb2 import Outputs, Sampling
 from rolltap.v1.worker_pb2 import Submission, UpdateWorkerRequest
-from rolltap.worker.backends.torch.build import build_engine
+from rolltap.worker.backends.torch.build import build_decode_loop
+from rolltap.worker.backends.torch.requests import decode_request
 from rolltap.worker.config import WorkerConfig
-from rolltap.worker.rpc.submissions import read_submission
+from rolltap.worker.rpc.submissions import check_submission
 from tests.support import reference
 from tests.support.models import VOCAB_SIZE
 
@@ -146,7 +147,7 @@ class Bench:
         self.sink = Sink()
         cache_mb = pages and (pages + 0.5) * PAGE_MB / (1 if dtype == "float32" else 2)
         config = WorkerConfig(model, device=device, dtype=dtype, kv_cache_mb=cache_mb, **settings)
-        self.engine = build_engine(config, self.sink)
+        self.engine = build_decode_loop(config, self.sink)
         self.scheduler = self.engine.scheduler
         self.results = defaultdict(Result)
         self.step_tokens = []
@@ -156,7 +157,8 @@ class Bench:
         )
 
     def submit(self, message):
-        request = read_submission(message, self.engine.description, "test")
+        check_submission(message, self.engine.description)
+        request = decode_request(message, self.engine.description, "test")
         self.engine.submit(request)
         return request
 

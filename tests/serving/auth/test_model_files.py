@@ -15,7 +15,7 @@ from rolltap.router.model.hf_config import describe_model
 from rolltap.router.model.vocabulary import load_tokenizer
 from rolltap.serving.process.startup import StartupError
 from rolltap.worker.backends.torch.model import load_model
-from rolltap.worker.backends.torch.weights.staging import stage_folder
+from rolltap.worker.backends.torch.weights.folder import stage_folder
 from tests.support.services import one_line_error, run_command, up
 
 CODE = """

@@ -16,7 +16,7 @@ from rolltap._wire.tensors import to_tensor
 from rolltap.v1.worker_pb2 import DescribeRequest, ServeRequest
 from rolltap.v1.worker_pb2_grpc import WorkerServiceStub
 from rolltap.worker.app import serve
-from rolltap.worker.backends.torch.decode_loop import Engine
+from rolltap.worker.backends.torch.decode_loop import DecodeLoop
 from rolltap.worker.config import WorkerConfig
 from tests.support import reference
 from tests.support.models import EOS, VOCAB_SIZE
@@ -86,14 +86,14 @@ def call(worker):
 @pytest.fixture
 def cancelled(monkeypatch):
     """The keys that engines have been told to drop."""
-    keys, cancel = [], Engine.cancel
+    keys, cancel = [], DecodeLoop.cancel
 
     def watch(self, rollouts):
         rollouts = list(rollouts)
         cancel(self, rollouts)
         keys.extend(rollout.key for rollout in rollouts)
 
-    monkeypatch.setattr(Engine, "cancel", watch)
+    monkeypatch.setattr(DecodeLoop, "cancel", watch)
     return keys
 
 

@@ -1,58 +1,57 @@
-"""Says which rows of a forward pass belong to which sequence, and has them taken and sent."""
+"""Works out which rows of a forward pass to store under which request, and hands them to the telemetry sender.
 
-import operator
+A backend opens a `Cursor` for each sequence that captures. For each pass it asks for the `takes`, copies those rows
+out of the model in its own way, and gives them to `add`. It calls `send_due` after every step.
+"""
+
 import time
-from collections import abc
-from functools import partial
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
-from rolltap._wire.errors import RolltapError
-from rolltap._wire.gather import Gatherer, RowSink, Stream, Take
-from rolltap._wire.hooks import ATTENTION, NORM
-from rolltap.tap._attention import Lens
-from rolltap.tap._host_copy import TorchHostCopy
-from rolltap.tap._recording import Recording
-from rolltap.tap._sites import Sites
-from rolltap.worker.backends.torch.model import Through
-from rolltap.worker.backends.torch.sequences import Sequence, Span
-
-# No value that is stored takes more.
-_VALUE_BYTES = 4
+from rolltap._wire.gather import Gatherer, HostCopy, Stream, Take
+from rolltap._wire.sender import Sender
+from rolltap.worker.capture.options import CaptureOptions
 
 
-class Sink(RowSink, Protocol):
-    @property
-    def full(self) -> bool: ...
+@dataclass(eq=False, slots=True)
+class Cursor:
+    """How far the capture of one sequence has come."""
+
+    stream: Stream
+    position: int  # the next position to capture; it never goes back
+    end: int  # the end of the capture's window
 
     @property
-    def oldest_unacknowledged(self) -> float | None: ...
+    def done(self) -> bool:
+        return self.position == self.end
 
 
-class Capturer:
-    def __init__(self, model_name: str, sites: Sites, sink: Sink, max_bytes: int) -> None:
+class CaptureRecorder:
+    """One thread makes every call, except that any thread may read `unstored_seconds`."""
+
+    def __init__(self, model_name: str, sender: Sender, max_bytes: int) -> None:
         self._model_name = model_name
-        self._sites = sites
-        self._sink = sink
-        self._gatherer = Gatherer(sink, max_bytes)
-        self._failures: dict[Sequence, RolltapError] = {}
+        self._sender = sender
+        self._gatherer = Gatherer(sender, max_bytes)
 
     @property
     def full(self) -> bool:
-        return self._sink.full
+        """While this is true, a backend must not advance any sequence that has a cursor."""
+        return self._sender.full
 
     @property
     def unstored_seconds(self) -> float:
-        """Safe on any thread: a row reaches the sink before it stops counting here, and this looks here first."""
-        times = [since for since in (self._gatherer.oldest, self._sink.oldest_unacknowledged) if since is not None]
+        """The age of the oldest row that the telemetry service has not acknowledged, or 0 if there is none."""
+        # A row reaches the sender before it leaves the gatherer, so reading the gatherer first misses no row.
+        times = [since for since in (self._gatherer.oldest, self._sender.oldest_unacknowledged) if since is not None]
         return time.monotonic() - min(times) if times else 0.0
 
-    def open(self, sequence: Sequence, request_id: str, start: int) -> None:
-        """Has the sequence's rows from position `start` on stored under `request_id`, if its request wants any."""
-        options = sequence.request.capture
-        if options is None or max(start, options.window.start) >= options.window.stop:
-            return
-        sequence.captured = max(start, options.window.start)
-        sequence.stream = Stream(
+    def open(self, options: CaptureOptions, request_id: str, start: int) -> Cursor | None:
+        """Starts to capture a sequence from position `start`. Returns None if the window has no such position."""
+        position = max(start, options.window.start)
+        if position >= options.window.stop:
+            return None
+        stream = Stream(
             model=self._model_name,
             request_id=request_id,
             request_time=options.request_time,
@@ -63,54 +62,39 @@ class Capturer:
             recomputed_end=options.recomputed_end,
             origin=options.origin,
         )
-        sizes = {site: 1 if site.hook.endswith(NORM) else self._sites.sizes[site] for site in options.sites}
-        per_key = sum(size for site, size in sizes.items() if site.hook in ATTENTION)
-        sequence.row_bytes = _VALUE_BYTES * (sum(sizes.values()) - per_key), _VALUE_BYTES * per_key
+        return Cursor(stream, position, options.window.stop)
 
-    def close(self, sequence: Sequence) -> None:
-        if sequence.stream:
-            self._gatherer.send(sequence.stream)
-            sequence.stream = None
+    def add(self, taken: Mapping[Cursor, Take], rows: HostCopy) -> None:
+        """Adds the rows of a pass, and moves their cursors on. A cursor that reaches its end is closed."""
+        self._gatherer.add(rows)
+        for cursor, take in taken.items():
+            cursor.position += len(take.columns)
+            if cursor.done:
+                self.close(cursor)
+
+    def close(self, cursor: Cursor) -> None:
+        """Sends the sequence's remaining rows, without waiting for more to gather."""
+        self._gatherer.send(cursor.stream)
 
     def set_weight_version(self, version: str) -> None:
+        """Sets the version that marks the rows of later passes."""
         self._gatherer.set_weight_version(version)
 
     def send_due(self) -> None:
         self._gatherer.send_due()
 
-    def take_failures(self) -> dict[Sequence, RolltapError]:
-        """The sequences whose rows did not fit their capture's dtype, since the last call."""
-        failures, self._failures = self._failures, {}
-        return failures
 
-    def watch(self, spans: abc.Sequence[Span], lens: Lens | None) -> Through:
-        takes = dict(_takes(spans))
-        return partial(self._record, takes, lens) if takes else operator.call
+def takes(ranges: Iterable[tuple[Cursor | None, int, int]]) -> dict[Cursor, Take]:
+    """Chooses the rows to copy out of a pass that packs its sequences one after another.
 
-    def _record(self, takes: dict[Sequence, Take], lens: Lens | None, model: Any, /, **inputs: Any) -> Any:
-        recording = Recording(self._sites, [*takes.values()], lens)
-        output = recording.run(model, **inputs)
-        self._gatherer.add(TorchHostCopy(recording))
-        overflows = recording.overflows()
-        for sequence, take in takes.items():
-            if take.stream in overflows:
-                self._failures[sequence] = overflows[take.stream]
-            sequence.captured += len(take.columns)
-            if sequence.captured == _end(sequence):
-                self.close(sequence)
-        return output
-
-
-def _takes(spans: abc.Sequence[Span]) -> abc.Iterator[tuple[Sequence, Take]]:
-    """Positions that are computed again after a preemption are not taken again."""
-    offset = 0
-    for span in spans:
-        sequence, shift = span.sequence, offset - span.start
-        if sequence.stream and (start := sequence.captured) < (end := min(span.end, _end(sequence))):
-            keys = range(sequence.stream.key_start, end)
-            yield sequence, Take(sequence.stream, 0, range(start + shift, end + shift), start, keys, span.start)
-        offset += len(span)
-
-
-def _end(sequence: Sequence) -> int:
-    return sequence.request.capture.window.stop if sequence.request.capture else 0
+    `ranges` has, for each sequence in the pass, its cursor if it captures, and the positions [start, end) that the
+    pass consumes. Positions before a cursor are left out, so those that a preemption repeats are stored only once.
+    A backend must not skip a cursor's position, as a hit in the prefix cache would.
+    """
+    found, offset = {}, 0
+    for cursor, first, last in ranges:
+        if cursor and (start := cursor.position) < (end := min(last, cursor.end)):
+            shift, keys = offset - first, range(cursor.stream.key_start, end)
+            found[cursor] = Take(cursor.stream, 0, range(start + shift, end + shift), start, keys, first)
+        offset += last - first
+    return found

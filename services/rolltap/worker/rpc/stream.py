@@ -10,21 +10,21 @@ from rolltap._wire.channels import MAX_REPLY_BYTES, MIB
 from rolltap._wire.chunks import GOES_ON, Chunk, in_messages
 from rolltap._wire.codec.worker_steps import pack_step
 from rolltap.serving.monitoring.outcomes import CANCELLED, FAILED, FINISHED
-from rolltap.v1.worker_pb2 import Failure
-from rolltap.worker.backends.torch.chunks import Report
-from rolltap.worker.backends.torch.sequences import Rollout
-from rolltap.worker.rpc.monitor import Watch
+from rolltap.v1.worker_pb2 import Failure, Submission
+from rolltap.worker.backend import Backend, Report
+from rolltap.worker.rpc.monitor import LiveRollout, WorkerMonitor
 
 # What failures may add to a message of MAX_REPLY_BYTES. A key takes up to 10 bytes.
 _FAILURE_BYTES = MIB // 2
 _KEYS_PER_FAILURE = 32_768
 
 
-class Stream:
-    def __init__(self, watch: Watch) -> None:
-        self.live: dict[int, Rollout] = {}  # by key
+class ServeStream:
+    def __init__(self, backend: Backend, monitor: WorkerMonitor) -> None:
+        self.live: dict[int, LiveRollout] = {}  # by key
         self.unsent_bytes = 0
-        self._watch = watch
+        self._backend = backend
+        self._monitor = monitor
         self._messages: deque[bytes] = deque()
         self._changed = asyncio.Event()
         self._reading = True
@@ -35,16 +35,26 @@ class Stream:
     def broken(self) -> bool:
         return self._failure is not None
 
+    def submit(self, submission: Submission) -> None:
+        self._backend.submit(self, submission)
+        self.live.update(self._monitor.begin(submission))
+
+    def cancel(self, keys: Iterable[int]) -> None:
+        if live := self._still_live(keys):
+            self._backend.cancel(self, live)
+            self._forget(live, CANCELLED)
+
+    def abort(self, keys: Iterable[int]) -> None:
+        if live := self._still_live(keys):
+            self._backend.abort(self, live)
+
     def report(self, report: Report) -> None:
         """Queues a step's output, less that of rollouts which were cancelled meanwhile."""
         chunks = [chunk for chunk in report.chunks if chunk.index in self.live]
         for chunk in chunks:
             if chunk.finish_reason != GOES_ON:
-                self.forget([chunk.index], FINISHED[chunk.finish_reason])
-        failures = [
-            (failure, [r.key for r in self.forget(keys, FAILED, failure.reason)])
-            for failure, keys in report.failures.items()
-        ]
+                self._forget([chunk.index], FINISHED[chunk.finish_reason])
+        failures = [(failure, self._forget(keys, FAILED, failure.reason)) for failure, keys in report.failures.items()]
         self.send(chunks, [(failure, keys) for failure, keys in failures if keys])
 
     def send(self, chunks: Sequence[Chunk], failures: Iterable[tuple[errors.RolltapError, Sequence[int]]]) -> None:
@@ -55,13 +65,6 @@ class Stream:
             self._messages.append(pack_step(part or (), group or ()))
             self.unsent_bytes += len(self._messages[-1])
         self._changed.set()
-
-    def forget(self, keys: Iterable[int], outcome: str = CANCELLED, reason: str | None = None) -> list[Rollout]:
-        self._changed.set()
-        rollouts = [self.live.pop(key) for key in keys if key in self.live]
-        for rollout in rollouts:
-            self._watch.end(rollout, outcome, reason)
-        return rollouts
 
     def end_of_input(self) -> None:
         self._reading = False
@@ -92,6 +95,17 @@ class Stream:
             else:
                 return
         raise self._failure
+
+    def _still_live(self, keys: Iterable[int]) -> list[int]:
+        return [key for key in dict.fromkeys(keys) if key in self.live]
+
+    def _forget(self, keys: Iterable[int], outcome: str, reason: str | None = None) -> list[int]:
+        """Ends those of the rollouts that are still live, and returns their keys."""
+        self._changed.set()
+        live = self._still_live(keys)
+        for key in live:
+            self._monitor.end(self.live.pop(key), self._backend.release(self, key), outcome, reason)
+        return live
 
 
 def _in_groups(failures: Iterable[tuple[errors.RolltapError, Sequence[int]]]) -> Iterator[list[Failure]]:

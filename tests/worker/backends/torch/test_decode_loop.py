@@ -184,7 +184,7 @@ def test_gathered_rows_are_bounded_in_total(make_bench, clock, device):
     bench.step()
     if device == "cuda":  # the last pass's rows count once they have reached the host
         torch.cuda.synchronize()
-        bench.engine._capturer.send_due()
+        bench.engine._capture.recorder.send_due()
     assert len(bench.sink.sent) == 1
 
 

@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from rolltap.router.model.hf_config import describe_model
 from rolltap.serving.process.startup import StartupError
-from rolltap.worker.backends.torch.build import build_engine
+from rolltap.worker.backends.torch.build import build_decode_loop
 from rolltap.worker.backends.torch.runners.cache_runner import CacheRunner
 from rolltap.worker.config import WorkerConfig
 from tests.support.models import EOS, tiny_model
@@ -23,7 +23,7 @@ LONGROPE = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "original_max_p
 
 def refusal(model, **settings):
     with pytest.raises(StartupError) as raised:
-        build_engine(WorkerConfig(str(model), **{"device": "cpu", **settings}), None)
+        build_decode_loop(WorkerConfig(str(model), **{"device": "cpu", **settings}), None)
     assert "\n" not in str(raised.value)
     return str(raised.value)
 

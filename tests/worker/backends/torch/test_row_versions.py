@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rolltap.worker.backends.torch.weights.staging import stage_folder
+from rolltap.worker.backends.torch.weights.folder import stage_folder
 from tests.support import reference
 from tests.support.models import tiny_model
 from tests.worker.harness import Bench, prompt, submission

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rolltap.worker.backends.torch.runners.packed_reads import Read, in_batches, split_prefixes
-from rolltap.worker.backends.torch.weights.staging import stage_folder
+from rolltap.worker.backends.torch.weights.folder import stage_folder
 from tests.support.models import tiny_model
 from tests.worker.harness import Bench, prompt, submission
 

@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from rolltap._wire.chunks import weight_spans
 from rolltap._wire.errors import InvalidRequestError
-from rolltap.worker.backends.torch.weights.transports import read_update
+from rolltap.worker.backends.torch.weights.folder import stage_folder
+from rolltap.worker.backends.torch.weights.stream import stage_stream
+from rolltap.worker.rpc.updates import open_update
 from tests.support import reference
 from tests.support.models import tiny_model
 from tests.worker.families import FAMILIES
@@ -40,7 +42,12 @@ def update(bench, parts):
         for request in update_requests(parts):
             yield request
 
-    bench.engine.update(*asyncio.run(read_update(requests(), bench.engine.model)))
+    async def stage():
+        source, rest = await open_update(requests())
+        weights = stage_folder(bench.module, source.folder) if source.folder else await stage_stream(bench.module, rest)
+        return source.version, weights
+
+    bench.engine.update(*asyncio.run(stage()))
 
 
 def from_folder(folder):

@@ -1,113 +1,157 @@
-"""Steps the engine on a thread of its own, so that the event loop stays free to answer."""
+"""The torch backend's side of the `Backend` interface. It passes each call from the event loop to the decode thread."""
 
-import queue
-import time
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future
+import asyncio
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
 
-from rolltap.v1.fleet_pb2 import PauseMode
-from rolltap.worker.backends.torch.chunks import Report
-from rolltap.worker.backends.torch.decode_loop import Engine
-from rolltap.worker.backends.torch.sequences import Request, Rollout
-from rolltap.worker.backends.torch.weights.staging import Staging
+from rolltap._wire.errors import error
+from rolltap._wire.sender import Sender
+from rolltap.serving.model.checkpoints import TokenizerCheck
+from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
+from rolltap.v1.worker_pb2 import DescribeResponse, Submission
+from rolltap.worker.backend import Backend, Deliver, Staged, Statistics, TokenCounts
+from rolltap.worker.backends.torch.build import build_decode_loop, build_tokenizer_check
+from rolltap.worker.backends.torch.decode_loop import DecodeLoop
+from rolltap.worker.backends.torch.decode_thread import DecodeThread
+from rolltap.worker.backends.torch.requests import decode_request
+from rolltap.worker.backends.torch.sequences import DecodeRollout, DecodeSequence
+from rolltap.worker.backends.torch.weights.folder import stage_folder
+from rolltap.worker.backends.torch.weights.staging import StagedWeights, run_to_end
+from rolltap.worker.backends.torch.weights.stream import stage_stream
+from rolltap.worker.config import WorkerConfig
 
-# Seconds between looks at the deadlines and the telemetry sender, while there is work but none of it can move.
-_POLL_SECONDS = 0.02
 
-
-class EngineLoop:
-    """`run` is the engine's thread. Any other may call the rest, which takes effect before the next step."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._pauses: list[Future[None]] = []  # calls that wait for the engine to stand still
-        self._step_began: float | None = None
-        self._stopped = False
-
-    @property
-    def step_seconds(self) -> float:
-        """How long the step under way has taken, or 0 between steps."""
-        began = self._step_began
-        return 0.0 if began is None else time.monotonic() - began
-
-    def submit(self, request: Request) -> None:
-        self._inbox.put(lambda: self._engine.submit(request))
-
-    def cancel(self, rollouts: Sequence[Rollout]) -> None:
-        self._inbox.put(lambda: self._engine.cancel(rollouts))
-
-    def abort(self, rollouts: Sequence[Rollout]) -> None:
-        self._inbox.put(lambda: self._engine.abort(rollouts))
-
-    def pause(self, mode: PauseMode) -> Future[None]:
-        """Done once nothing can move, or at a resume."""
-        still: Future[None] = Future()
-
-        def pause() -> None:
-            self._engine.pause(mode)
-            self._pauses = [*(each for each in self._pauses if not each.cancelled()), still]
-
-        self._inbox.put(pause)
-        return still
-
-    def resume(self) -> Future[None]:
-        def resume() -> None:
-            self._engine.resume()
-            self._answer_pauses()
-
-        return self._call(resume)
-
-    def flush_cache(self) -> Future[None]:
-        return self._call(self._engine.scheduler.flush_cache)
-
-    def update(self, version: str, weights: Staging) -> Future[None]:
-        return self._call(lambda: self._engine.update(version, weights))
-
-    def stop(self) -> None:
-        self._inbox.put(self._stop)
-
-    def run(self, deliver: Callable[[dict[Hashable, Report]], object]) -> None:
-        while not self._stopped:
-            self._read_inbox(timeout=None if self._engine.idle else 0 if self._engine.moved else _POLL_SECONDS)
-            self._step_began = time.monotonic()
-            reports = self._engine.step()
-            self._step_began = None
-            if reports:
-                deliver(reports)
-            if self._pauses and self._engine.still:
-                self._answer_pauses()
-
-    def _call(self, action: Callable[[], None]) -> Future[None]:
-        """The action is taken even if its caller has gone."""
-        done: Future[None] = Future()
-        done.set_running_or_notify_cancel()
-
-        def call() -> None:
-            try:
-                action()
-            except Exception as failure:
-                done.set_exception(failure)
-            else:
-                done.set_result(None)
-
-        self._inbox.put(call)
-        return done
-
-    def _answer_pauses(self) -> None:
-        for pause in self._pauses:
-            if pause.set_running_or_notify_cancel():
-                pause.set_result(None)
-        self._pauses.clear()
-
-    def _read_inbox(self, timeout: float | None) -> None:
+@asynccontextmanager
+async def open_backend(
+    config: WorkerConfig, sender: Sender | None, on_first_token: Callable[[float], None]
+) -> AsyncIterator[Backend]:
+    # The model loads on the thread that will run it, because each thread that uses torch gets its own thread pool.
+    with ThreadPoolExecutor(1, "decode") as executor:
+        on_thread = partial(asyncio.get_running_loop().run_in_executor, executor)
+        decode_loop = await on_thread(build_decode_loop, config, sender)
+        decode_loop.on_first_token = on_first_token
+        tokenizer_check = await on_thread(build_tokenizer_check, config, decode_loop)
+        backend = TorchBackend(decode_loop, executor, tokenizer_check, config.max_step_seconds)
         try:
-            self._inbox.get(timeout=timeout)()
-        except queue.Empty:
-            return
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
+            yield backend
+        finally:
+            await backend.close()
 
-    def _stop(self) -> None:
-        self._engine.cancel_all()
-        self._stopped = True
+
+class TorchBackend:
+    def __init__(
+        self,
+        decode_loop: DecodeLoop,
+        executor: ThreadPoolExecutor,
+        tokenizer_check: TokenizerCheck | None,
+        max_step_seconds: float,
+    ) -> None:
+        self.statistics = _statistics(decode_loop)
+        self._decode_loop = decode_loop  # only read here; every change goes through the decode thread
+        self._thread = DecodeThread(decode_loop)
+        self._executor = executor
+        self._tokenizer_check = tokenizer_check
+        self._max_step_seconds = max_step_seconds
+        self._rollouts: dict[tuple[Hashable, int], DecodeRollout] = {}  # by owner and key, until they are released
+        self._running: asyncio.Future[None] | None = None
+        self._ended: asyncio.Future[None] = asyncio.Future()  # done once the decode thread has stopped or died
+
+    async def run(self, deliver: Deliver) -> None:
+        loop = asyncio.get_running_loop()
+        deliver_on_loop = partial(loop.call_soon_threadsafe, deliver)
+        self._running = loop.run_in_executor(self._executor, self._thread.run, deliver_on_loop)
+        self._running.add_done_callback(lambda _: self._ended.set_result(None))
+        await asyncio.shield(self._running)  # a thread cannot be cancelled, so `close` stops it
+
+    async def close(self) -> None:
+        if self._running:
+            self._thread.stop()
+            await asyncio.wait([self._running])
+
+    def describe(self) -> DescribeResponse:
+        return self._decode_loop.describe()
+
+    def problem(self) -> str | None:
+        if self._decode_loop.broken:
+            return "the device has failed; restart the worker"
+        if self._thread.step_seconds > self._max_step_seconds:
+            return f"a step has taken over {self._max_step_seconds:g} seconds (--max-step-seconds)"
+        return None
+
+    def submit(self, owner: Hashable, submission: Submission) -> None:
+        request = decode_request(submission, self._decode_loop.description, owner)
+        for rollout in request.rollouts:
+            self._rollouts[owner, rollout.key] = rollout
+        self._thread.submit(request)
+
+    def cancel(self, owner: Hashable, keys: Sequence[int]) -> None:
+        self._thread.cancel([self._rollouts[owner, key] for key in keys])
+
+    def abort(self, owner: Hashable, keys: Sequence[int]) -> None:
+        self._thread.abort([self._rollouts[owner, key] for key in keys])
+
+    def release(self, owner: Hashable, key: int) -> TokenCounts:
+        rollout = self._rollouts.pop((owner, key))
+        return TokenCounts(len(rollout.request.prompt), rollout.request.cached_tokens or 0, rollout.token_count)
+
+    async def pause(self, mode: PauseMode) -> None:
+        await self._wait_for(self._thread.pause(mode))
+
+    async def resume(self) -> None:
+        await self._wait_for(self._thread.resume())
+
+    async def flush_cache(self) -> None:
+        await self._wait_for(self._thread.flush_cache())
+
+    async def stage(self, source: WeightsSource, parts: AsyncIterator[WeightsPart]) -> Staged:
+        model = self._decode_loop.model
+        if source.folder:
+            weights = await run_to_end(asyncio.to_thread(stage_folder, model, source.folder, self._tokenizer_check))
+        else:
+            weights = await stage_stream(model, parts)
+        return _StagedUpdate(self, source.version, weights)
+
+    async def update(self, version: str, weights: StagedWeights) -> None:
+        await run_to_end(self._wait_for(self._thread.update(version, weights)))
+
+    async def _wait_for(self, call: Future[None]) -> None:
+        """Waits for the decode thread to answer a call, or raises if the thread ends first."""
+        answer = asyncio.wrap_future(call)
+        try:
+            await asyncio.wait([answer, self._ended], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answer.cancel()  # does nothing to an answer that has come
+        if answer.cancelled():
+            raise error("WORKER_LOST", "the worker's engine has stopped; see its log")
+        answer.result()
+
+
+@dataclass(frozen=True)
+class _StagedUpdate:
+    backend: TorchBackend
+    version: str
+    weights: StagedWeights
+
+    async def apply(self) -> None:
+        await self.backend.update(self.version, self.weights)
+
+
+def _statistics(decode_loop: DecodeLoop) -> Statistics:
+    scheduler, memory = decode_loop.scheduler, decode_loop.scheduler.memory
+
+    def rollouts(sequences: Iterable[DecodeSequence]) -> int:
+        return sum(len(sequence.rollouts) for sequence in list(sequences))  # a copy: the decode thread changes them
+
+    return Statistics(
+        steps=lambda: decode_loop.steps,
+        output_tokens=lambda: decode_loop.output_tokens,
+        prompt_tokens=lambda: scheduler.prompt_tokens,
+        cached_tokens=lambda: scheduler.cached_tokens,
+        preemptions=lambda: scheduler.preemptions,
+        running_rollouts=lambda: rollouts(scheduler.running),
+        waiting_rollouts=lambda: rollouts(scheduler.waiting),
+        kv_cache_usage_ratio=lambda: 1 - memory.available / memory.page_count,
+    )

@@ -7,6 +7,7 @@ import torch
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.model_settings import settings_text
+from rolltap._wire.sender import Sender
 from rolltap.serving.model.checkpoints import TokenizerCheck
 from rolltap.serving.model.limits import eos_token_ids
 from rolltap.serving.model.tokenizer import load_tokenizer
@@ -14,40 +15,39 @@ from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
 from rolltap.serving.process.startup import StartupError
 from rolltap.tap._sites import Sites
 from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse, Hook, ModelInfo
-from rolltap.worker.backends.torch.decode_loop import Engine
+from rolltap.worker.backends.torch.capture import TorchCapture
+from rolltap.worker.backends.torch.decode_loop import DecodeLoop
 from rolltap.worker.backends.torch.model import load_model
-from rolltap.worker.backends.torch.replay_rows import Choices
+from rolltap.worker.backends.torch.replay_rows import ReplayRows
 from rolltap.worker.backends.torch.runners.cache_runner import CacheRunner
 from rolltap.worker.backends.torch.runners.cpu_linear import prearrange_weights
 from rolltap.worker.backends.torch.runners.packed import PackedRunner
 from rolltap.worker.backends.torch.runners.trial import UnsupportedModelError, trial_run
 from rolltap.worker.backends.torch.scheduler import Scheduler
-from rolltap.worker.capture.recorder import Capturer, Sink
+from rolltap.worker.capture.options import capture_bytes
+from rolltap.worker.capture.recorder import CaptureRecorder
 from rolltap.worker.config import WorkerConfig
 
 log = logging.getLogger(__name__)
 
 
-def capture_bytes(config: WorkerConfig) -> int:
-    """Half of the capture buffer. One half gathers rows, and the other holds them until they are acknowledged."""
-    return int(config.capture_buffer_mb * MIB / 2)
-
-
-def build_engine(config: WorkerConfig, sink: Sink | None) -> Engine:
+def build_decode_loop(config: WorkerConfig, sender: Sender | None) -> DecodeLoop:
     if config.threads:
         torch.set_num_threads(config.threads)
     model = load_model(config.model, config.device, config.dtype, config.trust_remote_code)
-    sites = _find_sites(model, config) if sink else None
+    sites = _find_sites(model, config) if sender else None
     try:
         with trial_run():
-            choices = Choices(model)
-        runner = _choose_runner(model, choices, config)
+            replay_rows = ReplayRows(model)
+        runner = _choose_runner(model, replay_rows, config)
     except UnsupportedModelError as problem:
         raise StartupError(f"cannot serve {config.model!r}, which has {problem}: choose another --model") from None
     prearrange_weights(model)
 
     text = model.config.get_text_config()
-    capturer = Capturer(config.model, sites, sink, capture_bytes(config)) if sites and sink else None
+    capture = None
+    if sites and sender:
+        capture = TorchCapture(sites, CaptureRecorder(config.model, sender, capture_bytes(config)))
 
     description = DescribeResponse(
         model=ModelInfo(
@@ -63,8 +63,8 @@ def build_engine(config: WorkerConfig, sink: Sink | None) -> Engine:
             max_top_logprobs=MAX_TOP_LOGPROBS,
             hooks=[Hook(name=name, layers=layers) for name, layers in sites.available.items()] if sites else (),
             sampling_mask=True,
-            experts_per_token=choices.experts_per_token,
-            indexer_topk=choices.indexer_topk,
+            experts_per_token=replay_rows.experts_per_token,
+            indexer_topk=replay_rows.indexer_topk,
             score=True,
         ),
         weight_version=config.weight_version,
@@ -74,17 +74,17 @@ def build_engine(config: WorkerConfig, sink: Sink | None) -> Engine:
         *(config.model, model.device, model.dtype, runner.context_length, runner.cache_bytes / MIB),
     )
     scheduler = Scheduler(runner.memory, config.max_running, config.max_step_tokens, capture_bytes(config))
-    return Engine(model, description, scheduler, runner, capturer)
+    return DecodeLoop(model, description, scheduler, runner, capture)
 
 
-def build_tokenizer_check(config: WorkerConfig, engine: Engine) -> TokenizerCheck | None:
+def build_tokenizer_check(config: WorkerConfig, decode_loop: DecodeLoop) -> TokenizerCheck | None:
     """None if the model has no tokenizer here. The worker itself needs none, and the router may have it elsewhere."""
     try:
         tokenizer = load_tokenizer(config.model, config.trust_remote_code)
     except StartupError:
         log.info("%s has no tokenizer, so the worker cannot check that of a weight update", config.model)
         return None
-    return TokenizerCheck(tokenizer, engine.description.model.eos_token_ids)
+    return TokenizerCheck(tokenizer, decode_loop.description.model.eos_token_ids)
 
 
 def _find_sites(model: Any, config: WorkerConfig) -> Sites:
@@ -97,9 +97,9 @@ def _find_sites(model: Any, config: WorkerConfig) -> Sites:
         ) from None
 
 
-def _choose_runner(model: Any, choices: Choices, config: WorkerConfig) -> PackedRunner | CacheRunner:
+def _choose_runner(model: Any, replay_rows: ReplayRows, config: WorkerConfig) -> PackedRunner | CacheRunner:
     try:
-        return PackedRunner(model, choices, config.kv_cache_mb, config.max_running)
+        return PackedRunner(model, replay_rows, config.kv_cache_mb, config.max_running)
     except UnsupportedModelError as problem:
         log.info("%s has %s, so it runs one sequence at a time", config.model, str(problem))
-    return CacheRunner(model, choices, config.kv_cache_mb, config.max_running)
+    return CacheRunner(model, replay_rows, config.kv_cache_mb, config.max_running)

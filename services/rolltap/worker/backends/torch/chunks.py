@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,8 +11,9 @@ from rolltap._wire.errors import RolltapError
 from rolltap._wire.output_arrays import ARRAYS, PASS_ARRAYS
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import FinishReason
+from rolltap.worker.backend import Report
 from rolltap.worker.backends.torch.sampling.sampler import Token
-from rolltap.worker.backends.torch.sequences import Rollout
+from rolltap.worker.backends.torch.sequences import DecodeRollout
 
 # How often rollouts that are not streamed send what they have.
 _FLUSH_SECONDS = 1.0
@@ -30,34 +30,26 @@ _GATHER: Mapping[str, Callable[[Sequence[Token]], Array]] = {
 }
 
 
-@dataclass(slots=True)
-class Report:
-    """What one step has for one owner. A failure ends its keys, after their chunks."""
-
-    chunks: list[Chunk] = field(default_factory=list)
-    failures: dict[RolltapError, list[int]] = field(default_factory=dict)
-
-
-class Outputs:
+class ChunkBuilder:
     def __init__(self, weight_version: str) -> None:
         self.weight_version = weight_version
-        self._unsent: dict[Rollout, list[tuple[Token, dict[str, Array]]]] = {}
+        self._unsent: dict[DecodeRollout, list[tuple[Token, dict[str, Array]]]] = {}
         self._oldest = 0.0
         self._reports: defaultdict[Hashable, Report] = defaultdict(Report)
 
-    def add(self, rollout: Rollout, token: Token, passes: dict[str, Array], finish_reason: FinishReason) -> None:
+    def add(self, rollout: DecodeRollout, token: Token, passes: dict[str, Array], finish_reason: FinishReason) -> None:
         if not self._unsent:
             self._oldest = time.monotonic()
         self._unsent.setdefault(rollout, []).append((token, passes))
         if finish_reason != GOES_ON or rollout.request.stream:
             self._flush(rollout, finish_reason)
 
-    def fail(self, rollout: Rollout, failure: RolltapError) -> None:
+    def fail(self, rollout: DecodeRollout, failure: RolltapError) -> None:
         if rollout in self._unsent:
             self._flush(rollout, GOES_ON)
         self._reports[rollout.request.owner].failures.setdefault(failure, []).append(rollout.key)
 
-    def abort(self, rollout: Rollout) -> None:
+    def abort(self, rollout: DecodeRollout) -> None:
         if rollout in self._unsent:
             self._flush(rollout, ABORT)
         else:
@@ -68,7 +60,7 @@ class Outputs:
         for rollout in list(self._unsent):
             self._flush(rollout, GOES_ON)
 
-    def drop(self, rollout: Rollout) -> None:
+    def drop(self, rollout: DecodeRollout) -> None:
         self._unsent.pop(rollout, None)
 
     def take(self) -> dict[Hashable, Report]:
@@ -78,14 +70,14 @@ class Outputs:
         self._reports.clear()
         return reports
 
-    def _flush(self, rollout: Rollout, finish_reason: FinishReason) -> None:
+    def _flush(self, rollout: DecodeRollout, finish_reason: FinishReason) -> None:
         request = rollout.request
         tokens, passes = zip(*self._unsent.pop(rollout), strict=True)
         arrays = {name: _GATHER[name](tokens) for name in _GATHER if name in request.arrays}
         arrays |= {name: np.concatenate([rows[name] for rows in passes]) for name in PASS_ARRAYS & set(request.arrays)}
         self._send(rollout, arrays, finish_reason)
 
-    def _send(self, rollout: Rollout, arrays: dict[str, Array], finish_reason: FinishReason) -> None:
+    def _send(self, rollout: DecodeRollout, arrays: dict[str, Array], finish_reason: FinishReason) -> None:
         request = rollout.request
         chunk = Chunk(rollout.key, arrays, finish_reason, self.weight_version, request.cached_tokens or 0)
         self._reports[request.owner].chunks.append(chunk)

@@ -14,21 +14,27 @@ from rolltap._wire.output_arrays import PASS_ARRAYS
 from rolltap._wire.tensors import Array
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode
 from rolltap.v1.worker_pb2 import DescribeResponse
-from rolltap.worker.backends.torch.chunks import Outputs, Report
+from rolltap.worker.backend import Report
+from rolltap.worker.backends.torch.capture import TorchCapture
+from rolltap.worker.backends.torch.chunks import ChunkBuilder
 from rolltap.worker.backends.torch.model import device_works
-from rolltap.worker.backends.torch.runners.packed import Runner
+from rolltap.worker.backends.torch.runners.base import Runner
 from rolltap.worker.backends.torch.sampling.sampler import Draw, Token, sample
 from rolltap.worker.backends.torch.scheduler import Scheduler
-from rolltap.worker.backends.torch.sequences import Request, Rollout, Sequence, Span
-from rolltap.worker.backends.torch.weights.staging import Staging
-from rolltap.worker.capture.recorder import Capturer
+from rolltap.worker.backends.torch.sequences import DecodeRequest, DecodeRollout, DecodeSequence, TokenSpan
+from rolltap.worker.backends.torch.weights.staging import StagedWeights
 
 log = logging.getLogger(__name__)
 
 
-class Engine:
+class DecodeLoop:
     def __init__(
-        self, model: Any, description: DescribeResponse, scheduler: Scheduler, runner: Runner, capturer: Capturer | None
+        self,
+        model: Any,
+        description: DescribeResponse,
+        scheduler: Scheduler,
+        runner: Runner,
+        capture: TorchCapture | None,
     ) -> None:
         self.model = model
         self.description = description
@@ -36,16 +42,16 @@ class Engine:
         self.moved = False  # whether the last step ran the model
         self.broken = False  # for good: only a restart helps
         self.steps = self.output_tokens = 0  # so far
-        self.on_first_token: Callable[[Request], None] = lambda request: None
+        self.on_first_token: Callable[[float], None] = lambda seconds: None
         self._runner = runner
-        self._capturer = capturer
-        self._outputs = Outputs(description.weight_version)
+        self._capture = capture
+        self._chunks = ChunkBuilder(description.weight_version)
         self._arrivals = itertools.count()
         self._next_deadline = math.inf  # no live request's is earlier
         self._paused_at = math.inf  # requests that arrive from this number on wait for a resume
         self._frozen = False  # whether the earlier ones wait too
-        if capturer:
-            capturer.set_weight_version(description.weight_version)
+        if capture:
+            capture.recorder.set_weight_version(description.weight_version)
 
     @property
     def idle(self) -> bool:
@@ -59,33 +65,33 @@ class Engine:
     def describe(self) -> DescribeResponse:
         reply = DescribeResponse()
         reply.CopyFrom(self.description)
-        reply.weight_version = self._outputs.weight_version
+        reply.weight_version = self._chunks.weight_version
         reply.paused = self._paused_at < math.inf
-        reply.unstored_seconds = self._capturer.unstored_seconds if self._capturer else 0
+        reply.unstored_seconds = self._capture.recorder.unstored_seconds if self._capture else 0
         return reply
 
-    def submit(self, request: Request) -> None:
-        sequence = Sequence(request, dict.fromkeys(request.rollouts), (next(self._arrivals), 0))
-        if self._capturer and request.capture:
-            self._capturer.open(sequence, request.capture.prompt_request_id, request.capture.start)
+    def submit(self, request: DecodeRequest) -> None:
+        sequence = DecodeSequence(request, dict.fromkeys(request.rollouts), (next(self._arrivals), 0))
+        if self._capture and request.capture:
+            self._capture.open(sequence, request.capture.prompt_request_id, request.capture.start)
         if request.scored is not None:
             sequence.output = request.scored[:-1].tolist()  # the last token is never consumed
         self._start(sequence)
         self._next_deadline = min(self._next_deadline, request.deadline)
         self._check_weights(request)
 
-    def cancel(self, rollouts: Iterable[Rollout]) -> None:
+    def cancel(self, rollouts: Iterable[DecodeRollout]) -> None:
         for rollout in rollouts:
-            self._outputs.drop(rollout)
+            self._chunks.drop(rollout)
             self._detach(rollout)
 
     def cancel_all(self) -> None:
         self.cancel(rollout for request in self._live_requests() for rollout in request.rollouts)
 
-    def abort(self, rollouts: Iterable[Rollout]) -> None:
+    def abort(self, rollouts: Iterable[DecodeRollout]) -> None:
         for rollout in rollouts:
             if rollout.sequence is not None:
-                self._outputs.abort(rollout)
+                self._chunks.abort(rollout)
                 self._detach(rollout)
 
     def pause(self, mode: PauseMode) -> None:
@@ -94,37 +100,37 @@ class Engine:
         self._frozen = mode == PAUSE_MODE_KEEP
         if mode == PAUSE_MODE_ABORT:
             self.abort([rollout for sequence in self._under_way() for rollout in sequence.rollouts])
-        self._outputs.flush()
+        self._chunks.flush()
 
     def resume(self) -> None:
         self._paused_at, self._frozen = math.inf, False
 
-    def update(self, version: str, weights: Staging) -> None:
-        self._outputs.flush()  # under the version that sampled them
+    def update(self, version: str, weights: StagedWeights) -> None:
+        self._chunks.flush()  # under the version that sampled them
         self.scheduler.flush_cache()
         try:
             weights.swap_in()
         except Exception:
             self.broken = True  # the copies need no memory, so the device has failed, and holds a mix
             raise
-        self._outputs.weight_version = version
-        if self._capturer:
-            self._capturer.set_weight_version(version)
+        self._chunks.weight_version = version
+        if self._capture:
+            self._capture.recorder.set_weight_version(version)
         for request in self._live_requests():
             self._check_weights(request)
 
     def step(self) -> dict[Hashable, Report]:
         """Returns what each owner should be sent. A fault fails the requests in this step, and no others."""
-        spans: list[Span] = []
+        spans: list[TokenSpan] = []
         try:
             self._expire()
             if not self._frozen:
-                hold_capture = self._capturer is not None and self._capturer.full
+                hold_capture = self._capture is not None and self._capture.recorder.full
                 spans = self.scheduler.plan(hold_capture, arrived_before=self._paused_at)
             if spans:
                 self._run(spans)
-            if self._capturer:
-                self._capturer.send_due()
+            if self._capture:
+                self._capture.recorder.send_due()
         except Exception as fault:
             log.exception("a step failed")
             self.broken |= not device_works(self.model.device)
@@ -133,10 +139,10 @@ class Engine:
                 self._fail(request.rollouts, failure, keep_cached=False)
         self.moved = bool(spans)
         self.steps += self.moved
-        return self._outputs.take()
+        return self._chunks.take()
 
-    def _run(self, spans: list[Span]) -> None:
-        logits = self._runner.run(spans, self._capturer.watch if self._capturer else lambda *_: operator.call)
+    def _run(self, spans: list[TokenSpan]) -> None:
+        logits = self._runner.run(spans, self._capture.watch if self._capture else lambda *_: operator.call)
         for span in spans:
             self.scheduler.memory.advance(span.sequence, span.end)
 
@@ -147,7 +153,7 @@ class Engine:
             for row, (sequence, position) in enumerate(takers)
             for rollout in sequence.rollouts
         ]
-        for sequence, failure in self._capturer.take_failures().items() if self._capturer else ():
+        for sequence, failure in self._capture.take_failures().items() if self._capture else ():
             self._fail([*sequence.rollouts], failure, keep_cached=True)
         for (rollout, draw), token in zip(draws, list(sample(logits, [draw for _, draw in draws])), strict=True):
             if token is None:
@@ -159,7 +165,7 @@ class Engine:
                 rollout.next_pass = draw.position
                 self._accept(rollout.sequence, rollout, token, own)
 
-    def _passes(self, spans: list[Span]) -> dict[Sequence, tuple[int, dict[str, Array]]]:
+    def _passes(self, spans: list[TokenSpan]) -> dict[DecodeSequence, tuple[int, dict[str, Array]]]:
         """The expert and indexer rows that are due with this step's tokens, and the position of the first."""
         wanted = [
             (span.sequence, next(iter(span.sequence.rollouts)).next_pass, span.end)
@@ -169,15 +175,15 @@ class Engine:
         found = self._runner.replay(wanted) if wanted else []
         return {sequence: (start, rows) for (sequence, start, _), rows in zip(wanted, found, strict=True)}
 
-    def _accept(self, sequence: Sequence, rollout: Rollout, token: Token, passes: dict[str, Array]) -> None:
+    def _accept(self, sequence: DecodeSequence, rollout: DecodeRollout, token: Token, passes: dict[str, Array]) -> None:
         request = sequence.request
         rollout.token_count += 1
         self.output_tokens += 1
         if rollout.token_count == 1:
-            self.on_first_token(request)
+            self.on_first_token(time.monotonic() - request.arrived)
         full = rollout.token_count == request.max_tokens
         finish_reason = STOP if token.id in request.stop_token_ids else LENGTH if full else GOES_ON
-        self._outputs.add(rollout, token, passes, finish_reason)
+        self._chunks.add(rollout, token, passes, finish_reason)
         if finish_reason != GOES_ON:
             self._detach(rollout)
         elif request.scored is not None:
@@ -188,34 +194,34 @@ class Engine:
             # The rollout leaves its prompt's sequence, whose pages it will find in the prefix cache.
             self._detach(rollout)
             rank = (sequence.rank[0], next(self._arrivals))
-            own = Sequence(request, {rollout: None}, rank, [token.id])
-            if self._capturer:
-                self._capturer.open(own, rollout.request_id, sequence.length)
+            own = DecodeSequence(request, {rollout: None}, rank, [token.id])
+            if self._capture:
+                self._capture.open(own, rollout.request_id, sequence.length)
             self._start(own)
 
-    def _start(self, sequence: Sequence) -> None:
+    def _start(self, sequence: DecodeSequence) -> None:
         for rollout in sequence.rollouts:
             rollout.sequence = sequence
         self.scheduler.add(sequence)
 
-    def _detach(self, rollout: Rollout, keep_cached: bool = True) -> None:
+    def _detach(self, rollout: DecodeRollout, keep_cached: bool = True) -> None:
         """Takes a rollout off its sequence, which ends with the last of them."""
         sequence, rollout.sequence = rollout.sequence, None
         if sequence is not None:
             del sequence.rollouts[rollout]
             if not sequence.rollouts:
                 self.scheduler.remove(sequence, keep_cached=keep_cached)
-                if self._capturer:
-                    self._capturer.close(sequence)
+                if self._capture:
+                    self._capture.close(sequence)
 
-    def _fail(self, rollouts: Iterable[Rollout], failure: RolltapError, *, keep_cached: bool) -> None:
+    def _fail(self, rollouts: Iterable[DecodeRollout], failure: RolltapError, *, keep_cached: bool) -> None:
         for rollout in rollouts:
             if rollout.sequence is not None:
-                self._outputs.fail(rollout, failure)
+                self._chunks.fail(rollout, failure)
                 self._detach(rollout, keep_cached)
 
-    def _check_weights(self, request: Request) -> None:
-        if request.weight_version not in (None, version := self._outputs.weight_version):
+    def _check_weights(self, request: DecodeRequest) -> None:
+        if request.weight_version not in (None, version := self._chunks.weight_version):
             problem = f"the worker has the weights {version!r}, not {request.weight_version!r}"
             self._fail(request.rollouts, error("OTHER_WEIGHTS", problem), keep_cached=True)
 
@@ -229,16 +235,16 @@ class Engine:
                     self._fail(request.rollouts, failure, keep_cached=True)
             self._next_deadline = min((r.deadline for r in requests if r.deadline > now), default=math.inf)
 
-    def _under_way(self) -> list[Sequence]:
+    def _under_way(self) -> list[DecodeSequence]:
         """The sequences of requests that arrived before the pause."""
         waiting = itertools.takewhile(lambda sequence: sequence.rank[0] < self._paused_at, self.scheduler.waiting)
         return [*self.scheduler.running, *waiting]
 
-    def _live_requests(self) -> set[Request]:
+    def _live_requests(self) -> set[DecodeRequest]:
         return {sequence.request for sequence in (*self.scheduler.running, *self.scheduler.waiting)}
 
 
-def _draw(row: int, sequence: Sequence, rollout: Rollout, position: int) -> Draw:
+def _draw(row: int, sequence: DecodeSequence, rollout: DecodeRollout, position: int) -> Draw:
     request = sequence.request
     given = -1 if request.scored is None else int(request.scored[position - len(request.prompt)])
     output = request.resumed + sequence.output if request.resumed and request.sampling.penalties else sequence.output

@@ -16,7 +16,7 @@ from rolltap.tap._points import expert_argument, find_layers
 _INDEXED_MODELS = {"deepseek_v32", "glm_moe_dsa"}
 
 
-class Choices:
+class ReplayRows:
     """A position's choices are one row [layers, width] of int32: the experts, then the indexed positions."""
 
     @torch.inference_mode()

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from operator import attrgetter
 
 from rolltap.worker.backends.torch.runners.kv_pages import PAGE_TOKENS, Memory
-from rolltap.worker.backends.torch.sequences import Sequence, Span
+from rolltap.worker.backends.torch.sequences import DecodeSequence, TokenSpan
 
 _RANK = attrgetter("rank")
 # Rows of logits in a step, beside one for each sequence. It keeps scoring from needing tokens times vocabulary.
@@ -17,8 +17,8 @@ class Scheduler:
     def __init__(self, memory: Memory, max_running: int, max_step_tokens: int, max_capture_bytes: int) -> None:
         """A step captures about `max_capture_bytes` at most, beside one position of each sequence."""
         self.memory = memory
-        self.running: list[Sequence] = []  # these hold pages; both lists are sorted by rank
-        self.waiting: list[Sequence] = []
+        self.running: list[DecodeSequence] = []  # these hold pages; both lists are sorted by rank
+        self.waiting: list[DecodeSequence] = []
         self.prompt_tokens = self.cached_tokens = self.preemptions = 0  # so far
         self._max_running = max_running
         self._max_step_tokens = max_step_tokens
@@ -26,10 +26,10 @@ class Scheduler:
         self._hold_capture = False
         self._scored_room = self._capture_room = 0
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: DecodeSequence) -> None:
         insort(self.waiting, sequence, key=_RANK)
 
-    def remove(self, sequence: Sequence, *, keep_cached: bool = True) -> None:
+    def remove(self, sequence: DecodeSequence, *, keep_cached: bool = True) -> None:
         if _discard(self.running, sequence):
             self.memory.release(sequence, keep=keep_cached)
         else:
@@ -41,7 +41,7 @@ class Scheduler:
             self._preempt(sequence)
         self.memory.clear()
 
-    def plan(self, hold_capture: bool, arrived_before: float) -> list[Span]:
+    def plan(self, hold_capture: bool, arrived_before: float) -> list[TokenSpan]:
         """With `hold_capture`, capturing sequences stand still, and give up their places to any that can move.
 
         Requests numbered `arrived_before` or later are not admitted.
@@ -67,7 +67,7 @@ class Scheduler:
                 crowded = True
         return crowded
 
-    def _admit(self, room: int, arrived_before: float) -> list[Span]:
+    def _admit(self, room: int, arrived_before: float) -> list[TokenSpan]:
         spans = []
         index = 0
         # A prompt counts for all its rollouts, or it would be prefilled long before they could run.
@@ -96,35 +96,35 @@ class Scheduler:
                 break
         return spans
 
-    def _next_span(self, sequence: Sequence, room: int) -> Span:
+    def _next_span(self, sequence: DecodeSequence, room: int) -> TokenSpan:
         first = sequence.next_logits
         end = min(sequence.length, sequence.computed + room, first + 1 + self._scored_room)
-        if sequence.stream and end > sequence.captured:
+        if sequence.cursor and end > (captured := sequence.cursor.position):
             fixed, per_key = sequence.row_bytes
             row_bytes = fixed + per_key * end
-            end = min(end, sequence.captured + max(self._capture_room // row_bytes, 1))
-            self._capture_room -= (end - sequence.captured) * row_bytes
+            end = min(end, captured + max(self._capture_room // row_bytes, 1))
+            self._capture_room -= (end - captured) * row_bytes
         self._scored_room -= max(end - first - 1, 0)
-        return Span(sequence, sequence.computed, end, logits=max(end - first, 0))
+        return TokenSpan(sequence, sequence.computed, end, logits=max(end - first, 0))
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: DecodeSequence) -> None:
         self.preemptions += 1
         self.remove(sequence)
         self.add(sequence)
 
-    def _held(self, sequence: Sequence) -> bool:
-        return self._hold_capture and sequence.stream is not None
+    def _held(self, sequence: DecodeSequence) -> bool:
+        return self._hold_capture and sequence.cursor is not None
 
-    def _newest_held(self) -> Sequence | None:
+    def _newest_held(self) -> DecodeSequence | None:
         return next(filter(self._held, reversed(self.running)), None) if self._hold_capture else None
 
 
-def _prefilling(sequence: Sequence) -> bool:
+def _prefilling(sequence: DecodeSequence) -> bool:
     """Whether it is computing pages of the prompt that its siblings should wait for and share."""
     return len(sequence.request.prompt) - sequence.computed >= PAGE_TOKENS
 
 
-def _discard(sequences: list[Sequence], sequence: Sequence) -> bool:
+def _discard(sequences: list[DecodeSequence], sequence: DecodeSequence) -> bool:
     index = bisect_left(sequences, sequence.rank, key=_RANK)
     found = index < len(sequences) and sequences[index] is sequence
     if found:

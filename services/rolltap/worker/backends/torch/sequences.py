@@ -9,30 +9,14 @@ import time
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from google.protobuf.timestamp_pb2 import Timestamp
-
-from rolltap._wire.gather import Stream
-from rolltap._wire.hooks import Site
 from rolltap._wire.tensors import Array
-from rolltap.v1.telemetry_pb2 import Origin
 from rolltap.worker.backends.torch.sampling.sampler import SamplingOptions
-
-
-@dataclass(frozen=True, slots=True)
-class CaptureOptions:
-    sites: tuple[Site, ...]
-    prompt_request_id: str  # the prompt's rows are stored under this
-    request_time: Timestamp
-    attempt: int
-    dtype: int  # as in Capture
-    window: range  # the positions to capture
-    start: int  # those before this one are stored already
-    recomputed_end: int  # rows before this position are marked as recomputed
-    origin: Origin | None
+from rolltap.worker.capture.options import CaptureOptions
+from rolltap.worker.capture.recorder import Cursor
 
 
 @dataclass(eq=False, slots=True)
-class Request:
+class DecodeRequest:
     owner: Hashable  # whom the outputs are for
     prompt: Array  # int32 [P]
     resumed: list[int]  # the prompt's last tokens, which an earlier attempt sampled
@@ -45,20 +29,20 @@ class Request:
     capture: CaptureOptions | None
     deadline: float  # on time.monotonic(); inf for none
     weight_version: str | None = None  # if it may run on no other
-    rollouts: list["Rollout"] = field(default_factory=list)
+    rollouts: list["DecodeRollout"] = field(default_factory=list)
     arrived: float = field(default_factory=time.monotonic)
     cached_tokens: int | None = None  # known once the prompt has been admitted
 
 
 @dataclass(eq=False, slots=True)
-class Rollout:
-    request: Request
+class DecodeRollout:
+    request: DecodeRequest
     key: int
     request_id: str
     noise_stream: int
     next_pass: int  # the first position whose expert and indexer rows it has yet to get
     token_count: int = 0
-    sequence: "Sequence | None" = None  # None once it has ended
+    sequence: "DecodeSequence | None" = None  # None once it has ended
 
 
 @dataclass(slots=True)
@@ -72,14 +56,13 @@ class PageTable:
 
 
 @dataclass(eq=False, slots=True)
-class Sequence:
-    request: Request
-    rollouts: dict[Rollout, None]  # those that sample from its logits, as an ordered set
+class DecodeSequence:
+    request: DecodeRequest
+    rollouts: dict[DecodeRollout, None]  # those that sample from its logits, as an ordered set
     rank: tuple[int, int]  # lower is older; the first is its request's number, in order of arrival
     output: list[int] = field(default_factory=list)
     computed: int = 0  # leading positions that have keys and values; 0 again after preemption
-    stream: Stream | None = None  # where its captured rows go, for as long as more are wanted
-    captured: int = 0  # the next position to capture; never goes back
+    cursor: Cursor | None = None  # set for as long as more of its rows are to be captured
     row_bytes: tuple[int, int] = (0, 0)  # the most that capture takes for a position, and for each key that it sees
     table: PageTable = field(default_factory=PageTable)
 
@@ -95,7 +78,7 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many leading positions need no forward pass if they are cached."""
-        return min(self.captured, self.next_logits) if self.stream else self.next_logits
+        return min(self.cursor.position, self.next_logits) if self.cursor else self.next_logits
 
     def tokens(self, start: int, end: int) -> list[int]:
         prompt = self.request.prompt
@@ -104,10 +87,10 @@ class Sequence:
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class TokenSpan:
     """Positions [start, end) of a sequence, consumed in one step."""
 
-    sequence: Sequence
+    sequence: DecodeSequence
     start: int
     end: int
     logits: int  # how many of its last positions need logits: 0, 1 to sample the next token, or more to score

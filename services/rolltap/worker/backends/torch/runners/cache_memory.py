@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rolltap.worker.backends.torch.runners.kv_pages import PAGE_TOKENS
-from rolltap.worker.backends.torch.sequences import PageTable, Sequence
+from rolltap.worker.backends.torch.sequences import DecodeSequence, PageTable
 
 _MAX_IDLE = 1024  # each admission looks through them all
 
@@ -40,7 +40,7 @@ class Past:
     """All that the model has computed for a run of tokens."""
 
     cache: Any = None
-    choices: Tensor | None = None  # a row for each token; replaced, never written to
+    replay_rows: Tensor | None = None  # a row for each token; replaced, never written to
 
 
 class _Idle(NamedTuple):
@@ -53,7 +53,7 @@ class CacheMemory:
 
     def __init__(self, footprint: Footprint, page_count: int, max_continuation: float) -> None:
         self.page_count = page_count
-        self.pasts: dict[Sequence, Past] = {}
+        self.pasts: dict[DecodeSequence, Past] = {}
         self._footprint = footprint
         self._max_continuation = max_continuation  # with more tokens than this to add, starting afresh is faster
         self._idle: OrderedDict[bytes, _Idle] = OrderedDict()  # by the tokens' digest, least recently used first
@@ -63,7 +63,7 @@ class CacheMemory:
     def available(self) -> int:
         return self.page_count - self._held_pages
 
-    def admit(self, sequence: Sequence, spare: int) -> bool:
+    def admit(self, sequence: DecodeSequence, spare: int) -> bool:
         needed = self._footprint.pages(sequence.length)
         if needed + spare > self.available:
             return False
@@ -74,12 +74,12 @@ class CacheMemory:
             if needed + (pages := self._footprint.pages(length)) <= self.available:
                 self._evict(room=needed + pages)
                 with torch.inference_mode():
-                    past = Past(copy.deepcopy(past.cache), past.choices)
+                    past = Past(copy.deepcopy(past.cache), past.replay_rows)
                 self._add_idle(digest, source)  # for the prompt's other samples
         self.pasts[sequence], sequence.computed = past, length
         return self.extend(sequence)
 
-    def extend(self, sequence: Sequence) -> bool:
+    def extend(self, sequence: DecodeSequence) -> bool:
         needed = self._footprint.pages(sequence.length) - len(sequence.table.pages)
         if needed > self.available:
             return False
@@ -88,10 +88,10 @@ class CacheMemory:
         sequence.table.pages += [0] * needed
         return True
 
-    def advance(self, sequence: Sequence, end: int) -> None:
+    def advance(self, sequence: DecodeSequence, end: int) -> None:
         sequence.computed = end
 
-    def release(self, sequence: Sequence, *, keep: bool) -> None:
+    def release(self, sequence: DecodeSequence, *, keep: bool) -> None:
         past = self.pasts.pop(sequence)
         self._held_pages -= len(sequence.table.pages)
         if keep and sequence.computed:
@@ -104,7 +104,7 @@ class CacheMemory:
         self._idle.clear()
         self._idle_pages = 0
 
-    def _longest_prefix(self, sequence: Sequence) -> bytes | None:
+    def _longest_prefix(self, sequence: DecodeSequence) -> bytes | None:
         shortest, longest = sequence.length - self._max_continuation, sequence.reusable
         found, hasher, start = None, hashlib.sha256(), 0
         for end in sorted({idle.length for idle in self._idle.values() if shortest <= idle.length <= longest}):

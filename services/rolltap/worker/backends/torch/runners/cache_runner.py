@@ -9,24 +9,23 @@ import torch
 from torch import Tensor
 
 from rolltap._wire.tensors import Array
-from rolltap.worker.backends.torch import sequences
 from rolltap.worker.backends.torch.model import context_length
-from rolltap.worker.backends.torch.replay_rows import Choices
+from rolltap.worker.backends.torch.replay_rows import ReplayRows
+from rolltap.worker.backends.torch.runners.base import PassWatcher, count_pages
 from rolltap.worker.backends.torch.runners.cache_memory import CacheMemory, Footprint
 from rolltap.worker.backends.torch.runners.cache_model import CacheModel
 from rolltap.worker.backends.torch.runners.kv_pages import PAGE_TOKENS
-from rolltap.worker.backends.torch.runners.packed import Watch, count_pages
-from rolltap.worker.backends.torch.sequences import Span
+from rolltap.worker.backends.torch.sequences import DecodeSequence, TokenSpan
 
 
 class CacheRunner:
     """Raises UnsupportedModelError if this too would be wrong."""
 
-    def __init__(self, model: Any, choices: Choices, kv_cache_mb: float | None, max_running: int) -> None:
+    def __init__(self, model: Any, replay_rows: ReplayRows, kv_cache_mb: float | None, max_running: int) -> None:
         self._model = model
-        self._choices = choices
+        self._replay_rows = replay_rows
         self._cached = CacheModel(model)
-        size = Footprint(self._cached.footprint.fixed, self._cached.footprint.per_token + choices.row_bytes)
+        size = Footprint(self._cached.footprint.fixed, self._cached.footprint.per_token + replay_rows.row_bytes)
         context = context_length(model)
         # Twice, so that each running sequence can leave a cache behind as well.
         most = 2 * max_running * size.pages(context)
@@ -36,26 +35,29 @@ class CacheRunner:
         self.memory = CacheMemory(size, page_count, math.inf if self._cached.takes_chunks else PAGE_TOKENS)
 
     @torch.inference_mode()
-    def run(self, spans: Sequence[Span], watch: Watch) -> Tensor:
+    def run(self, spans: Sequence[TokenSpan], watch: PassWatcher) -> Tensor:
         return torch.cat([logits for span in spans for logits in self._run(span, watch)])
 
     @torch.inference_mode()
-    def replay(self, wanted: Sequence[tuple[sequences.Sequence, int, int]]) -> list[dict[str, Array]]:
+    def replay(self, wanted: Sequence[tuple[DecodeSequence, int, int]]) -> list[dict[str, Array]]:
         rows = [self._rows(sequence)[start:end] for sequence, start, end in wanted]
-        return self._choices.to_host(torch.cat(rows), [len(each) for each in rows]) if rows else []
+        return self._replay_rows.to_host(torch.cat(rows), [len(each) for each in rows]) if rows else []
 
-    def _run(self, span: Span, watch: Watch) -> Iterator[Tensor]:
+    def _run(self, span: TokenSpan, watch: PassWatcher) -> Iterator[Tensor]:
         past = self.memory.pasts[span.sequence]
         rows = [self._rows(span.sequence)]
         whole = self._cached.takes_chunks or not span.start
         for start, end in pairwise([span.start, span.end] if whole else range(span.start, span.end + 1)):
             wanted = max(end - max(start, span.end - span.logits), 0)
-            tokens, through = span.sequence.tokens(start, end), watch([Span(span.sequence, start, end, wanted)], None)
+            tokens, through = (
+                span.sequence.tokens(start, end),
+                watch([TokenSpan(span.sequence, start, end, wanted)], None),
+            )
             logits, past.cache = self._cached.forward(past.cache, tokens, start, wanted, through)
-            rows.append(self._choices.last_pass(range(start, end)))
+            rows.append(self._replay_rows.last_pass(range(start, end)))
             yield logits
-        past.choices = torch.cat(rows)
+        past.replay_rows = torch.cat(rows)
 
-    def _rows(self, sequence: sequences.Sequence) -> Tensor:
-        rows = self.memory.pasts[sequence].choices
-        return self._choices.new_rows(0) if rows is None else rows
+    def _rows(self, sequence: DecodeSequence) -> Tensor:
+        rows = self.memory.pasts[sequence].replay_rows
+        return self._replay_rows.new_rows(0) if rows is None else rows

@@ -5,7 +5,7 @@ from array import array
 from collections import Counter, OrderedDict
 from typing import Protocol
 
-from rolltap.worker.backends.torch.sequences import PageTable, Sequence
+from rolltap.worker.backends.torch.sequences import DecodeSequence, PageTable
 
 PAGE_TOKENS = 16
 
@@ -18,16 +18,16 @@ class Memory(Protocol):
     @property
     def available(self) -> int: ...
 
-    def admit(self, sequence: Sequence, spare: int) -> bool:
+    def admit(self, sequence: DecodeSequence, spare: int) -> bool:
         """Gives it room for all its tokens if that leaves `spare` pages, and sets `computed` to what was cached."""
 
-    def extend(self, sequence: Sequence) -> bool:
+    def extend(self, sequence: DecodeSequence) -> bool:
         """Gives it room for the tokens that it has gained, if there is enough."""
 
-    def advance(self, sequence: Sequence, end: int) -> None:
+    def advance(self, sequence: DecodeSequence, end: int) -> None:
         """Notes that a forward pass has filled its positions up to `end`."""
 
-    def release(self, sequence: Sequence, *, keep: bool) -> None:
+    def release(self, sequence: DecodeSequence, *, keep: bool) -> None:
         """Takes its room back. A later sequence may continue from what it computed only if `keep`."""
 
     def clear(self) -> None:
@@ -55,7 +55,7 @@ class KVMemory:
     def available(self) -> int:
         return self.page_count - len(self._holders)
 
-    def admit(self, sequence: Sequence, spare: int) -> bool:
+    def admit(self, sequence: DecodeSequence, spare: int) -> bool:
         """Gives pages for all its tokens, cached where they can be, if that leaves `spare` pages available."""
         shared = []
         for index in range(sequence.reusable // PAGE_TOKENS):
@@ -78,7 +78,7 @@ class KVMemory:
             table.copy = (source, table.pages[table.published])
         return True
 
-    def extend(self, sequence: Sequence) -> bool:
+    def extend(self, sequence: DecodeSequence) -> bool:
         """Gives it pages for the tokens that it has gained, if there are enough."""
         needed = _pages_for(sequence.length) - len(sequence.table.pages)
         if needed > self.available:
@@ -86,7 +86,7 @@ class KVMemory:
         sequence.table.pages += (self._take() for _ in range(needed))
         return True
 
-    def advance(self, sequence: Sequence, end: int) -> None:
+    def advance(self, sequence: DecodeSequence, end: int) -> None:
         """Notes that a forward pass has filled its positions up to `end`."""
         table = sequence.table
         sequence.computed, table.copy = end, None
@@ -94,7 +94,7 @@ class KVMemory:
             self._publish(table.pages[index], self._digest(sequence, index))
         table.published = end // PAGE_TOKENS
 
-    def release(self, sequence: Sequence, *, keep: bool) -> None:
+    def release(self, sequence: DecodeSequence, *, keep: bool) -> None:
         """Takes its pages back. They stay cached if `keep`, and otherwise no later sequence gets them."""
         table = sequence.table
         if not keep:
@@ -118,7 +118,7 @@ class KVMemory:
         self._page_of.clear()
         self._digest_of.clear()
 
-    def _find_tail(self, sequence: Sequence, start: int) -> tuple[int | None, int]:
+    def _find_tail(self, sequence: DecodeSequence, start: int) -> tuple[int | None, int]:
         """The longest part-filled page that continues from `start`, if any, and where its tokens end."""
         for end in range(min(sequence.reusable, start + PAGE_TOKENS - 1), start, -1):
             if (page := self._page_of.get(self._digest_to(sequence, end))) is not None:
@@ -152,14 +152,14 @@ class KVMemory:
         if page in self._digest_of:
             del self._page_of[self._digest_of.pop(page)]
 
-    def _digest(self, sequence: Sequence, index: int) -> bytes:
+    def _digest(self, sequence: DecodeSequence, index: int) -> bytes:
         """Names the full page `index`."""
         digests = sequence.table.digests
         while len(digests) <= index:
             digests.append(self._digest_to(sequence, (len(digests) + 1) * PAGE_TOKENS))
         return digests[index]
 
-    def _digest_to(self, sequence: Sequence, end: int) -> bytes:
+    def _digest_to(self, sequence: DecodeSequence, end: int) -> bytes:
         """Names the tokens before `end`."""
         index = (end - 1) // PAGE_TOKENS
         before = self._digest(sequence, index - 1) if index else bytes(32)

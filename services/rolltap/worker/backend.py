@@ -1,0 +1,127 @@
+"""The interface between the worker's gRPC side and the engine that runs the model, and the registry of such engines.
+
+Only proto messages, `Chunk`s and plain numbers cross this line, so the gRPC side imports no torch and no engine.
+Every backend must pass the tests in tests/worker/backends/.
+"""
+
+import importlib
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeAlias
+
+from rolltap._wire.chunks import Chunk
+from rolltap._wire.errors import RolltapError
+from rolltap._wire.sender import Sender
+from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
+from rolltap.v1.worker_pb2 import DescribeResponse, Submission
+from rolltap.worker.config import WorkerConfig
+
+# Each backend's name, and the module whose `open_backend` function is its `OpenBackend`.
+BACKENDS: Mapping[str, str] = {"torch": "rolltap.worker.backends.torch.backend"}
+
+
+@dataclass(slots=True)
+class Report:
+    """One step's output for one owner. A chunk's `index` is its rollout's key."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+    # Each failure ends the rollouts with these keys, after any of their chunks above.
+    failures: dict[RolltapError, list[int]] = field(default_factory=dict)
+
+
+# Takes one step's reports, by owner. A backend calls it on the event loop.
+Deliver: TypeAlias = Callable[[Mapping[Hashable, Report]], None]
+
+
+class TokenCounts(NamedTuple):
+    """How far a rollout got, for its log line and its span."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A function for each of the worker's metrics. They run on the thread that serves a scrape."""
+
+    steps: Callable[[], int]
+    output_tokens: Callable[[], int]
+    prompt_tokens: Callable[[], int]
+    cached_tokens: Callable[[], int]
+    preemptions: Callable[[], int]
+    running_rollouts: Callable[[], int]
+    waiting_rollouts: Callable[[], int]
+    kv_cache_usage_ratio: Callable[[], float]
+
+
+class Staged(Protocol):
+    """New weights that have arrived whole and passed their checks, and are not yet in use."""
+
+    async def apply(self) -> None:
+        """Switches to these weights between two steps, and drops everything that the old weights computed."""
+
+
+class Backend(Protocol):
+    """Runs the model. Every method is called on the event loop, so none may block.
+
+    An owner stands for one router's stream, and a rollout is named by its owner and its key. Calls take effect in
+    the order in which they were made. Once the engine has died, the async methods raise WORKER_LOST.
+    """
+
+    @property
+    def statistics(self) -> Statistics: ...
+
+    async def run(self, deliver: Deliver) -> None:
+        """Runs steps and delivers their reports. If it returns or raises, the worker fails its streams and health."""
+
+    def describe(self) -> DescribeResponse:
+        """Returns a new message. Its `model` and `capabilities` never change."""
+
+    def problem(self) -> str | None:
+        """Says why the worker should fail its health checks, such as a stuck step or a failed device."""
+
+    def submit(self, owner: Hashable, submission: Submission) -> None:
+        """Queues a submission that has passed `check_submission`, or raises RolltapError to refuse it."""
+
+    def cancel(self, owner: Hashable, keys: Sequence[int]) -> None:
+        """Drops these rollouts without a last chunk. None of them has been released, but some may have ended."""
+
+    def abort(self, owner: Hashable, keys: Sequence[int]) -> None:
+        """Like `cancel`, but each rollout that has not ended gets a last chunk, with FINISH_REASON_ABORT."""
+
+    def release(self, owner: Hashable, key: int) -> TokenCounts:
+        """Forgets a rollout. It is called once for each, after its last chunk, its failure or its cancellation."""
+
+    async def pause(self, mode: PauseMode) -> None:
+        """Holds later submissions until `resume`. Returns once no earlier rollout can advance, or at a resume."""
+
+    async def resume(self) -> None: ...
+
+    async def flush_cache(self) -> None:
+        """Empties the prefix cache. Running rollouts compute their keys and values again."""
+
+    async def stage(self, source: WeightsSource, parts: AsyncIterator[WeightsPart]) -> Staged:
+        """Reads new weights from `source.folder`, or else from `parts`, while the old weights go on serving.
+
+        It raises RolltapError to refuse them. If this call or `apply` is cancelled, it must not return until its work
+        has stopped, because the next update may then begin.
+        """
+
+
+class OpenBackend(Protocol):
+    def __call__(
+        self, config: WorkerConfig, sender: Sender | None, on_first_token: Callable[[float], None]
+    ) -> AbstractAsyncContextManager[Backend]:
+        """Loads the model, or raises StartupError. On exit it drops every rollout and stops the engine.
+
+        Captured rows go to `sender`, which is None without --telemetry. `on_first_token` takes the seconds from each
+        rollout's arrival to its first token, and any thread may call it.
+        """
+
+
+def find_backend(name: str) -> OpenBackend:
+    """Imports the backend, and so its engine. The other backends' engines need not be installed."""
+    open_backend: OpenBackend = importlib.import_module(BACKENDS[name]).open_backend
+    return open_backend

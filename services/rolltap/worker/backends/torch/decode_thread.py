@@ -1,0 +1,115 @@
+"""Steps the engine on a thread of its own, so that the event loop stays free to answer."""
+
+import queue
+import time
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+
+from rolltap.v1.fleet_pb2 import PauseMode
+from rolltap.worker.backend import Report
+from rolltap.worker.backends.torch.decode_loop import DecodeLoop
+from rolltap.worker.backends.torch.sequences import DecodeRequest, DecodeRollout
+from rolltap.worker.backends.torch.weights.staging import StagedWeights
+
+# Seconds between looks at the deadlines and the telemetry sender, while there is work but none of it can move.
+_POLL_SECONDS = 0.02
+
+
+class DecodeThread:
+    """`run` is the engine's thread. Any other may call the rest, which takes effect before the next step."""
+
+    def __init__(self, decode_loop: DecodeLoop) -> None:
+        self._decode_loop = decode_loop
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._pauses: list[Future[None]] = []  # calls that wait for the engine to stand still
+        self._step_began: float | None = None
+        self._stopped = False
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the step under way has taken, or 0 between steps."""
+        began = self._step_began
+        return 0.0 if began is None else time.monotonic() - began
+
+    def submit(self, request: DecodeRequest) -> None:
+        self._inbox.put(lambda: self._decode_loop.submit(request))
+
+    def cancel(self, rollouts: Sequence[DecodeRollout]) -> None:
+        self._inbox.put(lambda: self._decode_loop.cancel(rollouts))
+
+    def abort(self, rollouts: Sequence[DecodeRollout]) -> None:
+        self._inbox.put(lambda: self._decode_loop.abort(rollouts))
+
+    def pause(self, mode: PauseMode) -> Future[None]:
+        """Done once nothing can move, or at a resume."""
+        still: Future[None] = Future()
+
+        def pause() -> None:
+            self._decode_loop.pause(mode)
+            self._pauses = [*(each for each in self._pauses if not each.cancelled()), still]
+
+        self._inbox.put(pause)
+        return still
+
+    def resume(self) -> Future[None]:
+        def resume() -> None:
+            self._decode_loop.resume()
+            self._answer_pauses()
+
+        return self._call(resume)
+
+    def flush_cache(self) -> Future[None]:
+        return self._call(self._decode_loop.scheduler.flush_cache)
+
+    def update(self, version: str, weights: StagedWeights) -> Future[None]:
+        return self._call(lambda: self._decode_loop.update(version, weights))
+
+    def stop(self) -> None:
+        self._inbox.put(self._stop)
+
+    def run(self, deliver: Callable[[dict[Hashable, Report]], object]) -> None:
+        while not self._stopped:
+            self._read_inbox(
+                timeout=None if self._decode_loop.idle else 0 if self._decode_loop.moved else _POLL_SECONDS
+            )
+            self._step_began = time.monotonic()
+            reports = self._decode_loop.step()
+            self._step_began = None
+            if reports:
+                deliver(reports)
+            if self._pauses and self._decode_loop.still:
+                self._answer_pauses()
+
+    def _call(self, action: Callable[[], None]) -> Future[None]:
+        """The action is taken even if its caller has gone."""
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+
+        def call() -> None:
+            try:
+                action()
+            except Exception as failure:
+                done.set_exception(failure)
+            else:
+                done.set_result(None)
+
+        self._inbox.put(call)
+        return done
+
+    def _answer_pauses(self) -> None:
+        for pause in self._pauses:
+            if pause.set_running_or_notify_cancel():
+                pause.set_result(None)
+        self._pauses.clear()
+
+    def _read_inbox(self, timeout: float | None) -> None:
+        try:
+            self._inbox.get(timeout=timeout)()
+        except queue.Empty:
+            return
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+
+    def _stop(self) -> None:
+        self._decode_loop.cancel_all()
+        self._stopped = True

@@ -1,0 +1,75 @@
+"""Turns a Submission that has been checked into the decode loop's request."""
+
+import math
+import secrets
+import time
+from collections.abc import Hashable
+
+import numpy as np
+
+from rolltap._wire.tensors import Array, from_vector
+from rolltap.serving.options import validation
+from rolltap.serving.options.seeds import prompt_seed
+from rolltap.v1.worker_pb2 import DescribeResponse, Submission
+from rolltap.worker.backends.torch.sampling.noise import noise_stream
+from rolltap.worker.backends.torch.sampling.penalties import Penalties
+from rolltap.worker.backends.torch.sampling.sampler import SamplingOptions
+from rolltap.worker.backends.torch.sequences import DecodeRequest, DecodeRollout
+from rolltap.worker.capture.options import capture_options
+
+
+def decode_request(submission: Submission, worker: DescribeResponse, owner: Hashable) -> DecodeRequest:
+    model, sampling = worker.model, submission.sampling
+    prompt = from_vector(submission.prompt_token_ids, np.int32, "prompt_token_ids")
+    scored = None
+    if submission.HasField("scored_token_ids"):
+        scored = from_vector(submission.scored_token_ids, np.int32, "scored_token_ids")
+    room = model.context_length - len(prompt)
+    stop_token_ids = [*sampling.stop_token_ids, *(() if sampling.ignore_eos else model.eos_token_ids)]
+    request = DecodeRequest(
+        owner=owner,
+        prompt=prompt,
+        resumed=prompt[len(prompt) - submission.resumed_tokens :].tolist(),
+        scored=scored,
+        sampling=_sampling_options(submission, prompt),
+        arrays=validation.row_shapes(submission.outputs, worker),
+        max_tokens=min(sampling.max_tokens or room, room) if scored is None else len(scored),
+        stop_token_ids=frozenset(stop_token_ids if scored is None else ()),
+        stream=submission.stream,
+        capture=capture_options(submission, len(prompt), worker.capabilities),
+        deadline=time.monotonic() + submission.timeout_seconds if submission.HasField("timeout_seconds") else math.inf,
+        weight_version=submission.weight_version if submission.HasField("weight_version") else None,
+    )
+    seeded = sampling.HasField("seed")
+    seed = prompt_seed(sampling.seed, prompt, submission.resumed_tokens) if seeded else secrets.randbits(63)
+    start = submission.outputs.routed_experts_start
+    request.rollouts = [
+        DecodeRollout(request, each.key, each.request_id, noise_stream(seed, each.sample_index), start)
+        for each in submission.rollouts
+    ]
+    return request
+
+
+def _sampling_options(submission: Submission, prompt: Array) -> SamplingOptions:
+    sampling = submission.sampling
+    greedy = sampling.HasField("temperature") and sampling.temperature == 0
+    penalties = None
+    if sampling.repetition_penalty or sampling.frequency_penalty or sampling.presence_penalty or sampling.logit_bias:
+        bias = dict(sampling.logit_bias)
+        penalties = Penalties(
+            repetition=sampling.repetition_penalty or 1.0,
+            frequency=sampling.frequency_penalty,
+            presence=sampling.presence_penalty,
+            prompt_ids=np.unique(prompt),
+            bias_ids=np.array([*bias], np.int64),
+            biases=np.array([*bias.values()]),
+        )
+    return SamplingOptions(
+        temperature=sampling.temperature or 1.0,
+        top_k=1 if greedy else max(sampling.top_k, 0),
+        top_p=sampling.top_p or 1.0,
+        min_p=sampling.min_p,
+        top_logprobs=submission.outputs.top_logprobs,
+        mask=validation.wants_mask(submission.outputs),
+        penalties=penalties,
+    )

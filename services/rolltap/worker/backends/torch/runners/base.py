@@ -1,0 +1,55 @@
+"""What every runner does, and how large its KV cache may be. Only a runner knows how the model keeps its state."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from rolltap._wire.channels import MIB
+from rolltap._wire.tensors import Array
+from rolltap.serving.process.startup import StartupError
+from rolltap.tap._attention import Lens
+from rolltap.worker.backends.torch.model import Through
+from rolltap.worker.backends.torch.sequences import DecodeSequence, TokenSpan
+
+_CPU_CACHE_BYTES = 4096 * MIB
+# Of the memory that is free once the weights are loaded. The rest is for a step's own tensors.
+_CUDA_CACHE_SHARE = 0.7
+
+# Is told the spans of each forward pass, and its attention if that is not the model's own.
+PassWatcher: TypeAlias = Callable[[Sequence[TokenSpan], Lens | None], Through]
+
+
+class Runner(Protocol):
+    def run(self, spans: Sequence[TokenSpan], watch: PassWatcher) -> Tensor:
+        """Returns logits [the spans' `logits` rows, vocabulary]."""
+
+    def replay(self, wanted: Sequence[tuple[DecodeSequence, int, int]]) -> list[dict[str, Array]]:
+        """Returns the replay rows of each (sequence, start, end), as int32 [end - start, layers, k].
+
+        The keys are "routed_experts" and "indexer_topk", where the model has them. The sequence must hold its memory.
+        """
+
+
+def count_pages(device: torch.device, kv_cache_mb: float | None, page_bytes: int, *, least: int, most: int) -> int:
+    """How many pages the budget has. Fewer than `least` are of no use, and the default gives no more than `most`."""
+    free = math.inf
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(device)[0]
+    if kv_cache_mb is None:
+        count = min(int((_CPU_CACHE_BYTES if device.type == "cpu" else free * _CUDA_CACHE_SHARE) // page_bytes), most)
+    else:
+        count = int(kv_cache_mb * MIB // page_bytes)
+    if count < least:
+        enough = math.ceil(1000 * least * page_bytes / MIB) / 1000
+        raise StartupError(f"the KV cache holds no tokens: set --kv-cache-mb to {enough} or more")
+    if count * page_bytes > free:
+        raise no_room(device, count * page_bytes)
+    return count
+
+
+def no_room(device: torch.device, size: int) -> StartupError:
+    return StartupError(f"{device} has no room for a KV cache of {size // MIB} MiB: lower --kv-cache-mb")

@@ -1,0 +1,83 @@
+"""Stages new weights from a folder of safetensors files on the worker's host."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from transformers.core_model_loading import revert_weight_conversion
+
+from rolltap._wire.errors import invalid
+from rolltap.serving.model.checkpoints import FOLDER_FIELD, TokenizerCheck, check_config, reading
+from rolltap.worker.backends.torch.model import loading
+from rolltap.worker.backends.torch.weights.staging import StagedWeights, some_names
+
+
+def stage_folder(model: Any, folder: str, tokenizer_check: TokenizerCheck | None = None) -> StagedWeights:
+    field = FOLDER_FIELD
+    with reading(folder):
+        if not Path(folder).is_dir():
+            raise invalid(field, f"the worker's host has no folder {folder!r}")
+        check_config(folder, model.config)
+        if tokenizer_check:
+            tokenizer_check.check(folder)
+        _check_converted(model, _read_shapes(Path(folder), field), field)
+        # Only transformers knows how a checkpoint's tensors are renamed and fused. The model's own config bounds
+        # what it loads.
+        with loading():
+            loaded, report = type(model).from_pretrained(
+                folder,
+                config=copy.deepcopy(model.config),
+                dtype=model.dtype,
+                attn_implementation="eager",
+                use_safetensors=True,
+                trust_remote_code=False,
+                local_files_only=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+
+    staging = StagedWeights(model, field)
+    for name, shape, _ in sorted(report["mismatched_keys"]):
+        staging.check(name, shape)
+    if unknown := sorted(report["unexpected_keys"]):
+        raise invalid(field, f"the model has no tensor {some_names(unknown)}")
+    values = {name: value for name, value in loaded.state_dict().items() if name not in report["missing_keys"]}
+    del loaded  # so that each tensor is freed once it is staged
+    for name in list(values):
+        staging.add(name, values.pop(name))
+    staging.check_whole()
+    return staging
+
+
+def _read_shapes(folder: Path, field: str) -> dict[str, list[int]]:
+    """From the headers of the files that transformers will load."""
+    files, index = {"model.safetensors"}, folder / "model.safetensors.index.json"
+    if index.exists() and not (folder / "model.safetensors").exists():
+        files = set(json.loads(index.read_bytes())["weight_map"].values())
+    shapes: dict[str, list[int]] = {}
+    for file in sorted(files):
+        with safe_open(folder / file, "pt") as tensors:
+            found = {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+        if repeated := sorted(found.keys() & shapes.keys()):
+            raise invalid(field, f"{some_names(repeated)} is in two shards")
+        shapes |= found
+    return shapes
+
+
+def _check_converted(model: Any, shapes: dict[str, list[int]], field: str) -> None:
+    """Checks the tensors that transformers will fuse. It stacks whichever experts it finds, whatever their numbers."""
+    own = {name: value.to("meta") for name, value in model.state_dict().items()}
+    saved = revert_weight_conversion(model, dict(own))
+    converted = {name: list(value.shape) for name, value in saved.items() if name not in own and ".experts." in name}
+    if not converted.keys() & shapes.keys():
+        return  # the folder has them fused already
+    for name, shape in converted.items():
+        if name not in shapes:
+            raise invalid(field, f"{name!r} is missing")
+        if shapes[name] != shape:
+            raise invalid(field, f"{name!r} has the shape {shapes[name]}, and the model's has {shape}")
+    layers = {name.partition(".experts.")[0] for name in converted}
+    if unknown := sorted(name for name in shapes.keys() - saved.keys() if name.partition(".experts.")[0] in layers):
+        raise invalid(field, f"the model has no tensor {some_names(unknown)}")

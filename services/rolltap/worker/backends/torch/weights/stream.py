@@ -1,0 +1,61 @@
+"""Stages new weights that a call streams. Tensors are converted off both the event loop and the decode thread."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from rolltap._wire.errors import invalid
+from rolltap._wire.tensors import DTYPES
+from rolltap.v1.fleet_pb2 import WeightsPart, WeightsTensor
+from rolltap.worker.backends.torch.weights.staging import StagedWeights, run_to_end
+
+
+async def stage_stream(model: Any, parts: AsyncIterator[WeightsPart]) -> StagedWeights:
+    staging = StagedWeights(model, "part.tensor")
+    incoming: _Incoming | None = None
+    async for part in parts:
+        if incoming and part.HasField("data"):
+            incoming.extend(part.data)
+            continue
+        if not (part.HasField("tensor") or part.end):
+            expected = "data, a tensor or the end" if incoming else "a tensor"
+            raise invalid("part", f"expected {expected}, not {part.WhichOneof('kind') or 'an empty part'}")
+        if incoming:
+            await run_to_end(asyncio.to_thread(staging.add, incoming.name, incoming.tensor()))
+        if part.end:
+            staging.check_whole()
+            return staging
+        staging.check(part.tensor.name, part.tensor.shape)
+        incoming = _Incoming(part.tensor)
+    place = f"at {incoming.name!r}" if incoming else "before any tensor"
+    raise invalid("part.end", f"the stream stopped {place}, without its end")
+
+
+class _Incoming:
+    """One tensor's bytes as they arrive."""
+
+    def __init__(self, header: WeightsTensor) -> None:
+        self.name = header.name
+        if header.dtype not in DTYPES:
+            raise invalid("part.tensor.dtype", f"is not set for {self.name!r}")
+        self._dtype, self._shape = DTYPES[header.dtype], list(header.shape)
+        self._bytes = np.empty(math.prod(self._shape) * self._dtype.itemsize, np.uint8)
+        self._filled = 0
+
+    def extend(self, data: bytes) -> None:
+        start, self._filled = self._filled, self._filled + len(data)
+        if self._filled > len(self._bytes):
+            raise invalid("part.data", self._miscount())
+        self._bytes[start : self._filled] = np.frombuffer(data, np.uint8)
+
+    def tensor(self) -> torch.Tensor:
+        if self._filled < len(self._bytes):
+            raise invalid("part.data", self._miscount())
+        return torch.from_numpy(self._bytes).view(getattr(torch, self._dtype.name)).reshape(self._shape)
+
+    def _miscount(self) -> str:
+        return f"{self.name!r} has {self._filled} bytes, but {self._dtype} {self._shape} takes {len(self._bytes)}"
