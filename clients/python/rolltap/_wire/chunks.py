@@ -1,4 +1,4 @@
-"""The one output type: a piece of a rollout. Worker, router and client all cut and join it here."""
+"""Chunk, a piece of a rollout, and the functions that cut and join chunks in the worker, the router and the client."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ LENGTH = generation_pb2.FINISH_REASON_LENGTH
 ABORT = generation_pb2.FINISH_REASON_ABORT
 
 
-# An upper bound on what a chunk takes on the wire beside its arrays and strings.
+# An upper bound on a chunk's bytes on the wire, apart from its arrays and strings.
 _OVERHEAD_BYTES = 512
 
 
@@ -33,7 +33,7 @@ class WeightSpan(NamedTuple):
 
 @dataclass(slots=True)
 class Delta:
-    """What a piece of a reply adds to the assistant's message. False if that is nothing."""
+    """What a piece of a reply adds to the assistant's message. A Delta that adds nothing is falsy."""
 
     reasoning_content: str = ""
     content: str = ""
@@ -55,14 +55,14 @@ class Delta:
 class Chunk:
     """See RolloutChunk in generation.proto. The arrays may be read-only views of a received message."""
 
-    index: int  # between worker and router, the rollout's key
+    index: int  # the rollout's index in its call, or its key between worker and router
     arrays: dict[str, Array] | Packed = field(default_factory=dict)
     finish_reason: generation_pb2.FinishReason = GOES_ON
     weight_version: str = ""
     cached_tokens: int = 0
     request_id: str = ""
     text: str = ""
-    delta: Delta | None = None  # in a chat
+    delta: Delta | None = None  # set only in a chat
     captured: bool = False
 
     @property
@@ -72,7 +72,7 @@ class Chunk:
 
     @property
     def token_ids(self) -> Sequence[int]:
-        """Unsigned, so that a negative id is past the end of every vocabulary."""
+        """The token ids as unsigned integers, so that one check of the upper bound also catches a negative id."""
         arrays = self.arrays
         if type(arrays) is Packed:
             return arrays.layout.read_token_ids(arrays.data, arrays.start)
@@ -81,7 +81,7 @@ class Chunk:
 
     @property
     def shapes(self) -> Mapping[str, Shape]:
-        """Packed chunks that are alike give the very same object."""
+        """Each array's shape. Packed chunks with the same layout return the same object, so `is` can compare them."""
         arrays = self.arrays
         return arrays.layout.shapes if type(arrays) is Packed else {name: array.shape for name, array in arrays.items()}
 
@@ -100,7 +100,7 @@ class Chunk:
         return size
 
     def copy(self) -> "Chunk":
-        """A chunk that keeps no larger message alive."""
+        """Copies the arrays, so that the new chunk does not keep a received message in memory."""
         if type(self.arrays) is Packed:
             return replace(self, arrays=self.arrays.copy())
         return replace(self, arrays={name: array.copy() for name, array in self.arrays.items()})
@@ -118,7 +118,7 @@ def join_arrays(chunks: Sequence[Chunk]) -> dict[str, Array]:
 
 
 def merge(chunks: Iterable[Chunk]) -> list[Chunk]:
-    """One rollout's chunks, without their deltas, as one chunk for each run of a weight version."""
+    """Merges one rollout's chunks into one chunk for each run of a weight version. Deltas are dropped."""
     runs = [list(run) for _, run in groupby(chunks, lambda chunk: chunk.weight_version)]
     return [
         replace(
@@ -134,7 +134,7 @@ def merge(chunks: Iterable[Chunk]) -> list[Chunk]:
 
 
 def split_arrays(arrays: Mapping[str, Array], tokens: int) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Cuts a chunk's arrays after its first `tokens` output tokens. The first part is what those need."""
+    """Cuts a chunk's arrays after `tokens` output tokens. The first part has the prompt and all those tokens' rows."""
     later = len(arrays["token_ids"]) - tokens
     survivors = int(arrays["mask_sizes"][:tokens].sum()) if "mask_sizes" in arrays else 0
 
@@ -145,7 +145,7 @@ def split_arrays(arrays: Mapping[str, Array], tokens: int) -> tuple[dict[str, Ar
 
 
 def weight_spans(chunks: Iterable[Chunk], start: int = 0) -> list[WeightSpan]:
-    """Folds the versions of one rollout's chunks, the first of which begins at output token `start`."""
+    """The spans of weight versions in one rollout's chunks. The first chunk begins at output token `start`."""
     spans: list[WeightSpan] = []
     for chunk in chunks:
         if count := chunk.token_count:
@@ -158,7 +158,7 @@ def weight_spans(chunks: Iterable[Chunk], start: int = 0) -> list[WeightSpan]:
 
 
 def in_messages(chunks: Iterable[Chunk], limit: int) -> Iterator[Sequence[Chunk]]:
-    """Groups chunks, in order, into messages of at most `limit` bytes, and cuts those that are too large alone."""
+    """Groups chunks, in order, into messages of at most `limit` bytes. A chunk that is too large alone is cut up."""
     message: list[Chunk] = []
     room = limit
     for chunk in chunks:
@@ -180,10 +180,11 @@ def _cut(chunk: Chunk, limit: int) -> list[Chunk]:
 
 
 def _halve(chunk: Chunk) -> tuple[Chunk, Chunk] | None:
-    """Splits a chunk into two smaller ones that mean the same, if it can be split."""
+    """Splits a chunk into two smaller chunks that together mean the same. Returns None if it cannot be split."""
     arrays, text_cut = dict(chunk.arrays), 0  # text and deltas never go ahead of their tokens
     early, late = None, chunk.delta
-    # The prompt and its passes can go ahead of the first token, but for the pass that sampled it.
+    # The prompt and its passes' rows may be sent ahead of the first token, except the row of the pass that sampled that
+    # token. `spare` counts the rows of each array that may go ahead.
     ahead = {Axis.PROMPT: 0, Axis.PASS: chunk.token_count}
     spare = {name: len(array) - ahead.get(ARRAYS[name].axis, len(array)) for name, array in arrays.items()}
     if chunk.token_count > 1:

@@ -34,7 +34,10 @@ def to_tensor(array: Array) -> tensor_pb2.Tensor:
 
 
 def from_tensor(tensor: tensor_pb2.Tensor, field: str = "tensor", lifted: memoryview | None = None) -> Array:
-    """Returns a read-only array. A malformed tensor is refused under the name `field`. `lifted` stands for its data."""
+    """Returns a read-only array. A malformed tensor is refused under the name `field`.
+
+    `lifted` is the tensor's data, if that was taken out of the message before parsing.
+    """
     data = tensor.data if lifted is None else lifted
     shape, dtype = read_layout(tensor, len(data), field)
     return np.frombuffer(data, dtype).reshape(shape)
@@ -61,7 +64,7 @@ def from_vector(tensor: tensor_pb2.Tensor, dtype: npt.DTypeLike, field: str) -> 
 
 
 def is_possible_shape(shape: Sequence[int]) -> bool:
-    # An axis of 0 makes any other size fit the data, and NumPy overflows on absurd ones.
+    # With an axis of 0, any other sizes would fit empty data, so their product is bounded here before NumPy overflows.
     return len(shape) <= MAX_AXES and min(shape, default=0) >= 0 and math.prod(size or 1 for size in shape) < 1 << 48
 
 

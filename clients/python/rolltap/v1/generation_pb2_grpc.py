@@ -69,8 +69,8 @@ class GenerationServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Abort(self, request, context):
-        """Ends rollouts early, on whichever replica they run. Each one's own call then gets what it has so far, with
-        FINISH_REASON_ABORT. To continue one, send its prompt and output as a new prompt.
+        """Ends rollouts early, on whichever replica they run. Each rollout's call then gets its output so far, with
+        FINISH_REASON_ABORT. To continue a rollout, send its prompt and output as a new prompt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

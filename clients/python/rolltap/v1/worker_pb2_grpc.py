@@ -71,8 +71,8 @@ class WorkerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def PauseWorker(self, request, context):
-        """The rest do for one worker what their twins in FleetService do for all. A paused worker stays healthy, and takes
-        submissions, which wait.
+        """The RPCs below do for one worker what the matching RPCs of FleetService do for every worker. A paused worker stays
+        healthy, and queues the submissions that it gets.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -91,8 +91,8 @@ class WorkerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UpdateWorker(self, request_iterator, context):
-        """The weights change whole, between two steps, or else the call fails and they do not change at all. Rollouts under
-        way compute their keys and values anew. The tokens and rows that they have sent stay as they are.
+        """Replaces all the weights between two steps, or fails and changes none. Running rollouts recompute their KV cache.
+        The tokens and rows that they have already sent stay as they are.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,4 +1,4 @@
-"""What the fleet asks of an engine adapter."""
+"""The interface between the fleet and each kind of worker: Engine, and the jobs and rollouts that it takes."""
 
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,14 +14,15 @@ from rolltap.serving.options.seeds import prompt_seed
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse
 
-# Failures that are the worker's, and not the request's.
+# The reasons of failures that are the worker's fault and not the request's, so the rollout may move to another worker.
 MOVABLE = ("WORKER_LOST", "INTERNAL", "OVERLOADED", "STOPPING")
 
 
 class Receiver(Protocol):
-    """One rollout, as an engine sees it. It gets chunks until one has a finish reason, or else one failure.
+    """One rollout, as an engine sees it. It gets chunks until a chunk has a finish reason, or else a single failure.
 
-    After a MOVABLE one it may go on with another worker. Any other ends its call.
+    After a failure whose reason is in MOVABLE, the rollout may continue on another worker. Any other failure ends its
+    call.
     """
 
     request_id: str
@@ -33,7 +34,7 @@ class Receiver(Protocol):
     def fail(self, failure: RolltapError) -> None: ...
 
     def leave(self) -> None:
-        """The fleet asks it to go on with another worker."""
+        """Asks the rollout to continue on another worker. The fleet calls this, not the engine."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class Job:
     prompt: Prompt
     rollouts: Sequence[Receiver]
     request_time: Timestamp
-    # These are as in Submission. A later attempt's prompt and request already allow for the tokens that it has.
+    # The fields below are as in Submission. In a later attempt, `prompt` includes the tokens sampled so far, and
+    # `request` counts them.
     attempt: int = 0
     recomputed_end: int = 0
     weight_version: str | None = None
@@ -63,7 +65,7 @@ class Job:
 
 
 class Engine(Protocol):
-    """Its coroutines fail by raising a RolltapError."""
+    """The router's connection to one worker. Its coroutines raise RolltapError when they fail."""
 
     url: str
 
@@ -73,33 +75,36 @@ class Engine(Protocol):
 
     @property
     def rollouts(self) -> Collection[Receiver]:
-        """Those that have not ended."""
+        """The rollouts that were submitted and have not ended."""
 
     @property
     def connected(self) -> bool:
-        """Whether it can take a job. Only `check` makes it so."""
+        """Whether the engine can take a job. Only a successful `check` makes this true."""
 
     @property
     def flushed(self) -> bool:
-        """Whether its last connection ended with the worker's word that all its rows are stored."""
+        """Whether the worker said, as the last connection ended, that all its captured rows are stored."""
 
     async def check(self, timeout: float) -> DescribeResponse:
-        """Fails unless the worker is healthy. A paused worker is healthy."""
+        """Returns the worker's description, or fails if the worker is unhealthy. A paused worker is healthy."""
 
     def check_request(self, request: Request) -> None:
-        """Refuses, by field, what it cannot honour for reasons that its Capabilities do not show."""
+        """Refuses, by field name, what the worker cannot honour for a reason that Capabilities cannot express."""
 
     def submit(self, job: Job) -> None:
-        """It leaves out `sampling.stop`, which the router enforces. No rollout hears anything before this returns."""
+        """Starts a job, without `sampling.stop`, which the router enforces. It calls no rollout before it returns."""
 
     def cancel(self, rollout: Receiver) -> None:
-        """Stops it on the worker, and it hears nothing more. One that has ended is ignored."""
+        """Stops a rollout on the worker, and sends it nothing more. A rollout that has ended is ignored."""
 
     def abort(self, rollout: Receiver) -> None:
-        """Soon gives it the tokens that the worker can still deliver, and a last chunk. That may have no arrays."""
+        """Ends a rollout early.
+
+        The rollout soon gets its remaining tokens, and a last chunk that may have no arrays.
+        """
 
     def disconnect(self, why: str) -> None:
-        """Fails all its rollouts with WORKER_LOST."""
+        """Drops the connection, and fails all the engine's rollouts with WORKER_LOST."""
 
     async def pause(self, mode: PauseMode) -> None: ...
 
@@ -108,9 +113,9 @@ class Engine(Protocol):
     async def flush_cache(self) -> None: ...
 
     async def check_folder(self, folder: str) -> None:
-        """Refuses an update's folder for a config that is not the model's, unless the worker would do that itself."""
+        """Refuses a folder of weights whose config differs from the model's, unless the worker checks that itself."""
 
     async def update_weights(self, source: WeightsSource, rest: AsyncIterator[WeightsPart]) -> None:
-        """Leaves the worker paused or not as it found it, with no cached prefix from the old weights."""
+        """Loads new weights and drops every cached prefix. A paused worker stays paused, and a running one runs on."""
 
     async def close(self) -> None: ...

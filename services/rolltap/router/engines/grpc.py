@@ -1,4 +1,4 @@
-"""rolltap's own worker: one gRPC stream that carries every rollout."""
+"""The engine for rolltap's own worker. One gRPC stream carries every rollout."""
 
 import asyncio
 import itertools
@@ -36,14 +36,14 @@ class GrpcEngine:
         self.flushed = False
         self._channel = open_channel(url.removeprefix("grpc://"), credentials.tls, aio=True, balanced=False)
         self._metadata = credentials.metadata
-        self._eos_token_ids: frozenset[int] = frozenset()  # where the worker stops without being told
+        self._eos_token_ids: frozenset[int] = frozenset()  # the end tokens that the worker stops at without being told
         self._link: asyncio.Task[None] | None = None  # reads the Serve stream while the worker is connected
         # Without the stream's reader or its writer, every rollout would wait for ever, so all of them fail and move.
         self._tasks = Tasks(lambda _: self.disconnect("the router could not handle its stream; see the router's log"))
         self._new_keys = itertools.count()
         self._rollouts: dict[int, Receiver] = {}
         self._keys: dict[Receiver, int] = {}
-        # Unsent. The fleet's limit on a worker's load bounds them.
+        # Submissions, cancels and aborts that wait to be sent. The fleet's limit on a worker's load bounds them.
         self._submissions: deque[Submission] = deque()
         self._cancels: list[int] = []
         self._aborts: list[int] = []
@@ -69,7 +69,7 @@ class GrpcEngine:
         return description
 
     def check_request(self, request: Request) -> None:
-        """Its Capabilities say all."""
+        """Refuses nothing: this worker's Capabilities express everything that it cannot do."""
 
     def submit(self, job: Job) -> None:
         request = job.request
@@ -160,7 +160,8 @@ class GrpcEngine:
             yield
         except grpc.RpcError as failure:
             error = errors.from_rpc(failure, self.url)
-            if isinstance(error, errors.ACCESS_ERRORS):  # as it is, it would blame the token of the router's caller
+            # Passed on unchanged, this error would seem to blame the token of the router's caller.
+            if isinstance(error, errors.ACCESS_ERRORS):
                 message = f"the worker {self.url} refuses the router's token ({error}): give both one --admin-token"
                 error = errors.error("WORKER_LOST", message, worker=self.url)
             raise error from None
@@ -182,7 +183,7 @@ class GrpcEngine:
 
     async def _run_link(self) -> None:
         self.flushed = False
-        # No deserializer: replies stay bytes, and their arrays become views.
+        # The stream has no deserializer, so that replies stay bytes and their arrays can be views of them.
         call: Any = self._channel.stream_stream(f"/{_SERVICE}/Serve", ServeRequest.SerializeToString)(
             metadata=self._metadata
         )
@@ -216,7 +217,7 @@ class GrpcEngine:
             try:
                 await call.write(message)
             except (grpc.RpcError, asyncio.InvalidStateError):
-                return  # the reader learns why
+                return  # the stream has ended, and `_run_link` reads its status
 
     def _deliver(self, data: bytes) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Carries an abort to whichever replica has its rollouts, by way of the store."""
+"""Sends an abort through the shared store, to whichever router replica runs the rollouts."""
 
 import secrets
 import time
@@ -11,20 +11,20 @@ from rolltap.router.generation.dispatch import Dispatch
 from rolltap.v1.fleet_store_pb2 import StoredAbort, StoredFleet
 
 MAX_IDS = 4096
-# Every replica reads the whole list several times a second. An abort stays for the first time, or else, to keep the
-# list under its size, for the second.
+# Every replica reads the whole list of aborts several times a second, so the list must stay small. An abort stays in it
+# for _USUAL_SECONDS, or for only _LEAST_SECONDS while the shared state is over _MAX_BYTES.
 _MAX_BYTES = 512 * 1024
 _USUAL_SECONDS, _LEAST_SECONDS = 60, 3
 
 
 class Aborts:
     def __init__(self, shared: SharedState) -> None:
-        self.calls: set[Dispatch] = set()  # this replica's
+        self.calls: set[Dispatch] = set()  # the calls that are running on this replica
         self._shared = shared
         shared.listeners.append(self._apply)
 
     async def publish(self, request_ids: Sequence[str], key: str) -> None:
-        """No ids means every call that has begun."""
+        """Aborts these rollouts on every replica. With no ids, it aborts every call that has begun."""
         if len(request_ids) > MAX_IDS or any(len(each.encode()) > MAX_NAME_BYTES for each in request_ids):
             raise invalid("request_ids", f"give up to {MAX_IDS} ids of up to {MAX_NAME_BYTES} bytes")
         abort = StoredAbort(key=key or secrets.token_hex(16), request_ids=request_ids)
@@ -42,6 +42,7 @@ class Aborts:
         await self._shared.change(edit)
 
     def _apply(self, before: StoredFleet) -> None:
+        """Applies the aborts that are new since the state `before` to this replica's calls."""
         seen = {abort.key for abort in before.aborts}
         for abort in self._shared.state.aborts:
             if abort.key not in seen:

@@ -1,4 +1,4 @@
-"""One call's part in the metrics, the log and its trace."""
+"""Reports one call's rollouts to the metrics, the log and the call's trace."""
 
 import logging
 import time
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class _Attempt:
-    """A traced job. Its span ends with the last of its rollouts."""
+    """The span of a traced job. It ends when the job's last rollout leaves the worker."""
 
     span: Span
     rollouts: int
@@ -31,7 +31,7 @@ class _Attempt:
 class _Progress:
     prompt: Prompt
     output_tokens: int = 0
-    earlier_tokens: int = 0  # of those, from earlier attempts
+    earlier_tokens: int = 0  # how many of `output_tokens` came from earlier attempts
     worker: str = ""
     attempt: _Attempt | None = None
 
@@ -58,7 +58,7 @@ class CallMonitor:
                 span.end({"rolltap.request_ids": [rollout.request_id for rollout in rollouts]})
 
     def attempt(self, job: Job, worker: str) -> Job:
-        """Returns the job with its place in the trace."""
+        """Notes that a job starts on `worker`. If the call is traced, the job is returned with its trace context."""
         attempt = None
         live = [self._rollouts[rollout] for rollout in job.rollouts if rollout in self._rollouts]
         if live and self._span is not NO_SPAN:
@@ -75,7 +75,7 @@ class CallMonitor:
         return job
 
     def add(self, rollout: Receiver, chunk: Chunk) -> None:
-        """The only method that runs for every chunk."""
+        """Counts a chunk's tokens. This is the only method here that runs for every chunk, so keep it cheap."""
         if count := chunk.token_count:
             progress = self._rollouts[rollout]
             if not progress.output_tokens:
@@ -84,7 +84,7 @@ class CallMonitor:
             self._metrics.output_tokens += count
 
     def leave(self, rollout: Receiver, failure: Exception | None) -> None:
-        """It is off its worker."""
+        """Notes that a rollout has left its worker."""
         progress = self._rollouts[rollout]
         if attempt := progress.attempt:
             progress.attempt = None
@@ -95,14 +95,17 @@ class CallMonitor:
                 attempt.span.end({"rolltap.output_tokens": attempt.output_tokens}, attempt.error)
 
     def move(self, rollout: Receiver, worker: str, cause: RolltapError | None) -> None:
-        """Call it before the new `attempt`."""
+        """Counts and logs a rollout's move to `worker`.
+
+        Call it before `attempt`, which replaces the old worker's name.
+        """
         name, reason = rollout.request_id, _reason(cause) or "DRAINED"
         self._metrics.failovers.labels(reason).inc()
         fields = {"request_id": name, "worker": worker, "reason": reason, "trace_id": self._span.trace_id}
         log.info("%s moves from %s to %s: %s", name, self._rollouts[rollout].worker, worker, reason, extra=fields)
 
     def end(self, rollout: Receiver, last: Chunk | None, failure: Exception | None) -> None:
-        """With neither a last chunk nor a failure, its caller has gone."""
+        """Notes a rollout's end. With neither a last chunk nor a failure, the rollout counts as cancelled."""
         self.leave(rollout, failure)
         progress, metrics = self._rollouts.pop(rollout), self._metrics
         outcome = FINISHED[last.finish_reason] if last else FAILED if failure else CANCELLED

@@ -1,4 +1,4 @@
-"""One call's life: its prompts go out to the fleet, its rollouts move when a worker fails, and its chunks gather."""
+"""Runs one call: sends its prompts to workers, moves a rollout whose worker fails, and gathers the chunks."""
 
 import hashlib
 import time
@@ -28,7 +28,7 @@ from rolltap.router.request import Prompt, Request
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.worker_pb2 import DescribeResponse
 
-# The most samples of one prompt that go to one worker together. They share a prefill.
+# The most samples of one prompt that go to a worker as one job. The samples of a job share a prefill.
 _GROUP = 256
 
 
@@ -52,13 +52,14 @@ class Dispatch:
         self._max_attempts = config.max_attempts
         self._outbox = Outbox(config.max_unread_mb)
         self._description = next((worker.description for worker in placement.able(request)), DescribeResponse())
-        self._groups: Iterator[tuple[Request, Prompt, range]] = iter(())  # not yet rollouts
+        # Groups of samples that have not been dispatched.
+        self._groups: Iterator[tuple[Request, Prompt, range]] = iter(())
         self._running: dict[RoutedRollout, Recording | None] = {}
         self._unfinished = 0
         self._tasks = Tasks(self._outbox.end)  # a dead task fails the call
 
     async def run(self, prompts: Sequence[Prompt], register: set["Dispatch"]) -> AsyncGenerator[list[Chunk], None]:
-        """It is in `register` for as long as it runs."""
+        """Yields the call's chunks, a message's worth at a time. The call stays in `register`, where aborts find it."""
         n = self._request.n
         self._unfinished = len(prompts) * n
         numbered = _counting_repeats(prompts, n) if self._request.sampling.HasField("seed") else prompts
@@ -92,7 +93,8 @@ class Dispatch:
     def deliver(self, rollout: RoutedRollout, chunk: Chunk) -> None:
         if rollout not in self._running:
             return
-        if chunk.finish_reason and "token_ids" not in chunk.arrays:  # an output that was asked for is never absent
+        # A rollout with no tokens still gets every array that was asked for, empty.
+        if chunk.finish_reason and "token_ids" not in chunk.arrays:
             chunk.arrays |= empty_arrays(output_schema(self._request.outputs, self._description))
         try:
             self._outbox.put(chunk)
@@ -119,7 +121,7 @@ class Dispatch:
         return self._placement.has_destination(request)
 
     def move(self, rollout: RoutedRollout, left: Worker, failure: RolltapError | None) -> None:
-        """Continues a rollout that is off its worker, if it can."""
+        """Continues a rollout that has left its worker, or fails the call if the rollout cannot go on."""
         if rollout not in self._running:
             return
         self._monitor.leave(rollout, failure)
@@ -133,7 +135,7 @@ class Dispatch:
             self._tasks.start(self._resume(rollout, left, failure))
 
     def _request_for(self, prompt: Prompt) -> Request:
-        """Without capture, unless the prompt is in the captured fraction."""
+        """The request for one prompt. It has no capture unless the prompt falls in the captured fraction."""
         capture = self._request.capture
         if capture is None or hooks.is_chosen(capture, prompt.lineage.session_id or new_id()):
             return self._request
@@ -147,7 +149,8 @@ class Dispatch:
                 if self._recorder and self._recorder.wants(request):
                     await self._recorder.wait_for_room(request)
                     self._recorder.send_links(request, prompt, rollouts)
-                if indices.start == 0:  # calls that arrive together all pass the first check
+                # Check the queue's limit again, since calls that arrive together all pass the first check.
+                if indices.start == 0:
                     self._placement.admit(request)
                 with self._monitor.queued(rollouts):
                     await self._placement.place(
@@ -157,6 +160,7 @@ class Dispatch:
             self.fail(failure)
 
     async def _abort_the_rest(self) -> None:
+        """Ends the rollouts that were never dispatched, as fast as the caller reads their last chunks."""
         await self._outbox.wait_for_reader()
         for request, prompt, indices in self._groups:
             for rollout in self._new_rollouts(request, prompt, indices):
@@ -202,6 +206,7 @@ class Dispatch:
                 self.fail(cause or failure)
 
     def _retire(self, rollout: RoutedRollout) -> None:
+        """Frees a rollout's place on its worker, and sends its record to telemetry."""
         if rollout.worker:
             rollout.worker.engine.cancel(rollout)
         if recording := self._running.pop(rollout):

@@ -1,4 +1,4 @@
-"""What the router counts."""
+"""The router's metrics for rollouts and workers."""
 
 from collections import Counter
 
@@ -21,7 +21,8 @@ class RolloutMetrics:
         ended = metrics.counter("rollouts", "Rollouts that have ended.", "outcome")
         self.ended = {outcome: ended.labels(outcome) for outcome in OUTCOMES}
         self.failovers = metrics.counter("failovers", "Rollouts that went on with another attempt.", "reason")
-        for reason in (*MOVABLE, "DRAINED"):  # rate() misses a series' first step
+        # Start each series at 0, or Prometheus's rate() would miss its first increase.
+        for reason in (*MOVABLE, "DRAINED"):
             self.failovers.labels(reason)
         self.queue_seconds = metrics.seconds("queue", "How long a prompt waited for a worker.")
         first = metrics.seconds("time_to_first_token", "From a call's start to a rollout's first chunk.", "stream")

@@ -1,4 +1,4 @@
-"""Names a call for the telemetry service, so that it can tell a repeat of the call from another call."""
+"""Gives a call an id, by which the telemetry service can tell a retry from a different call."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from rolltap.v1.telemetry_pb2 import Origin
 
 
 def call_origin(request: Request, prompts: Sequence[Prompt]) -> Origin:
-    """The id covers what the call asks for, so a key that is used for another request deletes nothing."""
+    """The id is a digest of the idempotency key and the request, so a key reused for another request deletes nothing."""
     if not request.idempotency_key:
         return _now(Origin())
     plain = ascii([request.idempotency_key, request.n, sorted(request.engine_options.items())]).encode()
@@ -24,7 +24,7 @@ def call_origin(request: Request, prompts: Sequence[Prompt]) -> Origin:
 
 
 def turn_origin(session_id: str, header: bytes, key: str, request_digest: bytes) -> Origin:
-    """The session's `header` tells it from a deleted session that had the same id."""
+    """The id includes the session's `header`, which tells the session from a deleted one that had the same id."""
     call_id = _digest([session_id.encode(), header, key.encode(), request_digest]) if key else ""
     return _now(Origin(session_id=session_id, call_id=call_id))
 

@@ -1,4 +1,4 @@
-"""A call's unread chunks. Engines never wait for it, so a slow reader stalls nobody else."""
+"""Holds a call's unread chunks. Engines never wait to add one, so a slow reader delays no other call."""
 
 import asyncio
 import time
@@ -9,14 +9,14 @@ from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REPLY_BYTES, MIB
 from rolltap._wire.chunks import Chunk
 
-# A chunk's arrays keep alive the whole message that they came in, with other calls' data. Once the reader is this
-# many seconds behind, chunks are copied, so that what is counted is what is held.
+# A chunk's arrays are views that keep the worker's whole message in memory, other calls' data included. Once the reader
+# is this many seconds behind, new chunks are copied, so that the counted bytes match the memory in use.
 _COPY_AFTER = 0.5
 
 
 @dataclass(slots=True)
 class _Message:
-    """Chunks that fit one message, or a single larger one."""
+    """Chunks that fit in one reply together, or a single chunk that is larger than a reply."""
 
     chunks: list[Chunk]
     nbytes: int
@@ -34,7 +34,7 @@ class Outbox:
         self._taken = asyncio.Event()
 
     def put(self, chunk: Chunk) -> None:
-        """Raises SLOW_READER past the limit."""
+        """Adds a chunk. Raises SLOW_READER if the unread bytes are over the limit."""
         if self._bytes > self._limit:
             message = f"over {self._limit // MIB} MiB of output is unread (--max-unread-mb): read the stream faster"
             raise errors.error("SLOW_READER", message)
@@ -51,12 +51,12 @@ class Outbox:
         self._bytes += size
 
     def end(self, failure: Exception | None = None) -> None:
-        """The reader still gets what is here, and then the failure."""
+        """Ends the call. The reader gets the chunks that remain, and then the first failure, if there was one."""
         self._ended, self._failure = True, self._failure or failure
         self._changed.set()
 
     async def take(self) -> list[Chunk]:
-        """The next message's chunks, or nothing at the end."""
+        """Waits for the next reply's chunks. Returns an empty list when the call has ended."""
         while not self._messages and not self._ended:
             self._changed.clear()
             await self._changed.wait()
@@ -70,7 +70,7 @@ class Outbox:
         return message.chunks
 
     async def wait_for_reader(self) -> None:
-        """Holds back a call's next prompts while its reader is well behind."""
+        """Waits while over an eighth of the limit is unread, so that a slow reader delays the call's next prompts."""
         while self._bytes > self._limit // 8:
             self._taken.clear()
             await self._taken.wait()

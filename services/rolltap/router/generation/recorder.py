@@ -1,4 +1,4 @@
-"""Tells the telemetry service what each recorded rollout was, and which rows it should have."""
+"""Sends the telemetry service a record of each rollout: its tokens, and which activation rows it should have."""
 
 import asyncio
 import logging
@@ -38,12 +38,13 @@ from rolltap.v1.telemetry_pb2 import (
 
 log = logging.getLogger(__name__)
 
-# While this many finished rollouts wait to be scored, prompts that could add to them do not start.
+# While this many finished rollouts wait for their activations to be recomputed, no new prompt that allows recomputation
+# starts.
 MAX_BACKLOG = 4096
-# Seconds that those get before a pause or an update, and before the router stops.
+# How long to wait for that backlog before a pause or a weight update, and before the router stops.
 _BACKLOG_SECONDS, _CLOSING_SECONDS = 30, 10
 _MAX_REMEMBERED = 65_536
-# Seconds that a turn waits to hear whether its parent was deleted.
+# How long a session's turn waits for the telemetry service to say whether the parent turn was deleted.
 _CHECK_SECONDS = 2
 _WARNING_SECONDS = 60
 
@@ -54,9 +55,9 @@ class Recorder:
         self.rescorer = Rescorer(placement, config)
         self.tasks = Tasks(stops_service("a task that recomputes activations"))
         self.backlog: set[asyncio.Task[None]] = set()
-        # The latest session turns that allowed recomputation and got their rows, by request id.
+        # Request ids of recent session turns that allowed recomputation and whose activation rows have been made.
         self.settled: OrderedDict[str, None] = OrderedDict()
-        # The latest session turns whose links this router has sent, by request id.
+        # Request ids of recent session turns whose links this router has sent.
         self.linked: OrderedDict[str, None] = OrderedDict()
         self._credentials = config.access.calling
         self._channel = open_channel(str(config.telemetry), self._credentials.tls, aio=True)
@@ -65,10 +66,14 @@ class Recorder:
         self._next_warning = 0.0
 
     def wants(self, request: Request) -> bool:
-        """A scoring samples nothing, so it is recorded only for its activations."""
+        """Whether a request is recorded.
+
+        A scoring request samples nothing, so it is recorded only if it has capture.
+        """
         return request.capture is not None or (self._record_all and not request.scoring)
 
     async def wait_for_room(self, request: Request) -> None:
+        """Waits until the queue for telemetry has room, and also the backlog if the request may add to it."""
         while self.sender.full or (request.may_recompute and len(self.backlog) >= MAX_BACKLOG):
             if self.sender.full and time.monotonic() >= self._next_warning:
                 self._next_warning = time.monotonic() + _WARNING_SECONDS
@@ -76,7 +81,7 @@ class Recorder:
             await asyncio.sleep(0.05)
 
     async def finish_backlog(self, seconds: float = _BACKLOG_SECONDS) -> None:
-        """Waits for the rollouts that have ended so far, while the weights that sampled them are still there."""
+        """Waits until finished rollouts' activations are recomputed, which needs the weights that sampled them."""
         if self.backlog:
             await asyncio.wait(self.backlog, timeout=seconds)
 
@@ -86,7 +91,10 @@ class Recorder:
         await self._channel.close()
 
     async def is_shareable(self, session_id: str, request_ids: Sequence[str]) -> bool:
-        """False if these turns of one exchange were deleted or have expired. A turn does not wait out an outage."""
+        """Whether the stored rows of one exchange's turns can be shared: False if they were deleted or have expired.
+
+        If the telemetry service does not answer in time, the result is True, so that an outage does not hold up a turn.
+        """
         request = CheckSharingRequest(
             request_ids=request_ids, session_id=session_id, request_time=id_time(request_ids[0])
         )
@@ -100,12 +108,15 @@ class Recorder:
         return CheckSharingResponse.FromString(reply).shareable
 
     def note_stored_turn(self, request: Request, request_id: str) -> None:
-        """Has the telemetry service delete the other tries of a turn, now that its session has stored this one."""
+        """Tells the telemetry service which try of a turn the session stored, so that the other tries are deleted."""
         if self.wants(request) and request.origin and request.origin.call_id:
             self.sender.send_stored_turn(request_id, request.origin)
 
     def send_links(self, request: Request, prompt: Prompt, rollouts: Sequence[Receiver]) -> None:
-        """Call it before a job waits for a worker, so that a deletion meanwhile spares the rows that it will share."""
+        """Tells the telemetry service which other rollouts' rows these rollouts will share.
+
+        Call this before the job waits for a worker, so that a deletion during the wait keeps those rows.
+        """
         if request.capture is None or request.origin is None:
             return
         lineage, window = prompt.lineage, hooks.window(request.capture, len(prompt.token_ids))
@@ -123,7 +134,7 @@ class Recorder:
                 _remember(self.linked, link.request_id)
 
     def begin(self, job: Job, worker: Worker) -> list["Recording"]:
-        """One for each of the job's rollouts."""
+        """Starts a Recording for each of the job's rollouts."""
         if job.request.capture is None:
             return [Recording(self, job, rollout, worker, (), range(0)) for rollout in job.rollouts]
         capturing = worker if worker.captures else self._placement.able(job.request.rescoring)[0]
@@ -133,7 +144,7 @@ class Recorder:
 
 
 class Recording:
-    """Keeps one rollout's chunks until it ends, and then its record until a worker has stored its rows."""
+    """Keeps one rollout's chunks until the rollout ends, and then its record until a worker has stored its rows."""
 
     def __init__(
         self,
@@ -170,7 +181,7 @@ class Recording:
         self._sibling_rows = _sibling_rows(job.prompt, window, job.rollouts[0], rollout)
 
     def move(self, worker: Worker, valid_end: int) -> None:
-        """A new attempt captures every row again, since any of the last one's may be lost."""
+        """Notes a new attempt on `worker`. It captures every row again, since the last attempt's rows may be lost."""
         self._record.workers.append(worker.url)
         self._record.attempt_ends.append(valid_end)
         self._worker, self._sibling_rows = worker, None
@@ -180,7 +191,7 @@ class Recording:
         self._chunks.append(chunk.copy())
 
     def send(self) -> None:
-        """A rollout that was cut short is recorded as far as it got."""
+        """Sends the record, or first has the activations recomputed. A rollout that was cut short keeps its tokens."""
         record, arrays = self._record, join_arrays(self._chunks)
         if not len(arrays.get("token_ids", ())):
             return
@@ -235,7 +246,7 @@ class Recording:
             _remember(recorder.settled, record.request_id)
 
     def _send_without_rows(self, why: str) -> None:
-        """The record lists no hook, so a read fails at once."""
+        """Sends the record with no activation hooks, so that a read of them fails at once and does not wait."""
         name = self._record.request_id
         log.warning("%s has no activations: %s", name, why, extra={"request_id": name})
         self._recorder.settled.pop(self._record.request_id, None)
@@ -251,7 +262,7 @@ class Recording:
             raise
 
     async def _replace_lost_rows(self) -> None:
-        """Rows that did arrive still win."""
+        """Recomputes the rows of a rollout whose worker died. Rows that the worker did store take precedence."""
         try:
             await self._rescore()
         except RolltapError as failure:
@@ -281,7 +292,7 @@ class Recording:
 
 
 def _sibling_rows(prompt: Prompt, window: range, first: Receiver, rollout: Receiver) -> SharedRows | None:
-    """The worker stores the prompt's rows under the first rollout of a job alone."""
+    """The prompt rows that `rollout` shares with `first`. A worker stores them only under a job's first rollout."""
     start, end = max(window.start, prompt.lineage.capture_start), min(window.stop, len(prompt.token_ids))
     if rollout is first or start >= end:
         return None
@@ -289,7 +300,7 @@ def _sibling_rows(prompt: Prompt, window: range, first: Receiver, rollout: Recei
 
 
 def _for_log(failure: RolltapError) -> str:
-    """A worker's own message may quote the prompt, so its failures are logged by their reason."""
+    """Describes a failure for the log. A worker's message may quote the prompt, so only its reason is given."""
     return f"the scoring failed with {failure.reason}" if failure.reason in CODES else str(failure)
 
 

@@ -1,4 +1,4 @@
-"""Checks that a worker's chunks hold what was asked for, from the arrays' shapes and the masks' sizes."""
+"""Checks that a worker's chunks hold the arrays that were asked for. It reads only shapes and the masks' sizes."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -20,7 +20,7 @@ class BadReply(Exception):
 
 
 class ReplyShapes:
-    """The arrays that answer a request, with the shape of a row of each, by what they have a row for."""
+    """A request's schema, as each array's name and row shape, grouped by axis. The rollouts of one job share it."""
 
     def __init__(self, request: Request, worker: DescribeResponse) -> None:
         schema = output_schema(request.outputs, worker)
@@ -29,13 +29,14 @@ class ReplyShapes:
             [(name, row) for name, (kind, row) in schema.items() if kind.axis is axis]
             for axis in (Axis.OUTPUT, Axis.SURVIVOR, Axis.PASS)
         )
-        # The last shapes that passed and would pass in any chunk of any of the rollouts, and their number of tokens.
+        # The last shapes that passed the check, and their number of tokens. They are kept only if they would pass in
+        # any chunk of the job, so that the next chunk with the same shapes needs no check.
         self.sound: Mapping[str, Shape] | None = None
         self.sound_tokens = 0
 
 
 class ReplyCheck:
-    """Follows one rollout."""
+    """Checks the chunks of one attempt at one rollout, in order."""
 
     __slots__ = ("_expected", "_passes_due", "_scored", "_tokens", "next_pass")
 
@@ -44,7 +45,7 @@ class ReplyCheck:
         self._scored = None if prompt.scored is None else len(prompt.scored)
         self._tokens = 0
         self.next_pass = request.outputs.routed_experts_start
-        # Passes that are due with the next token. They may come ahead of it.
+        # How many rows of forward passes must have come by the next token. They may come in earlier chunks.
         self._passes_due = len(prompt.token_ids) - request.outputs.routed_experts_start
 
     def check(self, chunk: Chunk) -> None:

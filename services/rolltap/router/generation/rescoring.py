@@ -1,4 +1,4 @@
-"""Makes a finished rollout's activation rows, by having a worker that captures score it on the same weights."""
+"""Recomputes a finished rollout's activations, by scoring its tokens on a capturing worker with the same weights."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from rolltap.router.engines.base import Job
 from rolltap.router.fleet.placement import Need, Placement
 from rolltap.router.fleet.worker import Worker
 
-# Seconds that a rollout waits for a worker that had its weights and is down.
+# How many seconds a rollout waits for a worker that has the right weights but is down.
 _PATIENCE = 60
 
 
@@ -20,12 +20,17 @@ class Rescorer:
     def __init__(self, placement: Placement, config: RouterConfig) -> None:
         self._placement = placement
         self._config = config
-        self._turn = asyncio.Lock()  # or the placement would look through the whole backlog at every change
+        # Only one rollout queues at a time, or the placement would scan the whole backlog at every change.
+        self._turn = asyncio.Lock()
 
     async def score(
         self, job: Job, request_id: str, version: str, left: Worker, begin: Callable[[Worker], int]
     ) -> None:
-        """Raises if it gives up. `begin` hears of each attempt, and returns its number."""
+        """Scores a rollout on the weights `version`, with retries. Raises RolltapError when it gives up.
+
+        `left` is the worker that the rollout last ran on. `begin` is called at each attempt, and returns the attempt's
+        number.
+        """
         since, failures = time.monotonic(), 0
         while True:
             scoring = _Scoring(replace(job, weight_version=version), request_id, begin)
@@ -55,7 +60,7 @@ class Rescorer:
 
 
 class _Scoring:
-    """One attempt. It is a rollout whose output nobody needs."""
+    """One attempt at scoring. An engine sees it as a rollout, but its chunks are discarded."""
 
     sample_index = 0
     captured = True
@@ -86,4 +91,4 @@ class _Scoring:
             self.ended.set_exception(failure)
 
     def leave(self) -> None:
-        """It is short, so it stays."""
+        """Does nothing: a scoring is short, so it finishes on a draining worker."""

@@ -1,4 +1,4 @@
-"""One rollout inside the router: what a worker's chunks need before the caller gets them, and how it goes on."""
+"""One rollout in the router. It checks a worker's chunks, adds their text, and can continue on another worker."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,6 +20,8 @@ from rolltap.v1.generation_pb2 import FinishReason, Outputs, Sampling
 
 
 class Owner(Protocol):
+    """The call that a rollout belongs to."""
+
     def deliver(self, rollout: "RoutedRollout", chunk: Chunk) -> None: ...
 
     def fail(self, failure: Exception) -> None: ...
@@ -30,7 +32,7 @@ class Owner(Protocol):
 
 
 class RoutedRollout:
-    _job: Job  # these two are the latest attempt's
+    _job: Job  # `_job` and `_check` belong to the latest attempt
     _check: ReplyCheck
 
     def __init__(self, owner: Owner, request: Request, index: int, prompt: Prompt, vocabulary: Vocabulary) -> None:
@@ -43,14 +45,18 @@ class RoutedRollout:
         self._request = request
         self._index = index
         self._prompt = prompt
-        self._output: list[int] = []  # delivered, in case it has to go on with another worker
+        self._output: list[int] = []  # the tokens delivered so far, from which another worker would continue
         self._started = self._aborted = self._leaving = False
         self._vocabulary = vocabulary
         self._decoder = vocabulary.decoder(request.shown_tokens)
         self._stops = StopScanner(request.sampling.stop, request.spelled_stops) if request.sampling.stop else None
 
     def begin(self, job: Job, worker: Worker, shapes: ReplyShapes) -> None:
-        """`job` lists no rollouts: in a cycle, this one would stay in memory until a full collection."""
+        """Starts an attempt on `worker`.
+
+        `job` must list no rollouts: a reference cycle would keep this rollout in memory until a full garbage
+        collection.
+        """
         self.worker, self._job, self._leaving = worker, job, False
         self._check = ReplyCheck(job.request, job.prompt, shapes)
 
@@ -86,7 +92,10 @@ class RoutedRollout:
             self._owner.fail(fault)
 
     def leave(self) -> None:
-        """Moves to another worker with all that this one has sampled. If there is no other, it stays."""
+        """Moves to another worker, keeping the tokens sampled so far.
+
+        If no other worker can take it, the rollout stays.
+        """
         if (
             self.worker
             and not self._leaving
@@ -103,20 +112,20 @@ class RoutedRollout:
             self.end(ABORT)
 
     def end(self, reason: FinishReason) -> None:
-        """Ends it without a worker."""
+        """Ends a rollout that is on no worker, with a last chunk that has no tokens."""
         chunk = Chunk(self._index, finish_reason=reason)
         self._add_text(chunk)
         self._deliver(chunk)
 
     def is_whole(self, context_length: int) -> bool:
-        """Whether it has every token, though its worker did not live to say so."""
+        """Whether the rollout has reached its full length, although its worker failed before sending a finish reason."""
         scored, room = self._prompt.scored, context_length - len(self._prompt.token_ids)
         return len(self._output) >= (
             min(self._request.sampling.max_tokens or room, room) if scored is None else len(scored)
         )
 
     def continuation(self) -> Job:
-        """The next attempt. It keeps the rollout's random stream, so it samples what the last would have."""
+        """The job for the next attempt. It keeps the rollout's random stream, so a move changes no sample."""
         done, request, prompt = len(self._output), self._request, self._prompt
         sampling, outputs = Sampling(), Outputs()
         sampling.CopyFrom(request.sampling)
@@ -150,7 +159,8 @@ class RoutedRollout:
             self._started, chunk.request_id = True, self.request_id
             chunk.captured = self.captured and bool(chunk.token_count or not chunk.finish_reason)
             chunk.arrays |= {"prompt_token_ids": self._prompt.token_ids}
-        # After a move, the worker's prompt has output tokens too.
+        # After a move, the worker's prompt includes earlier output, which the caller must not see counted as cached
+        # prompt.
         if chunk.cached_tokens and chunk.cached_tokens > len(self._prompt.token_ids):
             chunk.cached_tokens = len(self._prompt.token_ids)
         self._owner.deliver(self, chunk)
@@ -158,7 +168,7 @@ class RoutedRollout:
     def _add_text(self, chunk: Chunk) -> None:
         token_ids = chunk.token_ids
         shown = token_ids[:-1] if chunk.finish_reason == STOP and not self._request.keeps_stop_token else token_ids
-        try:  # looking up a token's text checks its id too
+        try:  # decoding raises IndexError for an id outside the vocabulary; the last token may not be decoded
             if token_ids and token_ids[-1] >= self._vocabulary.size:
                 raise IndexError
             if self._stops is None:
@@ -187,7 +197,10 @@ class RoutedRollout:
             yield stops.flush() + self._decoder.decode([], last=True)
 
     def _keeps(self, stop: str) -> bool:
-        """Whether the text includes this stop string. One that is just a special token counts as a stop token."""
+        """Whether the text includes this stop string.
+
+        A stop string that is one special token counts as a stop token.
+        """
         if stop in self._vocabulary.special_ids:
             return self._request.keeps_stop_token and stop in self._request.shown_tokens
         return self._request.keeps_stop_string

@@ -7,19 +7,19 @@ from rolltap.router.parsing.markers import MarkerScanner
 
 
 class StopScanner:
-    """Passes on a rollout's text, a token at a time, as soon as it cannot be the start of a stop string.
+    """Takes a rollout's text a token at a time, and releases it as soon as it cannot be the start of a stop string.
 
-    The text leaves out special tokens. So a stop string that holds one is also looked for in the *spelled* output,
-    which has them. Other stop strings are not, or "end" would be found in "<|im_end|>".
+    The text leaves out special tokens. So a stop string that contains a special token is also looked for in the
+    *spelled* output, which includes them. Other stop strings are not, or "end" would be found in "<|im_end|>".
     """
 
     def __init__(self, stops: Sequence[str], spelled_stops: Sequence[str]) -> None:
         self._in_text = MarkerScanner(stops)
         self._in_spelled = MarkerScanner(spelled_stops) if spelled_stops else None
         self._unsent = ""
-        # For each character that `_in_spelled` holds, whether the text has it.
+        # For each character that `_in_spelled` holds back, whether that character is also in the text.
         self._held_is_text: deque[bool] = deque()
-        # How many characters of `_unsent` each scanner has settled.
+        # How many characters of `_unsent` each scanner has settled, that is, ruled out as the start of a stop string.
         self._settled_in_text = self._settled_in_spelled = 0
 
     def feed(self, text: str, hidden: str = "") -> tuple[str, str | None]:
@@ -38,7 +38,7 @@ class StopScanner:
         spelled, spelled_stop, spelled_rest = self._in_spelled.feed(text + hidden)
         self._settled_in_spelled += sum(self._held_is_text.popleft() for _ in spelled)
 
-        # As in one scanner, the string that ends first wins, and then the one that starts first.
+        # As within a MarkerScanner, the stop string that ends first wins, and in a tie the one that starts first.
         matches = [
             (-len(after), start, found)
             for after, start, found in (
@@ -57,5 +57,5 @@ class StopScanner:
         return settled, None
 
     def flush(self) -> str:
-        """Returns the text that is held, because the rollout has ended."""
+        """Returns the text that is still held back. Call it when the rollout has ended."""
         return self._in_text.flush() if self._in_spelled is None else self._unsent

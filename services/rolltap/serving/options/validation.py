@@ -1,4 +1,4 @@
-"""Checks of generation requests. The router makes them before any work starts, and a worker makes them again."""
+"""Checks the values in a generation request. The router does so before any work starts, and a worker does so again."""
 
 import math
 from collections.abc import Mapping

@@ -1,7 +1,7 @@
-"""A chunk's arrays as they lie in a worker's message.
+"""A chunk's arrays, left as bytes in the worker's message.
 
-The chunks of a step mostly have the same shapes. What follows from the shapes is worked out once, in a Layout, so that
-the router can check, count and forward a streamed token without making an array.
+Most chunks of a step have the same shapes. A Layout computes the offsets for those shapes once, so that the router can
+check, count and forward a streamed token without making an array.
 """
 
 import math
@@ -17,12 +17,12 @@ from rolltap._wire.tensors import Array, Shape
 class Place(NamedTuple):
     shape: Shape
     dtype: np.dtype[Any]
-    start: int  # these two are in bytes, from the start of the first array
+    start: int  # `start` and `end` are byte offsets from the start of the chunk's first array
     end: int
 
 
 class Layout:
-    """Arrays that lie end to end."""
+    """The offsets of a chunk's arrays, which follow each other without padding."""
 
     def __init__(self, arrays: Iterable[tuple[str, Shape, np.dtype[Any]]]) -> None:
         self.shapes: dict[str, Shape] = {}
@@ -37,7 +37,7 @@ class Layout:
 
 
 class Packed(Mapping[str, Array]):
-    """Each array is made when it is asked for, as a read-only view."""
+    """A chunk's arrays by name, at `start` in `data`. Each lookup makes a read-only view."""
 
     __slots__ = ("data", "layout", "start")
 

@@ -1,4 +1,4 @@
-"""Encodes chunks for callers. Like worker_steps.py, it leaves large arrays to be copied once, by a `bytes.join`."""
+"""Encodes chunks for the router's callers, as pieces that one `bytes.join` copies into the reply."""
 
 import math
 import struct
@@ -69,7 +69,7 @@ def _head(index: int, finish_reason: FinishReason, weight_version: str, cached_t
 
 @lru_cache(maxsize=4096)
 def _tensor_field(name: str, shape: Shape) -> tuple[bytes, np.dtype[Any], int]:
-    """All of a RolloutChunk's tensor field but the data itself, the data's dtype, and the whole field's size."""
+    """For a tensor field of RolloutChunk: the bytes before its data, the data's dtype, and the whole field's size."""
     dtype = ARRAYS[name].dtype
     size = math.prod(shape) * dtype.itemsize
     inner = Tensor(dtype=DATA_TYPES[dtype], shape=shape).SerializeToString()
@@ -80,7 +80,10 @@ def _tensor_field(name: str, shape: Shape) -> tuple[bytes, np.dtype[Any], int]:
 
 @lru_cache(maxsize=4096)
 def _template(number: int, layout: Layout, head_size: int, text_size: int) -> tuple[bytes, _Split]:
-    """A chunk's field with a %b for its head, its text and each array, and a function that gives the arrays' bytes."""
+    """Returns a bytes template for a whole chunk, and a function that splits the packed data into each array's bytes.
+
+    The template has a %b for the head, for the text and for each array.
+    """
     openings = [_text_opening(text_size), *(_tensor_field(name, shape)[0] for name, shape in layout.shapes.items())]
     size = head_size + text_size + layout.nbytes + sum(map(len, openings))
     template = b"".join(each.replace(b"%", b"%%") + b"%b" for each in [field_opening(number, size), *openings])

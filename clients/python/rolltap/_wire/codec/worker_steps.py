@@ -1,7 +1,7 @@
-"""The messages from a worker to its router, framed around arrays that are never parsed or re-encoded.
+"""Encodes and decodes the messages from a worker to its router, without parsing or re-encoding their arrays.
 
-A large array arrives as a view of the received message, and leaves as a piece of one `bytes.join`. That join is its
-only copy on a hop, and gRPC needs it. The generated classes would copy each array four times.
+A large array arrives as a view of the received message, and leaves as a piece of one `bytes.join`. That join is the
+array's only copy on a hop, and gRPC needs it. The generated classes would copy each array four times.
 """
 
 from collections.abc import Iterable, Sequence
@@ -73,12 +73,13 @@ def unpack_step(data: bytes) -> tuple[list[Chunk], Sequence[Failure]]:
 
 
 def _description(chunk: Chunk) -> tuple[FinishReason, str, int, list[tuple[str, Shape]]]:
+    """What consecutive chunks must have in common to share one WorkerChunk."""
     return chunk.finish_reason, chunk.weight_version, chunk.cached_tokens, [*chunk.shapes.items()]
 
 
 @lru_cache(maxsize=4096)
 def _layout(*arrays: tuple[Any, ...]) -> Layout:
-    """Each array is given as its name and then its shape."""
+    """The shared Layout for these arrays. Each argument is an array's name followed by the sizes of its axes."""
     shapes = {}
     for name, *shape in arrays:
         if name not in ARRAYS:

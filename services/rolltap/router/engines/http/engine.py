@@ -1,4 +1,4 @@
-"""An engine that speaks HTTP: one request and one task for each rollout. A adapter knows the routes and the JSON."""
+"""The engine for a stock HTTP server, with a request and a task for each rollout. An Adapter knows the server's API."""
 
 import asyncio
 import logging
@@ -29,7 +29,10 @@ ABORT_SECONDS = 3.0  # how long an aborted rollout waits for the worker's last t
 
 
 class Adapter(Protocol):
-    """One kind of server. It is made anew each time that the server comes up. What has no text is as in Engine."""
+    """The routes and JSON of one kind of server. A new adapter is made each time that the server comes up.
+
+    The methods that have no docstring are as in Engine.
+    """
 
     kind: str
 
@@ -37,15 +40,18 @@ class Adapter(Protocol):
         """Whether the server is of this kind."""
 
     async def describe(self) -> DescribeResponse:
-        """Fails unless the server is healthy. It has succeeded before anything below is called."""
+        """Fails unless the server is healthy. The methods below are called only after this has succeeded."""
 
     def check_request(self, request: Request) -> None: ...
 
     def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
-        """One rollout's chunks, up to one with a finish reason. `name` is 32 hex digits, new for each attempt."""
+        """Yields one rollout's chunks, the last with a finish reason. `name` is 32 hex digits, new for each attempt."""
 
     async def abort(self, name: str) -> bool:
-        """True if `generate` will now end by itself. Its connection is closed otherwise, and also on a cancel."""
+        """Asks the server to end a rollout. Returns True if `generate` will then end by itself.
+
+        Otherwise, and also when the rollout is cancelled, the engine closes the rollout's connection.
+        """
 
     async def pause(self, mode: PauseMode) -> None: ...
 
@@ -54,7 +60,7 @@ class Adapter(Protocol):
     async def flush_cache(self) -> None: ...
 
     async def update_weights(self, source: WeightsSource) -> None:
-        """`source` has a folder."""
+        """Loads the weights in `source.folder`, which is always set."""
 
 
 _ADAPTERS: Sequence[Callable[[Transport], Adapter]] = (SglangAdapter, VllmAdapter)
@@ -62,6 +68,8 @@ _ADAPTERS: Sequence[Callable[[Transport], Adapter]] = (SglangAdapter, VllmAdapte
 
 @dataclass
 class _Run:
+    """One rollout's request to the server."""
+
     adapter: Adapter
     task: asyncio.Task[None] = field(init=False)
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -126,7 +134,7 @@ class HttpEngine:
     def disconnect(self, why: str) -> None:
         self.connected, self._was_down = False, True
         for rollout in list(self._runs):
-            if rollout in self._runs:  # one's failure may cancel others
+            if rollout in self._runs:  # one rollout's failure may cancel others of its call
                 self.cancel(rollout)
                 rollout.fail(self._transport.lost(why))
 
@@ -187,11 +195,13 @@ class HttpEngine:
             rollout.fail(failure)
 
     async def _stop(self, run: _Run) -> None:
+        """Tells the server to stop a rollout whose output is not wanted. A server that does not answer is ignored."""
         with suppress(RolltapError, TimeoutError):
             async with asyncio.timeout(ABORT_SECONDS):
                 await run.adapter.abort(run.name)
 
     async def _abort(self, rollout: Receiver, run: _Run) -> None:
+        """Aborts a rollout on the server. If no last chunk comes within ABORT_SECONDS, it makes an empty one."""
         with suppress(RolltapError, TimeoutError):
             async with asyncio.timeout(ABORT_SECONDS):
                 if await run.adapter.abort(run.name):

@@ -1,4 +1,4 @@
-"""JSON and server-sent events over HTTP to one worker. Every failure leaves here as a RolltapError."""
+"""Exchanges JSON and server-sent events with one worker over HTTP. Every failure is raised as a RolltapError."""
 
 import asyncio
 import functools
@@ -18,18 +18,18 @@ from rolltap.router.model.hf_config import describe_model, load_config
 from rolltap.serving.process.startup import StartupError
 from rolltap.v1.worker_pb2 import DescribeResponse
 
-MAX_REPLY_BYTES = 1 << 31  # of one reply or event, which may hold a long rollout's every expert row
+MAX_REPLY_BYTES = 1 << 31  # for one reply or event, which may hold every expert row of a long rollout
 _ERROR_BYTES = 1 << 14
 _DENIALS = (401, 403)
 _CONNECT_SECONDS = 10
-_IDLE_SECONDS = 3  # both engines close a connection that has idled for 5
+_IDLE_SECONDS = 3  # SGLang and vLLM both close a connection that has been idle for 5 seconds
 
 _describe_model = functools.lru_cache(maxsize=16)(describe_model)
 _load_config = functools.lru_cache(maxsize=16)(load_config)
 
 
 def token_count(value: Any) -> int:
-    """Use it inside `Transport.reading`."""
+    """Reads a number of tokens from a reply. Call it inside `Transport.reading`, which handles its ValueError."""
     if not 0 <= (count := int(value)) < 1 << 31:
         raise ValueError(f"{count} is not a number of tokens")
     return count
@@ -51,7 +51,11 @@ class Transport:
         self._session: aiohttp.ClientSession | None = None
 
     async def model_config(self, reported: str) -> DescribeResponse:
-        """A new description from the router's --model, or else from the first readable name that the worker gave."""
+        """Returns a new description of the model, made from its config files.
+
+        The model is the router's --model if that is set, and otherwise the first name that the worker reported and that
+        could be loaded.
+        """
         name = self._model or reported
         description = DescribeResponse()
         try:
@@ -63,7 +67,7 @@ class Transport:
         return description
 
     async def status(self, path: str) -> int:
-        """The status of a GET, whatever it is, unless it refuses the token."""
+        """Returns the status of a GET. The only statuses that raise are those that refuse the router's token."""
         async with self._open("GET", path, None) as response:
             await self._start_of(response)
             if response.status in _DENIALS:
@@ -109,8 +113,8 @@ class Transport:
         return errors.error("BAD_WORKER_REPLY", message, field=field, worker=self.url)
 
     def refusal(self, status: int, message: str) -> RolltapError:
-        """The error for an HTTP status, which may also come inside a stream. Its metadata has `status`."""
-        if status in _DENIALS:  # no fault of the caller's; and the worker's words may quote the token
+        """The error for an HTTP status, whether of a response or inside a stream. The metadata has the `status`."""
+        if status in _DENIALS:  # this is not the caller's fault, and the worker's message may quote the token
             return self.lost(f"it answered {status}: check --engine-token")
         reason = {429: "OVERLOADED", 502: "WORKER_LOST", 503: "WORKER_LOST"}.get(status)
         return errors.error(
@@ -123,7 +127,7 @@ class Transport:
 
     @contextmanager
     def reading(self, field: str) -> Iterator[None]:
-        """Blames the worker, and names the field, when a part of a reply is not of the form that the code expects."""
+        """Turns an exception from reading a malformed reply into BAD_WORKER_REPLY, with the name of the field."""
         try:
             yield
         except KeyError as fault:

@@ -1,1 +1,1 @@
-"""Where each of a request's `engine_options` goes, or why it is refused."""
+"""Decides where in an engine's request each of the `engine_options` goes, or why it is refused."""

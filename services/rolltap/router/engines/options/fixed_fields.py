@@ -1,8 +1,8 @@
-"""Request fields of OpenAI, vLLM and SGLang that no engine could honour on the router's behalf.
+"""Request fields of OpenAI, vLLM and SGLang that no engine can honour behind the router.
 
-An engine gets token ids and returns token ids. So it would ignore a field about the prompt, the text or the reply's
-shape. A route that honours such a field declares it. Anywhere else, `engine_options` included, the field passes only
-with a value that asks for nothing.
+An engine gets token ids and returns token ids, so it would ignore a field about the prompt, the text or the reply's
+shape. An HTTP route that honours such a field declares it. Anywhere else, `engine_options` included, the field is
+accepted only with a neutral value: one that asks for nothing.
 """
 
 from collections.abc import Iterable, Mapping
@@ -12,19 +12,19 @@ from rolltap._wire.errors import unsupported
 
 
 class Fixed(NamedTuple):
-    """Why a field is refused, and the values that pass, besides null."""
+    """Why a field is refused, and the neutral values that are accepted. Null is always accepted."""
 
     reason: str
     neutral: tuple[Any, ...] = ()
 
 
 def fixed(reason: str, names: Iterable[str] = (), /, **neutral: tuple[Any, ...]) -> dict[str, Fixed]:
-    """Fields with one reason. Those in `names` have no neutral value."""
+    """Table entries that share a reason. The fields in `names` have no neutral value, and keywords give the others'."""
     return {name: Fixed(reason, neutral.get(name, ())) for name in (*names, *neutral)}
 
 
 def check_fixed(values: Mapping[str, Any], table: Mapping[str, Fixed], path: str = "{}") -> None:
-    """`path` makes an error's field from a name."""
+    """Refuses the first field in `table` that has no neutral value here. `path` formats its name for the error."""
     for name in sorted(values.keys() & table.keys()):
         if values[name] is not None and values[name] not in table[name].neutral:
             raise unsupported(path.format(name), table[name].reason)

@@ -1,4 +1,4 @@
-"""The request fields that SGLang 1.0.1 and vLLM 0.36 document, by what the router does with each.
+"""The request fields that SGLang 1.0.1 and vLLM 0.36 document, grouped by what the router does with them.
 
 Both engines ignore a field that they do not know or that is in the wrong place. So a documented name is either put
 where the engine reads it, or refused.
@@ -18,7 +18,7 @@ class OptionNames:
     engine: str
     body: frozenset[str]  # at the top of the request
     params: frozenset[str]  # in its `sampling_params`
-    aliases: Mapping[str, str]  # other names for those
+    aliases: Mapping[str, str]  # maps another name for an option to this engine's name
 
 
 def _names(*lines: str) -> frozenset[str]:
@@ -37,7 +37,7 @@ SGLANG = OptionNames(
     ),
     params=_names(
         "min_new_tokens json_schema regex ebnf structural_tag stop_regex custom_params watermark stream_interval",
-        "repetition_penalty",  # it differs from rolltap's, so it is not rolltap's field here
+        "repetition_penalty",  # SGLang's leaves out the prompt, so it is an engine option and not rolltap's field
     ),
     aliases={"min_tokens": "min_new_tokens"},
 )
@@ -55,14 +55,14 @@ VLLM = OptionNames(
     aliases={"min_new_tokens": "min_tokens", "vllm_xargs": "extra_args"},
 )
 
-# rolltap sets these from its own fields, under one engine's name or the other's.
+# The options that rolltap sets from its own fields, under SGLang's and vLLM's names.
 OURS = frozenset(Sampling.DESCRIPTOR.fields_by_name) | _names(
     "n max_new_tokens sampling_seed stream stream_options output_mode detokenize token_ids content_parts",
     "return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64",
 )
 
 _NOT_READ = "the route that the router calls does not read it"
-# No engine can honour these behind the router.
+# The options that no engine can honour behind the router.
 UNAVAILABLE = {
     **FIXED_FIELDS,
     **fixed(
@@ -72,10 +72,11 @@ UNAVAILABLE = {
         length_penalty=(1,),
     ),
     **fixed(_NOT_READ, ("guided_decoding_backend", "output_kind"), logits_processors=([],), flat_logprobs=(False,)),
-    **fixed("the router makes the text", spaces_between_special_tokens=(True, False)),  # neither changes it
+    **fixed("the router makes the text", spaces_between_special_tokens=(True, False)),  # neither value changes the text
 }
 
-# The values with which a documented option asks for nothing. Clients send them, so every kind of worker takes them.
+# For each documented option, the values that ask for nothing. Clients send such values by default, so every kind of
+# worker accepts them.
 IDLE: Mapping[str, tuple[object, ...]] = {
     **{name: entry.neutral for name, entry in UNAVAILABLE.items()},
     **dict.fromkeys(("min_tokens", "min_new_tokens", "priority"), (0,)),
@@ -87,7 +88,8 @@ IDLE: Mapping[str, tuple[object, ...]] = {
     "watermarking": (False,),
 }
 
-# These depend on the output so far, and an engine would take the tokens of an earlier attempt for prompt.
+# The options that depend on the output so far. They cannot move with a rollout, since the next engine would treat the
+# earlier attempt's tokens as prompt.
 READ_THE_OUTPUT = _names(
     "json_schema regex ebnf structural_tag structured_outputs stop_regex bad_words repetition_penalty",
     "max_thinking_tokens thinking_token_budget trace_decode_token_ids",

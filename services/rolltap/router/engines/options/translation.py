@@ -21,7 +21,7 @@ _DOCUMENTED = grammars.NAMES.union(OURS, *(each.body | each.params | {*each.alia
 
 
 def read_options(request: Request, names: OptionNames) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The options for the body, and those for its `sampling_params`."""
+    """Returns the options for the top of the engine's request, and the options for its `sampling_params`."""
     body: dict[str, Any] = {}
     params: dict[str, Any] = {}
     for given, value, path in _given(request):
@@ -49,7 +49,7 @@ def read_options(request: Request, names: OptionNames) -> tuple[dict[str, Any], 
 
 
 def without_idle(options: Mapping[str, str]) -> dict[str, str]:
-    """The options that ask for something. rolltap's own worker refuses those, and is not sent the others."""
+    """Drops the options whose value asks for nothing. rolltap's own worker refuses any option that remains."""
 
     def is_idle(name: str, value: Any) -> bool:
         if name == "sampling_params" and isinstance(value, dict):
@@ -60,7 +60,7 @@ def without_idle(options: Mapping[str, str]) -> dict[str, str]:
 
 
 def _given(request: Request) -> Iterator[tuple[str, Any, str]]:
-    """Each option's name and value, and the pattern of its field."""
+    """Yields each option's name and value, and the format string that makes an error's field from the name."""
     for name, text in sorted(request.engine_options.items()):
         with converting(field := _TOP.format(name)):
             value = orjson.loads(text)
@@ -73,7 +73,7 @@ def _given(request: Request) -> Iterator[tuple[str, Any, str]]:
 
 
 def _translated(name: str, value: Any, field: str, names: OptionNames) -> list[tuple[str, Any]]:
-    """The engine's own options for a documented one. There are none if it asks for nothing."""
+    """Translates a documented option to the engine's own options. Returns none if the value asks for nothing."""
     if value is None:
         return []
     if name in grammars.NAMES:

@@ -1,6 +1,7 @@
-"""SGLang's native HTTP routes.
+"""Drives SGLang through its native HTTP routes.
 
-It never calls /health, which samples a token: on a paused server that fails, and leaves the server marked unhealthy.
+The adapter never calls /health, which samples a token. On a paused server that fails, and leaves the server marked
+unhealthy.
 """
 
 import asyncio
@@ -23,7 +24,9 @@ from rolltap.v1.worker_pb2 import DescribeResponse
 
 _DEFAULT_RUNNING = 256
 _POLL_SECONDS = 0.1
-_CURRENT = (1, 0, 1)  # known to take seeds without a flag, and to keep its first model's path in /server_info
+# This release and later ones are known to take seeds without a flag, and to keep the first model's path in
+# /server_info.
+_CURRENT = (1, 0, 1)
 
 
 class SglangAdapter:
@@ -33,11 +36,11 @@ class SglangAdapter:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._prefix = "/"  # of the two info routes
+        self._prefix = "/"  # of the model_info and server_info routes; "/get_" on an older build
         self._info: dict[str, Any] = {}
         self._generating = 0
-        self._told_to_pause = False  # all that is known of a build without /ready
-        self._found_paused: bool | None = None  # set during a flush or an update
+        self._told_to_pause = False  # stands in for /ready on a build that lacks that route
+        self._found_paused: bool | None = None  # during a flush or an update, whether the server was paused before it
         self._control = asyncio.Lock()
 
     async def recognises(self) -> bool:
@@ -50,7 +53,8 @@ class SglangAdapter:
 
     async def describe(self) -> DescribeResponse:
         paused = await self._paused()
-        # The scheduler itself answers this, so it shows a hang. But it is also silent while it loads weights.
+        # SGLang's scheduler answers server_info itself, so the route reveals a hang. But the scheduler is also silent
+        # while it loads weights, so a server that is paused or updating is not asked.
         if not self._info or not (paused or self._control.locked()):
             info = await self._transport.get(f"{self._prefix}server_info")
             await self._learn(info)
@@ -120,7 +124,7 @@ class SglangAdapter:
 
     async def _learn(self, info: dict[str, Any]) -> None:
         current = release_number(info.get("version", "")) >= _CURRENT
-        name = info["model_path" if current else "tokenizer_path"]  # neither moves with a weight update
+        name = info["model_path" if current else "tokenizer_path"]  # a weight update changes neither of these
         worker = await self._transport.model_config(name)
         model, able = worker.model, worker.capabilities
         model.name = name
@@ -152,7 +156,10 @@ class SglangAdapter:
         return self._told_to_pause if status == 404 else status != 200
 
     async def _idle(self) -> bool:
-        """Every build refuses a flush while it has requests, those of other routers included."""
+        """Whether the server has no requests, those of other routers included.
+
+        SGLang refuses a flush while it has any.
+        """
         if self._generating:
             return False
         try:
@@ -165,7 +172,10 @@ class SglangAdapter:
 
     @asynccontextmanager
     async def _retracted(self) -> AsyncIterator[None]:
-        """Takes the running requests out of the cache, which cannot be flushed under them. They go on afterwards."""
+        """Pauses the server and retracts its running requests, since the cache cannot be flushed while they use it.
+
+        The requests continue afterwards, unless the server was already paused.
+        """
         async with self._control:
             paused = self._found_paused = await self._paused()
             try:

@@ -14,11 +14,11 @@ from rolltap.serving.options.validation import mask_mode
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 _ENDINGS = {"stop": STOP, "length": LENGTH, "abort": ABORT}
-_IMPOSSIBLE = -1e20  # below this, a logprob is a ban's or a clamped -inf
+_IMPOSSIBLE = -1e20  # a logprob below this comes from a banned token or a clamped -inf
 
 
 class SglangReply:
-    """Follows one rollout. An array that the worker left out is left out."""
+    """Reads the replies for one rollout. An array that the worker omitted is omitted too, for ReplyCheck to report."""
 
     def __init__(self, transport: Transport, job: Job, worker: DescribeResponse) -> None:
         self._transport = transport
@@ -28,7 +28,7 @@ class SglangReply:
         self._pass_arrays = [name for name in self._schema if name in PASS_ARRAYS]
         self._cached_tokens = 0
         self._meta: dict[str, Any] = {}
-        self._start = self._end = 0  # the output tokens that the reply in hand adds
+        self._start = self._end = 0  # the range of output tokens that the current reply adds
 
     def read(self, reply: Any) -> list[Chunk]:
         """Takes a whole reply or the next event of a stream."""
@@ -44,7 +44,8 @@ class SglangReply:
             self._start, self._end = self._end, max(token_count(total), self._end)
             self._cached_tokens = token_count(meta.get("cached_tokens", self._cached_tokens))
             version = str(meta.get("weight_version") or "")
-        # A rollout that is aborted while it waits has lost its expert rows, and its tokens are no use without them.
+        # A rollout that is aborted while it waits in SGLang's queue has lost its expert rows. Its tokens are dropped
+        # too, since a chunk must have the rows of its tokens.
         lost_rows = ending == ABORT and not all(meta.get(name) for name in self._pass_arrays)
         if self._start == self._end or lost_rows:
             return [Chunk(0, {}, ending, version, self._cached_tokens)] if ending else []
@@ -70,7 +71,11 @@ class SglangReply:
         return arrays
 
     def _new(self, rows: list[Any]) -> list[Any]:
-        """A cumulative list starts at token 0 and may run ahead. An incremental stream can end with such a list."""
+        """Picks the current reply's rows from a list that is either incremental or cumulative.
+
+        A cumulative list starts at token 0, and may run past the reply's last token. Even an incremental stream can end
+        with a cumulative list.
+        """
         if len(rows) >= self._end:
             return rows[self._start : self._end]
         if len(rows) != self._end - self._start:
@@ -108,7 +113,7 @@ class SglangReply:
         return {"top_token_ids": ids, "top_logprobs": values}
 
     def _mask(self, mode: str) -> dict[str, Array]:
-        """SGLang lists the survivors best first."""
+        """Reads the sampling mask. SGLang lists the survivors best first, as rolltap does."""
         if "output_token_sampling_mask_flat_b64" in self._meta:
             sizes = self._flat("output_token_sampling_mask_row_lengths", "int32")
             ids = self._flat("output_token_sampling_mask_flat", "int32")
@@ -127,11 +132,13 @@ class SglangReply:
         layers, k = self._schema[name].row_shape
         rows = np.frombuffer(pybase64.b64decode(self._meta[name], validate=True), "<i4").reshape(-1, layers, k)
         start, end = self._outputs.routed_experts_start, self._prompt_length + self._end - 1
-        if len(rows) == end:  # the indexer's always start at 0, and so do the experts of an older build
+        # The indexer's rows always start at position 0, and so do the experts' rows on an older build.
+        if len(rows) == end:
             rows = rows[start:]
         elif len(rows) != end - start:
             raise ValueError(f"{len(rows)} rows, not {end - start}")
-        # A layer that chooses nothing is left at 0. Real choices differ from each other, if there are two or more.
+        # SGLang leaves zeros in a layer that chooses nothing, where rolltap has -1. With k above 1, real choices differ
+        # from each other, so they are never all zero.
         unused = ~rows.any(axis=(0, 2), keepdims=True)
         return np.where(unused, np.int32(-1), rows) if k > 1 and unused.any() else rows
 

@@ -22,13 +22,13 @@ FIELDS = field_paths(
     outputs="top_logprobs sampling_mask routed_experts routed_experts_start indexer_topk",
 )
 
-_BAN = -1e30  # the lowest bias that SGLang takes
+_BAN = -1e30  # the lowest bias that SGLang takes; it stands for -inf
 _PENALTIES = ("frequency_penalty", "presence_penalty")
 
 
 @dataclass(frozen=True)
 class Launch:
-    """What a request depends on, of how the server was started."""
+    """The server's launch settings that affect a request."""
 
     context_length: int
     takes_seeds: bool
@@ -57,8 +57,9 @@ def check_request(request: Request, launch: Launch) -> None:
 def generate_body(job: Job, sample_index: int, name: str, launch: Launch) -> dict[str, Any]:
     request = job.request
     options, params = read_options(request, SGLANG)
-    # Expert and indexer rows come only at the end, and no token may go ahead of its rows.
-    # Stop strings need a stream, or the rollout would run to its full length before the router saw one.
+    # Stop strings need a stream, or the rollout would run to its full length before the router saw any text. But SGLang
+    # sends expert and indexer rows only at the end, and no token may be delivered ahead of its rows, so a request for
+    # those rows is never streamed.
     stream = (request.stream or bool(request.sampling.stop)) and not wants_pass_arrays(request.outputs)
     return {
         **options,
@@ -75,7 +76,7 @@ def _sampling_params(job: Job, sample_index: int, launch: Launch) -> dict[str, A
     sampling = job.request.sampling
     room = launch.context_length - len(job.prompt.token_ids)
     params: dict[str, Any] = {
-        # Null is up to the context. SGLang refuses a number that would pass it.
+        # Null means up to the context length. SGLang refuses a number that would pass it.
         "max_new_tokens": sampling.max_tokens if 0 < sampling.max_tokens < room else None,
         "temperature": temperature_of(sampling),
         "top_k": sampling.top_k or -1,
@@ -89,7 +90,7 @@ def _sampling_params(job: Job, sample_index: int, launch: Launch) -> dict[str, A
         params["logit_bias"] = {str(token): max(bias, _BAN) for token, bias in sampling.logit_bias.items()}
     if job.seed is not None:
         params["sampling_seed"] = (job.seed + sample_index) % (1 << 31)
-    elif launch.deterministic:  # where all that have no seed share one
+    elif launch.deterministic:  # in this mode, SGLang gives every unseeded request the same seed
         params["sampling_seed"] = secrets.randbits(31)
     return params
 

@@ -1,4 +1,4 @@
-"""vLLM, through its token routes (--enable-scale-out) and its control routes (VLLM_SERVER_DEV_MODE=1)."""
+"""Drives vLLM through its token routes (--enable-scale-out) and its control routes (VLLM_SERVER_DEV_MODE=1)."""
 
 import asyncio
 import re
@@ -19,11 +19,11 @@ from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode, W
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 GATHER_SECONDS = 1.0  # between the chunks of a rollout that is not streamed
-DAMAGED = "failed-update"  # the version of a server that could not go back to its old weights
+DAMAGED = "failed-update"  # the weight version of a server that could not reload its old weights after a failed update
 
 _GENERATE = "/inference/v1/generate"
 _FIRST_VERSION = "default"
-_POSITIONAL_NOISE = (0, 36)  # this release is known to have no model runner that keeps a generator for each request
+_POSITIONAL_NOISE = (0, 36)  # from this release on, seeded noise is known to depend only on the seed and position
 _CACHED_MODEL = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/[0-9a-f]+")
 _PAUSES = {PAUSE_MODE_KEEP: "keep", PAUSE_MODE_ABORT: "abort"}
 
@@ -47,7 +47,7 @@ class VllmAdapter:
     async def describe(self) -> DescribeResponse:
         if (status := await self._transport.status("/health")) != 200:
             raise self._transport.lost(f"/health answered {status}")
-        if self._updating:  # the engine's core answers nothing while it loads
+        if self._updating:  # vLLM's engine core answers nothing while it loads weights
             return self._description
         if not self._logprobs_mode:
             for path, switch in ((_GENERATE, "--enable-scale-out"), ("/weight_info", "VLLM_SERVER_DEV_MODE=1")):
@@ -65,8 +65,10 @@ class VllmAdapter:
         check_request(request, self._logprobs_mode)
 
     async def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
-        """vLLM names a rollout's weight versions only at its end. A token leaves sooner only if the server, asked
-        after that token came, still has the version that it had before the rollout began.
+        """Yields tokens as soon as their weight version is known.
+
+        vLLM names a rollout's weight versions only at its end. A token is released sooner only if the server, asked
+        after that token arrived, still has the version that it had before the rollout began.
         """
         body = generate_body(job, sample_index, name, self._description.model.context_length, self._positional_noise)
         reply = VllmReply(self._transport, job.request.outputs, self._version.latest)
@@ -83,7 +85,7 @@ class VllmAdapter:
 
         reader = asyncio.create_task(read())
         try:
-            while not (reader.done() or job.request.outputs.routed_experts):  # experts too come only at the end
+            while not (reader.done() or job.request.outputs.routed_experts):  # expert rows also come only at the end
                 await news.wait()
                 if not job.request.stream:
                     await asyncio.wait([reader], timeout=GATHER_SECONDS)
@@ -143,7 +145,7 @@ class VllmAdapter:
         self._loaded = source
 
     async def _go_back(self, version: str) -> bool:
-        """vLLM loads in place, so after a failure the old weights must be loaded again."""
+        """Reloads the weights `version` after a failed load, which vLLM makes in place. Returns whether that worked."""
         for source in (self._loaded, WeightsSource(version=_FIRST_VERSION, folder=self._launched_with)):
             if source is not None and source.version == version:
                 with suppress(RolltapError):
@@ -160,7 +162,7 @@ class VllmAdapter:
             return bool((await self._transport.get("/is_paused"))["is_paused"])
 
     async def _settings(self) -> DescribeResponse:
-        """Read at every check, since a server may restart with other flags between two."""
+        """Reads the server's settings. This runs at every health check, since a server may restart with other flags."""
         config = (await self._transport.get("/server_info?config_format=json"))["vllm_config"]
         model = config["model_config"]
         if model["logprobs_mode"] not in (RAW, PROCESSED):
@@ -180,7 +182,7 @@ class VllmAdapter:
         can.sampling_mask = can.engine_options = True
         can.indexer_topk = 0
         can.fields.extend(FIELDS)
-        # With one expert a token, a layer with no experts looks like one that chose expert 0.
+        # With one expert for each token, a layer that has no experts cannot be told from a layer that chose expert 0.
         if can.experts_per_token < 2 or not config.get("aux_output_config", {}).get("enable_return_routed_experts"):
             can.experts_per_token = 0
         self._logprobs_mode, self._launched_with = model["logprobs_mode"], model["model"]
@@ -192,16 +194,16 @@ class VllmAdapter:
 
 
 class _Version:
-    """The server's weight version. Those that ask at the same time share one request."""
+    """Reads the server's weight version. Concurrent callers share one request."""
 
     def __init__(self, transport: Transport) -> None:
         self.latest = ""
         self._transport = transport
         self._lock = asyncio.Lock()
-        self._begun = self._answered = 0  # the numbers of the last requests
+        self._begun = self._answered = 0  # the serial numbers of the last request sent and the last answered
 
     async def read(self) -> str:
-        """The answer to a request that was sent after this call began."""
+        """Returns the version from a request that was sent after this call began."""
         earlier = self._begun
         async with self._lock:
             if self._answered <= earlier:

@@ -1,4 +1,4 @@
-"""The events of vLLM's /inference/v1/generate, as chunks."""
+"""Turns the events of vLLM's /inference/v1/generate into chunks."""
 
 import io
 from typing import Any
@@ -18,15 +18,15 @@ _FLOOR = -9999.0  # what vLLM sends for -inf and NaN
 
 
 class VllmReply:
-    """One rollout. Its tokens are held here until their weight version is known."""
+    """Reads the events of one rollout, and holds its tokens until their weight version is known."""
 
     def __init__(self, transport: Transport, outputs: Outputs, version: str) -> None:
-        """`version` is one that the server had before the rollout began."""
+        """`version` is a weight version that the server had before the rollout began."""
         self.version = version
         self.held: list[Chunk] = []
         self._transport = transport
         self._outputs = outputs
-        self._released = 0  # tokens
+        self._released = 0  # how many tokens have been released
         self._last: dict[str, Any] | None = None  # the choice with the finish reason
         self._cached_tokens = 0
 
@@ -43,14 +43,17 @@ class VllmReply:
                     self._last = choice
 
     def release(self, count: int) -> Chunk:
-        """The first `count` held pieces, which `version` is known to have sampled."""
+        """Joins and removes the first `count` held pieces.
+
+        The caller has confirmed that `self.version` sampled them.
+        """
         chunk = Chunk(0, join_arrays(self.held[:count]), weight_version=self.version)
         del self.held[:count]
         self._released += chunk.token_count
         return chunk
 
     def rest(self) -> list[Chunk]:
-        """Once the stream has ended: what is still held, in a chunk for each weight version."""
+        """Returns the tokens that are still held, as a chunk for each weight version. Call it after the stream ends."""
         if (last := self._last) is None:
             raise self._transport.lost("its reply ended before the rollout did")
         if len({frozenset(piece.arrays) for piece in self.held}) > 1:
@@ -93,14 +96,17 @@ class VllmReply:
             if (k := self._outputs.top_logprobs) and any(row.get("top_logprobs") for row in rows):
                 with self._transport.reading("top_logprobs"):
                     arrays["top_token_ids"], arrays["top_logprobs"] = _top(rows, k)
-        if wants_mask(self._outputs):  # so it is greedy, and only the sampled token survived
+        if wants_mask(self._outputs):  # a mask is allowed only at temperature 0, where only the sampled token survives
             arrays["mask_sizes"], arrays["mask_token_ids"] = np.ones_like(token_ids), token_ids
             arrays[f"mask_{mask_mode(self._outputs)}_logprobs"] = np.zeros(len(token_ids), np.float32)
         return arrays
 
 
 def _top(rows: list[dict[str, Any]], k: int) -> tuple[Array, Array]:
-    """Each row has the sampled token and then the k best others."""
+    """Returns the k best candidates' ids and logprobs.
+
+    Each of vLLM's rows has the sampled token and the k best others.
+    """
     ids = np.array([[entry["token_id"] for entry in row["top_logprobs"]] for row in rows], np.int32)
     logprobs = np.array([[entry["logprob"] for entry in row["top_logprobs"]] for row in rows], np.float32)
     if ids.shape[1] <= k:
@@ -117,6 +123,7 @@ def _experts(text: str) -> Array:
         rows: Array = np.load(file, allow_pickle=False).astype(np.int32)
     except Exception as fault:  # a damaged header raises whatever Python's tokenizer, parser or allocator does
         raise ValueError(str(fault)) from None
-    # A layer with no experts is left at zero, and two or more distinct experts never are.
+    # vLLM leaves zeros in a layer that has no experts, where rolltap has -1. Two or more distinct experts are never all
+    # zero.
     rows[:, ~rows.any(axis=(0, 2))] = -1
     return rows

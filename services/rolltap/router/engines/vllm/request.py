@@ -1,4 +1,4 @@
-"""A rollout as the body of vLLM's /inference/v1/generate, and what that route cannot honour."""
+"""The body of vLLM's /inference/v1/generate, and the requests that this route cannot honour."""
 
 import hashlib
 from typing import Any
@@ -25,8 +25,8 @@ RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
 
 _DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
-_COLDEST, _HOTTEST = 0.01, 2.0  # vLLM raises a lower temperature to the first, and refuses one above the second
-_MAX_BIASES = 1024  # more raise inside its model runner
+_COLDEST, _HOTTEST = 0.01, 2.0  # vLLM lifts a lower temperature to _COLDEST, and refuses one above _HOTTEST
+_MAX_BIASES = 1024  # more than this raise an exception inside vLLM's model runner
 _BANNED = -1e30  # JSON has no -inf
 
 
@@ -77,13 +77,13 @@ def generate_body(
         **_DEFAULTS,
         **{key: getattr(sampling, key) for key in (*_DEFAULTS, *_PENALTIES, "ignore_eos") if sampling.HasField(key)},
         "max_tokens": min(sampling.max_tokens or room, room),
-        # The sampled token takes one of the places, whatever its rank.
+        # Ask for one more candidate, since vLLM always gives the sampled token one of the places, whatever its rank.
         "logprobs": outputs.top_logprobs + 1 if outputs.top_logprobs else 0,
         "detokenize": False,
     }
     if job.seed is not None:
-        # Other servers may start a seeded generator for each request, which would give a later attempt the noise of the
-        # rollout's first tokens again.
+        # Without positional noise, a server may start a seeded generator for each request. A later attempt then needs
+        # another seed, or it would repeat the noise of the rollout's first tokens.
         start = 0 if positional_noise else job.request.resumed_tokens
         digest = hashlib.blake2b(f"{job.seed} {sample_index} {start}".encode(), digest_size=8)
         params["seed"] = int.from_bytes(digest.digest()) >> 1
@@ -106,13 +106,13 @@ def generate_body(
 
 
 def _reshaping(sampling: Sampling) -> list[str]:
-    """The fields in effect that our logprobs include."""
+    """The active sampling fields that rolltap applies before it takes logprobs: temperature, penalties and bias."""
     names = [] if temperature_of(sampling) in (0, 1) else ["temperature"]
     names += [name for name, idle in _PENALTIES.items() if sampling.HasField(name) and getattr(sampling, name) != idle]
     return [*names, "logit_bias"] if any(sampling.logit_bias.values()) else names
 
 
 def _filters(sampling: Sampling) -> list[str]:
-    """The fields in effect that our logprobs leave out. vLLM drops them all when it is greedy."""
+    """The active filters, which rolltap applies after it takes logprobs. vLLM ignores them all at temperature 0."""
     active = {"top_k": sampling.top_k > 0, "top_p": 0 < sampling.top_p < 1, "min_p": sampling.min_p > 0}
     return [name for name, on in active.items() if on and temperature_of(sampling)]
