@@ -20,10 +20,13 @@ from tests.support.services import process, up
 pytestmark = pytest.mark.slow
 
 ADDRESS = re.compile(r"[\w.-]+:\d{4,5}\b")
-PLACEHOLDER = re.compile("REQUEST_ID|SESSION_ID")
-# These pages run after the rest, in this order. The first stores another model's activations, which an export of
-# every request would refuse to mix with SmolLM2's. The other two change the workers' weights.
-LAST = {"reference/python/tap": 1, "guides/train": 2, "guides/update-weights": 3}
+# These pages change what the others rely on, so they run after the rest, in this order.
+LAST = [
+    "operate/storage/clickhouse",  # deletes the placeholders' requests
+    "reference/python/tap",  # stores another model's rows, which an export refuses to mix with SmolLM2's
+    "guides/train",  # needs the original weights, and changes them
+    "guides/update-weights",
+]
 DEFAULT_PORTS = {"router": 7400, "telemetry": 7401, "worker": 7410, "http": 7480}
 # The scripts' own defaults are the usual ports, and minutes of work.
 SCRIPT_FLAGS = {
@@ -41,7 +44,7 @@ def services(tmp_path_factory):
         yield started
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def ids(services):
     """What the manual's placeholders stand for."""
     options = {"max_tokens": 4, "seed": 1, "top_logprobs": 4, "capture": Capture(["resid_post"])}
@@ -114,15 +117,15 @@ def run_line(line, addresses):
     subprocess.run(["bash", "-c", localized(line, addresses)], env=environment, stdin=subprocess.DEVNULL, check=True)
 
 
-@pytest.mark.parametrize("page", sorted(filter(runnable, PAGES), key=lambda page: LAST.get(page, 0)))
+@pytest.mark.parametrize("page", [page for page in PAGES if runnable(page) and page not in LAST] + LAST)
 @pytest.mark.usefixtures("folder")
-def test_page(page, services, request):
+def test_page(page, services, ids):
     addresses = {
         f"127.0.0.1:{DEFAULT_PORTS[name]}": getattr(services, name) for name in ("router", "telemetry", "http")
     }
     names = {"__name__": "__main__"}
     for block in runnable(page):
-        text = PLACEHOLDER.sub(lambda found: request.getfixturevalue("ids")[found[0]], block.text)
+        text = re.sub("|".join(ids), lambda found: ids[found[0]], block.text)
         if block.language == "python":
             run_python(block, text, addresses, names)
         else:
