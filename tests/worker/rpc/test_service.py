@@ -17,6 +17,7 @@ from rolltap.v1.worker_pb2 import DescribeRequest, ServeRequest
 from rolltap.v1.worker_pb2_grpc import WorkerServiceStub
 from rolltap.worker.app import serve
 from rolltap.worker.backends.torch.decode_loop import DecodeLoop
+from rolltap.worker.backends.torch.requests import FIELDS
 from rolltap.worker.config import WorkerConfig
 from tests.support import reference
 from tests.support.models import EOS, VOCAB_SIZE
@@ -111,6 +112,7 @@ def test_the_command_describes_itself_serves_and_stops(tiny_llama):
     assert (model.name, model.vocab_size, model.layer_count, model.eos_token_ids) == (tiny_llama, VOCAB_SIZE, 3, [EOS])
     assert model.context_length == 2720
     assert (capabilities.max_running, capabilities.max_top_logprobs, capabilities.hooks) == (5, 128, [])
+    assert set(capabilities.fields) == FIELDS
 
 
 def test_a_busy_port_gets_one_line(worker, tiny_llama):

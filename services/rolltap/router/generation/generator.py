@@ -1,4 +1,4 @@
-"""What every front calls. It checks a whole request, and only then starts work."""
+"""Generator, which every front calls. It checks a whole request, and only then starts any work."""
 
 import asyncio
 import json
@@ -47,7 +47,7 @@ class Generator:
         self._metrics = metrics
 
     def check(self, request: Request, prompt_count: int = 1) -> None:
-        """Everything but the prompts, which cost more to check."""
+        """Checks everything but the prompts, which cost more to check, and refuses the call if the fleet is full."""
         prompts = "items" if request.scoring else "prompts"
         if not prompt_count:
             raise invalid(prompts, "give at least one")
@@ -61,7 +61,7 @@ class Generator:
         self._placement.admit(request)
 
     def check_defaults(self, request: Request) -> None:
-        """The checks that no other option could change the result of."""
+        """Checks each option alone, so that a session's defaults can be checked before the session has a turn."""
         validation.check_sampling(request.sampling, self.model)
         validation.check_top_logprobs(request.outputs)
         check_engine_options(read_json_map(request.engine_options, "engine_options"))
@@ -74,10 +74,13 @@ class Generator:
     async def tokenize(
         self, inputs: Mapping[str, str | Array], *, start_token: bool = True, continues: bool = False
     ) -> dict[str, Array]:
-        """Token ids for texts or token ids, by the name of their field. The options are `Vocabulary.encode`'s."""
+        """Tokenizes the inputs that are text. Inputs and results are keyed by field name, which errors use.
+
+        The keyword options are those of `Vocabulary.encode`.
+        """
         texts = {field: text for field, text in inputs.items() if isinstance(text, str)}
         for field, text in texts.items():
-            if not text:  # some tokenizers would make a start token of it
+            if not text:  # some tokenizers would turn it into a lone start token
                 raise invalid(field, "the text is empty")
             self.vocabulary.check_size(len(text), self.model.context_length, field)
         encoded: dict[str, Array] = {}
@@ -101,7 +104,7 @@ class Generator:
         return replace(prompt, scored=token_ids)
 
     def generate(self, request: Request, prompts: Sequence[Prompt]) -> Batches:
-        """Runs a checked request. Closing the generator cancels its rollouts."""
+        """Runs a checked request. Closing the returned stream cancels its rollouts."""
         request = stopping_at(request, self._end_token_ids(request))
         if spelled_stops := self.vocabulary.holding_special_tokens(request.sampling.stop):
             request = replace(request, spelled_stops=spelled_stops)
@@ -114,16 +117,18 @@ class Generator:
     def _end_token_ids(self, request: Request) -> set[int]:
         """The stop tokens that an engine must be told, besides the caller's."""
         special = self.vocabulary.special_ids
-        # The router would find these strings itself, but only after the engine had sampled further.
+        # A stop string that is one special token becomes a stop token. The router would find the string itself, but
+        # only after the engine had sampled further.
         tokens = {special[stop] for stop in request.sampling.stop if stop in special}
-        # Each engine reads its end tokens from other files of the model, so it is told them all if the files disagree.
+        # Engines read their end tokens from different files of the model. If those files disagree, every engine is told
+        # all the end tokens.
         ends = {*self.model.eos_token_ids, *self.vocabulary.eos_token_ids}
         agreed = len(ends) == len(self.model.eos_token_ids) == 1
         return tokens if agreed or request.scoring or request.sampling.ignore_eos else tokens | ends
 
 
 def _groups(texts: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """The tokenizer holds about a hundred bytes for each token of the texts that it is given together."""
+    """Groups texts to bound memory: the tokenizer holds about 100 bytes for each token in a batch."""
     group, size = {}, 0
     for field, text in texts.items():
         group[field], size = text, size + len(text)

@@ -9,7 +9,7 @@ from rolltap.v1.telemetry_pb2 import Origin
 
 
 def call_origin(request: Request, prompts: Sequence[Prompt]) -> Origin:
-    """The id is a digest of the idempotency key and the request, so a key reused for another request deletes nothing."""
+    """The id digests the idempotency key and the request, so a key reused for another request deletes nothing."""
     if not request.idempotency_key:
         return _now(Origin())
     plain = ascii([request.idempotency_key, request.n, sorted(request.engine_options.items())]).encode()

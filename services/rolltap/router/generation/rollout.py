@@ -118,7 +118,7 @@ class RoutedRollout:
         self._deliver(chunk)
 
     def is_whole(self, context_length: int) -> bool:
-        """Whether the rollout has reached its full length, although its worker failed before sending a finish reason."""
+        """Whether the rollout has its full length, although its worker failed before sending a finish reason."""
         scored, room = self._prompt.scored, context_length - len(self._prompt.token_ids)
         return len(self._output) >= (
             min(self._request.sampling.max_tokens or room, room) if scored is None else len(scored)

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass, replace
 
+from rolltap._wire.output_arrays import wants_pass_arrays
 from rolltap._wire.tensors import Array
 from rolltap.router.request import Lineage, Prompt, Request
 from rolltap.router.served import ServedModel
@@ -36,7 +37,7 @@ async def build_prompt(model: ServedModel, session_id: str, request: Request, at
     lineage = Lineage(session_id)
     if parent := attachment.parent:
         lineage = Lineage(session_id, parent.exchange.depth + 1, parent.stored.request_id)
-        if request.outputs.routed_experts or request.outputs.indexer_topk:
+        if wants_pass_arrays(request.outputs):
             # The parent's last token has no row yet, because no forward pass has consumed it.
             request = settings.with_outputs(request, Outputs(routed_experts_start=parent.end - 1))
         if request.capture and (recorder := model.generator.recorder):

@@ -7,7 +7,7 @@ import numpy as np
 
 from rolltap._wire import hooks
 from rolltap._wire.errors import invalid, unsupported
-from rolltap._wire.output_arrays import output_schema, wants_mask, wants_pass_arrays
+from rolltap._wire.output_arrays import wants_mask, wants_pass_arrays
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import (
     SAMPLING_MASK_MODE_SUPPORT,
@@ -15,7 +15,7 @@ from rolltap.v1.generation_pb2 import (
     Outputs,
     Sampling,
 )
-from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse, ModelInfo
+from rolltap.v1.worker_pb2 import Capabilities, ModelInfo
 
 MAX_TOP_LOGPROBS = 128
 MAX_MASK_TOP_K = 4096
@@ -93,11 +93,6 @@ def mask_mode(outputs: Outputs) -> str:
 
 def temperature_of(sampling: Sampling) -> float:
     return sampling.temperature if sampling.HasField("temperature") else 1.0
-
-
-def row_shapes(outputs: Outputs, worker: DescribeResponse) -> dict[str, tuple[int, ...]]:
-    """The arrays that answer `outputs`, and the shape of a row of each."""
-    return {name: array.row_shape for name, array in output_schema(outputs, worker).items()}
 
 
 def check_top_logprobs(outputs: Outputs) -> None:

@@ -8,6 +8,7 @@ from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.ids import MAX_NAME_BYTES, check_origin, is_storable_name, is_storable_time
 from rolltap._wire.tensors import Array, from_vector
 from rolltap.serving.options import validation
+from rolltap.serving.options.fields import check_honoured
 from rolltap.serving.rpc.unknown_fields import check_known
 from rolltap.v1.worker_pb2 import DescribeResponse, ModelInfo, Submission
 
@@ -27,6 +28,7 @@ def check_submission(submission: Submission, worker: DescribeResponse) -> None:
     if sampling.stop:
         raise unsupported("sampling.stop", "a worker has no text; the router enforces stop strings")
     validation.check_supported(worker.capabilities, submission.outputs, capture, submission.engine_options)
+    check_honoured(submission, worker.capabilities)
     if not submission.rollouts:
         raise invalid("rollouts", "give at least one")
     if len({rollout.key for rollout in submission.rollouts}) < len(submission.rollouts):

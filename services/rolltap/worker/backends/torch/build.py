@@ -19,6 +19,7 @@ from rolltap.worker.backends.torch.capture import TorchCapture
 from rolltap.worker.backends.torch.decode_loop import DecodeLoop
 from rolltap.worker.backends.torch.model import load_model
 from rolltap.worker.backends.torch.replay_rows import ReplayRows
+from rolltap.worker.backends.torch.requests import FIELDS
 from rolltap.worker.backends.torch.runners.cache_runner import CacheRunner
 from rolltap.worker.backends.torch.runners.cpu_linear import prearrange_weights
 from rolltap.worker.backends.torch.runners.packed import PackedRunner
@@ -66,6 +67,7 @@ def build_decode_loop(config: WorkerConfig, sender: Sender | None) -> DecodeLoop
             experts_per_token=replay_rows.experts_per_token,
             indexer_topk=replay_rows.indexer_topk,
             score=True,
+            fields=sorted(FIELDS),
         ),
         weight_version=config.weight_version,
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from rolltap._wire.chunks import ABORT, GOES_ON, Chunk
 from rolltap._wire.errors import RolltapError
-from rolltap._wire.output_arrays import ARRAYS, PASS_ARRAYS
+from rolltap._wire.output_arrays import PASS_ARRAYS, empty_arrays
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import FinishReason
 from rolltap.worker.backend import Report
@@ -53,8 +53,7 @@ class ChunkBuilder:
         if rollout in self._unsent:
             self._flush(rollout, ABORT)
         else:
-            shapes = rollout.request.arrays
-            self._send(rollout, {name: np.empty((0, *shapes[name]), ARRAYS[name].dtype) for name in shapes}, ABORT)
+            self._send(rollout, empty_arrays(rollout.request.arrays), ABORT)
 
     def flush(self) -> None:
         for rollout in list(self._unsent):

@@ -7,8 +7,9 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from rolltap._wire.output_arrays import output_schema, wants_mask
 from rolltap._wire.tensors import Array, from_vector
-from rolltap.serving.options import validation
+from rolltap.serving.options.fields import field_paths
 from rolltap.serving.options.seeds import prompt_seed
 from rolltap.v1.worker_pb2 import DescribeResponse, Submission
 from rolltap.worker.backends.torch.sampling.noise import noise_stream
@@ -16,6 +17,15 @@ from rolltap.worker.backends.torch.sampling.penalties import Penalties
 from rolltap.worker.backends.torch.sampling.sampler import SamplingOptions
 from rolltap.worker.backends.torch.sequences import DecodeRequest, DecodeRollout
 from rolltap.worker.capture.options import capture_options
+
+# The request fields that this backend reads. The worker and the router refuse any other field.
+FIELDS = field_paths(
+    "stream",
+    sampling="max_tokens temperature top_k top_p min_p seed stop_token_ids ignore_eos logit_bias "
+    "repetition_penalty frequency_penalty presence_penalty",
+    outputs="top_logprobs sampling_mask routed_experts routed_experts_start indexer_topk",
+    capture="hooks layers tokens start end dtype",
+)
 
 
 def decode_request(submission: Submission, worker: DescribeResponse, owner: Hashable) -> DecodeRequest:
@@ -32,7 +42,7 @@ def decode_request(submission: Submission, worker: DescribeResponse, owner: Hash
         resumed=prompt[len(prompt) - submission.resumed_tokens :].tolist(),
         scored=scored,
         sampling=_sampling_options(submission, prompt),
-        arrays=validation.row_shapes(submission.outputs, worker),
+        arrays=output_schema(submission.outputs, worker),
         max_tokens=min(sampling.max_tokens or room, room) if scored is None else len(scored),
         stop_token_ids=frozenset(stop_token_ids if scored is None else ()),
         stream=submission.stream,
@@ -70,6 +80,6 @@ def _sampling_options(submission: Submission, prompt: Array) -> SamplingOptions:
         top_p=sampling.top_p or 1.0,
         min_p=sampling.min_p,
         top_logprobs=submission.outputs.top_logprobs,
-        mask=validation.wants_mask(submission.outputs),
+        mask=wants_mask(submission.outputs),
         penalties=penalties,
     )

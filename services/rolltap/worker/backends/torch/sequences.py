@@ -6,9 +6,10 @@ goes on then gets its own sequence. A request that scores is one sequence throug
 """
 
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from rolltap._wire.output_arrays import Schema
 from rolltap._wire.tensors import Array
 from rolltap.worker.backends.torch.sampling.sampler import SamplingOptions
 from rolltap.worker.capture.options import CaptureOptions
@@ -22,7 +23,7 @@ class DecodeRequest:
     resumed: list[int]  # the prompt's last tokens, which an earlier attempt sampled
     scored: Array | None  # int32 [T]: the output, if it is given and not sampled
     sampling: SamplingOptions
-    arrays: Mapping[str, tuple[int, ...]]  # those that each chunk has, with the shape of a row
+    arrays: Schema  # the arrays that each chunk has
     max_tokens: int  # already cut to the context
     stop_token_ids: frozenset[int]  # with the end-of-text tokens, unless those are ignored
     stream: bool
