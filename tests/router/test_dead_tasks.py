@@ -1,18 +1,20 @@
 """A background task that dies fails its call or stops the router."""
 
 import asyncio
+import threading
 
 import pytest
 
 from rolltap._wire.errors import RolltapError
-from rolltap.client import AsyncClient
+from rolltap._wire.sender import Sender
+from rolltap.client import Client
 from rolltap.router import app
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.http.engine import HttpEngine
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.generation import dispatch
 from rolltap.router.store.durable import DurableStore
-from tests.support.services import in_process, run
+from tests.support.services import in_process, until_it_fails
 from tests.support.sglang import FakeSglang
 
 
@@ -26,28 +28,19 @@ async def die(*_):
 )
 def test_a_dead_task_of_the_service_stops_it(canned, monkeypatch, tmp_path, owner, task, what):
     config = RouterConfig((canned().url,), port=0, data_dir=tmp_path)
-    ready = asyncio.Event()
+    ready = threading.Event()
 
     async def die_once_ready(_):
-        await ready.wait()
+        await asyncio.to_thread(ready.wait, 60)
         await die()
 
-    async def serve():
-        async with app.serve(config) as server:
-            ready.set()
-            addresses.append(server.address)
-            await asyncio.Event().wait()
-
-    async def call():
-        async with AsyncClient(addresses[0], retry_seconds=0) as client:
-            await client.workers()
-
-    addresses = []
     monkeypatch.setattr(owner, task, die_once_ready)
-    with pytest.raises(RolltapError, match=f"{what} failed with ZeroDivisionError"):
-        run(serve())
-    with pytest.raises(RolltapError) as raised:
-        run(call())
+    with until_it_fails(app.serve(config)) as (server, ended):
+        ready.set()
+        with pytest.raises(RolltapError, match=f"{what} failed with ZeroDivisionError"):
+            ended.result()
+    with Client(server.address, retry_seconds=0) as client, pytest.raises(RolltapError) as raised:
+        client.workers()
     assert raised.value.code.name == "UNAVAILABLE"
 
 
@@ -65,3 +58,12 @@ def test_a_dead_task_of_an_http_engine_fails_its_rollouts(stack, connect, monkey
     monkeypatch.setattr(HttpEngine, "_follow", die)
     with pytest.raises(RolltapError, match="failed to handle a rollout"):
         client.generate([[4, 5]], max_tokens=2)
+
+
+def test_a_dead_telemetry_sender_stops_the_router(canned, telemetry, monkeypatch, tmp_path):
+    monkeypatch.setattr(Sender, "_settle", lambda *_: 1 / 0)
+    config = RouterConfig((canned().url,), port=0, data_dir=tmp_path, telemetry=telemetry, record_all=True)
+    with until_it_fails(app.serve(config)) as (server, ended), Client(server.address) as client:
+        client.generate([[4, 5]], max_tokens=2)
+        with pytest.raises(RolltapError, match="telemetry sender failed with ZeroDivisionError"):
+            ended.result()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from functools import cache
 
@@ -76,3 +77,21 @@ def eventually(condition):
     while not (value := condition()):
         time.sleep(0.02)
     return value
+
+
+@contextmanager
+def until_it_fails(service):
+    """Runs a service in one task, as the command line does. Yields its server, and a future of the service's end."""
+    started = Future()
+
+    async def serve():
+        async with service as server:
+            started.set_result(server)
+            await asyncio.Event().wait()
+
+    ended = asyncio.run_coroutine_threadsafe(serve(), _loop())
+    try:
+        wait([started, ended], return_when=FIRST_COMPLETED)
+        yield started.result() if started.done() else ended.result(), ended
+    finally:
+        ended.cancel()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rolltap._wire.sender import Rows, Sender, Shard
-from rolltap.client import InvalidRequestError, NotFoundError
+from rolltap.client import InvalidRequestError, NotFoundError, RolltapError
 from rolltap.telemetry.tables import requests
 from rolltap.telemetry.write.commits import Committer
 from tests.support.services import eventually
@@ -126,3 +126,19 @@ def test_attention_that_widens_reads_as_a_square(sender, store, name, hook, late
         sender.send_rows(Rows("m", name, 0, TIME, bounds[0], {(hook, 0): pieces}, key_start=10))
     sender.flush(60)
     assert_same_bits(store.read(name, hook, 0, start=10, end=700), square[:, 10:, 10:])
+
+
+@pytest.mark.parametrize("wait", [Sender.flush, Sender.wait_for_room])
+def test_a_dead_thread_fails_those_who_wait_for_it(address, name, monkeypatch, caplog, wait):
+    reported = []
+    monkeypatch.setattr(Sender, "_settle", lambda *_: 1 / 0)
+    sender = Sender(address, max_bytes=1, on_failure=reported.append)
+    sender.send_rows(rows(name, values(2, 2)))
+    with pytest.raises(RolltapError, match="thread failed with ZeroDivisionError") as raised:
+        wait(sender)
+    with pytest.raises(RolltapError, match="thread failed"):
+        assert not sender.full
+    sender.close()
+    assert raised.value.reason == "INTERNAL"
+    assert [type(failure) for failure in reported] == [ZeroDivisionError]
+    assert "in _send_until_closed" in caplog.text

@@ -38,7 +38,7 @@ from rolltap.router.sessions.unanswered import Unanswered
 from rolltap.router.store import open_store
 from rolltap.serving.model.checkpoints import TokenizerCheck
 from rolltap.serving.monitoring.monitor import monitoring
-from rolltap.serving.process.supervisor import supervised
+from rolltap.serving.process.supervisor import stops_service, supervised
 from rolltap.serving.server import Server, listen
 from rolltap.v1 import chat_pb2, fleet_pb2, generation_pb2, session_pb2
 
@@ -81,7 +81,8 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
 
         recorder = None
         if config.telemetry:
-            sender = Sender(config.telemetry, credentials=config.access.calling)
+            on_failure = stops_service("the telemetry sender")
+            sender = Sender(config.telemetry, credentials=config.access.calling, on_failure=on_failure)
             stack.push_async_callback(asyncio.to_thread, sender.close, _FLUSH_TIMEOUT)
             monitor.metrics.read_sender(sender)
             recorder = Recorder(sender, placement, config)

@@ -6,9 +6,12 @@ from contextlib import asynccontextmanager
 
 from rolltap.serving.monitoring.monitor import monitoring
 from rolltap.serving.process.startup import check_port
+from rolltap.serving.process.supervisor import stops_service, supervised
+from rolltap.serving.process.tasks import Tasks
 from rolltap.serving.server import Server, listen
 from rolltap.telemetry.clickhouse.embedded import open_embedded
 from rolltap.telemetry.clickhouse.remote import open_server
+from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.config import TelemetryConfig
 from rolltap.telemetry.service import TelemetryService
 from rolltap.telemetry.sql.queries import Queries
@@ -21,6 +24,7 @@ from rolltap.v1 import telemetry_pb2
 SERVICE = telemetry_pb2.DESCRIPTOR.services_by_name["TelemetryService"]
 
 
+@supervised
 @asynccontextmanager
 async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
     """Serves until the block ends. The embedded engine allows one of these in a process at a time."""
@@ -35,8 +39,8 @@ async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
             committer = Committer(store, arrivals, config.max_queued_mb, IngestMetrics(monitor.metrics))
             queries = Queries(store.connect, store.layout.database, config.queries, embedded=not config.clickhouse)
             service = TelemetryService(store, committer, arrivals, config.max_reads, queries)
-            commits = asyncio.create_task(committer.run())
-            sweeps = asyncio.create_task(keep_sweeping(store, config.retention_days, config.sweep_seconds))
+            background = Tasks(stops_service("the commit task or the sweep task"))
+            background.start(_commit_and_sweep(committer, store, config))
             try:
                 async with listen(
                     config.host,
@@ -51,6 +55,12 @@ async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
                     finally:
                         arrivals.stop()
             finally:
-                commits.cancel()
-                sweeps.cancel()
+                await background.close()
                 queries.close()
+
+
+async def _commit_and_sweep(committer: Committer, store: Store, config: TelemetryConfig) -> None:
+    """Runs until it is cancelled. If either task dies, the other is cancelled and the waiting writes fail."""
+    async with asyncio.TaskGroup() as group:
+        group.create_task(committer.run())
+        group.create_task(keep_sweeping(store, config.retention_days, config.sweep_seconds))

@@ -59,6 +59,8 @@ class Sender:
 
     Under "block", all items share `max_bytes` and none is dropped. Under "drop", rows that find `max_bytes` of rows
     waiting give way to a note of their range. Notes and records are never dropped, and have `reserve_bytes`.
+
+    If the sender's thread dies, it calls `on_failure`, and `full`, `wait_for_room` and `flush` raise INTERNAL.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class Sender:
         reserve_bytes: int = 64 * MIB,
         *,
         credentials: Credentials = ANONYMOUS,
+        on_failure: Callable[[Exception], None] | None = None,
     ) -> None:
         if when_full not in get_args(WhenFull):
             raise errors.invalid("when_full", f"must be 'block' or 'drop', not {when_full!r}")
@@ -78,6 +81,7 @@ class Sender:
         self._max_bytes = max_bytes
         self._reserve_bytes = reserve_bytes
         self._may_drop = when_full == "drop"
+        self._on_failure = on_failure
         self._metadata = credentials.metadata
         self._channel = open_channel(address, credentials.tls)
         self._write: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
@@ -94,6 +98,7 @@ class Sender:
         self._refusal: errors.RolltapError | None = None  # the first since the last flush
         self._outage: errors.RolltapError | None = None
         self._closed = False
+        self._death: Exception | None = None  # what killed the thread
 
         self._items: deque[tuple[_Item, _Receipt, int]] = deque()
         self._events: queue.SimpleQueue[tuple[list[_Part], grpc.Future[bytes]] | None] = queue.SimpleQueue()
@@ -112,6 +117,7 @@ class Sender:
     @property
     def full(self) -> bool:
         with self._settled:
+            self._check_alive()
             if self._may_drop:
                 return self._unacknowledged - self._row_bytes >= self._reserve_bytes
             return self._unacknowledged >= self._max_bytes
@@ -191,7 +197,8 @@ class Sender:
 
     def _wait(self, is_done: Callable[[], bool], timeout: float | None) -> None:
         with self._settled:
-            self._settled.wait_for(lambda: is_done() or self._closed, timeout)
+            self._settled.wait_for(lambda: self._death or is_done() or self._closed, timeout)
+            self._check_alive()
             if is_done():
                 return
             if self._closed:
@@ -201,6 +208,11 @@ class Sender:
                 self._outage.code.name if isinstance(self._outage, errors.ACCESS_ERRORS) else "DEADLINE_EXCEEDED",
                 f"telemetry at {self._address} has not acknowledged {self._unacknowledged} bytes{cause}",
             )
+
+    def _check_alive(self) -> None:
+        if self._death:
+            cause = type(self._death).__name__
+            raise errors.error("INTERNAL", f"the telemetry sender's thread failed with {cause}") from self._death
 
     def _drop(self, rows: Rows, size: int) -> None:
         note = rows.segment(0, max(rows.lengths, default=0))
@@ -245,6 +257,17 @@ class Sender:
             self._settled.notify_all()
 
     def _run(self) -> None:
+        try:
+            self._send_until_closed()
+        except Exception as failure:
+            log.exception("the telemetry sender's thread failed, so nothing more will be stored")
+            with self._settled:
+                self._death = failure
+                self._settled.notify_all()
+            if self._on_failure:
+                self._on_failure(failure)
+
+    def _send_until_closed(self) -> None:
         while not self._closed:
             pause = self._resume_at - time.monotonic()
             while pause <= 0 and len(self._in_flight) < CALLS_IN_FLIGHT and (call := self._next_call()):

@@ -37,6 +37,8 @@ class _Supervisor:
 
     def _stop(self, what: str, cause: Exception) -> None:
         if self.failure is None:
+            while isinstance(cause, ExceptionGroup):
+                cause = cause.exceptions[0]
             message = f"the service stopped because {what} failed with {type(cause).__name__}"
             log.error("%s", message)
             self.failure = errors.error("INTERNAL", f"{message}; see its log")

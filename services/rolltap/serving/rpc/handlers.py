@@ -79,8 +79,9 @@ def _handler(method: MethodDescriptor, run: Callable[..., Any]) -> "grpc.RpcMeth
             replies = run(accept(received), context)
             async with aclosing(await replies if isawaitable(replies) else replies) as replies:
                 async for reply in replies:
+                    data = _encoded(reply)  # outside the `try`, so that a reply that cannot be encoded is INTERNAL
                     try:
-                        await context.write(_encoded(reply))
+                        await context.write(data)
                     except Exception:  # gRPC has no public type for "the caller has gone"
                         context.set_code(grpc.StatusCode.CANCELLED)
                         return

@@ -1,5 +1,6 @@
 """Opens the embedded ClickHouse in a folder that this process alone may use."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -12,10 +13,13 @@ from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from rolltap.serving.process.private_files import make_private
 from rolltap.serving.process.startup import StartupError
+from rolltap.serving.process.supervisor import stops_service
 from rolltap.telemetry.clickhouse.disk_check import TABLE_SETTINGS, DiskCheck, remove_short_mutations
 from rolltap.telemetry.clickhouse.insert_files import InsertFiles
 from rolltap.telemetry.clickhouse.store import SETTINGS, Store
 from rolltap.telemetry.tables.ddl import Layout
+
+log = logging.getLogger(__name__)
 
 _CHORE_SECONDS = 1.0
 
@@ -59,11 +63,18 @@ def open_embedded(folder: Path) -> Iterator[Store]:
 
 @contextmanager
 def _repeating(*chores: Callable[[], None]) -> Iterator[None]:
-    def repeat() -> None:
-        while not stopped.wait(_CHORE_SECONDS):
-            for chore in chores:
-                chore()
+    """Runs the chores every second on a thread. If one raises, the service stops: its disk would go unchecked."""
 
+    def repeat() -> None:
+        try:
+            while not stopped.wait(_CHORE_SECONDS):
+                for chore in chores:
+                    chore()
+        except Exception as failure:
+            log.exception("the chores thread failed")
+            stop_service(failure)
+
+    stop_service = stops_service("the chores thread")
     stopped = threading.Event()
     thread = threading.Thread(target=repeat, name="telemetry-chores", daemon=True)
     thread.start()

@@ -12,7 +12,7 @@ from typing import TypeVar
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire.channels import MIB
-from rolltap._wire.errors import error, invalid
+from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.tables import activations, drops, links, requests
 from rolltap.telemetry.tables.rowbinary import Pieces
@@ -67,6 +67,8 @@ class Committer:
         self._enough_bytes = min(GROUP_BYTES, max_queued_mb * MIB // 4)  # lingering must not fill the queue
         self._more_until = 0.0
         self._work = asyncio.Event()
+        self._unanswered: set[asyncio.Future[_Outcome]] = set()  # of the calls in the queue or in a commit
+        self._stopped = False
 
     async def commit(self, write: Write) -> None:
         """Returns once all of the call is on disk."""
@@ -97,6 +99,8 @@ class Committer:
             self._queued_bytes -= write.nbytes
 
     async def _enqueue(self, write: Write, insert: _Insert) -> _Outcome:
+        if self._stopped:
+            raise _not_committing()
         if write.nbytes >= _LARGE_CALL_BYTES:
             self._more_until = time.monotonic() + _LINGER_SECONDS
         self._queued_bytes += insert.nbytes
@@ -104,11 +108,25 @@ class Committer:
         committed: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
         self._queue.append((insert, committed))
         self._work.set()
-        return await committed
+        self._unanswered.add(committed)
+        try:
+            return await committed
+        finally:
+            self._unanswered.remove(committed)
 
     async def run(self) -> None:
-        # Under load a second commit runs while the first waits for the disk. Otherwise it would only make both smaller.
-        await asyncio.gather(self._keep_committing(0), self._keep_committing(GROUP_BYTES // 2))
+        """Commits the queued writes. Once it ends, for any reason, waiting and later writes fail with STOPPING."""
+        try:
+            async with asyncio.TaskGroup() as loops:
+                loops.create_task(self._keep_committing(0))
+                # The second loop commits while the first waits for the disk. It runs only under load, because it
+                # would otherwise just make both commits smaller.
+                loops.create_task(self._keep_committing(GROUP_BYTES // 2))
+        finally:
+            self._stopped = True
+            for committed in self._unanswered:
+                if not committed.done():
+                    committed.set_exception(_not_committing())
 
     async def _keep_committing(self, least_bytes: int) -> None:
         while True:
@@ -154,6 +172,10 @@ class Committer:
         settled = await self._admission.confirm([insert.pending for insert in inserts])
         stored = (_Outcome.STORED if is_settled else _Outcome.STORED_UNSETTLED for is_settled in settled)
         return [next(stored) if verdict is True else verdict or _Outcome.HELD_BACK for verdict in verdicts]
+
+
+def _not_committing() -> RolltapError:
+    return error("STOPPING", "the telemetry service has stopped committing; write again", retry_after=1.0)
 
 
 def _encode(write: Write, pending: PendingWrite | None) -> _Insert:
