@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from rolltap.cli.main import app
 from rolltap.client import InvalidRequestError, UnavailableError
 from rolltap.telemetry.config import QueryLimits
-from rolltap.telemetry.sql import guard
+from rolltap.telemetry.sql import guard, results
 from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, values
 
 LIMITS = QueryLimits(at_once=1, memory_mb=200, result_rows=1000, result_mb=8)
@@ -47,6 +47,13 @@ def test_values_are_exact(store):
         "toDateTime('2027-01-02 03:04:05', 'UTC')": WHEN.replace(microsecond=0),
         "toDate('2027-01-02')": "2027-01-02",
         "toDecimal64('-0.05', 3)": "-0.050",
+        "toDecimal256('12345678901234567890123456789012345.5', 2)": "12345678901234567890123456789012345.50",
+        "toDate32('1901-02-03')": "1901-02-03",
+        "map('k', 1, 'k', 2)": [["k", 1], ["k", 2]],
+        "CAST([NULL, 'x'], 'Array(LowCardinality(Nullable(String)))')": [None, "x"],
+        "toNullable(toDate('2027-01-03'))": "2027-01-03",
+        "CAST(2, 'SimpleAggregateFunction(sum, UInt64)')": 2,
+        "tuple()": [],
         f"toUUID('{identifier}')": identifier,
     }
     (row,) = store.sql(f"SELECT nan, {', '.join(cases)}; -- the end")
@@ -54,6 +61,19 @@ def test_values_are_exact(store):
     assert list(row[1:]) == list(cases.values())
     empty = store.sql("SELECT request_id, turn FROM requests LIMIT 0")
     assert (empty.columns, empty.types, empty.rows) == (["request_id", "turn"], ["String", "UInt32"], [])
+
+
+def test_types_are_spelled_as_clickhouse_spells_them(store):
+    types = ["DateTime('UTC')", "Tuple(a Int8, b Array(String))", "LowCardinality(String)"]
+    result = store.sql(f"SELECT now('UTC'), CAST((1, []), '{types[1]}'), toLowCardinality('a')")
+    assert result.types == types
+
+
+def test_column_names_do_not_count_toward_the_size_limit(store):
+    # Each part of the union is a block, which repeats the name.
+    parts = " UNION ALL ".join(["SELECT x FROM one"] * 90)
+    query = f"WITH one AS (SELECT 1 AS x) SELECT x AS {'n' * 100_000} FROM ({parts})"
+    assert store.sql(query).rows == [(1,)] * 90
 
 
 def test_parameters_stay_values(store):
@@ -137,6 +157,7 @@ def test_only_our_tables_are_reached(store, tmp_path):
 def test_without_the_guard_a_query_is_still_read_only(store, tmp_path, monkeypatch):
     (tmp_path / "secret.csv").write_text("1")
     monkeypatch.setattr(guard, "checked", lambda client, functions, query, parameters: query)
+    monkeypatch.setattr(results, "describe", lambda client, query, parameters: [])
     for query in (f"SELECT * FROM file('{tmp_path}/secret.csv')", "DROP TABLE drops"):
         with pytest.raises(InvalidRequestError, match="READONLY"):
             store.sql(query)
@@ -148,6 +169,11 @@ def test_without_the_guard_a_query_is_still_read_only(store, tmp_path, monkeypat
         ("SELECT arrayJoin(range(1001))", r"--max-query-result-rows \(1000\)"),
         ("SELECT repeat(toString(arrayJoin(range(9))), 1000000)", r"--max-query-result-mb \(8\)"),
         ("SELECT repeat('a', 1000000) FROM (SELECT arrayJoin(range(9)))", r"--max-query-result-mb \(8\)"),
+        (
+            "SELECT arrayMap(x -> toLowCardinality(repeat('a', 10000)), range(100)) FROM (SELECT arrayJoin(range(9)))",
+            r"--max-query-result-mb \(8\)",
+        ),
+        ("SELECT range(300000) FROM (SELECT arrayJoin(range(9)))", r"--max-query-result-mb \(8\)"),
         ("SELECT length(range(materialize(100000000)))", r"--max-query-memory-mb \(200\)"),
         ("SELECT repeat('abcd', 1000000)", "a row of its result is over"),
     ],
@@ -155,6 +181,11 @@ def test_without_the_guard_a_query_is_still_read_only(store, tmp_path, monkeypat
 def test_a_limit_is_named(store, query, message):
     with pytest.raises(InvalidRequestError, match=message):
         store.sql(query)
+
+
+def test_an_error_after_some_rows_is_the_querys_own(store):
+    with pytest.raises(InvalidRequestError, match="Division by zero"):
+        store.sql("SELECT 1 UNION ALL SELECT intDiv(1, arrayJoin([1, 0]))")
 
 
 def test_the_checks_own_output_is_no_part_of_the_result(store):

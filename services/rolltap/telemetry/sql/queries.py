@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from typing import Any, BinaryIO, cast
 
 from clickhouse_connect.driver.client import Client
-from clickhouse_connect.driver.exceptions import OperationalError
+from clickhouse_connect.driver.exceptions import OperationalError, StreamFailureError
 
 from rolltap._wire.channels import MAX_REPLY_BYTES, MIB
 from rolltap._wire.errors import RolltapError, error, invalid
@@ -19,7 +19,7 @@ from rolltap.telemetry.clickhouse import errors
 from rolltap.telemetry.config import QueryLimits
 from rolltap.telemetry.sql import guard, results
 from rolltap.telemetry.sql.allowed_functions import Functions
-from rolltap.v1.query_pb2 import QueryRequest, QueryResponse
+from rolltap.v1.query_pb2 import QueryRequest, QueryResponse, QueryRow
 
 # Half of what a server takes, as ClickHouse's spelling of a query is longer.
 MAX_QUERY_BYTES = 128 * 1024
@@ -52,6 +52,8 @@ class Queries:
             "join_use_nulls": 0,
             # An error then comes in place of the result, never in the middle of it.
             "wait_end_of_query": 1,
+            # DESCRIBE would otherwise spread a tuple's type over several lines.
+            "print_pretty_type_names": 0,
             # Last, as it forbids any further change.
             "readonly": 1,
         }
@@ -88,11 +90,19 @@ class Queries:
             with self._reader() as client:
                 self._functions = self._functions or Functions(client)
                 text = guard.checked(client, self._functions, request.query, parameters)
-            deadline = time.monotonic() + self._limits.seconds
+                deadline = time.monotonic() + self._limits.seconds
+                columns = errors.outlasting_races(lambda: results.describe(client, text, parameters))
             rows, size = self._limits.result_rows, self._limits.result_mb * MIB
+
+            def fetch() -> list[QueryResponse]:
+                reader = results.ResultReader(columns, request.binary, size)
+                with cast("BinaryIO", client.raw_stream(text, parameters, fmt="Native")) as stream:
+                    return self._in_replies(reader.rows(stream), deadline)
+
             with self._reader(max_result_rows=rows, max_result_bytes=size) as client:
-                data = errors.outlasting_races(lambda: self._fetch(client, text, parameters))
-            return self._in_replies(results.Result(data, request.binary), deadline)
+                return [QueryResponse(columns=columns), *errors.outlasting_races(fetch)]
+        except results.TooLargeError:
+            raise self._over("result_mb") from None
         except errors.FAILURES as failure:
             raise self._explain(failure) from None
 
@@ -104,19 +114,9 @@ class Queries:
                 client.set_client_setting(name, value)
             yield client
 
-    def _fetch(self, client: Client, text: str, parameters: dict[str, Any]) -> bytes:
-        """Counts the bytes again, as ClickHouse counts a constant column only once in a block."""
-        data = bytearray()
-        with cast("BinaryIO", client.raw_stream(text, parameters, fmt=results.FORMAT)) as stream:
-            while chunk := stream.read(MIB):
-                data += chunk
-                if len(data) > self._limits.result_mb * MIB:
-                    raise self._over("result_mb")
-        return bytes(data)
-
-    def _in_replies(self, result: results.Result, deadline: float) -> list[QueryResponse]:
-        replies, size = [QueryResponse(columns=result.columns), QueryResponse()], 0
-        for count, row in enumerate(result.rows(), 1):
+    def _in_replies(self, rows: Iterator[QueryRow], deadline: float) -> list[QueryResponse]:
+        replies, size = [QueryResponse()], 0
+        for count, row in enumerate(rows, 1):
             if count > self._limits.result_rows:
                 raise self._over("result_rows")
             if time.monotonic() > deadline:
@@ -133,7 +133,9 @@ class Queries:
         code, message = errors.code(failure), errors.describe(failure)
         if code in _LIMITS:
             return self._over("result_rows" if "max rows" in message else _LIMITS[code])
-        if code is None or code in _OUTAGES or isinstance(failure, OperationalError):
+        # The embedded engine streams its result, and reports the query's own errors as a StreamFailureError.
+        unreachable = isinstance(failure, OperationalError) and not isinstance(failure, StreamFailureError)
+        if code is None or code in _OUTAGES or unreachable:
             return error("STORE_UNAVAILABLE", f"ClickHouse failed: {message}", retry_after=1.0)
         cause = str(failure).rpartition("DB::Exception: ")[2]
         return invalid("query", " ".join(re.split(r" \((?:version|for url) ", cause)[0].split()))

@@ -1,167 +1,204 @@
-"""Turns a query's result, in ClickHouse's RowBinaryWithNamesAndTypes, into the contract's rows."""
+"""Decodes a query's result with clickhouse-connect, and maps its values to the `Value` messages of query.proto."""
 
-import re
-import struct
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date, timedelta
-from decimal import Decimal
+from typing import Any, BinaryIO, cast
 
-import numpy as np
+from clickhouse_connect.datatypes import registry
+from clickhouse_connect.driver.client import Client
+from clickhouse_connect.driver.ctypes import RespBuffCls
+from clickhouse_connect.driver.query import QueryContext, QueryResult
+from clickhouse_connect.driver.transform import NativeTransform
 
 from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.errors import RolltapError, invalid
 from rolltap._wire.values import set_integer
 from rolltap.v1.query_pb2 import QueryColumn, QueryRow, Value
 
-FORMAT = "RowBinaryWithNamesAndTypes"
+# These formats lose nothing: bytes that are not UTF-8, nanoseconds, and a map's repeated keys. "Date" is a prefix, so
+# it also covers Date32, DateTime and DateTime64.
+_FORMATS = {"String": "bytes", "Date": "int", "Tuple": "tuple", "Map": "pairs"}
+_READ_BYTES = 64 * 1024
+# The driver keeps every type that it has parsed, and users can write any number of different types.
+_MAX_CACHED_TYPES = 1000
 
-_Fill = Callable[[Value], None]  # reads the next value into its argument
+_Fill = Callable[[Value, Any], None]  # stores a decoded value, which is not NULL, in a Value
 _BINARY_COLUMNS = ("payload", "header")
-_FLOATS = {"Float32": "<f", "Float64": "<d"}
-_PACKED = {**_FLOATS, "Int8": "<b", "Int16": "<h", "Int32": "<i", "Int64": "<q", "UInt8": "<B", "UInt16": "<H"}
-_QUOTED = r"'(?:[^'\\]|\\.)*'|`(?:[^`\\]|\\.)*`"
-_FIELD_NAME = re.compile(rf"^(?:\w+|{_QUOTED}) ")
+# The field of Value that holds an array of each of these types as packed numbers.
+_PACKED = {
+    **dict.fromkeys(("Float32", "Float64"), "numbers"),
+    **dict.fromkeys(("Int8", "Int16", "Int32", "Int64", "UInt8", "UInt16"), "integers"),
+}
+_INTEGERS = {f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}
+# For each other simple type, its field of Value and how to convert a decoded value.
+_SCALARS: Mapping[str, tuple[str, Callable[[Any], object]]] = {
+    **dict.fromkeys(("Float32", "Float64", "BFloat16"), ("number", float)),
+    **dict.fromkeys(("Int128", "UInt128", "Int256", "UInt256", "UUID"), ("text", str)),
+    **dict.fromkeys(("Date", "Date32"), ("text", lambda days: str(date(1970, 1, 1) + timedelta(days)))),
+    "Decimal": ("text", "{:f}".format),
+    "Bool": ("boolean", bool),
+}
 
 
-class Result:
-    def __init__(self, data: bytes, binary: bool) -> None:
-        self._data, self._at = data, 0
-        names = [self._string().decode(errors="replace") for _ in range(self._length())]
-        self.columns = [QueryColumn(name=name, type=self._string().decode(errors="replace")) for name in names]
-        self._fills = [self._reader(each.type, binary or each.name in _BINARY_COLUMNS) for each in self.columns]
+class TooLargeError(Exception):
+    """The result has more bytes than its limit."""
 
-    def rows(self) -> Iterator[QueryRow]:
-        while self._at < len(self._data):
-            start, row = self._at, QueryRow()
-            try:
-                for fill in self._fills:
-                    fill(row.values.add())
-            except (OverflowError, ValueError):
-                raise invalid("query", "its result has a date outside the years 1 to 9999: use toString") from None
-            if self._at == start:
-                raise invalid("query", "its result has only empty tuples")
-            if row.ByteSize() > MAX_REPLY_BYTES:
-                raise _too_wide()
-            yield row
 
-    def _reader(self, spelled: str, binary: bool) -> _Fill:
-        kind, _, rest = spelled.partition("(")
-        arguments = _arguments(rest[:-1])
-        if kind in ("LowCardinality", "SimpleAggregateFunction"):
-            return self._reader(arguments[-1], binary)
-        if kind == "Nullable":
-            inner = self._reader(arguments[0], binary)
-            return lambda value: None if self._take(1)[0] else inner(value)
-        if kind == "Array":
-            return self._array(arguments[0], binary)
-        if kind == "Map":
-            return self._array(f"Tuple({rest}", binary)
-        if kind == "Tuple":
-            fields = [self._reader(_FIELD_NAME.sub("", each), binary) for each in arguments]
-            return lambda value: _fill_list(value, fields)
-        if kind == "String":
-            return lambda value: _fill_string(value, self._string(), binary)
-        if integer := re.fullmatch(r"(U?)Int(\d+)", kind):
-            size, signed = int(integer[2]) // 8, not integer[1]
-            if size <= 8:
-                return lambda value: set_integer(value, self._integer(size, signed))
-            return lambda value: setattr(value, "text", str(self._integer(size, signed)))
-        if kind == "DateTime":
-            return lambda value: value.time.FromSeconds(self._integer(4, False))
-        if kind == "DateTime64":
-            tick = 10 ** (9 - int(arguments[0]))
-            return lambda value: value.time.FromNanoseconds(self._integer(8) * tick)
-        if kind == "Nothing":
-            return lambda value: None
-        field, read = self._scalar(kind, arguments)
-        return lambda value: setattr(value, field, read())
+def describe(client: Client, query: str, parameters: dict[str, Any]) -> list[QueryColumn]:
+    """Asks for the result's columns. The result itself has none if it is empty, and omits a DateTime's time zone."""
+    rows = client.query(f"DESCRIBE (\n{query}\n)", parameters, query_formats={"String": "bytes"}).result_rows
+    return [QueryColumn(name=row[0].decode(errors="replace"), type=row[1].decode(errors="replace")) for row in rows]
 
-    def _scalar(self, kind: str, arguments: list[str]) -> tuple[str, Callable[[], object]]:
-        """The field of Value that holds it, and its reader."""
-        if kind in _FLOATS:
-            layout = struct.Struct(_FLOATS[kind])
-            return "number", lambda: layout.unpack(self._take(layout.size))[0]
-        if kind == "BFloat16":
-            return "number", lambda: struct.unpack("<f", b"\0\0" + self._take(2))[0]
-        if kind == "Bool":
-            return "boolean", lambda: bool(self._take(1)[0])
-        if kind == "FixedString":
-            return "data", lambda: self._take(int(arguments[0]))
-        if kind in ("Date", "Date32"):
-            days = (2, False) if kind == "Date" else (4, True)
-            return "text", lambda: str(date(1970, 1, 1) + timedelta(self._integer(*days)))
-        if kind == "UUID":
-            return "text", lambda: str(uuid.UUID(bytes=self._take(8)[::-1] + self._take(8)[::-1]))
-        if kind == "Decimal":
-            size = next(size for digits, size in ((9, 4), (18, 8), (38, 16), (76, 32)) if int(arguments[0]) <= digits)
-            return "text", lambda: f"{Decimal(f'{self._integer(size)}e-{arguments[1]}'):f}"
-        raise invalid("query", f"its result has the type {kind}, which cannot be returned: convert it with toString")
 
-    def _array(self, element: str, binary: bool) -> _Fill:
-        if element not in _PACKED:
-            inner = self._reader(element, binary)
-            return lambda value: _fill_list(value, [inner] * self._count())
-        dtype = np.dtype(_PACKED[element])
+class ResultReader:
+    """Reads one result. Raises INVALID_FIELD at once if a column has a type that Value cannot hold."""
 
-        def fill(value: Value) -> None:
-            packed = value.numbers if dtype.kind == "f" else value.integers
-            packed.SetInParent()
-            packed.values.extend(np.frombuffer(self._take(self._count() * dtype.itemsize), dtype).tolist())
+    def __init__(self, columns: Sequence[QueryColumn], binary: bool, max_bytes: int) -> None:
+        self._fills = [self._filler(_parse_type(each.type), binary or each.name in _BINARY_COLUMNS) for each in columns]
+        # Each block repeats the columns' names and types, each after its length. They do not count toward the limit.
+        self._header_bytes = 2 + sum(2 + len(each.name.encode()) + len(each.type.encode()) for each in columns)
+        self._raw_room = self._string_room = max_bytes
 
-        return fill
+    def rows(self, stream: BinaryIO) -> Iterator[QueryRow]:
+        """Yields the rows of `stream`, which is in ClickHouse's Native format. Raises TooLargeError past the limit.
 
-    def _take(self, size: int) -> bytes:
-        self._at += size
-        if self._at > len(self._data):
-            raise OSError("the result breaks off")
-        return self._data[self._at - size : self._at]
+        This is the decoder behind `query_row_block_stream`. That method cannot limit the bytes that it receives, and
+        ClickHouse's own limit counts a constant column only once in a block.
+        """
+        source = _Buffer(_Chunks(self._limited(stream)))
+        result = cast("QueryResult", NativeTransform.parse_response(source, QueryContext(query_formats=_FORMATS)))
+        with result.row_block_stream as blocks:
+            for block in blocks:
+                self._raw_room += self._header_bytes
+                yield from map(self._row, block)
 
-    def _integer(self, size: int, signed: bool = True) -> int:
-        return int.from_bytes(self._take(size), "little", signed=signed)
+    def _limited(self, stream: BinaryIO) -> Iterator[bytes]:
+        while self._raw_room >= 0 and (chunk := stream.read(_READ_BYTES)):
+            self._raw_room -= len(chunk)
+            yield chunk
+        if self._raw_room < 0:
+            raise TooLargeError
 
-    def _length(self) -> int:
-        length = shift = 0
-        while (group := self._take(1)[0]) > 0x7F:
-            length, shift = length | (group & 0x7F) << shift, shift + 7
-        return length | group << shift
-
-    def _count(self) -> int:
-        if (count := self._length()) > MAX_REPLY_BYTES:
+    def _row(self, decoded: Sequence[Any]) -> QueryRow:
+        row = QueryRow()
+        try:
+            _append(row.values, self._fills, decoded)
+        except (OverflowError, ValueError):
+            raise invalid("query", "its result has a date outside the years 1 to 9999: use toString") from None
+        if row.ByteSize() > MAX_REPLY_BYTES:
             raise _too_wide()
-        return count
+        return row
 
-    def _string(self) -> bytes:
-        return self._take(self._length())
+    def _filler(self, column_type: Any, binary: bool) -> _Fill:
+        """`column_type` is the driver's. Its `base_type` leaves out Nullable and LowCardinality."""
+        kind = column_type.base_type
+        if kind == "SimpleAggregateFunction":
+            return self._filler(column_type.element_type, binary)
+        if kind == "Array":
+            if field := _PACKED.get(column_type.element_type.name):
+                return _packed_filler(field)
+            return _list_filler(self._filler(column_type.element_type, binary))
+        if kind == "Map":
+            pair = [self._filler(each, binary) for each in (column_type.key_type, column_type.value_type)]
+            return _list_filler(_tuple_filler(pair))
+        if kind == "Tuple":
+            return _tuple_filler([self._filler(each, binary) for each in column_type.element_types])
+        if kind in ("String", "FixedString"):
+            return lambda value, data: self._fill_string(value, data, binary or kind == "FixedString")
+        if kind in _INTEGERS:
+            return set_integer
+        if kind in ("DateTime", "DateTime64"):
+            tick = 10 ** (9 - (column_type.scale if kind == "DateTime64" else 0))
+            return lambda value, ticks: value.time.FromNanoseconds(ticks * tick)
+        if kind == "Nothing":
+            return lambda value, _: None
+        if kind not in _SCALARS:
+            raise _unsupported(kind)
+        field, convert = _SCALARS[kind]
+        return lambda value, decoded: setattr(value, field, convert(decoded))
+
+    def _fill_string(self, value: Value, data: bytes, binary: bool) -> None:
+        # A LowCardinality string arrives once however often it occurs, so the raw bytes do not bound its copies.
+        self._string_room -= len(data)
+        if self._string_room < 0:
+            raise TooLargeError
+        try:
+            if not binary:
+                value.text = data.decode()
+                return
+        except UnicodeDecodeError:
+            pass
+        value.data = data
 
 
-def _fill_list(value: Value, fills: list[_Fill]) -> None:
-    value.list.SetInParent()
-    for fill in fills:
-        fill(value.list.values.add())
+class _Chunks:
+    """A source of bytes, in the form that the driver's buffer takes."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self.gen = chunks
+
+    def close(self) -> None:
+        """The caller of `ResultReader.rows` closes the stream."""
 
 
-def _fill_string(value: Value, data: bytes, binary: bool) -> None:
+class _Buffer(RespBuffCls):
+    def read_leb128_str(self) -> str:
+        """Reads a column's name or type. A name can quote a parameter, so it need not be UTF-8."""
+        return bytes(self.read_bytes(self.read_leb128())).decode(errors="replace")
+
+
+def _parse_type(name: str) -> Any:
+    if len(registry.type_cache) > _MAX_CACHED_TYPES:
+        registry.type_cache.clear()
     try:
-        if not binary:
-            value.text = data.decode()
-            return
-    except UnicodeDecodeError:
-        pass
-    value.data = data
+        return registry.get_from_name(name)
+    except Exception:  # the driver has no one class for a type, or a time zone, that it does not know
+        raise _unsupported(name.partition("(")[0]) from None
 
 
-def _arguments(text: str) -> list[str]:
-    """Cuts at the commas that are outside quotes and parentheses."""
-    arguments, depth = [""], 0
-    for token in re.findall(rf"{_QUOTED}|.", text, re.DOTALL):
-        depth += (token == "(") - (token == ")")
-        if token == "," and not depth:
-            arguments.append("")
-        else:
-            arguments[-1] += token
-    return [each.strip() for each in arguments if each]
+def _append(values: Any, fills: Sequence[_Fill], decoded: Sequence[Any]) -> None:
+    for fill, item in zip(fills, decoded, strict=True):
+        value = values.add()
+        if item is not None:
+            fill(value, item)
+
+
+def _tuple_filler(fills: Sequence[_Fill]) -> _Fill:
+    def fill(value: Value, items: Sequence[Any]) -> None:
+        value.list.SetInParent()
+        _append(value.list.values, fills, items)
+
+    return fill
+
+
+def _list_filler(element: _Fill) -> _Fill:
+    def fill(value: Value, items: Sequence[Any]) -> None:
+        _check_length(items)
+        value.list.SetInParent()
+        _append(value.list.values, [element] * len(items), items)
+
+    return fill
+
+
+def _packed_filler(field: str) -> _Fill:
+    def fill(value: Value, items: Sequence[Any]) -> None:
+        _check_length(items)
+        packed = getattr(value, field)
+        packed.SetInParent()
+        packed.values.extend(items)
+
+    return fill
+
+
+def _check_length(items: Sequence[Any]) -> None:
+    """Refuses an array that cannot fit in a reply, before its elements are converted."""
+    if len(items) > MAX_REPLY_BYTES:
+        raise _too_wide()
 
 
 def _too_wide() -> RolltapError:
     return invalid("query", f"a row of its result is over {MAX_REPLY_BYTES} bytes: spread it out with arrayJoin")
+
+
+def _unsupported(kind: str) -> RolltapError:
+    return invalid("query", f"its result has the type {kind}, which cannot be returned: convert it with toString")
