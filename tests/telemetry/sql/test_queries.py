@@ -158,9 +158,12 @@ def test_without_the_guard_a_query_is_still_read_only(store, tmp_path, monkeypat
     (tmp_path / "secret.csv").write_text("1")
     monkeypatch.setattr(guard, "checked", lambda client, functions, query, parameters: query)
     monkeypatch.setattr(results, "describe", lambda client, query, parameters: [])
-    for query in (f"SELECT * FROM file('{tmp_path}/secret.csv')", "DROP TABLE drops"):
-        with pytest.raises(InvalidRequestError, match="READONLY"):
-            store.sql(query)
+    with pytest.raises(InvalidRequestError, match="READONLY"):
+        store.sql(f"SELECT * FROM file('{tmp_path}/secret.csv')")
+    # The embedded engine refuses to stream anything but a SELECT before it checks the read-only setting.
+    with pytest.raises(InvalidRequestError, match=r"READONLY|Streaming query is not supported"):
+        store.sql("DROP TABLE drops")
+    assert store.direct.command("EXISTS TABLE drops") == 1
 
 
 @pytest.mark.parametrize(
