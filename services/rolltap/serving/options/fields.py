@@ -7,7 +7,7 @@ they travel in `Capabilities.fields`. An engine may still refuse some values of 
 from collections.abc import Iterator
 
 from rolltap._wire.errors import unsupported
-from rolltap.v1.generation_pb2 import GenerateRequest
+from rolltap.v1.generation_pb2 import Capture, GenerateRequest, Outputs, Sampling
 from rolltap.v1.worker_pb2 import Capabilities
 
 # The router applies these itself, whatever the engine. `engine_options` are checked one by one, elsewhere.
@@ -28,8 +28,8 @@ _OPTIONS = [field for field in GenerateRequest.DESCRIPTOR.fields if field.name n
 # A worker that declares nothing was built before Capabilities.fields, and reads the fields up to these numbers.
 _UNDECLARED = {"stream"} | {
     f"{part}.{field.name}"
-    for part, last in (("sampling", 13), ("outputs", 5), ("capture", 8))
-    for field in GenerateRequest.DESCRIPTOR.fields_by_name[part].message_type.fields
+    for part, message, last in (("sampling", Sampling, 13), ("outputs", Outputs, 5), ("capture", Capture, 8))
+    for field in message.DESCRIPTOR.fields
     if field.number <= last
 }
 
