@@ -29,6 +29,7 @@ def capped(child):
     """Kills a service that passes the cap, as a container's limit would."""
     Path(f"/proc/{child.process.pid}/clear_refs").write_text("5")  # restarts the peak
     before, done = resident_mib(child, "VmRSS"), threading.Event()
+    assert before > 0, "the service's memory cannot be read, so the cap would check nothing"
     peak = before
 
     def watch():

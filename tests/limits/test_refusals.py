@@ -161,6 +161,29 @@ def test_the_router(router, rpc, refusal, make):
     check_generates(router)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stop_token_ids": [3] * 1024},
+        {"stop": ["§" * 1024] * 64},
+        {"logit_bias": {3: -10_000}},
+        {"top_logprobs": 128},
+        {"top_k": 4096, "sampling_mask": "selected"},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_an_option_at_its_limit_is_served(router, options):
+    with Client(router.address, retry_seconds=0) as client:
+        [rollout] = client.generate([[3, 4]], max_tokens=2, **options)
+    assert len(rollout.token_ids) == 2
+
+
+def test_a_prompt_that_fills_the_context_is_served(router):
+    with Client(router.address, retry_seconds=0) as client:
+        [rollout] = client.generate([[3] * 32_767], max_tokens=1)
+    assert (len(rollout.prompt_token_ids), len(rollout.token_ids)) == (32_767, 1)
+
+
 def test_a_sessions_annotations(router):
     with Client(router.address, retry_seconds=0) as client:
         session = client.create_session()

@@ -99,11 +99,13 @@ def test_a_forwarded_chunk_means_the_same_to_protobuf(sent):
     assert plain(got, values) == plain(sent, sent.arrays)
 
 
-@given(damaged(st.lists(chunks(), max_size=2).map(pack_step)))
-def test_a_damaged_step_is_refused_or_read_as_protobuf_reads_it(data):
+@given(st.lists(chunks(), max_size=2).map(pack_step), st.data())
+def test_a_damaged_step_is_refused_or_read_as_protobuf_reads_it(whole, draws):
+    data = draws.draw(damaged(st.just(whole)))
     try:
         got, _ = unpack_step(data)
     except (ValueError, DecodeError):
+        assert data != whole
         return
     parsed = ServeResponse.FromString(data)
     assert [chunk.index for chunk in got] == [key for head in parsed.chunks for key in (head.key, *head.more_keys)]

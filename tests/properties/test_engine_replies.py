@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rolltap._wire.chunks import join_arrays
@@ -119,8 +119,15 @@ def test_an_altered_reply_is_read_or_refused(read, reply, data):
 
 
 @given(damaged(st.just(npy(EXPERTS))))
-def test_damaged_expert_rows_are_read_or_refused(file):
-    check(vllm, with_experts(file))
+@example(npy(EXPERTS))
+def test_damaged_expert_rows_are_read_as_numpy_reads_them_or_refused(file):
+    try:
+        rows = join_arrays(vllm(with_experts(file)))["routed_experts"]
+    except RolltapError as refusal:
+        assert file != npy(EXPERTS) and refusal.reason == "BAD_WORKER_REPLY"
+    else:
+        expected = np.load(io.BytesIO(file)).astype(np.int32)
+        assert rows.tolist() == np.where(expected.any(axis=(0, 2), keepdims=True), expected, -1).tolist()
 
 
 @given(st.lists(JSON, max_size=4), st.sampled_from(["\n", "\r\n"]), st.sampled_from(["", " "]), st.data())

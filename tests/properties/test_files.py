@@ -7,6 +7,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -50,6 +51,14 @@ def test_json_is_read_alike_wherever_its_blocks_end(prompts, encoding, as_array,
     assert [entry.line for entry in entries] == list(range(1, len(rows) + 1))
 
 
+@given(PROMPTS, MARKED, st.sampled_from(["\n", "\r\n"]))
+def test_each_line_of_a_text_file_is_a_prompt(prompts, encoding, ending):
+    prompts = [prompt.replace("\n", " ") for prompt in prompts]
+    file = io.BytesIO(ending.join(prompts).encode(encoding))
+    entries = PromptFile(file, ".txt", lambda note: None, format="text", column=None, encoding=None)
+    assert [(entry.line, entry.prompt) for entry in entries] == list(enumerate(prompts, 1))
+
+
 @given(
     damaged(st.builds(str.encode, texts(*WORDS, max_size=16) | altered(CHAT).map(json.dumps), MARKED)),
     st.sampled_from(["", ".txt", ".csv", ".tsv", ".json"]),
@@ -64,11 +73,22 @@ def test_any_file_gives_prompts_or_names_a_line(data, suffix, column, encoding):
         assert all(entry.prompt and entry.line >= 1 for entry in read(data, suffix, column, encoding))
 
 
+def audit_in(folder, document):
+    (folder / "audit.json").write_text(document)
+    record = SimpleNamespace(request_id="r", prompt_token_ids=[0], all_token_ids=[0, 1, 2])
+    return read_audit(folder / "audit.json", record)
+
+
+@pytest.mark.parametrize("document", [AUDIT, {"request_id": "r", "turns": [AUDIT]}])
+def test_a_good_audit_is_read(tmp_path, document):
+    audit = audit_in(tmp_path, json.dumps(document))
+    assert (audit["verdict"], audit["remarks"], audit["kl"]) == ("ok", ["a"], 0.1)
+    assert list(map(repr, audit["logprob_gaps"])) == ["0.5", "nan"]
+
+
 @given(document=damaged(altered({"request_id": "r", "turns": [AUDIT]}, names=list(AUDIT)).map(json.dumps)))
 def test_any_audit_is_read_or_refused(tmp_path_factory, document):
-    path = tmp_path_factory.getbasetemp() / "audit.json"
-    path.write_text(document)
     with suppress(StartupError):
-        audit = read_audit(path, SimpleNamespace(request_id="r", prompt_token_ids=[0], all_token_ids=[0, 1, 2]))
+        audit = audit_in(tmp_path_factory.getbasetemp(), document)
         assert len(audit["logprob_gaps"]) in (0, 2)
         assert all(isinstance(text, str) for text in [audit["verdict"], *audit["remarks"]])

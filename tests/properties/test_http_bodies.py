@@ -47,6 +47,13 @@ BODIES = {
     "/sessions/{}/v1/chat/completions": (CHAT, ChatFields.model_fields),
     "/sessions/{}/samples": ({"max_seq_len": 9}, []),
 }
+# What the reply to a good body holds, on the routes that do not return the worker's words.
+ANSWERS = {
+    "/generate": b'"text":"Fin"',
+    "/abort_request": b"",
+    "/sessions": b'"session_id"',
+    "/sessions/{}/samples": b'"empty_reason": "no_records"',
+}
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +71,7 @@ def post(address):
 def test_the_bodies_start_out_good(post, route):
     response = post(route, json.dumps(BODIES[route][0]))
     assert response.status_code == 200, response.text
+    assert ANSWERS.get(route, b"Fine.") in response.content
 
 
 @pytest.mark.parametrize("route", BODIES)
@@ -73,5 +81,5 @@ def test_any_body_is_answered_or_refused(post, route, data):
     good, names = BODIES[route]
     body = data.draw(altered(good, list(names)).map(json.dumps) | damaged(st.just(json.dumps(good).encode())))
     response = post(route, body)
-    assert response.status_code in (200, 400), response.text
+    assert response.status_code in ((200,) if body == json.dumps(good).encode() else (200, 400)), response.text
     assert response.json()["error"] if response.status_code == 400 else '"INTERNAL"' not in response.text

@@ -79,6 +79,7 @@ def test_turns_and_samples_follow_the_tree(worker, replicas, steps):
         worker.says = f"Answer {number}.{{}}<|im_end|>"
         call, session = {"n": step["n"], "idempotency_key": str(number)}, sessions[step["replica"]]
         choices = session.chat(messages, **call).choices
+        assert [each.message["content"] for each in choices] == [f"Answer {number}.{i}" for i in range(step["n"])]
         if step["resend"]:
             again = sessions[1 - step["replica"]].chat(messages, **call).choices
             assert [each.rollout.request_id for each in again] == [each.rollout.request_id for each in choices]

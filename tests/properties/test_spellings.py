@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from urllib.parse import quote, urlsplit
 
+import pytest
 import typer
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -27,10 +28,24 @@ HOOKS = {"embed": [], "q": [0, 1], "attn_pattern": [0, 1], "model.layers.*.mlp":
 SCHEMA = {"anyOf": [{"type": ["integer", "array", "object"]}, {"$ref": "#/properties/x"}]}
 
 
+@given(JSON, st.sampled_from(["1.50", "-0", "1E+2", "1e999", "9" * 30]))
+def test_exact_json_gives_back_any_value_and_a_numbers_own_digits(value, number):
+    text = f"[{json.dumps(value, ensure_ascii=False)}, {number}]"
+    assert exact_json.dumps(exact_json.loads(text)) == text
+
+
 @given(damaged(JSON.map(json.dumps)) | texts(*'[]{}:,"-.e1\\', "NaN", "1.50", '"\\ud800"', "[" * 2000))
-def test_exact_json_means_what_json_means(text):
-    with suppress(ValueError):
-        assert json.loads(exact_json.dumps(exact_json.loads(text))) == json.loads(text)
+@example("NaN")
+@example('"\\ud800"')
+def test_exact_json_takes_exactly_what_standard_json_takes(text):
+    try:
+        expected = json.loads(text, parse_constant=int)  # int() refuses NaN and Infinity
+        json.dumps(expected, ensure_ascii=False).encode()  # raises for a lone surrogate
+    except (ValueError, RecursionError):
+        with pytest.raises(ValueError, match=r"line \d+ column|is not JSON|nested too deeply|surrogates"):
+            exact_json.dumps(exact_json.loads(text))
+    else:
+        assert json.loads(exact_json.dumps(exact_json.loads(text))) == expected
 
 
 @given(st.dictionaries(st.text(), JSON))
@@ -47,12 +62,32 @@ def test_a_bare_argument_is_its_text_or_the_value_that_it_spells(schema, text):
     assert value == text or value == json.loads(text.strip().lower() if isinstance(value, bool) else text)
 
 
+@given(st.integers() | st.lists(JSON, max_size=3) | st.dictionaries(st.text(), JSON, max_size=3))
+def test_a_bare_argument_of_its_schemas_type_is_read_as_that_type(value):
+    _, _, [(_, arguments)] = parse([coder(x=json.dumps(value))], "none", "qwen3_coder", tools=[tool(x=SCHEMA)])
+    assert json.loads(arguments) == {"x": value}
+
+
+@pytest.mark.parametrize(
+    ("name", "sites"),
+    [
+        ("hook_embed", [("embed", None)]),
+        ("q", [("q", 0), ("q", 1)]),
+        ("blocks.1.attn.hook_q:norm", [("q:norm", 1)]),
+        ("blocks.0.attn.hook_pattern", [("attn_pattern", 0)]),
+        ("model.layers.1.mlp", [("model.layers.*.mlp", 1)]),
+    ],
+)
+def test_a_hooks_spellings_name_its_sites(name, sites):
+    assert list(hooks.sites(capture_message(Capture([name])), HOOKS)) == sites
+
+
 @given(texts("blocks.", "hook_", "attn.", "q", "pattern", "embed", "model.layers.", ".mlp", *"01.*٣", ":norm", HUGE))
 @example("blocks.1.attn.hook_q:norm")
 def test_a_hook_is_one_that_the_model_has(name):
     with suppress(InvalidRequestError):
-        for hook, layer in hooks.sites(capture_message(Capture([name])), HOOKS):
-            assert layer in (HOOKS[hook.removesuffix(":norm")] or [None])
+        sites = hooks.sites(capture_message(Capture([name])), HOOKS)
+        assert sites and all(layer in (HOOKS[hook.removesuffix(":norm")] or [None]) for hook, layer in sites)
 
 
 @given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 5)), min_size=1, max_size=5), st.sampled_from(["", " "]))
@@ -60,6 +95,13 @@ def test_layer_ranges_include_both_ends(ranges, gap):
     text = f",{gap}".join(f"{first}{gap}-{first + more}" if more else str(first) for first, more in ranges)
     expected = [first + step for first, more in ranges for step in range(more + 1)]
     assert capture_message(Capture(["q"], text)).layers == expected
+
+
+@given(st.integers(0, 4095), st.integers(0, 2**31 - 1), st.integers(1, 2**31))
+def test_the_capture_flags_give_their_layers_and_window(last, start, length):
+    message = capture_message(capture_of(["q, k"], f"0-{last}", f"{start}:{start + length}", None, None, False))
+    assert (message.hooks, message.layers) == (["q", "k"], list(range(last + 1)))
+    assert (message.start, message.end) == (start, start + length)
 
 
 @given(st.none() | texts(*"019-, ²٣", "9" * 12, HUGE, max_size=4), st.none() | texts(*"1:٣", "9" * 12, "prompt", HUGE))
@@ -70,6 +112,18 @@ def test_any_layers_and_tokens_are_read_or_refused(layers, tokens):
         message = capture_message(capture_of(["q"], layers, tokens, None, None, False))
         assert len(message.layers) <= 4096
         assert min(message.layers, default=0) >= 0
+
+
+@given(
+    st.sampled_from(["grpc", "http", "https"]),
+    st.from_regex(r"[a-z][a-z0-9-]{0,9}\.local", fullmatch=True)
+    | st.ip_addresses(v=4).map(str)
+    | st.ip_addresses(v=6).map("[{}]".format),
+    st.integers(1, 65535),
+)
+def test_a_good_worker_url_loses_only_its_case_and_its_last_slash(scheme, host, port):
+    url = f"{scheme}://{host}:{port}"
+    assert [normal_url(text) for text in (url, url.upper(), f"{url}/")] == [url] * 3
 
 
 @given(damaged(st.sampled_from(["grpc://Worker-1.local:7402/", "http://127.0.0.1:80", "https://[::1]:443"])))
@@ -94,8 +148,9 @@ def test_a_refused_clickhouse_url_is_never_repeated(url):
 
 @given(st.text(min_size=1))
 def test_a_clickhouse_url_holds_any_password(password):
-    login, _ = _parse_url(ServerConfig(f"http://me:{quote(password, safe='')}@localhost"))
-    assert login["password"] == password
+    login, database = _parse_url(ServerConfig(f"https://me:{quote(password, safe='')}@[::1]:9/db"))
+    assert login == {"interface": "https", "host": "::1", "port": 9, "username": "me", "password": password}
+    assert database == "db"
 
 
 @given(st.datetimes(datetime(1971, 1, 1), timezones=st.just(UTC)), st.integers(0, 999), st.integers(0, 999))

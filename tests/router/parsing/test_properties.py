@@ -36,6 +36,21 @@ def test_deltas_add_up_to_the_parse_of_the_whole_text(text, cuts, prompt, thinki
             assert words(reasoning) + words(content) == words(text) or "think>" in text
 
 
+@given(
+    thought=st.text("ab \n{}釜").map("a{}b".format),
+    answer=st.text("ab \n{}釜").map("c{}d".format),
+    numbers=st.lists(st.integers(), max_size=3),
+    cuts=st.lists(st.integers(0, 200)),
+)
+def test_a_well_formed_reply_gives_its_reasoning_content_and_calls(thought, answer, numbers, cuts):
+    writers = {"hermes": lambda number: hermes(f'{{"x": {number}}}'), "qwen3_coder": lambda number: coder(x=number)}
+    expected = thought, answer, [("f", f'{{"x": {number}}}') for number in numbers]
+    for reasoning, (form, write) in product(("qwen3", "deepseek_r1", "nemotron_v3"), writers.items()):
+        text = "\n".join([f"<think>\n{thought}\n</think>\n\n{answer}", *map(write, numbers)])
+        chunks = [text[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
+        assert parse(chunks, reasoning, form, tools=[tool(x={"type": "integer"})]) == expected
+
+
 def words(text):
     return "".join(text.split())
 

@@ -1,6 +1,7 @@
 """Our readers of RowBinary and of the printed syntax tree, against the engine that writes them."""
 
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
@@ -38,6 +39,13 @@ def integers(kind, low, high):
 def cast(sql, kind):
     literal = kind.replace("\\", "\\\\")
     return f"CAST({sql}, '{literal}')"
+
+
+def with_bits(kind, number):
+    """SQL for the value of that type that is stored as `number`."""
+    if kind == "Date32":  # the engine refuses to reinterpret anything as this type
+        return f"toDate32('1970-01-01') + toInt32({number})"
+    return f"reinterpret(toInt64({number}), '{kind}')"
 
 
 def array_of(inner):
@@ -87,6 +95,22 @@ def test_a_value_of_any_nested_type_comes_back(store, typed, data):
 
 
 @few
+@given(seconds=st.integers(0, 2**32 - 1), nanoseconds=st.integers(0, 10**9 - 1))
+def test_a_date_a_time_and_a_decimal_come_back_with_their_values(store, seconds, nanoseconds):
+    time = datetime.fromtimestamp(seconds, UTC)
+    cases = {
+        "Date": (seconds // 86_400, str(time.date())),
+        "Date32": (seconds // 86_400, str(time.date())),
+        "DateTime": (seconds, time),
+        "DateTime64(0)": (seconds, time),
+        "DateTime64(9)": (seconds * 10**9 + nanoseconds, time + timedelta(microseconds=nanoseconds // 1000)),
+        "Decimal(18, 18)": (nanoseconds, f"0.{nanoseconds:018}"),
+    }
+    columns = ", ".join(with_bits(kind, bits) for kind, (bits, _) in cases.items())
+    assert [list(row) for row in store.sql(f"SELECT {columns}")] == [[value for _, value in cases.values()]]
+
+
+@few
 @given(
     kind=st.sampled_from(["Date", "Date32", "DateTime", "DateTime64(0)", "DateTime64(9)", "Decimal(18, 18)"]),
     number=st.integers(-(2**63), 2**63 - 1),
@@ -95,7 +119,7 @@ def test_a_value_of_any_nested_type_comes_back(store, typed, data):
 @example(kind="DateTime64(0)", number=2**62)
 def test_any_bits_of_a_date_are_returned_or_refused(store, kind, number):
     with suppress(InvalidRequestError):
-        assert len(store.sql(f"SELECT reinterpret(toInt64({number}), '{kind}')").rows) == 1
+        assert len(store.sql(f"SELECT {with_bits(kind, number)}").rows) == 1
 
 
 @few
@@ -108,6 +132,20 @@ def test_any_bits_of_a_date_are_returned_or_refused(store, kind, number):
 def test_no_name_hides_a_node_from_the_guard(store, name, query):
     with pytest.raises(InvalidRequestError, match="not allowed"):
         store.sql(query.format(quoted(name)))
+
+
+@few
+@given(name=NAMES.map(lambda name: name.replace("\n", " ")))
+def test_an_odd_name_alone_is_allowed(store, name):
+    """A line break is left out, because the guard refuses a name that breaks a line of the printed tree."""
+    result = store.sql(f"SELECT 1 AS {quoted(name)}")
+    assert (list(result.columns), [list(row) for row in result]) == ([name], [[1]])
+
+
+def test_the_queries_start_out_good(store):
+    counted, united = ([list(row) for row in store.sql(query)] for query in QUERIES)
+    assert [count for count, _ in counted] == [0]
+    assert sorted(united) == [[[], [2, ""]], [[-1], [1, "x"]]]
 
 
 @few
