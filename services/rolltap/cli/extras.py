@@ -1,4 +1,4 @@
-"""The optional packages that a command needs."""
+"""Checks that the optional packages that a command needs are installed."""
 
 import sys
 from importlib.util import find_spec
@@ -36,5 +36,5 @@ def check_extra(extra: str) -> None:
 
 
 def hide_torch() -> None:
-    """transformers loads torch wherever it finds it, which costs seconds and hundreds of MB."""
+    """Makes `import torch` fail. Otherwise transformers imports it, which costs seconds and hundreds of MB."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

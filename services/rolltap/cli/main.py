@@ -1,4 +1,4 @@
-"""The table of commands."""
+"""The entry point, which registers the commands and prints an expected failure as one line."""
 
 import os
 import sys
@@ -23,11 +23,11 @@ from rolltap.cli.commands.workers import workers
 from rolltap.cli.flags.groups import with_groups
 from rolltap.serving.process.startup import StartupError
 
-# Help is plain text: as markup, the brackets of http[s]://HOST[/DATABASE] would be tags.
+# Help is plain text, because Rich markup would read the brackets in http[s]://HOST[/DATABASE] as tags.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (up, router, worker, telemetry, workers, check_template, generate, requests, show, audit, sql, export):
-    # --data-dir is ROLLTAP_DATA_DIR, and so on, in every command.
+    # Gives each flag an environment variable, the same in every command: --data-dir is ROLLTAP_DATA_DIR.
     app.command(context_settings={"auto_envvar_prefix": "ROLLTAP"})(with_groups(command))
 
 

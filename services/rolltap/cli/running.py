@@ -1,4 +1,4 @@
-"""A service's life as a process: its extra, its signals and the line that says it is ready."""
+"""Runs a service as a process: checks its extra, handles signals, and prints the line that says it is ready."""
 
 import asyncio
 import os
@@ -21,8 +21,8 @@ STOP_WITH_STDIN = "ROLLTAP_STOP_WITH_STDIN"
 
 
 def prepare_service(name: str, monitoring: MonitoringConfig) -> None:
-    """Call it before the service's imports, which take seconds."""
-    _end_on_signals()  # while it starts there is nothing to flush
+    """Sets up signals and logging. Call it before importing the service, since those imports take seconds."""
+    _end_on_signals()  # a service that is still starting has nothing to flush
     check_extra(name)
     start_logging(name, monitoring)
     watch_parent()
@@ -47,7 +47,7 @@ def ready_prefix(name: str) -> str:
 async def _serve(name: str, service: "AbstractAsyncContextManager[Server]") -> None:
     stop = asyncio.Event()
     async with AsyncExitStack() as last, service as server:
-        await last.enter_async_context(server.probes())  # open until the service has flushed
+        await last.enter_async_context(server.probes())  # keeps the health port open until the service has flushed
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         reuse_buffers()
@@ -61,7 +61,7 @@ async def _serve(name: str, service: "AbstractAsyncContextManager[Server]") -> N
 
 
 def _end_on_signals() -> None:
-    # A container's first process never gets a signal that it has no handler for.
+    # The kernel ignores a signal to process 1, as in a container, unless the process has a handler for it.
     action = _exit if os.getpid() == 1 else signal.SIG_DFL
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, action)

@@ -17,7 +17,7 @@ from rolltap.worker.config import DTYPES
 if TYPE_CHECKING:
     from rolltap.audit import Audit
 
-# The table shows this many series on either side of the first that differs.
+# The table shows this many series on each side of the first series that differs.
 _AROUND = 3
 
 
@@ -28,19 +28,19 @@ def audit(
         str | None, typed_only("Audit the turns in this session's samples instead.", metavar="ID")
     ] = None,
     telemetry: TelemetryAddress = DEFAULT_TELEMETRY,
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto takes CUDA where there is one.")] = "auto",
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto uses CUDA if it is available.")] = "auto",
     dtype: Annotated[
-        str, typed_only("auto is float32 on CPU, and the checkpoint's on CUDA.", metavar="|".join(DTYPES))
+        str, typed_only("auto is float32 on CPU, and the checkpoint's dtype on CUDA.", metavar="|".join(DTYPES))
     ] = "auto",
     temperature: Annotated[
         float | None, typed_only("The trainer's temperature. By default, the request's own.", min=0)
     ] = None,
     sampler_dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None,
-        typer.Option(help="What the sampler computed in. By default, what its activations show, or else --dtype."),
+        typer.Option(help="The sampler's dtype. By default, inferred from its activations, or else --dtype."),
     ] = None,
     weight_version: Annotated[
-        str | None, typed_only("The version that the checkpoint should be. By default, the one that it fits best.")
+        str | None, typed_only("The checkpoint's weight version. By default, the version that fits it best.")
     ] = None,
     wait: Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for data that has not arrived.")] = 5,
     json: Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")] = False,
@@ -48,7 +48,7 @@ def audit(
     login: LoginFlags,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Run a recorded request through a checkpoint, and say where it parts from the sampler."""
+    """Run a recorded request through a checkpoint, and report where its results differ from the sampler's."""
     if bool(request_id) == bool(session):
         raise typer.BadParameter("give either a request id or --session")
     check_extra("tap")

@@ -31,16 +31,18 @@ def export(
     out: Annotated[Path, typed_only("A new or empty folder.", "--output", "-o", metavar="FOLDER")],
     request_ids: Annotated[
         list[str] | None,
-        typer.Argument(metavar="REQUEST_ID", help="By default, every request that meets the filters."),
+        typer.Argument(metavar="REQUEST_ID", help="The requests to export. By default, all that match the filters."),
     ] = None,
-    form: Annotated[Format, typed_only("Of the files.", "--format")] = Format.SAFETENSORS,
-    hook: Annotated[list[str] | None, typed_only("Repeat it for more hooks. By default, all.", metavar="NAME")] = None,
+    form: Annotated[Format, typed_only("The format of the files.", "--format")] = Format.SAFETENSORS,
+    hook: Annotated[
+        list[str] | None, typed_only("A hook to export. Repeat it for more. By default, all.", metavar="NAME")
+    ] = None,
     layers: Annotated[str | None, typed_only("The layers to export. By default, all.", metavar="0,4-7")] = None,
     model: filters.Model = None,
     session: filters.Session = None,
     since: filters.Since = None,
     until: filters.Until = None,
-    weight_version: Annotated[str | None, typed_only("Only the rows that these weights made.")] = None,
+    weight_version: Annotated[str | None, typed_only("Only the rows that this weight version computed.")] = None,
     skip_shared: Annotated[
         bool, typer.Option("--skip-shared", help="Leave out rows that are stored under another request.")
     ] = False,

@@ -26,7 +26,8 @@ def requests(
     weight_version: filters.WeightVersion = None,
     hook: filters.Hook = None,
     limit: Annotated[
-        int | None, typer.Option(min=1, help=f"The most to list. By default {_TABLE_ROWS}, or all with --json.")
+        int | None,
+        typer.Option(min=1, help=f"The most requests to list. By default {_TABLE_ROWS}, or all with --json."),
     ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", envvar="ROLLTAP_JSON", help="Print a JSON object on each line.")

@@ -41,10 +41,11 @@ def router(
         Path | None, typer.Option(metavar="FILE", help="A Jinja chat template. By default, the model's.")
     ] = None,
     reasoning_parser: Annotated[
-        str | None, typer.Option(metavar="|".join(REASONING_FORMATS), help="By default, chosen from the template.")
+        str | None,
+        typer.Option(metavar="|".join(REASONING_FORMATS), help="The format of reasoning. By default, detected."),
     ] = None,
     tool_parser: Annotated[
-        str | None, typer.Option(metavar="|".join(TOOL_FORMATS), help="By default, chosen from the template.")
+        str | None, typer.Option(metavar="|".join(TOOL_FORMATS), help="The format of tool calls. By default, detected.")
     ] = None,
     data_dir: DataDir = RouterConfig.data_dir,
     store: Annotated[
@@ -52,26 +53,33 @@ def router(
         typer.Option(metavar="URL", help="Valkey or Redis, for replicas that share sessions. By default, SQLite."),
     ] = None,
     history: Annotated[
-        str, typer.Option(metavar="|".join(HISTORIES), help="linear refuses to branch before a session's last turn.")
+        str,
+        typer.Option(
+            metavar="|".join(HISTORIES),
+            help="Whether sessions may branch. linear refuses a branch before the last turn.",
+        ),
     ] = RouterConfig.history,
     replay: Annotated[
-        str, typer.Option(metavar=",".join(REPLAY), help="What training sessions return by default.")
+        str, typer.Option(metavar=",".join(REPLAY), help="The replay outputs that training sessions return by default.")
     ] = "",
     session_top_logprobs: Annotated[
-        int, typer.Option(min=0, max=128, help="The candidates for each token that training sessions keep by default.")
+        int, typer.Option(min=0, max=128, help="How many top logprobs per token training sessions keep by default.")
     ] = RouterConfig.session_top_logprobs,
     session_ttl: Annotated[
         float,
         typer.Option(
-            min=1, help="Seconds without use until an evaluation session, or a fetched training one, expires."
+            min=1,
+            help="Idle seconds until an evaluation session, or a training session whose samples were fetched, expires.",
         ),
     ] = RouterConfig.session_ttl,
     unfetched_session_ttl: Annotated[
         float | None,
-        typer.Option(min=1, help="The same for training sessions whose samples were not fetched. By default, never."),
+        typer.Option(
+            min=1, help="Idle seconds until a training session with unfetched samples expires. By default, never."
+        ),
     ] = None,
     session_cache_mb: Annotated[
-        int, typer.Option(min=0, help="MiB for recently used sessions.")
+        int, typer.Option(min=0, help="MiB for the cache of recently used sessions.")
     ] = RouterConfig.session_cache_mb,
     max_session_turns: Annotated[
         int, typer.Option(min=1, help="The most turns in a session, over all its branches.")
@@ -80,7 +88,7 @@ def router(
         int, typer.Option(min=1, help="The most tokens in a session, over all its branches.")
     ] = RouterConfig.max_session_tokens,
     policy: Annotated[
-        str, typer.Option(metavar="|".join(POLICIES), help="How a job's worker is chosen.")
+        str, typer.Option(metavar="|".join(POLICIES), help="How the router chooses a worker.")
     ] = RouterConfig.policy,
     max_attempts: Annotated[
         int, typer.Option(min=1, help="How many workers may fail a rollout before its call fails.")

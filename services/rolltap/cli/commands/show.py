@@ -30,7 +30,7 @@ def show(
     audit: Annotated[Path | None, typer.Option(metavar="FILE", help="Add what `rolltap audit --json` printed.")] = None,
     start: Annotated[int | None, typer.Option(min=0, help="The first position to show.")] = None,
     end: Annotated[int | None, typer.Option(min=1, help="The position after the last to show.")] = None,
-    wait: Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for what has not been stored yet.")] = 5,
+    wait: Annotated[float, typer.Option(min=0, max=3600, help="Seconds to wait for data that is not stored yet.")] = 5,
     telemetry: common.TelemetryAddress = common.DEFAULT_TELEMETRY,
     *,
     login: LoginFlags,
@@ -59,22 +59,25 @@ def show(
             print(f"rolltap: showing token ids: {printable(str(failure))}", file=sys.stderr)
         page = document.render(document.gather(source, record, token_bytes, audited))
 
-    # An id may hold any character, and must not choose the folder.
+    # An id may hold any character, so a slash in it must not become part of the path.
     output = output or Path(re.sub(r"[^A-Za-z0-9_-]", "_", request_id)[:200] + ".html")
     _write(output, page)
     print(output)
 
 
 def _write(path: Path, page: str) -> None:
-    """Replaces an earlier page, but no other file. Only its owner may read the page, which holds the prompt."""
+    """Writes the page, overwriting only an empty file or an earlier page.
+
+    The page holds the prompt, so only its owner may read it.
+    """
     try:
         if path.is_file() and path.stat().st_size:
             with path.open("rb") as file:
                 if b'<meta name="generator" content="rolltap show">' not in file.read(256):
                     raise StartupError(f"{path} exists, and is not a page of rolltap's: choose another --output")
         with open(path, "w", encoding="utf-8", opener=open_private) as output:
-            if path.is_file():  # and not a terminal or a pipe
-                os.fchmod(output.fileno(), 0o600)  # or an earlier page would keep its mode
+            if path.is_file():  # leave the mode of a terminal or a pipe alone
+                os.fchmod(output.fileno(), 0o600)  # an overwritten file would otherwise keep its old mode
             output.write(page)
     except OSError as failure:
         raise StartupError(f"cannot write {path} ({failure.strerror}): choose another --output") from None

@@ -31,7 +31,9 @@ class Format(StrEnum):
 
 
 def sql(
-    query: Annotated[str | None, typer.Argument(help="One SELECT. Without it or --file, standard input.")] = None,
+    query: Annotated[
+        str | None, typer.Argument(help="One SELECT. By default it is read from --file or standard input.")
+    ] = None,
     file: Annotated[Path | None, typed_only("Read the query from this file.")] = None,
     param: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="The value of {NAME:Type}. Repeat it for each.")
@@ -66,7 +68,7 @@ def _read_query(query: str | None, file: Path | None) -> str:
 
 
 def _parameter(given: str, query: str) -> tuple[str, Any]:
-    """ClickHouse converts text to any type but an array of strings, so arrays are read here."""
+    """Parses one --param. ClickHouse converts text to any type but an array of strings, so arrays are parsed here."""
     name, equals, text = given.partition("=")
     if not equals:
         raise StartupError(f"--param takes NAME=VALUE, not {given!r}")
@@ -94,7 +96,7 @@ def _print_csv(result: QueryResult) -> None:
 
 
 def _numeric_columns(result: QueryResult) -> set[int]:
-    """Goes by the type, since decimals and wide integers arrive as strings."""
+    """Returns the indices of the numeric columns, by SQL type, since decimals and wide integers arrive as strings."""
     return {n for n, kind in enumerate(result.types) if _NUMERIC_TYPE.match(kind)}
 
 
@@ -111,7 +113,7 @@ def _print_json_lines(result: QueryResult) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """What strict JSON can hold."""
+    """Converts a value to one that strict JSON can hold."""
     if isinstance(value, list):
         return [_plain(each) for each in value]
     if isinstance(value, bytes):

@@ -21,14 +21,14 @@ def telemetry(
     port: Port = TelemetryConfig.port,
     data_dir: DataDir = TelemetryConfig.data_dir,
     max_queued_mb: Annotated[
-        int, typer.Option(min=1, help="The most writes, in MiB, that wait for their commit.")
+        int, typer.Option(min=1, help="The most MiB of writes that may wait for a commit.")
     ] = TelemetryConfig.max_queued_mb,
     max_reads: Annotated[
-        int, typer.Option(min=1, help="The most reads under way, those that wait for rows included.")
+        int, typer.Option(min=1, help="The most concurrent reads, including reads that wait for rows.")
     ] = TelemetryConfig.max_reads,
-    max_queries: Annotated[int, typer.Option(min=1, help="The most SQL queries under way.")] = QueryLimits.at_once,
+    max_queries: Annotated[int, typer.Option(min=1, help="The most concurrent SQL queries.")] = QueryLimits.at_once,
     max_query_seconds: Annotated[
-        float, typer.Option(min=0.01, max=86_400, help="The most time for one query.")
+        float, typer.Option(min=0.01, max=86_400, help="The time limit of one query, in seconds.")
     ] = QueryLimits.seconds,
     max_query_memory_mb: Annotated[
         int, typer.Option(min=1, help="The most memory, in MiB, for one query.")
@@ -40,15 +40,17 @@ def telemetry(
         int, typer.Option(min=1, help="The most MiB in a query's result.")
     ] = QueryLimits.result_mb,
     clickhouse: ClickHouse = None,
-    clickhouse_user: Annotated[str | None, typer.Option(help="In place of the URL's user.")] = None,
-    clickhouse_password: Annotated[str | None, typer.Option(help="In place of the URL's password.")] = None,
+    clickhouse_user: Annotated[str | None, typer.Option(help="Overrides the user in --clickhouse.")] = None,
+    clickhouse_password: Annotated[str | None, typer.Option(help="Overrides the password in --clickhouse.")] = None,
     clickhouse_ca_file: Annotated[Path | None, typer.Option(help="The certificates to trust, in PEM.")] = None,
     clickhouse_cert_file: Annotated[Path | None, typer.Option(help="A client certificate, in PEM.")] = None,
-    clickhouse_key_file: Annotated[Path | None, typer.Option(help="Its key, if that is not in the same file.")] = None,
+    clickhouse_key_file: Annotated[
+        Path | None, typer.Option(help="The client certificate's key, if it is in a separate file.")
+    ] = None,
     cluster: Annotated[str | None, typer.Option(help="Shard and replicate over this ClickHouse cluster.")] = None,
     retention_days: RetentionDays = None,
     sweep_seconds: Annotated[
-        float, typer.Option(min=1, help="How often expired and deleted data is taken off the disk.")
+        float, typer.Option(min=1, help="Seconds between removals of expired and deleted data from the disk.")
     ] = TelemetryConfig.sweep_seconds,
     *,
     monitoring: Monitoring,
@@ -81,7 +83,7 @@ def telemetry(
     check_port(host, port)
     check_port(host, lifecycle.health_port or 0, "--health-port")
     prepare_service("telemetry", monitoring)
-    os.umask(GROUP_AND_OTHERS)  # the embedded ClickHouse makes its own files
+    os.umask(GROUP_AND_OTHERS)  # keeps the files that the embedded ClickHouse creates private
     from rolltap.telemetry.app import serve
 
     run_service("telemetry", serve(config))

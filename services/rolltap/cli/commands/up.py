@@ -1,4 +1,4 @@
-"""`rolltap up`: every service, on one machine."""
+"""`rolltap up`, which runs every service on one machine."""
 
 import os
 import shutil
@@ -47,7 +47,7 @@ def up(
     access.check_host(host)
     share_access(access)
     ports = {"--port": port, "--telemetry-port": telemetry_port, "--http-port": http_port}
-    if first := monitoring.metrics_port:  # the router's, then the telemetry service's, then each worker's
+    if first := monitoring.metrics_port:  # in order: the router, the telemetry service, each worker
         if first + workers + 1 > 65535:
             raise StartupError(f"--metrics-port is the first of {workers + 2} ports: choose a lower one")
         ports |= {f"--metrics-port (it takes {first + place} too)": first + place for place in range(1, workers + 2)}
@@ -60,14 +60,15 @@ def up(
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     watch_parent()
-    # Not as arguments, where every user of the machine could read the URL's password.
+    # These go through the environment, because every user of the machine could read the URL's password in an argument.
     for variable, setting in {"ROLLTAP_CLICKHOUSE": clickhouse, "ROLLTAP_RETENTION_DAYS": retention_days}.items():
         if setting is not None:
             os.environ[variable] = str(setting)
 
     probes = pass_to_children(lifecycle)
     children: list[Child] = []
-    # The stack stops them last to first, so that the router and the workers can flush to the telemetry service.
+    # The stack stops the children in reverse order, so that the router and the workers can still flush to the telemetry
+    # service.
     with ExitStack() as stack:
 
         def start(name: str, *arguments: object, **keywords: Any) -> Child:
@@ -84,7 +85,8 @@ def up(
             if trust_remote_code:
                 shared += ("--trust-remote-code",)
             urls = []
-            for share in _shares(workers):  # one by one, so that a model downloads once and a fault is told once
+            # Workers start one at a time, so that the model downloads once and a failure is reported once.
+            for share in _shares(workers):
                 worker = start("worker", *shared, "--host", "127.0.0.1", "--port", 0, environment=share)
                 urls.append(f"--worker=grpc://{worker.wait_until_ready()}")
             listening = ("--host", host, "--port", port, "--http-port", http_port)
@@ -104,7 +106,10 @@ def up(
 
 
 def _shares(workers: int) -> list[dict[str, str]]:
-    """Each worker's part of the machine, unless the environment says otherwise."""
+    """Returns the environment variables that give each worker its share of the cores and GPUs.
+
+    A variable that the user has set takes precedence.
+    """
     if workers == 1:
         return [{}]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -117,7 +122,7 @@ def _shares(workers: int) -> list[dict[str, str]]:
 
 
 def _watch(children: list[Child]) -> NoReturn:
-    """Waits for a signal, or for the end of a service that the others cannot do without."""
+    """Waits for a signal. Raises when the router, the telemetry service or the last worker ends."""
     while True:
         time.sleep(0.2)
         for child in [child for child in children if child.process.poll() is not None]:

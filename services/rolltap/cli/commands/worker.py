@@ -18,25 +18,25 @@ def worker(
     host: Host = WorkerConfig.host,
     port: Port = WorkerConfig.port,
     device: Annotated[
-        str, typer.Option(help="cpu, cuda or cuda:N. auto takes CUDA where there is one.")
+        str, typer.Option(help="cpu, cuda or cuda:N. auto uses CUDA if it is available.")
     ] = WorkerConfig.device,
     dtype: Annotated[
-        str, typer.Option(metavar="|".join(DTYPES), help="auto is float32 on CPU, and the checkpoint's on CUDA.")
+        str, typer.Option(metavar="|".join(DTYPES), help="auto is float32 on CPU, and the checkpoint's dtype on CUDA.")
     ] = WorkerConfig.dtype,
     telemetry: Telemetry = None,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads for torch. By default, one per core.")] = None,
     weight_version: Annotated[
-        str, typer.Option(help="The name under which outputs report these weights.")
+        str, typer.Option(help="The weight version that outputs report for the initial weights.")
     ] = WorkerConfig.weight_version,
     kv_cache_mb: Annotated[
         int | None,
-        typer.Option(min=1, help="MiB for keys and values. By default, 4096 on CPU and 70% of free memory on CUDA."),
+        typer.Option(min=1, help="MiB for the KV cache. By default, 4096 on CPU and 70% of free memory on CUDA."),
     ] = None,
     max_running: Annotated[
         int, typer.Option(min=1, help="The most rollouts that run at once.")
     ] = WorkerConfig.max_running,
     max_waiting: Annotated[
-        int, typer.Option(min=0, help="The most rollouts held beyond --max-running.")
+        int, typer.Option(min=0, help="The most rollouts that may wait, beyond --max-running.")
     ] = WorkerConfig.max_waiting,
     max_step_tokens: Annotated[
         int, typer.Option(min=1, help="The most tokens in one forward pass. Longer prompts take several.")
@@ -52,7 +52,9 @@ def worker(
     ] = WorkerConfig.capture_buffer_mb,
     when_full: Annotated[
         Literal["block", "drop"],
-        typer.Option(help="When that is full, captured rollouts wait, or their rows are dropped and recorded as such."),
+        typer.Option(
+            help="When the capture buffer is full: block captured rollouts, or drop their rows and record that."
+        ),
     ] = WorkerConfig.when_full,
     *,
     monitoring: Monitoring,

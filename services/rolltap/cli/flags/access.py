@@ -14,12 +14,15 @@ from rolltap.serving.process.startup import StartupError
 
 
 def _file(text: str) -> Any:
-    # typer's own check of a path would quote it, and someone may give a key's content in its place.
+    # typer's check for a readable file is off, because its error quotes the value, which may be a private key that was
+    # given in place of its path.
     return typer.Option(metavar="FILE", readable=False, help=text)
 
 
 def _secret(text: str) -> Any:
-    return typer.Option(metavar="TOKEN", help=f"{text} Prefer the variable: other users can read a command line.")
+    return typer.Option(
+        metavar="TOKEN", help=f"{text} Prefer the environment variable: other users can read a command line."
+    )
 
 
 _Key = Annotated[Path | None, _file("The private key of --tls-cert, if that is not in the same file.")]
@@ -29,13 +32,17 @@ _ServerName = Annotated[
 
 
 def _read_access(
-    token: Annotated[str | None, _secret("Callers need this token. Without --admin-token, it allows all.")] = None,
-    admin_token: Annotated[str | None, _secret("The token for the fleet, weights, SQL and deletion.")] = None,
-    tls_cert: Annotated[Path | None, _file("Serve TLS with this PEM chain, and present it when calling.")] = None,
+    token: Annotated[
+        str | None, _secret("The token that callers need. Without --admin-token, it is the admin token too.")
+    ] = None,
+    admin_token: Annotated[
+        str | None, _secret("The token for fleet control, weight updates, SQL and deletion.")
+    ] = None,
+    tls_cert: Annotated[Path | None, _file("Serve TLS with this PEM chain, and present it to other services.")] = None,
     tls_key: _Key = None,
     tls_ca: Annotated[Path | None, _file("Call other services over TLS, and trust these authorities.")] = None,
     tls_server_name: _ServerName = None,
-    tls_client_ca: Annotated[Path | None, _file("Callers need a certificate from these authorities.")] = None,
+    tls_client_ca: Annotated[Path | None, _file("Require a client certificate from these authorities.")] = None,
     allow_unauthenticated: Annotated[
         bool, typer.Option("--allow-unauthenticated", help="Listen beyond loopback without a token.")
     ] = False,
@@ -44,7 +51,7 @@ def _read_access(
 
 
 class Login(TypedDict):
-    """A client's keyword arguments."""
+    """The keyword arguments with which a client authenticates."""
 
     token: str
     tls: Tls | bool
@@ -70,7 +77,10 @@ TrustRemoteCode = Annotated[
 
 
 def share_access(access: Access) -> None:
-    """For services that call each other. Not as arguments, which every user of the machine can read."""
+    """Passes the access settings to child services through the environment.
+
+    Arguments would expose the tokens to every user of the machine.
+    """
     if bool(access.tls_cert) != bool(access.tls_ca):
         raise StartupError("these services call each other, so give both --tls-cert and --tls-ca, or neither")
     for each in fields(access):

@@ -9,7 +9,11 @@ from rolltap.serving.process.startup import split_address
 
 
 def typed_only(help: str, *names: str, **settings: Any) -> Any:
-    """A flag without a variable, since one that was set for another command would change its result unseen."""
+    """Returns a flag that has no environment variable.
+
+    A variable that was set for another command, such as ROLLTAP_MODEL, would otherwise change this command's result
+    without the user noticing.
+    """
     return typer.Option(*names, help=help, allow_from_autoenv=False, **settings)
 
 

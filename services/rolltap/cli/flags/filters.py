@@ -1,4 +1,4 @@
-"""Flags that choose among stored requests. Each becomes the argument of `TelemetryClient.requests` that it names."""
+"""Flags that filter stored requests. Each becomes an argument of `TelemetryClient.requests`."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -13,7 +13,7 @@ _AMOUNT = r"(\d+(?:\.\d+)?)([smhdw])"
 
 
 def parse_time(text: str) -> datetime:
-    """An ISO 8601 date or time, local unless it names a zone, or an age such as 1h30m."""
+    """Parses an ISO 8601 date or time, which is local unless it names a zone, or an age such as 1h30m."""
     text = text.strip()
     try:
         if re.fullmatch(f"(?:{_AMOUNT})+", text):
@@ -31,7 +31,7 @@ def _time(help: str) -> Any:
 
 Model = Annotated[str | None, typed_only("Only requests to the model of this name.")]
 Session = Annotated[str | None, typed_only("Only this session's turns.", metavar="ID")]
-Since = Annotated[datetime | None, _time("Only requests from then on: an ISO date or time, or an age such as 2h.")]
-Until = Annotated[datetime | None, _time("Only requests before then.")]
+Since = Annotated[datetime | None, _time("Only requests from this time on: an ISO date or time, or an age such as 2h.")]
+Until = Annotated[datetime | None, _time("Only requests before this time.")]
 WeightVersion = Annotated[str | None, typed_only("Only requests with tokens from these weights.")]
 Hook = Annotated[str | None, typed_only("Only requests that captured this hook.")]

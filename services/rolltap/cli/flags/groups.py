@@ -1,4 +1,4 @@
-"""Lets several commands share a group of flags, which each gets as one value."""
+"""Lets several commands share a group of flags, which each command receives as a single argument."""
 
 import functools
 import inspect
@@ -9,13 +9,16 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Group:
-    """In `Annotated[T, Group(read)]`, the parameters of `read` are the flags, and it returns the T."""
+    """Marks a command's parameter as `Annotated[T, Group(read)]`.
+
+    The parameters of `read` become the flags, and `read` builds the T from their values.
+    """
 
     read: Callable[..., object]
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as typer should see it, with each group's flags in place of the group."""
+    """Wraps a command so that typer sees each group's flags in place of the group's parameter."""
     groups: dict[str, tuple[Group, list[str]]] = {}
     parameters: list[inspect.Parameter] = []
     for parameter in inspect.signature(command).parameters.values():

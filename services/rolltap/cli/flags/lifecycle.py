@@ -1,4 +1,4 @@
-"""The flags for stopping and for the age of connections."""
+"""The flags for graceful shutdown, the health port and the maximum age of connections."""
 
 import math
 import os
@@ -24,7 +24,7 @@ _StopSeconds = Annotated[
         min=0,
         max=_DAY,
         callback=_number,
-        help=f"How long work under way may take after SIGTERM. Flushing takes up to {FLUSH_SECONDS} seconds more.",
+        help=f"Seconds that running work may take after SIGTERM. Flushing takes up to {FLUSH_SECONDS} seconds more.",
     ),
 ]
 _HealthPort = Annotated[
@@ -50,7 +50,7 @@ def _replica(
 
 
 def _worker(stop_seconds: _StopSeconds = Lifecycle.stop_seconds, health_port: _HealthPort = None) -> Lifecycle:
-    """Routers call each worker by its own address, so there is nothing to spread."""
+    """A worker has no --max-connection-age: routers call it by its own address, so there is nothing to rebalance."""
     return Lifecycle(stop_seconds, health_port, max_connection_age=0)
 
 
@@ -59,7 +59,7 @@ WorkerLifecycle = Annotated[Lifecycle, Group(_worker)]
 
 
 def pass_to_children(lifecycle: Lifecycle) -> list[str]:
-    """Puts what all services share in the environment. Returns the flags that are for the router alone."""
+    """Puts the settings that all child services share in the environment, and returns the router's own flags."""
     os.environ["ROLLTAP_STOP_SECONDS"] = str(lifecycle.stop_seconds)
     os.environ["ROLLTAP_MAX_CONNECTION_AGE"] = str(lifecycle.max_connection_age)
     os.environ.pop("ROLLTAP_HEALTH_PORT", None)

@@ -12,9 +12,11 @@ def _read(
     metrics_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="Serve Prometheus metrics on this port, over plain HTTP.")
     ] = None,
-    log_format: Annotated[LogFormat, typer.Option(help="json is one object a line.")] = MonitoringConfig.log_format,
+    log_format: Annotated[
+        LogFormat, typer.Option(help="The format of the log. json writes one object on each line.")
+    ] = MonitoringConfig.log_format,
     log_level: Annotated[
-        LogLevel, typer.Option(help="debug adds a line for each rollout.")
+        LogLevel, typer.Option(help="The least severe level to log. debug adds a line for each rollout.")
     ] = MonitoringConfig.log_level,
     otlp_endpoint: Annotated[
         str | None, typer.Option(metavar="URL", help="Send traces to this OTLP/HTTP receiver. Needs the traces extra.")
@@ -27,7 +29,7 @@ Monitoring = Annotated[MonitoringConfig, Group(_read)]
 
 
 def child_flags(config: MonitoringConfig, place: int) -> list[object]:
-    """For one of several services on a machine. Its metrics are `place` ports above the given one."""
+    """Returns a child service's monitoring flags. Its metrics port is --metrics-port plus `place`; 0 stays 0."""
     flags: list[object] = ["--log-format", config.log_format, "--log-level", config.log_level]
     if config.metrics_port is not None:
         flags += "--metrics-port", config.metrics_port and config.metrics_port + place

@@ -43,17 +43,22 @@ def generate(
         bool, typer.Option("--resume", help="Add the prompts that --output lacks, with the same options.")
     ] = False,
     concurrency: Annotated[
-        int | None, typer.Option(min=1, max=MAX_CONCURRENCY, help="Prompts under way. By default it fills the fleet.")
+        int | None,
+        typer.Option(min=1, max=MAX_CONCURRENCY, help="Prompts to run at once. By default, enough to fill the fleet."),
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send text as a user's message, through the template.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message for chats that have none.")] = None,
     chat_template_kwargs: Annotated[str | None, typer.Option(metavar="JSON", help="The template's variables.")] = None,
     format: Annotated[
         Literal["text", "jsonl", "json", "csv", "tsv"] | None,
-        typed_only("By default, from the file's name or start.", rich_help_panel="Reading a file"),
+        typed_only(
+            "The file's format. By default, detected from its name or content.", rich_help_panel="Reading a file"
+        ),
     ] = None,
     column: Annotated[str | None, reading("The column or field that holds the prompt.")] = None,
-    encoding: Annotated[str | None, reading("By default it is detected.", callback=flags.text_encoding)] = None,
+    encoding: Annotated[
+        str | None, reading("The file's encoding. By default, detected.", callback=flags.text_encoding)
+    ] = None,
     quotes: Annotated[
         Literal["csv", "text"] | None,
         typed_only("Whether a table's quotes enclose cells, as in CSV, or are text.", rich_help_panel="Reading a file"),
@@ -66,8 +71,8 @@ def generate(
     temperature: Annotated[float | None, sampling("1 by default. 0 is greedy.")] = None,
     top_k: Annotated[int | None, sampling("Keep this many of the likeliest tokens.")] = None,
     top_p: Annotated[float | None, sampling("Keep the likeliest tokens up to this probability.")] = None,
-    min_p: Annotated[float | None, sampling("Keep tokens with this share of the best one's probability.")] = None,
-    seed: Annotated[int | None, sampling("Fixes the noise. A repeated prompt gets other samples.")] = None,
+    min_p: Annotated[float | None, sampling("Keep tokens with at least this share of the top probability.")] = None,
+    seed: Annotated[int | None, sampling("The random seed. Each repeat of a prompt gets different samples.")] = None,
     stop: Annotated[list[str] | None, sampling("A string that ends a rollout. Repeat it for more.")] = None,
     stop_token_ids: Annotated[str | None, sampling("Tokens that end a rollout.", metavar="ID,ID")] = None,
     ignore_eos: Annotated[bool, sampling("Go past the model's end-of-text tokens.")] = False,
@@ -76,13 +81,17 @@ def generate(
     presence_penalty: Annotated[float | None, sampling("Subtracted once if a token was output.")] = None,
     logit_bias: Annotated[list[str] | None, sampling("Added to a logit. Repeatable.", metavar="ID=AMOUNT")] = None,
     engine_options: Annotated[str | None, sampling("Options of SGLang or vLLM.", metavar="JSON")] = None,
-    top_logprobs: Annotated[int | None, replay("Candidates to return for each token.")] = None,
-    sampling_mask: Annotated[Literal["selected", "support"] | None, replay("What survived the filters.")] = None,
+    top_logprobs: Annotated[int | None, replay("How many top logprobs to return for each token.")] = None,
+    sampling_mask: Annotated[
+        Literal["selected", "support"] | None, replay("Return the tokens that survived top-k, top-p and min-p.")
+    ] = None,
     routed_experts: Annotated[bool, replay("The experts that each layer chose.")] = False,
     indexer_topk: Annotated[bool, replay("The positions that sparse attention chose.")] = False,
-    routed_experts_start: Annotated[int | None, replay("The first position of those two.")] = None,
+    routed_experts_start: Annotated[
+        int | None, replay("The first position for --routed-experts and --indexer-topk.")
+    ] = None,
     capture: Annotated[list[str] | None, capturing("Hooks to store, such as resid_post.", metavar="HOOK,HOOK")] = None,
-    layers: Annotated[str | None, capturing("Such as 0,4-7. By default, all.")] = None,
+    layers: Annotated[str | None, capturing("The layers to capture, such as 0,4-7. By default, all.")] = None,
     capture_tokens: Annotated[str | None, capturing("prompt, output or START:END. By default, all.")] = None,
     capture_fraction: Annotated[float | None, capturing("The share of prompts to capture.")] = None,
     capture_dtype: Annotated[str | None, capturing("float16, bfloat16 or float32. By default, the model's.")] = None,
@@ -126,7 +135,7 @@ def generate(
     )
     sampler = Sampler(options, chat, system, flags.json_object("--chat-template-kwargs", chat_template_kwargs))
     source = "the argument" if file is None else "standard input" if str(file) == "-" else str(file)
-    note = functools.cache(lambda text: _warn(f"{source}: {text}"))  # each is said once
+    note = functools.cache(lambda text: _warn(f"{source}: {text}"))  # prints each note only once
     with _naming_failures(source), ExitStack() as stack:
         entries: Iterable[Entry]
         if file is None:
@@ -163,7 +172,7 @@ def generate(
                 done, keep = finished_prompts(output, entries, recorded, functools.cache(_warn))
             write = stack.enter_context(output_file(output, keep=keep))
         on_screen = output is None and sys.stdout.isatty()
-        # Results that scroll by show the progress themselves, and would tear a bar.
+        # Results that scroll by on the terminal already show progress, and would garble a progress bar.
         shown = sys.stderr.isatty() and not (on_screen and total > 1)
         advance, clear = stack.enter_context(_progress(total, len(done), shown=shown))
 
@@ -176,7 +185,7 @@ def generate(
 
 
 def _check(entries: Iterable[Entry], sampler: Sampler, note: Note) -> int:
-    """Reads every prompt before any is sent, and counts them."""
+    """Counts the prompts and notes likely mistakes. Reading them all first finds a bad line before any is sent."""
     total = 0
     for entry in entries:
         messages = sampler.messages(entry)
@@ -191,7 +200,8 @@ def _check(entries: Iterable[Entry], sampler: Sampler, note: Note) -> int:
 
 
 def _finish(run: Run, entries: Iterable[Entry], total: int, router: str, login: Login, concurrency: int | None) -> None:
-    # A shell's background job starts with SIGINT ignored, and asyncio stops in order only from Python's own handler.
+    # A shell starts a background job with SIGINT ignored, and asyncio cancels its tasks cleanly only if Python's
+    # default SIGINT handler is installed.
     before = {
         signal.SIGINT: signal.signal(signal.SIGINT, signal.default_int_handler),
         signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT)),
@@ -223,7 +233,7 @@ def _warn(text: str) -> None:
 
 @contextmanager
 def _progress(total: int, done: int, *, shown: bool) -> Iterator[tuple[Callable[[], None], Callable[[], None]]]:
-    """Yields functions that advance the bar and that take it away."""
+    """Yields two functions: the first advances the progress bar, and the second removes it."""
     if not shown:
         yield (lambda: None), (lambda: None)
         return
@@ -237,7 +247,7 @@ def _naming_failures(source: str) -> Iterator[None]:
         yield
     except UnreadableError as failure:
         raise StartupError(printable(f"{source}, {failure}")) from None
-    except BrokenPipeError:  # as after `| head`; typer ends quietly
+    except BrokenPipeError:  # as with `| head`; typer then exits quietly
         raise
     except OSError as failure:
         raise StartupError(f"{failure.filename or 'cannot read or write'}: {failure.strerror}") from None

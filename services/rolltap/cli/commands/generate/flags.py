@@ -1,4 +1,4 @@
-"""The flags of `rolltap generate`, and the client's options that they stand for."""
+"""Parses the flags of `rolltap generate` into the client's options."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Results as JSON Lines, and the file that takes them."""
+"""Formats results as JSON Lines, writes the output file, and reads it back for --resume."""
 
 import json
 import re
@@ -17,7 +17,8 @@ from rolltap.client import Rollout
 from rolltap.serving.process.private_files import open_private, restrict
 from rolltap.serving.process.startup import StartupError
 
-# What JSON leaves raw, but a terminal obeys or a reader takes for a line's end.
+# Characters that json.dumps leaves unescaped, but that a terminal acts on, a reader takes for a line break, or UTF-8
+# cannot encode.
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -26,7 +27,7 @@ def entry_record(index: int, entry: Entry) -> dict[str, Any]:
 
 
 def options_record(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that are set, as they read back from JSON."""
+    """Returns the options that are set, after a round trip through JSON, so that --resume can compare them."""
     plain = {**options}
     if capture := options.get("capture"):
         plain["capture"] = {name: value for name, value in asdict(capture).items() if value is not None}
@@ -37,7 +38,7 @@ def options_record(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def rollout_record(rollout: Rollout) -> dict[str, Any]:
-    """Every attribute that is not None, as plain values. A float32 is exact as a double."""
+    """Returns the rollout's attributes that are not None, as JSON values. A float32 converts to a double exactly."""
     values = {"sample": rollout.index, **vars(rollout)}
     del values["index"]
     values["weight_versions"] = [span._asdict() for span in rollout.weight_versions]
@@ -63,12 +64,11 @@ def write_stdout(text: str) -> None:
 
 
 def finished_prompts(path: Path, entries: Iterable[Entry], options: dict[str, Any], note: Note) -> tuple[set[int], int]:
-    """The indices of the prompts that an earlier run wrote, and the byte where the last whole one ends.
+    """Returns the indices of the prompts that an earlier run finished, and the byte offset where their results end.
 
-    Args:
-        options: This run's `options_record`. The earlier run must have had the same.
+    `options` is this run's `options_record`. The earlier run must have had the same options.
     """
-    found: dict[int, int] = {}  # a hash of each one's prompt and tools
+    found: dict[int, int] = {}  # by index, a hash of the prompt and its tools
     n = options.get("n", 1)
     end = sample = 0
     with path.open("rb") as file:

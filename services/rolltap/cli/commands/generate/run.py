@@ -1,4 +1,4 @@
-"""Keeps a fleet busy with a file's prompts, and hands on the results in the file's order."""
+"""Sends a file's prompts concurrently, and writes the results in the file's order."""
 
 import asyncio
 import hashlib
@@ -23,18 +23,18 @@ from rolltap.client import (
 )
 from rolltap.serving.process.startup import StartupError
 
-MAX_CONCURRENCY = 2048  # half of what a router queues by default
+MAX_CONCURRENCY = 2048  # half of the calls that a router queues by default
 MAX_REFUSALS = 100
-_LOOKAHEAD = 4  # prompts held, running or finished, as a multiple of those running
+_LOOKAHEAD = 4  # the most prompts that are not written yet, as a multiple of the concurrency
 RETRY_SECONDS = 90  # for a router that is full or restarting
 _PROMPT_FIELDS = ("prompt", "messages", "tools", "outputs.routed_experts_start")
 
-_Samples = list[tuple[Rollout, dict[str, Any] | None]]  # each with its message, in a chat
+_Samples = list[tuple[Rollout, dict[str, Any] | None]]  # each rollout, with its message if it is a chat
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """How an entry becomes a call. Each has a call of its own, so that no prompt's fate depends on another's."""
+    """Turns an entry into a call. Each entry gets its own call, so that a refused prompt fails no other prompt."""
 
     options: Options
     chat: bool = False
@@ -42,7 +42,7 @@ class Sampler:
     chat_template_kwargs: dict[str, Any] | None = None
 
     def messages(self, entry: Entry) -> list[dict[str, Any]] | None:
-        """None for a prompt that takes no template."""
+        """Returns the messages to send, or None if the prompt is sent without the chat template."""
         if entry.is_chat:
             messages = cast(list[dict[str, Any]], entry.prompt)
         elif not self.chat:
@@ -56,8 +56,10 @@ class Sampler:
         return [{"role": "system", "content": self.system}, *messages]
 
     def for_each(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, "Sampler"]]:
-        """Each entry with its sampler. A repeat of a prompt gets a seed of its own, made from the run's seed and the
-        number of earlier copies, since equal calls would give equal samples.
+        """Yields each entry with its sampler.
+
+        Equal calls would give equal samples, so a repeat of a prompt gets its own seed, derived from the run's seed and
+        the number of earlier copies.
         """
         seed, copies = self.options.get("seed"), Counter[bytes]()
         for entry in entries:
@@ -97,7 +99,7 @@ class Run:
     refused: int = 0
 
     async def over(self, entries: Iterable[Entry], router: str, login: Login, concurrency: int | None) -> None:
-        """On a failure or a cancellation, it writes every prompt that has finished and stops the others."""
+        """Samples the entries. On a failure or cancellation, writes the prompts that finished and cancels the rest."""
         async with AsyncClient(router, **login, retry_seconds=RETRY_SECONDS) as client:
             try:
                 workers = await client.workers(timeout=30)
@@ -107,7 +109,7 @@ class Run:
                 raise
             except RolltapError as failure:
                 raise StartupError(f"cannot ask the router ({failure}): start it, or set --router") from None
-            # Twice the fleet's room, so that a prompt is waiting whenever one ends.
+            # Send twice the fleet's capacity, so that a prompt is always waiting when another finishes.
             filling = 2 * max(32, sum(worker.capacity for worker in workers)) // (self.sampler.options.get("n") or 1)
             await self._over(entries, client, concurrency or min(max(filling, 2 * len(workers), 2), MAX_CONCURRENCY))
 

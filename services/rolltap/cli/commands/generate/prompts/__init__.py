@@ -1,1 +1,1 @@
-"""Files of prompts, as people save them."""
+"""Reads files of prompts: text, JSON, JSON Lines, CSV and TSV."""

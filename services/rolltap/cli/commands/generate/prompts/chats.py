@@ -1,4 +1,4 @@
-"""The forms in which data sets hold a conversation."""
+"""Recognises the forms in which data sets store a conversation."""
 
 import ast
 import json
@@ -20,20 +20,20 @@ _SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_SHAREGPT_RO
 
 
 def written_list(text: str) -> list[Any] | None:
-    """The list that a cell spells as JSON, or as Python prints it, which is how pandas saves a list."""
+    """Parses a list that is written as JSON or as a Python literal, as pandas saves it. None if it is neither."""
     value = None
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         try:
             value = json.loads(text)
         except json.JSONDecodeError:
-            with warnings.catch_warnings(action="ignore"):  # of an unknown escape, which stays as it is written
+            with warnings.catch_warnings(action="ignore"):  # Python warns of an unknown escape, and keeps it
                 value = ast.literal_eval(text.strip())
             json.dumps(value)  # raises for a literal that JSON lacks, such as a set
     return value if isinstance(value, list) else None
 
 
 def written_messages(line: int, text: str) -> list[Any] | None:
-    """The messages that a text spells. None for any other text, which includes messages with prose after them."""
+    """Parses text that is a list of messages. Returns None for other text, such as a list with prose after it."""
     if not (_LIST_OF_OBJECTS.match(text) and _SPEAKER.search(text)):
         return None
     if (messages := written_list(text)) is not None:
@@ -48,7 +48,7 @@ def written_messages(line: int, text: str) -> list[Any] | None:
 
 
 def is_sharegpt(value: Any) -> bool:
-    """Whether it is a list of {"from": ..., "value": ...}."""
+    """Whether the value is a ShareGPT conversation: a list of {"from": ..., "value": ...}."""
     if not (isinstance(value, list) and value):
         return False
     return all(isinstance(each, dict) and {"from", "value"} <= each.keys() for each in value)
@@ -71,7 +71,10 @@ def without_last_replies(messages: list[Any]) -> list[Any]:
 
 
 def first_turn(turns: Any) -> Any:
-    """MT-Bench lists the user's turns as strings, and Arena-Hard as {"content": ...}. Other values stay as they are."""
+    """Returns the first user turn, or `turns` unchanged if its form is unknown.
+
+    MT-Bench lists the user's turns as strings, and Arena-Hard as {"content": ...}.
+    """
     first = turns[0] if isinstance(turns, list) and turns else None
     if isinstance(first, dict) and first.keys() == {"content"}:
         return first["content"]

@@ -1,4 +1,4 @@
-"""One prompt of a file, and what every format shares."""
+"""The type for one prompt of a file, and the helpers that every format shares."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ MAX_CHARACTERS = 1 << 24  # in a line, a cell or a JSON value
 TOO_LONG = f"it has over {MAX_CHARACTERS:,} characters, which is the most"
 
 Note: TypeAlias = Callable[[str], None]
-"""Tells the user of a choice that was made for them."""
+"""Prints a note about a guess or a choice that was made for the user."""
 
 
 class UnreadableError(Exception):
@@ -25,7 +25,7 @@ class UnreadableError(Exception):
 @dataclass(frozen=True)
 class Entry:
     line: int
-    """Where it starts, from 1."""
+    """The line on which the prompt starts, counted from 1."""
     prompt: str | list[int] | list[dict[str, Any]]
     fields: dict[str, Any] = field(default_factory=dict)
     """The input's other fields or columns."""
@@ -59,12 +59,12 @@ def _problem(prompt: Any) -> str | None:
 
 
 def excerpt(value: object) -> str:
-    """Short, and with control characters escaped."""
+    """Returns a short repr of a value for an error message, with control characters escaped."""
     text = repr(value)
     return text if len(text) <= 100 else text[:97] + "..."
 
 
-@lru_cache(1024)  # every row asks about the same few names
+@lru_cache(1024)  # every row looks up the same few names
 def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 

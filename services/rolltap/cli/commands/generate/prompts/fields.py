@@ -8,22 +8,22 @@ from rolltap.cli.commands.generate.prompts import chats
 from rolltap.cli.commands.generate.prompts.entry import Entry, Note, UnreadableError, excerpt, matching
 
 _TOKEN_NAMES = ("prompt_token_ids", "token_ids", "input_ids")
-_LOG_NAMES = ("conversations", "conversation")  # these hold finished conversations, with the last reply
+_LOG_NAMES = ("conversations", "conversation")  # these hold finished conversations, which end in a reply
 PROMPT_NAMES = ("prompt", "prompts", "messages", *_TOKEN_NAMES)
 _LIKELY_NAMES = ("text", "question", "problem", "instruction", "input", "query")
-_LAST_NAMES = ("turns", *_LOG_NAMES)  # they may also name a count or an id
+_LAST_NAMES = ("turns", *_LOG_NAMES)  # tried last, because they may also name a count or an id
 OTHER_NAMES = (*_LIKELY_NAMES, *_LAST_NAMES)
-_INPUT_NAMES = ("input", "context")  # what an instruction is about, in Alpaca and in Dolly
+_INPUT_NAMES = ("input", "context")  # the text that an instruction applies to, in Alpaca and Dolly
 _LEFT_OUT_NAMES = (*_INPUT_NAMES, "instruction", "system", "system_prompt", "history", "choices", "options")
 
 
 def prompt_index(names: Sequence[str], column: str | None, line: int, note: Note) -> int:
-    """Which of a row's or an object's names holds the prompt."""
+    """Returns the index of the name that holds the prompt, among a row's or an object's names."""
     if column is not None:
         found = [index for index, name in enumerate(names) if name == column] or matching(names, [column])
     elif not (found := matching(names, PROMPT_NAMES)):
         found = matching(names, _LIKELY_NAMES) or matching(names, _LAST_NAMES)
-        if matching(names, ["instruction"]) and matching(names, _INPUT_NAMES):  # Alpaca's `text` has the answer too
+        if matching(names, ["instruction"]) and matching(names, _INPUT_NAMES):  # Alpaca's `text` includes the answer
             found = [index for index in found if index not in matching(names, ["input", "text"])]
         if len(found) == 1:
             note(f"taking the prompts from {names[found[0]]!r}; --column chooses another")
@@ -36,7 +36,10 @@ def prompt_index(names: Sequence[str], column: str | None, line: int, note: Note
 
 
 def entry_of(line: int, name: str, given: dict[str, Any], note: Note, *, cells: bool) -> Entry:
-    """`given[name]` holds the prompt. With `cells`, every value is a string, which may spell a list."""
+    """Builds an entry whose prompt is `given[name]`.
+
+    With `cells`, the values are table cells: strings, each of which may hold a list.
+    """
     fields = dict(given)
     prompt = fields.pop(name)
     if isinstance(prompt, str):
@@ -78,14 +81,15 @@ def _with_input(line: int, instruction: str, fields: dict[str, Any], note: Note)
         value = fields.pop(name)
         if isinstance(value, list | dict):
             raise UnreadableError(line, f"the instruction's {name!r} must be text, not {excerpt(value)}")
-        if value is not None and not (isinstance(value, float) and math.isnan(value)):  # pandas writes NaN for none
+        # Pandas writes NaN for a missing value.
+        if value is not None and not (isinstance(value, float) and math.isnan(value)):
             parts.append(str(value))
         note(f"each prompt is the instruction and, after a blank line, its {name!r}")
     return "\n\n".join(part for part in parts if part.strip())
 
 
 def _from_list(line: int, name: str, value: list[Any], fields: dict[str, Any], note: Note) -> tuple[Any, bool]:
-    """The prompt, and whether it has all that the list holds."""
+    """Returns the prompt that a list gives, and whether the prompt uses the whole list."""
     if matching([name], ["turns"]) and (first := chats.first_turn(value)) is not value:
         if len(value) > 1:
             note(f"taking only the first of each prompt's {name!r}")

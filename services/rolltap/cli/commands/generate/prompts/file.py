@@ -17,7 +17,8 @@ from rolltap.cli.commands.generate.prompts.rows import Quotes, line_ending
 from rolltap.cli.commands.generate.prompts.tables import DELIMITERS, find_header, table_entries
 
 _SUFFIXES = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
-# An object with a key, a list of numbers, or an array of anything but bare words: "[INST] Hi" is text.
+# Matches the start of an object with a key, of a list of numbers, or of an array of lists, objects or strings. A bare
+# word in brackets, as in "[INST] Hi", is text.
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*([\[{"]|\d+\s*(,|\]\s*\n)))')
 
 

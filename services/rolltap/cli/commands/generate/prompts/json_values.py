@@ -1,4 +1,4 @@
-"""Prompts as JSON Lines, or as one JSON array of any size."""
+"""Reads prompts from JSON Lines, or from one JSON array of any size."""
 
 import json
 import re
@@ -21,7 +21,7 @@ def json_entries(text: TextIO, column: str | None, note: Note) -> Iterator[Entry
         try:
             yield _entry(line, value, column, note)
         except UnreadableError as failure:
-            if in_array:  # which may be all on one line
+            if in_array:  # the whole array may be on one line, so name the item too
                 failure.args = (f"{failure} (item {number} of the array)",)
             raise
 
@@ -36,7 +36,10 @@ def _entry(line: int, value: Any, column: str | None, note: Note) -> Entry:
 
 
 def _is_array_of_prompts(scanner: "_Scanner") -> bool:
-    """A list of token ids or of messages is one prompt, and so the first line of JSON Lines."""
+    """Whether the file is one array of prompts.
+
+    A list of token ids or of messages is a single prompt, so a file that starts with such a list is JSON Lines.
+    """
     if not scanner.skip("["):
         return False
     first = None if scanner.peek() == "]" else scanner.value()[1]
@@ -79,7 +82,7 @@ class _Scanner:
             raise UnreadableError(self._line, "an array of prompts must be the whole file, but more follows it")
 
     def peek(self) -> str:
-        """The next character that is not a space. Empty at the end."""
+        """Returns the next character that is not whitespace, or "" at the end of the file."""
         while not (found := _NOT_SPACE.search(self._buffer, self._at)):
             self._advance(len(self._buffer))
             if not self._read_more():
@@ -99,7 +102,7 @@ class _Scanner:
             try:
                 value, end = self._decoder.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as failure:
-                # No token spans lines, so a fault with a line's end after it is not one of reading too little.
+                # No JSON token spans lines. So if a line break follows the error, reading more cannot fix it.
                 cut_short = self._buffer.find("\n", failure.pos) < 0
                 if cut_short and len(self._buffer) - self._at > MAX_CHARACTERS:
                     raise UnreadableError(line, f"no JSON value ends within {MAX_CHARACTERS:,} characters") from None

@@ -11,7 +11,7 @@ from rolltap.cli.commands.generate.prompts.entry import MAX_CHARACTERS, Unreadab
 Quotes: TypeAlias = Literal["csv", "text"]
 """Whether quotes enclose cells, as a spreadsheet writes them, or are part of the text."""
 
-ONE_COLUMN = "\0"  # a delimiter that no text has
+ONE_COLUMN = "\0"  # a delimiter that never occurs, for a table with one column
 _LINE_END = re.compile(r"\r\n|\r|\n")
 
 
@@ -28,7 +28,7 @@ class Row(NamedTuple):
     """The row's lines as the file has them, with their endings."""
 
     def with_lf(self, usual_ending: str) -> list[str]:
-        """The cells, with the file's own kind of line ending as LF. Another kind in a cell is part of its text."""
+        """Returns the cells with the file's own line ending replaced by LF. Other line endings stay as text."""
         ending = line_ending(self.source[-1]) or usual_ending
         if len(self.source) == 1 or ending == "\n":
             return self.cells
@@ -46,7 +46,7 @@ def filled(cells: list[str]) -> list[str]:
 def rows(
     text: TextIO, delimiter: str, quotes: Quotes, *, after: int = 0, spaced: bool = False, strict: bool = True
 ) -> Iterator[Row]:
-    """The rows that have text and start after a line."""
+    """Yields the rows that are not blank and start after line `after`."""
     csv.field_size_limit(max(MAX_CHARACTERS, csv.field_size_limit()))
     text.seek(0)
     source: list[str] = []

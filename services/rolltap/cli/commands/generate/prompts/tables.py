@@ -1,4 +1,4 @@
-"""Prompts in a column of a CSV or TSV file."""
+"""Reads prompts from a column of a CSV or TSV file."""
 
 import re
 from collections.abc import Iterator
@@ -28,7 +28,11 @@ class Header:
 
 
 def table_entries(text: TextIO, is_tsv: bool, column: str | None, quotes: Quotes | None, note: Note) -> Iterator[Entry]:
-    """`text` has the file's own line endings. Without `quotes`, a TSV file's own quotes decide what they mean."""
+    """Yields an entry for each row.
+
+    `text` must keep the file's line endings. If `quotes` is None, the meaning of a TSV file's quotes is detected from
+    its content.
+    """
     delimiters = _TSV_DELIMITERS if is_tsv else DELIMITERS
     header = find_header(text, delimiters, column, quotes or "csv") or _no_header(text, delimiters, column, note)
     if header.has_title:
@@ -57,12 +61,12 @@ def table_entries(text: TextIO, is_tsv: bool, column: str | None, quotes: Quotes
 
 
 def find_header(text: TextIO, delimiters: str, column: str | None, quotes: Quotes) -> Header | None:
-    """The row that names the prompts' column, under whichever delimiter shows one."""
+    """Finds the row that names the prompt column, trying each delimiter. Returns None if there is no such row."""
     text.seek(0)
     declared = _SEP_LINE.fullmatch(next(lines(text), ""))
     found = []
     for delimiter in declared[1] if declared else delimiters:
-        with suppress(UnreadableError):  # the wrong delimiter, or a fault that reading the rows will name
+        with suppress(UnreadableError):  # the delimiter is wrong, or reading the rows will report the error
             table = rows(text, delimiter, quotes, after=1 if declared else 0, strict=False)
             for line, cells, has_title in _possible_headers(table, column):
                 # A lone name, or "Prompts, March", may be a title above the true header.
@@ -73,7 +77,11 @@ def find_header(text: TextIO, delimiters: str, column: str | None, quotes: Quote
 
 
 def _possible_headers(table: Iterator[Row], column: str | None) -> Iterator[tuple[int, list[str], bool]]:
-    """A name may be a mere value. So a row counts only if it is wider than those above, or set apart from them."""
+    """Yields the line and the cells of each row that may be the header, and whether any rows are above it.
+
+    A word such as "prompt" may also be an ordinary value. So a row counts only if it is wider than the rows above it,
+    or set apart from them.
+    """
     widest, next_line = 0, 1
     for above, (line, cells, source) in enumerate(islice(table, 1 if column and column.isdigit() else _HEADER_ROWS)):
         width = len(filled(cells))
@@ -87,7 +95,7 @@ def _possible_headers(table: Iterator[Row], column: str | None) -> Iterator[tupl
 
 
 def _no_header(text: TextIO, delimiters: str, column: str | None, note: Note) -> Header:
-    """Numbers the columns if `column` is a number."""
+    """For a table without a header, names the columns "1", "2" and so on. Raises unless `column` is such a name."""
     firsts = {each: next(rows(text, each, "csv", strict=False), Row(1, [], [])) for each in delimiters}
     delimiter = max(firsts, key=lambda each: len(firsts[each].cells))
     line, cells, _ = firsts[delimiter]
@@ -104,7 +112,7 @@ def _no_header(text: TextIO, delimiters: str, column: str | None, note: Note) ->
 
 
 def _field_names(given: list[str]) -> list[str]:
-    """A column without a name of its own gets its number."""
+    """Returns a unique name for each column. A blank or repeated name gets the column's number."""
     names: list[str] = []
     for number, name in enumerate(map(str.strip, given), 1):
         names.append(name if name and name not in names else f"{name or 'column'} {number}")

@@ -1,4 +1,4 @@
-"""Tells what the quotes in a TSV file mean. A spreadsheet quotes cells as in CSV, and many other writers do not."""
+"""Detects what the quotes in a TSV file mean. Spreadsheets quote cells as in CSV, and many other programs do not."""
 
 import re
 from collections.abc import Iterator
@@ -9,23 +9,26 @@ from rolltap.cli.commands.generate.prompts.entry import Note, UnreadableError
 from rolltap.cli.commands.generate.prompts.rows import QuoteError, Quotes, Row, filled, rows
 
 _CHOOSE = "give --quotes csv if quotes enclose cells, or --quotes text if they are part of the text"
-# A spreadsheet may quote a cell for any of these.
+# A spreadsheet may quote a cell that is empty, has a comma or a semicolon, or starts or ends with whitespace.
 _NEEDS_QUOTES = re.compile(r"[,;]|^\s|\s$|^$")
 
 
 class _Sign(Enum):
-    """What one cell or row says about the file's writer."""
+    """The evidence that one cell or row gives about the program that wrote the file."""
 
-    JOINING = auto()  # its quotes would join lines that are whole rows
-    ENCLOSING = auto()  # the row is whole only if its quotes enclose a cell
+    JOINING = auto()  # reading its quotes as CSV would join lines that are each a complete row
+    ENCLOSING = auto()  # the row is complete only if its quotes enclose a cell
     ESCAPED = auto()  # a quoted cell has a doubled quote, or is in the header
     BARE = auto()  # a quote is where a spreadsheet would have escaped it
     NEEDLESS = auto()  # a spreadsheet would not have quoted this cell
-    PLAUSIBLE = auto()  # either kind of writer may have written it
+    PLAUSIBLE = auto()  # fits both meanings of the quotes
 
 
 def find_quotes(text: TextIO, delimiter: str, header_line: int, width: int, note: Note) -> Quotes:
-    """`header_line` is 0 without a header. Raises if the file can be read in both ways, or in neither."""
+    """Returns what the file's quotes mean.
+
+    `header_line` is 0 if there is no header. Raises if both meanings fit, or neither does.
+    """
     first_lines: dict[_Sign, int] = {}
     try:
         for row in rows(text, delimiter, "csv", after=header_line - 1):
