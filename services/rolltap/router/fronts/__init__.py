@@ -1,1 +1,1 @@
-"""Fronts translate between a protocol and the generator, and do nothing else."""
+"""The router's gRPC and HTTP interfaces. They only translate between a protocol and the layers below."""

@@ -1,4 +1,4 @@
-"""ChatService."""
+"""Serves ChatService: chat outside a session."""
 
 from collections.abc import AsyncIterator
 

@@ -1,4 +1,4 @@
-"""FleetService."""
+"""Serves FleetService: the list of workers, pauses and weight updates."""
 
 from collections.abc import AsyncIterator
 

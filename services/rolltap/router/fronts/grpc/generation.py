@@ -1,4 +1,4 @@
-"""GenerationService."""
+"""Serves GenerationService: generating, scoring and aborting."""
 
 from collections.abc import AsyncIterator, Iterable
 
@@ -62,7 +62,7 @@ class GenerationFront:
 
 
 def _contents(prompts: Iterable[Prompt], path: str) -> dict[str, str | Array]:
-    """By the name of their field."""
+    """Returns each prompt's text or token ids, keyed by its field path so that an error can name the field."""
     contents: dict[str, str | Array] = {}
     for index, prompt in enumerate(prompts):
         field = path.format(index)

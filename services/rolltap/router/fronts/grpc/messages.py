@@ -1,4 +1,4 @@
-"""What the gRPC services have in common."""
+"""Reads requests and encodes replies, for all the gRPC services."""
 
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -15,7 +15,7 @@ from rolltap.serving.rpc.handlers import Context
 from rolltap.v1.chat_pb2 import ChatRequest
 from rolltap.v1.generation_pb2 import GenerateRequest
 
-# The number of `chunks` in each response that has them.
+# The protobuf field number of `chunks`, which is the same in every response that has it.
 _CHUNKS = 1
 
 DEFAULT_PAGE, MAX_PAGE = 100, 1000
@@ -42,7 +42,11 @@ def deadline(context: Context) -> float | None:
 async def responses(
     batches: Batches, encode: Callable[[int, Chunk], list[Any]], *, measured: bool = False
 ) -> AsyncGenerator[bytes, None]:
-    """`measured` batches are as an outbox gave them, so one of several chunks is known to fit a message."""
+    """Encodes batches of chunks as serialized responses that each fit the size limit.
+
+    Set `measured` if the batches come unchanged from an outbox. An outbox puts several chunks in a batch only if they
+    fit one message, so such a batch is not measured again.
+    """
     async with aclosing(batches):
         async for batch in batches:
             for chunks in [batch] if measured and len(batch) > 1 else in_messages(batch, MAX_REPLY_BYTES):

@@ -1,4 +1,4 @@
-"""SessionService."""
+"""Serves SessionService: sessions, their turns and their samples."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
@@ -74,7 +74,10 @@ class SessionFront:
 
 
 def _replies(arrays: dict[str, Array]) -> Iterator[pb.GetSamplesResponse]:
-    """Cuts each array into the same number of slices, enough for a slice of each to fit in one reply."""
+    """Splits the arrays over enough replies that each reply fits the size limit.
+
+    Every reply holds a slice of every array.
+    """
     count = 1 + 2 * sum(array.nbytes for array in arrays.values()) // MAX_REPLY_BYTES
     for part in range(count):
         reply = pb.GetSamplesResponse()

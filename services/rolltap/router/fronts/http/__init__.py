@@ -1,1 +1,1 @@
-"""The HTTP front: OpenAI's, SGLang's and Miles's routes, translated to the same generator as the gRPC fronts."""
+"""The HTTP front: a server, a package for each dialect, and the code that the dialects share."""

@@ -16,7 +16,10 @@ Json: TypeAlias = dict[str, Any]
 
 
 def _fail_fast(schema: Any) -> None:
-    """Stops every list at its first bad item. pydantic would keep an error for each of millions."""
+    """Makes validation stop at a list's first bad item.
+
+    pydantic would otherwise keep an error for every bad item, and there may be millions.
+    """
     if isinstance(schema, dict) and schema.get("type") == "list":
         schema["fail_fast"] = True
     for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
@@ -24,7 +27,10 @@ def _fail_fast(schema: Any) -> None:
 
 
 class Strict(pydantic.BaseModel):
-    """No value is coerced. A subclass may allow extra fields, if it passes them on."""
+    """The base of request bodies. It coerces no value and refuses unknown fields.
+
+    A subclass may allow unknown fields if it passes them on to the engine.
+    """
 
     model_config = pydantic.ConfigDict(strict=True, extra="forbid")
     # The fields for which null is an error. For the other known fields, it is the same as leaving them out.
@@ -42,13 +48,13 @@ class Strict(pydantic.BaseModel):
 
 
 async def read_body(http: web.Request, model: type[Model]) -> Model:
-    """An empty body is {}."""
+    """Reads and validates the request's JSON body. An empty body counts as {}."""
     try:
         if (http.content_length or 0) > MAX_REQUEST_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, http.content_length or 0)
         check_json_parts(text := await http.read(), "body")
         body = orjson.loads(text.strip() or b"{}")
-        orjson.dumps(body)  # its limit on nesting is well within Python's
+        orjson.dumps(body)  # refuses deep nesting, well before Python's recursion limit is near
     except web.HTTPRequestEntityTooLarge:
         raise RolltapError(f"the body is over {MAX_REQUEST_BYTES // MIB} MiB", reason="TOO_LARGE") from None
     except (orjson.JSONDecodeError, orjson.JSONEncodeError, web.RequestPayloadError) as fault:
@@ -65,7 +71,7 @@ def parse(model: type[Model], value: Any, path: str = "") -> Model:
         return model.model_validate(value)
     except pydantic.ValidationError as failure:
         first = failure.errors(include_input=False)[0]
-        # After the field's name, a location may name the member of a union that was tried.
+        # Only the location's first part is used, because later parts may name a union's member and not a field.
         field = ".".join(filter(None, [path, *map(str, first["loc"][:1])])) or "body"
         if first["type"] == "extra_forbidden":
             raise unknown_field(".".join(filter(None, [path, *map(str, first["loc"])]))) from None
@@ -77,5 +83,5 @@ def unknown_field(field: str) -> RolltapError:
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
-    """orjson writes -inf as null, so put something else in its place first."""
+    """Returns `body` as JSON. orjson writes -inf as null, so the caller must replace infinities first."""
     return web.Response(body=orjson.dumps(body), status=status, headers=headers, content_type="application/json")

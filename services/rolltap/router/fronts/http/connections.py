@@ -1,4 +1,4 @@
-"""Ages keep-alive connections, and lets requests finish when the router stops."""
+"""Closes keep-alive connections that are too old, and lets requests finish when the router stops."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ class Connections:
         app.on_response_prepare.append(self._close_if_old)
 
     async def finish(self, runner: web.AppRunner) -> None:
-        """Closes the port and waits for requests. aiohttp's own shutdown would stop reading their bodies."""
+        """Closes the port and waits for running requests. aiohttp's own shutdown would stop reading their bodies."""
         self.stopping = True
         for site in runner.sites:
             await site.stop()
@@ -39,7 +39,10 @@ class Connections:
         return await handler(request)
 
     async def _close_if_old(self, request: web.Request, response: web.StreamResponse) -> None:
-        """The reply says so, and so the client sends nothing more that could be lost."""
+        """Closes the connection after this response if it is too old or the router is stopping.
+
+        The `Connection: close` header keeps the client from sending another request, which would be lost.
+        """
         if self.stopping or (request.task in self._expiry and self._expiry[request.task] < time.monotonic()):
             response.force_close()
             response.headers["Connection"] = "close"

@@ -13,9 +13,10 @@ from rolltap.router.fronts.http.errors import ErrorShape, explain
 async def send_events(
     http: web.Request, events: AsyncGenerator[list[Json], None], shape: ErrorShape, *, named: bool = False
 ) -> web.StreamResponse:
-    """Server-sent events. Each list is one write. A failure before the first keeps its HTTP status.
+    """Sends each list of events in one write.
 
-    A later failure is a last event. With `named`, an event's "type" is its name, and no [DONE] follows.
+    A failure before the first list is raised, so that it gets its HTTP status. A later failure becomes the last event,
+    in `shape`. With `named`, each event is named after its "type", and the stream does not end in [DONE].
     """
 
     def encode(batch: list[Json]) -> bytes:
@@ -27,7 +28,7 @@ async def send_events(
     )
     async with aclosing(events):
         first = encode(await anext(events, []))
-        with suppress(ConnectionError):  # the caller has gone, and closing the events cancels its rollouts
+        with suppress(ConnectionError):  # the caller disconnected; closing `events` cancels its rollouts
             await response.prepare(http)
             await response.write(first)
             try:

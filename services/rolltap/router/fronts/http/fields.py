@@ -1,4 +1,4 @@
-"""The fields that every route which generates has, and the request that they make."""
+"""The body fields that all generating routes share, and their conversion to the router's options."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -24,7 +24,7 @@ from rolltap.v1.generation_pb2 import (
 Int32 = Annotated[int, pydantic.Field(ge=-(1 << 31), lt=1 << 31)]
 Int64 = Annotated[int, pydantic.Field(ge=-(1 << 63), lt=1 << 63)]
 
-# What JSON gets for a logprob of -inf.
+# JSON has no infinity, so a logprob of -inf is sent as this value.
 IMPOSSIBLE = -9999.0
 
 _MASK_MODES = {
@@ -35,7 +35,7 @@ _MASK_MODES = {
 
 
 class SamplingFields(Strict):
-    """Those that have Sampling's own names. Fields that no class names are for the engine."""
+    """The fields that have the same name in the `Sampling` message. Undeclared fields are passed to the engine."""
 
     model_config = pydantic.ConfigDict(extra="allow")
 
@@ -60,14 +60,15 @@ class SamplingFields(Strict):
 
 
 class DecodingFields(Strict):
-    """What stays in a reply's text."""
+    """The fields that decide whether special tokens and stop strings stay in a reply's text."""
 
     model_config = pydantic.ConfigDict(extra="allow")
 
     skip_special_tokens: bool = True
-    no_stop_trim: bool = False  # SGLang's name for the next
+    no_stop_trim: bool = False  # SGLang's name for include_stop_str_in_output
     include_stop_str_in_output: bool = False
-    spaces_between_special_tokens: bool = True  # it does nothing to a tokenizer.json, the only kind that we load
+    # Accepted, but it has no effect on the tokenizer.json tokenizers that the router loads.
+    spaces_between_special_tokens: bool = True
 
     @property
     def keeps_stop(self) -> bool:
@@ -78,7 +79,10 @@ class DecodingFields(Strict):
 
 
 class ReplayFields(Strict):
-    """SGLang's extensions. It gives the two flat forms' base64 flags other defaults on chat than on /generate."""
+    """SGLang's fields for replay outputs.
+
+    The two `_b64` flags default to true on OpenAI's routes and to false on /generate.
+    """
 
     model_config = pydantic.ConfigDict(extra="allow")
 
@@ -94,7 +98,11 @@ class ReplayFields(Strict):
 
     @property
     def experts_cut(self) -> int:
-        """SGLang's indexer rows always start at 0, and ours share the experts' start. So with both, we cut."""
+        """How many expert rows to drop from the start of the reply.
+
+        SGLang's indexer rows always start at position 0, but the router has one start for expert and indexer rows. So
+        with indexer rows, the router fetches from 0 and the reply cuts the expert rows itself.
+        """
         return (self.routed_experts_start_len or 0) if self.return_indexer_topk else 0
 
     @property
@@ -112,7 +120,7 @@ class ReplayFields(Strict):
         return Outputs(top_logprobs=top_logprobs, **values)
 
     def lacking(self, outputs: Outputs) -> RolltapError | None:
-        """The refusal for a field that shapes an output which is not among `outputs`."""
+        """Returns an error if a field configures an output that `outputs` does not ask for, or else None."""
         mask = wants_mask(outputs)
         for name, asked, present, needed in (
             ("return_flat_raw_output_top_logprobs", True, outputs.top_logprobs, "a number of candidates above 0"),
@@ -126,7 +134,10 @@ class ReplayFields(Strict):
 
 
 def engine_fields(fields: pydantic.BaseModel, table: Mapping[str, Fixed] = FIXED_FIELDS, path: str = "{}") -> Json:
-    """The fields that the route does not declare, less those that `table` refuses or finds to ask for nothing."""
+    """Returns the undeclared fields, to pass on to the engine.
+
+    A field in `table` is refused unless its value asks for nothing, and is never passed on.
+    """
     extra = fields.model_extra or {}
     check_fixed(extra, table, path)
     return {name: value for name, value in extra.items() if name not in table}
@@ -137,5 +148,5 @@ def token_array(token_ids: list[int]) -> Array:
 
 
 def finite(logprobs: Array) -> list[Any]:
-    """As nested lists that JSON can hold."""
+    """Converts logprobs to nested lists that JSON can hold, with IMPOSSIBLE in place of -inf."""
     return list(np.where(np.isneginf(logprobs), np.float32(IMPOSSIBLE), logprobs).tolist())

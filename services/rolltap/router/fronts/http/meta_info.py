@@ -1,4 +1,4 @@
-"""A rollout's arrays, as SGLang's `meta_info`."""
+"""Formats a rollout's arrays as SGLang's `meta_info`."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -31,10 +31,10 @@ def meta_info(
     logprobs: bool = True,
     texts: bool = False,
 ) -> Json:
-    """For one rollout's chunks so far.
+    """Builds `meta_info` from the chunks that one rollout has produced so far.
 
-    Without `top_logprobs`, it has all the candidates that a session's settings asked for.
-    With `texts`, a nested row's third item is its token's text.
+    If `top_logprobs` is unset or 0, it includes every candidate in the chunks, such as those that a session's settings
+    asked for. With `texts`, the third item of each logprob row is the token's text, and otherwise null.
     """
 
     def in_base64(flag: bool | None) -> bool:

@@ -1,4 +1,4 @@
-"""What the metrics, the log and the trace note of each HTTP request."""
+"""Records each HTTP request in the metrics, the log and the trace."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from rolltap.serving.monitoring.traces import call_span
 
 log = logging.getLogger(__name__)
 
-_CALLER_LEFT = 499  # as nginx has it
+_CALLER_LEFT = 499  # nginx's status for a client that closed the connection
 
 
 def watching(monitor: Monitor) -> Middleware:
@@ -21,7 +21,7 @@ def watching(monitor: Monitor) -> Middleware:
 
     @web.middleware
     async def watch(request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Both labels come from the table of routes, and never from the request.
+        # Both labels come from the matched route, so that a caller cannot create new label values.
         matched = request.match_info.route
         method, route = matched.method, matched.resource.canonical if matched.resource else "unmatched"
         if route == "/health":

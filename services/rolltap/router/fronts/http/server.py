@@ -27,7 +27,7 @@ from rolltap.serving.process.startup import check_port, join_address
 
 
 def _without_request_text(record: logging.LogRecord) -> bool:
-    """aiohttp quotes the line of a malformed request that it stopped at, which may hold a token or a prompt."""
+    """Removes the request's text from aiohttp's log of a malformed request, since it may hold a token or a prompt."""
     if record.exc_info and isinstance(fault := record.exc_info[1], HttpProcessingError):
         record.msg, record.args, record.exc_info = "refused malformed HTTP (%s)", (type(fault).__name__,), None
     return True
@@ -71,7 +71,7 @@ def mount(app: web.Application, dialects: Sequence[Dialect]) -> Mounted:
 async def listen_http(
     host: str, port: int, services: Services, monitor: Monitor, *, lifecycle: Lifecycle, access: Access
 ) -> AsyncIterator[str]:
-    """Yields the address."""
+    """Serves every dialect until the context exits, and yields the address that it listens on."""
     app = web.Application(middlewares=[watching(monitor)], client_max_size=MAX_REQUEST_BYTES)
     app[SERVICES] = services
     guard = app[GUARD] = Guard(mount(app, DIALECTS), host, access)

@@ -1,4 +1,4 @@
-"""What the routes call."""
+"""The parts of the router that HTTP handlers call, and the helpers that the dialects share for calling them."""
 
 from collections import defaultdict
 from contextlib import aclosing
@@ -27,11 +27,11 @@ class Services:
     turns: Turns
 
     async def check_replay(self, http: web.Request, fields: ReplayFields, request: Request) -> None:
-        """Refuses a field that shapes an output which neither the request nor its session asks for."""
+        """Refuses a replay field that configures an output that neither the request nor its session asks for."""
         refusal = fields.lacking(request.outputs)
         if refusal and (session_id := http.match_info.get("session")):
             tree = await self.sessions.trees.load(session_id)
-            if tree.stored.settings.evaluation:  # it drops the replay fields by design
+            if tree.stored.settings.evaluation:  # an evaluation session ignores the replay fields by design
                 return
             refusal = fields.lacking(for_turn(tree, request, keep_candidates=True).outputs)
         if refusal:
@@ -45,7 +45,10 @@ class Services:
         conversation: Conversation,
         token_ids: Array | None = None,
     ) -> Batches:
-        """A chat, or a turn if the path names a `session`. `token_ids` replace what the template would make."""
+        """Starts a chat reply, or a session's turn if the path names a session.
+
+        Outside a session, `token_ids` replace the prompt that the chat template would render.
+        """
         if (session_id := http.match_info.get("session")) is None:
             return await model.chat.reply(keyed(http, request), conversation, token_ids)
         if token_ids is not None:
@@ -64,12 +67,12 @@ def request_key(http: web.Request) -> str:
 
 
 def keyed(http: web.Request, request: Request) -> Request:
-    """For a call outside a session. See `idempotency_key` in generation.proto."""
+    """Adds the Idempotency-Key header to a request outside a session. See `idempotency_key` in generation.proto."""
     return replace(request, idempotency_key=key) if (key := request_key(http)) else request
 
 
 async def failing_on_abort(batches: Batches) -> Batches:
-    """Turns an abort into an error that SDKs retry. An agent would take half a reply for the answer."""
+    """Turns an abort into an error that SDKs retry, because an agent would take a partial reply for the answer."""
     async with aclosing(batches):
         async for batch in batches:
             if any(chunk.finish_reason == ABORT for chunk in batch):
@@ -78,7 +81,7 @@ async def failing_on_abort(batches: Batches) -> Batches:
 
 
 async def gather(batches: Batches) -> list[list[Chunk]]:
-    """Each rollout's chunks, in order of index."""
+    """Waits for every rollout, and returns each rollout's chunks, in the order of their indices."""
     rollouts: dict[int, list[Chunk]] = defaultdict(list)
     async with aclosing(batches):
         async for batch in batches:

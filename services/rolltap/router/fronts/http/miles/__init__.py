@@ -1,1 +1,1 @@
-"""Miles's session routes."""
+"""Miles's dialect: the routes of its session server."""

@@ -1,4 +1,4 @@
-"""A session's samples, as the safetensors file that Miles decodes."""
+"""Encodes a session's samples as the safetensors file that Miles decodes."""
 
 import asyncio
 import json
@@ -22,7 +22,8 @@ from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.tree import Tree
 from rolltap.v1.session_pb2 import SampleInfo
 
-# The file is built in memory, and branches repeat the rows that they share.
+# The limit on the arrays' total size. The file is built in memory, and every branch repeats the rows that it shares
+# with other branches.
 MAX_ARRAY_BYTES = 4 << 30
 
 _ROWS = ("routed_experts", "indexer_topk")
@@ -31,7 +32,7 @@ _SELECTED = {
     "sampling_mask": ("mask_sizes", "mask_token_ids", "mask_selected_logprobs", "mask_support_logprobs"),
     "top_logprobs": ("top_token_ids", "top_logprobs"),
 }
-# Miles's field for each array that a session may lack. The decoder must be told which are absent.
+# Miles's name for each array that a session may lack. Its decoder must be told which of them are absent.
 _OPTIONAL = {
     "routed_experts": "rollout_routed_experts",
     "indexer_topk": "rollout_indexer_topk",
@@ -47,19 +48,24 @@ _Extra = Literal["sampling_mask", "top_logprobs", "weight_spans"]
 class SamplesBody(Strict):
     max_seq_len: int | None = pydantic.Field(None, ge=1)
     metadata: Json = pydantic.Field(default_factory=dict)
-    include: list[_Extra] | None = None  # replaces the choice of `_extras`
+    include: list[_Extra] | None = None  # overrides the default that `_extras` chooses
 
 
 def _extras(tree: Tree, body: SamplesBody) -> set[_Extra]:
-    """Miles's decoder raises on a tensor that it does not expect, so it gets only what the trainer turned on."""
+    """Chooses the optional parts of the file.
+
+    Miles's decoder raises on a tensor that it does not expect, so by default the file has only what the trainer turned
+    on.
+    """
     if body.include is not None:
         return set(body.include)
     extras: set[_Extra] = set()
     if tree.exchanges and wants_mask(tree.exchanges[0].stored.outputs):
         extras.add("sampling_mask")
-    if tree.stored.settings.outputs.top_logprobs:  # an agent may ask for candidates for its own ends
+    # Only the session's setting counts, since an agent may ask for candidates for its own use.
+    if tree.stored.settings.outputs.top_logprobs:
         extras.add("top_logprobs")
-    if extras:  # the versions of Miles that read either also read versions as spans
+    if extras:  # releases of Miles that read either of those also read weight versions as spans
         extras.add("weight_spans")
     return extras
 
@@ -117,7 +123,10 @@ def _encode(
 
 
 def _tensors(info: SampleInfo, pieces: _Pieces, *, like_miles: bool) -> dict[str, Array]:
-    """A sample ends with a sampled token, so a prompt that max_seq_len cut is left out whole."""
+    """Returns one sample's tensors under Miles's names.
+
+    A sample must end with a sampled token, so a prompt that max_seq_len cut short is left out entirely.
+    """
     start, end = info.turns[0].start, info.turns[-1].end
     arrays = {name: np.concatenate(parts) for name, parts in pieces.items()}
     tensors: dict[str, Array] = {
@@ -135,9 +144,12 @@ def _tensors(info: SampleInfo, pieces: _Pieces, *, like_miles: bool) -> dict[str
 
 
 def _mask(arrays: dict[str, Array], start: int, end: int) -> dict[str, Array]:
-    """With masks, Miles's logprobs are renormalised over the survivors. A token that was not sampled survives alone."""
+    """Returns the sampling mask, and logprobs that are renormalised over the mask, as Miles expects.
+
+    A token that was not sampled gets a mask that holds only itself.
+    """
     tokens, sizes = arrays["token_ids"][start:end], arrays["mask_sizes"][start:end]
-    survivors = arrays["mask_token_ids"]  # all are of sampled tokens, so none is outside [start, end)
+    survivors = arrays["mask_token_ids"]  # only sampled tokens have masks, so none is outside [start, end)
     if "mask_selected_logprobs" in arrays:
         logprobs = arrays["mask_selected_logprobs"][start:end].astype(np.float64)
     else:
@@ -154,7 +166,10 @@ def _mask(arrays: dict[str, Array], start: int, end: int) -> dict[str, Array]:
 
 
 def _best_survivors(arrays: dict[str, Array], sizes: Array) -> dict[str, Array]:
-    """In the mode "support", Miles takes the candidates from the same renormalised distribution as the logprobs."""
+    """Returns the likeliest tokens of each mask as the top-k candidates.
+
+    In the mode "support", Miles expects the candidates to come from the same renormalised distribution as the logprobs.
+    """
     columns = np.arange(arrays["top_token_ids"].shape[1])
     present = columns < sizes[:, None]
     places = ((sizes.cumsum() - sizes)[:, None] + columns)[present]
@@ -171,7 +186,8 @@ def _describe(info: SampleInfo, tree: Tree, body: SamplesBody, *, spans: bool) -
     return {
         "status": "aborted" if info.aborted else "truncated" if truncated else "completed",
         "weight_versions": versions,
-        "spec_info": {},  # counts of speculative decoding. Later versions need the key, and take none for zero.
+        # Counts for speculative decoding. Later releases of Miles need the key, and read a missing count as 0.
+        "spec_info": {},
         "prefix_cache_info": {
             "cached_tokens": sum(turn.stored.cached_tokens for turn in turns),
             "total_prompt_tokens": sum(turn.exchange.end for turn in turns),
@@ -182,7 +198,7 @@ def _describe(info: SampleInfo, tree: Tree, body: SamplesBody, *, spans: bool) -
 
 
 def _spans(info: SampleInfo) -> list[list[Json]]:
-    """A list for each turn."""
+    """Returns the weight-version spans, in one list for each turn."""
     starts = [turn.start for turn in info.turns]
     spans: list[list[Json]] = [[] for _ in starts]
     for span in info.weight_versions:

@@ -1,4 +1,4 @@
-"""Miles's session routes. The turns themselves go through the OpenAI routes."""
+"""Handlers that create, read and delete sessions and fetch their samples, as Miles's session server does."""
 
 import asyncio
 import json
@@ -47,11 +47,11 @@ async def get_session(http: web.Request) -> web.Response:
     trees = http.app[SERVICES].sessions.trees
     tree = await trees.load(http.match_info["session"])
     records = []
-    for turn in list(tree.turns.values()):  # more may be added meanwhile
+    for turn in list(tree.turns.values()):  # a copy, since turns may be added during the awaits
         _, prompt = await load_part(trees.store, tree.id, prompt_part(turn.exchange.first_request_id))
         _, reply = await load_part(trees.store, tree.id, turn.stored.request_id)
         records.append(_record(turn, prompt.messages, reply.messages[0]))
-    # Stored metadata may hold NaN, which JSON cannot, and integers too long for orjson.
+    # Stored metadata may hold NaN, which becomes null, and integers that are too large for orjson, so this uses json.
     stored = tree.stored.settings.metadata
     metadata = {name: json.loads(text, parse_constant=lambda _: None) for name, text in stored.items()}
     body = {"session_id": tree.id, "records": records, "metadata": metadata}
@@ -68,7 +68,8 @@ async def get_samples(http: web.Request) -> web.Response:
     services = http.app[SERVICES]
     tree = await services.sessions.trees.load(http.match_info["session"])
     vocabulary = services.models.resolve(tree.stored.model).vocabulary
-    await check_tokenizer(services.sessions.trees.store, tree, vocabulary)  # each sample has its text too
+    # The file has each sample's text, which only the session's own tokenizer decodes correctly.
+    await check_tokenizer(services.sessions.trees.store, tree, vocabulary)
     blob = await samples_blob(services.sessions, tree, vocabulary, body)
     return web.Response(body=blob, content_type="application/octet-stream")
 

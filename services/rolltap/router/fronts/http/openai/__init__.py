@@ -1,1 +1,1 @@
-"""OpenAI's routes: chat completions, completions, Responses and models."""
+"""OpenAI's dialect: chat completions, completions, Responses and models, with vLLM's and SGLang's extra fields."""

@@ -34,7 +34,7 @@ class _ChatForm:
     def __init__(self, fields: ChatFields, vocabulary: Vocabulary) -> None:
         self._fields = fields
         self._vocabulary = vocabulary
-        self._calls: Counter[int] = Counter()  # so far, by choice
+        self._calls: Counter[int] = Counter()  # the tool calls sent so far, by the choice's index
 
     def choice(self, chunks: Sequence[Chunk], *, piece: bool) -> Json:
         fields, last = self._fields, chunks[-1]
@@ -43,7 +43,8 @@ class _ChatForm:
             if piece:
                 call["index"] = self._calls[last.index]
             self._calls[last.index] += 1
-        if not chunks[0].request_id:  # clients join every string of the pieces, the role too
+        # Only the first piece has the role, because clients concatenate every string across the pieces.
+        if not chunks[0].request_id:
             del message["role"]
         logprobs = None
         if fields.logprobs or fields.top_logprobs:

@@ -25,7 +25,7 @@ class TextFields(CompletionFields):
     best_of: Int32 | None = None
 
     def prompts(self) -> dict[str, str | Array]:
-        """By the name of their field."""
+        """Returns each prompt's text or token ids, keyed by its field path so that an error can name the field."""
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "the router returns its n samples and nothing else")
         if isinstance(self.prompt, str):
@@ -79,9 +79,10 @@ class _TextForm:
     def _candidates(
         self, sampled: int, own_logprob: float, token_ids: Sequence[int], logprobs: Sequence[float]
     ) -> dict[str, float]:
-        """One position's candidates, and the sampled token if it is not among them, each under a key of its own.
+        """Returns one position's logprobs by token name: the candidates, plus the sampled token.
 
-        Several tokens may have one text. The sampled token keeps it, or else the likeliest, and the rest go by id.
+        Several tokens may have the same text. The sampled token, or else the likeliest, is named by that text, and the
+        others by their ids.
         """
         own_name, row = self._name(sampled), {}
         for rank, (token_id, logprob) in enumerate(zip(token_ids, logprobs, strict=True)):
@@ -93,7 +94,7 @@ class _TextForm:
         return row
 
     def _name(self, token_id: int) -> str:
-        """The token's text. Part of a character is spelled in bytes."""
+        """Returns the token's text, or its escaped bytes if they are not valid UTF-8 by themselves."""
         if self._fields.return_tokens_as_token_ids:
             return id_name(token_id)
         data = self._vocabulary.token_bytes[token_id] if token_id >= 0 else b""
@@ -104,7 +105,7 @@ class _TextForm:
 
 
 class _Offsets:
-    """Where each of one choice's tokens starts in its text, in which a skipped special token takes no room."""
+    """Tracks where each token of one choice starts in the choice's text. A skipped special token has no length."""
 
     def __init__(self, vocabulary: Vocabulary, shown_tokens: frozenset[str]) -> None:
         self._token_bytes = vocabulary.token_bytes
@@ -114,7 +115,7 @@ class _Offsets:
 
     def add(self, token_id: int) -> int:
         data = b"" if token_id in self._skipped else self._token_bytes[token_id]
-        if data and data[0] & 0xC0 != 0x80:  # a character starts, so an unfinished one ends before this token
+        if data and data[0] & 0xC0 != 0x80:  # this token starts a new character, so flush any incomplete one
             self._length += len(self._decoder.decode(b"", final=True))
         start = self._length
         self._length += len(self._decoder.decode(data))

@@ -1,4 +1,4 @@
-"""The fields that chat completions and Responses share, and the conversation that they make."""
+"""The body fields that chat completions and Responses share, and their conversion to a `Conversation`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,7 +36,7 @@ class ConversationFields(OpenAiFields):
         return None if self.input_ids is None else token_array(self.input_ids)
 
     def conversation(self, messages: Sequence[Any], tools: Sequence[Json], effort: Any, field: str) -> Conversation:
-        """`effort` becomes the template's `reasoning_effort`, and `field` is where the request gave it."""
+        """Builds the conversation. `effort` sets the template's `reasoning_effort`; errors about it name `field`."""
         if self.add_special_tokens:
             raise unsupported("add_special_tokens", "the chat template writes any start token itself")
         if tools and not self.parallel_tool_calls:

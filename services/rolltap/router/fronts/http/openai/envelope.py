@@ -1,4 +1,4 @@
-"""The envelope of choices that OpenAI's two completion routes share, streamed or not."""
+"""Builds the response, whole or streamed, around the choices of OpenAI's two completion routes."""
 
 import time
 from collections.abc import AsyncGenerator, Sequence
@@ -31,15 +31,16 @@ class CompletionFields(OpenAiFields):
 
 
 class Form(Protocol):
-    """One route's own part of a reply."""
+    """The parts of a response that differ between chat completions and text completions."""
 
     id_prefix: str
-    kinds: tuple[str, str]  # the "object" of a whole reply, and of a streamed piece
-    id_keys: tuple[str, ...]  # where vLLM and SGLang put a choice's token ids
-    has_one_prompt: bool  # vLLM then puts the prompt's token ids beside the choices, and SGLang on each
+    kinds: tuple[str, str]  # the "object" value of a whole response, and of a streamed piece
+    id_keys: tuple[str, ...]  # the keys under which vLLM and SGLang put a choice's token ids
+    # If true, the prompt's token ids also go beside the choices, where vLLM puts them.
+    has_one_prompt: bool
 
     def choice(self, chunks: Sequence[Chunk], *, piece: bool) -> Json:
-        """For a whole rollout, or for the next piece of one."""
+        """Formats a whole rollout as a choice, or with `piece`, the next streamed piece of the rollout."""
 
 
 async def answer(
@@ -93,7 +94,7 @@ async def answer(
 
 
 class _Usage:
-    """A prompt counts once, whatever its n."""
+    """Counts the tokens for `usage`. A prompt counts once, however many samples it has."""
 
     def __init__(self, n: int) -> None:
         self._n = n

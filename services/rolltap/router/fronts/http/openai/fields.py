@@ -1,4 +1,4 @@
-"""The fields that all three of OpenAI's routes have, and the request that they make."""
+"""The body fields that OpenAI's three generating routes share, and their conversion to a `Request`."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Request
 from rolltap.router.served import ServedModel
 
-# SGLang's /generate reads the media options, for the media that only that route can carry.
+# The media options are refused only here. /generate passes them on, because only that route can carry media.
 _FIXED = {
     **FIXED_FIELDS,
     **fixed(
@@ -60,7 +60,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
     stream_options: _StreamOptions = _StreamOptions()
     return_meta_info: bool = False
     model: str = ""
-    # Labels and hints, which change no reply.
+    # Labels and hints that clients send. They are accepted, and do not change what is sampled.
     user: str = ""
     safety_identifier: str = ""
     metadata: Json = pydantic.Field(default_factory=dict)
@@ -94,17 +94,17 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
         return request
 
     def nested(self, top_logprobs: int | None) -> int:
-        """How many candidates go in nested rows."""
+        """Returns how many candidates go in OpenAI's nested logprobs: none if the flat form was asked for."""
         return 0 if self.return_flat_raw_output_top_logprobs else top_logprobs or 0
 
     def described(
         self, http: web.Request, vocabulary: Vocabulary, chunks: Sequence[Chunk], top_logprobs: int | None
     ) -> Json:
-        """A rollout's `meta_info` under that key, if the request wants it."""
+        """Returns {"meta_info": ...} for a rollout, or {} if the request does not ask for it."""
         if not self.wants_meta_info:
             return {}
         info = meta_info(chunks, self, vocabulary, base64_default=True, top_logprobs=top_logprobs)
-        # A session keeps these rows for its samples, and the agent has no use for them.
+        # A session keeps the expert and indexer rows for its samples, and the agent has no use for them.
         hidden = PASS_ARRAYS if "session" in http.match_info else ()
         return {"meta_info": {key: value for key, value in info.items() if key not in hidden}}
 

@@ -1,4 +1,4 @@
-"""Tokens and their candidates, in OpenAI's form."""
+"""Formats tokens, their logprobs and their candidates as OpenAI does."""
 
 from collections.abc import Mapping
 

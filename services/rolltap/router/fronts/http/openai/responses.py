@@ -36,7 +36,7 @@ async def create_response(http: web.Request) -> web.StreamResponse:
 
 
 class _Reply:
-    """One response as events, the last of which holds all of it."""
+    """Builds one response as a stream of events. The last event holds the whole response."""
 
     def __init__(self, http: web.Request, model: ServedModel, fields: ResponseFields) -> None:
         self._http = http
@@ -48,7 +48,7 @@ class _Reply:
         self._chunks: list[Chunk] = []
 
     async def events(self, batches: Batches) -> AsyncGenerator[list[Json], None]:
-        """Nothing comes before the first chunk, so that a refusal keeps its HTTP status."""
+        """Yields the events. It yields none before the first chunk, so that a refusal still gets its HTTP status."""
         output = None
         async with aclosing(batches):
             async for batch in batches:
@@ -64,7 +64,10 @@ class _Reply:
                 yield [{**event, "sequence_number": next(self._numbers)} for event in events]
 
     def error_event(self, failure: RolltapError, status: int) -> Json:
-        """The API defines the flat fields, but the official client raises only on a nested "error"."""
+        """Returns an error event that has its fields both at the top level and under "error".
+
+        The API defines the first form, but the official client raises only on the second.
+        """
         body = openai_error(failure, status)
         return {**body["error"], **body, "type": "error", "sequence_number": next(self._numbers)}
 
@@ -96,7 +99,7 @@ class _Reply:
             "output": [],
             "usage": None,
             "parallel_tool_calls": self._fields.parallel_tool_calls,
-            # The API reports here whether a tool's schema was enforced, and nothing constrains what is sampled.
+            # `strict` reports whether a tool's schema was enforced, and the router enforces none.
             "tools": [tool | {"strict": False} for tool in self._fields.tools],
             **{name: getattr(self._fields, name) for name in echoed},
         }
@@ -113,7 +116,10 @@ class _Reply:
         }
 
     def _reasoning_tokens(self) -> int:
-        """The tokens up to the end of the reasoning's text. Counted by bytes, since a chunk may go past that."""
+        """Counts the tokens up to the end of the reasoning.
+
+        It counts by bytes, because one chunk may hold both reasoning and content.
+        """
         thought = "".join(chunk.delta.reasoning_content for chunk in self._chunks if chunk.delta).encode()
         if not thought:
             return 0

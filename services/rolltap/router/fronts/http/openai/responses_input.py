@@ -1,4 +1,4 @@
-"""A Responses request, and the chat that it stands for."""
+"""Converts a Responses request to a chat conversation."""
 
 from collections.abc import Collection, Mapping
 from itertools import groupby
@@ -14,7 +14,8 @@ from rolltap.router.fronts.http.fields import Int32
 from rolltap.router.fronts.http.openai.conversation import ConversationFields
 
 _LOGPROBS = "message.output_text.logprobs"
-# A reply already has all that the others ask for: its reasoning is in plain text, and no hosted tool runs.
+# The values that `include` accepts. Only the logprobs change the reply: reasoning is always in plain text, and no
+# hosted tool runs.
 _INCLUDABLE = {
     *(_LOGPROBS, "reasoning.encrypted_content", "message.input_image.image_url", "code_interpreter_call.outputs"),
     *("computer_call_output.output.image_url", "file_search_call.results"),
@@ -29,8 +30,8 @@ _FIXED_IN_REASONING = {
 }
 _FIXED_IN_CALLS = fixed("a function is called directly, by its name", ["namespace"], caller=({"type": "direct"},))
 
-# The keys that each type of item may have, besides `type`, `id` and `status`. Those that start with "parsed" are the
-# SDK's own copies.
+# The keys that each type of item may have, besides `type`, `id` and `status`. OpenAI's SDK adds the keys that start
+# with "parsed", and sends them back with the history.
 _ITEM_KEYS = {
     "message": {"role", "content", "phase"},
     "reasoning": {"content", "summary", "encrypted_content"},
@@ -85,7 +86,10 @@ def _tool(tool: Json, path: str) -> Json:
 
 
 def _messages(fields: ResponseFields) -> list[Json]:
-    """One reply comes back as several items, so a run of the assistant's items is one message."""
+    """Converts the input to chat messages.
+
+    One reply consists of several items, so consecutive items from the assistant become one message.
+    """
     items = [{"role": "user", "content": fields.input}] if isinstance(fields.input, str) else fields.input
     messages: list[Json] = [{"role": "system", "content": fields.instructions}] if fields.instructions else []
     if not items and not messages:
@@ -103,7 +107,10 @@ def _reply(pieces: list[Json]) -> Json:
 
 
 def _item(item: Any, path: str) -> Json:
-    """Keys that say nothing to the model, such as `id` and `status`, are left out."""
+    """Converts one input item to a message, or to part of the assistant's message.
+
+    Keys that the model does not see, such as `id` and `status`, are dropped.
+    """
     if not isinstance(item, dict):
         raise invalid(path, "must be an object")
     kind = item.get("type") or "message"
@@ -115,7 +122,7 @@ def _item(item: Any, path: str) -> Json:
             if (role := item.get("role")) not in _ROLES:
                 raise invalid(f"{path}.role", f"must be one of {', '.join(_ROLES)}")
             return {"role": role, "content": _text(item.get("content"), f"{path}.content", "input_text", "output_text")}
-        case "reasoning":  # a summary is not what the model wrote
+        case "reasoning":  # the summary is ignored, since it is not the text that the model wrote
             if item.get("encrypted_content") and not item.get("content"):
                 raise unsupported(f"{path}.encrypted_content", "it cannot be read; send reasoning_text content")
             thought = _text(item.get("content") or "", f"{path}.content", "reasoning_text")

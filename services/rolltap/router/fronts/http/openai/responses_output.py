@@ -12,13 +12,17 @@ from rolltap.v1.chat_pb2 import ToolCall
 class _Draft:
     """A reasoning or message item that is still being written."""
 
-    place: Json  # how events name its one part
+    place: Json  # the ids and indices by which events refer to the item's only content part
     texts: list[str] = field(default_factory=list)
     logprobs: list[Json] = field(default_factory=list)
 
 
 class Output:
-    """Only a message can hold logprobs. So if they are wanted, one message stays open to the end and gets them all."""
+    """Collects a response's output items and events.
+
+    Only a message item can hold logprobs. So if logprobs are wanted, one message stays open until the end and receives
+    them all.
+    """
 
     def __init__(self, request_id: str, *, logprobs: bool) -> None:
         self.items: list[Json] = []
@@ -48,7 +52,8 @@ class Output:
 
     def end(self, status: str) -> None:
         self._end_reasoning(status)
-        if self._unsent_logprobs or not self.items:  # an empty reply needs an item too, to stand for it in a history
+        # Even an empty reply needs an item, to represent it in a later request's history.
+        if self._unsent_logprobs or not self.items:
             self._say("")
         self._end_message(status)
 

@@ -95,11 +95,8 @@ async def abort_request(http: web.Request) -> web.StreamResponse:
         raise invalid("rid", "set either this or abort_all")
     if body.abort_all:
         http.app[GUARD].require(http, Role.ADMIN, "abort_all")
-    await (
-        http.app[SERVICES]
-        .models.resolve()
-        .generator.aborts.publish([] if body.abort_all else [body.rid], request_key(http))
-    )
+    aborts = http.app[SERVICES].models.resolve().generator.aborts
+    await aborts.publish([] if body.abort_all else [body.rid], request_key(http))
     return web.Response()
 
 
@@ -111,7 +108,7 @@ def _params(body: _Body) -> _Params:
 
 
 def _inputs(body: _Body) -> dict[str, str | Array]:
-    """By the name of their field, which has an index in a batch."""
+    """Returns each prompt's text or token ids, keyed by its field path, which has an index only in a batch."""
     if (body.text is None) == (body.input_ids is None):
         raise invalid("text", "set either this or input_ids")
     if isinstance(body.text, str):
@@ -163,7 +160,7 @@ class _Writer:
     vocabulary: Vocabulary
 
     async def events(self, batches: Batches, several: bool) -> AsyncGenerator[list[Json], None]:
-        """Each event has all of its rollout so far."""
+        """Yields the stream's events. As in SGLang, each event repeats everything that its rollout has produced."""
         running: dict[int, list[Chunk]] = defaultdict(list)
         async with aclosing(batches):
             async for batch in batches:
@@ -201,7 +198,8 @@ class _Writer:
     def _stop_string(self, token_ids: Sequence[int]) -> str | None:
         """The stop string that ended these tokens, if one did."""
         vocabulary, stops = self.vocabulary, self.request.sampling.stop
-        found: list[tuple[int, int, str]] = []  # as in the rollout, the first to end wins, and then the longest
+        # As during generation, the stop string that ends first wins, and then the longest.
+        found: list[tuple[int, int, str]] = []
         for own, shown in (
             (stops, self.request.shown_tokens),
             (vocabulary.holding_special_tokens(stops), vocabulary.special_ids),

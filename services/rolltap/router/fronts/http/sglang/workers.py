@@ -1,4 +1,4 @@
-"""The worker routes of sgl-router, new and old, which trainers call as their engines start and stop."""
+"""sgl-router's worker routes, in both their current and older forms. Trainers call them as engines start and stop."""
 
 import uuid
 
@@ -15,7 +15,7 @@ from rolltap.v1.fleet_pb2 import WORKER_STATE_DOWN, WorkerState, WorkerStatus
 class AddBody(Strict):
     url: str
     worker_type: str = "regular"
-    bootstrap_port: int | None = None  # comes with the type "prefill"
+    bootstrap_port: int | None = None  # sent only for a worker of the type "prefill"
 
 
 async def add_worker(http: web.Request) -> web.Response:
@@ -76,5 +76,5 @@ def _describe(status: WorkerStatus) -> Json:
 
 
 def _id(url: str) -> str:
-    """The same on every replica."""
+    """Derives a worker's id from its URL, so that every replica of the router gives the same id."""
     return str(uuid.uuid5(uuid.NAMESPACE_URL, url))
