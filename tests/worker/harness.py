@@ -1,4 +1,4 @@
-"""Builds submissions, and drives an engine by hand."""
+"""Builds submissions, compares rollouts with plain forward passes, and steps the torch decode loop by hand."""
 
 import itertools
 from collections import defaultdict
@@ -18,10 +18,12 @@ from rolltap.worker.backends.torch.requests import decode_request
 from rolltap.worker.config import WorkerConfig
 from rolltap.worker.rpc.submissions import check_submission
 from tests.support import reference
-from tests.support.models import VOCAB_SIZE
+from tests.support.models import VOCAB_SIZE, tiny_model
+from tests.worker.families import FAMILIES
 
 # The tiny Llama's keys and values for 16 tokens: 3 layers of 2 heads of 8 floats.
 PAGE_MB = 16 * 2 * 3 * 2 * 8 * 4 / 2**20
+NORM, HEAD = "model.norm.weight", "lm_head.weight"
 _keys = itertools.count(1)
 
 
@@ -75,6 +77,22 @@ def update_requests(parts):
     return (UpdateWorkerRequest(part=part) for part in parts)
 
 
+def two_versions(folders, family, **settings):
+    return [tiny_model(folders.mktemp(family), family, seed, **FAMILIES[family], **settings) for seed in (0, 1)]
+
+
+def from_folder(folder):
+    return [{"source": {"version": "new", "folder": str(folder)}}]
+
+
+def spoiled(state):
+    """Bad sets of tensors, each with what its refusal says."""
+    yield {**state, "extra.weight": state[NORM].clone()}, "no tensor 'extra.weight'"
+    yield {name: value for name, value in state.items() if name != NORM}, f"'{NORM}' is missing"
+    yield {**state, NORM: torch.ones(3)}, f"'{NORM}' has the shape"
+    yield {**state, NORM: state[NORM] * torch.nan}, f"'{NORM}' has values that are NaN"
+
+
 @dataclass
 class Result:
     chunks: list = field(default_factory=list)
@@ -115,6 +133,13 @@ class Sink:
                 assert rows.start == start + sum(map(len, pieces))
                 pieces += rows.tensors[hook, layer]
         return pieces
+
+    def rollout_rows(self, prompt_id, request_id, prompt_length, layer):
+        """A rollout's resid_post from position 0. The prompt's rows are stored once, under `prompt_id`."""
+        first = self.series(prompt_id, layer, 0)
+        if request_id == prompt_id:
+            return first
+        return [np.concatenate(first)[:prompt_length], *self.series(request_id, layer, prompt_length)]
 
     def read(self, start, *request_ids):
         """Every series from position `start` on, as a read gives it. Each request goes on where the last one ended."""
@@ -189,34 +214,52 @@ class Bench:
     def check(self, request, rollouts=None):
         """Compares everything that a finished request gave with a solo forward pass."""
         for rollout in rollouts or request.rollouts:
-            result = self.results[rollout.key]
-            assert result.failure is None
+            layers = [layer for _, layer in request.capture.sites] if request.capture else []
+            rows = {layer: self.rows(request, rollout, layer) for layer in layers}
+            result, options = self.results[rollout.key], request.sampling
             assert len(result.tokens) == request.max_tokens
-            solo = reference.solo(self.model, request.prompt, result.tokens)
-            expected = solo.logprobs(request.sampling.temperature)
-            top = [result["top_token_ids"], result["top_logprobs"]] if request.sampling.top_logprobs else []
-            if self.dtype == "float32":
-                reference.assert_logprobs(expected, result["token_ids"], result["logprobs"], *top)
-            else:
-                self._assert_close(result["logprobs"], expected[np.arange(len(expected)), result.tokens])
-                if top:
-                    self._assert_close(top[1], np.take_along_axis(expected, top[0].astype(np.int64), 1))
-            for _, layer in request.capture.sites if request.capture else ():
-                rows = np.concatenate(self.rows(request, rollout, layer))
-                assert rows.dtype.name == self.dtype
-                self._assert_close(rows.astype(np.float32), solo.resid_post[layer])
+            assert_rollout(
+                self.model, request.prompt, result, options.temperature, options.top_logprobs, rows, self.dtype
+            )
 
     def rows(self, request, rollout, layer):
-        first = self.sink.series(request.rollouts[0].request_id, layer, 0)
-        if rollout is request.rollouts[0]:
-            return first
-        length = len(request.prompt)
-        return [np.concatenate(first)[:length], *self.sink.series(rollout.request_id, layer, length)]
+        return self.sink.rollout_rows(request.rollouts[0].request_id, rollout.request_id, len(request.prompt), layer)
 
-    def _assert_close(self, actual, expected):
-        if self.dtype == "float32":
-            reference.assert_close(actual, expected)
-        else:
-            # Against float32, half precision is off by a few percent. Another token's row is off by about 100%.
-            assert actual.shape == expected.shape
-            assert np.linalg.norm(actual - expected) < 0.1 * np.linalg.norm(expected)
+
+def assert_rollout(model, tokens, result, temperature, k, rows, dtype="float32"):
+    """Compares a rollout of the prompt `tokens` with a solo forward pass. `rows` is its resid_post, by layer."""
+    assert result.failure is None
+    solo = reference.solo(model, tokens, result.tokens)
+    expected = solo.logprobs(temperature)
+    top = [result["top_token_ids"], result["top_logprobs"]] if k else []
+    if dtype == "float32":
+        assert not k or top[0].shape[1] == k
+        reference.assert_logprobs(expected, result["token_ids"], result["logprobs"], *top)
+    else:
+        _assert_near(result["logprobs"], expected[np.arange(len(expected)), result.tokens])
+        if top:
+            _assert_near(top[1], np.take_along_axis(expected, top[0].astype(np.int64), 1))
+    for layer, pieces in rows.items():
+        values = np.concatenate(pieces)
+        assert values.dtype.name == dtype
+        compare = reference.assert_close if dtype == "float32" else _assert_near
+        compare(values.astype(np.float32), solo.resid_post[layer])
+
+
+def _assert_near(actual, expected):
+    # Against float32, half precision is off by a few percent. Another token's row is off by about 100%.
+    assert actual.shape == expected.shape
+    assert np.linalg.norm(actual - expected) < 0.1 * np.linalg.norm(expected)
+
+
+def assert_replay(model, tokens, result, start, indexer_topk=0):
+    """Compares a rollout's expert and indexer rows, from position `start` on, with a solo forward pass."""
+    assert result.failure is None
+    consumed = [*tokens, *result.tokens[:-1]]
+    experts, expected = result["routed_experts"], reference.routed_experts(model, consumed)[start:]
+    assert experts.dtype == np.int32
+    if indexer_topk:
+        indexed = reference.attended_positions(model, consumed, indexer_topk)[start:]
+        np.testing.assert_array_equal(-np.sort(-result["indexer_topk"]), indexed, strict=True)
+        experts, expected = np.sort(experts), np.sort(expected)  # these models' routers do not sort
+    np.testing.assert_array_equal(experts, expected, strict=True)

@@ -1,9 +1,6 @@
 """The worker over its own socket."""
 
 import math
-import queue
-from collections import defaultdict
-from contextlib import contextmanager
 
 import grpc
 import numpy as np
@@ -11,65 +8,17 @@ import pytest
 
 from rolltap._wire import errors
 from rolltap._wire.chunks import LENGTH
-from rolltap._wire.codec.worker_steps import unpack_step
 from rolltap._wire.tensors import to_tensor
-from rolltap.v1.worker_pb2 import DescribeRequest, ServeRequest
+from rolltap.v1.worker_pb2 import DescribeRequest
 from rolltap.v1.worker_pb2_grpc import WorkerServiceStub
-from rolltap.worker.app import serve
 from rolltap.worker.backends.torch.decode_loop import DecodeLoop
 from rolltap.worker.backends.torch.requests import FIELDS
-from rolltap.worker.config import WorkerConfig
-from tests.support import reference
 from tests.support.models import EOS, VOCAB_SIZE
-from tests.support.services import eventually, in_process, one_line_error, process, run_command
-from tests.worker.harness import Result, prompt, submission
+from tests.support.services import eventually, one_line_error, process, run_command
+from tests.worker.calls import connect, start
+from tests.worker.harness import submission
 
 UNKNOWN_FIELD = b"\xf8\x07\x01"  # field 127
-
-
-class Call:
-    """A Serve call on a channel with gRPC's default limits."""
-
-    def __init__(self, channel):
-        self.requests = queue.SimpleQueue()
-        self.replies = channel.stream_stream("/rolltap.v1.WorkerService/Serve")(iter(self.requests.get, None))
-        self.results = defaultdict(Result)
-
-    def send(self, *submissions, cancel=(), extra=b""):
-        self.requests.put(ServeRequest(submissions=submissions, cancel_keys=cancel).SerializeToString() + extra)
-
-    def read(self, data=None):
-        chunks, failures = unpack_step(data or next(self.replies))
-        for chunk in chunks:
-            self.results[chunk.index].chunks.append(chunk)
-        for failure in failures:
-            for key in failure.keys or [None]:
-                self.results[key].failure = errors.from_message(failure.error)
-
-    def wait(self, message):
-        results = [self.results[rollout.key] for rollout in message.rollouts] or [self.results[None]]
-        while not all(result.ended for result in results):
-            self.read()
-        return results
-
-    def close(self):
-        self.requests.put(None)
-        for data in self.replies:
-            self.read(data)
-
-
-@contextmanager
-def connect(address, *options):
-    with grpc.insecure_channel(address, options) as channel:
-        call = Call(channel)
-        try:
-            yield call
-        finally:
-            call.requests.put(None)
-
-
-def start(model, **settings):
-    return in_process(serve(WorkerConfig(model, port=0, device="cpu", **settings)))
 
 
 @pytest.fixture(scope="module")
@@ -117,18 +66,6 @@ def test_the_command_describes_itself_serves_and_stops(tiny_llama):
 
 def test_a_busy_port_gets_one_line(worker, tiny_llama):
     assert "is in use" in one_line_error(run_command("worker", "--model", tiny_llama, "--port", worker.split(":")[1]))
-
-
-def test_rollouts_run_to_their_end_after_the_router_closes_its_side(call, tiny_llama):
-    messages = {length: submission(prompt(length), n=2, k=128, max_tokens=20, stream=length < 9) for length in (3, 50)}
-    call.send(*messages.values())
-    call.close()
-    for length, message in messages.items():
-        for result in call.wait(message):
-            assert (len(result.tokens), result.finish_reason) == (20, LENGTH)
-            arrays = [result[name] for name in ("token_ids", "logprobs", "top_token_ids", "top_logprobs")]
-            reference.assert_logprobs(reference.solo(tiny_llama, prompt(length), result.tokens).logprobs(), *arrays)
-    assert len(call.wait(messages[3])[0].chunks) == 20
 
 
 def test_a_step_of_over_four_mib_is_cut(call):
@@ -207,26 +144,11 @@ def test_a_key_in_use_is_refused(call, cancelled):
     eventually(lambda: message.rollouts[0].key in cancelled)
 
 
-def test_a_cancelled_rollout_gets_no_last_chunk(call, cancelled):
-    call.send(message := submission([5], stream=True))
-    call.read()
-    key = message.rollouts[0].key
-    call.send(cancel=[key, 10**12])
-    call.close()
-    assert not call.results[key].ended
-    eventually(lambda: key in cancelled)
-
-
 def test_a_broken_stream_cancels_its_rollouts(call, cancelled):
     call.send(message := submission([5], n=2, stream=True))
     call.read()
     call.replies.cancel()
     eventually(lambda: {rollout.key for rollout in message.rollouts} <= set(cancelled))
-
-
-def test_a_deadline_fails_its_rollouts(call):
-    call.send(message := submission([5], n=2, timeout=0.05))
-    assert [result.failure.reason for result in call.wait(message)] == ["DEADLINE_EXCEEDED"] * 2
 
 
 def test_the_queue_is_bounded(tiny_llama):

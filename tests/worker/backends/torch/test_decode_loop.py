@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from rolltap._wire import gather
-from rolltap._wire.chunks import GOES_ON, LENGTH, STOP
+from rolltap._wire.chunks import ABORT, GOES_ON, LENGTH
+from rolltap.v1.fleet_pb2 import PAUSE_MODE_KEEP
 from rolltap.worker.backends.torch import chunks as outputs
 from rolltap.worker.backends.torch import decode_loop
 from rolltap.worker.capture import recorder
-from tests.support.models import EOS
 from tests.worker.harness import prompt, submission
 
 
@@ -85,20 +85,6 @@ def test_samples_of_a_prompt_that_fills_the_cache(make_bench):
     request = bench.submit(submission(prompt(43), n=3, layers=[1]))
     bench.finish()
     bench.check(request)
-
-
-def test_stop_tokens_and_end_of_text(make_bench):
-    bench = make_bench()
-    options = {"n": 60, "max_tokens": 20, "temperature": 50}
-    free = bench.run(submission(prompt(9), **options))
-    assert {(len(result.tokens), result.finish_reason) for result in free} == {(20, LENGTH)}
-    assert any(EOS in result.tokens[:-1] for result in free)
-    stop = free[0].tokens[-1]
-    for ignore_eos, ends in ((True, {stop}), (False, {stop, EOS})):
-        results = bench.run(submission(prompt(9), ignore_eos=ignore_eos, stop_token_ids=[stop], **options))
-        for result, whole in zip(results, free, strict=True):
-            end = next((index + 1 for index, token in enumerate(whole.tokens) if token in ends), None)
-            assert (result.tokens, result.finish_reason) == (whole.tokens[:end], STOP if end else LENGTH)
 
 
 def test_streamed_rollouts_report_each_step_and_others_each_second(make_bench, clock):
@@ -219,3 +205,48 @@ def test_a_fault_fails_its_step_and_the_engine_goes_on(make_bench):
     assert (len(result.tokens), result.failure.reason) == (1, "INTERNAL")
     assert "MemoryError" in str(result.failure)
     bench.check(waiting)
+
+
+def test_a_pause_sends_unsent_tokens_and_an_abort_ends_with_whole_arrays(make_bench):
+    bench = make_bench(max_running=2)
+    requests = [bench.submit(submission(prompt(5, seed), k=3, max_tokens=9, layers=[0])) for seed in range(3)]
+    for _ in range(4):
+        bench.step()
+    bench.engine.abort(requests[0].rollouts)
+    bench.engine.pause(PAUSE_MODE_KEEP)
+    bench.step()
+    results = [bench.of(request)[0] for request in requests]
+    assert [(len(each.tokens), each.ended) for each in results] == [(4, True), (4, False), (0, False)]
+    bench.engine.abort([*requests[1].rollouts, *requests[2].rollouts])
+    bench.step()
+    assert [(each.finish_reason, each["top_logprobs"].shape) for each in results] == [
+        (ABORT, (count, 3)) for count in (4, 4, 0)
+    ]
+    for request in requests[:2]:
+        request.max_tokens = 4
+        bench.check(request)
+    bench.finish()
+
+
+def test_unstored_seconds_counts_gathered_and_unacknowledged_rows(make_bench):
+    bench = make_bench()
+    bench.submit(submission(prompt(5), max_tokens=4, layers=[0]))
+    assert bench.engine.describe().unstored_seconds == 0
+    bench.step()
+    bench.step()
+    assert bench.engine.describe().unstored_seconds > 0
+    bench.finish()
+    assert bench.engine.describe().unstored_seconds == 0
+    bench.sink.oldest_unacknowledged = bench.sink.sent[0].since - 100
+    assert bench.engine.describe().unstored_seconds > 100
+
+
+def test_scoring_never_holds_logits_for_the_whole_sequence(make_bench):
+    bench = make_bench(pages=1024)
+    rows = []
+    bench.module.get_output_embeddings().register_forward_hook(lambda _, __, logits: rows.append(logits.shape[1]))
+    for seed in range(3):
+        bench.submit(submission(prompt(1000, seed), scored=prompt(2000)))
+    bench.finish()
+    assert sum(rows) == 6000
+    assert max(rows) <= 128 + 3

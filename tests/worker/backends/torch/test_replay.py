@@ -1,19 +1,21 @@
-"""Routed experts and indexer top-k equal a solo pass, however the positions were computed."""
+"""Routed experts and indexer top-k equal a solo pass, on each kind of model.
 
-import numpy as np
+The suite that all backends share covers qwen3_moe.
+"""
+
 import pytest
 from transformers import AutoTokenizer
 
 from rolltap.worker.backends.torch.runners.cache_runner import CacheRunner
-from tests.support import reference
 from tests.support.models import tiny_model
 from tests.worker.families import FAMILIES
-from tests.worker.harness import Bench, prompt, submission
+from tests.worker.harness import Bench, assert_replay, prompt, submission
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MODELS = ["granitemoe", "gpt_oss", "deepseek_v32", "glm_moe_dsa"]
 
 
-@pytest.fixture(scope="module", params=["qwen3_moe", "granitemoe", "gpt_oss", "deepseek_v32", "glm_moe_dsa"])
+@pytest.fixture(scope="module", params=MODELS)
 def model(request, tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp(request.param), request.param, **FAMILIES[request.param])
 
@@ -27,16 +29,7 @@ def submit(bench, tokens, start=0, **options):
 def check(bench, request, start=0):
     able = bench.engine.description.capabilities
     for result in bench.of(request):
-        assert result.failure is None
-        consumed = [*request.prompt.tolist(), *result.tokens[:-1]]
-        experts = result["routed_experts"]
-        expected = reference.routed_experts(bench.model, consumed)[start:]
-        assert experts.dtype == np.int32
-        if able.indexer_topk:
-            indexed = reference.attended_positions(bench.model, consumed, able.indexer_topk)[start:]
-            np.testing.assert_array_equal(-np.sort(-result["indexer_topk"]), indexed, strict=True)
-            experts, expected = np.sort(experts), np.sort(expected)  # these models' routers do not sort
-        np.testing.assert_array_equal(experts, expected, strict=True)
+        assert_replay(bench.model, request.prompt.tolist(), result, start, able.indexer_topk)
 
 
 def test_rows_of_overlapping_requests_with_chunked_prefill(model, device):
@@ -62,6 +55,7 @@ def test_a_cached_prefix_leaves_no_hole(model, device):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("model", ["qwen3_moe", *MODELS], indirect=True)
 def test_preemption_repeats_and_loses_no_row(model, device):
     bench = Bench(model, device, pages=10)
     room = bench.engine.description.model.context_length

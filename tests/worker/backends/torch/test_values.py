@@ -62,23 +62,3 @@ def test_a_long_sequence_beside_short_ones(make_bench, dtype):
     bench.finish()
     for request in requests:
         bench.check(request)
-
-
-def test_seeded_tokens_depend_on_neither_neighbours_nor_worker(make_bench):
-    options = {"n": 3, "max_tokens": 40, "seed": -7, "top_p": 0.95, "temperature": 1.3}
-    alone = [result.tokens for result in make_bench().run(submission(prompt(20), **options))]
-    assert len(set(map(tuple, alone))) == 3
-
-    crowded = make_bench(pages=7, max_step_tokens=9)
-    crowded.submit(submission(prompt(30), n=2, k=128, max_tokens=30, top_k=3, min_p=0.1))
-    assert [result.tokens for result in crowded.run(submission(prompt(20), **options))] == alone
-
-    rest = submission(prompt(20) + alone[2][:15], **{**options, "n": 1, "max_tokens": 25}, first_index=2)
-    rest.resumed_tokens = 15
-    assert make_bench().run(rest)[0].tokens == alone[2][15:]
-
-
-def test_unseeded_requests_differ(make_bench):
-    bench = make_bench()
-    first, second = (bench.run(submission(prompt(5), max_tokens=30, seed=None))[0].tokens for _ in range(2))
-    assert first != second

@@ -1,0 +1,128 @@
+"""New weights arrive whole or not at all, and nothing that the old weights computed is used again."""
+
+import queue
+import re
+from functools import partial
+
+import numpy as np
+import pytest
+
+from rolltap._wire.chunks import weight_spans
+from rolltap.client import InvalidRequestError
+from rolltap.v1.fleet_pb2 import PAUSE_MODE_KEEP
+from tests.support import reference
+from tests.support.reference import assert_close, assert_logprobs, solo
+from tests.support.services import eventually
+from tests.worker.calls import failure_of
+from tests.worker.harness import (
+    HEAD,
+    NORM,
+    from_folder,
+    prompt,
+    spoiled,
+    submission,
+    two_versions,
+    update_requests,
+    weight_parts,
+)
+
+
+@pytest.fixture(scope="module", params=["qwen3_moe", "gpt_oss"], ids=["full attention", "sliding window"])
+def versions(request, moe, tmp_path_factory):
+    return moe if request.param == "qwen3_moe" else two_versions(tmp_path_factory, request.param)
+
+
+def assert_serves(worker, model, version):
+    worker.flush()
+    [result] = worker.check(worker.submit(submission(prompt(6), k=8, max_tokens=1)), model)
+    assert result.chunks[-1].weight_version == worker.describe().weight_version == version
+
+
+def test_each_token_and_row_is_that_of_the_weights_that_sampled_it(worker_for, versions):
+    worker = worker_for(versions[0])
+    message, results = worker.stall(prompt(20), n=2, max_tokens=9, outputs={"routed_experts": True})
+    worker.pause(PAUSE_MODE_KEEP).result()
+    worker.assert_holds_submissions()
+    counts = [len(result.tokens) for result in results]
+    worker.update(from_folder(versions[1]))
+    worker.sink.make_room()
+    worker.resume()
+    for rollout, result, count in zip(message.rollouts, worker.wait(message), counts, strict=True):
+        assert weight_spans(result.chunks) == [("0", 0, count), ("new", count, 9)]
+        activations, change = np.concatenate(worker.rows(message, rollout, 1)), 19 + count
+        assert len(activations) == len(result["routed_experts"]) == 28
+        for rows in worker.sink.sent:
+            if rows.request_id == rollout.request_id:
+                assert rows.weight_version == ("0" if rows.start < change else "new")
+        halves = zip(versions, [slice(count), slice(count, 9)], [slice(change), slice(change, 28)], strict=True)
+        for model, tokens, rows in halves:
+            alone = solo(model, prompt(20), result.tokens)
+            assert_logprobs(alone.logprobs()[tokens], result["token_ids"][tokens], result["logprobs"][tokens])
+            assert_close(activations[rows], alone.resid_post[1][rows])
+            experts = reference.routed_experts(model, [*prompt(20), *result.tokens[:-1]])
+            np.testing.assert_array_equal(result["routed_experts"][rows], experts[rows])
+
+
+@pytest.mark.parametrize("running", [False, True])
+def test_no_prefix_outlives_its_weights(worker_for, versions, running):
+    worker = worker_for(versions[0])
+    if running:
+        worker.stall(prompt(40))
+    else:
+        worker.run(submission(prompt(40), max_tokens=1))
+    worker.update(from_folder(versions[1]))
+    for cached in (False, True):
+        message = worker.submit(submission([*prompt(40), 5, 6, *[7] * cached], max_tokens=1))
+        [result] = worker.check(message, versions[1])
+        assert bool(result.chunks[-1].cached_tokens) == cached
+
+
+def test_rollouts_that_ask_for_one_version_fail_under_another(moe_worker, moe):
+    under_way, late = (submission(prompt(10), layers=[0], max_tokens=2) for _ in range(2))
+    under_way.weight_version = late.weight_version = "0"
+    moe_worker.sink.full = True
+    moe_worker.submit(under_way)
+    assert_serves(moe_worker, moe[0], "0")
+    moe_worker.update(weight_parts(reference.load(moe[1]).state_dict()))
+    moe_worker.submit(late)
+    assert [moe_worker.wait(message)[0].failure.reason for message in (under_way, late)] == ["OTHER_WEIGHTS"] * 2
+    assert_serves(moe_worker, moe[1], "new")
+
+
+def test_a_bad_update_leaves_the_old_weights_serving(moe_worker, moe, tiny_llama):
+    state = reference.load(moe[1]).state_dict()
+    source, *body, end = weight_parts(state)
+    _, *norm, _ = weight_parts({NORM: state[NORM]})
+    for parts, problem in [
+        *((weight_parts(tensors), problem) for tensors, problem in spoiled(state)),
+        ([source, *body, *norm, end], f"'{NORM}' is given twice"),
+        ([source, *body[:-1], end], f"'{HEAD}' has .* bytes"),
+        ([source, *body, {"data": b"x"}, end], f"'{HEAD}' has .* bytes"),
+        ([source, *body], f"stopped at '{HEAD}'"),
+        ([source, {"tensor": {**norm[0]["tensor"], "dtype": 0}}], f"dtype.*{NORM}"),
+        ([source, {"data": b"x"}], "expected a tensor, not data"),
+        ([*body, end], "source: must come first"),
+        ([{"source": {}}, *body, end], "version"),
+        ([*from_folder(moe[1]), *body], "no tensors may follow"),
+        (from_folder(tiny_llama), "holds a llama model"),
+    ]:
+        failure = failure_of(partial(moe_worker.update, parts))
+        assert isinstance(failure, InvalidRequestError)
+        assert re.search(problem, str(failure))
+        assert_serves(moe_worker, moe[0], "0")
+
+
+def test_one_update_at_a_time_and_a_cancelled_one_changes_nothing(worker, tiny_llama):
+    def refusal():
+        return failure_of(lambda: worker.update([])).reason
+
+    requests = queue.SimpleQueue()
+    for request in update_requests(weight_parts(reference.load(tiny_llama).state_dict())[:-1]):
+        requests.put(request)
+    first = worker.stub.UpdateWorker.future(iter(requests.get, None))
+    eventually(requests.empty)
+    eventually(lambda: refusal() == "UPDATE_UNDER_WAY")
+    first.cancel()
+    requests.put(None)
+    eventually(lambda: refusal() == "INVALID_FIELD")
+    assert worker.describe().weight_version == "0"
