@@ -10,6 +10,7 @@ from rolltap._wire.sender import Sender
 from rolltap.serving.monitoring.monitor import monitoring
 from rolltap.serving.process.lifecycle import LINGER_SECONDS
 from rolltap.serving.process.startup import check_port
+from rolltap.serving.process.supervisor import stops_service, supervised
 from rolltap.serving.server import Server, listen
 from rolltap.v1 import worker_pb2
 from rolltap.worker.backend import Backend, find_backend
@@ -26,6 +27,7 @@ _FLUSH_SECONDS = 15.0
 _WATCH_SECONDS = 0.25
 
 
+@supervised
 @asynccontextmanager
 async def serve(config: WorkerConfig, backend_name: str = "torch") -> AsyncIterator[Server]:
     check_port(config.host, config.port)
@@ -35,7 +37,11 @@ async def serve(config: WorkerConfig, backend_name: str = "torch") -> AsyncItera
         sender = None
         if config.telemetry:
             sender = Sender(
-                config.telemetry, capture_bytes(config), config.when_full, credentials=config.access.calling
+                config.telemetry,
+                capture_bytes(config),
+                config.when_full,
+                credentials=config.access.calling,
+                on_failure=stops_service("the telemetry sender"),
             )
             stack.push_async_callback(asyncio.to_thread, sender.close, LINGER_SECONDS)
 
