@@ -1,1 +1,1 @@
-"""What the three services share: the gRPC server, request checks, logs and the worker stream's framing."""
+"""What the three services share: the gRPC server, access control, monitoring, request checks and the process's life."""

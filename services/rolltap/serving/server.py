@@ -18,7 +18,7 @@ from rolltap.serving.process.startup import StartupError, check_port, join_addre
 from rolltap.serving.rpc.handlers import service_handler
 from rolltap.serving.rpc.shutdown import Counted, age_options, stop_in_order
 
-# Names for health checks, beside those of the gRPC services.
+# The health check names for probes. Each gRPC service can also be checked by its own name.
 READINESS, LIVENESS = "", "liveness"
 _BRIEF = Lifecycle(stop_seconds=2, max_connection_age=0)
 
@@ -33,7 +33,7 @@ class Server:
         self._host = host
         self._health = health_service
         self._health_port = lifecycle.health_port
-        self._names = {READINESS, LIVENESS, *names}  # those that follow `set_healthy`
+        self._names = {READINESS, LIVENESS, *names}  # the names that `set_healthy` updates
 
     async def set_healthy(self, healthy: bool) -> None:
         reply = health_pb2.HealthCheckResponse
@@ -41,7 +41,7 @@ class Server:
             await self._health.set(name, reply.SERVING if healthy else reply.NOT_SERVING)
 
     async def withdraw(self, *names: str) -> None:
-        """From now on the server is not ready, and these services are not serving."""
+        """Marks the server as not ready, and these services as not serving, whatever `set_healthy` says later."""
         for name in (READINESS, *names):
             self._names.discard(name)
             await self._health.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
@@ -73,7 +73,7 @@ async def listen(
     lifecycle: Lifecycle = _BRIEF,
     access: Access = OPEN,
 ) -> AsyncIterator[Server]:
-    """Opens the port, so call it only once the services can answer. Port 0 takes any free one."""
+    """Opens the port, so enter it only once the services can answer. Port 0 takes any free port."""
     access.check_host(host)
     check_port(host, port)
     names = [service.full_name for service in services]

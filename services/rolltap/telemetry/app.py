@@ -1,4 +1,4 @@
-"""Puts the service together."""
+"""Builds the telemetry service from its config, and starts and stops it."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -27,7 +27,7 @@ SERVICE = telemetry_pb2.DESCRIPTOR.services_by_name["TelemetryService"]
 @supervised
 @asynccontextmanager
 async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
-    """Serves until the block ends. The embedded engine allows one of these in a process at a time."""
+    """Serves until the block ends. With the embedded engine, a process can run only one service at a time."""
     check_port(config.host, config.port)
     async with monitoring("telemetry", config.host, config.monitoring) as monitor:
         with (

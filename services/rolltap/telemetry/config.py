@@ -1,4 +1,4 @@
-"""The service's settings. Light, so that the command line can import it without ClickHouse."""
+"""The service's settings. This module imports no ClickHouse, so the command line can use it on the bare install."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,7 +23,7 @@ class ServerConfig:
 
 @dataclass(frozen=True)
 class QueryLimits:
-    """Of users' SQL. All but `at_once` are for one query."""
+    """The limits on users' SQL. `at_once` counts concurrent queries, and the others apply to each query."""
 
     at_once: int = 4
     seconds: float = 30
@@ -37,18 +37,18 @@ class TelemetryConfig:
     host: str = "127.0.0.1"
     port: int = 7401
     lifecycle: Lifecycle = field(default_factory=Lifecycle)
-    # The store is its subfolder telemetry/.
+    # The embedded engine keeps its files in the subfolder telemetry/.
     data_dir: Path = Path("rolltap-data")
-    # MiB of writes that wait for their commit.
+    # The most MiB of writes that may wait for their commit.
     max_queued_mb: int = 256
-    # Reads under way, those that wait included.
+    # The most concurrent reads, including those that wait for rows to arrive.
     max_reads: int = 256
     queries: QueryLimits = QueryLimits()
-    # A server, in place of the embedded engine and `data_dir`.
+    # A ClickHouse server to use in place of the embedded engine and `data_dir`.
     clickhouse: ServerConfig | None = None
     # None keeps requests for ever.
     retention_days: int | None = None
-    # Between the sweeps that apply retention and take deleted data off the disk.
+    # Seconds between sweeps, which apply retention and remove deleted data from the disk.
     sweep_seconds: float = 3600
     monitoring: MonitoringConfig = field(default_factory=MonitoringConfig)
     access: Access = OPEN

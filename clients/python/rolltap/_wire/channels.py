@@ -2,14 +2,14 @@
 
 MIB = 1 << 20
 
-# What a server accepts.
+# The largest message that a server accepts.
 MAX_REQUEST_BYTES = 64 * MIB
-# Where replies are cut. The rest of gRPC's default 4 MiB is room for what surrounds the arrays.
+# Replies are cut at this size. The rest of gRPC's default limit of 4 MiB is left for the fields around the arrays.
 MAX_REPLY_BYTES = 3 * MIB
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    # gRPC's own ceiling is two minutes, which would hide a restarted service for that long.
+    # gRPC's default backoff grows to two minutes, which would hide a restarted service for that long.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     # Notices a peer that vanished without closing its socket.
@@ -19,10 +19,10 @@ CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
 )
 
-# For a name whose addresses are replicas. gRPC looks the name up again whenever a connection ends.
+# Options for a DNS name with an address for each replica. gRPC resolves the name again whenever a connection ends.
 BALANCING_OPTIONS = (
     ("grpc.service_config", '{"loadBalancingConfig": [{"round_robin": {}}]}'),
-    ("grpc.dns_min_time_between_resolutions_ms", 1000),  # gRPC's own is 30 seconds
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),  # gRPC's default is 30 seconds
 )
 
 SERVER_OPTIONS = (

@@ -1,4 +1,4 @@
-"""What a caller presents, and the one place where gRPC channels are opened."""
+"""A caller's token and TLS settings, and the one function that opens gRPC channels."""
 
 import os
 import re
@@ -19,7 +19,7 @@ class Credentials:
 
     @classmethod
     def of(cls, token: str | None, tls: Tls | bool | None) -> Self:
-        """From a public client's arguments. None takes the environment's setting."""
+        """Checks a public client's `token` and `tls` arguments. None takes the setting from the environment."""
         if token is None:
             token = os.environ.get("ROLLTAP_TOKEN", "")
         if tls is None:
@@ -30,12 +30,12 @@ class Credentials:
             raise invalid("tls", f"must be a Tls, True, False or None, not {type(tls).__name__}")
         credentials = cls(None if token == "" else clean_token(token, "token"), Tls() if tls is True else tls or None)
         if credentials.tls:
-            read_pems(credentials.tls)  # now, though the channel may open later
+            read_pems(credentials.tls)  # reports a bad file now, although the channel may open later
         return credentials
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        """For every call. A channel cannot hold the token, since gRPC's call credentials need TLS."""
+        """The headers to send with every call. The channel cannot add them: gRPC's call credentials need TLS."""
         return (("authorization", f"Bearer {self.token}"),) if self.token else ()
 
 
@@ -43,7 +43,7 @@ ANONYMOUS = Credentials()
 
 
 def clean_token(token: object, name: str) -> str:
-    """Without the line break that a secret's file often ends in. A refusal never quotes it."""
+    """Checks a token, and strips the line break that often ends a secret's file. A refusal never quotes it."""
     if not (isinstance(token, str) and re.fullmatch(r"[!-~]{1,4096}", token.strip())):
         raise invalid(name, "must be 1 to 4096 printable ASCII characters, without spaces")
     return token.strip()

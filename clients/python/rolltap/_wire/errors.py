@@ -12,8 +12,8 @@ from rolltap.v1 import errors_pb2
 DOMAIN = "rolltap"
 STATUS_TRAILER = "grpc-status-details-bin"
 
-# Bytes of UTF-8. A message goes out twice, once percent-encoded at up to three times its size, and the trailers
-# must stay under 4 KiB.
+# Limits in bytes of UTF-8, which keep the trailers under 4 KiB. An error's message is sent twice, once percent-encoded
+# at up to three times its size.
 _MESSAGE_BYTES = 600
 _DETAIL_BYTES = 160
 
@@ -141,7 +141,7 @@ def unsupported(field: str, problem: str) -> RolltapError:
 
 @contextmanager
 def converting(field: str) -> Iterator[None]:
-    """Names the field in protobuf's or json's complaints about a value."""
+    """Turns an error that protobuf or json raises about a value into INVALID_FIELD for `field`."""
     try:
         yield
     except (TypeError, ValueError, OverflowError, RecursionError) as failure:

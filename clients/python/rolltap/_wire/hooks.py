@@ -1,4 +1,4 @@
-"""What a Capture means: which series it names, and which positions. The tap, the worker and the router all ask here."""
+"""Resolves a Capture to the series and positions that it names, for the tap, the worker and the router alike."""
 
 import hashlib
 import re
@@ -18,7 +18,7 @@ MAX_HOOK_BYTES = 256
 NO_END = 1 << 32
 NORM = ":norm"
 
-# In the order in which a model computes them.
+# rolltap's hook names, in the order in which a model computes them.
 NAMES = (
     *("token_ids", "embed", "embed_scaled", "embed_ln", "resid_pre", "ln1_in", "ln1_normalized", "ln1", "attn_in"),
     *("q", "k", "k_scaled", "v", "attn_scores", "attn_pattern", "z", "attn_raw", "attn_out", "attn_out_scaled"),
@@ -85,7 +85,7 @@ def resolve(name: str, known: Container[str]) -> Site | None:
 
 
 def spellings(name: str) -> list[Site]:
-    """What `name` may mean, likeliest first."""
+    """The sites that `name` may mean, likeliest first: rolltap's name, TransformerLens's, or a module's path."""
     stem = name.removesuffix(NORM)
     suffix = name[len(stem) :]
     found = [Site(name, None)]
@@ -99,7 +99,7 @@ def spellings(name: str) -> list[Site]:
 
 
 def check(capture: Capture) -> None:
-    """Refuses what is wrong on any model."""
+    """Makes the checks of a Capture that do not depend on the model."""
     if not 1 <= len(capture.hooks) <= MAX_HOOKS:
         raise invalid("capture.hooks", f"name at least one hook, such as resid_post, and at most {MAX_HOOKS}")
     if any(len(name.encode()) > MAX_HOOK_BYTES for name in capture.hooks):
@@ -136,7 +136,7 @@ def sites(capture: Capture, hooks: Available) -> tuple[Site, ...]:
 
 
 def window(capture: Capture, prompt_length: int) -> range:
-    """The positions to capture, of those that the request comes to have."""
+    """The positions to capture. The range may run past the request's end, which is not known yet."""
     start = max(capture.start, prompt_length if capture.tokens == CAPTURED_TOKENS_OUTPUT else 0)
     end = capture.end if capture.HasField("end") else NO_END
     return range(start, min(end, prompt_length) if capture.tokens == CAPTURED_TOKENS_PROMPT else end)
@@ -151,7 +151,7 @@ def is_chosen(capture: Capture, name: str) -> bool:
 
 
 def series(captured: Iterable[Site], positions: range, token_count: int) -> list[telemetry_pb2.Series]:
-    """A record's entries for a request with rows for its first `token_count` tokens."""
+    """The `series` entries of a record whose request has rows for its first `token_count` tokens."""
     end = min(positions.stop, token_count)
     by_hook: dict[str, telemetry_pb2.Series] = {}
     for hook, layer in captured:

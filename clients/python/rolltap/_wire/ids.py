@@ -13,7 +13,7 @@ YEAR_2100 = 4_102_444_800
 
 
 def new_id() -> str:
-    """Of one length, so that no id is a prefix of another, and in order of time, so that stored rows cluster."""
+    """Makes an id. Ids have one length, so none is a prefix of another, and sort by time, so stored rows cluster."""
     return f"{time.time_ns() // 1_000_000:012x}{secrets.token_hex(10)}"
 
 

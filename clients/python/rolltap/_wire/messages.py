@@ -1,4 +1,4 @@
-"""OpenAI-style chat dicts to and from the contract's messages."""
+"""Converts between OpenAI-style chat dicts and the messages of chat.proto."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ def to_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
 
 
 def assistant_dict(reply: Delta) -> dict[str, Any]:
-    """The message to append to a history. Only `content` is there even when it is empty."""
+    """The assistant message to append to a history. Empty fields are left out, except for `content`."""
     message: dict[str, Any] = {"role": "assistant", "content": reply.content}
     if reply.reasoning_content:
         message["reasoning_content"] = reply.reasoning_content
@@ -66,7 +66,8 @@ def _text(content: Any, path: str) -> str:
 def _call(call: Any, path: str) -> ToolCall:
     _check_keys(call, {"id", "type", "function", "index"}, path)
     function = call.get("function")
-    _check_keys(function, {"name", "arguments", "parsed_arguments"}, f"{path}.function")  # the last is the SDK's copy
+    # OpenAI's SDK adds `parsed_arguments`, a parsed copy of `arguments`.
+    _check_keys(function, {"name", "arguments", "parsed_arguments"}, f"{path}.function")
     arguments = function.get("arguments")
     with converting(path):
         text = arguments if arguments is None or isinstance(arguments, str) else to_json(arguments)

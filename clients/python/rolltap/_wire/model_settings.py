@@ -51,8 +51,11 @@ def settings_text(config: Mapping[str, Any]) -> str:
 
 
 def with_overrides(text: str, overrides: object) -> str:
-    """`settings_text`, once an engine's launch flags have replaced part of the config. Empty if they cannot be read."""
-    if not isinstance(overrides, Mapping):  # vLLM takes a function too
+    """Applies the config overrides from an engine's launch flags to a `settings_text`.
+
+    Returns "" if the overrides are not a mapping.
+    """
+    if not isinstance(overrides, Mapping):  # vLLM also accepts a function
         return ""
     config = {**overrides, **(overrides.get("text_config") or {}), "text_config": None}
     # Flags often have the older spellings, which loading a config would have folded into rope_parameters.

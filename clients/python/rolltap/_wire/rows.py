@@ -14,7 +14,7 @@ from rolltap.v1.telemetry_pb2 import ATTENTION_SCORES, ActivationBatch, HookTens
 
 
 class Shard(NamedTuple):
-    """One of several parts of each tensor, which reads join along the axis after the positions."""
+    """Says which of `total` shards these rows are. Reads join the shards along axis 1, after the positions."""
 
     rank: int
     total: int
@@ -34,10 +34,10 @@ class Rows:
     recomputed: bool = False
     # time.monotonic() when the oldest row was computed. None means when they are handed over.
     since: float | None = None
-    # Attention pieces are [n, heads, keys], for the keys from `key_start` to the piece's own end, so they widen.
+    # An attention piece is [n, heads, keys], with the keys from `key_start` to its own end, so later pieces are wider.
     key_start: int = 0
     shard: Shard | None = None
-    weight_version: str = ""  # of the weights that made them, if known
+    weight_version: str = ""  # the version of the weights that made the rows, if known
     origin: Origin | None = None
 
     @property
@@ -49,7 +49,7 @@ class Rows:
         return {sum(map(len, pieces)) for pieces in self.tensors.values()}
 
     def segment(self, first: int, last: int) -> Segment:
-        """Names rows [first, last) of these."""
+        """The Segment for rows [first, last), counted from the first of these rows."""
         return Segment(
             request_id=self.request_id,
             attempt=self.attempt,

@@ -24,12 +24,12 @@ __all__ = ["Rows", "Sender", "Shard", "WhenFull"]
 log = logging.getLogger(__name__)
 
 CALL_BYTES = 4 * MIB
-# Overlapping calls share a commit. These are enough for the service to receive one while it writes another.
+# Calls that overlap share a commit. This many let the service receive one commit's calls while it writes another's.
 CALLS_IN_FLIGHT = 16
 CALL_TIMEOUT = 60.0
 _CHECK_TIMEOUT = 2.0
 FIRST_BACKOFF, MAX_BACKOFF = 0.05, 2.0
-# Counted for each item beside its payload, so that empty items fill the queue too.
+# Each item counts as this many bytes plus its payload, so that empty items fill the queue too.
 _ITEM_BYTES = 256
 
 WhenFull: TypeAlias = Literal["block", "drop"]
@@ -39,7 +39,7 @@ _Item: TypeAlias = Rows | RequestRecord | Segment | WriteRequest
 
 @dataclass(eq=False, slots=True)
 class _Receipt:
-    """Follows one item until each of its parts is acknowledged or refused."""
+    """Tracks one item until each of its parts is acknowledged or refused."""
 
     request_id: str
     since: float
@@ -48,17 +48,18 @@ class _Receipt:
 
 
 class _Part(NamedTuple):
-    """An encoded WriteRequest. Protobuf merges joined messages, so a call is its parts end to end."""
+    """An encoded WriteRequest. Protobuf merges concatenated messages, so a call is just its parts joined."""
 
     receipt: _Receipt
     data: Encoded
 
 
 class Sender:
-    """Safe to call from any thread, and sending never waits. While `full`, callers should produce no more.
+    """Queues telemetry and delivers it. Any thread may call it, and sending never blocks.
 
-    Under "block", all items share `max_bytes` and none is dropped. Under "drop", rows that find `max_bytes` of rows
-    waiting give way to a note of their range. Notes and records are never dropped, and have `reserve_bytes`.
+    Callers should produce no more while `full`. With `when_full="block"`, all items share `max_bytes` and none is
+    dropped. With "drop", rows that arrive when `max_bytes` of rows are waiting are replaced by a note of their range.
+    Notes and records are never dropped, and have `reserve_bytes` of their own.
 
     If the sender's thread dies, it calls `on_failure`, and `full`, `wait_for_room` and `flush` raise INTERNAL.
     """
@@ -88,14 +89,15 @@ class Sender:
             "/rolltap.v1.TelemetryService/Write"
         )
 
-        self._settled = threading.Condition()  # guards the rest of this group
+        self._settled = threading.Condition()  # guards the attributes down to the next blank line
         self._unacknowledged = 0  # bytes
-        self._row_bytes = 0  # of those
+        self._row_bytes = 0  # the part of `_unacknowledged` that is rows
         self._dropped_ranges = self._dropped_bytes = 0
         self._dropping = False
-        self._open_notes: dict[tuple[str, int], Segment] = {}  # the last of each attempt, until it is encoded
+        # Each attempt's latest note of dropped rows, which can grow until it is encoded.
+        self._open_notes: dict[tuple[str, int], Segment] = {}
         self._receipts: set[_Receipt] = set()
-        self._refusal: errors.RolltapError | None = None  # the first since the last flush
+        self._refusal: errors.RolltapError | None = None  # the first refusal since the last flush
         self._outage: errors.RolltapError | None = None
         self._closed = False
         self._death: Exception | None = None  # what killed the thread
@@ -103,7 +105,7 @@ class Sender:
         self._items: deque[tuple[_Item, _Receipt, int]] = deque()
         self._events: queue.SimpleQueue[tuple[list[_Part], grpc.Future[bytes]] | None] = queue.SimpleQueue()
 
-        # The thread's own.
+        # Only the sender's thread uses these attributes.
         self._parts: deque[_Part] = deque()
         self._resends: deque[list[_Part]] = deque()
         self._in_flight: set[grpc.Future[bytes]] = set()  # gRPC cancels a call whose future is collected
@@ -137,12 +139,12 @@ class Sender:
 
     @property
     def oldest_unacknowledged(self) -> float | None:
-        """The least `since` among the items that are not yet wholly acknowledged or refused."""
+        """The time.monotonic() of the oldest item that is not yet wholly acknowledged or refused, if any."""
         with self._settled:
             return min((receipt.since for receipt in self._receipts), default=None)
 
     def check_token(self) -> None:
-        """Raises if the service refuses the token. A service that is away may still come, so that passes."""
+        """Raises if the service refuses the token. An unreachable service is no error, since it may start later."""
         try:
             self._write(b"", timeout=_CHECK_TIMEOUT, metadata=self._metadata)
         except grpc.RpcError as rpc_error:
@@ -243,14 +245,14 @@ class Sender:
         self._events.put(None)
 
     def _release(self, receipt: _Receipt, size: int) -> None:
-        """One part of an item needs no more sending."""
+        """Marks one part of an item as done, and frees its `size` bytes in the queue."""
         with self._settled:
             receipt.parts_left -= 1
             if not receipt.parts_left:
                 self._receipts.remove(receipt)
             self._unacknowledged -= size
             self._row_bytes -= size if receipt.is_rows else 0
-            # A queue that hovers at its limit is one stretch of drops, with one warning.
+            # Dropping is over only at half the limit, so that a queue that hovers at its limit logs one warning.
             if self._dropping and self._row_bytes <= self._max_bytes // 2:
                 self._dropping = False
                 log.info("the queue for telemetry has room again; %d ranges were dropped so far", self._dropped_ranges)
@@ -341,7 +343,7 @@ class Sender:
             elif not self._outage:
                 log.warning("telemetry is not taking writes; resending until it does: %s", failure)
             self._outage = failure
-            # One part may be what the service fails on, and the others must not wait for it.
+            # After INTERNAL the call is split, so that one part that the service fails on cannot block the others.
             self._resends += _halves(call) if failure.reason == "INTERNAL" else [call]
             if (now := time.monotonic()) >= self._resume_at:  # calls that fail together count once
                 self._resume_at = now + max(self._backoff, failure.retry_after or 0)

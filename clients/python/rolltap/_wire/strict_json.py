@@ -1,4 +1,4 @@
-"""Numbers that JSON lacks."""
+"""Spells NaN and the infinities, which JSON has no numbers for."""
 
 import json
 import math
@@ -6,7 +6,10 @@ from typing import Any
 
 
 def spell_non_finite(value: Any) -> Any:
-    """With "NaN", "Infinity" and "-Infinity" as strings, which protobuf, numpy and JavaScript's Number() all read."""
+    """Replaces non-finite floats, at any depth, with the strings "NaN", "Infinity" and "-Infinity".
+
+    protobuf, numpy and JavaScript's Number() all read those.
+    """
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)
     if isinstance(value, list | tuple):

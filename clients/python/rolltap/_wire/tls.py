@@ -36,7 +36,8 @@ class Tls:
             if file := getattr(self, name):
                 if "-----BEGIN" in str(file):  # an error that named this "file" would print the key
                     raise invalid("tls", f"{name} must be a file's path, not its content")
-                object.__setattr__(self, name, Path(file).absolute())  # a copy may be used from another folder
+                # This object may be used after the working directory has changed.
+                object.__setattr__(self, name, Path(file).absolute())
 
 
 def client_context(tls: Tls) -> ssl.SSLContext:
@@ -44,14 +45,14 @@ def client_context(tls: Tls) -> ssl.SSLContext:
 
 
 def server_context(tls: Tls) -> ssl.SSLContext:
-    """Here `ca` signs the certificates that callers must present."""
+    """Makes a server's context. If `tls.ca` is set, callers must present a certificate that it signed."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.CERT_REQUIRED if tls.ca else ssl.CERT_NONE
     return _load(context, tls)
 
 
 def read_pems(tls: Tls) -> tuple[bytes | None, bytes | None, bytes | None]:
-    """The authorities, the key and the chain, in gRPC's order."""
+    """Checks the files, and returns the authorities, the key and the chain, in the order that gRPC takes them."""
     server_context(tls)
     return _read(tls.ca), _read(tls.key or tls.cert), _read(tls.cert)
 

@@ -1,4 +1,4 @@
-"""Python's values to and from those of SQL."""
+"""Converts between Python values and the `Value` messages of SQL parameters and results."""
 
 from datetime import UTC, date, datetime
 from typing import Any
@@ -16,7 +16,7 @@ def set_integer(value: Value, integer: int) -> None:
 
 
 def set_value(value: Value, given: Any) -> None:
-    """Raises TypeError or ValueError for what SQL cannot take."""
+    """Stores `given` in `value`. Raises TypeError or ValueError if SQL has no such value."""
     if isinstance(given, np.ndarray | np.generic):
         given = given.tolist()
     if isinstance(given, bool):

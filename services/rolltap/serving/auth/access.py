@@ -15,7 +15,7 @@ from rolltap.serving.process.startup import StartupError
 
 
 class Role(IntEnum):
-    """Each includes those before it."""
+    """What a caller may do. Each role includes the roles before it."""
 
     ANYONE = 0
     CLIENT = 1
@@ -24,7 +24,7 @@ class Role(IntEnum):
 
 @dataclass(frozen=True)
 class Access:
-    """Each field is a flag of every service."""
+    """A service's tokens and TLS files. Each field is a flag of every service."""
 
     token: str | None = field(default=None, repr=False)
     admin_token: str | None = field(default=None, repr=False)
@@ -56,7 +56,7 @@ class Access:
 
     @property
     def calling(self) -> Credentials:
-        """For rolltap's other services."""
+        """The credentials that this service presents to rolltap's other services."""
         tls = Tls(ca=self.tls_ca, cert=self.tls_cert, key=self.tls_key, server_name=self.tls_server_name)
         return Credentials(self.admin_token or self.token, tls if self.tls_ca else None)
 
@@ -68,7 +68,10 @@ class Access:
             )
 
     def require(self, role: Role | None, authorization: str | None, what: str) -> None:
-        """Raises unless that header grants the role. None is a role that nobody declared, and nobody has it."""
+        """Raises unless the `authorization` header grants `role`.
+
+        `what` names the call for the error. A role of None means that the call declared none, and is always refused.
+        """
         if role is None:
             raise error("PERMISSION_DENIED", f"{what} has no declared role, so nobody may call it")
         if role == Role.ANYONE or not self.has_token:
@@ -87,7 +90,7 @@ OPEN = Access()
 
 
 def is_loopback(host: str) -> bool:
-    """Whether every address of the host is."""
+    """Whether every address of the host is a loopback address."""
     try:
         return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
     except (OSError, ValueError):
@@ -95,6 +98,6 @@ def is_loopback(host: str) -> bool:
 
 
 def _same(given: str, known: str | None) -> bool:
-    """Digests are compared, so that the time tells neither the token's content nor its length."""
+    """Compares two tokens by their digests, so that the time taken reveals neither content nor length."""
     first, second = (hashlib.sha256(text.encode(errors="replace")).digest() for text in (given, known or ""))
     return hmac.compare_digest(first, second) and known is not None

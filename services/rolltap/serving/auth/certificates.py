@@ -22,7 +22,7 @@ def grpc_credentials(tls: Tls) -> grpc.ServerCredentials:
         return grpc.ssl_server_certificate_configuration([(key or b"", chain or b"")], authorities)
 
     loaded = _Renewing(tls, load)
-    # gRPC asks before each handshake, and keeps what it has on None.
+    # gRPC calls this before each handshake, and keeps its current certificate if the result is None.
     fetch: Any = lambda: loaded.current if loaded.renew() else None  # noqa: E731
     return grpc.dynamic_ssl_server_credentials(loaded.current, fetch, require_client_authentication=bool(tls.ca))
 
@@ -45,7 +45,10 @@ class _Renewing(Generic[T]):
         self.current = load(tls)
 
     def renew(self) -> bool:
-        """Whether `current` is new. Files that are halfway through a renewal change nothing."""
+        """Reloads the files if they have changed, and returns whether `current` was replaced.
+
+        Files that do not load, as in the middle of a renewal, leave `current` as it was.
+        """
         before, self._seen = self._seen, self._stamps()
         if before == self._seen:
             return False

@@ -9,12 +9,13 @@ from rolltap._wire import errors
 from rolltap.serving.auth.access import Access, Role
 from rolltap.serving.rpc.handlers import abort
 
-# Each RPC by name, so that a new one is closed until it is listed.
+# Every RPC is listed by name, so that nobody can call a new RPC until it has a role.
 _DECLARED = {
     Role.ANYONE: {"grpc.health.v1.Health": "Check List Watch"},
     Role.CLIENT: {
         "grpc.reflection.v1alpha.ServerReflection": "ServerReflectionInfo",
-        "rolltap.v1.GenerationService": "Generate Score Abort",  # Abort itself asks for more if `all` is set
+        # Abort's handler requires the admin role if `all` is set.
+        "rolltap.v1.GenerationService": "Generate Score Abort",
         "rolltap.v1.ChatService": "Chat",
         "rolltap.v1.SessionService": (
             "CreateSession GetSession ListSessions DeleteSession TakeTurn ListTurns Annotate GetSamples"
@@ -42,7 +43,7 @@ def authorization(metadata: Iterable[Any] | None) -> str | None:
 
 
 class Gate(grpc.aio.ServerInterceptor):
-    """Decides from a call's headers, so no message of a refused call is read."""
+    """Checks a call's role from its headers alone, so that no message of a refused call is read."""
 
     def __init__(self, access: Access) -> None:
         self._access = access
@@ -65,5 +66,5 @@ def _refusing(failure: errors.RolltapError) -> Any:
     async def refuse(_: object, context: Any) -> None:
         await abort(context, failure)
 
-    # On the wire every call is two streams, and a handler of this shape starts without waiting for a message.
+    # A stream-stream handler can refuse an RPC of any shape, and it starts without waiting for a message.
     return grpc.stream_stream_rpc_method_handler(refuse)

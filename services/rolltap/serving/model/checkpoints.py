@@ -19,12 +19,12 @@ FOLDER_FIELD = "part.source.folder"
 
 _MAX_NAMED_SETTINGS = 8
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-# Shows a change in how a tokenizer normalizes and splits text.
+# Encoding this text reveals a change in how a tokenizer normalizes and splits text.
 _PROBE = "It's 1234567.89  UPPER lowerCase\n\n\tdef f(x): return x**2 # caf\u00e9 cafe\u0301 \ufb01 \u91dc \U0001f600 "
 
 
 def check_config(folder: str, served: Any, launched: Settings | None = None) -> None:
-    """A folder with no readable config.json passes.
+    """Refuses a folder whose config changes the forward pass. A folder with no readable config.json passes.
 
     Args:
         served: The served model's transformers config.
@@ -52,7 +52,7 @@ class TokenizerCheck:
         self._passed = b""  # a digest of the last files that passed, since loading a large tokenizer takes seconds
 
     def check(self, folder: str) -> None:
-        """A folder with no readable tokenizer.json passes."""
+        """Refuses a folder whose tokenizer differs. A folder with no readable tokenizer.json passes."""
         files = [file for name in _TOKENIZER_FILES if os.access(file := Path(folder, name), os.R_OK)]
         if Path(folder, "tokenizer.json") not in files:
             return
@@ -94,7 +94,7 @@ def reading(folder: str) -> Iterator[None]:
 
 def _splitting(tokenizer: Any) -> tuple[Any, list[int]]:
     backend = tokenizer.backend_tokenizer
-    backend.no_truncation()  # a trainer's last call leaves these in the file
+    backend.no_truncation()  # a trainer's last call leaves its truncation and padding in the file
     backend.no_padding()
     return json.loads(backend.to_str())["model"].get("merges"), backend.encode(_PROBE, add_special_tokens=False).ids
 

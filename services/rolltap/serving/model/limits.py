@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length")
-# For models that state none, such as Mamba and BLOOM.
+# The context length for models whose config states none, such as Mamba and BLOOM.
 _DEFAULT_CONTEXT = 32768
 
 
@@ -19,7 +19,7 @@ def eos_token_ids(config: Any, generation_config: Any) -> list[int]:
 
 
 def context_length(config: Any) -> int:
-    """The stated length, or the longer one that YaRN or linear rope scaling gives.
+    """The context length that the config states, or the longer length that YaRN or linear rope scaling gives.
 
     `llama3` and `longrope` configs state the scaled length. `dynamic` scaling is left out, because past the stated
     length it changes every position's encoding at each step, and so every cached key.
@@ -34,7 +34,7 @@ def context_length(config: Any) -> int:
         if rope.get("rope_type") in scalings
         else stated
         for layer_type, rope in by_layer_type.items()
-        if layer_type != "sliding_attention"  # its window limits the distances that it sees
+        if layer_type != "sliding_attention"  # a sliding window never attends over long distances
     ]
     return max(stated, int(min(lengths, default=0)))
 

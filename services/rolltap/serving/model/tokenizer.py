@@ -8,7 +8,7 @@ from rolltap.serving.process.startup import StartupError, model_error
 
 
 def load_tokenizer(model: str, trust_remote_code: bool = False, *, flag: str | None = "--model") -> Any:
-    """`flag` is how the command takes the model, if not as an argument."""
+    """Raises StartupError if the model has no fast tokenizer. The advice names `flag`, or None for an argument."""
     advice = f"give {f'{flag} ' if flag else ''}the Hugging Face name or the folder of a model with a tokenizer.json"
     try:
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)

@@ -1,4 +1,4 @@
-"""How a service is watched. Light, so that the command line can import it on the bare install."""
+"""The settings for metrics, logs and traces. The command line imports this module on the bare install."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias

@@ -1,4 +1,4 @@
-"""A service's log on standard error, as text or as JSON lines. What a call passes in `extra` becomes fields."""
+"""Writes a service's log to standard error, as text or as JSON lines. In JSON, a record's `extra` becomes fields."""
 
 import json
 import logging
@@ -52,7 +52,7 @@ def start_logging(service: str, config: MonitoringConfig) -> None:
     # Libraries stay at warnings, since their debug lines hold headers and bodies.
     logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING))
     logging.getLogger("rolltap").setLevel(level)
-    # Python's own hooks would print each exception's message.
+    # Python's default hooks would print each exception's message, which may quote a user's text.
     threading.excepthook = sys.unraisablehook = _log_uncaught
 
 
@@ -65,7 +65,7 @@ def _failure(record: logging.LogRecord) -> BaseException | None:
 
 
 def _message(record: logging.LogRecord) -> str:
-    """A library's line about a failure may quote the exception, or the request that caused it."""
+    """Returns a record's message. Exceptions in a library's message are reduced, as they may quote a request."""
     if record.name.partition(".")[0] == "rolltap":
         return record.getMessage()
     if _failure(record):

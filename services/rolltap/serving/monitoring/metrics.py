@@ -13,15 +13,15 @@ from prometheus_client.registry import Collector
 from rolltap._wire.sender import Sender
 from rolltap.serving.process.startup import check_port, join_address
 
-# From one decode step to a long rollout.
+# Histogram buckets, from the time of one decode step to that of a long rollout.
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 
 
 class Metrics:
-    """Names get the prefix `rolltap_SERVICE_`, and a counter's the suffix `_total`.
+    """Registers one service's metrics. Names get the prefix `rolltap_SERVICE_`, and counters the suffix `_total`.
 
-    A hot path adds to a plain integer of its own, which a `read` function gives at each scrape. Those functions run on
-    the scrape's thread, so they copy a collection before they loop over it.
+    A hot path should add to a plain integer, and register a `read` function that returns it at each scrape. Those
+    functions run on the scrape's thread, so they must copy a collection before they loop over it.
     """
 
     def __init__(self, service: str) -> None:
@@ -57,7 +57,7 @@ class Metrics:
 
     @asynccontextmanager
     async def listen(self, host: str, port: int) -> AsyncIterator[str]:
-        """Yields the address. It has a thread of its own, so it answers while the event loop is busy."""
+        """Serves the metrics and yields the address. A thread serves them, so a busy event loop delays no scrape."""
         check_port(host, port, "--metrics-port")
         server, _ = start_http_server(port, host, self.registry)
         try:

@@ -1,4 +1,4 @@
-"""One service's metrics and tracer, and what they note of each gRPC call."""
+"""One service's metrics and tracer, and the interceptor that counts, traces and logs each gRPC call."""
 
 import asyncio
 import logging
@@ -77,7 +77,7 @@ class Monitor(grpc.aio.ServerInterceptor):
 
 
 def _request_id(rpc: str, request: object) -> str:
-    """The one that a small request names, if any."""
+    """The request id in a small request, or "" if it has none."""
     if not isinstance(request, bytes) or len(request) > _SMALL_BYTES:
         return ""
     message = GetMessageClass(descriptor_pool.Default().FindMethodByName(rpc.replace("/", ".")).input_type)
@@ -89,7 +89,7 @@ def _request_id(rpc: str, request: object) -> str:
 
 @asynccontextmanager
 async def monitoring(service: str, host: str, config: MonitoringConfig) -> AsyncIterator[Monitor]:
-    """Enter it first, so that it sees the rest of the service stop."""
+    """Starts a service's metrics and tracer. Enter it first, so that they outlast the rest of the service."""
     async with AsyncExitStack() as stack:
         monitor = Monitor(Metrics(service), _tracer(service, config.otlp_endpoint))
         stack.push_async_callback(asyncio.to_thread, monitor.tracer.close)
@@ -108,5 +108,5 @@ def _tracer(service: str, endpoint: str | None) -> Tracer:
         raise StartupError(
             "--otlp-endpoint needs the 'traces' extra: run pip install '.[traces]' in a rolltap checkout"
         ) from None
-    # Health checks and batches of telemetry belong to no caller's trace.
+    # Only the router starts traces. Otherwise each worker check and telemetry write would start its own.
     return OtlpTracer(service, endpoint, starts_traces=service == "router")

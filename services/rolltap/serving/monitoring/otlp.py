@@ -14,16 +14,16 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from rolltap.serving.monitoring.traces import NO_SPAN, Attributes, Span, Tracer
 
 _PATH = "/v1/traces"
-# For one export, retries included. A receiver that is down must not hold up a service that stops.
+# The timeout of one export, retries included, so that a receiver that is down cannot delay a service's stop.
 _EXPORT_SECONDS = 2
 _W3C = TraceContextTextMapPropagator()
 
 
 class OtlpTracer(Tracer):
-    """It has a provider of its own, and sets none for the process."""
+    """Exports spans through its own provider, and leaves the process's global provider unset."""
 
     def __init__(self, service: str, endpoint: str, *, starts_traces: bool) -> None:
-        """Unless it `starts_traces`, it only joins those of its callers."""
+        """With `starts_traces` false, a call gets a span only if its caller sent a trace context."""
         defaults = Resource.create({"service.name": f"rolltap-{service}", "service.version": version("rolltap")})
         exporter = OTLPSpanExporter(endpoint.rstrip("/").removesuffix(_PATH) + _PATH, timeout=_EXPORT_SECONDS)
         self._provider = TracerProvider(

@@ -11,7 +11,7 @@ OUTCOMES = (*FINISHED.values(), CANCELLED, FAILED)
 
 
 def log_rollout(log: logging.Logger, request_id: str, outcome: str, reason: str | None, counts: Attributes) -> None:
-    """A failure's line has its reason and not its message, since an engine's words may quote the prompt."""
+    """Logs a rollout's end. A failure is logged by its reason, because an engine's message may quote the prompt."""
     fields = {"request_id": request_id, "outcome": outcome, **counts}
     if reason:
         log.warning("%s failed with %s", request_id, reason, extra={**fields, "reason": reason})

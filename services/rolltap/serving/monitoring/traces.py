@@ -1,10 +1,10 @@
-"""Spans, as the services see them. These classes do nothing; with --otlp-endpoint, those in otlp.py take over."""
+"""The tracing interface. These classes do nothing; with --otlp-endpoint, their subclasses in otlp.py are used."""
 
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import TypeAlias
 
-# Ids, names and counts. Never a user's text, nor an error's message, which may quote it.
+# Attributes hold ids, names and counts. They never hold a user's text, or an error's message, which may quote it.
 Attributes: TypeAlias = Mapping[str, str | int | Sequence[str]]
 
 
@@ -14,21 +14,21 @@ class Span:
     headers: Mapping[str, str] = {}
 
     def child(self, name: str, attributes: Attributes, *, remote: bool = False) -> "Span":
-        """`remote` if another service does the work."""
+        """Starts a child span. Set `remote` if another service does the work."""
         return self
 
     def end(self, attributes: Attributes, error: str | None = None) -> None:
-        """`error` is a code or a reason."""
+        """Ends the span. `error` is a status code's name or an error's reason."""
 
 
 NO_SPAN = Span()
-# That of the gRPC or HTTP call that this task answers.
+# The span of the gRPC or HTTP call that the current task answers.
 call_span: ContextVar[Span] = ContextVar("call_span", default=NO_SPAN)
 
 
 class Tracer:
     def serve(self, name: str, headers: Mapping[str, str], attributes: Attributes) -> Span:
-        """The span of work that a caller asked for with these headers."""
+        """Starts the span of an incoming call, in the trace that its headers name."""
         return NO_SPAN
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def reuse_buffers() -> None:
-    """By default glibc gives a message's memory back to the system, and the next one takes a fault on each page."""
+    """Makes glibc keep freed buffers. By default it unmaps them, so each large message faults on every page."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * MIB)  # the most that glibc allows
@@ -18,8 +18,11 @@ def reuse_buffers() -> None:
 
 
 def collect_less() -> None:
-    """Call it once the service has started. No collection visits what exists by then, or runs within each step."""
+    """Makes garbage collection rarer and cheaper. Call it once the service has started.
+
+    Later collections skip the objects that exist by then, and the threshold is too high for every step to reach.
+    """
     gc.collect()
     gc.freeze()
-    # With the usual 10 for the older generations, the cycles that gRPC leaves of long calls would stay for minutes.
+    # With the default of 10 for the older generations, the cycles that long gRPC calls leave would stay for minutes.
     gc.set_threshold(10_000, 1, 1)

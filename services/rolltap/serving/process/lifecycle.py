@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-# The most that a service takes after `stop_seconds`, to flush.
+# The most seconds that a service takes to flush, after `stop_seconds`.
 FLUSH_SECONDS = 20
 # Seconds that the last replies get to leave, once no call is under way.
 LINGER_SECONDS = 1.0
@@ -13,7 +13,7 @@ LINGER_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Lifecycle:
-    """Each field is a flag."""
+    """A service's settings for stopping, health probes and connection age. Each field is a flag."""
 
     stop_seconds: float = 30
     health_port: int | None = None
@@ -21,7 +21,7 @@ class Lifecycle:
 
 
 class Calls:
-    """The calls under way on one port. gRPC and aiohttp give each a task, which ends once the reply is written."""
+    """Counts the calls under way on one port, by the task that gRPC or aiohttp runs for each until it has replied."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()

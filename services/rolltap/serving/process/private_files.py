@@ -20,7 +20,7 @@ def open_private(path: str, flags: int) -> int:
 
 
 def make_private(folder: Path) -> None:
-    """Makes a service's folder inside --data-dir, and closes what is in it to the machine's other users.
+    """Creates a service's folder inside --data-dir, and removes other users' access to everything in it.
 
     --data-dir itself keeps its mode if it holds anything else, since it may be a home or a project folder.
     """
@@ -29,7 +29,7 @@ def make_private(folder: Path) -> None:
     if folder.stat().st_mode & GROUP_AND_OTHERS:
         for path in folder.rglob("*"):
             restrict(path)
-        restrict(folder.resolve())  # last, so that the next start goes on if this one is interrupted
+        restrict(folder.resolve())  # last, so that an interrupted start is resumed by the next start
         if folder.stat().st_mode & GROUP_AND_OTHERS:
             log.warning("cannot change the mode of %s, so other users of this machine may be able to read it", folder)
     with suppress(PermissionError):

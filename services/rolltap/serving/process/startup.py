@@ -1,4 +1,4 @@
-"""Failures before a service can answer. Imports nothing outside the standard library."""
+"""Errors at start-up, and the addresses that a service listens on. Imports only the standard library."""
 
 import errno
 import ipaddress
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 class StartupError(Exception):
-    """The message is one line that tells the operator what to do."""
+    """A service cannot start. The message is one line that tells the operator what to do."""
 
 
 def join_address(host: str, port: int) -> str:
@@ -29,13 +29,16 @@ def split_address(address: str) -> tuple[str, int] | None:
 
 
 def reachable(address: str) -> str:
-    """Where this machine calls a service that listens on `address`. No certificate names a wildcard address."""
+    """The address at which this machine can call a service that listens on `address`.
+
+    A wildcard host becomes 127.0.0.1, because no certificate names a wildcard address.
+    """
     host, _, port = address.rpartition(":")
     return f"127.0.0.1:{port}" if host in ("", "0.0.0.0", "[::]") else address
 
 
 def check_port(host: str, port: int, flag: str = "--port") -> None:
-    """Fails now if the port is taken, and not after a model has loaded. It does not listen."""
+    """Raises if the port cannot be bound, so that a service fails before it loads a model. It does not listen."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         with socket.socket(family, kind) as probe:
@@ -51,7 +54,7 @@ def check_port(host: str, port: int, flag: str = "--port") -> None:
 def model_error(
     model: str, failure: Exception, advice: str = "give --model a Hugging Face name or a folder"
 ) -> StartupError:
-    """Words what transformers raised while it loaded `model`."""
+    """Turns what transformers raised while loading `model` into a one-line StartupError."""
     cause = next(iter(str(failure).strip().splitlines()), type(failure).__name__).rstrip(".")
     if model.startswith(("/", ".", "~")) and not Path(model).is_dir():
         cause = "there is no such folder"  # transformers would call it a malformed name

@@ -26,9 +26,10 @@ def service_handler(service: ServiceDescriptor, implementation: object) -> grpc.
     """Serves the RPC `GetThing` with `implementation.get_thing(request, context)`.
 
     A reply is a message, or bytes that are already encoded. A method that streams is an async generator, or returns
-    one. Any method fails by raising RolltapError.
-    A single request has been checked for unknown fields. A stream of requests has not, so that the method can
-    refuse one item and go on. A method whose `request` is annotated as bytes gets those, and calls `parse_request`.
+    one. A method refuses a call by raising RolltapError. Any other exception is logged and sent as INTERNAL.
+
+    A single request has been checked for unknown fields. A stream of requests has not, so that the method can refuse
+    one item and go on. If `request` is annotated as bytes, the method gets the raw bytes and calls `parse_request`.
     """
     handlers = {
         method.name: _handler(method, getattr(implementation, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()))
@@ -38,7 +39,10 @@ def service_handler(service: ServiceDescriptor, implementation: object) -> grpc.
 
 
 def parse_request(request_class: type[M], data: bytes, lighten: Callable[[bytes], bytes] = bytes) -> M:
-    """`lighten` may take fields out first, and raises ValueError if it cannot."""
+    """Parses a request, and refuses it if it is malformed or has too many or unknown fields.
+
+    `lighten` may first take fields out of the bytes. It raises ValueError if they are malformed.
+    """
     with _decoding(request_class, data):
         request = request_class.FromString(data := lighten(data))
     check_known(request, len(data))
@@ -74,7 +78,7 @@ def _handler(method: MethodDescriptor, run: Callable[..., Any]) -> "grpc.RpcMeth
             await _abort(method, context, failure)
 
     async def stream(received: Any, context: Context) -> None:
-        # Writing from a coroutine, where a generator would yield, makes a cancelled call unwind the method at once.
+        # This calls `context.write` and does not yield, so that a cancelled call closes the method's generator at once.
         try:
             replies = run(accept(received), context)
             async with aclosing(await replies if isawaitable(replies) else replies) as replies:

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 class Counted(grpc.GenericRpcHandler):
-    """Notes each call that a handler takes."""
+    """Wraps a handler, and adds each call that it accepts to `calls`."""
 
     def __init__(self, handler: grpc.GenericRpcHandler, calls: Calls) -> None:
         self._handler = handler
@@ -26,7 +26,7 @@ class Counted(grpc.GenericRpcHandler):
 
 
 def age_options(lifecycle: Lifecycle) -> list[tuple[str, int]]:
-    """An old connection gets a GOAWAY. With no grace set, gRPC gives its calls as long as they need."""
+    """The options that send an old connection a GOAWAY. No grace period is set, so its calls run to their end."""
     age = lifecycle.max_connection_age
     return [("grpc.max_connection_age_ms", max(1, round(1000 * age)))] if age else []
 
@@ -38,7 +38,7 @@ async def stop_in_order(server: grpc.aio.Server, calls: Calls, seconds: float) -
     stopped = asyncio.create_task(server.stop(seconds + 2 * LINGER_SECONDS))
     if await until(lambda: not calls, seconds):
         await asyncio.wait([stopped], timeout=LINGER_SECONDS)
-        await until(lambda: not calls, deadline - clock())  # any that crossed the GOAWAY
+        await until(lambda: not calls, deadline - clock())  # calls that were sent before the GOAWAY arrived
     if calls:
         log.warning("cutting %d gRPC calls that outlasted --stop-seconds", len(calls))
     await server.stop(None)

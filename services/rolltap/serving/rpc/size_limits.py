@@ -15,17 +15,20 @@ MAX_JSON_PARTS = 1_000_000
 
 
 def check_fields(data: bytes, descriptor: Any) -> None:
-    """Counts a message's fields at every depth. A packed list is one. Raises ValueError if `data` breaks off."""
+    """Refuses a message with too many fields, at any depth. A packed list counts as one field.
+
+    Raises ValueError if `data` is truncated.
+    """
     if has_more_fields_than(MAX_FIELDS, data, descriptor):
         raise invalid("request", f"has over {MAX_FIELDS} fields, counting each item of a list; send less")
 
 
 def check_json_parts(text: bytes, field: str) -> None:
-    """Counts arrays, objects and strings. Brackets inside a string are text."""
+    """Refuses JSON with too many arrays, objects and strings. Brackets inside a string do not count."""
     if len(text) <= MAX_JSON_PARTS or sum(map(text.count, b'[{"')) <= MAX_JSON_PARTS:
         return
     codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     quotes = codes == ord('"')
-    outside = codes[~np.logical_xor.accumulate(quotes)].tobytes()  # it has each string's closing quote
+    outside = codes[~np.logical_xor.accumulate(quotes)].tobytes()  # keeps one quote of each string, the closing one
     if sum(map(outside.count, b'[{"')) > MAX_JSON_PARTS:
         raise invalid(field, f"has over {MAX_JSON_PARTS} arrays, objects and strings")

@@ -14,13 +14,16 @@ _COPIED_BYTES = 4 << 20
 
 
 def check_known(message: Message, size: int | None = None) -> None:
-    """Checks `message` and all inside it. Given its encoded `size`, it checks a long list of messages much faster."""
+    """Raises UNKNOWN_FIELD for an unknown field or enum value at any depth.
+
+    Pass the encoded `size` if it is known: a message of up to 4 MiB is then checked much faster, by way of a copy.
+    """
     cleared = size is not None and size <= _COPIED_BYTES and not _has_unknown_fields(message)
     _walk(message, "", _enum_fields if cleared else _nested_fields)
 
 
 def _walk(message: Message, path: str, fields_of: Callable[[Any], list[Any]]) -> None:
-    """`path` is the message's own, with a dot at the end."""
+    """Checks a message and the fields that `fields_of` lists. `path` is the message's path, with a final dot."""
     if unknown := UnknownFieldSet(message):
         raise _unknown(f"{path}{unknown[0].field_number}", f"{message.DESCRIPTOR.name} has no field with this number")
     for field in fields_of(message.DESCRIPTOR):
@@ -34,7 +37,7 @@ def _walk(message: Message, path: str, fields_of: Callable[[Any], list[Any]]) ->
 
 
 def _has_unknown_fields(message: Message) -> bool:
-    """At any depth, by protobuf's own code, which does not say where."""
+    """Whether there is an unknown field at any depth. protobuf's own code is fast, but does not say where."""
     known = copy.deepcopy(message)
     known.DiscardUnknownFields()
     return known.ByteSize() != message.ByteSize()
@@ -42,12 +45,12 @@ def _has_unknown_fields(message: Message) -> bool:
 
 @cache
 def _enum_fields(descriptor: Any) -> list[Any]:
-    """Those that are enums, or may hold one."""
+    """The fields that are enums, or are messages with an enum at some depth."""
     return [field for field in descriptor.fields if any(each.enum_type for each in _with_inner(field))]
 
 
 def _with_inner(field: Any) -> list[Any]:
-    """A field and those of its message, at any depth."""
+    """A field, and all the fields of its message type at any depth."""
     found = [field]
     for each in found:
         found += [inner for inner in (each.message_type.fields if each.message_type else ()) if inner not in found]

@@ -1,8 +1,9 @@
-"""Keeps a failed write(2) from losing rows. The embedded engine only counts it, and takes the short file for whole.
+"""Keeps a failed write(2) from losing rows.
 
-So the count is read after each statement that writes, and every second for the sake of merges. If it has grown, the
-tables are loaded again. Loading compares each file's size with what its part lists, sets a short part aside, and takes
-back the parts that it had replaced. A start after a kill does the same.
+The embedded engine only counts such a failure, and treats the truncated file as complete. So the count is read after
+each statement that writes, and every second to cover merges. If it has grown, the tables are reloaded. Loading compares
+each file's size with the size that its part lists, detaches a truncated part, and restores the parts that it had
+replaced. A start after a kill does the same.
 """
 
 import logging
@@ -21,9 +22,9 @@ from rolltap.telemetry.clickhouse import errors
 log = logging.getLogger(__name__)
 
 TABLE_SETTINGS = (
-    # Seconds for which replaced parts are kept, and so the time in which a short part must be noticed.
+    # Replaced parts are kept for this many seconds, so a truncated part must be noticed within that time.
     "old_parts_lifetime = 15",
-    # By default a table refuses to load with over 1 GiB of short parts.
+    # By default a table refuses to load if it has over 1 GiB of truncated parts.
     f"max_suspicious_broken_parts_bytes = {1 << 50}",
 )
 
@@ -33,35 +34,37 @@ _DETACHED_QUERY = "SELECT table FROM system.detached_tables WHERE database = cur
 _SHORT_PARTS_QUERY = """
 SELECT table, name, path FROM system.detached_parts WHERE database = currentDatabase() AND reason = 'broken-on-start'
 """
-# A part written longer than this before a check was damaged by something else, and may hold the only copy of its rows.
+# A damaged part that was written over this many seconds before a check has another cause. It is kept, because it may
+# hold the only copy of its rows.
 _RECENT_SECONDS = 60
 
 
 class DiskCheck:
-    """`client` is for this alone, and `folder` is the engine's."""
+    """Detects and repairs failed writes. Nothing else may use `client`. `folder` is the engine's data folder."""
 
     def __init__(self, client: Client, folder: Path) -> None:
         self._client = client
         self._folder = folder
-        self._marker = folder.with_name("checked")  # its time is that of the last look, also after a kill
+        # This file's modification time records the last check, and survives a kill.
+        self._marker = folder.with_name("checked")
         self._lock = threading.Lock()
-        self._repaired = 0  # failed writes
+        self._repaired = 0  # the engine's count of failed writes at the last repair
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Raises if any write failed during the block, as it may have been the block's."""
+        """Raises if any write to disk failed during the block, because the failure may have been the block's own."""
         before = self._repaired
         yield
         if self._repair() != before:
             raise OSError("a write to one of its files failed; is the disk full?")
 
     def recover(self) -> None:
-        """Call it once the tables are loaded. Deletions do not reach a part that loading has set aside."""
+        """Drops the truncated parts that loading detached, because deletions would not reach them. Call it at start."""
         self._drop_short_parts(self._marker.stat().st_mtime if self._marker.exists() else time.time())
         self._marker.touch(0o600)
 
     def look(self) -> None:
-        """Call it every second."""
+        """Repairs any failed write, such as a merge's. Call it every second."""
         try:
             self._repair()
             self._marker.touch(0o600)
@@ -69,7 +72,7 @@ class DiskCheck:
             log.error("cannot load the tables after a failed write: %s", errors.describe(failure))
 
     def _repair(self) -> int:
-        """Returns how many writes have failed so far."""
+        """Reloads the tables if a write has failed since the last repair. Returns the count of failed writes."""
         with self._lock:
             failures = int(self._client.raw_query(_FAILURES_QUERY))
             if failures != self._repaired:
@@ -89,7 +92,7 @@ class DiskCheck:
 
     def _drop_short_parts(self, checked_at: float) -> None:
         for table, part, path in self._client.query(_SHORT_PARTS_QUERY).result_rows:
-            # The time of the part's folder would not do, as setting the part aside renews it.
+            # This uses the files' times, because detaching a part updates the time of its folder.
             written_at = max((file.stat().st_mtime for file in Path(path).iterdir()), default=checked_at)
             if written_at > checked_at - _RECENT_SECONDS:
                 self._client.command(
@@ -100,7 +103,10 @@ class DiskCheck:
 
 
 def remove_short_mutations(folder: Path) -> None:
-    """A table does not load with one. Each belongs to a deletion, which the next sweep finishes."""
+    """Removes truncated mutation files, which keep a table from loading.
+
+    Each belongs to a deletion, which the next sweep finishes.
+    """
     for path in folder.glob("store/*/*/mutation_*.txt"):
         if not re.search(rb"\ncommands: .*\n", path.read_bytes()):
             path.unlink()

@@ -1,4 +1,4 @@
-"""What can go wrong in a call to ClickHouse."""
+"""Classifies, retries and describes the failures of calls to ClickHouse."""
 
 import os
 import random
@@ -12,10 +12,10 @@ from urllib3.exceptions import HTTPError
 
 T = TypeVar("T")
 
-# The last two come from a reply that breaks off.
+# StreamFailureError and HTTPError come from a reply that breaks off.
 FAILURES = (ClickHouseError, OSError, StreamFailureError, HTTPError)
 
-# ClickHouse's codes for a statement that met another's, or reached a replica that lags.
+# ClickHouse's codes for a statement that collided with another replica's, or reached a replica that lags.
 _RACES = {
     57,  # TABLE_ALREADY_EXISTS
     82,  # DATABASE_ALREADY_EXISTS
@@ -41,16 +41,16 @@ def outlasting_races(work: Callable[[], T]) -> T:
 
 
 def describe(failure: Exception) -> str:
-    """One line, without credentials."""
+    """Describes a failure in one line, without credentials."""
     if code(failure) in _REFUSED_LOGINS:
         return "the user or password was refused"
-    # The driver's own line for a failed connection has the request's URL, with every setting in it.
+    # The underlying cause is preferred, because the driver's message for a failed connection has the whole URL.
     cause = getattr(failure.__cause__, "reason", None)
     return str(cause or failure).partition("\n")[0]
 
 
 def describe_without_data(failure: Exception) -> str:
-    """For logs. ClickHouse's own message may quote a row, so an error that has a code is given by its code and name."""
+    """Describes a failure for the log, by its code and name if it has them. ClickHouse's message may quote a row."""
     number = code(failure)
     if number is None or number in _REFUSED_LOGINS:
         return describe(failure)

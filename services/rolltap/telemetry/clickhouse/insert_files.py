@@ -1,6 +1,6 @@
-"""Hands rows to the embedded engine through nameless files, which it uses again.
+"""Passes rows to the embedded engine through unnamed temporary files, which are reused.
 
-Overwriting a file's pages costs half of what a new file's do, which `raw_insert` makes each time. chdb's `send_insert`
+Overwriting a file costs half as much as writing a new one, which `raw_insert` does each time. chdb's `send_insert`
 needs no file, but in 4.5 it reports success for an insert that the engine has refused.
 """
 
@@ -17,7 +17,7 @@ from clickhouse_connect.driver.client import Client
 
 from rolltap.telemetry.tables.rowbinary import Pieces
 
-# A file holds its last rows, which may since have been deleted, so it is kept unused for no longer than this.
+# An idle file is closed after this long, because it still holds rows that may since have been deleted.
 IDLE_SECONDS = 10.0
 
 
@@ -25,13 +25,14 @@ class InsertFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._lock = threading.Lock()
-        # By table, as its inserts are of a size: the files not in use, with the time of their last use, oldest first.
+        # The idle files with their time of last use, oldest first. Each table has its own, as its inserts are similar
+        # in size.
         self._spare: dict[str, list[tuple[IO[bytes], float]]] = defaultdict(list)
 
     def insert(self, client: Client, table: str, columns: Sequence[str], pieces: Pieces) -> None:
         with self._lock:
             spare = self._spare[table].pop()[0] if self._spare[table] else None
-        with ExitStack() as on_failure:  # the disk may be full
+        with ExitStack() as on_failure:  # closes the file if the insert fails, since the disk may be full
             file = on_failure.enter_context(spare or self._new_file())
             file.seek(0)
             file.writelines(pieces)

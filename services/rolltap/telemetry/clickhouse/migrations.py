@@ -39,7 +39,7 @@ def migrate(client: Client, layout: Layout) -> None:
 
 
 def _check_layout(engine: str, layout: Layout) -> None:
-    """With the wrong layout, rows would go unreplicated, or deletions would miss them."""
+    """Refuses a database that was made with another --cluster: rows would go unreplicated, or escape deletion."""
     cluster = engine.split("'")[1] if engine.startswith("Distributed(") else None
     if cluster != layout.cluster:
         made = f"with --cluster {cluster}" if cluster else "without --cluster"

@@ -25,14 +25,14 @@ CLUSTER_SETTINGS = {
     # A replica that lacks an acknowledged insert refuses to answer. That works only if a table's inserts take turns.
     "select_sequential_consistency": 1,
     "insert_quorum_parallel": 0,
-    # Then the next try may reach another.
+    # With no preferred replica, a retry after such a refusal may reach another replica.
     "prefer_localhost_replica": 0,
     # A read of one request asks only its shard, and fails if that is down.
     "optimize_skip_unused_shards": 1,
     "skip_unavailable_shards": 0,
 }
 
-# Seconds of silence. During a long statement the server sends progress headers.
+# The most seconds to wait for the server's next bytes. During a long statement it sends progress headers.
 _TIMEOUT = 60
 _PORTS = {"http": 8123, "https": 8443}
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
@@ -68,7 +68,7 @@ def open_server(config: ServerConfig) -> Iterator[Store]:
 
 
 def _parse_url(config: ServerConfig) -> tuple[dict[str, Any], str]:
-    """The client's arguments, and the database. A refusal repeats nothing, as any part may be a piece of a password."""
+    """Returns the client's arguments and the database. A refusal quotes nothing, as the URL may hold a password."""
     refusal = StartupError(
         "--clickhouse must be http[s]://[USER:PASSWORD@]HOST[:PORT][/DATABASE], with the user and password "
         "percent-encoded, and a database of letters, digits, _ and -"

@@ -6,12 +6,15 @@ from typing import TypeVar
 
 T = TypeVar("T", bound=Sized)
 
-# Of one list. A server takes a statement of 256 KiB and 50,000 syntax nodes.
+# The most bytes in one list. A server accepts a statement of up to 256 KiB and 50,000 syntax nodes.
 LIST_BYTES = 64 * 1024
 
 
 def literal(text: str) -> str:
-    """A string in SQL. Parameters would not do, as a mutation is kept as text and sent on to a cluster's nodes."""
+    """Quotes a string for SQL.
+
+    Parameters cannot replace this, because ClickHouse keeps a mutation as text and forwards it to a cluster's nodes.
+    """
     return "'" + re.sub(rb"[^\w-]", lambda byte: b"\\x%02x" % byte[0][0], text.encode()).decode() + "'"
 
 

@@ -26,19 +26,19 @@ Insert = Callable[[Client, str, Sequence[str], Pieces], None]
 Check = Callable[[], AbstractContextManager[None]]
 
 READ_THREADS = 4
-# Not on a cluster, where a table's inserts must take turns.
+# A cluster gets one write thread instead, because its inserts into a table must take turns.
 WRITE_THREADS = 2
 # One for the sweep, and one for calls of Delete.
 DELETE_THREADS = 2
 
 SETTINGS = {
-    # Commits are grouped here, and must be on disk when the insert returns.
+    # The service groups commits itself, and needs the rows on disk when an insert returns.
     "async_insert": 0,
     # ClickHouse's log of recent inserts can outlive the rows in a crash, and would then swallow their resend.
     "insert_deduplicate": 0,
     # Replacing rows within an insert would copy every payload again. FINAL and merges do it anyway.
     "optimize_on_insert": 0,
-    # One group holds the dates of many calls. Exceeding a limit would fail them all.
+    # One commit holds the dates of many calls, and exceeding a limit on partitions would fail them all.
     "max_partitions_per_insert_block": 0,
 }
 
@@ -73,9 +73,10 @@ def _insert(client: Client, table: str, columns: Sequence[str], pieces: Pieces) 
 
 
 class Store:
-    """`connect` makes a client with `SETTINGS`, for the embedded engine or for a server.
+    """Runs statements on ClickHouse, with separate threads for writes, reads and deletions.
 
-    `check` surrounds each statement that writes, and raises if the statement cannot be trusted.
+    `connect` makes a client with `SETTINGS`, for the embedded engine or for a server. `check` wraps each statement that
+    writes, and raises if the statement's data may not have reached the disk.
     """
 
     def __init__(
@@ -116,7 +117,7 @@ class Store:
         return rowbinary.split(data, [1, 4, 4, 1]) if data else None
 
     async def rows(self, series: SeriesKey, start: int, end: int, limit: int) -> list[Row]:
-        """Describes up to `limit` of the rows that reach into [start, end)."""
+        """Returns the metadata of up to `limit` stored rows that overlap [start, end)."""
         parameters = {**series._asdict(), "start": start, "end": end, "limit": limit}
 
         def query(client: Client) -> list[Row]:
@@ -146,24 +147,27 @@ class Store:
         return list(found[0][0]) if found else None
 
     async def attempt_ends(self, request_id: str) -> list[int]:
-        """Those of a deleted request too, as others may share its rows. It is noted before its record goes."""
+        """A request's `attempt_ends`, from its record or else from the note of its deletion.
+
+        Other requests may share a deleted request's rows. The note is written before the record is removed.
+        """
         record = await self.header(request_id)
         return list(record.attempt_ends) if record is not None else await self.deleted(request_id) or []
 
     async def query(self, query: str, parameters: dict[str, Any], raw: Sequence[str] = ()) -> Sequence[Sequence[Any]]:
-        """The columns named in `raw` come as bytes, and other strings as text."""
+        """Runs a query on the read threads. The columns named in `raw` come as bytes, and other strings as text."""
         formats: dict[str, Any] = dict.fromkeys(raw, "bytes")
         return await self._readers.run(
             lambda client: client.query(query, parameters, column_formats=formats).result_rows
         )
 
     async def look(self, query: str, raw: Sequence[str] = ()) -> Sequence[Sequence[Any]]:
-        """As `query`, for a commit, which must not wait behind reads."""
+        """Like `query`, but on the write threads, because a commit must not wait behind reads."""
         formats: dict[str, Any] = dict.fromkeys(raw, "bytes")
         return await self._writers.run(lambda client: client.query(query, column_formats=formats).result_rows)
 
     async def select(self, query: str) -> Sequence[Sequence[Any]]:
-        """For deletion, as is `command`: either may take long."""
+        """Runs a query on the deletion threads, as `command` does for statements, because either may take long."""
         return await self._deleters.run(lambda client: client.query(query).result_rows)
 
     async def command(self, statement: str, **settings: int) -> None:

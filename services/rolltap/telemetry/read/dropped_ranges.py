@@ -9,18 +9,18 @@ from rolltap.telemetry.read.row_selection import Gap, merged, reach
 from rolltap.telemetry.tracking import sharing
 from rolltap.v1.telemetry_pb2 import RequestRecord
 
-# Stored ranges that one call looks at.
+# The most stored ranges that one call reads.
 MAX_ROWS = 250_000
 # A range takes at most 23 bytes of the first reply.
 MAX_RANGES_PER_RECORD = 10_000
-# They must fit in an HTTP parameter.
+# The ids of one query must fit in an HTTP parameter.
 _IDS_PER_QUERY = 100
 
 Ranges = list[tuple[int, int]]
 
 
 async def of_record(store: Store, record: RequestRecord) -> Ranges:
-    """What was dropped of the request's own rows, and of those that it shares with others."""
+    """The dropped ranges among the request's own rows, and among the rows that it shares with other requests."""
     links = await sharing.links_of(store, record)
     shared = {
         source
@@ -34,7 +34,10 @@ async def of_record(store: Store, record: RequestRecord) -> Ranges:
 
 
 async def first_in(store: Store, gaps: Sequence[Gap], *, for_good: bool = False) -> Gap | None:
-    """The first part of `gaps` that was dropped. With `for_good`, by the last attempt, so none will fill it."""
+    """The first part of `gaps` that was dropped.
+
+    With `for_good`, only drops by the request's last attempt count, since no later attempt will fill those.
+    """
     dropped = await _load(store, {gap.series.request_id for gap in gaps}, for_good)
     for gap in gaps:
         for start, end in _within(dropped.get(gap.series.request_id, []), gap.start, gap.end):
@@ -43,7 +46,7 @@ async def first_in(store: Store, gaps: Sequence[Gap], *, for_good: bool = False)
 
 
 async def _load(store: Store, request_ids: Set[str], for_good: bool = False) -> Mapping[str, Ranges]:
-    """Each request's merged ranges. As with rows, those past their attempt's end are no part of it."""
+    """Each request's merged ranges, each cut back to the end of its attempt as rows are."""
     stored, ids, room = defaultdict(list), sorted(request_ids), MAX_ROWS
     for at in range(0, len(ids), _IDS_PER_QUERY):
         for request_id, start, end, attempt in await store.drops(ids[at : at + _IDS_PER_QUERY], room):

@@ -1,6 +1,6 @@
 """Lists request records, newest first.
 
-A page token is the sort key of its page's last request, so rows that come or go meanwhile shift nothing.
+A page token is the sort key of the page's last request, so writes and deletions between calls do not shift the pages.
 """
 
 import base64
@@ -20,11 +20,11 @@ from rolltap.telemetry.tables.schema import NO_LAYER
 from rolltap.v1.telemetry_pb2 import ListRequestsRequest, ListRequestsResponse, RequestRecord, RequestSummary
 
 DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE = 100, 1000
-# A header may have 1 MiB, so only so many are in memory at once.
+# A header may take 1 MiB, so only this many are loaded at once.
 _HEADERS_PER_QUERY = 100
 _MAX_NANOSECONDS = 2**63 - 1
 
-# Each compares the column itself, so that ClickHouse can pass over whole parts. Values go in as parameters.
+# The SQL condition for each filter. Each compares the bare column, so that ClickHouse can skip whole parts.
 _CONDITIONS = {
     "model": "model = {model:String}",
     "session_id": "session_id = {session_id:String}",
@@ -78,9 +78,10 @@ async def page(store: Store, request: ListRequestsRequest) -> ListRequestsRespon
         found = await store.query(_HEADERS_QUERY, {"request_ids": [key.request_id for key in group]}, raw=["header"])
         headers = {row[0]: row[1] for row in found}
         for key in group:
-            if key.request_id in headers:  # or it has just been deleted
+            if key.request_id in headers:  # absent if the request has just been deleted
                 summary = _summary(RequestRecord.FromString(headers[key.request_id]))
-                if (room := room - summary.ByteSize()) < 0:  # never the first: see records.MAX_HEADER_BYTES
+                # The first summary always fits: see MAX_HEADER_BYTES in tables/requests.py.
+                if (room := room - summary.ByteSize()) < 0:
                     return reply
                 reply.requests.append(summary)
             reply.next_page_token = key.token()
@@ -90,7 +91,7 @@ async def page(store: Store, request: ListRequestsRequest) -> ListRequestsRespon
 
 
 def _parameters(request: ListRequestsRequest) -> dict[str, Any]:
-    """Those of the conditions that apply."""
+    """Checks the request's filters, and returns the parameters of the conditions that apply."""
     parameters: dict[str, Any] = {}
     for name in ("model", "session_id", "weight_version"):
         if request.HasField(name):
@@ -113,7 +114,7 @@ def _parameters(request: ListRequestsRequest) -> dict[str, Any]:
 
 
 def _nanoseconds(time: Timestamp, field: str) -> int:
-    """A time that no record can have becomes the nearest bound."""
+    """Converts a filter's time, and clamps it to the range of times that a record can have."""
     if not 0 <= time.nanos < 10**9:
         raise invalid(field, "is not a valid time")
     return min(max(time.seconds * 10**9 + time.nanos, 0), YEAR_2100 * 10**9)

@@ -12,7 +12,7 @@ from rolltap.telemetry.read.row_selection import Piece, Plan, corrupt, missing
 from rolltap.telemetry.tables import attention
 from rolltap.telemetry.tables.stored_rows import DTYPES_BY_NAME, Row
 
-# A query holds the GIL while it returns, and its keys must fit in an HTTP parameter.
+# Pages are small because a query holds the GIL while it returns, and its row keys must fit in an HTTP parameter.
 PAGE_BYTES = 4 * MIB
 PAGE_ROWS = 1000
 
@@ -36,7 +36,10 @@ async def blocks(store: Store, plan: Plan) -> AsyncIterator[Array]:
 
 
 async def _load(store: Store, pieces: Sequence[Piece], first_key: int) -> AsyncIterator[tuple[Piece, list[Array]]]:
-    """Yields each piece with its positions from each of its rows. Attention has the keys [first_key, piece.end)."""
+    """Yields each piece with an array from each of its rows, cut to the piece's positions.
+
+    Attention arrays are also cut to the keys [first_key, piece.end).
+    """
     for page in _pages(pieces):
         keys = sorted({row.key for piece in page for row in piece.rows})
         payloads = await store.payloads(page[0].series, keys)

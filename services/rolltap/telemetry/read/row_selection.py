@@ -13,7 +13,7 @@ _NO_ROWS = "a gap"
 
 
 class Gap(NamedTuple):
-    """Positions [start, end), which no attempt has whole."""
+    """Positions [start, end), for which no attempt has stored every shard."""
 
     series: SeriesKey
     start: int
@@ -43,17 +43,17 @@ class Piece:
 
 @dataclass(slots=True)
 class Plan:
-    """For the window [start, end). It can be read if it has no gaps."""
+    """The stored rows that make up the window [start, end). The window can be read if the plan has no gaps."""
 
     start: int
     end: int
     gaps: list[Gap] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)
-    # Here `rows` are two or more that one attempt wrote for the same shard. They must hold the same values.
+    # In these pieces, `rows` are copies that one attempt wrote for the same shard. They must hold the same values.
     overlaps: list[Piece] = field(default_factory=list)
 
     def add(self, series: SeriesKey, start: int, end: int, rows: Sequence[Row], attempt_ends: Sequence[int]) -> None:
-        """Covers [start, end) with `rows`, each up to its attempt's end, and notes the ranges that they lack."""
+        """Covers [start, end) with `rows`, and records the gaps. A row counts only up to the end of its attempt."""
         if len({row.request_time for row in rows}) > 1:
             raise corrupt(series, start, end, "have rows with different request times; was the id used twice?")
         for low, high, covering in _stretches(start, end, rows, attempt_ends):
@@ -78,7 +78,7 @@ class Plan:
         return first
 
     def recomputed(self, most: int) -> list[tuple[int, int]]:
-        """The ranges in which any shard was recomputed. Of more than `most`, the last given spans all the rest."""
+        """The ranges in which any shard was recomputed. If there are over `most`, the last one spans the rest."""
         pieces = (piece for piece in self.pieces if any(row.recomputed for row in piece.rows))
         return merged(((piece.start, piece.end) for piece in pieces), most)
 
@@ -95,7 +95,7 @@ class Plan:
 
 
 def merged(ranges: Iterable[tuple[int, int]], most: int | None = None) -> list[tuple[int, int]]:
-    """The same positions as the fewest ranges, in order. Of more than `most`, the last given spans all the rest."""
+    """Sorts and merges ranges. If over `most` would remain, the last one is widened to span the rest."""
     result: list[tuple[int, int]] = []
     for start, end in sorted((start, end) for start, end in ranges if start < end):
         if result and (start <= result[-1][1] or len(result) == most):
@@ -106,7 +106,7 @@ def merged(ranges: Iterable[tuple[int, int]], most: int | None = None) -> list[t
 
 
 def reach(end: int, attempt: int, attempt_ends: Sequence[int]) -> int:
-    """Where a range stops being part of its request."""
+    """Cuts a range's `end` back to the end of its attempt. Later positions are not part of the request."""
     return min(end, attempt_ends[attempt]) if attempt < len(attempt_ends) else end
 
 

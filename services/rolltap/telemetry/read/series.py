@@ -1,4 +1,4 @@
-"""Reads a series: first a plan that proves it whole, then its payloads a page at a time."""
+"""Reads a series. A plan first proves that no position is missing, and the payloads then follow a page at a time."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -17,7 +17,7 @@ from rolltap.telemetry.tracking import sharing
 from rolltap.telemetry.tracking.arrivals import Arrivals, NotCapturedError
 from rolltap.v1.telemetry_pb2 import PositionRange, ReadRequest, ReadResponse, RequestRecord, Series
 
-# Stored rows in one plan.
+# The most stored rows in one plan.
 MAX_ROWS_PER_READ = 250_000
 # A range takes at most 22 bytes of the first reply.
 MAX_RECOMPUTED_RANGES = 100_000
@@ -34,7 +34,7 @@ class SeriesRead:
         self._start = request.start if request.HasField("start") else None
         self._end = request.end if request.HasField("end") else None
         self._wait_seconds = request.wait_seconds
-        self._request_ids = {request.request_id}  # those whose rows it needs
+        self._request_ids = {request.request_id}  # the requests whose rows this read needs
         self._record: RequestRecord | None = None
 
     async def replies(self, arrivals: Arrivals) -> AsyncIterator[ReadResponse]:
@@ -121,7 +121,7 @@ def no_record(request_id: str) -> RolltapError:
 
 
 def _as_stored(record: RequestRecord, key: SeriesKey) -> SeriesKey:
-    """The series that `key` spells, by the record's name for it."""
+    """Translates the hook's spelling in `key`, such as a TransformerLens name, to the name in the record."""
     site = hooks.resolve(key.hook, {series.hook for series in record.series})
     if site is None:
         return key

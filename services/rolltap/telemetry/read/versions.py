@@ -10,13 +10,13 @@ from rolltap.telemetry.tables.views import CANDIDATE_HOOKS
 from rolltap.v1.telemetry_pb2 import RequestRecord, WeightSpan
 
 UNKNOWN = ""
-# Of the spans in a read's first reply. A span takes up to _SPAN_BYTES beside its version.
+# The most bytes of spans in a read's first reply. A span takes up to _SPAN_BYTES plus its version's length.
 MAX_BYTES = MIB
 _SPAN_BYTES = 26
 
 
 async def spans(store: Store, plan: Plan, record: RequestRecord | None) -> list[WeightSpan]:
-    """Covers the plan's window. `record` is that of the request being read, if it has one."""
+    """Returns spans that cover the plan's window. `record` belongs to the request being read, if it has one."""
     records: dict[str, RequestRecord | None] = {record.request_id: record} if record else {}
     found: list[WeightSpan] = []
     for piece in plan.pieces:
@@ -34,12 +34,15 @@ async def spans(store: Store, plan: Plan, record: RequestRecord | None) -> list[
 
 
 def _implied(piece: Piece, record: RequestRecord | None) -> Iterator[tuple[str, int, int]]:
-    """A row has the version of the token that its pass sampled, and a prompt's row that of the first output token."""
+    """Infers a piece's versions from its owner's record.
+
+    A row has the version of the token that its pass sampled. A prompt's row has that of the first output token.
+    """
     sampled = [span for span in record.weight_versions if span.start < span.end] if record else []
     row, start = piece.rows[0], piece.start
     if record and sampled:
         ends, attempt = record.attempt_ends, row.key.attempt
-        # Such an attempt may have delivered no token, and then the record has nothing from its worker.
+        # An attempt that ended within the prompt may have delivered no token, so the record lacks its version.
         lost_early = attempt < len(ends) and ends[attempt] <= record.prompt_length
         if not lost_early and not (row.recomputed and len(sampled) > 1):
             first = record.prompt_length - (piece.series.hook not in CANDIDATE_HOOKS)

@@ -4,15 +4,15 @@ import re
 
 from clickhouse_connect.driver.client import Client
 
-# Of system.functions, in lower case and without a plural's s, as releases differ in those. A new category, and a
-# function that the server's users made, stay out. So do AI, Dictionary, Embedded Dictionary, Introspection,
-# Machine Learning, Natural Language Processing and Time Series, which read files, models, tables or the network.
+# The allowed categories of system.functions, in lower case and without a final s, since releases differ in both. New
+# categories and user-defined functions are refused. So are AI, Dictionary, Embedded Dictionary, Introspection, Machine
+# Learning, Natural Language Processing and Time Series, which read files, models, tables or the network.
 _CATEGORIES = {
     *("arithmetic", "array", "bit", "bitmap", "comparison", "conditional", "dates and time", "distance", "encoding"),
     *("hash", "json", "logical", "map", "mathematical", "null", "nullable", "random number", "rounding", "string"),
     *("string replacement", "string search", "string splitting", "tuple", "type conversion", "ulid", "url", "uuid"),
 }
-# The harmless ones of the categories Other and Internal, and syntax that parses as a function.
+# The harmless functions of the categories Other and Internal, and syntax that parses as a function.
 _NAMES = {
     *("bar", "byteSize", "countDigits", "finalizeAggregation", "formatReadableDecimalSize", "formatReadableQuantity"),
     *("formatReadableSize", "formatReadableTimeDelta", "identity", "ignore", "materialize", "throwIf", "toTypeName"),
@@ -20,7 +20,7 @@ _NAMES = {
     # Older servers give these no category.
     *("in", "notIn", "globalIn", "globalNotIn", "array", "tuple", "tupleElement", "arrayJoin", "CAST"),
 }
-# ClickHouse 25.8 gives no category to these, which later releases have in allowed ones.
+# ClickHouse 25.8 gives these functions no category. Later releases put them in allowed categories.
 _UNCATEGORIZED = re.compile(
     r"and|or|not|xor|(notI?L|i?l)ike|match|extract(All|URLParameter.*)?|position.*|count(Matches|Substrings).*"
     r"|to(U?Int|Float|Decimal|Date|Time|UnixTimestamp|UUID|String|FixedString|Bool|ISOWeek|JSON|LowCardinality).*"
@@ -28,7 +28,7 @@ _UNCATEGORIZED = re.compile(
     r"|multi(Search|Match|FuzzyMatch).*|ngram(Search|Distance).*|hasSubsequence.*|(en|de)codeURL.*"
     r"|map(Add|Subtract|Update|FromArrays|PopulateSeries)?|tuple.*|flattenTuple|dotProduct|sigmoid"
 )
-# In allowed categories, but they read the server's settings, or its files of words and models.
+# These are in allowed categories, but they read the server's settings, or its word lists and models.
 _DENIED = re.compile(
     r"serverTimezone|chdb|formatRow.*|detect.*|lemmatize|synonyms|naiveBayes.*|.*SubdomainCustom.*", re.IGNORECASE
 )
@@ -50,7 +50,7 @@ class Functions:
             if not alias_to and not _DENIED.fullmatch(name)
             if aggregate or category.lower().removesuffix("s") in _CATEGORIES or _is_known(name, category)
         }
-        # `version` is a column of ours, and the function takes no argument.
+        # `version` is allowed as a bare name: it is one of our columns, and that function takes no argument.
         refused = [row for row in rows if (row[1] or row[0]) not in allowed and row[0] != "version"]
         self._refused = {name for name, *_ in refused}
         self._refused_in_any_case = {name.lower() for name, _, _, any_case, _ in refused if any_case}
@@ -67,7 +67,7 @@ class Functions:
         return name in self._refused or name.lower() in self._refused_in_any_case
 
     def _is_combined(self, name: str) -> bool:
-        """Whether it is an aggregate with suffixes, such as sumIf."""
+        """Whether `name` is an allowed aggregate with combinator suffixes, such as sumIf."""
         while found := _COMBINATOR.fullmatch(name):
             name = found[1]
             if name.lower() in self._aggregates:

@@ -1,7 +1,8 @@
-"""Lets through one SELECT that reaches only our tables, judged by ClickHouse's own parse of it.
+"""Accepts a query only if it is one SELECT on rolltap's tables, judged by ClickHouse's own parse of it.
 
-EXPLAIN AST prints a node a line, and quoted names as they are. A name can so add lines, but cannot take any away.
-Hence each rule is about one line, or a line and the next, and holds however the others are read.
+EXPLAIN AST prints one node on each line, and does not escape quoted names. A name with a line break can therefore add
+lines, but cannot hide any. So each rule looks at one line, or at two adjacent lines, and holds whatever the other lines
+contain.
 """
 
 import re
@@ -29,7 +30,7 @@ _NODES = {
     *("ColumnsListMatcher", "ColumnsTransformerList", "ColumnsExceptTransformer", "ColumnsReplaceTransformer"),
     "ColumnsReplaceTransformer::Replacement",
 }
-# APPLY's function is not in the printed tree.
+# The names of refused clauses, for errors. APPLY is refused because the printed tree omits its function.
 _CLAUSES = {"Set": "SETTINGS", "ColumnsApplyTransformer": "APPLY"}
 _LINE = re.compile(r" *(?P<kind>\S*) ?(?P<name>.*?)(?: \(alias .*| \(children \d+\))?", re.DOTALL)
 _PLAIN_NAME = re.compile(r"\w+", re.ASCII)
@@ -53,7 +54,7 @@ class _Scope:
 
 def checked(client: Client, functions: Functions, query: str, parameters: Mapping[str, Any]) -> str:
     """Returns the text to run in place of `query`: ClickHouse's own spelling of it, which is what was checked."""
-    # The query is only a value here. The embedded engine would run whatever follows a semicolon.
+    # The query is passed as a parameter, because the embedded engine would run whatever follows a semicolon.
     text: str = client.query("SELECT formatQuery({query:String})", {"query": query}).result_rows[0][0]
     _check_binding(text, parameters)
     try:
@@ -90,7 +91,7 @@ def _check_node(kind: str, name: str, scope: _Scope, functions: Functions) -> No
 
 
 def _check_binding(text: str, parameters: Mapping[str, Any]) -> None:
-    """Where it sees no placeholder, the driver would paste the values into the text with `%`."""
+    """Refuses a parameter that has no placeholder, because the driver would then paste values in with `%`."""
     for name in parameters:
         if not _PLAIN_NAME.fullmatch(name):
             raise invalid("parameters", f"{name!r} is not a name of letters, digits and _")

@@ -21,11 +21,11 @@ from rolltap.telemetry.sql import guard, results
 from rolltap.telemetry.sql.allowed_functions import Functions
 from rolltap.v1.query_pb2 import QueryRequest, QueryResponse, QueryRow
 
-# Half of what a server takes, as ClickHouse's spelling of a query is longer.
+# This is half of what a server accepts, because ClickHouse's own spelling of a query is longer.
 MAX_QUERY_BYTES = 128 * 1024
 MAX_PARAMETER_BYTES = MIB
 
-# By ClickHouse's code: TIMEOUT_EXCEEDED, TOO_SLOW, MEMORY_LIMIT_EXCEEDED and TOO_MANY_ROWS_OR_BYTES.
+# The limit that each code reports: TIMEOUT_EXCEEDED, TOO_SLOW, MEMORY_LIMIT_EXCEEDED and TOO_MANY_ROWS_OR_BYTES.
 _LIMITS = {159: "seconds", 160: "seconds", 241: "memory_mb", 396: "result_mb"}
 # Codes that are not the query's fault: logins, the network, replicas, the disk and a busy server.
 _OUTAGES = {32, 192, 193, 194, 202, 209, 210, 242, 243, 279, 286, 289, 497, 516, 999}
@@ -48,13 +48,13 @@ class Queries:
             # A stored row may be a MiB, and several times that when decoded.
             "max_block_size": 32,
             "distributed_product_mode": "global",
-            # The views take a request without a record for one with empty arrays.
+            # The views expect an outer join to give empty arrays, not NULL, for a request without a record.
             "join_use_nulls": 0,
-            # An error then comes in place of the result, never in the middle of it.
+            # A server then sends an error in place of the result, never in the middle of it.
             "wait_end_of_query": 1,
             # DESCRIBE would otherwise spread a tuple's type over several lines.
             "print_pretty_type_names": 0,
-            # Last, as it forbids any further change.
+            # This comes last, because it forbids any further change of settings.
             "readonly": 1,
         }
 
@@ -72,7 +72,7 @@ class Queries:
             for reply in await asyncio.shield(work):
                 yield reply
         finally:
-            # A query whose caller has left runs on, and keeps its place until it ends.
+            # A query whose caller has left keeps running, and counts toward --max-queries until it ends.
             if work.done():
                 self._release(work)
             else:
@@ -81,12 +81,13 @@ class Queries:
     def _release(self, work: "asyncio.Future[list[QueryResponse]]") -> None:
         self._running -= 1
         if not work.cancelled():
-            work.exception()  # or else asyncio logs it
+            work.exception()  # marks the exception as retrieved, so that asyncio does not log it
 
     def _run(self, request: QueryRequest) -> list[QueryResponse]:
         parameters = {name: from_value(value) for name, value in request.parameters.items()}
         try:
-            # The result's limits would count the lines of the parse, and a read-only connection cannot change them.
+            # The guard has a connection without the result's limits, which would count the lines of the parse. A
+            # read-only connection cannot change its limits later.
             with self._reader() as client:
                 self._functions = self._functions or Functions(client)
                 text = guard.checked(client, self._functions, request.query, parameters)

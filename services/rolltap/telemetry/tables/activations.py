@@ -29,9 +29,10 @@ _LAYER_TO_KEY_START = struct.Struct("<iqqIIIBqI?Bq")
 def encode(
     batch: ActivationBatch, path: str, data: Mapping[int, memoryview], skipped: Container[str] = ()
 ) -> Iterator[bytes | memoryview]:
-    """Yields the batch's rows as RowBinary, in pieces. `data` has, by their index, what tensors came without.
+    """Checks the batch and yields its rows as RowBinary, in pieces.
 
-    The rows of the request ids in `skipped` are left out.
+    `data` holds, by tensor index, the bytes that parsing took out of large tensors. The rows of the request ids in
+    `skipped` are left out.
     """
     field_checks.check_model(batch.model, f"{path}.model")
     shard_count = _shard_count(batch, path)
@@ -60,7 +61,7 @@ def encode(
             keys = tensor.attention, segment.key_start if tensor.attention else 0
             for start, values in cut(segment, array[offset : offset + segment.end - segment.start], MAX_ROW_BYTES):
                 payload = values.ravel().view(np.uint8).data
-                # The tensor's own has been checked, and is most often that of its only row.
+                # The tensor's checksum has been verified, and can be reused if the whole tensor becomes one row.
                 reusable = tensor.HasField("checksum") and not tensor.attention and values.shape == array.shape
                 checksum = tensor.checksum if reusable else crc32(payload)
                 place = layer, start, start + len(values), segment.attempt, *shard, time
@@ -105,7 +106,7 @@ def _shard_count(batch: ActivationBatch, path: str) -> int:
 def _checked_rows(
     batch: ActivationBatch, tensor: HookTensor, data: memoryview | None, path: str
 ) -> tuple[Array, list[int]]:
-    """The tensor with one axis of rows, and where each segment's begin."""
+    """Returns the tensor with any padded batch flattened to one axis of rows, and each segment's first row."""
     field_checks.check_name(tensor.hook, f"{path}.hook")
     field_checks.check_layer(tensor.layer, f"{path}.layer")
     array = from_tensor(tensor.tensor, f"{path}.tensor", data)

@@ -13,11 +13,11 @@ _HEAD_AXIS = 1
 
 
 def check(tensor: HookTensor, rows: Array, segments: Sequence[Segment], path: str) -> None:
-    """`rows` is the tensor with one axis of rows."""
+    """Checks an attention tensor. `rows` is its data, with any padded batch flattened to one axis of rows."""
     field, shape = f"{path}.tensor.shape", list(tensor.tensor.shape)
     if rows.ndim != 3:
         raise invalid(field, f"is {shape}, but a row of attention must be [heads, keys]")
-    if not rows.shape[_HEAD_AXIS]:  # no data at all would be cut into any number of stored rows
+    if not rows.shape[_HEAD_AXIS]:  # a tensor without data could otherwise expand to any number of stored rows
         raise invalid(field, f"is {shape}, but attention must have at least one head")
     if rows.dtype.kind == "i":
         raise invalid(f"{path}.tensor.dtype", f"attention must be floating-point, not {rows.dtype}")
@@ -42,9 +42,9 @@ def cut(segment: Segment, rows: Array, max_bytes: int) -> Iterator[tuple[int, Ar
 
 
 def causal(block: Array, kind: int) -> Array:
-    """Hides each query's later keys, in a block whose queries and keys end at the same position.
+    """Masks each query's later keys, in a block whose queries and keys end at the same position.
 
-    Only some later keys are stored, so a read would otherwise depend on where its rows were cut.
+    A stored row holds the later keys only up to its own end, so without the mask a read would depend on the cuts.
     """
     queries, _, keys = block.shape
     visible = np.tri(queries, keys, keys - queries, dtype=bool)
@@ -52,7 +52,7 @@ def causal(block: Array, kind: int) -> Array:
 
 
 def widen(block: Array, kind: int, width: int, max_bytes: int) -> Iterator[Array]:
-    """Extends the key axis to `width`, a few queries at a time: early queries are stored far narrower than that."""
+    """Pads the key axis to `width`. It yields a few queries at a time, since padding can multiply the size."""
     _, heads, keys = block.shape
     step = max(1, max_bytes // max(1, heads * width * block.itemsize))
     for at in range(0, len(block), step):

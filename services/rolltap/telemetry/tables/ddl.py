@@ -1,4 +1,4 @@
-"""Where the tables are: on one engine, or sharded and replicated over a cluster."""
+"""Builds the statements that create tables and views, on one engine or sharded and replicated over a cluster."""
 
 import re
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ _DURABLE = "fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_
 
 @dataclass(frozen=True)
 class Layout:
-    """The names go into SQL as they are."""
+    """Where the tables are. `database` and `cluster` go into SQL unescaped, so the caller must check them."""
 
     database: str = "rolltap"
     cluster: str | None = None
-    # For every table, beside its own.
+    # Settings that every table gets in addition to its own.
     settings: tuple[str, ...] = ()
 
     @property
@@ -21,17 +21,17 @@ class Layout:
         return f" ON CLUSTER '{self.cluster}'" if self.cluster else ""
 
     def stored(self, table: str) -> str:
-        """How a statement that creates or changes it names the table that holds the rows."""
+        """The name, for DDL, of the table that holds the rows. On a cluster that is each node's local table."""
         return f"`{self.database}`.{table}{'_local' if self.cluster else ''}{self.on_cluster}"
 
     def distributed(self, table: str) -> str:
-        """Likewise, the table that spans a cluster's shards."""
+        """The name, for DDL, of the table that spans a cluster's shards."""
         return f"`{self.database}`.{table}{self.on_cluster}"
 
 
 @dataclass(frozen=True)
 class Table:
-    """Creates a ReplacingMergeTree. Of rows with one key, it keeps the last of those with the highest `version`."""
+    """Creates a ReplacingMergeTree. Among rows with equal keys it keeps the highest `version`, and then the latest."""
 
     name: str
     columns: str
@@ -39,7 +39,7 @@ class Table:
     partition_by: str = "tuple()"
     version: str | None = None
     settings: str = "index_granularity = 1024"
-    # Rows replace each other only within a shard, so this is a part of the key.
+    # This column must be part of the key, because rows replace each other only within a shard.
     shard_by: str = "request_id"
 
     def statements(self, layout: Layout) -> list[str]:
@@ -49,7 +49,7 @@ class Table:
             engine = f"Replicated{engine}"
             path = f"/clickhouse/tables/{layout.cluster}/{{shard}}/{layout.database}/{self.name}"
             arguments = [f"'{path}'", "'{replica}'", *arguments]
-            # Newer servers overrule `insert_deduplicate`, and this holds on all.
+            # Newer servers ignore `insert_deduplicate`. This setting turns deduplication off on every version.
             settings += ", replicated_deduplication_window = 0"
         stored = (
             f"CREATE TABLE IF NOT EXISTS {layout.stored(self.name)} ({self.columns}) "

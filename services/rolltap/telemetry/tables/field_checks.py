@@ -1,4 +1,4 @@
-"""Checks that batches, records and reads have in common. Each names its field."""
+"""The field checks that batches, records and reads share. Each refusal names its field."""
 
 from google.protobuf.message import Message
 
@@ -6,7 +6,7 @@ from rolltap._wire.errors import invalid
 from rolltap._wire.ids import MAX_NAME_BYTES, is_storable_name, is_storable_time
 from rolltap.v1.telemetry_pb2 import Link, RequestRecord, Segment
 
-MAX_MODEL_BYTES = 4096  # it may be a path
+MAX_MODEL_BYTES = 4096  # a model's name may be a path
 
 
 def check_name(name: str, field: str) -> None:
@@ -38,7 +38,7 @@ def check_request(message: Segment | RequestRecord | Link, path: str) -> None:
 
 
 def check_time(message: Message, field: str) -> None:
-    """`field` is the path of one of the message's own timestamps."""
+    """Checks a required timestamp of `message`. `field` is its full path, whose last part is its name."""
     name = field.rpartition(".")[2]
     if not message.HasField(name):
         raise invalid(field, "is required")

@@ -113,7 +113,7 @@ def series_of(record: RequestRecord, hook: str, layer: int) -> Series | None:
 
 
 def extends(record: RequestRecord, stored_header: RequestRecord, stored_token_ids: list[int]) -> bool:
-    """Whether `record` is the stored one again, with at most some series added."""
+    """Whether `record` equals the stored record, apart from series that it adds."""
     header, _ = split_header(record)
     header.ClearField("series")
     header.series.extend(stored_header.series)
@@ -141,7 +141,7 @@ def sources(request_id: str, series: Series, start: int, end: int) -> Iterator[t
 
 
 def split_header(record: RequestRecord) -> tuple[RequestRecord, Sampling]:
-    """The record without its tensors' data, which is what reads use, and a long `logit_bias` that was taken out too."""
+    """Returns the header, which is the record without its tensors' data, and any long `logit_bias` taken from it."""
     header, bias = RequestRecord(), Sampling()
     header.CopyFrom(record)
     header.token_ids.ClearField("data")

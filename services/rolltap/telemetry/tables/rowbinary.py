@@ -7,7 +7,7 @@ from typing import TypeAlias
 from rolltap._wire.codec.fields import read_varint, varint
 from rolltap._wire.tensors import Array
 
-# Rows, in buffers that are yet to be joined.
+# Encoded rows, as buffers that have not been joined yet.
 Pieces: TypeAlias = Sequence[bytes | memoryview]
 
 
@@ -30,7 +30,7 @@ def vector(values: Array) -> bytes:
 
 
 def split(data: bytes, item_sizes: Sequence[int]) -> list[bytes]:
-    """The contents of one row of Strings (item size 1) and Arrays of numbers."""
+    """Splits one row into the bytes of each column. Each column is a String (item size 1) or an Array of numbers."""
     columns, at = [], 0
     for item_size in item_sizes:
         try:

@@ -8,8 +8,8 @@ NO_LAYER = -1
 
 # By default the parts that a merge replaced may stay for minutes, at several times the size of what was written.
 _TIDY = "cleanup_delay_period = 5, max_cleanup_delay_period = 10, cleanup_delay_period_random_add = 1"
-# Writing the payloads is most of the work. A compact part has 7 files to sync where a wide one has 67, and merging more
-# parts at a time rewrites each payload less often.
+# These settings cut the cost of writing payloads, which is most of the work. A compact part has 7 files to sync where a
+# wide part has 67, and merging more parts at a time rewrites each payload less often.
 _BULKY = "min_bytes_for_wide_part = 134217728, merge_selector_base = 16, min_parts_to_merge_at_once = 32"
 _BY_DATE = "toDate(request_time)"
 
@@ -102,7 +102,7 @@ _DELETIONS = Table(
     version="attempts",
 )
 
-# Finds requests by their id, session or call before they have a record. See names.py.
+# Finds requests by their id, session or call before they have a record. See tracking/names.py.
 _NAMES = Table(
     "request_names",
     """
@@ -144,8 +144,9 @@ _VERSION_2: tuple[Step, ...] = (
     *VERSION_2_VIEWS,
 )
 
-# Entry n takes the schema from version n to n + 1. Append, and never edit one that has shipped. Steps only add, and are
-# safe to run twice and late: the service may be killed before it notes the new version, and its replicas take no lock.
+# Entry n takes the schema from version n to n + 1. Append entries, and never edit one that has shipped. Steps must only
+# add, and be safe to run twice or late: the service may be killed before it records the new version, and its replicas
+# take no lock.
 MIGRATIONS: tuple[tuple[Step, ...], ...] = (
     (_ACTIVATIONS, _REQUESTS, _DROPS, _DELETIONS, *VIEWS),
     _VERSION_2,

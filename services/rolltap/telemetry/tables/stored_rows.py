@@ -22,7 +22,7 @@ class SeriesKey(NamedTuple):
 
 
 class RowKey(NamedTuple):
-    """Names a row within its series."""
+    """Identifies a stored row within its series."""
 
     start: int
     end: int

@@ -1,15 +1,16 @@
-"""The views, which docs/reference/sql.md describes. They choose rows as plan.py does, so SQL and reads agree.
+"""The views, which docs/sql.md describes. They choose rows as read/row_selection.py does, so SQL and reads agree.
 
-A filter reaches the tables' keys through GROUP BY and equi-joins, so they use nothing else. A lambda gets a copy of
-what it captures for each element, so none captures a payload or an array of positions.
+The views use only GROUP BY and equi-joins, because ClickHouse pushes a filter down to the tables' keys through those.
+No lambda captures a payload or an array of positions, because ClickHouse copies the capture for each element.
 """
 
 from rolltap.telemetry.tables.ddl import View
 
-# A row of these holds its own token's candidates. A row of any other series is from the pass that chose the next token.
+# In these series, a position's row holds the candidates for that position's token. In any other series, the row comes
+# from the pass that chose the next token.
 CANDIDATE_HOOKS = ("top_token_ids", "top_logprobs")
 
-# Of the bits `h`. ClickHouse has no Float16. Every step is exact in Float64.
+# Decodes a float16 from its bits `h`, because ClickHouse has no Float16. Every step is exact in Float64.
 _EXPONENT, _FRACTION = "bitAnd(bitShiftRight(h, 10), 31)", "toUInt64(bitAnd(h, 1023))"
 _FLOAT16 = f"""if(h < 32768, 1, -1) * multiIf(
     {_EXPONENT} = 31, if({_FRACTION} = 0, inf, nan),
@@ -18,7 +19,7 @@ _FLOAT16 = f"""if(h < 32768, 1, -1) * multiIf(
 
 
 def _read(dtype: str, element: str) -> str:
-    """Empty for a row of another dtype."""
+    """SQL that reads a payload of this dtype as an array. The array is empty for a row of another dtype."""
     return f"reinterpret(if(dtype = '{dtype}', payload, ''), 'Array({element})')"
 
 
@@ -30,7 +31,7 @@ _DECODED = ",\n".join(
     ]
 )
 
-# For each stored row that has any, which of its positions count: `mask` has a 1 for each, from `token_start`.
+# Lists the stored rows that a read would use. `mask` has a 1 for each position used, counting from `token_start`.
 _CHOSEN_ROWS = View(
     "chosen_rows",
     """
@@ -66,7 +67,7 @@ _CHOSEN_ROWS = View(
     """,
 )
 
-# A row's weight version, as versions.py gives it: the stored one, or else the one that the record implies.
+# A row's weight version, as in read/versions.py: the stored version, or else the one that the record implies.
 _ROW_VERSION = """, nullIf(multiIf(
         stated != '', stated, doubtful, '', arrayFirst(s -> position < first_pass + s.3, spans).1
     ), '') AS weight_version"""
@@ -103,8 +104,8 @@ def _value_views(*, versioned: bool) -> tuple[View, ...]:
     ) ARRAY JOIN positions AS position, arrayResize(split, length(positions)) AS vector, counts AS counted
     WHERE counted = 1
     """
-    # Whole rows pass by the GROUP BY, which would hold them all in memory. A shard is `runs` runs of values, one for
-    # each index of the axes before its own, and the shards' runs interleave.
+    # Unsharded rows skip the GROUP BY, which would hold them all in memory. A shard consists of runs of values, one run
+    # for each index of the axes before the shard axis. Joining the shards interleaves their runs.
     vectors = f"""
     SELECT request_id, hook, layer, position, model, request_time, dtype, shape, vector{version}
     FROM {{shard_vectors}} WHERE shard_count = 1
@@ -176,9 +177,9 @@ _TOKENS_2 = View(
     replaces=True,
 )
 
-# Resolves pointers as sharing.py does. A series' own rows are its last pointer, and for each position the first wins.
-# `steps` are the session's links as (start, request, previous), latest first, and `walk` passes over them once: it ends
-# as (the first request on the pointer's path, a 1 for each step on that path).
+# Resolves pointers as tracking/sharing.py does. A series' own rows count as its last pointer, and for each position the
+# first pointer wins. `steps` are the session's links as (start, request, previous), latest first. `walk` passes over
+# them once, and ends as (the first request on the pointer's path, a 1 for each step on that path).
 _ROW_SOURCES = View(
     "row_sources",
     """
@@ -217,7 +218,7 @@ _ROW_SOURCES = View(
 
 
 def _per_request(view: str, columns: str) -> View:
-    """`view`, with each request's shared rows under its own id too."""
+    """Makes a copy of `view` in which each request also has the rows that it shares, under its own id."""
     select = f"""
     SELECT request_id, hook, layer, position, model, request_time, session_id, stored_under, {columns}
     FROM (SELECT stored.request_id AS stored_under, hook, layer, position, {columns} FROM {{{view}}} AS stored) AS held

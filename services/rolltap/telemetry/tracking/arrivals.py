@@ -10,7 +10,7 @@ from rolltap._wire.errors import NotFoundError, RolltapError, error
 
 T = TypeVar("T")
 
-# Seconds between looks. Commits by another process on the same database are not announced here.
+# Seconds between polls. A read must poll, because commits by other replicas of the service are not announced here.
 POLL_INTERVAL = 1.0
 
 
@@ -20,7 +20,7 @@ class Arrivals:
         self._stopping = False
 
     def stop(self) -> None:
-        """Ends every wait, since no more writes will come here."""
+        """Ends every wait with STOPPING, because this service will commit no more writes."""
         self._stopping = True
         for arrived in self._waiting:
             arrived.set()
@@ -31,7 +31,10 @@ class Arrivals:
                 arrived.set()
 
     async def wait_for(self, look: Callable[[], Awaitable[T]], request_ids: Set[str], seconds: float) -> T:
-        """Calls `look` until it stops raising NotFoundError, or time is up. It may add to `request_ids`."""
+        """Calls `look` until it stops raising NotFoundError, or time is up.
+
+        A commit to any of `request_ids` triggers the next call at once. `look` may add ids to that set.
+        """
         deadline = time.monotonic() + seconds
         arrived = asyncio.Event()
         self._waiting[arrived] = request_ids

@@ -1,4 +1,8 @@
-"""The table `request_names`, which finds requests that have no record yet, and what a write must know of them."""
+"""The table `request_names`, and the lookup that a write makes before it is stored.
+
+The table finds a request by its id, session or call, even if the request has no record yet. A try is one of the
+attempts that a client makes at a call with one idempotency key. See Origin in telemetry.proto.
+"""
 
 import struct
 import time
@@ -17,18 +21,18 @@ COLUMNS = ("kind", "name", "request_id", "request_time", "call_time")
 
 
 class Kind(StrEnum):
-    """What a row's `name` is."""
+    """What kind of name a row holds."""
 
     REQUEST = "request"  # an id that a producer chose, which is bound to `request_time`
     SESSION = "session"  # the request's session
-    CALL = "call"  # the request's call, of which it belongs to the try at `call_time`
-    # These two name no request.
+    CALL = "call"  # the request's call; `call_time` says which try of that call
+    # Rows of the next two kinds have no request id.
     STORED_TURN = "stored turn"  # a call whose session has stored the try at `call_time`
     DELETED_SESSION = "deleted session"  # a session that was deleted at `call_time`
 
 
 class Claim(NamedTuple):
-    """A request that a write has something of. Times are in nanoseconds."""
+    """A request that a write has rows, a record, a drop or a link for. Times are in nanoseconds."""
 
     request_id: str  # empty for an item of WriteRequest.stored_turns
     request_time: int
@@ -43,14 +47,15 @@ class Claim(NamedTuple):
 
 @dataclass
 class KnownNames:
-    """What the store has under some claims' names. Times are in nanoseconds."""
+    """What the store knows about the ids, sessions and calls of some claims. Times are in nanoseconds."""
 
     request_times: dict[str, int] = field(default_factory=dict)
     recorded: set[str] = field(default_factory=set)
-    deleted: dict[str, int] = field(default_factory=dict)  # when, by request id
+    deleted: dict[str, int] = field(default_factory=dict)  # the time of the deletion, by request id
     deleted_sessions: dict[str, int] = field(default_factory=dict)
-    tries: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # by call
-    stored_turns: dict[str, int] = field(default_factory=dict)  # the try, by call
+    # The times of each call's tries, by call id.
+    tries: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    stored_turns: dict[str, int] = field(default_factory=dict)  # the time of the stored try, by call id
 
 
 def encode(claim: Claim) -> bytes:
@@ -68,7 +73,10 @@ async def note_deleted_session(store: Store, session_id: str) -> None:
 
 
 async def look_up(store: Store, claims: Iterable[Claim], *, uses: bool = True) -> KnownNames:
-    """Takes one query for several hundred claims. Without `uses` it is quicker, and leaves out times and records."""
+    """Looks the claims up, with one query for several hundred of them.
+
+    With `uses=False` it is quicker, but leaves `request_times` and `recorded` incomplete.
+    """
     known = KnownNames()
     texts = ((claim, literal(claim.request_id), literal(claim.session_id), literal(claim.call_id)) for claim in claims)
     for page in pages(texts, lambda each: 3 * len(each[1]) + len(each[2]) + len(each[3])):
@@ -82,7 +90,7 @@ async def look_up(store: Store, claims: Iterable[Claim], *, uses: bool = True) -
 
 
 async def of_other_tries(store: Store, call_id: str, kept: int, *, later_too: bool) -> set[str]:
-    """The request ids of a call's tries before the one at `kept`."""
+    """The request ids of a call's tries before the try at time `kept`, and with `later_too` also after it."""
     other = f"{nanoseconds('call_time')} {'!=' if later_too else '<'} {kept}"
     query = f"SELECT request_id FROM {TABLE} WHERE kind = '{Kind.CALL}' AND name = {literal(call_id)} AND {other}"
     return {request_id for (request_id,) in await store.select(query)}

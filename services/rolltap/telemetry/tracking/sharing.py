@@ -1,4 +1,8 @@
-"""Follows pointers and links to the requests that hold shared rows."""
+"""Follows pointers and links to the requests that hold shared rows.
+
+A pointer (SharedRows) says that a range of a record's series is stored under another request, its owner. A link says
+that a request's rows before some position are stored under the previous request of its session.
+"""
 
 import time
 from collections import defaultdict
@@ -11,12 +15,12 @@ from rolltap.telemetry.tables import requests
 from rolltap.telemetry.tracking import names
 from rolltap.v1.telemetry_pb2 import CheckSharingRequest, RequestRecord, Series
 
-# Seconds after its start for which a request without a record is taken to be on its way, once it has ended.
+# For this many seconds after an ended request began, its missing record is assumed to be on its way.
 _ARRIVAL_SECONDS = 3600
-# Likewise while it may still run.
+# For this many seconds after it began, a request without a record is assumed to be running.
 _RUNNING_SECONDS = 86_400
 
-# Every pointer to shared rows, cut to its series.
+# A subquery with a row for every pointer, whose range is cut to the bounds of its series.
 POINTERS = """
 (SELECT request_time, session_id, pointer.request_id AS owner, one.hook AS hook, one.layers AS layers,
         greatest(pointer.start, one.start) AS low, least(pointer.end, one.end) AS high
@@ -24,14 +28,14 @@ POINTERS = """
 """
 _LINKS_QUERY = "SELECT request_id, start, previous_request_id FROM links FINAL WHERE session_id = {session_id:String}"
 
-# One session's, by request id: the link's start, and the previous request.
+# One session's links. Each request id maps to the link's start and the previous request's id.
 Links: TypeAlias = Mapping[str, tuple[int, str]]
 # Positions [start, end) are stored under a request id.
 Source: TypeAlias = tuple[str, int, int]
 
 
 class Reach(NamedTuple):
-    """Rows that another request needs. No `hooks` means every series."""
+    """A range of stored rows that another request needs. Empty `hooks` means every series."""
 
     hooks: tuple[str, ...]
     layers: tuple[int, ...]
@@ -55,7 +59,10 @@ def sources(request_id: str, series: Series, start: int, end: int, links: Links)
 
 
 async def reached(store: Store, owners: Set[str]) -> dict[str, set[Reach]]:
-    """Those of `owners` that a record or a running request points to or passes through, and the rows that it needs."""
+    """For each of `owners` that a record or a running request depends on, the rows that are needed.
+
+    A request depends on the owners that it points to, and on those that its links pass through.
+    """
     found: dict[str, set[Reach]] = defaultdict(set)
     for page in id_lists(owners):
         linked = f"SELECT DISTINCT session_id FROM links WHERE previous_request_id IN ({page}) AND session_id != ''"
@@ -75,7 +82,7 @@ async def reached(store: Store, owners: Set[str]) -> dict[str, set[Reach]]:
 
 
 async def with_followers(store: Store, request_ids: Set[str]) -> set[str]:
-    """Those that the link of a request which is not deleted leads to. It is far quicker than `reached`."""
+    """The requests among `request_ids` that an undeleted request links to. This is far quicker than `reached`."""
     found: set[str] = set()
     for page in id_lists(request_ids):
         query = f"""
@@ -96,7 +103,7 @@ async def is_shareable(store: Store, request: CheckSharingRequest) -> bool:
 
 
 def _follow(source: Source, links: Links) -> Iterator[Source]:
-    """Each request on a pointer's path, latest first. One that the path only passes through has an empty range."""
+    """Yields each request on a pointer's path, latest first. A request that holds no needed row has an empty range."""
     owner, start, end = source
     above = None  # the starts must fall, so links that form a loop end the path
     while (link := links.get(owner)) and link[0] > start and (above is None or link[0] < above):
@@ -106,7 +113,7 @@ def _follow(source: Source, links: Links) -> Iterator[Source]:
 
 
 def _spread(pointers: Iterable[tuple[str, Reach]], links: Links) -> set[tuple[str, Reach]]:
-    """Follows a session's pointers. Their paths merge, so each ends where it meets one that has been followed."""
+    """Follows all of a session's pointers. Their paths merge, so a walk stops where it meets an earlier walk."""
     seen: set[tuple[str, Reach]] = set()
     for tip, whole in pointers:
         for owner, _, end in _follow((tip, whole.start, whole.end), links):

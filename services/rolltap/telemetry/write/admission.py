@@ -1,8 +1,8 @@
-"""Decides what a write may store, so that all that is acknowledged can be read, and nothing deleted comes back.
+"""Decides what a write may store, so that every acknowledged row can be read and no deleted request comes back.
 
-A commit looks its requests up twice, with one query each time: before it inserts, and afterwards for a deletion that
-came in between. Both come from the store, so replicas of the service agree. Whatever takes long, such as erasing, is
-done by the write that needs it, outside the commit.
+A commit looks its requests up twice, with one query each time: before it inserts (`admit`), and afterwards (`confirm`)
+to catch a deletion that came in between. Both lookups ask the store, so replicas of the service agree. Slow work, such
+as erasing rows, is done outside the commit by the write that needs it (`settle`).
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from rolltap.telemetry.tracking.names import Claim, KnownNames
 from rolltap.telemetry.write import deletion
 from rolltap.v1.telemetry_pb2 import Origin, RequestRecord, Segment, WriteRequest
 
-# A time further ahead of the service's clock cannot show that a request began after a deletion.
+# A request time that is further than this ahead of the service's clock does not count as "after a deletion".
 _MAX_AHEAD_NANOSECONDS = 60 * 10**9
 
 # By request id, a stored record's header and token ids.
@@ -34,8 +34,9 @@ class PendingWrite:
     """One call of Write, and what has been decided about it."""
 
     request: WriteRequest
-    claims: dict[Claim, str]  # with the path of the first item that makes each
-    # Deleted requests, whose records are left out. So are their rows, unless other requests may share them.
+    claims: dict[Claim, str]  # each with the field path of the first item that makes the claim, for errors
+    # The records of `deleted` requests are not stored. `discarded` is the subset whose rows are not stored either,
+    # because no other request may share them.
     deleted: set[str] = field(default_factory=set)
     discarded: set[str] = field(default_factory=set)
 
@@ -58,11 +59,11 @@ class PendingWrite:
 class Admission:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._admitting = asyncio.Lock()  # or two commits could each give one id to a request of their own
-        self._settling = asyncio.Lock()  # or every write of a repeated call would erase the same rows
+        self._admitting = asyncio.Lock()  # without it, two commits could each bind one id to a different request
+        self._settling = asyncio.Lock()  # without it, every write of a repeated call would erase the same rows
 
     async def admit(self, group: Sequence[PendingWrite]) -> list[bool | RolltapError]:
-        """For each: True if it may be inserted now, False if it must `settle` first, or its refusal."""
+        """Returns for each write True if it may be inserted now, False if it must `settle` first, or its refusal."""
         async with self._admitting:
             known = await names.look_up(self._store, {claim for each in group for claim in each.live_claims})
             finished = await self._records(known)
@@ -76,13 +77,13 @@ class Admission:
             return verdicts
 
     async def confirm(self, group: Sequence[PendingWrite]) -> list[bool]:
-        """For each that has been inserted, False if it must `settle` before it is acknowledged."""
+        """Returns for each inserted write True if it may be acknowledged, or False if it must `settle` first."""
         claims = {claim for each in group for claim in each.live_claims}
         known = await names.look_up(self._store, claims, uses=False)
         return [_is_settled(pending, known) and pending.deleted == pending.discarded for pending in group]
 
     async def settle(self, pending: PendingWrite, *, inserted: bool) -> None:
-        """Does the deletions that a write calls for. Raises if the write has to be refused."""
+        """Carries out the deletions that a write implies, and notes what it must leave out. Raises to refuse it."""
         async with self._settling:
             store, claims = self._store, pending.live_claims
             known = await names.look_up(store, claims)
@@ -159,7 +160,7 @@ def _is_settled(pending: PendingWrite, known: KnownNames) -> bool:
 
 
 def _is_deleted(claim: Claim, known: KnownNames) -> bool:
-    """Whether the claim is that of a deleted request, and not of a new one with its id or in its session."""
+    """Whether the claim belongs to a deleted request, as opposed to a new request with the same id or session."""
 
     def is_after(moment: int) -> bool:
         return moment < claim.began <= time.time_ns() + _MAX_AHEAD_NANOSECONDS
@@ -199,7 +200,7 @@ def _repeated_calls(claims: Sequence[Claim], known: KnownNames) -> dict[str, tup
 
 
 def _register(claim: Claim, known: KnownNames) -> bytes:
-    """The claim's rows in `request_names`. Later writes of the same commit see them in `known`."""
+    """Returns the claim's rows for `request_names`, and updates `known` for the later writes of the same commit."""
     if claim.call_time is None:
         is_new = claim.request_id not in known.request_times
         known.request_times[claim.request_id] = claim.request_time
@@ -209,7 +210,10 @@ def _register(claim: Claim, known: KnownNames) -> bytes:
 
 
 def _misfit(pending: PendingWrite, known: KnownNames, finished: _Finished) -> RolltapError | None:
-    """Why a read could not return the write. Items with an Origin pass, as a worker may run past its rollout's end."""
+    """The refusal for a write that no read could return, or None if it fits what is stored.
+
+    Rows with an Origin may lie outside their record, because a worker can run past the end of its rollout.
+    """
     for claim in pending.claims:
         if claim.call_time is None and known.request_times.get(claim.request_id) not in (None, claim.request_time):
             return _refusal(pending, claim, "is stored under another request_time; delete it, or choose another id")

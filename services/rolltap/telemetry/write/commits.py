@@ -1,4 +1,4 @@
-"""Group commit: the calls that arrive during one commit share the next."""
+"""Group commit: the Write calls that arrive during one commit are stored together by the next."""
 
 import asyncio
 import time
@@ -24,13 +24,13 @@ from rolltap.v1.telemetry_pb2 import Link, RequestRecord, Segment
 
 Item = TypeVar("Item", Segment, RequestRecord, Link)
 
-# An insert has a fixed cost, which is small beside this many bytes.
+# A commit takes calls until it has this many bytes. At this size, an insert's fixed cost is negligible.
 GROUP_BYTES = 32 * MIB
-# A large call is seldom alone, so its group waits this long for the next.
+# After a write of 2 MiB or more, wait up to 30 ms for more writes to commit with it.
 _LARGE_CALL_BYTES, _LINGER_SECONDS = 2 * MIB, 0.03
-# Segments times tensors. A small message could otherwise grow into any number of rows.
+# The most segments times tensors in one call. Without a limit, a small message could expand to millions of rows.
 MAX_ROWS_PER_CALL = 100_000
-# Each date is a partition, and so a part to write and to sync.
+# Each date is a partition, for which ClickHouse writes and syncs a separate part.
 MAX_DATES_PER_CALL = 32
 
 
@@ -49,7 +49,7 @@ class _Insert:
 
 class _Outcome(Enum):
     STORED = auto()
-    # With these two, the call has to settle a deletion. See Admission.
+    # After the next two outcomes the call must run `Admission.settle`. A call that was held back then queues again.
     STORED_UNSETTLED = auto()
     HELD_BACK = auto()
 
@@ -62,7 +62,7 @@ class Committer:
         self._ingest = ingest
         self._max_queued_mb = max_queued_mb
         self._queue: deque[tuple[_Insert, asyncio.Future[_Outcome]]] = deque()
-        self._queued_bytes = 0  # being encoded, waiting or being committed
+        self._queued_bytes = 0  # of the calls that are being encoded, waiting or being committed
         self._waiting_bytes = 0
         self._enough_bytes = min(GROUP_BYTES, max_queued_mb * MIB // 4)  # lingering must not fill the queue
         self._more_until = 0.0
@@ -73,7 +73,7 @@ class Committer:
     async def commit(self, write: Write) -> None:
         """Returns once all of the call is on disk."""
         size = write.nbytes
-        # An empty queue takes any call, or one above the limit could never be stored.
+        # An empty queue accepts a call of any size. Otherwise a call larger than the limit could never be stored.
         if self._queued_bytes and self._queued_bytes + size > self._max_queued_mb * MIB:
             message = f"the writes that wait for their commit have reached --max-queued-mb ({self._max_queued_mb})"
             raise error("OVERLOADED", message, retry_after=0.1)
@@ -91,7 +91,7 @@ class Committer:
 
     @contextmanager
     def _holding(self, write: Write) -> Iterator[None]:
-        """Counts a call toward the limit while it is outside the queue."""
+        """Counts a call toward --max-queued-mb while it is being encoded or settled, outside the queue."""
         self._queued_bytes += write.nbytes
         try:
             yield
@@ -164,7 +164,7 @@ class Committer:
         verdicts = await self._admission.admit([insert.pending for insert in group])
         inserts = [insert for insert, verdict in zip(group, verdicts, strict=True) if verdict is True]
         pieces = [piece for insert in inserts for piece in insert.activations]
-        # Records go last, so that a record's reader finds all that came with it.
+        # Records are inserted last, so that whoever reads a record also finds the rows that came in the same call.
         await self._store.insert("links", links.COLUMNS, [insert.links for insert in inserts])
         await self._store.insert("activations", activations.COLUMNS, pieces)
         await self._store.insert("drops", drops.COLUMNS, [insert.drops for insert in inserts])
@@ -179,7 +179,7 @@ def _not_committing() -> RolltapError:
 
 
 def _encode(write: Write, pending: PendingWrite | None) -> _Insert:
-    """`pending` is that of a call that was held back, and says what to leave out."""
+    """Checks a call and encodes its rows. For a call that was held back, `pending` says what to leave out."""
     request = write.request
     deleted, discarded = (pending.deleted, pending.discarded) if pending else (set(), set())
     rows = sum(len(batch.segments) * len(batch.tensors) for batch in request.batches)
@@ -204,7 +204,8 @@ def _encode(write: Write, pending: PendingWrite | None) -> _Insert:
     _check_dates((origin.call_time for origin in request.stored_turns), "stored_turns")
     items: list[Segment | RequestRecord | Link] = [*segments, *request.drops, *request.records, *request.links]
     request_ids = frozenset(item.request_id for item in items)
-    nbytes = max(write.nbytes, sum(map(len, (*pieces, dropped, linked, recorded))))  # its views hold the call
+    # `pieces` are views of the received message, so all of it stays in memory.
+    nbytes = max(write.nbytes, sum(map(len, (*pieces, dropped, linked, recorded))))
     return _Insert(pending or PendingWrite.of(request), pieces, dropped, linked, recorded, request_ids, nbytes)
 
 

@@ -1,8 +1,8 @@
-"""Deletes requests, but for the rows that other requests share.
+"""Deletes requests, except for the rows that other requests share.
 
-A deleted request is first noted in the table `deletions`. The note keeps out what is still on its way. From it a sweep
-finishes what a failure cut short, and removes shared rows once nothing points to them. Until then it gives reads the
-request's `attempt_ends`.
+A deleted request first gets a note: a row in the table `deletions`. The note keeps out writes that are still on their
+way. Sweeps use the notes to finish interrupted deletions, and to remove shared rows once nothing points to them. Until
+then, reads of those rows take the request's `attempt_ends` from the note.
 """
 
 import struct
@@ -21,10 +21,10 @@ _ID_AND_TIME = f"request_id, {nanoseconds('request_time')}"
 
 
 async def delete(store: Store, request_ids: Iterable[str], session_id: str = "") -> int:
-    """Returns the number of records that it deleted."""
+    """Deletes these requests and all turns of this session. Returns the number of records that were deleted."""
     doomed = set(request_ids)
     if session_id:
-        # This comes first, so that a turn which the next queries miss finds it when its write is committed.
+        # The session is marked first, so that a turn which the next queries miss sees the mark when it is committed.
         await names.note_deleted_session(store, session_id)
         turns = await store.select(f"SELECT request_id FROM requests WHERE session_id = {literal(session_id)}")
         doomed.update((request_id for (request_id,) in turns), await names.of_session(store, session_id))
@@ -35,7 +35,7 @@ async def delete(store: Store, request_ids: Iterable[str], session_id: str = "")
 
 
 async def attempt_ends(store: Store, request_ids: Set[str]) -> dict[str, list[int]]:
-    """Of those that have a record."""
+    """The `attempt_ends` of each of these requests that has a record."""
     found = {}
     for page in id_lists(request_ids):
         rows = await store.select(f"SELECT request_id, attempt_ends FROM requests FINAL WHERE request_id IN ({page})")
@@ -50,8 +50,8 @@ async def note(store: Store, request_ids: Set[str], ends: Mapping[str, Sequence[
 
 
 async def erase(store: Store, request_ids: Set[str]) -> set[str]:
-    """Hides what noted requests have stored. Returns those of which other requests share rows."""
-    # The records go first, so that their own pointers keep nothing.
+    """Hides the stored data of requests that have a note. Returns the ids whose rows other requests still share."""
+    # The records are hidden first, so that their own pointers do not keep any rows alive.
     for page in id_lists(request_ids):
         await _hide_noted(store, "requests", f"request_id IN ({page})")
     shared = await sharing.reached(store, request_ids)
@@ -61,14 +61,15 @@ async def erase(store: Store, request_ids: Set[str]) -> set[str]:
     unshared = (f"(request_id = {literal(owner)} AND NOT ({_needed(reaches)}))" for owner, reaches in shared.items())
     for conditions in pages(unshared):
         await _hide_noted(store, "activations", " OR ".join(conditions))
-    # The names go last, so a try is found under its call until it is gone. The id stays bound to its time.
+    # The names are hidden last, so that a try can be found by its call until all its data is gone. The row that binds
+    # the id to its request time stays.
     for page in id_lists(request_ids):
         await _hide_noted(store, names.TABLE, f"request_id IN ({page}) AND kind != '{names.Kind.REQUEST}'")
     return set(shared)
 
 
 async def forget(store: Store, request_ids: Set[str]) -> None:
-    """Frees the ids of requests that have been erased whole."""
+    """Removes the notes and names of requests that have been wholly erased, which frees their ids."""
     for page in id_lists(request_ids):
         await _hide_noted(store, names.TABLE, f"request_id IN ({page})")
         await hide(store, "deletions", f"request_id IN ({page})")
@@ -81,9 +82,9 @@ async def hide(store: Store, table: str, condition: str) -> None:
 
 
 async def _hide_noted(store: Store, table: str, condition: str) -> None:
-    """As `hide`, but it spares a new request that has taken a deleted id meanwhile, on any replica.
+    """Like `hide`, but spares a new request that has meanwhile reused a deleted id, on any replica.
 
-    That request removes the note before it stores anything, and has another time than the rows seen before.
+    Such a request removes the note before it stores anything, and its request time differs from the old rows'.
     """
     seen = await store.select(f"SELECT DISTINCT {_ID_AND_TIME} FROM {table} WHERE {condition}")
     noted: set[str] = set()
@@ -97,9 +98,9 @@ async def _hide_noted(store: Store, table: str, condition: str) -> None:
 
 
 def _needed(reaches: Iterable[sharing.Reach]) -> str:
-    """A condition on `activations` that holds for the rows that other requests reach."""
+    """An SQL condition on `activations` that selects the rows that other requests need."""
     condition = " OR ".join(map(_reached, reaches))
-    # A request with too many different pointers for one statement keeps all its rows, until there are fewer.
+    # If the condition is too long for one statement, all of the request's rows are kept until it is shorter.
     return condition if len(condition) <= statements.LIST_BYTES else "1"
 
 

@@ -1,4 +1,4 @@
-"""What the telemetry service counts."""
+"""The metrics of the telemetry service's writes."""
 
 import time
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from rolltap.v1.telemetry_pb2 import WriteRequest
 
 
 class IngestMetrics:
-    """Counts what it acknowledges, so a write that is stored twice counts twice."""
+    """Counts acknowledged writes, so a write that is resent and stored twice counts twice."""
 
     def __init__(self, metrics: Metrics) -> None:
         self._bytes = metrics.counter("ingested_bytes", "Bytes of the writes that were committed.")

@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 
 _TABLES = ("requests", "activations", "drops", "links", names.TABLE)
 _NOTES_PER_ROUND = 10_000
-# A producer may hold a deleted request's rows through an outage, and only the note keeps them out.
+# The least time for which a deletion's note is kept. A producer may hold a deleted request's rows through an outage,
+# and only the note keeps them out.
 NOTE_SECONDS = 86_400
 
 
@@ -33,7 +34,7 @@ async def keep_sweeping(store: Store, retention_days: int | None, seconds: float
 
 
 async def expire(store: Store, first_kept: date) -> None:
-    """Deletes the requests of earlier days. Those that later requests point to are noted, and left to `purge`."""
+    """Deletes the requests from before `first_kept`. Those that later requests point to are left to `purge`."""
     stored = []
     for table in _TABLES:
         query = f"SELECT DISTINCT toDate(request_time) FROM {table} WHERE toDate(request_time) < '{first_kept}'"
@@ -62,7 +63,7 @@ async def purge(store: Store, grace_seconds: float) -> None:
 
 
 def _owners_query(day: date, first_kept: date) -> str:
-    """The requests of `day` that later ones may need. `purge` then works out exactly which rows they do."""
+    """Selects the requests of `day` whose rows later requests may need. `purge` then finds the exact rows."""
     kept, of_day = f"toDate(request_time) >= '{first_kept}'", f"toDate(request_time) = '{day}'"
     return f"""
     SELECT DISTINCT owner FROM (
@@ -75,7 +76,7 @@ def _owners_query(day: date, first_kept: date) -> str:
 
 
 async def _clear_day(store: Store, table: str, day: date, spared: list[str]) -> None:
-    """`spared` is in order."""
+    """Deletes a day's rows from a table, except those of the request ids in `spared`, which must be sorted."""
     if not spared:
         statement = f"ALTER TABLE {store.layout.stored(table)} DROP PARTITION '{day}'"
         await store.command(statement, max_partition_size_to_drop=0)
