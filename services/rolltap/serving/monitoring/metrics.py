@@ -53,7 +53,7 @@ class Metrics:
             return 0 if oldest is None else time.monotonic() - oldest
 
         self.read_gauge("unstored_bytes", "Telemetry that is not acknowledged.", lambda: sender.unacknowledged_bytes)
-        self.read_gauge("unstored_seconds", "The age of the oldest of it.", lag)
+        self.read_gauge("unstored_seconds", "The age of the oldest unacknowledged telemetry.", lag)
 
     @asynccontextmanager
     async def listen(self, host: str, port: int) -> AsyncIterator[str]:

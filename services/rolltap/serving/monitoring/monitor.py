@@ -32,7 +32,7 @@ class Monitor(grpc.aio.ServerInterceptor):
         self.tracer = tracer
         self.metrics_address: str | None = None
         self._calls = metrics.counter("grpc_calls", "gRPC calls that have ended.", "method", "code")
-        self._seconds = metrics.seconds("grpc_call", "How long they took.", "method")
+        self._seconds = metrics.seconds("grpc_call", "The duration of gRPC calls.", "method")
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails

@@ -13,11 +13,11 @@ class IngestMetrics:
 
     def __init__(self, metrics: Metrics) -> None:
         self._bytes = metrics.counter("ingested_bytes", "Bytes of the writes that were committed.")
-        self._records = metrics.counter("ingested_records", "Request records in them.")
+        self._records = metrics.counter("ingested_records", "Request records that were committed.")
         self._dropped = metrics.counter("dropped_positions", "Positions whose activations a sender dropped.")
         self._waiting: dict[object, tuple[float, int]] = {}  # each write's arrival and size
         metrics.read_gauge("queued_bytes", "Bytes of the writes that wait for their commit.", self._queued_bytes)
-        metrics.read_gauge("ingest_lag_seconds", "The age of the oldest of them.", self._lag)
+        metrics.read_gauge("ingest_lag_seconds", "The age of the oldest uncommitted write.", self._lag)
 
     @contextmanager
     def committing(self, request: WriteRequest, size: int) -> Iterator[None]:
