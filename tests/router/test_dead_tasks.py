@@ -5,17 +5,25 @@ import threading
 
 import pytest
 
-from rolltap._wire.errors import RolltapError
+from rolltap._wire.errors import RolltapError, error
 from rolltap._wire.sender import Sender
 from rolltap.client import Client
 from rolltap.router import app
 from rolltap.router.config import RouterConfig
+from rolltap.router.control import lease
 from rolltap.router.engines.http.engine import HttpEngine
+from rolltap.router.fleet.members import Members
+from rolltap.router.fleet.ownership import Ownership
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.generation import dispatch
+from rolltap.router.sessions.tree_cache import Trees
+from rolltap.router.store import open_store
 from rolltap.router.store.durable import DurableStore
-from tests.support.services import in_process, until_it_fails
+from tests.router.sessions.script import converse, user
+from tests.support.canned import CannedWorker
+from tests.support.services import eventually, in_process, run, until_it_fails
 from tests.support.sglang import FakeSglang
+from tests.support.templates import template_path
 
 
 async def die(*_):
@@ -24,13 +32,19 @@ async def die(*_):
 
 @pytest.mark.parametrize(
     ("owner", "task", "what"),
-    [(SharedState, "follow", "follows the fleet"), (DurableStore, "expire", "tidies the session store")],
+    [
+        (Members, "_monitor", "follows the fleet"),
+        (Members, "_follow_dns", "follows the fleet"),
+        (SharedState, "follow", "follows the fleet"),
+        (DurableStore, "expire", "tidies the session store"),
+        (DurableStore, "sweep", "tidies the session store"),
+    ],
 )
 def test_a_dead_task_of_the_service_stops_it(canned, monkeypatch, tmp_path, owner, task, what):
     config = RouterConfig((canned().url,), port=0, data_dir=tmp_path)
     ready = threading.Event()
 
-    async def die_once_ready(_):
+    async def die_once_ready(*_):
         await asyncio.to_thread(ready.wait, 60)
         await die()
 
@@ -67,3 +81,70 @@ def test_a_dead_telemetry_sender_stops_the_router(canned, telemetry, monkeypatch
         client.generate([[4, 5]], max_tokens=2)
         with pytest.raises(RolltapError, match="telemetry sender failed with ZeroDivisionError"):
             ended.result()
+
+
+def test_a_router_that_cannot_answer_a_challenge_stops(canned, monkeypatch, tmp_path):
+    async def challenge():
+        async with open_store(tmp_path, None, 60) as store:
+            await SharedState(store.fleet).change(lambda state: setattr(state, "challenged", True))
+
+    monkeypatch.setattr(Ownership, "_answer", die)
+    with until_it_fails(app.serve(RouterConfig((canned().url,), port=0, data_dir=tmp_path))) as (_, ended):
+        run(challenge())
+        with pytest.raises(RolltapError, match="challenge failed with ZeroDivisionError"):
+            ended.result()
+
+
+def leave_unanswered(client, worker, monkeypatch, append):
+    """Fails a session's second turn, with `append` in place of the method that stores the note."""
+    session = client.create_session()
+    worker.script = lambda *_: [2]
+    messages, _ = converse(session, 1)
+    worker.failure = error("INTERNAL", "broken")
+    monkeypatch.setattr(Trees, "append", append)
+    with pytest.raises(RolltapError):
+        session.chat([*messages, user("More")])
+
+
+def test_a_dead_note_of_an_unanswered_request_stops_the_router(canned, tmp_path, monkeypatch):
+    worker = canned()
+    config = RouterConfig((worker.url,), port=0, data_dir=tmp_path, chat_template=template_path("qwen3"))
+    with until_it_fails(app.serve(config)) as (server, ended), Client(server.address, retry_seconds=0) as client:
+        leave_unanswered(client, worker, monkeypatch, die)
+        with pytest.raises(RolltapError, match="unanswered request failed with ZeroDivisionError"):
+            ended.result()
+
+
+def test_a_damaged_store_loses_the_note_but_does_not_stop_the_router(canned, connect, monkeypatch, caplog):
+    async def damaged(*_):
+        raise error("CORRUPT_ROWS", "the file is damaged")
+
+    worker = canned()
+    client = connect(worker, chat_template=template_path("qwen3"))
+    leave_unanswered(client, worker, monkeypatch, damaged)
+    assert "has an unanswered request: the file is damaged" in caplog.text
+    assert "the service stopped" not in caplog.text
+
+
+def test_a_dead_lease_fails_its_update_and_cancels_the_workers_call(canned, connect, monkeypatch, tiny_llama):
+    steps = []
+
+    async def load_for_ever(self, requests, context):
+        steps.append("began")
+        try:
+            await asyncio.Event().wait()
+        finally:
+            steps.append("cancelled")
+
+    def renew(state):
+        if steps:
+            raise ZeroDivisionError
+
+    monkeypatch.setattr(CannedWorker, "update_worker", load_for_ever)
+    monkeypatch.setattr(lease, "_LEASE_SECONDS", 2)
+    monkeypatch.setattr(lease, "renew_lease", renew)
+    client = connect(canned())
+    with pytest.raises(RolltapError) as caught:
+        client.update_weights(tiny_llama, version="next")
+    assert caught.value.reason == "INTERNAL"
+    eventually(lambda: steps == ["began", "cancelled"])
