@@ -15,7 +15,7 @@ from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SELECTED
 
 HISTORIES = ("tree", "linear")
 POLICIES = ("prefix", "least_loaded", "round_robin")  # fleet/policies.py implements each
-# Each replay output, with the value that --replay gives it.
+# The names that --replay takes, each with the value that it sets in `Outputs`.
 REPLAY: Mapping[str, Any] = {"sampling_mask": SAMPLING_MASK_MODE_SELECTED, "routed_experts": True, "indexer_topk": True}
 
 
@@ -33,7 +33,7 @@ class RouterConfig:
     reasoning_parser: str | None = None
     tool_parser: str | None = None
     data_dir: Path = Path("rolltap-data")
-    store: str | None = field(default=None, repr=False)  # it may hold a password
+    store: str | None = field(default=None, repr=False)  # hidden because the URL may hold a password
     history: str = "tree"
     replay: tuple[str, ...] = ()
     session_top_logprobs: int = 0

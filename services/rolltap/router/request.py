@@ -1,4 +1,4 @@
-"""The one request type. Every front makes it, and every engine adapter reads it."""
+"""The router's internal request. Every front builds a `Request`, and every engine adapter reads it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,31 +24,32 @@ class Request:
     deadline: float | None = None  # on time.monotonic()
     scoring: bool = False
     shown_tokens: frozenset[str] = frozenset()  # special tokens that stay in the text
-    keeps_stop_string: bool = False  # these two say whether the text includes what ended it
+    keeps_stop_string: bool = False  # these two say whether the text keeps the stop string or token that ended it
     keeps_stop_token: bool = False
     end_token_ids: frozenset[int] = frozenset()  # stop tokens that the router adds to the caller's
     spelled_stops: Sequence[str] = ()  # the stop strings that hold a special token
-    resumed_tokens: int = 0  # in a later attempt, as in Submission
-    experts_cut: int = 0  # leading expert rows that the front will drop, where indexer rows must start before them
-    # HTTP names a mask's mode apart from asking for the mask, and a session may supply either. This is the mode that
-    # the caller named, or UNSPECIFIED. It is None on gRPC, where `outputs` says both.
+    resumed_tokens: int = 0  # tokens that earlier attempts sampled; see Submission in worker.proto
+    experts_cut: int = 0  # how many leading expert rows the front drops, when indexer rows must start earlier
+    # The sampling mask's mode that an HTTP caller named, or UNSPECIFIED. HTTP has one field that asks for the mask and
+    # another for its mode, and a session may supply either. None on gRPC, where `outputs` holds both.
     named_mask_mode: SamplingMaskMode | None = None
     alias: str | None = None  # the caller's own name for the call, which an abort may use
-    idempotency_key: str = ""  # outside a session, where it only tells telemetry that two calls are one
+    idempotency_key: str = ""  # for calls outside a session; it only lets telemetry store a repeated call once
     origin: Origin | None = None  # set if the call may be recorded
-    # By URL, each worker's answer to this request, and the description that it came from. A copy starts with none.
+    # A cache, by worker URL, of the description that this request was checked against and the refusal, if any.
+    # `replace` gives the copy an empty cache.
     refusals: dict[str, tuple[DescribeResponse, RolltapError | None]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
 
     @property
     def may_recompute(self) -> bool:
-        """Whether a worker that cannot capture may sample it."""
+        """Whether a worker that cannot capture may sample the request, leaving another to recompute activations."""
         return self.capture is not None and self.capture.allow_recompute and not self.scoring
 
     @property
     def stop_token_ids(self) -> list[int]:
-        """The caller's, and then the router's."""
+        """The caller's stop tokens, followed by those that the router adds."""
         return [*self.sampling.stop_token_ids, *sorted(self.end_token_ids.difference(self.sampling.stop_token_ids))]
 
     @cached_property
@@ -57,25 +58,25 @@ class Request:
 
     @cached_property
     def rescoring(self) -> "Request":
-        """The request that makes the activations of this one's finished rollouts."""
+        """The scoring request that recomputes the activations of this request's finished rollouts."""
         return Request(capture=self.capture, scoring=True, origin=self.origin)
 
 
 @dataclass(frozen=True)
 class Lineage:
-    """Where a prompt stands in a session."""
+    """A prompt's place in its session, and the activation rows that it shares with earlier turns."""
 
     session_id: str = ""
     turn: int = 0
     parent_request_id: str = ""
     capture_start: int = 0
-    prefix: SharedRows | None = None  # the way to the activations before capture_start
-    links: Sequence[Link] = ()  # those on that way which this router has not sent yet
+    prefix: SharedRows | None = None  # points to the stored activations before capture_start
+    links: Sequence[Link] = ()  # the links between earlier turns that `prefix` needs and this router has not sent
 
 
 @dataclass(frozen=True)
 class Prompt:
     token_ids: Array
-    scored: Array | None = None  # the output, if the request is scoring
+    scored: Array | None = None  # the tokens to score, in a scoring request
     lineage: Lineage = Lineage()
-    first_sample: int = 0  # a repeat of a prompt in a call numbers its samples on from those of the earlier copies
+    first_sample: int = 0  # the first sample's index; a prompt repeated in a call continues its earlier count

@@ -1,4 +1,4 @@
-"""The checked input of a chat."""
+"""A chat's messages, tools and template variables, and the checks on them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class Conversation:
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)  # chat_template_kwargs
-    # For each variable that a request field of its own set, that field's name.
+    # For each variable that was set by a dedicated request field, that field's name, for use in errors.
     variable_fields: Mapping[str, str] = field(default_factory=dict)
 
 

@@ -1,4 +1,4 @@
-"""Adds each choice's deltas to its chunks."""
+"""Parses each choice's text, and attaches the resulting deltas to its chunks."""
 
 from collections.abc import Callable
 from contextlib import aclosing
@@ -9,7 +9,11 @@ from rolltap.router.generation.generator import Batches
 
 
 class Choices:
-    """While the parser holds text back, its tokens are held here, so that they leave with the next delta."""
+    """Keeps a parser for each choice.
+
+    While a parser holds text back, the chunks of that text wait here, so that their tokens are sent with the next
+    delta.
+    """
 
     def __init__(self, new_parser: Callable[[], Parser]) -> None:
         self.parsers: dict[int, Parser] = {}

@@ -1,8 +1,8 @@
-"""Keeps a turn marker in a user's text from becoming the marker's token.
+"""Keeps a turn marker in a user's text, such as <|im_end|>, from being tokenized as that marker's token.
 
-Before the template runs, each such marker gets an escape after its first character. A tokenizer looks for its added
-tokens before it normalizes, so it misses those. Our copy's normalizer then takes the escape out, and what is left is
-tokenized as the plain text that it was.
+Before the template runs, an escape is inserted after the first character of each such marker. A tokenizer matches its
+added tokens before it normalizes, so it does not match the escaped markers. A normalizer step in our copy of the
+tokenizer then removes the escape, and the marker is tokenized as plain text.
 """
 
 import json
@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from rolltap._wire.tensors import Array
 from rolltap.router.model.continuations import continuing
 
-# Rare, but printable, so that a template's `| string` leaves them alone.
+# The escapes are rare characters, but printable, so that a template's `| string` filter does not rewrite them.
 _ESCAPE = "\u2e3f"
 _NOTHING, _ITSELF = _ESCAPE + "\u2e3d", _ESCAPE + "\u2e3e"
 
@@ -25,8 +25,9 @@ _NOTHING, _ITSELF = _ESCAPE + "\u2e3d", _ESCAPE + "\u2e3e"
 class PromptTokenizer:
     def __init__(self, backend: Any, template_source: str, markers: frozenset[str]) -> None:
         spec = json.loads(backend.to_str())
-        # DeepSeek's turn markers are not marked special, and Gemma's runs of spaces are added tokens but no markers.
-        # Prompts may name the reply's own markers, such as <think>, as they do under transformers.
+        # The tokens to escape are the special ones and those that the template names, because DeepSeek's turn markers
+        # are not marked special. Whitespace tokens, such as Gemma's runs of spaces, are left alone. So are the family's
+        # markers, such as <think>, which a prompt may use as it can under transformers.
         guarded = [
             token
             for token in spec["added_tokens"]
@@ -43,7 +44,7 @@ class PromptTokenizer:
         spec["normalizer"] = {"type": "Sequence", "normalizers": [*steps, *filter(None, [spec["normalizer"]])]}
         self._backend = Tokenizer.from_str(json.dumps({**spec, "truncation": None, "padding": None}))
         self._added_ids = {token["id"] for token in spec["added_tokens"]}
-        # A match is the first character alone, so that markers which overlap are all escaped.
+        # The pattern consumes only a marker's first character, so that overlapping markers are all escaped.
         rests: dict[str, list[str]] = {}
         for token in guarded:
             rests.setdefault(token["content"][0], []).append(re.escape(token["content"][1:]))
@@ -59,15 +60,15 @@ class PromptTokenizer:
         return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
 
     def encode(self, text: str) -> Array:
-        """The template writes any start token itself."""
+        """Encodes a rendered prompt. No start token is added, because the template writes its own."""
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return np.array(encoding.ids, np.int32)
 
     def encode_midway(self, text: str) -> Array:
-        """As `encode`, for text that follows other text, and so must not get the space that starts a text."""
+        """Like `encode`, for text that continues a prompt, and so must not get a tokenizer's leading space."""
         if self._continuing is self._backend:
             return self.encode(text)
-        # The tokenizer treats the pieces between added tokens apart, so only the first piece differs.
+        # The tokenizer encodes each piece between added tokens separately, so only the first piece is encoded again.
         [whole] = self._backend.encode_batch([text], add_special_tokens=False)
         ids = whole.ids
         first_added = next((place for place, token in enumerate(ids) if token in self._added_ids), len(ids))

@@ -1,7 +1,8 @@
-"""The tokens between a recorded reply and the next turn.
+"""Computes the join: the tokens between a recorded reply and the next reply.
 
-The template renders the new messages after a short stand-in for the history, in which the reply's text is a random
-mark. What follows the mark is the join.
+A session does not render its history again, because that could change tokens that were sampled. Instead, the template
+renders the new messages after a short stand-in history, whose last reply is a random mark. The text after the mark is
+the join.
 """
 
 import hashlib
@@ -26,13 +27,13 @@ _TOOL_ROUND = (
 
 
 class Joiner:
-    """Its methods block, and may run on several threads at once."""
+    """The default family's `head` and `join`. Both block, and may run on several threads at once."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
 
     def head(self, conversation: Conversation) -> bytes:
-        """A digest of what the template writes before the first user's text."""
+        """Returns a digest of the text that the template writes before the first user message."""
         mark = _new_mark()
         opening = [*_instructions(conversation.messages), Message(role="user", content=mark)]
         text = self._template.render_history(replace(conversation, messages=opening))
@@ -41,24 +42,24 @@ class Joiner:
     def join(
         self, conversation: Conversation, reply_index: int, last_token_id: int, open_marker: str
     ) -> tuple[str, Array]:
-        """The text and ids that follow the sampled ids of `messages[reply_index]`, up to the next sampled token.
+        """Returns the text and token ids between the recorded reply `messages[reply_index]` and the next reply.
 
-        `open_marker` closes reasoning that the reply left open. It is left out if the model closed the turn itself.
+        `open_marker` closes reasoning that the reply left open. It is omitted if the model ended the turn itself.
         """
         text = self._after_reply(conversation, reply_index)
         sampled = self._template.added_tokens.get(last_token_id)
         if sampled and text.lstrip().startswith(sampled):
-            # Encoded in place, since a token may swallow the spaces after it.
+            # The sampled token is encoded too and then dropped, because it may absorb the spaces after it.
             return text.lstrip().removeprefix(sampled), self._template.tokens.encode(text.lstrip())[1:]
         return open_marker + text, self._template.tokens.encode_midway(open_marker + text)
 
     def _after_reply(self, conversation: Conversation, reply_index: int) -> str:
-        """All that the template writes after the reply's own text, beginning with what closes its turn."""
+        """Returns everything that the template writes after the reply's text, starting with the end of its turn."""
         messages, mark = conversation.messages, _new_mark()
         new, history = messages[reply_index + 1 :], [*_instructions(messages), _QUESTION]
         answered = any(message.role == "tool" for message in new)
         if answered and any(messages[index].role == "tool" for index in range(reply_index)):
-            history += _TOOL_ROUND  # DeepSeek V3 opens the first round of results unlike the later ones
+            history += _TOOL_ROUND  # DeepSeek V3 formats the first round of tool results unlike later rounds
 
         def after(reply: Message) -> str:
             stand_in = replace(conversation, messages=[*history, reply, *new])
@@ -74,17 +75,21 @@ class Joiner:
         calling = Message(role="assistant", content=mark, tool_calls=calls)
         try:
             after_calls = after(calling)
-        except RolltapError:  # Llama 3.1 refuses to write two calls, but the model has already made them
+        except RolltapError:  # Llama 3.1's template refuses two calls in a reply, but the model can make them
             return after(plain)
         with suppress(RolltapError):
             if after_calls.endswith(text := after(plain)):
                 return text
-        # The template reads the calls to write their results, or closes a turn with calls in another way.
+        # The calls affect the text after them: the template either reads them to write their results, or ends a turn
+        # with calls differently. So keep the calls in the stand-in, and cut their text off.
         alone = self._template.render_history(replace(conversation, messages=[*history, calling]))
         return self._skip_calls(after_calls, alone.rpartition(mark)[2].rstrip(), reply_index)
 
     def _skip_calls(self, text: str, ending: str, reply_index: int) -> str:
-        """`ending` is the rest of the last call, and then the token that closes the turn, if there is one."""
+        """Removes the rest of the last tool call from the start of `text`, but keeps the token that ends the turn.
+
+        `ending` is the rest of that call, followed by the end-of-turn token if the template has one.
+        """
         if not text.startswith(ending):
             raise unsupported(f"messages[{reply_index}].tool_calls", "the chat template does not show where they end")
         last = self._template.tokens.encode(ending).tolist()[-1:]
@@ -93,7 +98,7 @@ class Joiner:
 
 
 def head_inputs(conversation: Conversation) -> bytes:
-    """A digest of all that `Joiner.head` reads of a conversation."""
+    """Returns a digest of the parts of a conversation that a chat family's `head` may depend on."""
     instructions = [message.SerializeToString() for message in _instructions(conversation.messages)]
     return hashlib.sha256(ascii([instructions, conversation.tools, conversation.variables]).encode()).digest()
 
@@ -103,5 +108,5 @@ def _instructions(messages: Sequence[Message]) -> list[Message]:
 
 
 def _new_mark() -> str:
-    """Random, so that no message can hold it."""
+    """Returns a placeholder for a message's text. It is random, so that no real message can contain it."""
     return f"Qz{secrets.token_hex(12)}"

@@ -1,4 +1,4 @@
-"""Runs a chat on the generator."""
+"""Runs a chat request: renders its prompt, generates, and parses the replies."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ class Chat:
             log.info("chat uses %s", parsers)
 
     async def reply(self, request: Request, conversation: Conversation, token_ids: Array | None = None) -> Batches:
-        """`token_ids` replace what the template would make."""
+        """Returns the parsed replies. If `token_ids` is given, it is the prompt, and the template is not rendered."""
         self.check(request, conversation)
         if token_ids is None:
             text, token_ids = await self.tokenize(conversation)
@@ -50,7 +50,7 @@ class Chat:
         self._generator.vocabulary.check_size(characters, self._generator.model.context_length, "messages")
 
     async def tokenize(self, conversation: Conversation) -> tuple[str, Array]:
-        """Renders and encodes, off the event loop."""
+        """Returns the prompt's text and token ids. The work runs in a thread, to keep the event loop free."""
 
         def work() -> tuple[str, Array]:
             text = self._template.render(conversation)

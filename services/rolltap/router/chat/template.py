@@ -15,10 +15,11 @@ from rolltap.router.chat.escaping import PromptTokenizer
 from rolltap.serving.process.startup import StartupError
 from rolltap.v1.chat_pb2 import Message
 
-# Stands for a message's text where only the template's own output matters.
+# A placeholder for a message's text, in renderings where only the template's own output matters.
 PROBE = "QzProbe7fXv"
 
-# transformers gives a template plain data only, so a caller's clock arrives as a table of dates, read by this macro.
+# transformers passes only plain data to a template. To replace the clock, the date formats in the source are formatted
+# ahead into `frozen_dates`, and a macro named `strftime_now` looks them up.
 _DATE_FORMAT = re.compile(r"""["']([^"'\n]*%-?[a-zA-Z][^"'\n]*)["']""")
 _FROZEN_CLOCK = (
     "{% set live_clock = strftime_now %}"
@@ -63,11 +64,11 @@ class ChatTemplate:
         self.end_of_turn = self._find_end_of_turn() if self.source else None
 
     def render(self, conversation: Conversation, first_index: int = 0) -> str:
-        """The prompt, escaped for `tokens.encode`. Errors number the messages from `first_index`."""
+        """Returns the prompt's text, escaped for `tokens.encode`. Errors number the messages from `first_index`."""
         return self.render_after(conversation, "", 0, first_index)
 
     def render_after(self, conversation: Conversation, mark: str, start: int, first_index: int) -> str:
-        """The prompt's text after the last `mark`, which must show all the messages from `start` on."""
+        """Returns the prompt's text after the last `mark`. Refuses if that text lacks a message from `start` on."""
         messages = self._prepare(conversation, first_index)
 
         def written(given: Sequence[dict[str, Any]]) -> str:
@@ -84,7 +85,7 @@ class ChatTemplate:
         return text
 
     def render_history(self, conversation: Conversation) -> str:
-        """With no generation prompt, and no check that every message is shown."""
+        """Renders the messages without a generation prompt, and without checking that every message appears."""
         return self._render(self._prepare(conversation, 0), conversation, generation_prompt=False)
 
     def _prepare(self, conversation: Conversation, first_index: int) -> list[dict[str, Any]]:
@@ -137,24 +138,24 @@ class ChatTemplate:
             try:
                 text = run(messages)
             except TypeError:
-                text = run(map(_with_text_arguments, messages))  # some templates, such as DeepSeek's, want those
+                text = run(map(_with_text_arguments, messages))  # DeepSeek's, for one, needs tool arguments as text
         except jinja2.TemplateSyntaxError:
             raise
         except Exception as failure:  # a template is a program, and may fail in any way
             raise invalid("messages", f"the chat template refused them: {failure}") from None
         with converting("messages"):
-            text.encode()  # JSON can spell half of a surrogate pair, which is no text
+            text.encode()  # raises for a lone surrogate, which a JSON escape can produce
         return text
 
     def _find_end_of_turn(self) -> int | None:
-        """The added token that follows an assistant's text, if one does."""
+        """Returns the added token that the template writes after an assistant's text, or None if there is none."""
         said = (("user", "Hello"), ("assistant", PROBE), ("user", "Go on"))
         try:
             text = self.render(Conversation([Message(role=role, content=content) for role, content in said]))
         except jinja2.TemplateSyntaxError as fault:
             problem = f"the chat template has an error on line {fault.lineno} ({fault.message})"
             raise StartupError(f"{problem}: mend it, or give another --chat-template") from None
-        except RolltapError:  # it wants more, such as a system message
+        except RolltapError:  # the template refuses this conversation, perhaps for lack of a system message
             return None
         after = self.tokens.encode(text.partition(PROBE)[2].lstrip()).tolist()
         return after[0] if after and after[0] in self.added_tokens else None
@@ -163,7 +164,10 @@ class ChatTemplate:
 def _find_dropped(
     messages: Sequence[dict[str, Any]], start: int, text: str, written: Callable[[Sequence[dict[str, Any]]], str]
 ) -> int | None:
-    """Some templates skip, without a word, a role that they lack or a second system message."""
+    """Returns the index of the first message from `start` on that `text` lacks, or None.
+
+    Some templates silently skip a role that they do not know, or a second system message.
+    """
     contents = {
         index: content
         for index, message in enumerate(messages[start:], start)
@@ -177,7 +181,8 @@ def _find_dropped(
         place = found + len(content)
     else:
         return None
-    # The template may only have trimmed, quoted or reordered them.
+    # A message was not found for certain, but the template may have trimmed, quoted or reordered it. Render again with
+    # a numbered placeholder for each message, and see which placeholders appear.
     text = written([{**m, "content": f"{PROBE}{i}x"} if i in contents else m for i, m in enumerate(messages)])
     shown = {piece.partition("x")[0] for piece in text.split(PROBE)[1:]}
     return next((index for index in contents if str(index) not in shown), None)

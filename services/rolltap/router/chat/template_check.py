@@ -1,4 +1,4 @@
-"""Compares the joins with what a template writes for whole conversations."""
+"""The checks of `rolltap check-template`: a session's joins must match the template's rendering of a whole chat."""
 
 import re
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ class TemplateCheck:
         ]
 
     def notes(self) -> list[str]:
-        """What is different, but safe."""
+        """Returns remarks on template behaviour that may surprise, but does not make sessions unsafe."""
         inline = Message(role="assistant", content=f"<think>{_REASONING}</think>{_REPLY.content}")
         late = Message(role="system", content="Use degrees Celsius now")
         notes = []
@@ -74,11 +74,11 @@ class TemplateCheck:
     def _compare(
         self, check: str, said: Sequence[Message], *, before: Sequence[Message] = (), cut: bool = False
     ) -> Result:
-        """`said` is a reply and the messages after it."""
+        """Checks the join after a reply. `said` is that reply and the messages that follow it."""
         earlier = [*self._earlier, *before]
         try:
             whole = self._template.render(self._conversation([*earlier, *said]))
-        except RolltapError as refusal:  # a template need not know tools
+        except RolltapError as refusal:  # a template may lack tool support, which skips the check
             return Result(check, "skipped" if said[0].tool_calls else "FAILED", _cause(refusal))
         try:
             fault = self._find_fault([*earlier, *said], len(earlier), whole, cut=cut)
@@ -89,7 +89,7 @@ class TemplateCheck:
     def _find_fault(self, messages: Sequence[Message], index: int, whole: str, *, cut: bool) -> str:
         conversation, reply = self._conversation(messages), messages[index]
         text, ids = self._join(messages, index)
-        # The template's text after the reply's last word, which may be a call's argument.
+        # The expected join is the template's text after the reply's last word, which may be in a call's arguments.
         last_word = re.findall(r"\w+", reply.tool_calls[-1].arguments if reply.tool_calls else reply.content)[-1]
         last_word = last_word if last_word in whole else reply.content
         wanted, call_end = whole.rpartition(last_word)[2], ""

@@ -1,4 +1,4 @@
-"""Refuses a reasoning setting that the chat template would ignore, or take for another."""
+"""Refuses a reasoning setting that the chat template would ignore, or would treat as a different value."""
 
 import re
 from dataclasses import replace
@@ -14,7 +14,7 @@ _LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def check_variables(template: ChatTemplate, conversation: Conversation) -> None:
-    """Compares the prompts that a short stand-in for the conversation gets under other values."""
+    """Renders a short stand-in conversation under several values of each setting, and compares the prompts."""
     effort, fields = conversation.variables.get(_EFFORT), conversation.variable_fields
     if effort is None and _THINKING not in fields:
         return
@@ -23,7 +23,7 @@ def check_variables(template: ChatTemplate, conversation: Conversation) -> None:
     stand_in = replace(conversation, messages=messages, tools=conversation.tools[:1])
 
     def prompt(name: str, value: Any) -> str | None:
-        """None if the template refuses the value."""
+        """Returns the stand-in's prompt with one variable changed, or None if the template refuses the value."""
         try:
             return template.render(replace(stand_in, variables={**stand_in.variables, name: value}))
         except RolltapError:
@@ -43,13 +43,14 @@ def check_variables(template: ChatTemplate, conversation: Conversation) -> None:
         raise unsupported(field, f"the chat template refuses this value; it takes {', '.join(by_level)}")
     if set(by_level.values()) <= {text}:
         raise unsupported(field, "it makes no difference to the chat template's prompt")
-    # The template treats this value as it does nonsense. That is right only for the level that it falls back on.
+    # This value gives the same prompt as a nonsense value, so the template fell back on its default level. That is
+    # correct only if the value is that default.
     known = [level for level, own in by_level.items() if own != text or _names(level, own, by_level)]
     if effort not in known:
         raise unsupported(field, f"the chat template would take this value for another; it knows {', '.join(known)}")
 
 
 def _names(level: str, text: str, by_level: dict[str, str]) -> bool:
-    """Whether `text` spells the level where another level's prompt does not."""
+    """Whether the prompt `text` mentions `level` more often than some other level's prompt does."""
     word = re.compile(rf"\b{level}\b", re.IGNORECASE)
     return any(len(word.findall(other)) < len(word.findall(text)) for other in by_level.values())

@@ -1,1 +1,1 @@
-"""The workers: who they are, which gets the next job, and calls to all of them."""
+"""The fleet of workers: its members, their health, the state that replicas share, and the placement of jobs."""

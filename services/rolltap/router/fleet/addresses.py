@@ -1,4 +1,4 @@
-"""Worker URLs, and the adapter for each."""
+"""Parses and resolves worker URLs, and chooses the engine adapter for each."""
 
 import asyncio
 import socket
@@ -30,7 +30,7 @@ def normal_url(url: str) -> str | None:
 
 
 def new_engine(url: str, config: RouterConfig) -> Engine:
-    """rolltap's own tokens go only to rolltap's own workers."""
+    """Returns the adapter for a URL. rolltap's access token goes only to gRPC workers; others get --engine-token."""
     calling = config.access.calling
     if url.startswith("grpc://"):
         return GrpcEngine(url, calling)

@@ -27,7 +27,8 @@ _CHECKS_PER_LOOKUP = 5
 class Members:
     def __init__(self, shared: SharedState, config: RouterConfig) -> None:
         self.workers: dict[str, Worker] = {}
-        # The first healthy worker's, with the shortest context of any, so that every worker can take every request.
+        # The model of the first healthy worker. Its context length is lowered to the shortest of any worker, so that
+        # every worker can take every request.
         self.model = ModelInfo()
         self.on_change: Callable[[], None] = lambda: None
         self._shared = shared
@@ -45,7 +46,8 @@ class Members:
         self._sync(monitor=False)
         if not (self.workers or self._found or self._config.model):
             raise StartupError("give the router a --worker, or else a --model if its workers will be added later")
-        # So that replicas agree on the model whichever worker answers first.
+        # All answers are collected and then applied in a fixed order, with workers of --model first, so that replicas
+        # agree on the model whichever worker answers first.
         began, workers = time.monotonic(), list(self.workers.values())
         answers = dict(zip(workers, await asyncio.gather(*map(self._ask, workers)), strict=True))
         for worker in sorted(workers, key=lambda worker: _model_name(answers[worker]) != self._config.model):
@@ -73,12 +75,12 @@ class Members:
         return [*self._flagged, *(url for urls in self._found.values() for url in sorted(urls))]
 
     async def check(self, worker: Worker) -> None:
-        if not worker.engine.connected:  # it may be back already, but without what it had in memory
+        if not worker.engine.connected:  # the worker may have restarted, and lost the rows that it had not stored
             worker.recompute_unstored()
         began, answer = time.monotonic(), await self._ask(worker)
         if not isinstance(answer, str) and self._shared.state.weight_version not in ("", answer.weight_version):
             with suppress(RolltapError):
-                await self._shared.refresh()  # it may be our copy that is behind
+                await self._shared.refresh()  # the worker may be right, and this replica's state out of date
         if began > worker.checked_at:
             self._settle(worker, began, answer)
         state = self._shared.state
@@ -89,7 +91,7 @@ class Members:
                 await self._shared.change(lambda state: unlist([worker.url], state.unresumed))
 
     async def _ask(self, worker: Worker) -> DescribeResponse | str:
-        """Its description, or what is wrong with it."""
+        """Runs a health check. Returns the worker's description, or a text that says what is wrong."""
         try:
             return await worker.engine.check(self._config.health_timeout)
         except (RolltapError, StartupError) as failure:
@@ -100,7 +102,7 @@ class Members:
         worker.problem = answer if isinstance(answer, str) else self._other_model(answer.model)
         if isinstance(answer, str) or worker.problem:
             worker.engine.disconnect(worker.problem or "")
-            worker.forgive()  # the calls that it failed as it went down are explained
+            worker.forgive()  # calls that failed because the worker went down do not count against it
             worker.recompute_unstored()
         else:
             worker.description = answer
@@ -172,7 +174,7 @@ class Members:
             await self._look_up()
             self._sync()
             self.on_change()
-            # Another pod may get the address, and must not inherit a drain or a removal.
+            # Forget drains and removals of addresses that left DNS, because a new pod may get the same address.
             if gone := before - set(self.configured()):
                 with suppress(RolltapError):
                     await self._shared.change(lambda state: unlist(gone, state.removed, state.draining))
@@ -181,11 +183,14 @@ class Members:
         for name in self._found:
             try:
                 self._found[name] = await resolve(name) | set(filter(self._is_stopping, self._found[name]))
-            except OSError as failure:  # the last answer holds, and health checks take out what has gone
+            except OSError as failure:  # keep the last addresses; health checks find the workers that have gone
                 log.debug("cannot resolve %s: %s", name, failure)
 
     def _is_stopping(self, url: str) -> bool:
-        """A pod leaves DNS as it begins to stop, when it still has rollouts to hand over or to finish."""
+        """Whether a worker is healthy and stopping.
+
+        Such a worker stays a member after its pod leaves DNS, because it still has rollouts to hand over or finish.
+        """
         worker = self.workers.get(url)
         return worker is not None and worker.description.stopping and not worker.problem
 
@@ -199,7 +204,7 @@ def unlist(urls: Iterable[str], *lists: Any) -> None:
 
 def _flag_url(flag: str) -> str:
     url = normal_url(flag.removeprefix(DNS))
-    if "@" in flag:  # not quoted, for the password's sake
+    if "@" in flag:  # the error does not quote the URL, which may hold a password
         raise StartupError("a --worker URL takes no user or password: give --engine-token")
     if url is None:
         raise StartupError(f"cannot use the worker {flag!r}: give --worker {FORMS}, with {DNS} in front for a DNS name")

@@ -1,7 +1,7 @@
-"""Keeps a store to the routers of one model, since they all follow the pause and the weight version that it holds.
+"""Lets only routers of one model use a store, because all its routers follow its pause and its weight version.
 
 The store names its model. A router of another model posts a challenge, which any running router of the stored model
-answers at its next poll. If none answers, they have all stopped, and the newcomer takes the store over.
+answers at its next poll. If no router answers, they have all stopped, and the new router takes the store over.
 """
 
 import asyncio
@@ -63,7 +63,11 @@ class Ownership:
         await self._tasks.close()
 
     def _model(self) -> StoredModel:
-        """Workers that were added through the store may be another router's, so they name no model."""
+        """Returns this router's model, as the store names it.
+
+        The workers' name for it counts only if --worker is set, because workers that were added through the store may
+        belong to another router.
+        """
         worker_name = self._members.model.name if self._config.workers and self._members.named else ""
         flag = _real_name(self._config.model or "")
         return StoredModel(worker_name=_real_name(worker_name), flag=flag, tokenizer_digest=self._tokenizer_digest)
@@ -86,19 +90,22 @@ class Ownership:
                 state.model.MergeFrom(self._model())
                 state.challenged = False
 
-        with suppress(RolltapError):  # without the store, the newcomer cannot start either
+        with suppress(RolltapError):  # if the store is down, the challenging router cannot start either
             await self._shared.change(answer)
 
 
 def _real_name(name: str) -> str:
-    """A folder goes by its real path, so that two spellings of it agree."""
+    """Resolves a folder to its real path, so that two paths to one folder compare equal. Other names are unchanged."""
     with suppress(OSError):
         return name and str(Path(name).resolve(strict=True))
     return name
 
 
 def _same(stored: StoredModel, own: StoredModel) -> bool:
-    """The workers' names decide. A router that has no worker of its own goes by --model."""
+    """Whether two routers serve the same model, or the store has none yet.
+
+    The tokenizers must match. Then the names that the workers report decide, or --model for a router with no --worker.
+    """
     if stored.tokenizer_digest != own.tokenizer_digest:
         return not stored.tokenizer_digest
     if stored.worker_name and own.worker_name:

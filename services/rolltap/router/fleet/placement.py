@@ -22,9 +22,9 @@ class Need:
     prompt: Prompt
     rollouts: int
     start: Callable[[Worker], None]  # submits the job
-    left: Worker | None = None  # the worker that it is moving from, which it avoids until its next health check
+    left: Worker | None = None  # the worker that the job is leaving, avoided until that worker's next health check
     since: float = field(default_factory=time.monotonic)
-    weight_version: str | None = None  # if only these weights will do
+    weight_version: str | None = None  # set if the job must run on this version
 
 
 class Placement:
@@ -33,7 +33,8 @@ class Placement:
         self._members = members
         self._config = config
         self._policy = new_policy(config.policy)
-        # First come, first served. A call has one new job here at a time, and rollouts that move go ahead of those.
+        # Both queues are first in, first out, and jobs that move between workers go before new jobs. A call queues one
+        # new job at a time.
         self._moving: dict[Need, asyncio.Future[None]] = {}
         self._new: dict[Need, asyncio.Future[None]] = {}
         self._review_due = False
@@ -45,11 +46,11 @@ class Placement:
         return len(self._new)
 
     def able(self, request: Request) -> list[Worker]:
-        """The known workers that can honour a request, healthy or not. If all refuse, so does this."""
+        """Returns the known workers that can honour a request, healthy or not. If all refuse it, raises a refusal."""
         refusals = {w: w.refusal(request) for w in self._members.workers.values() if w.description.model.name}
         able = [worker for worker, refusal in refusals.items() if refusal is None]
         if refusals and not able:
-            # A worker that captures can say what is wrong with a capture.
+            # For a capture, prefer the refusal of a worker that can capture, which says what is wrong with the request.
             ranked = sorted(refusals, key=lambda worker: request.capture is not None and not worker.captures)
             raise copy.copy(next(filter(None, map(refusals.get, ranked))))
         if refusals and request.may_recompute:
@@ -60,7 +61,11 @@ class Placement:
         return able
 
     def serving(self, request: Request, left: Worker | None = None, version: str | None = None) -> list[Worker]:
-        """The workers that can take a request now. Raises NO_WORKER unless there is one, or one to wait for."""
+        """Returns the workers that can take a request now.
+
+        The list is empty if the request must wait for a paused or updating worker. Raises NO_WORKER if there is no
+        worker to wait for.
+        """
         conditions = {
             worker: self._condition(worker, request, version) for worker in self.able(request) if worker is not left
         }
@@ -71,7 +76,7 @@ class Placement:
         return [worker for worker, (state, _) in conditions.items() if state == SERVING]
 
     def has_destination(self, request: Request) -> bool:
-        """Whether a rollout may safely leave its worker. One that is updating may yet fail to, so it does not count."""
+        """Whether some worker could take over a rollout. An updating worker does not count: its update may fail."""
         workers = self._members.workers.values()
         able = (worker for worker in workers if not worker.refusal(request))
         return any(self._condition(worker, request)[0] in (SERVING, PAUSED) for worker in able)
@@ -99,13 +104,13 @@ class Placement:
                 self.review()
 
     def review(self) -> None:
-        """Says that a worker's load or condition has changed."""
+        """Schedules another attempt to place the waiting jobs. Call it when a worker's load or condition changes."""
         if (self._moving or self._new) and not self._review_due:
             self._review_due = True
             asyncio.get_running_loop().call_soon(self._place_all)
 
     def _condition(self, worker: Worker, request: Request, version: str | None = None) -> tuple[WorkerState, str]:
-        """The worker's condition, as far as this request goes."""
+        """Returns the worker's state and its reason, taking into account the weights that this request needs."""
         state, detail = worker.condition()
         own = worker.description.weight_version
         if state not in (SERVING, PAUSED):
@@ -121,7 +126,7 @@ class Placement:
 
     def _place_all(self) -> None:
         self._review_due = False
-        reserved: set[Worker] = set()  # by an earlier job, or small jobs would starve a large one
+        reserved: set[Worker] = set()  # workers that an earlier job waits for, so that small jobs cannot starve it
         serving = {worker for worker in self._members.workers.values() if worker.condition()[0] == SERVING}
         for queue in (self._moving, self._new):
             for need, placed in list(queue.items()):

@@ -1,4 +1,4 @@
-"""Which of the workers that have room gets a job."""
+"""The routing policies, each of which chooses a job's worker from among those that have room."""
 
 import hashlib
 import zlib
@@ -25,19 +25,23 @@ def least_loaded(workers: Sequence[Worker], prompt: Prompt, rollouts: int) -> Wo
 
 
 class PrefixAware:
-    """Remembers where prompts went. That is only a hint, so a checksum is enough to name a prefix."""
+    """Sends a prompt to the worker that last got its session or prefix, unless that worker is much busier.
+
+    Prefixes are keyed by a checksum, because a collision only costs a cache miss.
+    """
 
     def __init__(self) -> None:
         self._urls: OrderedDict[int | str, str] = OrderedDict()  # by prefix or session, least recently used first
 
     def __call__(self, workers: Sequence[Worker], prompt: Prompt, rollouts: int) -> Worker:
         session, prefixes = prompt.lineage.session_id, list(_prefixes(prompt))
-        # Less than half is not worth it, or one system prompt would draw every request to one worker.
+        # Only a prefix of at least half the prompt counts, or a shared system prompt would draw every request to one
+        # worker.
         hints: list[int | str] = [key for length, key in reversed(prefixes) if 2 * length >= len(prompt.token_ids)]
         by_url = {worker.url: worker for worker in workers}
         known = (by_url.get(self._urls.get(key, "")) for key in ([session] if session else hints))
         chosen = next(filter(None, known), None)
-        if chosen is None and session:  # every replica makes this same choice
+        if chosen is None and session:  # rendezvous hashing, so that every replica chooses the same worker
             chosen = max(workers, key=lambda worker: hashlib.sha256(f"{session} {worker.url}".encode()).digest())
 
         idlest = least_loaded(workers, prompt, rollouts)
@@ -53,7 +57,10 @@ class PrefixAware:
 
 
 def _prefixes(prompt: Prompt) -> Iterator[tuple[int, int]]:
-    """The lengths and keys of a prompt's prefixes. The lengths grow by a quarter, and are the same for every prompt."""
+    """Yields the length and key of some of a prompt's prefixes.
+
+    The lengths grow by about a quarter each, and are the same for every prompt.
+    """
     checksum, start, end = 0, 0, _SHORTEST_STEP
     while end <= len(prompt.token_ids):
         checksum = zlib.crc32(prompt.token_ids[start:end].data, checksum)

@@ -1,4 +1,4 @@
-"""This replica's copy of what all replicas agree on. See fleet_store.proto."""
+"""This replica's copy of the fleet state that all replicas share through the store. See fleet_store.proto."""
 
 import asyncio
 import logging
@@ -22,7 +22,7 @@ class SharedState:
         self._value = value
         self._resetting = resetting
         self._data = b""
-        self._lock = asyncio.Lock()  # or a slow read could undo a later change
+        self._lock = asyncio.Lock()  # keeps a slow read from overwriting the result of a later change
 
     @property
     def updating(self) -> bool:
@@ -33,7 +33,7 @@ class SharedState:
             self._adopt(await self._value.get())
 
     async def change(self, edit: Callable[[StoredFleet], None]) -> None:
-        """`edit` runs again if another replica got there first."""
+        """Applies `edit` to the stored state atomically. `edit` runs again if another replica changed it first."""
         async with self._lock:
             while True:
                 old = await self._value.get()
@@ -44,12 +44,12 @@ class SharedState:
                     return self._adopt(new)
 
     async def reset(self) -> None:
-        """Forgets everything but whose store it is."""
+        """Clears the stored state, except for the model that owns the store and any challenge to it."""
         await self.change(_forget)
         self._resetting = False
 
     async def follow(self) -> None:
-        """While the store is down, the last state holds."""
+        """Polls the store for other replicas' changes. While the store is down, the last state stays in effect."""
         down = False
         while True:
             await asyncio.sleep(_POLL_SECONDS)

@@ -25,10 +25,10 @@ DRAINING = fleet_pb2.WORKER_STATE_DRAINING
 STALE = fleet_pb2.WORKER_STATE_STALE
 DOWN = fleet_pb2.WORKER_STATE_DOWN
 
-# A worker gets up to this many times what it can run. The surplus keeps it busy between messages, and the rest waits
-# in the router for whichever worker frees up first.
+# A worker is sent up to this many times the rollouts that it can run at once. The surplus keeps it busy between
+# messages. Further rollouts wait in the router for whichever worker has room first.
 _OVERFILL = 2
-# A worker that passes its health checks and fails this many calls in a row is out for this many seconds.
+# A worker that passes its health checks but fails this many calls in a row gets no work for this many seconds.
 _FAILED_CALLS, _BENCH_SECONDS = 3, 30
 _MAX_UNSTORED = 16_384
 # A worker whose rows have gone unstored for this many seconds may be holding its captured rollouts back.
@@ -41,10 +41,12 @@ class Worker:
         self.url = engine.url
         self.description = DescribeResponse()
         self.problem: str | None = "it has not been checked yet"  # from its last health check
-        self.checked_at = self.doubted_at = 0.0  # the description may be out of date if it was doubted later
+        # If doubted_at is the later, the fleet's state has changed since `description` was read.
+        self.checked_at = self.doubted_at = 0.0
         self.check_now = asyncio.Event()
         self.last_job = -1
-        # Captured rollouts that ended here, and may still have rows in its memory: when, and how to recompute them.
+        # Captured rollouts that ended on this worker, whose rows may be only in its memory. Each entry is the time that
+        # the rollout ended, and a callback that recomputes its rows.
         self.unstored: deque[tuple[float, Callable[[], object]]] = deque(maxlen=_MAX_UNSTORED)
         self._shared = shared
         self._failed_calls: set[object] = set()
@@ -67,7 +69,11 @@ class Worker:
         return self.description.unstored_seconds > _STALL_SECONDS
 
     def has_room(self, request: Request, rollouts: int) -> bool:
-        """Rollouts that wait for telemetry are not in the way of those that need none."""
+        """Whether the worker can take `rollouts` more.
+
+        While telemetry stalls the worker's captured rollouts, they do not count against a request that captures
+        nothing.
+        """
         load = self.load
         if self.stalled and request.capture is None:
             load = sum(not rollout.captured for rollout in self.engine.rollouts)
@@ -124,7 +130,7 @@ class Worker:
             check_supported(capabilities, request.outputs, request.capture, without_idle(request.engine_options))
             check_honoured(request, capabilities)
         except errors.RolltapError as refusal:
-            return copy.copy(refusal)  # the request keeps it, and a traceback would keep the request
+            return copy.copy(refusal)  # a copy has no traceback, which would form a cycle with the request's cache
         if request.scoring and not capabilities.score:
             return errors.unsupported("items", "the worker cannot score")
         return None
@@ -136,7 +142,7 @@ class Worker:
             self._benched_until = time.monotonic() + _BENCH_SECONDS
 
     def note_stopping(self) -> None:
-        """It said so before a health check could. The check moves its other rollouts."""
+        """Notes that the worker reported it is stopping, and asks for the health check that moves its rollouts."""
         if not self.description.stopping:
             self.description.stopping = True
             self.check_now.set()

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 
 def continuing(backend: Any) -> Any:
-    """A tokenizer with the same vocabulary that neither adds nor strips whitespace. It may be `backend` itself."""
+    """Returns a tokenizer with the same vocabulary that neither adds nor strips whitespace. It may be `backend`."""
     spec = json.loads(backend.to_str())
     changes = {
         "normalizer": _without_edits(spec["normalizer"], "normalizers"),
@@ -24,14 +24,18 @@ def continuing(backend: Any) -> Any:
 
 
 def _without_edits(step: dict[str, Any] | None, children: str) -> dict[str, Any] | None:
-    """`step` is a normalizer or a pre-tokenizer, and `children` is the key under which a sequence lists its steps."""
+    """Returns a normalizer or pre-tokenizer without its whitespace edits, or None if it does nothing else.
+
+    `children` is the key under which a Sequence lists its steps.
+    """
     if step is None:
         return None
     match step:
         case {"type": "Sequence"}:
             steps = step[children]
             if any(each["type"] == "Metaspace" for each in steps):
-                # This pair drops the spaces, and relies on the prefix to put one back before each word.
+                # WhitespaceSplit drops spaces and relies on Metaspace's prefix, which is turned off below, to restore
+                # them.
                 steps = [each for each in steps if each["type"] != "WhitespaceSplit"]
             return {**step, children: [kept for each in steps if (kept := _without_edits(each, children))]}
         case {"type": "Prepend" | "Strip"}:

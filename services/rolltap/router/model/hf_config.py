@@ -1,4 +1,4 @@
-"""What an outside engine does not say about its model, read from the model's own files."""
+"""Reads from a model's Hugging Face config the facts that vLLM and SGLang servers do not report."""
 
 from contextlib import suppress
 from typing import Any
@@ -21,7 +21,10 @@ def load_config(name: str, trust_remote_code: bool) -> Any:
 
 
 def describe_model(name: str, trust_remote_code: bool = False) -> DescribeResponse:
-    """Blocks. Of the capabilities, it sets only `experts_per_token` and `indexer_topk`."""
+    """Describes a model from its config files, and blocks.
+
+    The only capabilities that it sets are `experts_per_token` and `indexer_topk`.
+    """
     config = load_config(name, trust_remote_code)
     try:
         text = config.get_text_config()

@@ -36,13 +36,14 @@ class Vocabulary:
         end = tokenizer.eos_token_id
         self.eos_token_ids: list[int] = [end] if end is not None and end < size else []
         self.token_bytes = _token_bytes(self._backend, size)
-        # Names the tokenizer by what its ids mean. Sessions store it, so how it is made is part of their format.
+        # Identifies the tokenizer by each token's spelling and id. Sessions store this digest, so changing how it is
+        # computed changes the stored format.
         self.digest = hashlib.sha256(json.dumps(sorted(self._backend.get_vocab().items())).encode()).digest()[:16]
         self._longest_token = max(map(len, self.token_bytes))
-        self._tables: dict[frozenset[str], list[bytes]] = {}  # one for plain text and one for chat
+        self._tables: dict[frozenset[str], list[bytes]] = {}  # each token's bytes, by the special tokens that are shown
 
     def encode(self, texts: Sequence[str], *, start_token: bool = True, continues: bool = False) -> list[Array]:
-        """Releases the GIL, and may run on several threads at once.
+        """Returns each text's token ids. It releases the GIL, and may run on several threads at once.
 
         With `continues`, each text follows other text, so it gets neither a start token nor a leading space.
         """
@@ -51,7 +52,7 @@ class Vocabulary:
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def holding_special_tokens(self, texts: Sequence[str]) -> list[str]:
-        """The texts that have the whole spelling of a special token in them."""
+        """Returns the texts that contain a special token's whole name."""
         return [text for text in texts if any(name in text for name in self.special_ids)]
 
     def spelling(self, token_id: int) -> str:
@@ -59,12 +60,12 @@ class Vocabulary:
         return self._special_names.get(token_id) or self.token_bytes[token_id].decode(errors="replace")
 
     def check_size(self, characters: int, context_length: int, field: str) -> None:
-        """Spares the tokenizer a hopeless text."""
+        """Refuses a text that is too long for the context under any tokenization, before time is spent on it."""
         if characters > context_length * self._longest_token:
             raise invalid(field, f"{characters} characters cannot fit in a context of {context_length} tokens")
 
     def decoder(self, shown: frozenset[str] = frozenset()) -> "TextDecoder":
-        """It leaves out special tokens, but for those in `shown`."""
+        """Returns a decoder that omits all special tokens except those in `shown`."""
         if shown not in self._tables:
             hidden = {token_id for name, token_id in self.special_ids.items() if name not in shown}
             self._tables[shown] = [
@@ -94,7 +95,7 @@ class TextDecoder:
         data = self._unfinished
         if len(token_ids) == 1:
             data += self._token_bytes[token_ids[0]]
-        elif token_ids:  # in one C loop, the table's cache misses overlap
+        elif token_ids:  # itemgetter does the look-ups in one C loop, where their cache misses overlap
             data += b"".join(itemgetter(*token_ids)(self._token_bytes))
         text, used = codecs.utf_8_decode(data, "replace", last)
         self._unfinished = data[used:]
@@ -102,7 +103,7 @@ class TextDecoder:
 
 
 def _token_bytes(backend: Any, size: int) -> list[bytes]:
-    """What each token adds to a text that it continues, even if that is half a character."""
+    """Returns the bytes that each token adds in the middle of a text. They may be part of a UTF-8 character."""
     names = [backend.id_to_token(token_id) or "" for token_id in range(size)]
     decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
     steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
@@ -118,14 +119,17 @@ def _token_bytes(backend: Any, size: int) -> list[bytes]:
     def own_bytes(name: str) -> bytes:
         if "ByteFallback" in steps and (match := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(match[1])
-        # Decoders trim the start of a text, so decode the token after another, and take that other off.
+        # Decoders trim the start of a text, so decode the token after "a", and then remove the "a".
         return bytes(decode(["a", name]).removeprefix(decode(["a"])), "utf-8")
 
     return [own_bytes(name) if name else b"" for name in names]
 
 
 def _byte_level_letters() -> dict[str, bytes]:
-    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100."""
+    """Maps byte-level BPE's letters to their bytes.
+
+    A visible Latin-1 byte is its own letter, and the other bytes take the letters from U+0100 on, in order.
+    """
     visible = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
     others = [byte for byte in range(256) if byte not in visible]
     letters = {chr(byte): bytes([byte]) for byte in visible}

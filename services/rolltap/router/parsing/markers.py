@@ -1,10 +1,10 @@
-"""Finds strings in text that arrives in pieces."""
+"""Finds markers in streamed text, even when a marker is split across pieces."""
 
 from collections.abc import Iterable
 
 
 class MarkerScanner:
-    """Passes text on as soon as it cannot be the start of a marker. How the text is cut makes no difference."""
+    """Releases text as soon as it cannot be the start of a marker. The result does not depend on piece boundaries."""
 
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = tuple(markers)
@@ -25,13 +25,13 @@ class MarkerScanner:
         return text[:settled], None, ""
 
     def flush(self) -> str:
-        """Returns what is held, because the text has ended."""
+        """Returns the text that was held back as a possible marker. Call it when the stream has ended."""
         held, self._held = self._held, ""
         return held
 
 
 def _partial_start(text: str, marker: str) -> int:
-    """Where the longest end of `text` that begins `marker` starts."""
+    """Returns the index of the longest suffix of `text` that is a prefix of `marker`, or `len(text)`."""
     at = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
     while at >= 0 and not marker.startswith(text[at:]):
         at = text.find(marker[0], at + 1)

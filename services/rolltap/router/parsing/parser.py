@@ -1,4 +1,4 @@
-"""The one parser of streamed and unstreamed replies."""
+"""The default chat family's reply parser, which serves both streamed and unstreamed replies."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,15 @@ from rolltap.router.parsing.reader import Reader, Reading
 from rolltap.router.parsing.schemas import ToolSchemas
 from rolltap.v1.chat_pb2 import ToolCall
 
-# A step of the reader may copy all its unread text, so it gets this many characters at a time.
+# The reader gets at most this many characters at a time, because each of its steps may copy all its unread text.
 _PIECE = 512
 
 
 class _Channel:
-    """Settled text that waits for the next delta. Trailing whitespace stays behind, since it may frame a marker."""
+    """Buffers reasoning or content for the next delta.
+
+    Trailing whitespace is held back, because it may only frame a marker that follows, and is then dropped.
+    """
 
     def __init__(self) -> None:
         self.has_text = False
@@ -71,14 +74,14 @@ class ReplyParser:
         self._steps = self._read(REASONING_FORMATS[reasoning_format], prompt.rstrip(), template_kwargs)
 
     def feed(self, text: str) -> Delta:
-        """Returns what `text` settles."""
+        """Returns the part of the reply that no later text can change."""
         for start in range(0, len(text), _PIECE):
             self._reader.add(text[start : start + _PIECE])
             next(self._steps)
         return self._delta()
 
     def finish(self) -> Delta:
-        """Returns everything that is still held."""
+        """Returns the text that the parser was still holding back."""
         self._reader.end()
         next(self._steps, None)
         return self._delta()
@@ -132,5 +135,5 @@ class ReplyParser:
             content.drop_space()
             space = yield from reader.space()
             if content.has_text and not (yield from reader.at_end()):
-                content.write(space)  # it parts the text before the call from the text after it
+                content.write(space)  # this space separates the content before and after the call
         content.keep_space()

@@ -8,7 +8,7 @@ from rolltap.router.parsing.markers import MarkerScanner
 
 _T = TypeVar("_T")
 
-# Yields whenever it needs more text, and returns its result. Call it with `yield from`.
+# A parsing step: a generator that yields when it needs more text, and returns its result. Call it with `yield from`.
 Reading: TypeAlias = Generator[None, None, _T]
 
 _SPACE = re.compile(r"\s*")
@@ -17,7 +17,7 @@ _SPACE = re.compile(r"\s*")
 class Reader:
     """A cursor that only moves forward. Each method waits until no later text can change its answer.
 
-    So whatever reads through it takes linear time, and cannot tell how the text was cut.
+    A parser built on it therefore takes linear time, and gives the same result however the text is split into pieces.
     """
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Reader:
         self._record.clear()
 
     def record(self) -> str:
-        """What has been read since `start_record`."""
+        """Returns the text that has been read since `start_record`."""
         return "".join(self._record)
 
     def at_end(self) -> Reading[bool]:
@@ -66,7 +66,7 @@ class Reader:
         return self.run(_SPACE)
 
     def until(self, markers: Iterable[str], sink: Callable[[str], None]) -> Reading[str | None]:
-        """Hands text to `sink` as it is settled, up to a marker, which it returns unread. None at the end."""
+        """Passes text to `sink` up to the first marker. Returns that marker, still unread, or None if the text ends."""
         scanner = MarkerScanner(markers)
         while True:
             settled, marker, rest = scanner.feed(self._unread)

@@ -1,4 +1,4 @@
-"""Types the arguments of formats that write every value as bare text."""
+"""Converts tool arguments to their schema's types, for formats that write every value as bare text."""
 
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
@@ -6,7 +6,7 @@ from typing import Any
 
 from rolltap.router.parsing import exact_json
 
-# Chat templates print earlier calls with Python's spelling, so models write both.
+# Matched in any case: chat templates print earlier calls with Python's True and None, so models write those too.
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 _TYPE_NAMES: Mapping[type, str] = {
     bool: "boolean",
@@ -18,7 +18,7 @@ _TYPE_NAMES: Mapping[type, str] = {
 
 
 class ToolSchemas:
-    """The parameters of the tools on offer. A part of a schema that has an unexpected shape says nothing."""
+    """The parameter schemas of a request's tools. Any part of a schema with an unexpected shape is ignored."""
 
     def __init__(self, tools: Sequence[Mapping[str, Any]]) -> None:
         self._parameters = {
@@ -29,7 +29,7 @@ class ToolSchemas:
         self._types: dict[tuple[str, str], set[str]] = {}
 
     def convert(self, tool: str, parameter: str, text: str) -> object:
-        """The value that `text` spells, if the schema allows its type. Otherwise the text."""
+        """Returns `text` parsed as JSON, if the parameter's schema allows that type. Otherwise returns the text."""
         if (tool, parameter) not in self._types:
             root = self._parameters.get(tool)
             self._types[tool, parameter] = _allowed_types(_get(root, "properties", parameter), root)

@@ -1,4 +1,4 @@
-"""A finished request to and from what is stored of it."""
+"""Converts a finished request's chunks to a stored exchange, and a stored turn back to chunks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ def add_turns(
     history: History,
     new_messages: Sequence[Message],
 ) -> dict[str, bytes]:
-    """Adds a turn for each choice's chunks and open marker. Returns the exchange's parts."""
+    """Adds a turn to `exchange` for each choice, given as its chunks and open marker. Returns the parts to store."""
     parts: dict[str, bytes] = {}
     for chunks, open_marker in choices:
         arrays = join_arrays(chunks) if len(chunks) > 1 else dict(chunks[0].arrays)
@@ -51,7 +51,7 @@ def add_turns(
 
 
 async def stored_chunks(store: Store, tree: Tree, turn: TurnNode, index: int) -> list[Chunk]:
-    """The reply that a turn was first sent as."""
+    """Rebuilds a stored turn's reply as the chunks of choice `index`, to answer a repeated call."""
     exchange = turn.exchange
     prompt_rows, _ = await load_part(store, tree.id, prompt_part(exchange.first_request_id))
     arrays, text = await load_part(store, tree.id, turn.stored.request_id)

@@ -1,6 +1,7 @@
-"""Finds the recorded turn that a history continues.
+"""Finds the recorded turn that a request's history continues.
 
-A key is a digest of a history up to some message. Keys are stored, so how they are made is part of the format.
+A key is a digest of a history up to some message. A loose key ignores the changes that agents make to a reply, and an
+exact key does not. Keys are stored, so changing how they are computed changes the stored format.
 """
 
 import hashlib
@@ -26,7 +27,7 @@ class History:
         self._exact = _keys(messages, _exact) if strict else None
 
     def find(self, tree: Tree, head: bytes) -> TurnNode | None:
-        """The deepest turn in the history whose prompt began with `head`."""
+        """Returns the deepest recorded turn that the history contains and whose head digest is `head`, or None."""
         for index in reversed(range(len(self._messages))):
             turns = [t for t in tree.turns_by_key.get(self._loose[index], ()) if t.exchange.stored.head_digest == head]
             if turns and (best := self._best(turns) if self._exact is None else self._same(turns, self._exact)):
@@ -34,17 +35,17 @@ class History:
         return None
 
     def stamp(self, turn: StoredTurn, reply: Message) -> None:
-        """Gives a new turn what `find` needs."""
+        """Sets the keys and digests by which `find` will match a new turn."""
         turn.loose_key = digest(_loose(reply), self._loose[-1])
         turn.exact_key = digest(_exact(reply), self._exact[-1]) if self._exact else b""
         turn.reasoning_digest, turn.call_ids_digest = _reasoning(reply), _call_ids(reply)
 
     def _best(self, turns: Sequence[TurnNode]) -> TurnNode | None:
-        """Of turns that say the same, the one whose call ids the history has, and else the latest."""
+        """Of turns with the same loose key, returns the one with the most matching call ids, and then the latest."""
         scores = {}
         for turn in turns:
             pairs = [(each.stored, self._messages[each.exchange.stored.message_count]) for each in turn.lineage()]
-            # Reasoning may be dropped. If it is there and differs, the message is another.
+            # An agent may drop a reply's reasoning, but a message with different reasoning is a different reply.
             if all(not m.reasoning_content.strip() or _reasoning(m) == own.reasoning_digest for own, m in pairs):
                 same_ids = len(turns) > 1 and sum(_call_ids(m) == own.call_ids_digest for own, m in pairs)
                 scores[turn] = same_ids, turn.exchange.index
@@ -66,7 +67,7 @@ def _keys(messages: Sequence[Message], texts: Callable[[Message], list[str]]) ->
 
 
 def _loose(message: Message) -> list[str]:
-    """What is left of a message after all that agents do to one."""
+    """Returns the parts of a message that agents keep intact: not its reasoning, call ids or JSON formatting."""
     role = message.role
     if role != "assistant":
         return [role, message.content, "" if role == "tool" else message.name]
@@ -95,7 +96,7 @@ def _canonical(arguments: str) -> str:
 
 
 def _number(text: str) -> float:
-    """JavaScript writes 1.0 back as 1."""
+    """Reads a whole number as an int, because a JavaScript agent sends 1.0 back as 1."""
     value = float(text)
     return int(value) if value.is_integer() else value
 

@@ -1,4 +1,4 @@
-"""What the router counts of sessions."""
+"""The router's session metrics."""
 
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.serving.monitoring.metrics import Metrics

@@ -1,4 +1,4 @@
-"""An exchange's arrays and text, as the parts that session_store.proto describes."""
+"""Encodes and loads the stored parts that hold an exchange's arrays and text. See session_store.proto."""
 
 from collections.abc import Mapping
 

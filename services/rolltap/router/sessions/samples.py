@@ -17,7 +17,8 @@ async def samples(
     store: Store, tree: Tree, leaves: Sequence[TurnNode], aborted: Collection[TurnNode], max_length: int | None
 ) -> AsyncGenerator[SampleInfo | dict[str, Array], None]:
     """Yields each sample's info, and then pieces of its arrays. See GetSamplesResponse."""
-    # A shared turn has loss in one sample. Trainers drop aborted samples, so those come last in the choice.
+    # A turn that several samples share has loss in only one of them. Trainers drop aborted samples, so a sample that is
+    # not aborted is preferred.
     owners: dict[TurnNode, TurnNode] = {}
     for leaf in sorted(leaves, key=aborted.__contains__):
         for turn in leaf.lineage():
@@ -55,7 +56,7 @@ def _widen(arrays: dict[str, Array], widest: Schema) -> dict[str, Array]:
 
 
 def _unsampled(token_ids: Array, like: dict[str, Array]) -> dict[str, Array]:
-    """The fillers take no memory, however long the prompt."""
+    """Returns the arrays for tokens that were not sampled. The fillers are broadcast, so they take no memory."""
     count = len(token_ids)
     fillers = {
         name: np.broadcast_to(array.dtype.type(ARRAYS[name].filler), (count, *array.shape[1:]))

@@ -24,7 +24,7 @@ from rolltap.v1.session_pb2 import AnnotateRequest, SampleInfo, Session, Session
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredSession
 
 MAX_SETTINGS_BYTES = MAX_METADATA_BYTES = 256 * 1024
-# Headers read at once, so that a page of large ones is never all in memory.
+# How many session headers are read from the store at a time, which bounds the memory that a listing takes.
 _LIST_STEP = 50
 
 
@@ -44,7 +44,7 @@ class Sessions:
         stored.model, stored.tokenizer_digest = model.info.name, model.vocabulary.digest
         model.generator.check_defaults(with_defaults(stored.settings, Request()))
         stored.create_time.GetCurrentTime()
-        # With the id made from the key, a repeat finds the first session.
+        # The id is derived from the idempotency key, so that a repeated call finds the session that the first created.
         session_id = hashlib.sha256(key.encode()).hexdigest()[:32] if key else new_id()
         header = await self.trees.store.create(session_id, stored.SerializeToString(), hold=not asked.evaluation)
         first = StoredSession.FromString(header)
@@ -57,7 +57,7 @@ class Sessions:
         return _describe(session_id, (await self.trees.load(session_id)).stored)
 
     async def page(self, after: str, size: int) -> tuple[list[Session], str]:
-        """Sessions with ids above `after`, and the id to go on from if there may be more."""
+        """Returns up to `size` sessions with ids above `after`, and the next page's `after`, empty at the end."""
         if after and not SESSION_ID.fullmatch(after):
             raise invalid("page_token", "it did not come from this call")
         sessions: list[Session] = []
@@ -79,13 +79,16 @@ class Sessions:
     async def samples(
         self, tree: Tree, *, max_length: int | None, include_retried: bool = False
     ) -> AsyncGenerator[SampleInfo | dict[str, Array], None]:
-        """Yields each sample's info, and then pieces of its arrays. After the last piece, the session may expire."""
+        """Yields each sample's info, followed by pieces of its arrays.
+
+        After the last piece, the session counts as fetched, so --session-ttl applies to it.
+        """
         length, leaves = tree.length, tree.leaves(include_retried=include_retried)
         aborted = tree.aborted_leaves(self._unanswered.pending(tree.id))
         async with aclosing(samples(self.trees.store, tree, leaves, aborted, max_length)) as pieces:
             async for piece in pieces:
                 yield piece
-        with suppress(UnavailableError):  # the caller has its samples, and the session only stays longer
+        with suppress(UnavailableError):  # the samples were delivered, and a failed release only delays expiry
             await self.trees.store.release(tree.id, length)
 
     async def annotate(self, request: AnnotateRequest) -> None:

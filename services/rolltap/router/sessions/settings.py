@@ -1,4 +1,4 @@
-"""A session's settings, and how they and a turn's own make the request that runs."""
+"""Combines a session's settings with a turn's own options, to make the request that runs."""
 
 from dataclasses import replace
 from typing import TypeVar
@@ -18,19 +18,23 @@ from rolltap.v1.session_store_pb2 import StoredSession
 
 M = TypeVar("M", bound=Message)
 
-# Ours, SGLang's and vLLM's names for the same things.
+# The engine options that ask for replay outputs, under rolltap's, SGLang's and vLLM's names.
 _ENGINE_REPLAY = {
     *REPLAY,
     *(f"return_{name}" for name in REPLAY),
     *("return_flat_raw_sampling_mask", "return_flat_raw_sampling_mask_b64", "sampling_logprobs_mode"),
     *("routed_experts_start", "routed_experts_start_len", "routed_experts_prompt_start"),
 }
-# SGLang takes its sampling options inside this one.
+# The engine option inside which SGLang takes its sampling options.
 _NESTED = "sampling_params"
 
 
 def new_header(asked: SessionSettings, config: RouterConfig) -> StoredSession:
-    """Stores this router's defaults in the settings, so that a router with other flags serves the session alike."""
+    """Returns a new session's header.
+
+    This router's defaults are written into the settings, so that a replica with other flags serves the session in the
+    same way.
+    """
     if asked.evaluation:
         return StoredSession(settings=asked)
     replay = {name: REPLAY[name] for name in config.replay}
@@ -68,12 +72,12 @@ def with_defaults(settings: SessionSettings, request: Request) -> Request:
 
 
 def for_turn(tree: Tree, own: Request, *, keep_candidates: bool) -> Request:
-    """The request to run for one that a caller sent.
+    """Returns the request to run: the caller's request `own`, with the session's defaults filled in.
 
     With `keep_candidates`, a turn that asks for fewer candidates than the session's default still gets the default.
     """
     settings = tree.stored.settings
-    if tree.exchanges and not settings.evaluation:  # what the first turn fixed is now a default too
+    if tree.exchanges and not settings.evaluation:  # the first turn sets the temperature and replay defaults
         first = tree.exchanges[0].stored
         fixed = _copy(settings)
         fixed.outputs.MergeFrom(Outputs(**{name: getattr(first.outputs, name) for name in REPLAY}))
@@ -105,7 +109,7 @@ def _with_mask_mode(request: Request, named: SamplingMaskMode, defaults: Outputs
 
 
 def check_fixed(tree: Tree, request: Request) -> None:
-    """A training session's turns must agree on what its samples mean."""
+    """Refuses a turn that changes a training session's temperature or replay outputs, which a sample cannot mix."""
     settings = tree.stored.settings
     if settings.evaluation:
         return

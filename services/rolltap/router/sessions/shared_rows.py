@@ -1,4 +1,4 @@
-"""Which of a turn's activation rows its earlier turns have stored already."""
+"""Finds the activation rows that a turn can share with earlier turns, so that they are not captured again."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,9 +15,12 @@ from rolltap.v1.telemetry_pb2 import Link, SharedRows
 async def share_rows(
     lineage: Lineage, parent: TurnNode, capture: Capture, prompt_length: int, recorder: Recorder
 ) -> Lineage:
-    """Without a `prefix` in the result, the turn captures all of its positions again."""
+    """Returns `lineage` with a `prefix` that points to the parent's stored rows.
+
+    If those rows cannot be shared, `lineage` is returned unchanged, and the turn captures all of its positions.
+    """
     earlier, window, had = parent.exchange.stored.capture, hooks.window(capture, prompt_length), _window(parent)
-    # Attention keys begin where the window does, so rows from a window with another start have another shape.
+    # An attention row's keys begin at the window's start, so rows from a window with another start have another shape.
     if not _covers(earlier, capture) or had.start != window.start or not had:
         return lineage
     holders = (parent.stored.request_id, parent.exchange.first_request_id)
@@ -35,12 +38,12 @@ async def share_rows(
         )
     ]
     prefix = SharedRows(request_id=latest[0], start=window.start, end=end)
-    # Earliest first, since a link that has been sent stands for all those before it.
+    # The links are sent earliest first, because a link that has been sent implies that all earlier links were.
     return replace(lineage, capture_start=had.stop, prefix=prefix, links=links[::-1])
 
 
 def _window(turn: TurnNode) -> range:
-    """The positions in a turn's series. Its last token has no row, since no pass consumed it."""
+    """Returns the positions that have rows in a turn's series. Its last token has none: no pass consumed it."""
     window = hooks.window(turn.exchange.stored.capture, turn.exchange.end)
     return range(window.start, min(window.stop, turn.end - 1))
 

@@ -1,4 +1,4 @@
-"""Keeps a session to the tokenizer that made its ids. Under another tokenizer they would spell other text."""
+"""Refuses to use a session with a different tokenizer, under which its stored token ids would mean other text."""
 
 from rolltap._wire.errors import error
 from rolltap.router.model.vocabulary import Vocabulary
@@ -17,7 +17,10 @@ async def check_tokenizer(store: Store, tree: Tree, vocabulary: Vocabulary) -> N
 
 
 async def _spells_first_reply(store: Store, tree: Tree, vocabulary: Vocabulary) -> bool:
-    """A session of format 1 does not name its tokenizer, but has each reply both as ids and as text."""
+    """Whether this tokenizer decodes the session's first reply to its stored text.
+
+    This is the only test for a session of format 1, which has no tokenizer digest.
+    """
     turn = next(iter(tree.turns.values()), None)
     if turn is None:
         return True

@@ -1,4 +1,4 @@
-"""A session in memory: its log, replayed. The large arrays stay in the store."""
+"""A session in memory, built by replaying its log. The large arrays stay in the store."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from rolltap._wire.tensors import Array
 from rolltap.v1 import session_pb2
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredExchange, StoredSession, StoredTurn, StoredUnanswered
 
-# What Python and protobuf take for a tree, an entry or a turn, beside its bytes.
+# An estimate of the memory that the objects of a tree, an entry or a turn take, beyond their serialized bytes.
 _OBJECT_BYTES = 2048
 
 
@@ -48,7 +48,7 @@ class TurnNode:
         return np.frombuffer(self.stored.token_ids, np.int32)
 
     def lineage(self) -> Iterator["TurnNode"]:
-        """Itself, its parent, and so on to a root."""
+        """Yields this turn, its parent, and so on up to a root."""
         turn: TurnNode | None = self
         while turn:
             yield turn
@@ -68,13 +68,13 @@ class TurnNode:
 
 
 def sequence(parent: TurnNode | None, added: Array) -> Array:
-    """Every token up to the end of `parent`, and then `added`."""
+    """Returns all the token ids from the root to the end of `parent`, followed by `added`."""
     earlier = [ids for turn in (parent.path() if parent else ()) for ids in (turn.exchange.token_ids, turn.token_ids)]
     return np.concatenate([*earlier, added])
 
 
 class Head(NamedTuple):
-    """A result of `ChatFamily.head`, and a digest of what it was made from."""
+    """A cached result of `ChatFamily.head`, with the digest of the inputs that it was computed from."""
 
     inputs: bytes = b""
     digest: bytes = b""
@@ -92,12 +92,12 @@ class Tree:
         self.token_count = 0
         self.exchanges: list[Exchange] = []
         self.turns: dict[str, TurnNode] = {}  # by request id, oldest first
-        self.turns_by_key: dict[bytes, list[TurnNode]] = {}  # by loose key
+        self.turns_by_key: dict[bytes, list[TurnNode]] = {}  # by `loose_key`; see matching.py
         self.annotations: list[session_pb2.AnnotateRequest] = []
-        self.last_head = Head()  # most turns have the one before's, and so need not render it
+        self.last_head = Head()  # cached, because most turns have the same head as the turn before
         self._entries_by_key: dict[str, StoredEntry] = {}
         self._continued: set[TurnNode | None] = set()
-        self._unanswered: list[StoredUnanswered] = []  # those that may still mark a leaf as aborted
+        self._unanswered: list[StoredUnanswered] = []  # the notes that can still mark a leaf as aborted
 
     def add(self, data: bytes) -> None:
         entry = StoredEntry.FromString(data)
@@ -114,14 +114,17 @@ class Tree:
         self.last_entry = data
 
     def repeated(self, entry: StoredEntry) -> StoredEntry | None:
-        """The earlier entry with this one's idempotency key, if there is one."""
+        """Returns the stored entry with the same idempotency key, or None. Raises if its request was different."""
         earlier = self._entries_by_key.get(entry.idempotency_key)
         if earlier and earlier.request_digest != entry.request_digest:
             raise invalid("idempotency_key", "it was used for another request in this session")
         return earlier
 
     def leaves(self, *, include_retried: bool) -> list[TurnNode]:
-        """Oldest first. A turn that an annotation names is kept even if it was retried."""
+        """Returns the turns that no other turn continues, oldest first.
+
+        A turn that was retried is left out, unless `include_retried` is set or an annotation names it.
+        """
         seen_by_retries: dict[tuple[TurnNode | None, bytes], int] = {}
         for exchange in self.exchanges:
             prompt = exchange.parent, exchange.stored.prompt_token_ids
@@ -136,14 +139,15 @@ class Tree:
         ]
 
     def aborted_leaves(self, pending: Iterable[StoredUnanswered] = ()) -> set[TurnNode]:
-        """The leaves after which the episode was cut short, by a stored request or one of `pending`."""
+        """Returns the leaves whose next request has no answer, according to the stored notes and to `pending`."""
         return {turn for request in (*self._unanswered, *pending) for turn in self._cut_short_by(request)}
 
     def _cut_short_by(self, request: StoredUnanswered) -> list[TurnNode]:
         parent = self.turns.get(request.parent_request_id)
         if parent and parent not in self._continued:
             return [parent]
-        # A retry, a rollback or a new root continues no leaf. If nothing was stored since, it ended the episode.
+        # The request was a retry, a rollback or a new root, so it continues no leaf. If no turn was stored after it
+        # began, it cut the episode short at the latest turns.
         if self.exchanges and self.exchanges[-1].index < request.entries_seen:
             return [self.turns[turn.request_id] for turn in self.exchanges[-1].stored.turns]
         return []

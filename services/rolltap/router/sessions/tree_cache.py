@@ -1,4 +1,4 @@
-"""Keeps recent trees in memory, in step with a store that other routers write to as well."""
+"""Caches recently used session trees, and keeps them in step with a store that other routers also write to."""
 
 import re
 from collections import OrderedDict
@@ -27,11 +27,11 @@ class Trees:
         return len(self._cached)
 
     async def load(self, session_id: str) -> Tree:
-        """Always asks the store, but only for what is new."""
+        """Returns the up-to-date tree. It always reads the store, but only for the entries that the cache lacks."""
         if not SESSION_ID.fullmatch(session_id):
             raise await self.missing(session_id)
         tree, _ = self._cached.get(session_id, (None, 0))
-        # One entry overlaps, to notice a store that was restored from a backup or a session that was made anew.
+        # The last cached entry is read again, to detect a store restored from a backup or a session that was recreated.
         start, overlap = (tree.length - 1, [tree.last_entry]) if tree and tree.length else (0, [])
         log = await self.store.read(session_id, start)
         if log is None:
@@ -49,7 +49,10 @@ class Trees:
     async def append(
         self, tree: Tree, entry: StoredEntry, parts: Mapping[str, bytes], check: Callable[[Tree], None]
     ) -> StoredEntry | None:
-        """Stores `entry` if `check` passes on the tree just before it. If its key was taken, returns that entry."""
+        """Appends `entry` if `check` passes on the tree as it stands just before the append.
+
+        If the entry's idempotency key is already in the log, stores nothing and returns the earlier entry.
+        """
         entry.time.GetCurrentTime()
         data = entry.SerializeToString()
         while (earlier := tree.repeated(entry)) is None:
@@ -63,7 +66,7 @@ class Trees:
                     self._keep(tree)
                 break
             header, tree = tree.header, await self.load(tree.id)
-            if tree.header != header or tree.length <= index:  # not the log that the entry was made for
+            if tree.header != header or tree.length <= index:  # the session was recreated or restored meanwhile
                 raise await self.missing(tree.id)
         return earlier
 

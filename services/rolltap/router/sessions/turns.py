@@ -1,4 +1,4 @@
-"""Takes a turn: finds where it attaches, runs it, and stores it before its reply ends."""
+"""Takes a turn in a session: replays a repeated call, or else samples the turn and stores it before the reply ends."""
 
 import asyncio
 import hashlib
@@ -46,7 +46,11 @@ class Turns:
         *,
         keep_candidates: bool = False,
     ) -> Batches:
-        """A front that cuts the reply's candidates to what its caller asked for sets `keep_candidates`."""
+        """Yields the turn's chunks. `key` is the call's idempotency key, or empty.
+
+        With `keep_candidates`, the turn gets at least the session's default number of top logprobs, and the front must
+        cut them to the number that its caller asked for.
+        """
         if request.idempotency_key:
             raise invalid("chat.idempotency_key", "in a session, set the idempotency_key of TakeTurnRequest")
         entry = StoredEntry(idempotency_key=key, request_digest=_request_digest(request, conversation))
@@ -64,7 +68,7 @@ class Turns:
 
     @asynccontextmanager
     async def _alone(self, session_id: str, key: str) -> AsyncIterator[None]:
-        """A repeat that arrives while the first call runs waits for it."""
+        """Runs calls with the same session and idempotency key one at a time, so that a repeat waits for the first."""
         while key and (first := self._under_way.get((session_id, key))):
             await first.wait()
         ended = self._under_way[session_id, key] = asyncio.Event()
@@ -148,7 +152,10 @@ def _with_recording(model: ServedModel, tree: Tree, entry: StoredEntry, request:
 
 
 def _request_digest(request: Request, conversation: Conversation) -> bytes:
-    """Of all that decides the result, which streaming and the deadline do not."""
+    """Returns a digest that tells a repeated call from another with the same key.
+
+    It omits `stream` and the deadline, which do not affect the result.
+    """
     rest = [
         request.n,
         sorted(request.engine_options.items()),

@@ -1,4 +1,4 @@
-"""Notes the requests that a session has not answered, so that an episode that was cut short is not taken for whole."""
+"""Notes a session's unanswered requests, so that an episode that was cut short is not mistaken for a complete one."""
 
 import asyncio
 import logging
@@ -15,8 +15,8 @@ from rolltap.v1.session_store_pb2 import StoredEntry, StoredUnanswered
 
 log = logging.getLogger(__name__)
 
-# A request that is still running after this many seconds is noted in the store, so that other replicas know of it and
-# the note outlasts a kill. A quicker one costs no extra write.
+# A request that is still running after this many seconds is noted in the store, so that other replicas see it and the
+# note survives if this router is killed. A quicker request costs no extra write.
 NOTE_AFTER_SECONDS = 0.25
 _WAIT_SECONDS = 2.0  # how long a failing request waits for its note to be stored
 _RETRY_SECONDS = 600.0  # how long a note waits for a store that is down
@@ -34,7 +34,10 @@ class Unanswered:
 
     @asynccontextmanager
     async def watch(self, tree: Tree, request: StoredUnanswered) -> AsyncIterator[None]:
-        """Wraps a request. The request is noted unless the block stores its turns, or refuses it."""
+        """Wraps the running of a request, and stores the note `request` if the request is slow or ends unanswered.
+
+        A refused request needs no note. A note has no effect once the request's turns are stored.
+        """
         self._pending.setdefault(tree.id, []).append(request)
         writing: asyncio.Task[None] | None = None
 

@@ -1,4 +1,4 @@
-"""What the router asks of a store. It holds bytes, and knows nothing of what they mean."""
+"""The interface of a session store. A store holds bytes, and does not interpret them."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
@@ -11,10 +11,10 @@ class Log(NamedTuple):
 
 class Value(Protocol):
     async def get(self) -> bytes:
-        """Empty at first."""
+        """Returns the value, which is empty until it is first set."""
 
     async def swap(self, old: bytes, new: bytes) -> bool:
-        """Sets it, durably, if it is still `old`."""
+        """Durably sets the value to `new` if it is still `old`. Returns whether it did."""
 
 
 class Store(Protocol):
@@ -30,10 +30,10 @@ class Store(Protocol):
     """
 
     fleet: Value
-    expired_sessions: int  # how many this router has removed
+    expired_sessions: int  # how many expired sessions this router has removed
 
     async def create(self, session_id: str, header: bytes, *, hold: bool = False) -> bytes:
-        """Makes the session unless it exists. Returns the header that it now has."""
+        """Creates the session unless it exists, and returns its stored header. `hold` marks a new session as held."""
 
     async def read(self, session_id: str, start: int) -> Log | None:
         """The entries from `start` on, or None if there is no such session."""
@@ -67,4 +67,7 @@ class Store(Protocol):
         """The ids and headers of the first sessions with ids above `after`. Fewer than `limit` means no more."""
 
     async def delete(self, session_id: str, key: str) -> bool:
-        """Whether it existed, or else was deleted within the last hour by a call with this non-empty `key`."""
+        """Deletes a session.
+
+        Returns True if it existed, or if a call with the same non-empty `key` deleted it within the last hour.
+        """

@@ -1,4 +1,4 @@
-"""What SQLite and Valkey each provide. `durable.py` adds files and sweeping, and so makes a Store of either."""
+"""The interface that the SQLite and Valkey databases implement. `DurableStore` adds part files to make a `Store`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,10 +13,10 @@ REMEMBERED_EXPIRIES = 100_000
 
 
 class Lifetime(NamedTuple):
-    """Seconds without use until a session expires.
+    """The seconds without use until a session expires.
 
-    Use moves a deadline only if it is less than the time to live away, and then moves it a little further than that,
-    so that most reads write nothing.
+    A use extends a session's deadline only if less than the time to live remains. It then extends the deadline a little
+    beyond the time to live, so that most reads need no write.
     """
 
     ttl: float
@@ -30,10 +30,10 @@ class Lifetime(NamedTuple):
 
 
 class Database(Protocol):
-    """The methods without a docstring are Store's. A part is held as a record; see `parts.py`."""
+    """A method without a docstring behaves as in `Store`. Each part is kept as a record; see part_files.py."""
 
     async def identify(self, proposal: str) -> str:
-        """The store's id, which becomes `proposal` if the store is new. Called once, first.
+        """Returns the store's id, which becomes `proposal` if the store is new. Called once, before other methods.
 
         It also migrates an older format. Format 1 did not note fetches, so all of its sessions become held.
         """
@@ -55,13 +55,19 @@ class Database(Protocol):
     async def delete(self, session_id: str, key: str) -> bool: ...
 
     async def record(self, session_id: str, name: str, *, use: bool) -> bytes | None:
-        """None if there is no such session, and empty if it has no such part."""
+        """Returns a part's record: empty if the part is missing, or None if the session is.
+
+        With `use`, the read counts as use of the session.
+        """
 
     async def expired(self, limit: int) -> list[str]:
         """The ids of some sessions that are past their deadline and still take up space."""
 
     async def purge(self, session_ids: Sequence[str]) -> dict[str, bool]:
-        """Removes those that are still expired, and remembers when. Returns their ids, and whether each was held."""
+        """Removes the given sessions that are still expired, and remembers when they expired.
+
+        Returns, by the id of each removed session, whether it was held.
+        """
 
 
 def check_format(version: int, where: str) -> None:

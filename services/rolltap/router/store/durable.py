@@ -59,7 +59,7 @@ class DurableStore:
                 with _disk():
                     return await asyncio.to_thread(self._parts.unpack, session_id, record)
             except DamagedError as damage:
-                # A delete since the record was read also takes the file.
+                # The part is lost only if its record still exists: a concurrent delete also removes the file.
                 if await self._database.record(session_id, name, use=False) is not None:
                     raise error("CORRUPT_ROWS", f"part {name} of session {session_id} is lost: {damage}") from None
         raise error("NOT_FOUND", f"there is no session {session_id}: it was deleted, expired or never existed")
@@ -68,12 +68,13 @@ class DurableStore:
         return await self._database.headers(after, limit)
 
     async def delete(self, session_id: str, key: str) -> bool:
-        # Files are listed first, here and in `expire`, to spare those of a new session that takes the same id.
+        # The files are listed before the delete, here and in `expire`, so that a new session with the same id keeps its
+        # own files.
         with _disk():
             files = await asyncio.to_thread(self._parts.files, session_id)
         existed = await self._database.delete(session_id, key)
         if existed:
-            with suppress(OSError):  # the session is gone all the same, and `sweep` takes what is left
+            with suppress(OSError):  # the session is deleted anyway, and `sweep` removes leftover files
                 await asyncio.to_thread(self._parts.remove, session_id, files)
         return existed
 

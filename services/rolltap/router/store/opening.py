@@ -1,4 +1,4 @@
-"""Opens a store, pairs it with its folder, and keeps it tidy."""
+"""Opens a session store with its folder of parts, and runs the tasks that remove expired sessions and stray files."""
 
 import asyncio
 import logging
@@ -65,16 +65,17 @@ async def open_store(
 
 
 async def _parts_folder(database: Database, folder: Path) -> Path:
-    """The folder is named by the store's id, so no store touches another's files.
+    """Returns the store's folder of parts. It is named after the store's id, so that stores never share files.
 
-    It is made before the store takes that id. A router that does not find it therefore has another --data-dir.
+    The folder is created before a new store takes that id. So if the folder is missing, this router's --data-dir is not
+    the one that the store's other routers use.
     """
     proposal = secrets.token_hex(8)
     proposed = folder / f"parts-{proposal}"
     await asyncio.to_thread(_make, proposed)
     try:
         parts = folder / f"parts-{await database.identify(proposal)}"
-    except StartupError:  # after any other failure, the store may have taken the id
+    except StartupError:  # keep the folder after any other error, since the store may have taken the id
         await asyncio.to_thread(proposed.rmdir)
         raise
     if parts != proposed:

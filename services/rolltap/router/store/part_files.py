@@ -1,10 +1,11 @@
-"""Parts: small ones inside their records, large ones in files. Everything here blocks, so call it in a thread.
+"""Keeps small parts inside their database records, and large parts in files. Every call blocks, so use a thread.
 
-A record is the part's SHA-256, then either "=" and the part, or "@" and the name of its file.
+A record is the part's SHA-256, followed by either "=" and the part, or "@" and the name of its file.
 
-A file is <session id>/<part name>.<SHA-256>.<hour since the epoch>. The digest lets an append that lost a race use its
-file again, and keeps it from overwriting the winner's. The hour keeps appends and sweeps apart without a lock: an
-append uses only names of the present hour and commits within COMMIT_SECONDS, and a sweep takes names two hours back.
+A file is <session id>/<part name>.<SHA-256>.<hour since the epoch>. The digest lets an append that lost a race reuse
+its file, and keeps it from overwriting the winner's file. The hour separates appends from sweeps without a lock: an
+append uses only names with the current hour and commits within COMMIT_SECONDS, and a sweep removes only files whose
+hour is at least two hours back.
 """
 
 import os
@@ -35,7 +36,7 @@ class Parts:
         self.folder = folder
 
     def pack(self, session_id: str, parts: Mapping[str, bytes]) -> dict[str, bytes]:
-        """Each part's record. The files that they name are on disk."""
+        """Returns each part's record, after writing the large parts to files and syncing them."""
         records = {name: self._record(session_id, name, data) for name, data in parts.items()}
         if any(map(file_name, records.values())):
             sync(self.folder / session_id)
@@ -85,7 +86,7 @@ class Parts:
             return []
 
     def settled_files(self, session_id: str) -> list[str]:
-        """Those that no append under way can still commit."""
+        """Returns the session's files that are too old for any running append to commit."""
         latest = _hour() - 2
         hours = {name: name.rpartition(".")[2] for name in self.files(session_id)}
         return [name for name, hour in hours.items() if hour.isdecimal() and int(hour) <= latest]
@@ -93,7 +94,7 @@ class Parts:
     def remove(self, session_id: str, names: Iterable[str]) -> None:
         for name in names:
             (self.folder / session_id / name).unlink(missing_ok=True)
-        with suppress(OSError):  # it has other files, or is gone
+        with suppress(OSError):  # the folder still has files, or is already gone
             (self.folder / session_id).rmdir()
 
 
@@ -111,7 +112,7 @@ def part_name(file: str) -> str:
 def _create(path: Path) -> BinaryIO:
     while True:
         path.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        with suppress(FileNotFoundError):  # a sweep took the folder while it was empty
+        with suppress(FileNotFoundError):  # retry if a sweep removed the folder while it was empty
             return open(path, "xb", opener=open_private)
 
 

@@ -1,4 +1,4 @@
-"""A SQLite file, used from the event loop. Knows nothing of sessions."""
+"""Runs SQLite transactions on threads, for callers on the event loop. The session tables are in sqlite_sessions.py."""
 
 import asyncio
 import sqlite3
@@ -44,7 +44,7 @@ class Lane(NamedTuple):
 
 
 class Sqlite(NamedTuple):
-    """Reads have their own lane, so they never wait for an fsync."""
+    """Reads and writes have separate connections and threads, so that a read never waits for an fsync."""
 
     read: Lane
     write: Lane
@@ -52,7 +52,7 @@ class Sqlite(NamedTuple):
 
 @asynccontextmanager
 async def open_sqlite(path: Path, schema: str) -> AsyncIterator[Sqlite]:
-    """`schema` is run at every start. It makes what is missing, and changes no table that exists."""
+    """Opens the file and runs `schema`, which must create only what is missing, because it runs at every start."""
     async with AsyncExitStack() as stack:
 
         async def lane(begin: str, script: str) -> Lane:
@@ -96,7 +96,7 @@ def _connect(path: Path, script: str) -> sqlite3.Connection:
 
 
 def _use_wal(connection: sqlite3.Connection) -> None:
-    # When two routers convert a new file at once, SQLite fails one without waiting for its busy timeout.
+    # Retry here: if two routers switch a new file to WAL at once, SQLite fails one of them without its busy timeout.
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:

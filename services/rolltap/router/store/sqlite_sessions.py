@@ -40,7 +40,7 @@ class SqliteSessions:
 
     async def identify(self, proposal: str) -> str:
         def work(db: Connection) -> str:
-            if db.execute("PRAGMA user_version").fetchone()[0] < FORMAT:  # a new file starts as format 1 did
+            if db.execute("PRAGMA user_version").fetchone()[0] < FORMAT:  # a new file has format 1's tables too
                 db.execute("ALTER TABLE sessions ADD COLUMN held INTEGER NOT NULL DEFAULT 1")
                 db.execute("UPDATE sessions SET deadline = ?", (self._deadline(held=True),))
                 db.execute(f"PRAGMA user_version = {FORMAT}")
@@ -99,7 +99,7 @@ class SqliteSessions:
         return await self._look(session_id, work, use=use)
 
     async def headers(self, after: str, limit: int) -> list[tuple[str, bytes]]:
-        # "+" keeps the planner on the ids' index, so that a page needs no sort.
+        # The "+" keeps SQLite from using the deadline index, so that it reads in order of id and needs no sort.
         query = "SELECT id, header FROM sessions WHERE id > ? AND +deadline > ? ORDER BY id LIMIT ?"
         return await self._sqlite.read(lambda db: db.execute(query, (after, time.time(), limit)).fetchall())
 
@@ -136,7 +136,7 @@ class SqliteSessions:
         return await self._sqlite.write(work)
 
     async def _look(self, session_id: str, work: Callable[[Connection], T], *, use: bool) -> T | None:
-        """What `work` finds, if the session is alive."""
+        """Returns the result of `work`, or None if the session is missing or expired. `use` renews the session."""
 
         def look(db: Connection) -> tuple[bool, T | None]:
             left, held = _life(db, session_id)
@@ -149,14 +149,14 @@ class SqliteSessions:
         return found
 
     def _renew(self, db: Connection, session_id: str) -> bool:
-        """Counts a use, and says whether the session is alive."""
+        """Extends the session's deadline if that is due. Returns whether the session exists and has not expired."""
         left, held = _life(db, session_id)
         if 0 < left < self._lifetime.least(held):
             db.execute("UPDATE sessions SET deadline = ? WHERE id = ?", (self._deadline(held), session_id))
         return left > 0
 
     def _set_held(self, db: Connection, session_id: str, length: int, *, held: bool) -> None:
-        """Changes only a living session whose log has `length` entries."""
+        """Sets whether the session is held, but only if it has not expired and its log has `length` entries."""
         change = """UPDATE sessions SET held = :held, deadline = :deadline
             WHERE id = :id AND length = :length AND held != :held AND deadline > :now"""
         values = {"held": held, "deadline": self._deadline(held), "id": session_id, "length": length}

@@ -1,4 +1,4 @@
-"""A connection to Valkey or Redis. Knows nothing of sessions."""
+"""A connection to Valkey or Redis. The session keys and scripts are in valkey_sessions.py."""
 
 import logging
 import re
@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 
 Script = Callable[..., Awaitable[Any]]
 
-# A server at its memory limit refuses a script's first write, unless that write is a removal, and then takes all the
-# rest. So after this line of Lua, which removes nothing, a script may make the small writes that reads and pauses need.
+# A server at its memory limit checks only a script's first write, and allows that write if it is a removal. This line
+# of Lua removes a key that never exists, so that the script can then make the small writes that reads and pauses need.
 PAST_MEMORY_LIMIT = "redis.call('DEL', 'rolltap:unused')"
 
 _CONNECTIONS = 32
@@ -34,7 +34,7 @@ _NEEDED = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "no
 class Valkey:
     def __init__(self, url: str, tls: Tls | None) -> None:
         settings = _parse(url)
-        if tls and "connection_class" in settings:  # the URL's own files come first
+        if tls and "connection_class" in settings:  # TLS files that the URL names take precedence
             settings.setdefault("ssl_ca_certs", tls.ca)
             if "ssl_certfile" not in settings:
                 settings |= {"ssl_certfile": tls.cert, "ssl_keyfile": tls.key}
@@ -53,7 +53,10 @@ class Valkey:
         )
 
     def script(self, source: str) -> Script:
-        """A Lua script as a function of its ARGV. It is sent again if its reply is lost, and must be safe to repeat."""
+        """Wraps a Lua script as a function of its ARGV.
+
+        The script must be safe to repeat, because it is sent again if its reply is lost.
+        """
         script = self.client.register_script(source)
 
         async def call(*arguments: str | bytes | float) -> Any:
@@ -66,7 +69,7 @@ class Valkey:
         return call
 
     def describe(self, failure: Exception) -> str:
-        """One line. A server may quote a command that it refuses, and so the password."""
+        """Returns an error's text on one line, without the password, which a server may quote in a refused command."""
         text = str(failure).partition(", with args beginning")[0] or type(failure).__name__
         return " ".join((text.replace(self._password, "***") if self._password else text).split()).rstrip(".")
 
@@ -102,7 +105,10 @@ async def _check_settings(valkey: Valkey) -> None:
 
 
 def _parse(url: str) -> dict[str, Any]:
-    """The client's settings. A refusal quotes nothing, since any piece of a malformed URL may be the password."""
+    """Parses --store into the client's settings.
+
+    The error quotes nothing, because any piece of a malformed URL may be the password.
+    """
     refusal = StartupError(
         "--store must be redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], with the password percent-encoded, or the same "
         f"with valkey://; rediss:// and valkeys:// use TLS, and take the options {', '.join(_TLS_OPTIONS)}"

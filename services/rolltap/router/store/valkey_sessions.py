@@ -14,8 +14,8 @@ from rolltap.router.store.valkey import PAST_MEMORY_LIMIT, Valkey
 
 _PAGE = 500
 
-# A server that restarted empty gets its id back from the first router to call. If a new router named it first, the
-# two would use different folders, so the old one is refused.
+# If the server restarted empty, the first router to call restores the store's id. If a new router gave it another id
+# first, the two routers would use different folders of parts, so `_PRELUDE` refuses the old router.
 _IDENTIFY = f"""
 if redis.call('EXISTS', 'rolltap:store') == 0 then
   redis.call('HSET', 'rolltap:store', 'format', {FORMAT}, 'id', ARGV[1])
@@ -23,7 +23,7 @@ end
 local store = redis.call('HMGET', 'rolltap:store', 'format', 'id')
 """
 
-# ARGV is the proposed id, and the seconds that a held session gets.
+# ARGV is the proposed id, and the time to live in seconds for the sessions that the migration marks as held.
 _MIGRATE = f"""{_IDENTIFY}
 if store[1] == '1' then
   {PAST_MEMORY_LIMIT}
@@ -175,7 +175,7 @@ class ValkeySessions:
     async def append(
         self, session_id: str, index: int, entry: bytes, records: Mapping[str, bytes], *, hold: bool, urgent: bool
     ) -> bool:
-        writer = secrets.token_bytes(16)  # by this, a resent script knows the entry for its own
+        writer = secrets.token_bytes(16)  # lets a resent script recognise the entry that it already wrote
         pairs = [each for name, record in records.items() for each in (name.encode(), record)]
         return bool(await self._run("append", session_id, index, writer, entry, int(hold), int(urgent), *pairs))
 
@@ -199,7 +199,7 @@ class ValkeySessions:
         return found[:limit]
 
     async def delete(self, session_id: str, key: str) -> bool:
-        # A call with no key gets one of its own, so that it still answers True when it is resent.
+        # A call without a key gets a random key, so that the script still answers True if it is resent.
         digest = sha256(key.encode()).hexdigest() if key else secrets.token_hex(16)
         return bool(await self._run("delete", session_id, digest))
 

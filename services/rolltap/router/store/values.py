@@ -1,4 +1,4 @@
-"""One small value that replicas share, in either database."""
+"""A small value that replicas share, with compare-and-swap, in SQLite or in Valkey."""
 
 from sqlite3 import Connection
 
@@ -7,7 +7,7 @@ from rolltap.router.store.valkey import PAST_MEMORY_LIMIT, Valkey
 
 SCHEMA = "CREATE TABLE IF NOT EXISTS shared (name TEXT PRIMARY KEY, value BLOB NOT NULL)"
 
-# A swap that is sent again after a lost reply finds its own value.
+# The script also succeeds if the value is already the new one, because it is sent again when its reply is lost.
 _SWAP = f"""
 {PAST_MEMORY_LIMIT}
 local value = redis.call('GET', ARGV[1]) or ''

@@ -28,9 +28,9 @@ class ChatFamily(Protocol):
     # The special tokens that the parser must see. They stay in a reply's text, and are not escaped in messages.
     markers: ClassVar[frozenset[str]]
     template: ChatTemplate
-    stop_token_ids: frozenset[int]  # the tokens that end a reply
+    stop_token_ids: frozenset[int]  # the tokenizer's added tokens that end a reply
     takes_tools: bool  # if false, a request with tools is refused
-    parser_names: Mapping[str, str]  # by what each parses, such as "tool", for the log and for `check-template`
+    parser_names: Mapping[str, str]  # such as {"tool": "hermes"}, for the log and for `check-template`
 
     def __init__(self, template: ChatTemplate) -> None: ...
 

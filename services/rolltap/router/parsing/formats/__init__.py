@@ -1,11 +1,11 @@
-"""The formats by name. A new one is a file in this package and a line in its table."""
+"""The reasoning and tool formats by name. To add a format, give it a file here and a line in its table."""
 
 from collections.abc import Mapping
 
 from rolltap.router.parsing.formats import deepseek_r1, hermes, nemotron_v3, qwen3, qwen3_coder
 from rolltap.router.parsing.formats.kinds import Format, ReasoningFormat, ToolFormat
 
-# Detection takes the first that recognises a template, so the more particular come first.
+# Detection takes the first format that recognises a template, so the more specific formats come first.
 REASONING_FORMATS: Mapping[str, ReasoningFormat | None] = {
     "none": None,
     "nemotron_v3": nemotron_v3.FORMAT,
@@ -20,7 +20,7 @@ TOOL_FORMATS: Mapping[str, ToolFormat | None] = {
 
 
 def detect_formats(template_source: str) -> tuple[str, str]:
-    """The names of the reasoning format and the tool format that a chat template teaches."""
+    """Returns the names of the reasoning format and the tool format that a chat template uses."""
     return _detect(REASONING_FORMATS, template_source), _detect(TOOL_FORMATS, template_source)
 
 

@@ -1,4 +1,4 @@
-"""Every reply starts in reasoning."""
+"""DeepSeek R1's reasoning: the prompt opens `<think>`, so every reply starts inside it."""
 
 import re
 

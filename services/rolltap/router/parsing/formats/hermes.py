@@ -8,7 +8,7 @@ from rolltap.router.parsing.reader import Reader, Reading
 from rolltap.router.parsing.schemas import ToolSchemas
 
 _OPENER, _CLOSER = "<tool_call>", "</tool_call>"
-# What JSON allows outside strings (the letters spell true, false and null), and unescaped inside them.
+# The characters that JSON allows outside strings (the letters spell true, false and null), and unescaped in strings.
 _OUTSIDE = re.compile(r"[\s0-9{}\[\]:,.+\-Eaeflnrstu]*")
 _INSIDE = re.compile(r'[^"\\\x00-\x1f]*')
 
@@ -46,7 +46,8 @@ def _parse(body: str) -> Call | None:
     except ValueError:
         return None
     assert isinstance(call, dict)  # the body starts with a brace
-    # A name alone is a call. Beside another key it is not, since that key may hold the arguments.
+    # An object with only a name is a call with no arguments. If it has other keys, "arguments" is required, because the
+    # model may have put the arguments under another key.
     return make_call(call.get("name"), call.get("arguments") if len(call) > 1 else {})
 
 

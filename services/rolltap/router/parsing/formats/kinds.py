@@ -1,4 +1,4 @@
-"""What a format tells the parser."""
+"""The types that describe a reasoning format or a tool format to `ReplyParser`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Call(NamedTuple):
 
 
 def make_call(name: object, arguments: object) -> Call | None:
-    """None unless these are a name and an object that can be sent."""
+    """Returns the call, or None unless `name` is a non-empty string and `arguments` an object that encodes as JSON."""
     if not (isinstance(name, str) and name and isinstance(arguments, dict)):
         return None
     try:
@@ -35,14 +35,14 @@ class Format:
 
 @dataclass(frozen=True, kw_only=True)
 class ReasoningFormat(Format):
-    # Whether a reply starts in reasoning even if neither it nor the prompt has the opener.
+    # Whether a reply starts in reasoning even if neither the reply nor the prompt has the opener.
     starts_inside: bool
-    # Whether, with these chat_template_kwargs, reasoning that no answer follows is the content.
+    # Given the chat_template_kwargs, whether reasoning that no answer follows is returned as content.
     may_be_content: Callable[[Mapping[str, Any]], bool] = lambda kwargs: False
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat(Format):
-    # Reads from after the opener through the closer. If it returns None, what it has read becomes content,
-    # so it stops as soon as the text cannot be a call.
+    # Reads one call, from after the opener through the closer. It should return None as soon as the text cannot be a
+    # call, and the text that it has read then becomes content.
     read_call: Callable[[Reader, ToolSchemas], Reading[Call | None]]

@@ -1,4 +1,7 @@
-"""Every reply starts in reasoning, which a request may ask to have as the content if no answer follows."""
+"""Nemotron 3's reasoning, in which every reply starts.
+
+A request can ask for reasoning that no answer follows to be returned as content.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +14,7 @@ def _recognises(source: str) -> bool:
 
 
 def _may_be_content(kwargs: Mapping[str, Any]) -> bool:
-    # By truth, as the template tests enable_thinking.
+    # The template tests enable_thinking for truthiness, so this does too.
     return not kwargs.get("enable_thinking", True) or bool(kwargs.get("force_nonempty_content"))
 
 

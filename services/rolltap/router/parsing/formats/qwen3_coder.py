@@ -8,7 +8,8 @@ from rolltap.router.parsing.schemas import ToolSchemas
 
 _OPENER, _CLOSER = "<tool_call>", "</tool_call>"
 _NAME = re.compile(r"[^<>\n]*")
-# Values are not escaped. The last two show that `</parameter>` was left out, and that the value would swallow the rest.
+# A value is not escaped, and ends at the first of these. The last two mean that the model left out `</parameter>`;
+# without them, the value would swallow the rest of the reply.
 _VALUE_ENDS = ("</parameter>", "\n<parameter=", f"</function>\n{_CLOSER}")
 
 
