@@ -16,7 +16,7 @@ from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.ownership import Ownership
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.generation import dispatch
-from rolltap.router.sessions.tree_cache import Trees
+from rolltap.router.sessions.tree_cache import TreeCache
 from rolltap.router.store import open_store
 from rolltap.router.store.durable import DurableStore
 from tests.router.sessions.script import converse, user
@@ -101,7 +101,7 @@ def leave_unanswered(client, worker, monkeypatch, append):
     worker.script = lambda *_: [2]
     messages, _ = converse(session, 1)
     worker.failure = error("INTERNAL", "broken")
-    monkeypatch.setattr(Trees, "append", append)
+    monkeypatch.setattr(TreeCache, "append", append)
     with pytest.raises(RolltapError):
         session.chat([*messages, user("More")])
 

@@ -32,7 +32,7 @@ from rolltap.router.model.vocabulary import Vocabulary, load_tokenizer
 from rolltap.router.served import ServedModel, ServedModels
 from rolltap.router.sessions.metrics import read_sessions
 from rolltap.router.sessions.sessions import Sessions
-from rolltap.router.sessions.tree_cache import Trees
+from rolltap.router.sessions.tree_cache import TreeCache
 from rolltap.router.sessions.turns import Turns
 from rolltap.router.sessions.unanswered import Unanswered
 from rolltap.router.store import open_store
@@ -107,7 +107,7 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
             ),
         )
         models = ServedModels(model)
-        trees = Trees(store, config.session_cache_mb)
+        trees = TreeCache(store, config.session_cache_mb)
         unanswered = Unanswered(trees)
         stack.push_async_callback(unanswered.close)
         sessions, turns = Sessions(trees, unanswered, config), Turns(trees, unanswered, config)

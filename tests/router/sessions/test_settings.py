@@ -9,7 +9,7 @@ import pytest
 from rolltap.client import InvalidRequestError, NotFoundError
 from rolltap.router.request import Request
 from rolltap.router.sessions.settings import with_defaults
-from rolltap.router.sessions.tree_cache import Trees
+from rolltap.router.sessions.tree_cache import TreeCache
 from rolltap.router.store import open_store
 from rolltap.v1.generation_pb2 import Outputs
 from rolltap.v1.session_pb2 import CreateSessionRequest
@@ -128,7 +128,7 @@ def test_a_turns_options_replace_the_defaults(client, worker):
 async def test_ten_thousand_idle_sessions_stay_within_the_cache_limit(tmp_path):
     header = StoredSession(settings={"metadata": {"task": json.dumps("x" * 1000)}}).SerializeToString()
     async with open_store(tmp_path, None, 3600) as store:
-        trees = Trees(store, cache_mb=1)
+        trees = TreeCache(store, cache_mb=1)
         tracemalloc.start()
         for index in range(10_000):
             await store.create(f"{index:032x}", header)

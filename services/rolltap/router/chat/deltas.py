@@ -8,7 +8,7 @@ from rolltap.router.chat.families.base import Parser
 from rolltap.router.generation.generator import Batches
 
 
-class Choices:
+class ChoiceParsers:
     """Keeps a parser for each choice.
 
     While a parser holds text back, the chunks of that text wait here, so that their tokens are sent with the next

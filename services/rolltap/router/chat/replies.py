@@ -8,7 +8,7 @@ from dataclasses import replace
 from rolltap._wire.errors import unsupported
 from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import Conversation
-from rolltap.router.chat.deltas import Choices
+from rolltap.router.chat.deltas import ChoiceParsers
 from rolltap.router.chat.families.base import ChatFamily
 from rolltap.router.chat.variables import check_variables
 from rolltap.router.generation.generator import Batches, Generator, stopping_at
@@ -59,11 +59,11 @@ class Chat:
 
         return await asyncio.to_thread(work)
 
-    def choices(self, conversation: Conversation, prompt_text: str) -> Choices:
+    def choices(self, conversation: Conversation, prompt_text: str) -> ChoiceParsers:
         prompt_end = prompt_text[-256:]
-        return Choices(lambda: self._family.parser(conversation, prompt_end))
+        return ChoiceParsers(lambda: self._family.parser(conversation, prompt_end))
 
-    def generate(self, request: Request, prompt: Prompt, choices: Choices) -> Batches:
+    def generate(self, request: Request, prompt: Prompt, choices: ChoiceParsers) -> Batches:
         if not request.sampling.ignore_eos:
             # The engine stops only at the config's end tokens, and a base model's config lacks those of a template.
             request = stopping_at(request, self._family.stop_token_ids.difference(self._generator.model.eos_token_ids))

@@ -17,7 +17,7 @@ from rolltap.v1.fleet_pb2 import WorkerState
 
 
 @dataclass(frozen=True, eq=False)
-class Need:
+class WaitingJob:
     request: Request
     prompt: Prompt
     rollouts: int
@@ -35,8 +35,8 @@ class Placement:
         self._policy = new_policy(config.policy)
         # Both queues are first in, first out, and jobs that move between workers go before new jobs. A call queues one
         # new job at a time.
-        self._moving: dict[Need, asyncio.Future[None]] = {}
-        self._new: dict[Need, asyncio.Future[None]] = {}
+        self._moving: dict[WaitingJob, asyncio.Future[None]] = {}
+        self._new: dict[WaitingJob, asyncio.Future[None]] = {}
         self._review_due = False
         self._jobs = itertools.count()
         members.on_change = self.review
@@ -89,10 +89,10 @@ class Placement:
             message = f"the workers are full or paused, and {limit} calls wait for them (--max-queued-calls)"
             raise errors.error("OVERLOADED", message, retry_after=1)
 
-    async def place(self, need: Need) -> None:
+    async def place(self, job: WaitingJob) -> None:
         """Returns once the job has started."""
-        queue = self._moving if need.left else self._new
-        placed = queue[need] = asyncio.get_running_loop().create_future()
+        queue = self._moving if job.left else self._new
+        placed = queue[job] = asyncio.get_running_loop().create_future()
         if len(self._moving) + len(self._new) == 1:
             self._place_all()
         else:
@@ -100,7 +100,7 @@ class Placement:
         try:
             await placed
         finally:
-            if queue.pop(need, None):  # it was cancelled, and may have been in others' way
+            if queue.pop(job, None):  # the job was cancelled, and may have been holding later jobs back
                 self.review()
 
     def review(self) -> None:
@@ -129,27 +129,27 @@ class Placement:
         reserved: set[Worker] = set()  # workers that an earlier job waits for, so that small jobs cannot starve it
         serving = {worker for worker in self._members.workers.values() if worker.condition()[0] == SERVING}
         for queue in (self._moving, self._new):
-            for need, placed in list(queue.items()):
+            for job, placed in list(queue.items()):
                 try:
-                    if not placed.done() and self._try(need, reserved):
+                    if not placed.done() and self._try(job, reserved):
                         placed.set_result(None)
                 except Exception as failure:
                     placed.set_exception(failure)
                 if placed.done():
-                    del queue[need]
+                    del queue[job]
                 elif serving and reserved >= serving:
                     return
 
-    def _try(self, need: Need, reserved: set[Worker]) -> bool:
-        left = need.left if need.left and need.left.checked_at < need.since else None
-        workers = self.serving(need.request, left, need.weight_version)
+    def _try(self, job: WaitingJob, reserved: set[Worker]) -> bool:
+        left = job.left if job.left and job.left.checked_at < job.since else None
+        workers = self.serving(job.request, left, job.weight_version)
         choices = [
-            worker for worker in workers if worker not in reserved and worker.has_room(need.request, need.rollouts)
+            worker for worker in workers if worker not in reserved and worker.has_room(job.request, job.rollouts)
         ]
         if not choices:
-            reserved.update(worker for worker in workers if not (need.request.capture and worker.stalled))
+            reserved.update(worker for worker in workers if not (job.request.capture and worker.stalled))
             return False
-        worker = self._policy(choices, need.prompt, need.rollouts)
+        worker = self._policy(choices, job.prompt, job.rollouts)
         worker.last_job = next(self._jobs)
-        need.start(worker)
+        job.start(worker)
         return True

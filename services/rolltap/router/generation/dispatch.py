@@ -16,7 +16,7 @@ from rolltap._wire.ids import new_id
 from rolltap._wire.output_arrays import empty_arrays, output_schema
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import MOVABLE, Job
-from rolltap.router.fleet.placement import Need, Placement
+from rolltap.router.fleet.placement import Placement, WaitingJob
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.call_monitor import CallMonitor
 from rolltap.router.generation.outbox import Outbox
@@ -154,7 +154,7 @@ class Dispatch:
                     self._placement.admit(request)
                 with self._monitor.queued(rollouts):
                     await self._placement.place(
-                        Need(request, prompt, len(rollouts), partial(self._start, request, prompt, rollouts))
+                        WaitingJob(request, prompt, len(rollouts), partial(self._start, request, prompt, rollouts))
                     )
         except Exception as failure:
             self.fail(failure)
@@ -200,7 +200,7 @@ class Dispatch:
 
         try:
             with self._monitor.queued([rollout]):
-                await self._placement.place(Need(rest.request, rest.prompt, 1, start, left))
+                await self._placement.place(WaitingJob(rest.request, rest.prompt, 1, start, left))
         except Exception as failure:
             if rollout in self._running:
                 self.fail(cause or failure)

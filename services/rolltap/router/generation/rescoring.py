@@ -9,7 +9,7 @@ from rolltap._wire.chunks import ABORT, Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import Job
-from rolltap.router.fleet.placement import Need, Placement
+from rolltap.router.fleet.placement import Placement, WaitingJob
 from rolltap.router.fleet.worker import Worker
 
 # How many seconds a rollout waits for a worker that has the right weights but is down.
@@ -36,7 +36,9 @@ class Rescorer:
             scoring = _Scoring(replace(job, weight_version=version), request_id, begin)
             try:
                 async with self._turn:
-                    await self._placement.place(Need(job.request, job.prompt, 1, scoring.start, left, since, version))
+                    await self._placement.place(
+                        WaitingJob(job.request, job.prompt, 1, scoring.start, left, since, version)
+                    )
                 await scoring.ended
                 return
             except RolltapError as failure:

@@ -18,7 +18,7 @@ from rolltap.router.served import ServedModel
 from rolltap.router.sessions.samples import samples
 from rolltap.router.sessions.settings import new_header, with_defaults
 from rolltap.router.sessions.tree import Tree
-from rolltap.router.sessions.tree_cache import SESSION_ID, Trees
+from rolltap.router.sessions.tree_cache import SESSION_ID, TreeCache
 from rolltap.router.sessions.unanswered import Unanswered
 from rolltap.v1.session_pb2 import AnnotateRequest, SampleInfo, Session, SessionSettings
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredSession
@@ -29,7 +29,7 @@ _LIST_STEP = 50
 
 
 class Sessions:
-    def __init__(self, trees: Trees, unanswered: Unanswered, config: RouterConfig) -> None:
+    def __init__(self, trees: TreeCache, unanswered: Unanswered, config: RouterConfig) -> None:
         self.trees = trees
         self.created = 0
         self._unanswered = unanswered

@@ -14,7 +14,7 @@ from rolltap.v1.session_store_pb2 import StoredEntry
 SESSION_ID = re.compile("[0-9a-f]{32}")
 
 
-class Trees:
+class TreeCache:
     def __init__(self, store: Store, cache_mb: int) -> None:
         self.store = store
         self.nbytes = 0

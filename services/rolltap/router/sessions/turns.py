@@ -21,7 +21,7 @@ from rolltap.router.sessions.attachment import attach
 from rolltap.router.sessions.exchange import add_turns, stored_chunks
 from rolltap.router.sessions.tokenizers import check_tokenizer
 from rolltap.router.sessions.tree import Tree
-from rolltap.router.sessions.tree_cache import Trees
+from rolltap.router.sessions.tree_cache import TreeCache
 from rolltap.router.sessions.turn_checks import check_fit
 from rolltap.router.sessions.turn_prompt import build_prompt
 from rolltap.router.sessions.unanswered import Unanswered
@@ -30,7 +30,7 @@ from rolltap.v1.session_store_pb2 import StoredEntry, StoredUnanswered
 
 
 class Turns:
-    def __init__(self, trees: Trees, unanswered: Unanswered, config: RouterConfig) -> None:
+    def __init__(self, trees: TreeCache, unanswered: Unanswered, config: RouterConfig) -> None:
         self._trees = trees
         self._unanswered = unanswered
         self._config = config

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 from rolltap._wire.errors import ConflictError, InvalidRequestError, NotFoundError, RolltapError, UnavailableError
 from rolltap.router.sessions.tree import Tree
-from rolltap.router.sessions.tree_cache import Trees
+from rolltap.router.sessions.tree_cache import TreeCache
 from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredUnanswered
@@ -23,7 +23,7 @@ _RETRY_SECONDS = 600.0  # how long a note waits for a store that is down
 
 
 class Unanswered:
-    def __init__(self, trees: Trees) -> None:
+    def __init__(self, trees: TreeCache) -> None:
         self._trees = trees
         self._tasks = Tasks(stops_service("a task that notes an unanswered request"))
         # By session, this replica's requests that are running, or whose note is not stored yet.

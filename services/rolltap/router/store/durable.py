@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from rolltap._wire.errors import error
 from rolltap.router.store.base import Log, Value
 from rolltap.router.store.database import Database
-from rolltap.router.store.part_files import COMMIT_SECONDS, DamagedError, Parts, file_name, part_name
+from rolltap.router.store.part_files import COMMIT_SECONDS, DamagedError, PartFiles, file_name, part_name
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ _EXPIRY_BATCH = 200
 
 
 class DurableStore:
-    def __init__(self, database: Database, parts: Parts, fleet: Value) -> None:
+    def __init__(self, database: Database, parts: PartFiles, fleet: Value) -> None:
         self.fleet = fleet
         self.expired_sessions = 0
         self._database = database

@@ -15,7 +15,7 @@ from rolltap.router.store import values
 from rolltap.router.store.base import Store, Value
 from rolltap.router.store.database import Database, Lifetime
 from rolltap.router.store.durable import DurableStore
-from rolltap.router.store.part_files import Parts
+from rolltap.router.store.part_files import PartFiles
 from rolltap.router.store.sqlite import open_sqlite
 from rolltap.router.store.sqlite_sessions import SCHEMA, SqliteSessions
 from rolltap.router.store.valkey import open_valkey
@@ -51,7 +51,7 @@ async def open_store(
             else:
                 valkey = await stack.enter_async_context(open_valkey(url, tls))
                 database, fleet = ValkeySessions(valkey, lifetime), values.ValkeyValue(valkey, "fleet")
-            store = DurableStore(database, Parts(await _parts_folder(database, folder)), fleet)
+            store = DurableStore(database, PartFiles(await _parts_folder(database, folder)), fleet)
         except OSError as failure:
             message = f"cannot write to {folder} ({failure.strerror}): give --data-dir a writable folder"
             raise StartupError(message) from None

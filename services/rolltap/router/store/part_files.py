@@ -31,7 +31,7 @@ class DamagedError(Exception):
     """The message says what is wrong with the part."""
 
 
-class Parts:
+class PartFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
