@@ -1,4 +1,4 @@
-"""The worker's settings. Imports no torch, so that the command line starts fast."""
+"""The worker's settings. This module imports no torch, so that the command line starts fast."""
 
 from dataclasses import dataclass, field
 from typing import Literal

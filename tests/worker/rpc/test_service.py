@@ -1,4 +1,4 @@
-"""The worker over its own socket."""
+"""The checks and limits that the worker's gRPC side applies for every backend."""
 
 import math
 
@@ -35,7 +35,7 @@ def call(worker):
 
 @pytest.fixture
 def cancelled(monkeypatch):
-    """The keys that engines have been told to drop."""
+    """The keys that decode loops have been told to drop."""
     keys, cancel = [], DecodeLoop.cancel
 
     def watch(self, rollouts):

@@ -1,4 +1,4 @@
-"""WorkerService. Everything here runs on the event loop."""
+"""Implements WorkerService for any backend. Everything here runs on the event loop."""
 
 import asyncio
 import logging
@@ -97,7 +97,11 @@ class WorkerService:
             stream.end_with(self._farewell)
 
     async def drain(self, stop_seconds: float, flush_seconds: float) -> None:
-        """Waits for routers to move its rollouts, or for those to end, and for their rows. Then ends every stream."""
+        """Refuses new submissions, waits for the rollouts and their rows, and then ends every stream.
+
+        The rollouts get `stop_seconds` to end or to be moved by their routers. Captured rows then get `flush_seconds`
+        to be stored. If some are not, the streams end with WORKER_LOST, so that routers recompute them.
+        """
         self._stopping = True
         if not await until(lambda: not any(stream.live for stream in self._streams), stop_seconds):
             count = sum(len(stream.live) for stream in self._streams)
@@ -112,7 +116,8 @@ class WorkerService:
             self._farewell = error("WORKER_LOST", "the worker stopped with rows that it could not store")
         for stream in self._streams:
             stream.end_with(self._farewell)
-        await until(lambda: not self._streams, LINGER_SECONDS)  # so that routers hear it before a check fails
+        # Routers must get the farewell before a health check fails.
+        await until(lambda: not self._streams, LINGER_SECONDS)
 
     async def _read(self, stream: ServeStream, requests: AsyncIterator[ServeRequest]) -> None:
         try:
@@ -129,7 +134,7 @@ class WorkerService:
     def _take(self, stream: ServeStream, request: ServeRequest) -> None:
         refused: list[tuple[RolltapError, list[int]]] = []
         try:
-            if len(UnknownFieldSet(request)):  # it may have been meant for any of the submissions
+            if len(UnknownFieldSet(request)):  # an unknown field may apply to any submission, so all are refused
                 check_known(request)
         except RolltapError as failure:
             refused.append((failure, [each.key for one in request.submissions for each in one.rollouts]))
@@ -139,7 +144,8 @@ class WorkerService:
                     self._submit(stream, submission)
                 except RolltapError as failure:
                     refused.append((failure, [each.key for each in submission.rollouts]))
-        # A failure ends its keys, so an earlier rollout that has one of them must end too.
+        # The router takes a failure as the end of its keys. So if a refused submission reused a live rollout's key,
+        # that rollout must be cancelled too.
         stream.cancel([*request.cancel_keys, *(key for _, keys in refused for key in keys)])
         stream.abort(request.abort_keys)
         stream.send((), refused)
@@ -159,11 +165,14 @@ class WorkerService:
         stream.submit(submission)
 
     def _check_reader(self, stream: ServeStream) -> None:
-        """Looks before more is queued, so that one large step is never held against a prompt reader."""
+        """Fails the stream if too much of it is unread.
+
+        Callers check before they queue a step, so that one large step cannot disconnect a router that keeps up.
+        """
         if stream.unsent_bytes > self._config.max_unsent_mb * MIB:
             problem = f"over {self._config.max_unsent_mb:g} MiB of the worker's stream is unread (--max-unsent-mb)"
             self._break(stream, error("SLOW_READER", problem))
 
     def _break(self, stream: ServeStream, failure: Exception) -> None:
         stream.fail(failure)
-        stream.cancel(list(stream.live))  # now, since the call may be stuck in a write
+        stream.cancel(list(stream.live))  # `serve` would cancel them later, but it may be blocked in a write

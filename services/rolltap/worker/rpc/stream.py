@@ -1,4 +1,4 @@
-"""One router's Serve call: its rollouts, and the messages that it has yet to read."""
+"""One router's Serve call: its live rollouts, and the messages that the router has not read yet."""
 
 import asyncio
 from collections import deque
@@ -14,7 +14,8 @@ from rolltap.v1.worker_pb2 import Failure, Submission
 from rolltap.worker.backend import Backend, Report
 from rolltap.worker.rpc.monitor import LiveRollout, WorkerMonitor
 
-# What failures may add to a message of MAX_REPLY_BYTES. A key takes up to 10 bytes.
+# The most bytes of failures that join a message of MAX_REPLY_BYTES of chunks. A key takes up to 10 bytes, so one
+# Failure with the most keys still fits.
 _FAILURE_BYTES = MIB // 2
 _KEYS_PER_FAILURE = 32_768
 
@@ -49,7 +50,7 @@ class ServeStream:
             self._backend.abort(self, live)
 
     def report(self, report: Report) -> None:
-        """Queues a step's output, less that of rollouts which were cancelled meanwhile."""
+        """Queues a step's output, but not that of rollouts that were cancelled while the step ran."""
         chunks = [chunk for chunk in report.chunks if chunk.index in self.live]
         for chunk in chunks:
             if chunk.finish_reason != GOES_ON:
@@ -59,7 +60,7 @@ class ServeStream:
 
     def send(self, chunks: Sequence[Chunk], failures: Iterable[tuple[errors.RolltapError, Sequence[int]]]) -> None:
         parts = list(in_messages(chunks, MAX_REPLY_BYTES))
-        # Failures come after their rollouts' chunks, so they start in the last message that has any.
+        # A failure must not arrive before its rollout's chunks, so failures start in the last message with chunks.
         groups = [*([] for _ in parts[1:]), *_in_groups(failures)]
         for part, group in zip_longest(parts, groups):
             self._messages.append(pack_step(part or (), group or ()))
@@ -71,7 +72,7 @@ class ServeStream:
         self._changed.set()
 
     def end_with(self, failure: Exception) -> None:
-        """Unlike `fail`, it lets the router read what is queued first."""
+        """Ends the call with `failure`, once the router has read what is queued. `fail` discards the queue."""
         self._farewell = failure
         self._changed.set()
 
@@ -82,7 +83,7 @@ class ServeStream:
         self._changed.set()
 
     async def messages(self) -> AsyncIterator[bytes]:
-        """Ends once the router has closed its side and every rollout has ended."""
+        """Yields the queued messages, until the router has closed its side and every rollout has ended."""
         while self._failure is None:
             if self._messages:
                 self.unsent_bytes -= len(self._messages[0])
@@ -100,7 +101,7 @@ class ServeStream:
         return [key for key in dict.fromkeys(keys) if key in self.live]
 
     def _forget(self, keys: Iterable[int], outcome: str, reason: str | None = None) -> list[int]:
-        """Ends those of the rollouts that are still live, and returns their keys."""
+        """Ends the rollouts among `keys` that are still live, and returns their keys."""
         self._changed.set()
         live = self._still_live(keys)
         for key in live:

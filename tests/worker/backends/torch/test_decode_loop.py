@@ -1,4 +1,4 @@
-"""Scheduling, caching, endings and faults, with the engine stepped by hand."""
+"""Scheduling, caching, endings and faults, with the decode loop stepped by hand."""
 
 import math
 import time
@@ -18,7 +18,7 @@ from tests.worker.harness import prompt, submission
 
 @pytest.fixture
 def clock(monkeypatch):
-    """The engine's time, which moves only when a test moves it."""
+    """The decode loop's time, which moves only when a test moves it."""
     clock = SimpleNamespace(now=time.monotonic())
     for module in (gather, recorder, decode_loop, outputs):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))

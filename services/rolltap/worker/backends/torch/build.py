@@ -1,4 +1,4 @@
-"""Puts an engine together from the worker's settings."""
+"""Loads the model and puts a decode loop together, from the worker's settings."""
 
 import logging
 from typing import Any
@@ -80,7 +80,10 @@ def build_decode_loop(config: WorkerConfig, sender: Sender | None) -> DecodeLoop
 
 
 def build_tokenizer_check(config: WorkerConfig, decode_loop: DecodeLoop) -> TokenizerCheck | None:
-    """None if the model has no tokenizer here. The worker itself needs none, and the router may have it elsewhere."""
+    """Returns the check that an update's folder has the model's tokenizer, or None if the model has no tokenizer.
+
+    That is not an error: the worker needs no tokenizer to serve, and the router may load its own from elsewhere.
+    """
     try:
         tokenizer = load_tokenizer(config.model, config.trust_remote_code)
     except StartupError:

@@ -1,4 +1,4 @@
-"""Gathers sampled tokens into chunks, and sorts chunks and failures by whom they are for."""
+"""Gathers sampled tokens into chunks, and groups chunks and failures into a report for each owner."""
 
 import time
 from collections import defaultdict
@@ -15,7 +15,7 @@ from rolltap.worker.backend import Report
 from rolltap.worker.backends.torch.sampling.sampler import Token
 from rolltap.worker.backends.torch.sequences import DecodeRollout
 
-# How often rollouts that are not streamed send what they have.
+# Rollouts that are not streamed send their unsent tokens after this many seconds.
 _FLUSH_SECONDS = 1.0
 
 _GATHER: Mapping[str, Callable[[Sequence[Token]], Array]] = {

@@ -1,4 +1,7 @@
-"""The decode loop's one step: schedule, run the model, sample, report. One thread makes every call but `describe`."""
+"""The decode loop. Each step schedules tokens, runs the model, samples and reports.
+
+One thread makes every call, except that any thread may call `describe`.
+"""
 
 import itertools
 import logging
@@ -40,16 +43,16 @@ class DecodeLoop:
         self.description = description
         self.scheduler = scheduler
         self.moved = False  # whether the last step ran the model
-        self.broken = False  # for good: only a restart helps
-        self.steps = self.output_tokens = 0  # so far
+        self.broken = False  # whether the device has failed, which only a restart mends
+        self.steps = self.output_tokens = 0  # totals since the start, for metrics
         self.on_first_token: Callable[[float], None] = lambda seconds: None
         self._runner = runner
         self._capture = capture
         self._chunks = ChunkBuilder(description.weight_version)
         self._arrivals = itertools.count()
-        self._next_deadline = math.inf  # no live request's is earlier
-        self._paused_at = math.inf  # requests that arrive from this number on wait for a resume
-        self._frozen = False  # whether the earlier ones wait too
+        self._next_deadline = math.inf  # no live request has an earlier deadline
+        self._paused_at = math.inf  # requests with this arrival number or a later one wait for a resume
+        self._frozen = False  # whether earlier requests wait too, as in the mode KEEP
         if capture:
             capture.recorder.set_weight_version(description.weight_version)
 
@@ -59,7 +62,7 @@ class DecodeLoop:
 
     @property
     def still(self) -> bool:
-        """Whether a pause has taken hold, or nothing is left to run."""
+        """Whether the requests from before the pause have all ended or been frozen."""
         return self._frozen or not self._under_way()
 
     def describe(self) -> DescribeResponse:
@@ -95,7 +98,7 @@ class DecodeLoop:
                 self._detach(rollout)
 
     def pause(self, mode: PauseMode) -> None:
-        """A second pause applies its mode to what was under way at the first, so a retry changes nothing."""
+        """A repeated pause applies its mode only to requests from before the first, so a retry changes nothing."""
         self._paused_at = min(self._paused_at, next(self._arrivals))
         self._frozen = mode == PAUSE_MODE_KEEP
         if mode == PAUSE_MODE_ABORT:
@@ -106,12 +109,14 @@ class DecodeLoop:
         self._paused_at, self._frozen = math.inf, False
 
     def update(self, version: str, weights: StagedWeights) -> None:
-        self._chunks.flush()  # under the version that sampled them
+        self._chunks.flush()  # unsent tokens must carry the version that sampled them
         self.scheduler.flush_cache()
         try:
             weights.swap_in()
         except Exception:
-            self.broken = True  # the copies need no memory, so the device has failed, and holds a mix
+            # Copying in place allocates nothing, so the device has failed. The model may now hold some old weights and
+            # some new.
+            self.broken = True
             raise
         self._chunks.weight_version = version
         if self._capture:
@@ -120,7 +125,10 @@ class DecodeLoop:
             self._check_weights(request)
 
     def step(self) -> dict[Hashable, Report]:
-        """Returns what each owner should be sent. A fault fails the requests in this step, and no others."""
+        """Runs one step, and returns each owner's report.
+
+        An exception fails the requests in this step. If it comes before the step is planned, it fails all requests.
+        """
         spans: list[TokenSpan] = []
         try:
             self._expire()
@@ -166,7 +174,7 @@ class DecodeLoop:
                 self._accept(rollout.sequence, rollout, token, own)
 
     def _passes(self, spans: list[TokenSpan]) -> dict[DecodeSequence, tuple[int, dict[str, Array]]]:
-        """The expert and indexer rows that are due with this step's tokens, and the position of the first."""
+        """Returns, by sequence, the expert and indexer rows to send with this step's tokens, and where they start."""
         wanted = [
             (span.sequence, next(iter(span.sequence.rollouts)).next_pass, span.end)
             for span in spans
@@ -191,7 +199,8 @@ class DecodeLoop:
         elif sequence.output:
             sequence.output.append(token.id)
         else:
-            # The rollout leaves its prompt's sequence, whose pages it will find in the prefix cache.
+            # After its first token, a rollout moves from the prompt's shared sequence to its own. The new sequence
+            # finds the prompt's pages in the prefix cache.
             self._detach(rollout)
             rank = (sequence.rank[0], next(self._arrivals))
             own = DecodeSequence(request, {rollout: None}, rank, [token.id])
@@ -205,7 +214,7 @@ class DecodeLoop:
         self.scheduler.add(sequence)
 
     def _detach(self, rollout: DecodeRollout, keep_cached: bool = True) -> None:
-        """Takes a rollout off its sequence, which ends with the last of them."""
+        """Takes a rollout off its sequence, and ends the sequence if no other rollout samples from it."""
         sequence, rollout.sequence = rollout.sequence, None
         if sequence is not None:
             del sequence.rollouts[rollout]

@@ -1,4 +1,4 @@
-"""Steps the engine on a thread of its own, so that the event loop stays free to answer."""
+"""Steps the decode loop on its own thread, so that the event loop stays free to answer calls."""
 
 import queue
 import time
@@ -11,17 +11,17 @@ from rolltap.worker.backends.torch.decode_loop import DecodeLoop
 from rolltap.worker.backends.torch.sequences import DecodeRequest, DecodeRollout
 from rolltap.worker.backends.torch.weights.staging import StagedWeights
 
-# Seconds between looks at the deadlines and the telemetry sender, while there is work but none of it can move.
+# While there is work but none of it can advance, the thread checks deadlines and the telemetry sender this often.
 _POLL_SECONDS = 0.02
 
 
 class DecodeThread:
-    """`run` is the engine's thread. Any other may call the rest, which takes effect before the next step."""
+    """`run` is the thread's body. Other threads call the other methods, which take effect before the next step."""
 
     def __init__(self, decode_loop: DecodeLoop) -> None:
         self._decode_loop = decode_loop
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._pauses: list[Future[None]] = []  # calls that wait for the engine to stand still
+        self._pauses: list[Future[None]] = []  # pause calls that wait for the running rollouts to stop
         self._step_began: float | None = None
         self._stopped = False
 
@@ -41,7 +41,7 @@ class DecodeThread:
         self._inbox.put(lambda: self._decode_loop.abort(rollouts))
 
     def pause(self, mode: PauseMode) -> Future[None]:
-        """Done once nothing can move, or at a resume."""
+        """Returns a future that completes once no rollout can advance, or at a resume."""
         still: Future[None] = Future()
 
         def pause() -> None:
@@ -81,7 +81,7 @@ class DecodeThread:
                 self._answer_pauses()
 
     def _call(self, action: Callable[[], None]) -> Future[None]:
-        """The action is taken even if its caller has gone."""
+        """Runs `action` on the decode thread. It runs even if the caller cancels the future."""
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
 

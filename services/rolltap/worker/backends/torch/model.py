@@ -1,4 +1,4 @@
-"""Loads a Hugging Face causal model, and runs it with attention of the caller's choice."""
+"""Loads a Hugging Face causal model, and runs it with an attention function that the caller supplies."""
 
 import operator
 import sys
@@ -18,18 +18,18 @@ from rolltap.serving.model import limits
 from rolltap.serving.process.startup import StartupError, model_error
 from rolltap.worker.config import DTYPES
 
-# Makes a forward pass, as `through(model, **inputs)`, and may watch it.
+# A function that runs a forward pass when called as `through(model, **inputs)`. Capture passes one that adds hooks.
 Through: TypeAlias = Callable[..., Any]
 
 ATTENTION_NAME = "rolltap"
-# Not cuDNN, which builds a plan for each new shape, and here every step has one.
+# cuDNN's kernel is left out: it builds a plan for each new shape, and every step here has a new shape.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # from_pretrained patches transformers' classes while it runs. Two calls at once can leave a patch in place, and every
 # later model in the process then loads with its tied weights untied.
 _LOADING = threading.Lock()
 
-# Not every model passes keyword arguments down to its attention, so the step's attention travels beside the call.
+# Some models do not pass keyword arguments down to attention, so a context variable carries the step's function.
 _attention: ContextVar[Callable[..., Tensor]] = ContextVar("attention")
 
 
@@ -42,7 +42,10 @@ transformers.AttentionInterface.register(ATTENTION_NAME, _attend)
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """Around each from_pretrained, whose `use_safetensors` alone still lets a config or an index name a pickle."""
+    """Wraps each `from_pretrained` call, to run one at a time and to refuse pickled weights.
+
+    `use_safetensors` is not enough, because a config or an index file can still name a pickle.
+    """
 
     def refuse(*_: object, **__: object) -> NoReturn:
         raise OSError("it has pickled weights, and only safetensors are loaded")
@@ -81,7 +84,11 @@ def load_model(name: str, device_name: str, dtype_name: str, trust_remote_code: 
 
 
 def context_length(model: Any) -> int:
-    """Stops short of the length at which `longrope` changes every position's encoding, and so every cached key."""
+    """Returns the longest context that the worker serves.
+
+    For `longrope` that is the original length. Past it the encoding of every position changes, which would invalidate
+    every cached key.
+    """
     ropes = limits.ropes(model.config.get_text_config()).values()
     switches = [each["original_max_position_embeddings"] for each in ropes if each.get("rope_type") == "longrope"]
     return int(min([limits.context_length(model.config), *switches]))
@@ -112,7 +119,7 @@ def forward(
 
 
 def device_works(device: torch.device) -> bool:
-    """After some faults, such as a failed assertion in a kernel, every CUDA call fails until the process ends."""
+    """Whether the device still runs. After some faults, such as a failed kernel assertion, every CUDA call fails."""
     if device.type == "cuda":
         try:
             torch.cuda.synchronize(device)

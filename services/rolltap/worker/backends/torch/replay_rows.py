@@ -1,4 +1,4 @@
-"""Notes what a model chooses at each position: the experts that it routes to, and the positions its indexer picks."""
+"""Records the rows that a trainer replays: each position's routed experts, and the positions that its indexer picks."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +17,7 @@ _INDEXED_MODELS = {"deepseek_v32", "glm_moe_dsa"}
 
 
 class ReplayRows:
-    """A position's choices are one row [layers, width] of int32: the experts, then the indexed positions."""
+    """Hooks a model's experts and indexers. A position's row is int32 [layers, width]: experts, then positions."""
 
     @torch.inference_mode()
     def __init__(self, model: Any) -> None:
@@ -45,7 +45,7 @@ class ReplayRows:
         return torch.empty((count, self._layer_count, width), dtype=torch.int32, device=self._device)
 
     def last_pass(self, positions: Sequence[int]) -> Tensor:
-        """The rows of the forward pass that has just consumed `positions`."""
+        """Returns the rows of the forward pass that has just consumed `positions`."""
         rows = self.new_rows(len(positions)).fill_(-1)
         experts, indexed = rows.split([self.experts_per_token, self.indexer_topk], dim=2)
         for target, by_layer in ((experts, self._experts), (indexed, self._indexed)):
@@ -53,13 +53,14 @@ class ReplayRows:
                 target[:, layer, : chosen.shape[1]] = chosen
             by_layer.clear()
         if self.indexer_topk:
-            # Short of k past positions, an indexer may name future ones, which the causal mask then hides.
+            # With fewer than k earlier positions, an indexer may pick later ones. The causal mask hides those, so they
+            # become -1.
             future = indexed > torch.tensor(positions, device=self._device)[:, None, None]
             indexed.copy_(indexed.masked_fill(future, -1).sort(descending=True).values)
         return rows
 
     def to_host(self, rows: Tensor, counts: Sequence[int]) -> list[dict[str, Array]]:
-        """Cuts `rows` into runs of `counts` rows, through one copy from the device."""
+        """Copies `rows` to the host in one transfer, and cuts them into runs of `counts` rows, by array name."""
         parts = np.split(rows.cpu().numpy(), [self.experts_per_token], axis=2)
         named = [pair for pair in zip(("routed_experts", "indexer_topk"), parts, strict=True) if pair[1].shape[2]]
         return [
@@ -68,7 +69,11 @@ class ReplayRows:
         ]
 
     def _watch_experts(self, model: Any, layers: nn.ModuleList) -> int:
-        """Returns k, or 0 unless every layer with experts hands their ids, a row for each token, to one module."""
+        """Hooks each layer's experts, and returns the number of experts for a token.
+
+        It returns 0, and leaves no hooks, unless every layer with experts passes their ids to exactly one module, with
+        a row for each token.
+        """
         found = {}
         for number, layer in enumerate(layers):
             modules = [module for module in layer.modules() if expert_argument(module)]

@@ -1,4 +1,4 @@
-"""Chooses the tokens of each step. Knows nothing of the model."""
+"""Chooses which positions of which sequences each step runs. It knows nothing of the model."""
 
 from bisect import bisect_left, insort
 from operator import attrgetter
@@ -7,19 +7,23 @@ from rolltap.worker.backends.torch.runners.kv_pages import PAGE_TOKENS, Memory
 from rolltap.worker.backends.torch.sequences import DecodeSequence, TokenSpan
 
 _RANK = attrgetter("rank")
-# Rows of logits in a step, beside one for each sequence. It keeps scoring from needing tokens times vocabulary.
+# The most rows of logits in a step, beyond one for each sequence. Without this limit, scoring would need memory for the
+# number of tokens times the vocabulary.
 _SCORED_ROWS = 128
 
 
 class Scheduler:
-    """Oldest first. The oldest sequence may take any other's pages and always fits alone, so work never stops."""
+    """Runs the oldest sequences first.
+
+    The oldest sequence may preempt any other, and always fits in the cache alone, so some sequence always advances.
+    """
 
     def __init__(self, memory: Memory, max_running: int, max_step_tokens: int, max_capture_bytes: int) -> None:
-        """A step captures about `max_capture_bytes` at most, beside one position of each sequence."""
+        """A step captures at most about `max_capture_bytes`, plus one position of each sequence."""
         self.memory = memory
-        self.running: list[DecodeSequence] = []  # these hold pages; both lists are sorted by rank
+        self.running: list[DecodeSequence] = []  # the sequences that hold pages; both lists are sorted by rank
         self.waiting: list[DecodeSequence] = []
-        self.prompt_tokens = self.cached_tokens = self.preemptions = 0  # so far
+        self.prompt_tokens = self.cached_tokens = self.preemptions = 0  # totals since the start, for metrics
         self._max_running = max_running
         self._max_step_tokens = max_step_tokens
         self._max_capture_bytes = max_capture_bytes
@@ -36,22 +40,23 @@ class Scheduler:
             _discard(self.waiting, sequence)
 
     def flush_cache(self) -> None:
-        """Nothing computed so far is used again. Running sequences start over from their tokens."""
+        """Drops all keys and values. Running sequences are preempted, and compute theirs again."""
         for sequence in list(self.running):
             self._preempt(sequence)
         self.memory.clear()
 
     def plan(self, hold_capture: bool, arrived_before: float) -> list[TokenSpan]:
-        """With `hold_capture`, capturing sequences stand still, and give up their places to any that can move.
+        """Returns the spans of the next step.
 
-        Requests numbered `arrived_before` or later are not admitted.
+        With `hold_capture`, sequences that capture do not advance, and are preempted if another sequence needs their
+        place. Requests whose arrival number is `arrived_before` or later are not admitted.
         """
         self._hold_capture = hold_capture
         self._scored_room, self._capture_room = _SCORED_ROWS, self._max_capture_bytes
         crowded = self._grow()
         room = self._max_step_tokens
         spans = []
-        # Decoding goes first, so that a long prompt delays no one's next token.
+        # Decoding goes first, so that a long prompt does not delay other rollouts' next tokens.
         for sequence in sorted(self.running, key=lambda s: s.length - s.computed > 1):
             if room and not self._held(sequence):
                 spans.append(self._next_span(sequence, room))
@@ -59,7 +64,7 @@ class Scheduler:
         return spans if crowded else spans + self._admit(room, arrived_before)
 
     def _grow(self) -> bool:
-        """Finds pages for the tokens sampled last step. True if some sequence had to be preempted."""
+        """Finds pages for the tokens that the last step sampled. Returns whether that preempted a sequence."""
         crowded = False
         for sequence in list(self.running):
             while sequence.table.pages and not self._held(sequence) and not self.memory.extend(sequence):
@@ -70,7 +75,7 @@ class Scheduler:
     def _admit(self, room: int, arrived_before: float) -> list[TokenSpan]:
         spans = []
         index = 0
-        # A prompt counts for all its rollouts, or it would be prefilled long before they could run.
+        # A prompt takes a seat for each of its rollouts. Otherwise it would be prefilled long before they could run.
         seats = sum(len(sequence.rollouts) for sequence in self.running)
         prefilling = {sequence.request for sequence in self.running if _prefilling(sequence)}
         while room and index < len(self.waiting) and self.waiting[index].rank[0] < arrived_before:
@@ -120,7 +125,7 @@ class Scheduler:
 
 
 def _prefilling(sequence: DecodeSequence) -> bool:
-    """Whether it is computing pages of the prompt that its siblings should wait for and share."""
+    """Whether the sequence still has a page of its prompt to compute. Its siblings wait, to share that page."""
     return len(sequence.request.prompt) - sequence.computed >= PAGE_TOKENS
 
 

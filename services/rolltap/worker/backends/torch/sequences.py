@@ -1,8 +1,10 @@
-"""What the engine knows of its work. A request is a prompt, a rollout is one sample of it, and a sequence is a run of
-tokens with keys and values of its own.
+"""The decode loop's units of work.
 
-A request starts as one sequence, its prompt, whose last logits give every rollout a first token. Each rollout that
-goes on then gets its own sequence. A request that scores is one sequence throughout, with its output already there.
+A request is a prompt with its options, and a rollout is one sample of that prompt. A sequence is a run of tokens that
+has its own keys and values.
+
+A request starts as one sequence, its prompt, whose last logits give every rollout a first token. Each rollout that goes
+on then gets its own sequence. A scoring request stays one sequence, which has its output from the start.
 """
 
 import time
@@ -18,18 +20,18 @@ from rolltap.worker.capture.recorder import Cursor
 
 @dataclass(eq=False, slots=True)
 class DecodeRequest:
-    owner: Hashable  # whom the outputs are for
+    owner: Hashable  # the stream that gets its chunks
     prompt: Array  # int32 [P]
     resumed: list[int]  # the prompt's last tokens, which an earlier attempt sampled
     scored: Array | None  # int32 [T]: the output, if it is given and not sampled
     sampling: SamplingOptions
     arrays: Schema  # the arrays that each chunk has
     max_tokens: int  # already cut to the context
-    stop_token_ids: frozenset[int]  # with the end-of-text tokens, unless those are ignored
+    stop_token_ids: frozenset[int]  # includes the end-of-text tokens, unless `ignore_eos` is set
     stream: bool
     capture: CaptureOptions | None
     deadline: float  # on time.monotonic(); inf for none
-    weight_version: str | None = None  # if it may run on no other
+    weight_version: str | None = None  # if set, the request fails rather than run on other weights
     rollouts: list["DecodeRollout"] = field(default_factory=list)
     arrived: float = field(default_factory=time.monotonic)
     cached_tokens: int | None = None  # known once the prompt has been admitted
@@ -41,30 +43,31 @@ class DecodeRollout:
     key: int
     request_id: str
     noise_stream: int
-    next_pass: int  # the first position whose expert and indexer rows it has yet to get
+    next_pass: int  # the first position whose expert and indexer rows have not been sent
     token_count: int = 0
     sequence: "DecodeSequence | None" = None  # None once it has ended
 
 
 @dataclass(slots=True)
 class PageTable:
-    """Where a sequence's keys and values are. Only KVMemory changes it."""
+    """Where a sequence's keys and values are. Only the runner's `Memory` changes it."""
 
     pages: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)  # digests[i] names all the tokens up to the end of page i
-    published: int = 0  # leading pages already offered to the prefix cache
+    digests: list[bytes] = field(default_factory=list)  # digests[i] hashes all tokens up to the end of page i
+    published: int = 0  # how many leading pages have been offered to the prefix cache
     copy: tuple[int, int] | None = None  # (from, to): a page to copy before the next forward pass
 
 
 @dataclass(eq=False, slots=True)
 class DecodeSequence:
     request: DecodeRequest
-    rollouts: dict[DecodeRollout, None]  # those that sample from its logits, as an ordered set
-    rank: tuple[int, int]  # lower is older; the first is its request's number, in order of arrival
+    rollouts: dict[DecodeRollout, None]  # the rollouts that sample from its logits, as an ordered set
+    rank: tuple[int, int]  # its place in the queue, lowest first; rank[0] is its request's arrival number
     output: list[int] = field(default_factory=list)
-    computed: int = 0  # leading positions that have keys and values; 0 again after preemption
+    computed: int = 0  # how many leading positions have keys and values; preemption resets it to 0
     cursor: Cursor | None = None  # set for as long as more of its rows are to be captured
-    row_bytes: tuple[int, int] = (0, 0)  # the most that capture takes for a position, and for each key that it sees
+    # A bound on a position's captured bytes: a fixed part, and a part for each key that it attends to.
+    row_bytes: tuple[int, int] = (0, 0)
     table: PageTable = field(default_factory=PageTable)
 
     @property
@@ -78,7 +81,7 @@ class DecodeSequence:
 
     @property
     def reusable(self) -> int:
-        """How many leading positions need no forward pass if they are cached."""
+        """How many leading positions may come from the prefix cache, since they owe no logits or captured rows."""
         return min(self.cursor.position, self.next_logits) if self.cursor else self.next_logits
 
     def tokens(self, start: int, end: int) -> list[int]:

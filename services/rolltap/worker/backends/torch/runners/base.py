@@ -15,16 +15,17 @@ from rolltap.worker.backends.torch.model import Through
 from rolltap.worker.backends.torch.sequences import DecodeSequence, TokenSpan
 
 _CPU_CACHE_BYTES = 4096 * MIB
-# Of the memory that is free once the weights are loaded. The rest is for a step's own tensors.
+# The KV cache's default share of the GPU memory that the weights leave free. The rest is for a step's own tensors.
 _CUDA_CACHE_SHARE = 0.7
 
-# Is told the spans of each forward pass, and its attention if that is not the model's own.
+# Called before each forward pass with its spans, and with its attention if the runner replaces the model's. Returns the
+# function that runs the pass, which is where capture adds its hooks.
 PassWatcher: TypeAlias = Callable[[Sequence[TokenSpan], Lens | None], Through]
 
 
 class Runner(Protocol):
     def run(self, spans: Sequence[TokenSpan], watch: PassWatcher) -> Tensor:
-        """Returns logits [the spans' `logits` rows, vocabulary]."""
+        """Runs the spans, and returns logits [rows, vocabulary] for the last `logits` positions of each, in order."""
 
     def replay(self, wanted: Sequence[tuple[DecodeSequence, int, int]]) -> list[dict[str, Array]]:
         """Returns the replay rows of each (sequence, start, end), as int32 [end - start, layers, k].
@@ -34,7 +35,10 @@ class Runner(Protocol):
 
 
 def count_pages(device: torch.device, kv_cache_mb: float | None, page_bytes: int, *, least: int, most: int) -> int:
-    """How many pages the budget has. Fewer than `least` are of no use, and the default gives no more than `most`."""
+    """Returns how many pages fit in --kv-cache-mb, or in the default budget, which gives at most `most`.
+
+    Raises StartupError if that is fewer than `least`, or more than the device has room for.
+    """
     free = math.inf
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -14,7 +14,7 @@ from torch import Tensor
 from rolltap.worker.backends.torch.runners.kv_pages import PAGE_TOKENS
 from rolltap.worker.backends.torch.sequences import DecodeSequence, PageTable
 
-_MAX_IDLE = 1024  # each admission looks through them all
+_MAX_IDLE = 1024  # the most idle caches to keep, since each admission scans them all
 
 
 class Footprint(NamedTuple):
@@ -40,7 +40,8 @@ class Past:
     """All that the model has computed for a run of tokens."""
 
     cache: Any = None
-    replay_rows: Tensor | None = None  # a row for each token; replaced, never written to
+    # A row for each token; copies of a Past share it, so it is replaced and never written to.
+    replay_rows: Tensor | None = None
 
 
 class _Idle(NamedTuple):
@@ -49,13 +50,17 @@ class _Idle(NamedTuple):
 
 
 class CacheMemory:
-    """Pages are only a count here. A cache cannot be cut back, so it serves only prompts that start with all of it."""
+    """The `Memory` of the cache runner, in which pages are only a unit of the budget.
+
+    A transformers cache cannot be truncated, so an idle cache serves only a prompt that starts with all its tokens.
+    """
 
     def __init__(self, footprint: Footprint, page_count: int, max_continuation: float) -> None:
         self.page_count = page_count
         self.pasts: dict[DecodeSequence, Past] = {}
         self._footprint = footprint
-        self._max_continuation = max_continuation  # with more tokens than this to add, starting afresh is faster
+        # A cache is reused only if at most this many tokens follow it; otherwise a new prefill is faster.
+        self._max_continuation = max_continuation
         self._idle: OrderedDict[bytes, _Idle] = OrderedDict()  # by the tokens' digest, least recently used first
         self._held_pages = self._idle_pages = 0
 
@@ -75,7 +80,7 @@ class CacheMemory:
                 self._evict(room=needed + pages)
                 with torch.inference_mode():
                     past = Past(copy.deepcopy(past.cache), past.replay_rows)
-                self._add_idle(digest, source)  # for the prompt's other samples
+                self._add_idle(digest, source)  # the original stays cached for the prompt's other samples
         self.pasts[sequence], sequence.computed = past, length
         return self.extend(sequence)
 

@@ -28,7 +28,7 @@ _TRIAL_TOKENS = 16
 
 
 class CacheModel:
-    """Raises UnsupportedModelError if the model's cache does not give what its plain forward pass does."""
+    """Runs a model on its cache. Raises UnsupportedModelError if that differs from a plain forward pass."""
 
     @torch.inference_mode()
     def __init__(self, model: Any) -> None:
@@ -46,7 +46,8 @@ class CacheModel:
             noise = self._trial(tokens, expected, stride=1)
             if noise > tolerance(model.dtype):
                 raise UnsupportedModelError("outputs that change when it continues from its cache")
-            # Whether a cache can take several tokens in one pass. Some recurrent layers then start again from zero.
+            # Whether a cache can take several more tokens in one pass. Some recurrent layers reset their state when
+            # given more than one.
             self.takes_chunks = self._takes_chunks(tokens, expected, noise)
             self.footprint = self._measure()
 
@@ -71,7 +72,10 @@ class CacheModel:
         return rows if len(rows) == logits else rows[count - logits :].clone(), cache
 
     def _trial(self, tokens: Tensor, expected: Tensor, stride: int) -> float:
-        """How far from `expected` two sequences are that take turns, each time on a copy of their cache."""
+        """Runs two sequences in turns, `stride` tokens a pass, and returns their logits' distance from `expected`.
+
+        Each pass runs on a copy of the sequence's cache, as it would after a hit in the prefix cache.
+        """
         caches = [None] * len(tokens)
         rows: list[list[Tensor]] = [[] for _ in tokens]
         for start, end in pairwise([0, *range(2, _TRIAL_TOKENS + 1, stride)]):
@@ -87,7 +91,10 @@ class CacheModel:
             return False
 
     def _measure(self) -> Footprint:
-        """After one prefill a sliding layer still holds every token, so its window is not counted on."""
+        """Measures the caches of two prefills of different lengths, to find the fixed and per-token bytes.
+
+        Sliding windows save nothing here, because after a prefill a sliding layer still holds every token.
+        """
         caches = [self.forward(None, [0] * length, 0, logits=0)[1] for length in (_TRIAL_TOKENS, 2 * _TRIAL_TOKENS)]
         storages = [[tensor.untyped_storage() for tensor in _tensors(cache, set())] for cache in caches]
         short, long = (sum({each.data_ptr(): each.nbytes() for each in held}.values()) for held in storages)

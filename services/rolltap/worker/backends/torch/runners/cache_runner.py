@@ -19,7 +19,7 @@ from rolltap.worker.backends.torch.sequences import DecodeSequence, TokenSpan
 
 
 class CacheRunner:
-    """Raises UnsupportedModelError if this too would be wrong."""
+    """Raises UnsupportedModelError if the model gives wrong results on its own cache too."""
 
     def __init__(self, model: Any, replay_rows: ReplayRows, kv_cache_mb: float | None, max_running: int) -> None:
         self._model = model
@@ -27,7 +27,7 @@ class CacheRunner:
         self._cached = CacheModel(model)
         size = Footprint(self._cached.footprint.fixed, self._cached.footprint.per_token + replay_rows.row_bytes)
         context = context_length(model)
-        # Twice, so that each running sequence can leave a cache behind as well.
+        # The default budget is doubled, so that each running sequence can also leave an idle cache.
         most = 2 * max_running * size.pages(context)
         page_count = count_pages(model.device, kv_cache_mb, size.page_bytes, least=size.pages(2), most=most)
         self.context_length = int(min(context, size.tokens(page_count)))

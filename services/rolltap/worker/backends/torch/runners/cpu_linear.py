@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rolltap._wire.channels import MIB
 
-# Of all the copies. The layers that come after it is reached get none.
+# The limit on all the copies together. A layer whose copy would pass it uses the usual product.
 _MAX_BYTES = 2048 * MIB
 # With a smaller weight, or with more rows, the usual product is as quick.
 _MIN_WEIGHT_BYTES = MIB // 4
@@ -17,7 +17,7 @@ _MAX_ROWS = 64
 
 
 class _Prearranged:
-    """Stands for a layer's `forward`, and follows changes to its weight."""
+    """Replaces a layer's `forward`, and rearranges the weight again whenever the weight has changed."""
 
     def __init__(self, layer: nn.Linear) -> None:
         self._layer = layer
@@ -38,7 +38,7 @@ class _Prearranged:
 
 
 def prearrange_weights(model: nn.Module) -> None:
-    """Changes only float32 layers on an x86 CPU. They then give no gradients."""
+    """Gives float32 linear layers on an x86 CPU a rearranged weight. Those layers then compute no gradients."""
     if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
         return
     room = _MAX_BYTES

@@ -19,27 +19,30 @@ class Memory(Protocol):
     def available(self) -> int: ...
 
     def admit(self, sequence: DecodeSequence, spare: int) -> bool:
-        """Gives it room for all its tokens if that leaves `spare` pages, and sets `computed` to what was cached."""
+        """Gives the sequence room for all its tokens, if that leaves `spare` pages, and returns whether it did.
+
+        It sets `sequence.computed` to the number of positions that came from the prefix cache.
+        """
 
     def extend(self, sequence: DecodeSequence) -> bool:
-        """Gives it room for the tokens that it has gained, if there is enough."""
+        """Gives the sequence room for its new tokens, and returns whether there was enough."""
 
     def advance(self, sequence: DecodeSequence, end: int) -> None:
-        """Notes that a forward pass has filled its positions up to `end`."""
+        """Notes that a forward pass has filled the sequence's positions up to `end`."""
 
     def release(self, sequence: DecodeSequence, *, keep: bool) -> None:
-        """Takes its room back. A later sequence may continue from what it computed only if `keep`."""
+        """Frees the sequence's room. With `keep`, later sequences may reuse what it computed."""
 
     def clear(self) -> None:
         """Empties the prefix cache. No sequence may hold memory."""
 
 
 class KVMemory:
-    """A page is held by sequences, idle (cached and held by none) or free.
+    """The `Memory` of the packed runner. Each page is held by sequences, or idle (cached but not held), or free.
 
-    A cached page is named by a digest of all tokens up to its end, and is never written again. A full one is shared.
-    The part-filled last page of a released sequence is copied by whoever continues from it, which is how a prompt's
-    samples share all of its prefill.
+    A cached page is looked up by a digest of all the tokens up to its end, and is never written again. Sequences share
+    full pages. A sequence that continues from a released sequence's part-filled last page copies that page, so a
+    prompt's samples reuse its whole prefill.
     """
 
     def __init__(self, page_count: int) -> None:
@@ -47,7 +50,7 @@ class KVMemory:
         self._holders: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._free: list[int] = []
-        self._touched = 0  # pages from here on have never been used, and on CPU cost no memory
+        self._touched = 0  # pages from this index on have never been used, so on a CPU they take no memory
         self._page_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
 
@@ -56,7 +59,6 @@ class KVMemory:
         return self.page_count - len(self._holders)
 
     def admit(self, sequence: DecodeSequence, spare: int) -> bool:
-        """Gives pages for all its tokens, cached where they can be, if that leaves `spare` pages available."""
         shared = []
         for index in range(sequence.reusable // PAGE_TOKENS):
             if (page := self._page_of.get(self._digest(sequence, index))) is None:
@@ -74,12 +76,11 @@ class KVMemory:
         source, sequence.computed = self._find_tail(sequence, len(shared) * PAGE_TOKENS)
         self.extend(sequence)
         if source is not None:
-            # The source may be evicted before the copy is made. Nothing is written to it until after.
+            # The source page may be evicted before the copy. That is safe: the runner copies before it writes any page.
             table.copy = (source, table.pages[table.published])
         return True
 
     def extend(self, sequence: DecodeSequence) -> bool:
-        """Gives it pages for the tokens that it has gained, if there are enough."""
         needed = _pages_for(sequence.length) - len(sequence.table.pages)
         if needed > self.available:
             return False
@@ -87,7 +88,6 @@ class KVMemory:
         return True
 
     def advance(self, sequence: DecodeSequence, end: int) -> None:
-        """Notes that a forward pass has filled its positions up to `end`."""
         table = sequence.table
         sequence.computed, table.copy = end, None
         for index in range(table.published, end // PAGE_TOKENS):
@@ -95,14 +95,13 @@ class KVMemory:
         table.published = end // PAGE_TOKENS
 
     def release(self, sequence: DecodeSequence, *, keep: bool) -> None:
-        """Takes its pages back. They stay cached if `keep`, and otherwise no later sequence gets them."""
         table = sequence.table
         if not keep:
             for page in table.pages:
                 self._forget(page)
         elif sequence.computed % PAGE_TOKENS:
             self._publish(table.pages[table.published], self._digest_to(sequence, sequence.computed))
-        for page in reversed(table.pages):  # so that a prefix outlives what follows it
+        for page in reversed(table.pages):  # last page first, so that a prefix is evicted after its continuation
             self._holders[page] -= 1
             if not self._holders[page]:
                 del self._holders[page]
@@ -119,7 +118,7 @@ class KVMemory:
         self._digest_of.clear()
 
     def _find_tail(self, sequence: DecodeSequence, start: int) -> tuple[int | None, int]:
-        """The longest part-filled page that continues from `start`, if any, and where its tokens end."""
+        """Returns the longest cached part-filled page that continues from `start`, or None, and where it ends."""
         for end in range(min(sequence.reusable, start + PAGE_TOKENS - 1), start, -1):
             if (page := self._page_of.get(self._digest_to(sequence, end))) is not None:
                 self._refresh(page)
@@ -153,14 +152,14 @@ class KVMemory:
             del self._page_of[self._digest_of.pop(page)]
 
     def _digest(self, sequence: DecodeSequence, index: int) -> bytes:
-        """Names the full page `index`."""
+        """Returns the digest of the full page `index`."""
         digests = sequence.table.digests
         while len(digests) <= index:
             digests.append(self._digest_to(sequence, (len(digests) + 1) * PAGE_TOKENS))
         return digests[index]
 
     def _digest_to(self, sequence: DecodeSequence, end: int) -> bytes:
-        """Names the tokens before `end`."""
+        """Returns the digest of the tokens before `end`."""
         index = (end - 1) // PAGE_TOKENS
         before = self._digest(sequence, index - 1) if index else bytes(32)
         return hashlib.sha256(before + array("i", sequence.tokens(index * PAGE_TOKENS, end)).tobytes()).digest()

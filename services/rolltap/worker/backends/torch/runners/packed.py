@@ -19,7 +19,7 @@ from rolltap.worker.backends.torch.sequences import DecodeSequence, TokenSpan
 
 
 class PackedRunner:
-    """Runs all of a step's tokens as one batch [1, N]. Raises UnsupportedModelError if that would be wrong."""
+    """Runs a step's tokens as one batch [1, N]. Raises UnsupportedModelError if packing changes the model's output."""
 
     def __init__(self, model: Any, replay_rows: ReplayRows, kv_cache_mb: float | None, max_running: int) -> None:
         self._model = model
@@ -34,7 +34,8 @@ class PackedRunner:
         self.memory = KVMemory(page_count)
         try:
             self._pool = new_pool(model, shape, page_count)
-            self._rows = replay_rows.new_rows(page_count * PAGE_TOKENS)  # by slot, so a cached page brings its own
+            # Indexed by slot, like the pool, so a page in the prefix cache keeps its replay rows.
+            self._rows = replay_rows.new_rows(page_count * PAGE_TOKENS)
         except RuntimeError:
             raise no_room(model.device, self.cache_bytes) from None
 
@@ -71,4 +72,5 @@ class PackedRunner:
             sources, targets = torch.tensor(copies, device=self._pool.device).T
             for slots in (self._pool, self._rows[None]):
                 pages = slots.unflatten(1, (self.memory.page_count, PAGE_TOKENS))
-                pages[:, targets] = pages[:, sources]  # all are read before any is written: a source may be a target
+                # One assignment reads every source first, because a source may also be a target.
+                pages[:, targets] = pages[:, sources]

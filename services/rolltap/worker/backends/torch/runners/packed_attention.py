@@ -17,7 +17,8 @@ from rolltap.tap._attention import Scores, hide_future, scaled_products
 from rolltap.worker.backends.torch.runners.kv_pages import PAGE_TOKENS
 from rolltap.worker.backends.torch.runners.packed_reads import Read, in_batches, split_prefixes
 
-# Keys and values gathered at once, unless one sequence alone has more. On CPU they should stay in the cache.
+# The most bytes of keys and values to gather at once, unless one sequence has more. On a CPU they should fit in the
+# processor's cache.
 _GATHER_BYTES = {"cpu": 4 * MIB, "cuda": 512 * MIB}
 
 
@@ -46,14 +47,17 @@ class _Prefill(NamedTuple):
 
 
 class _Decodes(NamedTuple):
-    """B reads of n rows each. A group is one row's query heads that share a key head."""
+    """A batch of B reads with n rows each. A group is the query heads of one row that share a key head."""
 
     groups: Tensor  # [B * kv heads * n], counted over the batch
     slots: Tensor  # [B * L]
     bias: Tensor  # [B, 1, 1, L]: -inf for padding, and otherwise 0
 
     def gather(self, grouped: Tensor, pool: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values. All the queries of a key head stand where positions would, so no key repeats."""
+        """Returns the queries, keys and values for this batch.
+
+        The queries that share a key head go along the position axis, so the keys need not be repeated for each.
+        """
         count, (kv_heads, size) = self.bias.shape[0], pool.shape[2:]
         pairs = pool.index_select(0, self.slots).view(count, -1, 2, kv_heads, size)
         keys, values = pairs.permute(2, 0, 3, 1, 4).unbind()
@@ -61,9 +65,10 @@ class _Decodes(NamedTuple):
 
 
 class _TwoParts:
-    """Decodes whose shared prefixes are read apart from the rest of their keys. Only for a CPU.
+    """Attention for decoding rows that read their shared prefix apart from their other keys. It runs only on a CPU.
 
-    Attention over two sets of keys is the mean of that over each, weighted by their softmaxes' denominators.
+    Attention over two sets of keys is the mean of the attention over each set, weighted by the denominators of the two
+    softmaxes.
     """
 
     def __init__(self, rest: list[_Decodes], prefixes: list[_Decodes]) -> None:
@@ -71,11 +76,12 @@ class _TwoParts:
         self.groups = torch.cat([batch.groups for batch in rest])
         computed = torch.cat([batch.groups for batch in self._batches]).tolist()
         last = {group: index for index, group in enumerate(computed)}
-        # Where each group's prefix is among the results. One without any is joined with itself.
+        # For each group, the index of its prefix's result. A group with no prefix is averaged with itself.
         self._partners = torch.tensor([last[group] for group in self.groups.tolist()])
 
     def attend(self, grouped: Tensor, pool: Tensor, scale: float | None) -> Tensor:
-        kernel = torch._scaled_dot_product_flash_attention_for_cpu  # unlike the public one, it gives the denominators
+        # Unlike the public function, it returns the denominators.
+        kernel = torch._scaled_dot_product_flash_attention_for_cpu
         parts = [kernel(*batch.gather(grouped, pool), attn_mask=batch.bias, scale=scale) for batch in self._batches]
         (sharing, size), count = grouped.shape[1:], self.groups.shape[0]
         attended = torch.cat([values.reshape(-1, sharing, size) for values, _ in parts]).float()
@@ -100,7 +106,7 @@ class PackedAttention:
         self._last: tuple[Tensor, Tensor, float | None] | None = None  # a layer's queries, pool and scale
         self._prefills = [self._prefill(row, piece) for row, piece in placed if piece.end - piece.start > 1]
         reads = [Read([row], piece.pages, piece.end) for row, piece in placed if piece.end - piece.start == 1]
-        # On CPU, where gathering is dear, a prompt's samples read it once between them.
+        # Gathering keys is slow on a CPU, so there a prompt's samples share one read of the prompt's keys.
         prefixes, reads = split_prefixes(reads) if self._device.type == "cpu" else ([], reads)
         max_slots = _GATHER_BYTES[self._device.type] // pool[0, 0].nbytes
         self._decodes = [self._decode(batch) for batch in in_batches(reads, max_slots)]
@@ -136,7 +142,7 @@ class PackedAttention:
         return result[None]
 
     def __enter__(self) -> None:
-        """With `scores`, this makes it the lens through which attention is captured."""
+        """`__enter__`, `__exit__` and `scores` make this class a `Lens`, through which attention is captured."""
         self._last = None
 
     def __exit__(self, *_: object) -> None:
@@ -163,7 +169,7 @@ class PackedAttention:
         slots = self._slots(batch)
         visible = torch.arange(slots.shape[1], device=self._device) < lengths[:, None]
         bias = torch.where(visible, 0, -math.inf).to(self._dtype)
-        # Padding reads the sequence's own first slot. Any other may hold NaN, which no mask would hide.
+        # Padding reads the sequence's own first slot. An unwritten slot may hold NaN, which a mask cannot hide.
         return _Decodes(groups.flatten(), slots.where(visible, slots[:, :1]).flatten(), bias[:, None, None])
 
     def _slots_to(self, piece: Piece) -> Tensor:

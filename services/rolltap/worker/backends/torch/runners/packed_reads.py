@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from rolltap.worker.backends.torch.runners.kv_pages import PAGE_TOKENS
 
-# A prefix gets a read of its own if that saves reading this many slots.
+# A shared prefix gets its own read only if that saves reading at least this many slots.
 _WORTH_SHARING = 256
 
 
 class Read(NamedTuple):
-    """These rows of the packed batch attend to the first `length` slots of these pages."""
+    """Says that `rows` of the packed batch attend to the first `length` slots of `pages`."""
 
     rows: Sequence[int]
     pages: Sequence[int]
@@ -20,9 +20,9 @@ class Read(NamedTuple):
 
 
 def split_prefixes(reads: Sequence[Read]) -> tuple[list[Read], list[Read]]:
-    """From a read for each row, to one for each prefix that rows share, and one for what is left of each row.
+    """Takes a read for each row. Returns a read for each prefix that rows share, and one for the rest of each row.
 
-    Only full pages are shared, and the token being decoded is in none of them, so something is always left.
+    The rest is never empty: only full pages are shared, and the token being decoded is not in a shared page.
     """
     readers = Counter(chain.from_iterable(read.pages for read in reads))
     families = defaultdict(list)
@@ -40,7 +40,7 @@ def split_prefixes(reads: Sequence[Read]) -> tuple[list[Read], list[Read]]:
 
 
 def in_batches(reads: Sequence[Read], max_slots: int) -> Iterator[list[Read]]:
-    """A batch's reads have equally many rows, and similar lengths, so that padding to the longest costs little."""
+    """Groups reads that have the same number of rows and similar lengths, so that padding them wastes little."""
     batch: list[Read] = []
     for read in sorted(reads, key=lambda read: (len(read.rows), -read.length)):
         if batch:

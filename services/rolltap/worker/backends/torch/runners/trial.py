@@ -1,7 +1,7 @@
 """Finds out at start whether packed attention serves a model correctly, and what shape its keys and values have.
 
-Three checks, since none sees everything: the config, what the layers ask of attention, and a trial against the
-model's own forward pass.
+It makes three checks, because each misses some faults: it reads the config, watches what the layers pass to attention,
+and compares a packed run with the model's own forward pass.
 """
 
 from collections.abc import Iterator
@@ -65,14 +65,17 @@ def trial_run() -> Iterator[None]:
 
 
 def trial_tokens(model: Any, length: int) -> Tensor:
-    """[2, length]"""
+    """Returns the same random token ids at every call, as [2, length]."""
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(model.config.get_text_config().vocab_size, (2, length), generator=generator)
     return tokens.to(model.device)
 
 
 def distance(logits: Tensor, expected: Tensor) -> float:
-    """Total variation at the median position: in half precision, rounding alone can send a token to another expert."""
+    """Returns the total variation distance between two sets of logits, at the median position.
+
+    The maximum would be too strict: in half precision, rounding alone can send a token to another expert.
+    """
     return float((logits.float().softmax(-1) - expected.float().softmax(-1)).abs().sum(-1).nanmedian() / 2)
 
 
@@ -106,7 +109,7 @@ def _config_problem(model: Any, config: Any) -> str | None:
 
 
 def _survey(model: Any, layer_count: int) -> KVShape:
-    """Watches what each layer passes to attention."""
+    """Checks what each layer passes to attention, and returns the shape of the keys and values."""
     shapes = []
 
     def watch(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Tensor:

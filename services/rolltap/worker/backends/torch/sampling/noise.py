@@ -1,4 +1,4 @@
-"""Stateless random numbers: each hashes the prompt's seed, the sample's index, the position and its own index."""
+"""Stateless random numbers. Each is a hash of the prompt's seed, the sample's index, the position and a counter."""
 
 import hashlib
 import struct
@@ -12,7 +12,7 @@ _MULTIPLIERS = (0xBF58476D1CE4E5B9 - (1 << 64), 0x94D049BB133111EB - (1 << 64))
 
 
 def noise_stream(seed: int, sample_index: int) -> int:
-    """The int64 that names one rollout's random stream."""
+    """Returns the int64 that identifies one rollout's random stream."""
     digest = hashlib.blake2b(struct.pack("<qI", seed, sample_index), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 

@@ -16,19 +16,19 @@ class Penalties:
     repetition: float
     frequency: float
     presence: float
-    prompt_ids: Array  # each once
+    prompt_ids: Array  # without repeats
     bias_ids: Array
     biases: Array
 
 
 class _Edit(NamedTuple):
     row: int
-    ids: Array  # each once
+    ids: Array  # without repeats
     values: Array
 
 
 def penalize(logits: Tensor, rows: Sequence[tuple[Penalties | None, Sequence[int]]]) -> Tensor:
-    """Changes float32 `logits` [R, vocabulary] in place. Each row has its penalties and its output so far."""
+    """Changes float32 `logits` [R, vocabulary] in place. `rows` has each row's penalties and its output so far."""
     factors, penalties, biases = [], [], []
     for row, (options, output) in enumerate(rows):
         if options is None:

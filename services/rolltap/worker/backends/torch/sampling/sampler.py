@@ -18,13 +18,13 @@ from rolltap._wire.tensors import Array
 from rolltap.worker.backends.torch.sampling.noise import gumbel
 from rolltap.worker.backends.torch.sampling.penalties import Penalties, penalize
 
-# Rows times vocabulary in one pass, which bounds the memory however many rollouts share a prompt.
+# The most logits that are sampled from at once. It bounds the memory, however many rollouts share a prompt's row.
 _PASS_ELEMENTS = 1 << 24
-# Ids in a block. Part of what a seed means: changing it changes every seeded rollout.
+# The number of ids in one of `_choose`'s blocks. Changing it changes the tokens of every seeded rollout.
 _BLOCK = 256
 # Top-p first looks among this many candidates, and sorts a whole row only if they fall short.
 _NUCLEUS_GUESS = 1024
-# The best candidates are looked for in runs of this many ids.
+# `_lowest_ranks` cuts the vocabulary into runs of this many ids, and searches only the best runs.
 _RUN = 32
 _ID_MASK = (1 << 32) - 1
 _FLOAT32 = torch.finfo(torch.float32)
@@ -32,7 +32,7 @@ _FLOAT32 = torch.finfo(torch.float32)
 
 @dataclass(frozen=True, slots=True)
 class SamplingOptions:
-    """Greedy decoding is temperature 1 with top_k 1."""
+    """One request's options. Greedy decoding is temperature 1 with top_k 1."""
 
     temperature: float = 1.0
     top_k: int = 0  # 0 keeps all
@@ -50,7 +50,7 @@ class Draw(NamedTuple):
     options: SamplingOptions
     noise_stream: int
     position: int
-    output: Sequence[int] = ()  # so far, for penalties
+    output: Sequence[int] = ()  # the rollout's tokens so far, for penalties
     given: int = -1  # the token to report, when scoring
 
 
@@ -64,7 +64,7 @@ class Token(NamedTuple):
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Iterator[Token | None]:
-    """Yields each draw's token, or None where its row of `logits` [rows, vocabulary] is no distribution."""
+    """Yields each draw's token from `logits` [rows, vocabulary], or None if its row's maximum is NaN or infinite."""
     size = max(_PASS_ELEMENTS // logits.shape[1], 1)
     for start in range(0, len(draws), size):
         yield from _sample(logits, draws[start : start + size])
@@ -102,7 +102,7 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Iterator[Token | None]:
 
     chosen = torch.where(given < 0, _choose(weights, streams, positions), given)
     top_ids, mask_ids = best[:, :reported] & _ID_MASK, best[:, :masked] & _ID_MASK
-    # Each is a part of one row, so that the host gets two copies in all: the token, the top k, then the mask.
+    # The token, its top k and its mask are joined in one row of ids and one of values, so two copies reach the host.
     logprobs = scaled.gather(1, torch.cat([chosen, top_ids], dim=1)) - total.log()
     mask_logprobs = survivors.gather(1, mask_ids).log_softmax(1)
     top_ids = top_ids.masked_fill(logprobs[:, 1:].isneginf(), -1)
@@ -121,19 +121,25 @@ def _token(options: SamplingOptions, ids: Array, logprobs: Array, mask_start: in
 
 
 def _gaps(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """How far each logit is below its row's best, in place, and which rows [R, 1] have a finite best."""
+    """Turns each logit into its distance below its row's maximum, in place. Also returns which maxima are finite."""
     peak = logits.amax(1, keepdim=True)  # NaN if any is
     return logits.sub_(peak).abs_().nan_to_num_(nan=0.0, posinf=math.inf), peak.isfinite()
 
 
 def _ranks(gaps: Tensor, ids: Tensor | None = None) -> Tensor:
-    """The bits of a float that is not negative sort as it does. A rank is those bits and then the id, or the column."""
+    """Returns an int64 sort key for each token: the bits of its gap, and then its id, which defaults to its column.
+
+    That orders tokens by gap, because the bits of a non-negative float sort as the float does.
+    """
     ids = torch.arange(gaps.shape[1], device=gaps.device) if ids is None else ids
     return torch.add(ids, gaps.view(torch.int32), alpha=_ID_MASK + 1)
 
 
 def _lowest_ranks(gaps: Tensor, count: int) -> Tensor:
-    """[R, count], sorted. They all lie in the `count` runs with the lowest ranks, so only those are searched."""
+    """Returns each row's `count` lowest ranks, sorted, as [R, count].
+
+    They all lie in the `count` runs with the lowest minimums, so a large vocabulary is searched only in those runs.
+    """
     ids = None
     if 2 * count * _RUN <= gaps.shape[1]:
         runs = _in_blocks(gaps, _RUN, math.inf)
@@ -144,7 +150,7 @@ def _lowest_ranks(gaps: Tensor, count: int) -> Tensor:
 
 
 def _in_blocks(values: Tensor, size: int, padding: float) -> Tensor:
-    """From [R, vocabulary] to [R, blocks, size]."""
+    """Pads [R, vocabulary] and reshapes it to [R, blocks, size]."""
     if spare := -values.shape[1] % size:
         values = functional.pad(values, (0, spare), value=padding)
     return torch.unflatten(values, 1, (-1, size))

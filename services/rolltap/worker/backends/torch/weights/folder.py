@@ -23,8 +23,8 @@ def stage_folder(model: Any, folder: str, tokenizer_check: TokenizerCheck | None
         if tokenizer_check:
             tokenizer_check.check(folder)
         _check_converted(model, _read_shapes(Path(folder), field), field)
-        # Only transformers knows how a checkpoint's tensors are renamed and fused. The model's own config bounds
-        # what it loads.
+        # Only transformers knows how a checkpoint's tensors are renamed and fused. It gets the served model's config,
+        # so that the folder's config cannot make it load a larger model.
         with loading():
             loaded, report = type(model).from_pretrained(
                 folder,
@@ -52,7 +52,7 @@ def stage_folder(model: Any, folder: str, tokenizer_check: TokenizerCheck | None
 
 
 def _read_shapes(folder: Path, field: str) -> dict[str, list[int]]:
-    """From the headers of the files that transformers will load."""
+    """Reads each tensor's shape from the headers of the files that transformers will load."""
     files, index = {"model.safetensors"}, folder / "model.safetensors.index.json"
     if index.exists() and not (folder / "model.safetensors").exists():
         files = set(json.loads(index.read_bytes())["weight_map"].values())
@@ -67,7 +67,10 @@ def _read_shapes(folder: Path, field: str) -> dict[str, list[int]]:
 
 
 def _check_converted(model: Any, shapes: dict[str, list[int]], field: str) -> None:
-    """Checks the tensors that transformers will fuse. It stacks whichever experts it finds, whatever their numbers."""
+    """Checks the names and shapes of the experts' tensors, which transformers will fuse.
+
+    transformers stacks whichever experts it finds, so it would not notice a missing or renumbered expert.
+    """
     own = {name: value.to("meta") for name, value in model.state_dict().items()}
     saved = revert_weight_conversion(model, dict(own))
     converted = {name: list(value.shape) for name, value in saved.items() if name not in own and ".experts." in name}

@@ -1,4 +1,4 @@
-"""Stages new weights in host memory, and checks them whole before any of the model's change."""
+"""Holds new weights in host memory, so that all of them are checked before any of the model's tensors changes."""
 
 import asyncio
 from collections.abc import Awaitable, Sequence
@@ -13,16 +13,16 @@ _T = TypeVar("_T")
 
 
 class StagedWeights:
-    """At most one copy of each of the model's tensors, in its dtype. A refusal names `field` and the tensor."""
+    """Holds at most one new value for each of the model's tensors, in its dtype. Errors name `field` and the tensor."""
 
     def __init__(self, model: Any, field: str) -> None:
         self._field = field
         self._targets: dict[str, Tensor] = model.state_dict(keep_vars=True)
         self._given: set[str] = set()
-        self._values: dict[Tensor, tuple[str, Tensor]] = {}  # by target, which tied names share
+        self._values: dict[Tensor, tuple[str, Tensor]] = {}  # keyed by the model's tensor, so tied names share an entry
 
     def check(self, name: str, shape: Sequence[int]) -> None:
-        """Refuses a tensor before any room is taken for it."""
+        """Checks a tensor's name and shape, so that a bad tensor is refused before memory is allocated for it."""
         if name not in self._targets:
             raise invalid(self._field, f"the model has no tensor {name!r}")
         if name in self._given:
@@ -47,13 +47,16 @@ class StagedWeights:
 
     @torch.inference_mode()
     def swap_in(self) -> None:
-        """In place, so that ties and hooks hold and the device needs no more room."""
+        """Copies the values into the model in place, which keeps ties and hooks and needs no more device memory."""
         for target, (_, value) in self._values.items():
             target.copy_(value)
 
 
 async def run_to_end(work: Awaitable[_T]) -> _T:
-    """A thread cannot be cancelled, so a cancelled caller waits for it. The next update then never overlaps it."""
+    """Awaits work on another thread. If the caller is cancelled, it still waits for that work to end.
+
+    A thread cannot be cancelled, and the next update must not start while this one's thread runs.
+    """
     task = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(task)
