@@ -61,8 +61,9 @@ class TorchBackend:
 
     async def run(self, deliver: Deliver) -> None:
         loop = asyncio.get_running_loop()
-        deliver_on_loop = partial(loop.call_soon_threadsafe, deliver)
-        self._running = loop.run_in_executor(self._executor, self._thread.run, deliver_on_loop)
+        self._running = loop.run_in_executor(
+            self._executor, self._thread.run, lambda reports: loop.call_soon_threadsafe(deliver, reports)
+        )
         self._running.add_done_callback(lambda _: self._ended.set_result(None))
         await asyncio.shield(self._running)  # a thread cannot be cancelled, so `close` stops it
 
