@@ -185,7 +185,9 @@ def test_a_tensor_changed_in_place_before_the_tap_flushes(model, telemetry, hook
 def test_a_prompt_without_a_bos_token(model, generate, store, check):
     text = "The quick fox"
     ids = AutoTokenizer.from_pretrained(model).encode(text, add_special_tokens=False)
-    for rollout in generate([text, ids], max_tokens=2):
+    rollouts = generate([text, ids], max_tokens=2)
+    assert len(rollouts) == 2
+    for rollout in rollouts:
         assert rollout.prompt_token_ids.tolist() == ids
         assert store.read(rollout.request_id, "token_ids", wait=60).tolist() == [*ids, rollout.token_ids[0]]
         check(rollout.request_id, consumed(rollout))

@@ -64,7 +64,9 @@ def take_turns(client, captures):
 @pytest.mark.parametrize("tokens", ["prompt", "output", range(2, 8), range(7, 99)], ids=str)
 def test_samples_and_scores_have_their_window(connect, torch_worker, check, tokens):
     client, capture = connect(torch_worker), Capture(HOOKS, [1], tokens=tokens)
-    for rollout in client.generate([PROMPT], n=2, capture=capture, **OPTIONS):
+    rollouts = client.generate([PROMPT], n=2, capture=capture, **OPTIONS)
+    assert len(rollouts) == 2
+    for rollout in rollouts:
         check(rollout, tokens)
     check(*client.score([PROMPT], [[8, 9, 10, 11]], capture=capture), tokens)
 
@@ -115,7 +117,9 @@ def test_another_engines_rollouts_are_recomputed(
     server = FakeSglang(tiny_llama).listening() if engine == "sglang" else StandIn(tiny_llama).serve()
     sampler = stack.enter_context(in_process(server))
     capture = Capture(HOOKS, [1], tokens=tokens, allow_recompute=True)
-    for rollout in connect(sampler, torch_worker).generate([PROMPT], n=2, capture=capture, top_logprobs=2, **ELSEWHERE):
+    rollouts = connect(sampler, torch_worker).generate([PROMPT], n=2, capture=capture, top_logprobs=2, **ELSEWHERE)
+    assert len(rollouts) == 2
+    for rollout in rollouts:
         check(rollout, tokens)
         positions = {None: range(11), "prompt": range(6), "output": range(6, 11)}[tokens]
         assert store.recomputed(rollout.request_id, "resid_post", 1) == [positions]
@@ -171,7 +175,9 @@ def test_only_captured_calls_wait_while_telemetry_is_down(connect, stack, tiny_l
     with pytest.raises(DeadlineError):
         client.generate(prompts, capture=Capture(HOOKS), timeout=1, **OPTIONS)
 
-    for rollout in client.generate([PROMPT] * 5, **OPTIONS):
+    rollouts = client.generate([PROMPT] * 5, **OPTIONS)
+    assert len(rollouts) == 5
+    for rollout in rollouts:
         expected = reference.solo(tiny_llama, PROMPT, rollout.token_ids).logprobs()
         reference.assert_logprobs(expected, rollout.token_ids, rollout.logprobs)
     assert not blocked.done()

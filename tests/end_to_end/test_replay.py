@@ -25,6 +25,7 @@ def test_replay_outputs_equal_a_solo_pass_with_and_without_a_cached_prefix(tiny_
     options = {"n": 2, "max_tokens": 12, "temperature": 0.8, "top_k": 7, "routed_experts": True, "seed": 5}
     for cached, start in ((False, 0), (True, 0), (True, 41)):
         rollouts = client.generate([prompt], sampling_mask="support", routed_experts_start=start, **options)
+        assert len(rollouts) == 2
         pieces = list(client.stream([prompt], sampling_mask="selected", routed_experts_start=start, **options))
         for rollout in rollouts:
             assert bool(rollout.cached_tokens) == cached

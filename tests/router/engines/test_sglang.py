@@ -344,7 +344,9 @@ def test_through_the_router_an_ignored_field_fails_only_its_call(model):
     ):
         with pytest.raises(RolltapError, match=f"{server.url}.*mask"):
             client.generate([[4, 5, 6]], max_tokens=5, top_k=3, sampling_mask="selected")
-        for rollout in client.generate([[4, 5, 6]], n=2, max_tokens=5, top_logprobs=4, routed_experts=True):
+        rollouts = client.generate([[4, 5, 6]], n=2, max_tokens=5, top_logprobs=4, routed_experts=True)
+        assert len(rollouts) == 2
+        for rollout in rollouts:
             assert {name: getattr(rollout, name).tolist() for name in expected(5, 4)} == expected(5, 4)
             assert rollout.routed_experts[:, 1:].tolist() == passes(7, 0)[:, 1:].tolist()
             assert rollout.weight_versions[0] == ("default", 0, 5)

@@ -58,6 +58,7 @@ def test_the_stream_adds_up_to_the_reply(canned, connect):
     client = connect(canned())
     whole = client.generate([[1], [2]], max_tokens=30, top_logprobs=3)
     pieces = list(client.stream([[1], [2]], max_tokens=30, top_logprobs=3))
+    assert len(whole) == 2
     for rollout in whole:
         own = [piece for piece in pieces if piece.index == rollout.index]
         assert [piece.finish_reason for piece in own] == [None] * 29 + ["length"]

@@ -123,7 +123,9 @@ def test_an_edited_reply_is_context_and_not_trained(client, edit):
 def test_choices_that_say_the_same_are_told_apart_by_reasoning_or_call_ids(client, worker):
     session = client.create_session()
     worker.says = CALL.replace("Hm.", "{}")
-    for choice in session.chat([user("Hi")], n=3, tools=TOOLS).choices:
+    choices = session.chat([user("Hi")], n=3, tools=TOOLS).choices
+    assert len(choices) == 3
+    for choice in choices:
         without_ids = [{**call, "id": ""} for call in choice.message["tool_calls"]]
         for change in ({"reasoning_content": None}, {"tool_calls": without_ids}):
             assert continues(session.chat([user("Hi"), choice.message | change, user("On")], tools=TOOLS), choice)
@@ -163,7 +165,7 @@ def test_a_turn_cut_inside_reasoning_is_retried_or_closed_without_loss(client, w
 
 def test_a_turn_that_does_not_finish_changes_nothing(client, worker):
     session = client.create_session()
-    with pytest.raises(InvalidRequestError):
+    with pytest.raises(InvalidRequestError, match="top_logprobs"):
         session.chat([user("Hi")], temperature=0.1, top_logprobs=129)
     worker.ending = FINISH_REASON_ABORT
     assert session.chat([user("Hi")], temperature=0.2).rollout.finish_reason == "abort"
@@ -182,9 +184,12 @@ def test_a_turn_that_does_not_finish_changes_nothing(client, worker):
 
 def test_a_streamed_turn_is_stored_before_its_last_piece(replica):
     session, other = replica().create_session(), replica()
-    for piece in session.stream_chat([user("Hi")], n=2):
-        if piece.rollout.finish_reason:
-            assert piece.rollout.request_id in [turn.request_id for turn in other.session(session.id).turns()]
+    last_pieces = (piece for piece in session.stream_chat([user("Hi")], n=2) if piece.rollout.finish_reason)
+    stored = [
+        piece.rollout.request_id in [turn.request_id for turn in other.session(session.id).turns()]
+        for piece in last_pieces
+    ]
+    assert stored == [True, True]
     assert len(session.samples()) == 2
 
 

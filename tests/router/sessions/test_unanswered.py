@@ -70,10 +70,10 @@ def test_the_sample_is_aborted_until_the_agent_asks_again(replica, worker, cut_s
 def test_a_fleet_with_no_worker_cuts_an_episode_short_and_a_refusal_does_not(client, worker):
     session = client.create_session()
     messages, _ = converse(session, 1)
-    with pytest.raises(InvalidRequestError):
+    with pytest.raises(InvalidRequestError, match="top_p"):
         session.chat([*messages, user("On")], top_p=7)
     worker.failure = error("INVALID_FIELD", "too long")
-    with pytest.raises(InvalidRequestError):
+    with pytest.raises(InvalidRequestError, match="too long"):
         session.chat([*messages, user("On")])
     assert marks(session) == [False]
     client.remove_worker(worker.url)

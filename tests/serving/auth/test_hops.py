@@ -61,6 +61,9 @@ def test_tap_reads_the_environment_and_a_pickled_client_does_not(secured, tls, t
 
 
 def test_both_ends_check_the_other(secured, tls, tmp_path):
+    with Client(secured.router, token=ADMIN, tls=tls, retry_seconds=0) as client:
+        assert len(client.workers()) == 1
+    assert fetch(secured.http, tls, "GET /health").status == 200
     stranger = Authority(tmp_path).issue("trainer.test")
     faults = [
         replace(tls, cert=None, key=None),

@@ -119,7 +119,7 @@ def test_up_with_everything_on_logs_no_secret_or_prompt(access, tls, tiny_llama,
     with up("--model", tiny_llama, "--data-dir", tmp_path, "--log-level", "debug", *flags(access)) as stack:
         with Client(stack.router, token=CLIENT, tls=tls) as client:
             [rollout] = client.generate(["canary prompt"], max_tokens=2, capture=Capture(["resid_post"], [0]))
-            with pytest.raises(InvalidRequestError):
+            with pytest.raises(InvalidRequestError, match="temperature"):
                 client.generate(["canary prompt"], stop=["canary"], temperature=-1)
         with Client(stack.router, token=WRONG, tls=tls) as client, pytest.raises(UnauthenticatedError):
             client.generate(["canary prompt"])
@@ -128,7 +128,7 @@ def test_up_with_everything_on_logs_no_secret_or_prompt(access, tls, tiny_llama,
             assert fetch(stack.http, tls, "POST /v1/completions", token, json=body).status == status
         with TelemetryClient(stack.telemetry, token=ADMIN, tls=tls) as store:
             assert len(store.read(rollout.request_id, "resid_post", 0, wait=60)) > len(rollout.token_ids)
-            with pytest.raises(InvalidRequestError):
+            with pytest.raises(InvalidRequestError, match="Unknown expression identifier"):
                 store.sql("SELECT canary")
         children = Path(f"/proc/{stack.pid}/task/{stack.pid}/children").read_text().split()
         assert len(children) == 3

@@ -55,7 +55,9 @@ def lines(caplog):
 
 
 def test_each_rollout_has_a_debug_line_on_the_router_and_the_worker(services, lines):
-    for rollout in services.client.generate(["a walrus"], n=2, max_tokens=3, ignore_eos=True):
+    rollouts = services.client.generate(["a walrus"], n=2, max_tokens=3, ignore_eos=True)
+    assert len(rollouts) == 2
+    for rollout in rollouts:
         counts = {"prompt_tokens": len(rollout.prompt_token_ids), "output_tokens": 3}
         found = lines(request_id=rollout.request_id, level="debug", outcome="length", **counts)
         assert [line["logger"] for line in found] == [

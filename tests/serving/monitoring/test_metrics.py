@@ -68,9 +68,9 @@ def test_kv_use_and_waiting_rollouts(services):
 
 def test_calls_are_labelled_by_route_and_code_and_never_by_their_text(services):
     before, http = Scrape(services.router_metrics), services.router.http
-    with pytest.raises(InvalidRequestError):
+    with pytest.raises(InvalidRequestError, match="temperature"):
         services.client.generate([[1]], temperature=-1)
-    with grpc.insecure_channel(services.router) as channel, pytest.raises(grpc.RpcError):
+    with grpc.insecure_channel(services.router) as channel, pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
         channel.unary_unary("/rolltap.v1.GenerationService/walrus")(b"")
     assert fetch(http, "/v1/completions", {"prompt": "walrus", "max_tokens": 1})[0] == 200
     assert fetch(http, "/sessions/walrus")[0] == fetch(http, "/walrus", method="PATCH")[0] == 404
@@ -97,7 +97,7 @@ def test_ingest_counts_what_was_committed(services):
     write = WriteRequest(batches=[batch("a", values(4, 8))], records=[record("a", 11)], drops=[segment("a", 4, 11)])
     with grpc.insecure_channel(services.telemetry) as channel:
         TelemetryServiceStub(channel).Write(write)
-        with pytest.raises(grpc.RpcError):
+        with pytest.raises(grpc.RpcError, match="request_id"):
             TelemetryServiceStub(channel).Write(WriteRequest(records=[record("", 1)]))
     assert before.growth("telemetry_ingested_bytes_total") == write.ByteSize()
     assert before.growth("telemetry_ingested_records_total") == 1

@@ -60,7 +60,7 @@ def test_an_id_is_bound_to_its_request_until_that_is_deleted(replica, other, sto
         write(other, "ex", OLD, first)
     write(other, "ex", NEW, now())
     run(sweeps.purge(store, 0))
-    with pytest.raises(InvalidRequestError):
+    with pytest.raises(InvalidRequestError, match=r"was deleted|another request_time"):
         write(replica, "ex", OLD, first)
     assert_same_bits(replica.read("ex", HOOK, 0), NEW)
     assert replica.sql("SELECT count() FROM norms WHERE request_id = 'ex'").rows == [(5,)]

@@ -263,7 +263,7 @@ def test_calls_share_a_commit_and_a_bad_one_harms_none(stub, write, store, gate,
     calls = [call(0)]
     eventually(lambda: gate.groups)
     calls += [call(index) for index in range(1, 8)]
-    with pytest.raises(InvalidRequestError):
+    with pytest.raises(InvalidRequestError, match="request_id"):
         write(batch("", values(3, 4)))
     assert not any(call.done() for call in calls)
     calls.pop().cancel()

@@ -107,7 +107,9 @@ def test_impossible_and_missing_candidates_are_padding(device):
 
 @pytest.mark.parametrize("temperature", [5e-324, 1e-30])
 def test_a_tiny_temperature_is_greedy(device, temperature):
-    for token in draw([1.0, 30.0, -math.inf, 29.9], device, 50, temperature=temperature, top_p=0.9, top_logprobs=4):
+    tokens = draw([1.0, 30.0, -math.inf, 29.9], device, 50, temperature=temperature, top_p=0.9, top_logprobs=4)
+    assert len(tokens) == 50
+    for token in tokens:
         assert (token.id, token.logprob) == (1, 0)
         assert not np.isnan(token.top_logprobs).any()
 

@@ -242,6 +242,7 @@ def test_in_the_support_mode_the_candidates_are_the_survivors(client):
     [sample] = session.samples()
     tensors, _ = fetch(client, session)
     mask = sample.sampling_mask
+    assert len(tensors["rollout_topk_token_ids.0"]) == len(sample.token_ids) - sample.turns[0].start > 0
     for row, position in enumerate(range(sample.turns[0].start, len(sample.token_ids))):
         best = slice(mask.offsets[position], mask.offsets[position + 1])
         assert tensors["rollout_topk_token_ids.0"][row].tolist() == [*mask.ids[best], -1, -1][:2]
