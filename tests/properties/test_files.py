@@ -87,8 +87,12 @@ def test_a_good_audit_is_read(tmp_path, document):
 
 
 @given(document=damaged(altered({"request_id": "r", "turns": [AUDIT]}, names=list(AUDIT)).map(json.dumps)))
+@example(document=json.dumps(AUDIT))
 def test_any_audit_is_read_or_refused(tmp_path_factory, document):
-    with suppress(StartupError):
+    try:
         audit = audit_in(tmp_path_factory.getbasetemp(), document)
+    except StartupError as refusal:
+        assert document != json.dumps(AUDIT) and str(refusal).startswith("--audit ")
+    else:
         assert len(audit["logprob_gaps"]) in (0, 2)
         assert all(isinstance(text, str) for text in [audit["verdict"], *audit["remarks"]])

@@ -25,6 +25,7 @@ from tests.support.fuzzing import JSON, altered, damaged, texts
 
 HUGE = "9" * 5000  # more digits than int() takes
 HOOKS = {"embed": [], "q": [0, 1], "attn_pattern": [0, 1], "model.layers.*.mlp": [0, 1]}
+URLS = ["grpc://Worker-1.local:7402/", "http://127.0.0.1:80", "https://[::1]:443"]
 SCHEMA = {"anyOf": [{"type": ["integer", "array", "object"]}, {"$ref": "#/properties/x"}]}
 
 
@@ -84,9 +85,13 @@ def test_a_hooks_spellings_name_its_sites(name, sites):
 
 @given(texts("blocks.", "hook_", "attn.", "q", "pattern", "embed", "model.layers.", ".mlp", *"01.*٣", ":norm", HUGE))
 @example("blocks.1.attn.hook_q:norm")
+@example("q")
 def test_a_hook_is_one_that_the_model_has(name):
-    with suppress(InvalidRequestError):
+    try:
         sites = hooks.sites(capture_message(Capture([name])), HOOKS)
+    except InvalidRequestError as refusal:
+        assert name not in HOOKS and refusal.field.startswith("capture.")
+    else:
         assert sites and all(layer in (HOOKS[hook.removesuffix(":norm")] or [None]) for hook, layer in sites)
 
 
@@ -126,11 +131,14 @@ def test_a_good_worker_url_loses_only_its_case_and_its_last_slash(scheme, host, 
     assert [normal_url(text) for text in (url, url.upper(), f"{url}/")] == [url] * 3
 
 
-@given(damaged(st.sampled_from(["grpc://Worker-1.local:7402/", "http://127.0.0.1:80", "https://[::1]:443"])))
+@given(damaged(st.sampled_from(URLS)))
+@example(URLS[0])
 @example("http://[1]:80")
 @example("http://[:::]:80")
 def test_a_worker_url_has_one_spelling_which_names_the_same_place(text):
-    if url := normal_url(text):
+    if (url := normal_url(text)) is None:
+        assert text not in URLS
+    else:
         assert normal_url(url) == url
         ours, theirs = urlsplit(url), urlsplit(text.lower())
         assert (ours.scheme, ours.hostname, ours.port) == (theirs.scheme, theirs.hostname, theirs.port)
