@@ -24,41 +24,41 @@ class Guard:
         self._addresses_only = is_loopback(host) and not (access.has_token or access.tls_cert)
 
     @web.middleware
-    async def check(self, http: web.Request, handler: Handler) -> web.StreamResponse:
-        _, route = self._mounted.get(http.match_info.route) or (None, self._nearest_route(http))
+    async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        _, route = self._mounted.get(request.match_info.route) or (None, self._nearest_route(request))
         try:
-            self._check_origin(http)
-            if missing := http.match_info.http_exception:
-                return _no_route(http, missing, route)
-            self.require(http, route.role, f"{route.method} {route.path}")
-            return await handler(http)
+            self._check_origin(request)
+            if missing := request.match_info.http_exception:
+                return _no_route(request, missing, route)
+            self.require(request, route.role, f"{route.method} {route.path}")
+            return await handler(request)
         except Exception as raised:
             return error_response(*explain(raised), route.error_shape)
 
-    def require(self, http: web.Request, role: Role, what: str) -> None:
+    def require(self, request: web.Request, role: Role, what: str) -> None:
         """Raises unless the request's token grants `role`. A handler calls this if a field needs a higher role."""
-        if (found := self._mounted.get(http.match_info.route)) is None:
+        if (found := self._mounted.get(request.match_info.route)) is None:
             raise error("PERMISSION_DENIED", "this route belongs to no dialect, so nobody may call it")
-        token = found[0].find_token(http.headers)
+        token = found[0].find_token(request.headers)
         self._access.require(role, None if token is None else f"Bearer {token}", what)
 
-    def _check_origin(self, http: web.Request) -> None:
-        name = http.host.lower().rpartition("]")[0][1:] or http.host.lower().partition(":")[0]
+    def _check_origin(self, request: web.Request) -> None:
+        name = request.host.lower().rpartition("]")[0][1:] or request.host.lower().partition(":")[0]
         direct = name == "localhost" or _is_address(name)
         if self._addresses_only and not direct:
             problem = "a router on loopback answers only to localhost or an IP address"
             raise RolltapError(problem, reason="FOREIGN_ORIGIN")
-        origin = http.headers.get("Origin")
-        if origin is not None and not (direct and origin == f"{http.scheme}://{http.host}"):
+        origin = request.headers.get("Origin")
+        if origin is not None and not (direct and origin == f"{request.scheme}://{request.host}"):
             raise RolltapError("requests from web pages are refused", reason="FOREIGN_ORIGIN")
 
-    def _nearest_route(self, http: web.Request) -> Route:
+    def _nearest_route(self, request: web.Request) -> Route:
         """Returns the route whose error shape a request gets if it matches no route.
 
         That is the route that shares the most leading path segments with the request, such as the same path with
         another method. In a tie, a route whose whole path matches wins, and then the route that was mounted first.
         """
-        asked = http.rel_url.raw_path.split("/")
+        asked = request.rel_url.raw_path.split("/")
 
         def closeness(route: Route) -> tuple[int, bool]:
             segments, shared = route.path.split("/"), 0
@@ -74,9 +74,9 @@ class Guard:
 GUARD = web.AppKey("guard", Guard)
 
 
-def _no_route(http: web.Request, missing: web.HTTPException, nearest: Route) -> web.Response:
+def _no_route(request: web.Request, missing: web.HTTPException, nearest: Route) -> web.Response:
     """A 404, or a 405 with the methods that the path does take."""
-    failure = error("NOT_FOUND", f"there is no route {http.method} {http.path[:200]}")
+    failure = error("NOT_FOUND", f"there is no route {request.method} {request.path[:200]}")
     response = error_response(failure, missing.status, nearest.error_shape)
     if allowed := missing.headers.get("Allow"):
         response.headers["Allow"] = allowed
