@@ -65,7 +65,7 @@ class ResultReader:
         This is the decoder behind `query_row_block_stream`. That method cannot limit the bytes that it receives, and
         ClickHouse's own limit counts a constant column only once in a block.
         """
-        source = _Buffer(_Chunks(self._limited(stream)))
+        source = _Buffer(_Chunks(self._limited(stream)))  # type: ignore[no-untyped-call]
         result = cast("QueryResult", NativeTransform.parse_response(source, QueryContext(query_formats=_FORMATS)))
         with result.row_block_stream as blocks:
             for block in blocks:
