@@ -1,4 +1,6 @@
-"""The views, which docs/sql.md describes. They choose rows as read/row_selection.py does, so SQL and reads agree.
+"""The views, which docs/reference/sql.md describes.
+
+They choose rows as read/row_selection.py does, so SQL and reads agree.
 
 The views use only GROUP BY and equi-joins, because ClickHouse pushes a filter down to the tables' keys through those.
 No lambda captures a payload or an array of positions, because ClickHouse copies the capture for each element.
