@@ -91,11 +91,11 @@ type PauseMode int32
 const (
 	// The same as WAIT.
 	PauseMode_PAUSE_MODE_UNSPECIFIED PauseMode = 0
-	// Those that workers have run to their end, and the call waits for that.
+	// Rollouts that are already on a worker run to their end, and the call waits for them.
 	PauseMode_PAUSE_MODE_WAIT PauseMode = 1
-	// They stand still, and go on after Resume.
+	// Rollouts are suspended, and continue after Resume.
 	PauseMode_PAUSE_MODE_KEEP PauseMode = 2
-	// They end with FINISH_REASON_ABORT.
+	// Rollouts end with FINISH_REASON_ABORT.
 	PauseMode_PAUSE_MODE_ABORT PauseMode = 3
 )
 
@@ -207,7 +207,7 @@ type ListWorkersResponse struct {
 	// In order of URL.
 	Workers       []*WorkerStatus `protobuf:"bytes,1,rep,name=workers,proto3" json:"workers,omitempty"`
 	NextPageToken string          `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
-	// The version that workers must have. Empty until the first update, and then any will do.
+	// The version that workers must have. It is empty before the first update, when any version is accepted.
 	WeightVersion string `protobuf:"bytes,3,opt,name=weight_version,json=weightVersion,proto3" json:"weight_version,omitempty"`
 	Paused        bool   `protobuf:"varint,4,opt,name=paused,proto3" json:"paused,omitempty"`
 }
@@ -282,7 +282,7 @@ type WorkerStatus struct {
 	// "rolltap", "sglang" or "vllm". Empty until it has answered.
 	Engine string      `protobuf:"bytes,2,opt,name=engine,proto3" json:"engine,omitempty"`
 	State  WorkerState `protobuf:"varint,3,opt,name=state,proto3,enum=rolltap.v1.WorkerState" json:"state,omitempty"`
-	// For people: why it is not serving.
+	// Why the worker is not serving, in words.
 	Detail string `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
 	// This replica's unfinished rollouts on it.
 	Load uint32 `protobuf:"varint,5,opt,name=load,proto3" json:"load,omitempty"`
@@ -1238,7 +1238,7 @@ type WeightsTensor struct {
 
 	// As in the transformers model's state_dict. Of tied tensors, one is enough.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// The worker casts it to its own.
+	// The worker casts the tensor to its model's dtype.
 	Dtype DataType `protobuf:"varint,2,opt,name=dtype,proto3,enum=rolltap.v1.DataType" json:"dtype,omitempty"`
 	Shape []int64  `protobuf:"varint,3,rep,packed,name=shape,proto3" json:"shape,omitempty"`
 }

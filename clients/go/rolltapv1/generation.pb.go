@@ -133,11 +133,11 @@ type FinishReason int32
 const (
 	// The rollout goes on.
 	FinishReason_FINISH_REASON_UNSPECIFIED FinishReason = 0
-	// It sampled an end-of-text token or a stop token, or completed a stop string.
+	// The rollout sampled an end-of-text token or a stop token, or completed a stop string.
 	FinishReason_FINISH_REASON_STOP FinishReason = 1
-	// It reached `max_tokens` or the context length.
+	// The rollout reached `max_tokens` or the context length.
 	FinishReason_FINISH_REASON_LENGTH FinishReason = 2
-	// It was cut short from outside. What it has so far is valid, and may be no tokens at all.
+	// The rollout was aborted. Its output so far is valid, and may have no tokens at all.
 	FinishReason_FINISH_REASON_ABORT FinishReason = 3
 )
 
@@ -199,8 +199,8 @@ type GenerateRequest struct {
 	Capture *Capture `protobuf:"bytes,5,opt,name=capture,proto3" json:"capture,omitempty"`
 	// True sends each token as it is sampled. False sends what has gathered about once a second, at less cost.
 	Stream bool `protobuf:"varint,6,opt,name=stream,proto3" json:"stream,omitempty"`
-	// Options for SGLang or vLLM. Each value is JSON text, such as `3` or `"fast"`. One that either engine documents is
-	// given to this engine under its own name, or is refused. Any other reaches the engine untouched.
+	// Options for SGLang or vLLM. Each value is JSON text, such as `3` or `"fast"`. An option that either engine
+	// documents is translated to the worker's own name for it, or is refused. Any other reaches the engine untouched.
 	// rolltap's own worker has no such options and refuses each by name.
 	EngineOptions map[string]string `protobuf:"bytes,7,rep,name=engine_options,json=engineOptions,proto3" json:"engine_options,omitempty" protobuf_key:"bytes,1,opt,name=key,proto3" protobuf_val:"bytes,2,opt,name=value,proto3"`
 	// Up to 256 bytes. Send a new random key with each call, and the same request with the same key when you repeat a
@@ -302,7 +302,7 @@ type AbortRequest struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// Up to 4,096. Those that are unknown or have ended are ignored. Set either this or `all`.
+	// Up to 4,096. Unknown ids and ended rollouts are ignored. Set either this or `all`.
 	RequestIds []string `protobuf:"bytes,1,rep,name=request_ids,json=requestIds,proto3" json:"request_ids,omitempty"`
 	// Every rollout of every call that has begun, those that still wait for a worker included.
 	All bool `protobuf:"varint,2,opt,name=all,proto3" json:"all,omitempty"`
@@ -410,7 +410,7 @@ type ScoreRequest struct {
 	Items []*ScoreItem `protobuf:"bytes,1,rep,name=items,proto3" json:"items,omitempty"`
 	// Divides the logits, as in Sampling. Unset and 0 mean 1.
 	Temperature *float64 `protobuf:"fixed64,2,opt,name=temperature,proto3,oneof" json:"temperature,omitempty"`
-	// Any but the sampling mask, since nothing is sampled.
+	// Any output but the sampling mask, since nothing is sampled.
 	Outputs *Outputs `protobuf:"bytes,3,opt,name=outputs,proto3" json:"outputs,omitempty"`
 	Capture *Capture `protobuf:"bytes,4,opt,name=capture,proto3" json:"capture,omitempty"`
 	// As in GenerateRequest.
@@ -747,13 +747,13 @@ type Sampling struct {
 	// nothing else. So different prompts draw independently. A repeat of a prompt in one call counts on as further
 	// samples: its second copy gets the samples n to 2n - 1. Unset draws a new seed for each prompt.
 	Seed *int64 `protobuf:"varint,6,opt,name=seed,proto3,oneof" json:"seed,omitempty"`
-	// Sampling one of these ends the rollout. It is the last output token, and is left out of the text.
+	// Sampling one of these ends the rollout. That token is the last output token, and is left out of the text.
 	StopTokenIds []int32 `protobuf:"varint,7,rep,packed,name=stop_token_ids,json=stopTokenIds,proto3" json:"stop_token_ids,omitempty"`
 	// True lets the rollout go past the model's end-of-text tokens, which are all those that its configs and its
 	// tokenizer name. `stop_token_ids` still end it.
 	IgnoreEos *bool `protobuf:"varint,8,opt,name=ignore_eos,json=ignoreEos,proto3,oneof" json:"ignore_eos,omitempty"`
 	// Up to 64 strings of 1 to 1,024 characters. The rollout ends with the token that completes one of them in its
-	// text, and the text ends before that string. Of two that end together, the longer counts. A string may hold whole
+	// text, and the text ends before that string. If two end together, the longer wins. A string may hold whole
 	// special tokens, which match although the text leaves them out. The router enforces these, whatever the engine.
 	Stop []string `protobuf:"bytes,9,rep,name=stop,proto3" json:"stop,omitempty"`
 	// For each token in the prompt or the output so far, divides a positive logit and multiplies a negative one.
@@ -982,7 +982,7 @@ type Capture struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// 1 to 256 of these. docs/hooks.md gives the shape and meaning of each.
+	// 1 to 256 of these. docs/reference/hooks.md gives the shape and meaning of each.
 	// - A name, such as "resid_post", the residual stream after a layer: [positions, hidden size].
 	// - A module's path, with "*" for the layer, such as "model.layers.*.mlp".
 	// - A TransformerLens spelling, such as "blocks.4.hook_resid_post". A layer in a name replaces `layers` for it.
@@ -992,7 +992,7 @@ type Capture struct {
 	Layers []int32 `protobuf:"varint,2,rep,packed,name=layers,proto3" json:"layers,omitempty"`
 	// Which positions to store. Attention is narrowed to the same positions on its key axis.
 	Tokens CapturedTokens `protobuf:"varint,3,opt,name=tokens,proto3,enum=rolltap.v1.CapturedTokens" json:"tokens,omitempty"`
-	// Of those, only the positions in [start, end).
+	// Narrows `tokens` to the positions in [start, end).
 	Start uint32  `protobuf:"varint,4,opt,name=start,proto3" json:"start,omitempty"`
 	End   *uint32 `protobuf:"varint,5,opt,name=end,proto3,oneof" json:"end,omitempty"`
 	// The share of prompts to capture, above 0 and at most 1. Unset means 1. A prompt's n samples are chosen together,
@@ -1000,8 +1000,8 @@ type Capture struct {
 	Fraction *float64 `protobuf:"fixed64,6,opt,name=fraction,proto3,oneof" json:"fraction,omitempty"`
 	// Floating-point values are rounded to this type on the device: float32, float16 or bfloat16. Unset keeps the model's.
 	Dtype DataType `protobuf:"varint,7,opt,name=dtype,proto3,enum=rolltap.v1.DataType" json:"dtype,omitempty"`
-	// Lets a worker that cannot capture, such as SGLang or vLLM, sample the rollout. One that can then scores it on
-	// the same weights, and its rows are marked as recomputed.
+	// Lets a worker that cannot capture, such as SGLang or vLLM, sample the rollout. A capturing worker then scores it
+	// on the same weights, and the rows are marked as recomputed.
 	AllowRecompute bool `protobuf:"varint,8,opt,name=allow_recompute,json=allowRecompute,proto3" json:"allow_recompute,omitempty"`
 }
 
@@ -1154,8 +1154,8 @@ type RolloutChunk struct {
 	RequestId string `protobuf:"bytes,2,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Whether the rollout's activations are stored. On the first chunk only.
 	Captured bool `protobuf:"varint,18,opt,name=captured,proto3" json:"captured,omitempty"`
-	// The text that this chunk completes, without special tokens. What may be the start of a UTF-8 character or of a
-	// stop string waits until that is settled.
+	// The text that this chunk completes, without special tokens. Text that may be the start of a UTF-8 character or of
+	// a stop string is held back until a later token settles it.
 	Text string `protobuf:"bytes,3,opt,name=text,proto3" json:"text,omitempty"`
 	// Set on the last chunk, and on no other.
 	FinishReason FinishReason `protobuf:"varint,4,opt,name=finish_reason,json=finishReason,proto3,enum=rolltap.v1.FinishReason" json:"finish_reason,omitempty"`

@@ -27,8 +27,8 @@ type GenerationServiceClient interface {
 	// Runs given tokens through the model, for distillation and reference logprobs. Each item comes back as a rollout
 	// that sampled its completion and ended with FINISH_REASON_LENGTH. Otherwise it behaves as Generate does.
 	Score(ctx context.Context, in *ScoreRequest, opts ...grpc.CallOption) (GenerationService_ScoreClient, error)
-	// Ends rollouts early, on whichever replica they run. Each one's own call then gets what it has so far, with
-	// FINISH_REASON_ABORT. To continue one, send its prompt and output as a new prompt.
+	// Ends rollouts early, on whichever replica they run. Each rollout's call then gets its output so far, with
+	// FINISH_REASON_ABORT. To continue a rollout, send its prompt and output as a new prompt.
 	Abort(ctx context.Context, in *AbortRequest, opts ...grpc.CallOption) (*AbortResponse, error)
 }
 
@@ -127,8 +127,8 @@ type GenerationServiceServer interface {
 	// Runs given tokens through the model, for distillation and reference logprobs. Each item comes back as a rollout
 	// that sampled its completion and ended with FINISH_REASON_LENGTH. Otherwise it behaves as Generate does.
 	Score(*ScoreRequest, GenerationService_ScoreServer) error
-	// Ends rollouts early, on whichever replica they run. Each one's own call then gets what it has so far, with
-	// FINISH_REASON_ABORT. To continue one, send its prompt and output as a new prompt.
+	// Ends rollouts early, on whichever replica they run. Each rollout's call then gets its output so far, with
+	// FINISH_REASON_ABORT. To continue a rollout, send its prompt and output as a new prompt.
 	Abort(context.Context, *AbortRequest) (*AbortResponse, error)
 	mustEmbedUnimplementedGenerationServiceServer()
 }

@@ -35,13 +35,13 @@ type SessionSettings struct {
 	Evaluation bool `protobuf:"varint,1,opt,name=evaluation,proto3" json:"evaluation,omitempty"`
 	// Defaults for each turn. A field that a turn sets replaces the default, as does a list or map that is not empty.
 	Sampling *Sampling `protobuf:"bytes,2,opt,name=sampling,proto3" json:"sampling,omitempty"`
-	// Defaults in the same way. The session chooses `routed_experts_start` itself.
+	// Default outputs for each turn, overridden as `sampling` is. The session chooses `routed_experts_start` itself.
 	Outputs *Outputs `protobuf:"bytes,3,opt,name=outputs,proto3" json:"outputs,omitempty"`
-	// For turns that set none. Each turn stores only its new rows, and its record points to the earlier ones.
+	// The capture of turns that set none. Each turn stores only its new rows, and its record points to the earlier rows.
 	Capture *Capture `protobuf:"bytes,4,opt,name=capture,proto3" json:"capture,omitempty"`
-	// Defaults by key.
+	// Default engine options, which a turn overrides key by key.
 	EngineOptions map[string]string `protobuf:"bytes,5,rep,name=engine_options,json=engineOptions,proto3" json:"engine_options,omitempty" protobuf_key:"bytes,1,opt,name=key,proto3" protobuf_val:"bytes,2,opt,name=value,proto3"`
-	// The caller's own, copied to each sample. Each value is JSON text.
+	// The caller's own metadata, copied to each sample. Each value is JSON text.
 	Metadata map[string]string `protobuf:"bytes,6,rep,name=metadata,proto3" json:"metadata,omitempty" protobuf_key:"bytes,1,opt,name=key,proto3" protobuf_val:"bytes,2,opt,name=value,proto3"`
 	// By default, a reply still matches if the agent re-serialized its tool arguments, changed its call ids, trimmed its
 	// content or dropped its reasoning. With this, such a history is refused with HISTORY_DIVERGED.
@@ -924,7 +924,8 @@ type AnnotateRequest struct {
 	unknownFields protoimpl.UnknownFields
 
 	SessionId string `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
-	// A turn, for the samples that have it. Empty means all samples. A deeper turn's values win, then a later call's.
+	// The turn to annotate, which affects the samples that contain it. Empty means all samples. If annotations disagree,
+	// the deeper turn's values win, and then the later call's.
 	RequestId string `protobuf:"bytes,2,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Finite.
 	Reward *float64 `protobuf:"fixed64,3,opt,name=reward,proto3,oneof" json:"reward,omitempty"`
@@ -1046,8 +1047,8 @@ type GetSamplesRequest struct {
 	SessionId string `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
 	// Cuts each sample, in all its arrays, to this many tokens. At least 1.
 	MaxSeqLen *int64 `protobuf:"varint,2,opt,name=max_seq_len,json=maxSeqLen,proto3,oneof" json:"max_seq_len,omitempty"`
-	// A retry repeats a prompt after an earlier attempt at it was stored. That attempt is no sample, unless this is set
-	// or an annotation names it.
+	// A retry repeats a prompt after an earlier attempt at it was stored. The earlier attempt gives no sample, unless
+	// this is set or an annotation names it.
 	IncludeRetried bool `protobuf:"varint,3,opt,name=include_retried,json=includeRetried,proto3" json:"include_retried,omitempty"`
 }
 
@@ -1259,7 +1260,7 @@ type SampleInfo struct {
 	// Over the sample's positions. They cover the sampled tokens.
 	WeightVersions []*WeightSpan `protobuf:"bytes,2,rep,name=weight_versions,json=weightVersions,proto3" json:"weight_versions,omitempty"`
 	Reward         *float64      `protobuf:"fixed64,3,opt,name=reward,proto3,oneof" json:"reward,omitempty"`
-	// The session's, under that of its annotations.
+	// The session's metadata, overridden key by key by that of the annotations.
 	Metadata map[string]string `protobuf:"bytes,4,rep,name=metadata,proto3" json:"metadata,omitempty" protobuf_key:"bytes,1,opt,name=key,proto3" protobuf_val:"bytes,2,opt,name=value,proto3"`
 	// Whether `max_seq_len` cut it.
 	Truncated bool `protobuf:"varint,5,opt,name=truncated,proto3" json:"truncated,omitempty"`

@@ -59,7 +59,7 @@ export type ListWorkersResponse = Message<"rolltap.v1.ListWorkersResponse"> & {
   nextPageToken: string;
 
   /**
-   * The version that workers must have. Empty until the first update, and then any will do.
+   * The version that workers must have. It is empty before the first update, when any version is accepted.
    *
    * @generated from field: string weight_version = 3;
    */
@@ -102,7 +102,7 @@ export type WorkerStatus = Message<"rolltap.v1.WorkerStatus"> & {
   state: WorkerState;
 
   /**
-   * For people: why it is not serving.
+   * Why the worker is not serving, in words.
    *
    * @generated from field: string detail = 4;
    */
@@ -477,7 +477,7 @@ export type WeightsTensor = Message<"rolltap.v1.WeightsTensor"> & {
   name: string;
 
   /**
-   * The worker casts it to its own.
+   * The worker casts the tensor to its model's dtype.
    *
    * @generated from field: rolltap.v1.DataType dtype = 2;
    */
@@ -564,21 +564,21 @@ export enum PauseMode {
   UNSPECIFIED = 0,
 
   /**
-   * Those that workers have run to their end, and the call waits for that.
+   * Rollouts that are already on a worker run to their end, and the call waits for them.
    *
    * @generated from enum value: PAUSE_MODE_WAIT = 1;
    */
   WAIT = 1,
 
   /**
-   * They stand still, and go on after Resume.
+   * Rollouts are suspended, and continue after Resume.
    *
    * @generated from enum value: PAUSE_MODE_KEEP = 2;
    */
   KEEP = 2,
 
   /**
-   * They end with FINISH_REASON_ABORT.
+   * Rollouts end with FINISH_REASON_ABORT.
    *
    * @generated from enum value: PAUSE_MODE_ABORT = 3;
    */

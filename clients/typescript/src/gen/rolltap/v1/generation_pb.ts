@@ -57,8 +57,8 @@ export type GenerateRequest = Message<"rolltap.v1.GenerateRequest"> & {
   stream: boolean;
 
   /**
-   * Options for SGLang or vLLM. Each value is JSON text, such as `3` or `"fast"`. One that either engine documents is
-   * given to this engine under its own name, or is refused. Any other reaches the engine untouched.
+   * Options for SGLang or vLLM. Each value is JSON text, such as `3` or `"fast"`. An option that either engine
+   * documents is translated to the worker's own name for it, or is refused. Any other reaches the engine untouched.
    * rolltap's own worker has no such options and refuses each by name.
    *
    * @generated from field: map<string, string> engine_options = 7;
@@ -87,7 +87,7 @@ export const GenerateRequestSchema: GenMessage<GenerateRequest> = /*@__PURE__*/
  */
 export type AbortRequest = Message<"rolltap.v1.AbortRequest"> & {
   /**
-   * Up to 4,096. Those that are unknown or have ended are ignored. Set either this or `all`.
+   * Up to 4,096. Unknown ids and ended rollouts are ignored. Set either this or `all`.
    *
    * @generated from field: repeated string request_ids = 1;
    */
@@ -147,7 +147,7 @@ export type ScoreRequest = Message<"rolltap.v1.ScoreRequest"> & {
   temperature?: number | undefined;
 
   /**
-   * Any but the sampling mask, since nothing is sampled.
+   * Any output but the sampling mask, since nothing is sampled.
    *
    * @generated from field: rolltap.v1.Outputs outputs = 3;
    */
@@ -329,7 +329,7 @@ export type Sampling = Message<"rolltap.v1.Sampling"> & {
   seed?: bigint | undefined;
 
   /**
-   * Sampling one of these ends the rollout. It is the last output token, and is left out of the text.
+   * Sampling one of these ends the rollout. That token is the last output token, and is left out of the text.
    *
    * @generated from field: repeated int32 stop_token_ids = 7;
    */
@@ -345,7 +345,7 @@ export type Sampling = Message<"rolltap.v1.Sampling"> & {
 
   /**
    * Up to 64 strings of 1 to 1,024 characters. The rollout ends with the token that completes one of them in its
-   * text, and the text ends before that string. Of two that end together, the longer counts. A string may hold whole
+   * text, and the text ends before that string. If two end together, the longer wins. A string may hold whole
    * special tokens, which match although the text leaves them out. The router enforces these, whatever the engine.
    *
    * @generated from field: repeated string stop = 9;
@@ -446,7 +446,7 @@ export const OutputsSchema: GenMessage<Outputs> = /*@__PURE__*/
  */
 export type Capture = Message<"rolltap.v1.Capture"> & {
   /**
-   * 1 to 256 of these. docs/hooks.md gives the shape and meaning of each.
+   * 1 to 256 of these. docs/reference/hooks.md gives the shape and meaning of each.
    * - A name, such as "resid_post", the residual stream after a layer: [positions, hidden size].
    * - A module's path, with "*" for the layer, such as "model.layers.*.mlp".
    * - A TransformerLens spelling, such as "blocks.4.hook_resid_post". A layer in a name replaces `layers` for it.
@@ -471,7 +471,7 @@ export type Capture = Message<"rolltap.v1.Capture"> & {
   tokens: CapturedTokens;
 
   /**
-   * Of those, only the positions in [start, end).
+   * Narrows `tokens` to the positions in [start, end).
    *
    * @generated from field: uint32 start = 4;
    */
@@ -498,8 +498,8 @@ export type Capture = Message<"rolltap.v1.Capture"> & {
   dtype: DataType;
 
   /**
-   * Lets a worker that cannot capture, such as SGLang or vLLM, sample the rollout. One that can then scores it on
-   * the same weights, and its rows are marked as recomputed.
+   * Lets a worker that cannot capture, such as SGLang or vLLM, sample the rollout. A capturing worker then scores it
+   * on the same weights, and the rows are marked as recomputed.
    *
    * @generated from field: bool allow_recompute = 8;
    */
@@ -561,8 +561,8 @@ export type RolloutChunk = Message<"rolltap.v1.RolloutChunk"> & {
   captured: boolean;
 
   /**
-   * The text that this chunk completes, without special tokens. What may be the start of a UTF-8 character or of a
-   * stop string waits until that is settled.
+   * The text that this chunk completes, without special tokens. Text that may be the start of a UTF-8 character or of
+   * a stop string is held back until a later token settles it.
    *
    * @generated from field: string text = 3;
    */
@@ -764,21 +764,21 @@ export enum FinishReason {
   UNSPECIFIED = 0,
 
   /**
-   * It sampled an end-of-text token or a stop token, or completed a stop string.
+   * The rollout sampled an end-of-text token or a stop token, or completed a stop string.
    *
    * @generated from enum value: FINISH_REASON_STOP = 1;
    */
   STOP = 1,
 
   /**
-   * It reached `max_tokens` or the context length.
+   * The rollout reached `max_tokens` or the context length.
    *
    * @generated from enum value: FINISH_REASON_LENGTH = 2;
    */
   LENGTH = 2,
 
   /**
-   * It was cut short from outside. What it has so far is valid, and may be no tokens at all.
+   * The rollout was aborted. Its output so far is valid, and may have no tokens at all.
    *
    * @generated from enum value: FINISH_REASON_ABORT = 3;
    */
@@ -830,8 +830,8 @@ export const GenerationService: GenService<{
     output: typeof ScoreResponseSchema;
   },
   /**
-   * Ends rollouts early, on whichever replica they run. Each one's own call then gets what it has so far, with
-   * FINISH_REASON_ABORT. To continue one, send its prompt and output as a new prompt.
+   * Ends rollouts early, on whichever replica they run. Each rollout's call then gets its output so far, with
+   * FINISH_REASON_ABORT. To continue a rollout, send its prompt and output as a new prompt.
    *
    * @generated from rpc rolltap.v1.GenerationService.Abort
    */

@@ -47,28 +47,28 @@ export type SessionSettings = Message<"rolltap.v1.SessionSettings"> & {
   sampling?: Sampling | undefined;
 
   /**
-   * Defaults in the same way. The session chooses `routed_experts_start` itself.
+   * Default outputs for each turn, overridden as `sampling` is. The session chooses `routed_experts_start` itself.
    *
    * @generated from field: rolltap.v1.Outputs outputs = 3;
    */
   outputs?: Outputs | undefined;
 
   /**
-   * For turns that set none. Each turn stores only its new rows, and its record points to the earlier ones.
+   * The capture of turns that set none. Each turn stores only its new rows, and its record points to the earlier rows.
    *
    * @generated from field: rolltap.v1.Capture capture = 4;
    */
   capture?: Capture | undefined;
 
   /**
-   * Defaults by key.
+   * Default engine options, which a turn overrides key by key.
    *
    * @generated from field: map<string, string> engine_options = 5;
    */
   engineOptions: { [key: string]: string };
 
   /**
-   * The caller's own, copied to each sample. Each value is JSON text.
+   * The caller's own metadata, copied to each sample. Each value is JSON text.
    *
    * @generated from field: map<string, string> metadata = 6;
    */
@@ -438,7 +438,8 @@ export type AnnotateRequest = Message<"rolltap.v1.AnnotateRequest"> & {
   sessionId: string;
 
   /**
-   * A turn, for the samples that have it. Empty means all samples. A deeper turn's values win, then a later call's.
+   * The turn to annotate, which affects the samples that contain it. Empty means all samples. If annotations disagree,
+   * the deeper turn's values win, and then the later call's.
    *
    * @generated from field: string request_id = 2;
    */
@@ -501,8 +502,8 @@ export type GetSamplesRequest = Message<"rolltap.v1.GetSamplesRequest"> & {
   maxSeqLen?: bigint | undefined;
 
   /**
-   * A retry repeats a prompt after an earlier attempt at it was stored. That attempt is no sample, unless this is set
-   * or an annotation names it.
+   * A retry repeats a prompt after an earlier attempt at it was stored. The earlier attempt gives no sample, unless
+   * this is set or an annotation names it.
    *
    * @generated from field: bool include_retried = 3;
    */
@@ -630,7 +631,7 @@ export type SampleInfo = Message<"rolltap.v1.SampleInfo"> & {
   reward?: number | undefined;
 
   /**
-   * The session's, under that of its annotations.
+   * The session's metadata, overridden key by key by that of the annotations.
    *
    * @generated from field: map<string, string> metadata = 4;
    */
