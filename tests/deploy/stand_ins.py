@@ -49,7 +49,7 @@ def _sglang(command, env, folder):
     parser.add_argument("--incremental-streaming-output", action="store_true")
     flags = _launch_flags("python3", ["-m", "sglang.launch_server"], command, env, folder, parser)
     server = _Sglang(flags.model_path, incremental=flags.incremental_streaming_output)
-    server.key = flags.config and re.fullmatch(r'api-key: "(.+)"\n', flags.config.read_text())[1]
+    server.key = flags.config and re.fullmatch(r'api-key: "(.+)"\nadmin-api-key: "\1"\n', flags.config.read_text())[1]
     with in_process(server.listening()):
         yield server, server.url.removeprefix("http://")
 

@@ -21,7 +21,6 @@ PAGE_AT = {path.resolve(): page for page, path in PAGES.items()}
 # Flags of other programs, which these pages name without the program.
 FOREIGN = {
     "guides/miles": {"--sglang-router-ip", "--sglang-router-port", "--use-session-server"},
-    "operate/kubernetes": {"--admin-api-key"},
     "operate/security": {"--admin-api-key", "--api-key"},
     "operate/engines/sglang": {
         "--admin-api-key",

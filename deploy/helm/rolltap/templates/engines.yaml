@@ -9,12 +9,12 @@
 {{- if eq $name "sglang" }}
           {{- if $.Values.auth.enabled }}
             {{- include "rolltap.secretEnv" (list "ENGINE_TOKEN" $secret "engine-token") | nindent 12 }}
-          # SGLang has no variable for this key, and an argument would show in `ps`.
+          # SGLang has no variable for these keys, and an argument would show in `ps`.
           command:
             - sh
             - -ec
             - |
-              printf 'api-key: "%s"\n' "$ENGINE_TOKEN" > /tmp/sglang.yaml
+              printf 'api-key: "%s"\nadmin-api-key: "%s"\n' "$ENGINE_TOKEN" "$ENGINE_TOKEN" > /tmp/sglang.yaml
               exec python3 -m sglang.launch_server --config /tmp/sglang.yaml "$@"
             - sglang
           {{- else }}
