@@ -23,7 +23,7 @@ _FIXED_IN_TOOLS = fixed(
 
 
 class ConversationFields(OpenAiFields):
-    tools: list[Json] = pydantic.Field(default_factory=list, max_length=MAX_TOOLS)
+    tools: list[Json] = pydantic.Field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = pydantic.Field(default_factory=dict)
@@ -34,6 +34,14 @@ class ConversationFields(OpenAiFields):
     @property
     def token_ids(self) -> Array | None:
         return None if self.input_ids is None else token_array(self.input_ids)
+
+    @pydantic.field_validator("tools", mode="before")
+    @classmethod
+    def _count_tools(cls, tools: object) -> object:
+        """pydantic's own `max_length` would check the items first, and so not name the limit."""
+        if isinstance(tools, list) and len(tools) > MAX_TOOLS:
+            raise ValueError(f"give at most {MAX_TOOLS}, not {len(tools)}")
+        return tools
 
     def conversation(self, messages: Sequence[Any], tools: Sequence[Json], effort: Any, field: str) -> Conversation:
         """Builds the conversation. `effort` sets the template's `reasoning_effort`; errors about it name `field`."""
