@@ -45,7 +45,7 @@ def test_nothing_is_lost_or_doubled_across_a_kill(tmp_path, caplog):
         assert not sender.full
         sender.close()
         assert caplog.text.count("resending") == 1
-        assert {path.name for path in (tmp_path / "telemetry").iterdir()} == {"clickhouse", "lock"}
+        assert {path.name for path in (tmp_path / "telemetry").iterdir()} == {"checked", "clickhouse", "lock"}
         with TelemetryClient(second.address) as store:
             for index in range(21):
                 assert_same_bits(store.read(f"r{index}", HOOK, 0), values(300, 1024, seed=index))
@@ -71,15 +71,16 @@ def connect(folder):
 
 @pytest.mark.slow
 def test_migrations_run_once_and_a_newer_schema_is_refused(tmp_path, monkeypatch):
-    temp_folder = tempfile.gettempdir()
+    temp_folder, added = tempfile.gettempdir(), len(schema.MIGRATIONS) + 1
     with open_embedded(tmp_path):
         pass
     with monkeypatch.context() as later:
         later.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, (Column("requests", "added UInt8"),)))
         for _ in range(2):
             with open_embedded(tmp_path), closing(connect(tmp_path)) as sql:
-                assert sql.query("SELECT version FROM schema_versions ORDER BY 1").result_rows == [(1,), (2,)]
-    with pytest.raises(StartupError, match=r"schema version 2.*upgrade rolltap"), open_embedded(tmp_path):
+                versions = sql.query("SELECT version FROM schema_versions ORDER BY 1").result_rows
+                assert versions == [(version,) for version in range(1, added + 1)]
+    with pytest.raises(StartupError, match=rf"schema version {added}.*upgrade rolltap"), open_embedded(tmp_path):
         pass
     assert tempfile.gettempdir() == temp_folder
 

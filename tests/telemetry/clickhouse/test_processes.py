@@ -22,13 +22,14 @@ pytestmark = pytest.mark.slow
 
 MIGRATE = """
 import os, pathlib, sys
-from rolltap.telemetry import embedded, layout, schema
+from rolltap.telemetry.clickhouse import embedded
+from rolltap.telemetry.tables import ddl, schema
 
 class Kill:
     def statements(self, _):
         return os.kill(os.getpid(), 9) if sys.argv[2] == "kill" else []
 
-added = [layout.Column("activations", f"{name} UInt8 DEFAULT 7") for name in "ab"]
+added = [ddl.Column("activations", f"{name} UInt8 DEFAULT 7") for name in "ab"]
 schema.MIGRATIONS += ((added[0], Kill(), added[1]),)
 with embedded.open_embedded(pathlib.Path(sys.argv[1])):
     pass
