@@ -12,6 +12,7 @@ from rolltap.router.config import REPLAY, RouterConfig
 from rolltap.router.generation.generator import read_json_map
 from rolltap.router.request import Request
 from rolltap.router.sessions.tree import Tree
+from rolltap.serving.options.validation import temperature_of
 from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs, SamplingMaskMode
 from rolltap.v1.session_pb2 import SessionSettings
 from rolltap.v1.session_store_pb2 import StoredSession
@@ -122,14 +123,10 @@ def check_fixed(tree: Tree, request: Request) -> None:
         fixed = {field: value for field, value in given.items() if field.partition(".")[2] in chosen}
         if tree.stored.open_mask_mode and wants_mask(request.outputs):
             del fixed["outputs.sampling_mask"]
-    for field, value in _meaning(temperature(request), request.outputs).items():
+    for field, value in _meaning(temperature_of(request.sampling), request.outputs).items():
         if fixed.get(field, value) != value:
             rule = "a training session keeps the value from its creation or first turn"
             raise invalid(field, f"{rule}, which is {fixed[field]}, not {value}")
-
-
-def temperature(request: Request) -> float:
-    return request.sampling.temperature if request.sampling.HasField("temperature") else 1.0
 
 
 def _meaning(temperature: float, outputs: Outputs) -> dict[str, object]:

@@ -11,6 +11,7 @@ from rolltap.router.sessions import settings
 from rolltap.router.sessions.attachment import Attachment
 from rolltap.router.sessions.shared_rows import share_rows
 from rolltap.router.sessions.tree import sequence
+from rolltap.serving.options.validation import temperature_of
 from rolltap.v1.generation_pb2 import Outputs
 from rolltap.v1.session_store_pb2 import StoredExchange
 
@@ -25,7 +26,7 @@ class TurnPrompt:
     def describe(self, exchange: StoredExchange) -> None:
         """Fills in the fields of `exchange` that say what was asked."""
         exchange.prompt_token_ids = self.added_ids.tobytes()
-        exchange.temperature = settings.temperature(self.request)
+        exchange.temperature = temperature_of(self.request.sampling)
         exchange.outputs.CopyFrom(self.request.outputs)
         if self.request.capture:
             exchange.capture.CopyFrom(self.request.capture)
