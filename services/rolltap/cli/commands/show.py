@@ -15,7 +15,7 @@ from rolltap.cli.flags import common
 from rolltap.cli.flags.access import LoginFlags, TrustRemoteCode
 from rolltap.cli.flags.common import typed_only
 from rolltap.cli.terminal import printable
-from rolltap.serving.process.private_files import open_private
+from rolltap.serving.process.private_files import PRIVATE_FILE, open_private
 from rolltap.serving.process.startup import StartupError
 
 
@@ -77,7 +77,7 @@ def _write(path: Path, page: str) -> None:
                     raise StartupError(f"{path} exists, and is not a page of rolltap's: choose another --output")
         with open(path, "w", encoding="utf-8", opener=open_private) as output:
             if path.is_file():  # leave the mode of a terminal or a pipe alone
-                os.fchmod(output.fileno(), 0o600)  # an overwritten file would otherwise keep its old mode
+                os.fchmod(output.fileno(), PRIVATE_FILE)  # an overwritten file would otherwise keep its old mode
             output.write(page)
     except OSError as failure:
         raise StartupError(f"cannot write {path} ({failure.strerror}): choose another --output") from None

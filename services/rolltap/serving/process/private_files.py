@@ -9,6 +9,7 @@ from pathlib import Path
 log = logging.getLogger(__name__)
 
 PRIVATE_FOLDER = 0o700
+PRIVATE_FILE = 0o600
 GROUP_AND_OTHERS = 0o077
 
 _SERVICE_FOLDERS = {"sessions", "telemetry"}
@@ -16,7 +17,7 @@ _SERVICE_FOLDERS = {"sessions", "telemetry"}
 
 def open_private(path: str, flags: int) -> int:
     """An `opener` for `open`, which makes a file that only its owner can read."""
-    return os.open(path, flags, 0o600)
+    return os.open(path, flags, PRIVATE_FILE)
 
 
 def make_private(folder: Path) -> None:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from clickhouse_connect.driver.client import Client
 
+from rolltap.serving.process.private_files import PRIVATE_FILE
 from rolltap.telemetry.clickhouse import errors
 
 log = logging.getLogger(__name__)
@@ -61,13 +62,13 @@ class DiskCheck:
     def recover(self) -> None:
         """Drops the truncated parts that loading detached, because deletions would not reach them. Call it at start."""
         self._drop_short_parts(self._marker.stat().st_mtime if self._marker.exists() else time.time())
-        self._marker.touch(0o600)
+        self._marker.touch(PRIVATE_FILE)
 
     def look(self) -> None:
         """Repairs any failed write, such as a merge's. Call it every second."""
         try:
             self._repair()
-            self._marker.touch(0o600)
+            self._marker.touch(PRIVATE_FILE)
         except errors.FAILURES as failure:
             log.error("cannot load the tables after a failed write: %s", errors.describe(failure))
 
