@@ -33,6 +33,9 @@ ClickHouse = Annotated[
 RetentionDays = Annotated[
     int | None, typer.Option(min=1, max=36_500, help="Delete telemetry after this many days. By default it is kept.")
 ]
+MemoryBudgetMb = Annotated[
+    int, typer.Option(min=16, help="MiB for all calls' requests and replies together. Past it, large calls wait.")
+]
 RecordAll = Annotated[
     bool, typer.Option("--record-all", help="Store a record of every rollout in telemetry, captured or not.")
 ]

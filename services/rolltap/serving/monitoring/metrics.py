@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rolltap._wire.sender import Sender
+from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.serving.process.startup import check_port, join_address
 
 # Histogram buckets, from the time of one decode step to that of a long rollout.
@@ -54,6 +55,13 @@ class Metrics:
 
         self.read_gauge("unstored_bytes", "Telemetry that is not acknowledged.", lambda: sender.unacknowledged_bytes)
         self.read_gauge("unstored_seconds", "The age of the oldest unacknowledged telemetry.", lag)
+
+    def read_budget(self, budget: MemoryBudget) -> None:
+        self.read_gauge(
+            "memory_usage_ratio", "The share of the memory budget in use.", lambda: budget.used / budget.limit
+        )
+        self.read_gauge("memory_waiting_calls", "Calls that wait for memory.", lambda: budget.waiting)
+        self.read_counter("memory_refusals", "Calls refused or dropped for lack of memory.", lambda: budget.refusals)
 
     @asynccontextmanager
     async def listen(self, host: str, port: int) -> AsyncIterator[str]:
