@@ -102,6 +102,11 @@ build/protoc/ready:
 	$(PROTOC_BIN)/pip install --quiet grpcio-tools==1.62.3 'setuptools<80'
 	touch $@
 
+# chdb 3.7.2 holds the server of ClickHouse 25.8, which deploy/ pins. See tests/support/clickhouse_servers.py.
+build/clickhouse/ready: | .venv/ready
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target build/clickhouse chdb==3.7.2
+	touch $@
+
 # The gateway that the benchmarks compare with has a venv of its own.
 build/peers/ready:
 	$(PYTHON) -m venv build/peers
