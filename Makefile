@@ -10,6 +10,7 @@ PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-install test-deploy lint format stubs check-stubs clean
 .PHONY: bench fuzz soak soak-short test-clients client-stubs check-client-stubs check-breaking release-protos
+.PHONY: engines test-engines
 
 demo: .venv/ready  ## Start everything, run one job and stop
 	$(BIN)/python clients/examples/demo.py
@@ -28,6 +29,12 @@ test-clients: .venv/ready check-client-stubs  ## Build the Go and TypeScript cli
 
 test-deploy: .venv/ready  ## Install the chart into a real API server, and run its commands and the compose file's
 	$(BIN)/pytest -m deploy tests/deploy
+
+engines:  ## Build a venv for each of vLLM and SGLang, which runs the engine on a CPU
+	@$(MAKE) --no-print-directory --jobs 2 build/engines/vllm/ready build/engines/sglang/ready
+
+test-engines: .venv/ready engines  ## Tests on the real vLLM and SGLang, with one pytest process for each engine
+	$(BIN)/pytest -m engines --timeout 1200 --numprocesses 2 --dist loadgroup
 
 bench: .venv/ready build/peers/ready  ## Compare with the peers, and write the ratios to build/bench.json
 	$(BIN)/python -m tests.benchmarks
@@ -111,4 +118,14 @@ build/clickhouse/ready: | .venv/ready
 build/peers/ready:
 	$(PYTHON) -m venv build/peers
 	build/peers/bin/pip install --quiet smg==1.13.0
+	touch $@
+
+# An engine's wheel asks for CUDA libraries, so it is installed without its dependencies, beside those that a CPU needs.
+# The engines import a small part of these packages, so compiling them all would be wasted.
+# The stand-ins for the engine's kernels stay in tests/, and a .pth file puts them on the venv's path.
+build/engines/%/ready: tests/engines/cpu/%/requirements.txt tests/engines/cpu/%/no-deps.txt constraints.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --no-warn-conflicts --constraint constraints.txt --requirement $< --editable '.[worker]'
+	$(@D)/bin/pip install --quiet --no-compile --no-deps --requirement $(word 2,$^)
+	cd $(@D)/lib/python3*/site-packages && echo 'import site; site.addsitedir("$(CURDIR)/$(<D)/site")' > cpu_setup.pth
 	touch $@

@@ -4,6 +4,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.engines.processes import log_tails
 from tests.support.services import process, run
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -23,6 +24,14 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     run(pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}))
     return True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.failed:
+        report.sections += [("Engine log", tail) for tail in log_tails()]
+    return report
 
 
 @pytest.fixture(scope="session")
