@@ -19,6 +19,7 @@ class ServerConfig:
     cert_file: Path | None = None
     key_file: Path | None = None
     cluster: str | None = None
+    server_name: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Tokens and mutual TLS from end to end, and what happens where they do not fit."""
 
+import asyncio
 import pickle
 from contextlib import closing
 from dataclasses import replace
@@ -14,7 +15,9 @@ from rolltap._wire.sender import Sender
 from rolltap._wire.tls import server_context
 from rolltap.client import Capture, Client, TelemetryClient, Tls, UnauthenticatedError, UnavailableError
 from rolltap.data import ActivationDataset
+from rolltap.router.store.valkey import open_valkey
 from rolltap.serving.auth.access import Access
+from rolltap.serving.process.startup import StartupError
 from rolltap.serving.server import listen
 from rolltap.tap import tap
 from rolltap.v1 import telemetry_pb2
@@ -149,6 +152,21 @@ def test_an_https_engine_gets_its_own_token_and_no_other(access, tls, tiny_llama
         else:
             assert "--engine-token" in status.detail
     assert seen == {engine_token and f"Bearer {engine_token}"}
+
+
+def test_valkeys_certificate_may_have_another_name_than_the_host(authority, tmp_path):
+    own, port = authority.issue("store.test"), free_port()
+    settings = ["--tls-port", port, "--tls-cert-file", own.cert, "--tls-key-file", own.key, "--tls-auth-clients", "no"]
+
+    async def ping(query):
+        async with open_valkey(f"rediss://127.0.0.1:{port}{query}", Tls(ca=own.ca)) as store:
+            return await store.client.ping()
+
+    with valkey(tmp_path, *settings):
+        assert asyncio.run(ping("?ssl_server_name=store.test"))
+        for query in ("", "?ssl_server_name=other.test"):
+            with pytest.raises(StartupError, match="mismatch"):
+                asyncio.run(ping(query))
 
 
 def test_valkey_takes_the_routers_certificate(access, authority, tls, tiny_llama, tmp_path):

@@ -89,6 +89,19 @@ def test_a_failure_to_start_names_its_cause(server):
         assert "--clickhouse must be" in refusal(url)
 
 
+def test_the_certificate_may_have_another_name_than_the_host(server, database, tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("store.test").configure_cert(context)
+    authority.cert_pem.write_to_path(ca_file := tmp_path / "ca.pem")
+    assert "https://" in refusal(server.url(), server_name="store.test")
+    with front(server.folder, context) as secure:
+        for name in (None, "other.test"):
+            assert "match" in refusal(secure.url(database), ca_file=ca_file, server_name=name)
+        with service(secure.url(database), {"ca_file": ca_file, "server_name": "store.test"}) as replica:
+            replica.write(batch("r", values(3, 4)), records=[record("r", 3)])
+            assert_same_bits(replica.read("r", HOOK, 0), values(3, 4))
+
+
 def test_tls_with_a_private_authority_and_a_client_certificate(server, database, tmp_path):
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(context)

@@ -43,6 +43,9 @@ def telemetry(
     clickhouse_user: Annotated[str | None, typer.Option(help="Overrides the user in --clickhouse.")] = None,
     clickhouse_password: Annotated[str | None, typer.Option(help="Overrides the password in --clickhouse.")] = None,
     clickhouse_ca_file: Annotated[Path | None, typer.Option(help="The certificates to trust, in PEM.")] = None,
+    clickhouse_server_name: Annotated[
+        str | None, typer.Option(help="The name that the server's certificate must have, in place of its host.")
+    ] = None,
     clickhouse_cert_file: Annotated[Path | None, typer.Option(help="A client certificate, in PEM.")] = None,
     clickhouse_key_file: Annotated[
         Path | None, typer.Option(help="The client certificate's key, if it is in a separate file.")
@@ -61,8 +64,8 @@ def telemetry(
     files = (clickhouse_ca_file, clickhouse_cert_file, clickhouse_key_file)
     server = None
     if clickhouse is not None:
-        server = ServerConfig(clickhouse, clickhouse_user, clickhouse_password, *files, cluster)
-    elif any((clickhouse_user, clickhouse_password, *files, cluster)):
+        server = ServerConfig(clickhouse, clickhouse_user, clickhouse_password, *files, cluster, clickhouse_server_name)
+    elif any((clickhouse_user, clickhouse_password, *files, cluster, clickhouse_server_name)):
         raise StartupError("--cluster and the --clickhouse-* flags are for a server: give --clickhouse URL too")
     config = TelemetryConfig(
         host=host,

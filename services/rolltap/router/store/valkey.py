@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -27,8 +27,19 @@ PAST_MEMORY_LIMIT = "redis.call('DEL', 'rolltap:unused')"
 _CONNECTIONS = 32
 _CONNECT_SECONDS = 3.0
 _REPLY_SECONDS = 10.0
-_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_server_name")
 _NEEDED = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
+
+
+class _TlsConnection(SSLConnection):
+    """Can check the server's certificate against another name than the host's, which the library has no option for."""
+
+    def __init__(self, ssl_server_name: str | None = None, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._server_name = ssl_server_name
+
+    def _connection_arguments(self) -> Mapping[str, Any]:
+        return {**super()._connection_arguments(), "server_hostname": self._server_name}
 
 
 class Valkey:
@@ -134,5 +145,5 @@ def _parse(url: str) -> dict[str, Any]:
         "db": int(parts.path[1:] or 0),
         "username": unquote(parts.username or "") or None,
         "password": unquote(parts.password or "") or None,
-        **({"connection_class": SSLConnection, "ssl_check_hostname": True, **options} if tls else {}),
+        **({"connection_class": _TlsConnection, "ssl_check_hostname": True, **options} if tls else {}),
     }

@@ -92,7 +92,7 @@ def _parse_url(config: ServerConfig) -> tuple[dict[str, Any], str]:
 
 def _tls(config: ServerConfig, login: dict[str, Any]) -> dict[str, Any]:
     files = {"ca_cert": config.ca_file, "client_cert": config.cert_file, "client_cert_key": config.key_file}
-    if not any(files.values()):
+    if not (any(files.values()) or config.server_name):
         return {}
     if login["interface"] != "https":
         raise StartupError("certificates need TLS: give --clickhouse an https:// URL")
@@ -108,7 +108,8 @@ def _tls(config: ServerConfig, login: dict[str, Any]) -> dict[str, Any]:
         raise StartupError(f"cannot load {flags} ({failure.strerror}): give unencrypted PEM") from None
     # Without a password, the certificate is what logs the user in.
     mode = "strict" if login["password"] else "mutual"
-    return {"tls_mode": mode, **{name: str(path) for name, path in files.items() if path}}
+    paths = {name: str(path) for name, path in files.items() if path}
+    return {"tls_mode": mode, "server_host_name": config.server_name, **paths}
 
 
 def _check_cluster(client: Client, cluster: str) -> None:
