@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from rolltap._wire.errors import RolltapError
+from rolltap._wire.output_arrays import wants_pass_arrays
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling, SamplingMaskMode
 from rolltap.v1.telemetry_pb2 import Link, Origin, SharedRows
@@ -51,6 +52,17 @@ class Request:
     def stop_token_ids(self) -> list[int]:
         """The caller's stop tokens, followed by those that the router adds."""
         return [*self.sampling.stop_token_ids, *sorted(self.end_token_ids.difference(self.sampling.stop_token_ids))]
+
+    def after(self, tokens: int, next_pass: int) -> "Request":
+        """The request for the rest of a rollout that has `tokens` more tokens, and its rows up to `next_pass`."""
+        sampling, outputs = Sampling(), Outputs()
+        sampling.CopyFrom(self.sampling)
+        outputs.CopyFrom(self.outputs)
+        if sampling.max_tokens:
+            sampling.max_tokens -= tokens
+        if wants_pass_arrays(outputs):
+            outputs.routed_experts_start = next_pass
+        return replace(self, sampling=sampling, outputs=outputs, resumed_tokens=self.resumed_tokens + tokens)
 
     @cached_property
     def uncaptured(self) -> "Request":

@@ -9,14 +9,13 @@ import numpy as np
 from rolltap._wire import errors
 from rolltap._wire.chunks import ABORT, GOES_ON, STOP, Chunk, split_arrays
 from rolltap._wire.ids import new_id
-from rolltap._wire.output_arrays import wants_pass_arrays
 from rolltap.router.engines.base import Job
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.reply_checks import BadReply, ReplyCheck, ReplyShapes
 from rolltap.router.generation.stops import StopScanner
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Prompt, Request
-from rolltap.v1.generation_pb2 import FinishReason, Outputs, Sampling
+from rolltap.v1.generation_pb2 import FinishReason
 
 
 class Owner(Protocol):
@@ -127,17 +126,10 @@ class RoutedRollout:
     def continuation(self) -> Job:
         """The job for the next attempt. It keeps the rollout's random stream, so a move changes no sample."""
         done, request, prompt = len(self._output), self._request, self._prompt
-        sampling, outputs = Sampling(), Outputs()
-        sampling.CopyFrom(request.sampling)
-        outputs.CopyFrom(request.outputs)
-        if sampling.max_tokens:
-            sampling.max_tokens -= done
-        if wants_pass_arrays(outputs):
-            outputs.routed_experts_start = self._check.next_pass
         token_ids = np.concatenate([prompt.token_ids, np.array(self._output, np.int32)])
         return replace(
             self._job,
-            request=replace(request, sampling=sampling, outputs=outputs, resumed_tokens=done),
+            request=request.after(done, self._check.next_pass),
             prompt=replace(prompt, token_ids=token_ids, scored=None if prompt.scored is None else prompt.scored[done:]),
             rollouts=[self],
             attempt=self._job.attempt + 1,
