@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -189,7 +189,8 @@ class Bench:
 
     def step(self):
         for report in self.engine.step().values():
-            for chunk in report.chunks:
+            shared = [replace(chunk, index=key) for chunk, keys in report.shared for key in keys]
+            for chunk in [*shared, *report.chunks]:
                 assert not self.results[chunk.index].ended
                 self.results[chunk.index].chunks.append(chunk)
             for failure, keys in report.failures.items():

@@ -9,6 +9,7 @@ from dataclasses import replace
 from rolltap._wire.sender import Sender
 from rolltap.serving.monitoring.monitor import monitoring
 from rolltap.serving.process.lifecycle import LINGER_SECONDS
+from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.serving.process.startup import check_port
 from rolltap.serving.process.supervisor import stops_service, supervised
 from rolltap.serving.server import Server, listen
@@ -48,7 +49,8 @@ async def serve(config: WorkerConfig, backend_name: str = "torch") -> AsyncItera
         worker_monitor = WorkerMonitor(monitor, sender)
         backend = await stack.enter_async_context(open_backend(config, sender, worker_monitor.first_token))
         worker_monitor.export(backend.statistics)
-        service = WorkerService(config, backend, worker_monitor)
+        monitor.metrics.read_budget(budget := MemoryBudget(config.memory_budget_mb))
+        service = WorkerService(config, backend, worker_monitor, budget)
 
         services = {worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]: service}
         # `service.drain` uses up --stop-seconds with the port still open, because routers go on checking the worker.

@@ -26,6 +26,9 @@ class Report:
     """One step's output for one owner. A chunk's `index` is its rollout's key."""
 
     chunks: list[Chunk] = field(default_factory=list)
+    # Chunks without tokens, each for all the rollouts with these keys, ahead of `chunks`. A prompt with several
+    # rollouts sends its expert and indexer rows here, once, except the row of the pass that samples the first token.
+    shared: list[tuple[Chunk, Sequence[int]]] = field(default_factory=list)
     # Each failure ends the rollouts with these keys, after any of their chunks above.
     failures: dict[RolltapError, list[int]] = field(default_factory=dict)
 
@@ -84,6 +87,9 @@ class Backend(Protocol):
 
     def submit(self, owner: Hashable, submission: Submission) -> None:
         """Queues a submission that has passed `check_submission`, or raises RolltapError to refuse it."""
+
+    def hold(self, owner: Hashable, held: bool) -> None:
+        """Flow control. While an owner is held, its rollouts that have not started wait. Running ones may go on."""
 
     def cancel(self, owner: Hashable, keys: Sequence[int]) -> None:
         """Drops these rollouts without a last chunk. None of them has been released, but some may have ended."""

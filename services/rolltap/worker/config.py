@@ -29,6 +29,7 @@ class WorkerConfig:
     max_step_tokens: int = 2048
     max_step_seconds: int = 300
     max_unsent_mb: int = 256
+    memory_budget_mb: int = 2048
     capture_buffer_mb: int = 512
     when_full: Literal["block", "drop"] = "block"
     monitoring: MonitoringConfig = field(default_factory=MonitoringConfig)

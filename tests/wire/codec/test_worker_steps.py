@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rolltap._wire.chunks import LENGTH, Chunk, Delta, in_messages, join_arrays
 from rolltap._wire.codec.replies import chat_chunk_field, chunk_field
 from rolltap._wire.codec.reply_reader import chat_chunks, rollout_chunks
-from rolltap._wire.codec.worker_steps import pack_step, unpack_step
+from rolltap._wire.codec.worker_steps import pack_shared, pack_step, unpack_step
 from rolltap._wire.errors import InvalidRequestError
 from rolltap._wire.tensors import from_tensor, to_tensor
 from rolltap.v1.chat_pb2 import ToolCall
@@ -133,3 +133,12 @@ def test_any_chunk_is_cut_to_fit_and_joins_again(length, tokens, k, letters, lim
         assert len(piece.arrays["logprobs"]) == piece.token_count
         assert len(piece.arrays["mask_token_ids"]) == piece.arrays["mask_sizes"].sum()
         assert piece.arrays["routed_experts"][-1, 0, 0] == length + seen - 2
+
+
+def test_a_shared_chunk_is_sent_once_and_never_copied():
+    arrays = canned_arrays([1], 0, 5, 3)
+    data = pack_shared(Chunk(0, arrays, weight_version="v1"), [4, 9, 2])
+    assert len(ServeResponse.FromString(data).payload) == sum(array.nbytes for array in arrays.values())
+    chunks = [chunk.copy() for chunk in unpack_step(data)[0]]
+    assert [(c.index, c.sharers, c.weight_version) for c in chunks] == [(key, 3, "v1") for key in (4, 9, 2)]
+    assert all(as_bytes(chunk.arrays) == as_bytes(arrays) and chunk.arrays.data is data for chunk in chunks)

@@ -36,7 +36,7 @@ def shared_worker():
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(app, "Sender", lambda *_, **__: sink)
                 server = stack.enter_context(start(model, backend, device, telemetry="unused", **settings))
-            return stack.enter_context(grpc.insecure_channel(server.address)), sink
+            return stack.enter_context(grpc.insecure_channel(server.address)), sink, server.address
 
         yield shared_worker
 
@@ -47,8 +47,11 @@ def worker_for(shared_worker, backend, device):
     with ExitStack() as stack:
 
         def worker_for(model, pages=1024, **settings):
-            channel, sink = shared_worker(backend, device, model, kv_cache_mb=(pages + 0.5) * PAGE_MB, **settings)
+            channel, sink, address = shared_worker(
+                backend, device, model, kv_cache_mb=(pages + 0.5) * PAGE_MB, **settings
+            )
             driver = Driver(channel, model, sink)
+            driver.address = address
             stack.callback(driver.reset)
             return driver
 

@@ -1,5 +1,6 @@
 """Routed experts equal a solo pass, however the positions were computed."""
 
+from rolltap.v1.worker_pb2 import ServeResponse
 from tests.worker.harness import assert_replay, prompt, submission
 
 
@@ -24,3 +25,15 @@ def test_a_cached_prefix_leaves_no_hole(moe_worker):
         for result in moe_worker.run(routed(tokens, start, max_tokens=3)):
             assert 32 <= result.chunks[-1].cached_tokens <= 37  # a backend may cache whole pages only
             assert_replay(moe_worker.model, tokens, result, start)
+
+
+def test_the_rollouts_of_a_prompt_share_one_copy_of_its_rows(moe_worker):
+    message = moe_worker.submit(submission(prompt(60), n=8, max_tokens=1, outputs={"routed_experts": True}))
+    results, sent = [moe_worker.call.results[rollout.key] for rollout in message.rollouts], 0
+    while not all(result.ended for result in results):
+        moe_worker.call.read(data := next(moe_worker.call.replies))
+        sent += len(ServeResponse.FromString(data).payload)
+    for result in results:
+        assert_replay(moe_worker.model, prompt(60), result, 0)
+    row = results[0]["routed_experts"][0].nbytes
+    assert sent == 59 * row + 8 * (row + 8)  # each rollout also has the last row, a token and a logprob

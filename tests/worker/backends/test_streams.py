@@ -1,7 +1,8 @@
 """How rollouts reach the router and end: streamed or not, cancelled, aborted, or past their deadline."""
 
 from rolltap._wire.chunks import ABORT, LENGTH
-from rolltap.v1.fleet_pb2 import PAUSE_MODE_WAIT
+from rolltap.v1.fleet_pb2 import PAUSE_MODE_KEEP, PAUSE_MODE_WAIT
+from tests.worker.calls import connect
 from tests.worker.harness import assert_rollout, prompt, submission
 
 
@@ -39,3 +40,19 @@ def test_an_aborted_rollout_ends_with_whole_arrays_and_its_sibling_goes_on(worke
 def test_a_deadline_fails_its_rollouts(worker):
     worker.call.send(message := submission([5], n=2, timeout=0.05))
     assert [result.failure.reason for result in worker.call.wait(message)] == ["DEADLINE_EXCEEDED"] * 2
+
+
+def test_a_router_that_is_behind_starts_nothing_new_and_keeps_its_stream(worker_for, tiny_llama):
+    worker = worker_for(tiny_llama, max_unsent_mb=1)
+    with connect(worker.address, ("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)) as behind:
+        behind.send(first := submission([5], n=16, k=128, max_tokens=30, stream=True))  # half a MiB
+        behind.read()
+        worker.pause(PAUSE_MODE_WAIT).result()
+        worker.resume()
+        behind.send(expiring := submission([6], max_tokens=1, timeout=1), later := submission([7], max_tokens=1))
+        assert worker.run(submission([8], max_tokens=3))[0].finish_reason == LENGTH
+        worker.pause(PAUSE_MODE_KEEP).result()  # so that reading does not start `expiring` before its deadline
+        [expired] = behind.wait(expiring)
+        assert (expired.failure.reason, expired.chunks) == ("DEADLINE_EXCEEDED", [])
+        worker.resume()
+        assert [len(result.tokens) for result in behind.wait(first) + behind.wait(later)] == [30] * 16 + [1]

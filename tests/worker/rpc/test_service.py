@@ -163,7 +163,8 @@ def test_the_queue_is_bounded(tiny_llama):
         assert [result.finish_reason for result in call.wait(later)] == [LENGTH] * 3
 
 
-def test_a_slow_reader_is_dropped_and_stalls_no_one(tiny_llama, cancelled):
+def test_a_slow_reader_is_dropped_and_stalls_no_one(tiny_llama, cancelled, monkeypatch):
+    monkeypatch.setattr("rolltap.worker.rpc.stream.STALL_SECONDS", 0.05)
     with (
         start(tiny_llama, max_unsent_mb=1) as server,
         connect(server.address, ("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)) as slow,

@@ -64,6 +64,7 @@ class Chunk:
     text: str = ""
     delta: Delta | None = None  # set only in a chat
     captured: bool = False
+    sharers: int = 1  # how many rollouts' chunks have these very arrays, such as the expert rows of their one prompt
 
     @property
     def token_count(self) -> int:
@@ -100,7 +101,12 @@ class Chunk:
         return size
 
     def copy(self) -> "Chunk":
-        """Copies the arrays, so that the new chunk does not keep a received message in memory."""
+        """Copies the arrays, so that the new chunk does not keep a received message in memory.
+
+        Shared arrays come in messages of their own, and stay shared.
+        """
+        if self.sharers > 1:
+            return replace(self)
         if type(self.arrays) is Packed:
             return replace(self, arrays=self.arrays.copy())
         return replace(self, arrays={name: array.copy() for name, array in self.arrays.items()})
@@ -128,6 +134,7 @@ def merge(chunks: Iterable[Chunk]) -> list[Chunk]:
             captured=run[0].captured,
             text="".join(chunk.text for chunk in run),
             delta=None,
+            sharers=1,
         )
         for run in runs
     ]

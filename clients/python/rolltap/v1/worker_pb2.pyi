@@ -196,20 +196,22 @@ class ServeResponse(_message.Message):
     def __init__(self, payload: _Optional[bytes] = ..., chunks: _Optional[_Iterable[_Union[WorkerChunk, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
 
 class WorkerChunk(_message.Message):
-    __slots__ = ("key", "finish_reason", "weight_version", "cached_tokens", "arrays", "more_keys")
+    __slots__ = ("key", "finish_reason", "weight_version", "cached_tokens", "arrays", "more_keys", "shared_arrays")
     KEY_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
     MORE_KEYS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_ARRAYS_FIELD_NUMBER: _ClassVar[int]
     key: int
     finish_reason: _generation_pb2.FinishReason
     weight_version: str
     cached_tokens: int
     arrays: _containers.RepeatedCompositeFieldContainer[ArrayLayout]
     more_keys: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, key: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_version: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., arrays: _Optional[_Iterable[_Union[ArrayLayout, _Mapping]]] = ..., more_keys: _Optional[_Iterable[int]] = ...) -> None: ...
+    shared_arrays: bool
+    def __init__(self, key: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_version: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., arrays: _Optional[_Iterable[_Union[ArrayLayout, _Mapping]]] = ..., more_keys: _Optional[_Iterable[int]] = ..., shared_arrays: bool = ...) -> None: ...
 
 class ArrayLayout(_message.Message):
     __slots__ = ("name", "shape")

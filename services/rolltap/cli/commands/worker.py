@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from rolltap.cli.flags.access import AccessFlags, TrustRemoteCode
-from rolltap.cli.flags.common import Host, Port, Telemetry
+from rolltap.cli.flags.common import Host, MemoryBudgetMb, Port, Telemetry
 from rolltap.cli.flags.lifecycle import WorkerLifecycle
 from rolltap.cli.flags.monitoring import Monitoring
 from rolltap.cli.running import prepare_service, run_service
@@ -47,6 +47,7 @@ def worker(
     max_unsent_mb: Annotated[
         int, typer.Option(min=1, help="The most output, in MiB, that one router may leave unread.")
     ] = WorkerConfig.max_unsent_mb,
+    memory_budget_mb: MemoryBudgetMb = WorkerConfig.memory_budget_mb,
     capture_buffer_mb: Annotated[
         int, typer.Option(min=1, help="MiB for activations that are not stored yet.")
     ] = WorkerConfig.capture_buffer_mb,
@@ -82,6 +83,7 @@ def worker(
         max_step_tokens=max_step_tokens,
         max_step_seconds=max_step_seconds,
         max_unsent_mb=max_unsent_mb,
+        memory_budget_mb=memory_budget_mb,
         capture_buffer_mb=capture_buffer_mb,
         when_full=when_full,
     )

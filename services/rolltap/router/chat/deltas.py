@@ -27,6 +27,8 @@ class ChoiceParsers:
                     yield ready
 
     def _take(self, chunk: Chunk) -> list[Chunk]:
+        if chunk.sharers > 1:  # it has no text, and merging it with a later chunk would copy its arrays
+            return [chunk]
         if chunk.index not in self.parsers:
             self.parsers[chunk.index] = self._new_parser()
         parser = self.parsers[chunk.index]

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Hashable, Mapping
 
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from rolltap._wire.channels import MIB
 from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap.serving.process.lifecycle import LINGER_SECONDS, until
+from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.serving.rpc.handlers import Context
 from rolltap.serving.rpc.unknown_fields import check_known
 from rolltap.v1 import worker_pb2
@@ -24,11 +24,12 @@ log = logging.getLogger(__name__)
 
 
 class WorkerService:
-    def __init__(self, config: WorkerConfig, backend: Backend, monitor: WorkerMonitor) -> None:
+    def __init__(self, config: WorkerConfig, backend: Backend, monitor: WorkerMonitor, budget: MemoryBudget) -> None:
         self._config = config
         self._backend = backend
         self._description = backend.describe()  # for the model and the capabilities, which never change
         self._monitor = monitor
+        self._budget = budget
         self._updating = asyncio.Lock()
         self._streams: set[ServeStream] = set()
         self._stopping = False
@@ -70,7 +71,7 @@ class WorkerService:
     async def serve(self, requests: AsyncIterator[ServeRequest], context: Context) -> AsyncIterator[bytes]:
         if self._farewell:
             raise self._farewell
-        stream = ServeStream(self._backend, self._monitor)
+        stream = ServeStream(self._backend, self._monitor, self._budget, self._config.max_unsent_mb)
         self._streams.add(stream)
         reader = asyncio.create_task(self._read(stream, requests))
         try:
@@ -79,16 +80,16 @@ class WorkerService:
         finally:
             reader.cancel()
             self._streams.remove(stream)
-            stream.cancel(list(stream.live))
+            stream.close()
 
     def deliver(self, reports: Mapping[Hashable, Report]) -> None:
         for stream in self._streams:
             if report := reports.get(stream):
                 try:
-                    self._check_reader(stream)
+                    stream.check_reader()
                     stream.report(report)
                 except Exception as failure:  # the event loop would only log it, and the router would wait for ever
-                    self._break(stream, failure)
+                    stream.fail(failure)
 
     def lose_backend(self) -> None:
         """Ends every stream, and refuses new ones, so that routers move their rollouts to other workers."""
@@ -122,12 +123,12 @@ class WorkerService:
     async def _read(self, stream: ServeStream, requests: AsyncIterator[ServeRequest]) -> None:
         try:
             async for request in requests:
-                self._check_reader(stream)
+                stream.check_reader()
                 if stream.broken:
                     return
                 self._take(stream, request)
         except Exception as failure:
-            self._break(stream, failure)
+            stream.fail(failure)
         else:
             stream.end_of_input()
 
@@ -163,16 +164,3 @@ class WorkerService:
         if count + sum(len(each.live) for each in self._streams) > limit:
             raise error("OVERLOADED", f"{room}, and has no room for {count} more")
         stream.submit(submission)
-
-    def _check_reader(self, stream: ServeStream) -> None:
-        """Fails the stream if too much of it is unread.
-
-        Callers check before they queue a step, so that one large step cannot disconnect a router that keeps up.
-        """
-        if stream.unsent_bytes > self._config.max_unsent_mb * MIB:
-            problem = f"over {self._config.max_unsent_mb:g} MiB of the worker's stream is unread (--max-unsent-mb)"
-            self._break(stream, error("SLOW_READER", problem))
-
-    def _break(self, stream: ServeStream, failure: Exception) -> None:
-        stream.fail(failure)
-        stream.cancel(list(stream.live))  # `serve` would cancel them later, but it may be blocked in a write

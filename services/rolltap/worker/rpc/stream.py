@@ -1,15 +1,17 @@
 """One router's Serve call: its live rollouts, and the messages that the router has not read yet."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REPLY_BYTES, MIB
 from rolltap._wire.chunks import GOES_ON, Chunk, in_messages
-from rolltap._wire.codec.worker_steps import pack_step
+from rolltap._wire.codec.worker_steps import pack_shared, pack_step
 from rolltap.serving.monitoring.outcomes import CANCELLED, FAILED, FINISHED
+from rolltap.serving.process.memory_budget import STALL_SECONDS, MemoryBudget
 from rolltap.v1.worker_pb2 import Failure, Submission
 from rolltap.worker.backend import Backend, Report
 from rolltap.worker.rpc.monitor import LiveRollout, WorkerMonitor
@@ -21,9 +23,13 @@ _KEYS_PER_FAILURE = 32_768
 
 
 class ServeStream:
-    def __init__(self, backend: Backend, monitor: WorkerMonitor) -> None:
+    """Once an eighth of `max_unsent_mb` is unread, the backend starts none of this router's rollouts."""
+
+    def __init__(self, backend: Backend, monitor: WorkerMonitor, budget: MemoryBudget, max_unsent_mb: int) -> None:
         self.live: dict[int, LiveRollout] = {}  # by key
-        self.unsent_bytes = 0
+        self._unsent = budget.account(self.fail)
+        self._max_unsent = max_unsent_mb * MIB
+        self._held = False
         self._backend = backend
         self._monitor = monitor
         self._messages: deque[bytes] = deque()
@@ -51,6 +57,10 @@ class ServeStream:
 
     def report(self, report: Report) -> None:
         """Queues a step's output, but not that of rollouts that were cancelled while the step ran."""
+        for shared, keys in report.shared:
+            if live := self._still_live(keys):
+                for piece in chain.from_iterable(in_messages([shared], MAX_REPLY_BYTES)):
+                    self._queue(pack_shared(piece, live))
         chunks = [chunk for chunk in report.chunks if chunk.index in self.live]
         for chunk in chunks:
             if chunk.finish_reason != GOES_ON:
@@ -63,9 +73,18 @@ class ServeStream:
         # A failure must not arrive before its rollout's chunks, so failures start in the last message with chunks.
         groups = [*([] for _ in parts[1:]), *_in_groups(failures)]
         for part, group in zip_longest(parts, groups):
-            self._messages.append(pack_step(part or (), group or ()))
-            self.unsent_bytes += len(self._messages[-1])
+            self._queue(pack_step(part or (), group or ()))
         self._changed.set()
+
+    def check_reader(self) -> None:
+        """Fails the stream if too much of it is unread, and the router has stopped reading.
+
+        A router that is only slower than the backend keeps its stream, which all its callers share.
+        """
+        since = self._unsent.stalled_since
+        if self._unsent.nbytes > self._max_unsent and since is not None and time.monotonic() - since > STALL_SECONDS:
+            problem = f"over {self._max_unsent // MIB} MiB of the worker's stream is unread (--max-unsent-mb)"
+            self.fail(errors.error("SLOW_READER", problem))
 
     def end_of_input(self) -> None:
         self._reading = False
@@ -78,16 +97,25 @@ class ServeStream:
 
     def fail(self, failure: Exception) -> None:
         self._failure = self._failure or failure
+        self.close()  # the call would close the stream later, but it may be blocked in a write
+
+    def close(self) -> None:
+        """Cancels the live rollouts, and discards the queue."""
+        self.cancel(list(self.live))
         self._messages.clear()
-        self.unsent_bytes = 0
+        self._unsent.close()
+        self._control_flow()
         self._changed.set()
 
     async def messages(self) -> AsyncIterator[bytes]:
         """Yields the queued messages, until the router has closed its side and every rollout has ended."""
         while self._failure is None:
             if self._messages:
-                self.unsent_bytes -= len(self._messages[0])
+                self._unsent.release(len(self._messages[0]))
+                self._control_flow()
+                self._unsent.stalled_since = time.monotonic()
                 yield self._messages.popleft()
+                self._unsent.stalled_since = None
             elif self._farewell:
                 raise self._farewell
             elif self._reading or self.live:
@@ -96,6 +124,18 @@ class ServeStream:
             else:
                 return
         raise self._failure
+
+    def _queue(self, message: bytes) -> None:
+        if self._failure is None:
+            self._messages.append(message)
+            self._unsent.charge(len(message))
+            self._control_flow()
+            self._changed.set()
+
+    def _control_flow(self) -> None:
+        if (held := self._unsent.nbytes > self._max_unsent // 8) != self._held:
+            self._held = held
+            self._backend.hold(self, held)
 
     def _still_live(self, keys: Iterable[int]) -> list[int]:
         return [key for key in dict.fromkeys(keys) if key in self.live]

@@ -35,6 +35,24 @@ def pack_step(chunks: Sequence[Chunk], failures: Iterable[Failure] = ()) -> byte
             cached_tokens=cached_tokens,
             arrays=[ArrayLayout(name=name, shape=shape) for name, shape in shapes],
         )
+    return _with_payload(step, chunks)
+
+
+def pack_shared(chunk: Chunk, keys: Sequence[int]) -> bytes:
+    """Encodes a ServeResponse that gives the same chunk to each of these rollouts, and holds its arrays once."""
+    step = ServeResponse()
+    step.chunks.add(
+        key=keys[0],
+        more_keys=keys[1:],
+        shared_arrays=True,
+        weight_version=chunk.weight_version,
+        cached_tokens=chunk.cached_tokens,
+        arrays=[ArrayLayout(name=name, shape=shape) for name, shape in chunk.shapes.items()],
+    )
+    return _with_payload(step, [chunk])
+
+
+def _with_payload(step: ServeResponse, chunks: Sequence[Chunk]) -> bytes:
     arrays = [np.ascontiguousarray(a, ARRAYS[name].dtype) for chunk in chunks for name, a in chunk.arrays.items()]
     opening = field_opening(ServeResponse.PAYLOAD_FIELD_NUMBER, sum(array.nbytes for array in arrays))
     pieces: list[Any] = [opening, *arrays, step.SerializeToString()]
@@ -56,17 +74,22 @@ def unpack_step(data: bytes) -> tuple[list[Chunk], Sequence[Failure]]:
         data = step.payload
         offset, end = 0, len(data)
 
-    chunks = []
+    chunks: list[Chunk] = []
     for head in step.chunks:
         keys = [head.key, *head.more_keys]
         layout = _layout(*[(array.name, *array.shape) for array in head.arrays])
-        if offset + len(keys) * layout.nbytes > end:
+        if offset + (1 if head.shared_arrays else len(keys)) * layout.nbytes > end:
             arrays = ", ".join(f"{name} {list(shape)}" for name, shape in layout.shapes.items())
             raise ValueError(f"the payload ends inside {arrays}")
         finish_reason, weight_version, cached_tokens = head.finish_reason, head.weight_version, head.cached_tokens
+        first, stride = len(chunks), 0 if head.shared_arrays else layout.nbytes
         for key in keys:
             chunks.append(Chunk(key, Packed(layout, data, offset), finish_reason, weight_version, cached_tokens))
+            offset += stride
+        if head.shared_arrays:
             offset += layout.nbytes
+            for chunk in chunks[first:]:
+                chunk.sharers = len(keys)
     if offset != end:
         raise ValueError(f"{end - offset} bytes of the payload belong to no array")
     return chunks, step.failures

@@ -88,6 +88,9 @@ class TorchBackend:
             self._rollouts[owner, rollout.key] = rollout
         self._thread.submit(request)
 
+    def hold(self, owner: Hashable, held: bool) -> None:
+        self._thread.hold(owner, held)
+
     def cancel(self, owner: Hashable, keys: Sequence[int]) -> None:
         self._thread.cancel([self._rollouts[owner, key] for key in keys])
 

@@ -44,6 +44,17 @@ class ChunkBuilder:
         if finish_reason != GOES_ON or rollout.request.stream:
             self._flush(rollout, finish_reason)
 
+    def share_prompt_rows(self, rollouts: Sequence[DecodeRollout], start: int, rows: Mapping[str, Array]) -> None:
+        """Sends once the rows, from position `start`, that several rollouts of a prompt would each send."""
+        request = rollouts[0].request
+        end = len(request.prompt) - 1  # the last row goes with each rollout's first token
+        if len(rollouts) > 1 and end > start:
+            arrays = empty_arrays(request.arrays) | {name: array[: end - start] for name, array in rows.items()}
+            chunk = Chunk(rollouts[0].key, arrays, GOES_ON, self.weight_version, request.cached_tokens or 0)
+            self._reports[request.owner].shared.append((chunk, [rollout.key for rollout in rollouts]))
+            for rollout in rollouts:
+                rollout.next_pass = end
+
     def fail(self, rollout: DecodeRollout, failure: RolltapError) -> None:
         if rollout in self._unsent:
             self._flush(rollout, GOES_ON)

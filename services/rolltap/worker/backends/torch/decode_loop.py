@@ -155,6 +155,8 @@ class DecodeLoop:
             self.scheduler.memory.advance(span.sequence, span.end)
 
         passes = self._passes(spans)
+        for sequence, (start, rows) in passes.items():
+            self._chunks.share_prompt_rows(list(sequence.rollouts), start, rows)
         takers = [(span.sequence, end) for span in spans for end in range(span.end - span.logits + 1, span.end + 1)]
         draws = [
             (rollout, _draw(row, sequence, rollout, position))

@@ -34,6 +34,10 @@ class DecodeThread:
     def submit(self, request: DecodeRequest) -> None:
         self._inbox.put(lambda: self._decode_loop.submit(request))
 
+    def hold(self, owner: Hashable, held: bool) -> None:
+        owners = self._decode_loop.scheduler.held_owners
+        self._inbox.put(lambda: owners.add(owner) if held else owners.discard(owner))
+
     def cancel(self, rollouts: Sequence[DecodeRollout]) -> None:
         self._inbox.put(lambda: self._decode_loop.cancel(rollouts))
 

@@ -1,6 +1,7 @@
 """Chooses which positions of which sequences each step runs. It knows nothing of the model."""
 
 from bisect import bisect_left, insort
+from collections.abc import Hashable
 from operator import attrgetter
 
 from rolltap.worker.backends.torch.runners.kv_pages import PAGE_TOKENS, Memory
@@ -23,6 +24,7 @@ class Scheduler:
         self.memory = memory
         self.running: list[DecodeSequence] = []  # the sequences that hold pages; both lists are sorted by rank
         self.waiting: list[DecodeSequence] = []
+        self.held_owners: set[Hashable] = set()  # their sequences are not admitted
         self.prompt_tokens = self.cached_tokens = self.preemptions = 0  # totals since the start, for metrics
         self._max_running = max_running
         self._max_step_tokens = max_step_tokens
@@ -80,7 +82,7 @@ class Scheduler:
         prefilling = {sequence.request for sequence in self.running if _prefilling(sequence)}
         while room and index < len(self.waiting) and self.waiting[index].rank[0] < arrived_before:
             sequence = self.waiting[index]
-            if self._held(sequence) or sequence.request in prefilling:
+            if self._held(sequence) or sequence.request in prefilling or sequence.request.owner in self.held_owners:
                 index += 1
             # A spare page for each running sequence keeps a newcomer from being preempted at once.
             elif seats < self._max_running and self.memory.admit(sequence, spare=len(self.running)):
