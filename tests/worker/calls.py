@@ -60,8 +60,8 @@ def connect(address, *options):
             call.requests.put(None)
 
 
-def start(model, backend="torch", device="cpu", **settings):
-    return in_process(serve(WorkerConfig(model, port=0, device=device, **settings), backend))
+def start(model, device="cpu", **settings):
+    return in_process(serve(WorkerConfig(model, port=0, device=device, **settings)))
 
 
 def healthy(channel):

@@ -24,6 +24,8 @@ _MODULES = {
     "telemetry": (*_SERVING, "chdb", "clickhouse_connect", "filelock"),
 }
 _MODULES["all"] = tuple(dict.fromkeys(module for modules in _MODULES.values() for module in modules))
+# The engines pin other versions of the same packages, so no environment has both, and "all" has neither.
+_MODULES |= {engine: (*_MODULES["worker"], engine) for engine in ("vllm", "sglang")}
 
 
 def check_extra(extra: str) -> None:

@@ -30,9 +30,9 @@ _WATCH_SECONDS = 0.25
 
 @supervised
 @asynccontextmanager
-async def serve(config: WorkerConfig, backend_name: str = "torch") -> AsyncIterator[Server]:
+async def serve(config: WorkerConfig) -> AsyncIterator[Server]:
     check_port(config.host, config.port)
-    open_backend = find_backend(backend_name)
+    open_backend = find_backend(config.backend)
     async with AsyncExitStack() as stack:
         monitor = await stack.enter_async_context(monitoring("worker", config.host, config.monitoring))
         sender = None

@@ -18,7 +18,7 @@ from rolltap.v1.worker_pb2 import DescribeResponse, Submission
 from rolltap.worker.config import WorkerConfig
 
 # Each backend's name, and the module whose `open_backend` function is its `OpenBackend`.
-BACKENDS: Mapping[str, str] = {"torch": "rolltap.worker.backends.torch.backend"}
+BACKENDS: Mapping[str, str] = {name: f"rolltap.worker.backends.{name}.backend" for name in ("torch", "vllm", "sglang")}
 
 
 @dataclass(slots=True)

@@ -1,11 +1,13 @@
 """The worker's settings. This module imports no torch, so that the command line starts fast."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from rolltap.serving.auth.access import OPEN, Access
 from rolltap.serving.monitoring.config import MonitoringConfig
 from rolltap.serving.process.lifecycle import Lifecycle
+from rolltap.serving.process.startup import StartupError
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -18,6 +20,8 @@ class WorkerConfig:
     host: str = "127.0.0.1"
     port: int = 7410
     lifecycle: Lifecycle = field(default_factory=lambda: Lifecycle(max_connection_age=0))
+    backend: str = "torch"
+    backend_options: Mapping[str, Any] = field(default_factory=dict)
     device: str = "auto"
     dtype: str = "auto"
     telemetry: str | None = None
@@ -38,3 +42,5 @@ class WorkerConfig:
 
     def __post_init__(self) -> None:
         self.access.check_host(self.host)
+        if self.backend_options and self.backend == "torch":
+            raise StartupError("--backend-option sets an argument of vLLM or SGLang: add --backend vllm or sglang")

@@ -11,7 +11,6 @@ import grpc
 import pytest
 
 from rolltap.worker import app
-from rolltap.worker.backend import BACKENDS
 from tests.worker.backends.driver import Driver, StallingSink
 from tests.worker.calls import start
 from tests.worker.harness import (
@@ -20,7 +19,7 @@ from tests.worker.harness import (
 )
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=["torch"])
 def backend(request):
     return request.param
 
@@ -35,7 +34,7 @@ def shared_worker():
             sink = StallingSink()
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(app, "Sender", lambda *_, **__: sink)
-                server = stack.enter_context(start(model, backend, device, telemetry="unused", **settings))
+                server = stack.enter_context(start(model, device, backend=backend, telemetry="unused", **settings))
             return stack.enter_context(grpc.insecure_channel(server.address)), sink, server.address
 
         yield shared_worker

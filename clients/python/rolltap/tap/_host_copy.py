@@ -22,7 +22,7 @@ class TorchHostCopy:
         self._arrivals: list[torch.cuda.Event] = []
 
     def start(self) -> None:
-        self._on_host = [block._replace(values=_to_host(block.values, self._arrivals)) for block in self._on_device]
+        self._on_host = [block._replace(values=to_host(block.values, self._arrivals)) for block in self._on_device]
 
     @property
     def done(self) -> bool:
@@ -32,10 +32,10 @@ class TorchHostCopy:
         for arrival in self._arrivals:
             arrival.synchronize()
         for sites, values, takes in self._on_host:
-            yield sites, _to_numpy(values), takes
+            yield sites, to_numpy(values), takes
 
 
-def _to_host(values: Tensor, arrivals: list[torch.cuda.Event]) -> Tensor:
+def to_host(values: Tensor, arrivals: list[torch.cuda.Event]) -> Tensor:
     """On CUDA this adds an event to `arrivals`, and the result is valid only once that event has passed."""
     if not values.is_cuda:
         return values.cpu()
@@ -54,6 +54,6 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _to_numpy(values: Tensor) -> Array:
+def to_numpy(values: Tensor) -> Array:
     array: Array = values.view(torch.int16).numpy() if values.dtype == torch.bfloat16 else values.numpy()
     return array.view(ml_dtypes.bfloat16) if values.dtype == torch.bfloat16 else array

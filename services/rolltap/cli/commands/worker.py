@@ -4,7 +4,9 @@ from typing import Annotated, Literal
 
 import typer
 
+from rolltap.cli.extras import check_extra
 from rolltap.cli.flags.access import AccessFlags, TrustRemoteCode
+from rolltap.cli.flags.backend import BackendName, BackendOptions, parse_backend_options
 from rolltap.cli.flags.common import Host, MemoryBudgetMb, Port, Telemetry
 from rolltap.cli.flags.lifecycle import WorkerLifecycle
 from rolltap.cli.flags.monitoring import Monitoring
@@ -17,6 +19,8 @@ def worker(
     model: Annotated[str, typer.Option(help="A Hugging Face name or a folder, with safetensors weights.")],
     host: Host = WorkerConfig.host,
     port: Port = WorkerConfig.port,
+    backend: BackendName = "torch",
+    backend_option: BackendOptions = None,
     device: Annotated[
         str, typer.Option(help="cpu, cuda or cuda:N. auto uses CUDA if it is available.")
     ] = WorkerConfig.device,
@@ -30,7 +34,7 @@ def worker(
     ] = WorkerConfig.weight_version,
     kv_cache_mb: Annotated[
         int | None,
-        typer.Option(min=1, help="MiB for the KV cache. By default, 4096 on CPU and 70% of free memory on CUDA."),
+        typer.Option(min=1, help="MiB for the KV cache on each device. By default, most of a GPU's free memory."),
     ] = None,
     max_running: Annotated[
         int, typer.Option(min=1, help="The most rollouts that run at once.")
@@ -72,6 +76,8 @@ def worker(
         port=port,
         lifecycle=lifecycle,
         monitoring=monitoring,
+        backend=backend,
+        backend_options=parse_backend_options(backend_option),
         device=device,
         dtype=dtype,
         telemetry=telemetry,
@@ -89,6 +95,8 @@ def worker(
     )
     check_port(host, port)
     check_port(host, lifecycle.health_port or 0, "--health-port")
+    if backend != "torch":
+        check_extra(backend)
     prepare_service("worker", monitoring)
     from rolltap.worker.app import serve
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from rolltap.worker.backends.torch.sampling.noise import gumbel, noise_stream
-from rolltap.worker.backends.torch.sampling.sampler import Draw, SamplingOptions, sample
+from rolltap.worker.backends.shared.sampling.noise import gumbel, noise_stream
+from rolltap.worker.backends.shared.sampling.sampler import Draw, SamplingOptions, sample
 
 
 def draw(logits, device, count=1, **options):

@@ -12,7 +12,7 @@ from rolltap._wire.output_arrays import PASS_ARRAYS, empty_arrays
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import FinishReason
 from rolltap.worker.backend import Report
-from rolltap.worker.backends.torch.sampling.sampler import Token
+from rolltap.worker.backends.shared.sampling.sampler import Token
 from rolltap.worker.backends.torch.sequences import DecodeRollout
 
 # Rollouts that are not streamed send their unsent tokens after this many seconds.

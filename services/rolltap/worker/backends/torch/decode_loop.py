@@ -18,11 +18,11 @@ from rolltap._wire.tensors import Array
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode
 from rolltap.v1.worker_pb2 import DescribeResponse
 from rolltap.worker.backend import Report
+from rolltap.worker.backends.shared.sampling.sampler import Draw, Token, sample
 from rolltap.worker.backends.torch.capture import TorchCapture
 from rolltap.worker.backends.torch.chunks import ChunkBuilder
 from rolltap.worker.backends.torch.model import device_works
 from rolltap.worker.backends.torch.runners.base import Runner
-from rolltap.worker.backends.torch.sampling.sampler import Draw, Token, sample
 from rolltap.worker.backends.torch.scheduler import Scheduler
 from rolltap.worker.backends.torch.sequences import DecodeRequest, DecodeRollout, DecodeSequence, TokenSpan
 from rolltap.worker.backends.torch.weights.staging import StagedWeights

@@ -12,9 +12,9 @@ from rolltap._wire.tensors import Array, from_vector
 from rolltap.serving.options.fields import field_paths
 from rolltap.serving.options.seeds import prompt_seed
 from rolltap.v1.worker_pb2 import DescribeResponse, Submission
-from rolltap.worker.backends.torch.sampling.noise import noise_stream
-from rolltap.worker.backends.torch.sampling.penalties import Penalties
-from rolltap.worker.backends.torch.sampling.sampler import SamplingOptions
+from rolltap.worker.backends.shared.sampling.noise import noise_stream
+from rolltap.worker.backends.shared.sampling.penalties import Penalties
+from rolltap.worker.backends.shared.sampling.sampler import SamplingOptions
 from rolltap.worker.backends.torch.sequences import DecodeRequest, DecodeRollout
 from rolltap.worker.capture.options import capture_options
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from rolltap._wire.output_arrays import Schema
 from rolltap._wire.tensors import Array
-from rolltap.worker.backends.torch.sampling.sampler import SamplingOptions
+from rolltap.worker.backends.shared.sampling.sampler import SamplingOptions
 from rolltap.worker.capture.options import CaptureOptions
 from rolltap.worker.capture.recorder import Cursor
 

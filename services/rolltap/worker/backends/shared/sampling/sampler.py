@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from rolltap._wire.tensors import Array
-from rolltap.worker.backends.torch.sampling.noise import gumbel
-from rolltap.worker.backends.torch.sampling.penalties import Penalties, penalize
+from rolltap.worker.backends.shared.devices import upload
+from rolltap.worker.backends.shared.sampling.noise import gumbel
+from rolltap.worker.backends.shared.sampling.penalties import Penalties, penalize
 
 # The most logits that are sampled from at once. It bounds the memory, however many rollouts share a prompt's row.
 _PASS_ELEMENTS = 1 << 24
@@ -63,21 +64,45 @@ class Token(NamedTuple):
     mask_logprobs: Array  # float32, renormalised
 
 
+class Drawn(NamedTuple):
+    """Some draws' results, still on the device. A row has the token, its top k, and from `mask_start` on its mask."""
+
+    ids: Tensor  # int32 [R, width]; the token is -1 if its row's maximum is NaN or infinite
+    logprobs: Tensor  # float32 [R, width]
+    mask_start: int
+
+
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Iterator[Token | None]:
     """Yields each draw's token from `logits` [rows, vocabulary], or None if its row's maximum is NaN or infinite."""
+    for own, drawn in sample_on_device(logits, draws):
+        for draw, ids, logprobs in zip(own, drawn.ids.cpu().numpy(), drawn.logprobs.cpu().numpy(), strict=True):
+            yield read_token(draw.options, ids, logprobs, drawn.mask_start)
+
+
+def sample_on_device(logits: Tensor, draws: Sequence[Draw]) -> Iterator[tuple[Sequence[Draw], Drawn]]:
+    """Yields the draws in groups, with their results. Only top-p without a top-k makes it wait for the device."""
     size = max(_PASS_ELEMENTS // logits.shape[1], 1)
     for start in range(0, len(draws), size):
-        yield from _sample(logits, draws[start : start + size])
+        yield (own := draws[start : start + size]), _sample(logits, own)
 
 
-def _sample(logits: Tensor, draws: Sequence[Draw]) -> Iterator[Token | None]:
+def read_token(options: SamplingOptions, ids: Array, logprobs: Array, mask_start: int) -> Token | None:
+    """Reads one row of a `Drawn` that has been copied to the host."""
+    if ids[0] < 0:
+        return None
+    survivors = np.count_nonzero(logprobs[mask_start:] > -math.inf) if options.mask else 0
+    top, mask = slice(1, 1 + options.top_logprobs), slice(mask_start, mask_start + survivors)
+    return Token(int(ids[0]), float(logprobs[0]), ids[top], logprobs[top], ids[mask], logprobs[mask])
+
+
+def _sample(logits: Tensor, draws: Sequence[Draw]) -> Drawn:
     vocabulary, device = logits.shape[1], logits.device
     options = [draw.options for draw in draws]
     top_ks = [o.top_k if 0 < o.top_k < vocabulary else vocabulary for o in options]
     integers = [(d.row, d.noise_stream, d.position, d.given, k) for d, k in zip(draws, top_ks, strict=True)]
-    rows, streams, positions, given, top_k = torch.tensor(integers, device=device).split(1, dim=1)  # each [R, 1]
+    rows, streams, positions, given, top_k = upload(torch.tensor(integers), device).split(1, dim=1)  # each [R, 1]
     reals = [(o.temperature, o.top_p, o.min_p) for o in options]
-    temperature, top_p, min_p = torch.tensor(reals, dtype=torch.float64, device=device).split(1, dim=1)
+    temperature, top_p, min_p = upload(torch.tensor(reals, dtype=torch.float64), device).split(1, dim=1)
 
     own = logits.index_select(0, rows[:, 0]).float()
     gaps, valid = _gaps(penalize(own, [(draw.options.penalties, draw.output) for draw in draws]))
@@ -95,7 +120,8 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Iterator[Token | None]:
         dropped = scaled < min_p.log().float()
         if filtered:
             ranks = _ranks(gaps)
-            dropped |= ranks > _last_rank(ranks, best, weights, total, top_k, top_p)
+            unbounded = any(k == vocabulary and o.top_p < 1 for k, o in zip(top_ks, options, strict=True))
+            dropped |= ranks > _last_rank(ranks, best, weights, total, top_k, top_p, unbounded)
         weights.masked_fill_(dropped, 0)
         if masked:
             survivors = scaled.masked_fill(dropped, -math.inf)
@@ -109,15 +135,7 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Iterator[Token | None]:
     padding = (0, reported - top_ids.shape[1])
     ids = [chosen.masked_fill(~valid, -1), functional.pad(top_ids, padding, value=-1), mask_ids]
     values = [functional.pad(logprobs, padding, value=-math.inf), mask_logprobs]
-    host = torch.cat(ids, dim=1).int().cpu().numpy(), torch.cat(values, dim=1).cpu().numpy()
-    for o, row_ids, row_values in zip(options, *host, strict=True):
-        yield _token(o, row_ids, row_values, 1 + reported) if row_ids[0] >= 0 else None
-
-
-def _token(options: SamplingOptions, ids: Array, logprobs: Array, mask_start: int) -> Token:
-    survivors = np.count_nonzero(logprobs[mask_start:] > -math.inf) if options.mask else 0
-    top, mask = slice(1, 1 + options.top_logprobs), slice(mask_start, mask_start + survivors)
-    return Token(int(ids[0]), float(logprobs[0]), ids[top], logprobs[top], ids[mask], logprobs[mask])
+    return Drawn(torch.cat(ids, dim=1).int(), torch.cat(values, dim=1), 1 + reported)
 
 
 def _gaps(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -162,18 +180,24 @@ def _candidates_needed(top_k: int, top_p: float, vocabulary: int) -> int:
     return _NUCLEUS_GUESS if top_p < 1 else 0
 
 
-def _last_rank(ranks: Tensor, best: Tensor, weights: Tensor, total: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """The rank [R, 1] of the last token that top-k and then top-p keep. `best` is each row's lowest ranks, sorted."""
+def _last_rank(
+    ranks: Tensor, best: Tensor, weights: Tensor, total: Tensor, top_k: Tensor, top_p: Tensor, unbounded: bool
+) -> Tensor:
+    """The rank [R, 1] of the last token that top-k and then top-p keep. `best` is each row's lowest ranks, sorted.
+
+    `unbounded` says that some row may keep more than `best` holds.
+    """
     vocabulary, width = ranks.shape[1], best.shape[1]
     mass = weights.gather(1, best & _ID_MASK).double().cumsum(1)
     after_top_k = torch.where(top_k < vocabulary, mass.gather(1, top_k.clamp(max=width) - 1), total)
     nucleus = (mass < top_p * after_top_k).sum(1, keepdim=True) + 1
     kept = torch.where(top_p < 1, torch.minimum(top_k, nucleus), top_k)
     last = best.gather(1, kept.clamp(max=width) - 1).masked_fill(kept == vocabulary, torch.iinfo(torch.int64).max)
-    short = ((kept > width) & (top_p < 1))[:, 0].nonzero()[:, 0]
-    if len(short):
+    if unbounded and len(short := ((kept > width) & (top_p < 1))[:, 0].nonzero()[:, 0]):
         whole = ranks[short]
-        last[short] = _last_rank(whole, whole.sort().values, weights[short], total[short], top_k[short], top_p[short])
+        last[short] = _last_rank(
+            whole, whole.sort().values, weights[short], total[short], top_k[short], top_p[short], False
+        )
     return last
 
 

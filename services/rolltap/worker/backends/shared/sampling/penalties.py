@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rolltap._wire.tensors import Array
+from rolltap.worker.backends.shared.devices import upload
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,4 +54,4 @@ def penalize(logits: Tensor, rows: Sequence[tuple[Penalties | None, Sequence[int
 def _flatten(edits: Sequence[_Edit], logits: Tensor) -> tuple[Tensor, Tensor]:
     places = np.concatenate([edit.ids.astype(np.int64) + edit.row * logits.shape[1] for edit in edits])
     values = np.concatenate([edit.values for edit in edits]).astype(np.float32)
-    return torch.from_numpy(places).to(logits.device), torch.from_numpy(values).to(logits.device)
+    return upload(torch.from_numpy(places), logits.device), upload(torch.from_numpy(values), logits.device)

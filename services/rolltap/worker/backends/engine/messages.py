@@ -1,0 +1,96 @@
+"""What the worker and its code inside the engine tell each other. Both ends are the same installation."""
+
+import base64
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from rolltap._wire.hooks import Site
+from rolltap._wire.tensors import Array
+from rolltap.worker.backends.shared.sampling.sampler import SamplingOptions
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class HookSettings:
+    """From the worker to every rank, before the model loads."""
+
+    address: str  # the Unix socket on which the worker listens
+    capture_bytes: int  # the size of the buffer for one pass's captured rows; 0 puts no capture in the model
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """From the worker to every rank, inside the engine's own request: what to take from the run's passes."""
+
+    sampling: SamplingOptions
+    draws: range  # the positions whose tokens to sample or score
+    noise_streams: Sequence[int]  # one token is drawn for each; the engine goes on with the first
+    earlier_output: list[int] = field(default_factory=list)  # only for penalties
+    scored: Array | None = None  # the token at each position of `draws`
+    sites: tuple[Site, ...] = ()
+    captured: range = range(0)  # the positions whose rows to copy
+    experts_start: int | None = None  # the first position whose routed experts to send
+
+
+def pack(message: HookSettings | RunPlan) -> str:
+    """As text, which both engines pass to their ranks unchanged."""
+    return base64.b64encode(pickle.dumps(message)).decode()
+
+
+def unpack(text: str, kind: type[_T]) -> _T:
+    message: Any = pickle.loads(base64.b64decode(text))
+    assert isinstance(message, kind)
+    return message
+
+
+@dataclass(frozen=True)
+class Greeting:
+    """The first message on the socket."""
+
+    sites: tuple[Site, ...]  # those that may be captured, if they pass the trial
+    capture_rows: int  # how many rows, over all sites, one pass may capture
+    max_pass_tokens: int
+    experts_per_token: int
+    caches_experts: bool  # whether the routed experts of a cached prefix can be read
+
+
+class Span(NamedTuple):
+    """Positions [start, end) of a run."""
+
+    run_id: str
+    start: int
+    end: int
+
+
+class Tokens(NamedTuple):
+    """The sampler's `Drawn`, with each row's run and the index of its noise stream."""
+
+    owners: list[tuple[str, int]]
+    ids: Array
+    logprobs: Array
+    mask_start: int
+
+
+class Captured(NamedTuple):
+    """The rows of the runs that capture the same sites."""
+
+    sites: tuple[Site, ...]
+    spans: list[Span]
+    values: Array  # [sites, rows, hidden]; the spans' rows follow one another
+    lacking: list[Site]  # the sites that the model did not pass once, with a row for each token
+
+
+class Experts(NamedTuple):
+    spans: list[Span]
+    ids: Array  # int16 [rows, layers, k]
+    complete: bool  # whether every layer with experts gave them
+
+
+class PassResult(NamedTuple):
+    spans: list[Span]  # what the pass consumed
+    tokens: list[Tokens]
+    captured: list[Captured]
+    experts: Experts | None
