@@ -44,7 +44,7 @@ class GrpcWorker:
     async def _unsupported(self, request, context):
         await context.abort(grpc.StatusCode.UNIMPLEMENTED)
 
-    pause_worker = resume_worker = flush_worker = update_worker = _unsupported
+    pause_worker = resume_worker = flush_worker = update_worker = stage_update = read_weights = _unsupported
 
     async def serve(self, requests, context):
         steps, streams = asyncio.Queue(), {}

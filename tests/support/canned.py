@@ -14,6 +14,7 @@ from rolltap.router.config import RouterConfig
 from rolltap.serving.process.lifecycle import Lifecycle
 from rolltap.serving.server import listen
 from rolltap.v1 import generation_pb2, worker_pb2
+from tests.support.canned_updates import CannedUpdates
 from tests.support.models import EOS, VOCAB_SIZE
 from tests.support.services import in_process
 
@@ -54,7 +55,7 @@ def canned_rows(consumed):
     return rows
 
 
-class CannedWorker:
+class CannedWorker(CannedUpdates):
     def __init__(self, model, *, context_length=1 << 21, vocab_size=VOCAB_SIZE, eos=(EOS,), hooks=(), **capabilities):
         sizes = {"vocab_size": vocab_size, "context_length": context_length, "layer_count": 3}
         replay = {"sampling_mask": True, "experts_per_token": 2, "indexer_topk": 2}

@@ -10,10 +10,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rolltap._wire import errors
 from rolltap._wire.codec.worker_steps import unpack_step
-from rolltap.v1.worker_pb2 import ServeRequest
+from rolltap.v1.worker_pb2 import DescribeRequest, ServeRequest, StageUpdateRequest
 from rolltap.worker.app import serve
 from rolltap.worker.config import WorkerConfig
-from tests.support.services import in_process
+from tests.support.services import eventually, in_process
 from tests.worker.harness import Result
 
 
@@ -48,6 +48,32 @@ class Call:
         self.requests.put(None)
         for data in self.replies:
             self.read(data)
+
+
+class SteppedUpdate:
+    """A StageUpdate call. Its methods raise the worker's refusal."""
+
+    def __init__(self, stub, parts, **first):
+        self._stub, self._requests = stub, queue.SimpleQueue()
+        self._replies = stub.StageUpdate(iter(self._requests.get, None))
+        self._requests.put(StageUpdateRequest(part=parts[0], **first))
+        for part in parts[1:]:
+            self._requests.put(StageUpdateRequest(part=part))
+
+    def answer(self):
+        reply = next(self._replies)
+        if reply.HasField("error"):
+            raise errors.from_message(reply.error)
+        return reply
+
+    def step(self, name):
+        self._requests.put(StageUpdateRequest(step=f"UPDATE_STEP_{name}"))
+        self.answer()
+
+    def drop(self):
+        self._replies.cancel()
+        self._requests.put(None)
+        eventually(lambda: not self._stub.Describe(DescribeRequest()).updating)
 
 
 @contextmanager

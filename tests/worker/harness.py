@@ -91,6 +91,7 @@ def spoiled(state):
     yield {name: value for name, value in state.items() if name != NORM}, f"'{NORM}' is missing"
     yield {**state, NORM: torch.ones(3)}, f"'{NORM}' has the shape"
     yield {**state, NORM: state[NORM] * torch.nan}, f"'{NORM}' has values that are NaN"
+    yield {**state, NORM: state[NORM].int()}, f"'{NORM}' is (torch.int32|I32), and the model's is"
 
 
 @dataclass

@@ -60,10 +60,31 @@ class Statistics:
 
 
 class Staged(Protocol):
-    """New weights that have arrived whole and passed their checks, and are not yet in use."""
+    """New weights that have arrived whole and passed their checks, and are not yet in use.
 
-    async def apply(self) -> None:
-        """Switches to these weights between two steps, and drops everything that the old weights computed."""
+    The gRPC side makes one of these series of calls, and cancels none of them:
+
+        close                               the update was dropped
+        apply(None), close                  an update without a check
+        apply(checker), close               the check passed
+        apply(checker), revert, close       the check failed, or the update was dropped
+    """
+
+    async def apply(self, checker: Hashable | None) -> None:
+        """Switches to these weights and their version between two steps, and drops all that the old weights computed.
+
+        With a `checker`, the old weights are kept for `revert`. Until `close`, only that owner's submissions then
+        advance, even in a pause, and no pause waits for them or aborts them. Other owners' rollouts stand still, and
+        their `weight_version` is compared only at `close`.
+
+        If it raises, `close` comes next, and the backend either has its old weights or reports a `problem`.
+        """
+
+    async def revert(self) -> None:
+        """Goes back to the old weights and version, and drops all that the new weights computed."""
+
+    async def close(self) -> None:
+        """Frees what the update holds, and lets every rollout go on with the weights that are now loaded."""
 
 
 class Backend(Protocol):
@@ -111,8 +132,15 @@ class Backend(Protocol):
     async def stage(self, source: WeightsSource, parts: AsyncIterator[WeightsPart]) -> Staged:
         """Reads new weights from `source.folder`, or else from `parts`, while the old weights go on serving.
 
-        It raises RolltapError to refuse them. If this call or `apply` is cancelled, it must not return until its work
-        has stopped, because the next update may then begin.
+        It raises RolltapError to refuse them, naming the tensor. If it is cancelled, it must not return until its work
+        has stopped, because the next update may then begin. `source.version` is opaque: the backend only puts it on
+        chunks and rows, and compares it. The gRPC side runs `source.check`.
+        """
+
+    def weights(self) -> AsyncIterator[WeightsPart]:
+        """Yields the loaded weights for another worker's `stage`, up to and including `end`, while it goes on serving.
+
+        Each `data` has at most MAX_REPLY_BYTES. The gRPC side discards the parts if an update is applied meanwhile.
         """
 
 

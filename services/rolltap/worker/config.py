@@ -17,6 +17,7 @@ class WorkerConfig:
     """Each field is a flag of `rolltap worker`."""
 
     model: str
+    served_name: str | None = None
     host: str = "127.0.0.1"
     port: int = 7410
     lifecycle: Lifecycle = field(default_factory=lambda: Lifecycle(max_connection_age=0))
@@ -44,3 +45,8 @@ class WorkerConfig:
         self.access.check_host(self.host)
         if self.backend_options and self.backend == "torch":
             raise StartupError("--backend-option sets an argument of vLLM or SGLang: add --backend vllm or sglang")
+
+    @property
+    def name(self) -> str:
+        """The model's identity, in descriptions and in captured rows."""
+        return self.served_name or self.model

@@ -143,7 +143,7 @@ class _Service:
     async def _refuse(self, request, context):
         raise NotImplementedError("the soak makes no fleet calls")
 
-    pause_worker = resume_worker = flush_worker = update_worker = _refuse
+    pause_worker = resume_worker = flush_worker = update_worker = stage_update = read_weights = _refuse
 
 
 @asynccontextmanager

@@ -9,7 +9,7 @@ from rolltap.v1 import worker_pb2 as pb
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT
 from rolltap.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.support.services import eventually
-from tests.worker.calls import Call
+from tests.worker.calls import Call, SteppedUpdate
 from tests.worker.harness import (
     Sink,
     assert_rollout,
@@ -42,11 +42,14 @@ class Driver:
     def __init__(self, channel, model, sink):
         self.channel, self.model, self.sink = channel, model, sink
         self.stub, self.call = WorkerServiceStub(channel), Call(channel)
+        self._updates = []
 
     def reset(self):
         """Leaves the worker as it started, for the next test."""
         self.call.replies.cancel()
         self.call.requests.put(None)
+        for update in self._updates:
+            update.drop()
         self.pause(PAUSE_MODE_ABORT).result()
         if self.describe().weight_version != "0":
             self.update([{"source": {"version": "0", "folder": self.model}}])
@@ -69,6 +72,11 @@ class Driver:
 
     def update(self, parts):
         self.stub.UpdateWorker(update_requests(parts))
+
+    def stage(self, parts, **first):
+        """Starts a StageUpdate call, and sends it all the parts."""
+        self._updates.append(SteppedUpdate(self.stub, parts, **first))
+        return self._updates[-1]
 
     def submit(self, message):
         self.call.send(message)

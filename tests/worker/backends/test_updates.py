@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from rolltap._wire.chunks import weight_spans
-from rolltap.client import InvalidRequestError
-from rolltap.v1.fleet_pb2 import PAUSE_MODE_KEEP
+from rolltap._wire.tensors import to_tensor
+from rolltap.client import InvalidRequestError, RolltapError
+from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP
+from rolltap.v1.worker_pb2 import ReadWeightsRequest
 from tests.support import reference
 from tests.support.reference import assert_close, assert_logprobs, solo
 from tests.support.services import eventually
@@ -126,3 +128,69 @@ def test_one_update_at_a_time_and_a_cancelled_one_changes_nothing(worker, tiny_l
     requests.put(None)
     eventually(lambda: refusal() == "INVALID_FIELD")
     assert worker.describe().weight_version == "0"
+
+
+def checked(weights, expected):
+    """The parts that load the folder `weights`, with a check that the folder `expected` passes."""
+    tokens = prompt(24, seed=5)
+    logprobs = solo(expected, tokens[:1], tokens[1:]).logprobs()[np.arange(23), tokens[1:]]
+    check = {"token_ids": to_tensor(np.int32(tokens)), "logprobs": to_tensor(np.float32(logprobs)), "tolerance": 1e-3}
+    return [{"source": {"version": "new", "folder": weights, "check": check}}, {"end": True}]
+
+
+@pytest.mark.parametrize("ending", ["a failed check", "a passed check and no commit"])
+def test_rollouts_under_way_take_nothing_from_weights_that_are_not_committed(moe_worker, moe, ending):
+    message, results = moe_worker.stall(prompt(20), n=2, max_tokens=9)
+    pinned = submission(prompt(10), layers=[1], max_tokens=2)
+    pinned.weight_version = "0"
+    moe_worker.submit(pinned)
+    update = moe_worker.stage(checked(moe[1], moe[0] if ending == "a failed check" else moe[1]))
+    update.answer()
+    if ending == "a failed check":
+        with pytest.raises(RolltapError, match=r"off by .* tolerance is 0\.001") as caught:
+            update.step("CHECK")
+        assert caught.value.reason == "WEIGHT_CHECK_FAILED"
+    else:
+        update.step("CHECK")
+        moe_worker.sink.make_room()
+        moe_worker.assert_holds_submissions()
+        assert moe_worker.describe().weight_version == "0"
+    update.drop()
+    moe_worker.sink.make_room()
+    for result in (*moe_worker.check(message), *moe_worker.check(pinned)):
+        assert {chunk.weight_version for chunk in result.chunks} == {"0"}
+    assert_serves(moe_worker, moe[0], "0")
+    assert all(result.ended for result in results)
+
+
+@pytest.mark.parametrize("mode", [PAUSE_MODE_KEEP, PAUSE_MODE_ABORT])
+def test_a_check_runs_in_a_pause_and_leaves_the_worker_paused(moe_worker, moe, mode):
+    moe_worker.pause(mode).result()
+    moe_worker.update(checked(moe[1], moe[1]))
+    moe_worker.assert_holds_submissions()
+    moe_worker.resume()
+    assert_serves(moe_worker, moe[1], "new")
+
+
+def test_staged_weights_serve_only_after_the_commit(moe_worker, moe):
+    replaced = moe_worker.stage([*from_folder(moe[0]), {"end": True}])
+    replaced.answer()
+    update = moe_worker.stage(weight_parts(reference.load(moe[1]).state_dict()))
+    update.answer()
+    with pytest.raises(RolltapError, match="a later update has replaced"):
+        replaced.answer()
+    assert_serves(moe_worker, moe[0], "0")
+    update.step("COMMIT")
+    assert_serves(moe_worker, moe[1], "new")
+
+
+def test_the_weights_that_a_worker_gives_a_peer_are_the_loaded_ones(moe_worker, moe):
+    def read(version):
+        return [reply.part for reply in moe_worker.stub.ReadWeights(ReadWeightsRequest(weight_version=version))]
+
+    moe_worker.update(from_folder(moe[1]))
+    parts = read("new")
+    assert failure_of(lambda: read("0")).reason == "OTHER_WEIGHTS"
+    moe_worker.update([{"source": {"version": "0", "folder": moe[0]}}])
+    moe_worker.update([{"source": {"version": "copy"}}, *parts])
+    assert_serves(moe_worker, moe[1], "copy")

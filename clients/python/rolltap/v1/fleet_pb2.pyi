@@ -45,19 +45,23 @@ class ListWorkersRequest(_message.Message):
     def __init__(self, page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
 
 class ListWorkersResponse(_message.Message):
-    __slots__ = ("workers", "next_page_token", "weight_version", "paused")
+    __slots__ = ("workers", "next_page_token", "weight_version", "paused", "update_id", "update_order")
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ORDER_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     next_page_token: str
     weight_version: str
     paused: bool
-    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., weight_version: _Optional[str] = ..., paused: bool = ...) -> None: ...
+    update_id: str
+    update_order: int
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., update_id: _Optional[str] = ..., update_order: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("url", "engine", "state", "detail", "load", "capacity", "weight_version", "model")
+    __slots__ = ("url", "engine", "state", "detail", "load", "capacity", "weight_version", "model", "update_id", "update_order")
     URL_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +70,8 @@ class WorkerStatus(_message.Message):
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ORDER_FIELD_NUMBER: _ClassVar[int]
     url: str
     engine: str
     state: WorkerState
@@ -74,7 +80,9 @@ class WorkerStatus(_message.Message):
     capacity: int
     weight_version: str
     model: str
-    def __init__(self, url: _Optional[str] = ..., engine: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., detail: _Optional[str] = ..., load: _Optional[int] = ..., capacity: _Optional[int] = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    update_id: str
+    update_order: int
+    def __init__(self, url: _Optional[str] = ..., engine: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., detail: _Optional[str] = ..., load: _Optional[int] = ..., capacity: _Optional[int] = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ..., update_id: _Optional[str] = ..., update_order: _Optional[int] = ...) -> None: ...
 
 class AddWorkerRequest(_message.Message):
     __slots__ = ("url",)
@@ -147,10 +155,14 @@ class UpdateWeightsRequest(_message.Message):
     def __init__(self, part: _Optional[_Union[WeightsPart, _Mapping]] = ...) -> None: ...
 
 class UpdateWeightsResponse(_message.Message):
-    __slots__ = ("results",)
+    __slots__ = ("results", "update_id", "update_order")
     RESULTS_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ORDER_FIELD_NUMBER: _ClassVar[int]
     results: _containers.RepeatedCompositeFieldContainer[WorkerResult]
-    def __init__(self, results: _Optional[_Iterable[_Union[WorkerResult, _Mapping]]] = ...) -> None: ...
+    update_id: str
+    update_order: int
+    def __init__(self, results: _Optional[_Iterable[_Union[WorkerResult, _Mapping]]] = ..., update_id: _Optional[str] = ..., update_order: _Optional[int] = ...) -> None: ...
 
 class WorkerResult(_message.Message):
     __slots__ = ("url", "error")
@@ -173,12 +185,24 @@ class WeightsPart(_message.Message):
     def __init__(self, source: _Optional[_Union[WeightsSource, _Mapping]] = ..., tensor: _Optional[_Union[WeightsTensor, _Mapping]] = ..., data: _Optional[bytes] = ..., end: bool = ...) -> None: ...
 
 class WeightsSource(_message.Message):
-    __slots__ = ("version", "folder")
+    __slots__ = ("version", "folder", "check")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FOLDER_FIELD_NUMBER: _ClassVar[int]
+    CHECK_FIELD_NUMBER: _ClassVar[int]
     version: str
     folder: str
-    def __init__(self, version: _Optional[str] = ..., folder: _Optional[str] = ...) -> None: ...
+    check: WeightCheck
+    def __init__(self, version: _Optional[str] = ..., folder: _Optional[str] = ..., check: _Optional[_Union[WeightCheck, _Mapping]] = ...) -> None: ...
+
+class WeightCheck(_message.Message):
+    __slots__ = ("token_ids", "logprobs", "tolerance")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _tensor_pb2.Tensor
+    logprobs: _tensor_pb2.Tensor
+    tolerance: float
+    def __init__(self, token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., tolerance: _Optional[float] = ...) -> None: ...
 
 class WeightsTensor(_message.Message):
     __slots__ = ("name", "dtype", "shape")

@@ -1,4 +1,5 @@
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from rolltap.v1 import fleet_pb2 as _fleet_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -7,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredFleet(_message.Message):
-    __slots__ = ("added", "removed", "draining", "weight_version", "paused", "updating_until", "aborts", "unresumed", "model", "challenged")
+    __slots__ = ("added", "removed", "draining", "weight_version", "paused", "updating_until", "aborts", "unresumed", "model", "challenged", "update", "pending", "catching_up", "reset_id", "launch_versions")
     ADDED_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +19,11 @@ class StoredFleet(_message.Message):
     UNRESUMED_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CHALLENGED_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    PENDING_FIELD_NUMBER: _ClassVar[int]
+    CATCHING_UP_FIELD_NUMBER: _ClassVar[int]
+    RESET_ID_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     added: _containers.RepeatedScalarFieldContainer[str]
     removed: _containers.RepeatedScalarFieldContainer[str]
     draining: _containers.RepeatedScalarFieldContainer[str]
@@ -28,7 +34,20 @@ class StoredFleet(_message.Message):
     unresumed: _containers.RepeatedScalarFieldContainer[str]
     model: StoredModel
     challenged: bool
-    def __init__(self, added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., draining: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., updating_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[StoredAbort, _Mapping]]] = ..., unresumed: _Optional[_Iterable[str]] = ..., model: _Optional[_Union[StoredModel, _Mapping]] = ..., challenged: bool = ...) -> None: ...
+    update: StoredUpdate
+    pending: StoredUpdate
+    catching_up: bool
+    reset_id: str
+    launch_versions: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., draining: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., updating_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[StoredAbort, _Mapping]]] = ..., unresumed: _Optional[_Iterable[str]] = ..., model: _Optional[_Union[StoredModel, _Mapping]] = ..., challenged: bool = ..., update: _Optional[_Union[StoredUpdate, _Mapping]] = ..., pending: _Optional[_Union[StoredUpdate, _Mapping]] = ..., catching_up: bool = ..., reset_id: _Optional[str] = ..., launch_versions: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class StoredUpdate(_message.Message):
+    __slots__ = ("source", "folder_fingerprints")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
+    source: _fleet_pb2.WeightsSource
+    folder_fingerprints: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, source: _Optional[_Union[_fleet_pb2.WeightsSource, _Mapping]] = ..., folder_fingerprints: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class StoredModel(_message.Message):
     __slots__ = ("worker_name", "flag", "tokenizer_digest")

@@ -80,7 +80,7 @@ class ActivationBatch(_message.Message):
     def __init__(self, model: _Optional[str] = ..., shard_rank: _Optional[int] = ..., shard_count: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[HookTensor, _Mapping]]] = ..., padded: bool = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("request_id", "attempt", "request_time", "start", "end", "recomputed", "left_padding", "key_start", "key_padding", "weight_version", "origin")
+    __slots__ = ("request_id", "attempt", "request_time", "start", "end", "recomputed", "left_padding", "key_start", "key_padding", "weight_version", "origin", "update_id", "update_order")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +92,8 @@ class Segment(_message.Message):
     KEY_PADDING_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ORDER_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     attempt: int
     request_time: _timestamp_pb2.Timestamp
@@ -103,7 +105,9 @@ class Segment(_message.Message):
     key_padding: int
     weight_version: str
     origin: Origin
-    def __init__(self, request_id: _Optional[str] = ..., attempt: _Optional[int] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., recomputed: bool = ..., left_padding: _Optional[int] = ..., key_start: _Optional[int] = ..., key_padding: _Optional[int] = ..., weight_version: _Optional[str] = ..., origin: _Optional[_Union[Origin, _Mapping]] = ...) -> None: ...
+    update_id: str
+    update_order: int
+    def __init__(self, request_id: _Optional[str] = ..., attempt: _Optional[int] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., recomputed: bool = ..., left_padding: _Optional[int] = ..., key_start: _Optional[int] = ..., key_padding: _Optional[int] = ..., weight_version: _Optional[str] = ..., origin: _Optional[_Union[Origin, _Mapping]] = ..., update_id: _Optional[str] = ..., update_order: _Optional[int] = ...) -> None: ...
 
 class HookTensor(_message.Message):
     __slots__ = ("hook", "layer", "tensor", "shard_axis", "checksum", "attention")
@@ -170,14 +174,18 @@ class RequestRecord(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prompt_length: _Optional[int] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., sample_index: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., workers: _Optional[_Iterable[str]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., attempt_ends: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[_Union[PositionRange, _Mapping]]] = ..., parent_request_id: _Optional[str] = ..., model_settings: _Optional[str] = ..., other_inputs: _Optional[_Iterable[str]] = ..., end_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., scored: bool = ..., origin: _Optional[_Union[Origin, _Mapping]] = ...) -> None: ...
 
 class WeightSpan(_message.Message):
-    __slots__ = ("version", "start", "end")
+    __slots__ = ("version", "start", "end", "update_id", "update_order")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ORDER_FIELD_NUMBER: _ClassVar[int]
     version: str
     start: int
     end: int
-    def __init__(self, version: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+    update_id: str
+    update_order: int
+    def __init__(self, version: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., update_id: _Optional[str] = ..., update_order: _Optional[int] = ...) -> None: ...
 
 class Series(_message.Message):
     __slots__ = ("hook", "layers", "start", "end", "shared")

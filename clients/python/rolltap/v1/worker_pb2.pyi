@@ -5,11 +5,21 @@ from rolltap.v1 import generation_pb2 as _generation_pb2
 from rolltap.v1 import telemetry_pb2 as _telemetry_pb2
 from rolltap.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class UpdateStep(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    UPDATE_STEP_UNSPECIFIED: _ClassVar[UpdateStep]
+    UPDATE_STEP_CHECK: _ClassVar[UpdateStep]
+    UPDATE_STEP_COMMIT: _ClassVar[UpdateStep]
+UPDATE_STEP_UNSPECIFIED: UpdateStep
+UPDATE_STEP_CHECK: UpdateStep
+UPDATE_STEP_COMMIT: UpdateStep
 
 class PauseWorkerRequest(_message.Message):
     __slots__ = ("mode",)
@@ -47,41 +57,83 @@ class UpdateWorkerResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class StageUpdateRequest(_message.Message):
+    __slots__ = ("part", "catch_up", "step")
+    PART_FIELD_NUMBER: _ClassVar[int]
+    CATCH_UP_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    part: _fleet_pb2.WeightsPart
+    catch_up: CatchUp
+    step: UpdateStep
+    def __init__(self, part: _Optional[_Union[_fleet_pb2.WeightsPart, _Mapping]] = ..., catch_up: _Optional[_Union[CatchUp, _Mapping]] = ..., step: _Optional[_Union[UpdateStep, str]] = ...) -> None: ...
+
+class CatchUp(_message.Message):
+    __slots__ = ("replaces", "folder_fingerprints")
+    REPLACES_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
+    replaces: str
+    folder_fingerprints: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, replaces: _Optional[str] = ..., folder_fingerprints: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class StageUpdateResponse(_message.Message):
+    __slots__ = ("error", "folder_fingerprint")
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    error: _errors_pb2.Error
+    folder_fingerprint: bytes
+    def __init__(self, error: _Optional[_Union[_errors_pb2.Error, _Mapping]] = ..., folder_fingerprint: _Optional[bytes] = ...) -> None: ...
+
+class ReadWeightsRequest(_message.Message):
+    __slots__ = ("weight_version",)
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    weight_version: str
+    def __init__(self, weight_version: _Optional[str] = ...) -> None: ...
+
+class ReadWeightsResponse(_message.Message):
+    __slots__ = ("part",)
+    PART_FIELD_NUMBER: _ClassVar[int]
+    part: _fleet_pb2.WeightsPart
+    def __init__(self, part: _Optional[_Union[_fleet_pb2.WeightsPart, _Mapping]] = ...) -> None: ...
+
 class DescribeRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("model", "capabilities", "weight_version", "paused", "unstored_seconds", "stopping")
+    __slots__ = ("model", "capabilities", "weight_version", "paused", "unstored_seconds", "stopping", "updating")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     UNSTORED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
+    UPDATING_FIELD_NUMBER: _ClassVar[int]
     model: ModelInfo
     capabilities: Capabilities
     weight_version: str
     paused: bool
     unstored_seconds: float
     stopping: bool
-    def __init__(self, model: _Optional[_Union[ModelInfo, _Mapping]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., unstored_seconds: _Optional[float] = ..., stopping: bool = ...) -> None: ...
+    updating: bool
+    def __init__(self, model: _Optional[_Union[ModelInfo, _Mapping]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., unstored_seconds: _Optional[float] = ..., stopping: bool = ..., updating: bool = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "vocab_size", "context_length", "layer_count", "eos_token_ids", "settings")
+    __slots__ = ("name", "vocab_size", "context_length", "layer_count", "eos_token_ids", "settings", "path")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     LAYER_COUNT_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
     name: str
     vocab_size: int
     context_length: int
     layer_count: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     settings: str
-    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., layer_count: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., settings: _Optional[str] = ...) -> None: ...
+    path: str
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., layer_count: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., settings: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
 
 class Capabilities(_message.Message):
     __slots__ = ("max_running", "max_top_logprobs", "hooks", "sampling_mask", "experts_per_token", "indexer_topk", "score", "engine_options", "fields")

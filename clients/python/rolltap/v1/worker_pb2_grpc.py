@@ -45,6 +45,16 @@ class WorkerServiceStub(object):
                 request_serializer=rolltap_dot_v1_dot_worker__pb2.UpdateWorkerRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_worker__pb2.UpdateWorkerResponse.FromString,
                 )
+        self.StageUpdate = channel.stream_stream(
+                '/rolltap.v1.WorkerService/StageUpdate',
+                request_serializer=rolltap_dot_v1_dot_worker__pb2.StageUpdateRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_worker__pb2.StageUpdateResponse.FromString,
+                )
+        self.ReadWeights = channel.unary_stream(
+                '/rolltap.v1.WorkerService/ReadWeights',
+                request_serializer=rolltap_dot_v1_dot_worker__pb2.ReadWeightsRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_worker__pb2.ReadWeightsResponse.FromString,
+                )
 
 
 class WorkerServiceServicer(object):
@@ -98,6 +108,22 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StageUpdate(self, request_iterator, context):
+        """UpdateWorker in steps, so that a router changes no worker until all have the weights. The worker answers the last
+        part and then each step. It drops the update if the call ends before the commit, or is silent for 20 seconds.
+        The call replaces any update under way, unless it is a catch-up.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadWeights(self, request, context):
+        """Streams the loaded weights, so that a router can bring another worker up to date.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -130,6 +156,16 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.UpdateWorker,
                     request_deserializer=rolltap_dot_v1_dot_worker__pb2.UpdateWorkerRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_worker__pb2.UpdateWorkerResponse.SerializeToString,
+            ),
+            'StageUpdate': grpc.stream_stream_rpc_method_handler(
+                    servicer.StageUpdate,
+                    request_deserializer=rolltap_dot_v1_dot_worker__pb2.StageUpdateRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_worker__pb2.StageUpdateResponse.SerializeToString,
+            ),
+            'ReadWeights': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadWeights,
+                    request_deserializer=rolltap_dot_v1_dot_worker__pb2.ReadWeightsRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_worker__pb2.ReadWeightsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -241,5 +277,39 @@ class WorkerService(object):
         return grpc.experimental.stream_unary(request_iterator, target, '/rolltap.v1.WorkerService/UpdateWorker',
             rolltap_dot_v1_dot_worker__pb2.UpdateWorkerRequest.SerializeToString,
             rolltap_dot_v1_dot_worker__pb2.UpdateWorkerResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def StageUpdate(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/rolltap.v1.WorkerService/StageUpdate',
+            rolltap_dot_v1_dot_worker__pb2.StageUpdateRequest.SerializeToString,
+            rolltap_dot_v1_dot_worker__pb2.StageUpdateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReadWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/rolltap.v1.WorkerService/ReadWeights',
+            rolltap_dot_v1_dot_worker__pb2.ReadWeightsRequest.SerializeToString,
+            rolltap_dot_v1_dot_worker__pb2.ReadWeightsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -17,6 +17,9 @@ from rolltap.worker.config import DTYPES, WorkerConfig
 
 def worker(
     model: Annotated[str, typer.Option(help="A Hugging Face name or a folder, with safetensors weights.")],
+    served_name: Annotated[
+        str | None, typer.Option(help="The model's identity, which a fleet's workers must share. By default, --model.")
+    ] = None,
     host: Host = WorkerConfig.host,
     port: Port = WorkerConfig.port,
     backend: BackendName = "torch",
@@ -70,6 +73,7 @@ def worker(
     """Serve a Hugging Face causal model."""
     config = WorkerConfig(
         model=model,
+        served_name=served_name,
         host=host,
         access=access,
         trust_remote_code=trust_remote_code,

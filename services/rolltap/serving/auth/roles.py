@@ -26,7 +26,9 @@ _DECLARED = {
         "rolltap.v1.FleetService": (
             "ListWorkers AddWorker DrainWorker RemoveWorker Pause Resume FlushCache UpdateWeights"
         ),
-        "rolltap.v1.WorkerService": "Describe Serve PauseWorker ResumeWorker FlushWorker UpdateWorker",
+        "rolltap.v1.WorkerService": (
+            "Describe Serve PauseWorker ResumeWorker FlushWorker UpdateWorker StageUpdate ReadWeights"
+        ),
         "rolltap.v1.TelemetryService": "Query Delete",
     },
 }

@@ -44,6 +44,19 @@ def check_config(folder: str, served: Any, launched: Settings | None = None) -> 
         raise _refusal(f"its config differs from the served model's: {'; '.join(named[:_MAX_NAMED_SETTINGS])}")
 
 
+def fingerprint(folder: str) -> bytes:
+    """A digest of the names, sizes and times of a folder's weight files, or b"" if it has none that can be read.
+
+    Trainers often save each step to one path, so a folder is loaded again only while its fingerprint is the same.
+    """
+    try:
+        files = {file.name: file.stat() for file in sorted(Path(folder).glob("*.safetensors*"))}
+    except (OSError, ValueError):
+        return b""
+    facts = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files.items()]
+    return hashlib.sha256(json.dumps(facts).encode()).digest()[:16] if facts else b""
+
+
 class TokenizerCheck:
     def __init__(self, served: Any, eos_token_ids: Collection[int]) -> None:
         """`served` is the served model's tokenizer, and `eos_token_ids` are the end tokens of its configs."""

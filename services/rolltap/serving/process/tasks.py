@@ -2,10 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 
 class Tasks:
@@ -52,3 +55,16 @@ class Tasks:
         except Exception as failure:
             log.exception("a background task failed")
             self._on_failure(failure)
+
+
+async def run_to_end(work: Awaitable[_T]) -> _T:
+    """Awaits work that must not stop halfway, such as a thread's. A cancelled caller still waits for it to end."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        ended = asyncio.gather(task, return_exceptions=True)
+        while not ended.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.shield(ended)
+        raise

@@ -18,7 +18,7 @@ from rolltap.worker.config import WorkerConfig
 from rolltap.worker.rpc.monitor import WorkerMonitor
 from rolltap.worker.rpc.stream import ServeStream
 from rolltap.worker.rpc.submissions import check_submission
-from rolltap.worker.rpc.updates import open_update
+from rolltap.worker.rpc.updates import Updates
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class WorkerService:
         self._description = backend.describe()  # for the model and the capabilities, which never change
         self._monitor = monitor
         self._budget = budget
-        self._updating = asyncio.Lock()
+        self._updates = Updates(backend)
         self._streams: set[ServeStream] = set()
         self._stopping = False
         self._farewell: RolltapError | None = None
@@ -38,6 +38,7 @@ class WorkerService:
     async def describe(self, request: DescribeRequest, context: Context) -> DescribeResponse:
         description = self._backend.describe()
         description.stopping = self._stopping
+        description.weight_version, description.updating = self._updates.version, self._updates.under_way
         return description
 
     async def pause_worker(
@@ -61,12 +62,18 @@ class WorkerService:
     async def update_worker(
         self, requests: AsyncIterator[worker_pb2.UpdateWorkerRequest], context: Context
     ) -> worker_pb2.UpdateWorkerResponse:
-        if self._updating.locked():
-            raise error("UPDATE_UNDER_WAY", "the worker is taking another update; send this one when that has ended")
-        async with self._updating:
-            staged = await self._backend.stage(*await open_update(requests))
-            await staged.apply()
+        await self._updates.update(requests)
         return worker_pb2.UpdateWorkerResponse()
+
+    def stage_update(
+        self, requests: AsyncIterator[worker_pb2.StageUpdateRequest], context: Context
+    ) -> AsyncIterator[worker_pb2.StageUpdateResponse]:
+        return self._updates.update_in_steps(requests)
+
+    def read_weights(
+        self, request: worker_pb2.ReadWeightsRequest, context: Context
+    ) -> AsyncIterator[worker_pb2.ReadWeightsResponse]:
+        return self._updates.read_weights(request.weight_version)
 
     async def serve(self, requests: AsyncIterator[ServeRequest], context: Context) -> AsyncIterator[bytes]:
         if self._farewell:
@@ -83,6 +90,7 @@ class WorkerService:
             stream.close()
 
     def deliver(self, reports: Mapping[Hashable, Report]) -> None:
+        self._updates.deliver(reports)
         for stream in self._streams:
             if report := reports.get(stream):
                 try:
@@ -94,6 +102,7 @@ class WorkerService:
     def lose_backend(self) -> None:
         """Ends every stream, and refuses new ones, so that routers move their rollouts to other workers."""
         self._farewell = error("WORKER_LOST", "the worker's engine has stopped; see its log")
+        self._updates.lose_backend(self._farewell)
         for stream in self._streams:
             stream.end_with(self._farewell)
 

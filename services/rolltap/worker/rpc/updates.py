@@ -1,29 +1,156 @@
-"""Checks the parts of an UpdateWorker call that mean the same to every backend."""
+"""The worker's RPCs for weights, for any backend. One update runs at a time."""
 
-from collections.abc import AsyncIterator
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
+from functools import partial
 
-from rolltap._wire.errors import invalid
+from rolltap._wire import errors
+from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap.serving.rpc.unknown_fields import check_known
-from rolltap.v1.fleet_pb2 import WeightsPart, WeightsSource
-from rolltap.v1.worker_pb2 import UpdateWorkerRequest
+from rolltap.v1 import worker_pb2 as pb
+from rolltap.v1.fleet_pb2 import WeightsPart
+from rolltap.worker.backend import Backend, Report
+from rolltap.worker.rpc.transaction import Transaction
 
-_MAX_VERSION_BYTES = 128
+log = logging.getLogger(__name__)
 
-
-async def open_update(requests: AsyncIterator[UpdateWorkerRequest]) -> tuple[WeightsSource, AsyncIterator[WeightsPart]]:
-    """Returns the update's source, and the parts that follow it."""
-    parts = _parts(requests)
-    first = await anext(parts, None)
-    if first is None or not first.HasField("source"):
-        raise invalid("part.source", "must come first")
-    if not 1 <= len(first.source.version.encode()) <= _MAX_VERSION_BYTES:
-        raise invalid("part.source.version", f"must be 1 to {_MAX_VERSION_BYTES} bytes")
-    if first.source.folder and (part := await anext(parts, None)) is not None and not part.end:
-        raise invalid("part", "no tensors may follow a folder")
-    return first.source, parts
+# A router that sends nothing for this long has frozen or gone. Its update is dropped, since it may be holding rollouts.
+SILENCE_SECONDS = 20.0
 
 
-async def _parts(requests: AsyncIterator[UpdateWorkerRequest]) -> AsyncIterator[WeightsPart]:
-    async for request in requests:
+class Updates:
+    def __init__(self, backend: Backend) -> None:
+        self.version = backend.describe().weight_version  # of the committed weights; the backend's differs in a check
+        self._backend = backend
+        self._switches = 0  # how often the backend's weights have begun to change
+        self._transaction: Transaction | None = None
+        self._tasks: set[asyncio.Task[None]] = set()  # the update under way, and any that is replacing it
+        self._turn = asyncio.Lock()
+
+    @property
+    def under_way(self) -> bool:
+        return any(not task.done() for task in self._tasks)
+
+    def deliver(self, reports: Mapping[Hashable, Report]) -> None:
+        if self._transaction and (checker := self._transaction.checker) and (report := reports.get(checker)):
+            checker.report(report)
+
+    def lose_backend(self, failure: RolltapError) -> None:
+        if self._transaction and self._transaction.checker:
+            self._transaction.checker.fail(failure)
+
+    async def update(self, requests: AsyncIterator[pb.UpdateWorkerRequest]) -> None:
+        async def parts() -> AsyncIterator[WeightsPart]:
+            async for request in requests:
+                check_known(request)
+                yield request.part
+
+        async def work(transaction: Transaction) -> None:
+            await transaction.stage(parts())
+            await transaction.commit()
+
+        await self._run(work, replacing=False)
+
+    async def update_in_steps(
+        self, requests: AsyncIterator[pb.StageUpdateRequest]
+    ) -> AsyncIterator[pb.StageUpdateResponse]:
+        first = await _next(requests)
+        answers: asyncio.Queue[pb.StageUpdateResponse | None] = asyncio.Queue()
+        work = partial(self._take_steps, first, requests, answers.put_nowait)
+        running = asyncio.create_task(self._run(work, replacing=not first.HasField("catch_up")))
+        running.add_done_callback(lambda _: answers.put_nowait(None))
+        try:
+            while (answer := await answers.get()) is not None:
+                yield answer
+        finally:
+            running.cancel()
+        try:
+            running.result()
+        except RolltapError as failure:
+            log.warning("dropped a weight update: %s", failure)
+            yield pb.StageUpdateResponse(error=errors.to_message(failure))
+            async for _ in requests:  # the call stays open until the router has stopped writing
+                pass
+        else:
+            yield pb.StageUpdateResponse()
+
+    async def read_weights(self, version: str) -> AsyncIterator[pb.ReadWeightsResponse]:
+        switches = self._switches
+        if version != self.version or (self._transaction and self._transaction.switched):
+            raise error("OTHER_WEIGHTS", f"the worker does not have the weights {version!r} loaded")
+        async for part in self._backend.weights():
+            if self._switches != switches:
+                raise error("OTHER_WEIGHTS", "the worker's weights changed while they were being read")
+            yield pb.ReadWeightsResponse(part=part)
+
+    async def _take_steps(
+        self,
+        first: pb.StageUpdateRequest,
+        requests: AsyncIterator[pb.StageUpdateRequest],
+        answer: Callable[[pb.StageUpdateResponse], None],
+        transaction: Transaction,
+    ) -> None:
+        async def parts() -> AsyncIterator[WeightsPart]:
+            yield first.part
+            while True:
+                yield (await _next(requests)).part
+
+        catch_up = first.catch_up if first.HasField("catch_up") else None
+        if catch_up and catch_up.replaces != self.version:
+            raise error("OTHER_WEIGHTS", f"the worker has the weights {self.version!r}, not {catch_up.replaces!r}")
+        await transaction.stage(parts(), catch_up.folder_fingerprints if catch_up else None)
+        answer(pb.StageUpdateResponse(folder_fingerprint=transaction.folder_fingerprint))
+        while (step := (await _next(requests)).step) == pb.UPDATE_STEP_CHECK:
+            await transaction.check()
+            answer(pb.StageUpdateResponse())
+        if step != pb.UPDATE_STEP_COMMIT:
+            raise invalid("step", "only a step may follow the end of the weights")
+        await transaction.commit()
+
+    async def _run(self, work: Callable[[Transaction], Awaitable[None]], *, replacing: bool) -> None:
+        """Runs an update in its own task, so that a later update can cancel it and this call can say so."""
+        if self.under_way and not replacing:
+            raise error("UPDATE_UNDER_WAY", "the worker is taking another update; send this one when that has ended")
+        for other in self._tasks:
+            other.cancel()
+        task = asyncio.create_task(self._transact(work))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.remove)
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+        if task.cancelled():
+            raise error("UPDATE_UNDER_WAY", "a later update has replaced this one on the worker")
+        task.result()
+
+    async def _transact(self, work: Callable[[Transaction], Awaitable[None]]) -> None:
+        async with self._turn:
+            transaction = self._transaction = Transaction(self._backend, self._note_switch, self._note_commit)
+            try:
+                await work(transaction)
+            finally:
+                await transaction.close()
+
+    def _note_switch(self) -> None:
+        self._switches += 1
+
+    def _note_commit(self, version: str) -> None:
+        self.version = version
+        log.info("now serving the weights %r", version)
+
+
+async def _next(requests: AsyncIterator[pb.StageUpdateRequest]) -> pb.StageUpdateRequest:
+    """Returns the next request that is not just a sign of life."""
+    while True:
+        try:
+            async with asyncio.timeout(SILENCE_SECONDS):
+                request = await anext(requests, None)
+        except TimeoutError:
+            raise error("DEADLINE_EXCEEDED", f"the router sent nothing for {SILENCE_SECONDS:g} seconds") from None
+        if request is None:
+            raise invalid("step", "the call ended before its commit")
         check_known(request)
-        yield request.part
+        if request.ListFields():
+            return request

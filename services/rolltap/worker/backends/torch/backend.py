@@ -1,15 +1,15 @@
 """The torch backend's side of the `Backend` interface. It passes each call from the event loop to the decode thread."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import partial
 
 from rolltap._wire.errors import error
 from rolltap._wire.sender import Sender
 from rolltap.serving.model.checkpoints import TokenizerCheck
+from rolltap.serving.process.tasks import run_to_end
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse, Submission
 from rolltap.worker.backend import Backend, Deliver, Staged, Statistics, TokenCounts
@@ -19,8 +19,8 @@ from rolltap.worker.backends.torch.decode_thread import DecodeThread
 from rolltap.worker.backends.torch.requests import decode_request
 from rolltap.worker.backends.torch.sequences import DecodeRollout, DecodeSequence
 from rolltap.worker.backends.torch.weights.folder import stage_folder
-from rolltap.worker.backends.torch.weights.staging import StagedWeights, run_to_end
-from rolltap.worker.backends.torch.weights.stream import stage_stream
+from rolltap.worker.backends.torch.weights.staging import StagedWeights
+from rolltap.worker.backends.torch.weights.stream import stage_stream, stream_weights
 from rolltap.worker.config import WorkerConfig
 
 
@@ -116,10 +116,13 @@ class TorchBackend:
             weights = await run_to_end(asyncio.to_thread(stage_folder, model, source.folder, self._tokenizer_check))
         else:
             weights = await stage_stream(model, parts)
-        return _StagedUpdate(self, source.version, weights)
+        return _StagedUpdate(self._decode_loop, self._on_thread, source.version, weights)
 
-    async def update(self, version: str, weights: StagedWeights) -> None:
-        await run_to_end(self._wait_for(self._thread.update(version, weights)))
+    def weights(self) -> AsyncIterator[WeightsPart]:
+        return stream_weights(self._decode_loop.model)
+
+    async def _on_thread(self, action: Callable[[], None]) -> None:
+        await self._wait_for(self._thread.call(action))
 
     async def _wait_for(self, call: Future[None]) -> None:
         """Waits for the decode thread to answer a call, or raises if the thread ends first."""
@@ -133,14 +136,28 @@ class TorchBackend:
         answer.result()
 
 
-@dataclass(frozen=True)
 class _StagedUpdate:
-    backend: TorchBackend
-    version: str
-    weights: StagedWeights
+    def __init__(
+        self,
+        decode_loop: DecodeLoop,
+        on_thread: Callable[[Callable[[], None]], Awaitable[None]],
+        version: str,
+        weights: StagedWeights,
+    ) -> None:
+        self._decode_loop = decode_loop
+        self._on_thread = on_thread
+        self._version, self._old_version = version, decode_loop.describe().weight_version
+        self._weights = weights
 
-    async def apply(self) -> None:
-        await self.backend.update(self.version, self.weights)
+    async def apply(self, checker: Hashable | None) -> None:
+        await self._on_thread(partial(self._decode_loop.update, self._version, self._weights, checker))
+
+    async def revert(self) -> None:
+        await self._on_thread(partial(self._decode_loop.update, self._old_version, self._weights))
+
+    async def close(self) -> None:
+        await self._on_thread(self._decode_loop.end_check)
+        del self._weights
 
 
 def _statistics(decode_loop: DecodeLoop) -> Statistics:

@@ -48,11 +48,12 @@ def build_decode_loop(config: WorkerConfig, sender: Sender | None) -> DecodeLoop
     text = model.config.get_text_config()
     capture = None
     if sites and sender:
-        capture = TorchCapture(sites, CaptureRecorder(config.model, sender, capture_bytes(config)))
+        capture = TorchCapture(sites, CaptureRecorder(config.name, sender, capture_bytes(config)))
 
     description = DescribeResponse(
         model=ModelInfo(
-            name=config.model,
+            name=config.name,
+            path=config.model,
             vocab_size=text.vocab_size,
             context_length=runner.context_length,
             layer_count=text.num_hidden_layers,

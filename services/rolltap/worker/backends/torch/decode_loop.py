@@ -53,6 +53,7 @@ class DecodeLoop:
         self._next_deadline = math.inf  # no live request has an earlier deadline
         self._paused_at = math.inf  # requests with this arrival number or a later one wait for a resume
         self._frozen = False  # whether earlier requests wait too, as in the mode KEEP
+        self._checker: Hashable | None = None  # while new weights are checked, the one owner whose requests advance
         if capture:
             capture.recorder.set_weight_version(description.weight_version)
 
@@ -108,19 +109,26 @@ class DecodeLoop:
     def resume(self) -> None:
         self._paused_at, self._frozen = math.inf, False
 
-    def update(self, version: str, weights: StagedWeights) -> None:
+    def update(self, version: str, weights: StagedWeights, checker: Hashable | None = None) -> None:
+        """With a `checker`, `weights` holds the old values afterwards, so a second call goes back to them."""
+        self._checker = checker
         self._chunks.flush()  # unsent tokens must carry the version that sampled them
         self.scheduler.flush_cache()
         try:
-            weights.swap_in()
+            weights.swap_in(keep_old=checker is not None)
         except Exception:
-            # Copying in place allocates nothing, so the device has failed. The model may now hold some old weights and
-            # some new.
+            # Copying in place allocates no device memory, so the device has failed. The model may now hold some old
+            # weights and some new.
             self.broken = True
             raise
         self._chunks.weight_version = version
         if self._capture:
             self._capture.recorder.set_weight_version(version)
+        if checker is None:
+            self.end_check()
+
+    def end_check(self) -> None:
+        self._checker = None
         for request in self._live_requests():
             self._check_weights(request)
 
@@ -132,7 +140,9 @@ class DecodeLoop:
         spans: list[TokenSpan] = []
         try:
             self._expire()
-            if not self._frozen:
+            if self._checker is not None:
+                spans = self.scheduler.plan(False, arrived_before=math.inf, owner=self._checker)
+            elif not self._frozen:
                 hold_capture = self._capture is not None and self._capture.recorder.full
                 spans = self.scheduler.plan(hold_capture, arrived_before=self._paused_at)
             if spans:
@@ -232,7 +242,8 @@ class DecodeLoop:
                 self._detach(rollout, keep_cached)
 
     def _check_weights(self, request: DecodeRequest) -> None:
-        if request.weight_version not in (None, version := self._chunks.weight_version):
+        version = self._chunks.weight_version
+        if self._checker is None and request.weight_version not in (None, version):
             problem = f"the worker has the weights {version!r}, not {request.weight_version!r}"
             self._fail(request.rollouts, error("OTHER_WEIGHTS", problem), keep_cached=True)
 
@@ -249,7 +260,7 @@ class DecodeLoop:
     def _under_way(self) -> list[DecodeSequence]:
         """The sequences of requests that arrived before the pause."""
         waiting = itertools.takewhile(lambda sequence: sequence.rank[0] < self._paused_at, self.scheduler.waiting)
-        return [*self.scheduler.running, *waiting]
+        return [each for each in (*self.scheduler.running, *waiting) if each.request.owner is not self._checker]
 
     def _live_requests(self) -> set[DecodeRequest]:
         return {sequence.request for sequence in (*self.scheduler.running, *self.scheduler.waiting)}

@@ -9,7 +9,6 @@ from rolltap.v1.fleet_pb2 import PauseMode
 from rolltap.worker.backend import Report
 from rolltap.worker.backends.torch.decode_loop import DecodeLoop
 from rolltap.worker.backends.torch.sequences import DecodeRequest, DecodeRollout
-from rolltap.worker.backends.torch.weights.staging import StagedWeights
 
 # While there is work but none of it can advance, the thread checks deadlines and the telemetry sender this often.
 _POLL_SECONDS = 0.02
@@ -60,13 +59,10 @@ class DecodeThread:
             self._decode_loop.resume()
             self._answer_pauses()
 
-        return self._call(resume)
+        return self.call(resume)
 
     def flush_cache(self) -> Future[None]:
-        return self._call(self._decode_loop.scheduler.flush_cache)
-
-    def update(self, version: str, weights: StagedWeights) -> Future[None]:
-        return self._call(lambda: self._decode_loop.update(version, weights))
+        return self.call(self._decode_loop.scheduler.flush_cache)
 
     def stop(self) -> None:
         self._inbox.put(self._stop)
@@ -84,7 +80,7 @@ class DecodeThread:
             if self._pauses and self._decode_loop.still:
                 self._answer_pauses()
 
-    def _call(self, action: Callable[[], None]) -> Future[None]:
+    def call(self, action: Callable[[], None]) -> Future[None]:
         """Runs `action` on the decode thread. It runs even if the caller cancels the future."""
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()

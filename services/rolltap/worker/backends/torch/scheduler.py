@@ -47,11 +47,12 @@ class Scheduler:
             self._preempt(sequence)
         self.memory.clear()
 
-    def plan(self, hold_capture: bool, arrived_before: float) -> list[TokenSpan]:
+    def plan(self, hold_capture: bool, arrived_before: float, owner: Hashable | None = None) -> list[TokenSpan]:
         """Returns the spans of the next step.
 
         With `hold_capture`, sequences that capture do not advance, and are preempted if another sequence needs their
-        place. Requests whose arrival number is `arrived_before` or later are not admitted.
+        place. Requests whose arrival number is `arrived_before` or later are not admitted. With an `owner`, no other
+        owner's requests are admitted.
         """
         self._hold_capture = hold_capture
         self._scored_room, self._capture_room = _SCORED_ROWS, self._max_capture_bytes
@@ -63,7 +64,7 @@ class Scheduler:
             if room and not self._held(sequence):
                 spans.append(self._next_span(sequence, room))
                 room -= len(spans[-1])
-        return spans if crowded else spans + self._admit(room, arrived_before)
+        return spans if crowded else spans + self._admit(room, arrived_before, owner)
 
     def _grow(self) -> bool:
         """Finds pages for the tokens that the last step sampled. Returns whether that preempted a sequence."""
@@ -74,7 +75,7 @@ class Scheduler:
                 crowded = True
         return crowded
 
-    def _admit(self, room: int, arrived_before: float) -> list[TokenSpan]:
+    def _admit(self, room: int, arrived_before: float, owner: Hashable | None) -> list[TokenSpan]:
         spans = []
         index = 0
         # A prompt takes a seat for each of its rollouts. Otherwise it would be prefilled long before they could run.
@@ -82,7 +83,8 @@ class Scheduler:
         prefilling = {sequence.request for sequence in self.running if _prefilling(sequence)}
         while room and index < len(self.waiting) and self.waiting[index].rank[0] < arrived_before:
             sequence = self.waiting[index]
-            if self._held(sequence) or sequence.request in prefilling or sequence.request.owner in self.held_owners:
+            barred = sequence.request.owner in self.held_owners or owner not in (None, sequence.request.owner)
+            if self._held(sequence) or sequence.request in prefilling or barred:
                 index += 1
             # A spare page for each running sequence keeps a newcomer from being preempted at once.
             elif seats < self._max_running and self.memory.admit(sequence, spare=len(self.running)):

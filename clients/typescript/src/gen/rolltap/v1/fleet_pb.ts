@@ -6,7 +6,7 @@ import type { GenEnum, GenFile, GenMessage, GenService } from "@bufbuild/protobu
 import { enumDesc, fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
 import type { Error } from "./errors_pb.js";
 import { file_rolltap_v1_errors } from "./errors_pb.js";
-import type { DataType } from "./tensor_pb.js";
+import type { DataType, Tensor } from "./tensor_pb.js";
 import { file_rolltap_v1_tensor } from "./tensor_pb.js";
 import type { Message } from "@bufbuild/protobuf";
 
@@ -14,7 +14,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file rolltap/v1/fleet.proto.
  */
 export const file_rolltap_v1_fleet: GenFile = /*@__PURE__*/
-  fileDesc("ChZyb2xsdGFwL3YxL2ZsZWV0LnByb3RvEgpyb2xsdGFwLnYxIjsKEkxpc3RXb3JrZXJzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKA0SEgoKcGFnZV90b2tlbhgCIAEoCSKBAQoTTGlzdFdvcmtlcnNSZXNwb25zZRIpCgd3b3JrZXJzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJTdGF0dXMSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEhYKDndlaWdodF92ZXJzaW9uGAMgASgJEg4KBnBhdXNlZBgEIAEoCCKqAQoMV29ya2VyU3RhdHVzEgsKA3VybBgBIAEoCRIOCgZlbmdpbmUYAiABKAkSJgoFc3RhdGUYAyABKA4yFy5yb2xsdGFwLnYxLldvcmtlclN0YXRlEg4KBmRldGFpbBgEIAEoCRIMCgRsb2FkGAUgASgNEhAKCGNhcGFjaXR5GAYgASgNEhYKDndlaWdodF92ZXJzaW9uGAcgASgJEg0KBW1vZGVsGAggASgJIh8KEEFkZFdvcmtlclJlcXVlc3QSCwoDdXJsGAEgASgJIj0KEUFkZFdvcmtlclJlc3BvbnNlEigKBndvcmtlchgBIAEoCzIYLnJvbGx0YXAudjEuV29ya2VyU3RhdHVzIiEKEkRyYWluV29ya2VyUmVxdWVzdBILCgN1cmwYASABKAkiFQoTRHJhaW5Xb3JrZXJSZXNwb25zZSIiChNSZW1vdmVXb3JrZXJSZXF1ZXN0EgsKA3VybBgBIAEoCSIWChRSZW1vdmVXb3JrZXJSZXNwb25zZSIzCgxQYXVzZVJlcXVlc3QSIwoEbW9kZRgBIAEoDjIVLnJvbGx0YXAudjEuUGF1c2VNb2RlIjoKDVBhdXNlUmVzcG9uc2USKQoHcmVzdWx0cxgBIAMoCzIYLnJvbGx0YXAudjEuV29ya2VyUmVzdWx0Ig8KDVJlc3VtZVJlcXVlc3QiOwoOUmVzdW1lUmVzcG9uc2USKQoHcmVzdWx0cxgBIAMoCzIYLnJvbGx0YXAudjEuV29ya2VyUmVzdWx0IhMKEUZsdXNoQ2FjaGVSZXF1ZXN0Ij8KEkZsdXNoQ2FjaGVSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiPQoUVXBkYXRlV2VpZ2h0c1JlcXVlc3QSJQoEcGFydBgBIAEoCzIXLnJvbGx0YXAudjEuV2VpZ2h0c1BhcnQiQgoVVXBkYXRlV2VpZ2h0c1Jlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCI9CgxXb3JrZXJSZXN1bHQSCwoDdXJsGAEgASgJEiAKBWVycm9yGAIgASgLMhEucm9sbHRhcC52MS5FcnJvciKOAQoLV2VpZ2h0c1BhcnQSKwoGc291cmNlGAEgASgLMhkucm9sbHRhcC52MS5XZWlnaHRzU291cmNlSAASKwoGdGVuc29yGAIgASgLMhkucm9sbHRhcC52MS5XZWlnaHRzVGVuc29ySAASDgoEZGF0YRgDIAEoDEgAEg0KA2VuZBgEIAEoCEgAQgYKBGtpbmQiMAoNV2VpZ2h0c1NvdXJjZRIPCgd2ZXJzaW9uGAEgASgJEg4KBmZvbGRlchgCIAEoCSJRCg1XZWlnaHRzVGVuc29yEgwKBG5hbWUYASABKAkSIwoFZHR5cGUYAiABKA4yFC5yb2xsdGFwLnYxLkRhdGFUeXBlEg0KBXNoYXBlGAMgAygDKsMBCgtXb3JrZXJTdGF0ZRIcChhXT1JLRVJfU1RBVEVfVU5TUEVDSUZJRUQQABIYChRXT1JLRVJfU1RBVEVfU0VSVklORxABEhcKE1dPUktFUl9TVEFURV9QQVVTRUQQAhIZChVXT1JLRVJfU1RBVEVfVVBEQVRJTkcQAxIZChVXT1JLRVJfU1RBVEVfRFJBSU5JTkcQBBIWChJXT1JLRVJfU1RBVEVfU1RBTEUQBRIVChFXT1JLRVJfU1RBVEVfRE9XThAGKmcKCVBhdXNlTW9kZRIaChZQQVVTRV9NT0RFX1VOU1BFQ0lGSUVEEAASEwoPUEFVU0VfTU9ERV9XQUlUEAESEwoPUEFVU0VfTU9ERV9LRUVQEAISFAoQUEFVU0VfTU9ERV9BQk9SVBADMu8ECgxGbGVldFNlcnZpY2USTgoLTGlzdFdvcmtlcnMSHi5yb2xsdGFwLnYxLkxpc3RXb3JrZXJzUmVxdWVzdBofLnJvbGx0YXAudjEuTGlzdFdvcmtlcnNSZXNwb25zZRJICglBZGRXb3JrZXISHC5yb2xsdGFwLnYxLkFkZFdvcmtlclJlcXVlc3QaHS5yb2xsdGFwLnYxLkFkZFdvcmtlclJlc3BvbnNlEk4KC0RyYWluV29ya2VyEh4ucm9sbHRhcC52MS5EcmFpbldvcmtlclJlcXVlc3QaHy5yb2xsdGFwLnYxLkRyYWluV29ya2VyUmVzcG9uc2USUQoMUmVtb3ZlV29ya2VyEh8ucm9sbHRhcC52MS5SZW1vdmVXb3JrZXJSZXF1ZXN0GiAucm9sbHRhcC52MS5SZW1vdmVXb3JrZXJSZXNwb25zZRI8CgVQYXVzZRIYLnJvbGx0YXAudjEuUGF1c2VSZXF1ZXN0Ghkucm9sbHRhcC52MS5QYXVzZVJlc3BvbnNlEj8KBlJlc3VtZRIZLnJvbGx0YXAudjEuUmVzdW1lUmVxdWVzdBoaLnJvbGx0YXAudjEuUmVzdW1lUmVzcG9uc2USSwoKRmx1c2hDYWNoZRIdLnJvbGx0YXAudjEuRmx1c2hDYWNoZVJlcXVlc3QaHi5yb2xsdGFwLnYxLkZsdXNoQ2FjaGVSZXNwb25zZRJWCg1VcGRhdGVXZWlnaHRzEiAucm9sbHRhcC52MS5VcGRhdGVXZWlnaHRzUmVxdWVzdBohLnJvbGx0YXAudjEuVXBkYXRlV2VpZ2h0c1Jlc3BvbnNlKAFiBnByb3RvMw", [file_rolltap_v1_errors, file_rolltap_v1_tensor]);
+  fileDesc("ChZyb2xsdGFwL3YxL2ZsZWV0LnByb3RvEgpyb2xsdGFwLnYxIjsKEkxpc3RXb3JrZXJzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKA0SEgoKcGFnZV90b2tlbhgCIAEoCSKqAQoTTGlzdFdvcmtlcnNSZXNwb25zZRIpCgd3b3JrZXJzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJTdGF0dXMSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEhYKDndlaWdodF92ZXJzaW9uGAMgASgJEg4KBnBhdXNlZBgEIAEoCBIRCgl1cGRhdGVfaWQYBSABKAkSFAoMdXBkYXRlX29yZGVyGAYgASgDItMBCgxXb3JrZXJTdGF0dXMSCwoDdXJsGAEgASgJEg4KBmVuZ2luZRgCIAEoCRImCgVzdGF0ZRgDIAEoDjIXLnJvbGx0YXAudjEuV29ya2VyU3RhdGUSDgoGZGV0YWlsGAQgASgJEgwKBGxvYWQYBSABKA0SEAoIY2FwYWNpdHkYBiABKA0SFgoOd2VpZ2h0X3ZlcnNpb24YByABKAkSDQoFbW9kZWwYCCABKAkSEQoJdXBkYXRlX2lkGAkgASgJEhQKDHVwZGF0ZV9vcmRlchgKIAEoAyIfChBBZGRXb3JrZXJSZXF1ZXN0EgsKA3VybBgBIAEoCSI9ChFBZGRXb3JrZXJSZXNwb25zZRIoCgZ3b3JrZXIYASABKAsyGC5yb2xsdGFwLnYxLldvcmtlclN0YXR1cyIhChJEcmFpbldvcmtlclJlcXVlc3QSCwoDdXJsGAEgASgJIhUKE0RyYWluV29ya2VyUmVzcG9uc2UiIgoTUmVtb3ZlV29ya2VyUmVxdWVzdBILCgN1cmwYASABKAkiFgoUUmVtb3ZlV29ya2VyUmVzcG9uc2UiMwoMUGF1c2VSZXF1ZXN0EiMKBG1vZGUYASABKA4yFS5yb2xsdGFwLnYxLlBhdXNlTW9kZSI6Cg1QYXVzZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCIPCg1SZXN1bWVSZXF1ZXN0IjsKDlJlc3VtZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCITChFGbHVzaENhY2hlUmVxdWVzdCI/ChJGbHVzaENhY2hlUmVzcG9uc2USKQoHcmVzdWx0cxgBIAMoCzIYLnJvbGx0YXAudjEuV29ya2VyUmVzdWx0Ij0KFFVwZGF0ZVdlaWdodHNSZXF1ZXN0EiUKBHBhcnQYASABKAsyFy5yb2xsdGFwLnYxLldlaWdodHNQYXJ0ImsKFVVwZGF0ZVdlaWdodHNSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQSEQoJdXBkYXRlX2lkGAIgASgJEhQKDHVwZGF0ZV9vcmRlchgDIAEoAyI9CgxXb3JrZXJSZXN1bHQSCwoDdXJsGAEgASgJEiAKBWVycm9yGAIgASgLMhEucm9sbHRhcC52MS5FcnJvciKOAQoLV2VpZ2h0c1BhcnQSKwoGc291cmNlGAEgASgLMhkucm9sbHRhcC52MS5XZWlnaHRzU291cmNlSAASKwoGdGVuc29yGAIgASgLMhkucm9sbHRhcC52MS5XZWlnaHRzVGVuc29ySAASDgoEZGF0YRgDIAEoDEgAEg0KA2VuZBgEIAEoCEgAQgYKBGtpbmQiWAoNV2VpZ2h0c1NvdXJjZRIPCgd2ZXJzaW9uGAEgASgJEg4KBmZvbGRlchgCIAEoCRImCgVjaGVjaxgDIAEoCzIXLnJvbGx0YXAudjEuV2VpZ2h0Q2hlY2sigAEKC1dlaWdodENoZWNrEiUKCXRva2VuX2lkcxgBIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEiQKCGxvZ3Byb2JzGAIgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISFgoJdG9sZXJhbmNlGAMgASgBSACIAQFCDAoKX3RvbGVyYW5jZSJRCg1XZWlnaHRzVGVuc29yEgwKBG5hbWUYASABKAkSIwoFZHR5cGUYAiABKA4yFC5yb2xsdGFwLnYxLkRhdGFUeXBlEg0KBXNoYXBlGAMgAygDKsMBCgtXb3JrZXJTdGF0ZRIcChhXT1JLRVJfU1RBVEVfVU5TUEVDSUZJRUQQABIYChRXT1JLRVJfU1RBVEVfU0VSVklORxABEhcKE1dPUktFUl9TVEFURV9QQVVTRUQQAhIZChVXT1JLRVJfU1RBVEVfVVBEQVRJTkcQAxIZChVXT1JLRVJfU1RBVEVfRFJBSU5JTkcQBBIWChJXT1JLRVJfU1RBVEVfU1RBTEUQBRIVChFXT1JLRVJfU1RBVEVfRE9XThAGKmcKCVBhdXNlTW9kZRIaChZQQVVTRV9NT0RFX1VOU1BFQ0lGSUVEEAASEwoPUEFVU0VfTU9ERV9XQUlUEAESEwoPUEFVU0VfTU9ERV9LRUVQEAISFAoQUEFVU0VfTU9ERV9BQk9SVBADMu8ECgxGbGVldFNlcnZpY2USTgoLTGlzdFdvcmtlcnMSHi5yb2xsdGFwLnYxLkxpc3RXb3JrZXJzUmVxdWVzdBofLnJvbGx0YXAudjEuTGlzdFdvcmtlcnNSZXNwb25zZRJICglBZGRXb3JrZXISHC5yb2xsdGFwLnYxLkFkZFdvcmtlclJlcXVlc3QaHS5yb2xsdGFwLnYxLkFkZFdvcmtlclJlc3BvbnNlEk4KC0RyYWluV29ya2VyEh4ucm9sbHRhcC52MS5EcmFpbldvcmtlclJlcXVlc3QaHy5yb2xsdGFwLnYxLkRyYWluV29ya2VyUmVzcG9uc2USUQoMUmVtb3ZlV29ya2VyEh8ucm9sbHRhcC52MS5SZW1vdmVXb3JrZXJSZXF1ZXN0GiAucm9sbHRhcC52MS5SZW1vdmVXb3JrZXJSZXNwb25zZRI8CgVQYXVzZRIYLnJvbGx0YXAudjEuUGF1c2VSZXF1ZXN0Ghkucm9sbHRhcC52MS5QYXVzZVJlc3BvbnNlEj8KBlJlc3VtZRIZLnJvbGx0YXAudjEuUmVzdW1lUmVxdWVzdBoaLnJvbGx0YXAudjEuUmVzdW1lUmVzcG9uc2USSwoKRmx1c2hDYWNoZRIdLnJvbGx0YXAudjEuRmx1c2hDYWNoZVJlcXVlc3QaHi5yb2xsdGFwLnYxLkZsdXNoQ2FjaGVSZXNwb25zZRJWCg1VcGRhdGVXZWlnaHRzEiAucm9sbHRhcC52MS5VcGRhdGVXZWlnaHRzUmVxdWVzdBohLnJvbGx0YXAudjEuVXBkYXRlV2VpZ2h0c1Jlc3BvbnNlKAFiBnByb3RvMw", [file_rolltap_v1_errors, file_rolltap_v1_tensor]);
 
 /**
  * @generated from message rolltap.v1.ListWorkersRequest
@@ -69,6 +69,18 @@ export type ListWorkersResponse = Message<"rolltap.v1.ListWorkersResponse"> & {
    * @generated from field: bool paused = 4;
    */
   paused: boolean;
+
+  /**
+   * The update that made `weight_version`, as in WeightSpan.
+   *
+   * @generated from field: string update_id = 5;
+   */
+  updateId: string;
+
+  /**
+   * @generated from field: int64 update_order = 6;
+   */
+  updateOrder: bigint;
 };
 
 /**
@@ -131,6 +143,18 @@ export type WorkerStatus = Message<"rolltap.v1.WorkerStatus"> & {
    * @generated from field: string model = 8;
    */
   model: string;
+
+  /**
+   * The update that made `weight_version`, as in WeightSpan.
+   *
+   * @generated from field: string update_id = 9;
+   */
+  updateId: string;
+
+  /**
+   * @generated from field: int64 update_order = 10;
+   */
+  updateOrder: bigint;
 };
 
 /**
@@ -359,6 +383,18 @@ export type UpdateWeightsResponse = Message<"rolltap.v1.UpdateWeightsResponse"> 
    * @generated from field: repeated rolltap.v1.WorkerResult results = 1;
    */
   results: WorkerResult[];
+
+  /**
+   * What outputs from these weights will report, as in WeightSpan.
+   *
+   * @generated from field: string update_id = 2;
+   */
+  updateId: string;
+
+  /**
+   * @generated from field: int64 update_order = 3;
+   */
+  updateOrder: bigint;
 };
 
 /**
@@ -456,6 +492,13 @@ export type WeightsSource = Message<"rolltap.v1.WeightsSource"> & {
    * @generated from field: string folder = 2;
    */
   folder: string;
+
+  /**
+   * If set, each worker must pass this before it serves the weights. Only rolltap's own worker takes it.
+   *
+   * @generated from field: rolltap.v1.WeightCheck check = 3;
+   */
+  check?: WeightCheck | undefined;
 };
 
 /**
@@ -464,6 +507,41 @@ export type WeightsSource = Message<"rolltap.v1.WeightsSource"> & {
  */
 export const WeightsSourceSchema: GenMessage<WeightsSource> = /*@__PURE__*/
   messageDesc(file_rolltap_v1_fleet, 19);
+
+/**
+ * The trainer's own logprobs of one sequence on the new weights, at temperature 1.
+ *
+ * @generated from message rolltap.v1.WeightCheck
+ */
+export type WeightCheck = Message<"rolltap.v1.WeightCheck"> & {
+  /**
+   * int32 [N], with N from 2 to the context's length.
+   *
+   * @generated from field: rolltap.v1.Tensor token_ids = 1;
+   */
+  tokenIds?: Tensor | undefined;
+
+  /**
+   * float32 [N - 1]. Row r is the logprob of token_ids[r + 1].
+   *
+   * @generated from field: rolltap.v1.Tensor logprobs = 2;
+   */
+  logprobs?: Tensor | undefined;
+
+  /**
+   * The largest mean absolute difference that passes, in nats. Unset means 0.05.
+   *
+   * @generated from field: optional double tolerance = 3;
+   */
+  tolerance?: number | undefined;
+};
+
+/**
+ * Describes the message rolltap.v1.WeightCheck.
+ * Use `create(WeightCheckSchema)` to create a new message.
+ */
+export const WeightCheckSchema: GenMessage<WeightCheck> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 20);
 
 /**
  * @generated from message rolltap.v1.WeightsTensor
@@ -494,7 +572,7 @@ export type WeightsTensor = Message<"rolltap.v1.WeightsTensor"> & {
  * Use `create(WeightsTensorSchema)` to create a new message.
  */
 export const WeightsTensorSchema: GenMessage<WeightsTensor> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 20);
+  messageDesc(file_rolltap_v1_fleet, 21);
 
 /**
  * @generated from enum rolltap.v1.WorkerState

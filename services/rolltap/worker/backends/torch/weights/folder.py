@@ -22,7 +22,7 @@ def stage_folder(model: Any, folder: str, tokenizer_check: TokenizerCheck | None
         check_config(folder, model.config)
         if tokenizer_check:
             tokenizer_check.check(folder)
-        _check_converted(model, _read_shapes(Path(folder), field), field)
+        _check_converted(model, _read_shapes(model, Path(folder), field), field)
         # Only transformers knows how a checkpoint's tensors are renamed and fused. It gets the served model's config,
         # so that the folder's config cannot make it load a larger model.
         with loading():
@@ -51,8 +51,13 @@ def stage_folder(model: Any, folder: str, tokenizer_check: TokenizerCheck | None
     return staging
 
 
-def _read_shapes(folder: Path, field: str) -> dict[str, list[int]]:
-    """Reads each tensor's shape from the headers of the files that transformers will load."""
+def _read_shapes(model: Any, folder: Path, field: str) -> dict[str, list[int]]:
+    """Reads each tensor's shape from the headers of the files that transformers will load.
+
+    It refuses integers for a floating-point weight, which transformers would cast.
+    """
+    own = model.state_dict()
+    all_floats = all(value.is_floating_point() for value in own.values())
     files, index = {"model.safetensors"}, folder / "model.safetensors.index.json"
     if index.exists() and not (folder / "model.safetensors").exists():
         files = set(json.loads(index.read_bytes())["weight_map"].values())
@@ -60,6 +65,10 @@ def _read_shapes(folder: Path, field: str) -> dict[str, list[int]]:
     for file in sorted(files):
         with safe_open(folder / file, "pt") as tensors:
             found = {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+            for name in found:
+                dtype = tensors.get_slice(name).get_dtype()
+                if not dtype.startswith(("F", "BF")) and (own[name].is_floating_point() if name in own else all_floats):
+                    raise invalid(field, f"{name!r} is {dtype}, and the model's is floating-point")
         if repeated := sorted(found.keys() & shapes.keys()):
             raise invalid(field, f"{some_names(repeated)} is in two shards")
         shapes |= found

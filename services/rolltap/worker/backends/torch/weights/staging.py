@@ -1,15 +1,12 @@
 """Holds new weights in host memory, so that all of them are checked before any of the model's tensors changes."""
 
-import asyncio
-from collections.abc import Awaitable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rolltap._wire.errors import invalid
-
-_T = TypeVar("_T")
 
 
 class StagedWeights:
@@ -33,6 +30,8 @@ class StagedWeights:
     def add(self, name: str, value: Tensor) -> None:
         self.check(name, value.shape)
         target = self._targets[name]
+        if value.is_floating_point() != target.is_floating_point():
+            raise invalid(self._field, f"{name!r} is {value.dtype}, and the model's is {target.dtype}")
         value = value.to(target.dtype, copy=True)  # the original may be a view of a file, which may change
         if not value.isfinite().all():
             raise invalid(self._field, f"{name!r} has values that are NaN or infinite in {target.dtype}")
@@ -46,23 +45,15 @@ class StagedWeights:
             raise invalid(self._field, f"{some_names(missing)} is missing")
 
     @torch.inference_mode()
-    def swap_in(self) -> None:
-        """Copies the values into the model in place, which keeps ties and hooks and needs no more device memory."""
-        for target, (_, value) in self._values.items():
+    def swap_in(self, *, keep_old: bool) -> None:
+        """Copies the values into the model in place, which keeps ties and hooks and needs no more device memory.
+
+        With `keep_old`, each of the model's old values takes the place of the new one here.
+        """
+        for target, (name, value) in self._values.items():
+            if keep_old:
+                self._values[target] = name, target.to("cpu", copy=True)
             target.copy_(value)
-
-
-async def run_to_end(work: Awaitable[_T]) -> _T:
-    """Awaits work on another thread. If the caller is cancelled, it still waits for that work to end.
-
-    A thread cannot be cancelled, and the next update must not start while this one's thread runs.
-    """
-    task = asyncio.ensure_future(work)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await asyncio.gather(task, return_exceptions=True)
-        raise
 
 
 def some_names(names: Sequence[str]) -> str:

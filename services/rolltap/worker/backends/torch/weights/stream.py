@@ -1,4 +1,4 @@
-"""Stages new weights that a call streams. Tensors are converted off both the event loop and the decode thread."""
+"""Reads and writes streams of weights. Tensors are converted off both the event loop and the decode thread."""
 
 import asyncio
 import math
@@ -8,10 +8,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from rolltap._wire.errors import invalid
-from rolltap._wire.tensors import DTYPES
+from rolltap._wire.channels import MAX_REPLY_BYTES
+from rolltap._wire.errors import invalid, unsupported
+from rolltap._wire.tensors import DTYPES, Array
+from rolltap.serving.process.tasks import run_to_end
 from rolltap.v1.fleet_pb2 import WeightsPart, WeightsTensor
-from rolltap.worker.backends.torch.weights.staging import StagedWeights, run_to_end
+from rolltap.worker.backends.torch.weights.staging import StagedWeights
+
+_DATA_TYPES = {getattr(torch, dtype.name): code for code, dtype in DTYPES.items()}
+
+
+async def stream_weights(model: Any) -> AsyncIterator[WeightsPart]:
+    """Yields the model's weights as `stage_stream` reads them, with one name for each set of tied tensors."""
+    names = {tensor: name for name, tensor in model.state_dict(keep_vars=True).items()}
+    for tensor, name in names.items():
+        if tensor.dtype not in _DATA_TYPES:
+            raise unsupported("part.tensor.dtype", f"{name!r} is {tensor.dtype}, which a stream cannot carry")
+        yield WeightsPart(tensor=WeightsTensor(name=name, dtype=_DATA_TYPES[tensor.dtype], shape=tensor.shape))
+        data = await asyncio.to_thread(_host_bytes, tensor)
+        for start in range(0, len(data), MAX_REPLY_BYTES):
+            yield WeightsPart(data=data[start : start + MAX_REPLY_BYTES].tobytes())
+    yield WeightsPart(end=True)
+
+
+def _host_bytes(tensor: torch.Tensor) -> Array:
+    return tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
 
 
 async def stage_stream(model: Any, parts: AsyncIterator[WeightsPart]) -> StagedWeights:
