@@ -14,9 +14,9 @@ import tracemalloc
 import numpy as np
 
 from rolltap.worker.backends.shared.sampling.sampler import SamplingOptions
+from rolltap.worker.backends.shared.sequences import DecodeRequest, DecodeRollout, DecodeSequence
 from rolltap.worker.backends.torch.runners.kv_pages import KVMemory
 from rolltap.worker.backends.torch.scheduler import Scheduler
-from rolltap.worker.backends.torch.sequences import DecodeRequest, DecodeRollout, DecodeSequence
 from tests.benchmarks.measure import Comparison, in_turns
 
 _RUNNING, _WAITING_PER_RUNNING, _PROMPT_TOKENS = 256, 10, 64

@@ -13,8 +13,8 @@ from rolltap._wire.tensors import to_tensor
 from rolltap.client._capture import Capture, capture_message
 from rolltap.v1.generation_pb2 import Outputs, Sampling
 from rolltap.v1.worker_pb2 import Submission, UpdateWorkerRequest
+from rolltap.worker.backends.shared.requests import decode_request
 from rolltap.worker.backends.torch.build import build_decode_loop
-from rolltap.worker.backends.torch.requests import decode_request
 from rolltap.worker.config import WorkerConfig
 from rolltap.worker.rpc.submissions import check_submission
 from tests.support import reference

@@ -6,20 +6,14 @@ from typing import Any
 import torch
 
 from rolltap._wire.channels import MIB
-from rolltap._wire.model_settings import settings_text
 from rolltap._wire.sender import Sender
-from rolltap.serving.model.checkpoints import TokenizerCheck
-from rolltap.serving.model.limits import eos_token_ids
-from rolltap.serving.model.tokenizer import load_tokenizer
-from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
 from rolltap.serving.process.startup import StartupError
 from rolltap.tap._sites import Sites
-from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse, Hook, ModelInfo
+from rolltap.worker.backends.shared.description import describe
 from rolltap.worker.backends.torch.capture import TorchCapture
 from rolltap.worker.backends.torch.decode_loop import DecodeLoop
 from rolltap.worker.backends.torch.model import load_model
 from rolltap.worker.backends.torch.replay_rows import ReplayRows
-from rolltap.worker.backends.torch.requests import FIELDS
 from rolltap.worker.backends.torch.runners.cache_runner import CacheRunner
 from rolltap.worker.backends.torch.runners.cpu_linear import prearrange_weights
 from rolltap.worker.backends.torch.runners.packed import PackedRunner
@@ -45,32 +39,15 @@ def build_decode_loop(config: WorkerConfig, sender: Sender | None) -> DecodeLoop
         raise StartupError(f"cannot serve {config.model!r}, which has {problem}: choose another --model") from None
     prearrange_weights(model)
 
-    text = model.config.get_text_config()
     capture = None
     if sites and sender:
         capture = TorchCapture(sites, CaptureRecorder(config.name, sender, capture_bytes(config)))
 
-    description = DescribeResponse(
-        model=ModelInfo(
-            name=config.name,
-            path=config.model,
-            vocab_size=text.vocab_size,
-            context_length=runner.context_length,
-            layer_count=text.num_hidden_layers,
-            settings=settings_text(model.config.to_dict()),
-            eos_token_ids=eos_token_ids(model.config, model.generation_config),
-        ),
-        capabilities=Capabilities(
-            max_running=config.max_running,
-            max_top_logprobs=MAX_TOP_LOGPROBS,
-            hooks=[Hook(name=name, layers=layers) for name, layers in sites.available.items()] if sites else (),
-            sampling_mask=True,
-            experts_per_token=replay_rows.experts_per_token,
-            indexer_topk=replay_rows.indexer_topk,
-            score=True,
-            fields=sorted(FIELDS),
-        ),
-        weight_version=config.weight_version,
+    description = describe(
+        *(config, model.config, model.generation_config, runner.context_length),
+        hooks=sites.available if sites else {},
+        experts_per_token=replay_rows.experts_per_token,
+        indexer_topk=replay_rows.indexer_topk,
     )
     log.info(
         "loaded %s on %s in %s: a context of %d tokens, and a KV cache of %.1f MiB",
@@ -78,19 +55,6 @@ def build_decode_loop(config: WorkerConfig, sender: Sender | None) -> DecodeLoop
     )
     scheduler = Scheduler(runner.memory, config.max_running, config.max_step_tokens, capture_bytes(config))
     return DecodeLoop(model, description, scheduler, runner, capture)
-
-
-def build_tokenizer_check(config: WorkerConfig, decode_loop: DecodeLoop) -> TokenizerCheck | None:
-    """Returns the check that an update's folder has the model's tokenizer, or None if the model has no tokenizer.
-
-    That is not an error: the worker needs no tokenizer to serve, and the router may load its own from elsewhere.
-    """
-    try:
-        tokenizer = load_tokenizer(config.model, config.trust_remote_code)
-    except StartupError:
-        log.info("%s has no tokenizer, so the worker cannot check that of a weight update", config.model)
-        return None
-    return TokenizerCheck(tokenizer, decode_loop.description.model.eos_token_ids)
 
 
 def _find_sites(model: Any, config: WorkerConfig) -> Sites:

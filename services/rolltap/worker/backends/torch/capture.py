@@ -7,13 +7,13 @@ from typing import Any
 
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.gather import Take
-from rolltap._wire.hooks import ATTENTION, NORM
+from rolltap._wire.hooks import ATTENTION, NORM, Site
 from rolltap.tap._attention import Lens
 from rolltap.tap._host_copy import TorchHostCopy
 from rolltap.tap._recording import Recording
 from rolltap.tap._sites import Sites
+from rolltap.worker.backends.shared.sequences import DecodeSequence, TokenSpan
 from rolltap.worker.backends.torch.model import Through
-from rolltap.worker.backends.torch.sequences import DecodeSequence, TokenSpan
 from rolltap.worker.capture.recorder import CaptureRecorder, Cursor, takes
 
 # The size of the widest dtype that is stored.
@@ -26,19 +26,11 @@ class TorchCapture:
         self._sites = sites
         self._failures: dict[DecodeSequence, RolltapError] = {}
 
-    def open(self, sequence: DecodeSequence, request_id: str, start: int) -> None:
-        """Captures the sequence's rows from position `start` under `request_id`, if its request wants any of them."""
-        options = sequence.request.capture
-        if options and (cursor := self.recorder.open(options, request_id, start)):
-            sequence.cursor = cursor
-            sizes = {site: 1 if site.hook.endswith(NORM) else self._sites.sizes[site] for site in options.sites}
-            per_key = sum(size for site, size in sizes.items() if site.hook in ATTENTION)
-            sequence.row_bytes = _VALUE_BYTES * (sum(sizes.values()) - per_key), _VALUE_BYTES * per_key
-
-    def close(self, sequence: DecodeSequence) -> None:
-        if sequence.cursor:
-            self.recorder.close(sequence.cursor)
-            sequence.cursor = None
+    def row_bytes(self, sites: Sequence[Site]) -> tuple[int, int]:
+        """A bound on a position's captured bytes: a fixed part, and a part for each key that it attends to."""
+        sizes = {site: 1 if site.hook.endswith(NORM) else self._sites.sizes[site] for site in sites}
+        per_key = sum(size for site, size in sizes.items() if site.hook in ATTENTION)
+        return _VALUE_BYTES * (sum(sizes.values()) - per_key), _VALUE_BYTES * per_key
 
     def take_failures(self) -> dict[DecodeSequence, RolltapError]:
         """Returns the sequences whose values have overflowed their capture's dtype since the last call."""

@@ -1,19 +1,18 @@
 """Chooses which positions of which sequences each step runs. It knows nothing of the model."""
 
-from bisect import bisect_left, insort
+from bisect import insort
 from collections.abc import Hashable
-from operator import attrgetter
 
+from rolltap.worker.backends.shared.queues import RANK, SequenceQueues, discard
+from rolltap.worker.backends.shared.sequences import DecodeSequence, TokenSpan
 from rolltap.worker.backends.torch.runners.kv_pages import PAGE_TOKENS, Memory
-from rolltap.worker.backends.torch.sequences import DecodeSequence, TokenSpan
 
-_RANK = attrgetter("rank")
 # The most rows of logits in a step, beyond one for each sequence. Without this limit, scoring would need memory for the
 # number of tokens times the vocabulary.
 _SCORED_ROWS = 128
 
 
-class Scheduler:
+class Scheduler(SequenceQueues):
     """Runs the oldest sequences first.
 
     The oldest sequence may preempt any other, and always fits in the cache alone, so some sequence always advances.
@@ -21,28 +20,25 @@ class Scheduler:
 
     def __init__(self, memory: Memory, max_running: int, max_step_tokens: int, max_capture_bytes: int) -> None:
         """A step captures at most about `max_capture_bytes`, plus one position of each sequence."""
+        super().__init__()
         self.memory = memory
-        self.running: list[DecodeSequence] = []  # the sequences that hold pages; both lists are sorted by rank
-        self.waiting: list[DecodeSequence] = []
-        self.held_owners: set[Hashable] = set()  # their sequences are not admitted
-        self.prompt_tokens = self.cached_tokens = self.preemptions = 0  # totals since the start, for metrics
         self._max_running = max_running
         self._max_step_tokens = max_step_tokens
         self._max_capture_bytes = max_capture_bytes
         self._hold_capture = False
         self._scored_room = self._capture_room = 0
 
-    def add(self, sequence: DecodeSequence) -> None:
-        insort(self.waiting, sequence, key=_RANK)
+    @property
+    def cache_usage(self) -> float:
+        return 1 - self.memory.available / self.memory.page_count
 
     def remove(self, sequence: DecodeSequence, *, keep_cached: bool = True) -> None:
-        if _discard(self.running, sequence):
+        if discard(self.running, sequence):
             self.memory.release(sequence, keep=keep_cached)
         else:
-            _discard(self.waiting, sequence)
+            discard(self.waiting, sequence)
 
     def flush_cache(self) -> None:
-        """Drops all keys and values. Running sequences are preempted, and compute theirs again."""
         for sequence in list(self.running):
             self._preempt(sequence)
         self.memory.clear()
@@ -88,14 +84,11 @@ class Scheduler:
                 index += 1
             # A spare page for each running sequence keeps a newcomer from being preempted at once.
             elif seats < self._max_running and self.memory.admit(sequence, spare=len(self.running)):
-                insort(self.running, self.waiting.pop(index), key=_RANK)
+                insort(self.running, self.waiting.pop(index), key=RANK)
                 seats += len(sequence.rollouts)
                 if _prefilling(sequence):
                     prefilling.add(sequence.request)
-                if sequence.request.cached_tokens is None:
-                    sequence.request.cached_tokens = sequence.computed
-                    self.prompt_tokens += len(sequence.request.prompt)
-                    self.cached_tokens += sequence.computed
+                self.count_prompt(sequence.request, sequence.computed)
                 spans.append(self._next_span(sequence, room))
                 room -= len(spans[-1])
             elif held := self._newest_held():
@@ -131,11 +124,3 @@ class Scheduler:
 def _prefilling(sequence: DecodeSequence) -> bool:
     """Whether the sequence still has a page of its prompt to compute. Its siblings wait, to share that page."""
     return len(sequence.request.prompt) - sequence.computed >= PAGE_TOKENS
-
-
-def _discard(sequences: list[DecodeSequence], sequence: DecodeSequence) -> bool:
-    index = bisect_left(sequences, sequence.rank, key=_RANK)
-    found = index < len(sequences) and sequences[index] is sequence
-    if found:
-        del sequences[index]
-    return found

@@ -11,8 +11,8 @@ from rolltap._wire.channels import MIB
 from rolltap._wire.tensors import Array
 from rolltap.serving.process.startup import StartupError
 from rolltap.tap._attention import Lens
+from rolltap.worker.backends.shared.sequences import DecodeSequence, TokenSpan
 from rolltap.worker.backends.torch.model import Through
-from rolltap.worker.backends.torch.sequences import DecodeSequence, TokenSpan
 
 _CPU_CACHE_BYTES = 4096 * MIB
 # The KV cache's default share of the GPU memory that the weights leave free. The rest is for a step's own tensors.

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rolltap.worker.backends.shared.sequences import DecodeSequence, PageTable
 from rolltap.worker.backends.torch.runners.kv_pages import PAGE_TOKENS
-from rolltap.worker.backends.torch.sequences import DecodeSequence, PageTable
 
 _MAX_IDLE = 1024  # the most idle caches to keep, since each admission scans them all
 

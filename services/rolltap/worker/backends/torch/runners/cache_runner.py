@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from rolltap._wire.tensors import Array
+from rolltap.worker.backends.shared.sequences import DecodeSequence, TokenSpan
 from rolltap.worker.backends.torch.model import context_length
 from rolltap.worker.backends.torch.replay_rows import ReplayRows
 from rolltap.worker.backends.torch.runners.base import PassWatcher, count_pages
 from rolltap.worker.backends.torch.runners.cache_memory import CacheMemory, Footprint
 from rolltap.worker.backends.torch.runners.cache_model import CacheModel
 from rolltap.worker.backends.torch.runners.kv_pages import PAGE_TOKENS
-from rolltap.worker.backends.torch.sequences import DecodeSequence, TokenSpan
 
 
 class CacheRunner:

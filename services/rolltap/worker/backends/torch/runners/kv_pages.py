@@ -5,7 +5,7 @@ from array import array
 from collections import Counter, OrderedDict
 from typing import Protocol
 
-from rolltap.worker.backends.torch.sequences import DecodeSequence, PageTable
+from rolltap.worker.backends.shared.sequences import DecodeSequence, PageTable
 
 PAGE_TOKENS = 16
 

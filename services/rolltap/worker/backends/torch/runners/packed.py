@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from rolltap._wire.tensors import Array
+from rolltap.worker.backends.shared.sequences import DecodeSequence, TokenSpan
 from rolltap.worker.backends.torch.model import context_length, forward
 from rolltap.worker.backends.torch.replay_rows import ReplayRows
 from rolltap.worker.backends.torch.runners.base import PassWatcher, count_pages, no_room
 from rolltap.worker.backends.torch.runners.kv_pages import PAGE_TOKENS, KVMemory
 from rolltap.worker.backends.torch.runners.packed_attention import PackedAttention, Piece, slots_of
 from rolltap.worker.backends.torch.runners.trial import new_pool, use_packed_attention
-from rolltap.worker.backends.torch.sequences import DecodeSequence, TokenSpan
 
 
 class PackedRunner:

@@ -1,7 +1,6 @@
 """Stages new weights from a folder of safetensors files on the worker's host."""
 
 import copy
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +8,16 @@ from safetensors import safe_open
 from transformers.core_model_loading import revert_weight_conversion
 
 from rolltap._wire.errors import invalid
-from rolltap.serving.model.checkpoints import FOLDER_FIELD, TokenizerCheck, check_config, reading
+from rolltap.serving.model.checkpoints import FOLDER_FIELD, TokenizerCheck, reading
+from rolltap.worker.backends.shared.weights import check_folder, shard_files, some_names
 from rolltap.worker.backends.torch.model import loading
-from rolltap.worker.backends.torch.weights.staging import StagedWeights, some_names
+from rolltap.worker.backends.torch.weights.staging import StagedWeights
 
 
 def stage_folder(model: Any, folder: str, tokenizer_check: TokenizerCheck | None = None) -> StagedWeights:
     field = FOLDER_FIELD
     with reading(folder):
-        if not Path(folder).is_dir():
-            raise invalid(field, f"the worker's host has no folder {folder!r}")
-        check_config(folder, model.config)
-        if tokenizer_check:
-            tokenizer_check.check(folder)
+        check_folder(folder, model.config, tokenizer_check)
         _check_converted(model, _read_shapes(model, Path(folder), field), field)
         # Only transformers knows how a checkpoint's tensors are renamed and fused. It gets the served model's config,
         # so that the folder's config cannot make it load a larger model.
@@ -58,12 +54,9 @@ def _read_shapes(model: Any, folder: Path, field: str) -> dict[str, list[int]]:
     """
     own = model.state_dict()
     all_floats = all(value.is_floating_point() for value in own.values())
-    files, index = {"model.safetensors"}, folder / "model.safetensors.index.json"
-    if index.exists() and not (folder / "model.safetensors").exists():
-        files = set(json.loads(index.read_bytes())["weight_map"].values())
     shapes: dict[str, list[int]] = {}
-    for file in sorted(files):
-        with safe_open(folder / file, "pt") as tensors:
+    for file in shard_files(folder):
+        with safe_open(file, "pt") as tensors:
             found = {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
             for name in found:
                 dtype = tensors.get_slice(name).get_dtype()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rolltap._wire.errors import invalid
+from rolltap.worker.backends.shared.weights import check_finite, check_name_and_shape, some_names
 
 
 class StagedWeights:
@@ -19,13 +20,8 @@ class StagedWeights:
         self._values: dict[Tensor, tuple[str, Tensor]] = {}  # keyed by the model's tensor, so tied names share an entry
 
     def check(self, name: str, shape: Sequence[int]) -> None:
-        """Checks a tensor's name and shape, so that a bad tensor is refused before memory is allocated for it."""
-        if name not in self._targets:
-            raise invalid(self._field, f"the model has no tensor {name!r}")
-        if name in self._given:
-            raise invalid(self._field, f"{name!r} is given twice")
-        if list(shape) != (own := list(self._targets[name].shape)):
-            raise invalid(self._field, f"{name!r} has the shape {list(shape)}, and the model's has {own}")
+        target = self._targets.get(name)
+        check_name_and_shape(self._field, name, shape, None if target is None else target.shape, self._given)
 
     def add(self, name: str, value: Tensor) -> None:
         self.check(name, value.shape)
@@ -33,8 +29,7 @@ class StagedWeights:
         if value.is_floating_point() != target.is_floating_point():
             raise invalid(self._field, f"{name!r} is {value.dtype}, and the model's is {target.dtype}")
         value = value.to(target.dtype, copy=True)  # the original may be a view of a file, which may change
-        if not value.isfinite().all():
-            raise invalid(self._field, f"{name!r} has values that are NaN or infinite in {target.dtype}")
+        check_finite(self._field, name, value)
         twin, first = self._values.setdefault(target, (name, value))
         if twin != name and not torch.equal(first, value):
             raise invalid(self._field, f"{name!r} differs from {twin!r}, and the model ties them")
@@ -55,6 +50,5 @@ class StagedWeights:
                 self._values[target] = name, target.to("cpu", copy=True)
             target.copy_(value)
 
-
-def some_names(names: Sequence[str]) -> str:
-    return repr(names[0]) + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")
+    def close(self) -> None:
+        self._values.clear()

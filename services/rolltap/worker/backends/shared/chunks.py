@@ -13,7 +13,7 @@ from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import FinishReason
 from rolltap.worker.backend import Report
 from rolltap.worker.backends.shared.sampling.sampler import Token
-from rolltap.worker.backends.torch.sequences import DecodeRollout
+from rolltap.worker.backends.shared.sequences import DecodeRollout
 
 # Rollouts that are not streamed send their unsent tokens after this many seconds.
 _FLUSH_SECONDS = 1.0

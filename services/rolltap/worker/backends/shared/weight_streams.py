@@ -1,9 +1,8 @@
-"""Reads and writes streams of weights. Tensors are converted off both the event loop and the decode thread."""
+"""Reads and writes streams of weights. Tensors are converted off both the event loop and the rollout loop's thread."""
 
 import asyncio
 import math
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
 
 import numpy as np
 import torch
@@ -13,15 +12,17 @@ from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.tensors import DTYPES, Array
 from rolltap.serving.process.tasks import run_to_end
 from rolltap.v1.fleet_pb2 import WeightsPart, WeightsTensor
-from rolltap.worker.backends.torch.weights.staging import StagedWeights
+from rolltap.worker.backends.shared.weights import Staging
+
+STREAM_FIELD = "part.tensor"
 
 _DATA_TYPES = {getattr(torch, dtype.name): code for code, dtype in DTYPES.items()}
 
 
-async def stream_weights(model: Any) -> AsyncIterator[WeightsPart]:
-    """Yields the model's weights as `stage_stream` reads them, with one name for each set of tied tensors."""
-    names = {tensor: name for name, tensor in model.state_dict(keep_vars=True).items()}
-    for tensor, name in names.items():
+async def write_stream(tensors: Iterator[tuple[str, torch.Tensor]]) -> AsyncIterator[WeightsPart]:
+    """Yields host tensors as `read_stream` reads them. Each is taken from `tensors` on another thread."""
+    while named := await asyncio.to_thread(next, tensors, None):
+        name, tensor = named
         if tensor.dtype not in _DATA_TYPES:
             raise unsupported("part.tensor.dtype", f"{name!r} is {tensor.dtype}, which a stream cannot carry")
         yield WeightsPart(tensor=WeightsTensor(name=name, dtype=_DATA_TYPES[tensor.dtype], shape=tensor.shape))
@@ -32,11 +33,10 @@ async def stream_weights(model: Any) -> AsyncIterator[WeightsPart]:
 
 
 def _host_bytes(tensor: torch.Tensor) -> Array:
-    return tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+    return tensor.reshape(-1).contiguous().view(torch.uint8).numpy()
 
 
-async def stage_stream(model: Any, parts: AsyncIterator[WeightsPart]) -> StagedWeights:
-    staging = StagedWeights(model, "part.tensor")
+async def read_stream(staging: Staging, parts: AsyncIterator[WeightsPart]) -> None:
     incoming: _Incoming | None = None
     async for part in parts:
         if incoming and part.HasField("data"):
@@ -48,8 +48,7 @@ async def stage_stream(model: Any, parts: AsyncIterator[WeightsPart]) -> StagedW
         if incoming:
             await run_to_end(asyncio.to_thread(staging.add, incoming.name, incoming.tensor()))
         if part.end:
-            staging.check_whole()
-            return staging
+            return await run_to_end(asyncio.to_thread(staging.check_whole))
         staging.check(part.tensor.name, part.tensor.shape)
         incoming = _Incoming(part.tensor)
     place = f"at {incoming.name!r}" if incoming else "before any tensor"

@@ -15,10 +15,10 @@ from rolltap.v1.worker_pb2 import DescribeResponse, Submission
 from rolltap.worker.backends.shared.sampling.noise import noise_stream
 from rolltap.worker.backends.shared.sampling.penalties import Penalties
 from rolltap.worker.backends.shared.sampling.sampler import SamplingOptions
-from rolltap.worker.backends.torch.sequences import DecodeRequest, DecodeRollout
+from rolltap.worker.backends.shared.sequences import DecodeRequest, DecodeRollout
 from rolltap.worker.capture.options import capture_options
 
-# The request fields that this backend reads. The worker and the router refuse any other field.
+# The request fields that every backend reads. The worker and the router refuse any other field.
 FIELDS = field_paths(
     "stream",
     sampling="max_tokens temperature top_k top_p min_p seed stop_token_ids ignore_eos logit_bias "
