@@ -21,7 +21,7 @@ from rolltap.router.request import Request
 from rolltap.serving.options.fields import ROUTER_FIELDS
 from rolltap.v1.generation_pb2 import GenerateRequest, Outputs, Sampling
 from rolltap.v1.worker_pb2 import DescribeResponse, Submission
-from rolltap.worker.backends.torch.requests import FIELDS, decode_request
+from rolltap.worker.backends.shared.requests import FIELDS, decode_request
 from rolltap.worker.rpc.submissions import check_submission
 from tests.router.engines.test_sglang import PROMPT, Rollout, model  # noqa: F401
 from tests.support import vllm

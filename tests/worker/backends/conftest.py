@@ -1,41 +1,56 @@
 """Fixtures for the suite in this folder, which every backend in the registry must pass.
 
 Its tests use only the worker's gRPC contract, and take their expected values from plain transformers forward passes.
-Tests of one backend's internals go in a subfolder.
+Tests of one backend's internals go in a subfolder. A real engine is slow to start, so all tests share three workers.
 """
 
 from contextlib import ExitStack
-from functools import cache
 
 import grpc
 import pytest
 
 from rolltap.worker import app
+from rolltap.worker.backend import BACKENDS
+from tests.engines.processes import ENGINES, needs
+from tests.engines.workers import TWO_RANKS, worker_with_sink
 from tests.worker.backends.driver import Driver, StallingSink
 from tests.worker.calls import start
-from tests.worker.harness import (
-    PAGE_MB,
-    two_versions,
-)
+from tests.worker.harness import PAGE_MB, two_versions
 
 
-@pytest.fixture(params=["torch"])
+@pytest.fixture(params=[pytest.param(name, marks=needs(name) if name in ENGINES else ()) for name in BACKENDS])
 def backend(request):
     return request.param
 
 
+def pytest_collection_modifyitems(items):
+    """The engines' venvs are built for the CPU."""
+    parameters = {item: getattr(getattr(item, "callspec", None), "params", {}) for item in items}
+    items[:] = [item for item, own in parameters.items() if own.get("backend") not in ENGINES or own["device"] == "cpu"]
+
+
 @pytest.fixture(scope="session")
-def shared_worker():
-    """Starts each worker once for the whole suite, because a real engine is slow to start."""
+def shared_worker(tmp_path_factory):
+    """Starts each worker once for the whole suite. One that fails to start is not tried again."""
+    started = {}
     with ExitStack() as stack:
 
-        @cache
-        def shared_worker(backend, device, model, **settings):
-            sink = StallingSink()
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(app, "Sender", lambda *_, **__: sink)
-                server = stack.enter_context(start(model, device, backend=backend, telemetry="unused", **settings))
-            return stack.enter_context(grpc.insecure_channel(server.address)), sink, server.address
+        def open_worker(backend, **settings):
+            sink, settings = StallingSink(), {"telemetry": "unused", **settings}
+            if backend in ENGINES:
+                log = tmp_path_factory.mktemp(backend) / "worker.log"
+                address = stack.enter_context(worker_with_sink(backend, sink, log, **settings))
+            else:
+                with pytest.MonkeyPatch.context() as patch:
+                    patch.setattr(app, "Sender", lambda *_, **__: sink)
+                    address = stack.enter_context(start(**settings)).address
+            return stack.enter_context(grpc.insecure_channel(address)), sink, address
+
+        def shared_worker(backend, **settings):
+            if (key := repr((backend, settings))) not in started:
+                started[key] = None
+                started[key] = open_worker(backend, **settings)
+            return started[key] or pytest.fail("this worker failed to start in an earlier test")
 
         yield shared_worker
 
@@ -46,8 +61,9 @@ def worker_for(shared_worker, backend, device):
     with ExitStack() as stack:
 
         def worker_for(model, pages=1024, **settings):
+            cache_mb = (pages + 0.5) * PAGE_MB
             channel, sink, address = shared_worker(
-                backend, device, model, kv_cache_mb=(pages + 0.5) * PAGE_MB, **settings
+                backend, model=model, device=device, kv_cache_mb=cache_mb, **settings
             )
             driver = Driver(channel, model, sink)
             driver.address = address
@@ -59,13 +75,16 @@ def worker_for(shared_worker, backend, device):
 
 @pytest.fixture
 def worker(worker_for, tiny_llama):
-    return worker_for(tiny_llama)
+    return worker_for(tiny_llama, max_step_tokens=100, max_unsent_mb=1)
 
 
 @pytest.fixture
 def cramped(worker_for, tiny_llama):
-    """A worker that prefills in chunks, and must preempt once its rollouts have over 112 tokens in all."""
-    return worker_for(tiny_llama, pages=7, max_step_tokens=9)
+    """A worker that prefills in chunks, and must preempt once its rollouts have over 112 tokens in all.
+
+    Its capture buffer is too small for a whole pass with every hook.
+    """
+    return worker_for(tiny_llama, pages=7, max_step_tokens=9, capture_buffer_mb=0.03)
 
 
 @pytest.fixture(scope="session")
@@ -75,5 +94,11 @@ def moe(tmp_path_factory):
 
 
 @pytest.fixture
-def moe_worker(worker_for, moe):
-    return worker_for(moe[0], max_step_tokens=7)
+def moe_worker(worker_for, backend, moe):
+    """On an engine, it runs on two tensor-parallel ranks."""
+    return worker_for(moe[0], max_step_tokens=7, backend_options=TWO_RANKS.get(backend, {}))
+
+
+@pytest.fixture(params=["cramped", "moe_worker"])
+def dense_or_moe(request, backend, device):
+    return request.getfixturevalue(request.param)

@@ -12,7 +12,8 @@ from tests.worker.harness import prompt, submission
 HOOKS = ["embed", "resid_pre", "attn_out", "mlp_out", "resid_post", "final_ln"]
 
 
-def test_each_request_gets_its_own_hooks_layers_and_positions(cramped):
+def test_each_request_gets_its_own_hooks_layers_and_positions(dense_or_moe):
+    worker = dense_or_moe
     cases = [  # each with its positions, for a prompt of 20 tokens
         (Capture(HOOKS, [0, 1, 2]), slice(0, None)),
         (Capture(HOOKS, [2], tokens="prompt"), slice(0, 20)),
@@ -20,18 +21,18 @@ def test_each_request_gets_its_own_hooks_layers_and_positions(cramped):
         (Capture(["mlp_out"], [1], tokens=range(7, 23)), slice(7, 23)),
     ]
     messages = [submission(prompt(20, seed), capture=case[0], max_tokens=6) for seed, case in enumerate(cases)]
-    cramped.call.send(plain := submission(prompt(13), max_tokens=6), *messages)
-    cramped.check(plain)
+    worker.call.send(plain := submission(prompt(13), max_tokens=6), *messages)
+    worker.check(plain)
     for seed, (message, (capture, window)) in enumerate(zip(messages, cases, strict=True)):
-        [result] = cramped.wait(message)
-        expected = solo_activations(cramped.model, prompt(20, seed) + result.tokens[:-1])
-        stored = cramped.sink.read(window.start, message.rollouts[0].request_id)
+        [result] = worker.wait(message)
+        expected = solo_activations(worker.model, prompt(20, seed) + result.tokens[:-1])
+        stored = worker.sink.read(window.start, message.rollouts[0].request_id)
         assert {*stored} == {
             site for site in expected if site[0] in capture.hooks and site[1] in (None, *capture.layers)
         }
         for site, values in stored.items():
             assert_same(values, expected[site][window], site)
-    assert plain.rollouts[0].request_id not in {rows.request_id for rows in cramped.sink.sent}
+    assert plain.rollouts[0].request_id not in {rows.request_id for rows in worker.sink.sent}
 
 
 def test_samples_that_share_a_prompt_and_are_preempted_store_each_row_once(cramped):

@@ -42,8 +42,7 @@ def test_a_deadline_fails_its_rollouts(worker):
     assert [result.failure.reason for result in worker.call.wait(message)] == ["DEADLINE_EXCEEDED"] * 2
 
 
-def test_a_router_that_is_behind_starts_nothing_new_and_keeps_its_stream(worker_for, tiny_llama):
-    worker = worker_for(tiny_llama, max_unsent_mb=1)
+def test_a_router_that_is_behind_starts_nothing_new_and_keeps_its_stream(worker):
     with connect(worker.address, ("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)) as behind:
         behind.send(first := submission([5], n=16, k=128, max_tokens=30, stream=True))  # half a MiB
         behind.read()

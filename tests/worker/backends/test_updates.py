@@ -29,19 +29,31 @@ from tests.worker.harness import (
 )
 
 
-@pytest.fixture(scope="module", params=["qwen3_moe", "gpt_oss"], ids=["full attention", "sliding window"])
-def versions(request, moe, tmp_path_factory):
-    return moe if request.param == "qwen3_moe" else two_versions(tmp_path_factory, request.param)
-
-
 def assert_serves(worker, model, version):
     worker.flush()
     [result] = worker.check(worker.submit(submission(prompt(6), k=8, max_tokens=1)), model)
     assert result.chunks[-1].weight_version == worker.describe().weight_version == version
 
 
-def test_each_token_and_row_is_that_of_the_weights_that_sampled_it(worker_for, versions):
-    worker = worker_for(versions[0])
+def test_each_token_and_row_is_that_of_the_weights_that_sampled_it(moe_worker, moe):
+    assert_versions_stay_apart(moe_worker, moe)
+
+
+@pytest.mark.parametrize("running", [False, True])
+def test_no_prefix_outlives_its_weights(moe_worker, moe, running):
+    assert_no_old_prefix(moe_worker, moe, running)
+
+
+@pytest.mark.parametrize("backend", ["torch"])
+def test_the_same_holds_on_the_runner_for_sliding_windows(worker_for, tmp_path_factory):
+    versions = two_versions(tmp_path_factory, "gpt_oss")
+    for check in (assert_versions_stay_apart, *(partial(assert_no_old_prefix, running=each) for each in (False, True))):
+        worker = worker_for(versions[0])
+        check(worker, versions)
+        worker.reset()
+
+
+def assert_versions_stay_apart(worker, versions):
     message, results = worker.stall(prompt(20), n=2, max_tokens=9, outputs={"routed_experts": True})
     worker.pause(PAUSE_MODE_KEEP).result()
     worker.assert_holds_submissions()
@@ -65,9 +77,7 @@ def test_each_token_and_row_is_that_of_the_weights_that_sampled_it(worker_for, v
             np.testing.assert_array_equal(result["routed_experts"][rows], experts[rows])
 
 
-@pytest.mark.parametrize("running", [False, True])
-def test_no_prefix_outlives_its_weights(worker_for, versions, running):
-    worker = worker_for(versions[0])
+def assert_no_old_prefix(worker, versions, running):
     if running:
         worker.stall(prompt(40))
     else:

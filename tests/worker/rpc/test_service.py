@@ -11,8 +11,8 @@ from rolltap._wire.chunks import LENGTH
 from rolltap._wire.tensors import to_tensor
 from rolltap.v1.worker_pb2 import DescribeRequest
 from rolltap.v1.worker_pb2_grpc import WorkerServiceStub
+from rolltap.worker.backends.shared.requests import FIELDS
 from rolltap.worker.backends.torch.decode_loop import DecodeLoop
-from rolltap.worker.backends.torch.requests import FIELDS
 from tests.support.models import EOS, VOCAB_SIZE
 from tests.support.services import eventually, one_line_error, process, run_command
 from tests.worker.calls import connect, start

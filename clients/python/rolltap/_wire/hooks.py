@@ -5,7 +5,7 @@ import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from rolltap._wire.errors import invalid
+from rolltap._wire.errors import RolltapError, invalid
 from rolltap.v1 import telemetry_pb2, tensor_pb2
 from rolltap.v1.generation_pb2 import CAPTURED_TOKENS_OUTPUT, CAPTURED_TOKENS_PROMPT, Capture
 from rolltap.v1.worker_pb2 import Hook
@@ -75,6 +75,15 @@ class Site(NamedTuple):
     layer: int | None
 
 
+def site_text(site: Site) -> str:
+    return site.hook if site.layer is None else f"{site.hook} on layer {site.layer}"
+
+
+def overflow_error(site: Site) -> RolltapError:
+    problem = "has a value beyond 65,504, which float16 cannot hold; use bfloat16"
+    return invalid("capture.dtype", f"{site_text(site)} {problem}")
+
+
 def available(hooks: Iterable[Hook]) -> Available:
     return {hook.name: hook.layers for hook in hooks}
 
@@ -120,8 +129,10 @@ def sites(capture: Capture, hooks: Available) -> tuple[Site, ...]:
         site = resolve(stem, hooks)
         if site is None:
             names = ", ".join(each for each in NAMES if each in hooks)
-            paths = "and the path of any module with a row for each token"
-            raise invalid("capture.hooks", f"the model has no hook {stem!r}; it has {names}, {paths}")
+            others = ", and the path of any module with a row for each token"
+            if set(hooks) <= set(NAMES):
+                others = " on this backend, and more on --backend torch"
+            raise invalid("capture.hooks", f"the model has no hook {stem!r}; it has {names or 'none'}{others}")
         if stem != name and site.hook in _WITHOUT_NORM:
             raise invalid("capture.hooks", f"{site.hook} has no norm")
         stored, has = site.hook + name[len(stem) :], hooks[site.hook]

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from rolltap._wire.errors import RolltapError, invalid, unsupported
+from rolltap._wire.errors import RolltapError, unsupported
 from rolltap._wire.gather import Stream, Take, slices
-from rolltap._wire.hooks import ATTENTION, CAPTURE_DTYPES, NORM, Site
+from rolltap._wire.hooks import ATTENTION, CAPTURE_DTYPES, NORM, Site, overflow_error, site_text
 from rolltap.tap._attention import KernelLens, Lens, sees_later_keys
 from rolltap.tap._points import Point, argument_names
 
@@ -72,7 +72,7 @@ class Recording:
             )
         else:
             problem = f"did not give one row for each token{_ADVICE.get(site.hook.removesuffix(NORM), '')}"
-        raise unsupported("capture.hooks", f"{_place(site)} {problem}")
+        raise unsupported("capture.hooks", f"{site_text(site)} {problem}")
 
     def attempt(self, forward: Callable[..., Any], /, **inputs: Any) -> Any:
         ids = inputs["input_ids"]
@@ -102,10 +102,9 @@ class Recording:
         found: dict[Stream, RolltapError] = {}
         for site, takes, flags in self._overflowed:
             if flags.any():
-                problem = f"{_place(site)} has a value beyond 65,504, which float16 cannot hold; use bfloat16"
                 for take, own in slices(takes):
                     if flags[own].any():
-                        found.setdefault(take.stream, invalid("capture.dtype", problem))
+                        found.setdefault(take.stream, overflow_error(site))
         return found
 
     def blocks(self) -> Iterator[Block]:
@@ -251,10 +250,6 @@ def _redo_last(count: int, head: nn.Module, args: tuple[Tensor, ...], logits: Te
     A matrix product of another shape rounds differently, and the caller must get the same bits as without the tap.
     """
     return torch.cat([logits[:, :-count], head.forward(args[0][:, -count:])], 1) if count else logits
-
-
-def _place(site: Site) -> str:
-    return site.hook if site.layer is None else f"{site.hook} on layer {site.layer}"
 
 
 def _argument(index: int, module: nn.Module, args: Any, options: Any) -> Any:

@@ -1,0 +1,94 @@
+"""Starts an engine, tries it, and puts it behind the `Backend` interface."""
+
+import asyncio
+import logging
+import queue
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import transformers
+
+from rolltap._wire.sender import Sender
+from rolltap.serving.process.startup import model_error
+from rolltap.worker.backend import Backend
+from rolltap.worker.backends.engine.channel import Channel
+from rolltap.worker.backends.engine.interface import StartEngine
+from rolltap.worker.backends.engine.loop import EngineLoop, RunFailures
+from rolltap.worker.backends.engine.messages import HookSettings, pack
+from rolltap.worker.backends.engine.scheduler import EngineScheduler
+from rolltap.worker.backends.engine.trial import Trial
+from rolltap.worker.backends.engine.weights.store import EngineWeights
+from rolltap.worker.backends.shared.backend import threaded_backend
+from rolltap.worker.backends.shared.description import describe, load_tokenizer_check
+from rolltap.worker.capture.options import capture_bytes
+from rolltap.worker.capture.recorder import CaptureRecorder
+from rolltap.worker.config import WorkerConfig
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def open_engine_backend(
+    start_engine: StartEngine, config: WorkerConfig, sender: Sender | None, on_first_token: Callable[[float], None]
+) -> AsyncIterator[Backend]:
+    """With its first argument bound, this is an `OpenBackend`."""
+    with ThreadPoolExecutor(1, "engine") as executor:
+        on_thread, stack = partial(asyncio.get_running_loop().run_in_executor, executor), ExitStack()
+        try:
+            loop, weights = await on_thread(_start, stack, start_engine, config, sender)
+            async with threaded_backend(loop, executor, weights, config, on_first_token) as backend:
+                yield backend
+        finally:
+            await on_thread(stack.close)
+
+
+def _start(
+    stack: ExitStack, start_engine: StartEngine, config: WorkerConfig, sender: Sender | None
+) -> tuple[EngineLoop, EngineWeights]:
+    model_config, generation_config = _read_configs(config)
+    folder = Path(stack.enter_context(TemporaryDirectory(prefix="rolltap-")))
+    stack.callback((channel := Channel(folder)).close)
+    failures: RunFailures = queue.SimpleQueue()
+    settings = HookSettings(channel.address, capture_bytes(config) if sender else 0)
+    engine = start_engine(config, pack(settings), lambda run_id, cause: failures.put((run_id, cause)))
+    stack.callback(engine.close)
+    stack.callback(channel.drop_results)
+
+    text = model_config.get_text_config()
+    found = Trial(engine, channel, failures, config.max_step_seconds).run(text.vocab_size, text.num_hidden_layers)
+    hooks: dict[str, list[int]] = defaultdict(list)
+    for hook, layer in found.sites:
+        hooks[hook] += [] if layer is None else [layer]
+    description = describe(
+        config, model_config, generation_config, engine.context_length, hooks, found.experts_per_token
+    )
+    log.info(
+        "loaded %s into %s in %s: a context of %d tokens",
+        *(config.model, config.backend, engine.dtype, engine.context_length),
+    )
+    scheduler = EngineScheduler(engine, channel, found.greeting, config.max_running)
+    recorder = CaptureRecorder(config.name, sender, capture_bytes(config)) if sender else None
+    weights = EngineWeights(engine, config, model_config, folder, load_tokenizer_check(config, description))
+    stack.callback(weights.close)
+    return EngineLoop(description, scheduler, recorder, engine, channel, failures), weights
+
+
+def _read_configs(config: WorkerConfig) -> tuple[Any, Any]:
+    """Returns the model's config, and its generation config or None."""
+    source = {"revision": config.backend_options.get("revision") or "main"}
+    transformers.logging.set_verbosity_error()
+    try:
+        found = transformers.AutoConfig.from_pretrained(
+            config.model, trust_remote_code=config.trust_remote_code, **source
+        )
+    except Exception as failure:
+        raise model_error(config.model, failure) from None
+    with suppress(OSError):
+        return found, transformers.GenerationConfig.from_pretrained(config.model, **source)
+    return found, None

@@ -1,0 +1,70 @@
+"""The worker's end of the socket on which the engine's `PassHook` sends its results."""
+
+import pickle
+import queue
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from rolltap.worker.backends.engine.messages import Greeting, PassResult
+
+# The engine waits once the worker is this many passes behind.
+_MAX_PASSES = 4
+
+
+class Channel:
+    """Reads on threads of its own. With data parallelism, each replica of the model connects."""
+
+    def __init__(self, folder: Path) -> None:
+        """`folder` must be private to this user, because the messages are pickles."""
+        self.address = str(folder / "passes")
+        self.greetings: queue.SimpleQueue[Greeting] = queue.SimpleQueue()
+        self.lost = False  # whether a sender has gone
+        self.wanted = True  # while this is false, results are dropped, so that the engine never waits for the worker
+        self.on_change: Callable[[], None] = lambda: None
+        self._results: queue.Queue[PassResult] = queue.Queue(_MAX_PASSES)
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(self.address)
+        self._listener.listen()
+        self._connections: list[socket.socket] = []
+        threading.Thread(target=self._accept, name="rolltap-channel", daemon=True).start()
+
+    def take(self, timeout: float = 0) -> PassResult | None:
+        try:
+            return self._results.get(timeout=timeout)
+        except queue.Empty:
+            return None
+
+    def drop_results(self) -> None:
+        self.wanted = False
+        while self.take():
+            pass
+
+    def close(self) -> None:
+        """A process of the engine that is still connected ends itself."""
+        self.drop_results()
+        for each in (self._listener, *self._connections):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+            each.close()
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                self._connections.append(connection := self._listener.accept()[0])
+                threading.Thread(target=self._read, args=[connection], name="rolltap-channel", daemon=True).start()
+
+    def _read(self, connection: socket.socket) -> None:
+        try:
+            with suppress(EOFError, OSError, pickle.UnpicklingError), connection.makefile("rb") as file:
+                self.greetings.put(pickle.load(file))
+                while True:
+                    result = pickle.load(file)
+                    if self.wanted:
+                        self._results.put(result)
+                        self.on_change()
+        finally:
+            self.lost = True
+            self.on_change()

@@ -1,0 +1,118 @@
+"""Chooses which sequences are in the engine. The engine chooses which of them each pass runs."""
+
+import math
+import time
+from bisect import insort
+
+from rolltap.worker.backends.engine.channel import Channel
+from rolltap.worker.backends.engine.interface import Engine
+from rolltap.worker.backends.engine.messages import Greeting
+from rolltap.worker.backends.engine.runs import LiveRun, copied_sites, make_run
+from rolltap.worker.backends.shared.queues import RANK, Gate, SequenceQueues, discard
+from rolltap.worker.backends.shared.sequences import DecodeSequence
+
+
+class EngineScheduler(SequenceQueues):
+    """To hold a sequence back, it stops the sequence's run. A later run finds the keys and values in the prefix cache.
+
+    Whatever the engine still computes for a stopped run is ignored, so a sequence stands still at once.
+    """
+
+    def __init__(self, engine: Engine, channel: Channel, greeting: Greeting, max_running: int) -> None:
+        super().__init__()
+        self.runs: dict[str, LiveRun] = {}
+        self.heard = 0.0  # when the engine last gave a result, or got work after it had none
+        self._engine = engine
+        self._channel = channel
+        self._greeting = greeting
+        self._run_of: dict[DecodeSequence, LiveRun] = {}
+        self._stopped: list[str] = []
+        # The engine queues the second half, so that a seat is not empty while the worker hears that it is free.
+        self._free_seats = 2 * max_running
+        # Half of the buffer is kept for runs that have been stopped and are still in a pass.
+        fits_any_pass = greeting.capture_rows >= len(greeting.sites) * greeting.max_pass_tokens
+        self._free_rows = self._all_rows = math.inf if fits_any_pass else greeting.capture_rows // 2
+
+    @property
+    def cache_usage(self) -> float:
+        return self._engine.kv_cache_usage()
+
+    def remove(self, sequence: DecodeSequence, *, keep_cached: bool = True) -> None:
+        if not (live := self._run_of.pop(sequence, None)):
+            discard(self.waiting, sequence)
+            return
+        discard(self.running, sequence)
+        del self.runs[live.run.id]
+        self._free_seats += len(live.rollouts)
+        self._free_rows += live.reserved_rows
+        if not live.over:
+            self._stopped.append(live.run.id)
+
+    def requeue(self, sequence: DecodeSequence) -> None:
+        self.remove(sequence)
+        self.add(sequence)
+
+    def flush_cache(self) -> None:
+        for sequence in list(self.running):
+            self.requeue(sequence)
+        self._send_stops()
+        self._channel.drop_results()
+        self._engine.clear_cache()
+
+    def prefilled(self, live: LiveRun) -> None:
+        """From here on, the run captures at most one position in a pass."""
+        rows = min(live.reserved_rows, len(live.sites))
+        self._free_rows += live.reserved_rows - rows
+        live.reserved_rows = rows
+
+    def plan(self, gate: Gate | None) -> None:
+        """Stops the runs that may not advance, and starts those that may. Without a gate, none may."""
+        if gate is None or gate.hold_capture or gate.owner is not None:
+            for sequence in [each for each in self.running if gate is None or not gate.lets_advance(each)]:
+                self.requeue(sequence)
+        self._send_stops()
+        if gate and self.waiting:
+            self._admit(gate)
+
+    def _admit(self, gate: Gate) -> None:
+        if not self.runs:
+            self.heard = time.monotonic()
+        started, index, buffer_full = [], 0, False
+        while self._free_seats > 0 and index < len(self.waiting) and self.waiting[index].rank[0] < gate.arrived_before:
+            sequence = self.waiting[index]
+            index += 1
+            if not gate.lets_advance(sequence) or sequence.request.owner in self.held_owners:
+                continue
+            end, rows = sequence.length, 0
+            if sequence.cursor:
+                if not buffer_full:  # later sequences that capture wait too, or a large capture might never fit
+                    end, rows = self._capture_needs(sequence, sequence.cursor.position, sequence.cursor.end)
+                if buffer_full := buffer_full or rows > self._free_rows:
+                    continue
+            index -= 1
+            insort(self.running, self.waiting.pop(index), key=RANK)
+            live = make_run(sequence, end, rows, self._greeting.caches_experts)
+            self.runs[live.run.id] = self._run_of[sequence] = live
+            self._free_seats -= len(live.rollouts)
+            self._free_rows -= rows
+            started.append(live.run)
+        if started:
+            self._channel.wanted = True
+            self._engine.start(started)
+
+    def _capture_needs(self, sequence: DecodeSequence, start: int, stop: int) -> tuple[int, int]:
+        """Returns where the sequence's next run ends, and the most rows that it captures in one pass.
+
+        A prompt whose rows could overflow the buffer is cut into several runs, since the worker cannot cut a pass.
+        """
+        sites = len(copied_sites(sequence))
+        tokens = min(max(min(stop, sequence.length) - start, 1), self._greeting.max_pass_tokens)
+        if 2 * sites * tokens <= self._all_rows:
+            return sequence.length, sites * tokens
+        tokens = max(int(self._all_rows) // (2 * sites), 1)
+        return min(start + tokens, sequence.length), sites * tokens
+
+    def _send_stops(self) -> None:
+        if self._stopped:
+            stopped, self._stopped = self._stopped, []
+            self._engine.stop(stopped)
