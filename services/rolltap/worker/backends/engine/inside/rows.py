@@ -69,6 +69,8 @@ class RowTap:
         self._width = width
         self._in_graphs = device.type == "cuda"
         self._wanted: set[int] = set()
+        self._host_bounds = np.zeros(count + 1, np.int64)
+        self._layer_count = layer_count
         _tap = self
 
     def index(self, hook: str, layer: int | None = None) -> int:
@@ -105,7 +107,7 @@ class RowTap:
             counts[indexes] += len(rows)
             for index in indexes:
                 by_site[index].append(rows)
-        bounds = np.concatenate([[0], counts.cumsum()])
+        self._host_bounds = bounds = np.concatenate([[0], counts.cumsum()])
         sources = np.concatenate([rows for each in by_site for rows in each])
         device = self.buffer.device
         self.bounds.copy_(upload(torch.from_numpy(bounds), device))
@@ -113,6 +115,11 @@ class RowTap:
         self._wanted = {*counts.nonzero()[0].tolist()}
         places = ((bounds[indexes] + offset)[:, None] + np.arange(count) for indexes, offset, count in offsets)
         return [upload(torch.from_numpy(each), device) for each in places]
+
+    def block_outputs(self) -> Tensor:
+        """The part of the buffer that this pass fills at `attn_out` and `mlp_out`, for ranks to sum their parts in."""
+        first, last = self.index("attn_out", 0), self.index("mlp_out", self._layer_count - 1)
+        return self.buffer[self._host_bounds[first] : self._host_bounds[last + 1] if self._wanted else 0]
 
     def finish(self) -> Tensor:
         """Stops the copying after a pass that was wanted, and returns its marks."""

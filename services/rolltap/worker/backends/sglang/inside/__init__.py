@@ -1,0 +1,1 @@
+"""Runs in SGLang's scheduler process on each rank."""

@@ -1,0 +1,90 @@
+"""Plugs rolltap into one rank, through SGLang's hook registry. A stock server never loads this module."""
+
+import logging
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_schedule
+
+from rolltap.worker.backends.sglang.inside.passes import Passes
+from rolltap.worker.backends.sglang.inside.weights import load_tied_head, update_every_rank
+from rolltap.worker.backends.sglang.messages import PLAN, REUSABLE, Launch, Ready
+
+
+def run_rank(launch: Launch, *arguments: Any) -> None:
+    """The body of a rank's process."""
+    if launch.config.threads:
+        torch.set_num_threads(launch.config.threads)
+    RankScheduler.launch = launch
+    HookRegistry.register("sglang.srt.managers.scheduler.Scheduler", RankScheduler, HookType.REPLACE)
+    # SGLang would leave a file in /dev/shm.
+    HookRegistry.register(
+        "sglang.srt.managers.load_snapshot.shm_path_for", lambda _: str(launch.load_file), HookType.REPLACE
+    )
+    _wrap("model_loader.loader.DefaultModelLoader.load_weights_only", load_tied_head)
+    _wrap(
+        "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager.update_weights_from_disk",
+        update_every_rank,
+    )
+    with launch.ending_on_failure(logging.INFO):
+        run_scheduler_process(*arguments)
+
+
+def _wrap(target: str, hook: Callable[..., Any]) -> None:
+    HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
+
+
+class RunRequest(Req):  # type: ignore[misc]
+    def _compute_max_prefix_len(self, input_len: int) -> int:
+        limit: int = super()._compute_max_prefix_len(input_len)
+        reusable: int | None = self.sampling_params.custom_params[REUSABLE]
+        return limit if reusable is None else min(limit, reusable)
+
+
+class RankScheduler(Scheduler):  # type: ignore[misc]
+    launch: Launch
+
+    def __init__(self, *arguments: Any) -> None:
+        with self.launch.ending_on_failure(logging.INFO):
+            super().__init__(*arguments)
+
+    def run_event_loop(self) -> None:
+        with self.launch.ending_on_failure(logging.ERROR):
+            super().run_event_loop()
+
+    def init_memory_pools(self) -> None:
+        """The model has loaded, and SGLang has yet to size the KV cache and record its graphs."""
+        self.init_chunked_prefill()
+        # Without chunks, a pass takes whole prompts until they exceed `max_prefill_tokens`.
+        unchunked = get_schedule().max_prefill_tokens + self.model_config.context_len
+        self._passes = Passes(self.launch, self.tp_worker.model_runner, self.chunked_prefill_size or unchunked)
+        _wrap("managers.tp_worker.TpModelWorker.forward_batch_generation", self._passes.run)
+        _wrap("sampling.sampling_pipeline.SamplingPipeline.sample", self._passes.sample)
+        _wrap("mem_cache.kv_cache_configurator.KVCacheConfigurator.config_from_budget", self._passes.size_cache)
+        _wrap("state_capturer.routed_experts.RoutedExpertsCapturer.create", lambda *_, **__: self._passes.capturer)
+        HookRegistry.apply_hooks()
+        super().init_memory_pools()
+
+    def init_model_worker(self) -> None:
+        super().init_model_worker()
+        # SGLang keeps a margin of five tokens, which only its speculative decoding needs.
+        self.max_req_input_len = self.max_req_len - 1
+        self._passes.connect()
+
+    def get_init_info(self) -> dict[str, Any]:
+        # To admit a request, SGLang rounds its prompt up to whole pages and wants one more page free.
+        context_length = min(self.max_req_len, self.max_total_num_tokens - 2 * self.page_size)
+        ready = Ready(context_length, str(self.model_config.dtype).removeprefix("torch."))
+        return {**super().get_init_info(), "rolltap": ready}
+
+    def _create_generation_req(self, recv_req: Any, *arguments: Any, **options: Any) -> RunRequest:
+        request = RunRequest(*arguments, **{**options, "eos_token_ids": None})
+        self._passes.hook.add_run(request.rid, request.sampling_params.custom_params[PLAN])
+        # A request ends in many places, and may still be in a pass afterwards. Once nothing refers to it, it is not.
+        weakref.finalize(request, self._passes.hook.drop_run, request.rid)
+        return request
