@@ -27,6 +27,7 @@ from rolltap.router.fronts.http.services import Services
 from rolltap.router.generation.aborts import Aborts
 from rolltap.router.generation.generator import Generator
 from rolltap.router.generation.metrics import RolloutMetrics, read_fleet
+from rolltap.router.generation.record_spool import RecordSpool
 from rolltap.router.generation.recorder import Recorder
 from rolltap.router.model.vocabulary import Vocabulary, load_tokenizer
 from rolltap.router.served import ServedModel, ServedModels
@@ -83,9 +84,11 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         if config.telemetry:
             on_failure = stops_service("the telemetry sender")
             sender = Sender(config.telemetry, credentials=config.access.calling, on_failure=on_failure)
-            stack.push_async_callback(asyncio.to_thread, sender.close, _FLUSH_TIMEOUT)
+            spool = RecordSpool(config.data_dir / "spool", sender)
+            stack.push_async_callback(spool.close, _FLUSH_TIMEOUT)
             monitor.metrics.read_sender(sender)
-            recorder = Recorder(sender, placement, config)
+            monitor.metrics.read_gauge("spool_bytes", "The size of the spool's files.", lambda: spool.files.nbytes)
+            recorder = Recorder(spool, placement, config)
             stack.push_async_callback(recorder.close)
 
         generator = Generator(config, placement, aborts, vocabulary, recorder, RolloutMetrics(monitor.metrics))

@@ -9,7 +9,7 @@ from rolltap.router import app
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.grpc import GrpcEngine
 from rolltap.router.generation.dispatch import Dispatch
-from rolltap.router.generation.recorder import Recording
+from rolltap.router.generation.rescoring import Rescorer
 from rolltap.router.generation.rollout import RoutedRollout
 from tests.router.generation.test_capture import LATER
 from tests.support.services import in_process, run
@@ -62,7 +62,7 @@ def test_a_dead_writer_of_a_workers_stream_fails_its_rollouts(canned, connect, m
 def test_a_dead_task_that_recomputes_activations_stops_the_router(canned, telemetry, monkeypatch, tmp_path):
     sampler, scorer = canned(engine_options=True), canned(hooks=["resid_post"], score=True)
     config = RouterConfig((sampler.url, scorer.url), port=0, data_dir=tmp_path, telemetry=telemetry)
-    monkeypatch.setattr(Recording, "_rescore", die)
+    monkeypatch.setattr(Rescorer, "score", die)
 
     async def serve():
         async with app.serve(config) as server, AsyncClient(server.address) as client:

@@ -17,7 +17,7 @@ from rolltap._wire.channels import MAX_REQUEST_BYTES, MIB
 from rolltap._wire.codec.writes import Encoded
 from rolltap._wire.credentials import ANONYMOUS, Credentials, open_channel
 from rolltap._wire.rows import Rows, Shard, encode
-from rolltap.v1.telemetry_pb2 import Link, Origin, RequestRecord, Segment, WriteRequest
+from rolltap.v1.telemetry_pb2 import RequestRecord, Segment, WriteRequest
 
 __all__ = ["Rows", "Sender", "Shard", "WhenFull"]
 
@@ -33,8 +33,8 @@ FIRST_BACKOFF, MAX_BACKOFF = 0.05, 2.0
 _ITEM_BYTES = 256
 
 WhenFull: TypeAlias = Literal["block", "drop"]
-# A Segment is the note of a dropped range. A WriteRequest holds a link or a stored turn.
-_Item: TypeAlias = Rows | RequestRecord | Segment | WriteRequest
+# A Segment is the note of a dropped range.
+_Item: TypeAlias = Rows | RequestRecord | Segment | Encoded
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +44,7 @@ class _Receipt:
     request_id: str
     since: float
     is_rows: bool
+    on_settled: Callable[[], object] | None
     parts_left: int = 1  # an item is one part until it is encoded
 
 
@@ -164,11 +165,9 @@ class Sender:
     def send_record(self, record: RequestRecord) -> None:
         self._add(record, record.request_id, record.ByteSize())
 
-    def send_link(self, link: Link) -> None:
-        self._add(WriteRequest(links=[link]), link.request_id, link.ByteSize())
-
-    def send_stored_turn(self, request_id: str, origin: Origin) -> None:
-        self._add(WriteRequest(stored_turns=[origin]), request_id, origin.ByteSize())
+    def send_write(self, request_id: str, write: Encoded, on_settled: Callable[[], object]) -> None:
+        """Sends an encoded WriteRequest. The sender's thread calls `on_settled` when it is acknowledged or refused."""
+        self._add(write, request_id, write.size, on_settled=on_settled)
 
     def wait_for_room(self, timeout: float | None = None) -> None:
         """Waits until the sender is not `full`. Raises if time runs out."""
@@ -232,9 +231,16 @@ class Sender:
             self._open_notes[key] = note
             self._add(note, note.request_id, note.ByteSize(), rows.since)
 
-    def _add(self, item: _Item, request_id: str, size: int, since: float | None = None) -> None:
+    def _add(
+        self,
+        item: _Item,
+        request_id: str,
+        size: int,
+        since: float | None = None,
+        on_settled: Callable[[], object] | None = None,
+    ) -> None:
         size += _ITEM_BYTES
-        receipt = _Receipt(request_id, time.monotonic() if since is None else since, isinstance(item, Rows))
+        receipt = _Receipt(request_id, time.monotonic() if since is None else since, isinstance(item, Rows), on_settled)
         with self._settled:
             if self._closed:
                 raise RuntimeError("the telemetry sender is closed")
@@ -250,6 +256,8 @@ class Sender:
             receipt.parts_left -= 1
             if not receipt.parts_left:
                 self._receipts.remove(receipt)
+                if receipt.on_settled:
+                    receipt.on_settled()
             self._unacknowledged -= size
             self._row_bytes -= size if receipt.is_rows else 0
             # Dropping is over only at half the limit, so that a queue that hovers at its limit logs one warning.
@@ -319,8 +327,8 @@ class Sender:
             return encode(item, CALL_BYTES)
         if isinstance(item, RequestRecord):
             return [Encoded.of(WriteRequest(records=[item]))]
-        if isinstance(item, WriteRequest):
-            return [Encoded.of(item)]
+        if isinstance(item, Encoded):
+            return [item]
         with self._settled:
             if self._open_notes.get(key := (item.request_id, item.attempt)) is item:
                 del self._open_notes[key]

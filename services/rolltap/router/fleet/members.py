@@ -107,8 +107,7 @@ class Members:
         else:
             worker.description = answer
             self.model.context_length = min(_contexts([worker, *self.workers.values()]))
-            while worker.unstored and worker.unstored[0][0] < began - answer.unstored_seconds:
-                worker.unstored.popleft()
+            worker.note_stored(began - answer.unstored_seconds)
             if worker.condition()[0] in (DRAINING, STALE):
                 for rollout in list(worker.engine.rollouts):
                     rollout.leave()

@@ -45,6 +45,10 @@ class Placement:
     def queued_calls(self) -> int:
         return len(self._new)
 
+    @property
+    def workers(self) -> list[Worker]:
+        return list(self._members.workers.values())
+
     def able(self, request: Request) -> list[Worker]:
         """Returns the known workers that can honour a request, healthy or not. If all refuse it, raises a refusal."""
         refusals = {w: w.refusal(request) for w in self._members.workers.values() if w.description.model.name}

@@ -2,10 +2,11 @@
 
 import asyncio
 import copy
+import math
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol
 
 from rolltap._wire import errors
 from rolltap.router.engines.base import Engine, Job
@@ -35,6 +36,14 @@ _MAX_UNSTORED = 16_384
 _STALL_SECONDS = 2
 
 
+class Unstored(Protocol):
+    """A captured rollout whose worker may still hold its rows. It hears one of these two, once."""
+
+    def rows_stored(self) -> None: ...
+
+    def rows_lost(self) -> None: ...
+
+
 class Worker:
     def __init__(self, engine: Engine, shared: SharedState) -> None:
         self.engine = engine
@@ -45,9 +54,9 @@ class Worker:
         self.checked_at = self.doubted_at = 0.0
         self.check_now = asyncio.Event()
         self.last_job = -1
-        # Captured rollouts that ended on this worker, whose rows may be only in its memory. Each entry is the time that
-        # the rollout ended, and a callback that recomputes its rows.
-        self.unstored: deque[tuple[float, Callable[[], object]]] = deque(maxlen=_MAX_UNSTORED)
+        # Captured rollouts that ended on this worker, whose rows may be only in its memory. Each comes with the time
+        # that it ended.
+        self.unstored: deque[tuple[float, Unstored]] = deque()
         self._shared = shared
         self._failed_calls: set[object] = set()
         self._benched_until = 0.0
@@ -151,8 +160,17 @@ class Worker:
         self._failed_calls.clear()
         self._benched_until = 0.0
 
+    def expect_rows(self, rollout: Unstored) -> None:
+        if len(self.unstored) >= _MAX_UNSTORED:  # the oldest is left to the worker
+            self.unstored.popleft()[1].rows_stored()
+        self.unstored.append((time.monotonic(), rollout))
+
+    def note_stored(self, ended_before: float) -> None:
+        while self.unstored and self.unstored[0][0] < ended_before:
+            self.unstored.popleft()[1].rows_stored()
+
     def recompute_unstored(self) -> None:
         if self.engine.flushed:
-            self.unstored.clear()
+            self.note_stored(math.inf)
         while self.unstored:
-            self.unstored.popleft()[1]()
+            self.unstored.popleft()[1].rows_lost()

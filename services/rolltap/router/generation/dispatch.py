@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -20,6 +21,7 @@ from rolltap.router.fleet.placement import Placement, WaitingJob
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.call_monitor import CallMonitor
 from rolltap.router.generation.outbox import Outbox
+from rolltap.router.generation.record_spool import Entry
 from rolltap.router.generation.recorder import Recorder, Recording
 from rolltap.router.generation.reply_checks import ReplyShapes
 from rolltap.router.generation.rollout import RoutedRollout
@@ -55,6 +57,8 @@ class Dispatch:
         # Groups of samples that have not been dispatched.
         self._groups: Iterator[tuple[Request, Prompt, range]] = iter(())
         self._running: dict[RoutedRollout, Recording | None] = {}
+        # By the index of a rollout that has ended: what must be safe before its last chunk goes out.
+        self._spooled: dict[int, list[Entry]] = {}
         self._unfinished = 0
         self._tasks = Tasks(self._outbox.end)  # a dead task fails the call
 
@@ -72,6 +76,9 @@ class Dispatch:
         self._tasks.start(self._dispatch())
         try:
             while chunks := await self._outbox.take():
+                if self._recorder and self._spooled:
+                    ended = (self._spooled.pop(chunk.index, ()) for chunk in chunks if chunk.finish_reason)
+                    await self._recorder.spool.until_safe(chain.from_iterable(ended))
                 yield chunks
         finally:
             register.remove(self)
@@ -210,7 +217,7 @@ class Dispatch:
         if rollout.worker:
             rollout.worker.engine.cancel(rollout)
         if recording := self._running.pop(rollout):
-            recording.send()
+            self._spooled[rollout.index] = recording.send()
         self._placement.review()
 
     def _stop(self, failure: Exception | None = None) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import grpc
@@ -12,20 +12,21 @@ import numpy as np
 
 from rolltap._wire import hooks
 from rolltap._wire.chunks import ABORT, Chunk, join_arrays, weight_spans
+from rolltap._wire.codec.writes import Encoded
 from rolltap._wire.credentials import open_channel
-from rolltap._wire.errors import CODES, RolltapError
 from rolltap._wire.ids import id_time
 from rolltap._wire.output_arrays import Axis, output_schema
-from rolltap._wire.sender import Rows, Sender
-from rolltap._wire.tensors import Array, from_tensor, to_tensor
+from rolltap._wire.rows import Rows, encode
+from rolltap._wire.sender import CALL_BYTES
+from rolltap._wire.tensors import Array, to_tensor
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import Job, Receiver
 from rolltap.router.fleet.placement import Placement
 from rolltap.router.fleet.worker import Worker
-from rolltap.router.generation.rescoring import Rescorer
+from rolltap.router.generation.captures import CapturedRollout, Captures, remember
+from rolltap.router.generation.record_spool import Entry, RecordSpool
 from rolltap.router.request import Prompt, Request
-from rolltap.serving.process.supervisor import stops_service
-from rolltap.serving.process.tasks import Tasks
+from rolltap.v1.spool_store_pb2 import SpooledCapture
 from rolltap.v1.telemetry_pb2 import (
     CheckSharingRequest,
     CheckSharingResponse,
@@ -34,6 +35,7 @@ from rolltap.v1.telemetry_pb2 import (
     Series,
     SharedRows,
     WeightSpan,
+    WriteRequest,
 )
 
 log = logging.getLogger(__name__)
@@ -41,22 +43,17 @@ log = logging.getLogger(__name__)
 # While this many finished rollouts wait for their activations to be recomputed, no new prompt that allows recomputation
 # starts.
 MAX_BACKLOG = 4096
-# How long to wait for that backlog before a pause or a weight update, and before the router stops.
-_BACKLOG_SECONDS, _CLOSING_SECONDS = 30, 10
-_MAX_REMEMBERED = 65_536
+# How long to wait for that backlog before a pause or a weight update.
+_BACKLOG_SECONDS = 30
 # How long a session's turn waits for the telemetry service to say whether the parent turn was deleted.
 _CHECK_SECONDS = 2
 _WARNING_SECONDS = 60
 
 
 class Recorder:
-    def __init__(self, sender: Sender, placement: Placement, config: RouterConfig) -> None:
-        self.sender = sender
-        self.rescorer = Rescorer(placement, config)
-        self.tasks = Tasks(stops_service("a task that recomputes activations"))
-        self.backlog: set[asyncio.Task[None]] = set()
-        # Request ids of recent session turns that allowed recomputation and whose activation rows have been made.
-        self.settled: OrderedDict[str, None] = OrderedDict()
+    def __init__(self, spool: RecordSpool, placement: Placement, config: RouterConfig) -> None:
+        self.spool = spool
+        self.captures = Captures(spool, placement, config)
         # Request ids of recent session turns whose links this router has sent.
         self.linked: OrderedDict[str, None] = OrderedDict()
         self._credentials = config.access.calling
@@ -74,20 +71,18 @@ class Recorder:
 
     async def wait_for_room(self, request: Request) -> None:
         """Waits until the queue for telemetry has room, and also the backlog if the request may add to it."""
-        while self.sender.full or (request.may_recompute and len(self.backlog) >= MAX_BACKLOG):
-            if self.sender.full and time.monotonic() >= self._next_warning:
+        while self.spool.full or (request.may_recompute and len(self.captures.backlog) >= MAX_BACKLOG):
+            if self.spool.full and time.monotonic() >= self._next_warning:
                 self._next_warning = time.monotonic() + _WARNING_SECONDS
                 log.warning("the queue for telemetry is full; rollouts that would be recorded wait for room")
             await asyncio.sleep(0.05)
 
-    async def finish_backlog(self, seconds: float = _BACKLOG_SECONDS) -> None:
+    async def finish_backlog(self) -> None:
         """Waits until finished rollouts' activations are recomputed, which needs the weights that sampled them."""
-        if self.backlog:
-            await asyncio.wait(self.backlog, timeout=seconds)
+        await self.captures.finish_backlog(_BACKLOG_SECONDS)
 
     async def close(self) -> None:
-        await self.finish_backlog(_CLOSING_SECONDS)
-        await self.tasks.close()
+        await self.captures.close()
         await self._channel.close()
 
     async def is_shareable(self, session_id: str, request_ids: Sequence[str]) -> bool:
@@ -107,10 +102,11 @@ class Recorder:
             return True
         return CheckSharingResponse.FromString(reply).shareable
 
-    def note_stored_turn(self, request: Request, request_id: str) -> None:
+    async def note_stored_turn(self, request: Request, request_id: str) -> None:
         """Tells the telemetry service which try of a turn the session stored, so that the other tries are deleted."""
         if self.wants(request) and request.origin and request.origin.call_id:
-            self.sender.send_stored_turn(request_id, request.origin)
+            note = Encoded.of(WriteRequest(stored_turns=[request.origin]))
+            await self.spool.until_safe([self.spool.send(request_id, note)])
 
     def send_links(self, request: Request, prompt: Prompt, rollouts: Sequence[Receiver]) -> None:
         """Tells the telemetry service which other rollouts' rows these rollouts will share.
@@ -129,9 +125,9 @@ class Recorder:
         for link in links:
             link.session_id = lineage.session_id
             link.request_time.CopyFrom(request.origin.call_time)
-            self.sender.send_link(link)
+            self.spool.send(link.request_id, Encoded.of(WriteRequest(links=[link])))
             if link.session_id:
-                _remember(self.linked, link.request_id)
+                remember(self.linked, link.request_id)
 
     def begin(self, job: Job, worker: Worker) -> list["Recording"]:
         """Starts a Recording for each of the job's rollouts."""
@@ -144,7 +140,7 @@ class Recorder:
 
 
 class Recording:
-    """Keeps one rollout's chunks until the rollout ends, and then its record until a worker has stored its rows."""
+    """Keeps one rollout's chunks until the rollout ends, and then makes its record."""
 
     def __init__(
         self,
@@ -190,31 +186,28 @@ class Recording:
     def add(self, chunk: Chunk) -> None:
         self._chunks.append(chunk.copy())
 
-    def send(self) -> None:
-        """Sends the record, or first has the activations recomputed. A rollout that was cut short keeps its tokens."""
+    def send(self) -> list[Entry]:
+        """Spools the record, and returns the entries that must be safe before the rollout's last chunk goes out.
+
+        A rollout that was cut short keeps its tokens.
+        """
         record, arrays = self._record, join_arrays(self._chunks)
         if not len(arrays.get("token_ids", ())):
-            return
+            return []
         token_ids = np.concatenate([arrays["prompt_token_ids"], arrays["token_ids"]])
         record.token_ids.CopyFrom(to_tensor(token_ids))
         record.logprobs.CopyFrom(to_tensor(arrays["logprobs"]))
         record.end_time.FromNanoseconds(time.time_ns())
         record.finish_reason = self._chunks[-1].finish_reason or ABORT
         record.weight_versions.extend(WeightSpan(**span._asdict()) for span in weight_spans(self._chunks))
-        self._send_series(arrays, len(token_ids))
+        entries = list(self._send_series(arrays, len(token_ids)))
         self._chunks = []
         if self._job.request.capture is None:
-            self._recorder.sender.send_record(record)
-        elif not self._all_live and len(record.weight_versions) > 1:
-            self._send_without_rows("the weights changed while it was sampled")
-        elif self._worker.captures:
-            self._send_with_rows()
-        else:
-            task = self._recorder.tasks.start(self._make_rows())
-            self._recorder.backlog.add(task)
-            task.add_done_callback(self._recorder.backlog.remove)
+            return [*entries, self._recorder.spool.send_record(record)]
+        rollout = CapturedRollout(self._recorder.captures, self._capture(len(token_ids)), self._worker, [])
+        return entries + rollout.begin(self._sibling_rows, all_live=self._all_live)
 
-    def _send_series(self, arrays: Mapping[str, Array], length: int) -> None:
+    def _send_series(self, arrays: Mapping[str, Array], length: int) -> Iterator[Entry]:
         """Sends the output arrays that telemetry stores, for a rollout of `length` prompt and output tokens."""
         record, request = self._record, self._job.request
         ends = {Axis.OUTPUT: length, Axis.PASS: length - 1}  # no pass consumes the last token
@@ -232,63 +225,21 @@ class Recording:
                     {(name, None): [arrays[name]]},
                     origin=request.origin,
                 )
-                self._recorder.sender.send_rows(rows)
+                for write in encode(rows, CALL_BYTES):
+                    yield self._recorder.spool.send(record.request_id, write)
 
-    def _send_with_rows(self) -> None:
-        recorder = self._recorder
-        record = RequestRecord(series=hooks.series(self._sites, self._window, self._record.token_ids.shape[0] - 1))
-        for series in record.series:
-            series.shared.extend(filter(None, [self._job.prompt.lineage.prefix, self._sibling_rows]))
-        record.MergeFrom(self._record)
-        recorder.sender.send_record(record)
-        self._worker.unstored.append((time.monotonic(), lambda: recorder.tasks.start(self._replace_lost_rows())))
-        if record.session_id and self._job.request.may_recompute:
-            _remember(recorder.settled, record.request_id)
-
-    def _send_without_rows(self, why: str) -> None:
-        """Sends the record with no activation hooks, so that a read of them fails at once and does not wait."""
-        name = self._record.request_id
-        log.warning("%s has no activations: %s", name, why, extra={"request_id": name})
-        self._recorder.settled.pop(self._record.request_id, None)
-        self._recorder.sender.send_record(self._record)
-
-    async def _make_rows(self) -> None:
-        try:
-            await self._rescore()
-        except RolltapError as failure:
-            self._send_without_rows(_for_log(failure))
-        except asyncio.CancelledError:
-            self._send_without_rows("the router stopped before it was scored")
-            raise
-
-    async def _replace_lost_rows(self) -> None:
-        """Recomputes the rows of a rollout whose worker died. Rows that the worker did store take precedence."""
-        try:
-            await self._rescore()
-        except RolltapError as failure:
-            name = self._record.request_id
-            log.warning(
-                "%s may lack activations that its worker had not stored: %s",
-                name,
-                _for_log(failure),
-                extra={"request_id": name},
-            )
-
-    async def _rescore(self) -> None:
-        record, token_ids = self._record, from_tensor(self._record.token_ids)
-        if len(record.weight_versions) > 1:
-            raise RolltapError("the weights changed while it was sampled")
-        scored = token_ids[record.prompt_length : max(record.prompt_length, self._window.stop) + 1]
-        prompt = replace(self._job.prompt, scored=scored)
-        job = replace(self._job, request=self._job.request.rescoring, prompt=prompt, recomputed_end=len(token_ids))
-
-        def begin(worker: Worker) -> int:
-            self.move(worker, len(token_ids))
-            return len(record.attempt_ends)
-
-        version = record.weight_versions[0].version
-        await self._recorder.rescorer.score(job, record.request_id, version, self._worker, begin)
-        self._send_with_rows()
+    def _capture(self, length: int) -> SpooledCapture:
+        job, lineage = self._job, self._job.prompt.lineage
+        capture = SpooledCapture(
+            record=self._record,
+            series=hooks.series(self._sites, self._window, length - 1),
+            capture=job.request.capture,
+            capture_start=lineage.capture_start,
+            trace_context=job.trace_context,
+        )
+        for series in capture.series:
+            series.shared.extend(filter(None, [lineage.prefix]))
+        return capture
 
 
 def _sibling_rows(prompt: Prompt, window: range, first: Receiver, rollout: Receiver) -> SharedRows | None:
@@ -297,14 +248,3 @@ def _sibling_rows(prompt: Prompt, window: range, first: Receiver, rollout: Recei
     if rollout is first or start >= end:
         return None
     return SharedRows(request_id=first.request_id, start=start, end=end)
-
-
-def _for_log(failure: RolltapError) -> str:
-    """Describes a failure for the log. A worker's message may quote the prompt, so only its reason is given."""
-    return f"the scoring failed with {failure.reason}" if failure.reason in CODES else str(failure)
-
-
-def _remember(latest: OrderedDict[str, None], request_id: str) -> None:
-    latest[request_id] = None
-    if len(latest) > _MAX_REMEMBERED:
-        latest.popitem(last=False)

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol
 
 from rolltap._wire.chunks import ABORT, Chunk
 from rolltap._wire.errors import RolltapError
@@ -16,6 +16,17 @@ from rolltap.router.fleet.worker import Worker
 _PATIENCE = 60
 
 
+class Scored(Protocol):
+    """The rollout that is scored."""
+
+    request_id: str
+
+    async def before_attempt(self) -> None: ...
+
+    def begin_attempt(self, worker: Worker) -> int:
+        """Returns the attempt's number."""
+
+
 class Rescorer:
     def __init__(self, placement: Placement, config: RouterConfig) -> None:
         self._placement = placement
@@ -23,24 +34,21 @@ class Rescorer:
         # Only one rollout queues at a time, or the placement would scan the whole backlog at every change.
         self._turn = asyncio.Lock()
 
-    async def score(
-        self, job: Job, request_id: str, version: str, left: Worker, begin: Callable[[Worker], int]
-    ) -> None:
-        """Scores a rollout on the weights `version`, with retries. Raises RolltapError when it gives up.
+    async def score(self, job: Job, rollout: Scored, version: str, left: Worker | None) -> Worker:
+        """Scores a rollout on the weights `version`, with retries, and returns the worker that did it.
 
-        `left` is the worker that the rollout last ran on. `begin` is called at each attempt, and returns the attempt's
-        number.
+        `left` is the worker that the rollout last ran on. Raises RolltapError when it gives up.
         """
         since, failures = time.monotonic(), 0
         while True:
-            scoring = _Scoring(replace(job, weight_version=version), request_id, begin)
+            await rollout.before_attempt()
+            scoring = _Scoring(replace(job, weight_version=version), rollout)
             try:
                 async with self._turn:
                     await self._placement.place(
                         WaitingJob(job.request, job.prompt, 1, scoring.start, left, since, version)
                     )
-                await scoring.ended
-                return
+                return await scoring.ended
             except RolltapError as failure:
                 if scoring.worker and failure.reason == "STOPPING":
                     left, since = scoring.worker, time.monotonic()
@@ -67,16 +75,16 @@ class _Scoring:
     sample_index = 0
     captured = True
 
-    def __init__(self, job: Job, request_id: str, begin: Callable[[Worker], int]) -> None:
-        self.request_id = request_id
+    def __init__(self, job: Job, rollout: Scored) -> None:
+        self.request_id = rollout.request_id
         self.worker: Worker | None = None
-        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.ended: asyncio.Future[Worker] = asyncio.get_running_loop().create_future()
         self._job = job
-        self._begin = begin
+        self._rollout = rollout
 
     def start(self, worker: Worker) -> None:
         self.worker = worker
-        worker.engine.submit(replace(self._job, rollouts=[self], attempt=self._begin(worker)))
+        worker.engine.submit(replace(self._job, rollouts=[self], attempt=self._rollout.begin_attempt(worker)))
 
     def stop(self) -> None:
         if self.worker:
@@ -85,8 +93,8 @@ class _Scoring:
     def receive(self, chunk: Chunk) -> None:
         if chunk.finish_reason == ABORT:
             self.fail(RolltapError("its scoring was aborted"))
-        elif chunk.finish_reason and not self.ended.done():
-            self.ended.set_result(None)
+        elif chunk.finish_reason and self.worker and not self.ended.done():
+            self.ended.set_result(self.worker)
 
     def fail(self, failure: RolltapError) -> None:
         if not self.ended.done():

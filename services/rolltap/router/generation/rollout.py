@@ -42,7 +42,7 @@ class RoutedRollout:
         self.failures = 0
         self._owner = owner
         self._request = request
-        self._index = index
+        self.index = index
         self._prompt = prompt
         self._output: list[int] = []  # the tokens delivered so far, from which another worker would continue
         self._started = self._aborted = self._leaving = False
@@ -112,7 +112,7 @@ class RoutedRollout:
 
     def end(self, reason: FinishReason) -> None:
         """Ends a rollout that is on no worker, with a last chunk that has no tokens."""
-        chunk = Chunk(self._index, finish_reason=reason)
+        chunk = Chunk(self.index, finish_reason=reason)
         self._add_text(chunk)
         self._deliver(chunk)
 
@@ -146,7 +146,7 @@ class RoutedRollout:
                 self._owner.move(self, left, failure)
 
     def _deliver(self, chunk: Chunk) -> None:
-        chunk.index = self._index
+        chunk.index = self.index
         if not self._started:
             self._started, chunk.request_id = True, self.request_id
             chunk.captured = self.captured and bool(chunk.token_count or not chunk.finish_reason)

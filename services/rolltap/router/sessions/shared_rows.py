@@ -24,7 +24,7 @@ async def share_rows(
     if not _covers(earlier, capture) or had.start != window.start or not had:
         return lineage
     holders = (parent.stored.request_id, parent.exchange.first_request_id)
-    if earlier.allow_recompute and not all(holder in recorder.settled for holder in holders):
+    if earlier.allow_recompute and not all(holder in recorder.captures.settled for holder in holders):
         return lineage
     if not await recorder.is_shareable(lineage.session_id, holders):
         return lineage

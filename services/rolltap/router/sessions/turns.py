@@ -111,7 +111,7 @@ class Turns:
                 tree, entry, add_turns(exchange, ended, attachment.history, attachment.new_messages), check
             )
             if recorder := model.generator.recorder:
-                recorder.note_stored_turn(turn.request, exchange.turns[0].request_id)
+                await recorder.note_stored_turn(turn.request, exchange.turns[0].request_id)
             yield replies.last_chunks
 
     async def _commit(

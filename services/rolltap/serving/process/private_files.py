@@ -12,7 +12,7 @@ PRIVATE_FOLDER = 0o700
 PRIVATE_FILE = 0o600
 GROUP_AND_OTHERS = 0o077
 
-_SERVICE_FOLDERS = {"sessions", "telemetry"}
+_SERVICE_FOLDERS = {"sessions", "spool", "telemetry"}
 
 
 def open_private(path: str, flags: int) -> int:
