@@ -43,7 +43,7 @@ def shared_worker(tmp_path_factory):
             else:
                 with pytest.MonkeyPatch.context() as patch:
                     patch.setattr(app, "Sender", lambda *_, **__: sink)
-                    address = stack.enter_context(start(**settings)).address
+                    address = stack.enter_context(start(backend=backend, **settings)).address
             return stack.enter_context(grpc.insecure_channel(address)), sink, address
 
         def shared_worker(backend, **settings):

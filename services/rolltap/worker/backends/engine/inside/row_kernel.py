@@ -9,7 +9,7 @@ _BLOCK = 1024
 _PROGRAMS = 64
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["height", "site"])  # type: ignore[untyped-decorator]
 def _copy_rows(  # type: ignore[no-untyped-def]
     value, value_stride, residual, residual_stride, height, width, site, bounds, sources, buffer, marks,
     ADD: tl.constexpr, BLOCK: tl.constexpr, PROGRAMS: tl.constexpr,
@@ -19,11 +19,11 @@ def _copy_rows(  # type: ignore[no-untyped-def]
         tl.store(marks + 2 * site, tl.load(marks + 2 * site) + 1)
         tl.store(marks + 2 * site + 1, height)
     while row < end:
-        source = tl.load(sources + row)
+        source = tl.minimum(tl.load(sources + row), height - 1)
         column = 0
         while column < width:
             columns = column + tl.arange(0, BLOCK)
-            inside = (columns < width) & (source < height)
+            inside = columns < width
             values = tl.load(value + source * value_stride + columns, mask=inside).to(tl.float32)
             if ADD:
                 values += tl.load(residual + source * residual_stride + columns, mask=inside).to(tl.float32)

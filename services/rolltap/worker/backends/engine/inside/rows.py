@@ -18,17 +18,17 @@ MODEL_HOOKS = ("embed", "final_ln")
 LAYER_HOOKS = ("resid_pre", "attn_out", "mlp_out", "resid_post")
 
 # The op finds its tables here. If the large buffer were an argument, a compiler might copy it at each call.
-_tap: "RowTap | None" = None
+_taps: "list[RowTap]" = []
 
 
 @torch.library.custom_op("rolltap::note_rows", mutates_args=["marks"])
-def _note_rows(value: Tensor, residual: Tensor | None, site: int, marks: Tensor) -> None:
-    assert _tap
+def _note_rows(value: Tensor, residual: Tensor | None, number: int, site: int, marks: Tensor) -> None:
+    tap = _taps[number]
     if value.is_cuda:
         from rolltap.worker.backends.engine.inside.row_kernel import copy_rows as copy
     else:
         copy = copy_rows
-    copy(value, residual, site, _tap.bounds, _tap.sources, _tap.buffer, marks)
+    copy(value, residual, site, tap.bounds, tap.sources, tap.buffer, marks)
 
 
 def copy_rows(
@@ -44,7 +44,7 @@ def copy_rows(
 
 
 class RowTap:
-    """A process has one. Make it before the engine sizes its KV cache, compiles the model or records a graph."""
+    """Make it before the engine sizes its KV cache, compiles the model or records a graph."""
 
     def __init__(
         self,
@@ -55,7 +55,6 @@ class RowTap:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        global _tap
         layered = (Site(hook, layer) for hook in LAYER_HOOKS for layer in range(layer_count))
         self.sites = (*(Site(hook, None) for hook in MODEL_HOOKS), *layered)
         self._indexes = {site: index for index, site in enumerate(self.sites)}
@@ -71,7 +70,10 @@ class RowTap:
         self._wanted: set[int] = set()
         self._host_bounds = np.zeros(count + 1, np.int64)
         self._layer_count = layer_count
-        _tap = self
+        self._number = len(_taps)
+        _taps.append(self)
+        for residual in (None, self.buffer[:1]):  # compiles the kernel now, and not while a graph is being recorded
+            _note_rows(self.buffer[:1], residual, self._number, 0, self.marks)
 
     def index(self, hook: str, layer: int | None = None) -> int:
         """The `site` argument of `note`."""
@@ -94,7 +96,7 @@ class RowTap:
             residual is None or residual.shape == value.shape
         ):
             other = None if residual is None else residual.flatten(0, -2)
-            _note_rows(value.flatten(0, -2), other, site, self.marks)
+            _note_rows(value.flatten(0, -2), other, self._number, site, self.marks)
 
     def want(self, groups: Mapping[tuple[Site, ...], Sequence[int]]) -> list[Tensor]:
         """Has the next pass copy each group's rows at the group's sites. Returns their places, each [sites, rows]."""

@@ -1,0 +1,154 @@
+"""An `Engine` for faults that a real engine cannot be made to show. It runs on a thread of the test's process.
+
+Each pass runs every sequence from its start through transformers, and gives the real `PassHook` the pass's own rows.
+"""
+
+import shutil
+import threading
+from dataclasses import dataclass, field
+from tempfile import TemporaryDirectory, mkdtemp
+from types import SimpleNamespace
+
+import torch
+from transformers import AutoConfig
+
+from rolltap.worker.backends.engine.inside import outbox
+from rolltap.worker.backends.engine.inside.hook import ModelShape, PassHook, PassOutput
+from rolltap.worker.backends.engine.interface import Run
+from rolltap.worker.backends.engine.messages import Span
+from tests.support import reference
+from tests.support.activations import solo_activations
+
+outbox.os = SimpleNamespace(_exit=lambda status: None)  # a real engine's process ends with its socket
+
+
+@dataclass
+class _Sequence:
+    run: Run
+    tokens: list
+    computed: int = 0
+    output: list = field(default_factory=list)
+
+
+class StandInEngine:
+    """Its attributes plant the faults. It has no slots for experts, and its prefix cache holds lists of tokens."""
+
+    context_length, dtype = 512, torch.float32
+
+    def __init__(self, config, hook_settings, on_failure, misread=None):
+        """`misread` maps a hook to the one whose values it gets, or to None for no values."""
+        self.misread = misread or {}
+        self.refusal = self.cause = None
+        self.failing_loads = 0
+        self.preempt_at = None  # the length at which a sequence is preempted once, and loses its last token
+        self.noise = 0.0  # added to the logits of a prefill
+        self.started, self.loaded = [], []
+        self._folder = TemporaryDirectory()
+        self._config = AutoConfig.from_pretrained(config.model)
+        self._load(config.model)
+        self._on_failure, self._step_tokens = on_failure, config.max_step_tokens
+        self._sequences, self._cached = {}, []
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        own = self._config
+        layers = [n for n in range(own.num_hidden_layers) if n not in getattr(own, "mlp_only_layers", [n])]
+        sizes = own.vocab_size, own.hidden_size, own.num_hidden_layers, config.max_step_tokens
+        shape = ModelShape(torch.device("cpu"), self.dtype, *sizes, layers, getattr(own, "num_experts_per_tok", 0))
+        self._hook = PassHook(hook_settings, shape, reports=True)
+        self._hook.connect(0)
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def start(self, runs):
+        self.started += runs
+        for run in runs:
+            if self.refusal:
+                self._on_failure(run.id, self.refusal)
+                continue
+            limit = min(len(run.token_ids) - 1, len(run.token_ids) if run.reusable is None else run.reusable)
+            hit = max((_common(each, run.token_ids[:limit]) for each in self._cached), default=0)
+            self._hook.add_run(run.id, run.plan)
+            self._sequences[run.id] = _Sequence(run, list(run.token_ids), hit)
+
+    def stop(self, run_ids):
+        for run_id in run_ids:
+            self._end(run_id)
+
+    def clear_cache(self):
+        with self._lock:
+            self._cached = []
+
+    def load_weights(self, folder):
+        if self.failing_loads:
+            self.failing_loads -= 1
+            raise RuntimeError("out of memory")
+        self._load(folder)
+        self.loaded.append(folder)
+
+    def _load(self, folder):
+        """Loads a copy, so that it shares no model with a test's own forward passes."""
+        self._model = shutil.copytree(folder, mkdtemp(dir=self._folder.name), dirs_exist_ok=True)
+        self._config.save_pretrained(self._model)
+        reference.load(self._model)
+
+    def problem(self):
+        return self.cause
+
+    def kv_cache_usage(self):
+        return 0.0
+
+    def close(self):
+        self._closed.set()
+        self._thread.join()
+        self._folder.cleanup()
+
+    def _end(self, run_id):
+        if sequence := self._sequences.pop(run_id, None):
+            self._cached = [*self._cached[-20:], sequence.tokens[: sequence.computed]]
+
+    def _serve(self):
+        while not self._closed.wait(0.001):
+            with self._lock:
+                room, batch = self._step_tokens, []
+                for sequence in list(self._sequences.values()):
+                    if count := min(room, len(sequence.tokens) - sequence.computed):
+                        batch.append((sequence, Span(sequence.run.id, sequence.computed, sequence.computed + count)))
+                        room -= count
+                if batch and not self.cause:
+                    self._run(batch)
+
+    def _run(self, batch):
+        hook, solos = self._hook, [solo_activations(self._model, each.tokens[: span.end]) for each, span in batch]
+
+        def packed(name, layer):
+            pieces = (solo[name, layer][span.start :] for solo, (_, span) in zip(solos, batch, strict=True))
+            return torch.cat([torch.from_numpy(piece) for piece in pieces])
+
+        hook.before([span for _, span in batch])
+        for name, layer in hook.rows.sites if hook.rows else ():
+            if source := self.misread.get(name, name):
+                hook.rows.note(hook.rows.index(name, layer), packed(source, layer))
+        for layer in range(self._config.num_hidden_layers):
+            if ("router_experts", layer) in solos[0] and "router_experts" not in self.misread:
+                hook.experts.note(layer, packed("router_experts", layer))
+        logits = packed("final_logits", None)
+        last = logits[torch.tensor([span.end - span.start for _, span in batch]).cumsum(0) - 1]
+        last += torch.randn_like(last) * torch.tensor([[self.noise * (s.end - s.start > 1)] for _, s in batch])
+        tokens = hook.after(PassOutput(last, logits.__getitem__))
+        for (sequence, span), token in zip(batch, tokens.tolist(), strict=True):
+            self._take(sequence, span, token)
+
+    def _take(self, sequence, span, token):
+        sequence.computed = span.end
+        if span.end == self.preempt_at:
+            sequence.computed, self.preempt_at, self.noise = 0, None, 100.0
+        elif span.end == len(sequence.tokens):
+            sequence.tokens.append(token)
+            sequence.output.append(token)
+            if sequence.run.is_complete(sequence.output):
+                self._end(sequence.run.id)
+
+
+def _common(first, second):
+    return next(
+        (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )

@@ -1,0 +1,81 @@
+"""The capture op gives the same rows in an eager pass, in a compiled pass, and in a replayed CUDA graph."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from tests.engines.processes import environment, needs, program
+from tests.worker.backends.engine.graphs import TOKENS, WIDTH, Model, assert_captures
+from tests.worker.conftest import needs_gpu
+
+
+def test_an_eager_pass(device, dtype):
+    model = Model(device, getattr(torch, dtype))
+    assert_captures(model, model)
+
+
+def test_an_eager_pass_that_captures_nothing_never_calls_the_op():
+    model = Model("cpu", torch.float32)
+    with torch.profiler.profile() as profile:
+        model(torch.zeros(TOKENS, WIDTH))
+    names = {event.name for event in profile.events()}
+    assert "aten::addmm" in names
+    assert "rolltap::note_rows" not in names
+
+
+@pytest.mark.slow
+def test_one_compiled_graph_serves_every_choice_of_rows(device):
+    model, compiler = Model(device, torch.float32), CompileCounterWithBackend("inductor")
+    assert_captures(model, torch.compile(model, fullgraph=True, backend=compiler))
+    assert compiler.frame_count == 1
+
+
+@needs_gpu
+@pytest.mark.parametrize("compiled", [False, True])
+@torch.inference_mode()
+def test_one_cuda_graph_serves_every_choice_of_rows(dtype, compiled):
+    model = Model("cuda", getattr(torch, dtype))
+    run = torch.compile(model, fullgraph=True) if compiled else model
+    fixed = torch.zeros(TOKENS, WIDTH, device="cuda", dtype=getattr(torch, dtype))
+    run(fixed)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = run(fixed)
+
+    def replay(inputs):
+        fixed.copy_(inputs)
+        graph.replay()
+        return output
+
+    assert_captures(model, replay)
+
+
+_INTERPRETED = """
+import torch
+from rolltap.worker.backends.engine.inside import row_kernel, rows
+from tests.worker.backends.engine.graphs import Model, assert_captures
+rows.copy_rows = row_kernel.copy_rows
+model = Model("cpu", torch.float32)
+model.rows.is_active = lambda site: True
+assert_captures(model, model)
+"""
+
+
+_COMPILED = """
+import triton
+from triton.backends.compiler import GPUTarget
+from rolltap.worker.backends.engine.inside.row_kernel import _copy_rows as kernel
+types = dict.fromkeys(["value", "residual", "buffer"], "*bf16") | dict.fromkeys(["bounds", "sources", "marks"], "*i64")
+signature = {name: types.get(name, "constexpr" if name.isupper() else "i32") for name in kernel.arg_names}
+source = triton.compiler.ASTSource(kernel, signature, {"ADD": True, "BLOCK": 1024, "PROGRAMS": 64})
+assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
+"""
+
+
+@pytest.mark.parametrize("engine", [pytest.param("sglang", marks=needs("sglang"))])  # its venv has Triton
+@pytest.mark.parametrize("script", [_INTERPRETED, _COMPILED], ids=["gives those rows when interpreted", "compiles"])
+def test_the_gpu_kernel(engine, script, tmp_path):
+    variables = environment(engine, TRITON_INTERPRET=str(int(script is _INTERPRETED)), TRITON_CACHE_DIR=str(tmp_path))
+    subprocess.run([program(engine, "python"), "-c", script], env=variables, cwd=Path(__file__).parents[4], check=True)
