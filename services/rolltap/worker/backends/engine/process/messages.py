@@ -1,0 +1,54 @@
+"""What the worker and the engine's first process tell each other."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rolltap.worker.config import WorkerConfig
+
+
+class Launch(NamedTuple):
+    """The worker's first message."""
+
+    config: WorkerConfig
+    hook_settings: str
+    folder: Path  # private to this engine, for its sockets and files
+
+
+# After `Launch`, the worker sends lists of runs and these commands.
+
+
+class Stop(NamedTuple):
+    run_ids: Sequence[str]
+
+
+class ClearCache(NamedTuple):
+    """Answered with an `Outcome`. It may fail while a run is in the engine, and is then sent again."""
+
+
+class LoadWeights(NamedTuple):
+    """Answered with an `Outcome`."""
+
+    folder: Path
+
+
+# The engine's messages.
+
+
+class Ready(NamedTuple):
+    context_length: int
+    dtype: str
+
+
+class Outcome(NamedTuple):
+    success: bool
+    message: str = ""
+
+
+class RunFailed(NamedTuple):
+    run_id: str
+    cause: str
+
+
+class CacheUsage(NamedTuple):
+    share: float

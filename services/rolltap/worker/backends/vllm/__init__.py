@@ -1,0 +1,1 @@
+"""Runs vLLM behind the worker, through its worker extension."""

@@ -1,0 +1,1 @@
+"""Runs in each of vLLM's ranks."""
