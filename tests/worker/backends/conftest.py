@@ -61,7 +61,7 @@ def worker_for(shared_worker, backend, device):
     with ExitStack() as stack:
 
         def worker_for(model, pages=1024, **settings):
-            cache_mb = (pages + 0.5) * PAGE_MB
+            cache_mb = (pages + 0.5 + (backend == "vllm")) * PAGE_MB  # vLLM keeps one page for padding
             channel, sink, address = shared_worker(
                 backend, model=model, device=device, kv_cache_mb=cache_mb, **settings
             )

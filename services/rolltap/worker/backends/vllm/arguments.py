@@ -62,7 +62,7 @@ def engine_config(launch: Launch) -> Any:
     values = _from_config(launch.config, options) | options
     if values["load_format"] not in _SAFE_FORMATS:
         raise StartupError(f"--backend-option load_format must be {' or '.join(_SAFE_FORMATS)}")
-    values["additional_config"] = {**values.get("additional_config", {}), "rolltap": _compile_key(launch)}
+    values["additional_config"] = values.get("additional_config", {}) | {"rolltap": _compile_key(launch)}
     vllm_config = EngineArgs(**values).create_engine_config()
     for path, reason in _REFUSED_IN_CONFIG.items():
         if attrgetter(path)(vllm_config):
@@ -70,7 +70,7 @@ def engine_config(launch: Launch) -> Any:
     return vllm_config
 
 
-def _checked(name: str, value: object) -> tuple[str, object]:
+def _checked(name: str, value: object) -> tuple[str, Any]:
     if not (field := next((each for each in dataclasses.fields(EngineArgs) if each.name == name), None)):
         raise StartupError(f"vLLM has no argument {name}: remove it from --backend-option")
     if name in _REASONS and value and value != field.default:
