@@ -10,7 +10,7 @@ PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-install test-deploy lint format stubs check-stubs clean
 .PHONY: bench fuzz soak soak-short test-clients client-stubs check-client-stubs check-breaking release-protos
-.PHONY: engines test-engines
+.PHONY: engines test-engines pins
 
 demo: .venv/ready  ## Start everything, run one job and stop
 	$(BIN)/python clients/examples/demo.py
@@ -27,7 +27,7 @@ test-install: .venv/ready  ## Install the package outside the checkout, and run 
 test-clients: .venv/ready check-client-stubs  ## Build the Go and TypeScript clients, and compare them with Python's
 	$(BIN)/pytest -m clients tests/clients
 
-test-deploy: .venv/ready  ## Install the chart into a real API server, and run its commands and the compose file's
+test-deploy: .venv/ready build/clickhouse/ready  ## Install the chart into a real API server, and run its commands and the compose file's
 	$(BIN)/pytest -m deploy tests/deploy
 
 engines:  ## Build a venv for each of vLLM and SGLang, which runs the engine on a CPU
@@ -88,6 +88,13 @@ check-breaking: .venv/ready  ## Refuse a change to the protos that breaks the la
 
 release-protos: .venv/ready  ## At a release, make today's protos what later ones are checked against
 	$(BIN)/buf build protos --exclude-source-info --output $(RELEASED_PROTOS)
+
+pins:  ## Pin the images' packages at their newest releases
+	$(PYTHON) -m venv build/uv
+	build/uv/bin/pip install --quiet uv
+	build/uv/bin/uv pip compile pyproject.toml $(addprefix --extra ,router telemetry worker traces) --upgrade \
+	  --constraint constraints.txt --python-version 3.11 --python-platform x86_64-manylinux_2_36 \
+	  --no-annotate --custom-compile-command 'make pins' --quiet --output-file deploy/pins.txt
 
 $(NODE_READY): clients/typescript/package.json clients/typescript/package-lock.json
 	cd clients/typescript && npm ci --no-audit --no-fund

@@ -5,11 +5,13 @@ import os
 import random
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import urllib.request
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -28,6 +30,7 @@ class Container:
     mounts: dict[str, Path]
     names: list[str]  # each HOST:PORT by which others reach it
     probes: list[dict] = field(default_factory=list)  # in Kubernetes's form, with ports as numbers; startup's first
+    config: str = ""  # the text of the file that it has from a ConfigMap
     host: str = ""
     stand_in: object = None
     process: subprocess.Popen | None = None
@@ -73,6 +76,10 @@ class Machine(ExitStack):
         if start := stand_ins.STARTERS.get(container.component):
             container.stand_in, address = self.enter_context(start(command, env, self.volume(container.host)))
             self.addresses |= dict.fromkeys(container.names, address)
+        elif container.component == "clickhouse":
+            config, folder = self._local(container, container.config), self.volume(container.host)
+            answers = partial(self.passes, container, container.probes[0])
+            self.enter_context(stand_ins.clickhouse_image(container.host, env, config, folder, answers))
         else:
             container.log = self.folder / f"{container.component}-{container.host}.log"
             container.process = self.enter_context(background(command, container.log, env))
@@ -91,9 +98,8 @@ class Machine(ExitStack):
             assert not container.process or container.process.poll() is None, container.log.read_text()
             return self.passes(container, container.probes[0])
 
-        if container.component != "clickhouse":  # its stand-in has no /ping
-            eventually(started)
-            assert all(self.passes(container, probe) for probe in container.probes)
+        eventually(started)
+        assert all(self.passes(container, probe) for probe in container.probes)
 
     def passes(self, container, probe, **env):
         if action := probe.get("exec"):
@@ -110,7 +116,7 @@ class Machine(ExitStack):
                     reply = health_pb2_grpc.HealthStub(channel).Check(request)
                     return reply.status == reply.SERVING
             if "httpGet" in probe:
-                http_get(f"http://{address}{action['path']}")
+                http_get(f"{action['scheme'].lower()}://{address}{action['path']}")
             else:
                 socket.create_connection(address.split(":")).close()
         except (OSError, grpc.RpcError):
@@ -119,5 +125,7 @@ class Machine(ExitStack):
 
 
 def http_get(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
+    """Like a kubelet, it checks no certificate and presents none."""
+    https = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
+    with urllib.request.build_opener(urllib.request.ProxyHandler({}), https).open(url) as reply:
         return reply.read().decode()

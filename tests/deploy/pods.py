@@ -20,14 +20,15 @@ def selects(labels, template):
 def containers(namespace, machine):
     secrets, services, claims = read_secrets(namespace), namespace.get("services"), namespace.get("pvc")
     claims = {claim["metadata"]["name"] for claim in claims.values()}
+    configs = {config["metadata"]["name"]: config["data"] for config in namespace.get("configmaps").values()}
     return [
-        _container(f"{name}-{replica}", deployment["spec"]["template"], secrets, services, claims, machine)
+        _container(f"{name}-{replica}", deployment["spec"]["template"], secrets, configs, services, claims, machine)
         for name, deployment in namespace.get("deployments").items()
         for replica in range(deployment["spec"]["replicas"])
     ]
 
 
-def _container(pod, template, secrets, services, claims, machine):
+def _container(pod, template, secrets, configs, services, claims, machine):
     [spec] = template["spec"]["containers"]
     ports = {port["name"]: port["containerPort"] for port in spec["ports"]}
 
@@ -40,7 +41,7 @@ def _container(pod, template, secrets, services, claims, machine):
         source = variable.get("valueFrom", {}).get("secretKeyRef")
         env[variable["name"]] = secrets[source["name"]][source["key"]] if source else expand(variable["value"])
 
-    volumes = {}
+    volumes, config = {}, ""
     for volume in template["spec"]["volumes"]:
         claim = volume.get("persistentVolumeClaim", {}).get("claimName")
         assert claim is None or claim in claims
@@ -48,6 +49,9 @@ def _container(pod, template, secrets, services, claims, machine):
         if "secret" in volume:
             for key, value in secrets[volume["secret"]["secretName"]].items():
                 (folder / key).write_text(value)
+        if "configMap" in volume:
+            [mount] = [mount for mount in spec["volumeMounts"] if mount["name"] == volume["name"]]
+            config = configs[volume["configMap"]["name"]][mount["subPath"]]
 
     names = []
     for service in services.values():
@@ -66,4 +70,4 @@ def _container(pod, template, secrets, services, claims, machine):
     ]
     command = [expand(word) for word in (*spec.get("command", ()), *spec.get("args", ()))]
     mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in spec["volumeMounts"]}
-    return Container(spec["name"], command, env, mounts, names, probes)
+    return Container(spec["name"], command, env, mounts, names, probes, config)

@@ -84,12 +84,51 @@ def test_budgets_autoscalers_and_monitors_find_their_pods(namespace):
         [container] = pods[name]["spec"]["containers"]
         assert services[name]["spec"]["clusterIP"] == "None"
         assert container["resources"]["limits"] == {"nvidia.com/gpu": gpus}
-        assert container["startupProbe"]["periodSeconds"] * container["startupProbe"]["failureThreshold"] == 1800
+        assert container["startupProbe"]["periodSeconds"] * container["startupProbe"]["failureThreshold"] == 3600
     [monitor] = namespace.get("servicemonitors").values()
     assert monitor["metadata"]["labels"]["release"] == "prometheus"
     assert [name for name in services if selects(monitor["spec"]["selector"]["matchLabels"], services[name])] == [
         "metrics"
     ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "backend", "options", "requests"),
+    [
+        ({}, "vllm", ["tensor_parallel_size=1"], ("4", "24Gi", "40Gi")),
+        (
+            {"gpus": 4, "backend": "sglang", "backendOptions": {"quantization": "fp8", "max_total_tokens": 2_000_000}},
+            "sglang",
+            ["max_total_tokens=2000000", 'quantization="fp8"', "tp_size=4"],
+            ("7", "48Gi", "40Gi"),
+        ),
+        (
+            {"gpus": 4, "backendOptions": {"tensor_parallel_size": 2}, "resources": {"requests": {"memory": "9Gi"}}},
+            "vllm",
+            ["tensor_parallel_size=2"],
+            ("7", "9Gi", "40Gi"),
+        ),
+        ({"backend": "torch", "resources": {"limits": {"memory": "9Gi"}}}, "torch", [], ("4", None, "8Gi")),
+        ({"gpus": 0}, "torch", [], ("4", "72Gi", "8Gi")),
+    ],
+)
+def test_a_worker_s_backend_and_requests_follow_its_gpus(namespace, settings, backend, options, requests):
+    namespace.install(values(workers={"rolltap": {**settings, "args": ["--max-running=8"]}}))
+    [container] = templates(namespace)["worker"]["spec"]["containers"]
+    assert {"name": "ROLLTAP_BACKEND", "value": backend} in container["env"]
+    assert container["args"] == [*(f"--backend-option={each}" for each in options), "--max-running=8"]
+    assert tuple(map(container["resources"]["requests"].get, ("cpu", "memory", "ephemeral-storage"))) == requests
+    assert container["securityContext"]["readOnlyRootFilesystem"] == (backend == "torch")
+
+
+def test_a_worker_that_downloads_its_model_requests_disk_for_it(namespace):
+    namespace.install(values(ENGINES, model={"name": "org/model", "sizeGi": 100}))
+    pods = templates(namespace)
+    found = {name: pods[name]["spec"]["containers"][0]["resources"]["requests"] for name in ("worker", "sglang")}
+    assert found == {
+        "worker": {"cpu": "4", "memory": "108Gi", "ephemeral-storage": "308Gi"},
+        "sglang": {"cpu": "5", "memory": "116Gi", "ephemeral-storage": "108Gi"},
+    }
 
 
 def test_only_a_component_s_callers_reach_it(namespace):
@@ -148,7 +187,11 @@ REFUSALS = [
     ("telemetry.autoscaling.enabled=true", "cannot share the embedded ClickHouse"),
     ("router.replicas=2,valkey.mode=single", "ReadWriteMany"),
     ("image.repository=", "set image.repository"),
-    ("workers.rolltap.image.repository=", "set workers.rolltap.image.repository"),
+    ("workers.rolltap.image.repository=", "set workers.rolltap.image.repository: build the `vllm` target"),
+    ("workers.rolltap.backend=torch,workers.rolltap.gpus=2", "uses one GPU"),
+    ("workers.rolltap.backend=sglang,workers.rolltap.gpus=0", "needs a GPU"),
+    ("workers.rolltap.args={--backend=torch}", "which the chart sets"),
+    ("workers.vllm.backendOptions.quantization=fp8", "is a stock server"),
     ("model.name=", "set model.name"),
     ("clickhouse.mode=external", "go together"),
     ("clickhouse.external.url=http://server", "go together"),

@@ -19,6 +19,7 @@ SECRETS = {
 }
 PORTS = {"router": 7400, "telemetry": 7401, "worker": 7410, "valkey": 6379, "clickhouse": 8123}
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
+BASE_STAGE = re.search(r" AS base\n.*?^FROM", DOCKERFILE, re.M | re.S)[0]
 
 
 def services(env, *files):
@@ -31,8 +32,8 @@ def container(name, service, machine):
     command, env = service.get("command") or [], {key: value for key, value in service["environment"].items() if value}
     if "build" in service:
         assert f"FROM base AS {service['build']['target']}\n" in DOCKERFILE
-        command = json.loads(re.search(r"^ENTRYPOINT (.*)", DOCKERFILE, re.M)[1]) + command
-        env = dict(re.findall(r"(ROLLTAP_\w+)=(\S+)", DOCKERFILE)) | env
+        command = json.loads(re.search(r"^ENTRYPOINT (.*)", BASE_STAGE, re.M)[1]) + command
+        env = dict(re.findall(r"(ROLLTAP_\w+)=(\S+)", BASE_STAGE)) | env
     mounts = {volume["target"]: machine.volume(volume["source"]) for volume in service.get("volumes", ())}
     mounts = {"/models": machine.volume("models"), "/data": machine.volume(f"{name}-image")} | mounts
     probe = {"exec": {"command": service["healthcheck"]["test"][1:]}}
@@ -58,7 +59,14 @@ def test_no_secret_has_a_default(missing):
         services({**SECRETS, missing: ""})
 
 
-def test_the_second_file_adds_a_gpu():
-    worker = services(SECRETS, "compose.gpu.yaml")["worker"]
+@pytest.mark.parametrize(("setting", "gpus"), [("", 1), ("4", 4)])
+def test_the_second_file_runs_vllm_on_gpus(setting, gpus):
+    worker = services({**SECRETS, "WORKER_GPUS": setting}, "compose.gpu.yaml")["worker"]
+    assert f" AS {worker['build']['target']}\n" in DOCKERFILE
+    assert worker["build"]["target"] == "vllm"
+    assert worker["command"] == ["worker", "--backend=vllm", f"--backend-option=tensor_parallel_size={gpus}"]
     assert worker["environment"]["ROLLTAP_DEVICE"] == "cuda"
-    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    [devices] = worker["deploy"]["resources"]["reservations"]["devices"]
+    assert (devices["count"], devices["capabilities"]) == (gpus, ["gpu"])
+    assert "tmpfs" not in worker
+    assert worker["healthcheck"]["test"][-1] == "7410"

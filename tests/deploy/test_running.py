@@ -1,9 +1,12 @@
 """The chart's commands and environments, as the API server has them, run as local processes."""
 
+import socket
 import ssl
 
 import pytest
+import trustme
 
+from rolltap._wire.tls import client_context
 from rolltap.client import (
     Capture,
     Client,
@@ -16,6 +19,7 @@ from rolltap.client import (
 from tests.deploy import pods
 from tests.deploy.containers import http_get
 from tests.deploy.jobs import PROMPT, await_workers, check_capture, check_rows, check_session
+from tests.deploy.stand_ins import CLICKHOUSE_PORTS
 from tests.deploy.variants import ENGINES, EXTERNAL, MUTUAL_TLS, ON_CPU, REPLICATED, values
 from tests.support import clickhouse
 from tests.support.valkey import valkey
@@ -41,6 +45,17 @@ def connect(machine, token, tls=None):
 def trusting(authority, folder):
     authority.cert_pem.write_to_path(folder / "ca.pem")
     return {"ca": folder / "ca.pem", "server_name": "rolltap"}
+
+
+def answers(machine, name, tls):
+    """Whether the server that a Service leads to replies, over TLS, to a caller with these settings."""
+    with socket.create_connection(machine.addresses[name].split(":")) as plain:
+        try:
+            with client_context(tls).wrap_socket(plain, server_hostname=tls.server_name) as connection:
+                connection.sendall(b"PING\r\n" if "valkey" in name else b"GET /health HTTP/1.0\r\n\r\n")
+                return bool(connection.recv(1))
+        except OSError:
+            return False
 
 
 def test_embedded_stores(namespace, machine, model):
@@ -109,3 +124,29 @@ def test_engines_and_external_servers_with_tls(namespace, machine, model, author
         [container] = machine.find(engine)
         assert container.stand_in.bodies
         assert container.stand_in.key == tokens["engine-token"]
+
+
+def start_other_servers(namespace, machine, *layers):
+    """Starts the pods that are not rolltap's own services."""
+    namespace.install(values(REPLICATED, *layers))
+    machine.start([each for each in pods.containers(namespace, machine) if each.command[:1] != ["rolltap"]])
+
+
+@pytest.mark.parametrize("mutual", [False, True])
+def test_the_chart_s_other_servers_take_only_tls(namespace, machine, model, authority, tmp_path, mutual):
+    start_other_servers(namespace, machine, ENGINES, {"tls": {"existingSecret": "tls", "mutual": mutual}})
+    authority.issue_cert("caller").private_key_and_cert_chain_pem.write_to_path(tmp_path / "known.pem")
+    trustme.CA().issue_cert("caller").private_key_and_cert_chain_pem.write_to_path(tmp_path / "unknown.pem")
+    trust = trusting(authority, tmp_path)
+    for name in ("rolltap-valkey:6379", "rolltap-clickhouse:8443", "rolltap-vllm:8000", "rolltap-sglang:8000"):
+        assert answers(machine, name, Tls(**trust, cert=tmp_path / "known.pem"))
+        for cert in (None, tmp_path / "unknown.pem"):
+            assert answers(machine, name, Tls(**trust, cert=cert)) == (not mutual or "sglang" in name), (name, cert)
+    [server] = machine.find("clickhouse")
+    ports = (*CLICKHOUSE_PORTS.values(), 8443, 9440)
+    assert {port for port in ports if machine.passes(server, {"tcpSocket": {"port": port}})} == {8443, 9440}
+
+
+def test_the_chart_s_stores_start_without_tls(namespace, machine):
+    start_other_servers(namespace, machine)
+    assert http_get(f"http://{machine.addresses['rolltap-clickhouse:8123']}/ping") == "Ok.\n"

@@ -92,10 +92,13 @@ class Server:
 
 
 @contextmanager
-def pinned_server(folder, *overrides, users=_USERS):
-    """Runs the version that deploy/ pins. Each override is the text of a file in config.d/, such as TLS settings."""
+def pinned_server(folder, *overrides, users=_USERS, answers=None):
+    """Runs the version that deploy/ pins. Each override is the text of a file in config.d/, such as TLS settings.
+
+    If the overrides move the HTTP port, `answers()` must tell when the server has started.
+    """
     with _starting(folder, _pinned_program(), overrides, users) as wait:
-        yield wait()
+        yield wait(answers)
 
 
 @contextmanager
@@ -147,8 +150,8 @@ def _starting(folder, program, overrides, users):
         (folder / "config.d" / f"{index}.xml").write_text(override)
     with _running([sys.executable, "-c", program], folder, CLICKHOUSE_WATCHDOG_ENABLE="0") as (process, wait_until):
 
-        def wait():
-            wait_until(lambda: _pings(port))
+        def wait(answers=None):
+            wait_until(answers or (lambda: _pings(port)))
             return Server(port, process)
 
         yield wait

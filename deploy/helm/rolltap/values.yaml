@@ -8,6 +8,7 @@ serviceAccountName: ""
 
 model:
   name: "" # Required: a Hugging Face name, or a folder under /models.
+  sizeGi: 16 # The size of its weights, from which workers' requests follow. 16 fits 8B parameters in bfloat16.
   existingClaim: "" # Mounted read-only at /models in routers and workers, for models and checkpoints.
   tokenSecret: "" # A Secret whose key `token` becomes HF_TOKEN.
 
@@ -18,7 +19,7 @@ auth:
   existingSecret: ""
 
 tls:
-  existingSecret: "" # A Secret with tls.crt, tls.key and ca.crt. It turns TLS on.
+  existingSecret: "" # A Secret with tls.crt, tls.key and ca.crt. It turns TLS on between all of the chart's pods.
   mutual: false
   serverName: "" # A name in the certificate, which services check when they call each other. By default, the release's.
 
@@ -62,21 +63,22 @@ telemetry:
   startupSeconds: 600
   args: []
 
-# Any mix of the three serves one model.
+# Any mix of the three serves one model. `sglang` and `vllm` are the engines' stock servers.
 workers:
   rolltap:
     enabled: true
-    image: { repository: "", tag: "" } # The `worker` target of deploy/Dockerfile. Required.
+    backend: auto # vllm, sglang or torch. auto is vllm with GPUs, and torch without.
+    backendOptions: {} # The engine's own arguments, such as { quantization: fp8 }.
+    image: { repository: "", tag: "" } # Required: the backend's target of deploy/Dockerfile, which for torch is `worker`.
     <<: &worker
       replicas: 1
       gpus: 1 # nvidia.com/gpu for each pod. SGLang and vLLM take it as their tensor parallelism.
       autoscaling: { enabled: false, minReplicas: 1, maxReplicas: 8, metrics: [], behavior: {} }
       maxUnavailable: 1
       rollingUpdate: { maxSurge: 0, maxUnavailable: 1 } # An upgrade needs no spare GPU.
-      resources:
-        requests: { cpu: "4", memory: 16Gi }
+      resources: {} # A request that is left out follows from gpus and model.sizeGi.
       sharedMemory: 8Gi
-      startupSeconds: 1800 # To download and load the model.
+      startupSeconds: 3600 # To download and load the model, and to compile its kernels.
       args: []
   sglang:
     enabled: false
@@ -84,7 +86,7 @@ workers:
     <<: *worker
   vllm:
     enabled: false
-    image: { repository: vllm/vllm-openai, tag: v0.32.0 }
+    image: { repository: vllm/vllm-openai, tag: v0.36.0 }
     <<: *worker
 
 clickhouse:

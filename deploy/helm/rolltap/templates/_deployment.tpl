@@ -5,6 +5,9 @@ Besides a component it takes:
   ports          a dict from name to number
   own            whether it is one of rolltap's services
   model          whether it reads the model
+  engine         whether it runs SGLang or vLLM
+  requests       the resources that it requests, where its values name none
+  configFile     where the one file of its ConfigMap is mounted, if it has one
   data           where its claim is mounted, if it has one
   scratch        a dict from name to path, of more folders that it writes to
   secrets        a dict from folder under /etc/rolltap to Secret, or to nothing
@@ -13,9 +16,15 @@ Besides a component it takes:
 {{- define "rolltap.deployment" }}
 {{- $all := .root.Values }}
 {{- $scratch := merge (dict "tmp" "/tmp" "cache" "/cache") (.scratch | default dict) }}
-{{- $secrets := merge (dict "tls" (and .own $all.tls.existingSecret)) (.secrets | default dict) }}
+{{- $secrets := merge (dict "tls" $all.tls.existingSecret) (.secrets | default dict) }}
 {{- $models := and .model $all.model.existingClaim }}
 {{- $resources := deepCopy .values.resources }}
+{{- range $name, $amount := .requests }}
+{{- /* Kubernetes makes a lone limit the request, and would refuse a request above the limit. */}}
+{{- if not (hasKey ($resources.limits | default dict) $name) }}
+{{- $resources = merge $resources (dict "requests" (dict $name $amount)) }}
+{{- end }}
+{{- end }}
 {{- with .values.gpus }}
 {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" .)) }}
 {{- end }}
@@ -79,6 +88,9 @@ spec:
           persistentVolumeClaim:
             claimName: {{ .values.persistence.existingClaim | default (include "rolltap.name" .) | quote }}
         {{- end }}
+        {{- if .configFile }}
+        - { name: config, configMap: { name: {{ include "rolltap.name" . }} } }
+        {{- end }}
         {{- with $models }}
         - { name: models, persistentVolumeClaim: { claimName: {{ quote . }}, readOnly: true } }
         {{- end }}
@@ -99,7 +111,7 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
             # SGLang and vLLM compile kernels, not all of them under HOME.
-            readOnlyRootFilesystem: {{ has .name (list "sglang" "vllm") | not }}
+            readOnlyRootFilesystem: {{ not .engine }}
           ports:
             {{- range $name, $port := .ports }}
             - { name: {{ $name }}, containerPort: {{ $port }} }
@@ -117,6 +129,9 @@ spec:
             {{- end }}
             {{- with .data }}
             - { name: data, mountPath: {{ . }} }
+            {{- end }}
+            {{- with .configFile }}
+            - { name: config, mountPath: {{ . }}, subPath: {{ base . }}, readOnly: true }
             {{- end }}
             {{- if $models }}
             - { name: models, mountPath: /models, readOnly: true }
@@ -149,7 +164,7 @@ readinessProbe: { {{ .ready }}, periodSeconds: 5, timeoutSeconds: 5, failureThre
 livenessProbe: { {{ .alive }}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6 }
 {{- end }}
 
-{{/* The Deployment of one of rolltap's services. Also takes `flags`, and `secretEnv`, a list of arguments for that helper. */}}
+{{/* The Deployment of one of rolltap's services. Also takes `flags`, `args`, and `secretEnv`, a list of arguments for that helper. */}}
 {{- define "rolltap.ownDeployment" }}
 {{- $all := .root.Values }}
 {{- /* A pod behind a Service's address serves on until every node has stopped sending to it. Flushing takes up to 20 s. */}}
@@ -169,13 +184,13 @@ livenessProbe: { {{ .alive }}, periodSeconds: 10, timeoutSeconds: 10, failureThr
             {{- $flags = merge $flags (dict "log-format" $all.logs.format "log-level" $all.logs.level "otlp-endpoint" $all.otlpEndpoint) }}
             {{- if $all.tls.existingSecret }}
             {{- $flags = merge $flags (dict "tls-cert" "/etc/rolltap/tls/tls.crt" "tls-key" "/etc/rolltap/tls/tls.key" "tls-ca" "/etc/rolltap/tls/ca.crt") }}
-            {{- $_ := set $flags "tls-server-name" ($all.tls.serverName | default .root.Release.Name) }}
+            {{- $_ := set $flags "tls-server-name" (include "rolltap.serverName" .root) }}
             {{- $_ := set $flags "tls-client-ca" (and $all.tls.mutual "/etc/rolltap/tls/ca.crt") }}
             {{- end }}
             {{- $_ := set $flags "allow-unauthenticated" (not $all.auth.enabled) }}
             {{- include "rolltap.flags" $flags | trim | nindent 12 }}
           command: [rolltap, {{ .name }}]
-          args: {{ toJson .values.args }}
+          args: {{ concat (.args | default list) .values.args | default list | toJson }}
           {{- if $linger }}
           lifecycle: { preStop: { sleep: { seconds: {{ $linger }} } } }
           {{- end }}

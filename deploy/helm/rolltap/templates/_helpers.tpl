@@ -29,7 +29,41 @@ labels:
 {{ if or (.autoscaling).enabled (gt (int .replicas) 1) }}true{{ end }}
 {{- end }}
 
-{{/* Takes the root. */}}
+{{/* Takes the values of rolltap's workers. */}}
+{{- define "rolltap.backend" -}}
+{{ if ne .backend "auto" }}{{ .backend }}{{ else if .gpus }}vllm{{ else }}torch{{ end }}
+{{- end }}
+
+{{/* What a worker's pod requests. Also takes `inMemory` and `onDisk`, the copies of the weights that it may hold there. */}}
+{{- define "rolltap.workerRequests" -}}
+{{- $model := .root.Values.model }}
+{{- $ranks := max 1 .values.gpus }}
+{{- $downloads := hasPrefix "/" $model.name | ternary 0 1 }}
+{{- /* Without a GPU, the weights themselves are in memory, as float32. */}}
+{{- $inMemory := add .inMemory (empty .values.gpus | ternary 2 0) }}
+cpu: {{ add 3 $ranks | quote }}
+memory: {{ add (mul 8 $ranks) (mul $inMemory $model.sizeGi) }}Gi
+ephemeral-storage: {{ add 8 (mul (add $downloads .onDisk) $model.sizeGi) }}Gi
+{{- end }}
+
+{{/* Takes (list PATH TLS MUTUAL). A kubelet has no client certificate, so under mutual TLS it only connects. */}}
+{{- define "rolltap.httpProbe" -}}
+{{- if index . 2 -}}
+tcpSocket: { port: http }
+{{- else -}}
+httpGet: { port: http, path: {{ index . 0 }}, scheme: {{ empty (index . 1) | ternary "HTTP" "HTTPS" }} }
+{{- end }}
+{{- end }}
+
+{{/* These take the root. */}}
+{{- define "rolltap.serverName" -}}
+{{ .Values.tls.serverName | default .Release.Name }}
+{{- end }}
+
+{{- define "rolltap.clickhousePort" -}}
+{{ empty .Values.tls.existingSecret | ternary 8123 8443 }}
+{{- end }}
+
 {{- define "rolltap.secretName" -}}
 {{ .Values.auth.existingSecret | default (print .Release.Name "-auth") }}
 {{- end }}

@@ -6,7 +6,15 @@
 {{- $_ := required "set model.name to a Hugging Face name, or to a folder under /models" .Values.model.name }}
 {{- $_ := required "set image.repository: build the `services` target of deploy/Dockerfile, and push it" .Values.image.repository }}
 {{- if $workers.rolltap.enabled }}
-{{- $_ := required "set workers.rolltap.image.repository: build the `worker` target of deploy/Dockerfile, and push it" $workers.rolltap.image.repository }}
+{{- $backend := include "rolltap.backend" $workers.rolltap }}
+{{- $target := eq $backend "torch" | ternary "worker" $backend }}
+{{- $_ := required (printf "set workers.rolltap.image.repository: build the `%s` target of deploy/Dockerfile, and push it" $target) $workers.rolltap.image.repository }}
+{{- if and (eq $backend "torch") (gt (int $workers.rolltap.gpus) 1) }}
+{{- fail "the torch backend uses one GPU: add replicas, or set workers.rolltap.backend to vllm or sglang" }}
+{{- end }}
+{{- if and (ne $backend "torch") (not $workers.rolltap.gpus) }}
+{{- fail (printf "the %s image needs a GPU: set workers.rolltap.gpus, or workers.rolltap.backend to torch" $backend) }}
+{{- end }}
 {{- end }}
 
 {{- if include "rolltap.several" .Values.router }}
@@ -38,6 +46,12 @@
 {{- fail "tls.mutual needs tls.existingSecret" }}
 {{- end }}
 
+{{- range $engine, $values := omit $workers "rolltap" }}
+{{- if pick $values "backend" "backendOptions" }}
+{{- fail (printf "workers.%s is a stock server, which takes args: backend and backendOptions are for workers.rolltap" $engine) }}
+{{- end }}
+{{- end }}
+
 {{- $components := dict "router" .Values.router "telemetry" .Values.telemetry }}
 {{- range $engine, $values := $workers }}
 {{- $_ := set $components (print "workers." $engine) $values }}
@@ -51,7 +65,7 @@
 {{- if has $flag (list "--token" "--admin-token" "--engine-token" "--api-key" "--admin-api-key" "--hf-token" "--clickhouse-password" "--store") }}
 {{- fail (printf "%s.args has %s, but arguments are not secret: use a Secret, as values.yaml shows" $path $flag) }}
 {{- end }}
-{{- if has $flag (list "--host" "--port" "--http-port" "--health-port" "--metrics-port" "--stop-seconds" "--data-dir" "--worker" "--clickhouse") }}
+{{- if has $flag (list "--host" "--port" "--http-port" "--health-port" "--metrics-port" "--stop-seconds" "--data-dir" "--worker" "--clickhouse" "--backend") }}
 {{- fail (printf "%s.args has %s, which the chart sets: see values.yaml" $path $flag) }}
 {{- end }}
 {{- end }}

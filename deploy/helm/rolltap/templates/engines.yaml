@@ -3,7 +3,17 @@
 {{- $engine := dict "root" $ "name" $name "values" $values "image" $values.image "rollingUpdate" $values.rollingUpdate }}
 {{- $engine = merge $engine (dict "model" true "headless" true "ports" (dict "http" 8000) "user" 10001 "graceSeconds" (add $.Values.stopSeconds 5)) }}
 {{- $args := list "--host" "0.0.0.0" "--port" "8000" "--tensor-parallel-size" (max 1 $values.gpus | toString) }}
+{{- $_ := set $engine "engine" true }}
+{{- $_ := set $engine "requests" (include "rolltap.workerRequests" (merge (dict "inMemory" 1 "onDisk" 0) $engine) | fromYaml) }}
 {{- $secret := include "rolltap.secretName" $ }}
+{{- $tls := $.Values.tls }}
+{{- if $tls.existingSecret }}
+{{- $args = concat $args (list "--ssl-certfile" "/etc/rolltap/tls/tls.crt" "--ssl-keyfile" "/etc/rolltap/tls/tls.key") }}
+{{- end }}
+{{- /* SGLang cannot require a client certificate. Given --ssl-ca-certs, it calls itself at 127.0.0.1, fails the check of the name, and exits. */}}
+{{- if and $tls.mutual (eq $name "vllm") }}
+{{- $args = concat $args (list "--ssl-ca-certs" "/etc/rolltap/tls/ca.crt" "--ssl-cert-reqs" "2") }}
+{{- end }}
 
 {{- include "rolltap.deployment" $engine }}
 {{- if eq $name "sglang" }}
@@ -23,7 +33,7 @@
           args: {{ concat (list "--model-path" $.Values.model.name "--incremental-streaming-output") $args $values.args | toJson }}
           # A paused server fails /ready. If that took it out of the Service, the router could not resume it.
           {{- $listens := "tcpSocket: { port: http }" }}
-          {{- include "rolltap.probes" (dict "values" $values "started" "httpGet: { port: http, path: /ready }" "ready" $listens "alive" $listens) | nindent 10 }}
+          {{- include "rolltap.probes" (dict "values" $values "started" (include "rolltap.httpProbe" (list "/ready" $tls.existingSecret false)) "ready" $listens "alive" $listens) | nindent 10 }}
 {{- else }}
             - { name: VLLM_SERVER_DEV_MODE, value: "1" }
             {{- if $.Values.auth.enabled }}
@@ -31,7 +41,7 @@
             {{- end }}
           command: [vllm, serve]
           args: {{ concat (list $.Values.model.name "--enable-scale-out" "--max-logprobs" "129" "--enable-prompt-tokens-details") $args $values.args | toJson }}
-          {{- $health := "httpGet: { port: http, path: /health }" }}
+          {{- $health := include "rolltap.httpProbe" (list "/health" $tls.existingSecret $tls.mutual) }}
           {{- include "rolltap.probes" (dict "values" $values "started" $health "ready" $health "alive" $health) | nindent 10 }}
 {{- end }}
 {{- include "rolltap.service" $engine }}

@@ -36,7 +36,7 @@ spec:
 {{- if .Values.telemetry.enabled }}
 {{- include "rolltap.networkPolicy" (dict "root" . "name" "telemetry" "ports" (list 7401) "own" true "public" true "callers" (list "router" "worker")) }}
 {{- if eq .Values.clickhouse.mode "single" }}
-{{- include "rolltap.networkPolicy" (dict "root" . "name" "clickhouse" "ports" (list 8123) "callers" (list "telemetry")) }}
+{{- include "rolltap.networkPolicy" (dict "root" . "name" "clickhouse" "ports" (list (include "rolltap.clickhousePort" .)) "callers" (list "telemetry")) }}
 {{- end }}
 {{- end }}
 {{- if eq .Values.valkey.mode "single" }}

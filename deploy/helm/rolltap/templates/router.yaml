@@ -1,8 +1,9 @@
 {{- $secret := include "rolltap.secretName" . }}
 {{- $workers := .Values.router.extraWorkers }}
+{{- $s := empty .Values.tls.existingSecret | ternary "" "s" }}
 {{- range $engine, $values := .Values.workers }}
 {{- if $values.enabled }}
-{{- $form := eq $engine "rolltap" | ternary "dns+grpc://%s-%s:7410" "dns+http://%s-%s:8000" }}
+{{- $form := eq $engine "rolltap" | ternary "dns+grpc://%s-%s:7410" (print "dns+http" $s "://%s-%s:8000") }}
 {{- $workers = append $workers (printf $form $.Release.Name (include "rolltap.workerName" $engine)) }}
 {{- end }}
 {{- end }}
@@ -17,7 +18,8 @@
 {{- end }}
 {{- if eq .Values.valkey.mode "single" }}
 {{- $secretEnv = append $secretEnv (list "VALKEY_PASSWORD" $secret "valkey-password") }}
-{{- $_ := set $flags "store" (printf "redis://:$(VALKEY_PASSWORD)@%s-valkey:6379/0" .Release.Name) }}
+{{- $query := and $s (print "?ssl_server_name=" (include "rolltap.serverName" .)) }}
+{{- $_ := set $flags "store" (printf "redis%s://:$(VALKEY_PASSWORD)@%s-valkey:6379/0%s" $s .Release.Name $query) }}
 {{- else if eq .Values.valkey.mode "external" }}
 {{- $secretEnv = append $secretEnv (list "ROLLTAP_STORE" .Values.valkey.external.existingSecret "url") }}
 {{- $_ := set $secrets "valkey" .Values.valkey.external.tlsSecret }}

@@ -11,7 +11,14 @@
 {{- end }}
 
 {{- if eq .Values.clickhouse.mode "single" }}
-{{- $flags = merge $flags (dict "clickhouse" (printf "http://%s-clickhouse:8123/rolltap" .Release.Name) "clickhouse-user" "rolltap") }}
+{{- $tls := .Values.tls }}
+{{- $url := printf "%s://%s-clickhouse:%s/rolltap" (empty $tls.existingSecret | ternary "http" "https") .Release.Name (include "rolltap.clickhousePort" .) }}
+{{- $flags = merge $flags (dict "clickhouse" $url "clickhouse-user" "rolltap") }}
+{{- if $tls.existingSecret }}
+{{- $flags = merge $flags (dict "clickhouse-ca-file" "/etc/rolltap/tls/ca.crt" "clickhouse-server-name" (include "rolltap.serverName" .)) }}
+{{- $_ := set $flags "clickhouse-cert-file" (and $tls.mutual "/etc/rolltap/tls/tls.crt") }}
+{{- $_ := set $flags "clickhouse-key-file" (and $tls.mutual "/etc/rolltap/tls/tls.key") }}
+{{- end }}
 {{- $_ := set $telemetry "secretEnv" (list (list "ROLLTAP_CLICKHOUSE_PASSWORD" (include "rolltap.secretName" .) "clickhouse-password")) }}
 {{- else if eq .Values.clickhouse.mode "external" }}
 {{- $server := .Values.clickhouse.external }}
