@@ -23,6 +23,8 @@ INFO = {
     "weight_version": "default",
     "version": "1.0.1",
     "max_req_len": 8192,
+    "max_req_input_len": 8186,
+    "admin_api_key": None,
     "incremental_streaming_output": True,
     "internal_states": [{"effective_max_running_requests_per_dp": 1024}],
 }
@@ -101,6 +103,8 @@ def _output(arrays, start, end, flat):
         "weight_version": "default",
         "output_token_logprobs": _rows(arrays["logprobs"], arrays["token_ids"]),
     }
+    if end == tokens:
+        meta["weight_versions"] = [{"version": "default", "start": 0, "end": tokens}]
     if "top_logprobs" in arrays and flat:
         for key, array in {"val": arrays["top_logprobs"], "idx": arrays["top_token_ids"]}.items():
             meta[f"output_top_logprobs_{key}_flat_b64"] = pybase64.b64encode_as_string(array)

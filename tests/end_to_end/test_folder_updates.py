@@ -118,10 +118,10 @@ def version(client):
 
 
 def test_another_config_or_tokenizer_is_refused_by_name(fleet, checkpoint):
-    client, worker = fleet
+    client, _ = fleet
     before = version(client)
     for named, change in REFUSED.items():
-        worker_loads(worker, folder := checkpoint(change))
+        folder = checkpoint(change)
         with pytest.raises(RolltapError, match=named):
             client.update_weights(folder, version="refused")
         assert version(client) == before
@@ -130,7 +130,7 @@ def test_another_config_or_tokenizer_is_refused_by_name(fleet, checkpoint):
 def test_harmless_differences_load(fleet, checkpoint, trained):
     client, worker = fleet
     for step, change in enumerate(HARMLESS):
-        worker_loads(worker, folder := checkpoint(change))
+        folder = checkpoint(change)
         client.update_weights(folder, version=f"step-{step}")
         assert version(client) == f"step-{step}"
     if isinstance(worker, str):
@@ -147,11 +147,6 @@ def test_a_folder_may_have_a_setting_that_the_engines_launch_overrode(tiny_llama
             assert version(client) == str(step)
         with pytest.raises(RolltapError, match=r"rms_norm_eps is 0\.2, not 0\.1"):
             client.update_weights(checkpoint(config_with(rms_norm_eps=0.2)), version="refused")
-
-
-def worker_loads(worker, folder):
-    if isinstance(worker, vllm.StandIn):
-        worker.folders.add(folder)
 
 
 async def test_the_worker_checks_a_tokenizer_that_the_router_cannot_read(own_worker, checkpoint):

@@ -40,6 +40,7 @@ def npy(array):
 META = {
     "finish_reason": {"type": "length"},
     "completion_tokens": 2,
+    "num_retractions": 0,
     "cached_tokens": 0,
     "weight_versions": SPANS,
     "output_token_logprobs": [[-1.0, 5, None], [-2.0, 6, None]],
@@ -84,8 +85,8 @@ class Replaying(Transport):
 
 def sglang(reply):
     job = SimpleNamespace(request=Request(outputs=OUTPUTS), prompt=Prompt(np.int32([1])))
-    worker = DescribeResponse(model={"layer_count": 1}, capabilities={"experts_per_token": 2})
-    return SglangReply(Replaying(), job, worker).read(reply)
+    worker = DescribeResponse(model={"layer_count": 1, "vocab_size": 8}, capabilities={"experts_per_token": 2})
+    return SglangReply(Replaying(), job, worker, 2).read(reply)
 
 
 def vllm(event):

@@ -1,6 +1,9 @@
 """Tiny random models, saved as a user's checkpoint would be."""
 
+from pathlib import Path
+
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -48,6 +51,13 @@ def tiny_model(folder, model_type="llama", seed=0, **overrides):
     config = AutoConfig.for_model(model_type, **{**SMALL, **overrides})
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def some_weights(folder, **tensors):
+    """Saves a few tensors, for a stand-in that never runs them, and returns the folder's name."""
+    Path(folder).mkdir(exist_ok=True)
+    save_file(tensors or {"model.norm.weight": torch.ones(2)}, Path(folder, "model.safetensors"))
     return str(folder)
 
 

@@ -1,53 +1,19 @@
-"""A stand-in for SGLang's HTTP server, written from the source of 1.0.1.
-
-An `old` one has the earlier info routes and no /ready, and ignores flat forms, masks, the experts' start and spans.
-"""
+"""A stand-in for the HTTP server of SGLang 1.0.1. tests/engines/stock runs the same tests on it and on the real one."""
 
 import asyncio
-import base64
 from contextlib import asynccontextmanager
+from pathlib import Path
 
-import numpy as np
 import orjson
 from aiohttp import web
 
-from tests.support.models import VOCAB_SIZE
+from tests.support.sglang_rollout import Canned, Rollout
 
-LAYERS, K = 3, 2
-MAX_REQ_LEN = 100
-GROWING = (
-    "output_token_logprobs",
-    "output_top_logprobs",
-    "output_token_sampling_mask",
-    "output_token_sampling_logprobs",
-)
-
-
-def token_at(position):
-    return 3 + position * 7 % 300
-
-
-def step(position, k):
-    """The distribution that samples `position`: the top k, whose last is impossible, and the mask."""
-    token = token_at(position)
-    top = [(-(position + rank) / 8, (token + rank) % VOCAB_SIZE) for rank in range(k - 1)] + [(-np.inf, 5)]
-    mask = [(-(position + rank) / 16, token + rank) for rank in range(position % 3 + 1)]
-    return token, top, mask
-
-
-def passes(count, base):
-    """Layer 0 chooses nothing, so its buffer keeps its zeros."""
-    rows = np.arange(base, base + count * LAYERS * K, dtype=np.int32).reshape(count, LAYERS, K)
-    rows[:, 0] = 0
-    return rows
-
-
-def packed(values, dtype):
-    return base64.b64encode(np.array(values, dtype).tobytes()).decode()
-
-
-def flat(key, values, dtype):
-    return {f"{key}_b64": packed(values, dtype), f"{key}_b64_dtype": dtype}
+CONTEXT = 100
+ANY_KEY = object()  # an admin key that every caller passes for, so that a test's router needs no token
+_PROMPT_MARGIN = 6
+_ADMIN_ONLY = ("pause_generation", "continue_generation", "update_weights_from_disk", "update_weight_version")
+_ADMIN_IF_KEYED = ("abort_request", "flush_cache")
 
 
 def reply(body, status=200):
@@ -55,27 +21,31 @@ def reply(body, status=200):
 
 
 class FakeSglang:
-    def __init__(self, model, *, old=False, incremental=False, **launch):
-        self.old, self.incremental = old, incremental
+    def __init__(self, model, *, incremental=False, context=CONTEXT, admin_key=ANY_KEY, forward=None, **launch):
+        self.incremental, self.context, self.admin_key = incremental, context, admin_key
+        self.forward = forward or Canned()
         self.launch = {
             "model_path": model,
-            "tokenizer_path": model,
-            "version": "0.5.2" if old else "1.0.1",
+            "version": "1.0.1",
+            "admin_api_key": admin_key and "<redacted>",
             "enable_return_routed_experts": True,
             "enable_return_indexer_topk": True,
             "internal_states": [{"effective_max_running_requests_per_dp": 24}] * 2,
-            **({"context_length": MAX_REQ_LEN} if old else {"max_req_len": MAX_REQ_LEN}),
+            "max_req_len": context,
+            "max_req_input_len": context - _PROMPT_MARGIN,
             **launch,
         }
         self.model_path, self.version = model, "default"
+        self.broken = set()  # folders that fail to load
         self.pause = None  # the mode
         self.hold_at = None  # rollouts stand still when they have this many tokens
-        self.running = {}  # rid: the version of each token so far
-        self.aborted = set()
+        self.running = {}  # rid: the tokens so far
+        self.aborted = set()  # the rid of every request that was ever aborted
         self.bodies, self.paths = [], []
         self.cached_versions = set()
         self.refuse = None  # a status
         self.tamper = lambda meta: None
+        self._to_abort, self._retracted = set(), set()
 
     @asynccontextmanager
     async def listening(self, tls=None, middlewares=()):
@@ -91,44 +61,65 @@ class FakeSglang:
             await runner.cleanup()
 
     async def _route(self, request):
-        route, prefix = request.match_info["route"], "get_" if self.old else ""
+        route = request.match_info["route"]
         body = await request.json() if request.can_read_body else None
         self.paths.append(route)
+        if (denial := self._denial(request, route)) is not None:
+            return denial
         if route == "generate":
             return await self._generate(request, body)
-        if route == f"{prefix}model_info":
+        if route == "model_info":
             return reply({"model_path": self.model_path, "weight_version": self.version})
-        if route == f"{prefix}server_info":
-            return reply(self.launch | ({"model_path": self.model_path} if self.old else {}))
-        if route == "health" or (route == "ready" and not self.old):
+        if route == "server_info":
+            return reply(self.launch)
+        if route in ("health", "ready"):
             return web.Response(status=503 if self.pause else 200)
-        if route == "abort_request":
-            self.aborted |= {body["rid"], *(rid for rid in self.running if rid.startswith(body["rid"]))}
+        if route == "flush_cache":
+            return web.Response(text="Cache flushed.") if self._flush() else web.Response(status=400, text="Failed.")
+        if route == "update_weights_from_disk":
+            problem = self._load(body)
+            return reply({"success": not problem, "message": problem or "Succeeded."}, 400 if problem else 200)
+        if route == "abort_request":  # it also holds for a request that has yet to arrive
+            self._abort(self.running if body.get("abort_all") else [body["rid"]])
         elif route == "pause_generation":
             self.pause = body["mode"]
-            if self.pause == "abort":
-                self.aborted |= set(self.running)
+            self._retracted |= self.running.keys() if self.pause == "retract" else set()
+            self._abort(self.running if self.pause == "abort" else [])
+            while self.pause == "abort" and self.running:
+                await asyncio.sleep(0.002)
         elif route == "continue_generation":
             self.pause = None
-        elif route == "flush_cache":
-            return web.Response(text="Cache flushed.") if self._flush() else web.Response(status=400, text="Failed.")
-        elif route == "update_weights_from_disk":
-            if "missing" in body["model_path"]:
-                return reply({"success": False, "message": "Failed to get weights iterator"}, 400)
-            self.model_path = body["model_path"]
-            self.version = self.version if self.old else body["weight_version"]
-            if not self._flush():
-                return reply({"success": False, "message": "the cache was not flushed"}, 400)
         elif route == "update_weight_version":
             self.version = body["new_version"]
-            if body.get("abort_all_requests", True):
-                self.aborted |= set(self.running)
+            self._abort(self.running if body.get("abort_all_requests", True) else [])
         else:
             return reply({"detail": "Not Found"}, 404)
         return web.Response()
 
+    def _denial(self, request, route):
+        if route in _ADMIN_ONLY and not self.admin_key:
+            return reply({"error": "This server has no admin key."}, 403)
+        checked = route in (*_ADMIN_ONLY, *_ADMIN_IF_KEYED) and self.admin_key not in (None, ANY_KEY)
+        if checked and request.headers.get("Authorization") != f"Bearer {self.admin_key}":
+            return reply({"error": "Unauthorized"}, 401)
+        if route in _ADMIN_ONLY and request.method != "POST":
+            return reply({"detail": "Method Not Allowed"}, 405)
+        return None
+
+    def _abort(self, rids):
+        self.aborted |= {*rids}
+        self._to_abort |= {*rids}
+
+    def _load(self, body):
+        """Returns what went wrong. A folder that lacks some tensors loads."""
+        folder = body["model_path"]
+        if folder in self.broken or not any(Path(folder).glob("*.safetensors")):
+            return "Failed to update weights. Rolled back to original weights."
+        self.model_path, self.version = folder, body.get("weight_version") or self.version
+        return None if not body.get("flush_cache", True) or self._flush() else "The cache was not flushed."
+
     def _flush(self):
-        if self.running and self.pause != "retract":
+        if self.running.keys() - self._retracted:
             return False
         self.cached_versions.clear()
         return True
@@ -137,73 +128,58 @@ class FakeSglang:
         self.bodies.append(body)
         if self.refuse:
             return reply({"error": {"message": "not today"}}, self.refuse)
-        rid, room = body["rid"], MAX_REQ_LEN - len(body["input_ids"])
-        wanted = body["sampling_params"].get("max_new_tokens", 128) or room
-        if wanted > room or (body["stream"] and any(key.startswith("return_flat") for key in body)):
-            return reply({"error": {"message": "too long, or flat in a stream"}}, 400)
+        prompt, wanted = len(body["input_ids"]), body["sampling_params"].get("max_new_tokens", 128)
+        if prompt > self.context - _PROMPT_MARGIN or prompt + (wanted or 0) > self.context:
+            return reply({"error": {"message": "too long"}}, 400)
+        if body.get("stream") and any(key.startswith("return_flat") for key in body):
+            return reply({"error": {"message": "flat outputs in a stream"}}, 400)
         while self.pause:
             await asyncio.sleep(0.002)
-        versions = self.running[rid] = []
+        rid = body.get("rid", str(len(self.bodies)))
+        rollout = Rollout(self.forward, body, wanted or self.context - prompt)
+        self.running[rid] = rollout.tokens
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:
-            if body["stream"]:
+            if body.get("stream"):
                 await stream.prepare(request)
             while True:
-                while (self.pause or len(versions) == self.hold_at) and rid not in self.aborted:
-                    await asyncio.sleep(0.002)
-                sent, finish = len(versions), {"type": "abort", "message": "Aborted", "status_code": None}
-                if rid not in self.aborted:
-                    versions += [self.version] * min(2, wanted - sent)
-                    self.cached_versions.add(self.version)
-                    finish = {"type": "length", "length": wanted} if len(versions) == wanted else None
+                sent = len(rollout.tokens)
+                finish, is_echo = await self._advance(rid, rollout)
+                if not (finish or body.get("stream")):
+                    continue
                 # The echo of an abort repeats every row, even in an incremental stream.
-                cut = sent if body["stream"] and self.incremental and rid not in self.aborted else 0
-                out = self._output(body, versions, finish, cut)
-                if body["stream"]:
-                    await stream.write(b"data: " + orjson.dumps(out) + b"\n\n" + b"data: [DONE]\n\n" * bool(finish))
+                cut = sent if body.get("stream") and self.incremental and not is_echo else 0
+                out = rollout.output(self.version, finish, cut, is_echo)
+                self.tamper(out["meta_info"])
+                if not body.get("stream"):
+                    return reply(out)
+                await stream.write(b"data: " + orjson.dumps(out) + b"\n\n" + b"data: [DONE]\n\n" * bool(finish))
                 if finish:
-                    return stream if body["stream"] else reply(out)
+                    return stream
         except ConnectionError:
             return stream
         finally:
             del self.running[rid]
+            self._to_abort.discard(rid)
+            self._retracted.discard(rid)
 
-    def _output(self, body, versions, finish, cut):
-        prompt, count, k = len(body["input_ids"]), len(versions), body.get("top_logprobs_num", 0)
-        steps = [step(position, k) for position in range(prompt, prompt + count)]
-        meta = {
-            "finish_reason": finish,
-            "completion_tokens": count,
-            "cached_tokens": 1,
-            "weight_version": self.version,
-            "output_token_logprobs": [[-token / 4, token, None] for token, _, _ in steps],
-        }
-        tops, masks = [top for _, top, _ in steps], [mask for _, _, mask in steps]
-        if body.get("return_flat_raw_top_logprobs_b64") and not self.old:
-            meta |= flat("output_top_logprobs_val_flat", [[pair[0] for pair in top] for top in tops], "float32")
-            meta |= flat("output_top_logprobs_idx_flat", [[pair[1] for pair in top] for top in tops], "int32")
-            meta |= {"output_top_logprobs_shape": [count, k], "output_top_logprobs_null_prefix": 0}
-        elif k:
-            meta["output_top_logprobs"] = [[[*pair, None] for pair in top] for top in tops]
-        if body.get("return_sampling_mask") and not self.old:
-            ids, support = [[pair[1] for pair in mask] for mask in masks], body["sampling_logprobs_mode"] == "support"
-            values = [[pair[0] for pair in mask] if support else mask[0][0] for mask in masks]
-            if body.get("return_flat_raw_sampling_mask_b64"):
-                meta |= flat("output_token_sampling_mask_flat", np.hstack([[], *ids]), "int32")
-                meta |= flat("output_token_sampling_mask_row_lengths", [len(row) for row in ids], "int32")
-                meta |= flat("output_token_sampling_logprobs_flat", np.hstack([[], *values]), "float32")
-            else:
-                meta |= {"output_token_sampling_mask": ids, "output_token_sampling_logprobs": values}
-        if finish and body.get("return_routed_experts"):
-            start = 0 if self.old else body["routed_experts_start_len"]
-            meta["routed_experts"] = packed(passes(prompt + count - 1, 0)[start:], "int32")
-        if finish and body.get("return_indexer_topk"):
-            meta["indexer_topk"] = packed(passes(prompt + count - 1, 1000), "int32")
-        if finish and not self.old:
-            meta["weight_versions"] = [
-                {"version": name, "start": versions.index(name), "end": versions.index(name) + versions.count(name)}
-                for name in dict.fromkeys(versions)
-            ]
-        meta |= {key: meta[key][cut:] for key in GROWING if key in meta}
-        self.tamper(meta)
-        return {"text": "", "output_ids": [token for token, _, _ in steps][cut:], "meta_info": meta}
+    async def _advance(self, rid, rollout):
+        """Samples up to two tokens. Returns the finish reason, and whether the request was aborted in the queue."""
+        abort = {"type": "abort", "message": "Aborted", "status_code": None}
+        while True:
+            if rid in self._to_abort and (rid in self._retracted or not rollout.tokens):
+                return abort, True
+            is_held = len(rollout.tokens) == self.hold_at and rid not in self._to_abort
+            if not is_held and self.pause in (None, "abort"):
+                break
+            await asyncio.sleep(0.002)
+        if rid in self._retracted:
+            self._retracted.remove(rid)
+            rollout.prefill_again(self.model_path)
+        self.cached_versions.add(self.version)
+        finish = rollout.step(self.model_path, self.version)
+        if rid in self._to_abort:  # a running request takes one more step, and then reports the abort whatever it drew
+            return abort, False
+        if not finish and len(rollout.tokens) != self.hold_at:
+            finish = rollout.step(self.model_path, self.version)
+        return finish, False

@@ -1,4 +1,4 @@
-"""A stand-in for vLLM 0.32's token and control routes, after its source and its recorded exchanges."""
+"""A stand-in for the HTTP server of vLLM 0.36. tests/engines/stock runs the same tests on it and on the real one."""
 
 import asyncio
 import base64
@@ -6,19 +6,24 @@ import io
 import json
 import zlib
 from contextlib import asynccontextmanager
-from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 from aiohttp import web
+
+from tests.support.stock_sampling import draw, log_softmax, reshaped, stop_tokens, version_spans
 
 VOCABULARY = 40  # it samples only these
 LAYERS = 3  # the first has no experts
 
 
+def _logits(weights, position):
+    return np.random.default_rng([zlib.crc32(weights.encode()), position]).normal(size=VOCABULARY)
+
+
 def logprobs(weights, position):
     """[VOCABULARY]: the distribution of the token at `position`."""
-    logits = np.random.default_rng([zlib.crc32(weights.encode()), position]).normal(size=VOCABULARY)
-    return (logits - np.logaddexp.reduce(logits)).astype(np.float32)
+    return log_softmax(_logits(weights, position))
 
 
 def experts(position):
@@ -26,17 +31,48 @@ def experts(position):
     return [[0, 0], *([(position + layer) % 4, (position + layer + 1) % 4] for layer in range(1, LAYERS))]
 
 
+class Canned:
+    """A `forward` that needs no weights. Its logits depend on the folder's name and the position."""
+
+    end_tokens = ()
+    is_greedy = False
+
+    def logits(self, weights, token_ids):
+        return _logits(weights, len(token_ids))
+
+    def experts(self, _weights, token_ids):
+        return [*map(experts, range(len(token_ids)))]
+
+
+def _survivors(ranked, logits, params):
+    """vLLM applies min-p, then top-k, then top-p."""
+    weights = np.exp(logits[ranked] - logits.max())
+    weights = weights[weights >= params.get("min_p", 0)][: max(params.get("top_k", 0), 0) or None]
+    return ranked[: np.count_nonzero(weights.cumsum() - weights <= params.get("top_p", 1) * weights.sum() * (1 + 1e-9))]
+
+
 def _error(status, message):
     return web.json_response({"error": {"message": message, "code": status}}, status=status)
 
 
 class StandIn:
-    def __init__(self, model, *, logprobs_mode="raw_logprobs", max_logprobs=129, routed_experts=False, without=()):
-        self.release = "0.32.0"
+    def __init__(
+        self,
+        model,
+        *,
+        logprobs_mode="raw_logprobs",
+        max_logprobs=129,
+        routed_experts=False,
+        without=(),
+        context=64,
+        forward=None,
+    ):
+        self.release = "0.36.0"
+        self.forward = forward or Canned()
         self.settings = {
             "model_config": {
                 "model": model,
-                "max_model_len": 64,
+                "max_model_len": context,
                 "logprobs_mode": logprobs_mode,
                 "max_logprobs": max_logprobs,
                 "return_sampling_mask": False,
@@ -45,7 +81,7 @@ class StandIn:
             "aux_output_config": {"enable_return_routed_experts": routed_experts},
         }
         self.without = without  # routes
-        self.folders = {model}  # those that load
+        self.broken = set()  # folders that fail to load
         self.weights, self.version, self.pause_mode = model, "default", None
         self.stale_cache = False
         self.hold_at = None  # rollouts stand still after this many tokens
@@ -105,8 +141,8 @@ class StandIn:
         return response
 
     async def _events(self, name, body, tokens):
-        params, start = body["sampling_params"], len(body["token_ids"])
-        versions, finish = [], None
+        params, prompt = body["sampling_params"], body["token_ids"]
+        versions, row_weights, finish = [], [], None
         while not finish:
             while name not in self.aborted and (self.pause_mode == "keep" or len(tokens) == self.hold_at):
                 await asyncio.sleep(0.005)
@@ -114,31 +150,39 @@ class StandIn:
             if name in self.aborted:
                 finish = "abort"
             else:
-                row = self._sample(params, start + len(tokens))
+                row_weights += [self.weights] * (len(prompt) + len(tokens) - len(row_weights))
+                row = self._sample(params, prompt, tokens)
                 tokens.append(row["token_id"])
                 versions.append(self.version)
                 choice |= {"token_ids": tokens[-1:], "logprobs": {"content": [row]}}
                 finish = "length" if len(tokens) == params["max_tokens"] else None
+                finish = "stop" if tokens[-1] in stop_tokens(self.forward, params) else finish
             if finish:
-                choice["weight_versions"], end = [], 0
-                for version, run in groupby(versions):
-                    choice["weight_versions"].append(
-                        {"version": version, "start": end, "end": (end := end + len([*run]))}
-                    )
+                choice["weight_versions"] = version_spans(versions)
                 if tokens and self.settings["aux_output_config"]["enable_return_routed_experts"]:
-                    positions = range(params.get("routed_experts_prompt_start", 0), start + len(tokens) - 1)
-                    np.save(file := io.BytesIO(), np.array([*map(experts, positions)], np.uint8).reshape(-1, LAYERS, 2))
-                    choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
+                    choice["routed_experts"] = self._experts(params, [*prompt, *tokens[:-1]], row_weights)
             yield {"usage": None, "choices": [choice | {"finish_reason": finish} | dict.fromkeys(self.left_out)]}
         yield {"choices": [], "usage": {"prompt_tokens_details": {"cached_tokens": 2}}}
 
-    def _sample(self, params, position):
-        values = logprobs("stale" if self.stale_cache else self.weights, position)
-        ranked = np.argsort(-values).tolist()
-        noise = np.random.default_rng([params.get("seed", 0), position])
-        token = int(noise.integers(VOCABULARY)) if params["temperature"] else ranked[0]
-        listed = [*dict.fromkeys([token, *ranked])][: max(params["logprobs"], 1)]
-        entries = [{"token_id": each, "logprob": float(values[each])} for each in listed]
+    def _experts(self, params, consumed, row_weights):
+        under = {weights: self.forward.experts(weights, consumed) for weights in set(row_weights)}
+        rows = np.array([under[weights][position] for position, weights in enumerate(row_weights)], np.uint8)
+        np.save(file := io.BytesIO(), rows[params.get("routed_experts_prompt_start", 0) :])
+        return base64.b64encode(file.getvalue()).decode()
+
+    def _sample(self, params, prompt, tokens):
+        raw = self.forward.logits("stale" if self.stale_cache else self.weights, [*prompt, *tokens])
+        banned = {*range(len(raw))} - {*params["allowed_token_ids"]} if params.get("allowed_token_ids") else set()
+        banned |= stop_tokens(self.forward, params) if len(tokens) < params.get("min_tokens", 0) else set()
+        logits = reshaped(raw, params, tokens, banned)
+        ranked = np.argsort(-logits, kind="stable")
+        survivors = _survivors(ranked, logits, params) if params["temperature"] else ranked[:1]
+        token = draw(self.forward, survivors, logits, params.get("seed", 0), len(prompt) + len(tokens))
+        if params["temperature"]:
+            logits[np.setdiff1d(ranked, survivors)] = -np.inf
+        values = log_softmax(raw if self.settings["model_config"]["logprobs_mode"] == "raw_logprobs" else logits)
+        listed = [*dict.fromkeys([token, *np.argsort(-values).tolist()])][: max(params["logprobs"], 1)]
+        entries = [{"token_id": each, "logprob": max(float(values[each]), -9999.0)} for each in listed]
         return {**entries[0], "top_logprobs": entries}
 
     async def _abort(self, request):
@@ -164,8 +208,9 @@ class StandIn:
 
     async def _reload(self, request):
         folder = (await request.json())["kwargs"]["weights_path"]
-        self.weights, self.stale_cache = folder if folder in self.folders else "half loaded", True
-        return web.json_response({"results": [None]}) if folder in self.folders else _error(500, f"no {folder}")
+        loads = folder not in self.broken and any(Path(folder).glob("*.safetensors"))
+        self.weights, self.stale_cache = folder if loads else "half loaded", True
+        return web.json_response({"results": [None]}) if loads else _error(500, f"cannot load {folder}")
 
     async def _rename(self, request):
         self.version = (await request.json())["new_version"]

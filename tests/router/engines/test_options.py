@@ -60,7 +60,11 @@ OPTIONS = [
 
 def start(stack, kind, model):
     return stack.enter_context(
-        in_process(FakeSglang(model).listening() if kind == "sglang" else vllm.StandIn(model).serve())
+        in_process(
+            FakeSglang(model).listening()
+            if kind == "sglang"
+            else vllm.StandIn(model, logprobs_mode="processed_logprobs").serve()
+        )
     )
 
 

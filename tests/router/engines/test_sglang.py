@@ -7,26 +7,26 @@ import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 from transformers import AutoConfig, GenerationConfig
 
-from rolltap._wire.chunks import ABORT, LENGTH, join_arrays, weight_spans
+from rolltap._wire.chunks import ABORT, LENGTH, STOP, join_arrays, weight_spans
 from rolltap._wire.errors import RolltapError
 from rolltap.client import Client
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.http import engine as http
-from rolltap.router.generation.reply_checks import BadReply, ReplyCheck, ReplyShapes
+from rolltap.router.generation.reply_checks import ReplyCheck, ReplyShapes
 from rolltap.router.model.hf_config import describe_model
 from rolltap.router.request import Prompt, Request
 from rolltap.serving.process.startup import StartupError
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_WAIT, WeightsSource
 from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling
 from tests.support.canned import router
-from tests.support.models import SMALL, VOCAB_SIZE, tiny_tokenizer
+from tests.support.models import SMALL, VOCAB_SIZE, some_weights, tiny_tokenizer
 from tests.support.services import in_process
-from tests.support.sglang import MAX_REQ_LEN, FakeSglang, passes, step
+from tests.support.sglang import CONTEXT, FakeSglang
+from tests.support.sglang_rollout import passes, token_at
 
 PROMPT = Prompt(np.array([4, 5, 6], np.int32))
 SUPPORT, SELECTED = "SAMPLING_MASK_MODE_SUPPORT", "SAMPLING_MASK_MODE_SELECTED"
 STYLES = pytest.mark.parametrize(("stream", "incremental"), [(False, False), (True, False), (True, True)])
-BUILDS = pytest.mark.parametrize("old", [False, True])
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,12 @@ def model(tmp_path_factory):
     AutoConfig.for_model("qwen3_moe", **SMALL, num_experts_per_tok=2, index_topk=2).save_pretrained(folder)
     GenerationConfig(eos_token_id=[2]).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
-    return str(folder)
+    return some_weights(folder)
+
+
+@pytest.fixture
+def v2(tmp_path):
+    return WeightsSource(version="v2", folder=some_weights(tmp_path))
 
 
 class Rollout:
@@ -97,32 +102,30 @@ async def checked(engine, request, rollout):
     check = ReplyCheck(request, PROMPT, ReplyShapes(request, await engine.check(60)))
     for chunk in rollout.chunks:
         check.check(chunk)
-    return {name: array.tolist() for name, array in join_arrays(rollout.chunks).items()}
+    return {name: array.astype(float).round(3).tolist() for name, array in join_arrays(rollout.chunks).items()}
 
 
 def expected(count, k=0, mask=None):
-    tokens, tops, masks = zip(*(step(position, k) for position in range(3, 3 + count)), strict=True)
-    arrays = {"token_ids": list(tokens), "logprobs": [-token / 4 for token in tokens]}
+    """The arrays of the stand-in's canned distribution, with a mask at top_k=3."""
+    positions = np.arange(3, 3 + count)
+    ids = (token_at(positions)[:, None] + np.arange(VOCAB_SIZE)) % VOCAB_SIZE
+    logits = np.arange(VOCAB_SIZE) / -(8 + positions[:, None] % 3)
+    logprobs, kept = (each - np.logaddexp.reduce(each, 1, keepdims=True) for each in (logits, logits[:, :3]))
+    arrays = {"token_ids": ids[:, 0], "logprobs": logprobs[:, 0]}
     if k:
-        arrays["top_token_ids"] = [[token for _, token in top[:-1]] + [-1] for top in tops]
-        arrays["top_logprobs"] = [[value for value, _ in top] for top in tops]
+        arrays |= {"top_token_ids": ids[:, :k], "top_logprobs": logprobs[:, :k]}
     if mask:
-        arrays["mask_sizes"] = [len(row) for row in masks]
-        arrays["mask_token_ids"] = [token for row in masks for _, token in row]
-    if mask == SUPPORT:
-        arrays["mask_support_logprobs"] = [value for row in masks for value, _ in row]
-    if mask == SELECTED:
-        arrays["mask_selected_logprobs"] = [row[0][0] for row in masks]
-    return arrays
+        arrays |= {"mask_sizes": np.full(count, 3), "mask_token_ids": ids[:, :3].ravel()}
+        arrays |= {"mask_support_logprobs": kept.ravel()} if mask == SUPPORT else {"mask_selected_logprobs": kept[:, 0]}
+    return {name: array.round(3).tolist() for name, array in arrays.items()}
 
 
-@BUILDS
-async def test_it_describes_the_model_and_the_launch(model, old):
-    async with serving(model, old=old, enable_return_indexer_topk=False) as (_, engine):
+async def test_it_describes_the_model_and_the_launch(model):
+    async with serving(model, enable_return_indexer_topk=False) as (_, engine):
         worker = await engine.check(60)
         info, able = worker.model, worker.capabilities
         assert (engine.kind, info.name, info.vocab_size, info.layer_count) == ("sglang", model, VOCAB_SIZE, 3)
-        assert (info.context_length, info.eos_token_ids, worker.weight_version) == (MAX_REQ_LEN, [0, 2], "default")
+        assert (info.context_length, info.eos_token_ids, worker.weight_version) == (CONTEXT - 5, [0, 2], "default")
         assert (able.max_running, able.experts_per_token, able.indexer_topk, able.score) == (48, 2, 0, False)
 
 
@@ -132,9 +135,9 @@ def test_a_missing_model_is_named(tmp_path):
 
 
 @STYLES
-@pytest.mark.parametrize(("old", "mask"), [(True, None), (False, SELECTED), (False, SUPPORT)])
-async def test_every_form_gives_the_same_arrays(model, stream, incremental, old, mask):
-    async with serving(model, old=old, incremental=incremental) as (server, engine):
+@pytest.mark.parametrize("mask", [None, SELECTED, SUPPORT])
+async def test_every_form_gives_the_same_arrays(model, stream, incremental, mask):
+    async with serving(model, incremental=incremental) as (server, engine):
         request = ask({"top_logprobs": 4, "sampling_mask": mask}, stream, top_k=3)
         rollout = start(engine, request)
         assert await checked(engine, request, rollout) == expected(5, 4, mask)
@@ -144,10 +147,9 @@ async def test_every_form_gives_the_same_arrays(model, stream, incremental, old,
         assert not engine.rollouts
 
 
-@BUILDS
 @pytest.mark.parametrize("first", [0, 3])
-async def test_expert_and_indexer_rows_come_with_their_tokens(model, old, first):
-    async with serving(model, old=old) as (_, engine):
+async def test_expert_and_indexer_rows_come_with_their_tokens(model, first):
+    async with serving(model) as (_, engine):
         request = ask({"routed_experts": True, "indexer_topk": True, "routed_experts_start": first}, stream=True)
         arrays = await checked(engine, request, start(engine, request))
         for name, base in (("routed_experts", 0), ("indexer_topk", 1000)):
@@ -157,14 +159,14 @@ async def test_expert_and_indexer_rows_come_with_their_tokens(model, old, first)
 
 
 async def test_the_body_has_our_defaults_and_what_the_caller_set(model):
-    defaults = {"max_new_tokens": None, "temperature": 1, "top_k": -1, "top_p": 1, "min_p": 0}
+    defaults = {"max_new_tokens": CONTEXT - 8, "temperature": 1, "top_k": -1, "top_p": 1, "min_p": 0}
     options = {"lora_path": '"a"', "sampling_params": '{"regex": "b+"}'}
     async with serving(model) as (server, engine):
         rollout = await start(engine, Request()).ended()
         full = ask(options=options, max_tokens=999, stop=["x"], stop_token_ids=[9], logit_bias={7: -np.inf, 8: 2})
         await start(engine, full).ended()
     plain, full = server.bodies
-    assert rollout.chunks[0].token_count == MAX_REQ_LEN - 3
+    assert rollout.chunks[0].token_count == CONTEXT - 8
     assert len({plain.pop("rid"), full["rid"]}) == 2
     assert plain == {"input_ids": [4, 5, 6], "sampling_params": defaults, "stream": False, "return_logprob": True}
     assert (full["lora_path"], full["stream"]) == ("a", True)
@@ -186,7 +188,9 @@ async def test_samples_get_different_seeds(model):
     [
         ("sampling.seed", ask(seed=1)),
         ("sampling.repetition_penalty", ask(repetition_penalty=1.1)),
-        ("sampling.top_k", ask(top_k=1, temperature=0.5)),
+        ("sampling.temperature", ask(temperature=1e-7)),
+        ("sampling.top_p", ask(top_k=5, top_p=0.5)),
+        ("sampling.top_p", ask(top_p=0.5, options={"top_p": "0.9"})),
         ("sampling.ignore_eos", ask(ignore_eos=True, stop_token_ids=[4])),
         ("capture", Request(capture=Capture(hooks=["resid_post"]))),
         ("engine_options[rid]", ask(options={"rid": '"a"'})),
@@ -208,11 +212,46 @@ async def test_a_moved_rollout_cannot_keep_its_penalty(model):
             engine.check_request(replace(ask(presence_penalty=1), resumed_tokens=1))
 
 
-async def test_an_ignored_field_is_left_out(model):
-    async with serving(model, old=True) as (_, engine):
-        request = ask({"sampling_mask": SELECTED}, top_k=3)
-        with pytest.raises(BadReply, match=r"mask_.* is missing"):
-            await checked(engine, request, start(engine, request))
+async def test_a_release_before_1_0_1_is_not_used(model):
+    with pytest.raises(RolltapError, match=r"SGLang 0\.5\.2, and the router needs 1\.0\.1"):
+        async with serving(model, version="0.5.2"):
+            pass
+
+
+@pytest.mark.parametrize("mode", [SUPPORT, SELECTED])
+async def test_a_short_row_of_a_mask_is_completed(model, mode):
+    def shorten(meta):
+        meta["output_token_sampling_mask"][1] = meta["output_token_sampling_mask"][1][:1]
+        if mode == SUPPORT:
+            meta["output_token_sampling_logprobs"][1] = [0.0]
+
+    async with serving(model) as (server, engine):
+        server.tamper, request = shorten, ask({"sampling_mask": mode}, stream=True, top_k=3)
+        assert await checked(engine, request, start(engine, request)) == expected(5, mask=mode)
+
+
+@pytest.mark.parametrize(
+    ("last", "asked", "served"),
+    [
+        (-89.0, {}, True),
+        (-100.0, {}, False),  # a denormal probability
+        (-200.0, {}, True),  # only log_softmax gives this
+        (None, {}, False),
+        (None, {"options": {"regex": '"a"'}}, True),
+        (None, {"options": {"regex": '"a"'}, "temperature": 0.1}, False),
+    ],
+)
+async def test_a_candidate_is_served_only_if_it_cannot_have_underflowed(model, last, asked, served):
+    def lower(meta):
+        meta["output_top_logprobs"][0][-1][0] = last
+
+    async with serving(model) as (server, engine):
+        server.tamper = lower
+        rollout = await start(engine, ask({"top_logprobs": 2}, stream=True, **asked)).ended()
+        if served:
+            assert rollout.chunks[0].arrays["top_logprobs"][0, -1] == (last or -np.inf)
+        else:
+            assert (rollout.failure.reason, rollout.failure.field) == ("UNSUPPORTED_FIELD", "outputs.top_logprobs")
 
 
 @pytest.mark.parametrize(
@@ -270,8 +309,16 @@ async def test_an_abort_returns_the_partial_output(model, stream, incremental):
         request = ask({"top_logprobs": 3}, stream)
         rollout = await held(server, engine, request)
         engine.abort(rollout)
-        assert await checked(engine, request, rollout) == expected(2, 3)
+        assert await checked(engine, request, rollout) == expected(3, 3)
         assert rollout.chunks[-1].finish_reason == ABORT
+
+
+@pytest.mark.parametrize(("asked", "ending"), [({"max_tokens": 3}, LENGTH), ({"stop_token_ids": [token_at(5)]}, STOP)])
+async def test_a_rollout_that_its_last_step_completed_is_not_reported_as_aborted(model, asked, ending):
+    async with serving(model) as (server, engine):
+        engine.abort(rollout := await held(server, engine, ask(**asked)))
+        assert await checked(engine, ask(), rollout) == expected(3)
+        assert rollout.chunks[-1].finish_reason == ending
 
 
 async def test_an_abort_ends_a_rollout_that_a_pause_keeps_out(model, monkeypatch):
@@ -285,10 +332,9 @@ async def test_an_abort_ends_a_rollout_that_a_pause_keeps_out(model, monkeypatch
         assert "health" not in server.paths
 
 
-@BUILDS
-@pytest.mark.parametrize(("mode", "tokens"), [(PAUSE_MODE_WAIT, 5), (PAUSE_MODE_KEEP, 5), (PAUSE_MODE_ABORT, 2)])
-async def test_pause_modes(model, old, mode, tokens):
-    async with serving(model, old=old) as (server, engine):
+@pytest.mark.parametrize(("mode", "tokens"), [(PAUSE_MODE_WAIT, 5), (PAUSE_MODE_KEEP, 5), (PAUSE_MODE_ABORT, 3)])
+async def test_pause_modes(model, mode, tokens):
+    async with serving(model) as (server, engine):
         rollout = await held(server, engine, ask())
         pausing = asyncio.create_task(engine.pause(mode))
         await asyncio.wait([pausing], timeout=0.05 if mode == PAUSE_MODE_WAIT else None)
@@ -303,50 +349,93 @@ async def test_pause_modes(model, old, mode, tokens):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_an_update_under_a_rollout_splits_it_by_version(model, stream):
+async def test_an_update_under_a_rollout_splits_it_by_version(model, v2, stream):
     async with serving(model) as (server, engine):
         request = ask({"sampling_mask": SUPPORT}, stream, top_k=3)
         rollout = await held(server, engine, request)
-        await engine.update_weights(WeightsSource(version="v2", folder="/steps/2"), None)
+        await engine.update_weights(v2, None)
         server.hold_at = None
         assert await checked(engine, request, rollout) == expected(5, mask=SUPPORT)
         assert weight_spans(rollout.chunks) == [("default", 0, 2), ("v2", 2, 5)]
         assert server.cached_versions == {"v2"}
 
 
-@BUILDS
-async def test_an_update_keeps_the_pause_and_the_name(model, old):
-    async with serving(model, old=old) as (server, engine):
+async def test_an_update_keeps_the_pause_and_the_name(model, v2):
+    async with serving(model) as (server, engine):
         await engine.pause(PAUSE_MODE_KEEP)
-        await engine.update_weights(WeightsSource(version="v2", folder="/steps/2"), None)
+        await engine.update_weights(v2, None)
         later = http.HttpEngine(server.url, None)
         for worker in (await engine.check(60), await later.check(60)):
             assert (worker.model.name, worker.weight_version, server.pause) == (model, "v2", "retract")
         await later.close()
 
 
-async def test_a_flush_works_under_load_and_bad_updates_are_named(model):
+@pytest.mark.parametrize("output", ["routed_experts", "indexer_topk"])
+async def test_a_rollout_with_rows_goes_on_in_a_new_request_after_an_update(model, v2, output):
+    async with serving(model) as (server, engine):
+        request = ask({output: True, "routed_experts_start": 1}, seed=1, options={"min_tokens": "4"})
+        rollout = await held(server, engine, request)
+        await engine.update_weights(v2, None)
+        server.hold_at = None
+        rows = (arrays := await checked(engine, request, rollout)).pop(output)
+        assert arrays == expected(5)
+        assert np.array(rows)[:, 1:].tolist() == passes(7, 0 if output == "routed_experts" else 1000)[1:, 1:].tolist()
+        assert weight_spans(rollout.chunks) == [("default", 0, 3), ("v2", 3, 5)]
+    first, rest = (body["sampling_params"] for body in server.bodies)
+    assert rest == first | {"max_new_tokens": 2, "min_new_tokens": 1}
+
+
+async def test_rows_that_an_update_replaced_are_refused_if_the_rollout_could_not_be_cut(model, v2):
+    async with serving(model) as (server, engine):
+        rollout = await held(server, engine, ask({"routed_experts": True}, presence_penalty=0.5))
+        await engine.update_weights(v2, None)
+        server.hold_at = None
+        assert ((await rollout.ended()).failure.field, rollout.chunks) == ("outputs.routed_experts", [])
+
+
+async def test_a_pause_that_aborts_ends_a_rollout_that_an_earlier_pause_cut(model, monkeypatch):
+    monkeypatch.setattr(http, "ABORT_SECONDS", 0.05)
+    async with serving(model) as (server, engine):
+        rollout = await held(server, engine, request := ask({"routed_experts": True}))
+        await engine.pause(PAUSE_MODE_KEEP)
+        await engine.pause(PAUSE_MODE_ABORT)
+        assert (await checked(engine, request, rollout))["token_ids"] == expected(3)["token_ids"]
+        assert rollout.chunks[-1].finish_reason == ABORT
+
+
+async def test_a_flush_works_under_load_and_bad_updates_are_named(model, v2):
     async with serving(model) as (server, engine):
         await held(server, engine, ask())
         await engine.flush_cache()
-        for folder, problem in (("", "only from a folder"), ("/missing", "weights iterator")):
+        server.broken.add(v2.folder)
+        for source, problem in ((WeightsSource(version="v2"), "only from a folder"), (v2, "Rolled back")):
             with pytest.raises(RolltapError, match=problem):
-                await engine.update_weights(WeightsSource(version="v2", folder=folder), None)
+                await engine.update_weights(source, None)
         assert (server.cached_versions, server.pause, server.version) == (set(), None, "default")
         assert not server.aborted
 
 
-def test_through_the_router_an_ignored_field_fails_only_its_call(model):
-    with (
-        in_process(FakeSglang(model, old=True).listening()) as server,
-        router(server) as address,
-        Client(address) as client,
-    ):
+async def test_a_server_with_no_admin_key_is_told_its_flag_and_goes_on_serving(model, v2):
+    async with serving(model, admin_key=None) as (server, engine):
+        await engine.flush_cache()  # an idle server needs no pause for it
+        rollout = await held(server, engine, ask())
+        for call in (engine.pause(PAUSE_MODE_WAIT), engine.flush_cache(), engine.check_folder(v2.folder)):
+            with pytest.raises(RolltapError, match=r"--admin-api-key.*--engine-token.*--backend sglang") as caught:
+                await call
+            assert caught.value.reason == "UNSUPPORTED_FIELD"
+        await engine.resume()
+        server.hold_at = None
+        assert await checked(engine, ask(), rollout) == expected(5)
+
+
+def test_through_the_router_a_missing_output_fails_only_its_call(model):
+    with in_process(FakeSglang(model).listening()) as server, router(server) as address, Client(address) as client:
+        server.tamper = lambda meta: meta.pop("output_token_sampling_mask_flat_b64", None)
         with pytest.raises(RolltapError, match=f"{server.url}.*mask"):
             client.generate([[4, 5, 6]], max_tokens=5, top_k=3, sampling_mask="selected")
         rollouts = client.generate([[4, 5, 6]], n=2, max_tokens=5, top_logprobs=4, routed_experts=True)
         assert len(rollouts) == 2
         for rollout in rollouts:
-            assert {name: getattr(rollout, name).tolist() for name in expected(5, 4)} == expected(5, 4)
+            assert rollout.top_token_ids.tolist() == expected(5, 4)["top_token_ids"]
             assert rollout.routed_experts[:, 1:].tolist() == passes(7, 0)[:, 1:].tolist()
-            assert rollout.weight_versions[0] == ("default", 0, 5)
+            assert rollout.weight_versions[0][:3] == ("default", 0, 5)

@@ -18,6 +18,7 @@ from rolltap.router.request import Prompt, Request
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_WAIT, WeightsSource
 from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs, Sampling
 from tests.support import canned, vllm
+from tests.support.models import some_weights
 from tests.support.services import eventually, in_process, run
 
 PROMPT = Prompt(np.array([5, 6, 7], np.int32))
@@ -68,9 +69,15 @@ def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     sizes = {"vocab_size": vllm.VOCABULARY, "num_hidden_layers": vllm.LAYERS, "num_experts_per_tok": 2}
     Qwen3MoeConfig(**sizes).save_pretrained(folder)
+    some_weights(folder)
     letters = Tokenizer(models.BPE({chr(65 + token): token for token in range(vllm.VOCABULARY)}, []))
     PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def new(tmp_path):
+    return some_weights(tmp_path / "new")
 
 
 @pytest.fixture
@@ -207,7 +214,7 @@ def test_a_seed_repeats_and_differs_by_sample(start):
         (RAW, {"top_k": 5, "outputs": {"sampling_mask": SAMPLING_MASK_MODE_SUPPORT}}, "outputs.sampling_mask", "after"),
         (RAW, {"options": {"temperature": "2"}}, "engine_options[temperature]", "would replace"),
         (RAW, {"options": {"sampling_params": '{"n": 2}'}}, "engine_options[sampling_params].n", "would replace"),
-        (PROCESSED, {"frequency_penalty": 1, "resumed": 1}, "sampling.frequency_penalty", "another worker"),
+        (PROCESSED, {"frequency_penalty": 1, "resumed": 1}, "sampling.frequency_penalty", "earlier attempt"),
     ],
 )
 def test_refusals(start, mode, options, field, said):
@@ -235,14 +242,13 @@ def test_what_the_engine_leaves_out_is_named(start, key):
 
 
 @pytest.mark.parametrize("first_row", [0, 3])
-def test_an_update_splits_tokens_and_experts_by_version(start, model, first_row):
+def test_an_update_splits_tokens_and_experts_by_version(start, model, new, first_row):
     server, engine = start(routed_experts=True)
-    server.folders.add("new")
     rollout = held(server, engine, 2, outputs={"routed_experts": True, "routed_experts_start": first_row})
-    update(engine, "v2", "new")
+    update(engine, "v2", new)
     server.hold_at = None
     arrays = rollout.end()
-    assert_sampled_by([model, model, "new", "new"], arrays)
+    assert_sampled_by([model, model, new, new], arrays)
     assert weight_spans(rollout.chunks) == [("default", 0, 2), ("v2", 2, 4)]
     assert arrays["routed_experts"].tolist() == [[[-1, -1], *vllm.experts(at)[1:]] for at in range(first_row, 6)]
 
@@ -288,22 +294,22 @@ def test_a_paused_server_is_healthy_and_stays_paused_through_an_update(start, mo
     assert not run(engine.check(30)).paused
 
 
-def test_a_failed_update_goes_back_to_the_old_weights_or_says_that_it_cannot(start, model):
+def test_a_failed_update_goes_back_to_the_old_weights_or_says_that_it_cannot(start, model, new, tmp_path):
     server, engine = start()
-    server.folders.add("new")
+    server.broken.add(broken := some_weights(tmp_path / "broken"))
     with pytest.raises(RolltapError, match="only from a folder"):
         update(engine, "v1", "")
-    with pytest.raises(RolltapError, match=r"back on 'default'.*no absent"):
-        update(engine, "v1", "absent")
+    with pytest.raises(RolltapError, match=r"back on 'default'.*cannot load"):
+        update(engine, "v1", broken)
     assert_sampled_by([model], Rollout(engine, max_tokens=1).end())
 
-    update(engine, "v2", "new")
+    update(engine, "v2", new)
     with pytest.raises(RolltapError, match="back on 'v2'"):
-        update(engine, "v3", "absent")
-    assert_sampled_by(["new"], Rollout(engine, max_tokens=1).end())
+        update(engine, "v3", broken)
+    assert_sampled_by([new], Rollout(engine, max_tokens=1).end())
 
-    server.folders.remove("new")
+    server.broken.add(new)
     with pytest.raises(RolltapError, match="without whole weights"):
-        update(engine, "v3", "absent")
+        update(engine, "v3", broken)
     worker = run(engine.check(30))
     assert (worker.paused, worker.weight_version) == (True, "failed-update")

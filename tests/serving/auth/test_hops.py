@@ -27,7 +27,8 @@ from tests.support.canned import router
 from tests.support.certificates import Authority
 from tests.support.reference import assert_close
 from tests.support.services import eventually, in_process
-from tests.support.sglang import FakeSglang, token_at
+from tests.support.sglang import FakeSglang
+from tests.support.sglang_rollout import token_at
 from tests.support.valkey import free_port, valkey
 
 CAPTURE = Capture(["resid_post"], [tapping.LAYER])

@@ -8,20 +8,21 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rolltap._wire import errors
 from rolltap._wire.chunks import ABORT, Chunk
 from rolltap._wire.credentials import ANONYMOUS, Credentials
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.model_settings import parse_settings
 from rolltap.router.engines.base import Job, Receiver
+from rolltap.router.engines.http.folders import check_folder
+from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.router.engines.http.transport import Transport
 from rolltap.router.engines.sglang.adapter import SglangAdapter
 from rolltap.router.engines.vllm.adapter import VllmAdapter
 from rolltap.router.request import Request
-from rolltap.serving.model.checkpoints import check_config
+from rolltap.serving.model.checkpoints import FOLDER_FIELD
 from rolltap.serving.process.tasks import Tasks
-from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
-from rolltap.v1.worker_pb2 import DescribeResponse
+from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PauseMode, WeightsPart, WeightsSource
+from rolltap.v1.worker_pb2 import DescribeResponse, ModelInfo
 
 log = logging.getLogger(__name__)
 
@@ -47,17 +48,17 @@ class Adapter(Protocol):
     def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
         """Yields one rollout's chunks, the last with a finish reason. `name` is 32 hex digits, new for each attempt."""
 
-    async def abort(self, name: str) -> bool:
-        """Asks the server to end a rollout. Returns True if `generate` will then end by itself.
-
-        Otherwise, and also when the rollout is cancelled, the engine closes the rollout's connection.
-        """
+    async def abort(self, name: str) -> None:
+        """Asks the server to end a rollout. If `generate` does not end soon after, the engine closes its connection."""
 
     async def pause(self, mode: PauseMode) -> None: ...
 
     async def resume(self) -> None: ...
 
     async def flush_cache(self) -> None: ...
+
+    async def check_update(self) -> None:
+        """Fails, with no effect on the server, if the server would refuse any update from this router."""
 
     async def update_weights(self, source: WeightsSource) -> None:
         """Loads the weights in `source.folder`, which is always set."""
@@ -88,7 +89,7 @@ class HttpEngine:
         self._transport = Transport(url, model, credentials, trust_remote_code)
         self._adapter: Adapter | None = None
         self._was_down = True
-        self._settings = ""  # as in ModelInfo
+        self._model = ModelInfo()
         self._runs: dict[Receiver, _Run] = {}
         # A dead task may have left a rollout waiting, so all of them fail here and move as if the worker were lost.
         self._tasks = Tasks(lambda _: self.disconnect("the router failed to handle a rollout; see its log"))
@@ -109,7 +110,7 @@ class HttpEngine:
             self._was_down = True
             raise
         self._adapter, self.kind, self._was_down, self.connected = adapter, adapter.kind, False, True
-        self._settings = description.model.settings
+        self._model = description.model
         return description
 
     def check_request(self, request: Request) -> None:
@@ -140,6 +141,9 @@ class HttpEngine:
 
     async def pause(self, mode: PauseMode) -> None:
         await self._known().pause(mode)
+        if mode == PAUSE_MODE_ABORT:  # a paused server holds back the requests that it has not begun
+            for rollout in list(self._runs):
+                self.abort(rollout)
 
     async def resume(self) -> None:
         await self._known().resume()
@@ -148,18 +152,25 @@ class HttpEngine:
         await self._known().flush_cache()
 
     async def check_folder(self, folder: str) -> None:
-        if self._transport.config is not None:
-            await asyncio.to_thread(check_config, folder, self._transport.config, parse_settings(self._settings))
+        if self.connected:
+            await self._check_update(folder)
 
     async def update_weights(self, source: WeightsSource, rest: AsyncIterator[WeightsPart]) -> None:
         if not source.folder:
-            raise errors.unsupported("source.folder", f"the worker {self.url} takes weights only from a folder")
+            raise needs_backend(self._known().kind, FOLDER_FIELD, f"{self.url} takes weights only from a folder")
+        await self._check_update(source.folder)  # the server may have been down, or not in the fleet, at check_folder
         await self._known().update_weights(source)
 
     async def close(self) -> None:
         self.disconnect("the router is stopping")
         await self._tasks.wait()  # until the server has been told to stop its rollouts
         await self._transport.close()
+
+    async def _check_update(self, folder: str) -> None:
+        await self._known().check_update()
+        config, checkpoints = self._transport.config, [self._model.name, self._transport.model or ""]
+        settings = parse_settings(self._model.settings)
+        await asyncio.to_thread(check_folder, folder, self.kind, config, settings, checkpoints)
 
     def _known(self) -> Adapter:
         if self._adapter is None:
@@ -204,8 +215,8 @@ class HttpEngine:
         """Aborts a rollout on the server. If no last chunk comes within ABORT_SECONDS, it makes an empty one."""
         with suppress(RolltapError, TimeoutError):
             async with asyncio.timeout(ABORT_SECONDS):
-                if await run.adapter.abort(run.name):
-                    await asyncio.wait([run.task])
+                await run.adapter.abort(run.name)
+                await asyncio.wait([run.task])
         if self._runs.get(rollout) is run:
             self.cancel(rollout)
             rollout.receive(Chunk(0, {}, ABORT, run.weight_version, run.cached_tokens))

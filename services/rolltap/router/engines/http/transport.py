@@ -44,7 +44,7 @@ class Transport:
     def __init__(self, url: str, model: str | None, credentials: Credentials, trust_remote_code: bool) -> None:
         self.url = url
         self.config: Any = None  # the model's transformers config, once `model_config` has read it
-        self._model = model
+        self.model = model  # where that config comes from
         self._credentials = credentials
         self._tls = credentials.tls if url.startswith("https://") else None
         self._trust_remote_code = trust_remote_code
@@ -56,14 +56,14 @@ class Transport:
         The model is the router's --model if that is set, and otherwise the first name that the worker reported and that
         could be loaded.
         """
-        name = self._model or reported
+        name = self.model or reported
         description = DescribeResponse()
         try:
             description.CopyFrom(await asyncio.to_thread(_describe_model, name, self._trust_remote_code))
             self.config = self.config or await asyncio.to_thread(_load_config, name, self._trust_remote_code)
         except StartupError as failure:
             raise errors.error("WORKER_FAILED", f"the worker {self.url}: {failure}", worker=self.url) from None
-        self._model = name
+        self.model = name
         return description
 
     async def status(self, path: str) -> int:

@@ -37,7 +37,8 @@ SGLANG = OptionNames(
     ),
     params=_names(
         "min_new_tokens json_schema regex ebnf structural_tag stop_regex custom_params watermark stream_interval",
-        "repetition_penalty",  # SGLang's leaves out the prompt, so it is an engine option and not rolltap's field
+        # SGLang's rules for these differ from rolltap's, so as engine options they ask for SGLang's rule.
+        "repetition_penalty top_p",
     ),
     aliases={"min_tokens": "min_new_tokens"},
 )

@@ -7,26 +7,25 @@ unhealthy.
 import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import Any
 
+from rolltap._wire import errors
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.model_settings import with_overrides
 from rolltap.router.engines.base import Job
+from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.router.engines.http.transport import Transport, release_number
-from rolltap.router.engines.sglang.reply import SglangReply
-from rolltap.router.engines.sglang.request import FIELDS, Launch, check_request, generate_body
+from rolltap.router.engines.sglang.request import FIELDS, Launch, check_request
+from rolltap.router.engines.sglang.rollouts import POLL_SECONDS, SglangRollouts
 from rolltap.router.request import Request
+from rolltap.serving.model.checkpoints import FOLDER_FIELD
 from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse
 
-_DEFAULT_RUNNING = 256
-_POLL_SECONDS = 0.1
-# This release and later ones are known to take seeds without a flag, and to keep the first model's path in
-# /server_info.
-_CURRENT = (1, 0, 1)
+_OLDEST = "1.0.1"
 
 
 class SglangAdapter:
@@ -36,31 +35,25 @@ class SglangAdapter:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._prefix = "/"  # of the model_info and server_info routes; "/get_" on an older build
-        self._info: dict[str, Any] = {}
-        self._generating = 0
-        self._told_to_pause = False  # stands in for /ready on a build that lacks that route
+        self._rollouts = SglangRollouts(transport)
+        self._described = self._has_admin_key = False
         self._found_paused: bool | None = None  # during a flush or an update, whether the server was paused before it
         self._control = asyncio.Lock()
 
     async def recognises(self) -> bool:
-        for prefix in ("/", "/get_"):
-            if await self._transport.status(f"{prefix}model_info") == 200:
-                self._prefix = prefix
-                info = await self._transport.get(f"{prefix}model_info")
-                return isinstance(info, dict) and "model_path" in info
-        return False
+        if await self._transport.status("/model_info") != 200:
+            return False
+        info = await self._transport.get("/model_info")
+        return isinstance(info, dict) and "model_path" in info
 
     async def describe(self) -> DescribeResponse:
         paused = await self._paused()
         # SGLang's scheduler answers server_info itself, so the route reveals a hang. But the scheduler is also silent
         # while it loads weights, so a server that is paused or updating is not asked.
-        if not self._info or not (paused or self._control.locked()):
-            info = await self._transport.get(f"{self._prefix}server_info")
-            await self._learn(info)
-            self._info = info
+        if not self._described or not (paused or self._control.locked()):
+            await self._learn(await self._transport.get("/server_info"))
         description = DescribeResponse(
-            weight_version=await self._weight_version(),
+            weight_version=str((await self._transport.get("/model_info"))["weight_version"] or ""),
             paused=paused if self._found_paused is None else self._found_paused,
         )
         description.MergeFrom(self._worker)
@@ -69,71 +62,56 @@ class SglangAdapter:
     def check_request(self, request: Request) -> None:
         check_request(request, self._launch)
 
-    async def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
-        body = generate_body(job, sample_index, name, self._launch)
-        reader = SglangReply(self._transport, job, self._worker)
-        self._generating += 1
-        try:
-            async with aclosing(self._replies(body, job)) as replies:
-                async for reply in replies:
-                    for chunk in reader.read(reply):
-                        yield chunk
-                        if chunk.finish_reason:
-                            return
-        finally:
-            self._generating -= 1
+    def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
+        return self._rollouts.generate(job, sample_index, name, self._worker, self._launch)
 
-    async def abort(self, name: str) -> bool:
-        await self._transport.post("/abort_request", {"rid": name})
-        return True
+    async def abort(self, name: str) -> None:
+        await self._rollouts.abort(name)
 
     async def pause(self, mode: PauseMode) -> None:
+        await self._check_admin("mode")
         if mode not in (PAUSE_MODE_KEEP, PAUSE_MODE_ABORT):  # SGLang has no mode that waits
-            while not await self._paused() and not await self._idle():
-                await asyncio.sleep(_POLL_SECONDS)
+            while not await self._paused() and not await self._flush_if_idle():
+                await asyncio.sleep(POLL_SECONDS)
         async with self._control:
-            await self._transport.post(
-                "/pause_generation", {"mode": "abort" if mode == PAUSE_MODE_ABORT else "retract"}
-            )
-            self._told_to_pause = True
+            if mode == PAUSE_MODE_ABORT:
+                await self._transport.post("/pause_generation", {"mode": "abort"})
+            else:
+                await self._retract()
 
     async def resume(self) -> None:
-        async with self._control:
-            await self._transport.post("/continue_generation", {})
-            self._told_to_pause = False
+        if self._has_admin_key:  # nothing can have paused a server that has none
+            async with self._control:
+                await self._transport.post("/continue_generation", {})
 
     async def flush_cache(self) -> None:
-        async with self._retracted():
-            await self._transport.post("/flush_cache")
+        if not await self._flush_if_idle():
+            await self._check_admin("flush_cache")
+            async with self._retracted():
+                await self._transport.post("/flush_cache")
+
+    async def check_update(self) -> None:
+        await self._check_admin(FOLDER_FIELD)
 
     async def update_weights(self, source: WeightsSource) -> None:
         async with self._retracted():
             update = {"model_path": source.folder, "weight_version": source.version, "flush_cache": True}
             await self._transport.post("/update_weights_from_disk", update)
-            if await self._weight_version() != source.version:  # an older build ignores the field
-                naming = {"new_version": source.version, "abort_all_requests": False}
-                await self._transport.post("/update_weight_version", naming)
-
-    async def _replies(self, body: dict[str, Any], job: Job) -> AsyncGenerator[Any]:
-        if body["stream"]:
-            async with aclosing(self._transport.events("/generate", body, job.trace_context)) as events:
-                async for event in events:
-                    yield event
-        else:
-            yield await self._transport.post("/generate", body, job.trace_context)
 
     async def _learn(self, info: dict[str, Any]) -> None:
-        current = release_number(info.get("version", "")) >= _CURRENT
-        name = info["model_path" if current else "tokenizer_path"]  # a weight update changes neither of these
+        if release_number(info["version"]) < release_number(_OLDEST):
+            url = self._transport.url
+            message = f"the worker {url} is SGLang {info['version']}, and the router needs {_OLDEST} or later"
+            raise errors.error("WORKER_FAILED", message, worker=url)
+        name = info["model_path"]  # the path at launch, which a weight update does not change
         worker = await self._transport.model_config(name)
         model, able = worker.model, worker.capabilities
         model.name = name
         model.settings = with_overrides(model.settings, json.loads(info.get("json_model_override_args") or "{}"))
-        model.context_length = info.get("max_req_len") or info.get("context_length") or model.context_length
-        running = sum(
-            rank.get("effective_max_running_requests_per_dp") or 0 for rank in info.get("internal_states", ())
-        )
-        able.max_running = running or info.get("max_running_requests") or _DEFAULT_RUNNING
+        # SGLang's longest prompt is a few tokens short of its context. The router's context ends one token after that,
+        # so that SGLang takes every prompt that the router does, and can continue every rollout.
+        model.context_length = info["max_req_input_len"] + 1
+        able.max_running = sum(rank["effective_max_running_requests_per_dp"] for rank in info["internal_states"])
         able.max_top_logprobs = min(MAX_TOP_LOGPROBS, model.vocab_size)
         able.sampling_mask = able.engine_options = True
         able.fields.extend(FIELDS)
@@ -142,25 +120,28 @@ class SglangAdapter:
         if not info.get("enable_return_indexer_topk"):
             able.indexer_topk = 0
         deterministic = bool(info.get("enable_deterministic_inference"))
-        takes_seeds = deterministic or (current and not info.get("speculative_algorithm"))
-        self._worker, self._launch = worker, Launch(model.context_length, takes_seeds, deterministic)
+        takes_seeds = deterministic or not info.get("speculative_algorithm")
+        self._worker, self._launch = worker, Launch(model.context_length, model.vocab_size, takes_seeds, deterministic)
+        self._described, self._has_admin_key = True, bool(info["admin_api_key"])  # SGLang sends a placeholder for it
 
-    async def _weight_version(self) -> str:
-        info = await self._transport.get(f"{self._prefix}model_info")
-        with self._transport.reading("weight_version"):
-            return str(info.get("weight_version") or "")
+    async def _check_admin(self, field: str) -> None:
+        """Fails, with no effect on the server, unless the router may use its control routes."""
+        if not self._has_admin_key:
+            raise needs_backend(
+                self.kind,
+                field,
+                f"{self._transport.url} cannot pause, which a weight update and a flush under load also need: "
+                "start SGLang with --admin-api-key, and give the router that key as --engine-token",
+            )
+        await self._transport.status("/pause_generation")  # SGLang checks the key before it refuses the GET
 
     async def _paused(self) -> bool:
         """A server that is warming up or shutting down also reads as paused, and so gets no new work."""
-        status = await self._transport.status("/ready")
-        return self._told_to_pause if status == 404 else status != 200
+        return await self._transport.status("/ready") != 200
 
-    async def _idle(self) -> bool:
-        """Whether the server has no requests, those of other routers included.
-
-        SGLang refuses a flush while it has any.
-        """
-        if self._generating:
+    async def _flush_if_idle(self) -> bool:
+        """Returns False if the server has requests, those of other routers included. SGLang then refuses a flush."""
+        if self._rollouts.running:
             return False
         try:
             await self._transport.post("/flush_cache")
@@ -170,16 +151,21 @@ class SglangAdapter:
             return False
         return True
 
+    async def _retract(self) -> None:
+        """Pauses the server, and frees the keys and values of its requests, which compute them again afterwards."""
+        async with self._rollouts.cut(self._paused):
+            await self._transport.post("/pause_generation", {"mode": "retract"})
+
     @asynccontextmanager
     async def _retracted(self) -> AsyncIterator[None]:
-        """Pauses the server and retracts its running requests, since the cache cannot be flushed while they use it.
+        """Retracts the running requests, since the cache cannot be flushed while they use it.
 
         The requests continue afterwards, unless the server was already paused.
         """
         async with self._control:
             paused = self._found_paused = await self._paused()
             try:
-                await self._transport.post("/pause_generation", {"mode": "retract"})
+                await self._retract()
                 yield
             finally:
                 try:

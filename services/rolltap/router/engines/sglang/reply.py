@@ -9,8 +9,11 @@ from rolltap._wire.chunks import ABORT, GOES_ON, LENGTH, STOP, Chunk, split_arra
 from rolltap._wire.output_arrays import PASS_ARRAYS, output_schema, wants_mask
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.base import Job
+from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.router.engines.http.transport import Transport, token_count
+from rolltap.router.engines.sglang.candidates import Candidates
 from rolltap.serving.options.validation import mask_mode
+from rolltap.v1.generation_pb2 import FinishReason
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 _ENDINGS = {"stop": STOP, "length": LENGTH, "abort": ABORT}
@@ -18,14 +21,19 @@ _IMPOSSIBLE = -1e20  # a logprob below this comes from a banned token or a clamp
 
 
 class SglangReply:
-    """Reads the replies for one rollout. An array that the worker omitted is omitted too, for ReplyCheck to report."""
+    """Reads the replies to one request."""
 
-    def __init__(self, transport: Transport, job: Job, worker: DescribeResponse) -> None:
+    def __init__(self, transport: Transport, job: Job, worker: DescribeResponse, max_tokens: int) -> None:
         self._transport = transport
         self._outputs = job.request.outputs
         self._prompt_length = len(job.prompt.token_ids)
         self._schema = output_schema(self._outputs, worker)
         self._pass_arrays = [name for name in self._schema if name in PASS_ARRAYS]
+        self._candidates = Candidates(job.request, worker.model.vocab_size)
+        self._max_tokens = max_tokens
+        self._stop_token_ids = job.request.stop_token_ids
+        if not job.request.sampling.ignore_eos:
+            self._stop_token_ids += worker.model.eos_token_ids
         self._cached_tokens = 0
         self._meta: dict[str, Any] = {}
         self._start = self._end = 0  # the range of output tokens that the current reply adds
@@ -49,25 +57,49 @@ class SglangReply:
         lost_rows = ending == ABORT and not all(meta.get(name) for name in self._pass_arrays)
         if self._start == self._end or lost_rows:
             return [Chunk(0, {}, ending, version, self._cached_tokens)] if ending else []
-        arrays = self._arrays(reply)
+        arrays = self._arrays()
+        complete = ending in (STOP, LENGTH)
+        if ending == ABORT:
+            arrays, ending = self._true_ending(arrays)
         with self._transport.reading("weight_versions"):
-            chunks = self._by_version(arrays, version)
+            # Only a request's last step has spans. Any other reply has the version that the server had at the time.
+            spans = meta["weight_versions"] if complete else meta.get("weight_versions")
+            spans = spans or [{"version": version, "end": self._end}]
+            chunks = self._by_version(arrays, spans)
+            if self._pass_arrays and len(chunks) > 1 and meta["num_retractions"]:
+                raise needs_backend(
+                    "sglang",
+                    f"outputs.{self._pass_arrays[0]}",
+                    "the weights changed during the rollout, and SGLang computed its earlier rows again; "
+                    "pause with wait or abort before an update",
+                )
         chunks[-1].finish_reason = ending
         return chunks
 
-    def _arrays(self, reply: dict[str, Any]) -> dict[str, Array]:
+    def _true_ending(self, arrays: dict[str, Array]) -> tuple[dict[str, Array], FinishReason]:
+        """SGLang runs one more step after an abort, and reports an abort even if that step completed the rollout."""
+        room = self._max_tokens - self._start
+        stops = np.flatnonzero(np.isin(arrays["token_ids"][:room], self._stop_token_ids))
+        if not len(stops) and self._end < self._max_tokens:
+            return arrays, ABORT
+        count, ending = (int(stops[0]) + 1, STOP) if len(stops) else (room, LENGTH)
+        self._end = self._start + count  # a speculative step may have gone further
+        return split_arrays(arrays, count)[0], ending
+
+    def _arrays(self) -> dict[str, Array]:
         with self._transport.reading("logprobs"):
-            arrays = self._tokens(reply)
-        if self._outputs.top_logprobs:
-            with self._transport.reading("top_logprobs"):
-                arrays |= self._top(self._outputs.top_logprobs)
+            rows = self._new(self._meta["output_token_logprobs"])
+            arrays: dict[str, Array] = {"token_ids": np.array([row[1] for row in rows], np.int32)}
+            arrays["logprobs"] = _floats([row[0] for row in rows])
         if wants_mask(self._outputs):
             with self._transport.reading("sampling_mask"):
                 arrays |= self._mask(mask_mode(self._outputs))
+        if self._candidates.width:
+            with self._transport.reading("top_logprobs"):
+                self._candidates.apply(arrays, *self._top(self._candidates.width))
         for name in self._pass_arrays:
-            if self._meta.get(name) is not None:
-                with self._transport.reading(name):
-                    arrays[name] = self._passes(name)
+            with self._transport.reading(name):
+                arrays[name] = self._passes(name)
         return arrays
 
     def _new(self, rows: list[Any]) -> list[Any]:
@@ -87,30 +119,17 @@ class SglangReply:
         values = np.frombuffer(pybase64.b64decode(self._meta[f"{key}_b64"], validate=True), sent)
         return values.astype(dtype, casting="same_kind", copy=False)
 
-    def _tokens(self, reply: dict[str, Any]) -> dict[str, Array]:
-        if "output_token_logprobs" not in self._meta:
-            return {"token_ids": np.array(self._new(reply["output_ids"]), np.int32)}
-        rows = self._new(self._meta["output_token_logprobs"])
-        return {"token_ids": np.array([row[1] for row in rows], np.int32), "logprobs": _floats([r[0] for r in rows])}
-
-    def _top(self, k: int) -> dict[str, Array]:
-        ids = np.full((self._end - self._start, k), -1, np.int32)
-        values = np.full(ids.shape, -np.inf, np.float32)
-        if "output_top_logprobs_val_flat_b64" in self._meta:
-            rows, width = self._meta["output_top_logprobs_shape"]
-            if rows != len(ids) or not 0 < width <= k:
-                raise ValueError(f"the shape is {[rows, width]}, not {list(ids.shape)}")
-            ids[:, :width] = self._flat("output_top_logprobs_idx_flat", "int32").reshape(rows, width)
-            values[:, :width] = self._flat("output_top_logprobs_val_flat", "float32").reshape(rows, width)
-        elif self._meta.get("output_top_logprobs"):
-            for at, row in enumerate(self._new(self._meta["output_top_logprobs"])):
-                logprobs, tokens, *_ = zip(*row, strict=True)
-                ids[at, : len(row)], values[at, : len(row)] = tokens, _floats(logprobs)
+    def _top(self, k: int) -> tuple[Array, Array]:
+        """The ids and logprobs of the k best candidates. A stream has them as nested rows, and a whole reply flat."""
+        if "output_top_logprobs_shape" in self._meta:
+            ids = self._flat("output_top_logprobs_idx_flat", "int32")
+            values = self._flat("output_top_logprobs_val_flat", "float32")
         else:
-            return {}
+            entries = [entry for row in self._new(self._meta["output_top_logprobs"]) for entry in row]
+            ids, values = np.array([entry[1] for entry in entries], np.int32), _floats([each[0] for each in entries])
         if (impossible := values < _IMPOSSIBLE).any():
-            ids[impossible], values[impossible] = -1, -np.inf
-        return {"top_token_ids": ids, "top_logprobs": values}
+            ids, values = np.where(impossible, np.int32(-1), ids), np.where(impossible, np.float32("-inf"), values)
+        return ids.reshape(self._end - self._start, k), values.reshape(self._end - self._start, k)
 
     def _mask(self, mode: str) -> dict[str, Array]:
         """Reads the sampling mask. SGLang lists the survivors best first, as rolltap does."""
@@ -118,33 +137,30 @@ class SglangReply:
             sizes = self._flat("output_token_sampling_mask_row_lengths", "int32")
             ids = self._flat("output_token_sampling_mask_flat", "int32")
             logprobs = self._flat("output_token_sampling_logprobs_flat", "float32")
-        elif self._meta.get("output_token_sampling_mask"):
+        else:
             rows = self._new(self._meta["output_token_sampling_mask"])
             sizes = np.array([len(row) for row in rows], np.int32)
             ids = np.array([token for row in rows for token in row], np.int32)
             values = self._new(self._meta["output_token_sampling_logprobs"])
             logprobs = _floats([value for row in values for value in row] if mode == "support" else values)
-        else:
-            return {}
         return {"mask_sizes": sizes, "mask_token_ids": ids, f"mask_{mode}_logprobs": logprobs}
 
     def _passes(self, name: str) -> Array:
         layers, k = self._schema[name].row_shape
         rows = np.frombuffer(pybase64.b64decode(self._meta[name], validate=True), "<i4").reshape(-1, layers, k)
         start, end = self._outputs.routed_experts_start, self._prompt_length + self._end - 1
-        # The indexer's rows always start at position 0, and so do the experts' rows on an older build.
-        if len(rows) == end:
+        if name == "indexer_topk":  # these rows always start at position 0
             rows = rows[start:]
-        elif len(rows) != end - start:
+        if len(rows) != end - start:
             raise ValueError(f"{len(rows)} rows, not {end - start}")
         # SGLang leaves zeros in a layer that chooses nothing, where rolltap has -1. With k above 1, real choices differ
         # from each other, so they are never all zero.
         unused = ~rows.any(axis=(0, 2), keepdims=True)
         return np.where(unused, np.int32(-1), rows) if k > 1 and unused.any() else rows
 
-    def _by_version(self, arrays: dict[str, Array], version: str) -> list[Chunk]:
+    def _by_version(self, arrays: dict[str, Array], spans: list[dict[str, Any]]) -> list[Chunk]:
         chunks, at = [], self._start
-        for span in self._meta.get("weight_versions") or [{"version": version, "end": self._end}]:
+        for span in spans:
             if (end := min(span["end"], self._end)) > at:
                 part, arrays = split_arrays(arrays, end - at) if end < self._end else (arrays, {})
                 chunks.append(Chunk(0, part, GOES_ON, str(span["version"]), self._cached_tokens))

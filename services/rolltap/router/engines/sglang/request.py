@@ -2,13 +2,16 @@
 
 import secrets
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from rolltap._wire.errors import unsupported
+from rolltap._wire.errors import invalid
 from rolltap._wire.output_arrays import wants_mask, wants_pass_arrays
 from rolltap.router.engines.base import Job
+from rolltap.router.engines.http.refusals import check_stock_limits, needs_backend
 from rolltap.router.engines.options.names import SGLANG
 from rolltap.router.engines.options.translation import read_options
+from rolltap.router.engines.sglang.candidates import Candidates
 from rolltap.router.request import Request
 from rolltap.serving.options.fields import field_paths
 from rolltap.serving.options.validation import mask_mode, temperature_of
@@ -23,7 +26,13 @@ FIELDS = field_paths(
 )
 
 _BAN = -1e30  # the lowest bias that SGLang takes; it stands for -inf
+_COLDEST = 1e-6  # SGLang takes a lower temperature for 0
 _PENALTIES = ("frequency_penalty", "presence_penalty")
+# SGLang takes top_k=1 for greedy decoding, and leaves the temperature out of the logprobs of a batch that is all
+# greedy. These filters also keep only the best token.
+_BEST_ONLY = {"top_k": 2, "top_p": 1e-6}
+
+_refusal = partial(needs_backend, "sglang")
 
 
 @dataclass(frozen=True)
@@ -31,32 +40,47 @@ class Launch:
     """The server's launch settings that affect a request."""
 
     context_length: int
+    vocab_size: int
     takes_seeds: bool
     deterministic: bool
 
 
 def check_request(request: Request, launch: Launch) -> None:
+    check_stock_limits("sglang", request)
     sampling = request.sampling
-    greedy = temperature_of(sampling) == 0
-    if request.capture is not None:
-        raise unsupported("capture", "SGLang cannot capture activations; use rolltap's own worker, or allow_recompute")
-    if sampling.HasField("seed") and not (launch.takes_seeds or greedy):
-        raise unsupported("sampling.seed", "this SGLang ignores seeds; start it with --enable-deterministic-inference")
+    temperature = temperature_of(sampling)
+    is_random = temperature > 0 and sampling.top_k != 1
+    if 0 < temperature < _COLDEST:
+        raise _refusal("sampling.temperature", f"SGLang takes 0, or at least {_COLDEST:g}")
+    if is_random and 0 < sampling.top_k < launch.vocab_size and 0 < sampling.top_p < 1:
+        raise _refusal(
+            "sampling.top_p",
+            "SGLang takes top-p from the whole distribution, not from what top_k leaves; "
+            "set only one of the two, or set top_p in engine_options for SGLang's rule",
+        )
+    if is_random and sampling.HasField("seed") and not launch.takes_seeds:
+        raise _refusal("sampling.seed", "this SGLang ignores seeds; start it with --enable-deterministic-inference")
     if sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1:
-        raise unsupported("sampling.repetition_penalty", "SGLang's leaves out the prompt; set it in engine_options")
-    for name in _PENALTIES:
-        if request.resumed_tokens and getattr(sampling, name):
-            raise unsupported(f"sampling.{name}", "SGLang cannot apply it to a rollout that another worker began")
-    if sampling.top_k == 1 and temperature_of(sampling) not in (0, 1):
-        raise unsupported("sampling.top_k", "at 1, SGLang may leave the temperature out of logprobs; use temperature 0")
+        raise _refusal(
+            "sampling.repetition_penalty", "SGLang's leaves out the prompt; set it in engine_options for SGLang's rule"
+        )
     if sampling.ignore_eos and sampling.stop_token_ids:
-        raise unsupported("sampling.ignore_eos", "SGLang would ignore the stop tokens too; set only one of the two")
-    read_options(request, SGLANG)
+        raise _refusal("sampling.ignore_eos", "SGLang would ignore the stop tokens too; set only one of the two")
+    if "top_p" in read_options(request, SGLANG)[1] and sampling.HasField("top_p"):
+        raise invalid("sampling.top_p", "engine_options sets it too")
+
+
+def max_tokens(job: Job, launch: Launch) -> int:
+    room = launch.context_length - len(job.prompt.token_ids)
+    return min(job.request.sampling.max_tokens or room, room)
 
 
 def generate_body(job: Job, sample_index: int, name: str, launch: Launch) -> dict[str, Any]:
     request = job.request
     options, params = read_options(request, SGLANG)
+    params = _sampling_params(job, sample_index, launch) | params
+    if params["top_k"] == 1 and params["temperature"] not in (0, 1):
+        params |= _BEST_ONLY
     # Stop strings need a stream, or the rollout would run to its full length before the router saw any text. But SGLang
     # sends expert and indexer rows only at the end, and no token may be delivered ahead of its rows, so a request for
     # those rows is never streamed.
@@ -65,19 +89,17 @@ def generate_body(job: Job, sample_index: int, name: str, launch: Launch) -> dic
         **options,
         "rid": name,
         "input_ids": job.prompt.token_ids.tolist(),
-        "sampling_params": params | _sampling_params(job, sample_index, launch),
+        "sampling_params": params,
         "stream": stream,
         "return_logprob": True,
-        **_output_fields(request.outputs, flat=not stream),
+        **_output_fields(request.outputs, Candidates(request, launch.vocab_size).width, flat=not stream),
     }
 
 
 def _sampling_params(job: Job, sample_index: int, launch: Launch) -> dict[str, Any]:
     sampling = job.request.sampling
-    room = launch.context_length - len(job.prompt.token_ids)
     params: dict[str, Any] = {
-        # Null means up to the context length. SGLang refuses a number that would pass it.
-        "max_new_tokens": sampling.max_tokens if 0 < sampling.max_tokens < room else None,
+        "max_new_tokens": max_tokens(job, launch),
         "temperature": temperature_of(sampling),
         "top_k": sampling.top_k or -1,
         "top_p": sampling.top_p or 1.0,
@@ -95,10 +117,10 @@ def _sampling_params(job: Job, sample_index: int, launch: Launch) -> dict[str, A
     return params
 
 
-def _output_fields(outputs: Outputs, flat: bool) -> dict[str, Any]:
+def _output_fields(outputs: Outputs, candidates: int, flat: bool) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    if outputs.top_logprobs:
-        fields["top_logprobs_num"] = outputs.top_logprobs
+    if candidates:
+        fields["top_logprobs_num"] = candidates
         if flat:
             fields["return_flat_raw_output_top_logprobs"] = fields["return_flat_raw_top_logprobs_b64"] = True
     if wants_mask(outputs):

@@ -101,9 +101,8 @@ class VllmAdapter:
         for chunk in reply.rest():
             yield chunk
 
-    async def abort(self, name: str) -> bool:
+    async def abort(self, name: str) -> None:
         await self._transport.post("/abort_requests", {"request_ids": [f"generate-tokens-{name}"]})
-        return True
 
     async def pause(self, mode: PauseMode) -> None:
         await self._transport.post(f"/pause?mode={_PAUSES.get(mode, 'wait')}&clear_cache=false")
@@ -117,6 +116,9 @@ class VllmAdapter:
         with self._transport.reading("success"):
             if not reply["success"]:
                 raise self._unfit("could not flush its prefix cache")
+
+    async def check_update(self) -> None:
+        """`describe` has already used the control routes."""
 
     async def update_weights(self, source: WeightsSource) -> None:
         was_paused, old = await self._is_paused(), await self._version.read()

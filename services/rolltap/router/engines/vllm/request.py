@@ -1,11 +1,13 @@
 """The body of vLLM's /inference/v1/generate, and the requests that this route cannot honour."""
 
 import hashlib
+from functools import partial
 from typing import Any
 
 from rolltap._wire.errors import unsupported
 from rolltap._wire.output_arrays import wants_mask
 from rolltap.router.engines.base import Job
+from rolltap.router.engines.http.refusals import check_stock_limits, needs_backend
 from rolltap.router.engines.options.names import VLLM
 from rolltap.router.engines.options.translation import read_options
 from rolltap.router.request import Request
@@ -28,43 +30,44 @@ _PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_pen
 _COLDEST, _HOTTEST = 0.01, 2.0  # vLLM lifts a lower temperature to _COLDEST, and refuses one above _HOTTEST
 _MAX_BIASES = 1024  # more than this raise an exception inside vLLM's model runner
 _BANNED = -1e30  # JSON has no -inf
+# These options ban tokens after raw logprobs are taken. A grammar bans them before, so it suits both modes.
+_BANS = ("min_tokens", "bad_words", "allowed_token_ids")
+
+_refusal = partial(needs_backend, "vllm")
 
 
 def check_request(request: Request, logprobs_mode: str) -> None:
-    read_options(request, VLLM)
+    check_stock_limits("vllm", request)
+    _, options = read_options(request, VLLM)
     sampling = request.sampling
     temperature = temperature_of(sampling)
-    for penalty in ("frequency_penalty", "presence_penalty"):
-        if request.resumed_tokens and getattr(sampling, penalty):
-            raise unsupported(f"sampling.{penalty}", "vLLM cannot count the tokens that another worker sampled")
     if temperature and not _COLDEST <= temperature <= _HOTTEST:
-        raise unsupported("sampling.temperature", f"vLLM takes 0, or from {_COLDEST:g} to {_HOTTEST:g}")
+        raise _refusal("sampling.temperature", f"vLLM takes 0, or from {_COLDEST:g} to {_HOTTEST:g}")
     if temperature and wants_mask(request.outputs):
-        raise unsupported(
+        raise _refusal(
             "outputs.sampling_mask",
             "vLLM returns a mask only with logprobs from after the filters, so it needs temperature 0 here",
         )
     if len(sampling.logit_bias) > _MAX_BIASES:
-        raise unsupported("sampling.logit_bias", f"vLLM takes at most {_MAX_BIASES} tokens")
+        raise _refusal("sampling.logit_bias", f"vLLM takes at most {_MAX_BIASES} tokens")
 
-    reshaping, filters = _reshaping(sampling), _filters(sampling)
-    if {"repetition_penalty", "logit_bias"} <= set(reshaping):
-        raise unsupported("sampling.logit_bias", "vLLM adds it before repetition_penalty, so set only one of them")
-    if {"top_p", "min_p"} <= set(filters):
-        raise unsupported("sampling.min_p", "vLLM applies it before top_p, so set only one of them")
+    reshaping, filters = _reshaping(sampling, options), _filters(sampling)
+    if {"sampling.repetition_penalty", "sampling.logit_bias"} <= set(reshaping):
+        raise _refusal("sampling.logit_bias", "vLLM adds it before repetition_penalty, so set only one of them")
+    if {"sampling.top_p", "sampling.min_p"} <= set(filters):
+        raise _refusal("sampling.min_p", "vLLM applies it before top_p, so set only one of them")
     if reshaping and filters:
         field, other = (reshaping[0], filters[0]) if logprobs_mode == RAW else (filters[0], reshaping[0])
-        raise unsupported(
-            f"sampling.{field}",
+        raise _refusal(
+            field,
             f"no --logprobs-mode of vLLM gives logprobs after {reshaping[0]} and before {filters[0]}: "
             f"this worker has {logprobs_mode}, which serves {other} alone",
         )
     wrong, side, right = (reshaping, "before", PROCESSED) if logprobs_mode == RAW else (filters, "after", RAW)
     if wrong:
-        raise unsupported(
-            f"sampling.{wrong[0]}",
-            f"this vLLM worker takes its logprobs {side} {wrong[0]}; --logprobs-mode {right} would serve it",
-        )
+        problem = f"this vLLM worker takes its logprobs {side} that step; --logprobs-mode {right} would serve it"
+        # The backend takes rolltap's fields, which is no help to a caller who needs one of vLLM's own options.
+        raise (_refusal if wrong[0].startswith("sampling.") else unsupported)(wrong[0], problem)
 
 
 def generate_body(
@@ -105,14 +108,17 @@ def generate_body(
     }
 
 
-def _reshaping(sampling: Sampling) -> list[str]:
-    """The active sampling fields that rolltap applies before it takes logprobs: temperature, penalties and bias."""
+def _reshaping(sampling: Sampling, options: dict[str, Any]) -> list[str]:
+    """The active fields that rolltap applies before it takes logprobs: temperature, penalties, bias and bans."""
     names = [] if temperature_of(sampling) in (0, 1) else ["temperature"]
     names += [name for name, idle in _PENALTIES.items() if sampling.HasField(name) and getattr(sampling, name) != idle]
-    return [*names, "logit_bias"] if any(sampling.logit_bias.values()) else names
+    names += ["logit_bias"] if any(sampling.logit_bias.values()) else []
+    bans = [name for name in _BANS if options.get(name)]
+    bans += ["thinking_token_budget"] if "thinking_token_budget" in options else []  # a budget of 0 forces tokens too
+    return [*(f"sampling.{name}" for name in names), *(f"engine_options[{name}]" for name in bans)]
 
 
 def _filters(sampling: Sampling) -> list[str]:
     """The active filters, which rolltap applies after it takes logprobs. vLLM ignores them all at temperature 0."""
     active = {"top_k": sampling.top_k > 0, "top_p": 0 < sampling.top_p < 1, "min_p": sampling.min_p > 0}
-    return [name for name, on in active.items() if on and temperature_of(sampling)]
+    return [f"sampling.{name}" for name, on in active.items() if on and temperature_of(sampling)]

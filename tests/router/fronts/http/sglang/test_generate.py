@@ -9,7 +9,8 @@ from rolltap._wire.errors import error
 from tests.support.canned import canned_rows
 from tests.support.models import SMALL, spell, tiny_tokenizer
 from tests.support.services import in_process
-from tests.support.sglang import FakeSglang, step
+from tests.support.sglang import FakeSglang
+from tests.support.sglang_rollout import token_at
 
 PROMPT = [4, 5, 6, 7]
 TOKENIZER = tiny_tokenizer()
@@ -178,4 +179,4 @@ def test_unknown_fields_reach_sglang_unchanged(serve, stack, tmp_path):
     reply = post(serve(server), {"max_new_tokens": 3, "regex": "a+"}, novel=novel).json()
     [body] = server.bodies
     assert (body["novel"], body["sampling_params"]["regex"]) == (novel, "a+")
-    assert reply["output_ids"] == [step(position, 1)[0] for position in range(4, 7)]
+    assert reply["output_ids"] == [token_at(position) for position in range(4, 7)]

@@ -1,0 +1,116 @@
+"""Aborts, pauses and weight updates on a stock server, through the router."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from rolltap.client import Client, RolltapError
+from tests.engines.stock.checks import PROMPT, assert_exact, assert_experts, refused, under_way
+from tests.engines.stock.servers import RAW, SGLANG, on
+from tests.support.canned import router
+
+
+def assert_serves(client, model, version):
+    [rollout] = client.generate([PROMPT], max_tokens=2, ignore_eos=True, top_logprobs=4)
+    assert [span.version for span in rollout.weight_versions] == [version]
+    assert_exact(model, rollout)
+
+
+@on(SGLANG, RAW)
+@pytest.mark.parametrize("by_pause", [False, True])
+def test_an_abort_returns_the_tokens_so_far_with_their_rows(server, client, weights, by_pause):
+    with under_way(server, client, routed_experts=True, top_logprobs=4) as running:
+        client.pause("abort") if by_pause else client.abort_all()
+        rollout = running.result()
+    assert (rollout.finish_reason, 0 < len(rollout.token_ids) < server.long) == ("abort", True)
+    assert_exact(weights[0], rollout)
+    assert_experts(weights[0], rollout)
+
+
+@on(SGLANG, RAW)
+def test_a_pause_that_waits_lets_rollouts_finish_and_holds_new_ones(server, client, weights):
+    with ThreadPoolExecutor(1) as pool:
+        with under_way(server, client, max_tokens=server.long // 4 + 4) as running:
+            pausing = pool.submit(client.pause, "wait")
+        pausing.result()
+        assert running.result().finish_reason == "length"
+        assert client.workers()[0].state == "paused"
+        held = pool.submit(assert_serves, client, weights[1], "new")
+        client.update_weights(weights[1], version="new")
+        client.resume()
+        held.result()
+
+
+@on(SGLANG, RAW)
+@pytest.mark.parametrize("paused", [True, False], ids=["paused", "running"])
+def test_each_token_and_expert_row_is_from_the_weights_that_its_span_names(server, client, weights, paused):
+    with under_way(server, client, routed_experts=True, top_logprobs=4) as running:
+        client.flush_cache()
+        if paused:
+            client.pause("keep")
+        client.update_weights(weights[1], version="new")
+        if paused:
+            client.resume()
+    rollout = running.result()
+    old, new = rollout.weight_versions
+    assert (old.version, new.version, new.end) == ("default", "new", server.long)
+    first_new_row = len(PROMPT) + new.start - 1
+    assert_exact(weights[0], rollout, slice(new.start))
+    assert_exact(weights[1], rollout, slice(new.start, None))
+    assert_experts(weights[0], rollout, slice(first_new_row))
+    assert_experts(weights[1], rollout, slice(first_new_row, None))
+
+
+@on(SGLANG, RAW)
+def test_a_stream_is_labelled_by_the_weights_that_sampled_it(server, client, weights):
+    with under_way(server, client, stop="never sampled") as running:
+        client.update_weights(weights[1], version="new")
+    rollout = running.result()
+    for model, version, span in zip(weights, ("default", "new"), rollout.weight_versions, strict=True):
+        assert span.version == version
+        assert_exact(model, rollout, slice(span.start, span.end))
+
+
+@on(SGLANG)
+def test_expert_rows_that_another_callers_update_replaced_are_refused(server, client, direct, weights):
+    with under_way(server, client, routed_experts=True) as running:
+        direct.post("/pause_generation", json={"mode": "retract"}).raise_for_status()
+        update = {"model_path": weights[1], "weight_version": "theirs"}
+        direct.post("/update_weights_from_disk", json=update).raise_for_status()
+        direct.post("/continue_generation", json={}).raise_for_status()
+    with refused(server, "outputs.routed_experts"):
+        running.result()
+
+
+@on(SGLANG, RAW)
+def test_a_folder_that_the_server_would_load_wrongly_changes_nothing(server, client, weights, tmp_path):
+    folder = shutil.copytree(weights[1], tmp_path / "checkpoint")
+    tensors = load_file(f"{weights[1]}/model.safetensors")
+    for name in ("model.norm.weight", "model.layers.1.mlp.experts.3.up_proj.weight"):
+        save_file({key: value for key, value in tensors.items() if key != name}, folder / "model.safetensors")
+        with pytest.raises(RolltapError, match=f"{name}' is missing"):
+            client.update_weights(folder, version="refused")
+
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    with pytest.raises(RolltapError, match="tie_word_embeddings"):
+        client.update_weights(folder, version="refused")
+
+    with refused(server, "part.source.folder"):
+        client.update_weights(tmp_path / "only on the server's host", version="refused")
+    assert_serves(client, weights[0], "default")
+
+
+@on(SGLANG)
+def test_a_router_without_the_admin_key_is_told_so_and_still_generates(server, weights):
+    with router(server, health_timeout=120, health_interval=0.5) as address, Client(address, retry_seconds=0) as client:
+        for call in (client.flush_cache, lambda: client.update_weights(weights[1], version="refused")):
+            with pytest.raises(RolltapError, match="--engine-token"):
+                call()
+        assert_serves(client, weights[0], "default")
+        with pytest.raises(RolltapError, match="--engine-token"):
+            client.pause()
