@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rolltap._wire.chunks import WeightSpan
+from rolltap._wire.stamps import WeightSpan
 from rolltap._wire.tensors import Array
 from rolltap.client import RequestRecord
 from rolltap.client._ranges import overlap

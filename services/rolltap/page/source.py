@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.errors import RolltapError
+from rolltap._wire.stamps import WeightSpan
 from rolltap._wire.tensors import Array
 from rolltap.client import RequestRecord, TelemetryClient
 from rolltap.client._ranges import overlap

@@ -95,3 +95,26 @@ def test_bad_fields_are_named(write, store, name):
     with pytest.raises(InvalidRequestError, match="read a smaller one"):
         store.read(name, HOOK, 0)
     assert len(store.weight_versions(name, HOOK, 0, end=200)) == 200
+
+
+@pytest.mark.parametrize("marked", [True, False], ids=["marked rows", "unmarked rows"])
+def test_updates_of_one_name_are_told_apart(write, store, name, marked):
+    updates = [("", 0), ("0123456789abcdef", 7)]
+    own, pieces = sampled(name, ("0", 0, 2), ("0", 2, 6)), [rows(name, 0, 5), rows(name, 5, 9)]
+    for span, piece, update in zip(own.weight_versions, pieces, updates, strict=True):
+        span.update_id, span.update_order = update
+        if marked:
+            segment = piece.segments[0]
+            segment.weight_version, segment.update_id, segment.update_order = "0", *update
+    write(*pieces, records=[own])
+    for spans in (store.weight_versions(name, HOOK, 0), store.request(name).weight_versions):
+        assert [(span.update_id, span.update_order) for span in spans] == updates
+    by_row = [updates[0]] * 5 + [updates[1]] * 4
+    expected = {"tokens": [(None, None)] * 4 + by_row[3:], "request_vectors": by_row, "request_norms": by_row}
+    for view, values_by_position in expected.items():
+        query = f"SELECT update_id, update_order FROM {view} WHERE request_id = {{name:String}} ORDER BY position"
+        assert store.sql(query, {"name": name}).rows == values_by_position
+
+    own.weight_versions[1].update_order = 0
+    with pytest.raises(InvalidRequestError, match=r"weight_versions\[1\].update_id"):
+        write(records=[own])

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rolltap._wire.codec.packed import Packed
 from rolltap._wire.output_arrays import ARRAYS, Axis
+from rolltap._wire.stamps import WeightSpan, stamped_span
 from rolltap._wire.tensors import Array, Shape
 from rolltap.v1 import generation_pb2
 from rolltap.v1.chat_pb2 import ToolCall
@@ -21,14 +22,6 @@ ABORT = generation_pb2.FINISH_REASON_ABORT
 
 # An upper bound on a chunk's bytes on the wire, apart from its arrays and strings.
 _OVERHEAD_BYTES = 512
-
-
-class WeightSpan(NamedTuple):
-    """Output tokens [start, end) were sampled by this version of the weights."""
-
-    version: str
-    start: int
-    end: int
 
 
 @dataclass(slots=True)
@@ -58,7 +51,7 @@ class Chunk:
     index: int  # the rollout's index in its call, or its key between worker and router
     arrays: dict[str, Array] | Packed = field(default_factory=dict)
     finish_reason: generation_pb2.FinishReason = GOES_ON
-    weight_version: str = ""
+    weight_version: str = ""  # a stamp
     cached_tokens: int = 0
     request_id: str = ""
     text: str = ""
@@ -153,15 +146,15 @@ def split_arrays(arrays: Mapping[str, Array], tokens: int) -> tuple[dict[str, Ar
 
 def weight_spans(chunks: Iterable[Chunk], start: int = 0) -> list[WeightSpan]:
     """The spans of weight versions in one rollout's chunks. The first chunk begins at output token `start`."""
-    spans: list[WeightSpan] = []
+    spans: list[tuple[str, int, int]] = []
     for chunk in chunks:
         if count := chunk.token_count:
             end = start + count
-            if spans and spans[-1].version == chunk.weight_version:
-                start = spans.pop().start
-            spans.append(WeightSpan(chunk.weight_version, start, end))
+            if spans and spans[-1][0] == chunk.weight_version:
+                start = spans.pop()[1]
+            spans.append((chunk.weight_version, start, end))
             start = end
-    return spans
+    return [stamped_span(*span) for span in spans]
 
 
 def in_messages(chunks: Iterable[Chunk], limit: int) -> Iterator[Sequence[Chunk]]:

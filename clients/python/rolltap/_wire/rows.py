@@ -9,6 +9,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire.codec.writes import Encoded, encode_write
 from rolltap._wire.hooks import ATTENTION
+from rolltap._wire.stamps import read_stamp
 from rolltap._wire.tensors import Array
 from rolltap.v1.telemetry_pb2 import ATTENTION_SCORES, ActivationBatch, HookTensor, Origin, Segment
 
@@ -37,7 +38,7 @@ class Rows:
     # An attention piece is [n, heads, keys], with the keys from `key_start` to its own end, so later pieces are wider.
     key_start: int = 0
     shard: Shard | None = None
-    weight_version: str = ""  # the version of the weights that made the rows, if known
+    weight_version: str = ""  # the stamp of the weights that made the rows, if known
     origin: Origin | None = None
 
     @property
@@ -57,8 +58,8 @@ class Rows:
             start=self.start + first,
             end=self.start + last,
             recomputed=self.recomputed,
-            weight_version=self.weight_version,
             origin=self.origin,
+            **read_stamp(self.weight_version).fields(),
         )
 
 

@@ -11,6 +11,7 @@ import torch
 
 from rolltap._wire.errors import converting, error, invalid
 from rolltap._wire.hooks import CAPTURE_DTYPES
+from rolltap._wire.stamps import span_stamp
 from rolltap._wire.tensors import Array
 from rolltap.audit import _causes
 from rolltap.audit._logprobs import gaps, k3
@@ -77,16 +78,16 @@ class Auditor:
     def choose_version(self, records: Sequence[RequestRecord]) -> str | None:
         """Chooses the weight version to audit, among those that sampled `records` (oldest first).
 
-        It is the latest version that agrees with the model, or else the one that differs least.
+        Returns the stamp of the latest version that agrees with the model, or else of the one that differs least.
+        If the caller gave a name, it chooses among the updates of that name.
         """
-        if self.weight_version is not None:
-            return self.weight_version
         latest: dict[str, RequestRecord] = {}
         for record in reversed(records):
             for span in reversed(record.weight_versions):
-                latest.setdefault(span.version, record)
+                if self.weight_version in (None, span.version):
+                    latest.setdefault(span_stamp(span), record)
         if len(latest) < 2:
-            return next(iter(latest), None)
+            return next(iter(latest), self.weight_version)
         misfits = {}
         for version, record in latest.items():
             plain = self._measure(record, version, wait=self.wait)
@@ -108,7 +109,7 @@ class Auditor:
         stated = [_causes.in_inputs(record, self.model), settings := _causes.in_settings(record, self.model)]
         remarks = notes(self.store, plain, series, noise, None if self.sampler_dtype or plain.dtypes else sampler)
         if first := _first(series, noise):
-            causes = [*filter(None, stated), *causes] or [_causes.in_weights(version, series, first)]
+            causes = [*filter(None, stated), *causes] or [_causes.in_weights(plain.version, series, first)]
             if causes[0].kind == "weights" and not record.model_settings:
                 remarks.append("The record lacks the sampler's settings, so check that the two configs are the same.")
         elif settings:
@@ -141,7 +142,7 @@ class Auditor:
         """Each series' errors, and the explanation that a trial confirms, if there is one."""
         # An expert flip at a near-tie is rounding noise, but it makes all later values differ widely. So judge a pass
         # in which those experts take the sampler's side.
-        again = partial(self._measure, version=plain.version, replay=noise)
+        again = partial(self._measure, version=plain.stamp, replay=noise)
         judged = again(plain.record) if plain.flips and _first(plain.judged(noise), noise) else plain
         series = judged.judged(noise)
         first, scored = _first(series, noise), judged.logprobs

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.hooks import ATTENTION, NAMES, NORM, Site
+from rolltap._wire.stamps import WeightSpan, read_stamp, span_stamp
 from rolltap._wire.tensors import Array
 from rolltap.audit._experts import Router, Routing
 from rolltap.audit._logprobs import Logprobs
@@ -52,7 +52,7 @@ class Measurement:
         replay: Noise | None = None,
     ) -> None:
         self.record = record
-        self.version = version
+        self.stamp, self.version = version, version and read_stamp(version).name
         self.temperature = temperature
         self.series: list[Errors] = []  # in the order of computation
         self.skipped: dict[Site, str] = {}
@@ -128,24 +128,27 @@ class Measurement:
         rows, spans = read
         if site.hook in ATTENTION:
             rows = rows.transpose(0, 1)
-        self.other_rows.update(span for span in spans if not self._is_audited(span.version))
+        self.other_rows.update(span for span in spans if not self.is_audited(span))
         if not len(positions := self._audited(spans, window)):
             self._left_out.add(site)
             return None
         return _Stored(positions, _select(rows, positions - window.start))
 
-    def _is_audited(self, version: str) -> bool:
-        """Whether a version is the audited one.
+    def is_audited(self, span: WeightSpan) -> bool:
+        """Whether a span is from the audited weights. If those sampled no token here, their name is enough.
 
         Rows from a producer that names no versions, such as tap(), all count.
         """
-        return self.version in (None, version) or not (version or self.record.weight_versions)
+        sampled = self.record.weight_versions
+        if self.stamp in (None, span_stamp(span)) or not (span.version or sampled):
+            return True
+        return self.stamp == span.version and self.stamp not in map(span_stamp, sampled)
 
     def _audited(self, spans: Sequence[WeightSpan], window: range) -> Array:
         """The indices in `window` that are in no span of another version."""
         audited = np.ones(window.stop, bool)
         for span in spans:
-            audited[span.start : span.end] = self._is_audited(span.version)
+            audited[span.start : span.end] = self.is_audited(span)
         return np.flatnonzero(audited[window.start :]) + window.start
 
     def _distances(self, site: Site, window: range, ours: Tensor) -> tuple[Array, Tensor, torch.dtype] | None:

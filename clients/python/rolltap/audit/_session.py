@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from rolltap._wire.errors import error, invalid
+from rolltap._wire.stamps import span_stamp
 from rolltap.audit._audit import Auditor
 from rolltap.audit._model import borrowed
 from rolltap.audit._report import Audit
@@ -43,7 +44,7 @@ def audit_session(
         version = auditor.choose_version([each for each in records if each.request_id not in left_out])
         for record in records:
             versions = [*dict.fromkeys(span.version for span in record.weight_versions)]
-            if versions and version not in versions:
+            if versions and version not in [*map(span_stamp, record.weight_versions)]:
                 left_out.setdefault(record.request_id, f"sampled by weight version {', '.join(map(repr, versions))}")
         audited = [each for each in records if each.request_id not in left_out]
         if not audited:

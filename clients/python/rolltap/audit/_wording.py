@@ -38,9 +38,9 @@ def left_out(plain: Measurement) -> list[LeftOut]:
         found.append(LeftOut("rows", version, start, end))
     first = len(plain.record.prompt_token_ids)
     found += [
-        LeftOut("logprobs", version, first + start, first + end)
-        for version, start, end in plain.record.weight_versions
-        if plain.version not in (None, version)
+        LeftOut("logprobs", span.version, first + span.start, first + span.end)
+        for span in plain.record.weight_versions
+        if not plain.is_audited(span)
     ]
     return sorted(found, key=lambda each: each.start)
 

@@ -1,6 +1,5 @@
 """Python clients for the router and the telemetry service. They need no torch, transformers or ClickHouse."""
 
-from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.errors import (
     ConflictError,
     DeadlineError,
@@ -11,6 +10,7 @@ from rolltap._wire.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from rolltap._wire.stamps import WeightSpan
 from rolltap._wire.tls import Tls
 from rolltap.client._capture import Capture
 from rolltap.client._chat import Choice, Reply

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.errors import converting, invalid
+from rolltap._wire.stamps import WeightSpan, read_span
 from rolltap.client._blocking import finish
 from rolltap.client._records import read_series
 from rolltap.client._rollout import finish_name
@@ -84,7 +84,7 @@ def _summary(summary: pb.RequestSummary) -> RequestSummary:
         prompt_length=summary.prompt_length,
         output_length=summary.output_length,
         finish_reason=finish_name(summary.finish_reason),
-        weight_versions=[WeightSpan(span.version, span.start, span.end) for span in summary.weight_versions],
+        weight_versions=[read_span(span) for span in summary.weight_versions],
         series=read_series(summary.series),
         scored=summary.scored,
     )

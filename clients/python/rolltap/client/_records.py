@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.model_settings import parse_settings
+from rolltap._wire.stamps import WeightSpan, read_span
 from rolltap._wire.tensors import Array, from_tensor
 from rolltap.client._rollout import finish_name
 from rolltap.v1 import telemetry_pb2 as pb
@@ -83,7 +83,7 @@ def read_record(parts: Sequence[pb.RequestRecord]) -> RequestRecord:
         sampling={field.name: _plain(value) for field, value in sampling.ListFields()},
         sample_index=first.sample_index,
         finish_reason=finish_name(first.finish_reason),
-        weight_versions=[WeightSpan(span.version, span.start, span.end) for span in first.weight_versions],
+        weight_versions=[read_span(span) for span in first.weight_versions],
         workers=list(first.workers),
         session_id=first.session_id or None,
         turn=first.turn,

@@ -8,9 +8,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from rolltap._wire.chunks import Chunk, Delta, WeightSpan, join_arrays, weight_spans
+from rolltap._wire.chunks import Chunk, Delta, join_arrays, weight_spans
 from rolltap._wire.codec.reply_reader import Replies
 from rolltap._wire.output_arrays import ARRAYS
+from rolltap._wire.stamps import WeightSpan
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import FinishReason
 

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from rolltap._wire import hooks
-from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.errors import NotFoundError, RolltapError, converting, error, invalid
+from rolltap._wire.stamps import WeightSpan, span_stamp, stamped_span
 from rolltap._wire.tensors import Array
 from rolltap.client._ranges import overlap, without
 from rolltap.client._records import RequestRecord
@@ -73,8 +73,8 @@ class SampleRead:
         spans: list[WeightSpan] = []
         for request_id, positions in sorted(self._pieces(self._window(start, end)), key=lambda piece: piece[1].start):
             for span in self._ask(self._store.weight_versions, request_id, positions):
-                same = spans and spans[-1].version == span.version
-                spans.append(spans.pop()._replace(end=span.end) if same else span)
+                same = spans and span_stamp(spans[-1]) == span_stamp(span)
+                spans.append(stamped_span(span_stamp(span), spans.pop().start, span.end) if same else span)
         return spans
 
     def _pieces(self, window: range) -> list[tuple[str, range]]:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.errors import invalid
 from rolltap._wire.output_arrays import ARRAYS, PASS_ARRAYS
+from rolltap._wire.stamps import WeightSpan, read_span
 from rolltap._wire.tensors import Array, from_tensor
 from rolltap.client._rollout import OPTIONAL_ARRAYS, SamplingMask, finish_name, optional_arrays, read_mask
 from rolltap.v1 import session_pb2
@@ -80,6 +80,10 @@ class Batch:
     """float64 [B]. NaN where a sample has none."""
     aborted: Array
     """bool [B]."""
+    update_orders: Array
+    """int64 [B, N]. The `update_order` of the weights that sampled each token, and -1 where none did."""
+    weight_versions: list[list[WeightSpan]]
+    """Each sample's spans, with their names and update ids."""
 
 
 def pad_samples(samples: Sequence[Sample], *, pad_token_id: int = 0, length: int | None = None) -> Batch:
@@ -103,6 +107,8 @@ def pad_samples(samples: Sequence[Sample], *, pad_token_id: int = 0, length: int
         sampling_mask=_join_masks(masks, size) if masks else None,
         rewards=np.array([math.nan if sample.reward is None else sample.reward for sample in samples]),
         aborted=np.array([sample.aborted for sample in samples]),
+        update_orders=_update_orders(samples, size),
+        weight_versions=[sample.weight_versions for sample in samples],
         **{name: padded(name, ARRAYS[name].filler) for name in ("logprobs", *OPTIONAL_ARRAYS)},
     )
 
@@ -129,7 +135,7 @@ def _sample(info: session_pb2.SampleInfo, arrays: dict[str, Array]) -> Sample:
         loss_mask=arrays["loss_mask"],
         logprobs=arrays["logprobs"],
         sampling_mask=read_mask(arrays) if "mask_sizes" in arrays else None,
-        weight_versions=[WeightSpan(span.version, span.start, span.end) for span in info.weight_versions],
+        weight_versions=[read_span(span) for span in info.weight_versions],
         turns=[read_turn(turn) for turn in info.turns],
         reward=info.reward if info.HasField("reward") else None,
         metadata={name: json.loads(value) for name, value in info.metadata.items()},
@@ -138,6 +144,14 @@ def _sample(info: session_pb2.SampleInfo, arrays: dict[str, Array]) -> Sample:
         aborted=info.aborted,
         **optional_arrays(arrays),
     )
+
+
+def _update_orders(samples: Sequence[Sample], size: int) -> Array:
+    orders = np.full((len(samples), size), -1, np.int64)
+    for row, sample in zip(orders, samples, strict=True):
+        for span in sample.weight_versions:
+            row[span.start : span.end] = span.update_order
+    return orders
 
 
 def _from_all(samples: Sequence[Sample], name: str) -> list[Any] | None:

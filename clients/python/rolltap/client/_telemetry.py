@@ -12,8 +12,8 @@ import numpy as np
 from google.protobuf.message import Message
 
 from rolltap._wire import errors
-from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.credentials import Credentials
+from rolltap._wire.stamps import WeightSpan, read_span
 from rolltap._wire.tensors import DTYPES, Array
 from rolltap._wire.tls import Tls
 from rolltap.client._blocking import finish, iterate
@@ -305,4 +305,4 @@ def _read_request(
 
 
 def _versions(first: ReadResponse) -> list[WeightSpan]:
-    return [WeightSpan(span.version, span.start, span.end) for span in first.weight_versions]
+    return [read_span(span) for span in first.weight_versions]

@@ -13,8 +13,8 @@ import numpy as np
 
 from rolltap._wire import errors, hooks
 from rolltap._wire.channels import MIB
-from rolltap._wire.chunks import WeightSpan
 from rolltap._wire.hooks import Site
+from rolltap._wire.stamps import WeightSpan
 from rolltap._wire.tensors import Array
 from rolltap.client._ranges import cut
 from rolltap.client._records import RequestRecord

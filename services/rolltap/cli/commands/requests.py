@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from rolltap._wire.stamps import span_fields
 from rolltap.cli.flags import filters
 from rolltap.cli.flags.access import LoginFlags
 from rolltap.cli.flags.common import DEFAULT_TELEMETRY, TelemetryAddress
@@ -65,7 +66,7 @@ def _plain(summary: RequestSummary) -> dict[str, Any]:
     return {
         **{field.name: getattr(summary, field.name) for field in fields(summary)},
         "request_time": summary.request_time.isoformat(),
-        "weight_versions": [span._asdict() for span in summary.weight_versions],
+        "weight_versions": [span_fields(span) for span in summary.weight_versions],
         "series": [
             {"hook": hook, "layer": layer, "start": positions.start, "end": positions.stop}
             for (hook, layer), positions in summary.series.items()

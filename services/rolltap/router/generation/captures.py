@@ -13,6 +13,7 @@ from typing import Any
 
 from rolltap._wire import hooks
 from rolltap._wire.errors import CODES, RolltapError
+from rolltap._wire.stamps import span_stamp
 from rolltap._wire.tensors import from_tensor
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import Job
@@ -144,7 +145,7 @@ class CapturedRollout:
         try:
             if len(record.weight_versions) > 1:
                 raise RolltapError(_MIXED)
-            version = record.weight_versions[0].version
+            version = span_stamp(record.weight_versions[0])
             scorer = await self._captures.rescorer.score(self._job(), self, version, self._worker)
         except RolltapError as failure:
             self._give_up(_for_log(failure))

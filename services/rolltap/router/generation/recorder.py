@@ -18,6 +18,7 @@ from rolltap._wire.ids import id_time
 from rolltap._wire.output_arrays import Axis, output_schema
 from rolltap._wire.rows import Rows, encode
 from rolltap._wire.sender import CALL_BYTES
+from rolltap._wire.stamps import span_fields
 from rolltap._wire.tensors import Array, to_tensor
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import Job, Receiver
@@ -199,7 +200,7 @@ class Recording:
         record.logprobs.CopyFrom(to_tensor(arrays["logprobs"]))
         record.end_time.FromNanoseconds(time.time_ns())
         record.finish_reason = self._chunks[-1].finish_reason or ABORT
-        record.weight_versions.extend(WeightSpan(**span._asdict()) for span in weight_spans(self._chunks))
+        record.weight_versions.extend(WeightSpan(**span_fields(span)) for span in weight_spans(self._chunks))
         entries = list(self._send_series(arrays, len(token_ids)))
         self._chunks = []
         if self._job.request.capture is None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from rolltap._wire.chunks import Chunk, Delta, join_arrays, split_arrays, weight_spans
 from rolltap._wire.output_arrays import PASS_ARRAYS
+from rolltap._wire.stamps import span_fields, span_stamp
 from rolltap.router.sessions.matching import History
 from rolltap.router.sessions.part_codec import encode_part, load_part, prompt_part
 from rolltap.router.sessions.tree import Tree, TurnNode, sequence
@@ -34,7 +35,7 @@ def add_turns(
             request_id=chunks[0].request_id,
             token_ids=token_ids.tobytes(),
             finish_reason=chunks[-1].finish_reason,
-            weight_versions=[span._asdict() for span in weight_spans(chunks)],
+            weight_versions=[span_fields(span) for span in weight_spans(chunks)],
             cached_tokens=chunks[-1].cached_tokens,
             open_marker=open_marker,
         )
@@ -60,7 +61,7 @@ async def stored_chunks(store: Store, tree: Tree, turn: TurnNode, index: int) ->
     chunks = []
     for span in turn.stored.weight_versions:
         own, arrays = split_arrays(arrays, span.end - span.start)
-        chunks.append(Chunk(index, own, weight_version=span.version, cached_tokens=turn.stored.cached_tokens))
+        chunks.append(Chunk(index, own, weight_version=span_stamp(span), cached_tokens=turn.stored.cached_tokens))
     [reply] = text.messages
     delta = Delta(reply.reasoning_content, reply.content, list(reply.tool_calls))
     chunks[0].request_id, chunks[0].captured = turn.stored.request_id, exchange.stored.HasField("capture")

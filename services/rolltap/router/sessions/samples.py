@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 import numpy as np
 
 from rolltap._wire.output_arrays import ARRAYS, PASS_ARRAYS, Axis, Schema, output_schema
+from rolltap._wire.stamps import read_stamp, span_stamp
 from rolltap._wire.tensors import Array
 from rolltap.router.sessions.part_codec import load_part, prompt_part
 from rolltap.router.sessions.tree import Tree, TurnNode
@@ -81,9 +82,9 @@ def _info(tree: Tree, path: Sequence[TurnNode], length: int, *, aborted: bool) -
         if turn.exchange.end < length:
             info.turns.append(turn.describe())
             info.turns[-1].end = min(turn.end, length)
-    for version, start, end in _spans(path):
+    for stamp, start, end in _spans(path):
         if start < length:
-            info.weight_versions.add(version=version, start=start, end=min(end, length))
+            info.weight_versions.add(start=start, end=min(end, length), **read_stamp(stamp).fields("version"))
 
     depths = {"": -1, **{turn.stored.request_id: turn.exchange.depth for turn in path}}
     for note in sorted((n for n in tree.annotations if n.request_id in depths), key=lambda n: depths[n.request_id]):
@@ -96,4 +97,4 @@ def _info(tree: Tree, path: Sequence[TurnNode], length: int, *, aborted: bool) -
 def _spans(path: Sequence[TurnNode]) -> Iterator[tuple[str, int, int]]:
     for turn in path:
         for span in turn.stored.weight_versions:
-            yield span.version, turn.exchange.end + span.start, turn.exchange.end + span.end
+            yield span_stamp(span), turn.exchange.end + span.start, turn.exchange.end + span.end

@@ -48,7 +48,7 @@ FROM activations FINAL WHERE request_id = {request_id:String} AND hook = {hook:S
 ROWS_QUERY = f"""
 SELECT token_start, token_end, attempt, shard_rank,
        shard_count, shard_axis, toUnixTimestamp64Nano(request_time), dtype, shape, checksum, recomputed,
-       attention, key_start, weight_version
+       attention, key_start, weight_version, update_id, update_order
 {_OF_SERIES} AND token_start < {{end:Int64}} AND token_end > {{start:Int64}}
 LIMIT {{limit:UInt64}}
 """

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.errors import invalid
+from rolltap._wire.stamps import Version, read_stamp, span_stamp
 from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.read.row_selection import Piece, Plan
 from rolltap.telemetry.tables.views import CANDIDATE_HOOKS
@@ -20,15 +21,16 @@ async def spans(store: Store, plan: Plan, record: RequestRecord | None) -> list[
     records: dict[str, RequestRecord | None] = {record.request_id: record} if record else {}
     found: list[WeightSpan] = []
     for piece in plan.pieces:
-        owner, stated = piece.series.request_id, piece.rows[0].weight_version
+        owner, row = piece.series.request_id, piece.rows[0]
+        stated = Version(row.weight_version, row.update_id, row.update_order).stamp
         if not stated and owner not in records:
             records[owner] = await store.header(owner)
-        for version, start, end in [(stated, piece.start, piece.end)] if stated else _implied(piece, records[owner]):
-            if found and found[-1].version == version:
+        for stamp, start, end in [(stated, piece.start, piece.end)] if stated else _implied(piece, records[owner]):
+            if found and span_stamp(found[-1]) == stamp:
                 found[-1].end = end
             else:
-                found.append(WeightSpan(version=version, start=start, end=end))
-    if sum(len(span.version.encode()) + _SPAN_BYTES for span in found) > MAX_BYTES:
+                found.append(WeightSpan(start=start, end=end, **read_stamp(stamp).fields("version")))
+    if sum(len(span_stamp(span).encode()) + _SPAN_BYTES for span in found) > MAX_BYTES:
         raise invalid("end", f"the window's weight versions take over {MAX_BYTES} bytes; read a smaller one")
     return found
 
@@ -48,7 +50,7 @@ def _implied(piece: Piece, record: RequestRecord | None) -> Iterator[tuple[str, 
             first = record.prompt_length - (piece.series.hook not in CANDIDATE_HOOKS)
             for span in sampled:
                 if start < (end := min(first + span.end, piece.end)):
-                    yield span.version, start, end
+                    yield span_stamp(span), start, end
                     start = end
     if start < piece.end:
         yield UNKNOWN, start, piece.end

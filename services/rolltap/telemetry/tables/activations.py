@@ -21,7 +21,7 @@ MAX_ROW_BYTES = MIB
 COLUMNS = (
     *("request_id", "hook", "layer", "token_start", "token_end", "attempt", "shard_rank", "shard_count", "shard_axis"),
     *("request_time", "checksum", "recomputed", "attention", "key_start", "model", "dtype", "weight_version"),
-    *("shape", "payload"),
+    *("update_id", "update_order", "shape", "payload"),
 )
 _LAYER_TO_KEY_START = struct.Struct("<iqqIIIBqI?Bq")
 
@@ -39,7 +39,10 @@ def encode(
     for index, segment in enumerate(batch.segments):
         _check_segment(segment, batch.padded, f"{path}.segments[{index}]")
 
-    versions = [rowbinary.string(segment.weight_version) for segment in batch.segments]
+    versions = [
+        rowbinary.string(each.weight_version) + rowbinary.string(each.update_id) + struct.pack("<q", each.update_order)
+        for each in batch.segments
+    ]
     seen: set[tuple[str, int]] = set()
     for index, tensor in enumerate(batch.tensors):
         array, offsets = _checked_rows(batch, tensor, data.get(index), f"{path}.tensors[{index}]")
@@ -88,6 +91,7 @@ def _check_segment(segment: Segment, padded: bool, path: str) -> None:
     field_checks.check_request(segment, path)
     field_checks.check_range(segment.start, segment.end, f"{path}.")
     field_checks.check_model(segment.weight_version, f"{path}.weight_version")
+    field_checks.check_update(segment.update_id, segment.update_order, path)
     if segment.left_padding and not padded:
         raise invalid(f"{path}.left_padding", "the batch is not padded")
     if segment.start < segment.end and not 0 <= segment.key_start <= segment.start:

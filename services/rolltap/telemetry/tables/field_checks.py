@@ -4,6 +4,7 @@ from google.protobuf.message import Message
 
 from rolltap._wire.errors import invalid
 from rolltap._wire.ids import MAX_NAME_BYTES, is_storable_name, is_storable_time
+from rolltap._wire.stamps import Version, read_stamp
 from rolltap.v1.telemetry_pb2 import Link, RequestRecord, Segment
 
 MAX_MODEL_BYTES = 4096  # a model's name may be a path
@@ -44,3 +45,9 @@ def check_time(message: Message, field: str) -> None:
         raise invalid(field, "is required")
     if not is_storable_time(getattr(message, name)):
         raise invalid(field, "must be a valid time in the years 1970 to 2099")
+
+
+def check_update(update_id: str, update_order: int, path: str) -> None:
+    version = Version("", update_id, update_order)
+    if read_stamp(version.stamp) != version:
+        raise invalid(f"{path}.update_id", "must be 16 hex digits with an update_order from 1, or else both are unset")

@@ -28,7 +28,7 @@ _BIASES_PER_REPLY = MAX_REPLY_BYTES // 32
 COLUMNS = (
     *("request_id", "model", "request_time", "sample_index", "prompt_length", "token_ids", "logprobs", "sampling"),
     *("finish_reason", "weight_versions", "workers", "series", "header", "session_id", "turn", "attempt_ends"),
-    *("parent_request_id", "scored", "logit_bias"),
+    *("parent_request_id", "scored", "logit_bias", "update_ids", "update_orders"),
 )
 
 
@@ -81,6 +81,8 @@ def encode(record: RequestRecord, path: str) -> bytes:
             rowbinary.string(record.parent_request_id),
             struct.pack("?", record.scored),
             rowbinary.string(bias.SerializeToString()),
+            rowbinary.array([rowbinary.string(span.update_id) for span in record.weight_versions]),
+            rowbinary.numbers("q", [span.update_order for span in record.weight_versions]),
         )
     )
 
@@ -167,6 +169,7 @@ def _check_weight_versions(record: RequestRecord, output_length: int, path: str)
         if span.start != covered:
             raise invalid(f"{path}.weight_versions[{index}].start", f"must be {covered}, to leave no gap or overlap")
         field_checks.check_range(span.start, span.end, f"{path}.weight_versions[{index}].")
+        field_checks.check_update(span.update_id, span.update_order, f"{path}.weight_versions[{index}]")
         covered = span.end
     if record.weight_versions and covered != output_length:
         raise invalid(f"{path}.weight_versions", f"cover {covered} of {output_length} output tokens")

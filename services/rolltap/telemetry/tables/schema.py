@@ -136,6 +136,10 @@ _LINKS = Table(
 
 _VERSION_2: tuple[Step, ...] = (
     Column("activations", "weight_version LowCardinality(String) DEFAULT ''"),
+    Column("activations", "update_id LowCardinality(String) DEFAULT ''"),
+    Column("activations", "update_order Int64 DEFAULT 0"),
+    Column("requests", "update_ids Array(String) DEFAULT arrayMap(s -> '', weight_versions)"),
+    Column("requests", "update_orders Array(Int64) DEFAULT arrayMap(s -> 0, weight_versions)"),
     Column("requests", "scored Bool DEFAULT false"),
     Column("requests", "logit_bias String DEFAULT ''"),
     Column("deletions", "noted_at DateTime64(9, 'UTC') DEFAULT deleted_at"),

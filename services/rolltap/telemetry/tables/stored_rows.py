@@ -42,6 +42,8 @@ class Row(NamedTuple):
     attention: Attention  # if set, the last axis is the keys [key_start, key.end)
     key_start: int
     weight_version: str  # empty if the producer gave none
+    update_id: str
+    update_order: int
 
     @property
     def nbytes(self) -> int:

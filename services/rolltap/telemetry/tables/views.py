@@ -70,15 +70,21 @@ _CHOSEN_ROWS = View(
 )
 
 # A row's weight version, as in read/versions.py: the stored version, or else the one that the record implies.
-_ROW_VERSION = """, nullIf(multiIf(
-        stated != '', stated, doubtful, '', arrayFirst(s -> position < first_pass + s.3, spans).1
-    ), '') AS weight_version"""
-_VERSION_FACTS = f""", CAST(weight_version, 'String') AS stated, spans,
+_MADE_BY = "if(stated.1 != '' OR doubtful, stated, arrayFirst(s -> position < first_pass + s.2, spans))"
+_ROW_VERSION = f""", nullIf({_MADE_BY}.1, '') AS weight_version,
+    if(weight_version IS NULL, NULL, {_MADE_BY}.3) AS update_id,
+    if(weight_version IS NULL, NULL, {_MADE_BY}.4) AS update_order"""
+_VERSION_COLUMNS = "weight_version, update_id, update_order"
+# `stated` and each of `spans` are (name, end, update id, update order).
+_VERSION_FACTS = f""", (CAST(weight_version, 'String'), toInt64(0), CAST(update_id, 'String'), update_order) AS stated,
+    spans,
     prompt_length - (hook NOT IN {CANDIDATE_HOOKS}) AS first_pass,
     (attempt < length(attempt_ends) AND attempt_ends[attempt + 1] <= prompt_length)
         OR (recomputed AND length(spans) > 1) AS doubtful"""
 _VERSION_JOIN = """LEFT JOIN (
-    SELECT request_id, prompt_length, attempt_ends, arrayFilter(s -> s.start < s.end, weight_versions) AS spans
+    SELECT request_id, prompt_length, attempt_ends, arrayFilter((span, s) -> s.start < s.end, arrayMap(
+        (s, id, number) -> (s.version, s.end, id, number), weight_versions, update_ids, update_orders
+    ), weight_versions) AS spans
     FROM {requests} FINAL
 ) AS recorded USING (request_id)"""
 
@@ -89,7 +95,8 @@ def _value_views(*, versioned: bool) -> tuple[View, ...]:
     def added(text: str) -> str:
         return text if versioned else ""
 
-    version, of_shards = added(", weight_version"), added(", any(weight_version) AS weight_version")
+    version = added(f", {_VERSION_COLUMNS}")
+    of_shards = added("".join(f", any({name}) AS {name}" for name in _VERSION_COLUMNS.split(", ")))
     shard_vectors = f"""
     SELECT request_id, hook, layer, position, model, request_time, dtype, shard_rank, shard_count, shard_axis,
            one_shape AS shape, vector{added(_ROW_VERSION)}
@@ -168,13 +175,19 @@ _TOKENS_2 = View(
     """
     SELECT request_id, toInt64(i - 1) AS position, model, request_time, session_id, token_id,
            toBool(position >= prompt_length AND NOT scored) AS sampled, if(scored, NULL, value) AS logprob,
-           weight_version, if(scored, value, NULL) AS scored_logprob
+           weight_version, if(scored, value, NULL) AS scored_logprob, update_id, update_order
     FROM {requests} FINAL
     ARRAY JOIN token_ids AS token_id, arrayEnumerate(token_ids) AS i,
         arrayResize(CAST(logprobs, 'Array(Nullable(Float32))'), -length(token_ids)) AS value,
         arrayResize(
             arrayFlatten(arrayMap(s -> arrayWithConstant(s.end - s.start, toNullable(s.version)), weight_versions)),
-            -length(token_ids)) AS weight_version
+            -length(token_ids)) AS weight_version,
+        arrayResize(
+            arrayFlatten(arrayMap((s, x) -> arrayWithConstant(s.end - s.start, toNullable(x)), weight_versions,
+                                  update_ids)), -length(token_ids)) AS update_id,
+        arrayResize(
+            arrayFlatten(arrayMap((s, x) -> arrayWithConstant(s.end - s.start, toNullable(x)), weight_versions,
+                                  update_orders)), -length(token_ids)) AS update_order
     """,
     replaces=True,
 )
@@ -233,6 +246,6 @@ VERSION_2_VIEWS = (
     *_value_views(versioned=True),
     _TOKENS_2,
     _ROW_SOURCES,
-    _per_request("vectors", "dtype, shape, vector, weight_version"),
-    _per_request("norms", "norm, nans, infs, weight_version"),
+    _per_request("vectors", f"dtype, shape, vector, {_VERSION_COLUMNS}"),
+    _per_request("norms", f"norm, nans, infs, {_VERSION_COLUMNS}"),
 )

@@ -12,6 +12,7 @@ from rolltap._wire.chunks import Chunk
 from rolltap._wire.codec.fields import field_opening
 from rolltap._wire.codec.packed import Layout, Packed
 from rolltap._wire.output_arrays import ARRAYS
+from rolltap._wire.stamps import read_stamp
 from rolltap._wire.tensors import DATA_TYPES, Shape
 from rolltap.v1.chat_pb2 import ChatChunk
 from rolltap.v1.generation_pb2 import FinishReason, RolloutChunk
@@ -61,9 +62,9 @@ def _head(index: int, finish_reason: FinishReason, weight_version: str, cached_t
     return RolloutChunk(
         index=index,
         finish_reason=finish_reason,
-        weight_version=weight_version,
         cached_tokens=cached_tokens,
         captured=captured,
+        **read_stamp(weight_version).fields(),
     ).SerializeToString()
 
 

@@ -12,6 +12,7 @@ from rolltap._wire.chunks import Chunk, Delta
 from rolltap._wire.codec.fields import field_opening, lift_fields
 from rolltap._wire.errors import InvalidRequestError
 from rolltap._wire.output_arrays import ARRAYS
+from rolltap._wire.stamps import Version
 from rolltap._wire.tensors import DTYPES, Array, read_layout
 from rolltap.v1.chat_pb2 import ChatChunk
 from rolltap.v1.generation_pb2 import GenerateResponse, RolloutChunk
@@ -56,7 +57,7 @@ def _chunk(message: memoryview) -> Chunk:
         head.index,
         {_ARRAY_NAMES[number]: _array(tensor, _ARRAY_NAMES[number]) for number, tensor in tensors},
         head.finish_reason,
-        head.weight_version,
+        Version(head.weight_version, head.update_id, head.update_order).stamp,
         head.cached_tokens,
         head.request_id,
         head.text,

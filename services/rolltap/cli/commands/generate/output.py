@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rolltap._wire.stamps import span_fields
 from rolltap._wire.strict_json import spell_non_finite
 from rolltap.cli.commands.generate.prompts.entry import Entry, Note, excerpt
 from rolltap.client import Rollout
@@ -41,7 +42,7 @@ def rollout_record(rollout: Rollout) -> dict[str, Any]:
     """Returns the rollout's attributes that are not None, as JSON values. A float32 converts to a double exactly."""
     values = {"sample": rollout.index, **vars(rollout)}
     del values["index"]
-    values["weight_versions"] = [span._asdict() for span in rollout.weight_versions]
+    values["weight_versions"] = [span_fields(span) for span in rollout.weight_versions]
     values["sampling_mask"] = rollout.sampling_mask and _plain(vars(rollout.sampling_mask))
     return _plain(values)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pybase64
 
 from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, weight_spans
+from rolltap._wire.stamps import read_stamp
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.bodies import Json
 from rolltap.router.fronts.http.fields import ReplayFields, finite
@@ -46,13 +47,14 @@ def meta_info(
 
     arrays = join_arrays(chunks)
     tokens = sum(chunk.token_count for chunk in chunks)
+    stamp = next((chunk.weight_version for chunk in reversed(chunks) if chunk.weight_version), "")
     meta: Json = {
         "id": chunks[0].request_id,
         "finish_reason": _finish_reason(chunks[-1], tokens),
         "prompt_tokens": len(arrays.get("prompt_token_ids", ())),
         "completion_tokens": tokens,
         "cached_tokens": max(chunk.cached_tokens for chunk in chunks),
-        "weight_version": next((chunk.weight_version for chunk in reversed(chunks) if chunk.weight_version), ""),
+        "weight_version": read_stamp(stamp).name,
         "weight_versions": [span._asdict() for span in weight_spans(chunks)],
     }
     if logprobs and "logprobs" in arrays:
