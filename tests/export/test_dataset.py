@@ -3,6 +3,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import product
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -87,12 +88,20 @@ def test_the_buffer_reads_no_further_than_it_holds():
     assert given != taken == sorted(given)
 
 
+def assert_no_grpc_threads(_worker):
+    assert "event_engine\n" not in {file.read_text() for file in Path("/proc/self/task").glob("*/comm")}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_start_while_the_parent_is_in_a_call(store, stored, run, method):
     ids, expected = stored
     datasets = [ActivationDataset(store, ids, HOOK, 2, batch_size=64, rank=rank, world_size=2) for rank in range(2)]
     options = {"batch_size": None, "num_workers": 2, "multiprocessing_context": method, "timeout": 200}
+    if method == "fork":
+        with pytest.raises(AssertionError):
+            assert_no_grpc_threads(None)
+        options["worker_init_fn"] = assert_no_grpc_threads
     loaders, epochs = [DataLoader(each, persistent_workers=True, **options) for each in datasets], []
 
     def keep_calling():
