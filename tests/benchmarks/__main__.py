@@ -19,6 +19,8 @@ MODULES = (
     "ingest",
     "capture",
     "worker",
+    "engines",
+    "engine_overhead",
     "http_fronts",
     "growth_router",
     "growth_scheduling",
@@ -33,6 +35,10 @@ GOALS = {
     "ingest_vs_fsynced_file": 0.3,
     "capture_on_vs_off": 0.95,
     "worker_vs_generate": 2,
+    "vllm_backend_vs_direct": 0.95,
+    "vllm_capture_vs_direct": 0.9,
+    "sglang_backend_vs_direct": 0.95,
+    "sglang_capture_vs_direct": 0.9,
 }
 
 
