@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BACKEND := torch
+DEMO_VENV := $(if $(filter torch,$(BACKEND)),.venv,build/engines/$(BACKEND))
 PROTOC_BIN := build/protoc/bin
 PROTOS := $(wildcard protos/rolltap/v1/*.proto)
 CLIENT_PROTOS := $(filter-out %/worker.proto %_store.proto,$(PROTOS))
@@ -8,12 +10,12 @@ NODE_READY := clients/typescript/node_modules/.package-lock.json
 # Files keep their order, so that those which start real services are not left for last.
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-install test-deploy lint format stubs check-stubs clean
+.PHONY: demo test test-gpu test-slow test-install test-deploy lint format stubs check-stubs clean
 .PHONY: bench fuzz soak soak-short test-clients client-stubs check-client-stubs check-breaking release-protos
 .PHONY: engines test-engines pins
 
-demo: .venv/ready  ## Start everything, run one job and stop
-	$(BIN)/python clients/examples/demo.py
+demo: $(DEMO_VENV)/ready  ## Start everything, run one job and stop. BACKEND=vllm or sglang runs that engine on the CPU
+	$(DEMO_VENV)/bin/python clients/examples/demo.py --backend $(BACKEND)
 
 test: .venv/ready  ## The main test suite
 	$(BIN)/pytest $(PARALLEL)
@@ -36,7 +38,10 @@ engines:  ## Build a venv for each of vLLM and SGLang, which runs the engine on 
 test-engines: .venv/ready engines  ## Tests on the real vLLM and SGLang, with one pytest process for each engine
 	$(BIN)/pytest -m engines --timeout 1200 --numprocesses 2 --dist loadgroup
 
-bench: .venv/ready build/peers/ready  ## Compare with the peers, and write the ratios to build/bench.json
+test-gpu:  ## The checks that need a GPU, in the order of their worth, with the Python that is on PATH
+	$(PYTHON) -m tests.gpu $(STEPS)
+
+bench: .venv/ready build/peers/ready engines  ## Compare with the peers, and write the ratios to build/bench.json
 	$(BIN)/python -m tests.benchmarks
 
 soak: .venv/ready  ## Five minutes of mixed load with kill -9, checked against a ledger
@@ -128,11 +133,12 @@ build/peers/ready:
 	touch $@
 
 # An engine's wheel asks for CUDA libraries, so it is installed without its dependencies, beside those that a CPU needs.
-# The engines import a small part of these packages, so compiling them all would be wasted.
+# The engines import a small part of these packages, so each module is compiled only once it is imported. Its bytecode is
+# kept even under PYTHONDONTWRITEBYTECODE, or every start would compile it again.
 # The stand-ins for the engine's kernels stay in tests/, and a .pth file puts them on the venv's path.
 build/engines/%/ready: tests/engines/cpu/%/requirements.txt tests/engines/cpu/%/no-deps.txt constraints.txt pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile --no-warn-conflicts --constraint constraints.txt --requirement $< --editable '.[worker]'
+	$(@D)/bin/pip install --quiet --no-compile --no-warn-conflicts --constraint constraints.txt --requirement $< --editable '.[all]'
 	$(@D)/bin/pip install --quiet --no-compile --no-deps --requirement $(word 2,$^)
-	cd $(@D)/lib/python3*/site-packages && echo 'import site; site.addsitedir("$(CURDIR)/$(<D)/site")' > cpu_setup.pth
+	cd $(@D)/lib/python3*/site-packages && echo 'import site, sys; site.addsitedir("$(CURDIR)/$(<D)/site"); sys.dont_write_bytecode = False' > cpu_setup.pth
 	touch $@

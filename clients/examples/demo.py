@@ -25,11 +25,11 @@ PROMPTS = [
 
 
 @contextmanager
-def rolltap_up(model: str) -> Iterator[dict[str, str]]:
+def rolltap_up(model: str, backend: str) -> Iterator[dict[str, str]]:
     """Runs `rolltap up` on free ports and a throwaway folder. Yields each service's address."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "rolltap.cli", "up", "--model", model, "--data-dir", folder]
-        command += ["--port", "0", "--telemetry-port", "0", "--http-port", "0"]
+        command += ["--backend", backend, "--port", "0", "--telemetry-port", "0", "--http-port", "0"]
         # The variable ties its life to our end of its standard input, so it stops even if we are killed.
         environment = {**os.environ, "ROLLTAP_STOP_WITH_STDIN": "1"}
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as up:
@@ -78,11 +78,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layers", type=int, nargs="+", default=[0, 11])
+    parser.add_argument("--backend", choices=["torch", "vllm", "sglang"], default=os.getenv("ROLLTAP_BACKEND", "torch"))
     arguments = parser.parse_args()
 
     print(f"Starting rolltap on {arguments.model}. The first run downloads the model.", flush=True)
     with (
-        rolltap_up(arguments.model) as addresses,
+        rolltap_up(arguments.model, arguments.backend) as addresses,
         Client(addresses["router"]) as client,
         TelemetryClient(addresses["telemetry"]) as store,
     ):

@@ -1,9 +1,10 @@
 """GRPO on one machine: rolltap samples, torch trains, and the new weights go back after every step.
 
     rolltap up --model HuggingFaceTB/SmolLM2-135M-Instruct
-    python clients/examples/grpo.py
+    python clients/examples/grpo.py --telemetry 127.0.0.1:7401
 
-The task is to go on from "3 + 4 =" with the sum and nothing else.
+The task is to go on from "3 + 4 =" with the sum and nothing else. With --telemetry, each step also stores the last
+layer's residual stream, and reads it back to show its norm.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import random
 import re
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ import torch
 from rich.progress import Progress
 from transformers import AutoModelForCausalLM
 
-from rolltap.client import Client, Rollout
+from rolltap.client import Capture, Client, Rollout, TelemetryClient
 
 PROMPTS, GROUP, MAX_TOKENS = 6, 8, 3
 LEARNING_RATE = 2e-5
@@ -39,14 +41,24 @@ def trainer_logprobs(model: Any, rollouts: Sequence[Rollout]) -> torch.Tensor:
     return logits.log_softmax(-1).gather(2, tokens[:, -MAX_TOKENS:, None])[:, :, 0]
 
 
-def train_step(client: Client, model: Any, optimizer: torch.optim.Optimizer, step: int) -> tuple[float, float]:
-    """Returns the mean reward, and the largest gap between the sampler's logprobs and the trainer's."""
+def residual_norm(store: TelemetryClient, rollouts: Sequence[Rollout], layer: int) -> float:
+    """The median norm of the stored rows, over all rollouts and positions."""
+    rows = np.concatenate([store.read(r.request_id, "resid_post", layer=layer, wait=60) for r in rollouts])
+    return float(np.median(np.linalg.norm(rows.astype(np.float32), axis=1)))
+
+
+def train_step(
+    client: Client, store: TelemetryClient | None, model: Any, optimizer: torch.optim.Optimizer, step: int
+) -> str:
+    """Returns a line with the mean reward, and the largest gap between the sampler's logprobs and the trainer's."""
     version = f"step-{step}"
     client.update_weights(model.state_dict(), version=version)
 
     pairs = [(random.randint(0, 5), random.randint(0, 4)) for _ in range(PROMPTS)]
     prompts = [f"{a} + {b} =" for a, b in pairs]
-    rollouts = client.generate(prompts, n=GROUP, max_tokens=MAX_TOKENS, ignore_eos=True, seed=step)
+    layer = model.config.num_hidden_layers - 1
+    capture = Capture(["resid_post"], layers=[layer]) if store else None
+    rollouts = client.generate(prompts, n=GROUP, max_tokens=MAX_TOKENS, ignore_eos=True, seed=step, capture=capture)
     if any(span.version != version for rollout in rollouts for span in rollout.weight_versions):
         raise SystemExit("a rollout came from other weights; is another trainer using this router?")
     rewards = torch.tensor([reward(r.text, sum(pairs[r.index // GROUP])) for r in rollouts]).view(PROMPTS, GROUP)
@@ -62,12 +74,14 @@ def train_step(client: Client, model: Any, optimizer: torch.optim.Optimizer, ste
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
-    return rewards.mean().item(), gap
+    line = f"reward {rewards.mean():.2f}  logprob gap {gap:.0e}"
+    return f"{line}  residual norm {residual_norm(store, rollouts, layer):.1f}" if store else line
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train with GRPO on rollouts from rolltap.")
     parser.add_argument("--router", default="127.0.0.1:7400")
+    parser.add_argument("--telemetry", help="HOST:PORT of the telemetry service.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=15)
     arguments = parser.parse_args()
@@ -76,12 +90,14 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, weight_decay=0, fused=True)
     began = time.monotonic()
-    with Client(arguments.router) as client, Progress() as progress:
+    with (
+        Client(arguments.router) as client,
+        TelemetryClient(arguments.telemetry) if arguments.telemetry else nullcontext() as store,
+        Progress() as progress,
+    ):
         for step in progress.track(range(arguments.steps), description="Training"):
-            mean, gap = train_step(client, model, optimizer, step)
-            print(
-                f"step {step:2}  reward {mean:.2f}  logprob gap {gap:.0e}  {time.monotonic() - began:.0f} s", flush=True
-            )
+            line = train_step(client, store, model, optimizer, step)
+            print(f"step {step:2}  {line}  {time.monotonic() - began:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,16 +15,20 @@ import typer
 from rolltap.cli.children import Child, ChildFailed
 from rolltap.cli.extras import check_extra
 from rolltap.cli.flags.access import AccessFlags, TrustRemoteCode, share_access
+from rolltap.cli.flags.backend import BackendName, BackendOptions, parse_backend_options, ranks
 from rolltap.cli.flags.common import ClickHouse, DataDir, Host, Port, RecordAll, RetentionDays
 from rolltap.cli.flags.lifecycle import ReplicaLifecycle, pass_to_children
 from rolltap.cli.flags.monitoring import Monitoring, child_flags
 from rolltap.cli.running import ready_prefix, watch_parent
 from rolltap.serving.process.startup import StartupError, check_port, reachable
+from rolltap.worker.config import WorkerConfig
 
 
 def up(
     model: Annotated[str, typer.Option(help="A Hugging Face name or a folder.")],
     workers: Annotated[int, typer.Option(min=1, help="How many workers to start.")] = 1,
+    backend: BackendName = "torch",
+    backend_option: BackendOptions = None,
     data_dir: DataDir = Path("rolltap-data"),
     host: Host = "127.0.0.1",
     port: Port = 7400,
@@ -44,6 +48,10 @@ def up(
     Set their other flags through the environment, such as ROLLTAP_DTYPE=bfloat16.
     """
     check_extra("all")
+    if backend != "torch":
+        check_extra(backend)
+    options = parse_backend_options(backend_option)
+    WorkerConfig(model, backend=backend, backend_options=options)  # refuses options that the backend does not take
     access.check_host(host)
     share_access(access)
     ports = {"--port": port, "--telemetry-port": telemetry_port, "--http-port": http_port}
@@ -86,8 +94,9 @@ def up(
                 shared += ("--trust-remote-code",)
             urls = []
             # Workers start one at a time, so that the model downloads once and a failure is reported once.
-            for share in _shares(workers):
-                worker = start("worker", *shared, "--host", "127.0.0.1", "--port", 0, environment=share)
+            engine = ["--backend", backend, *(f"--backend-option={pair}" for pair in backend_option or ())]
+            for share in _shares(workers, ranks(options)):
+                worker = start("worker", *shared, *engine, "--host", "127.0.0.1", "--port", 0, environment=share)
                 urls.append(f"--worker=grpc://{worker.wait_until_ready()}")
             listening = ("--host", host, "--port", port, "--http-port", http_port)
             switches = ["--reset-fleet", "--record-all"] if record_all else ["--reset-fleet"]
@@ -105,20 +114,20 @@ def up(
                 signal.signal(number, signal.SIG_IGN)
 
 
-def _shares(workers: int) -> list[dict[str, str]]:
+def _shares(workers: int, ranks_each: int) -> list[dict[str, str]]:
     """Returns the environment variables that give each worker its share of the cores and GPUs.
 
-    A variable that the user has set takes precedence.
+    A worker with several ranks takes that many GPUs, from its --device on. A variable that the user has set takes
+    precedence.
     """
     if workers == 1:
         return [{}]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     count_gpus = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
     gpus = int(subprocess.check_output(count_gpus)) if shutil.which("nvidia-smi") else 0
-    return [
-        {"ROLLTAP_THREADS": str(max(1, cores // workers)), "ROLLTAP_DEVICE": f"cuda:{index % gpus}" if gpus else "auto"}
-        for index in range(workers)
-    ]
+    devices = [f"cuda:{index * ranks_each % gpus}" if gpus else "auto" for index in range(workers)]
+    threads = str(max(1, cores // (workers * ranks_each)))
+    return [{"ROLLTAP_THREADS": threads, "ROLLTAP_DEVICE": device} for device in devices]
 
 
 def _watch(children: list[Child]) -> NoReturn:

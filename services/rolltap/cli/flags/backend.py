@@ -33,6 +33,12 @@ def parse_backend_options(pairs: list[str] | None) -> dict[str, Any]:
     return options
 
 
+def ranks(options: dict[str, Any]) -> int:
+    """How many devices the options split a model over. The engine refuses a value that is not a count."""
+    sizes = (options.get(name) for name in ("tensor_parallel_size", "tp_size"))
+    return next((size for size in sizes if isinstance(size, int) and size > 0), 1)
+
+
 def _value(key: str, text: str) -> Any:
     if text in ("True", "False", "None"):  # as text, "False" would switch an option on
         return {"True": True, "False": False, "None": None}[text]
