@@ -24,6 +24,7 @@ from tests.support.models import VOCAB_SIZE, tiny_model
 from tests.support.services import process
 
 PROMPTS, TOKENS = 4, 100
+_MOE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "tie_word_embeddings": False}
 # The stock servers' own limits in `servers.real`.
 _RUNNING, _STOCK = 16, {"vllm": servers.RAW, "sglang": servers.SGLANG}
 
@@ -60,7 +61,7 @@ def _side(stack, model, folder, url, pid, clock):
 def _compare(engine, rounds):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
-        model = tiny_model(folder / "model", "qwen3_moe", num_hidden_layers=1, **servers.MOE)
+        model = tiny_model(folder / "model", "qwen3_moe", num_hidden_layers=1, head_dim=32, **_MOE)
         side = partial(_side, stack, model, folder)
         command = ["rolltap", "worker", "--backend", engine, "--port", 0, "--model", model, "--max-running", _RUNNING]
         worker = stack.enter_context(

@@ -24,6 +24,7 @@ CANNOT_RUN = {
     "it needs a Go module proxy": [("reference/grpc", "go mod tidy")],
     "it needs Docker or Kubernetes": [("operate/kubernetes", "docker "), ("operate/kubernetes", "helm install")],
     "it needs another engine": [
+        ("operate/engines/backends", "--backend vllm"),
         ("operate/engines/sglang", "sglang.launch_server"),
         ("operate/engines/vllm", "vllm serve"),
     ],

@@ -24,6 +24,7 @@ class Server:
     url: str
     long: int  # a rollout of this many tokens is still running when a test acts on it
     stand_in: object = None
+    pid: int | None = None
 
     def hold_at(self, tokens):
         """A stand-in's rollouts stand still at this many tokens, so they can be short. A real server's run on."""
@@ -43,7 +44,7 @@ def engine_of(setup):
 
 
 @contextmanager
-def real(setup, model, folder):
+def real(setup, model, folder, **more_variables):
     if setup == SGLANG:
         ready, variables = "/ready", {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous"}
         command = [
@@ -70,9 +71,12 @@ def real(setup, model, folder):
             return False
 
     command += ["--host", "127.0.0.1", "--port", port, "--dtype", "float32"]
-    with running(engine_of(setup), command, folder / "server.log", stop_seconds=0, **variables) as process:
+    with running(
+        engine_of(setup), command, folder / "server.log", stop_seconds=0, **variables, **more_variables
+    ) as process:
         process.wait_for(is_ready)
-        yield Server(setup, url, long=200 if setup == SGLANG else 60)  # a step of vLLM takes far longer on a CPU
+        long = 200 if setup == SGLANG else 60  # a step of vLLM takes far longer on a CPU
+        yield Server(setup, url, long, pid=process.process.pid)
 
 
 @contextmanager

@@ -15,21 +15,21 @@ _MAX_PASSES = 4
 
 
 class Channel:
-    """Reads on threads of its own. With data parallelism, each replica of the model connects."""
+    """Reads on a thread of its own, from the engine's first rank."""
 
     def __init__(self, folder: Path) -> None:
         """`folder` must be private to this user, because the messages are pickles."""
         self.address = str(folder / "passes")
         self.greetings: queue.SimpleQueue[Greeting] = queue.SimpleQueue()
-        self.lost = False  # whether a sender has gone
+        self.lost = False  # whether the rank has gone
         self.wanted = True  # while this is false, results are dropped, so that the engine never waits for the worker
         self.on_change: Callable[[], None] = lambda: None
         self._results: queue.Queue[PassResult] = queue.Queue(_MAX_PASSES)
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(self.address)
         self._listener.listen()
-        self._connections: list[socket.socket] = []
-        threading.Thread(target=self._accept, name="rolltap-channel", daemon=True).start()
+        self._sockets = [self._listener]
+        threading.Thread(target=self._read, name="rolltap-channel", daemon=True).start()
 
     def take(self, timeout: float = 0) -> PassResult | None:
         try:
@@ -45,26 +45,24 @@ class Channel:
     def close(self) -> None:
         """A process of the engine that is still connected ends itself."""
         self.drop_results()
-        for each in (self._listener, *self._connections):
+        for each in self._sockets:
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
             each.close()
 
-    def _accept(self) -> None:
-        with suppress(OSError):
-            while True:
-                self._connections.append(connection := self._listener.accept()[0])
-                threading.Thread(target=self._read, args=[connection], name="rolltap-channel", daemon=True).start()
-
-    def _read(self, connection: socket.socket) -> None:
+    def _read(self) -> None:
         try:
-            with suppress(EOFError, OSError, pickle.UnpicklingError), connection.makefile("rb") as file:
-                self.greetings.put(pickle.load(file))
-                while True:
-                    result = pickle.load(file)
-                    if self.wanted:
-                        self._results.put(result)
-                        self.on_change()
+            with suppress(EOFError, OSError, pickle.UnpicklingError):
+                self._sockets.append(connection := self._listener.accept()[0])
+                with connection.makefile("rb") as file:
+                    self.greetings.put(pickle.load(file))
+                    while True:
+                        self._keep(pickle.load(file))
         finally:
             self.lost = True
+            self.on_change()
+
+    def _keep(self, result: PassResult) -> None:
+        if self.wanted:
+            self._results.put(result)
             self.on_change()
