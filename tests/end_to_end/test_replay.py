@@ -1,10 +1,14 @@
 """Masks, experts and scores from a real mixture of experts, through the router to NumPy and ClickHouse."""
 
+import base64
+
+import httpx2
 import numpy as np
 import pytest
 import torch
 
 from rolltap.client import Capture, Client, InvalidRequestError
+from tests.router.fronts.http.wire import bodies_of
 from tests.support import reference
 from tests.support.canned import router
 from tests.support.reference import assert_close, assert_logprobs, solo
@@ -74,3 +78,27 @@ def test_a_bad_score_is_refused_by_name(client, completions, options, field):
 def test_chat_ends_at_the_templates_end_of_turn(client):
     reply = client.chat([{"role": "user", "content": "Hi"}], logit_bias={2: 100})
     assert (reply.message, reply.rollout.token_ids.tolist()) == ({"role": "assistant", "content": ""}, [2])
+
+
+def test_many_samples_hold_their_prompts_rows_once_on_every_front(tiny_moe, moe_worker, connect):
+    client = connect(moe_worker, max_unread_mb=1, http_port=0)
+    prompt, options = [5, 6, 7] * 400, {"n": 64, "max_tokens": 2}  # 1.8 MB of rows, if each sample had its own
+    rollouts = client.generate([prompt], routed_experts=True, **options)
+    for rollout in rollouts[::21]:
+        np.testing.assert_array_equal(rollout.routed_experts, solo_experts(tiny_moe, rollout))
+
+    url, rows = f"http://{client.address.http}/generate", reference.routed_experts(tiny_moe, prompt[:40]).tobytes()
+    body = {"input_ids": prompt[:40], "return_routed_experts": True, "sampling_params": {"n": 3, "max_new_tokens": 1}}
+    for stream in (False, True):
+        events = bodies_of(httpx2.post(url, json=body | {"stream": stream}, trust_env=False, timeout=60))
+        last = [each["meta_info"] for each in (events if stream else events[0]) if each["meta_info"]["finish_reason"]]
+        assert [base64.b64decode(each["routed_experts"]) for each in last] == [rows] * 3
+
+    session = client.create_session(routed_experts=True)
+    session.chat([{"role": "user", "content": "Hi"}], n=3, max_tokens=3)
+    samples = session.samples()
+    assert len(samples) == 3
+    for sample in samples:
+        np.testing.assert_array_equal(
+            sample.routed_experts, reference.routed_experts(tiny_moe, sample.token_ids[:-1].tolist())
+        )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rolltap.cli.extras import check_extra
 from rolltap.serving.monitoring.config import MonitoringConfig
 from rolltap.serving.monitoring.logs import start_logging
-from rolltap.serving.process.allocator import collect_less, reuse_buffers
+from rolltap.serving.process.allocator import collect_less, reuse_buffers, switch_threads_sooner
 
 if TYPE_CHECKING:
     from rolltap.serving.server import Server
@@ -53,6 +53,8 @@ async def _serve(name: str, service: "AbstractAsyncContextManager[Server]") -> N
         reuse_buffers()
         if name in ("router", "worker"):
             collect_less()
+        if name == "router":
+            switch_threads_sooner()
         if server.http_address:
             print(ready_prefix("http") + server.http_address, flush=True)
         print(ready_prefix(name) + server.address, flush=True)

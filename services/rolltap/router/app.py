@@ -39,6 +39,7 @@ from rolltap.router.sessions.unanswered import Unanswered
 from rolltap.router.store import open_store
 from rolltap.serving.model.checkpoints import TokenizerCheck
 from rolltap.serving.monitoring.monitor import monitoring
+from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.serving.process.supervisor import stops_service, supervised
 from rolltap.serving.server import Server, listen
 from rolltap.v1 import chat_pb2, fleet_pb2, generation_pb2, session_pb2
@@ -91,7 +92,8 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
             recorder = Recorder(spool, placement, config)
             stack.push_async_callback(recorder.close)
 
-        generator = Generator(config, placement, aborts, vocabulary, recorder, RolloutMetrics(monitor.metrics))
+        monitor.metrics.read_budget(budget := MemoryBudget(config.memory_budget_mb))
+        generator = Generator(config, placement, aborts, vocabulary, recorder, RolloutMetrics(monitor.metrics), budget)
         family = await asyncio.to_thread(
             load_family, tokenizer, template, reasoning_parser=config.reasoning_parser, tool_parser=config.tool_parser
         )
@@ -132,13 +134,20 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
                     config.http_port,
                     http_services,
                     monitor,
+                    budget,
                     lifecycle=config.lifecycle,
                     access=config.access,
                 )
             )
         server = await grpc_port.enter_async_context(
             listen(
-                config.host, config.port, services, monitor=monitor, lifecycle=config.lifecycle, access=config.access
+                config.host,
+                config.port,
+                services,
+                monitor=monitor,
+                lifecycle=config.lifecycle,
+                access=config.access,
+                budget=budget,
             )
         )
         server.http_address = http_address

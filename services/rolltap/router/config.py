@@ -48,6 +48,7 @@ class RouterConfig:
     max_rollouts: int = 65_536
     max_queued_calls: int = 4096
     max_unread_mb: int = 512
+    memory_budget_mb: int = 2048
     health_interval: float = 1.0
     health_timeout: float = 15.0
     monitoring: MonitoringConfig = field(default_factory=MonitoringConfig)

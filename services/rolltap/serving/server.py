@@ -14,12 +14,20 @@ from rolltap.serving.auth.certificates import grpc_credentials
 from rolltap.serving.auth.roles import Gate
 from rolltap.serving.monitoring.monitor import Monitor
 from rolltap.serving.process.lifecycle import Calls, Lifecycle
+from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.serving.process.startup import StartupError, check_port, join_address
 from rolltap.serving.rpc.handlers import service_handler
 from rolltap.serving.rpc.shutdown import Counted, age_options, stop_in_order
 
 # The health check names for probes. Each gRPC service can also be checked by its own name.
 READINESS, LIVENESS = "", "liveness"
+# gRPC answers with a bare CANCELLED once 1,000 calls wait for the event loop to accept them, or one has waited for 30
+# seconds. With these limits a burst reaches the service, whose own limits refuse calls with OVERLOADED.
+_BURST_OPTIONS = (
+    ("grpc.server.max_pending_requests", 1 << 20),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+    ("grpc.server_max_unrequested_time_in_server", 3600),
+)
 _BRIEF = Lifecycle(stop_seconds=2, max_connection_age=0)
 
 
@@ -72,17 +80,18 @@ async def listen(
     monitor: Monitor | None = None,
     lifecycle: Lifecycle = _BRIEF,
     access: Access = OPEN,
+    budget: MemoryBudget | None = None,
 ) -> AsyncIterator[Server]:
     """Opens the port, so enter it only once the services can answer. Port 0 takes any free port."""
     access.check_host(host)
     check_port(host, port)
     names = [service.full_name for service in services]
-    handlers = [service_handler(service, implementation) for service, implementation in services.items()]
+    handlers = [service_handler(service, implementation, budget) for service, implementation in services.items()]
     calls = Calls()
     grpc_server = grpc.aio.server(
         handlers=[Counted(each, calls) for each in handlers],
         interceptors=[monitor, Gate(access)] if monitor else [Gate(access)],
-        options=[*SERVER_OPTIONS, *age_options(lifecycle)],
+        options=[*SERVER_OPTIONS, *_BURST_OPTIONS, *age_options(lifecycle)],
     )
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, grpc_server)

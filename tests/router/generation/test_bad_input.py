@@ -59,6 +59,8 @@ def served(tiny_llama, telemetry):
         ([GOOD], {"frequency_penalty": math.nan}, "sampling.frequency_penalty"),
         ([GOOD], {"presence_penalty": 3}, "sampling.presence_penalty"),
         ([GOOD], {"logit_bias": {VOCAB_SIZE: 1}}, f"sampling.logit_bias[{VOCAB_SIZE}]"),
+        ([GOOD], {"logit_bias": {"1_0": 1}}, "sampling.logit_bias"),
+        ([GOOD], {"logit_bias": {5: 1, "5": 2}}, "sampling.logit_bias"),
         ([GOOD], {"logit_bias": {"3": math.inf}}, "sampling.logit_bias[3]"),
         ([GOOD], {"logit_bias": dict.fromkeys(range(VOCAB_SIZE), -math.inf)}, "sampling.logit_bias"),
         ([GOOD], {"sampling_mask": "all"}, "outputs.sampling_mask"),

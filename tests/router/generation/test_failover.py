@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from rolltap._wire.errors import error, invalid
+from rolltap._wire.errors import error, invalid, to_message
 from rolltap.client import AsyncClient, InvalidRequestError, RolltapError, UnavailableError
+from rolltap.v1.worker_pb2 import ServeResponse
 from tests.support.canned import canned_rows
 from tests.support.services import eventually, run
 
@@ -74,6 +75,22 @@ def test_a_worker_that_fails_its_calls_is_taken_out_and_loses_none(canned, conne
     client = connect(failing, sound)
     assert [len(client.generate([[1]])[0].token_ids) for _ in range(10)] == [4] * 10
     assert (len(failing.submissions), states(client)[failing.url]) == (3, "down")
+
+
+def test_one_failed_step_is_one_failure_however_many_calls_it_ends(canned, connect):
+    async def fail_together(submission, rollout, replies):
+        keys.append(rollout.key)
+        if len(keys) == 5:
+            failure = {"keys": keys, "error": to_message(error("INTERNAL", "the step failed"))}
+            await replies.put(ServeResponse(failures=[failure]))
+
+    worker, keys = canned(), []
+    worker._run = fail_together
+    client = connect(worker, max_attempts=1)
+    with ThreadPoolExecutor(5) as pool:
+        calls = [pool.submit(client.generate, [[1]]) for _ in range(5)]
+    assert [call.exception().reason for call in calls] == ["INTERNAL"] * 5
+    assert states(client) == {worker.url: "serving"}
 
 
 def test_a_rollout_that_fails_everywhere_stops_after_its_attempts(canned, connect):

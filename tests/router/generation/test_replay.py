@@ -123,7 +123,7 @@ def test_a_stop_string_cancels_the_rollout_on_its_worker(canned, connect):
 
 
 @settings(max_examples=10 * settings().max_examples)
-@given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), min_size=1, max_size=3))
+@given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=7), min_size=1, max_size=3))
 def test_the_scanner_finds_the_same_stop_in_any_chunking(pieces, stops):
     text = "".join(pieces)
     ends = (end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops)))
@@ -137,3 +137,15 @@ def test_the_scanner_finds_the_same_stop_in_any_chunking(pieces, stops):
         if found:
             break
     assert sent + scanner.flush() == expected
+
+
+def test_stop_strings_are_searched_once_for_a_chunk_that_has_none(canned, connect, monkeypatch):
+    def feed(scanner, text):
+        fed.append(text)
+        return original(scanner, text)
+
+    fed, original, worker, text = [], MarkerScanner.feed, canned(), "The quick brown fox \u00e9. " * 50 + "The"
+    worker.script = lambda *_: spell(tiny_tokenizer(), text)
+    monkeypatch.setattr(MarkerScanner, "feed", feed)
+    [rollout] = connect(worker).generate([[1]], stop=[f"The quick {number}" * 70 for number in range(64)])
+    assert (rollout.text, fed) == (text, [text])

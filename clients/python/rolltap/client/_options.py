@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 
 from rolltap._wire import errors
 from rolltap._wire.errors import converting
+from rolltap._wire.logit_bias import bias_by_token
 from rolltap._wire.messages import json_values, to_json, to_messages
 from rolltap._wire.tensors import Array
 from rolltap.client._capture import Capture, capture_message
@@ -132,7 +133,7 @@ _CONVERTERS: Mapping[str, Callable[[Any], Any]] = {
     "sampling_mask": _mask_mode,
     "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
     # JSON has only string keys, so a bias that was loaded from JSON has its token ids as strings.
-    "logit_bias": lambda bias: {int(key) if isinstance(key, str) else key: value for key, value in dict(bias).items()},
+    "logit_bias": lambda bias: bias_by_token(dict(bias).items()),
     "tools": lambda tools: [to_json(tool) for tool in tools],
     "tool_choice": lambda choice: choice if isinstance(choice, str) else to_json(choice),
     "chat_template_kwargs": json_values,

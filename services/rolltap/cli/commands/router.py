@@ -7,7 +7,7 @@ import typer
 
 from rolltap.cli.extras import hide_torch
 from rolltap.cli.flags.access import AccessFlags, EngineToken, TrustRemoteCode
-from rolltap.cli.flags.common import DataDir, Host, Port, RecordAll, Telemetry
+from rolltap.cli.flags.common import DataDir, Host, MemoryBudgetMb, Port, RecordAll, Telemetry
 from rolltap.cli.flags.lifecycle import ReplicaLifecycle
 from rolltap.cli.flags.monitoring import Monitoring
 from rolltap.cli.running import prepare_service, run_service
@@ -105,6 +105,7 @@ def router(
     max_unread_mb: Annotated[
         int, typer.Option(min=1, help="The most output, in MiB, that one call may leave unread.")
     ] = RouterConfig.max_unread_mb,
+    memory_budget_mb: MemoryBudgetMb = RouterConfig.memory_budget_mb,
     health_interval: Annotated[
         float, typer.Option(min=0.01, help="Seconds between health checks of a worker.")
     ] = RouterConfig.health_interval,
@@ -151,6 +152,7 @@ def router(
         max_rollouts=max_rollouts,
         max_queued_calls=max_queued_calls,
         max_unread_mb=max_unread_mb,
+        memory_budget_mb=memory_budget_mb,
         health_interval=health_interval,
         health_timeout=health_timeout,
     )

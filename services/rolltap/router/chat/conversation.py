@@ -21,6 +21,7 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)  # chat_template_kwargs
     # For each variable that was set by a dedicated request field, that field's name, for use in errors.
     variable_fields: Mapping[str, str] = field(default_factory=dict)
+    size: int = 0  # the bytes of the request that it came from
 
 
 def read_conversation(request: ChatRequest) -> Conversation:
@@ -34,13 +35,13 @@ def read_conversation(request: ChatRequest) -> Conversation:
     messages = list(request.messages)
     for index, message in enumerate(messages):
         _check_message(message, index)
-    if request.ByteSize() > MAX_JSON_PARTS:
+    if (size := request.ByteSize()) > MAX_JSON_PARTS:
         calls = (call.arguments for message in messages for call in message.tool_calls)
         check_json_parts("".join(request.tools).encode(), "tools")
         check_json_parts("".join(calls).encode(), "messages")
     tools = [_tool(text, f"tools[{index}]") for index, text in enumerate(request.tools)]
     variables = read_json_map(request.chat_template_kwargs, "chat_template_kwargs")
-    return Conversation(messages, () if request.tool_choice == "none" else tools, variables)
+    return Conversation(messages, () if request.tool_choice == "none" else tools, variables, size=size)
 
 
 def arguments(call: ToolCall, path: str) -> dict[str, Any]:

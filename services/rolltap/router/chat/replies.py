@@ -1,8 +1,7 @@
 """Runs a chat request: renders its prompt, generates, and parses the replies."""
 
-import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rolltap._wire.errors import unsupported
@@ -12,6 +11,7 @@ from rolltap.router.chat.deltas import ChoiceParsers
 from rolltap.router.chat.families.base import ChatFamily
 from rolltap.router.chat.variables import check_variables
 from rolltap.router.generation.generator import Batches, Generator, stopping_at
+from rolltap.router.model.long_texts import on_thread
 from rolltap.router.request import Prompt, Request
 from rolltap.v1.chat_pb2 import Message
 
@@ -45,19 +45,28 @@ class Chat:
             problem = "the chat template has no tool format that the router knows"
             raise unsupported("tools", f"{problem}; start it with --tool-parser (none returns calls as content)")
 
-    def check_size(self, messages: Sequence[Message]) -> None:
-        characters = sum(len(message.content) for message in messages)
-        self._generator.vocabulary.check_size(characters, self._generator.model.context_length, "messages")
-
     async def tokenize(self, conversation: Conversation) -> tuple[str, Array]:
-        """Returns the prompt's text and token ids. The work runs in a thread, to keep the event loop free."""
+        """Returns the prompt's text and token ids."""
 
         def work() -> tuple[str, Array]:
-            text = self._template.render(conversation)
-            self._generator.vocabulary.check_size(len(text), self._generator.model.context_length, "messages")
-            return text, self._template.tokens.encode(text)
+            text, encode = self._template.render(conversation), self._template.tokens.encode
+            self._generator.vocabulary.check_fits(text, self._generator.model.context_length, "messages", encode)
+            return text, encode(text)
 
-        return await asyncio.to_thread(work)
+        return await on_thread(conversation.size, work)
+
+    async def join(
+        self, conversation: Conversation, reply_index: int, last_token_id: int, open_marker: str
+    ) -> tuple[str, Array]:
+        """Returns the text and token ids that follow a recorded reply. See `ChatFamily.join`."""
+        added = conversation.messages[reply_index + 1 :]
+
+        def work() -> tuple[str, Array]:
+            text = "".join(_texts(added))
+            self._generator.vocabulary.check_fits(text, self._generator.model.context_length, "messages")
+            return self._family.join(conversation, reply_index, last_token_id, open_marker)
+
+        return await on_thread(sum(message.ByteSize() for message in added), work)
 
     def choices(self, conversation: Conversation, prompt_text: str) -> ChoiceParsers:
         prompt_end = prompt_text[-256:]
@@ -69,3 +78,10 @@ class Chat:
             request = stopping_at(request, self._family.stop_token_ids.difference(self._generator.model.eos_token_ids))
         request = replace(request, shown_tokens=self._family.markers | request.shown_tokens)
         return choices.parse(self._generator.generate(request, [prompt]))
+
+
+def _texts(messages: Sequence[Message]) -> Iterator[str]:
+    """The texts that every template writes. Many leave out earlier reasoning."""
+    for message in messages:
+        yield message.content
+        yield from (call.arguments for call in message.tool_calls)

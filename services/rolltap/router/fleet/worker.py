@@ -59,7 +59,7 @@ class Worker:
         self.unstored: deque[tuple[float, Unstored]] = deque()
         self._shared = shared
         self._failed_calls: set[object] = set()
-        self._benched_until = 0.0
+        self._failed_at = self._benched_until = 0.0
 
     @property
     def load(self) -> int:
@@ -144,7 +144,11 @@ class Worker:
             return errors.unsupported("items", "the worker cannot score")
         return None
 
-    def note_failure(self, call: object) -> None:
+    def note_failure(self, call: object, attempt_began: float) -> None:
+        """Counts a failed call, unless it was on the worker at the last counted failure, as in the same failed step."""
+        if attempt_began < self._failed_at:
+            return
+        self._failed_at = time.monotonic()
         self._failed_calls.add(call)
         if len(self._failed_calls) >= _FAILED_CALLS:
             self._failed_calls.clear()

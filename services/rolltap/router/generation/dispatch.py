@@ -1,6 +1,7 @@
 """Runs one call: sends its prompts to workers, moves a rollout whose worker fails, and gathers the chunks."""
 
 import hashlib
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
@@ -14,7 +15,7 @@ from rolltap._wire import hooks
 from rolltap._wire.chunks import ABORT, LENGTH, Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.ids import new_id
-from rolltap._wire.output_arrays import empty_arrays, output_schema
+from rolltap._wire.output_arrays import Axis, empty_arrays, output_schema
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import MOVABLE, Job
 from rolltap.router.fleet.placement import Placement, WaitingJob
@@ -27,11 +28,13 @@ from rolltap.router.generation.reply_checks import ReplyShapes
 from rolltap.router.generation.rollout import RoutedRollout
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Prompt, Request
+from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 # The most samples of one prompt that go to a worker as one job. The samples of a job share a prefill.
 _GROUP = 256
+_LIKELY_TOKENS = 4096  # in a rollout without max_tokens
 
 
 class Dispatch:
@@ -62,7 +65,9 @@ class Dispatch:
         self._unfinished = 0
         self._tasks = Tasks(self._outbox.end)  # a dead task fails the call
 
-    async def run(self, prompts: Sequence[Prompt], register: set["Dispatch"]) -> AsyncGenerator[list[Chunk], None]:
+    async def run(
+        self, prompts: Sequence[Prompt], register: set["Dispatch"], budget: MemoryBudget
+    ) -> AsyncGenerator[list[Chunk], None]:
         """Yields the call's chunks, a message's worth at a time. The call stays in `register`, where aborts find it."""
         n = self._request.n
         self._unfinished = len(prompts) * n
@@ -73,7 +78,8 @@ class Dispatch:
             for first in range(0, n, _GROUP)
         )
         register.add(self)
-        self._tasks.start(self._dispatch())
+        unread = self._outbox.metered(budget, self.fail)
+        self._tasks.start(self._dispatch(budget))
         try:
             while chunks := await self._outbox.take():
                 if self._recorder and self._spooled:
@@ -82,6 +88,7 @@ class Dispatch:
                 yield chunks
         finally:
             register.remove(self)
+            unread.close()
             self._stop()
 
     def abort(self, request_ids: Collection[str]) -> None:
@@ -133,7 +140,7 @@ class Dispatch:
             return
         self._monitor.leave(rollout, failure)
         if failure and failure.reason in ("INTERNAL", "WORKER_LOST") and left.engine.connected:
-            left.note_failure(self.began_ns)
+            left.note_failure(self.began_ns, rollout.attempt_began)
         if failure and (failure.reason not in MOVABLE or rollout.failures >= self._max_attempts):
             self.fail(failure)
         elif rollout.is_whole(self._placement.model.context_length):
@@ -148,11 +155,13 @@ class Dispatch:
             return self._request
         return self._request.uncaptured
 
-    async def _dispatch(self) -> None:
+    async def _dispatch(self, budget: MemoryBudget) -> None:
         try:
             for request, prompt, indices in self._groups:
                 rollouts = self._new_rollouts(request, prompt, indices)
                 await self._outbox.wait_for_reader()
+                if budget.full:
+                    await budget.wait_unless_small(len(indices) * _likely_bytes(request, prompt, self._description))
                 if self._recorder and self._recorder.wants(request):
                     await self._recorder.wait_for_room(request)
                     self._recorder.send_links(request, prompt, rollouts)
@@ -227,6 +236,16 @@ class Dispatch:
         for rollout in list(self._running):
             self._monitor.end(rollout, None, failure)
             self._retire(rollout)
+
+
+def _likely_bytes(request: Request, prompt: Prompt, worker: DescribeResponse) -> int:
+    """A rough size of one rollout's output."""
+    tokens = (request.sampling.max_tokens or _LIKELY_TOKENS) if prompt.scored is None else len(prompt.scored)
+    passes = tokens + len(prompt.token_ids) - request.outputs.routed_experts_start
+    return sum(
+        kind.dtype.itemsize * math.prod(row_shape) * (passes if kind.axis is Axis.PASS else tokens)
+        for kind, row_shape in output_schema(request.outputs, worker).values()
+    )
 
 
 def _counting_repeats(prompts: Sequence[Prompt], n: int) -> Iterator[Prompt]:

@@ -1,9 +1,9 @@
 """Generator, which every front calls. It checks a whole request, and only then starts any work."""
 
-import asyncio
 import json
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 from rolltap._wire.chunks import Chunk
@@ -18,9 +18,11 @@ from rolltap.router.generation.dispatch import Dispatch
 from rolltap.router.generation.metrics import RolloutMetrics
 from rolltap.router.generation.origins import call_origin
 from rolltap.router.generation.recorder import Recorder
+from rolltap.router.model.long_texts import on_thread
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Prompt, Request
 from rolltap.serving.options import validation
+from rolltap.serving.process.memory_budget import MemoryBudget
 
 _MAX_JSON_MAP_CHARACTERS = 1 << 20
 _GROUP_CHARACTERS = 1 << 20
@@ -37,6 +39,7 @@ class Generator:
         vocabulary: Vocabulary,
         recorder: Recorder | None,
         metrics: RolloutMetrics,
+        budget: MemoryBudget,
     ) -> None:
         self.model = placement.model
         self.aborts = aborts
@@ -45,6 +48,7 @@ class Generator:
         self._placement = placement
         self.recorder = recorder
         self._metrics = metrics
+        self._budget = budget
 
     def check(self, request: Request, prompt_count: int = 1) -> None:
         """Checks everything but the prompts, which cost more to check, and refuses the call if the fleet is full."""
@@ -83,11 +87,15 @@ class Generator:
             if not text:  # some tokenizers would turn it into a lone start token
                 raise invalid(field, "the text is empty")
             self.vocabulary.check_size(len(text), self.model.context_length, field)
+
+        def encode(group: Mapping[str, str]) -> list[Array]:
+            for field, text in group.items():
+                self.vocabulary.check_fits(text, self.model.context_length, field)
+            return self.vocabulary.encode([*group.values()], start_token=start_token, continues=continues)
+
         encoded: dict[str, Array] = {}
         for group in _groups(texts):
-            arrays = await asyncio.to_thread(
-                self.vocabulary.encode, [*group.values()], start_token=start_token, continues=continues
-            )
+            arrays = await on_thread(max(map(len, group.values())), partial(encode, group))
             for field, token_ids in zip(group, arrays, strict=True):
                 if len(token_ids) > (context := self.model.context_length):
                     raise invalid(field, f"{len(token_ids)} tokens leave no room in a context of {context} tokens")
@@ -112,7 +120,7 @@ class Generator:
             request = replace(request, origin=call_origin(request, prompts))
         monitor = CallMonitor(self._metrics, request.stream)
         call = Dispatch(request, self._placement, self.vocabulary, self.recorder, self._config, monitor)
-        return call.run(prompts, self.aborts.calls)
+        return call.run(prompts, self.aborts.calls, self._budget)
 
     def _end_token_ids(self, request: Request) -> set[int]:
         """The stop tokens that an engine must be told, besides the caller's."""

@@ -3,15 +3,20 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REPLY_BYTES, MIB
 from rolltap._wire.chunks import Chunk
+from rolltap.serving.process.call_memory import call_account
+from rolltap.serving.process.memory_budget import Account, MemoryBudget
 
 # A chunk's arrays are views that keep the worker's whole message in memory, other calls' data included. Once the reader
 # is this many seconds behind, new chunks are copied, so that the counted bytes match the memory in use.
 _COPY_AFTER = 0.5
+# The memory budget hears of unread bytes in steps of this size, so that a reader who keeps up costs it nothing.
+_BUDGET_STEP = 256 * 1024
 
 
 @dataclass(slots=True)
@@ -21,26 +26,47 @@ class _Message:
     chunks: list[Chunk]
     nbytes: int
     since: float
+    shared_bytes: int = 0  # the part of `nbytes` that other rollouts' chunks account for in memory
 
 
 class Outbox:
+    _account: Account  # set by `metered`
+
     def __init__(self, limit_mb: int) -> None:
         self._limit = limit_mb * MIB
         self._messages: deque[_Message] = deque()
         self._bytes = 0
+        self._in_hand = 0  # the size of the last chunk taken, if the reader holds it for the length of several replies
         self._ended = False
         self._failure: Exception | None = None
+        self._dropped: errors.RolltapError | None = None
         self._changed = asyncio.Event()
         self._taken = asyncio.Event()
 
+    def metered(self, budget: MemoryBudget, stop: Callable[[Exception], None]) -> Account:
+        """Counts the unread bytes until the account is closed. If the budget drops the call, `stop` is called soon."""
+
+        def drop(failure: errors.RolltapError) -> None:
+            self._messages.clear()
+            self._bytes = 0
+            self._dropped = failure
+            self.end(failure)
+            asyncio.get_running_loop().call_soon(stop, failure)  # not at once, since a `put` may be under way
+
+        self._account = budget.account(drop)
+        return self._account
+
     def put(self, chunk: Chunk) -> None:
-        """Adds a chunk. Raises SLOW_READER if the unread bytes are over the limit."""
+        """Adds a chunk. Raises SLOW_READER if the unread bytes are over the limit, or the budget's error."""
+        if self._dropped:
+            raise self._dropped
         if self._bytes > self._limit:
             message = f"over {self._limit // MIB} MiB of output is unread (--max-unread-mb): read the stream faster"
             raise errors.error("SLOW_READER", message)
         messages, now, size = self._messages, time.monotonic(), chunk.nbytes
         if not messages:
             self._changed.set()
+            self._account.stalled_since = now
         elif now - messages[0].since > _COPY_AFTER:
             chunk = chunk.copy()
         if messages and (last := messages[-1]).nbytes + size <= MAX_REPLY_BYTES:
@@ -48,7 +74,12 @@ class Outbox:
             last.nbytes += size
         else:
             messages.append(_Message([chunk], size, now))
+        if chunk.sharers > 1:
+            messages[-1].shared_bytes += size - size // chunk.sharers
+            size //= chunk.sharers
         self._bytes += size
+        if self._bytes - self._account.nbytes > _BUDGET_STEP:
+            self._account.charge(self._bytes - self._account.nbytes)
 
     def end(self, failure: Exception | None = None) -> None:
         """Ends the call. The reader gets the chunks that remain, and then the first failure, if there was one."""
@@ -57,6 +88,9 @@ class Outbox:
 
     async def take(self) -> list[Chunk]:
         """Waits for the next reply's chunks. Returns an empty list when the call has ended."""
+        if self._in_hand:
+            call_account.get().release(self._in_hand)
+            self._in_hand = 0
         while not self._messages and not self._ended:
             self._changed.clear()
             await self._changed.wait()
@@ -65,7 +99,13 @@ class Outbox:
                 raise self._failure
             return []
         message = self._messages.popleft()
-        self._bytes -= message.nbytes
+        self._bytes -= message.nbytes - message.shared_bytes
+        self._account.stalled_since = time.monotonic() if self._messages else None
+        if self._account.nbytes > self._bytes:
+            self._account.release(self._account.nbytes - self._bytes)
+        if message.nbytes > MAX_REPLY_BYTES:
+            self._in_hand = message.nbytes
+            call_account.get().charge(message.nbytes)
         self._taken.set()
         return message.chunks
 

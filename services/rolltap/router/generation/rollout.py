@@ -1,5 +1,7 @@
 """One rollout in the router. It checks a worker's chunks, adds their text, and can continue on another worker."""
 
+import copy
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -31,8 +33,9 @@ class Owner(Protocol):
 
 
 class RoutedRollout:
-    _job: Job  # `_job` and `_check` belong to the latest attempt
+    _job: Job  # these three belong to the latest attempt
     _check: ReplyCheck
+    attempt_began: float
 
     def __init__(self, owner: Owner, request: Request, index: int, prompt: Prompt, vocabulary: Vocabulary) -> None:
         self.request_id = new_id()
@@ -57,6 +60,7 @@ class RoutedRollout:
         collection.
         """
         self.worker, self._job, self._leaving = worker, job, False
+        self.attempt_began = time.monotonic()
         self._check = ReplyCheck(job.request, job.prompt, shapes)
 
     def receive(self, chunk: Chunk) -> None:
@@ -165,12 +169,24 @@ class RoutedRollout:
                 raise IndexError
             if self._stops is None:
                 chunk.text = self._decoder.decode(shown, chunk.finish_reason != GOES_ON)
-            else:
+            elif len(token_ids) < 4 or not self._passes_whole(chunk, shown, self._stops):
                 chunk.text = "".join(self._until_stop(chunk, token_ids, len(shown), self._stops))
         except IndexError:
             raise BadReply("token_ids", "has an id outside the vocabulary") from None
         if not chunk.finish_reason:
             self._output += token_ids
+
+    def _passes_whole(self, chunk: Chunk, shown: Sequence[int], stops: StopScanner) -> bool:
+        """Sets the text of a chunk that has no stop string, which is far cheaper than `_until_stop`.
+
+        Returns False, and changes nothing, if the chunk needs `_until_stop`.
+        """
+        decoder = copy.copy(self._decoder)
+        if (text := stops.feed_unless_stopped(decoder.decode(shown, last=False))) is None:
+            return False
+        chunk.text = text + (stops.flush() + decoder.decode([], last=True) if chunk.finish_reason else "")
+        self._decoder = decoder
+        return True
 
     def _until_stop(self, chunk: Chunk, token_ids: Sequence[int], shown: int, stops: StopScanner) -> Iterator[str]:
         """Yields the text of the first `shown` tokens. A token that completes a stop string ends the rollout there."""

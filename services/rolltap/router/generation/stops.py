@@ -1,5 +1,6 @@
 """Finds a request's stop strings in a rollout's output."""
 
+import copy
 from collections import deque
 from collections.abc import Sequence
 
@@ -55,6 +56,19 @@ class StopScanner:
         self._settled_in_text -= count
         self._settled_in_spelled -= count
         return settled, None
+
+    def feed_unless_stopped(self, text: str) -> str | None:
+        """Takes many tokens' text, and returns the settled text.
+
+        Returns None, and takes nothing, if the tokens must be fed one by one: to find the token that completes a stop
+        string, or because their spellings matter.
+        """
+        if self._in_spelled is None:
+            settled, stop, _ = (scanner := copy.copy(self._in_text)).feed(text)
+            if stop is None:
+                self._in_text = scanner
+                return settled
+        return None
 
     def flush(self) -> str:
         """Returns the text that is still held back. Call it when the rollout has ended."""

@@ -4,16 +4,17 @@ import codecs
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from rolltap._wire.errors import invalid
+from rolltap._wire.errors import RolltapError, invalid
 from rolltap._wire.tensors import Array
 from rolltap.router.model.continuations import continuing
+from rolltap.router.model.long_texts import has_more_tokens
 from rolltap.serving.model.tokenizer import load_tokenizer
 
 __all__ = ["TextDecoder", "Vocabulary", "load_tokenizer"]
@@ -62,7 +63,15 @@ class Vocabulary:
     def check_size(self, characters: int, context_length: int, field: str) -> None:
         """Refuses a text that is too long for the context under any tokenization, before time is spent on it."""
         if characters > context_length * self._longest_token:
-            raise invalid(field, f"{characters} characters cannot fit in a context of {context_length} tokens")
+            raise _too_long(characters, context_length, field)
+
+    def check_fits(
+        self, text: str, context_length: int, field: str, encode: Callable[[str], Array] | None = None
+    ) -> None:
+        """Refuses a long text that has too many tokens, without tokenizing it whole. It blocks, so use a thread."""
+        self.check_size(len(text), context_length, field)
+        if has_more_tokens(context_length, text, encode or (lambda piece: self.encode([piece])[0])):
+            raise _too_long(len(text), context_length, field)
 
     def decoder(self, shown: frozenset[str] = frozenset()) -> "TextDecoder":
         """Returns a decoder that omits all special tokens except those in `shown`."""
@@ -100,6 +109,10 @@ class TextDecoder:
         text, used = codecs.utf_8_decode(data, "replace", last)
         self._unfinished = data[used:]
         return text
+
+
+def _too_long(characters: int, context_length: int, field: str) -> RolltapError:
+    return invalid(field, f"{characters} characters cannot fit in a context of {context_length} tokens")
 
 
 def _token_bytes(backend: Any, size: int) -> list[bytes]:

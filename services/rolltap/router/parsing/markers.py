@@ -1,38 +1,58 @@
 """Finds markers in streamed text, even when a marker is split across pieces."""
 
+import re
+from bisect import bisect_left
 from collections.abc import Iterable
+from functools import lru_cache
+
+# How many of a marker's first characters the search for possible starts compares.
+_HEAD_CHARACTERS = 4
 
 
 class MarkerScanner:
-    """Releases text as soon as it cannot be the start of a marker. The result does not depend on piece boundaries."""
+    """Releases text as soon as it cannot be the start of a marker. The result does not depend on piece boundaries.
+
+    Its time is linear in the text, and hardly depends on the number or the length of the markers.
+    """
 
     def __init__(self, markers: Iterable[str]) -> None:
-        self._markers = tuple(markers)
-        self._held = ""
+        self._markers, self._starts = _prepared(tuple(markers))
+        self._held = ""  # the longest end of the text so far that is the start of a marker
 
     def feed(self, text: str) -> tuple[str, str | None, str]:
         """Returns the settled text, the marker that follows it if one does, and the unscanned text after that.
 
         The marker that ends first wins, since it is complete first. Of two that end together, the longer wins.
         """
+        start, end = 0, len(self._held)  # text[start:end] is the start of a marker
         text, self._held = self._held + text, ""
-        found = [(at + len(marker), at, marker) for marker in self._markers if (at := text.find(marker)) >= 0]
-        if found:
-            end, start, marker = min(found)
-            return text[:start], marker, text[end:]
-        settled = min((_partial_start(text, marker) for marker in self._markers), default=len(text))
-        self._held = text[settled:]
-        return text[:settled], None, ""
+        while end < len(text):
+            if start == end:
+                if (possible := self._starts.search(text, end)) is None:
+                    return text, None, ""
+                start = end = possible.start()
+            end += 1
+            while start < end and not self._begins_a_marker(text[start:end]):
+                start += 1
+            if text.endswith(self._markers, start, end):
+                marker = max((each for each in self._markers if text.endswith(each, start, end)), key=len)
+                return text[: end - len(marker)], marker, text[end:]
+        self._held = text[start:]
+        return text[:start], None, ""
 
     def flush(self) -> str:
         """Returns the text that was held back as a possible marker. Call it when the stream has ended."""
         held, self._held = self._held, ""
         return held
 
+    def _begins_a_marker(self, text: str) -> bool:
+        place = bisect_left(self._markers, text)
+        return place < len(self._markers) and self._markers[place].startswith(text)
 
-def _partial_start(text: str, marker: str) -> int:
-    """Returns the index of the longest suffix of `text` that is a prefix of `marker`, or `len(text)`."""
-    at = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
-    while at >= 0 and not marker.startswith(text[at:]):
-        at = text.find(marker[0], at + 1)
-    return len(text) if at < 0 else at
+
+@lru_cache(maxsize=128)
+def _prepared(markers: tuple[str, ...]) -> tuple[tuple[str, ...], re.Pattern[str]]:
+    """The markers in order, and a pattern that finds a marker's head, or the start of one at the end of a text."""
+    heads = sorted({marker[:_HEAD_CHARACTERS] for marker in markers})
+    patterns = (re.escape(head[0]) + "".join(rf"(?:{re.escape(letter)}|\Z)" for letter in head[1:]) for head in heads)
+    return tuple(sorted(markers)), re.compile("|".join(patterns) or "(?!)")

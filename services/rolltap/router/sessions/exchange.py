@@ -25,8 +25,10 @@ def add_turns(
     """Adds a turn to `exchange` for each choice, given as its chunks and open marker. Returns the parts to store."""
     parts: dict[str, bytes] = {}
     for chunks, open_marker in choices:
-        arrays = join_arrays(chunks) if len(chunks) > 1 else dict(chunks[0].arrays)
-        token_ids, _ = arrays.pop("token_ids"), arrays.pop("prompt_token_ids")
+        # Shared chunks hold only the prompt's rows, which the first choice stores.
+        own = [chunk for chunk in chunks if chunk.sharers == 1] if parts else chunks
+        arrays = join_arrays(own) if len(own) > 1 else dict(own[0].arrays)
+        token_ids, _ = arrays.pop("token_ids"), arrays.pop("prompt_token_ids", None)
         said = Delta.join([chunk.delta for chunk in chunks if chunk.delta])
         reply = Message(
             role="assistant", reasoning_content=said.reasoning_content, content=said.content, tool_calls=said.tool_calls

@@ -1,10 +1,11 @@
 """Builds training samples from a tree, one turn's arrays at a time."""
 
+import heapq
 from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 
 import numpy as np
 
-from rolltap._wire.output_arrays import ARRAYS, PASS_ARRAYS, Axis, Schema, output_schema
+from rolltap._wire.output_arrays import ARRAYS, PASS_ARRAYS, Axis, Schema, output_schema, wants_pass_arrays
 from rolltap._wire.stamps import read_stamp, span_stamp
 from rolltap._wire.tensors import Array
 from rolltap.router.sessions.part_codec import load_part, prompt_part
@@ -12,6 +13,9 @@ from rolltap.router.sessions.tree import Tree, TurnNode
 from rolltap.router.store.base import Store
 from rolltap.v1.session_pb2 import SampleInfo
 from rolltap.v1.worker_pb2 import DescribeResponse
+
+# The tree does not record the size of a row of experts. This is about that of the largest models.
+_PASS_BYTES = 2048
 
 
 async def samples(
@@ -46,13 +50,25 @@ async def samples(
             yield _sampled(turn.token_ids[: max(length - exchange.end, 0)], arrays, loss=owners[turn] is leaf)
 
 
+def reading_bytes(tree: Tree) -> int:
+    """About the most memory that `samples` holds: the arrays of a session's two largest turns."""
+
+    def size(turn: TurnNode) -> int:
+        outputs = turn.exchange.stored.outputs
+        per_token = 8 * outputs.top_logprobs + _PASS_BYTES * wants_pass_arrays(outputs)
+        return (turn.end - turn.exchange.start) * per_token
+
+    return sum(heapq.nlargest(2, map(size, tree.turns.values())))
+
+
 def _widen(arrays: dict[str, Array], widest: Schema) -> dict[str, Array]:
     """Pads the rows of a turn's candidates to the widest rows of any turn in its sample."""
     widened = {}
     for name, (kind, row_shape) in widest.items():
         if kind.axis is Axis.OUTPUT and row_shape:
             own = arrays.get(name, np.empty((len(arrays["logprobs"]), 0), kind.dtype))
-            widened[name] = np.pad(own, ((0, 0), (0, row_shape[0] - own.shape[1])), constant_values=kind.filler)
+            if lacking := row_shape[0] - own.shape[1]:
+                widened[name] = np.pad(own, ((0, 0), (0, lacking)), constant_values=kind.filler)
     return widened
 
 

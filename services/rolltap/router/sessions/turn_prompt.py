@@ -1,6 +1,5 @@
 """Builds a turn's prompt from its parent's recorded tokens and the new messages."""
 
-import asyncio
 from dataclasses import dataclass, replace
 
 from rolltap._wire.output_arrays import wants_pass_arrays
@@ -52,6 +51,5 @@ async def _tokenize(model: ServedModel, attachment: Attachment) -> tuple[str, Ar
     conversation, parent = attachment.conversation, attachment.parent
     if parent is None:
         return await model.chat.tokenize(conversation)
-    model.chat.check_size(attachment.new_messages)
     reply_index, last = parent.exchange.stored.message_count, int(parent.token_ids[-1])
-    return await asyncio.to_thread(model.family.join, conversation, reply_index, last, parent.stored.open_marker)
+    return await model.chat.join(conversation, reply_index, last, parent.stored.open_marker)

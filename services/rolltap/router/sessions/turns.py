@@ -25,6 +25,7 @@ from rolltap.router.sessions.tree_cache import TreeCache
 from rolltap.router.sessions.turn_checks import check_fit
 from rolltap.router.sessions.turn_prompt import build_prompt
 from rolltap.router.sessions.unanswered import Unanswered
+from rolltap.serving.process.call_memory import kept
 from rolltap.v1.generation_pb2 import Capture
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredUnanswered
 
@@ -135,7 +136,7 @@ class _Replies:
         for chunk in batch:
             # A chunk's arrays keep the worker's whole message in memory, so all but the turn's final chunk are copied.
             is_final = chunk.finish_reason and len(last_chunks) == len(chunks) - 1
-            chunks[chunk.index].append(chunk if is_final else chunk.copy())
+            chunks[chunk.index].append(kept(chunk, copy=not is_final))
             if chunk.finish_reason:
                 last_chunks.append(chunks[chunk.index][-1])
         return [chunk for chunk in batch if not chunk.finish_reason]

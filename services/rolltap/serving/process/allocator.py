@@ -1,8 +1,9 @@
-"""Sets a service's allocator and garbage collector for a stream of large messages."""
+"""Sets a service's allocator, garbage collector and threads for a stream of large messages."""
 
 import ctypes
 import gc
 import platform
+import sys
 
 from rolltap._wire.channels import MIB
 
@@ -26,3 +27,8 @@ def collect_less() -> None:
     gc.freeze()
     # With the default of 10 for the older generations, the cycles that long gRPC calls leave would stay for minutes.
     gc.set_threshold(10_000, 1, 1)
+
+
+def switch_threads_sooner() -> None:
+    """Lets the event loop take the GIL back from a busy thread after 1 ms, not 5. It does so after each system call."""
+    sys.setswitchinterval(0.001)

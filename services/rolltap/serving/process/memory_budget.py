@@ -17,6 +17,7 @@ SMALL_BYTES = MIB
 WAIT_SECONDS = 30.0
 # While calls wait for memory, a call whose caller has not read or sent anything for this long is dropped.
 STALL_SECONDS = 3.0
+UNLIMITED_MB = 1 << 30
 
 
 class Account:
@@ -32,14 +33,17 @@ class Account:
         self._budget = budget
         self._closed = False
 
-    async def reserve(self, nbytes: int) -> int:
+    async def reserve(self, nbytes: int, *, arrived: int = 0) -> int:
         """Waits until there is room for memory that the call is about to use, or raises OVERLOADED.
 
         Returns the bytes that were counted, to pass to `release`. That is at most half the budget, so a call that
         needs more than the whole budget still runs, but never beside another such call.
+
+        `arrived` is the part of `nbytes` that is in memory already, such as a gRPC request. Waiting calls may hold an
+        eighth of the budget in this way, and further calls are refused at once.
         """
         nbytes = min(nbytes, self._budget.limit // 2)
-        await self._budget._wait_for_room(self, nbytes)
+        await self._budget._wait_for_room(self, nbytes, arrived)
         return nbytes
 
     def charge(self, nbytes: int) -> None:
@@ -98,6 +102,7 @@ class MemoryBudget:
         self.used = 0
         self.waiting = 0  # calls that wait for room
         self.refusals = 0  # calls that were refused or dropped since the start
+        self._arrived = 0  # the bytes that waiting calls hold already
         self._accounts: set[Account] = set()
         self._small: deque[_Waiter] = deque()
         self._large: deque[_Waiter] = deque()
@@ -124,6 +129,12 @@ class MemoryBudget:
             await account.reserve(nbytes)
             yield
 
+    async def wait_unless_small(self, nbytes: int) -> None:
+        """Waits while the budget is too full for work to start whose output may take `nbytes`. It reserves nothing."""
+        if self.full and nbytes > SMALL_BYTES:
+            async with self.reserved(SMALL_BYTES + 1):
+                pass
+
     def refusal(self, problem: str) -> RolltapError:
         """Counts a refusal, and returns its error."""
         self.refusals += 1
@@ -135,11 +146,14 @@ class MemoryBudget:
     def _fits(self, nbytes: int) -> bool:
         return self.used + nbytes <= (self.limit if nbytes <= SMALL_BYTES else self.limit * 3 // 4)
 
-    async def _wait_for_room(self, account: Account, nbytes: int) -> None:
+    async def _wait_for_room(self, account: Account, nbytes: int, arrived: int) -> None:
         queue = self._small if nbytes <= SMALL_BYTES else self._large
         if not queue and self._fits(nbytes):
             account._add(nbytes)
             return
+        if arrived and self._arrived > self.limit // 8:
+            raise self.refusal("too many large requests wait for it")
+        self._arrived += arrived
         queue.append(waiter := _Waiter(account, nbytes, asyncio.get_running_loop().create_future()))
         self.waiting += 1
         try:
@@ -155,6 +169,7 @@ class MemoryBudget:
             raise
         finally:
             self.waiting -= 1
+            self._arrived -= arrived
 
     def _admit(self) -> None:
         for queue in (self._small, self._large):

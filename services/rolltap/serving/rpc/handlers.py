@@ -13,6 +13,9 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from rolltap._wire import errors
+from rolltap.serving.process.call_memory import metered
+from rolltap.serving.process.memory_budget import UNLIMITED_MB, Account, MemoryBudget
+from rolltap.serving.rpc.reply_writer import ReplyWriter
 from rolltap.serving.rpc.size_limits import check_fields
 from rolltap.serving.rpc.unknown_fields import check_known
 
@@ -22,7 +25,13 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 M = TypeVar("M", bound=Message)
 
 
-def service_handler(service: ServiceDescriptor, implementation: object) -> grpc.GenericRpcHandler:
+# A request is in memory as bytes, as a message, and as what its method makes of it.
+_REQUEST_COPIES = 3
+
+
+def service_handler(
+    service: ServiceDescriptor, implementation: object, budget: MemoryBudget | None = None
+) -> grpc.GenericRpcHandler:
     """Serves the RPC `GetThing` with `implementation.get_thing(request, context)`.
 
     A reply is a message, or bytes that are already encoded. A method that streams is an async generator, or returns
@@ -30,9 +39,14 @@ def service_handler(service: ServiceDescriptor, implementation: object) -> grpc.
 
     A single request has been checked for unknown fields. A stream of requests has not, so that the method can refuse
     one item and go on. If `request` is annotated as bytes, the method gets the raw bytes and calls `parse_request`.
+
+    With a `budget`, each call's request and unread reply count against it, and the method can add to `call_account`.
     """
+    budget = budget or MemoryBudget(UNLIMITED_MB)
     handlers = {
-        method.name: _handler(method, getattr(implementation, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()))
+        method.name: _handler(
+            method, getattr(implementation, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()), budget
+        )
         for method in service.methods
     }
     return grpc.method_handlers_generic_handler(service.full_name, handlers)
@@ -58,7 +72,9 @@ def _decoding(request_class: type[Message], data: bytes) -> Iterator[None]:
         raise errors.error("INVALID_FIELD", f"the request is not a valid {request_class.DESCRIPTOR.name}") from None
 
 
-def _handler(method: MethodDescriptor, run: Callable[..., Any]) -> "grpc.RpcMethodHandler[Any, Any]":
+def _handler(
+    method: MethodDescriptor, run: Callable[..., Any], budget: MemoryBudget
+) -> "grpc.RpcMethodHandler[Any, Any]":
     request_class = GetMessageClass(method.input_type)
     takes_bytes = get_annotations(run).get("request") is bytes
 
@@ -66,31 +82,33 @@ def _handler(method: MethodDescriptor, run: Callable[..., Any]) -> "grpc.RpcMeth
         with _decoding(request_class, data):
             return request_class.FromString(data)
 
-    def accept(received: Any) -> Any:
+    async def accept(received: Any, account: Account) -> Any:
         if method.client_streaming:
             return (parse_item(data) async for data in received)
+        await account.reserve(_REQUEST_COPIES * len(received), arrived=len(received))
         return received if takes_bytes else parse_request(request_class, received)
 
     async def answer(received: Any, context: Context) -> bytes:
         try:
-            return _encoded(await run(accept(received), context))
+            async with metered(budget) as account:
+                return _encoded(await run(await accept(received, account), context))
         except Exception as failure:
             await _abort(method, context, failure)
 
     async def stream(received: Any, context: Context) -> None:
         # This calls `context.write` and does not yield, so that a cancelled call closes the method's generator at once.
-        try:
-            replies = run(accept(received), context)
-            async with aclosing(await replies if isawaitable(replies) else replies) as replies:
-                async for reply in replies:
-                    data = _encoded(reply)  # outside the `try`, so that a reply that cannot be encoded is INTERNAL
-                    try:
-                        await context.write(data)
-                    except Exception:  # gRPC has no public type for "the caller has gone"
-                        context.set_code(grpc.StatusCode.CANCELLED)
-                        return
-        except Exception as failure:
-            await _abort(method, context, failure)
+        with budget.account() as unread:
+            writer = ReplyWriter(context, unread)
+            try:
+                async with metered(budget) as account:
+                    replies = run(await accept(received, account), context)
+                    async with aclosing(await replies if isawaitable(replies) else replies) as replies:
+                        async for reply in replies:
+                            if not await writer.write(_encoded(reply), account):
+                                return
+            except Exception as failure:
+                if await writer.finish():
+                    await _abort(method, context, failure)
 
     shape = "_".join("stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming))
     make: Callable[..., grpc.RpcMethodHandler[Any, Any]] = getattr(grpc, f"{shape}_rpc_method_handler")

@@ -24,11 +24,13 @@ def check_fields(data: bytes, descriptor: Any) -> None:
 
 
 def check_json_parts(text: bytes, field: str) -> None:
-    """Refuses JSON with too many arrays, objects and strings. Brackets inside a string do not count."""
-    if len(text) <= MAX_JSON_PARTS or sum(map(text.count, b'[{"')) <= MAX_JSON_PARTS:
+    """Refuses JSON with too many arrays, objects and strings, or too many values. Text in a string does not count."""
+    if len(text) <= MAX_JSON_PARTS or sum(map(text.count, b'[{",')) <= MAX_JSON_PARTS:
         return
     codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     quotes = codes == ord('"')
     outside = codes[~np.logical_xor.accumulate(quotes)].tobytes()  # keeps one quote of each string, the closing one
     if sum(map(outside.count, b'[{"')) > MAX_JSON_PARTS:
         raise invalid(field, f"has over {MAX_JSON_PARTS} arrays, objects and strings")
+    if outside.count(b",") > MAX_FIELDS:
+        raise invalid(field, f"has over {MAX_FIELDS} values, apart from well-formed lists of a prompt's token ids")

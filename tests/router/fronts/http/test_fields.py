@@ -260,3 +260,14 @@ def test_meta_info_has_the_candidates_and_masks_that_the_session_asked_for(clien
     [choice] = choices_of(client, "chat", session, **flat)
     assert choice["meta_info"]["output_top_logprobs_shape"] == [len(sampled), 4]
     assert "output_token_sampling_mask_flat_b64" in choice["meta_info"]
+
+
+@pytest.mark.parametrize("keys", [["1_0"], ["5", "05"], ["+5"], [" 5"], ["5\n"], ["\u0665"], ["-0"], [""]], ids=ascii)
+def test_a_logit_bias_key_must_be_a_plain_decimal_number(client, worker, keys):
+    bias = dict.fromkeys(keys, 1.0)
+    for response in (
+        ask(client, "chat", logit_bias=bias),
+        ask(client, "generate", sampling_params={"logit_bias": bias}),
+    ):
+        assert f"logit_bias: the key {keys[-1]!r}" in refusal_of(response)
+    assert not worker.submissions

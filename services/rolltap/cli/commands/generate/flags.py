@@ -6,6 +6,7 @@ from typing import Any
 
 import typer
 
+from rolltap._wire.logit_bias import bias_by_token
 from rolltap.client import Capture
 
 
@@ -35,9 +36,13 @@ def token_ids(text: str | None) -> list[int] | None:
 
 def biases(pairs: list[str] | None) -> dict[int, float] | None:
     try:
-        return {int(token): float(amount) for token, amount in (pair.split("=") for pair in pairs or ())} or None
+        return (
+            bias_by_token((token, float(amount)) for token, amount in (pair.split("=") for pair in pairs or ())) or None
+        )
     except ValueError:
-        raise typer.BadParameter("give ID=AMOUNT, such as 13=-inf", param_hint="--logit-bias") from None
+        raise typer.BadParameter(
+            "give ID=AMOUNT once for each token, such as 13=-inf", param_hint="--logit-bias"
+        ) from None
 
 
 def text_encoding(name: str | None) -> str | None:

@@ -12,8 +12,10 @@ from rolltap.router.chat.conversation import read_conversation
 from rolltap.router.fronts.grpc.messages import page_size, read_request, responses
 from rolltap.router.fronts.idempotency import idempotency_key
 from rolltap.router.served import ServedModels
+from rolltap.router.sessions.samples import reading_bytes
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.turns import Turns
+from rolltap.serving.process.call_memory import call_account
 from rolltap.serving.rpc.handlers import Context
 from rolltap.v1 import session_pb2 as pb
 
@@ -66,6 +68,7 @@ class SessionFront:
         if request.HasField("max_seq_len") and request.max_seq_len < 1:
             raise invalid("max_seq_len", f"must be at least 1, not {request.max_seq_len}")
         tree = await self._sessions.trees.load(request.session_id)
+        await call_account.get().reserve(reading_bytes(tree))
         pieces = self._sessions.samples(tree, max_length=request.max_seq_len, include_retried=request.include_retried)
         async with aclosing(pieces):
             async for piece in pieces:

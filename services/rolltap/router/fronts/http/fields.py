@@ -7,10 +7,13 @@ import numpy as np
 import pydantic
 
 from rolltap._wire.errors import RolltapError, converting, invalid
+from rolltap._wire.logit_bias import bias_by_token
 from rolltap._wire.output_arrays import wants_mask
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.options.fixed_fields import FIXED_FIELDS, Fixed, check_fixed
 from rolltap.router.fronts.http.bodies import Json, Strict
+from rolltap.router.fronts.http.lazy_json import Joined, in_slices
+from rolltap.router.fronts.http.token_lists import Int32, TokenList
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.v1.generation_pb2 import (
     SAMPLING_MASK_MODE_SELECTED,
@@ -21,7 +24,6 @@ from rolltap.v1.generation_pb2 import (
     SamplingMaskMode,
 )
 
-Int32 = Annotated[int, pydantic.Field(ge=-(1 << 31), lt=1 << 31)]
 Int64 = Annotated[int, pydantic.Field(ge=-(1 << 63), lt=1 << 63)]
 
 # JSON has no infinity, so a logprob of -inf is sent as this value.
@@ -55,7 +57,7 @@ class SamplingFields(Strict):
         values = {name: getattr(self, name) for name in SamplingFields.model_fields}
         values["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
         with converting("logit_bias"):
-            values["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
+            values["logit_bias"] = bias_by_token((self.logit_bias or {}).items())
             return Sampling(max_tokens=max_tokens, seed=seed, **values)
 
 
@@ -143,8 +145,15 @@ def engine_fields(fields: pydantic.BaseModel, table: Mapping[str, Fixed] = FIXED
     return {name: value for name, value in extra.items() if name not in table}
 
 
-def token_array(token_ids: list[int]) -> Array:
-    return np.array(token_ids, np.int32)
+def token_array(token_ids: TokenList) -> Array:
+    return np.asarray(token_ids, np.int32)
+
+
+def numbers(array: Array) -> Joined:
+    """A vector as a JSON array, with IMPOSSIBLE in place of -inf."""
+    return Joined(
+        in_slices(len(array), 1, lambda cut: finite(array[cut]) if array.dtype.kind == "f" else array[cut].tolist())
+    )
 
 
 def finite(logprobs: Array) -> list[Any]:

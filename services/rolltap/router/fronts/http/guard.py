@@ -1,4 +1,4 @@
-"""Checks a request's origin and token before its body is read, and gives every error its route's shape."""
+"""Checks a request's origin and token before its body is read, meters its memory, and shapes its errors."""
 
 import ipaddress
 from collections.abc import Mapping
@@ -10,13 +10,16 @@ from rolltap._wire.errors import RolltapError, error
 from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import error_response, explain
 from rolltap.serving.auth.access import Access, Role, is_loopback
+from rolltap.serving.process.call_memory import metered
+from rolltap.serving.process.memory_budget import MemoryBudget
 
 # For each route in aiohttp's router, the dialect and the route that it was made from, in the order of mounting.
 Mounted = Mapping[web.AbstractRoute, tuple[Dialect, Route]]
 
 
 class Guard:
-    def __init__(self, mounted: Mounted, host: str, access: Access) -> None:
+    def __init__(self, mounted: Mounted, host: str, access: Access, budget: MemoryBudget) -> None:
+        self._budget = budget
         self._mounted = mounted
         self._access = access
         # In DNS rebinding, a web page points its own host name at 127.0.0.1, so the browser treats the router as the
@@ -31,7 +34,8 @@ class Guard:
             if missing := request.match_info.http_exception:
                 return _no_route(request, missing, route)
             self.require(request, route.role, f"{route.method} {route.path}")
-            return await handler(request)
+            async with metered(self._budget):
+                return await handler(request)
         except Exception as raised:
             return error_response(*explain(raised), route.error_shape)
 

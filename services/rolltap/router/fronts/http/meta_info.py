@@ -1,17 +1,17 @@
-"""Formats a rollout's arrays as SGLang's `meta_info`."""
+"""Formats a rollout's arrays as SGLang's `meta_info`. The large values are lazy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import pybase64
 
 from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, weight_spans
 from rolltap._wire.stamps import read_stamp
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.bodies import Json
-from rolltap.router.fronts.http.fields import ReplayFields, finite
+from rolltap.router.fronts.http.fields import ReplayFields, finite, numbers
+from rolltap.router.fronts.http.lazy_json import Base64, Joined, in_slices
 from rolltap.router.model.vocabulary import Vocabulary
 
 
@@ -58,7 +58,9 @@ def meta_info(
         "weight_versions": [span._asdict() for span in weight_spans(chunks)],
     }
     if logprobs and "logprobs" in arrays:
-        meta["output_token_logprobs"] = rows(arrays["logprobs"], arrays["token_ids"])
+        meta["output_token_logprobs"] = Joined(
+            in_slices(tokens, 3, lambda cut: rows(arrays["logprobs"][cut], arrays["token_ids"][cut]))
+        )
         meta["output_token_logprobs_length"] = tokens
     if "top_logprobs" in arrays:
         # A session may keep more candidates for its samples than this request asked for.
@@ -66,14 +68,16 @@ def meta_info(
         if fields.return_flat_raw_output_top_logprobs:
             meta |= _flat_top(values, ids, in_base64(fields.return_flat_raw_top_logprobs_b64))
         else:
-            meta["output_top_logprobs"] = list(map(rows, values, ids))
+            meta["output_top_logprobs"] = Joined(
+                in_slices(tokens, 16 + 3 * ids.shape[1], lambda cut: list(map(rows, values[cut], ids[cut])))
+            )
     if "mask_sizes" in arrays:
         meta["output_token_sampling_mask_length"] = tokens
         meta |= _mask(arrays, fields.return_flat_raw_sampling_mask, in_base64(fields.return_flat_raw_sampling_mask_b64))
     if "routed_experts" in arrays:
-        meta["routed_experts"] = _encode(arrays["routed_experts"][fields.experts_cut :])
+        meta["routed_experts"] = Base64(arrays["routed_experts"][fields.experts_cut :])
     if "indexer_topk" in arrays:
-        meta["indexer_topk"] = _encode(arrays["indexer_topk"])
+        meta["indexer_topk"] = Base64(arrays["indexer_topk"])
         meta["indexer_topk_num_layers"] = arrays["indexer_topk"].shape[1]  # Miles cannot read the rows without it
     return meta
 
@@ -111,20 +115,23 @@ def _mask(arrays: Mapping[str, Array], flat: bool, in_base64: bool) -> Json:
             **_flat("output_token_sampling_logprobs_flat", values, in_base64),
         }
 
-    def by_token(survivors: list[Any]) -> list[list[Any]]:
-        return [survivors[start:end] for start, end in pairwise([0, *np.cumsum(sizes).tolist()])]
+    offsets = np.pad(sizes, (1, 0)).cumsum()
+
+    def by_token(survivors: Array, listed: Callable[[Array], list[Any]]) -> Joined:
+        def rows(cut: slice) -> list[list[Any]]:
+            ends = offsets[cut.start : cut.stop + 1]
+            items = listed(survivors[ends[0] : ends[-1]])
+            return [items[start:end] for start, end in pairwise((ends - ends[0]).tolist())]
+
+        return Joined(in_slices(len(sizes), int(sizes.max(initial=1)), rows))
 
     return {
-        "output_token_sampling_mask": by_token(ids.tolist()),
-        "output_token_sampling_logprobs": by_token(finite(values)) if support else finite(values),
+        "output_token_sampling_mask": by_token(ids, np.ndarray.tolist),
+        "output_token_sampling_logprobs": by_token(values, finite) if support else numbers(values),
     }
 
 
 def _flat(key: str, array: Array, in_base64: bool) -> Json:
     if in_base64:
-        return {f"{key}_b64": _encode(array), f"{key}_b64_dtype": array.dtype.name}
-    return {key: finite(array.ravel()) if array.dtype.kind == "f" else array.ravel().tolist()}
-
-
-def _encode(array: Array) -> str:
-    return pybase64.b64encode_as_string(array.tobytes())
+        return {f"{key}_b64": Base64(array), f"{key}_b64_dtype": array.dtype.name}
+    return {key: numbers(array.ravel())}

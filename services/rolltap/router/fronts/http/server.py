@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from rolltap._wire.channels import MAX_REQUEST_BYTES
 from rolltap.router.fronts.http.bodies import json_response
 from rolltap.router.fronts.http.connections import CONNECTIONS, Connections
 from rolltap.router.fronts.http.dialect import Dialect, Route
@@ -23,6 +22,7 @@ from rolltap.serving.auth.access import Access, Role
 from rolltap.serving.auth.certificates import https_context
 from rolltap.serving.monitoring.monitor import Monitor
 from rolltap.serving.process.lifecycle import LINGER_SECONDS, Lifecycle
+from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.serving.process.startup import check_port, join_address
 
 
@@ -69,12 +69,19 @@ def mount(app: web.Application, dialects: Sequence[Dialect]) -> Mounted:
 
 @asynccontextmanager
 async def listen_http(
-    host: str, port: int, services: Services, monitor: Monitor, *, lifecycle: Lifecycle, access: Access
+    host: str,
+    port: int,
+    services: Services,
+    monitor: Monitor,
+    budget: MemoryBudget,
+    *,
+    lifecycle: Lifecycle,
+    access: Access,
 ) -> AsyncIterator[str]:
     """Serves every dialect until the context exits, and yields the address that it listens on."""
-    app = web.Application(middlewares=[watching(monitor)], client_max_size=MAX_REQUEST_BYTES)
+    app = web.Application(middlewares=[watching(monitor)])
     app[SERVICES] = services
-    guard = app[GUARD] = Guard(mount(app, DIALECTS), host, access)
+    guard = app[GUARD] = Guard(mount(app, DIALECTS), host, access, budget)
     app.middlewares.append(guard.check)
     connections = app[CONNECTIONS] = Connections(app, lifecycle)
     runner = web.AppRunner(

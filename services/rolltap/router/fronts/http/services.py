@@ -1,16 +1,19 @@
 """The parts of the router that HTTP handlers call, and the helpers that the dialects share for calling them."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
+import numpy as np
 from aiohttp import web
 
 from rolltap._wire.chunks import ABORT, Chunk
 from rolltap._wire.errors import error, invalid
 from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import Conversation
-from rolltap.router.fronts.http.fields import ReplayFields
+from rolltap.router.fronts.http.fields import ReplayFields, numbers
+from rolltap.router.fronts.http.lazy_json import BYTES_PER_COST, Joined
 from rolltap.router.fronts.idempotency import idempotency_key
 from rolltap.router.generation.generator import Batches
 from rolltap.router.request import Request
@@ -18,6 +21,7 @@ from rolltap.router.served import ServedModel, ServedModels
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.settings import for_turn
 from rolltap.router.sessions.turns import Turns
+from rolltap.serving.process.call_memory import call_account, kept
 
 
 @dataclass(frozen=True)
@@ -86,5 +90,17 @@ async def gather(batches: Batches) -> list[list[Chunk]]:
     async with aclosing(batches):
         async for batch in batches:
             for chunk in batch:
-                rollouts[chunk.index].append(chunk if chunk.finish_reason else chunk.copy())
+                rollouts[chunk.index].append(kept(chunk, copy=not chunk.finish_reason))
+    # The reply joins one rollout's arrays at a time.
+    call_account.get().charge(max((sum(chunk.nbytes for chunk in chunks) for chunks in rollouts.values()), default=0))
     return [rollouts[index] for index in sorted(rollouts)]
+
+
+def cost_of(chunks: Sequence[Chunk]) -> int:
+    """The cost of formatting these chunks, for `Later`. It leaves out the lazy values within."""
+    return 64 + sum(2 * chunk.token_count + chunk.nbytes // BYTES_PER_COST for chunk in chunks)
+
+
+def prompt_token_ids(chunks: Sequence[Chunk]) -> Joined:
+    name = "prompt_token_ids"
+    return numbers(np.concatenate([chunk.arrays[name] for chunk in chunks if name in chunk.arrays]))

@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_array_equal
 
-from rolltap.router.fronts.http.miles import samples
+from rolltap.router.fronts.http.miles import sample_reader
 from tests.support.canned import canned_rows
 from tests.support.models import tiny_tokenizer
 
@@ -159,7 +159,7 @@ def test_later_fields_are_selected(client, mode):
 def test_samples_refusals(client, monkeypatch):
     session = client.create_session()
     talk(session, "a")
-    monkeypatch.setattr(samples, "MAX_ARRAY_BYTES", 10)
+    monkeypatch.setattr(sample_reader, "MAX_ARRAY_BYTES", 10)
     for body, status, word in [
         ({"max_seq_len": 0}, 400, "max_seq_len"),
         ({"include": ["x"]}, 400, "include"),

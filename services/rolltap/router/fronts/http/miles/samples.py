@@ -3,28 +3,24 @@
 import asyncio
 import json
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import aclosing
+from functools import partial
 from typing import Literal
 
 import numpy as np
 import pydantic
-import safetensors.numpy
+from aiohttp import web
 
 from rolltap._wire.chunks import LENGTH
-from rolltap._wire.errors import RolltapError
 from rolltap._wire.output_arrays import wants_mask
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.bodies import Json, Strict
+from rolltap.router.fronts.http.miles.sample_reader import WIDE, Sample, SampleReader
+from rolltap.router.fronts.http.miles.tensor_file import Streamed, send_tensors
 from rolltap.router.model.vocabulary import TextDecoder, Vocabulary
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.tree import Tree
 from rolltap.v1.session_pb2 import SampleInfo
-
-# The limit on the arrays' total size. The file is built in memory, and every branch repeats the rows that it shares
-# with other branches.
-MAX_ARRAY_BYTES = 4 << 30
 
 _ROWS = ("routed_experts", "indexer_topk")
 _ALWAYS = ("token_ids", "loss_mask", "logprobs", *_ROWS)
@@ -41,7 +37,6 @@ _OPTIONAL = {
     "top_logprobs": "rollout_topk_log_probs",
 }
 
-_Pieces = dict[str, list[Array]]
 _Extra = Literal["sampling_mask", "top_logprobs", "weight_spans"]
 
 
@@ -74,41 +69,40 @@ def _arrays(extras: set[_Extra]) -> set[str]:
     return {*_ALWAYS, *(name for extra in extras for name in _SELECTED.get(extra, ()))}
 
 
-async def samples_blob(sessions: Sessions, tree: Tree, vocabulary: Vocabulary, body: SamplesBody) -> bytes:
+async def send_samples(
+    http: web.Request, sessions: Sessions, tree: Tree, vocabulary: Vocabulary, body: SamplesBody
+) -> web.StreamResponse:
     extras = _extras(tree, body)
-    wanted = _arrays(extras)
-    found: list[tuple[SampleInfo, _Pieces]] = []
-    size = 0
-    async with aclosing(sessions.samples(tree, max_length=body.max_seq_len)) as pieces:
-        async for piece in pieces:
-            if isinstance(piece, SampleInfo):
-                found.append((piece, defaultdict(list)))
-                continue
-            for name in wanted & piece.keys():
-                found[-1][1][name].append(piece[name])
-                size += piece[name].nbytes
-            if size > MAX_ARRAY_BYTES:
-                problem = f"the samples take over {MAX_ARRAY_BYTES} bytes: lower max_seq_len, or read them over gRPC"
-                raise RolltapError(problem, reason="TOO_LARGE")
-    return await asyncio.to_thread(_encode, found, tree, vocabulary, body, extras)
+    reader = SampleReader(sessions, tree, body.max_seq_len, _arrays(extras))
+    found = await reader.read()
+    return await send_tensors(http, await asyncio.to_thread(_file, reader, found, tree, vocabulary, body, extras))
 
 
-def _encode(
-    found: list[tuple[SampleInfo, _Pieces]], tree: Tree, vocabulary: Vocabulary, body: SamplesBody, extras: set[_Extra]
-) -> bytes:
-    tensors: dict[str, Array] = {}
+def _file(
+    reader: SampleReader,
+    found: list[Sample],
+    tree: Tree,
+    vocabulary: Vocabulary,
+    body: SamplesBody,
+    extras: set[_Extra],
+) -> dict[str, Array | Streamed]:
+    tensors: dict[str, Array | Streamed] = {}
     described: list[Json] = []
-    for info, pieces in found:
+    for sample in found:
+        info = sample.info
         if not info.turns:  # max_seq_len left no sampled token
             continue
-        own = _tensors(info, pieces, like_miles=body.include is None)
-        tensors |= {f"{name}.{len(described)}": array for name, array in own.items()}
+        own = _tensors(sample, like_miles=body.include is None)
+        wide: dict[str, Array | Streamed] = {
+            _OPTIONAL[name]: _wide_tensor(reader, sample, name) for name in WIDE if name in sample.arrays
+        }
+        tensors |= {f"{name}.{len(described)}": tensor for name, tensor in (wide | own).items()}
         response = own["tokens"][info.turns[0].start :]
         described.append(
             {
                 "response": TextDecoder(vocabulary.token_bytes).decode(response.tolist(), last=True),
                 "response_length": len(response),
-                "nulls": [field for name, field in _OPTIONAL.items() if name in _arrays(extras) - pieces.keys()],
+                "nulls": [field for name, field in _OPTIONAL.items() if name in _arrays(extras) - sample.arrays.keys()],
                 **_describe(info, tree, body, spans="weight_spans" in extras),
             }
         )
@@ -119,22 +113,27 @@ def _encode(
         "empty_reason": None if described else "all_truncated" if found else "no_records",
     }
     tensors["_samples_meta"] = np.frombuffer(json.dumps(meta).encode(), np.uint8)
-    return bytes(safetensors.numpy.save(tensors))
+    return tensors
 
 
-def _tensors(info: SampleInfo, pieces: _Pieces, *, like_miles: bool) -> dict[str, Array]:
-    """Returns one sample's tensors under Miles's names.
+def _wide_tensor(reader: SampleReader, sample: Sample, name: str) -> Streamed:
+    start, end = sample.info.turns[0].start, sample.info.turns[-1].end
+    rows = range(end - 1) if name in _ROWS else range(start, end)
+    like = sample.arrays[name][0]
+    return Streamed(like.dtype, (len(rows), *like.shape[1:]), partial(reader.rows, sample, name, rows))
+
+
+def _tensors(sample: Sample, *, like_miles: bool) -> dict[str, Array]:
+    """Returns one sample's tensors under Miles's names, but not the wide ones that go out as they are stored.
 
     A sample must end with a sampled token, so a prompt that max_seq_len cut short is left out entirely.
     """
-    start, end = info.turns[0].start, info.turns[-1].end
-    arrays = {name: np.concatenate(parts) for name, parts in pieces.items()}
+    start, end = sample.info.turns[0].start, sample.info.turns[-1].end
+    arrays = {name: parts[0] if name in WIDE else np.concatenate(parts) for name, parts in sample.arrays.items()}
     tensors: dict[str, Array] = {
         "tokens": arrays["token_ids"][:end].astype(np.int64),
         "loss_mask": arrays["loss_mask"][start:end].astype(np.uint8),
         "rollout_log_probs": arrays["logprobs"][start:end].astype(np.float64),
-        **{_OPTIONAL[name]: arrays[name][: end - 1] for name in _ROWS if name in arrays},
-        **{_OPTIONAL[name]: arrays[name][start:end] for name in _SELECTED["top_logprobs"] if name in arrays},
     }
     if "mask_sizes" in arrays:
         tensors |= _mask(arrays, start, end)

@@ -8,9 +8,9 @@ from aiohttp import web
 
 from rolltap._wire.chunks import LENGTH
 from rolltap.router.fronts.http.bodies import Json, Strict, json_response, read_body
-from rolltap.router.fronts.http.fields import Int32
-from rolltap.router.fronts.http.miles.samples import SamplesBody, samples_blob
+from rolltap.router.fronts.http.miles.samples import SamplesBody, send_samples
 from rolltap.router.fronts.http.services import SERVICES, request_key
+from rolltap.router.fronts.http.token_lists import Int32
 from rolltap.router.sessions.part_codec import load_part, prompt_part
 from rolltap.router.sessions.tokenizers import check_tokenizer
 from rolltap.router.sessions.tree import TurnNode
@@ -63,15 +63,14 @@ async def delete_session(http: web.Request) -> web.Response:
     return web.Response(status=204)
 
 
-async def get_samples(http: web.Request) -> web.Response:
+async def get_samples(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, SamplesBody)
     services = http.app[SERVICES]
     tree = await services.sessions.trees.load(http.match_info["session"])
     vocabulary = services.models.resolve(tree.stored.model).vocabulary
     # The file has each sample's text, which only the session's own tokenizer decodes correctly.
     await check_tokenizer(services.sessions.trees.store, tree, vocabulary)
-    blob = await samples_blob(services.sessions, tree, vocabulary, body)
-    return web.Response(body=blob, content_type="application/octet-stream")
+    return await send_samples(http, services.sessions, tree, vocabulary, body)
 
 
 def _record(turn: TurnNode, added: Sequence[Message], reply: Message) -> Json:

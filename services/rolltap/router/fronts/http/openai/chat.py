@@ -8,12 +8,13 @@ from aiohttp import web
 
 from rolltap._wire.chunks import STOP, Chunk, Delta, join_arrays
 from rolltap._wire.messages import assistant_dict
-from rolltap.router.fronts.http.bodies import Json, json_response, read_body
-from rolltap.router.fronts.http.fields import Int32
+from rolltap.router.fronts.http.bodies import Json, converted, json_response, read_body
+from rolltap.router.fronts.http.lazy_json import Joined
 from rolltap.router.fronts.http.openai.conversation import ConversationFields
 from rolltap.router.fronts.http.openai.envelope import FINISH_REASONS, CompletionFields, answer
 from rolltap.router.fronts.http.openai.logprobs import token_entries
 from rolltap.router.fronts.http.services import SERVICES
+from rolltap.router.fronts.http.token_lists import Int32
 from rolltap.router.model.vocabulary import Vocabulary
 
 
@@ -49,7 +50,7 @@ class _ChatForm:
         logprobs = None
         if fields.logprobs or fields.top_logprobs:
             k, by_id = fields.nested(fields.top_logprobs), fields.return_tokens_as_token_ids
-            logprobs = {"content": token_entries(join_arrays(chunks), self._vocabulary, k, by_id=by_id)}
+            logprobs = {"content": Joined(token_entries(join_arrays(chunks), self._vocabulary, k, by_id=by_id))}
         called = last.finish_reason == STOP and self._calls[last.index]
         return {
             "index": last.index,
@@ -66,7 +67,9 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
     request = await fields.request(http, model, n=fields.n, max_tokens=max_tokens, top_logprobs=fields.top_logprobs)
     # With input_ids, no template runs, so there need be no messages.
     messages = fields.messages or ([] if fields.input_ids is None else [{"role": "user"}])
-    conversation = fields.conversation(messages, fields.tools, fields.reasoning_effort, "reasoning_effort")
+    conversation = await converted(
+        lambda: fields.conversation(messages, fields.tools, fields.reasoning_effort, "reasoning_effort")
+    )
     batches = await services.converse(http, model, request, conversation, fields.token_ids)
     return await answer(http, model, fields, request, batches, _ChatForm(fields, model.vocabulary))
 

@@ -5,21 +5,26 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import repeat
 
+import numpy as np
 from aiohttp import web
 
 from rolltap._wire.chunks import Chunk, join_arrays
 from rolltap._wire.errors import unsupported
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.bodies import Json, read_body
-from rolltap.router.fronts.http.fields import Int32, finite, token_array
+from rolltap.router.fronts.http.fields import finite, token_array
+from rolltap.router.fronts.http.lazy_json import Joined, in_slices
 from rolltap.router.fronts.http.openai.envelope import FINISH_REASONS, CompletionFields, answer
-from rolltap.router.fronts.http.openai.logprobs import id_name
+from rolltap.router.fronts.http.openai.logprobs import ENTRY_COST, id_name
 from rolltap.router.fronts.http.services import SERVICES, keyed
+from rolltap.router.fronts.http.token_lists import Int32, TokenList
 from rolltap.router.model.vocabulary import Vocabulary
 
 
 class TextFields(CompletionFields):
-    prompt: str | list[Int32] | list[str | list[Int32]]
+    token_field = "prompt"
+
+    prompt: str | TokenList | list[str | TokenList]
     logprobs: Int32 | None = None
     add_special_tokens: bool = True
     best_of: Int32 | None = None
@@ -29,6 +34,8 @@ class TextFields(CompletionFields):
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "the router returns its n samples and nothing else")
         if isinstance(self.prompt, str):
+            return {"prompt": self.prompt}
+        if isinstance(self.prompt, np.ndarray):
             return {"prompt": self.prompt}
         if ids := [each for each in self.prompt if isinstance(each, int)]:
             return {"prompt": token_array(ids)}
@@ -63,16 +70,18 @@ class _TextForm:
         arrays, k = join_arrays(chunks), self._fields.nested(self._fields.logprobs)
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
         logprobs = finite(arrays["logprobs"]) if token_ids else []
-        if self._fields.return_flat_raw_output_top_logprobs:
-            candidates: list[dict[str, float]] = [{} for _ in token_ids]
-        else:
-            top_ids = arrays["top_token_ids"].tolist() if k and token_ids else repeat(())
-            top_logprobs = finite(arrays["top_logprobs"]) if k and token_ids else repeat(())
-            candidates = list(map(self._candidates, token_ids, logprobs, top_ids, top_logprobs))
+
+        def candidates(cut: slice) -> list[dict[str, float]]:
+            if self._fields.return_flat_raw_output_top_logprobs:
+                return [{} for _ in token_ids[cut]]
+            top_ids = arrays["top_token_ids"][cut].tolist() if k else repeat(())
+            top_logprobs = finite(arrays["top_logprobs"][cut]) if k else repeat(())
+            return list(map(self._candidates, token_ids[cut], logprobs[cut], top_ids, top_logprobs))
+
         return {
             "tokens": list(map(self._name, token_ids)),
             "token_logprobs": logprobs,
-            "top_logprobs": candidates,
+            "top_logprobs": Joined(in_slices(len(token_ids), ENTRY_COST * (k + 1), candidates)),
             "text_offset": list(map(self._offsets[chunks[0].index].add, token_ids)),
         }
 

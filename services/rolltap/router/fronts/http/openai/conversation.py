@@ -12,8 +12,9 @@ from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import MAX_TOOLS, Conversation, read_conversation
 from rolltap.router.engines.options.fixed_fields import UNCONSTRAINED, check_fixed, fixed
 from rolltap.router.fronts.http.bodies import Json
-from rolltap.router.fronts.http.fields import Int32, token_array
+from rolltap.router.fronts.http.fields import token_array
 from rolltap.router.fronts.http.openai.fields import OpenAiFields
+from rolltap.router.fronts.http.token_lists import TokenList
 from rolltap.v1.chat_pb2 import ChatRequest
 
 _FIXED_IN_TOOLS = fixed(
@@ -23,13 +24,15 @@ _FIXED_IN_TOOLS = fixed(
 
 
 class ConversationFields(OpenAiFields):
+    token_field = "input_ids"
+
     tools: list[Json] = pydantic.Field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = pydantic.Field(default_factory=dict)
     enable_thinking: bool | None = None
     add_special_tokens: bool = False
-    input_ids: list[Int32] | None = None
+    input_ids: TokenList | None = None
 
     @property
     def token_ids(self) -> Array | None:

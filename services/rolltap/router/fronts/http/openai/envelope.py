@@ -3,21 +3,25 @@
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Protocol
 
 from aiohttp import web
 
-from rolltap._wire.chunks import LENGTH, STOP, Chunk, join_arrays
+from rolltap._wire.chunks import LENGTH, STOP, Chunk
 from rolltap._wire.ids import new_id
-from rolltap.router.fronts.http.bodies import Json, json_response
+from rolltap.router.fronts.http.bodies import Json
 from rolltap.router.fronts.http.errors import openai_error
 from rolltap.router.fronts.http.events import send_events
-from rolltap.router.fronts.http.fields import Int32
+from rolltap.router.fronts.http.lazy_json import Later, array_of
 from rolltap.router.fronts.http.openai.fields import OpenAiFields
-from rolltap.router.fronts.http.services import failing_on_abort, gather
+from rolltap.router.fronts.http.sending import send_json
+from rolltap.router.fronts.http.services import cost_of, failing_on_abort, gather, prompt_token_ids
+from rolltap.router.fronts.http.token_lists import Int32
 from rolltap.router.generation.generator import Batches
 from rolltap.router.request import Request
 from rolltap.router.served import ServedModel
+from rolltap.serving.process.call_memory import kept, release
 
 FINISH_REASONS = {STOP: "stop", LENGTH: "length"}
 
@@ -49,35 +53,46 @@ async def answer(
     batches = failing_on_abort(batches)
     head = {"id": form.id_prefix + new_id(), "created": int(time.time()), "model": model.info.name}
     top_logprobs, describes = request.outputs.top_logprobs, fields.wants_meta_info
+    wants_prompt = fields.return_token_ids or fields.return_prompt_token_ids
 
     def choice(chunks: Sequence[Chunk], *, piece: bool) -> Json:
         own = form.choice(chunks, piece=piece)
         if fields.return_token_ids:
             own |= {key: [token for chunk in chunks for token in chunk.token_ids] for key in form.id_keys}
-        if (fields.return_token_ids or fields.return_prompt_token_ids) and chunks[0].request_id:
-            own["prompt_token_ids"] = join_arrays(chunks)["prompt_token_ids"].tolist()
+        if wants_prompt and chunks[0].request_id:
+            own["prompt_token_ids"] = prompt_token_ids(chunks)
         return own
 
-    def envelope(kind: str, choices: list[Json]) -> Json:
+    def envelope(kind: str, choices: object, first: Sequence[Chunk]) -> Json:
         body = {**head, "object": kind, "choices": choices}
-        if form.has_one_prompt and "prompt_token_ids" in choices[0]:
-            body["prompt_token_ids"] = choices[0]["prompt_token_ids"]
+        if form.has_one_prompt and wants_prompt and first[0].request_id:
+            body["prompt_token_ids"] = prompt_token_ids(first)
         return body
 
-    async def events() -> AsyncGenerator[list[Json], None]:
+    def event(chunk: Chunk, whole: Sequence[Chunk] | None) -> Json:
+        own = choice([chunk], piece=True)
+        if whole:
+            own |= fields.described(http, model.vocabulary, whole, top_logprobs)
+        return envelope(form.kinds[1], [own], [chunk])
+
+    def whole_choice(chunks: Sequence[Chunk]) -> Json:
+        return choice(chunks, piece=False) | fields.described(http, model.vocabulary, chunks, top_logprobs)
+
+    async def events() -> AsyncGenerator[Sequence[Json | Later], None]:
         usage = _Usage(request.n)
-        kept: dict[int, list[Chunk]] = {}
+        running: dict[int, list[Chunk]] = {}
         async with aclosing(batches):
             async for batch in batches:
-                choices = []
+                made, ended = list[Later](), list[Chunk]()
                 for chunk in batch:
                     usage.add(chunk)
-                    choices.append(choice([chunk], piece=True))
                     if describes:
-                        kept.setdefault(chunk.index, []).append(chunk.copy())
-                        if chunk.finish_reason:
-                            choices[-1] |= fields.described(http, model.vocabulary, kept.pop(chunk.index), top_logprobs)
-                yield [envelope(form.kinds[1], [each]) for each in choices]
+                        running.setdefault(chunk.index, []).append(kept(chunk))
+                    whole = running.pop(chunk.index, None) if chunk.finish_reason else None
+                    made.append(Later(cost_of(whole or [chunk]), partial(event, chunk, whole)))
+                    ended += whole or ()
+                yield made
+                release(ended)
         if fields.stream_options.include_usage:
             yield [{**head, "object": form.kinds[1], "choices": [], "usage": usage.counts()}]
 
@@ -86,11 +101,8 @@ async def answer(
     rollouts, usage = await gather(batches), _Usage(request.n)
     for chunk in (chunk for chunks in rollouts for chunk in chunks):
         usage.add(chunk)
-    choices = [
-        choice(chunks, piece=False) | fields.described(http, model.vocabulary, chunks, top_logprobs)
-        for chunks in rollouts
-    ]
-    return json_response(envelope(form.kinds[0], choices) | {"usage": usage.counts()})
+    choices = array_of(Later(cost_of(chunks), partial(whole_choice, chunks)) for chunks in rollouts)
+    return await send_json(http, envelope(form.kinds[0], choices, rollouts[0]) | {"usage": usage.counts()})
 
 
 class _Usage:

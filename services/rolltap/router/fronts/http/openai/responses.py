@@ -10,15 +10,18 @@ from aiohttp import web
 
 from rolltap._wire.chunks import LENGTH, STOP, Chunk, Delta
 from rolltap._wire.errors import RolltapError
-from rolltap.router.fronts.http.bodies import Json, json_response, read_body
+from rolltap.router.fronts.http.bodies import Json, converted, read_body
 from rolltap.router.fronts.http.errors import openai_error
 from rolltap.router.fronts.http.events import send_events
+from rolltap.router.fronts.http.lazy_json import Later
 from rolltap.router.fronts.http.openai.logprobs import token_entries
 from rolltap.router.fronts.http.openai.responses_input import ResponseFields, translate
 from rolltap.router.fronts.http.openai.responses_output import Output
+from rolltap.router.fronts.http.sending import send_json
 from rolltap.router.fronts.http.services import SERVICES, failing_on_abort
 from rolltap.router.generation.generator import Batches
 from rolltap.router.served import ServedModel
+from rolltap.serving.process.call_memory import kept
 
 
 async def create_response(http: web.Request) -> web.StreamResponse:
@@ -26,13 +29,15 @@ async def create_response(http: web.Request) -> web.StreamResponse:
     fields = await read_body(http, ResponseFields)
     model = services.models.resolve(fields.model)
     request = await fields.request(http, model, max_tokens=fields.max_output_tokens, top_logprobs=fields.top_logprobs)
-    batches = await services.converse(http, model, request, translate(fields, model.template.source), fields.token_ids)
+    conversation = await converted(lambda: translate(fields, model.template.source))
+    batches = await services.converse(http, model, request, conversation, fields.token_ids)
     reply = _Reply(http, model, fields)
     events = reply.events(failing_on_abort(batches))
     if fields.stream:
         return await send_events(http, events, reply.error_event, named=True)
-    sent = [batch async for batch in events]
-    return json_response(sent[-1][-1]["response"])
+    async for batch in events:
+        last = batch[-1:]
+    return await send_json(http, last[0]["response"])
 
 
 class _Reply:
@@ -52,7 +57,8 @@ class _Reply:
         output = None
         async with aclosing(batches):
             async for batch in batches:
-                self._chunks += map(Chunk.copy, batch)
+                batch = list(map(kept, batch))  # lazy logprobs refer to these chunks until the end
+                self._chunks += batch
                 events: list[Json] = []
                 if output is None:
                     output = Output(batch[0].request_id, logprobs=self._fields.wants_logprobs)
@@ -71,7 +77,7 @@ class _Reply:
         body = openai_error(failure, status)
         return {**body["error"], **body, "type": "error", "sequence_number": next(self._numbers)}
 
-    def _logprobs(self, chunk: Chunk) -> list[Json]:
+    def _logprobs(self, chunk: Chunk) -> list[Later]:
         fields = self._fields
         k = fields.nested(fields.top_logprobs)
         return token_entries(chunk.arrays, self._vocabulary, k) if fields.wants_logprobs else []

@@ -10,8 +10,8 @@ from rolltap._wire.errors import invalid, unsupported
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.engines.options.fixed_fields import UNCONSTRAINED, Fixed, check_fixed, fixed
 from rolltap.router.fronts.http.bodies import Json, unknown_field
-from rolltap.router.fronts.http.fields import Int32
 from rolltap.router.fronts.http.openai.conversation import ConversationFields
+from rolltap.router.fronts.http.token_lists import Int32
 
 _LOGPROBS = "message.output_text.logprobs"
 # The values that `include` accepts. Only the logprobs change the reply: reasoning is always in plain text, and no

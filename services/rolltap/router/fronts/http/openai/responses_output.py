@@ -5,6 +5,7 @@ from typing import Any
 
 from rolltap._wire.chunks import Delta
 from rolltap.router.fronts.http.bodies import Json
+from rolltap.router.fronts.http.lazy_json import Joined, Later
 from rolltap.v1.chat_pb2 import ToolCall
 
 
@@ -14,7 +15,7 @@ class _Draft:
 
     place: Json  # the ids and indices by which events refer to the item's only content part
     texts: list[str] = field(default_factory=list)
-    logprobs: list[Json] = field(default_factory=list)
+    logprobs: list[Later] = field(default_factory=list)
 
 
 class Output:
@@ -29,7 +30,7 @@ class Output:
         self._request_id = request_id
         self._wants_logprobs = logprobs
         self._events: list[Json] = []
-        self._unsent_logprobs: list[Json] = []
+        self._unsent_logprobs: list[Later] = []
         self._reasoning: _Draft | None = None
         self._message: _Draft | None = None
 
@@ -37,7 +38,7 @@ class Output:
         events, self._events = self._events, []
         return events
 
-    def add(self, delta: Delta, logprobs: list[Json]) -> None:
+    def add(self, delta: Delta, logprobs: list[Later]) -> None:
         self._unsent_logprobs += logprobs
         if delta.reasoning_content:
             self._think(delta.reasoning_content)
@@ -75,12 +76,12 @@ class Output:
         logprobs, self._unsent_logprobs = self._unsent_logprobs, []
         self._message.texts.append(text)
         self._message.logprobs += logprobs
-        self._emit("output_text.delta", **self._message.place, delta=text, logprobs=logprobs)
+        self._emit("output_text.delta", **self._message.place, delta=text, logprobs=Joined(logprobs))
 
     def _end_message(self, status: str) -> None:
         if draft := self._message:
             text, self._message = "".join(draft.texts), None
-            self._emit("output_text.done", **draft.place, text=text, logprobs=draft.logprobs)
+            self._emit("output_text.done", **draft.place, text=text, logprobs=Joined(draft.logprobs))
             self._end_draft(draft, _text_part(text, draft.logprobs), status)
 
     def _call(self, call: ToolCall) -> None:
@@ -118,5 +119,5 @@ def _reasoning_part(text: str) -> Json:
     return {"type": "reasoning_text", "text": text}
 
 
-def _text_part(text: str, logprobs: list[Json]) -> Json:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+def _text_part(text: str, logprobs: list[Later]) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": Joined(logprobs)}

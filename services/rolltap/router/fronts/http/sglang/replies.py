@@ -1,0 +1,93 @@
+"""Formats rollouts as the replies of SGLang's /generate, whole or streamed."""
+
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from functools import partial
+
+from rolltap._wire.chunks import STOP, Chunk, merge
+from rolltap._wire.output_arrays import PASS_ARRAYS
+from rolltap.router.fronts.http.bodies import Json
+from rolltap.router.fronts.http.lazy_json import Later
+from rolltap.router.fronts.http.meta_info import meta_info
+from rolltap.router.fronts.http.services import cost_of, prompt_token_ids
+from rolltap.router.fronts.http.sglang.body import GenerateBody
+from rolltap.router.generation.generator import Batches
+from rolltap.router.model.vocabulary import Vocabulary
+from rolltap.router.request import Request
+from rolltap.serving.process.call_memory import kept, release
+
+
+@dataclass(frozen=True)
+class ReplyWriter:
+    body: GenerateBody
+    request: Request
+    vocabulary: Vocabulary
+
+    async def events(self, batches: Batches, several: bool) -> AsyncGenerator[Sequence[Later], None]:
+        """Yields the stream's events. As in SGLang, each event repeats everything that its rollout has produced."""
+        running: dict[int, list[Chunk]] = defaultdict(list)
+        # Expert and indexer rows are large, so they wait apart, and only a rollout's last event has them.
+        passes: dict[int, list[Chunk]] = defaultdict(list)
+        async with aclosing(batches):
+            async for batch in batches:
+                for chunk in batch:
+                    rest, rows = _without_passes(chunk)
+                    running[chunk.index].append(kept(rest))
+                    passes[chunk.index] += [kept(rows)] if rows.arrays else []
+                events, ended = list[Later](), list[Chunk]()
+                for index in dict.fromkeys(chunk.index for chunk in batch):
+                    release(running[index])
+                    chunks = running[index] = [kept(chunk, copy=False) for chunk in merge(running[index])]
+                    if chunks[-1].finish_reason:
+                        ended += running.pop(index) + (later := passes.pop(index))
+                        chunks = [*chunks, *(replace(chunks[-1], arrays=rows.arrays, text="") for rows in later)]
+                    events.append(
+                        Later(cost_of(chunks), partial(self._event, tuple(chunks), index if several else None))
+                    )
+                yield events
+                release(ended)
+
+    def _event(self, chunks: Sequence[Chunk], index: int | None) -> Json:
+        return self.reply(chunks) | ({} if index is None else {"index": index})
+
+    def reply(self, chunks: Sequence[Chunk]) -> Json:
+        meta = meta_info(
+            chunks,
+            self.body,
+            self.vocabulary,
+            base64_default=False,
+            top_logprobs=self.request.outputs.top_logprobs,
+            logprobs=self.body.wants_logprobs,
+            texts=self.body.return_text_in_logprobs,
+        )
+        meta["id"] = self.body.rid or meta["id"]
+        text = "".join(chunk.text for chunk in chunks)
+        token_ids = [token for chunk in chunks for token in chunk.token_ids]
+        if chunks[-1].finish_reason == STOP and token_ids:
+            meta["finish_reason"]["matched"] = self._stop_string(token_ids) or token_ids[-1]
+        reply: Json = {"text": text, "output_ids": token_ids, "meta_info": meta}
+        if self.body.return_prompt_token_ids:
+            reply["prompt_token_ids"] = prompt_token_ids(chunks)
+        return reply
+
+    def _stop_string(self, token_ids: Sequence[int]) -> str | None:
+        """The stop string that ended these tokens, if one did."""
+        vocabulary, stops = self.vocabulary, self.request.sampling.stop
+        # As during generation, the stop string that ends first wins, and then the longest.
+        found: list[tuple[int, int, str]] = []
+        for own, shown in (
+            (stops, self.request.shown_tokens),
+            (vocabulary.holding_special_tokens(stops), vocabulary.special_ids),
+        ):
+            text = vocabulary.decoder(frozenset(shown)).decode(token_ids, last=True) if own else ""
+            found += [(text.find(stop) + len(stop) - len(text), -len(stop), stop) for stop in own if stop in text]
+        return min(found)[2] if found else None
+
+
+def _without_passes(chunk: Chunk) -> tuple[Chunk, Chunk]:
+    """Returns the chunk without its expert and indexer rows, and a chunk of only those rows."""
+    arrays = dict(chunk.arrays)
+    rows = {name: arrays.pop(name) for name in PASS_ARRAYS & arrays.keys()}
+    return replace(chunk, arrays=arrays, sharers=1), Chunk(chunk.index, rows, sharers=chunk.sharers)
