@@ -20,6 +20,8 @@ PAGE_AT = {path.resolve(): page for page, path in PAGES.items()}
 
 # Flags of other programs, which these pages name without the program.
 FOREIGN = {
+    "CHANGELOG": {"--logprobs-mode", "--preferred-sampling-params"},
+    "reference/tested-setups": {"--logprobs-mode"},
     "guides/miles": {"--sglang-router-ip", "--sglang-router-port", "--use-session-server"},
     "operate/security": {"--admin-api-key", "--api-key"},
     "operate/engines/sglang": {

@@ -17,7 +17,7 @@ _ADMIN_IF_KEYED = ("abort_request", "flush_cache")
 
 
 def reply(body, status=200):
-    return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")  # -inf becomes null
+    return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
 
 
 class FakeSglang:

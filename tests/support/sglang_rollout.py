@@ -8,6 +8,7 @@ from tests.support.models import VOCAB_SIZE
 from tests.support.stock_sampling import draw, log_softmax, reshaped, stop_tokens, version_spans
 
 LAYERS, K = 3, 2
+LOWEST = float(np.finfo(np.float32).min)  # what SGLang sends for -inf
 _GROWING = (
     "output_token_logprobs",
     "output_top_logprobs",
@@ -72,7 +73,7 @@ class Rollout:
         if params["top_k"] != 1:
             with np.errstate(divide="ignore"):
                 logprobs = np.log(probs)
-        survivors = self._survivors(probs)
+        logprobs, survivors = logprobs.clip(min=LOWEST), self._survivors(probs)
         self.tokens.append(draw(self._forward, survivors, logprobs, params.get("sampling_seed", 0), len(so_far)))
         self._steps.append((logprobs, survivors))
         self._versions.append(version)

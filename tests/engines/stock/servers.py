@@ -32,11 +32,11 @@ class Server:
             self.stand_in.hold_at = tokens
 
 
-def on(*setups):
+def on(*setups, stand_ins=True):
     """Runs a test on the real server of each set-up, and on its stand-in."""
     real = [pytest.param((setup, True), id=setup, marks=needs(engine_of(setup))) for setup in setups]
     fake = [pytest.param((setup, False), id=f"{setup}-stand-in", marks=pytest.mark.slow) for setup in setups]
-    return pytest.mark.parametrize("server", real + fake, indirect=True)
+    return pytest.mark.parametrize("server", real + fake if stand_ins else real, indirect=True)
 
 
 def engine_of(setup):

@@ -14,6 +14,7 @@ from tests.engines.stock.checks import PROMPT
 from tests.engines.stock.servers import CONTEXT, RAW, SGLANG, on
 from tests.support import reference
 from tests.support.models import EOS
+from tests.support.sglang_rollout import LOWEST
 
 
 def sglang(direct, params, prompt=PROMPT, **fields):
@@ -29,7 +30,7 @@ def sglang_meta(direct, params, **fields):
 @on(SGLANG)
 def test_sglang_loses_unlikely_candidates(direct):
     _, meta = sglang_meta(direct, {"temperature": 0.01}, top_logprobs_num=128)
-    assert any(row[-1][0] is None for row in meta["output_top_logprobs"])
+    assert {row[-1][0] for row in meta["output_top_logprobs"]} == {LOWEST}
 
 
 @on(SGLANG)

@@ -8,11 +8,15 @@ import pytest
 from rolltap.client import InvalidRequestError
 from tests.engines.stock.checks import PROMPT, assert_exact, assert_experts, expected_logprobs, refused
 from tests.engines.stock.servers import CONTEXT, PROCESSED, RAW, SGLANG, on
-from tests.support.models import EOS, VOCAB_SIZE
+from tests.support.models import EOS, VOCAB_SIZE, tiny_tokenizer
 from tests.support.reference import assert_close
 from tests.worker.backends.test_sampling import filtered
 
 SHORT = {"max_tokens": 6, "ignore_eos": True, "seed": 1}
+
+
+def all_but(*allowed):
+    return {token: -math.inf for token in range(VOCAB_SIZE) if token not in allowed}
 
 
 def whole_and_streamed(client, **options):
@@ -54,8 +58,7 @@ def test_logprobs_come_after_the_penalties_the_bias_and_the_temperature(client, 
 
 @on(SGLANG, PROCESSED)
 def test_banned_candidates_are_minus_infinity(client):
-    bans = {token: -math.inf for token in range(VOCAB_SIZE) if token != 9}
-    for rollout in whole_and_streamed(client, max_tokens=1, top_logprobs=2, logit_bias=bans):
+    for rollout in whole_and_streamed(client, max_tokens=1, top_logprobs=2, logit_bias=all_but(9)):
         assert (rollout.top_token_ids.tolist(), rollout.top_logprobs.tolist()) == ([[9, -1]], [[0, -math.inf]])
 
 
@@ -66,6 +69,21 @@ def test_logprobs_come_after_the_ban_of_min_tokens(client, weights):
     assert (len(rollout.token_ids), rollout.finish_reason) == (3, "stop")
     assert_exact(weights[0], rollout, slice(2), logit_bias={EOS: -math.inf})
     assert_exact(weights[0], rollout, slice(2, 3), logit_bias={EOS: 30})
+
+
+@on(PROCESSED)
+def test_logprobs_come_after_the_ban_of_allowed_token_ids(client, weights):
+    [rollout] = client.generate([PROMPT], engine_options={"allowed_token_ids": [8, 9]}, **SHORT)
+    assert_exact(weights[0], rollout, logit_bias=all_but(8, 9))
+
+
+@on(SGLANG, RAW, stand_ins=False)
+def test_logprobs_come_after_a_grammar(client, weights):
+    [rollout] = client.generate([PROMPT], max_tokens=1, top_logprobs=3, engine_options={"regex": "[0-1]"})
+    allowed = tiny_tokenizer().convert_tokens_to_ids(["0", "1"])
+    assert sorted(rollout.top_token_ids[0]) == [-1, *allowed]
+    expected = expected_logprobs(weights[0], rollout, logit_bias=all_but(*allowed))
+    assert_close(rollout.top_logprobs, -np.sort(-expected)[:, :3])
 
 
 @on(SGLANG, RAW)

@@ -22,7 +22,7 @@ from tests.support.canned import router
 from tests.support.models import SMALL, VOCAB_SIZE, some_weights, tiny_tokenizer
 from tests.support.services import in_process
 from tests.support.sglang import CONTEXT, FakeSglang
-from tests.support.sglang_rollout import passes, token_at
+from tests.support.sglang_rollout import LOWEST, passes, token_at
 
 PROMPT = Prompt(np.array([4, 5, 6], np.int32))
 SUPPORT, SELECTED = "SAMPLING_MASK_MODE_SUPPORT", "SAMPLING_MASK_MODE_SELECTED"
@@ -212,10 +212,23 @@ async def test_a_moved_rollout_cannot_keep_its_penalty(model):
             engine.check_request(replace(ask(presence_penalty=1), resumed_tokens=1))
 
 
-async def test_a_release_before_1_0_1_is_not_used(model):
-    with pytest.raises(RolltapError, match=r"SGLang 0\.5\.2, and the router needs 1\.0\.1"):
-        async with serving(model, version="0.5.2"):
+@pytest.mark.parametrize(
+    ("launch", "said"),
+    [
+        ({"version": "0.5.2"}, r"SGLang 0\.5\.2, and the router needs 1\.0\.1"),
+        ({"preferred_sampling_params": {"presence_penalty": 1}}, "--preferred-sampling-params"),
+    ],
+)
+async def test_an_unfit_server_is_told_why(model, launch, said):
+    with pytest.raises(RolltapError, match=said):
+        async with serving(model, **launch):
             pass
+
+
+async def test_a_stream_whose_spans_contradict_its_events_fails(model):
+    async with serving(model) as (server, engine):
+        server.tamper = lambda meta: meta.update(weight_version="too soon")
+        assert (await start(engine, ask(stream=True)).ended()).failure.field == "weight_versions"
 
 
 @pytest.mark.parametrize("mode", [SUPPORT, SELECTED])
@@ -236,9 +249,9 @@ async def test_a_short_row_of_a_mask_is_completed(model, mode):
         (-89.0, {}, True),
         (-100.0, {}, False),  # a denormal probability
         (-200.0, {}, True),  # only log_softmax gives this
-        (None, {}, False),
-        (None, {"options": {"regex": '"a"'}}, True),
-        (None, {"options": {"regex": '"a"'}, "temperature": 0.1}, False),
+        (LOWEST, {}, False),
+        (LOWEST, {"options": {"regex": '"a"'}}, True),
+        (LOWEST, {"options": {"regex": '"a"'}, "temperature": 0.1}, False),
     ],
 )
 async def test_a_candidate_is_served_only_if_it_cannot_have_underflowed(model, last, asked, served):
@@ -249,7 +262,7 @@ async def test_a_candidate_is_served_only_if_it_cannot_have_underflowed(model, l
         server.tamper = lower
         rollout = await start(engine, ask({"top_logprobs": 2}, stream=True, **asked)).ended()
         if served:
-            assert rollout.chunks[0].arrays["top_logprobs"][0, -1] == (last or -np.inf)
+            assert rollout.chunks[0].arrays["top_logprobs"][0, -1] == (-np.inf if last == LOWEST else last)
         else:
             assert (rollout.failure.reason, rollout.failure.field) == ("UNSUPPORTED_FIELD", "outputs.top_logprobs")
 
@@ -258,6 +271,7 @@ async def test_a_candidate_is_served_only_if_it_cannot_have_underflowed(model, l
     ("field", "change"),
     [
         ("logprobs", {"output_token_logprobs": [[0.0, 1, None]]}),
+        ("logprobs", {"output_token_logprobs": [[None, 1, None]] * 5}),
         ("top_logprobs", {"output_top_logprobs_val_flat_b64": "!"}),
         ("routed_experts", {"routed_experts": "A" * 32}),
         ("weight_versions", {"weight_versions": [{"version": "a", "start": 0, "end": 1}]}),

@@ -168,7 +168,7 @@ class HttpEngine:
 
     async def _check_update(self, folder: str) -> None:
         await self._known().check_update()
-        config, checkpoints = self._transport.config, [self._model.name, self._transport.model or ""]
+        config, checkpoints = self._transport.config, [self._transport.model or "", self._model.name]
         settings = parse_settings(self._model.settings)
         await asyncio.to_thread(check_folder, folder, self.kind, config, settings, checkpoints)
 

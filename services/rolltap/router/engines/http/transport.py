@@ -108,6 +108,9 @@ class Transport:
     def lost(self, why: str) -> RolltapError:
         return errors.error("WORKER_LOST", f"lost the worker {self.url}: {why}", retry_after=1, worker=self.url)
 
+    def unfit(self, problem: str) -> RolltapError:
+        return errors.error("WORKER_FAILED", f"the worker {self.url} {problem}", worker=self.url)
+
     def bad_reply(self, field: str, problem: str) -> RolltapError:
         message = f"the worker {self.url} sent a bad reply: {field} {problem}"
         return errors.error("BAD_WORKER_REPLY", message, field=field, worker=self.url)

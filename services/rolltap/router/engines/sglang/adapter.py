@@ -10,7 +10,6 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from rolltap._wire import errors
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.model_settings import with_overrides
@@ -100,9 +99,9 @@ class SglangAdapter:
 
     async def _learn(self, info: dict[str, Any]) -> None:
         if release_number(info["version"]) < release_number(_OLDEST):
-            url = self._transport.url
-            message = f"the worker {url} is SGLang {info['version']}, and the router needs {_OLDEST} or later"
-            raise errors.error("WORKER_FAILED", message, worker=url)
+            raise self._transport.unfit(f"is SGLang {info['version']}, and the router needs {_OLDEST} or later")
+        if info.get("preferred_sampling_params"):
+            raise self._transport.unfit("would add options to every request: drop --preferred-sampling-params")
         name = info["model_path"]  # the path at launch, which a weight update does not change
         worker = await self._transport.model_config(name)
         model, able = worker.model, worker.capabilities

@@ -35,6 +35,7 @@ class SglangReply:
         if not job.request.sampling.ignore_eos:
             self._stop_token_ids += worker.model.eos_token_ids
         self._cached_tokens = 0
+        self._labels: list[str] = []  # the weight version that each token so far was given
         self._meta: dict[str, Any] = {}
         self._start = self._end = 0  # the range of output tokens that the current reply adds
 
@@ -64,8 +65,7 @@ class SglangReply:
         with self._transport.reading("weight_versions"):
             # Only a request's last step has spans. Any other reply has the version that the server had at the time.
             spans = meta["weight_versions"] if complete else meta.get("weight_versions")
-            spans = spans or [{"version": version, "end": self._end}]
-            chunks = self._by_version(arrays, spans)
+            chunks = self._by_version(arrays, spans or [{"version": version, "start": self._start, "end": self._end}])
             if self._pass_arrays and len(chunks) > 1 and meta["num_retractions"]:
                 raise needs_backend(
                     "sglang",
@@ -161,14 +161,21 @@ class SglangReply:
     def _by_version(self, arrays: dict[str, Array], spans: list[dict[str, Any]]) -> list[Chunk]:
         chunks, at = [], self._start
         for span in spans:
+            if set(self._labels[span["start"] : span["end"]]) - {span["version"]}:
+                raise ValueError(f"tokens that came with another version were sampled by {span['version']!r}")
             if (end := min(span["end"], self._end)) > at:
                 part, arrays = split_arrays(arrays, end - at) if end < self._end else (arrays, {})
                 chunks.append(Chunk(0, part, GOES_ON, str(span["version"]), self._cached_tokens))
                 at = end
+        for chunk in chunks:
+            self._labels += [chunk.weight_version] * chunk.token_count
         if at != self._end:
             raise ValueError(f"the spans cover {at} of {self._end} tokens")
         return chunks
 
 
 def _floats(values: Any) -> Array:
-    return np.array([-np.inf if value is None else value for value in values], np.float32)
+    floats = np.array(values, np.float32)
+    if np.isnan(floats).any():  # JSON has NaN as null. SGLang sends -inf as the lowest float32.
+        raise ValueError("a logprob is not a number")
+    return floats

@@ -5,7 +5,6 @@ import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
-from rolltap._wire import errors
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.model_settings import with_overrides
@@ -52,7 +51,7 @@ class VllmAdapter:
         if not self._logprobs_mode:
             for path, switch in ((_GENERATE, "--enable-scale-out"), ("/weight_info", "VLLM_SERVER_DEV_MODE=1")):
                 if await self._transport.status(path) == 404:
-                    raise self._unfit(f"has no {path}: start it with {switch}")
+                    raise self._transport.unfit(f"has no {path}: start it with {switch}")
             release = release_number((await self._transport.get("/version"))["version"])
             self._positional_noise = release >= _POSITIONAL_NOISE
         description = await self._settings()
@@ -115,7 +114,7 @@ class VllmAdapter:
         reply = await self._transport.post("/reset_prefix_cache?reset_running_requests=true&reset_external=true")
         with self._transport.reading("success"):
             if not reply["success"]:
-                raise self._unfit("could not flush its prefix cache")
+                raise self._transport.unfit("could not flush its prefix cache")
 
     async def check_update(self) -> None:
         """`describe` has already used the control routes."""
@@ -130,10 +129,14 @@ class VllmAdapter:
             except RolltapError as failure:
                 if not await self._go_back(old):
                     await self._name_weights(DAMAGED)
-                    raise self._unfit(f"is paused without whole weights until an update succeeds: {failure}") from None
+                    raise self._transport.unfit(
+                        f"is paused without whole weights until an update succeeds: {failure}"
+                    ) from None
                 if not was_paused:
                     await self.resume()
-                raise self._unfit(f"is back on {old!r}, since it could not load the folder: {failure}") from None
+                raise self._transport.unfit(
+                    f"is back on {old!r}, since it could not load the folder: {failure}"
+                ) from None
             if not was_paused:
                 await self.resume()
         finally:
@@ -168,9 +171,11 @@ class VllmAdapter:
         config = (await self._transport.get("/server_info?config_format=json"))["vllm_config"]
         model = config["model_config"]
         if model["logprobs_mode"] not in (RAW, PROCESSED):
-            raise self._unfit(f"returns no logprobs with --logprobs-mode {model['logprobs_mode']}")
+            raise self._transport.unfit(f"returns no logprobs with --logprobs-mode {model['logprobs_mode']}")
         if model.get("return_sampling_mask"):
-            raise self._unfit("has no logprobs from before the filters: start it without --return-sampling-mask")
+            raise self._transport.unfit(
+                "has no logprobs from before the filters: start it without --return-sampling-mask"
+            )
         cached = _CACHED_MODEL.fullmatch(model["model"])  # offline, vLLM swaps a model's name for this path
         name = f"{cached[1]}/{cached[2]}" if cached else model["model"]
         description = await self._transport.model_config(name)
@@ -189,10 +194,6 @@ class VllmAdapter:
             can.experts_per_token = 0
         self._logprobs_mode, self._launched_with = model["logprobs_mode"], model["model"]
         return description
-
-    def _unfit(self, problem: str) -> RolltapError:
-        url = self._transport.url
-        return errors.error("WORKER_FAILED", f"the vLLM worker {url} {problem}", worker=url)
 
 
 class _Version:
