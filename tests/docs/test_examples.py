@@ -26,6 +26,7 @@ LAST = [
     "reference/python/tap",  # stores another model's rows, which an export refuses to mix with SmolLM2's
     "guides/train",  # needs the original weights, and changes them
     "guides/update-weights",
+    "guides/go-back",
 ]
 DEFAULT_PORTS = {"router": 7400, "telemetry": 7401, "worker": 7410, "http": 7480}
 # The scripts' own defaults are the usual ports, and minutes of work.

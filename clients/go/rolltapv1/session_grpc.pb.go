@@ -21,6 +21,8 @@ type SessionServiceClient interface {
 	GetSession(ctx context.Context, in *GetSessionRequest, opts ...grpc.CallOption) (*GetSessionResponse, error)
 	ListSessions(ctx context.Context, in *ListSessionsRequest, opts ...grpc.CallOption) (*ListSessionsResponse, error)
 	DeleteSession(ctx context.Context, in *DeleteSessionRequest, opts ...grpc.CallOption) (*DeleteSessionResponse, error)
+	// Deletes those of the sessions that exist. If the call fails, some may be deleted already: repeat it.
+	DeleteSessions(ctx context.Context, in *DeleteSessionsRequest, opts ...grpc.CallOption) (*DeleteSessionsResponse, error)
 	// As ChatService.Chat, and records the turns. They are on disk before any choice's last chunk is sent. A call that is
 	// refused changes nothing. One that fails, is aborted or is cancelled before then stores no turn, and sets
 	// SampleInfo.aborted until the episode goes on.
@@ -72,6 +74,15 @@ func (c *sessionServiceClient) ListSessions(ctx context.Context, in *ListSession
 func (c *sessionServiceClient) DeleteSession(ctx context.Context, in *DeleteSessionRequest, opts ...grpc.CallOption) (*DeleteSessionResponse, error) {
 	out := new(DeleteSessionResponse)
 	err := c.cc.Invoke(ctx, "/rolltap.v1.SessionService/DeleteSession", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sessionServiceClient) DeleteSessions(ctx context.Context, in *DeleteSessionsRequest, opts ...grpc.CallOption) (*DeleteSessionsResponse, error) {
+	out := new(DeleteSessionsResponse)
+	err := c.cc.Invoke(ctx, "/rolltap.v1.SessionService/DeleteSessions", in, out, opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -168,6 +179,8 @@ type SessionServiceServer interface {
 	GetSession(context.Context, *GetSessionRequest) (*GetSessionResponse, error)
 	ListSessions(context.Context, *ListSessionsRequest) (*ListSessionsResponse, error)
 	DeleteSession(context.Context, *DeleteSessionRequest) (*DeleteSessionResponse, error)
+	// Deletes those of the sessions that exist. If the call fails, some may be deleted already: repeat it.
+	DeleteSessions(context.Context, *DeleteSessionsRequest) (*DeleteSessionsResponse, error)
 	// As ChatService.Chat, and records the turns. They are on disk before any choice's last chunk is sent. A call that is
 	// refused changes nothing. One that fails, is aborted or is cancelled before then stores no turn, and sets
 	// SampleInfo.aborted until the episode goes on.
@@ -197,6 +210,9 @@ func (UnimplementedSessionServiceServer) ListSessions(context.Context, *ListSess
 }
 func (UnimplementedSessionServiceServer) DeleteSession(context.Context, *DeleteSessionRequest) (*DeleteSessionResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method DeleteSession not implemented")
+}
+func (UnimplementedSessionServiceServer) DeleteSessions(context.Context, *DeleteSessionsRequest) (*DeleteSessionsResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method DeleteSessions not implemented")
 }
 func (UnimplementedSessionServiceServer) TakeTurn(*TakeTurnRequest, SessionService_TakeTurnServer) error {
 	return status.Errorf(codes.Unimplemented, "method TakeTurn not implemented")
@@ -291,6 +307,24 @@ func _SessionService_DeleteSession_Handler(srv interface{}, ctx context.Context,
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(SessionServiceServer).DeleteSession(ctx, req.(*DeleteSessionRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SessionService_DeleteSessions_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DeleteSessionsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SessionServiceServer).DeleteSessions(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/rolltap.v1.SessionService/DeleteSessions",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SessionServiceServer).DeleteSessions(ctx, req.(*DeleteSessionsRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -392,6 +426,10 @@ var _SessionService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "DeleteSession",
 			Handler:    _SessionService_DeleteSession_Handler,
+		},
+		{
+			MethodName: "DeleteSessions",
+			Handler:    _SessionService_DeleteSessions_Handler,
 		},
 		{
 			MethodName: "ListTurns",

@@ -12,6 +12,7 @@ from rolltap._wire.errors import converting, invalid
 from rolltap._wire.messages import json_values
 from rolltap._wire.tls import Tls
 from rolltap.client._blocking import blocking, blocking_stream
+from rolltap.client._bulk_sessions import BulkSessionCalls
 from rolltap.client._chat import Choice, Reply, read_choices, read_reply
 from rolltap.client._fleet import FleetCalls
 from rolltap.client._options import (
@@ -26,7 +27,7 @@ from rolltap.client._options import (
     set_options,
 )
 from rolltap.client._rollout import Rollout, collect
-from rolltap.client._session import AsyncSession, Session, SessionInfo, new_key, read_info
+from rolltap.client._session import AsyncSession, Session, new_key
 from rolltap.client._transport import RETRY_SECONDS, AsyncTransport, BlockingTransport, Transport
 from rolltap.v1 import session_pb2 as pb
 from rolltap.v1.chat_pb2 import ChatRequest
@@ -44,7 +45,7 @@ DEFAULT_ADDRESS = "127.0.0.1:7400"
 _FINAL = ("WORKER_LOST",)
 
 
-class _Calls(FleetCalls):
+class _Calls(BulkSessionCalls, FleetCalls):
     """Every call on the router, over either transport."""
 
     def __init__(self, transport: Transport) -> None:
@@ -157,15 +158,6 @@ class _Calls(FleetCalls):
         """A handle on an existing session. It makes no call."""
         return AsyncSession(self._transport, session_id)
 
-    async def sessions(self, *, timeout: float | None = None) -> AsyncGenerator[SessionInfo, None]:
-        """Yields every session, fetching a page at a time."""
-        request = pb.ListSessionsRequest()
-        async for page in self._transport.pages(
-            "SessionService/ListSessions", request, pb.ListSessionsResponse, timeout
-        ):
-            for session in page.sessions:
-                yield read_info(session)
-
     async def close(self) -> None:
         """Closes the connection, and cancels the calls under way."""
         await self._transport.close()
@@ -249,6 +241,8 @@ class Client:
     stream_chat = blocking_stream(_Calls.stream_chat)
     create_session = blocking(_then(_Calls.create_session, Session))
     sessions = blocking_stream(_Calls.sessions)
+    samples = blocking(_Calls.samples)
+    delete_sessions = blocking(_Calls.delete_sessions)
     abort = blocking(_Calls.abort)
     abort_all = blocking(_Calls.abort_all)
     workers = blocking(_Calls.workers)

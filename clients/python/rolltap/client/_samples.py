@@ -59,6 +59,7 @@ class Sample:
     """The captured turns on its path, even those that were cut off. `TelemetryClient.read_sample` reads them."""
     aborted: bool = False
     """Whether the episode was cut short: the request that followed the sample's last turn has no answer."""
+    session_id: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,6 +143,7 @@ def _sample(info: session_pb2.SampleInfo, arrays: dict[str, Array]) -> Sample:
         truncated=info.truncated,
         captured_request_ids=list(info.captured_request_ids),
         aborted=info.aborted,
+        session_id=info.session_id,
         **optional_arrays(arrays),
     )
 

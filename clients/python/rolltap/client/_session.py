@@ -35,6 +35,13 @@ def new_key(given: str | None = None) -> str:
     return given or secrets.token_hex(16)
 
 
+async def fetch_samples(transport: Transport, request: pb.GetSamplesRequest, timeout: float | None) -> list[Sample]:
+    rpc = "SessionService/GetSamples"
+    return await transport.retrying(
+        lambda left: read_samples(transport.stream(rpc, request, pb.GetSamplesResponse.FromString, left)), timeout
+    )
+
+
 class AsyncSession:
     """From `AsyncClient.create_session` or `AsyncClient.session`."""
 
@@ -85,11 +92,7 @@ class AsyncSession:
         request = set_fields(
             pb.GetSamplesRequest(), session_id=self.id, max_seq_len=max_seq_len, include_retried=include_retried
         )
-        rpc = "SessionService/GetSamples"
-        return await self._transport.retrying(
-            lambda left: read_samples(self._transport.stream(rpc, request, pb.GetSamplesResponse.FromString, left)),
-            timeout,
-        )
+        return await fetch_samples(self._transport, request, timeout)
 
     async def annotate(
         self,

@@ -19,7 +19,7 @@ from rolltap.v1 import telemetry_pb2 as rolltap_dot_v1_dot_telemetry__pb2
 from rolltap.v1 import tensor_pb2 as rolltap_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rolltap/v1/session.proto\x12\nrolltap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15rolltap/v1/chat.proto\x1a\x1brolltap/v1/generation.proto\x1a\x1arolltap/v1/telemetry.proto\x1a\x17rolltap/v1/tensor.proto\"\xbb\x03\n\x0fSessionSettings\x12\x12\n\nevaluation\x18\x01 \x01(\x08\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.rolltap.v1.Sampling\x12$\n\x07outputs\x18\x03 \x01(\x0b\x32\x13.rolltap.v1.Outputs\x12$\n\x07\x63\x61pture\x18\x04 \x01(\x0b\x32\x13.rolltap.v1.Capture\x12\x46\n\x0e\x65ngine_options\x18\x05 \x03(\x0b\x32..rolltap.v1.SessionSettings.EngineOptionsEntry\x12;\n\x08metadata\x18\x06 \x03(\x0b\x32).rolltap.v1.SessionSettings.MetadataEntry\x12\x17\n\x0fstrict_matching\x18\x07 \x01(\x08\x12\x1b\n\x13\x65xtend_after_length\x18\x08 \x01(\x08\x1a\x34\n\x12\x45ngineOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"u\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\x08settings\x18\x02 \x01(\x0b\x32\x1b.rolltap.v1.SessionSettings\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"^\n\x14\x43reateSessionRequest\x12-\n\x08settings\x18\x01 \x01(\x0b\x32\x1b.rolltap.v1.SessionSettings\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\"=\n\x15\x43reateSessionResponse\x12$\n\x07session\x18\x01 \x01(\x0b\x32\x13.rolltap.v1.Session\"\'\n\x11GetSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\":\n\x12GetSessionResponse\x12$\n\x07session\x18\x01 \x01(\x0b\x32\x13.rolltap.v1.Session\"<\n\x13ListSessionsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"V\n\x14ListSessionsResponse\x12%\n\x08sessions\x18\x01 \x03(\x0b\x32\x13.rolltap.v1.Session\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"C\n\x14\x44\x65leteSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteSessionResponse\"e\n\x0fTakeTurnRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12%\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x17.rolltap.v1.ChatRequest\x12\x17\n\x0fidempotency_key\x18\x03 \x01(\t\"9\n\x10TakeTurnResponse\x12%\n\x06\x63hunks\x18\x01 \x03(\x0b\x32\x15.rolltap.v1.ChatChunk\"M\n\x10ListTurnsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"M\n\x11ListTurnsResponse\x12\x1f\n\x05turns\x18\x01 \x03(\x0b\x32\x10.rolltap.v1.Turn\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x82\x01\n\x04Turn\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x19\n\x11parent_request_id\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x03\x12/\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x18.rolltap.v1.FinishReason\"\xe0\x01\n\x0f\x41nnotateRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x13\n\x06reward\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12;\n\x08metadata\x18\x04 \x03(\x0b\x32).rolltap.v1.AnnotateRequest.MetadataEntry\x12\x17\n\x0fidempotency_key\x18\x05 \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_reward\"\x12\n\x10\x41nnotateResponse\"j\n\x11GetSamplesRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x18\n\x0bmax_seq_len\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\x0finclude_retried\x18\x03 \x01(\x08\x42\x0e\n\x0c_max_seq_len\"\x94\x04\n\x12GetSamplesResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.rolltap.v1.SampleInfo\x12%\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12%\n\tloss_mask\x18\x03 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12$\n\x08logprobs\x18\x04 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12)\n\rtop_token_ids\x18\x05 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12(\n\x0ctop_logprobs\x18\x06 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12&\n\nmask_sizes\x18\x07 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12*\n\x0emask_token_ids\x18\x08 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x32\n\x16mask_selected_logprobs\x18\t \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x31\n\x15mask_support_logprobs\x18\n \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12*\n\x0erouted_experts\x18\x0b \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12(\n\x0cindexer_topk\x18\x0c \x01(\x0b\x32\x12.rolltap.v1.Tensor\"\xa9\x02\n\nSampleInfo\x12\x1f\n\x05turns\x18\x01 \x03(\x0b\x32\x10.rolltap.v1.Turn\x12/\n\x0fweight_versions\x18\x02 \x03(\x0b\x32\x16.rolltap.v1.WeightSpan\x12\x13\n\x06reward\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x36\n\x08metadata\x18\x04 \x03(\x0b\x32$.rolltap.v1.SampleInfo.MetadataEntry\x12\x11\n\ttruncated\x18\x05 \x01(\x08\x12\x1c\n\x14\x63\x61ptured_request_ids\x18\x06 \x03(\t\x12\x0f\n\x07\x61\x62orted\x18\x07 \x01(\x08\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_reward2\x85\x05\n\x0eSessionService\x12T\n\rCreateSession\x12 .rolltap.v1.CreateSessionRequest\x1a!.rolltap.v1.CreateSessionResponse\x12K\n\nGetSession\x12\x1d.rolltap.v1.GetSessionRequest\x1a\x1e.rolltap.v1.GetSessionResponse\x12Q\n\x0cListSessions\x12\x1f.rolltap.v1.ListSessionsRequest\x1a .rolltap.v1.ListSessionsResponse\x12T\n\rDeleteSession\x12 .rolltap.v1.DeleteSessionRequest\x1a!.rolltap.v1.DeleteSessionResponse\x12G\n\x08TakeTurn\x12\x1b.rolltap.v1.TakeTurnRequest\x1a\x1c.rolltap.v1.TakeTurnResponse0\x01\x12H\n\tListTurns\x12\x1c.rolltap.v1.ListTurnsRequest\x1a\x1d.rolltap.v1.ListTurnsResponse\x12\x45\n\x08\x41nnotate\x12\x1b.rolltap.v1.AnnotateRequest\x1a\x1c.rolltap.v1.AnnotateResponse\x12M\n\nGetSamples\x12\x1d.rolltap.v1.GetSamplesRequest\x1a\x1e.rolltap.v1.GetSamplesResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rolltap/v1/session.proto\x12\nrolltap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15rolltap/v1/chat.proto\x1a\x1brolltap/v1/generation.proto\x1a\x1arolltap/v1/telemetry.proto\x1a\x17rolltap/v1/tensor.proto\"\xbb\x03\n\x0fSessionSettings\x12\x12\n\nevaluation\x18\x01 \x01(\x08\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.rolltap.v1.Sampling\x12$\n\x07outputs\x18\x03 \x01(\x0b\x32\x13.rolltap.v1.Outputs\x12$\n\x07\x63\x61pture\x18\x04 \x01(\x0b\x32\x13.rolltap.v1.Capture\x12\x46\n\x0e\x65ngine_options\x18\x05 \x03(\x0b\x32..rolltap.v1.SessionSettings.EngineOptionsEntry\x12;\n\x08metadata\x18\x06 \x03(\x0b\x32).rolltap.v1.SessionSettings.MetadataEntry\x12\x17\n\x0fstrict_matching\x18\x07 \x01(\x08\x12\x1b\n\x13\x65xtend_after_length\x18\x08 \x01(\x08\x1a\x34\n\x12\x45ngineOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"u\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\x08settings\x18\x02 \x01(\x0b\x32\x1b.rolltap.v1.SessionSettings\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"^\n\x14\x43reateSessionRequest\x12-\n\x08settings\x18\x01 \x01(\x0b\x32\x1b.rolltap.v1.SessionSettings\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\"=\n\x15\x43reateSessionResponse\x12$\n\x07session\x18\x01 \x01(\x0b\x32\x13.rolltap.v1.Session\"\'\n\x11GetSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\":\n\x12GetSessionResponse\x12$\n\x07session\x18\x01 \x01(\x0b\x32\x13.rolltap.v1.Session\"\xae\x01\n\x13ListSessionsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12?\n\x08metadata\x18\x03 \x03(\x0b\x32-.rolltap.v1.ListSessionsRequest.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"V\n\x14ListSessionsResponse\x12%\n\x08sessions\x18\x01 \x03(\x0b\x32\x13.rolltap.v1.Session\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"C\n\x14\x44\x65leteSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteSessionResponse\"E\n\x15\x44\x65leteSessionsRequest\x12\x13\n\x0bsession_ids\x18\x01 \x03(\t\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\")\n\x16\x44\x65leteSessionsResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x03\"e\n\x0fTakeTurnRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12%\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x17.rolltap.v1.ChatRequest\x12\x17\n\x0fidempotency_key\x18\x03 \x01(\t\"9\n\x10TakeTurnResponse\x12%\n\x06\x63hunks\x18\x01 \x03(\x0b\x32\x15.rolltap.v1.ChatChunk\"M\n\x10ListTurnsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"M\n\x11ListTurnsResponse\x12\x1f\n\x05turns\x18\x01 \x03(\x0b\x32\x10.rolltap.v1.Turn\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x82\x01\n\x04Turn\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x19\n\x11parent_request_id\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x03\x12/\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x18.rolltap.v1.FinishReason\"\xe0\x01\n\x0f\x41nnotateRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x13\n\x06reward\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12;\n\x08metadata\x18\x04 \x03(\x0b\x32).rolltap.v1.AnnotateRequest.MetadataEntry\x12\x17\n\x0fidempotency_key\x18\x05 \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_reward\"\x12\n\x10\x41nnotateResponse\"\x7f\n\x11GetSamplesRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x18\n\x0bmax_seq_len\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\x0finclude_retried\x18\x03 \x01(\x08\x12\x13\n\x0bsession_ids\x18\x04 \x03(\tB\x0e\n\x0c_max_seq_len\"\x94\x04\n\x12GetSamplesResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.rolltap.v1.SampleInfo\x12%\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12%\n\tloss_mask\x18\x03 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12$\n\x08logprobs\x18\x04 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12)\n\rtop_token_ids\x18\x05 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12(\n\x0ctop_logprobs\x18\x06 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12&\n\nmask_sizes\x18\x07 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12*\n\x0emask_token_ids\x18\x08 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x32\n\x16mask_selected_logprobs\x18\t \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x31\n\x15mask_support_logprobs\x18\n \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12*\n\x0erouted_experts\x18\x0b \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12(\n\x0cindexer_topk\x18\x0c \x01(\x0b\x32\x12.rolltap.v1.Tensor\"\xbd\x02\n\nSampleInfo\x12\x1f\n\x05turns\x18\x01 \x03(\x0b\x32\x10.rolltap.v1.Turn\x12/\n\x0fweight_versions\x18\x02 \x03(\x0b\x32\x16.rolltap.v1.WeightSpan\x12\x13\n\x06reward\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x36\n\x08metadata\x18\x04 \x03(\x0b\x32$.rolltap.v1.SampleInfo.MetadataEntry\x12\x11\n\ttruncated\x18\x05 \x01(\x08\x12\x1c\n\x14\x63\x61ptured_request_ids\x18\x06 \x03(\t\x12\x0f\n\x07\x61\x62orted\x18\x07 \x01(\x08\x12\x12\n\nsession_id\x18\x08 \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_reward2\xde\x05\n\x0eSessionService\x12T\n\rCreateSession\x12 .rolltap.v1.CreateSessionRequest\x1a!.rolltap.v1.CreateSessionResponse\x12K\n\nGetSession\x12\x1d.rolltap.v1.GetSessionRequest\x1a\x1e.rolltap.v1.GetSessionResponse\x12Q\n\x0cListSessions\x12\x1f.rolltap.v1.ListSessionsRequest\x1a .rolltap.v1.ListSessionsResponse\x12T\n\rDeleteSession\x12 .rolltap.v1.DeleteSessionRequest\x1a!.rolltap.v1.DeleteSessionResponse\x12W\n\x0e\x44\x65leteSessions\x12!.rolltap.v1.DeleteSessionsRequest\x1a\".rolltap.v1.DeleteSessionsResponse\x12G\n\x08TakeTurn\x12\x1b.rolltap.v1.TakeTurnRequest\x1a\x1c.rolltap.v1.TakeTurnResponse0\x01\x12H\n\tListTurns\x12\x1c.rolltap.v1.ListTurnsRequest\x1a\x1d.rolltap.v1.ListTurnsResponse\x12\x45\n\x08\x41nnotate\x12\x1b.rolltap.v1.AnnotateRequest\x1a\x1c.rolltap.v1.AnnotateResponse\x12M\n\nGetSamples\x12\x1d.rolltap.v1.GetSamplesRequest\x1a\x1e.rolltap.v1.GetSamplesResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -30,6 +30,8 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_SESSIONSETTINGS_ENGINEOPTIONSENTRY']._serialized_options = b'8\001'
   _globals['_SESSIONSETTINGS_METADATAENTRY']._options = None
   _globals['_SESSIONSETTINGS_METADATAENTRY']._serialized_options = b'8\001'
+  _globals['_LISTSESSIONSREQUEST_METADATAENTRY']._options = None
+  _globals['_LISTSESSIONSREQUEST_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_ANNOTATEREQUEST_METADATAENTRY']._options = None
   _globals['_ANNOTATEREQUEST_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLEINFO_METADATAENTRY']._options = None
@@ -50,38 +52,44 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GETSESSIONREQUEST']._serialized_end=941
   _globals['_GETSESSIONRESPONSE']._serialized_start=943
   _globals['_GETSESSIONRESPONSE']._serialized_end=1001
-  _globals['_LISTSESSIONSREQUEST']._serialized_start=1003
-  _globals['_LISTSESSIONSREQUEST']._serialized_end=1063
-  _globals['_LISTSESSIONSRESPONSE']._serialized_start=1065
-  _globals['_LISTSESSIONSRESPONSE']._serialized_end=1151
-  _globals['_DELETESESSIONREQUEST']._serialized_start=1153
-  _globals['_DELETESESSIONREQUEST']._serialized_end=1220
-  _globals['_DELETESESSIONRESPONSE']._serialized_start=1222
-  _globals['_DELETESESSIONRESPONSE']._serialized_end=1245
-  _globals['_TAKETURNREQUEST']._serialized_start=1247
-  _globals['_TAKETURNREQUEST']._serialized_end=1348
-  _globals['_TAKETURNRESPONSE']._serialized_start=1350
-  _globals['_TAKETURNRESPONSE']._serialized_end=1407
-  _globals['_LISTTURNSREQUEST']._serialized_start=1409
-  _globals['_LISTTURNSREQUEST']._serialized_end=1486
-  _globals['_LISTTURNSRESPONSE']._serialized_start=1488
-  _globals['_LISTTURNSRESPONSE']._serialized_end=1565
-  _globals['_TURN']._serialized_start=1568
-  _globals['_TURN']._serialized_end=1698
-  _globals['_ANNOTATEREQUEST']._serialized_start=1701
-  _globals['_ANNOTATEREQUEST']._serialized_end=1925
+  _globals['_LISTSESSIONSREQUEST']._serialized_start=1004
+  _globals['_LISTSESSIONSREQUEST']._serialized_end=1178
+  _globals['_LISTSESSIONSREQUEST_METADATAENTRY']._serialized_start=575
+  _globals['_LISTSESSIONSREQUEST_METADATAENTRY']._serialized_end=622
+  _globals['_LISTSESSIONSRESPONSE']._serialized_start=1180
+  _globals['_LISTSESSIONSRESPONSE']._serialized_end=1266
+  _globals['_DELETESESSIONREQUEST']._serialized_start=1268
+  _globals['_DELETESESSIONREQUEST']._serialized_end=1335
+  _globals['_DELETESESSIONRESPONSE']._serialized_start=1337
+  _globals['_DELETESESSIONRESPONSE']._serialized_end=1360
+  _globals['_DELETESESSIONSREQUEST']._serialized_start=1362
+  _globals['_DELETESESSIONSREQUEST']._serialized_end=1431
+  _globals['_DELETESESSIONSRESPONSE']._serialized_start=1433
+  _globals['_DELETESESSIONSRESPONSE']._serialized_end=1474
+  _globals['_TAKETURNREQUEST']._serialized_start=1476
+  _globals['_TAKETURNREQUEST']._serialized_end=1577
+  _globals['_TAKETURNRESPONSE']._serialized_start=1579
+  _globals['_TAKETURNRESPONSE']._serialized_end=1636
+  _globals['_LISTTURNSREQUEST']._serialized_start=1638
+  _globals['_LISTTURNSREQUEST']._serialized_end=1715
+  _globals['_LISTTURNSRESPONSE']._serialized_start=1717
+  _globals['_LISTTURNSRESPONSE']._serialized_end=1794
+  _globals['_TURN']._serialized_start=1797
+  _globals['_TURN']._serialized_end=1927
+  _globals['_ANNOTATEREQUEST']._serialized_start=1930
+  _globals['_ANNOTATEREQUEST']._serialized_end=2154
   _globals['_ANNOTATEREQUEST_METADATAENTRY']._serialized_start=575
   _globals['_ANNOTATEREQUEST_METADATAENTRY']._serialized_end=622
-  _globals['_ANNOTATERESPONSE']._serialized_start=1927
-  _globals['_ANNOTATERESPONSE']._serialized_end=1945
-  _globals['_GETSAMPLESREQUEST']._serialized_start=1947
-  _globals['_GETSAMPLESREQUEST']._serialized_end=2053
-  _globals['_GETSAMPLESRESPONSE']._serialized_start=2056
-  _globals['_GETSAMPLESRESPONSE']._serialized_end=2588
-  _globals['_SAMPLEINFO']._serialized_start=2591
-  _globals['_SAMPLEINFO']._serialized_end=2888
+  _globals['_ANNOTATERESPONSE']._serialized_start=2156
+  _globals['_ANNOTATERESPONSE']._serialized_end=2174
+  _globals['_GETSAMPLESREQUEST']._serialized_start=2176
+  _globals['_GETSAMPLESREQUEST']._serialized_end=2303
+  _globals['_GETSAMPLESRESPONSE']._serialized_start=2306
+  _globals['_GETSAMPLESRESPONSE']._serialized_end=2838
+  _globals['_SAMPLEINFO']._serialized_start=2841
+  _globals['_SAMPLEINFO']._serialized_end=3158
   _globals['_SAMPLEINFO_METADATAENTRY']._serialized_start=575
   _globals['_SAMPLEINFO_METADATAENTRY']._serialized_end=622
-  _globals['_SESSIONSERVICE']._serialized_start=2891
-  _globals['_SESSIONSERVICE']._serialized_end=3536
+  _globals['_SESSIONSERVICE']._serialized_start=3161
+  _globals['_SESSIONSERVICE']._serialized_end=3895
 # @@protoc_insertion_point(module_scope)

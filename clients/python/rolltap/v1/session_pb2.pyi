@@ -81,12 +81,21 @@ class GetSessionResponse(_message.Message):
     def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ...) -> None: ...
 
 class ListSessionsRequest(_message.Message):
-    __slots__ = ("page_size", "page_token")
+    __slots__ = ("page_size", "page_token", "metadata")
+    class MetadataEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     page_size: int
     page_token: str
-    def __init__(self, page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+    metadata: _containers.ScalarMap[str, str]
+    def __init__(self, page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ListSessionsResponse(_message.Message):
     __slots__ = ("sessions", "next_page_token")
@@ -107,6 +116,20 @@ class DeleteSessionRequest(_message.Message):
 class DeleteSessionResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class DeleteSessionsRequest(_message.Message):
+    __slots__ = ("session_ids", "idempotency_key")
+    SESSION_IDS_FIELD_NUMBER: _ClassVar[int]
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
+    session_ids: _containers.RepeatedScalarFieldContainer[str]
+    idempotency_key: str
+    def __init__(self, session_ids: _Optional[_Iterable[str]] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+
+class DeleteSessionsResponse(_message.Message):
+    __slots__ = ("deleted",)
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    deleted: int
+    def __init__(self, deleted: _Optional[int] = ...) -> None: ...
 
 class TakeTurnRequest(_message.Message):
     __slots__ = ("session_id", "chat", "idempotency_key")
@@ -182,14 +205,16 @@ class AnnotateResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class GetSamplesRequest(_message.Message):
-    __slots__ = ("session_id", "max_seq_len", "include_retried")
+    __slots__ = ("session_id", "max_seq_len", "include_retried", "session_ids")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_RETRIED_FIELD_NUMBER: _ClassVar[int]
+    SESSION_IDS_FIELD_NUMBER: _ClassVar[int]
     session_id: str
     max_seq_len: int
     include_retried: bool
-    def __init__(self, session_id: _Optional[str] = ..., max_seq_len: _Optional[int] = ..., include_retried: bool = ...) -> None: ...
+    session_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, session_id: _Optional[str] = ..., max_seq_len: _Optional[int] = ..., include_retried: bool = ..., session_ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GetSamplesResponse(_message.Message):
     __slots__ = ("info", "token_ids", "loss_mask", "logprobs", "top_token_ids", "top_logprobs", "mask_sizes", "mask_token_ids", "mask_selected_logprobs", "mask_support_logprobs", "routed_experts", "indexer_topk")
@@ -220,7 +245,7 @@ class GetSamplesResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[SampleInfo, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., loss_mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_sizes: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_selected_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_support_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., routed_experts: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., indexer_topk: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class SampleInfo(_message.Message):
-    __slots__ = ("turns", "weight_versions", "reward", "metadata", "truncated", "captured_request_ids", "aborted")
+    __slots__ = ("turns", "weight_versions", "reward", "metadata", "truncated", "captured_request_ids", "aborted", "session_id")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -235,6 +260,7 @@ class SampleInfo(_message.Message):
     TRUNCATED_FIELD_NUMBER: _ClassVar[int]
     CAPTURED_REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
     ABORTED_FIELD_NUMBER: _ClassVar[int]
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     turns: _containers.RepeatedCompositeFieldContainer[Turn]
     weight_versions: _containers.RepeatedCompositeFieldContainer[_telemetry_pb2.WeightSpan]
     reward: float
@@ -242,4 +268,5 @@ class SampleInfo(_message.Message):
     truncated: bool
     captured_request_ids: _containers.RepeatedScalarFieldContainer[str]
     aborted: bool
-    def __init__(self, turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., weight_versions: _Optional[_Iterable[_Union[_telemetry_pb2.WeightSpan, _Mapping]]] = ..., reward: _Optional[float] = ..., metadata: _Optional[_Mapping[str, str]] = ..., truncated: bool = ..., captured_request_ids: _Optional[_Iterable[str]] = ..., aborted: bool = ...) -> None: ...
+    session_id: str
+    def __init__(self, turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., weight_versions: _Optional[_Iterable[_Union[_telemetry_pb2.WeightSpan, _Mapping]]] = ..., reward: _Optional[float] = ..., metadata: _Optional[_Mapping[str, str]] = ..., truncated: bool = ..., captured_request_ids: _Optional[_Iterable[str]] = ..., aborted: bool = ..., session_id: _Optional[str] = ...) -> None: ...

@@ -42,6 +42,11 @@ class SessionServiceStub(object):
                 request_serializer=rolltap_dot_v1_dot_session__pb2.DeleteSessionRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_session__pb2.DeleteSessionResponse.FromString,
                 )
+        self.DeleteSessions = channel.unary_unary(
+                '/rolltap.v1.SessionService/DeleteSessions',
+                request_serializer=rolltap_dot_v1_dot_session__pb2.DeleteSessionsRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_session__pb2.DeleteSessionsResponse.FromString,
+                )
         self.TakeTurn = channel.unary_stream(
                 '/rolltap.v1.SessionService/TakeTurn',
                 request_serializer=rolltap_dot_v1_dot_session__pb2.TakeTurnRequest.SerializeToString,
@@ -99,6 +104,13 @@ class SessionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeleteSessions(self, request, context):
+        """Deletes those of the sessions that exist. If the call fails, some may be deleted already: repeat it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def TakeTurn(self, request, context):
         """As ChatService.Chat, and records the turns. They are on disk before any choice's last chunk is sent. A call that is
         refused changes nothing. One that fails, is aborted or is cancelled before then stores no turn, and sets
@@ -152,6 +164,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.DeleteSession,
                     request_deserializer=rolltap_dot_v1_dot_session__pb2.DeleteSessionRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_session__pb2.DeleteSessionResponse.SerializeToString,
+            ),
+            'DeleteSessions': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteSessions,
+                    request_deserializer=rolltap_dot_v1_dot_session__pb2.DeleteSessionsRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_session__pb2.DeleteSessionsResponse.SerializeToString,
             ),
             'TakeTurn': grpc.unary_stream_rpc_method_handler(
                     servicer.TakeTurn,
@@ -256,6 +273,23 @@ class SessionService(object):
         return grpc.experimental.unary_unary(request, target, '/rolltap.v1.SessionService/DeleteSession',
             rolltap_dot_v1_dot_session__pb2.DeleteSessionRequest.SerializeToString,
             rolltap_dot_v1_dot_session__pb2.DeleteSessionResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DeleteSessions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.SessionService/DeleteSessions',
+            rolltap_dot_v1_dot_session__pb2.DeleteSessionsRequest.SerializeToString,
+            rolltap_dot_v1_dot_session__pb2.DeleteSessionsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

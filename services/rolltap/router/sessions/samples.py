@@ -91,7 +91,9 @@ def _sampled(token_ids: Array, arrays: dict[str, Array], *, loss: bool) -> dict[
 
 
 def _info(tree: Tree, path: Sequence[TurnNode], length: int, *, aborted: bool) -> SampleInfo:
-    info = SampleInfo(metadata=tree.stored.settings.metadata, truncated=length < path[-1].end, aborted=aborted)
+    info = SampleInfo(
+        session_id=tree.id, metadata=tree.stored.settings.metadata, truncated=length < path[-1].end, aborted=aborted
+    )
     for turn in path:
         if turn.exchange.stored.HasField("capture"):
             info.captured_request_ids.append(turn.stored.request_id)

@@ -1,13 +1,13 @@
 """Creates, finds, annotates and deletes sessions, and hands out their samples."""
 
+import asyncio
 import hashlib
 import math
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 
 from google.protobuf.message import Message
 
-from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.errors import UnavailableError, error, invalid
 from rolltap._wire.ids import new_id
 from rolltap._wire.tensors import Array
@@ -15,6 +15,7 @@ from rolltap.router.config import RouterConfig
 from rolltap.router.generation.generator import read_json_map
 from rolltap.router.request import Request
 from rolltap.router.served import ServedModel
+from rolltap.router.sessions.listing import describe
 from rolltap.router.sessions.samples import samples
 from rolltap.router.sessions.settings import new_header, with_defaults
 from rolltap.router.sessions.tree import Tree
@@ -24,8 +25,7 @@ from rolltap.v1.session_pb2 import AnnotateRequest, SampleInfo, Session, Session
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredSession
 
 MAX_SETTINGS_BYTES = MAX_METADATA_BYTES = 256 * 1024
-# How many session headers are read from the store at a time, which bounds the memory that a listing takes.
-_LIST_STEP = 50
+_DELETES_AT_ONCE = 16  # the store commits concurrent writes together
 
 
 class Sessions:
@@ -51,45 +51,47 @@ class Sessions:
         if first.request_digest != stored.request_digest:
             raise invalid("idempotency_key", "it was used for a session with other settings")
         self.created += first.create_time == stored.create_time
-        return _describe(session_id, first)
+        return describe(session_id, first)
 
     async def get(self, session_id: str) -> Session:
-        return _describe(session_id, (await self.trees.load(session_id)).stored)
-
-    async def page(self, after: str, size: int) -> tuple[list[Session], str]:
-        """Returns up to `size` sessions with ids above `after`, and the next page's `after`, empty at the end."""
-        if after and not SESSION_ID.fullmatch(after):
-            raise invalid("page_token", "it did not come from this call")
-        sessions: list[Session] = []
-        room = MAX_REPLY_BYTES
-        while headers := await self.trees.store.headers(after, _LIST_STEP):
-            for session_id, header in headers:
-                room -= len(header) + 64
-                if len(sessions) == size or room < 0:
-                    return sessions, after
-                sessions.append(_describe(session_id, StoredSession.FromString(header)))
-                after = session_id
-        return sessions, ""
+        return describe(session_id, (await self.trees.load(session_id)).stored)
 
     async def delete(self, session_id: str, key: str) -> None:
-        self.trees.forget(session_id)
-        if not (SESSION_ID.fullmatch(session_id) and await self.trees.store.delete(session_id, key)):
+        if not await self._delete(session_id, key):
             raise await self.trees.missing(session_id)
 
+    async def delete_many(self, session_ids: Sequence[str], key: str) -> int:
+        """Returns how many of the sessions existed."""
+        deleted = 0
+        for start in range(0, len(session_ids), _DELETES_AT_ONCE):
+            group = session_ids[start : start + _DELETES_AT_ONCE]
+            deleted += sum(await asyncio.gather(*(self._delete(session_id, key) for session_id in group)))
+        return deleted
+
+    async def _delete(self, session_id: str, key: str) -> bool:
+        self.trees.forget(session_id)
+        return bool(SESSION_ID.fullmatch(session_id)) and await self.trees.store.delete(session_id, key)
+
     async def samples(
-        self, tree: Tree, *, max_length: int | None, include_retried: bool = False
+        self, tree: Tree, *, max_length: int | None, include_retried: bool = False, release: bool = True
     ) -> AsyncGenerator[SampleInfo | dict[str, Array], None]:
         """Yields each sample's info, followed by pieces of its arrays.
 
-        After the last piece, the session counts as fetched, so --session-ttl applies to it.
+        With `release`, the session counts as fetched after the last piece.
         """
         length, leaves = tree.length, tree.leaves(include_retried=include_retried)
         aborted = tree.aborted_leaves(self._unanswered.pending(tree.id))
         async with aclosing(samples(self.trees.store, tree, leaves, aborted, max_length)) as pieces:
             async for piece in pieces:
                 yield piece
+        if release:
+            await self.release({tree.id: length})
+
+    async def release(self, lengths: Mapping[str, int]) -> None:
+        """Marks sessions as fetched, so that --session-ttl applies, unless their logs have grown past `lengths`."""
         with suppress(UnavailableError):  # the samples were delivered, and a failed release only delays expiry
-            await self.trees.store.release(tree.id, length)
+            for session_id, length in lengths.items():
+                await self.trees.store.release(session_id, length)
 
     async def annotate(self, request: AnnotateRequest) -> None:
         if not math.isfinite(request.reward):
@@ -110,10 +112,6 @@ class Sessions:
                 raise invalid("metadata", f"a session's annotations may have {MAX_METADATA_BYTES} bytes of it in all")
 
         await self.trees.append(await self.trees.load(request.session_id), entry, {}, check)
-
-
-def _describe(session_id: str, stored: StoredSession) -> Session:
-    return Session(id=session_id, settings=stored.settings, create_time=stored.create_time)
 
 
 def _digest(message: Message) -> bytes:

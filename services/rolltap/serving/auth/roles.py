@@ -18,7 +18,7 @@ _DECLARED = {
         "rolltap.v1.GenerationService": "Generate Score Abort",
         "rolltap.v1.ChatService": "Chat",
         "rolltap.v1.SessionService": (
-            "CreateSession GetSession ListSessions DeleteSession TakeTurn ListTurns Annotate GetSamples"
+            "CreateSession GetSession ListSessions DeleteSession DeleteSessions TakeTurn ListTurns Annotate GetSamples"
         ),
         "rolltap.v1.TelemetryService": "Write Read GetRequest ListRequests CheckSharing",
     },

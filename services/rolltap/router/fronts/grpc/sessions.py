@@ -1,6 +1,6 @@
 """Serves SessionService: sessions, their turns and their samples."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 from itertools import islice
 
@@ -12,12 +12,15 @@ from rolltap.router.chat.conversation import read_conversation
 from rolltap.router.fronts.grpc.messages import page_size, read_request, responses
 from rolltap.router.fronts.idempotency import idempotency_key
 from rolltap.router.served import ServedModels
+from rolltap.router.sessions.listing import list_page
 from rolltap.router.sessions.samples import reading_bytes
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.turns import Turns
 from rolltap.serving.process.call_memory import call_account
 from rolltap.serving.rpc.handlers import Context
 from rolltap.v1 import session_pb2 as pb
+
+MAX_BULK_SESSIONS = 100_000
 
 
 class SessionFront:
@@ -36,12 +39,17 @@ class SessionFront:
         return pb.GetSessionResponse(session=await self._sessions.get(request.session_id))
 
     async def list_sessions(self, request: pb.ListSessionsRequest, context: Context) -> pb.ListSessionsResponse:
-        sessions, token = await self._sessions.page(request.page_token, page_size(request.page_size))
+        store, size = self._sessions.trees.store, page_size(request.page_size)
+        sessions, token = await list_page(store, request.page_token, size, request.metadata)
         return pb.ListSessionsResponse(sessions=sessions, next_page_token=token)
 
     async def delete_session(self, request: pb.DeleteSessionRequest, context: Context) -> pb.DeleteSessionResponse:
         await self._sessions.delete(request.session_id, idempotency_key(request.idempotency_key))
         return pb.DeleteSessionResponse()
+
+    async def delete_sessions(self, request: pb.DeleteSessionsRequest, context: Context) -> pb.DeleteSessionsResponse:
+        session_ids, key = _distinct(request.session_ids), idempotency_key(request.idempotency_key)
+        return pb.DeleteSessionsResponse(deleted=await self._sessions.delete_many(session_ids, key))
 
     async def take_turn(self, request: pb.TakeTurnRequest, context: Context) -> AsyncIterator[bytes]:
         chat, key = request.chat, idempotency_key(request.idempotency_key)
@@ -67,13 +75,28 @@ class SessionFront:
     async def get_samples(self, request: pb.GetSamplesRequest, context: Context) -> AsyncIterator[bytes]:
         if request.HasField("max_seq_len") and request.max_seq_len < 1:
             raise invalid("max_seq_len", f"must be at least 1, not {request.max_seq_len}")
-        tree = await self._sessions.trees.load(request.session_id)
-        await call_account.get().reserve(reading_bytes(tree))
-        pieces = self._sessions.samples(tree, max_length=request.max_seq_len, include_retried=request.include_retried)
-        async with aclosing(pieces):
-            async for piece in pieces:
-                for reply in _replies(piece) if isinstance(piece, dict) else [pb.GetSamplesResponse(info=piece)]:
-                    yield reply.SerializeToString()
+        if request.session_id and request.session_ids:
+            raise invalid("session_ids", "set either these or session_id")
+        lengths = {}
+        for session_id in _distinct(request.session_ids or [request.session_id]):
+            tree = await self._sessions.trees.load(session_id)
+            reserved = await call_account.get().reserve(reading_bytes(tree))
+            lengths[session_id] = tree.length
+            pieces = self._sessions.samples(
+                tree, max_length=request.max_seq_len, include_retried=request.include_retried, release=False
+            )
+            async with aclosing(pieces):
+                async for piece in pieces:
+                    for reply in _replies(piece) if isinstance(piece, dict) else [pb.GetSamplesResponse(info=piece)]:
+                        yield reply.SerializeToString()
+            call_account.get().release(reserved)
+        await self._sessions.release(lengths)
+
+
+def _distinct(session_ids: Sequence[str]) -> list[str]:
+    if len(session_ids) > MAX_BULK_SESSIONS:
+        raise invalid("session_ids", f"give at most {MAX_BULK_SESSIONS} in one call, not {len(session_ids)}")
+    return list(dict.fromkeys(session_ids))
 
 
 def _replies(arrays: dict[str, Array]) -> Iterator[pb.GetSamplesResponse]:

@@ -20,7 +20,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file rolltap/v1/session.proto.
  */
 export const file_rolltap_v1_session: GenFile = /*@__PURE__*/
-  fileDesc("Chhyb2xsdGFwL3YxL3Nlc3Npb24ucHJvdG8SCnJvbGx0YXAudjEiuwMKD1Nlc3Npb25TZXR0aW5ncxISCgpldmFsdWF0aW9uGAEgASgIEiYKCHNhbXBsaW5nGAIgASgLMhQucm9sbHRhcC52MS5TYW1wbGluZxIkCgdvdXRwdXRzGAMgASgLMhMucm9sbHRhcC52MS5PdXRwdXRzEiQKB2NhcHR1cmUYBCABKAsyEy5yb2xsdGFwLnYxLkNhcHR1cmUSRgoOZW5naW5lX29wdGlvbnMYBSADKAsyLi5yb2xsdGFwLnYxLlNlc3Npb25TZXR0aW5ncy5FbmdpbmVPcHRpb25zRW50cnkSOwoIbWV0YWRhdGEYBiADKAsyKS5yb2xsdGFwLnYxLlNlc3Npb25TZXR0aW5ncy5NZXRhZGF0YUVudHJ5EhcKD3N0cmljdF9tYXRjaGluZxgHIAEoCBIbChNleHRlbmRfYWZ0ZXJfbGVuZ3RoGAggASgIGjQKEkVuZ2luZU9wdGlvbnNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBGi8KDU1ldGFkYXRhRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJ1CgdTZXNzaW9uEgoKAmlkGAEgASgJEi0KCHNldHRpbmdzGAIgASgLMhsucm9sbHRhcC52MS5TZXNzaW9uU2V0dGluZ3MSLwoLY3JlYXRlX3RpbWUYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIl4KFENyZWF0ZVNlc3Npb25SZXF1ZXN0Ei0KCHNldHRpbmdzGAEgASgLMhsucm9sbHRhcC52MS5TZXNzaW9uU2V0dGluZ3MSFwoPaWRlbXBvdGVuY3lfa2V5GAIgASgJIj0KFUNyZWF0ZVNlc3Npb25SZXNwb25zZRIkCgdzZXNzaW9uGAEgASgLMhMucm9sbHRhcC52MS5TZXNzaW9uIicKEUdldFNlc3Npb25SZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkiOgoSR2V0U2Vzc2lvblJlc3BvbnNlEiQKB3Nlc3Npb24YASABKAsyEy5yb2xsdGFwLnYxLlNlc3Npb24iPAoTTGlzdFNlc3Npb25zUmVxdWVzdBIRCglwYWdlX3NpemUYASABKA0SEgoKcGFnZV90b2tlbhgCIAEoCSJWChRMaXN0U2Vzc2lvbnNSZXNwb25zZRIlCghzZXNzaW9ucxgBIAMoCzITLnJvbGx0YXAudjEuU2Vzc2lvbhIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiQwoURGVsZXRlU2Vzc2lvblJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRIXCg9pZGVtcG90ZW5jeV9rZXkYAiABKAkiFwoVRGVsZXRlU2Vzc2lvblJlc3BvbnNlImUKD1Rha2VUdXJuUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEiUKBGNoYXQYAiABKAsyFy5yb2xsdGFwLnYxLkNoYXRSZXF1ZXN0EhcKD2lkZW1wb3RlbmN5X2tleRgDIAEoCSI5ChBUYWtlVHVyblJlc3BvbnNlEiUKBmNodW5rcxgBIAMoCzIVLnJvbGx0YXAudjEuQ2hhdENodW5rIk0KEExpc3RUdXJuc1JlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRIRCglwYWdlX3NpemUYAiABKA0SEgoKcGFnZV90b2tlbhgDIAEoCSJNChFMaXN0VHVybnNSZXNwb25zZRIfCgV0dXJucxgBIAMoCzIQLnJvbGx0YXAudjEuVHVybhIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiggEKBFR1cm4SEgoKcmVxdWVzdF9pZBgBIAEoCRIZChFwYXJlbnRfcmVxdWVzdF9pZBgCIAEoCRINCgVzdGFydBgDIAEoAxILCgNlbmQYBCABKAMSLwoNZmluaXNoX3JlYXNvbhgFIAEoDjIYLnJvbGx0YXAudjEuRmluaXNoUmVhc29uIuABCg9Bbm5vdGF0ZVJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRISCgpyZXF1ZXN0X2lkGAIgASgJEhMKBnJld2FyZBgDIAEoAUgAiAEBEjsKCG1ldGFkYXRhGAQgAygLMikucm9sbHRhcC52MS5Bbm5vdGF0ZVJlcXVlc3QuTWV0YWRhdGFFbnRyeRIXCg9pZGVtcG90ZW5jeV9rZXkYBSABKAkaLwoNTWV0YWRhdGFFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBQgkKB19yZXdhcmQiEgoQQW5ub3RhdGVSZXNwb25zZSJqChFHZXRTYW1wbGVzUmVxdWVzdBISCgpzZXNzaW9uX2lkGAEgASgJEhgKC21heF9zZXFfbGVuGAIgASgDSACIAQESFwoPaW5jbHVkZV9yZXRyaWVkGAMgASgIQg4KDF9tYXhfc2VxX2xlbiKUBAoSR2V0U2FtcGxlc1Jlc3BvbnNlEiQKBGluZm8YASABKAsyFi5yb2xsdGFwLnYxLlNhbXBsZUluZm8SJQoJdG9rZW5faWRzGAIgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJQoJbG9zc19tYXNrGAMgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJAoIbG9ncHJvYnMYBCABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIpCg10b3BfdG9rZW5faWRzGAUgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKAoMdG9wX2xvZ3Byb2JzGAYgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJgoKbWFza19zaXplcxgHIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEioKDm1hc2tfdG9rZW5faWRzGAggASgLMhIucm9sbHRhcC52MS5UZW5zb3ISMgoWbWFza19zZWxlY3RlZF9sb2dwcm9icxgJIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEjEKFW1hc2tfc3VwcG9ydF9sb2dwcm9icxgKIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEioKDnJvdXRlZF9leHBlcnRzGAsgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKAoMaW5kZXhlcl90b3BrGAwgASgLMhIucm9sbHRhcC52MS5UZW5zb3IiqQIKClNhbXBsZUluZm8SHwoFdHVybnMYASADKAsyEC5yb2xsdGFwLnYxLlR1cm4SLwoPd2VpZ2h0X3ZlcnNpb25zGAIgAygLMhYucm9sbHRhcC52MS5XZWlnaHRTcGFuEhMKBnJld2FyZBgDIAEoAUgAiAEBEjYKCG1ldGFkYXRhGAQgAygLMiQucm9sbHRhcC52MS5TYW1wbGVJbmZvLk1ldGFkYXRhRW50cnkSEQoJdHJ1bmNhdGVkGAUgASgIEhwKFGNhcHR1cmVkX3JlcXVlc3RfaWRzGAYgAygJEg8KB2Fib3J0ZWQYByABKAgaLwoNTWV0YWRhdGFFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBQgkKB19yZXdhcmQyhQUKDlNlc3Npb25TZXJ2aWNlElQKDUNyZWF0ZVNlc3Npb24SIC5yb2xsdGFwLnYxLkNyZWF0ZVNlc3Npb25SZXF1ZXN0GiEucm9sbHRhcC52MS5DcmVhdGVTZXNzaW9uUmVzcG9uc2USSwoKR2V0U2Vzc2lvbhIdLnJvbGx0YXAudjEuR2V0U2Vzc2lvblJlcXVlc3QaHi5yb2xsdGFwLnYxLkdldFNlc3Npb25SZXNwb25zZRJRCgxMaXN0U2Vzc2lvbnMSHy5yb2xsdGFwLnYxLkxpc3RTZXNzaW9uc1JlcXVlc3QaIC5yb2xsdGFwLnYxLkxpc3RTZXNzaW9uc1Jlc3BvbnNlElQKDURlbGV0ZVNlc3Npb24SIC5yb2xsdGFwLnYxLkRlbGV0ZVNlc3Npb25SZXF1ZXN0GiEucm9sbHRhcC52MS5EZWxldGVTZXNzaW9uUmVzcG9uc2USRwoIVGFrZVR1cm4SGy5yb2xsdGFwLnYxLlRha2VUdXJuUmVxdWVzdBocLnJvbGx0YXAudjEuVGFrZVR1cm5SZXNwb25zZTABEkgKCUxpc3RUdXJucxIcLnJvbGx0YXAudjEuTGlzdFR1cm5zUmVxdWVzdBodLnJvbGx0YXAudjEuTGlzdFR1cm5zUmVzcG9uc2USRQoIQW5ub3RhdGUSGy5yb2xsdGFwLnYxLkFubm90YXRlUmVxdWVzdBocLnJvbGx0YXAudjEuQW5ub3RhdGVSZXNwb25zZRJNCgpHZXRTYW1wbGVzEh0ucm9sbHRhcC52MS5HZXRTYW1wbGVzUmVxdWVzdBoeLnJvbGx0YXAudjEuR2V0U2FtcGxlc1Jlc3BvbnNlMAFiBnByb3RvMw", [file_google_protobuf_timestamp, file_rolltap_v1_chat, file_rolltap_v1_generation, file_rolltap_v1_telemetry, file_rolltap_v1_tensor]);
+  fileDesc("Chhyb2xsdGFwL3YxL3Nlc3Npb24ucHJvdG8SCnJvbGx0YXAudjEiuwMKD1Nlc3Npb25TZXR0aW5ncxISCgpldmFsdWF0aW9uGAEgASgIEiYKCHNhbXBsaW5nGAIgASgLMhQucm9sbHRhcC52MS5TYW1wbGluZxIkCgdvdXRwdXRzGAMgASgLMhMucm9sbHRhcC52MS5PdXRwdXRzEiQKB2NhcHR1cmUYBCABKAsyEy5yb2xsdGFwLnYxLkNhcHR1cmUSRgoOZW5naW5lX29wdGlvbnMYBSADKAsyLi5yb2xsdGFwLnYxLlNlc3Npb25TZXR0aW5ncy5FbmdpbmVPcHRpb25zRW50cnkSOwoIbWV0YWRhdGEYBiADKAsyKS5yb2xsdGFwLnYxLlNlc3Npb25TZXR0aW5ncy5NZXRhZGF0YUVudHJ5EhcKD3N0cmljdF9tYXRjaGluZxgHIAEoCBIbChNleHRlbmRfYWZ0ZXJfbGVuZ3RoGAggASgIGjQKEkVuZ2luZU9wdGlvbnNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBGi8KDU1ldGFkYXRhRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJ1CgdTZXNzaW9uEgoKAmlkGAEgASgJEi0KCHNldHRpbmdzGAIgASgLMhsucm9sbHRhcC52MS5TZXNzaW9uU2V0dGluZ3MSLwoLY3JlYXRlX3RpbWUYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIl4KFENyZWF0ZVNlc3Npb25SZXF1ZXN0Ei0KCHNldHRpbmdzGAEgASgLMhsucm9sbHRhcC52MS5TZXNzaW9uU2V0dGluZ3MSFwoPaWRlbXBvdGVuY3lfa2V5GAIgASgJIj0KFUNyZWF0ZVNlc3Npb25SZXNwb25zZRIkCgdzZXNzaW9uGAEgASgLMhMucm9sbHRhcC52MS5TZXNzaW9uIicKEUdldFNlc3Npb25SZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkiOgoSR2V0U2Vzc2lvblJlc3BvbnNlEiQKB3Nlc3Npb24YASABKAsyEy5yb2xsdGFwLnYxLlNlc3Npb24irgEKE0xpc3RTZXNzaW9uc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgNEhIKCnBhZ2VfdG9rZW4YAiABKAkSPwoIbWV0YWRhdGEYAyADKAsyLS5yb2xsdGFwLnYxLkxpc3RTZXNzaW9uc1JlcXVlc3QuTWV0YWRhdGFFbnRyeRovCg1NZXRhZGF0YUVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiVgoUTGlzdFNlc3Npb25zUmVzcG9uc2USJQoIc2Vzc2lvbnMYASADKAsyEy5yb2xsdGFwLnYxLlNlc3Npb24SFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIkMKFERlbGV0ZVNlc3Npb25SZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSFwoPaWRlbXBvdGVuY3lfa2V5GAIgASgJIhcKFURlbGV0ZVNlc3Npb25SZXNwb25zZSJFChVEZWxldGVTZXNzaW9uc1JlcXVlc3QSEwoLc2Vzc2lvbl9pZHMYASADKAkSFwoPaWRlbXBvdGVuY3lfa2V5GAIgASgJIikKFkRlbGV0ZVNlc3Npb25zUmVzcG9uc2USDwoHZGVsZXRlZBgBIAEoAyJlCg9UYWtlVHVyblJlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRIlCgRjaGF0GAIgASgLMhcucm9sbHRhcC52MS5DaGF0UmVxdWVzdBIXCg9pZGVtcG90ZW5jeV9rZXkYAyABKAkiOQoQVGFrZVR1cm5SZXNwb25zZRIlCgZjaHVua3MYASADKAsyFS5yb2xsdGFwLnYxLkNoYXRDaHVuayJNChBMaXN0VHVybnNSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEQoJcGFnZV9zaXplGAIgASgNEhIKCnBhZ2VfdG9rZW4YAyABKAkiTQoRTGlzdFR1cm5zUmVzcG9uc2USHwoFdHVybnMYASADKAsyEC5yb2xsdGFwLnYxLlR1cm4SFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIoIBCgRUdXJuEhIKCnJlcXVlc3RfaWQYASABKAkSGQoRcGFyZW50X3JlcXVlc3RfaWQYAiABKAkSDQoFc3RhcnQYAyABKAMSCwoDZW5kGAQgASgDEi8KDWZpbmlzaF9yZWFzb24YBSABKA4yGC5yb2xsdGFwLnYxLkZpbmlzaFJlYXNvbiLgAQoPQW5ub3RhdGVSZXF1ZXN0EhIKCnNlc3Npb25faWQYASABKAkSEgoKcmVxdWVzdF9pZBgCIAEoCRITCgZyZXdhcmQYAyABKAFIAIgBARI7CghtZXRhZGF0YRgEIAMoCzIpLnJvbGx0YXAudjEuQW5ub3RhdGVSZXF1ZXN0Lk1ldGFkYXRhRW50cnkSFwoPaWRlbXBvdGVuY3lfa2V5GAUgASgJGi8KDU1ldGFkYXRhRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4AUIJCgdfcmV3YXJkIhIKEEFubm90YXRlUmVzcG9uc2UifwoRR2V0U2FtcGxlc1JlcXVlc3QSEgoKc2Vzc2lvbl9pZBgBIAEoCRIYCgttYXhfc2VxX2xlbhgCIAEoA0gAiAEBEhcKD2luY2x1ZGVfcmV0cmllZBgDIAEoCBITCgtzZXNzaW9uX2lkcxgEIAMoCUIOCgxfbWF4X3NlcV9sZW4ilAQKEkdldFNhbXBsZXNSZXNwb25zZRIkCgRpbmZvGAEgASgLMhYucm9sbHRhcC52MS5TYW1wbGVJbmZvEiUKCXRva2VuX2lkcxgCIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEiUKCWxvc3NfbWFzaxgDIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEiQKCGxvZ3Byb2JzGAQgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKQoNdG9wX3Rva2VuX2lkcxgFIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEigKDHRvcF9sb2dwcm9icxgGIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEiYKCm1hc2tfc2l6ZXMYByABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIqCg5tYXNrX3Rva2VuX2lkcxgIIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEjIKFm1hc2tfc2VsZWN0ZWRfbG9ncHJvYnMYCSABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIxChVtYXNrX3N1cHBvcnRfbG9ncHJvYnMYCiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIqCg5yb3V0ZWRfZXhwZXJ0cxgLIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEigKDGluZGV4ZXJfdG9waxgMIAEoCzISLnJvbGx0YXAudjEuVGVuc29yIr0CCgpTYW1wbGVJbmZvEh8KBXR1cm5zGAEgAygLMhAucm9sbHRhcC52MS5UdXJuEi8KD3dlaWdodF92ZXJzaW9ucxgCIAMoCzIWLnJvbGx0YXAudjEuV2VpZ2h0U3BhbhITCgZyZXdhcmQYAyABKAFIAIgBARI2CghtZXRhZGF0YRgEIAMoCzIkLnJvbGx0YXAudjEuU2FtcGxlSW5mby5NZXRhZGF0YUVudHJ5EhEKCXRydW5jYXRlZBgFIAEoCBIcChRjYXB0dXJlZF9yZXF1ZXN0X2lkcxgGIAMoCRIPCgdhYm9ydGVkGAcgASgIEhIKCnNlc3Npb25faWQYCCABKAkaLwoNTWV0YWRhdGFFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBQgkKB19yZXdhcmQy3gUKDlNlc3Npb25TZXJ2aWNlElQKDUNyZWF0ZVNlc3Npb24SIC5yb2xsdGFwLnYxLkNyZWF0ZVNlc3Npb25SZXF1ZXN0GiEucm9sbHRhcC52MS5DcmVhdGVTZXNzaW9uUmVzcG9uc2USSwoKR2V0U2Vzc2lvbhIdLnJvbGx0YXAudjEuR2V0U2Vzc2lvblJlcXVlc3QaHi5yb2xsdGFwLnYxLkdldFNlc3Npb25SZXNwb25zZRJRCgxMaXN0U2Vzc2lvbnMSHy5yb2xsdGFwLnYxLkxpc3RTZXNzaW9uc1JlcXVlc3QaIC5yb2xsdGFwLnYxLkxpc3RTZXNzaW9uc1Jlc3BvbnNlElQKDURlbGV0ZVNlc3Npb24SIC5yb2xsdGFwLnYxLkRlbGV0ZVNlc3Npb25SZXF1ZXN0GiEucm9sbHRhcC52MS5EZWxldGVTZXNzaW9uUmVzcG9uc2USVwoORGVsZXRlU2Vzc2lvbnMSIS5yb2xsdGFwLnYxLkRlbGV0ZVNlc3Npb25zUmVxdWVzdBoiLnJvbGx0YXAudjEuRGVsZXRlU2Vzc2lvbnNSZXNwb25zZRJHCghUYWtlVHVybhIbLnJvbGx0YXAudjEuVGFrZVR1cm5SZXF1ZXN0Ghwucm9sbHRhcC52MS5UYWtlVHVyblJlc3BvbnNlMAESSAoJTGlzdFR1cm5zEhwucm9sbHRhcC52MS5MaXN0VHVybnNSZXF1ZXN0Gh0ucm9sbHRhcC52MS5MaXN0VHVybnNSZXNwb25zZRJFCghBbm5vdGF0ZRIbLnJvbGx0YXAudjEuQW5ub3RhdGVSZXF1ZXN0Ghwucm9sbHRhcC52MS5Bbm5vdGF0ZVJlc3BvbnNlEk0KCkdldFNhbXBsZXMSHS5yb2xsdGFwLnYxLkdldFNhbXBsZXNSZXF1ZXN0Gh4ucm9sbHRhcC52MS5HZXRTYW1wbGVzUmVzcG9uc2UwAWIGcHJvdG8z", [file_google_protobuf_timestamp, file_rolltap_v1_chat, file_rolltap_v1_generation, file_rolltap_v1_telemetry, file_rolltap_v1_tensor]);
 
 /**
  * Fixed for the session's life. At most 256 KiB.
@@ -214,6 +214,14 @@ export type ListSessionsRequest = Message<"rolltap.v1.ListSessionsRequest"> & {
    * @generated from field: string page_token = 2;
    */
   pageToken: string;
+
+  /**
+   * Lists only the sessions that were created with all of this metadata. Each value is JSON text, and is compared as a
+   * JSON value: 1 equals 1.0, but not "1" or true. A page may be empty and still not be the last.
+   *
+   * @generated from field: map<string, string> metadata = 3;
+   */
+  metadata: { [key: string]: string };
 };
 
 /**
@@ -287,6 +295,51 @@ export const DeleteSessionResponseSchema: GenMessage<DeleteSessionResponse> = /*
   messageDesc(file_rolltap_v1_session, 9);
 
 /**
+ * @generated from message rolltap.v1.DeleteSessionsRequest
+ */
+export type DeleteSessionsRequest = Message<"rolltap.v1.DeleteSessionsRequest"> & {
+  /**
+   * Up to 100,000.
+   *
+   * @generated from field: repeated string session_ids = 1;
+   */
+  sessionIds: string[];
+
+  /**
+   * With it, a repeat within an hour also counts the sessions that earlier tries deleted.
+   *
+   * @generated from field: string idempotency_key = 2;
+   */
+  idempotencyKey: string;
+};
+
+/**
+ * Describes the message rolltap.v1.DeleteSessionsRequest.
+ * Use `create(DeleteSessionsRequestSchema)` to create a new message.
+ */
+export const DeleteSessionsRequestSchema: GenMessage<DeleteSessionsRequest> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_session, 10);
+
+/**
+ * @generated from message rolltap.v1.DeleteSessionsResponse
+ */
+export type DeleteSessionsResponse = Message<"rolltap.v1.DeleteSessionsResponse"> & {
+  /**
+   * How many of the sessions existed.
+   *
+   * @generated from field: int64 deleted = 1;
+   */
+  deleted: bigint;
+};
+
+/**
+ * Describes the message rolltap.v1.DeleteSessionsResponse.
+ * Use `create(DeleteSessionsResponseSchema)` to create a new message.
+ */
+export const DeleteSessionsResponseSchema: GenMessage<DeleteSessionsResponse> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_session, 11);
+
+/**
  * @generated from message rolltap.v1.TakeTurnRequest
  */
 export type TakeTurnRequest = Message<"rolltap.v1.TakeTurnRequest"> & {
@@ -313,7 +366,7 @@ export type TakeTurnRequest = Message<"rolltap.v1.TakeTurnRequest"> & {
  * Use `create(TakeTurnRequestSchema)` to create a new message.
  */
 export const TakeTurnRequestSchema: GenMessage<TakeTurnRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_session, 10);
+  messageDesc(file_rolltap_v1_session, 12);
 
 /**
  * @generated from message rolltap.v1.TakeTurnResponse
@@ -332,7 +385,7 @@ export type TakeTurnResponse = Message<"rolltap.v1.TakeTurnResponse"> & {
  * Use `create(TakeTurnResponseSchema)` to create a new message.
  */
 export const TakeTurnResponseSchema: GenMessage<TakeTurnResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_session, 11);
+  messageDesc(file_rolltap_v1_session, 13);
 
 /**
  * @generated from message rolltap.v1.ListTurnsRequest
@@ -361,7 +414,7 @@ export type ListTurnsRequest = Message<"rolltap.v1.ListTurnsRequest"> & {
  * Use `create(ListTurnsRequestSchema)` to create a new message.
  */
 export const ListTurnsRequestSchema: GenMessage<ListTurnsRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_session, 12);
+  messageDesc(file_rolltap_v1_session, 14);
 
 /**
  * @generated from message rolltap.v1.ListTurnsResponse
@@ -385,7 +438,7 @@ export type ListTurnsResponse = Message<"rolltap.v1.ListTurnsResponse"> & {
  * Use `create(ListTurnsResponseSchema)` to create a new message.
  */
 export const ListTurnsResponseSchema: GenMessage<ListTurnsResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_session, 13);
+  messageDesc(file_rolltap_v1_session, 15);
 
 /**
  * @generated from message rolltap.v1.Turn
@@ -426,7 +479,7 @@ export type Turn = Message<"rolltap.v1.Turn"> & {
  * Use `create(TurnSchema)` to create a new message.
  */
 export const TurnSchema: GenMessage<Turn> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_session, 14);
+  messageDesc(file_rolltap_v1_session, 16);
 
 /**
  * @generated from message rolltap.v1.AnnotateRequest
@@ -470,7 +523,7 @@ export type AnnotateRequest = Message<"rolltap.v1.AnnotateRequest"> & {
  * Use `create(AnnotateRequestSchema)` to create a new message.
  */
 export const AnnotateRequestSchema: GenMessage<AnnotateRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_session, 15);
+  messageDesc(file_rolltap_v1_session, 17);
 
 /**
  * @generated from message rolltap.v1.AnnotateResponse
@@ -483,7 +536,7 @@ export type AnnotateResponse = Message<"rolltap.v1.AnnotateResponse"> & {
  * Use `create(AnnotateResponseSchema)` to create a new message.
  */
 export const AnnotateResponseSchema: GenMessage<AnnotateResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_session, 16);
+  messageDesc(file_rolltap_v1_session, 18);
 
 /**
  * @generated from message rolltap.v1.GetSamplesRequest
@@ -508,6 +561,14 @@ export type GetSamplesRequest = Message<"rolltap.v1.GetSamplesRequest"> & {
    * @generated from field: bool include_retried = 3;
    */
   includeRetried: boolean;
+
+  /**
+   * In place of `session_id`: up to 100,000 sessions, whose samples come in this order. An id that is repeated counts
+   * once. A missing session fails the call, and then none of the sessions counts as fetched.
+   *
+   * @generated from field: repeated string session_ids = 4;
+   */
+  sessionIds: string[];
 };
 
 /**
@@ -515,7 +576,7 @@ export type GetSamplesRequest = Message<"rolltap.v1.GetSamplesRequest"> & {
  * Use `create(GetSamplesRequestSchema)` to create a new message.
  */
 export const GetSamplesRequestSchema: GenMessage<GetSamplesRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_session, 17);
+  messageDesc(file_rolltap_v1_session, 19);
 
 /**
  * A piece of one sample. A sample's pieces come together. To rebuild it, concatenate each tensor along its first axis,
@@ -605,7 +666,7 @@ export type GetSamplesResponse = Message<"rolltap.v1.GetSamplesResponse"> & {
  * Use `create(GetSamplesResponseSchema)` to create a new message.
  */
 export const GetSamplesResponseSchema: GenMessage<GetSamplesResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_session, 18);
+  messageDesc(file_rolltap_v1_session, 20);
 
 /**
  * @generated from message rolltap.v1.SampleInfo
@@ -659,6 +720,11 @@ export type SampleInfo = Message<"rolltap.v1.SampleInfo"> & {
    * @generated from field: bool aborted = 7;
    */
   aborted: boolean;
+
+  /**
+   * @generated from field: string session_id = 8;
+   */
+  sessionId: string;
 };
 
 /**
@@ -666,7 +732,7 @@ export type SampleInfo = Message<"rolltap.v1.SampleInfo"> & {
  * Use `create(SampleInfoSchema)` to create a new message.
  */
 export const SampleInfoSchema: GenMessage<SampleInfo> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_session, 19);
+  messageDesc(file_rolltap_v1_session, 21);
 
 /**
  * Turns an agent's chat into exact training samples. The rules of GenerationService apply.
@@ -712,6 +778,16 @@ export const SessionService: GenService<{
     methodKind: "unary";
     input: typeof DeleteSessionRequestSchema;
     output: typeof DeleteSessionResponseSchema;
+  },
+  /**
+   * Deletes those of the sessions that exist. If the call fails, some may be deleted already: repeat it.
+   *
+   * @generated from rpc rolltap.v1.SessionService.DeleteSessions
+   */
+  deleteSessions: {
+    methodKind: "unary";
+    input: typeof DeleteSessionsRequestSchema;
+    output: typeof DeleteSessionsResponseSchema;
   },
   /**
    * As ChatService.Chat, and records the turns. They are on disk before any choice's last chunk is sent. A call that is
