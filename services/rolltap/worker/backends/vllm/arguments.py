@@ -58,16 +58,23 @@ _CPU_CACHE_MB = 1024
 
 def engine_config(launch: Launch) -> Any:
     """Returns a `VllmConfig`."""
-    options = dict(_checked(name.replace("-", "_"), value) for name, value in launch.config.backend_options.items())
-    values = _from_config(launch.config, options) | options
-    if values["load_format"] not in _SAFE_FORMATS:
-        raise StartupError(f"--backend-option load_format must be {' or '.join(_SAFE_FORMATS)}")
+    values = engine_arguments(launch.config)
+    values["worker_extension_cls"] = "rolltap.worker.backends.vllm.inside.extension.RolltapExtension"
     values["additional_config"] = values.get("additional_config", {}) | {"rolltap": _compile_key(launch)}
     vllm_config = EngineArgs(**values).create_engine_config()
     for path, reason in _REFUSED_IN_CONFIG.items():
         if attrgetter(path)(vllm_config):
             raise StartupError(f"vLLM sets {path} for this model and these options, which is refused: {reason}")
     return vllm_config
+
+
+def engine_arguments(config: WorkerConfig) -> dict[str, Any]:
+    """vLLM's arguments, without those that put rolltap's code in it."""
+    options = dict(_checked(name.replace("-", "_"), value) for name, value in config.backend_options.items())
+    values = _from_config(config, options) | options
+    if values["load_format"] not in _SAFE_FORMATS:
+        raise StartupError(f"--backend-option load_format must be {' or '.join(_SAFE_FORMATS)}")
+    return values
 
 
 def _checked(name: str, value: object) -> tuple[str, Any]:
@@ -106,7 +113,6 @@ def _from_config(config: WorkerConfig, options: dict[str, Any]) -> dict[str, Any
         "generation_config": "vllm",
         "swa_bounded_replay": False,
         "use_tqdm_on_load": False,
-        "worker_extension_cls": "rolltap.worker.backends.vllm.inside.extension.RolltapExtension",
     }
     if config.device in gpus:
         first = gpus.index(config.device)

@@ -1,6 +1,7 @@
 """The process that runs vLLM's core. With one rank, it also runs the model."""
 
 import logging
+import os
 
 from rolltap.worker.backends.engine.hook_points import check_hook_points
 from rolltap.worker.backends.engine.process.lifetime import ending_on_failure, join_worker
@@ -10,6 +11,9 @@ from rolltap.worker.backends.vllm.names import TITLE
 
 def main() -> None:
     worker, launch = join_worker()
+    logging.basicConfig(
+        level=os.environ["VLLM_LOGGING_LEVEL"].upper()
+    )  # vLLM sets its own level only after its imports
     with ending_on_failure(TITLE, launch.folder, logging.INFO):
         check_hook_points("vllm", TESTED_VERSION, HOOK_POINTS)
         # Importing vLLM is slow and may fail, so it comes after the steps above.

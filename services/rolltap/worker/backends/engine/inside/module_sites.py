@@ -25,14 +25,14 @@ def find_layers(model: nn.Module, layer_count: int, attention: type) -> Sequence
     return []
 
 
-def watch_ends(tap: RowTap, model: nn.Module, layers: Sequence[nn.Module]) -> nn.Module | None:
-    """Notes `embed` and `final_ln`. Returns the final norm."""
+def watch_ends(tap: RowTap, model: nn.Module, layers: Sequence[nn.Module], with_norm: bool = True) -> nn.Module | None:
+    """Notes `embed`, and `final_ln` if `with_norm`. Returns the final norm."""
     body = next(module for module in model.modules() if any(child is layers for child in module.children()))
     if getattr(getattr(body, "config", None), "model_type", None) in _SCALED_LATER:
         watch_input(tap, layers[0], tap.index("embed"))
     elif embedding := _child(body, "embed_tokens", "wte", "word_embeddings", "tok_embeddings", "embed_in", "embedding"):
         watch_output(tap, embedding, tap.index("embed"))
-    if norm := _child(body, "norm", "ln_f", "norm_f", "final_layer_norm", "final_layernorm"):
+    if (norm := _child(body, "norm", "ln_f", "norm_f", "final_layer_norm", "final_layernorm")) and with_norm:
         watch_output(tap, norm, tap.index("final_ln"))
     return norm
 

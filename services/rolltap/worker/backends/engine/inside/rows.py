@@ -65,6 +65,8 @@ class RowTap:
         self.sources = torch.zeros(capacity, dtype=torch.int64, device=device)
         self.buffer = torch.empty((capacity, width), dtype=dtype, device=device)
         self.marks = torch.zeros((count, 2), dtype=torch.int64, device=device)  # calls, and rows in the last call
+        # At these sites the value is this rank's part of a sum, and another rank adds the residual.
+        self.omits_residual: frozenset[int] = frozenset()
         self._width = width
         self._in_graphs = device.type == "cuda"
         self._wanted: set[int] = set()
@@ -95,7 +97,7 @@ class RowTap:
         if (value.ndim == 2 or (value.ndim == 3 and value.shape[0] == 1)) and (
             residual is None or residual.shape == value.shape
         ):
-            other = None if residual is None else residual.flatten(0, -2)
+            other = None if residual is None or site in self.omits_residual else residual.flatten(0, -2)
             _note_rows(value.flatten(0, -2), other, self._number, site, self.marks)
 
     def want(self, groups: Mapping[tuple[Site, ...], Sequence[int]]) -> list[Tensor]:
@@ -117,6 +119,14 @@ class RowTap:
         self._wanted = {*counts.nonzero()[0].tolist()}
         places = ((bounds[indexes] + offset)[:, None] + np.arange(count) for indexes, offset, count in offsets)
         return [upload(torch.from_numpy(each), device) for each in places]
+
+    def places(self) -> dict[int, range]:
+        """The buffer's rows that this pass fills, for each wanted site in order."""
+        return {site: range(*self._host_bounds[site : site + 2]) for site in sorted(self._wanted)}
+
+    def spoil(self, sites: Tensor, is_bad: Tensor) -> None:
+        """Has this pass report each of `sites` as lacking where `is_bad` is true."""
+        self.marks[sites, 0] *= ~is_bad
 
     def block_outputs(self) -> Tensor:
         """The part of the buffer that this pass fills at `attn_out` and `mlp_out`, for ranks to sum their parts in."""

@@ -13,11 +13,12 @@ from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
-from rolltap.worker.backends.engine.inside import module_sites
 from rolltap.worker.backends.engine.inside.hook import ModelShape, PassHook, PassOutput
+from rolltap.worker.backends.engine.inside.module_sites import find_layers
 from rolltap.worker.backends.engine.messages import Span
 from rolltap.worker.backends.engine.process.lifetime import ending_on_failure
 from rolltap.worker.backends.vllm.inside.experts import ExpertRelay, group_with_every_position
+from rolltap.worker.backends.vllm.inside.sites import ModelSites
 from rolltap.worker.backends.vllm.names import FOLDER_VARIABLE, PLAN, SETTINGS_VARIABLE, TITLE
 
 
@@ -25,6 +26,7 @@ class HookedRunner(GPUModelRunner):  # type: ignore[misc]
     """Goes in front of the class of the platform's own runner."""
 
     _hook: PassHook
+    _sites: ModelSites | None = None
     _is_serving = False  # the requests before the first run are vLLM's own warm-up
     _slot_group: int | None = None  # the KV cache group by whose slots routed experts are kept
 
@@ -44,12 +46,9 @@ class HookedRunner(GPUModelRunner):  # type: ignore[misc]
             )
             self._hook = PassHook(os.environ[SETTINGS_VARIABLE], shape, reports=_reports())
             experts.tap = self._hook.experts
-            layers = module_sites.find_layers(self.model, shape.layer_count, AttentionLayerBase)
-            if (rows := self._hook.rows) and layers:
-                module_sites.watch_ends(rows, self.model, layers)
-                for number, layer in enumerate(layers):
-                    module_sites.watch_residual(rows, layer, number)
-                    module_sites.watch_blocks(rows, layer, number)
+            layers = find_layers(self.model, shape.layer_count, AttentionLayerBase)
+            if self._hook.rows and layers:
+                self._sites = ModelSites(self._hook.rows, self.model, layers)
 
     def initialize_kv_cache(self, kv_cache_config: Any, is_profiling: bool = False, **options: Any) -> None:
         super().initialize_kv_cache(kv_cache_config, is_profiling, **options)
@@ -89,6 +88,8 @@ class HookedRunner(GPUModelRunner):  # type: ignore[misc]
         def logits_at(rows: Tensor) -> Any:
             return self.model.compute_logits(hidden_states[rows])
 
+        if self._sites:
+            self._sites.finish(hidden_states)
         logits = self.model_state.compute_sample_logits(hidden_states[input_batch.logits_indices])
         tokens = self._hook.after(PassOutput(logits, logits_at, *self._slots(input_batch)))
         # A request that is still in its prompt counts as having sampled no token.
