@@ -20,14 +20,15 @@ from tests.worker.harness import (
 
 
 class StallingSink(Sink):
-    """Becomes full once it has been sent the rows before the position `full_at`."""
+    """Becomes full once it has been sent the rows before the position `full_at` of every request in `awaited`."""
 
-    full_at = math.inf
+    full_at, awaited = math.inf, frozenset()
 
     def send_rows(self, rows):
         super().send_rows(rows)
         if rows.start + max(rows.lengths) >= self.full_at:
-            self.full = True
+            self.awaited -= {rows.request_id}
+            self.full = not self.awaited
 
     def make_room(self):
         self.full_at, self.full = math.inf, False
@@ -99,6 +100,8 @@ class Driver:
         """
         message = submission(tokens, n, **{"layers": [1], "stream": True, "max_tokens": 20, **options})
         # Rows that are marked as recomputed are sent without waiting for later rows, which fills the sink on time.
+        # On an engine, one rollout may be a pass behind its sibling.
+        self.sink.awaited = {rollout.request_id for rollout in message.rollouts}
         message.recomputed_end = self.sink.full_at = len(tokens) + 3
         self.submit(message)
         eventually(lambda: self.sink.full)
