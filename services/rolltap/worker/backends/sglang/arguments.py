@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from sglang.srt.server_args import ServerArgs
+from sglang.srt.utils import configure_logger
 from sglang.srt.utils.device import cpu_has_amx_support
 
 from rolltap.serving.process.startup import StartupError
@@ -69,6 +70,7 @@ def server_arguments(config: WorkerConfig) -> Any:
 
     words = [word for name, value in values.items() for word in _words(name, value, actions)]
     arguments = ServerArgs.from_cli_args(parser.parse_args(words))
+    configure_logger(arguments)
     arguments.resolve_once()
     resolved = arguments.resolved_dict()
     for name, reason in _REFUSED.items():
