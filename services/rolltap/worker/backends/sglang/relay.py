@@ -1,6 +1,5 @@
 """Starts SGLang's ranks, and takes the place of its tokenizer manager and detokenizer, since runs need no text."""
 
-import logging
 from array import array
 from contextlib import suppress
 from functools import partial
@@ -15,10 +14,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.utils.network import get_zmq_socket
 
 from rolltap.worker.backends.engine.interface import Run
-from rolltap.worker.backends.sglang.inside.plugin import run_rank
-from rolltap.worker.backends.sglang.messages import (
-    PLAN,
-    REUSABLE,
+from rolltap.worker.backends.engine.process.messages import (
     CacheUsage,
     ClearCache,
     Launch,
@@ -28,6 +24,8 @@ from rolltap.worker.backends.sglang.messages import (
     RunFailed,
     Stop,
 )
+from rolltap.worker.backends.sglang.inside.plugin import run_rank
+from rolltap.worker.backends.sglang.names import LOAD_FILE, PLAN, REUSABLE
 
 _USAGE_MILLISECONDS = 250
 
@@ -58,7 +56,7 @@ class Relay:
         context = zmq.Context()
         self._requests = get_zmq_socket(context, zmq.PUSH, ports.scheduler_input_ipc_name, bind=True)
         self._replies = get_zmq_socket(context, zmq.PULL, ports.tokenizer_ipc_name, bind=True)
-        self._launch = launch
+        self._load_file = launch.folder / LOAD_FILE
         self._runs: dict[str, Run] = {}
 
     def set_startup_time(self, _: object) -> None:
@@ -68,8 +66,8 @@ class Relay:
         poller = zmq.Poller()
         poller.register(worker.fileno(), zmq.POLLIN)
         poller.register(self._replies, zmq.POLLIN)
-        loads, usage = ShmLoadSnapshotReader(str(self._launch.load_file), 1), 0.0
-        with self._launch.ending_on_failure(logging.ERROR), suppress(EOFError, ConnectionError):
+        loads, usage = ShmLoadSnapshotReader(str(self._load_file), 1), 0.0
+        with suppress(EOFError, ConnectionError):
             worker.send(self.ready)
             while True:
                 readable = dict(poller.poll(_USAGE_MILLISECONDS))

@@ -1,5 +1,7 @@
 """Takes the routed experts from SGLang's routers, which report them before any mapping to physical experts."""
 
+from collections.abc import Sequence
+
 from sglang.srt.layers.moe import get_moe_a2a_backend
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopK
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from rolltap.worker.backends.engine.inside.experts import ExpertTap
 
 
-def find_experts(layers: nn.ModuleList) -> tuple[list[int], int]:
+def find_experts(layers: Sequence[nn.Module]) -> tuple[list[int], int]:
     """Returns the layers that have experts, and how many a token takes. There are none if they cannot be read."""
     routers = [module.topk_config for layer in layers for module in layer.modules() if isinstance(module, TopK)]
     widths = {router.top_k - router.num_shared_topk_slots for router in routers}

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsMetadata, LogitsProcessor
+from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_memory, get_parallel, get_schedule
 from torch import Tensor
@@ -13,10 +14,11 @@ from torch import Tensor
 from rolltap._wire.channels import MIB
 from rolltap.serving.process.startup import StartupError
 from rolltap.worker.backends.engine.inside.hook import ModelShape, PassHook, PassOutput
+from rolltap.worker.backends.engine.inside.module_sites import find_layers
 from rolltap.worker.backends.engine.messages import Span
+from rolltap.worker.backends.engine.process.messages import Launch
 from rolltap.worker.backends.sglang.inside.experts import ExpertsCapturer, find_experts
-from rolltap.worker.backends.sglang.inside.sites import ModelSites, find_layers
-from rolltap.worker.backends.sglang.messages import Launch
+from rolltap.worker.backends.sglang.inside.sites import ModelSites
 
 # SGLang would take most of the machine's memory, and write to all of it at once.
 _CPU_CACHE_MB = 2048
@@ -29,7 +31,7 @@ class Passes:
         self._config, self._runner = launch.config, runner
         self._reports = get_parallel().tp_rank == 0
         text = runner.model_config.hf_text_config
-        layers = find_layers(runner.model, text.num_hidden_layers)
+        layers = find_layers(runner.model, text.num_hidden_layers, RadixAttention)
         expert_layers, per_token = find_experts(layers)
         self._shape = ModelShape(
             device=torch.device(runner.device, runner.gpu_id) if runner.device != "cpu" else torch.device("cpu"),

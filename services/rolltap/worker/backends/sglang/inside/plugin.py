@@ -11,9 +11,11 @@ from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_schedule
 
+from rolltap.worker.backends.engine.process.lifetime import ending_on_failure
+from rolltap.worker.backends.engine.process.messages import Launch, Ready
 from rolltap.worker.backends.sglang.inside.passes import Passes
 from rolltap.worker.backends.sglang.inside.weights import load_tied_head, update_every_rank
-from rolltap.worker.backends.sglang.messages import PLAN, REUSABLE, Launch, Ready
+from rolltap.worker.backends.sglang.names import LOAD_FILE, PLAN, REUSABLE, TITLE
 
 
 def run_rank(launch: Launch, *arguments: Any) -> None:
@@ -24,14 +26,14 @@ def run_rank(launch: Launch, *arguments: Any) -> None:
     HookRegistry.register("sglang.srt.managers.scheduler.Scheduler", RankScheduler, HookType.REPLACE)
     # SGLang would leave a file in /dev/shm.
     HookRegistry.register(
-        "sglang.srt.managers.load_snapshot.shm_path_for", lambda _: str(launch.load_file), HookType.REPLACE
+        "sglang.srt.managers.load_snapshot.shm_path_for", lambda _: str(launch.folder / LOAD_FILE), HookType.REPLACE
     )
     _wrap("model_loader.loader.DefaultModelLoader.load_weights_only", load_tied_head)
     _wrap(
         "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager.update_weights_from_disk",
         update_every_rank,
     )
-    with launch.ending_on_failure(logging.INFO):
+    with ending_on_failure(TITLE, launch.folder, logging.INFO):
         run_scheduler_process(*arguments)
 
 
@@ -50,11 +52,11 @@ class RankScheduler(Scheduler):  # type: ignore[misc]
     launch: Launch
 
     def __init__(self, *arguments: Any) -> None:
-        with self.launch.ending_on_failure(logging.INFO):
+        with ending_on_failure(TITLE, self.launch.folder, logging.INFO):
             super().__init__(*arguments)
 
     def run_event_loop(self) -> None:
-        with self.launch.ending_on_failure(logging.ERROR):
+        with ending_on_failure(TITLE, self.launch.folder, logging.ERROR):
             super().run_event_loop()
 
     def init_memory_pools(self) -> None:
