@@ -78,7 +78,7 @@ def update_requests(parts):
 
 
 def two_versions(folders, family, **settings):
-    return [tiny_model(folders.mktemp(family), family, seed, **FAMILIES[family], **settings) for seed in (0, 1)]
+    return [tiny_model(folders.mktemp(family), family, seed, **FAMILIES[family] | settings) for seed in (0, 1)]
 
 
 def from_folder(folder):

@@ -5,6 +5,7 @@ Tests of one backend's internals go in a subfolder. A real engine is slow to sta
 """
 
 from contextlib import ExitStack
+from functools import cache, partial
 
 import grpc
 import pytest
@@ -88,9 +89,15 @@ def cramped(worker_for, tiny_llama):
 
 
 @pytest.fixture(scope="session")
-def moe(tmp_path_factory):
-    """Two versions of a mixture of experts."""
-    return two_versions(tmp_path_factory, "qwen3_moe", tie_word_embeddings=False)
+def moe_versions(tmp_path_factory):
+    return cache(partial(two_versions, tmp_path_factory, "qwen3_moe", tie_word_embeddings=False))
+
+
+@pytest.fixture
+def moe(request, moe_versions):
+    """Two versions of a mixture of experts. It has a dense layer, except on SGLang, whose Qwen3-MoE cannot have one."""
+    on_sglang = "backend" in request.fixturenames and request.getfixturevalue("backend") == "sglang"
+    return moe_versions(mlp_only_layers=None) if on_sglang else moe_versions()
 
 
 @pytest.fixture

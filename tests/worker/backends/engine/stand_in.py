@@ -33,7 +33,7 @@ class _Sequence:
 class StandInEngine:
     """Its attributes plant the faults. It has no slots for experts, and its prefix cache holds lists of tokens."""
 
-    context_length, dtype = 512, torch.float32
+    context_length, dtype, update_refusal = 512, torch.float32, None
 
     def __init__(self, config, hook_settings, on_failure, misread=None):
         """`misread` maps a hook to the one whose values it gets, or to None for no values."""

@@ -100,3 +100,11 @@ def test_a_load_that_fails_goes_back_to_weights_whose_folder_is_gone(on_stand_in
     worker.engine.failing_loads = 2
     failure_of(lambda: worker.update(from_folder(moe[0])))
     eventually(lambda: not healthy(worker.channel))
+
+
+def test_an_engine_that_cannot_reload_its_model_refuses_an_update_and_serves_on(on_stand_in, moe):
+    worker = on_stand_in(moe[0])
+    worker.engine.update_refusal = "its weights are repacked"
+    assert "its weights are repacked" in str(failure_of(lambda: worker.update(from_folder(moe[1]))))
+    assert worker.engine.loaded == []
+    assert_serves(worker, moe[0], "0")

@@ -40,6 +40,10 @@ class Engine(Protocol):
     def dtype(self) -> torch.dtype:
         """The dtype that the model computes in."""
 
+    @property
+    def update_refusal(self) -> str | None:
+        """Says why the engine cannot load new weights into this model, if it cannot."""
+
     def start(self, runs: Sequence[Run]) -> None:
         """Queues the runs in order, and does not wait."""
 

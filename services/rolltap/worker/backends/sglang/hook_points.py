@@ -27,5 +27,7 @@ HOOK_POINTS: dict[str, list[str]] = {
     "sglang.srt.state_capturer.routed_experts:RoutedExpertsCapturer.capture": ["layer_id", "topk_indices"],
     "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator.config_from_budget": ["budget_bytes"],
     "sglang.srt.model_loader.loader:DefaultModelLoader.load_weights_only": ["model", "weights"],
+    "sglang.srt.model_executor.model_runner:ModelRunner.recapture_decode_cuda_graph": [],
+    "sglang.srt.model_executor.model_runner:ModelRunner.init_prefill_cuda_graph": [],
     f"{_UPDATER}.update_weights_from_disk": [],
 }

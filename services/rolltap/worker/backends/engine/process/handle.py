@@ -80,6 +80,7 @@ class EngineProcess:
             self.close()
             raise StartupError(f"cannot serve {config.model!r}: {self._problem}")
         self.context_length = ready.context_length
+        self.update_refusal = ready.update_refusal
         self.dtype: torch.dtype = getattr(torch, ready.dtype)
 
     def start(self, runs: Sequence[Run]) -> None:

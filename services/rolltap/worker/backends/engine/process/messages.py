@@ -38,6 +38,7 @@ class LoadWeights(NamedTuple):
 class Ready(NamedTuple):
     context_length: int
     dtype: str
+    update_refusal: str | None = None
 
 
 class Outcome(NamedTuple):

@@ -51,6 +51,8 @@ class EngineWeights:
             log.warning("the model's safetensors files cannot be read (%s), so updates will be refused", failure)
 
     async def stage(self, source: WeightsSource, parts: AsyncIterator[WeightsPart]) -> NewWeights:
+        if refusal := self._engine.update_refusal:
+            raise unsupported("part.source", refusal)
         served = self._known().checkpoint
         layout = await run_to_end(asyncio.to_thread(lambda: self._layout))
         spool = Spool(self._folder)

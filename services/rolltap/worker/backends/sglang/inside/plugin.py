@@ -1,5 +1,6 @@
 """Plugs rolltap into one rank, through SGLang's hook registry. A stock server never loads this module."""
 
+import gc
 import logging
 import weakref
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from sglang.srt.runtime_context import get_schedule
 from rolltap.worker.backends.engine.process.lifetime import ending_on_failure
 from rolltap.worker.backends.engine.process.messages import Launch, Ready
 from rolltap.worker.backends.sglang.inside.passes import Passes
-from rolltap.worker.backends.sglang.inside.weights import load_tied_head, update_every_rank
+from rolltap.worker.backends.sglang.inside.weights import WeightLoads
 from rolltap.worker.backends.sglang.names import LOAD_FILE, PLAN, REUSABLE, TITLE
 
 
@@ -28,10 +29,10 @@ def run_rank(launch: Launch, *arguments: Any) -> None:
     HookRegistry.register(
         "sglang.srt.managers.load_snapshot.shm_path_for", lambda _: str(launch.folder / LOAD_FILE), HookType.REPLACE
     )
-    _wrap("model_loader.loader.DefaultModelLoader.load_weights_only", load_tied_head)
+    _wrap("model_loader.loader.DefaultModelLoader.load_weights_only", RankScheduler.weight_loads.load)
     _wrap(
         "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager.update_weights_from_disk",
-        update_every_rank,
+        RankScheduler.weight_loads.update,
     )
     with ending_on_failure(TITLE, launch.folder, logging.INFO):
         run_scheduler_process(*arguments)
@@ -50,12 +51,14 @@ class RunRequest(Req):  # type: ignore[misc]
 
 class RankScheduler(Scheduler):  # type: ignore[misc]
     launch: Launch
+    weight_loads = WeightLoads()
 
     def __init__(self, *arguments: Any) -> None:
         with ending_on_failure(TITLE, self.launch.folder, logging.INFO):
             super().__init__(*arguments)
 
     def run_event_loop(self) -> None:
+        gc.freeze()  # or each full collection, as in a flush, walks all of SGLang's modules
         with ending_on_failure(TITLE, self.launch.folder, logging.ERROR):
             super().run_event_loop()
 
@@ -77,11 +80,12 @@ class RankScheduler(Scheduler):  # type: ignore[misc]
         # SGLang keeps a margin of five tokens, which only its speculative decoding needs.
         self.max_req_input_len = self.max_req_len - 1
         self._passes.connect()
+        self.weight_loads.runner = self.tp_worker.model_runner
 
     def get_init_info(self) -> dict[str, Any]:
         # To admit a request, SGLang rounds its prompt up to whole pages and wants one more page free.
         context_length = min(self.max_req_len, self.max_total_num_tokens - 2 * self.page_size)
-        ready = Ready(context_length, str(self.model_config.dtype).removeprefix("torch."))
+        ready = Ready(context_length, str(self.model_config.dtype).removeprefix("torch."), self.weight_loads.refusal())
         return {**super().get_init_info(), "rolltap": ready}
 
     def _create_generation_req(self, recv_req: Any, *arguments: Any, **options: Any) -> RunRequest:
