@@ -20,10 +20,10 @@ def test_rows_of_overlapping_requests_with_chunked_prefill(moe_worker):
 
 def test_a_cached_prefix_leaves_no_hole(moe_worker):
     [first] = moe_worker.run(submission(prompt(35), max_tokens=3))  # asks for no rows
-    for start in (0, 20):
+    for start, computed in ((0, 37), (20, 38)):  # the first round consumes the last of `first.tokens`
         tokens = prompt(35) + first.tokens + prompt(4, start)
         for result in moe_worker.run(routed(tokens, start, max_tokens=3)):
-            assert 32 <= result.chunks[-1].cached_tokens <= 37  # a backend may cache whole pages only
+            assert 32 <= result.chunks[-1].cached_tokens <= computed  # a backend may cache whole pages only
             assert_replay(moe_worker.model, tokens, result, start)
 
 
