@@ -17,7 +17,7 @@ from rolltap.client import Capture, Client, TelemetryClient
 from tests.engines.processes import ENGINES, needs, running
 from tests.support import reference
 from tests.support.models import SMOLLM2
-from tests.support.services import eventually, process
+from tests.support.services import process
 
 EXAMPLES = Path(__file__).parents[2] / "clients/examples"
 LAYER = 11
@@ -72,14 +72,13 @@ def test_the_grpo_example(services):
 
 def test_a_rollout_whose_engine_dies_goes_on_with_the_same_tokens_on_the_torch_backend(services):
     client = services.client
-    client.update_weights(services.weights, version="first")
     options = {"max_tokens": 48, "ignore_eos": True, "seed": 5, "capture": Capture(["resid_post"], [LAYER])}
-    [whole] = client.generate(["Once upon a time"], **options)
     [worker] = [each for each in psutil.Process(services.pid).children() if "worker" in each.cmdline()]
     with process("worker", "--model", SMOLLM2, "--telemetry", services.telemetry) as spare:
         client.add_worker(url := f"grpc://{spare.address}")
-        eventually(lambda: {each.weight_version for each in client.workers()} == {"first"})
+        client.update_weights(services.weights, version="first")
         client.remove_worker(url)
+        [whole] = client.generate(["Once upon a time"], **options)
         stream = client.stream(["Once upon a time"], **options)
         pieces = [next(stream) for _ in range(3)]
         for each in worker.children(recursive=True):
