@@ -1,6 +1,7 @@
 """Stores that cannot open, die, or lose a reply."""
 
 import asyncio
+import socket
 import sqlite3
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 from urllib.parse import urlsplit
@@ -11,6 +12,8 @@ import redis
 from rolltap.client import RolltapError
 from rolltap.router.store import open_store, part_files
 from rolltap.serving.process.startup import StartupError
+from tests.support.balancer import balancer
+from tests.support.services import eventually
 from tests.support.valkey import emptied, free_port, valkey
 
 LARGE = b"x" * (part_files.INLINE_BYTES + 1)
@@ -139,6 +142,36 @@ async def test_turns_outlive_a_killed_server(tmp_path):
             assert await store.append("s", 1, b"second", {})
             assert await store.read("s", 0) == (b"h", [b"first", b"second"])
             assert (await store.part("s", "small"), await store.part("s", "large")) == (b"1", LARGE)
+
+
+@pytest.mark.parametrize("first_call", ["read", "write"])
+async def test_the_store_follows_a_failover(tmp_path, first_call):
+    async def until(condition):
+        await asyncio.to_thread(eventually, condition)
+
+    with ExitStack() as stack:
+        urls = [stack.enter_context(valkey(tmp_path / name, "--repl-diskless-sync-delay", 0)) for name in "ab"]
+        old, new = (stack.enter_context(redis.Redis.from_url(url)) for url in urls)
+        primary = [urlsplit(urls[0]).netloc]
+        async with balancer(primary) as address, open_store(tmp_path, f"redis://{address}", 600) as store:
+            await store.create("s", b"h")
+            await asyncio.gather(*(store.read("s", 0) for _ in range(8)))  # opens several connections
+            new.replicaof("127.0.0.1", urlsplit(urls[0]).port)
+            await until(lambda: new.info("replication")["master_link_status"] == "up")
+            new.replicaof("NO", "ONE")
+            new.set("rolltap:fleet", b"paused")
+            with socket.socket() as unreachable:  # the old primary is cut off, so its data stays out of date
+                unreachable.bind(("127.0.0.1", 0))
+                old.replicaof(*unreachable.getsockname())
+                with pytest.raises(RolltapError, match="leads to the primary") as caught:
+                    await store.fleet.get()
+                assert caught.value.reason == "STORE_UNAVAILABLE"
+                primary[0] = urlsplit(urls[1]).netloc
+                if first_call == "read":
+                    assert await asyncio.gather(*(store.fleet.get() for _ in range(8))) == [b"paused"] * 8
+                assert await store.append("s", 0, b"first", {})
+                logs = await asyncio.gather(*(store.read("s", 0) for _ in range(8)))
+                assert logs == [(b"h", [b"first"])] * 8
 
 
 @asynccontextmanager

@@ -51,7 +51,7 @@ class Store(Protocol):
         """Stores an entry and its parts, all or nothing, if the session exists and has exactly `index` entries.
 
         After False, the caller may try again with the same parts. A small entry that must not be lost is `urgent`,
-        and Valkey takes it even at its memory limit.
+        and is taken even by a store that is full.
         """
 
     async def release(self, session_id: str, length: int) -> None:

@@ -6,7 +6,7 @@ import math
 import secrets
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import Path
 
 from rolltap._wire.errors import RolltapError
@@ -16,6 +16,7 @@ from rolltap.router.store.base import Store, Value
 from rolltap.router.store.database import Database, Lifetime
 from rolltap.router.store.durable import DurableStore
 from rolltap.router.store.part_files import PartFiles
+from rolltap.router.store.reserve import Reserve
 from rolltap.router.store.sqlite import open_sqlite
 from rolltap.router.store.sqlite_sessions import SCHEMA, SqliteSessions
 from rolltap.router.store.valkey import open_valkey
@@ -38,20 +39,26 @@ async def open_store(
 ) -> AsyncIterator[Store]:
     """SQLite in `data_dir`, or the Valkey or Redis at `url`. Raises StartupError if it cannot be used."""
     folder, lifetime = data_dir / "sessions", Lifetime(ttl_seconds, held_ttl)
+    reserve = Reserve(folder / "reserve")
     async with AsyncExitStack() as stack:
+        starting = stack.enter_context(ExitStack())
         database: Database
         fleet: Value
         try:
             await asyncio.to_thread(make_private, folder)
+            if await asyncio.to_thread(reserve.is_needed):
+                await asyncio.to_thread(starting.enter_context, reserve.lent())
             if url is None:
                 sqlite = await stack.enter_async_context(
-                    open_sqlite(folder / "sessions.sqlite", f"{SCHEMA}; {values.SCHEMA}")
+                    open_sqlite(folder / "sessions.sqlite", f"{SCHEMA}; {values.SCHEMA}", reserve)
                 )
                 database, fleet = SqliteSessions(sqlite, lifetime), values.SqliteValue(sqlite, "fleet")
             else:
                 valkey = await stack.enter_async_context(open_valkey(url, tls))
                 database, fleet = ValkeySessions(valkey, lifetime), values.ValkeyValue(valkey, "fleet")
-            store = DurableStore(database, PartFiles(await _parts_folder(database, folder)), fleet)
+            store = DurableStore(database, PartFiles(await _parts_folder(database, folder), reserve), fleet)
+            await asyncio.to_thread(starting.close)
+            await asyncio.to_thread(reserve.refill)
         except OSError as failure:
             message = f"cannot write to {folder} ({failure.strerror}): give --data-dir a writable folder"
             raise StartupError(message) from None

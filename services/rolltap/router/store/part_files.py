@@ -17,6 +17,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO
 
+from rolltap.router.store.reserve import Reserve
 from rolltap.serving.process.fsync import sync
 from rolltap.serving.process.private_files import PRIVATE_FOLDER, open_private
 
@@ -32,8 +33,9 @@ class DamagedError(Exception):
 
 
 class PartFiles:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, reserve: Reserve) -> None:
         self.folder = folder
+        self._reserve = reserve
 
     def pack(self, session_id: str, parts: Mapping[str, bytes]) -> dict[str, bytes]:
         """Returns each part's record, after writing the large parts to files and syncing them."""
@@ -50,6 +52,7 @@ class PartFiles:
         hour = _hour()
         path = self.folder / session_id / f"{name}.{digest.hex()}.{hour}"
         if not path.exists():
+            self._reserve.check_room(len(data))
             draft = path.with_name(f"{name}.draft-{secrets.token_hex(8)}.{hour}")
             try:
                 with _create(draft) as file:

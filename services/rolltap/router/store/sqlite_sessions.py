@@ -47,7 +47,7 @@ class SqliteSessions:
             db.execute("INSERT INTO store SELECT ? WHERE NOT EXISTS (SELECT * FROM store)", (proposal,))
             return str(db.execute("SELECT id FROM store").fetchone()[0])
 
-        return await self._sqlite.write(work)
+        return await self._sqlite.write(work, urgent=True)
 
     async def create(self, session_id: str, header: bytes, *, hold: bool) -> bytes:
         def work(db: Connection) -> bytes:
@@ -80,10 +80,10 @@ class SqliteSessions:
             db.executemany("REPLACE INTO parts VALUES (?, ?, ?)", ((session_id, *each) for each in records.items()))
             return True
 
-        return await self._sqlite.write(work)
+        return await self._sqlite.write(work, urgent=urgent)
 
     async def release(self, session_id: str, length: int) -> None:
-        await self._sqlite.write(lambda db: self._set_held(db, session_id, length, held=False))
+        await self._sqlite.write(lambda db: self._set_held(db, session_id, length, held=False), urgent=True)
 
     async def expiry(self, session_id: str) -> float | None:
         query = """SELECT deadline FROM sessions WHERE id = :id AND deadline <= :now
@@ -114,7 +114,7 @@ class SqliteSessions:
                 db.execute("REPLACE INTO deletions VALUES (?, ?, ?)", (session_id, key, now + DELETE_MEMORY_SECONDS))
             return True
 
-        return await self._sqlite.write(work)
+        return await self._sqlite.write(work, urgent=True)
 
     async def expired(self, limit: int) -> list[str]:
         query = "SELECT id FROM sessions WHERE deadline <= ? LIMIT ?"
@@ -133,7 +133,7 @@ class SqliteSessions:
             db.execute(forget, (REMEMBERED_EXPIRIES,))
             return purged
 
-        return await self._sqlite.write(work)
+        return await self._sqlite.write(work, urgent=True)
 
     async def _look(self, session_id: str, work: Callable[[Connection], T], *, use: bool) -> T | None:
         """Returns the result of `work`, or None if the session is missing or expired. `use` renews the session."""

@@ -24,6 +24,17 @@ Script = Callable[..., Awaitable[Any]]
 # of Lua removes a key that never exists, so that the script can then make the small writes that reads and pauses need.
 PAST_MEMORY_LIMIT = "redis.call('DEL', 'rolltap:unused')"
 
+# After a failover, a connection to the old primary stays open, and could still read. So each script ends with a write
+# that changes nothing, and that a replica refuses. The client then connects again, which resolves the address again.
+_ON_PRIMARY = """
+local result = (function()
+{}
+end)()
+local probe = redis.pcall('DEL', 'rolltap:unused')
+return type(probe) == 'table' and probe.err:find('^READONLY') and probe or result
+"""
+_REPLICA_ERRORS = (exceptions.ReadOnlyError, exceptions.MasterDownError)
+
 _CONNECTIONS = 32
 _CONNECT_SECONDS = 3.0
 _REPLY_SECONDS = 10.0
@@ -58,6 +69,7 @@ class Valkey:
                 socket_connect_timeout=_CONNECT_SECONDS,
                 socket_timeout=_REPLY_SECONDS,
                 retry=Retry(ConstantBackoff(0.05), 1),
+                retry_on_error=_REPLICA_ERRORS,
                 protocol=2,
                 **settings,
             )
@@ -68,13 +80,15 @@ class Valkey:
 
         The script must be safe to repeat, because it is sent again if its reply is lost.
         """
-        script = self.client.register_script(source)
+        script = self.client.register_script(_ON_PRIMARY.format(source))
 
         async def call(*arguments: str | bytes | float) -> Any:
             try:
                 return await script(args=arguments)
             except (exceptions.RedisError, OSError) as failure:
                 message = f"the store at {self.address} failed: {self.describe(failure)}"
+                if isinstance(failure, _REPLICA_ERRORS):
+                    message += " (--store needs an address that leads to the primary)"
                 raise error("STORE_UNAVAILABLE", message, retry_after=1.0) from None
 
         return call

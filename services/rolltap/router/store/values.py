@@ -31,7 +31,7 @@ class SqliteValue:
             db.execute("REPLACE INTO shared VALUES (?, ?)", (self._name, new))
             return True
 
-        return await self._sqlite.write(work)
+        return await self._sqlite.write(work, urgent=True)
 
     def _get(self, db: Connection) -> bytes:
         row = db.execute("SELECT value FROM shared WHERE name = ?", (self._name,)).fetchone()
