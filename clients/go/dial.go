@@ -10,9 +10,11 @@ import (
 	"os"
 	"regexp"
 	"strings"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/keepalive"
 )
 
 var validToken = regexp.MustCompile(`^[!-~]+$`)
@@ -48,7 +50,9 @@ func Dial(address string, access Access, options ...grpc.DialOption) (*grpc.Clie
 	if err != nil {
 		return nil, err
 	}
-	all := []grpc.DialOption{security}
+	// The pings notice a service that vanished within 20 seconds.
+	pings := keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 9 * time.Second}
+	all := []grpc.DialOption{security, grpc.WithKeepaliveParams(pings)}
 	if access.Token != "" {
 		token := strings.TrimSpace(access.Token) // A secret's file often ends in a line break.
 		if !validToken.MatchString(token) {

@@ -1,4 +1,5 @@
 import asyncio
+import math
 import socket
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import torch
 
 from rolltap.client import AsyncClient, Client, InvalidRequestError, UnavailableError
 from tests.support.canned import CannedWorker, canned_arrays, router
-from tests.support.services import eventually, in_process
+from tests.support.services import eventually, in_process, run
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,41 @@ async def test_one_async_client_serves_many_tasks(address):
             await client.generate([[1]], top_logprobs=129)
     for index, [rollout] in enumerate(results):
         np.testing.assert_array_equal(rollout.top_logprobs, canned_arrays([index], 0, 4, 2)["top_logprobs"])
+
+
+@pytest.mark.parametrize("timeout", [math.inf, 1e12, 10**400])
+def test_an_endless_timeout_is_no_timeout(address, timeout):
+    async def from_asyncio():
+        async with AsyncClient(address) as client:
+            return await client.generate([[1]], timeout=timeout)
+
+    with Client(address) as client:
+        assert client.generate([[1]], timeout=timeout) and client.workers(timeout=timeout)
+        assert list(client.stream([[1]], timeout=timeout))
+        assert client.create_session(timeout=timeout).turns(timeout=timeout) == []
+    assert run(from_asyncio())
+
+
+@pytest.mark.parametrize("timeout", [math.nan, "5"])
+def test_a_timeout_that_is_no_number_is_refused(address, timeout):
+    with Client(address) as client, pytest.raises(InvalidRequestError, match="timeout"):
+        client.generate([[1]], timeout=timeout)
+
+
+@pytest.mark.parametrize("variable", ["https_proxy", "http_proxy", "grpc_proxy"])
+def test_only_grpcs_own_proxy_variable_counts(worker, monkeypatch, variable):
+    for name in ("no_proxy", "no_grpc_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        with router(worker) as earlier:
+            monkeypatch.setenv(variable, f"http://127.0.0.1:{refusing.getsockname()[1]}")
+            if variable == "grpc_proxy":
+                with Client(earlier) as client, pytest.raises(UnavailableError):
+                    client.workers()
+                return
+        with router(worker) as later, Client(later) as client:
+            assert client.generate([[1]])
 
 
 async def test_cancelling_a_task_cancels_its_rollouts(worker, address):

@@ -13,17 +13,15 @@ from tests.support.services import in_process, process
 pytestmark = pytest.mark.slow
 
 
-def test_records_and_activations_outlive_the_router_and_its_worker(stack, tiny_llama, telemetry, store, tmp_path):
-    def start(address):
-        worker = stack.enter_context(
-            process("worker", "--model", tiny_llama, "--device", "cpu", "--telemetry", address)
-        )
-        flags = ("--worker", f"grpc://{worker.address}", "--telemetry", address, "--data-dir", tmp_path, "--record-all")
-        return stack.enter_context(process("router", *flags)), worker
-
+def test_records_and_activations_outlive_the_router_and_its_worker(
+    stack, connect, moe_worker, tiny_moe, telemetry, store, tmp_path
+):
     passing = threading.Event()
     passing.set()
-    router, worker = start(stack.enter_context(in_process(gate(telemetry, passing.is_set))))
+    held = ("--telemetry", stack.enter_context(in_process(gate(telemetry, passing.is_set))))
+    worker = stack.enter_context(process("worker", "--model", tiny_moe, "--device", "cpu", *held))
+    flags = ("--worker", f"grpc://{worker.address}", "--data-dir", tmp_path, "--record-all")
+    router = stack.enter_context(process("router", *flags, *held))
     passing.clear()
     with Client(router.address) as client:
         options = {"max_tokens": 6, "ignore_eos": True, "top_logprobs": 2}
@@ -33,12 +31,12 @@ def test_records_and_activations_outlive_the_router_and_its_worker(stack, tiny_l
         service.process.kill()
         service.process.wait()
 
-    start(telemetry)
+    connect(moe_worker, data_dir=tmp_path)
     for rollout in (*captured, *plain):
         record = store.request(rollout.request_id, wait=120)
         np.testing.assert_array_equal(record.token_ids, rollout.token_ids)
         np.testing.assert_array_equal(record.logprobs, rollout.logprobs)
     for rollout in captured:
-        alone = reference.solo(tiny_llama, rollout.prompt_token_ids, rollout.token_ids)
+        alone = reference.solo(tiny_moe, rollout.prompt_token_ids, rollout.token_ids)
         reference.assert_close(store.read(rollout.request_id, "resid_post", 1, wait=120), alone.resid_post[1])
         np.testing.assert_array_equal(store.read(rollout.request_id, "top_logprobs", wait=120), rollout.top_logprobs)

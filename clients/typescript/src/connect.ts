@@ -40,6 +40,9 @@ export function connect(address: string, access: Access = accessFromEnv()): Tran
     baseUrl: `${tls || caFile || certFile || serverName ? "https" : "http"}://${address}`,
     // A secret's file often ends in a line break.
     interceptors: token ? [bearer(token.trim())] : [],
+    // The pings notice a service that vanished within 20 seconds.
+    pingIntervalMs: 10_000,
+    pingTimeoutMs: 9_000,
     nodeOptions: {
       ca: read(caFile),
       cert: read(certFile),

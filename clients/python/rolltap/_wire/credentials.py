@@ -51,6 +51,9 @@ def clean_token(token: object, name: str) -> str:
 
 def open_channel(address: str, tls: Tls | None, *, aio: bool = False, balanced: bool = True) -> Any:
     options = [*CHANNEL_OPTIONS, *(BALANCING_OPTIONS if balanced else ())]
+    # gRPC would also follow https_proxy and http_proxy, even to loopback. Those are set for the internet, as for
+    # downloading a model, so only gRPC's own variable counts.
+    options.append(("grpc.enable_http_proxy", int(bool(os.environ.get("grpc_proxy")))))  # noqa: SIM112
     api: Any = grpc.aio if aio else grpc
     if tls is None:
         return api.insecure_channel(address, options)

@@ -17,6 +17,7 @@ from rolltap._wire.channels import MAX_REQUEST_BYTES, MIB
 from rolltap._wire.codec.writes import Encoded
 from rolltap._wire.credentials import ANONYMOUS, Credentials, open_channel
 from rolltap._wire.rows import Rows, Shard, encode
+from rolltap._wire.timeouts import finite
 from rolltap.v1.telemetry_pb2 import RequestRecord, Segment, WriteRequest
 
 __all__ = ["Rows", "Sender", "Shard", "WhenFull"]
@@ -198,7 +199,7 @@ class Sender:
 
     def _wait(self, is_done: Callable[[], bool], timeout: float | None) -> None:
         with self._settled:
-            self._settled.wait_for(lambda: self._death or is_done() or self._closed, timeout)
+            self._settled.wait_for(lambda: self._death or is_done() or self._closed, finite(timeout))
             self._check_alive()
             if is_done():
                 return

@@ -16,6 +16,7 @@ from google.protobuf.message import Message
 from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REQUEST_BYTES, MIB
 from rolltap._wire.credentials import Credentials, open_channel
+from rolltap._wire.timeouts import finite
 from rolltap.client._replicas import Replicas
 
 R = TypeVar("R")
@@ -66,6 +67,7 @@ class Transport(ABC):
 
         `attempt` gets the time left.
         """
+        timeout = finite(timeout)
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         pause, give_up, untried = 0.05, None, len(self._replicas.addresses) - 1
         while True:
@@ -152,13 +154,15 @@ class BlockingTransport(Transport):
 
     async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
         with self._replica() as address:
-            return reply.FromString(self._method(address, "unary_unary", rpc)(_encode(request), timeout=timeout))
+            return reply.FromString(
+                self._method(address, "unary_unary", rpc)(_encode(request), timeout=finite(timeout))
+            )
 
     async def stream(
         self, rpc: str, request: Message, parse: Callable[[bytes], R], timeout: float | None
     ) -> AsyncGenerator[R, None]:
         with self._replica() as address:
-            call = self._method(address, "unary_stream", rpc)(_encode(request), timeout=timeout)
+            call = self._method(address, "unary_stream", rpc)(_encode(request), timeout=finite(timeout))
             try:
                 for data in call:
                     self._replicas.last_answered = address
@@ -168,7 +172,9 @@ class BlockingTransport(Transport):
 
     async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
         with self._replica(self._replicas.last_answered) as address:
-            return reply.FromString(self._method(address, "stream_unary", rpc)(map(_encode, requests), timeout=timeout))
+            return reply.FromString(
+                self._method(address, "stream_unary", rpc)(map(_encode, requests), timeout=finite(timeout))
+            )
 
     async def close(self) -> None:
         self._closed = True
@@ -190,13 +196,15 @@ class AsyncTransport(Transport):
 
     async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
         with self._replica() as address:
-            return reply.FromString(await self._method(address, "unary_unary", rpc)(_encode(request), timeout=timeout))
+            return reply.FromString(
+                await self._method(address, "unary_unary", rpc)(_encode(request), timeout=finite(timeout))
+            )
 
     async def stream(
         self, rpc: str, request: Message, parse: Callable[[bytes], R], timeout: float | None
     ) -> AsyncGenerator[R, None]:
         with self._replica() as address:
-            call = self._method(address, "unary_stream", rpc)(_encode(request), timeout=timeout)
+            call = self._method(address, "unary_stream", rpc)(_encode(request), timeout=finite(timeout))
             try:
                 async for data in call:
                     self._replicas.last_answered = address
@@ -207,7 +215,7 @@ class AsyncTransport(Transport):
     async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
         with self._replica(self._replicas.last_answered) as address:
             method = self._method(address, "stream_unary", rpc)
-            return reply.FromString(await method(map(_encode, requests), timeout=timeout))
+            return reply.FromString(await method(map(_encode, requests), timeout=finite(timeout)))
 
     async def close(self) -> None:
         self._closed = True

@@ -8,7 +8,7 @@ import typer
 from rolltap.cli.extras import hide_torch
 from rolltap.cli.flags.access import AccessFlags, EngineToken, TrustRemoteCode
 from rolltap.cli.flags.common import DataDir, Host, MemoryBudgetMb, Port, RecordAll, Telemetry
-from rolltap.cli.flags.lifecycle import ReplicaLifecycle
+from rolltap.cli.flags.lifecycle import DAY, ReplicaLifecycle, not_nan
 from rolltap.cli.flags.monitoring import Monitoring
 from rolltap.cli.running import prepare_service, run_service
 from rolltap.router.config import HISTORIES, POLICIES, REPLAY, RouterConfig
@@ -107,10 +107,11 @@ def router(
     ] = RouterConfig.max_unread_mb,
     memory_budget_mb: MemoryBudgetMb = RouterConfig.memory_budget_mb,
     health_interval: Annotated[
-        float, typer.Option(min=0.01, help="Seconds between health checks of a worker.")
+        float, typer.Option(min=0.01, max=DAY, callback=not_nan, help="Seconds between health checks of a worker.")
     ] = RouterConfig.health_interval,
     health_timeout: Annotated[
-        float, typer.Option(min=0.01, help="Seconds that a worker has to answer a health check.")
+        float,
+        typer.Option(min=0.01, max=DAY, callback=not_nan, help="Seconds that a worker has to answer a health check."),
     ] = RouterConfig.health_timeout,
     *,
     monitoring: Monitoring,

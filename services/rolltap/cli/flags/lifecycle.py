@@ -9,10 +9,10 @@ import typer
 from rolltap.cli.flags.groups import Group
 from rolltap.serving.process.lifecycle import FLUSH_SECONDS, Lifecycle
 
-_DAY = 86_400
+DAY = 86_400
 
 
-def _number(seconds: float) -> float:
+def not_nan(seconds: float) -> float:
     if math.isnan(seconds):
         raise typer.BadParameter("give a number of seconds, not nan")
     return seconds
@@ -22,8 +22,8 @@ _StopSeconds = Annotated[
     float,
     typer.Option(
         min=0,
-        max=_DAY,
-        callback=_number,
+        max=DAY,
+        callback=not_nan,
         help=f"Seconds that running work may take after SIGTERM. Flushing takes up to {FLUSH_SECONDS} seconds more.",
     ),
 ]
@@ -34,8 +34,8 @@ _Age = Annotated[
     float,
     typer.Option(
         min=0,
-        max=_DAY,
-        callback=_number,
+        max=DAY,
+        callback=not_nan,
         help="Seconds after which a client is asked to reconnect, so that it finds new replicas. 0 means never.",
     ),
 ]

@@ -15,6 +15,7 @@ from rolltap._wire.credentials import Credentials
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.tls import client_context
 from rolltap.router.model.hf_config import describe_model, load_config
+from rolltap.serving.process.keepalive import calling_socket
 from rolltap.serving.process.startup import StartupError
 from rolltap.v1.worker_pb2 import DescribeResponse
 
@@ -155,6 +156,7 @@ class Transport:
             connector=aiohttp.TCPConnector(
                 limit=0,  # the fleet limits the load
                 keepalive_timeout=_IDLE_SECONDS,
+                socket_factory=calling_socket,
                 ssl=client_context(self._tls) if self._tls else True,
             ),
             headers=self._credentials.metadata,

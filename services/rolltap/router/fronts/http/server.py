@@ -18,12 +18,15 @@ from rolltap.router.fronts.http.monitor import watching
 from rolltap.router.fronts.http.openai.routes import OPENAI
 from rolltap.router.fronts.http.services import SERVICES, Services
 from rolltap.router.fronts.http.sglang.routes import SGLANG
+from rolltap.router.fronts.http.silent_callers import drop_silent_callers
 from rolltap.serving.auth.access import Access, Role
 from rolltap.serving.auth.certificates import https_context
 from rolltap.serving.monitoring.monitor import Monitor
 from rolltap.serving.process.lifecycle import LINGER_SECONDS, Lifecycle
 from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.serving.process.startup import check_port, join_address
+from rolltap.serving.process.supervisor import stops_service
+from rolltap.serving.process.tasks import Tasks
 
 
 def _without_request_text(record: logging.LogRecord) -> bool:
@@ -88,11 +91,14 @@ async def listen_http(
         app, handler_cancellation=True, access_log=None, logger=log, shutdown_timeout=LINGER_SECONDS / 2
     )
     await runner.setup()
+    tasks = Tasks(stops_service("the task that drops silent HTTP callers"))
     try:
+        tasks.start(drop_silent_callers(runner))
         check_port(host, port, "--http-port")
         tls = access.listening
         await web.TCPSite(runner, host, port, backlog=4096, ssl_context=https_context(tls) if tls else None).start()
         yield join_address(host, runner.addresses[0][1])
     finally:
         await connections.finish(runner)
+        await tasks.close()
         await runner.cleanup()
