@@ -128,8 +128,9 @@ BODIES = [
     ("1000000 arrays", "/generate", b'{"input_ids": [', b"[],", b"[]]}"),
     ("1000000 arrays", "/v1/chat/completions", b'{"messages": [', b"{},", b"{}]}"),
     ("context of 32768", "/v1/responses", b'{"input": "', b'[{\\"', b'"}'),
-    ("text: .*string", "/generate", b'{"text": [', b"3,", b"3]}"),
-    ("tools.*4096", "/v1/chat/completions", b'{"messages": [{"role": "user"}], "tools": [', b"3,", b"3]}"),
+    ("2000000 values", "/generate", b'{"text": [', b"3,", b"3]}"),
+    ("text: .*string", "/generate", b'{"text": [', b"3,".ljust(32), b"3]}"),
+    ("tools.*4096", "/v1/chat/completions", b'{"messages": [{"role": "user"}], "tools": [', b"3,".ljust(32), b"3]}"),
     ("context of 32768", "/generate", b'{"input_ids": [', b"3,", b"3]}"),
 ]
 

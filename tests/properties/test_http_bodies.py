@@ -11,7 +11,7 @@ from rolltap.router.fronts.http.miles.sessions import CreateBody
 from rolltap.router.fronts.http.openai.chat import ChatFields
 from rolltap.router.fronts.http.openai.completions import TextFields
 from rolltap.router.fronts.http.openai.responses_input import ResponseFields
-from rolltap.router.fronts.http.sglang.generate import _Body
+from rolltap.router.fronts.http.sglang.body import GenerateBody
 from tests.support.fuzzing import altered, damaged
 
 FUNCTION = {"name": "f", "parameters": {"type": "object", "properties": {"x": {"type": "integer"}}}}
@@ -38,7 +38,7 @@ RESPONSE = {
 GENERATE = {"input_ids": [[3, 4]], "sampling_params": {**SAMPLING, "n": 1, "max_new_tokens": 3}, "return_logprob": True}
 # A good body for each route, and the other fields that it takes.
 BODIES = {
-    "/generate": (GENERATE, _Body.model_fields),
+    "/generate": (GENERATE, GenerateBody.model_fields),
     "/abort_request": ({"rid": "a"}, ["abort_all"]),
     "/v1/completions": ({"prompt": ["Hi", [3]], "logprobs": 1, **SAMPLING}, TextFields.model_fields),
     "/v1/chat/completions": (CHAT, ChatFields.model_fields),
