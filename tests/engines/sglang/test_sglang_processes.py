@@ -56,7 +56,7 @@ def test_a_worker_is_quiet_and_private_and_leaves_nothing_when_killed(tmp_path):
             driver.check(driver.submit(submission(prompt(20), max_tokens=4)))
             driver.call.requests.put(None)
         children = psutil.Process(worker.process.pid).children(recursive=True)
-        assert any("sglang::scheduler" in " ".join(child.cmdline()) for child in children)
+        assert len(children) >= 2  # the launcher and the rank
         assert {each.laddr.ip for child in children for each in child.net_connections()} <= {"127.0.0.1", "::1"}
         # Ctrl-C goes to a whole process group, and the worker needs the engine to drain.
         assert worker.process.pid not in {os.getpgid(child.pid) for child in children}

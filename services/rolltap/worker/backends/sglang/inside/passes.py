@@ -40,7 +40,7 @@ class Passes:
             hidden_size=text.hidden_size,
             layer_count=text.num_hidden_layers,
             # A mixed pass also has a token of each request that is decoding.
-            max_pass_tokens=prefill_tokens + (get_schedule().max_running_requests or self._config.max_running),
+            max_pass_tokens=prefill_tokens + (get_schedule().max_running_requests or 2 * self._config.max_running),
             expert_layers=expert_layers,
             experts_per_token=per_token,
         )
