@@ -7,19 +7,15 @@ import shutil
 import threading
 from dataclasses import dataclass, field
 from tempfile import TemporaryDirectory, mkdtemp
-from types import SimpleNamespace
 
 import torch
 from transformers import AutoConfig
 
-from rolltap.worker.backends.engine.inside import outbox
 from rolltap.worker.backends.engine.inside.hook import ModelShape, PassHook, PassOutput
 from rolltap.worker.backends.engine.interface import Run
 from rolltap.worker.backends.engine.messages import Span
 from tests.support import reference
 from tests.support.activations import solo_activations
-
-outbox.os = SimpleNamespace(_exit=lambda status: None)  # a real engine's process ends with its socket
 
 
 @dataclass

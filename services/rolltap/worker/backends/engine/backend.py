@@ -52,7 +52,7 @@ def _start(
     stack: ExitStack, start_engine: StartEngine, config: WorkerConfig, sender: Sender | None
 ) -> tuple[EngineLoop, EngineWeights]:
     model_config, generation_config = _read_configs(config)
-    folder = Path(stack.enter_context(TemporaryDirectory(prefix="rolltap-")))
+    folder = Path(stack.enter_context(TemporaryDirectory(prefix="rolltap-", ignore_cleanup_errors=True)))
     stack.callback((channel := Channel(folder)).close)
     failures: RunFailures = queue.SimpleQueue()
     settings = HookSettings(channel.address, capture_bytes(config) if sender else 0)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from rolltap.serving.process.startup import StartupError
 from rolltap.worker.backends.engine.messages import Greeting, PassResult
 
 # The engine waits once the worker is this many passes behind.
@@ -26,7 +27,11 @@ class Channel:
         self.on_change: Callable[[], None] = lambda: None
         self._results: queue.Queue[PassResult] = queue.Queue(_MAX_PASSES)
         self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(self.address)
+        try:
+            self._listener.bind(self.address)
+        except OSError as failure:
+            self._listener.close()
+            raise StartupError(f"cannot make a socket in {folder} ({failure}): set TMPDIR to a short path") from None
         self._listener.listen()
         self._sockets = [self._listener]
         threading.Thread(target=self._read, name="rolltap-channel", daemon=True).start()
@@ -43,7 +48,6 @@ class Channel:
             pass
 
     def close(self) -> None:
-        """A process of the engine that is still connected ends itself."""
         self.drop_results()
         for each in self._sockets:
             with suppress(OSError):

@@ -4,6 +4,7 @@ import base64
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from rolltap._wire.hooks import Site
@@ -19,6 +20,11 @@ class HookSettings:
 
     address: str  # the Unix socket on which the worker listens
     capture_bytes: int  # the size of the buffer for one pass's captured rows; 0 puts no capture in the model
+
+    @property
+    def folder(self) -> Path:
+        """The worker's private folder, which also holds new weights. The engine deletes it if the worker is killed."""
+        return Path(self.address).parent
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,6 @@ class Outbox:
         if address:
             self._socket = socket.socket(socket.AF_UNIX)
             self._socket.connect(address)
-            threading.Thread(target=self._end_with_worker, args=[self._socket], daemon=True).start()
         threading.Thread(target=self._send_all, name="rolltap-outbox", daemon=True).start()
 
     def put(self, build: Callable[[], object]) -> None:
@@ -63,15 +62,7 @@ class Outbox:
                 del message
                 self._queue.task_done()
         except ConnectionError:
-            pass  # the worker has gone
+            pass  # the worker has gone, and the engine's first process ends the others
         except Exception:
             log.exception("rolltap could not finish a pass")
-        os._exit(1)
-
-    @staticmethod
-    def _end_with_worker(connection: socket.socket) -> None:
-        """The worker sends nothing, so this returns only when it has gone. A killed worker must not hold a GPU."""
-        try:
-            connection.recv(1)
-        finally:
             os._exit(1)

@@ -2,11 +2,9 @@
 
 import os
 import queue
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +17,7 @@ import torch
 
 from rolltap.serving.process.startup import StartupError
 from rolltap.worker.backends.engine.interface import Run
+from rolltap.worker.backends.engine.messages import HookSettings, unpack
 from rolltap.worker.backends.engine.process.lifetime import cause_file
 from rolltap.worker.backends.engine.process.messages import (
     CacheUsage,
@@ -56,7 +55,7 @@ class EngineProcess:
         self, program: EngineProgram, config: WorkerConfig, hook_settings: str, on_failure: Callable[[str, str], None]
     ) -> None:
         self._title = program.title
-        self._folder = Path(tempfile.mkdtemp(prefix="rolltap-"))
+        self._folder = unpack(hook_settings, HookSettings).folder
         self._on_failure = on_failure
         self._problem: str | None = None
         self._usage = 0.0
@@ -110,7 +109,6 @@ class EngineProcess:
         self._process.wait()
         self._reader.join()
         self._connection.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _send(self, message: object) -> None:
         with suppress(ConnectionError):  # `problem` reports that the process has ended

@@ -12,7 +12,7 @@ class Launch(NamedTuple):
 
     config: WorkerConfig
     hook_settings: str
-    folder: Path  # private to this engine, for its sockets and files
+    folder: Path  # private to the worker and its engine, for their sockets and files
 
 
 # After `Launch`, the worker sends lists of runs and these commands.
