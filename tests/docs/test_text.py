@@ -20,7 +20,8 @@ PAGE_AT = {path.resolve(): page for page, path in PAGES.items()}
 
 # Flags of other programs, which these pages name without the program.
 FOREIGN = {
-    "CHANGELOG": {"--logprobs-mode", "--preferred-sampling-params"},
+    "CHANGELOG": {"--logprobs-mode", "--preferred-sampling-params", "--served-model-name"},
+    "guides/update-weights": {"--served-model-name"},
     "reference/tested-setups": {"--logprobs-mode"},
     "guides/miles": {"--sglang-router-ip", "--sglang-router-port", "--use-session-server"},
     "operate/security": {"--admin-api-key", "--api-key"},

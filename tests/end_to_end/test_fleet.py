@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rolltap.client import Capture, Client, RolltapError, TelemetryClient, UnavailableError
+from rolltap.client import Capture, Client, RolltapError, TelemetryClient
 from rolltap.worker.app import serve
 from rolltap.worker.config import WorkerConfig
 from tests.support import reference
 from tests.support.canned import router
 from tests.support.models import tiny_model
-from tests.support.services import eventually, in_process, process, run_command
+from tests.support.services import in_process, process, run_command
 
 MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
@@ -123,11 +123,9 @@ def test_weights_change_in_mid_request(tiny_moe, tmp_path, form):
         assert (fresh.cached_tokens, fresh.weight_versions[0].version) == (0, "new")
         with pytest.raises(RolltapError, match="2 of 2 workers failed"):
             client.update_weights(tmp_path / "missing", version="newer")
-        eventually(lambda: [(each.state, each.weight_version) for each in client.workers()] == [("stale", "new")] * 2)
-        with pytest.raises(UnavailableError, match="the fleet 'newer'"):
-            client.generate([prompt])
+        assert client.generate([prompt], max_tokens=1)[0].weight_versions[0].version == "new"
         if form == "folder":
-            assert run_command("workers", "--router", address).stdout.count("stale") == 2
+            assert run_command("workers", "--router", address).stdout.count("serving") == 2
 
 
 @pytest.mark.slow

@@ -2,21 +2,22 @@
 
 import json
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 from tokenizers import normalizers
 from transformers import AutoTokenizer
 
-from rolltap._wire.errors import error
 from rolltap.client import Client, RolltapError
+from rolltap.router.control.upload import no_tensors
 from rolltap.router.engines.grpc import GrpcEngine
 from rolltap.serving.auth.access import Access
 from rolltap.v1.fleet_pb2 import WeightsSource
+from rolltap.v1.fleet_store_pb2 import StoredUpdate
 from rolltap.worker.app import serve
 from rolltap.worker.config import WorkerConfig
 from tests.support import reference, vllm
-from tests.support.canned import CannedWorker, router
+from tests.support.canned import router
 from tests.support.models import tiny_model
 from tests.support.services import in_process
 from tests.support.sglang import FakeSglang
@@ -150,26 +151,8 @@ def test_a_folder_may_have_a_setting_that_the_engines_launch_overrode(tiny_llama
 
 
 async def test_the_worker_checks_a_tokenizer_that_the_router_cannot_read(own_worker, checkpoint):
-    async def no_tensors():
-        for part in ():
-            yield part
-
     engine = GrpcEngine(own_worker, Access().calling)
-    with pytest.raises(RolltapError, match="the id of 'a'"):
-        await engine.update_weights(WeightsSource(version="refused", folder=checkpoint(swapped_ids)), no_tensors())
+    update = engine.open_update(WeightsSource(version="refused", folder=checkpoint(swapped_ids)), StoredUpdate())
+    with closing(update), pytest.raises(RolltapError, match="the id of 'a'"):
+        await update.stage(no_tensors())
     await engine.close()
-
-
-def test_a_refusal_by_the_workers_restores_the_fleets_version(tiny_llama):
-    with (
-        in_process(CannedWorker(tiny_llama).listening()) as worker,
-        router(worker) as address,
-        Client(address) as client,
-    ):
-        client.update_weights("/on/the/worker", version="good")
-        worker.failure = error("UNSUPPORTED_FIELD", "rope_theta differs")
-        with pytest.raises(RolltapError, match="rope_theta"):
-            client.update_weights("/on/the/worker", version="refused")
-        assert [(each.state, each.weight_version) for each in client.workers()] == [("serving", "good")]
-        worker.description.weight_version = "restarted"
-        assert client.add_worker(worker.url).state == "stale"

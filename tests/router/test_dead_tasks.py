@@ -136,13 +136,13 @@ def test_a_dead_lease_fails_its_update_and_cancels_the_workers_call(canned, conn
         finally:
             steps.append("cancelled")
 
-    def renew(state):
+    def renew(self, state):
         if steps:
             raise ZeroDivisionError
 
-    monkeypatch.setattr(CannedWorker, "update_worker", load_for_ever)
+    monkeypatch.setattr(CannedWorker, "stage_update", load_for_ever)
     monkeypatch.setattr(lease, "_LEASE_SECONDS", 2)
-    monkeypatch.setattr(lease, "renew_lease", renew)
+    monkeypatch.setattr(lease.Lease, "_renew", renew)
     client = connect(canned())
     with pytest.raises(RolltapError) as caught:
         client.update_weights(tiny_llama, version="next")

@@ -98,13 +98,6 @@ class CannedWorker(CannedUpdates):
     async def flush_worker(self, request, context):
         return worker_pb2.FlushWorkerResponse()
 
-    async def update_worker(self, requests, context):
-        parts = [request.part async for request in requests]
-        if self.failure:
-            raise self.failure
-        self.description.weight_version = parts[0].source.version
-        return worker_pb2.UpdateWorkerResponse()
-
     async def serve(self, requests, context):
         replies, tasks = asyncio.Queue(4), {}
         reader = asyncio.create_task(self._read(requests, replies, tasks))

@@ -13,6 +13,9 @@ class CannedUpdates:
     stuck_at = None  # the UpdateStep at which updates wait, or 0 to wait before they are staged
     reached = None  # the last step that an update asked for
 
+    async def update_worker(self, requests, context):
+        raise NotImplementedError("a router updates in steps")
+
     async def stage_update(self, requests, context):
         version = None
         async for request in requests:

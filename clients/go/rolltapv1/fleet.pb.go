@@ -27,10 +27,10 @@ const (
 	WorkerState_WORKER_STATE_SERVING     WorkerState = 1
 	// With the fleet, or by a call that went to the engine directly. Requests wait for it.
 	WorkerState_WORKER_STATE_PAUSED WorkerState = 2
-	// An update is under way. Requests wait for it.
+	// It is getting the fleet's weights. Requests wait for it.
 	WorkerState_WORKER_STATE_UPDATING WorkerState = 3
 	WorkerState_WORKER_STATE_DRAINING WorkerState = 4
-	// Healthy, but not on the fleet's weight version.
+	// Healthy, but it could not get the fleet's weights. The router keeps trying.
 	WorkerState_WORKER_STATE_STALE WorkerState = 5
 	// Unreachable, unhealthy, failing its requests, or serving another model.
 	WorkerState_WORKER_STATE_DOWN WorkerState = 6
@@ -1297,7 +1297,7 @@ type WeightCheck struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// int32 [N], with N from 2 to the context's length.
+	// int32 [N], with N from 2 to 4,096, and within the context.
 	TokenIds *Tensor `protobuf:"bytes,1,opt,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
 	// float32 [N - 1]. Row r is the logprob of token_ids[r + 1].
 	Logprobs *Tensor `protobuf:"bytes,2,opt,name=logprobs,proto3" json:"logprobs,omitempty"`

@@ -29,12 +29,13 @@ type FleetServiceClient interface {
 	Resume(ctx context.Context, in *ResumeRequest, opts ...grpc.CallOption) (*ResumeResponse, error)
 	// Empties each worker's prefix cache.
 	FlushCache(ctx context.Context, in *FlushCacheRequest, opts ...grpc.CallOption) (*FlushCacheResponse, error)
-	// Makes a version the fleet's, and loads it on every worker. A worker that fails keeps its old weights and is out of
-	// rotation until it has the fleet's. No cached prefix outlives its weights. New requests wait meanwhile. Rollouts
-	// under way go on with the new weights, and their spans show both. One update runs at a time.
+	// Gives every worker new weights, under a new update id. The workers serve the old weights until all have the new
+	// ones and have passed the check. If the call is refused or interrupted before that, nothing changes. A worker that
+	// fails alone is out of rotation until it has caught up. No cached prefix outlives its weights. Rollouts under way go
+	// on with the new weights, and their spans show both. One update runs at a time.
 	//
-	// A folder whose config or tokenizer is not the served model's is refused with UNSUPPORTED_FIELD, by the router or by
-	// each worker, and the fleet stays on its version. For SGLang and vLLM, the router must be able to read the folder.
+	// A folder whose config or tokenizer is not the served model's is refused with UNSUPPORTED_FIELD. For SGLang and
+	// vLLM, the router must be able to read the folder. A refusal comes once the caller has closed its side.
 	UpdateWeights(ctx context.Context, opts ...grpc.CallOption) (FleetService_UpdateWeightsClient, error)
 }
 
@@ -159,12 +160,13 @@ type FleetServiceServer interface {
 	Resume(context.Context, *ResumeRequest) (*ResumeResponse, error)
 	// Empties each worker's prefix cache.
 	FlushCache(context.Context, *FlushCacheRequest) (*FlushCacheResponse, error)
-	// Makes a version the fleet's, and loads it on every worker. A worker that fails keeps its old weights and is out of
-	// rotation until it has the fleet's. No cached prefix outlives its weights. New requests wait meanwhile. Rollouts
-	// under way go on with the new weights, and their spans show both. One update runs at a time.
+	// Gives every worker new weights, under a new update id. The workers serve the old weights until all have the new
+	// ones and have passed the check. If the call is refused or interrupted before that, nothing changes. A worker that
+	// fails alone is out of rotation until it has caught up. No cached prefix outlives its weights. Rollouts under way go
+	// on with the new weights, and their spans show both. One update runs at a time.
 	//
-	// A folder whose config or tokenizer is not the served model's is refused with UNSUPPORTED_FIELD, by the router or by
-	// each worker, and the fleet stays on its version. For SGLang and vLLM, the router must be able to read the folder.
+	// A folder whose config or tokenizer is not the served model's is refused with UNSUPPORTED_FIELD. For SGLang and
+	// vLLM, the router must be able to read the folder. A refusal comes once the caller has closed its side.
 	UpdateWeights(FleetService_UpdateWeightsServer) error
 	mustEmbedUnimplementedFleetServiceServer()
 }

@@ -10,6 +10,7 @@ from rolltap.router.chat.families.registry import load_family
 from rolltap.router.chat.replies import Chat
 from rolltap.router.chat.template import read_template
 from rolltap.router.config import RouterConfig
+from rolltap.router.control.catch_up import CatchUps
 from rolltap.router.control.control import Control
 from rolltap.router.control.membership import Membership
 from rolltap.router.control.pauses import Pauses
@@ -21,6 +22,7 @@ from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fronts.grpc.chat import ChatFront
 from rolltap.router.fronts.grpc.fleet import FleetFront
 from rolltap.router.fronts.grpc.generation import GenerationFront
+from rolltap.router.fronts.grpc.health import reporting_health
 from rolltap.router.fronts.grpc.sessions import SessionFront
 from rolltap.router.fronts.http.server import listen_http
 from rolltap.router.fronts.http.services import Services
@@ -73,13 +75,16 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
             await asyncio.to_thread(load_tokenizer, config.model, config.trust_remote_code) if config.model else None
         )
         await members.start()
-        tokenizer = tokenizer or await asyncio.to_thread(load_tokenizer, members.model.name)
+        tokenizer = tokenizer or await asyncio.to_thread(load_tokenizer, members.model.path or members.model.name)
         vocabulary = await asyncio.to_thread(Vocabulary, tokenizer, members.model.vocab_size)
         ownership = Ownership(shared, members, config, vocabulary.digest)
         stack.push_async_callback(ownership.close)
         await ownership.take()
         if config.reset_fleet:
             await shared.reset()
+        catch_ups = CatchUps(members, shared)
+        stack.push_async_callback(catch_ups.close)
+        catch_ups.start()
 
         recorder = None
         if config.telemetry:
@@ -121,7 +126,7 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
             generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(models, config.access),
             chat_pb2.DESCRIPTOR.services_by_name["ChatService"]: ChatFront(models),
             session_pb2.DESCRIPTOR.services_by_name["SessionService"]: SessionFront(models, sessions, turns),
-            fleet_pb2.DESCRIPTOR.services_by_name["FleetService"]: FleetFront(models),
+            fleet_pb2.DESCRIPTOR.services_by_name["FleetService"]: FleetFront(models, config.update_idle_seconds),
         }
         http_port, grpc_port = AsyncExitStack(), AsyncExitStack()
         stack.push_async_callback(_close_together, http_port, grpc_port)
@@ -150,6 +155,7 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
                 budget=budget,
             )
         )
+        await stack.enter_async_context(reporting_health(server, placement))
         server.http_address = http_address
         yield server
 

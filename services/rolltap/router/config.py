@@ -51,6 +51,7 @@ class RouterConfig:
     memory_budget_mb: int = 2048
     health_interval: float = 1.0
     health_timeout: float = 15.0
+    update_idle_seconds: float = 60.0
     monitoring: MonitoringConfig = field(default_factory=MonitoringConfig)
     access: Access = OPEN
     engine_token: str | None = field(default=None, repr=False)

@@ -43,9 +43,10 @@ class Server:
         self._health_port = lifecycle.health_port
         self._names = {READINESS, LIVENESS, *names}  # the names that `set_healthy` updates
 
-    async def set_healthy(self, healthy: bool) -> None:
+    async def set_healthy(self, healthy: bool, *names: str) -> None:
+        """Sets the health of these services, or else of the whole server."""
         reply = health_pb2.HealthCheckResponse
-        for name in [*self._names]:
+        for name in self._names.intersection(names or self._names):
             await self._health.set(name, reply.SERVING if healthy else reply.NOT_SERVING)
 
     async def withdraw(self, *names: str) -> None:

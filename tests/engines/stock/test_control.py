@@ -1,16 +1,18 @@
 """Aborts, pauses and weight updates on a stock server, through the router."""
 
 import json
+import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from safetensors.torch import load_file, save_file
 
-from rolltap.client import Client, RolltapError
+from rolltap.client import Client, RolltapError, WeightCheck
 from tests.engines.stock.checks import PROMPT, assert_exact, assert_experts, refused, under_way
 from tests.engines.stock.servers import RAW, SGLANG, on
 from tests.support.canned import router
+from tests.support.services import eventually
 
 
 def assert_serves(client, model, version):
@@ -114,3 +116,30 @@ def test_a_router_without_the_admin_key_is_told_so_and_still_generates(server, w
         assert_serves(client, weights[0], "default")
         with pytest.raises(RolltapError, match="--engine-token"):
             client.pause()
+
+
+@on(SGLANG, RAW)
+def test_values_that_the_server_would_load_unchecked_are_refused(server, client, weights, tmp_path):
+    folder, name = shutil.copytree(weights[1], tmp_path / "checkpoint"), "model.norm.weight"
+    tensors = load_file(f"{weights[1]}/model.safetensors")
+    for value, problem in [(tensors[name].bfloat16() * math.nan, "NaN"), (tensors[name].int(), "I32")]:
+        save_file({**tensors, name: value}, folder / "model.safetensors")
+        with pytest.raises(RolltapError, match=f"'{name}' .*{problem}"):
+            client.update_weights(folder, version="refused")
+    with pytest.raises(RolltapError, match="cannot try weights"):
+        client.update_weights(weights[1], version="refused", check=WeightCheck([5, 6], [-1.0]))
+    assert_serves(client, weights[0], "default")
+
+
+@on(SGLANG, RAW)
+def test_a_server_that_lacks_the_fleets_weights_loads_the_last_folder(server, client, direct, weights):
+    update_id = client.update_weights(weights[1], version="new").update_id
+    if server.setup == SGLANG:
+        direct.post("/update_weights_from_disk", json={"model_path": weights[0]}).raise_for_status()
+    else:
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": weights[0]}}
+        direct.post("/collective_rpc", json=reload).raise_for_status()
+    direct.post("/update_weight_version", json={"new_version": "default"}).raise_for_status()
+    client.add_worker(server.url)  # which checks the worker at once
+    eventually(lambda: [(each.state, each.update_id) for each in client.workers()] == [("serving", update_id)])
+    assert_serves(client, weights[1], "new")

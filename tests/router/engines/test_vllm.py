@@ -101,8 +101,8 @@ def held(server, engine, tokens, **options):
     return rollout
 
 
-def update(engine, version, folder):
-    run(engine.update_weights(WeightsSource(version=version, folder=folder), None))
+def update(engine, version, folder, previous=None):
+    run(engine.update_weights(WeightsSource(version=version, folder=folder), previous))
 
 
 def assert_sampled_by(weights, arrays):
@@ -305,11 +305,11 @@ def test_a_failed_update_goes_back_to_the_old_weights_or_says_that_it_cannot(sta
 
     update(engine, "v2", new)
     with pytest.raises(RolltapError, match="back on 'v2'"):
-        update(engine, "v3", broken)
+        update(engine, "v3", broken, WeightsSource(version="v2", folder=new))
     assert_sampled_by([new], Rollout(engine, max_tokens=1).end())
 
     server.broken.add(new)
     with pytest.raises(RolltapError, match="without whole weights"):
-        update(engine, "v3", broken)
+        update(engine, "v3", broken, WeightsSource(version="v2", folder=new))
     worker = run(engine.check(30))
     assert (worker.paused, worker.weight_version) == (True, "failed-update")

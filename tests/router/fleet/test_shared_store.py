@@ -10,6 +10,7 @@ import pytest
 from rolltap.client import Client, ConflictError
 from rolltap.serving.process.startup import StartupError
 from tests.support.canned import router
+from tests.support.services import eventually
 from tests.support.templates import template_path
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -48,7 +49,7 @@ def test_the_second_refuses_to_start_and_changes_nothing(start, canned, teacher,
             with pytest.raises(StartupError, match=r"teacher.*--data-dir"), start(*workers, **flags, **settings):
                 pass
         with start(canned(), **settings) as replica:
-            assert sorted(each.state for each in replica.workers()) == ["serving", "stale"]
+            eventually(lambda: [each.weight_version for each in replica.workers()] == ["step-1"] * 2)
 
 
 def test_another_model_takes_over_a_store_that_is_not_in_use(start, canned, teacher):

@@ -170,11 +170,13 @@ def test_only_workers_on_the_fleets_weights_serve(canned, replica):
     with pytest.warns(RuntimeWarning, match="no such folder"):
         results = client.update_weights({"w": np.ones(4_000_000, np.float32)}, version="v2")
     assert [result.error and result.error.field for result in results] == [None, "folder"]
-    assert other.add_worker(newcomer.url).state == "stale"
+    newcomer.failure = failing.failure
+    other.add_worker(newcomer.url)
+    eventually(lambda: sorted(states(other).values()) == ["serving", "stale", "stale"])
     other.generate([[1]] * 6)
     assert (len(updated.submissions), failing.submissions, newcomer.submissions) == (6, [], [])
 
-    failing.failure = None
+    failing.failure = newcomer.failure = None
     with warnings.catch_warnings(action="error"):
         other.update_weights("/weights", version="v2")
     assert set(states(other).values()) == {"serving"}
@@ -199,7 +201,7 @@ def test_an_update_that_fails_everywhere_spares_the_rollouts_under_way(canned, c
     first.failure = second.failure = invalid("folder", "no such folder")
     with pytest.raises(RolltapError, match="2 of 2"):
         client.update_weights("/typo", version="v2")
-    eventually(lambda: set(states(client).values()) == {"stale"})
+    assert set(states(client).values()) == {"serving"}
     first.held = second.held = False
     assert sum(len(piece.token_ids) for piece in [*pieces, *stream]) == 8
 

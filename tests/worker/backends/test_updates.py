@@ -204,3 +204,13 @@ def test_the_weights_that_a_worker_gives_a_peer_are_the_loaded_ones(moe_worker, 
     moe_worker.update([{"source": {"version": "0", "folder": moe[0]}}])
     moe_worker.update([{"source": {"version": "copy"}}, *parts])
     assert_serves(moe_worker, moe[1], "copy")
+
+
+def test_a_router_that_freezes_after_the_check_does_not_hold_rollouts_for_ever(moe_worker, moe, monkeypatch):
+    update = moe_worker.stage(checked(moe[1], moe[1]))
+    update.answer()
+    monkeypatch.setattr("rolltap.worker.rpc.updates.SILENCE_SECONDS", 0.5)  # from the next wait on
+    update.step("CHECK")
+    assert_serves(moe_worker, moe[0], "0")
+    with pytest.raises(RolltapError, match="sent nothing"):
+        update.answer()

@@ -3,5 +3,6 @@
 from rolltap.audit._audit import audit
 from rolltap.audit._report import Audit, Cause, Comparison, LeftOut
 from rolltap.audit._session import audit_session
+from rolltap.audit._weight_check import weight_check
 
-__all__ = ["Audit", "Cause", "Comparison", "LeftOut", "audit", "audit_session"]
+__all__ = ["Audit", "Cause", "Comparison", "LeftOut", "audit", "audit_session", "weight_check"]

@@ -15,7 +15,7 @@ from rolltap._wire.tls import Tls
 from rolltap.client._capture import Capture
 from rolltap.client._chat import Choice, Reply
 from rolltap.client._client import AsyncClient, Client
-from rolltap.client._fleet import WorkerResult, WorkerStatus
+from rolltap.client._fleet import UpdateResults, WorkerResult, WorkerStatus
 from rolltap.client._listing import RequestSummary
 from rolltap.client._options import ChatOptions, Options, ScoreOptions, SessionOptions
 from rolltap.client._records import RequestRecord
@@ -24,6 +24,7 @@ from rolltap.client._samples import Batch, Sample, Turn, pad_samples
 from rolltap.client._session import AsyncSession, Session, SessionInfo
 from rolltap.client._sql import QueryResult
 from rolltap.client._telemetry import TelemetryClient
+from rolltap.client._weights import WeightCheck
 
 __all__ = [
     "AsyncClient",
@@ -56,6 +57,8 @@ __all__ = [
     "Turn",
     "UnauthenticatedError",
     "UnavailableError",
+    "UpdateResults",
+    "WeightCheck",
     "WeightSpan",
     "WorkerResult",
     "WorkerStatus",

@@ -1,22 +1,15 @@
 """Calls that manage the workers."""
 
-import os
-import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-
 from rolltap._wire import errors
-from rolltap._wire.channels import MAX_REPLY_BYTES
-from rolltap._wire.tensors import DATA_TYPES
 from rolltap.client._options import set_fields
 from rolltap.client._transport import Transport
+from rolltap.client._weights import WeightCheck, Weights, update_parts
 from rolltap.v1 import fleet_pb2 as pb
-
-_DATA_TYPES = {dtype.name: code for dtype, code in DATA_TYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -33,12 +26,22 @@ class WorkerStatus:
     capacity: int
     weight_version: str
     model: str
+    update_id: str = ""
+    """As in WeightSpan."""
+    update_order: int = 0
 
 
 @dataclass(frozen=True)
 class WorkerResult:
     url: str
     error: errors.RolltapError | None
+
+
+class UpdateResults(list[WorkerResult]):
+    """Each worker's result, and what the spans of the new weights' outputs will report."""
+
+    update_id: str
+    update_order: int
 
 
 class FleetCalls:
@@ -87,62 +90,40 @@ class FleetCalls:
         )
 
     async def update_weights(
-        self, weights: Mapping[str, Any] | str | os.PathLike[str], *, version: str, timeout: float | None = None
-    ) -> list[WorkerResult]:
-        """Loads new weights on every worker. A worker that fails keeps its old weights, and leaves the rotation.
+        self, weights: Weights, *, version: str, check: WeightCheck | None = None, timeout: float | None = None
+    ) -> UpdateResults:
+        """Gives every worker new weights. If the update is refused or interrupted, the fleet keeps its old ones.
 
-        A folder whose config or tokenizer is not the served model's is refused, and the fleet stays on its version.
+        A worker that fails alone leaves the rotation until it has caught up.
 
         Args:
-            weights: A folder of safetensors as the workers see it, or a `state_dict` of torch tensors or NumPy arrays,
-                which only rolltap's own worker takes.
-            version: The name that outputs will report.
+            weights: A folder of safetensors as the workers see it, a `state_dict`, or any iterable of (name, tensor).
+                Tensors are torch's or NumPy's, and only rolltap's own worker takes them. The calling thread reads
+                them one at a time.
+            version: The name that outputs will report. Names may repeat.
+            check: Logprobs that each worker must reproduce before it serves the new weights.
         """
-        source = set_fields(pb.WeightsSource(), version=version)
-        tensors = {}
-        if isinstance(weights, Mapping):
-            # gRPC hides an exception that a request stream raises, so check every tensor before the upload begins.
-            tensors = {name: (_header(name, tensor), tensor) for name, tensor in weights.items()}
-        else:
-            with errors.converting("weights"):
-                source.folder = os.fspath(weights)
-        if not (tensors or source.folder):
-            raise errors.invalid("weights", "it is empty")
+        parts, raised = update_parts(weights, version, check), []
 
-        def parts() -> Iterator[pb.WeightsPart]:
-            yield pb.WeightsPart(source=source)
-            for header, tensor in tensors.values():
-                yield pb.WeightsPart(tensor=header)
-                data = _bytes(tensor)
-                for start in range(0, len(data), MAX_REPLY_BYTES):
-                    yield pb.WeightsPart(data=data[start : start + MAX_REPLY_BYTES].tobytes())
-            if tensors:
-                yield pb.WeightsPart(end=True)
+        def requests() -> Iterator[pb.UpdateWeightsRequest]:
+            # If reading the weights fails, the stream stops without its end. The router's refusal then shows that it
+            # has dropped the update, so the caller may send another at once.
+            try:
+                yield from (pb.UpdateWeightsRequest(part=part) for part in parts)
+            except Exception as failure:
+                raised.append(failure)
 
         await self.workers(timeout=timeout)  # finds a router that is up
-        requests = (pb.UpdateWeightsRequest(part=part) for part in parts())
-        return _results(
-            await self._transport.upload("FleetService/UpdateWeights", requests, pb.UpdateWeightsResponse, timeout)
-        )
-
-
-def _header(name: str, tensor: Any) -> pb.WeightsTensor:
-    dtype = str(getattr(tensor, "dtype", type(tensor).__name__)).removeprefix("torch.")
-    if dtype not in _DATA_TYPES:
-        raise errors.invalid(f"weights[{name}]", f"must be a tensor of {', '.join(_DATA_TYPES)}, not {dtype}")
-    if hasattr(tensor, "full_tensor"):
-        raise errors.invalid(f"weights[{name}]", "it is sharded; gather it with full_tensor() first")
-    return pb.WeightsTensor(name=name, dtype=_DATA_TYPES[dtype], shape=tensor.shape)
-
-
-def _bytes(tensor: Any) -> Any:
-    """Returns a tensor's data as a flat uint8 array.
-
-    It never imports torch: a caller with a torch tensor already has.
-    """
-    if hasattr(tensor, "detach"):
-        return tensor.detach().cpu().reshape(-1).contiguous().view(sys.modules["torch"].uint8).numpy()
-    return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+        try:
+            rpc = "FleetService/UpdateWeights"
+            reply = await self._transport.upload(rpc, requests(), pb.UpdateWeightsResponse, timeout)
+        except errors.RolltapError:
+            if raised:
+                raise raised[0] from raised[0].__cause__
+            raise
+        results = UpdateResults(_results(reply))
+        results.update_id, results.update_order = reply.update_id, reply.update_order
+        return results
 
 
 def _status(worker: pb.WorkerStatus) -> WorkerStatus:
@@ -157,6 +138,8 @@ def _status(worker: pb.WorkerStatus) -> WorkerStatus:
         worker.capacity,
         worker.weight_version,
         worker.model,
+        worker.update_id,
+        worker.update_order,
     )
 
 
@@ -167,7 +150,7 @@ def _results(reply: Any) -> list[WorkerResult]:
     ]
     if failed := [result for result in results if result.error]:
         message = f"{len(failed)} of {len(results)} workers failed, such as {failed[0].url}: {failed[0].error}"
-        if len(failed) == len(results):
+        if len(failed) == len(results):  # the first release's router returns this as a success
             raise errors.error("WORKER_FAILED", message, worker=failed[0].url)
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return results

@@ -3,11 +3,13 @@
 import asyncio
 import functools
 import math
+import queue
 import random
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any, TypeVar
 
 import grpc
@@ -52,7 +54,10 @@ class Transport(ABC):
 
     @abstractmethod
     async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
-        """Streams requests to the address that answered last, since an upload cannot be retried on another."""
+        """Streams requests to the address that answered last, since an upload cannot be retried on another.
+
+        The calling thread or task reads `requests`.
+        """
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -171,10 +176,30 @@ class BlockingTransport(Transport):
                 call.cancel()
 
     async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
+        unsent: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        room = threading.Semaphore(0)  # released each time that gRPC's thread wants a request, and when the call ends
+
+        def take() -> bytes | None:
+            room.release()
+            return unsent.get()
+
         with self._replica(self._replicas.last_answered) as address:
-            return reply.FromString(
-                self._method(address, "stream_unary", rpc)(map(_encode, requests), timeout=finite(timeout))
-            )
+            method = self._channel(address).stream_unary(_path(rpc))
+            call = method.future(iter(take, None), timeout=finite(timeout), metadata=self.credentials.metadata)
+            call.add_done_callback(lambda _: room.release())
+            try:
+                for request in requests:
+                    room.acquire()
+                    if call.done():
+                        break
+                    unsent.put(_encode(request))
+                unsent.put(None)
+                return reply.FromString(call.result())
+            except grpc.FutureCancelledError:
+                raise errors.RolltapError("the client was closed", grpc.StatusCode.CANCELLED, "CANCELLED") from None
+            finally:
+                call.cancel()
+                unsent.put(None)
 
     async def close(self) -> None:
         self._closed = True
@@ -214,8 +239,17 @@ class AsyncTransport(Transport):
 
     async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
         with self._replica(self._replicas.last_answered) as address:
-            method = self._method(address, "stream_unary", rpc)
-            return reply.FromString(await method(map(_encode, requests), timeout=finite(timeout)))
+            call = self._method(address, "stream_unary", rpc)(timeout=finite(timeout))
+            try:
+                for request in requests:
+                    if call.done():
+                        break
+                    with suppress(asyncio.InvalidStateError):  # the call has ended, and awaiting it says why
+                        await call.write(_encode(request))
+                await call.done_writing()
+                return reply.FromString(await call)
+            finally:
+                call.cancel()
 
     async def close(self) -> None:
         self._closed = True

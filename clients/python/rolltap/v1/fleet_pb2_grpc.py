@@ -10,7 +10,7 @@ class FleetServiceStub(object):
     and all follow it.
 
     Each call sets a state, so repeating it is safe and it needs no idempotency key. A call for the whole fleet returns
-    OK with a result for each worker, even if some of them failed.
+    a result for each worker. It fails only if every worker did.
     """
 
     def __init__(self, channel):
@@ -66,7 +66,7 @@ class FleetServiceServicer(object):
     and all follow it.
 
     Each call sets a state, so repeating it is safe and it needs no idempotency key. A call for the whole fleet returns
-    OK with a result for each worker, even if some of them failed.
+    a result for each worker. It fails only if every worker did.
     """
 
     def ListWorkers(self, request, context):
@@ -117,12 +117,13 @@ class FleetServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UpdateWeights(self, request_iterator, context):
-        """Makes a version the fleet's, and loads it on every worker. A worker that fails keeps its old weights and is out of
-        rotation until it has the fleet's. No cached prefix outlives its weights. New requests wait meanwhile. Rollouts
-        under way go on with the new weights, and their spans show both. One update runs at a time.
+        """Gives every worker new weights, under a new update id. The workers serve the old weights until all have the new
+        ones and have passed the check. If the call is refused or interrupted before that, nothing changes. A worker that
+        fails alone is out of rotation until it has caught up. No cached prefix outlives its weights. Rollouts under way go
+        on with the new weights, and their spans show both. One update runs at a time.
 
-        A folder whose config or tokenizer is not the served model's is refused with UNSUPPORTED_FIELD, by the router or by
-        each worker, and the fleet stays on its version. For SGLang and vLLM, the router must be able to read the folder.
+        A folder whose config or tokenizer is not the served model's is refused with UNSUPPORTED_FIELD. For SGLang and
+        vLLM, the router must be able to read the folder. A refusal comes once the caller has closed its side.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -183,7 +184,7 @@ class FleetService(object):
     and all follow it.
 
     Each call sets a state, so repeating it is safe and it needs no idempotency key. A call for the whole fleet returns
-    OK with a result for each worker, even if some of them failed.
+    a result for each worker. It fails only if every worker did.
     """
 
     @staticmethod

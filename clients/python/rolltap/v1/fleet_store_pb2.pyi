@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredFleet(_message.Message):
-    __slots__ = ("added", "removed", "draining", "weight_version", "paused", "updating_until", "aborts", "unresumed", "model", "challenged", "update", "pending", "catching_up", "reset_id", "launch_versions")
+    __slots__ = ("added", "removed", "draining", "weight_version", "paused", "updating_until", "aborts", "unresumed", "model", "challenged", "update", "pending", "catching_up", "reset_id", "launch_versions", "lease_id")
     ADDED_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,7 @@ class StoredFleet(_message.Message):
     CATCHING_UP_FIELD_NUMBER: _ClassVar[int]
     RESET_ID_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_ID_FIELD_NUMBER: _ClassVar[int]
     added: _containers.RepeatedScalarFieldContainer[str]
     removed: _containers.RepeatedScalarFieldContainer[str]
     draining: _containers.RepeatedScalarFieldContainer[str]
@@ -39,7 +40,8 @@ class StoredFleet(_message.Message):
     catching_up: bool
     reset_id: str
     launch_versions: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., draining: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., updating_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[StoredAbort, _Mapping]]] = ..., unresumed: _Optional[_Iterable[str]] = ..., model: _Optional[_Union[StoredModel, _Mapping]] = ..., challenged: bool = ..., update: _Optional[_Union[StoredUpdate, _Mapping]] = ..., pending: _Optional[_Union[StoredUpdate, _Mapping]] = ..., catching_up: bool = ..., reset_id: _Optional[str] = ..., launch_versions: _Optional[_Iterable[str]] = ...) -> None: ...
+    lease_id: str
+    def __init__(self, added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., draining: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., updating_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[StoredAbort, _Mapping]]] = ..., unresumed: _Optional[_Iterable[str]] = ..., model: _Optional[_Union[StoredModel, _Mapping]] = ..., challenged: bool = ..., update: _Optional[_Union[StoredUpdate, _Mapping]] = ..., pending: _Optional[_Union[StoredUpdate, _Mapping]] = ..., catching_up: bool = ..., reset_id: _Optional[str] = ..., launch_versions: _Optional[_Iterable[str]] = ..., lease_id: _Optional[str] = ...) -> None: ...
 
 class StoredUpdate(_message.Message):
     __slots__ = ("source", "folder_fingerprints")

@@ -100,7 +100,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("model", "capabilities", "weight_version", "paused", "unstored_seconds", "stopping", "updating")
+    __slots__ = ("model", "capabilities", "weight_version", "paused", "unstored_seconds", "stopping", "updating", "launch_digest")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -108,6 +108,7 @@ class DescribeResponse(_message.Message):
     UNSTORED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
     UPDATING_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_DIGEST_FIELD_NUMBER: _ClassVar[int]
     model: ModelInfo
     capabilities: Capabilities
     weight_version: str
@@ -115,7 +116,8 @@ class DescribeResponse(_message.Message):
     unstored_seconds: float
     stopping: bool
     updating: bool
-    def __init__(self, model: _Optional[_Union[ModelInfo, _Mapping]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., unstored_seconds: _Optional[float] = ..., stopping: bool = ..., updating: bool = ...) -> None: ...
+    launch_digest: bytes
+    def __init__(self, model: _Optional[_Union[ModelInfo, _Mapping]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., unstored_seconds: _Optional[float] = ..., stopping: bool = ..., updating: bool = ..., launch_digest: _Optional[bytes] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
     __slots__ = ("name", "vocab_size", "context_length", "layer_count", "eos_token_ids", "settings", "path")

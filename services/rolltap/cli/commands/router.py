@@ -113,6 +113,9 @@ def router(
         float,
         typer.Option(min=0.01, max=DAY, callback=not_nan, help="Seconds that a worker has to answer a health check."),
     ] = RouterConfig.health_timeout,
+    update_idle_seconds: Annotated[
+        float, typer.Option(min=0.01, help="A weight update is dropped when its caller sends nothing for this long.")
+    ] = RouterConfig.update_idle_seconds,
     *,
     monitoring: Monitoring,
     lifecycle: ReplicaLifecycle,
@@ -156,6 +159,7 @@ def router(
         memory_budget_mb=memory_budget_mb,
         health_interval=health_interval,
         health_timeout=health_timeout,
+        update_idle_seconds=update_idle_seconds,
     )
     check_port(host, port)
     check_port(host, lifecycle.health_port or 0, "--health-port")

@@ -1,6 +1,7 @@
 """The lease in the store that lets only one weight update run at a time, across all replicas."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 from rolltap._wire.errors import RolltapError
 from rolltap.router.fleet.shared import SharedState
+from rolltap.serving.process.tasks import run_to_end
 from rolltap.v1.fleet_store_pb2 import StoredFleet
 
 T = TypeVar("T")
@@ -20,35 +22,50 @@ def is_leased(state: StoredFleet) -> bool:
     return state.updating_until.seconds > time.time()
 
 
-def renew_lease(state: StoredFleet) -> None:
-    state.updating_until.seconds = int(time.time()) + _LEASE_SECONDS
+class Lease:
+    """One holder's claim. A holder that was frozen past its lease cannot renew or release the next holder's."""
 
+    def __init__(self, shared: SharedState) -> None:
+        self._shared = shared
+        self._id = secrets.token_hex(8)
 
-async def while_leased(shared: SharedState, work: Coroutine[Any, Any, T]) -> T:
-    """Runs `work` while renewing a lease that the caller has taken, and then releases the lease.
+    def take(self, state: StoredFleet, *, catching_up: bool = False) -> None:
+        """Call it in an edit of the shared state that has found the lease free."""
+        state.lease_id, state.catching_up = self._id, catching_up
+        self._renew(state)
 
-    If the renewing task dies, `work` is cancelled and the task's error is raised, because another update could start.
-    """
-    ended = asyncio.Event()
-    working, renewing = asyncio.create_task(work), asyncio.create_task(_keep(shared, ended))
-    try:
-        await asyncio.wait([working, renewing], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        working.cancel()
-        ended.set()
-        await asyncio.shield(renewing)
-    return working.result()
+    def is_held(self, state: StoredFleet) -> bool:
+        return state.lease_id == self._id
 
+    async def hold(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs `work` while renewing the lease, and releases the lease once `work` has ended.
 
-async def _keep(shared: SharedState, ended: asyncio.Event) -> None:
-    releasing = False
-    while not releasing:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(ended.wait(), _LEASE_SECONDS / 4)
-        releasing = ended.is_set()
-        with suppress(RolltapError):  # if the store stays down, the lease expires by itself
-            await shared.change(_release if releasing else renew_lease)
+        If the renewing task dies, `work` is cancelled and the task's error is raised, because another update could
+        start.
+        """
+        working = asyncio.create_task(work)
+        renewing = asyncio.create_task(self._keep(working))
+        try:
+            await asyncio.wait([working, renewing], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            working.cancel()
+            await run_to_end(asyncio.gather(working, renewing, return_exceptions=True))
+        renewing.result()
+        return working.result()
 
+    async def _keep(self, working: asyncio.Task[Any]) -> None:
+        releasing = False
+        while not releasing:
+            await asyncio.wait([working], timeout=_LEASE_SECONDS / 4)
+            releasing = working.done()
+            with suppress(RolltapError):  # if the store stays down, the lease expires by itself
+                await self._shared.change(self._release if releasing else self._renew)
 
-def _release(state: StoredFleet) -> None:
-    state.ClearField("updating_until")
+    def _renew(self, state: StoredFleet) -> None:
+        if self.is_held(state):
+            state.updating_until.seconds = int(time.time()) + _LEASE_SECONDS
+
+    def _release(self, state: StoredFleet) -> None:
+        if self.is_held(state):
+            for name in ("updating_until", "lease_id", "catching_up"):
+                state.ClearField(name)

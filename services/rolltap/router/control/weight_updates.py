@@ -1,21 +1,32 @@
-"""Sends new weights to every worker, and stores their version for every replica."""
+"""Updates the fleet's weights. Until some worker commits the update, the fleet goes on serving its version."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
+from contextlib import closing, suppress
 
 from rolltap._wire import errors
-from rolltap.router.control.lease import is_leased, renew_lease, while_leased
-from rolltap.router.control.worker_calls import call_worker, finish_backlog
+from rolltap._wire.stamps import read_stamp
+from rolltap.router.control.lease import Lease, is_leased
+from rolltap.router.control.transaction import Transaction
+from rolltap.router.control.upload import no_tensors
+from rolltap.router.control.worker_calls import finish_backlog, resuming_if_lost
+from rolltap.router.fleet.fleet_weights import next_version
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.shared import SharedState
-from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.recorder import Recorder
 from rolltap.serving.model.checkpoints import TokenizerCheck
-from rolltap.v1.fleet_pb2 import WeightsPart, WeightsSource, WorkerResult
-from rolltap.v1.fleet_store_pb2 import StoredFleet
+from rolltap.serving.options.weight_check import read_check
+from rolltap.serving.process.tasks import run_to_end
+from rolltap.v1.fleet_pb2 import UpdateWeightsResponse, WeightsPart, WeightsSource
+from rolltap.v1.fleet_store_pb2 import StoredFleet, StoredUpdate
+
+log = logging.getLogger(__name__)
 
 MAX_VERSION_BYTES = 128
-_PARTS_AHEAD = 4  # the most parts that are queued for one worker
+_MAX_FOLDER_BYTES = 4096
+_MAX_LAUNCH_VERSIONS = 64
+_POLL_SECONDS = 0.2
 
 
 class WeightUpdates:
@@ -27,74 +38,105 @@ class WeightUpdates:
         self._recorder = recorder
         self._tokenizer_check = tokenizer_check
 
-    async def update(self, source: WeightsSource, parts: AsyncIterator[WeightsPart]) -> list[WorkerResult]:
+    async def update(self, given: WeightsSource, parts: AsyncIterator[WeightsPart]) -> UpdateWeightsResponse:
+        """Raises RolltapError if no worker took the weights."""
+        await self._shared.refresh()
+        await self._check(given)
+        if given.folder:
+            if not (await anext(parts, WeightsPart(end=True))).end:
+                raise errors.invalid("part", "no tensors may follow a folder")
+            parts = no_tensors()
+        lease = Lease(self._shared)
+        source = await self._begin(given, lease)
+        return await lease.hold(self._run(source, parts, lease))
+
+    async def _check(self, source: WeightsSource) -> None:
+        """Refuses what the router can tell is wrong, before any worker hears of the update."""
         if not 1 <= len(source.version.encode()) <= MAX_VERSION_BYTES:
             raise errors.invalid("version", f"must be 1 to {MAX_VERSION_BYTES} bytes")
+        if len(source.folder.encode()) > _MAX_FOLDER_BYTES:
+            raise errors.invalid("part.source.folder", f"must be at most {_MAX_FOLDER_BYTES} bytes")
+        workers = list(self._members.workers.values())
+        if source.HasField("check"):
+            read_check(source.check, self._members.model)
+            if unable := [worker.url for worker in workers if not worker.engine.stages]:
+                problem = f"{unable[0]} is a stock server, which cannot try weights without serving them"
+                raise errors.unsupported("part.source.check", f"{problem}. `rolltap worker` has no such limit")
         if source.folder:
-            await self._check_folder(source.folder)
-        previous = ""
+            await asyncio.to_thread(self._tokenizer_check.check, source.folder)
+            for worker in workers:
+                await worker.engine.check_folder(source.folder)
+
+    async def _begin(self, given: WeightsSource, lease: Lease) -> WeightsSource:
+        """Takes the lease, and returns the source with the update's stamp as its version."""
 
         def begin(state: StoredFleet) -> None:
-            nonlocal previous
             if is_leased(state):
-                raise errors.error("UPDATE_UNDER_WAY", f"the update to {state.weight_version!r} has not ended")
-            previous, state.weight_version = state.weight_version, source.version
-            renew_lease(state)
+                if state.catching_up:
+                    return
+                pending = read_stamp(state.pending.source.version).name
+                raise errors.error("UPDATE_UNDER_WAY", f"the update to {pending!r} has not ended")
+            stamps = [worker.description.weight_version for worker in self._members.workers.values()]
+            state.pending.CopyFrom(StoredUpdate(source=given))
+            state.pending.source.version = next_version(given.version, state, stamps).stamp
+            repeated = [given.version] if given.version == read_stamp(state.weight_version).name else []
+            launched = [stamp for stamp in stamps if stamp and not read_stamp(stamp).update_id]
+            names = dict.fromkeys([*repeated, *launched, *state.launch_versions])
+            state.launch_versions[:] = list(names)[:_MAX_LAUNCH_VERSIONS]
+            lease.take(state)
 
-        async def send() -> list[WorkerResult]:
-            results = await self._send_weights(source, parts)
-            if _was_refused(results):
-                await self._shared.change(lambda state: setattr(state, "weight_version", previous))
-            return results
-
-        await finish_backlog(self._recorder, self._shared)
+        # A worker may have committed an update whose router died, and the new update's order must follow that one's.
+        if self._shared.state.pending.source.version:
+            healthy = [worker for worker in self._members.workers.values() if not worker.problem]
+            await asyncio.gather(*map(self._members.check, healthy))
         await self._shared.change(begin)
-        return await while_leased(self._shared, send())
+        while not lease.is_held(self._shared.state):
+            await asyncio.sleep(_POLL_SECONDS)
+            await self._shared.change(begin)
+        return self._shared.state.pending.source
 
-    async def _check_folder(self, folder: str) -> None:
-        """Refuses another model's folder before any worker loads it, if the router can read the folder."""
-        await asyncio.to_thread(self._tokenizer_check.check, folder)
-        for worker in list(self._members.workers.values()):
-            await worker.engine.check_folder(folder)
-
-    async def _send_weights(self, source: WeightsSource, parts: AsyncIterator[WeightsPart]) -> list[WorkerResult]:
-        """Each part goes to every worker at the pace of the slowest, so the router never holds all the weights."""
-        workers = list(self._members.workers.values())
-        queues: dict[Worker, asyncio.Queue[WeightsPart | None]] = {w: asyncio.Queue(_PARTS_AHEAD) for w in workers}
-
-        async def feed(queue: asyncio.Queue[WeightsPart | None]) -> AsyncIterator[WeightsPart]:
-            while (part := await queue.get()) is not None:
-                yield part
-
-        async def update(worker: Worker) -> WorkerResult:
+    async def _run(
+        self, source: WeightsSource, parts: AsyncIterator[WeightsPart], lease: Lease
+    ) -> UpdateWeightsResponse:
+        version = read_stamp(source.version)
+        if not self._members.workers:
+            raise errors.error("NO_WORKER", "the fleet has no worker to take the weights")
+        with closing(Transaction(self._members, source, self._shared.state.update)) as transaction:
             try:
-                result = await call_worker(
-                    self._members, worker, lambda _: worker.engine.update_weights(source, feed(queues[worker]))
-                )
-            finally:
-                unread = queues.pop(worker)
-                while not unread.empty():
-                    unread.get_nowait()
-            if not result.HasField("error"):
-                worker.forgive()
-            return result
+                await transaction.stage(parts)
+                await finish_backlog(self._recorder, self._shared)
+                if source.HasField("check"):
+                    await transaction.check()
+                await run_to_end(self._commit(transaction, source.version, lease))
+            except errors.RolltapError as failure:
+                log.warning("the update to %s failed, and the fleet keeps its weights: %s", version, failure)
+                raise
+        log.info("the fleet has the weights %s", version)
+        return UpdateWeightsResponse(
+            results=transaction.results, update_id=version.update_id, update_order=version.update_order
+        )
 
-        async def offer(part: WeightsPart | None) -> None:
-            for worker in workers:
-                if worker in queues:
-                    await queues[worker].put(part)
+    async def _commit(self, transaction: Transaction, stamp: str, lease: Lease) -> None:
+        """It runs to its end even if the caller leaves, because some workers may already serve the new weights."""
 
-        updates = asyncio.gather(*map(update, workers))
+        def prepare(state: StoredFleet) -> None:
+            if not lease.is_held(state):
+                raise errors.error("UPDATE_UNDER_WAY", "this update stalled for too long, and another has begun")
+            state.pending.folder_fingerprints[:] = sorted(transaction.folder_fingerprints)
+
+        def end(state: StoredFleet) -> None:
+            if lease.is_held(state) and state.weight_version == stamp:
+                state.ClearField("pending")
+            elif lease.is_held(state):  # the stamp stays, because a worker whose answer was lost may have committed it
+                state.pending.ClearField("folder_fingerprints")
+
+        await self._shared.change(prepare)
         try:
-            async for part in parts:
-                await offer(part)
-            await offer(None)
-            return await updates
+            async with resuming_if_lost(self._shared, transaction.workers):
+                await transaction.commit()
+            self._shared.note_weights(stamp)
+            for worker in transaction.workers:
+                worker.forgive()
         finally:
-            updates.cancel()
-
-
-def _was_refused(results: list[WorkerResult]) -> bool:
-    """Whether no worker took the update, and at least one refused it as unfit for its model or engine."""
-    reasons = [errors.from_message(result.error).reason for result in results if result.HasField("error")]
-    return len(reasons) == len(results) and "UNSUPPORTED_FIELD" in reasons
+            with suppress(errors.RolltapError):  # this replica stores the new weights once the store is back
+                await self._shared.change(end)

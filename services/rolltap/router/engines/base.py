@@ -1,6 +1,6 @@
 """The interface between the fleet and each kind of worker: Engine, and the jobs and rollouts that it takes."""
 
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
@@ -12,10 +12,13 @@ from rolltap._wire.errors import RolltapError
 from rolltap.router.request import Prompt, Request
 from rolltap.serving.options.seeds import prompt_seed
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
-from rolltap.v1.worker_pb2 import DescribeResponse
+from rolltap.v1.fleet_store_pb2 import StoredUpdate
+from rolltap.v1.worker_pb2 import CatchUp, DescribeResponse
 
 # The reasons of failures that are the worker's fault and not the request's, so the rollout may move to another worker.
 MOVABLE = ("WORKER_LOST", "INTERNAL", "OVERLOADED", "STOPPING")
+# The weight version of a stock server that may hold a mix of two sets of weights.
+DAMAGED = "failed-update"
 
 
 class Receiver(Protocol):
@@ -64,10 +67,26 @@ class Job:
         return self.prompt.first_sample + rollout.sample_index
 
 
+class Update(Protocol):
+    """One weight update on one worker. The worker serves its old weights until a `commit` succeeds."""
+
+    async def stage(self, parts: AsyncIterator[WeightsPart]) -> bytes:
+        """Gives the worker the parts that follow the source, up to `end`. Returns a folder's fingerprint, if known."""
+
+    async def check(self) -> None:
+        """Runs the source's check. The worker's rollouts then stand still until `commit` or `close`."""
+
+    async def commit(self) -> None:
+        """Switches to the new weights, after any check, and drops every cached prefix. A paused worker stays paused."""
+
+    def close(self) -> None: ...
+
+
 class Engine(Protocol):
     """The router's connection to one worker. Its coroutines raise RolltapError when they fail."""
 
     url: str
+    stages: bool  # whether the worker holds new weights beside the old ones, and can give its weights to a peer
 
     @property
     def kind(self) -> str:
@@ -115,7 +134,10 @@ class Engine(Protocol):
     async def check_folder(self, folder: str) -> None:
         """Refuses a folder of weights whose config differs from the model's, unless the worker checks that itself."""
 
-    async def update_weights(self, source: WeightsSource, rest: AsyncIterator[WeightsPart]) -> None:
-        """Loads new weights and drops every cached prefix. A paused worker stays paused, and a running one runs on."""
+    def open_update(self, source: WeightsSource, previous: StoredUpdate, catch_up: CatchUp | None = None) -> Update:
+        """`previous` is the fleet's last update, for a worker that must load a folder to go back."""
+
+    def read_weights(self, stamp: str) -> AsyncGenerator[WeightsPart]:
+        """Yields the worker's weights for a peer's `Update.stage`. Only for an engine that `stages`."""
 
     async def close(self) -> None: ...

@@ -4,8 +4,9 @@ import asyncio
 import itertools
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncGenerator, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -17,12 +18,14 @@ from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.codec.worker_steps import unpack_step
 from rolltap._wire.credentials import Credentials, open_channel
 from rolltap._wire.tensors import to_tensor
-from rolltap.router.engines.base import Job, Receiver
+from rolltap.router.engines.base import Job, Receiver, Update
+from rolltap.router.engines.grpc_update import GrpcUpdate
 from rolltap.router.engines.options.translation import without_idle
 from rolltap.router.request import Request
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1 import worker_pb2 as pb
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
+from rolltap.v1.fleet_store_pb2 import StoredUpdate
 from rolltap.v1.worker_pb2 import DescribeResponse, ServeRequest, Submission
 
 _SERVICE = "rolltap.v1.WorkerService"
@@ -30,6 +33,7 @@ _SERVICE = "rolltap.v1.WorkerService"
 
 class GrpcEngine:
     kind = "rolltap"
+    stages = True
 
     def __init__(self, url: str, credentials: Credentials) -> None:
         self.url = url
@@ -135,15 +139,19 @@ class GrpcEngine:
     async def check_folder(self, folder: str) -> None:
         """The worker checks the folder itself."""
 
-    async def update_weights(self, source: WeightsSource, rest: AsyncIterator[WeightsPart]) -> None:
-        async def requests() -> AsyncIterator[bytes]:
-            yield pb.UpdateWorkerRequest(part=WeightsPart(source=source)).SerializeToString()
-            async for part in rest:
-                yield pb.UpdateWorkerRequest(part=part).SerializeToString()
+    def open_update(self, source: WeightsSource, previous: StoredUpdate, catch_up: pb.CatchUp | None = None) -> Update:
+        method: Any = self._channel.stream_stream(f"/{_SERVICE}/StageUpdate")
+        return GrpcUpdate(partial(method, metadata=self._metadata), self._translating, source, catch_up)
 
-        update: Any = self._channel.stream_unary(f"/{_SERVICE}/UpdateWorker")
-        with self._translating():
-            await update(requests(), metadata=self._metadata)
+    async def read_weights(self, stamp: str) -> AsyncGenerator[WeightsPart]:
+        method: Any = self._channel.unary_stream(f"/{_SERVICE}/ReadWeights")
+        call = method(pb.ReadWeightsRequest(weight_version=stamp).SerializeToString(), metadata=self._metadata)
+        try:
+            with self._translating():
+                async for data in call:
+                    yield pb.ReadWeightsResponse.FromString(data).part
+        finally:
+            call.cancel()
 
     async def close(self) -> None:
         self.disconnect("the router is stopping")

@@ -8,7 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from rolltap._wire.errors import RolltapError
+from rolltap._wire.model_settings import differences, parse_settings
+from rolltap._wire.stamps import read_stamp
 from rolltap.router.config import RouterConfig
+from rolltap.router.engines.base import DAMAGED
 from rolltap.router.fleet.addresses import DNS, FORMS, new_engine, normal_url, resolve
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fleet.worker import DRAINING, STALE, Worker
@@ -50,7 +53,7 @@ class Members:
         # agree on the model whichever worker answers first.
         began, workers = time.monotonic(), list(self.workers.values())
         answers = dict(zip(workers, await asyncio.gather(*map(self._ask, workers)), strict=True))
-        for worker in sorted(workers, key=lambda worker: _model_name(answers[worker]) != self._config.model):
+        for worker in sorted(workers, key=lambda worker: not _serves(answers[worker], self._config.model)):
             self._settle(worker, began, answers[worker])
 
         self._sync()
@@ -84,7 +87,8 @@ class Members:
         if began > worker.checked_at:
             self._settle(worker, began, answer)
         state = self._shared.state
-        if worker.url in state.unresumed and not (state.paused or worker.problem):
+        held = state.paused or self._shared.updating or worker.description.weight_version == DAMAGED
+        if worker.url in state.unresumed and not (held or worker.problem):
             with suppress(RolltapError, TimeoutError):  # the next check tries again
                 async with asyncio.timeout(self._config.health_timeout):
                     await worker.engine.resume()
@@ -99,13 +103,18 @@ class Members:
 
     def _settle(self, worker: Worker, began: float, answer: DescribeResponse | str) -> None:
         before, worker.checked_at = worker.problem, began
-        worker.problem = answer if isinstance(answer, str) else self._other_model(answer.model)
+        if isinstance(answer, str):
+            worker.problem = answer
+        else:
+            worker.problem = self._other_model(answer.model) or self._other_weights(worker, answer)
         if isinstance(answer, str) or worker.problem:
             worker.engine.disconnect(worker.problem or "")
+            worker.forget_catch_up_failure()
             worker.forgive()  # calls that failed because the worker went down do not count against it
             worker.recompute_unstored()
         else:
             worker.description = answer
+            self._shared.note_weights(answer.weight_version)
             self.model.context_length = min(_contexts([worker, *self.workers.values()]))
             worker.note_stored(began - answer.unstored_seconds)
             if worker.condition()[0] in (DRAINING, STALE):
@@ -123,8 +132,25 @@ class Members:
         if not ours.name or (same_size and not self.named):
             ours.CopyFrom(theirs)
             self.named = True
-        elif not same_size or theirs.name != ours.name:
-            return f"it serves {theirs.name!r}, and the fleet {ours.name!r}"
+        elif not same_size or not _names(theirs) & _names(ours):
+            advice = ": if it has later weights of the same model, give it --served-name" if same_size else ""
+            return f"it serves {theirs.name!r}, and the fleet {ours.name!r}{advice}"
+        elif _path(theirs) != _path(ours) and theirs.settings and ours.settings:
+            for name, (own, fleets) in differences(*map(parse_settings, (theirs.settings, ours.settings))).items():
+                return f"its {name} is {own}, and the fleet's {fleets}"
+        return None
+
+    def _other_weights(self, worker: Worker, own: DescribeResponse) -> str | None:
+        """Before the first update, only --weight-version can tell the outputs of two checkpoints apart."""
+        joining = worker.problem or own.launch_digest != worker.description.launch_digest
+        updated = read_stamp(own.weight_version).update_id
+        if joining and own.launch_digest and not (self._shared.state.weight_version or updated):
+            for other in self.workers.values():
+                theirs = other.description
+                same_name = not other.problem and theirs.weight_version == own.weight_version
+                if same_name and theirs.launch_digest not in (b"", own.launch_digest):
+                    problem = f"it and {other.url} have different checkpoints as the version {own.weight_version!r}"
+                    return f"{problem}: give it its own --weight-version, or update the weights"
         return None
 
     def _state_changed(self, before: StoredFleet) -> None:
@@ -210,8 +236,17 @@ def _flag_url(flag: str) -> str:
     return url
 
 
-def _model_name(answer: DescribeResponse | str) -> str:
-    return "" if isinstance(answer, str) else answer.model.name
+def _path(model: ModelInfo) -> str:
+    return model.path or model.name
+
+
+def _names(model: ModelInfo) -> set[str]:
+    """Two workers have the same model if they share a name or a path, or if one is named after the other's path."""
+    return {model.name, _path(model)}
+
+
+def _serves(answer: DescribeResponse | str, name: str | None) -> bool:
+    return not isinstance(answer, str) and name in _names(answer.model)
 
 
 def _contexts(workers: Iterable[Worker]) -> list[int]:

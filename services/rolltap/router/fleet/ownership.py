@@ -6,6 +6,7 @@ answers at its next poll. If no router answers, they have all stopped, and the n
 
 import asyncio
 import logging
+import secrets
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -46,6 +47,7 @@ class Ownership:
                 log.info("no router of %s is running, so its pause and weight version are dropped", _name(state.model))
                 kept = StoredFleet(added=state.added, removed=state.removed, draining=state.draining)
                 state.CopyFrom(kept)
+                state.reset_id = secrets.token_hex(8)
                 state.model.CopyFrom(self._model())
 
         await self._shared.change(enter)
@@ -56,6 +58,7 @@ class Ownership:
                 await self._shared.change(take_over)
             await asyncio.sleep(0.05)
             await self._shared.refresh()
+        self._shared.owned = True
         self._shared.listeners.append(self._state_changed)
         self._state_changed(state)
 

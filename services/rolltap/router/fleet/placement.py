@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rolltap._wire import errors
+from rolltap._wire.stamps import read_stamp
 from rolltap.router.config import RouterConfig
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.policies import new_policy
@@ -48,6 +49,11 @@ class Placement:
     @property
     def workers(self) -> list[Worker]:
         return list(self._members.workers.values())
+
+    @property
+    def can_serve(self) -> bool:
+        """Whether some worker serves, or will once a pause or an update has ended."""
+        return any(worker.condition()[0] in (SERVING, PAUSED, UPDATING) for worker in self._members.workers.values())
 
     def able(self, request: Request) -> list[Worker]:
         """Returns the known workers that can honour a request, healthy or not. If all refuse it, raises a refusal."""
@@ -120,12 +126,13 @@ class Placement:
         if state not in (SERVING, PAUSED):
             return state, detail
         if version not in (None, own):
-            return STALE, f"it has the weights {own!r}, not {version!r}"
+            return STALE, f"it has the weights {read_stamp(own)}, not {read_stamp(version or '')}"
         if request.may_recompute and not worker.captures:
             scorers = (other for other in self._members.workers.values() if not other.refusal(request.rescoring))
             states = {self._condition(scorer, request.rescoring, own)[0] for scorer in scorers}
             if not states & {SERVING, PAUSED}:
-                return UPDATING if UPDATING in states else STALE, f"no worker that captures serves its weights {own!r}"
+                problem = f"no worker that captures serves its weights {read_stamp(own)}"
+                return UPDATING if UPDATING in states else STALE, problem
         return state, detail
 
     def _place_all(self) -> None:

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections.abc import Callable
 
 from rolltap._wire.errors import RolltapError
+from rolltap.router.fleet.fleet_weights import is_later, keep_later_weights, set_weights
 from rolltap.router.store.base import Value
 from rolltap.v1.fleet_store_pb2 import StoredFleet
 
@@ -19,9 +21,12 @@ class SharedState:
         """While `resetting`, this replica sees the state as `reset` will leave it."""
         self.state = StoredFleet()
         self.listeners: list[Callable[[StoredFleet], None]] = []  # each gets the state that was replaced
+        self.owned = False  # whether the store is known to be this model's, so that this replica may repair it
         self._value = value
-        self._resetting = resetting
+        self._reset_id = secrets.token_hex(8) if resetting else ""  # set until `reset`
+        self._ahead = False  # whether `state` has what the store lacks
         self._data = b""
+        self.state.reset_id = self._reset_id
         self._lock = asyncio.Lock()  # keeps a slow read from overwriting the result of a later change
 
     @property
@@ -38,6 +43,8 @@ class SharedState:
             while True:
                 old = await self._value.get()
                 state = StoredFleet.FromString(old)
+                if self.owned:
+                    _restore(state, self.state)
                 edit(state)
                 new = state.SerializeToString()
                 if new == old or await self._value.swap(old, new):
@@ -45,8 +52,16 @@ class SharedState:
 
     async def reset(self) -> None:
         """Clears the stored state, except for the model that owns the store and any challenge to it."""
-        await self.change(_forget)
-        self._resetting = False
+        await self.change(lambda state: _forget(state, self._reset_id))
+        self._reset_id = ""
+
+    def note_weights(self, stamp: str) -> None:
+        """Takes a worker's weights as the fleet's, if they are later. The store gets them by the next poll."""
+        if is_later(stamp, self.state):
+            state = StoredFleet.FromString(self.state.SerializeToString())
+            set_weights(state, stamp)
+            self._ahead = True
+            self._replace(state)
 
     async def follow(self) -> None:
         """Polls the store for other replicas' changes. While the store is down, the last state stays in effect."""
@@ -55,6 +70,8 @@ class SharedState:
             await asyncio.sleep(_POLL_SECONDS)
             try:
                 await self.refresh()
+                if self._ahead and self.owned:
+                    await self.change(lambda _: None)
                 down = False
             except RolltapError as failure:
                 if not down:
@@ -63,12 +80,27 @@ class SharedState:
 
     def _adopt(self, data: bytes) -> None:
         if data != self._data:
-            before, self._data, self.state = self.state, data, StoredFleet.FromString(data)
-            if self._resetting:
-                _forget(self.state)
-            for listener in self.listeners:
-                listener(before)
+            self._data, state = data, StoredFleet.FromString(data)
+            if self._reset_id:
+                _forget(state, self._reset_id)
+            else:
+                _restore(state, self.state)
+                self._ahead = state != StoredFleet.FromString(data)
+            self._replace(state)
+
+    def _replace(self, state: StoredFleet) -> None:
+        before, self.state = self.state, state
+        for listener in self.listeners:
+            listener(before)
 
 
-def _forget(state: StoredFleet) -> None:
-    state.CopyFrom(StoredFleet(model=state.model, challenged=state.challenged))
+def _restore(stored: StoredFleet, known: StoredFleet) -> None:
+    """Adds what a replica knows and the store has lost, as when Valkey is emptied or fails over to an older copy."""
+    if known.model.tokenizer_digest and not stored.model.tokenizer_digest:
+        stored.CopyFrom(known)
+    elif stored.reset_id in ("", known.reset_id):
+        keep_later_weights(stored, known)
+
+
+def _forget(state: StoredFleet, reset_id: str) -> None:
+    state.CopyFrom(StoredFleet(model=state.model, challenged=state.challenged, reset_id=reset_id))

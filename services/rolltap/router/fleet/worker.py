@@ -5,11 +5,12 @@ import copy
 import math
 import time
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from rolltap._wire import errors
-from rolltap.router.engines.base import Engine, Job
+from rolltap._wire.stamps import read_stamp
+from rolltap.router.engines.base import DAMAGED, Engine, Job
 from rolltap.router.engines.options.translation import without_idle
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.request import Request
@@ -44,6 +45,14 @@ class Unstored(Protocol):
     def rows_lost(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class CatchUpFailure:
+    stamp: str  # of the weights that the worker could not get
+    problem: str
+    wait: float  # the seconds until the next attempt
+    retry_at: float
+
+
 class Worker:
     def __init__(self, engine: Engine, shared: SharedState) -> None:
         self.engine = engine
@@ -60,6 +69,19 @@ class Worker:
         self._shared = shared
         self._failed_calls: set[object] = set()
         self._failed_at = self._benched_until = 0.0
+        self._catch_up_failure: CatchUpFailure | None = None
+
+    @property
+    def behind(self) -> bool:
+        """Whether the worker lacks the fleet's weights. Before the first update, any whole weights will do."""
+        own = self.description.weight_version
+        return self._shared.state.weight_version not in ("", own) or (own == DAMAGED and not self.engine.stages)
+
+    @property
+    def catch_up_failure(self) -> CatchUpFailure | None:
+        """The last failure to give the worker the weights that the fleet has now."""
+        failure = self._catch_up_failure
+        return failure if failure and failure.stamp == self._shared.state.weight_version else None
 
     @property
     def load(self) -> int:
@@ -92,7 +114,7 @@ class Worker:
         self.engine.submit(replace(job, request=self._own_part(job.request)))
 
     def condition(self) -> tuple[WorkerState, str]:
-        fleet, version = self._shared.state, self.description.weight_version
+        fleet = self._shared.state
         if self.problem or not self.engine.connected:
             return DOWN, self.problem or "its connection broke"
         if time.monotonic() < self._benched_until:
@@ -101,10 +123,11 @@ class Worker:
             return DRAINING, "it is stopping"
         if self.url in fleet.draining:
             return DRAINING, "it was drained"
-        if fleet.weight_version not in ("", version):
-            if self._shared.updating or self.doubted_at > self.checked_at:
-                return UPDATING, f"it is loading the weights {fleet.weight_version!r}"
-            return STALE, f"it has the weights {version!r}, and the fleet {fleet.weight_version!r}: update them"
+        if self.behind:
+            own, wanted = read_stamp(self.description.weight_version), read_stamp(fleet.weight_version)
+            if not (failure := self.catch_up_failure):
+                return UPDATING, f"it is loading the weights {wanted}"
+            return STALE, f"it has the weights {own}, and cannot get the fleet's {wanted}: {failure.problem}"
         if fleet.paused or self.description.paused:
             return PAUSED, "the fleet is paused" if fleet.paused else "the engine is paused"
         return SERVING, ""
@@ -118,8 +141,8 @@ class Worker:
             detail=detail,
             load=self.load,
             capacity=self.description.capabilities.max_running,
-            weight_version=self.description.weight_version,
             model=self.description.model.name,
+            **read_stamp(self.description.weight_version).fields(),
         )
 
     def refusal(self, request: Request) -> errors.RolltapError | None:
@@ -159,6 +182,12 @@ class Worker:
         if not self.description.stopping:
             self.description.stopping = True
             self.check_now.set()
+
+    def note_catch_up_failure(self, stamp: str, problem: str, wait: float) -> None:
+        self._catch_up_failure = CatchUpFailure(stamp, problem, wait, time.monotonic() + wait)
+
+    def forget_catch_up_failure(self) -> None:
+        self._catch_up_failure = None
 
     def forgive(self) -> None:
         self._failed_calls.clear()

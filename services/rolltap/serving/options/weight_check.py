@@ -12,6 +12,7 @@ from rolltap.v1.fleet_pb2 import WeightCheck
 from rolltap.v1.worker_pb2 import ModelInfo
 
 DEFAULT_TOLERANCE = 0.05
+MAX_TOKENS = 4096  # the check stays in the fleet's state, for workers that catch up
 
 _FIELD = "part.source.check"
 
@@ -27,8 +28,8 @@ def read_check(check: WeightCheck, model: ModelInfo) -> ExpectedLogprobs:
     """Raises RolltapError, naming the field, if the check is malformed or does not fit the model."""
     token_ids = from_vector(check.token_ids, np.int32, f"{_FIELD}.token_ids")
     logprobs = from_vector(check.logprobs, np.float32, f"{_FIELD}.logprobs")
-    if not 2 <= len(token_ids) <= model.context_length:
-        raise invalid(f"{_FIELD}.token_ids", f"must have 2 to {model.context_length} tokens, not {len(token_ids)}")
+    if not 2 <= len(token_ids) <= (most := min(MAX_TOKENS, model.context_length)):
+        raise invalid(f"{_FIELD}.token_ids", f"must have 2 to {most} tokens, not {len(token_ids)}")
     check_token_ids(token_ids, model, f"{_FIELD}.token_ids")
     if len(logprobs) != len(token_ids) - 1:
         problem = f"must have {len(token_ids) - 1} values, one for each token after the first, not {len(logprobs)}"

@@ -15,6 +15,7 @@ from rolltap.v1 import worker_pb2
 from rolltap.v1.worker_pb2 import DescribeRequest, DescribeResponse, ServeRequest, Submission
 from rolltap.worker.backend import Backend, Report
 from rolltap.worker.config import WorkerConfig
+from rolltap.worker.rpc.launch_digest import launch_digest
 from rolltap.worker.rpc.monitor import WorkerMonitor
 from rolltap.worker.rpc.stream import ServeStream
 from rolltap.worker.rpc.submissions import check_submission
@@ -31,13 +32,14 @@ class WorkerService:
         self._monitor = monitor
         self._budget = budget
         self._updates = Updates(backend)
+        self._launch_digest = launch_digest(config.model)  # it blocks, but the port is not open yet
         self._streams: set[ServeStream] = set()
         self._stopping = False
         self._farewell: RolltapError | None = None
 
     async def describe(self, request: DescribeRequest, context: Context) -> DescribeResponse:
         description = self._backend.describe()
-        description.stopping = self._stopping
+        description.stopping, description.launch_digest = self._stopping, self._launch_digest
         description.weight_version, description.updating = self._updates.version, self._updates.under_way
         return description
 

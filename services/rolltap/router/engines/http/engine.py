@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -12,17 +12,19 @@ from rolltap._wire.chunks import ABORT, Chunk
 from rolltap._wire.credentials import ANONYMOUS, Credentials
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.model_settings import parse_settings
-from rolltap.router.engines.base import Job, Receiver
+from rolltap.router.engines.base import Job, Receiver, Update
 from rolltap.router.engines.http.folders import check_folder
 from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.router.engines.http.transport import Transport
+from rolltap.router.engines.http.update import FolderUpdate, check_values
 from rolltap.router.engines.sglang.adapter import SglangAdapter
 from rolltap.router.engines.vllm.adapter import VllmAdapter
 from rolltap.router.request import Request
 from rolltap.serving.model.checkpoints import FOLDER_FIELD
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PauseMode, WeightsPart, WeightsSource
-from rolltap.v1.worker_pb2 import DescribeResponse, ModelInfo
+from rolltap.v1.fleet_store_pb2 import StoredUpdate
+from rolltap.v1.worker_pb2 import CatchUp, DescribeResponse, ModelInfo
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +62,12 @@ class Adapter(Protocol):
     async def check_update(self) -> None:
         """Fails, with no effect on the server, if the server would refuse any update from this router."""
 
-    async def update_weights(self, source: WeightsSource) -> None:
-        """Loads the weights in `source.folder`, which is always set."""
+    async def update_weights(self, source: WeightsSource, previous: WeightsSource | None) -> None:
+        """Loads the weights in `source.folder`, which is always set.
+
+        After a failure it loads the old weights again: from `previous` if the server had those, or from the folder of
+        its launch. If it cannot, the server stays paused, with the weight version DAMAGED.
+        """
 
 
 _ADAPTERS: Sequence[Callable[[Transport], Adapter]] = (SglangAdapter, VllmAdapter)
@@ -80,6 +86,8 @@ class _Run:
 
 
 class HttpEngine:
+    stages = False
+
     def __init__(
         self, url: str, model: str | None, credentials: Credentials = ANONYMOUS, trust_remote_code: bool = False
     ) -> None:
@@ -155,11 +163,23 @@ class HttpEngine:
         if self.connected:
             await self._check_update(folder)
 
-    async def update_weights(self, source: WeightsSource, rest: AsyncIterator[WeightsPart]) -> None:
+    def open_update(self, source: WeightsSource, previous: StoredUpdate, catch_up: CatchUp | None = None) -> Update:
+        return FolderUpdate(self, source, previous, catch_up)
+
+    def read_weights(self, stamp: str) -> AsyncGenerator[WeightsPart]:
+        raise needs_backend(self.kind, "part", f"{self.url} cannot give its weights to a peer")
+
+    async def check_source(self, source: WeightsSource) -> None:
+        if source.HasField("check"):
+            problem = f"{self.url} cannot try weights without serving them"
+            raise needs_backend(self._known().kind, "part.source.check", problem)
         if not source.folder:
             raise needs_backend(self._known().kind, FOLDER_FIELD, f"{self.url} takes weights only from a folder")
-        await self._check_update(source.folder)  # the server may have been down, or not in the fleet, at check_folder
-        await self._known().update_weights(source)
+        await self._check_update(source.folder)
+
+    async def update_weights(self, source: WeightsSource, previous: WeightsSource | None) -> None:
+        await self.check_source(source)
+        await self._known().update_weights(source, previous)
 
     async def close(self) -> None:
         self.disconnect("the router is stopping")
@@ -168,9 +188,10 @@ class HttpEngine:
 
     async def _check_update(self, folder: str) -> None:
         await self._known().check_update()
-        config, checkpoints = self._transport.config, [self._transport.model or "", self._model.name]
+        config, checkpoints = self._transport.config, [self._transport.model or "", self._model.path]
         settings = parse_settings(self._model.settings)
         await asyncio.to_thread(check_folder, folder, self.kind, config, settings, checkpoints)
+        await asyncio.to_thread(check_values, folder, quantized=hasattr(config, "quantization_config"))
 
     def _known(self) -> Adapter:
         if self._adapter is None:

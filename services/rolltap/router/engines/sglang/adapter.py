@@ -7,13 +7,14 @@ unhealthy.
 import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.model_settings import with_overrides
-from rolltap.router.engines.base import Job
+from rolltap._wire.stamps import read_stamp
+from rolltap.router.engines.base import DAMAGED, Job
 from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.router.engines.http.transport import Transport, release_number
 from rolltap.router.engines.sglang.request import FIELDS, Launch, check_request
@@ -25,6 +26,7 @@ from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode, W
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 _OLDEST = "1.0.1"
+_BEGAN_LOADING = "Failed to update weights"  # how SGLang reports a failure that came after it had changed tensors
 
 
 class SglangAdapter:
@@ -92,10 +94,31 @@ class SglangAdapter:
     async def check_update(self) -> None:
         await self._check_admin(FOLDER_FIELD)
 
-    async def update_weights(self, source: WeightsSource) -> None:
+    async def update_weights(self, source: WeightsSource, previous: WeightsSource | None) -> None:
         async with self._retracted():
-            update = {"model_path": source.folder, "weight_version": source.version, "flush_cache": True}
-            await self._transport.post("/update_weights_from_disk", update)
+            info = await self._transport.get("/model_info")
+            old = WeightsSource(version=str(info["weight_version"] or ""), folder=info["model_path"])
+            try:
+                await self._load(source)
+            except RolltapError as failure:
+                # SGLang goes back by reading its last folder again, which the trainer may since have overwritten.
+                launched = not read_stamp(old.version).update_id and old.folder != source.folder
+                if _BEGAN_LOADING in str(failure) and not await self._go_back(old, launched, previous):
+                    self._found_paused = True
+                    naming = {"new_version": DAMAGED, "abort_all_requests": False}
+                    await self._transport.post("/update_weight_version", naming)
+                raise
+
+    async def _load(self, source: WeightsSource) -> None:
+        update = {"model_path": source.folder, "weight_version": source.version, "flush_cache": True}
+        await self._transport.post("/update_weights_from_disk", update)
+
+    async def _go_back(self, old: WeightsSource, launched: bool, previous: WeightsSource | None) -> bool:
+        if old.version != DAMAGED and (launched or (previous and previous.version == old.version)):
+            with suppress(RolltapError):
+                await self._load(old)
+                return True
+        return False
 
     async def _learn(self, info: dict[str, Any]) -> None:
         if release_number(info["version"]) < release_number(_OLDEST):
@@ -105,7 +128,7 @@ class SglangAdapter:
         name = info["model_path"]  # the path at launch, which a weight update does not change
         worker = await self._transport.model_config(name)
         model, able = worker.model, worker.capabilities
-        model.name = name
+        model.name, model.path = info.get("served_model_name") or name, name
         model.settings = with_overrides(model.settings, json.loads(info.get("json_model_override_args") or "{}"))
         # SGLang's longest prompt is a few tokens short of its context. The router's context ends one token after that,
         # so that SGLang takes every prompt that the router does, and can continue every rollout.
@@ -162,13 +185,13 @@ class SglangAdapter:
         The requests continue afterwards, unless the server was already paused.
         """
         async with self._control:
-            paused = self._found_paused = await self._paused()
+            self._found_paused = await self._paused()
             try:
                 await self._retract()
                 yield
             finally:
                 try:
-                    if not paused:
+                    if not self._found_paused:
                         await self._transport.post("/continue_generation", {})
                 finally:
                     self._found_paused = None

@@ -8,7 +8,8 @@ from contextlib import aclosing, suppress
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.model_settings import with_overrides
-from rolltap.router.engines.base import Job
+from rolltap._wire.stamps import read_stamp
+from rolltap.router.engines.base import DAMAGED, Job
 from rolltap.router.engines.http.transport import Transport, release_number
 from rolltap.router.engines.vllm.reply import VllmReply
 from rolltap.router.engines.vllm.request import FIELDS, PROCESSED, RAW, check_request, generate_body
@@ -18,7 +19,6 @@ from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode, W
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 GATHER_SECONDS = 1.0  # between the chunks of a rollout that is not streamed
-DAMAGED = "failed-update"  # the weight version of a server that could not reload its old weights after a failed update
 
 _GENERATE = "/inference/v1/generate"
 _FIRST_VERSION = "default"
@@ -37,7 +37,6 @@ class VllmAdapter:
         self._logprobs_mode = ""
         self._launched_with = ""
         self._positional_noise = False
-        self._loaded: WeightsSource | None = None  # the last update that this router made
         self._updating = False
 
     async def recognises(self) -> bool:
@@ -119,24 +118,23 @@ class VllmAdapter:
     async def check_update(self) -> None:
         """`describe` has already used the control routes."""
 
-    async def update_weights(self, source: WeightsSource) -> None:
+    async def update_weights(self, source: WeightsSource, previous: WeightsSource | None) -> None:
         was_paused, old = await self._is_paused(), await self._version.read()
         self._updating = True
         try:
             await self.pause(PAUSE_MODE_KEEP)
+            await self._name_weights(DAMAGED)  # in case this router dies between the load and its naming
             try:
                 await self._load(source)
             except RolltapError as failure:
-                if not await self._go_back(old):
-                    await self._name_weights(DAMAGED)
+                launch = WeightsSource(version=_FIRST_VERSION, folder=self._launched_with)
+                if not await self._go_back(old, previous, launch if launch.folder != source.folder else None):
                     raise self._transport.unfit(
                         f"is paused without whole weights until an update succeeds: {failure}"
                     ) from None
                 if not was_paused:
                     await self.resume()
-                raise self._transport.unfit(
-                    f"is back on {old!r}, since it could not load the folder: {failure}"
-                ) from None
+                raise self._transport.unfit(f"is back on {read_stamp(old)} after a failed load: {failure}") from None
             if not was_paused:
                 await self.resume()
         finally:
@@ -147,11 +145,10 @@ class VllmAdapter:
         await self._transport.post("/collective_rpc", call)
         await self.flush_cache()
         await self._name_weights(source.version)
-        self._loaded = source
 
-    async def _go_back(self, version: str) -> bool:
+    async def _go_back(self, version: str, *sources: WeightsSource | None) -> bool:
         """Reloads the weights `version` after a failed load, which vLLM makes in place. Returns whether that worked."""
-        for source in (self._loaded, WeightsSource(version=_FIRST_VERSION, folder=self._launched_with)):
+        for source in sources:
             if source is not None and source.version == version:
                 with suppress(RolltapError):
                     await self._load(source)
@@ -179,7 +176,8 @@ class VllmAdapter:
         cached = _CACHED_MODEL.fullmatch(model["model"])  # offline, vLLM swaps a model's name for this path
         name = f"{cached[1]}/{cached[2]}" if cached else model["model"]
         description = await self._transport.model_config(name)
-        description.model.name = name
+        served = model.get("served_model_name")
+        description.model.name, description.model.path = name if served in (None, model["model"]) else served, name
         description.model.settings = with_overrides(description.model.settings, model.get("hf_overrides") or {})
         description.model.context_length = model["max_model_len"]
         can = description.capabilities

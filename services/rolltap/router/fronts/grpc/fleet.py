@@ -1,9 +1,14 @@
 """Serves FleetService: the list of workers, pauses and weight updates."""
 
+import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Self
 
-from rolltap._wire.errors import invalid
+from rolltap._wire.errors import RolltapError, error, invalid
+from rolltap._wire.stamps import read_stamp
 from rolltap.router.control.control import Control
+from rolltap.router.control.worker_calls import some_succeeded
 from rolltap.router.fronts.grpc.messages import page_size
 from rolltap.router.served import ServedModels
 from rolltap.serving.rpc.handlers import Context
@@ -12,8 +17,9 @@ from rolltap.v1 import fleet_pb2 as pb
 
 
 class FleetFront:
-    def __init__(self, models: ServedModels) -> None:
+    def __init__(self, models: ServedModels, update_idle_seconds: float) -> None:
         self._models = models
+        self._update_idle_seconds = update_idle_seconds
 
     @property
     def _control(self) -> Control:
@@ -26,8 +32,8 @@ class FleetFront:
         return pb.ListWorkersResponse(
             workers=[workers[url].status() for url in urls[:size]],
             next_page_token=urls[size - 1] if len(urls) > size else "",
-            weight_version=state.weight_version,
             paused=state.paused,
+            **read_stamp(state.weight_version).fields(),
         )
 
     async def add_worker(self, request: pb.AddWorkerRequest, context: Context) -> pb.AddWorkerResponse:
@@ -42,25 +48,54 @@ class FleetFront:
         return pb.RemoveWorkerResponse()
 
     async def pause(self, request: pb.PauseRequest, context: Context) -> pb.PauseResponse:
-        return pb.PauseResponse(results=await self._control.pauses.pause(request.mode or pb.PAUSE_MODE_WAIT))
+        results = await self._control.pauses.pause(request.mode or pb.PAUSE_MODE_WAIT)
+        return pb.PauseResponse(results=some_succeeded(results))
 
     async def resume(self, request: pb.ResumeRequest, context: Context) -> pb.ResumeResponse:
-        return pb.ResumeResponse(results=await self._control.pauses.resume())
+        return pb.ResumeResponse(results=some_succeeded(await self._control.pauses.resume()))
 
     async def flush_cache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
-        return pb.FlushCacheResponse(results=await self._control.pauses.flush_cache())
+        return pb.FlushCacheResponse(results=some_succeeded(await self._control.pauses.flush_cache()))
 
     async def update_weights(
         self, requests: AsyncIterator[pb.UpdateWeightsRequest], context: Context
     ) -> pb.UpdateWeightsResponse:
-        parts = _parts(requests)
-        first = await anext(parts, pb.WeightsPart())
-        if not first.HasField("source"):
-            raise invalid("part.source", "an update begins with this")
-        return pb.UpdateWeightsResponse(results=await self._control.weights.update(first.source, parts))
+        parts = _Parts(requests, self._update_idle_seconds)
+        try:
+            first = await anext(parts, pb.WeightsPart())
+            if not first.HasField("source"):
+                raise invalid("part.source", "an update begins with this")
+            return await self._control.weights.update(first.source, parts)
+        except RolltapError:
+            await parts.discard()
+            raise
 
 
-async def _parts(requests: AsyncIterator[pb.UpdateWeightsRequest]) -> AsyncIterator[pb.WeightsPart]:
-    async for request in requests:
+class _Parts:
+    """The parts of an UpdateWeights call. A caller that stops sending must not keep other updates out for ever."""
+
+    def __init__(self, requests: AsyncIterator[pb.UpdateWeightsRequest], idle_seconds: float) -> None:
+        self._requests = requests
+        self._idle_seconds = idle_seconds
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> pb.WeightsPart:
+        try:
+            async with asyncio.timeout(self._idle_seconds):
+                request = await anext(self._requests)
+        except TimeoutError:
+            problem = f"the update was dropped, since nothing came for {self._idle_seconds:g} seconds"
+            raise error("DEADLINE_EXCEEDED", f"{problem} (--update-idle-seconds)") from None
         check_known(request)
-        yield request.part
+        return request.part
+
+    async def discard(self) -> None:
+        """Reads to the end, because a gRPC client that is still writing can lose the call's status.
+
+        It also lets a trainer finish the collective calls that gather its tensors, which its other ranks wait in.
+        """
+        with suppress(RolltapError):
+            async for _ in self:
+                pass

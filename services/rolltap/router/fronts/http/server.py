@@ -43,6 +43,8 @@ log.addFilter(_without_request_text)
 async def _health(http: web.Request) -> web.Response:
     if http.app[CONNECTIONS].stopping:
         return json_response({"status": "stopping"}, 503)
+    if not http.app[SERVICES].models.resolve().placement.can_serve:
+        return json_response({"status": "no_worker", "detail": "no worker can serve; see `rolltap workers`"}, 503)
     return json_response({"status": "ok"})
 
 

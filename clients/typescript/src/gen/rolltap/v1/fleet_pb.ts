@@ -515,7 +515,7 @@ export const WeightsSourceSchema: GenMessage<WeightsSource> = /*@__PURE__*/
  */
 export type WeightCheck = Message<"rolltap.v1.WeightCheck"> & {
   /**
-   * int32 [N], with N from 2 to the context's length.
+   * int32 [N], with N from 2 to 4,096, and within the context.
    *
    * @generated from field: rolltap.v1.Tensor token_ids = 1;
    */
@@ -596,7 +596,7 @@ export enum WorkerState {
   PAUSED = 2,
 
   /**
-   * An update is under way. Requests wait for it.
+   * It is getting the fleet's weights. Requests wait for it.
    *
    * @generated from enum value: WORKER_STATE_UPDATING = 3;
    */
@@ -608,7 +608,7 @@ export enum WorkerState {
   DRAINING = 4,
 
   /**
-   * Healthy, but not on the fleet's weight version.
+   * Healthy, but it could not get the fleet's weights. The router keeps trying.
    *
    * @generated from enum value: WORKER_STATE_STALE = 5;
    */
@@ -674,7 +674,7 @@ export const PauseModeSchema: GenEnum<PauseMode> = /*@__PURE__*/
  * and all follow it.
  *
  * Each call sets a state, so repeating it is safe and it needs no idempotency key. A call for the whole fleet returns
- * OK with a result for each worker, even if some of them failed.
+ * a result for each worker. It fails only if every worker did.
  *
  * @generated from service rolltap.v1.FleetService
  */
@@ -746,12 +746,13 @@ export const FleetService: GenService<{
     output: typeof FlushCacheResponseSchema;
   },
   /**
-   * Makes a version the fleet's, and loads it on every worker. A worker that fails keeps its old weights and is out of
-   * rotation until it has the fleet's. No cached prefix outlives its weights. New requests wait meanwhile. Rollouts
-   * under way go on with the new weights, and their spans show both. One update runs at a time.
+   * Gives every worker new weights, under a new update id. The workers serve the old weights until all have the new
+   * ones and have passed the check. If the call is refused or interrupted before that, nothing changes. A worker that
+   * fails alone is out of rotation until it has caught up. No cached prefix outlives its weights. Rollouts under way go
+   * on with the new weights, and their spans show both. One update runs at a time.
    *
-   * A folder whose config or tokenizer is not the served model's is refused with UNSUPPORTED_FIELD, by the router or by
-   * each worker, and the fleet stays on its version. For SGLang and vLLM, the router must be able to read the folder.
+   * A folder whose config or tokenizer is not the served model's is refused with UNSUPPORTED_FIELD. For SGLang and
+   * vLLM, the router must be able to read the folder. A refusal comes once the caller has closed its side.
    *
    * @generated from rpc rolltap.v1.FleetService.UpdateWeights
    */

@@ -1,0 +1,89 @@
+"""One update's steps across the workers. No worker serves the new weights until all have staged and checked them."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from rolltap._wire import errors
+from rolltap.router.control.upload import Upload
+from rolltap.router.control.worker_calls import WorkerCall, all_failed, call_worker
+from rolltap.router.engines.base import Update
+from rolltap.router.fleet.members import Members
+from rolltap.router.fleet.worker import Worker
+from rolltap.v1.fleet_pb2 import WeightsPart, WeightsSource, WorkerResult
+from rolltap.v1.fleet_store_pb2 import StoredUpdate
+
+
+class Transaction:
+    """A worker that fails a step leaves the transaction. Each step raises RolltapError if no worker is left."""
+
+    def __init__(self, members: Members, source: WeightsSource, previous: StoredUpdate) -> None:
+        self.folder_fingerprints: set[bytes] = set()
+        self._members = members
+        self._updates: dict[Worker, Update] = {
+            worker: worker.engine.open_update(source, previous) for worker in members.workers.values()
+        }
+        self._results = {worker: WorkerResult(url=worker.url) for worker in self._updates}
+
+    @property
+    def workers(self) -> list[Worker]:
+        """The workers that have not failed."""
+        return list(self._updates)
+
+    @property
+    def results(self) -> list[WorkerResult]:
+        return list(self._results.values())
+
+    async def stage(self, parts: AsyncIterator[WeightsPart]) -> None:
+        upload = Upload(self.workers)
+
+        async def stage(worker: Worker) -> None:
+            if fingerprint := await self._updates[worker].stage(upload.parts(worker)):
+                self.folder_fingerprints.add(fingerprint)
+
+        async def follow(worker: Worker) -> None:
+            try:
+                await self._step(worker, stage)
+            finally:
+                upload.leave(worker)
+
+        staging = [asyncio.create_task(follow(worker)) for worker in self.workers]
+        sending = asyncio.create_task(upload.send(parts))
+        try:
+            await asyncio.gather(sending, *staging)
+        finally:
+            for task in (sending, *staging):
+                task.cancel()
+            await asyncio.gather(sending, *staging, return_exceptions=True)
+        self._require_some()
+        # SGLang and vLLM check little, so they must not load what every worker that checks has refused.
+        own = [result for worker, result in self._results.items() if worker.engine.stages]
+        if not any(worker.engine.stages for worker in self.workers) and any(map(_is_refusal, own)):
+            raise all_failed(own)
+
+    async def check(self) -> None:
+        await self._on_all(lambda worker: self._updates[worker].check())
+
+    async def commit(self) -> None:
+        await self._on_all(lambda worker: self._updates[worker].commit())
+
+    def close(self) -> None:
+        """The workers drop whatever they have not committed."""
+        for update in self._updates.values():
+            update.close()
+
+    async def _on_all(self, call: WorkerCall) -> None:
+        await asyncio.gather(*(self._step(worker, call) for worker in self.workers))
+        self._require_some()
+
+    async def _step(self, worker: Worker, call: WorkerCall) -> None:
+        self._results[worker] = await call_worker(self._members, worker, call)
+        if self._results[worker].HasField("error"):
+            self._updates.pop(worker).close()
+
+    def _require_some(self) -> None:
+        if not self._updates:
+            raise all_failed(self.results)
+
+
+def _is_refusal(result: WorkerResult) -> bool:
+    return isinstance(errors.from_message(result.error), errors.InvalidRequestError)

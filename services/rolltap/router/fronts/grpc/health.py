@@ -1,0 +1,32 @@
+"""Tells gRPC health checks whether any worker can serve."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from rolltap.router.fleet.placement import Placement
+from rolltap.serving.process.supervisor import stops_service
+from rolltap.serving.process.tasks import Tasks
+from rolltap.serving.server import Server
+
+# Readiness does not depend on the workers: a trainer must still reach the router, to send the weights that they lack.
+_NEED_WORKERS = ("rolltap.v1.GenerationService", "rolltap.v1.ChatService")
+_POLL_SECONDS = 0.2
+
+
+@asynccontextmanager
+async def reporting_health(server: Server, placement: Placement) -> AsyncIterator[None]:
+    async def follow(reported: bool) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            if placement.can_serve != reported:
+                reported = not reported
+                await server.set_healthy(reported, *_NEED_WORKERS)
+
+    await server.set_healthy(at_start := placement.can_serve, *_NEED_WORKERS)
+    tasks = Tasks(stops_service("the task that reports health"))
+    tasks.start(follow(at_start))
+    try:
+        yield
+    finally:
+        await tasks.close()
