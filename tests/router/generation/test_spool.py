@@ -13,6 +13,7 @@ from rolltap._wire.codec.writes import Encoded
 from rolltap.client import Capture, Client, DeadlineError, NotFoundError, TelemetryClient
 from rolltap.router import app
 from rolltap.router.generation import captures, record_spool, spool_files
+from rolltap.router.generation.recorder import Recorder
 from rolltap.router.generation.spool_files import SpoolFiles
 from rolltap.v1.spool_store_pb2 import SpoolEntry
 from tests.support.canned import router
@@ -88,7 +89,13 @@ def test_the_next_router_stores_every_rollout_that_was_delivered(canned, cut_off
     eventually(lambda: is_empty(folder))
 
 
-def test_the_next_router_knows_which_try_of_a_turn_was_stored(canned, cut_off, restart, store):
+@pytest.mark.parametrize("dies_before_its_note", [False, True])
+def test_the_next_router_knows_which_try_of_a_turn_was_stored(
+    canned, cut_off, restart, store, monkeypatch, dies_before_its_note
+):
+    async def lose(*_):
+        pass
+
     worker = canned()
     session = cut_off(worker, chat_template=template_path("qwen3")).create_session()
     worker.held, question = True, [{"role": "user", "content": "Why?"}]
@@ -97,6 +104,10 @@ def test_the_next_router_knows_which_try_of_a_turn_was_stored(canned, cut_off, r
     pieces.close()
     eventually(lambda: worker.cancelled)
     worker.held = False
+    if dies_before_its_note:
+        with monkeypatch.context() as patch:
+            patch.setattr(Recorder, "note_stored_turn", lose)
+            session.chat(question, idempotency_key="once")
     reply = session.chat(question, idempotency_key="once")
     folder = restart(canned())
     eventually(lambda: is_empty(folder))

@@ -19,7 +19,7 @@ from rolltap.v1 import session_pb2 as rolltap_dot_v1_dot_session__pb2
 from rolltap.v1 import telemetry_pb2 as rolltap_dot_v1_dot_telemetry__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erolltap/v1/session_store.proto\x12\nrolltap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15rolltap/v1/chat.proto\x1a\x1brolltap/v1/generation.proto\x1a\x18rolltap/v1/session.proto\x1a\x1arolltap/v1/telemetry.proto\"\xc8\x01\n\rStoredSession\x12-\n\x08settings\x18\x01 \x01(\x0b\x32\x1b.rolltap.v1.SessionSettings\x12/\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0erequest_digest\x18\x03 \x01(\x0c\x12\x16\n\x0eopen_mask_mode\x18\x04 \x01(\x08\x12\x18\n\x10tokenizer_digest\x18\x05 \x01(\x0c\x12\r\n\x05model\x18\x06 \x01(\t\"\x87\x02\n\x0bStoredEntry\x12\x17\n\x0fidempotency_key\x18\x01 \x01(\t\x12\x16\n\x0erequest_digest\x18\x02 \x01(\x0c\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\x08\x65xchange\x18\x04 \x01(\x0b\x32\x1a.rolltap.v1.StoredExchangeH\x00\x12\x31\n\nannotation\x18\x05 \x01(\x0b\x32\x1b.rolltap.v1.AnnotateRequestH\x00\x12\x32\n\nunanswered\x18\x06 \x01(\x0b\x32\x1c.rolltap.v1.StoredUnansweredH\x00\x42\x06\n\x04kind\"C\n\x10StoredUnanswered\x12\x19\n\x11parent_request_id\x18\x01 \x01(\t\x12\x14\n\x0c\x65ntries_seen\x18\x02 \x01(\r\"\xa6\x02\n\x0eStoredExchange\x12\x19\n\x11parent_request_id\x18\x01 \x01(\t\x12\x14\n\x0c\x65ntries_seen\x18\x02 \x01(\r\x12\x15\n\rmessage_count\x18\x03 \x01(\r\x12\x13\n\x0bhead_digest\x18\x04 \x01(\x0c\x12\x18\n\x10prompt_token_ids\x18\x05 \x01(\x0c\x12\x13\n\x0btemperature\x18\x06 \x01(\x01\x12$\n\x07outputs\x18\x07 \x01(\x0b\x32\x13.rolltap.v1.Outputs\x12$\n\x07\x63\x61pture\x18\x08 \x01(\x0b\x32\x13.rolltap.v1.Capture\x12\x15\n\rcapture_start\x18\t \x01(\r\x12%\n\x05turns\x18\n \x03(\x0b\x32\x16.rolltap.v1.StoredTurn\"\x9a\x02\n\nStoredTurn\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12/\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12/\n\x0fweight_versions\x18\x04 \x03(\x0b\x32\x16.rolltap.v1.WeightSpan\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\x12\x11\n\tloose_key\x18\x06 \x01(\x0c\x12\x11\n\texact_key\x18\x07 \x01(\x0c\x12\x18\n\x10reasoning_digest\x18\x08 \x01(\x0c\x12\x17\n\x0f\x63\x61ll_ids_digest\x18\t \x01(\x0c\x12\x13\n\x0bopen_marker\x18\n \x01(\t\"A\n\nStoredText\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.rolltap.v1.Message\x12\x0c\n\x04text\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erolltap/v1/session_store.proto\x12\nrolltap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15rolltap/v1/chat.proto\x1a\x1brolltap/v1/generation.proto\x1a\x18rolltap/v1/session.proto\x1a\x1arolltap/v1/telemetry.proto\"\xc8\x01\n\rStoredSession\x12-\n\x08settings\x18\x01 \x01(\x0b\x32\x1b.rolltap.v1.SessionSettings\x12/\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0erequest_digest\x18\x03 \x01(\x0c\x12\x16\n\x0eopen_mask_mode\x18\x04 \x01(\x08\x12\x18\n\x10tokenizer_digest\x18\x05 \x01(\x0c\x12\r\n\x05model\x18\x06 \x01(\t\"\xab\x02\n\x0bStoredEntry\x12\x17\n\x0fidempotency_key\x18\x01 \x01(\t\x12\x16\n\x0erequest_digest\x18\x02 \x01(\x0c\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\x08\x65xchange\x18\x04 \x01(\x0b\x32\x1a.rolltap.v1.StoredExchangeH\x00\x12\x31\n\nannotation\x18\x05 \x01(\x0b\x32\x1b.rolltap.v1.AnnotateRequestH\x00\x12\x32\n\nunanswered\x18\x06 \x01(\x0b\x32\x1c.rolltap.v1.StoredUnansweredH\x00\x12\"\n\x06origin\x18\x07 \x01(\x0b\x32\x12.rolltap.v1.OriginB\x06\n\x04kind\"C\n\x10StoredUnanswered\x12\x19\n\x11parent_request_id\x18\x01 \x01(\t\x12\x14\n\x0c\x65ntries_seen\x18\x02 \x01(\r\"\xa6\x02\n\x0eStoredExchange\x12\x19\n\x11parent_request_id\x18\x01 \x01(\t\x12\x14\n\x0c\x65ntries_seen\x18\x02 \x01(\r\x12\x15\n\rmessage_count\x18\x03 \x01(\r\x12\x13\n\x0bhead_digest\x18\x04 \x01(\x0c\x12\x18\n\x10prompt_token_ids\x18\x05 \x01(\x0c\x12\x13\n\x0btemperature\x18\x06 \x01(\x01\x12$\n\x07outputs\x18\x07 \x01(\x0b\x32\x13.rolltap.v1.Outputs\x12$\n\x07\x63\x61pture\x18\x08 \x01(\x0b\x32\x13.rolltap.v1.Capture\x12\x15\n\rcapture_start\x18\t \x01(\r\x12%\n\x05turns\x18\n \x03(\x0b\x32\x16.rolltap.v1.StoredTurn\"\x9a\x02\n\nStoredTurn\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12/\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12/\n\x0fweight_versions\x18\x04 \x03(\x0b\x32\x16.rolltap.v1.WeightSpan\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\x12\x11\n\tloose_key\x18\x06 \x01(\x0c\x12\x11\n\texact_key\x18\x07 \x01(\x0c\x12\x18\n\x10reasoning_digest\x18\x08 \x01(\x0c\x12\x17\n\x0f\x63\x61ll_ids_digest\x18\t \x01(\x0c\x12\x13\n\x0bopen_marker\x18\n \x01(\t\"A\n\nStoredText\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.rolltap.v1.Message\x12\x0c\n\x04text\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,13 +29,13 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STOREDSESSION']._serialized_start=186
   _globals['_STOREDSESSION']._serialized_end=386
   _globals['_STOREDENTRY']._serialized_start=389
-  _globals['_STOREDENTRY']._serialized_end=652
-  _globals['_STOREDUNANSWERED']._serialized_start=654
-  _globals['_STOREDUNANSWERED']._serialized_end=721
-  _globals['_STOREDEXCHANGE']._serialized_start=724
-  _globals['_STOREDEXCHANGE']._serialized_end=1018
-  _globals['_STOREDTURN']._serialized_start=1021
-  _globals['_STOREDTURN']._serialized_end=1303
-  _globals['_STOREDTEXT']._serialized_start=1305
-  _globals['_STOREDTEXT']._serialized_end=1370
+  _globals['_STOREDENTRY']._serialized_end=688
+  _globals['_STOREDUNANSWERED']._serialized_start=690
+  _globals['_STOREDUNANSWERED']._serialized_end=757
+  _globals['_STOREDEXCHANGE']._serialized_start=760
+  _globals['_STOREDEXCHANGE']._serialized_end=1054
+  _globals['_STOREDTURN']._serialized_start=1057
+  _globals['_STOREDTURN']._serialized_end=1339
+  _globals['_STOREDTEXT']._serialized_start=1341
+  _globals['_STOREDTEXT']._serialized_end=1406
 # @@protoc_insertion_point(module_scope)

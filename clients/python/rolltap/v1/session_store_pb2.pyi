@@ -27,20 +27,22 @@ class StoredSession(_message.Message):
     def __init__(self, settings: _Optional[_Union[_session_pb2.SessionSettings, _Mapping]] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., request_digest: _Optional[bytes] = ..., open_mask_mode: bool = ..., tokenizer_digest: _Optional[bytes] = ..., model: _Optional[str] = ...) -> None: ...
 
 class StoredEntry(_message.Message):
-    __slots__ = ("idempotency_key", "request_digest", "time", "exchange", "annotation", "unanswered")
+    __slots__ = ("idempotency_key", "request_digest", "time", "exchange", "annotation", "unanswered", "origin")
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_DIGEST_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     ANNOTATION_FIELD_NUMBER: _ClassVar[int]
     UNANSWERED_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     idempotency_key: str
     request_digest: bytes
     time: _timestamp_pb2.Timestamp
     exchange: StoredExchange
     annotation: _session_pb2.AnnotateRequest
     unanswered: StoredUnanswered
-    def __init__(self, idempotency_key: _Optional[str] = ..., request_digest: _Optional[bytes] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., exchange: _Optional[_Union[StoredExchange, _Mapping]] = ..., annotation: _Optional[_Union[_session_pb2.AnnotateRequest, _Mapping]] = ..., unanswered: _Optional[_Union[StoredUnanswered, _Mapping]] = ...) -> None: ...
+    origin: _telemetry_pb2.Origin
+    def __init__(self, idempotency_key: _Optional[str] = ..., request_digest: _Optional[bytes] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., exchange: _Optional[_Union[StoredExchange, _Mapping]] = ..., annotation: _Optional[_Union[_session_pb2.AnnotateRequest, _Mapping]] = ..., unanswered: _Optional[_Union[StoredUnanswered, _Mapping]] = ..., origin: _Optional[_Union[_telemetry_pb2.Origin, _Mapping]] = ...) -> None: ...
 
 class StoredUnanswered(_message.Message):
     __slots__ = ("parent_request_id", "entries_seen")

@@ -32,6 +32,7 @@ from rolltap.v1.telemetry_pb2 import (
     CheckSharingRequest,
     CheckSharingResponse,
     Link,
+    Origin,
     RequestRecord,
     Series,
     SharedRows,
@@ -103,11 +104,9 @@ class Recorder:
             return True
         return CheckSharingResponse.FromString(reply).shareable
 
-    async def note_stored_turn(self, request: Request, request_id: str) -> None:
+    async def note_stored_turn(self, origin: Origin, request_id: str) -> None:
         """Tells the telemetry service which try of a turn the session stored, so that the other tries are deleted."""
-        if self.wants(request) and request.origin and request.origin.call_id:
-            note = Encoded.of(WriteRequest(stored_turns=[request.origin]))
-            await self.spool.until_safe([self.spool.send(request_id, note)])
+        await self.spool.until_safe([self.spool.send(request_id, Encoded.of(WriteRequest(stored_turns=[origin])))])
 
     def send_links(self, request: Request, prompt: Prompt, rollouts: Sequence[Receiver]) -> None:
         """Tells the telemetry service which other rollouts' rows these rollouts will share.

@@ -64,6 +64,7 @@ class Turns:
                     async for batch in batches:
                         yield batch
                 return
+        await _note_stored(model, earlier)  # the router that stored the turn may have died before it said so
         for index, turn in enumerate(earlier.exchange.turns):
             yield await stored_chunks(self._trees.store, tree, tree.turns[turn.request_id], index)
 
@@ -91,6 +92,8 @@ class Turns:
         note = StoredUnanswered(parent_request_id=exchange.parent_request_id, entries_seen=exchange.entries_seen)
         async with self._unanswered.watch(tree, note):
             request = _with_recording(model, tree, entry, request)
+            if request.origin and request.origin.call_id:
+                entry.origin.CopyFrom(request.origin)
             model.chat.check(request, attachment.conversation)
             turn = await build_prompt(model, tree.id, request, attachment)
             turn.describe(exchange)
@@ -111,8 +114,7 @@ class Turns:
             await self._commit(
                 tree, entry, add_turns(exchange, ended, attachment.history, attachment.new_messages), check
             )
-            if recorder := model.generator.recorder:
-                await recorder.note_stored_turn(turn.request, exchange.turns[0].request_id)
+            await _note_stored(model, entry)
             yield replies.last_chunks
 
     async def _commit(
@@ -140,6 +142,11 @@ class _Replies:
             if chunk.finish_reason:
                 last_chunks.append(chunks[chunk.index][-1])
         return [chunk for chunk in batch if not chunk.finish_reason]
+
+
+async def _note_stored(model: ServedModel, entry: StoredEntry) -> None:
+    if (recorder := model.generator.recorder) and entry.HasField("origin"):
+        await recorder.note_stored_turn(entry.origin, entry.exchange.turns[0].request_id)
 
 
 def _with_recording(model: ServedModel, tree: Tree, entry: StoredEntry, request: Request) -> Request:
