@@ -202,6 +202,8 @@ class StandIn:
         return web.json_response({"status": "resumed"})
 
     async def _reset(self, request):
+        if self.running and self.pause_mode != "keep" and request.query.get("reset_running_requests") == "true":
+            return _error(500, "a step was in flight")  # the real engine may die of this
         success = not self.running or request.query.get("reset_running_requests") == "true"
         self.stale_cache &= not success
         return web.json_response({"success": success})

@@ -1,3 +1,4 @@
+import asyncio
 import json
 from contextlib import ExitStack
 from pathlib import Path
@@ -272,6 +273,19 @@ def test_abort_returns_the_partial_rollout(start, tokens, by_pause):
     run(engine.pause(PAUSE_MODE_ABORT)) if by_pause else on_loop(engine.abort, rollout)
     assert len(rollout.end().get("token_ids", ())) == tokens
     assert rollout.chunks[-1].finish_reason == ABORT
+
+
+@pytest.mark.parametrize("also_pause", [False, True])
+def test_a_flush_under_load_happens_between_steps_and_undoes_no_pause(start, also_pause):
+    server, engine = start()
+    held(server, engine, 2)
+    server.stale_cache = True
+
+    async def both():
+        await asyncio.gather(engine.flush_cache(), *[engine.pause(PAUSE_MODE_KEEP) for _ in range(also_pause)])
+
+    run(both())
+    assert (server.stale_cache, server.pause_mode) == (False, "keep" if also_pause else None)
 
 
 def test_cancellation_reaches_the_engine(start):

@@ -11,6 +11,7 @@ from rolltap._wire.model_settings import with_overrides
 from rolltap._wire.stamps import read_stamp
 from rolltap.router.engines.base import DAMAGED, Job
 from rolltap.router.engines.http.transport import Transport, release_number
+from rolltap.router.engines.vllm.pauses import PauseControl
 from rolltap.router.engines.vllm.reply import VllmReply
 from rolltap.router.engines.vllm.request import FIELDS, PROCESSED, RAW, check_request, generate_body
 from rolltap.router.request import Request
@@ -32,6 +33,7 @@ class VllmAdapter:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
+        self._control = PauseControl(transport)
         self._version = _Version(transport)
         self._description = DescribeResponse()
         self._logprobs_mode = ""
@@ -103,17 +105,13 @@ class VllmAdapter:
         await self._transport.post("/abort_requests", {"request_ids": [f"generate-tokens-{name}"]})
 
     async def pause(self, mode: PauseMode) -> None:
-        await self._transport.post(f"/pause?mode={_PAUSES.get(mode, 'wait')}&clear_cache=false")
+        await self._control.pause(_PAUSES.get(mode, "wait"))
 
     async def resume(self) -> None:
-        await self._transport.post("/resume")
+        await self._control.resume()
 
     async def flush_cache(self) -> None:
-        """Rollouts under way compute their keys and values again."""
-        reply = await self._transport.post("/reset_prefix_cache?reset_running_requests=true&reset_external=true")
-        with self._transport.reading("success"):
-            if not reply["success"]:
-                raise self._transport.unfit("could not flush its prefix cache")
+        await self._control.flush_cache()
 
     async def check_update(self) -> None:
         """`describe` has already used the control routes."""
@@ -160,8 +158,7 @@ class VllmAdapter:
         await self._version.read()
 
     async def _is_paused(self) -> bool:
-        with self._transport.reading("is_paused"):
-            return bool((await self._transport.get("/is_paused"))["is_paused"])
+        return await self._control.is_paused()
 
     async def _settings(self) -> DescribeResponse:
         """Reads the server's settings. This runs at every health check, since a server may restart with other flags."""
