@@ -181,7 +181,7 @@ class StandIn:
         if params["temperature"]:
             logits[np.setdiff1d(ranked, survivors)] = -np.inf
         values = log_softmax(raw if self.settings["model_config"]["logprobs_mode"] == "raw_logprobs" else logits)
-        listed = [*dict.fromkeys([token, *np.argsort(-values).tolist()])][: max(params["logprobs"], 1)]
+        listed = dict.fromkeys([token, *np.argsort(-values)[: params["logprobs"]].tolist()])
         entries = [{"token_id": each, "logprob": max(float(values[each]), -9999.0)} for each in listed]
         return {**entries[0], "top_logprobs": entries}
 

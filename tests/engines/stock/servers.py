@@ -75,7 +75,7 @@ def real(setup, model, folder, **more_variables):
         engine_of(setup), command, folder / "server.log", stop_seconds=0, **variables, **more_variables
     ) as process:
         process.wait_for(is_ready)
-        long = 200 if setup == SGLANG else 60  # a step of vLLM takes far longer on a CPU
+        long = 200 if setup == SGLANG else 100  # a step of vLLM takes longer on a CPU
         yield Server(setup, url, long, pid=process.process.pid)
 
 

@@ -65,7 +65,8 @@ def test_sglang_loads_a_folder_that_lacks_a_tensor(direct, weights, tmp_path):
 def test_sglang_sends_expert_rows_with_no_shape_from_the_start_that_was_asked_for(direct):
     _, meta = sglang_meta(direct, {}, return_routed_experts=True, routed_experts_start_len=7)
     assert len(base64.b64decode(meta["routed_experts"])) == (len(PROMPT) + 6 - 1 - 7) * 3 * 2 * 4
-    assert (meta["num_retractions"], meta["weight_versions"]) == (0, [{"version": "default", "start": 0, "end": 6}])
+    version = direct.get("/model_info").json()["weight_version"]
+    assert (meta["num_retractions"], meta["weight_versions"]) == (0, [{"version": version, "start": 0, "end": 6}])
 
 
 @on(RAW)

@@ -145,6 +145,17 @@ def test_the_top_k_is_true_wherever_the_sample_ranks(start, model, stream):
     assert (rollout.chunks[-1].finish_reason, rollout.chunks[-1].cached_tokens) == (LENGTH, 2)
 
 
+def test_an_event_may_have_rows_of_two_widths(start):
+    def row(*token_ids):
+        entries = [{"token_id": token, "logprob": -token} for token in token_ids]
+        return {**entries[0], "top_logprobs": entries}
+
+    server, engine = start()
+    choice = {"token_ids": [2, 9], "logprobs": {"content": [row(2, 1, 3), row(9, 1, 2, 3)]}, "finish_reason": "length"}
+    server.recorded = [{"choices": [choice | {"weight_versions": [{"version": "default", "start": 0, "end": 2}]}]}]
+    assert Rollout(engine, outputs={"top_logprobs": 2}).end()["top_token_ids"].tolist() == [[1, 2], [1, 2]]
+
+
 def test_a_model_in_the_hub_cache_goes_by_its_name(model):
     with in_process(vllm.StandIn("/cache/hub/models--org--small-1B/snapshots/12fd25").serve()) as server:
         engine = HttpEngine(server.url, model)

@@ -105,10 +105,11 @@ class VllmReply:
 def _top(rows: list[dict[str, Any]], k: int) -> tuple[Array, Array]:
     """Returns the k best candidates' ids and logprobs.
 
-    Each of vLLM's rows has the sampled token and the k best others.
+    Each of vLLM's rows has the sampled token, and then the k best others. It has one more if the sample ranks lower.
     """
-    ids = np.array([[entry["token_id"] for entry in row["top_logprobs"]] for row in rows], np.int32)
-    logprobs = np.array([[entry["logprob"] for entry in row["top_logprobs"]] for row in rows], np.float32)
+    entries = [row["top_logprobs"][: k + 1] for row in rows]
+    ids = np.array([[entry["token_id"] for entry in row] for row in entries], np.int32)
+    logprobs = np.array([[entry["logprob"] for entry in row] for row in entries], np.float32)
     if ids.shape[1] <= k:
         raise ValueError(f"it has {ids.shape[1]} candidates, not {k + 1}")
     impossible = logprobs <= _FLOOR

@@ -80,7 +80,7 @@ def generate_body(
         **_DEFAULTS,
         **{key: getattr(sampling, key) for key in (*_DEFAULTS, *_PENALTIES, "ignore_eos") if sampling.HasField(key)},
         "max_tokens": min(sampling.max_tokens or room, room),
-        # Ask for one more candidate, since vLLM always gives the sampled token one of the places, whatever its rank.
+        # Ask for one more candidate, since vLLM 0.32 gives the sampled token one of the places, whatever its rank.
         "logprobs": outputs.top_logprobs + 1 if outputs.top_logprobs else 0,
         "detokenize": False,
     }
