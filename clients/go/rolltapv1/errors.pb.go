@@ -73,7 +73,7 @@ const (
 	ErrorReason_ERROR_REASON_UPDATE_UNDER_WAY ErrorReason = 19
 	// INTERNAL. A worker did not do what a call for the whole fleet asked. The message names it.
 	ErrorReason_ERROR_REASON_WORKER_FAILED ErrorReason = 20
-	// FAILED_PRECONDITION. The worker does not have the weights that a submission needs, or no longer has them.
+	// FAILED_PRECONDITION. The fleet or the worker does not have the weights that a call needs, or no longer has them.
 	ErrorReason_ERROR_REASON_OTHER_WEIGHTS ErrorReason = 21
 	// INVALID_ARGUMENT. A query went over a limit on time, memory or its result. The metadata's `limit` is the flag.
 	ErrorReason_ERROR_REASON_QUERY_LIMIT ErrorReason = 22

@@ -68,7 +68,7 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         shared = SharedState(store.fleet, resetting=config.reset_fleet)
         members = Members(shared, config)
         stack.push_async_callback(members.close)
-        placement, aborts = Placement(members, config), Aborts(shared)
+        placement, aborts = Placement(members, shared, config), Aborts(shared)
         read_fleet(monitor.metrics, members, placement)
         # The tokenizer loads first, so that a wrong --model is reported even while the workers are down.
         tokenizer = (

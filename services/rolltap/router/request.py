@@ -7,6 +7,7 @@ from functools import cached_property
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.output_arrays import wants_pass_arrays
 from rolltap._wire.tensors import Array
+from rolltap.router.weight_pin import WeightPin
 from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling, SamplingMaskMode
 from rolltap.v1.telemetry_pb2 import Link, Origin, SharedRows
 from rolltap.v1.worker_pb2 import DescribeResponse
@@ -22,6 +23,7 @@ class Request:
     capture: Capture | None = None
     stream: bool = False
     engine_options: Mapping[str, str] = field(default_factory=dict)
+    weight_pin: WeightPin | None = None
     deadline: float | None = None  # on time.monotonic()
     scoring: bool = False
     shown_tokens: frozenset[str] = frozenset()  # special tokens that stay in the text

@@ -67,6 +67,16 @@ def test_each_token_and_expert_row_is_from_the_weights_that_its_span_names(serve
 
 
 @on(SGLANG, RAW)
+def test_a_pinned_rollout_fails_when_an_update_lands(server, client, weights):
+    pinned = client.workers()[0].weight_version
+    assert_exact(weights[0], client.generate([PROMPT], max_tokens=2, ignore_eos=True, weight_version=pinned)[0])
+    with under_way(server, client, weight_version=pinned) as running:
+        client.update_weights(weights[1], version=pinned)
+    assert running.exception().reason == "OTHER_WEIGHTS"
+    client.update_weights(weights[0], version="default")
+
+
+@on(SGLANG, RAW)
 def test_a_stream_is_labelled_by_the_weights_that_sampled_it(server, client, weights):
     with under_way(server, client, stop="never sampled") as running:
         client.update_weights(weights[1], version="new")

@@ -27,6 +27,7 @@ class ScoreOptions(TypedDict, total=False):
     routed_experts_start: int | None
     indexer_topk: bool | None
     capture: Capture | None
+    weight_version: str | None
 
 
 class SessionOptions(ScoreOptions, total=False):

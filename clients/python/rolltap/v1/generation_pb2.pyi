@@ -39,7 +39,7 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_ABORT: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompts", "n", "sampling", "outputs", "capture", "stream", "engine_options", "idempotency_key")
+    __slots__ = ("prompts", "n", "sampling", "outputs", "capture", "stream", "engine_options", "idempotency_key", "weight_version")
     class EngineOptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class GenerateRequest(_message.Message):
     STREAM_FIELD_NUMBER: _ClassVar[int]
     ENGINE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     n: int
     sampling: Sampling
@@ -63,7 +64,8 @@ class GenerateRequest(_message.Message):
     stream: bool
     engine_options: _containers.ScalarMap[str, str]
     idempotency_key: str
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+    weight_version: str
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., weight_version: _Optional[str] = ...) -> None: ...
 
 class AbortRequest(_message.Message):
     __slots__ = ("request_ids", "all", "idempotency_key")
@@ -80,18 +82,20 @@ class AbortResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("items", "temperature", "outputs", "capture", "idempotency_key")
+    __slots__ = ("items", "temperature", "outputs", "capture", "idempotency_key", "weight_version")
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_FIELD_NUMBER: _ClassVar[int]
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     items: _containers.RepeatedCompositeFieldContainer[ScoreItem]
     temperature: float
     outputs: Outputs
     capture: Capture
     idempotency_key: str
-    def __init__(self, items: _Optional[_Iterable[_Union[ScoreItem, _Mapping]]] = ..., temperature: _Optional[float] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+    weight_version: str
+    def __init__(self, items: _Optional[_Iterable[_Union[ScoreItem, _Mapping]]] = ..., temperature: _Optional[float] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., weight_version: _Optional[str] = ...) -> None: ...
 
 class ScoreItem(_message.Message):
     __slots__ = ("prompt", "completion")

@@ -5,6 +5,7 @@ import copy
 import itertools
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from rolltap._wire import errors
@@ -12,8 +13,10 @@ from rolltap._wire.stamps import read_stamp
 from rolltap.router.config import RouterConfig
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.policies import new_policy
+from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fleet.worker import PAUSED, SERVING, STALE, UPDATING, Worker
 from rolltap.router.request import Prompt, Request
+from rolltap.router.weight_pin import WeightPin
 from rolltap.v1.fleet_pb2 import WorkerState
 
 
@@ -29,9 +32,10 @@ class WaitingJob:
 
 
 class Placement:
-    def __init__(self, members: Members, config: RouterConfig) -> None:
+    def __init__(self, members: Members, shared: SharedState, config: RouterConfig) -> None:
         self.model = members.model
         self._members = members
+        self._shared = shared
         self._config = config
         self._policy = new_policy(config.policy)
         # Both queues are first in, first out, and jobs that move between workers go before new jobs. A call queues one
@@ -88,7 +92,7 @@ class Placement:
     def has_destination(self, request: Request) -> bool:
         """Whether some worker could take over a rollout. An updating worker does not count: its update may fail."""
         workers = self._members.workers.values()
-        able = (worker for worker in workers if not worker.refusal(request))
+        able = (worker for worker in workers if not worker.refusal(request) and _has(worker, request.weight_pin))
         return any(self._condition(worker, request)[0] in (SERVING, PAUSED) for worker in able)
 
     def admit(self, request: Request) -> None:
@@ -98,6 +102,11 @@ class Placement:
         if len(self._new) >= limit and (self._new or not has_room):
             message = f"the workers are full or paused, and {limit} calls wait for them (--max-queued-calls)"
             raise errors.error("OVERLOADED", message, retry_after=1)
+
+    async def refresh(self) -> None:
+        """Learns of an update that another replica has just ended, without waiting for the next poll of the store."""
+        with suppress(errors.RolltapError):
+            await self._shared.refresh()
 
     async def place(self, job: WaitingJob) -> None:
         """Returns once the job has started."""
@@ -135,6 +144,21 @@ class Placement:
                 return UPDATING if UPDATING in states else STALE, problem
         return state, detail
 
+    def _pinned(self, serving: list[Worker], pin: WeightPin, request: Request) -> list[Worker]:
+        """Returns those of the serving workers that have the pinned weights. Raises if no worker is worth waiting for.
+
+        Workers can serve different weights only before the fleet's first update.
+        """
+        holders = [worker for worker in self.able(request) if _has(worker, pin) and not worker.behind]
+        if not holders:
+            raise pin.refusal(f"the fleet has {read_stamp(serving[0].description.weight_version)}")
+        if not any(worker.condition()[0] in (SERVING, PAUSED) for worker in holders):
+            problem = (
+                f"no worker that has its weight_version is serving ({holders[0].url}: {holders[0].condition()[1]})"
+            )
+            raise errors.error("NO_WORKER", f"no worker can take this request: {problem}", retry_after=1)
+        return [worker for worker in serving if worker in holders]
+
     def _place_all(self) -> None:
         self._review_due = False
         reserved: set[Worker] = set()  # workers that an earlier job waits for, so that small jobs cannot starve it
@@ -154,6 +178,8 @@ class Placement:
     def _try(self, job: WaitingJob, reserved: set[Worker]) -> bool:
         left = job.left if job.left and job.left.checked_at < job.since else None
         workers = self.serving(job.request, left, job.weight_version)
+        if workers and (pin := job.request.weight_pin):
+            workers = self._pinned(workers, pin, job.request)
         choices = [
             worker for worker in workers if worker not in reserved and worker.has_room(job.request, job.rollouts)
         ]
@@ -164,3 +190,7 @@ class Placement:
         worker.last_job = next(self._jobs)
         job.start(worker)
         return True
+
+
+def _has(worker: Worker, pin: WeightPin | None) -> bool:
+    return pin is None or pin.accepts(worker.description.weight_version)

@@ -157,6 +157,8 @@ class Dispatch:
 
     async def _dispatch(self, budget: MemoryBudget) -> None:
         try:
+            if self._request.weight_pin:
+                await self._placement.refresh()
             for request, prompt, indices in self._groups:
                 rollouts = self._new_rollouts(request, prompt, indices)
                 await self._outbox.wait_for_reader()
@@ -192,7 +194,10 @@ class Dispatch:
     def _start(self, request: Request, prompt: Prompt, rollouts: Sequence[RoutedRollout], worker: Worker) -> None:
         now = Timestamp()
         now.FromMicroseconds(time.time_ns() // 1000)
-        job = self._monitor.attempt(Job(request, prompt, rollouts, now), worker.url)
+        if pin := request.weight_pin:
+            pin.stamp = worker.description.weight_version
+        job = Job(request, prompt, rollouts, now, weight_version=pin.stamp if pin else None)
+        job = self._monitor.attempt(job, worker.url)
         shapes, alone = ReplyShapes(request, worker.description), replace(job, rollouts=())
         for rollout in rollouts:
             rollout.begin(alone, worker, shapes)
@@ -219,7 +224,8 @@ class Dispatch:
                 await self._placement.place(WaitingJob(rest.request, rest.prompt, 1, start, left))
         except Exception as failure:
             if rollout in self._running:
-                self.fail(cause or failure)
+                other_weights = isinstance(failure, RolltapError) and failure.reason == "OTHER_WEIGHTS"
+                self.fail(failure if other_weights else cause or failure)
 
     def _retire(self, rollout: RoutedRollout) -> None:
         """Frees a rollout's place on its worker, and sends its record to telemetry."""

@@ -11,6 +11,7 @@ import numpy as np
 from rolltap._wire import errors
 from rolltap._wire.chunks import ABORT, GOES_ON, STOP, Chunk, split_arrays
 from rolltap._wire.ids import new_id
+from rolltap._wire.stamps import read_stamp
 from rolltap.router.engines.base import Job
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.reply_checks import BadReply, ReplyCheck, ReplyShapes
@@ -71,6 +72,9 @@ class RoutedRollout:
             chunk.finish_reason = GOES_ON
         try:
             self._check.check(chunk)
+            # rolltap's worker stops before it uses other weights, but a stock server only reports them.
+            if (pin := self._request.weight_pin) and chunk.token_count and not pin.accepts(chunk.weight_version):
+                raise pin.refusal(f"the weights of {worker.url} changed to {read_stamp(chunk.weight_version)}")
             self._add_text(chunk)
             if chunk.finish_reason and chunk.finish_reason != ABORT:
                 worker.forgive()
@@ -86,6 +90,8 @@ class RoutedRollout:
 
     def fail(self, failure: errors.RolltapError) -> None:
         try:
+            if failure.reason == "OTHER_WEIGHTS" and self.worker and (pin := self._request.weight_pin):
+                failure = pin.refusal(f"the weights of {self.worker.url} changed")
             if failure.reason != "STOPPING":
                 self.failures += 1
             elif self.worker:

@@ -8,10 +8,12 @@ from google.protobuf.message import Message
 from rolltap._wire.errors import invalid
 from rolltap._wire.messages import json_values
 from rolltap._wire.output_arrays import wants_mask
+from rolltap._wire.stamps import read_stamp, span_stamp
 from rolltap.router.config import REPLAY, RouterConfig
 from rolltap.router.generation.generator import read_json_map
 from rolltap.router.request import Request
 from rolltap.router.sessions.tree import Tree
+from rolltap.router.weight_pin import WeightPin, pin_for
 from rolltap.serving.options.validation import temperature_of
 from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs, SamplingMaskMode
 from rolltap.v1.session_pb2 import SessionSettings
@@ -53,6 +55,7 @@ def with_defaults(settings: SessionSettings, request: Request) -> Request:
         outputs=_override(settings.outputs, request.outputs),
         capture=request.capture or (settings.capture if settings.HasField("capture") else None),
         engine_options={**settings.engine_options, **request.engine_options},
+        weight_pin=_session_pin(settings, request.weight_pin),
     )
     options = read_json_map(request.engine_options, "engine_options")
     nested = options[_NESTED] if isinstance(options.get(_NESTED), dict) else {}
@@ -72,6 +75,21 @@ def with_defaults(settings: SessionSettings, request: Request) -> Request:
     return replace(request, outputs=outputs, engine_options=kept)
 
 
+def _session_pin(settings: SessionSettings, own: WeightPin | None) -> WeightPin | None:
+    if not settings.HasField("weight_version"):
+        return own
+    if own and own.wanted != settings.weight_version:
+        raise invalid("weight_version", f"the session keeps {settings.weight_version!r}, from its creation")
+    return pin_for(settings.weight_version)
+
+
+def _first_stamp(tree: Tree) -> str | None:
+    """The weights of the first turn, if the session keeps to one weight version."""
+    if not (tree.stored.settings.HasField("weight_version") and tree.exchanges):
+        return None
+    return next(map(span_stamp, tree.exchanges[0].stored.turns[0].weight_versions), None)
+
+
 def for_turn(tree: Tree, own: Request, *, keep_candidates: bool) -> Request:
     """Returns the request to run: the caller's request `own`, with the session's defaults filled in.
 
@@ -86,6 +104,8 @@ def for_turn(tree: Tree, own: Request, *, keep_candidates: bool) -> Request:
             fixed.sampling.temperature = first.temperature
         settings = fixed
     request = with_defaults(settings, own)
+    if request.weight_pin and (stamp := _first_stamp(tree)) is not None:
+        request.weight_pin.stamp = stamp
     if keep_candidates and 0 <= request.outputs.top_logprobs < settings.outputs.top_logprobs:
         request = with_outputs(request, Outputs(top_logprobs=settings.outputs.top_logprobs))
     if own.named_mask_mode is not None and not settings.evaluation:
@@ -110,8 +130,13 @@ def _with_mask_mode(request: Request, named: SamplingMaskMode, defaults: Outputs
 
 
 def check_fixed(tree: Tree, request: Request) -> None:
-    """Refuses a turn that changes a training session's temperature or replay outputs, which a sample cannot mix."""
+    """Refuses a turn that changes a training session's temperature or replay outputs, which a sample cannot mix.
+
+    It also refuses a turn whose weights are not those of a concurrent turn that became a pinned session's first.
+    """
     settings = tree.stored.settings
+    if (pin := request.weight_pin) and (stamp := _first_stamp(tree)) not in (None, pin.stamp):
+        raise pin.refusal(f"the session's first turn has {read_stamp(stamp)}")
     if settings.evaluation:
         return
     if tree.exchanges:

@@ -169,6 +169,7 @@ def _request_digest(request: Request, conversation: Conversation) -> bytes:
         sorted(request.engine_options.items()),
         conversation.tools,
         sorted(conversation.variables.items()),
+        *([request.weight_pin.wanted] if request.weight_pin else []),  # stored digests of other turns stay valid
     ]
     hasher = hashlib.sha256(ascii(rest).encode())
     for message in (request.sampling, request.outputs, request.capture or Capture(), *conversation.messages):

@@ -50,8 +50,8 @@ class Unanswered:
         refused = False
         try:
             yield
-        except (InvalidRequestError, ConflictError, NotFoundError):
-            refused = True
+        except (InvalidRequestError, ConflictError, NotFoundError) as failure:
+            refused = failure.reason != "OTHER_WEIGHTS"  # an update cuts the episode short, as an abort does
             raise
         finally:
             timer.cancel()

@@ -17,6 +17,7 @@ ROUTER_FIELDS = frozenset(
         "n",
         "idempotency_key",
         "engine_options",
+        "weight_version",
         "sampling.stop",
         "capture.fraction",
         "capture.allow_recompute",

@@ -81,6 +81,7 @@ def generate(
     presence_penalty: Annotated[float | None, sampling("Subtracted once if a token was output.")] = None,
     logit_bias: Annotated[list[str] | None, sampling("Added to a logit. Repeatable.", metavar="ID=AMOUNT")] = None,
     engine_options: Annotated[str | None, sampling("Options of SGLang or vLLM.", metavar="JSON")] = None,
+    weight_version: Annotated[str | None, sampling("Fail rather than sample from other weights than these.")] = None,
     top_logprobs: Annotated[int | None, replay("How many top logprobs to return for each token.")] = None,
     sampling_mask: Annotated[
         Literal["selected", "support"] | None, replay("Return the tokens that survived top-k, top-p and min-p.")
@@ -126,6 +127,7 @@ def generate(
         presence_penalty=presence_penalty,
         logit_bias=flags.biases(logit_bias),
         engine_options=flags.json_object("--engine-options", engine_options),
+        weight_version=weight_version,
         top_logprobs=top_logprobs,
         sampling_mask=sampling_mask,
         routed_experts=routed_experts or None,

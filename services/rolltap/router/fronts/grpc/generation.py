@@ -7,7 +7,7 @@ import numpy as np
 from rolltap._wire.codec.replies import chunk_field
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array
-from rolltap.router.fronts.grpc.messages import deadline, read_request, responses
+from rolltap.router.fronts.grpc.messages import deadline, read_pin, read_request, responses
 from rolltap.router.fronts.idempotency import idempotency_key
 from rolltap.router.request import Request
 from rolltap.router.served import ServedModels
@@ -36,6 +36,7 @@ class GenerationFront:
             sampling=Sampling(temperature=message.temperature if message.HasField("temperature") else None),
             outputs=message.outputs,
             capture=message.capture if message.HasField("capture") else None,
+            weight_pin=read_pin(message),
             deadline=deadline(context),
             scoring=True,
             idempotency_key=idempotency_key(message.idempotency_key),

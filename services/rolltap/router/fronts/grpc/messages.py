@@ -11,9 +11,10 @@ from rolltap._wire.errors import invalid
 from rolltap.router.fronts.idempotency import idempotency_key
 from rolltap.router.generation.generator import Batches
 from rolltap.router.request import Request
+from rolltap.router.weight_pin import WeightPin, pin_for
 from rolltap.serving.rpc.handlers import Context
 from rolltap.v1.chat_pb2 import ChatRequest
-from rolltap.v1.generation_pb2 import GenerateRequest
+from rolltap.v1.generation_pb2 import GenerateRequest, ScoreRequest
 
 # The protobuf field number of `chunks`, which is the same in every response that has it.
 _CHUNKS = 1
@@ -29,9 +30,14 @@ def read_request(message: GenerateRequest | ChatRequest, context: Context) -> Re
         capture=message.capture if message.HasField("capture") else None,
         stream=message.stream,
         engine_options=message.engine_options,
+        weight_pin=read_pin(message),
         deadline=deadline(context),
         idempotency_key=idempotency_key(message.idempotency_key),
     )
+
+
+def read_pin(message: GenerateRequest | ChatRequest | ScoreRequest) -> WeightPin | None:
+    return pin_for(message.weight_version if message.HasField("weight_version") else None)
 
 
 def deadline(context: Context) -> float | None:

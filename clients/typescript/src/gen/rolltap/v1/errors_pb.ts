@@ -205,7 +205,7 @@ export enum ErrorReason {
   WORKER_FAILED = 20,
 
   /**
-   * FAILED_PRECONDITION. The worker does not have the weights that a submission needs, or no longer has them.
+   * FAILED_PRECONDITION. The fleet or the worker does not have the weights that a call needs, or no longer has them.
    *
    * @generated from enum value: ERROR_REASON_OTHER_WEIGHTS = 21;
    */

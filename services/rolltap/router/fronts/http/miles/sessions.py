@@ -28,6 +28,7 @@ class CreateBody(Strict):
     top_p: float | None = None
     top_k: Int32 | None = None
     top_logprobs: Int32 | None = None
+    weight_version: str | None = None
 
 
 async def create_session(http: web.Request) -> web.Response:
@@ -35,6 +36,7 @@ async def create_session(http: web.Request) -> web.Response:
     settings = SessionSettings(
         evaluation=body.evaluation,
         extend_after_length=body.extend_after_length,
+        weight_version=body.weight_version,
         sampling=Sampling(temperature=body.temperature, top_p=body.top_p, top_k=body.top_k),
         outputs=None if body.top_logprobs is None else Outputs(top_logprobs=body.top_logprobs),
     )

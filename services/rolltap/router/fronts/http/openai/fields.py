@@ -16,6 +16,7 @@ from rolltap.router.fronts.http.services import SERVICES
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Request
 from rolltap.router.served import ServedModel
+from rolltap.router.weight_pin import pin_for
 
 # The media options are refused only here. /generate passes them on, because only that route can carry media.
 _FIXED = {
@@ -60,6 +61,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
     stream_options: _StreamOptions = _StreamOptions()
     return_meta_info: bool = False
     model: str = ""
+    weight_version: str | None = None
     # Labels and hints that clients send. They are accepted, and do not change what is sampled.
     user: str = ""
     safety_identifier: str = ""
@@ -83,6 +85,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
             self.sampling(max_tokens=max_tokens, seed=self.seed),
             self.outputs(top_logprobs),
             stream=self.stream,
+            weight_pin=pin_for(self.weight_version),
             engine_options=json_values(engine_fields(self, _FIXED)),
             shown_tokens=self.shown_tokens(model.vocabulary),
             keeps_stop_string=self.keeps_stop,

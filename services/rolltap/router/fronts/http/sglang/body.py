@@ -25,6 +25,7 @@ class GenerateBody(ReplayFields):
     input_ids: TokenList | list[TokenList] | None = None
     sampling_params: Json | list[Json] = pydantic.Field(default_factory=dict)
     rid: str = ""
+    weight_version: str | None = None
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: int = -1

@@ -25,6 +25,7 @@ from rolltap.router.fronts.http.sglang.body import GenerateBody, SamplingParams
 from rolltap.router.fronts.http.sglang.replies import ReplyWriter
 from rolltap.router.generation.generator import Generator
 from rolltap.router.request import Request
+from rolltap.router.weight_pin import pin_for
 from rolltap.serving.auth.access import Role
 
 _BASE64_OF = {
@@ -104,6 +105,7 @@ def _checked_request(generator: Generator, body: GenerateBody, params: SamplingP
         sampling=params.sampling(max_tokens=params.max_new_tokens, seed=params.sampling_seed),
         outputs=body.outputs(body.top_logprobs_num if body.wants_logprobs else None),
         stream=body.stream,
+        weight_pin=pin_for(body.weight_version),
         engine_options=json_values(engine_fields(body) | ({"sampling_params": unknown} if unknown else {})),
         shown_tokens=params.shown_tokens(generator.vocabulary),
         keeps_stop_string=params.keeps_stop,
