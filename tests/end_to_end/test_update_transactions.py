@@ -68,7 +68,7 @@ def assert_serves(client, model, version, order):
     eventually(lambda: [each.state for each in client.workers()] == ["serving"] * count)
     ids = set()
     for _ in range(count):
-        [rollout] = client.generate([PROMPT], max_tokens=3)
+        [rollout] = client.generate([PROMPT], max_tokens=3, weight_version=version)
         expected = reference.solo(model, PROMPT, rollout.token_ids).logprobs()
         reference.assert_logprobs(expected, rollout.token_ids, rollout.logprobs)
         [span] = rollout.weight_versions

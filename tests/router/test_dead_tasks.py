@@ -12,6 +12,7 @@ from rolltap.router import app
 from rolltap.router.config import RouterConfig
 from rolltap.router.control import lease
 from rolltap.router.engines.http.engine import HttpEngine
+from rolltap.router.fleet import heartbeats
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.ownership import Ownership
 from rolltap.router.fleet.shared import SharedState
@@ -141,7 +142,7 @@ def test_a_dead_lease_fails_its_update_and_cancels_the_workers_call(canned, conn
             raise ZeroDivisionError
 
     monkeypatch.setattr(CannedWorker, "stage_update", load_for_ever)
-    monkeypatch.setattr(lease, "_LEASE_SECONDS", 2)
+    monkeypatch.setattr(heartbeats, "LEASE_SECONDS", 2)
     monkeypatch.setattr(lease.Lease, "_renew", renew)
     client = connect(canned())
     with pytest.raises(RolltapError) as caught:

@@ -24,7 +24,8 @@ type FleetServiceClient interface {
 	DrainWorker(ctx context.Context, in *DrainWorkerRequest, opts ...grpc.CallOption) (*DrainWorkerResponse, error)
 	// Forgets a worker, and moves its rollouts to the others.
 	RemoveWorker(ctx context.Context, in *RemoveWorkerRequest, opts ...grpc.CallOption) (*RemoveWorkerResponse, error)
-	// Stops generation. New requests wait until Resume.
+	// Stops generation. New requests wait until Resume. A call that fails, is cancelled or passes its deadline is undone,
+	// so the fleet runs unless another call has paused it.
 	Pause(ctx context.Context, in *PauseRequest, opts ...grpc.CallOption) (*PauseResponse, error)
 	Resume(ctx context.Context, in *ResumeRequest, opts ...grpc.CallOption) (*ResumeResponse, error)
 	// Empties each worker's prefix cache.
@@ -155,7 +156,8 @@ type FleetServiceServer interface {
 	DrainWorker(context.Context, *DrainWorkerRequest) (*DrainWorkerResponse, error)
 	// Forgets a worker, and moves its rollouts to the others.
 	RemoveWorker(context.Context, *RemoveWorkerRequest) (*RemoveWorkerResponse, error)
-	// Stops generation. New requests wait until Resume.
+	// Stops generation. New requests wait until Resume. A call that fails, is cancelled or passes its deadline is undone,
+	// so the fleet runs unless another call has paused it.
 	Pause(context.Context, *PauseRequest) (*PauseResponse, error)
 	Resume(context.Context, *ResumeRequest) (*ResumeResponse, error)
 	// Empties each worker's prefix cache.

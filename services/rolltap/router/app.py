@@ -13,6 +13,7 @@ from rolltap.router.config import RouterConfig
 from rolltap.router.control.catch_up import CatchUps
 from rolltap.router.control.control import Control
 from rolltap.router.control.membership import Membership
+from rolltap.router.control.pause_watch import watching_pauses
 from rolltap.router.control.pauses import Pauses
 from rolltap.router.control.weight_updates import WeightUpdates
 from rolltap.router.fleet.members import Members
@@ -116,6 +117,7 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
                 WeightUpdates(members, shared, recorder, TokenizerCheck(tokenizer, members.model.eos_token_ids)),
             ),
         )
+        await stack.enter_async_context(watching_pauses(model.control.pauses, placement))
         models = ServedModels(model)
         trees = TreeCache(store, config.session_cache_mb)
         unanswered = Unanswered(trees)

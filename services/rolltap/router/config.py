@@ -52,6 +52,7 @@ class RouterConfig:
     health_interval: float = 1.0
     health_timeout: float = 15.0
     update_idle_seconds: float = 60.0
+    pause_alarm_seconds: float = 600.0
     monitoring: MonitoringConfig = field(default_factory=MonitoringConfig)
     access: Access = OPEN
     engine_token: str | None = field(default=None, repr=False)

@@ -1,5 +1,6 @@
 """The router's internal request. Every front builds a `Request`, and every engine adapter reads it."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -94,3 +95,9 @@ class Prompt:
     scored: Array | None = None  # the tokens to score, in a scoring request
     lineage: Lineage = Lineage()
     first_sample: int = 0  # the first sample's index; a prompt repeated in a call continues its earlier count
+
+
+def seconds_to_explain(deadline: float) -> float:
+    """How long a call can wait and still send its own error. At the deadline, gRPC gives the caller a bare one."""
+    left = deadline - time.monotonic()
+    return left - min(left / 5, 1.0)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from safetensors.torch import load_file, save_file
 
-from rolltap.client import Client, RolltapError, WeightCheck
+from rolltap.client import Client, DeadlineError, RolltapError, WeightCheck
 from tests.engines.stock.checks import PROMPT, assert_exact, assert_experts, refused, under_way
 from tests.engines.stock.servers import RAW, SGLANG, on
 from tests.support.canned import router
@@ -30,6 +30,16 @@ def test_an_abort_returns_the_tokens_so_far_with_their_rows(server, client, weig
     assert (rollout.finish_reason, 0 < len(rollout.token_ids) < server.long) == ("abort", True)
     assert_exact(weights[0], rollout)
     assert_experts(weights[0], rollout)
+
+
+@on(SGLANG, RAW)
+def test_a_pause_that_times_out_leaves_the_server_running(server, client, weights):
+    with under_way(server, client):
+        with pytest.raises(DeadlineError):
+            client.pause("wait", timeout=1)
+        assert_serves(client, weights[0], "default")
+        assert client.workers()[0].state == "serving"
+        client.abort_all()
 
 
 @on(SGLANG, RAW)

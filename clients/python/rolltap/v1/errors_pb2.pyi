@@ -36,6 +36,7 @@ class ErrorReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ERROR_REASON_ROLLOUT_ABORTED: _ClassVar[ErrorReason]
     ERROR_REASON_OTHER_TOKENIZER: _ClassVar[ErrorReason]
     ERROR_REASON_WEIGHT_CHECK_FAILED: _ClassVar[ErrorReason]
+    ERROR_REASON_PAUSE_INTERRUPTED: _ClassVar[ErrorReason]
 ERROR_REASON_UNSPECIFIED: ErrorReason
 ERROR_REASON_INVALID_FIELD: ErrorReason
 ERROR_REASON_UNKNOWN_FIELD: ErrorReason
@@ -65,6 +66,7 @@ ERROR_REASON_PERMISSION_DENIED: ErrorReason
 ERROR_REASON_ROLLOUT_ABORTED: ErrorReason
 ERROR_REASON_OTHER_TOKENIZER: ErrorReason
 ERROR_REASON_WEIGHT_CHECK_FAILED: ErrorReason
+ERROR_REASON_PAUSE_INTERRUPTED: ErrorReason
 
 class Error(_message.Message):
     __slots__ = ("reason", "message", "field")

@@ -97,7 +97,8 @@ class FleetServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Pause(self, request, context):
-        """Stops generation. New requests wait until Resume.
+        """Stops generation. New requests wait until Resume. A call that fails, is cancelled or passes its deadline is undone,
+        so the fleet runs unless another call has paused it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

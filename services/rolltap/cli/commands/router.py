@@ -116,6 +116,9 @@ def router(
     update_idle_seconds: Annotated[
         float, typer.Option(min=0.01, help="A weight update is dropped when its caller sends nothing for this long.")
     ] = RouterConfig.update_idle_seconds,
+    pause_alarm_seconds: Annotated[
+        float, typer.Option(min=0.01, help="A pause is reported as overdue after this long with no update or resume.")
+    ] = RouterConfig.pause_alarm_seconds,
     *,
     monitoring: Monitoring,
     lifecycle: ReplicaLifecycle,
@@ -160,6 +163,7 @@ def router(
         health_interval=health_interval,
         health_timeout=health_timeout,
         update_idle_seconds=update_idle_seconds,
+        pause_alarm_seconds=pause_alarm_seconds,
     )
     check_port(host, port)
     check_port(host, lifecycle.health_port or 0, "--health-port")

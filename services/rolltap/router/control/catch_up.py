@@ -11,7 +11,7 @@ from functools import partial
 
 from rolltap._wire.errors import RolltapError, from_message
 from rolltap._wire.stamps import read_stamp
-from rolltap.router.control.lease import Lease, is_leased
+from rolltap.router.control.lease import Lease
 from rolltap.router.control.upload import no_tensors
 from rolltap.router.control.worker_calls import call_worker, resuming_if_lost, unless_down
 from rolltap.router.engines.base import DAMAGED
@@ -94,7 +94,7 @@ class CatchUps:
         lease = Lease(self._shared)
 
         def begin(state: StoredFleet) -> None:
-            if not is_leased(state):
+            if not self._shared.is_leased(state):
                 lease.take(state, catching_up=True)
 
         async def load() -> None:

@@ -1,25 +1,21 @@
-"""The lease in the store that lets only one weight update run at a time, across all replicas."""
+"""The lease in the store that lets only one weight update run at a time, across all replicas.
+
+It expires unless it is renewed, so that a router that dies during an update does not block later updates.
+"""
 
 import asyncio
 import secrets
-import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from rolltap._wire.errors import RolltapError
+from rolltap.router.fleet.heartbeats import beat_seconds
 from rolltap.router.fleet.shared import SharedState
 from rolltap.serving.process.tasks import run_to_end
 from rolltap.v1.fleet_store_pb2 import StoredFleet
 
 T = TypeVar("T")
-
-# The lease expires unless it is renewed, so that a router that dies during an update does not block later updates.
-_LEASE_SECONDS = 20
-
-
-def is_leased(state: StoredFleet) -> bool:
-    return state.updating_until.seconds > time.time()
 
 
 class Lease:
@@ -56,16 +52,16 @@ class Lease:
     async def _keep(self, working: asyncio.Task[Any]) -> None:
         releasing = False
         while not releasing:
-            await asyncio.wait([working], timeout=_LEASE_SECONDS / 4)
+            await asyncio.wait([working], timeout=beat_seconds())
             releasing = working.done()
             with suppress(RolltapError):  # if the store stays down, the lease expires by itself
                 await self._shared.change(self._release if releasing else self._renew)
 
     def _renew(self, state: StoredFleet) -> None:
         if self.is_held(state):
-            state.updating_until.seconds = int(time.time()) + _LEASE_SECONDS
+            state.lease_beat += 1
 
     def _release(self, state: StoredFleet) -> None:
         if self.is_held(state):
-            for name in ("updating_until", "lease_id", "catching_up"):
+            for name in ("lease_id", "catching_up"):
                 state.ClearField(name)

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 from rolltap._wire import errors
 from rolltap._wire.stamps import read_stamp
-from rolltap.router.control.lease import Lease, is_leased
+from rolltap.router.control.lease import Lease
 from rolltap.router.control.transaction import Transaction
 from rolltap.router.control.upload import no_tensors
 from rolltap.router.control.worker_calls import finish_backlog, resuming_if_lost
@@ -71,7 +71,7 @@ class WeightUpdates:
         """Takes the lease, and returns the source with the update's stamp as its version."""
 
         def begin(state: StoredFleet) -> None:
-            if is_leased(state):
+            if self._shared.is_leased(state):
                 if state.catching_up:
                     return
                 pending = read_stamp(state.pending.source.version).name

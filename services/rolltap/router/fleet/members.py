@@ -86,13 +86,18 @@ class Members:
                 await self._shared.refresh()  # the worker may be right, and this replica's state out of date
         if began > worker.checked_at:
             self._settle(worker, began, answer)
-        state = self._shared.state
-        held = state.paused or self._shared.updating or worker.description.weight_version == DAMAGED
-        if worker.url in state.unresumed and not (held or worker.problem):
+        if self._needs_resume(worker):
             with suppress(RolltapError, TimeoutError):  # the next check tries again
-                async with asyncio.timeout(self._config.health_timeout):
-                    await worker.engine.resume()
-                await self._shared.change(lambda state: unlist([worker.url], state.unresumed))
+                await self._shared.refresh()  # another replica may have paused the fleet again
+                if self._needs_resume(worker):
+                    async with asyncio.timeout(self._config.health_timeout):
+                        await worker.engine.resume()
+                    await self._shared.change(lambda state: unlist([worker.url], state.unresumed))
+
+    def _needs_resume(self, worker: Worker) -> bool:
+        state = self._shared.state
+        loading = not worker.engine.stages and (self._shared.updating or worker.description.weight_version == DAMAGED)
+        return worker.url in state.unresumed and not (state.paused or loading or worker.problem)
 
     async def _ask(self, worker: Worker) -> DescribeResponse | str:
         """Runs a health check. Returns the worker's description, or a text that says what is wrong."""
@@ -156,7 +161,7 @@ class Members:
     def _state_changed(self, before: StoredFleet) -> None:
         self._sync()
         state = self._shared.state
-        names = ("weight_version", "paused", "updating_until", "draining")
+        names = ("weight_version", "paused", "lease_id", "draining", "unresumed")
         if any(getattr(before, name) != getattr(state, name) for name in names):
             for worker in self.workers.values():
                 worker.doubted_at = time.monotonic()

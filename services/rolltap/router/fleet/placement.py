@@ -12,6 +12,7 @@ from rolltap._wire import errors
 from rolltap._wire.stamps import read_stamp
 from rolltap.router.config import RouterConfig
 from rolltap.router.fleet.members import Members
+from rolltap.router.fleet.pause_status import PauseStatus
 from rolltap.router.fleet.policies import new_policy
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fleet.worker import PAUSED, SERVING, STALE, UPDATING, Worker
@@ -34,6 +35,7 @@ class WaitingJob:
 class Placement:
     def __init__(self, members: Members, shared: SharedState, config: RouterConfig) -> None:
         self.model = members.model
+        self.pause = PauseStatus(shared, config.pause_alarm_seconds)
         self._members = members
         self._shared = shared
         self._config = config
@@ -100,7 +102,8 @@ class Placement:
         has_room = any(worker.has_room(request, request.n) for worker in self.serving(request))
         limit = self._config.max_queued_calls
         if len(self._new) >= limit and (self._new or not has_room):
-            message = f"the workers are full or paused, and {limit} calls wait for them (--max-queued-calls)"
+            cause = self.pause if self.pause.paused else "they are full or paused"
+            message = f"{limit} calls wait for the workers (--max-queued-calls): {cause}"
             raise errors.error("OVERLOADED", message, retry_after=1)
 
     async def refresh(self) -> None:

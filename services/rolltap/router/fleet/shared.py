@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import secrets
-import time
 from collections.abc import Callable
 
 from rolltap._wire.errors import RolltapError
 from rolltap.router.fleet.fleet_weights import is_later, keep_later_weights, set_weights
+from rolltap.router.fleet.heartbeats import Heartbeats
 from rolltap.router.store.base import Value
 from rolltap.v1.fleet_store_pb2 import StoredFleet
 
@@ -22,6 +22,7 @@ class SharedState:
         self.state = StoredFleet()
         self.listeners: list[Callable[[StoredFleet], None]] = []  # each gets the state that was replaced
         self.owned = False  # whether the store is known to be this model's, so that this replica may repair it
+        self.heartbeats = Heartbeats()
         self._value = value
         self._reset_id = secrets.token_hex(8) if resetting else ""  # set until `reset`
         self._ahead = False  # whether `state` has what the store lacks
@@ -31,7 +32,10 @@ class SharedState:
 
     @property
     def updating(self) -> bool:
-        return self.state.updating_until.seconds > time.time()
+        return self.is_leased(self.state)
+
+    def is_leased(self, state: StoredFleet) -> bool:
+        return bool(state.lease_id) and self.heartbeats.is_alive(state.lease_id, state.lease_beat)
 
     async def refresh(self) -> None:
         async with self._lock:
@@ -90,6 +94,7 @@ class SharedState:
 
     def _replace(self, state: StoredFleet) -> None:
         before, self.state = self.state, state
+        self.heartbeats.observe(state)
         for listener in self.listeners:
             listener(before)
 

@@ -1,5 +1,6 @@
 """Runs one call: sends its prompts to workers, moves a rollout whose worker fails, and gathers the chunks."""
 
+import asyncio
 import hashlib
 import math
 import time
@@ -27,7 +28,7 @@ from rolltap.router.generation.recorder import Recorder, Recording
 from rolltap.router.generation.reply_checks import ReplyShapes
 from rolltap.router.generation.rollout import RoutedRollout
 from rolltap.router.model.vocabulary import Vocabulary
-from rolltap.router.request import Prompt, Request
+from rolltap.router.request import Prompt, Request, seconds_to_explain
 from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.worker_pb2 import DescribeResponse
@@ -80,6 +81,8 @@ class Dispatch:
         register.add(self)
         unread = self._outbox.metered(budget, self.fail)
         self._tasks.start(self._dispatch(budget))
+        deadline, loop = self._request.deadline, asyncio.get_running_loop()
+        timer = None if deadline is None else loop.call_later(seconds_to_explain(deadline), self._fail_if_paused)
         try:
             while chunks := await self._outbox.take():
                 if self._recorder and self._spooled:
@@ -87,6 +90,8 @@ class Dispatch:
                     await self._recorder.spool.until_safe(chain.from_iterable(ended))
                 yield chunks
         finally:
+            if timer:
+                timer.cancel()
             register.remove(self)
             unread.close()
             self._stop()
@@ -147,6 +152,12 @@ class Dispatch:
             rollout.end(LENGTH)
         else:
             self._tasks.start(self._resume(rollout, left, failure))
+
+    def _fail_if_paused(self) -> None:
+        """Just before the call's deadline, fails it with an error that names the pause, if a pause is holding it."""
+        pause = self._placement.pause
+        if pause.paused and (pause.suspends_rollouts or any(rollout.worker is None for rollout in self._running)):
+            self.fail(pause.deadline_error())
 
     def _request_for(self, prompt: Prompt) -> Request:
         """The request for one prompt. It has no capture unless the prompt falls in the captured fraction."""

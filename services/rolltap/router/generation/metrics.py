@@ -41,3 +41,6 @@ def read_fleet(metrics: Metrics, members: Members, placement: Placement) -> None
     metrics.read_gauges("workers", "Workers, as this replica sees them.", "state", states)
     metrics.read_gauge("running_rollouts", "Rollouts that are on a worker.", load)
     metrics.read_gauge("queued_calls", "Calls that wait for room on a worker.", lambda: placement.queued_calls)
+    pause = placement.pause
+    metrics.read_gauge("pause_seconds", "How long the fleet has been paused, or 0.", lambda: pause.seconds)
+    metrics.read_gauge("pause_overdue", "1 while a pause is past --pause-alarm-seconds.", lambda: int(pause.overdue))

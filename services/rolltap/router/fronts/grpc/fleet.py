@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Self
+from urllib.parse import unquote
 
 from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap._wire.stamps import read_stamp
 from rolltap.router.control.control import Control
 from rolltap.router.control.worker_calls import some_succeeded
-from rolltap.router.fronts.grpc.messages import page_size
+from rolltap.router.fronts.grpc.messages import deadline, page_size
 from rolltap.router.served import ServedModels
 from rolltap.serving.rpc.handlers import Context
 from rolltap.serving.rpc.unknown_fields import check_known
@@ -48,8 +49,8 @@ class FleetFront:
         return pb.RemoveWorkerResponse()
 
     async def pause(self, request: pb.PauseRequest, context: Context) -> pb.PauseResponse:
-        results = await self._control.pauses.pause(request.mode or pb.PAUSE_MODE_WAIT)
-        return pb.PauseResponse(results=some_succeeded(results))
+        mode, caller = request.mode or pb.PAUSE_MODE_WAIT, unquote(context.peer())
+        return pb.PauseResponse(results=await self._control.pauses.pause(mode, caller, deadline(context)))
 
     async def resume(self, request: pb.ResumeRequest, context: Context) -> pb.ResumeResponse:
         return pb.ResumeResponse(results=some_succeeded(await self._control.pauses.resume()))

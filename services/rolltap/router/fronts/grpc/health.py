@@ -1,4 +1,4 @@
-"""Tells gRPC health checks whether any worker can serve."""
+"""Tells gRPC health checks whether any worker can serve, or will when a pause that is not overdue ends."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,21 +9,24 @@ from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks
 from rolltap.serving.server import Server
 
-# Readiness does not depend on the workers: a trainer must still reach the router, to send the weights that they lack.
+# Readiness does not depend on the workers: a trainer must still reach the router, to send weights or to resume.
 _NEED_WORKERS = ("rolltap.v1.GenerationService", "rolltap.v1.ChatService")
 _POLL_SECONDS = 0.2
 
 
 @asynccontextmanager
 async def reporting_health(server: Server, placement: Placement) -> AsyncIterator[None]:
+    def is_serving() -> bool:
+        return placement.can_serve and not placement.pause.overdue
+
     async def follow(reported: bool) -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            if placement.can_serve != reported:
+            if is_serving() != reported:
                 reported = not reported
                 await server.set_healthy(reported, *_NEED_WORKERS)
 
-    await server.set_healthy(at_start := placement.can_serve, *_NEED_WORKERS)
+    await server.set_healthy(at_start := is_serving(), *_NEED_WORKERS)
     tasks = Tasks(stops_service("the task that reports health"))
     tasks.start(follow(at_start))
     try:

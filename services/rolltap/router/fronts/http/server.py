@@ -43,8 +43,12 @@ log.addFilter(_without_request_text)
 async def _health(http: web.Request) -> web.Response:
     if http.app[CONNECTIONS].stopping:
         return json_response({"status": "stopping"}, 503)
-    if not http.app[SERVICES].models.resolve().placement.can_serve:
+    placement = http.app[SERVICES].models.resolve().placement
+    if not placement.can_serve:
         return json_response({"status": "no_worker", "detail": "no worker can serve; see `rolltap workers`"}, 503)
+    if (pause := placement.pause).paused:  # still 200, since a probe that failed would cut off the call to resume
+        status = "pause_overdue" if pause.overdue else "paused"
+        return json_response({"status": status, "paused_seconds": int(pause.seconds)})
     return json_response({"status": "ok"})
 
 

@@ -718,7 +718,8 @@ export const FleetService: GenService<{
     output: typeof RemoveWorkerResponseSchema;
   },
   /**
-   * Stops generation. New requests wait until Resume.
+   * Stops generation. New requests wait until Resume. A call that fails, is cancelled or passes its deadline is undone,
+   * so the fleet runs unless another call has paused it.
    *
    * @generated from rpc rolltap.v1.FleetService.Pause
    */
