@@ -1,7 +1,7 @@
 """Run in vLLM's venv. Starts the engine once for each case, and samples from it with every hook that passes the trial.
 
 Importing vLLM takes most of a start, so each engine is forked from this process. The first argument is the cases as
-JSON: each has WorkerConfig fields, a prompt, and perhaps "variables". The second is the file for the pickled outcomes.
+JSON: each has the arguments of `outcome`. The second is the file for the pickled outcomes.
 """
 
 import importlib
@@ -74,8 +74,8 @@ def sample(engine, channel, found, prompt):
     return {"tokens": tokens, "logprobs": np.array(logprobs), "rows": rows, "experts": experts}
 
 
-def outcome(prompt, variables=None, **fields):
-    """Returns what `sample` does, or the text of the refusal."""
+def outcome(prompt, update, variables=None, **fields):
+    """Returns the samples from before and after a load of the folder `update`, or the text of the refusal."""
     config, failures = WorkerConfig(backend="vllm", **fields), queue.SimpleQueue()
     program = backend.PROGRAM._replace(environment=lambda each: backend.PROGRAM.environment(each) | (variables or {}))
     with TemporaryDirectory() as folder, closing(Channel(Path(folder))) as channel:
@@ -84,7 +84,10 @@ def outcome(prompt, variables=None, **fields):
             with closing(handle.EngineProcess(program, config, settings, lambda *each: failures.put(each))) as engine:
                 text = AutoConfig.from_pretrained(config.model).get_text_config()
                 found = Trial(engine, channel, failures, 600).run(text.vocab_size, text.num_hidden_layers)
-                return sample(engine, channel, found, prompt)
+                before = sample(engine, channel, found, prompt)
+                engine.clear_cache()
+                engine.load_weights(Path(update))
+                return [before, sample(engine, channel, found, prompt)]
         except StartupError as refusal:
             return str(refusal)
 

@@ -28,10 +28,13 @@ MODELS = {
     "gemma2": (FAMILIES["gemma2"], HOOKS),  # norms after each block, a scaled embedding and capped logits
     "gpt2": ({}, ["resid_pre", "resid_post", "attn_out", "mlp_out", "final_ln"]),
     "granite": ({"residual_multiplier": 0.5, "embedding_multiplier": 3.0, "logits_scaling": 2.0}, ["resid_post"]),
-    "cohere": ({}, []),  # its layers return a residual that is already in their output
+    "cohere": (
+        {},
+        ["resid_pre", "resid_post", "final_ln"],
+    ),  # its layers return a residual that is already in their output
     "qwen3_moe": (FAMILIES["qwen3_moe"], HOOKS),
 }
-# vLLM traces the whole model as one graph, and keeps no guard. Its CI variable leaves out the slow code generation.
+# vLLM traces the whole model, keeps no guard, and splits it at attention. Its CI variable leaves out code generation.
 COMPILED = {"TORCHDYNAMO_DISABLE": "0", "VLLM_CPU_CI_ENV": "1"}
 REFUSED = {
     "vLLM has no argument no_such_option": {"backend_options": {"no_such_option": 1}},
@@ -42,7 +45,7 @@ REFUSED = {
     "load_format must be safetensors": {"backend_options": {"load_format": "pt"}},
     "model is refused: use --model": {"backend_options": {"model": "other"}},
     "no device 'cuda:99'": {"device": "cuda:99"},
-    "KV cache": {"kv_cache_mb": 0.001},
+    "raise --kv-cache-mb": {"kv_cache_mb": 0.001},
 }
 
 
@@ -69,21 +72,27 @@ def transformers_rows(folder, token_ids):
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    return {name: tiny_model(tmp_path_factory.mktemp(name), name, **own) for name, (own, _) in MODELS.items()}
+    """Two versions of each family."""
+    return {
+        name: [tiny_model(tmp_path_factory.mktemp(name), name, seed, **own) for seed in (0, 1)]
+        for name, (own, _) in MODELS.items()
+    }
 
 
 @pytest.fixture(scope="module")
 def outcomes(models, tmp_path_factory):
+    def case(family, **fields):
+        first, second = models[family]
+        return {"model": first, "update": second, "prompt": PROMPT, "kv_cache_mb": 1, "max_step_tokens": 12, **fields}
+
     cases = {
-        **{name: {"model": model} for name, model in models.items()},
-        "compiled": {"model": models["qwen3_moe"], "variables": COMPILED},
-        **{name: {"model": models["qwen3"], "backend_options": on_two_ranks(name)} for name in ("Declared", "Hidden")},
-        **{refusal: {"model": models["qwen3"], **fields} for refusal, fields in REFUSED.items()},
+        **{name: case(name) for name in models},
+        "compiled": case("qwen3_moe", variables=COMPILED | {"VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("cache"))}),
+        **{name: case("qwen3", backend_options=on_two_ranks(name)) for name in ("Declared", "Hidden")},
+        **{refusal: case("qwen3", **fields) for refusal, fields in REFUSED.items()},
     }
-    common = {"prompt": PROMPT, "kv_cache_mb": 1, "max_step_tokens": 12}
     file, script = tmp_path_factory.mktemp("outcomes") / "pickle", Path(__file__).with_name("start_many.py")
-    arguments = json.dumps({name: common | case for name, case in cases.items()})
-    subprocess.run([program("vllm", "python"), script, arguments, file], env=environment("vllm"), check=True)
+    subprocess.run([program("vllm", "python"), script, json.dumps(cases), file], env=environment("vllm"), check=True)
     return pickle.loads(file.read_bytes())
 
 
@@ -97,17 +106,17 @@ def outcomes(models, tmp_path_factory):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_logprobs_and_every_offered_hook_equal_a_solo_pass(outcomes, models, case, family, hooks):
-    outcome, model = outcomes[case], models[family]
-    assert isinstance(outcome, dict), outcome
-    consumed = PROMPT + outcome["tokens"][:-1]
-    assert_logprobs(solo(model, PROMPT, outcome["tokens"]).logprobs(), outcome["tokens"], outcome["logprobs"])
-    expected = transformers_rows(model, consumed)
-    assert {site for site in expected if site[0] in hooks} <= outcome["rows"].keys()
-    for site, values in outcome["rows"].items():
-        assert_same(values, expected[site], site)
-    if family == "qwen3_moe":
-        assert np.array_equal(np.concatenate(outcome["experts"]), routed_experts(model, consumed))
+def test_logprobs_and_every_offered_hook_equal_a_solo_pass_also_after_an_update(outcomes, models, case, family, hooks):
+    assert isinstance(outcomes[case], list), outcomes[case]
+    for outcome, model in zip(outcomes[case], models[family], strict=True):
+        tokens = outcome["tokens"]
+        assert_logprobs(solo(model, PROMPT, tokens).logprobs(), tokens, outcome["logprobs"])
+        expected = transformers_rows(model, PROMPT + tokens[:-1])
+        assert {site for site in expected if site[0] in hooks} <= outcome["rows"].keys()
+        for site, values in outcome["rows"].items():
+            assert_same(values, expected[site], site)
+        if family == "qwen3_moe":
+            assert np.array_equal(np.concatenate(outcome["experts"]), routed_experts(model, PROMPT + tokens[:-1]))
 
 
 @pytest.mark.parametrize("refusal", REFUSED)

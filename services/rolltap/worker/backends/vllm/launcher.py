@@ -3,6 +3,7 @@
 import logging
 import os
 
+from rolltap.serving.process.startup import StartupError
 from rolltap.worker.backends.engine.hook_points import check_hook_points
 from rolltap.worker.backends.engine.process.lifetime import ending_on_failure, join_worker
 from rolltap.worker.backends.vllm.hook_points import HOOK_POINTS, TESTED_VERSION
@@ -20,6 +21,11 @@ def main() -> None:
         from rolltap.worker.backends.vllm.arguments import engine_config
         from rolltap.worker.backends.vllm.core_loop import CoreLoop
 
-        loop = CoreLoop(engine_config(launch), worker)
+        try:
+            loop = CoreLoop(engine_config(launch), worker)
+        except ValueError as failure:
+            if launch.config.kv_cache_mb and "auto-fit" in str(failure):  # vLLM names an option that is not in use
+                raise StartupError("the KV cache has no room for a request: raise --kv-cache-mb") from None
+            raise
     with ending_on_failure(TITLE, launch.folder, logging.ERROR):
         loop.serve()

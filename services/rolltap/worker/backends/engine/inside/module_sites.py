@@ -14,6 +14,8 @@ from rolltap.worker.backends.engine.inside.rows import RowTap
 
 # transformers scales these models' embeddings inside the embedding module, and the engines after it.
 _SCALED_LATER = ("gemma", "gemma2", "gemma3_text")
+# The layers whose class names begin so take and return a `residual`, but their hidden states include it already.
+_STALE_RESIDUAL = ("CohereDecoder", "Exaone4", "GraniteMoeHybrid", "HyperCLOVAX", "PhiMoE")
 
 
 def find_layers(model: nn.Module, layer_count: int, attention: type) -> Sequence[nn.Module]:
@@ -41,10 +43,16 @@ def watch_residual(tap: RowTap, layer: nn.Module, number: int) -> None:
     """Notes `resid_pre` and `resid_post`."""
     site = tap.index("resid_post", number)
     watch_input(tap, layer, tap.index("resid_pre", number))
-    if "residual" in inspect.signature(layer.forward).parameters:
+    if carries_pair(layer):
         layer.register_forward_hook(lambda _, __, output: tap.note(site, *_as_tuple(output)[:2]))
     else:
         watch_output(tap, layer, site)
+
+
+def carries_pair(layer: nn.Module) -> bool:
+    """Whether the residual stream is the sum of the layer's `hidden_states` and its `residual`."""
+    takes_residual = "residual" in inspect.signature(layer.forward).parameters
+    return takes_residual and not type(layer).__name__.startswith(_STALE_RESIDUAL)
 
 
 def watch_blocks(tap: RowTap, layer: nn.Module, number: int) -> None:
@@ -61,8 +69,9 @@ def watch_blocks(tap: RowTap, layer: nn.Module, number: int) -> None:
 
 def watch_input(tap: RowTap, layer: nn.Module, site: int) -> None:
     hidden_of, residual_of = argument(layer, "hidden_states"), argument(layer, "residual")
+    is_pair = carries_pair(layer)
     layer.register_forward_pre_hook(
-        lambda _, *call: tap.note(site, hidden_of(*call), residual_of(*call)), with_kwargs=True
+        lambda _, *call: tap.note(site, hidden_of(*call), residual_of(*call) if is_pair else None), with_kwargs=True
     )
 
 

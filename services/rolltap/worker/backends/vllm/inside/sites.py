@@ -5,7 +5,6 @@ Summing them in the model would cost every pass a collective. So each rank notes
 the residual to its part, and `finish` sums the captured rows alone.
 """
 
-import inspect
 from collections.abc import Sequence
 
 import torch
@@ -62,7 +61,7 @@ def _split_sites(tap: RowTap, layers: Sequence[nn.Module]) -> frozenset[int]:
             sites.append(tap.index("attn_out", number))
         if _leaves_parts(_child(layer, "mlp", "feed_forward", "block_sparse_moe"), _DOWN_PROJECTIONS):
             sites.append(tap.index("mlp_out", number))
-            if "residual" in inspect.signature(layer.forward).parameters:
+            if module_sites.carries_pair(layer):
                 sites.append(tap.index("resid_post", number))
                 sites += [tap.index("resid_pre", number + 1)] if number + 1 < len(layers) else []
     return frozenset(sites)

@@ -21,6 +21,7 @@ def register():
     ops.cpu_attention_with_kv_cache = model_kernels.attend
     ops.prepack_moe_weight = lambda weight, out, isa: out.copy_(weight)
     ops.cpu_fused_moe = model_kernels.run_experts
+    ops.gelu_new = ops.gelu_fast = ops.gelu_quick = None  # their layers look these up, and never call them
 
     update = CpuPlatform.check_and_update_config
     CpuPlatform.check_and_update_config = staticmethod(lambda config: _update_config(update, config))
@@ -35,10 +36,15 @@ def _update_config(update, config):
     config.kernel_config.enable_jit_warmup = False
     if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
         config.compilation_config.mode = CompilationMode.NONE
-    overlaps = config.scheduler_config.async_scheduling
+    else:
+        from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+
+        FixFunctionalizationPass.__call__ = lambda *_: None  # it rewrites only CUDA ops, and looks them all up
+    # The tests need the schedule and the piecewise compiler that a GPU has. vLLM drops both on a CPU.
+    as_on_gpu = config.scheduler_config.async_scheduling, config.compilation_config.mode
     update(config)
-    # vLLM switches this off on a CPU, where it gains nothing. The tests need the schedule that a GPU has.
-    config.scheduler_config.async_scheduling = overlaps
+    config.scheduler_config.async_scheduling, config.compilation_config.mode = as_on_gpu
+    config.compilation_config.compile_sizes = []
     if not config.cache_config.user_specified_block_size:
         config.cache_config.block_size, config.cache_config.user_specified_block_size = _BLOCK_TOKENS, True
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # for speed: a spawned rank imports vLLM again

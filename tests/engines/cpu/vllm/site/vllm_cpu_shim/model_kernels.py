@@ -1,6 +1,7 @@
 """Plain-torch stand-ins for the C++ kernels of attention and experts, which only vLLM's CPU build has."""
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 
@@ -34,6 +35,14 @@ def attend(query, key_cache, value_cache, output, starts, lengths, scale, causal
 def run_experts(output, rows, gate_up_weights, down_weights, gate_up_bias, down_bias, weights, ids, *_):
     """Only for SiLU experts without a bias."""
     assert gate_up_bias is None and down_bias is None
+    _run_experts(output, rows, gate_up_weights, down_weights, weights, ids)
+
+
+@torch.library.custom_op("vllm_cpu_shim::run_experts", mutates_args=["output"])
+def _run_experts(
+    output: Tensor, rows: Tensor, gate_up_weights: Tensor, down_weights: Tensor, weights: Tensor, ids: Tensor
+) -> None:
+    """An op, as the real kernel is, so that torch.compile does not trace it."""
     total = torch.zeros_like(rows)
     for expert in ids.unique().tolist():
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
