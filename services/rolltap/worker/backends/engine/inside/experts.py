@@ -6,6 +6,15 @@ import torch
 from torch import Tensor
 
 
+def _copy_ids(expert_ids: Tensor, layer: int, buffer: Tensor) -> None:
+    rows = expert_ids[: buffer.shape[0], : buffer.shape[2]]
+    buffer[: rows.shape[0], layer] = rows
+
+
+# vLLM traces a model once, on its largest pass, and keeps no guard. Traced slices would keep that pass's length.
+_copy_ids_op = torch.library.custom_op("rolltap::note_experts", _copy_ids, mutates_args=["buffer"])
+
+
 class ExpertTap:
     """Make it before the engine compiles the model or records a graph. A row is int16 [layers, k]."""
 
@@ -23,8 +32,7 @@ class ExpertTap:
 
         The ids must be the checkpoint's, best first. Columns past k, which hold fused shared experts, are left out.
         """
-        rows = expert_ids[: self._pass.shape[0], : self.per_token]
-        self._pass[: rows.shape[0], layer] = rows
+        (_copy_ids_op if torch.compiler.is_compiling() else _copy_ids)(expert_ids, layer, self._pass)
 
     def keep_slots(self, slot_count: int) -> None:
         self._by_slot = self._pass.new_full((slot_count, *self._pass.shape[1:]), -1)
