@@ -18,6 +18,11 @@ settings.register_profile("fuzz", derandomize=False, max_examples=1000, print_bl
 settings.load_profile("steady")
 
 
+def pytest_addoption(parser):
+    kinds = ("pinned", "newest", "cluster")
+    parser.addoption("--clickhouse", choices=kinds, help="run tests/telemetry on this server, not the embedded engine")
+
+
 def pytest_pyfunc_call(pyfuncitem):
     """Runs an `async def` test on the loop that in-process services use."""
     if not inspect.iscoroutinefunction(pyfuncitem.obj):

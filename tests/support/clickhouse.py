@@ -1,39 +1,46 @@
-"""ClickHouse's HTTP interface on the embedded engine, so that the real HTTP client can be tested without a server."""
+"""A proxy in front of real ClickHouse servers, for faults. Like a load balancer, it takes the servers in turn."""
 
 import base64
-import email.policy
+import itertools
 import re
 import socket
 import threading
-import uuid
 from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, quote, urlsplit
+from urllib.parse import quote
 
-import chdb
-import clickhouse_connect
+from rolltap.telemetry.config import ServerConfig
+from tests.support.clickhouse_servers import PASSWORD, USER, client_at, newest_server
 
-USER, PASSWORD = "us3r", "s3cret/@:#?é"
-_NOT_SETTINGS = {"database", "query", "query_id", "wait_end_of_query", "client_protocol_version"}
+_NOT_PASSED_ON = {"authorization", "x-clickhouse-user", "x-clickhouse-ssl-certificate-auth", "transfer-encoding"}
 
 
 class Front(ThreadingHTTPServer):
     """Set `down` to have connections dropped, and `refuse` to a function from a statement to an error, or None."""
 
-    def __init__(self, folder, tls):
+    def __init__(self, nodes, cluster, tls):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.folder, self.tls, self.password = folder, tls, PASSWORD
+        self.nodes, self.cluster, self.tls, self.password = nodes, cluster, tls, PASSWORD
         self.down, self.refuse = False, lambda statement: None
+        self.turns = itertools.cycle(nodes)
         self.connections = set()
-        self.daemon_threads = False  # so that closing waits until each has let go of the engine
+
+    @property
+    def on_cluster(self):
+        return f"ON CLUSTER {self.cluster}" if self.cluster else ""
 
     def url(self, database=""):
         scheme = "https" if self.tls else "http"
         return f"{scheme}://{USER}:{quote(PASSWORD, safe='')}@127.0.0.1:{self.server_port}/{database}"
 
+    def config(self, database="", **fields):
+        return ServerConfig(self.url(database), **{"cluster": self.cluster, **fields})
+
     def client(self, database):
-        login = {"username": USER, "password": PASSWORD, "database": database, "autogenerate_session_id": False}
-        return clickhouse_connect.get_client(host="127.0.0.1", port=self.server_port, compress=False, **login)
+        """What this client inserts is on every node when the insert returns."""
+        settings = {"distributed_foreground_insert": 1, "insert_quorum": "auto", "distributed_product_mode": "global"}
+        return client_at(self.server_port, database, settings={**settings, "async_insert": 0})
 
     def get_request(self):
         connection, address = super().get_request()
@@ -49,14 +56,20 @@ def disk_full(statement):
 
 @contextmanager
 def front(folder, tls=None):
-    """`tls` is a server's SSLContext. The engine allows one folder in a process at a time, which fronts may share."""
-    with closing(chdb.connect(str(folder / "engine"))), Front(folder, tls) as server:
+    """A front, and a server of the newest version behind it. `tls` is a server's SSLContext."""
+    with newest_server(folder / "engine") as server, front_of([server], tls=tls) as proxy:
+        yield proxy
+
+
+@contextmanager
+def front_of(nodes, cluster=None, tls=None):
+    with Front(nodes, cluster, tls) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server
         finally:
             server.shutdown()
-            for connection in server.connections:
+            for connection in list(server.connections):
                 with suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
 
@@ -77,55 +90,37 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.down:
             self.close_connection = True
             return
-        try:
-            self._check_login()
-            status, reply = 200, self._run(body)
-        except RuntimeError as failure:
-            status, reply = 500, str(failure).encode()
-        self.send_response(status)
-        if status != 200:
-            self.send_header("X-ClickHouse-Exception-Code", re.search(rb"\d+", reply)[0].decode())
-        self.send_header("Content-Length", str(len(reply)))
-        self.end_headers()
-        self.wfile.write(reply)
+        statement = body.partition(b" FORMAT RowBinary\n")[0].decode(errors="replace")
+        if refusal := self._refused_login() or self.server.refuse(statement):
+            self._reply(500, {"X-ClickHouse-Exception-Code": re.search(r"\d+", refusal)[0]}, refusal.encode())
+            return
+        with closing(HTTPConnection("127.0.0.1", next(self.server.turns).port)) as node:
+            node.request("POST", self.path, body, {**_passed_on(self.headers), "Authorization": _NODES_LOGIN})
+            reply = node.getresponse()
+            self._reply(reply.status, _passed_on(reply.headers), reply.read())
 
-    def _check_login(self):
+    def _reply(self, status, headers, body):
+        self.send_response_only(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def _refused_login(self):
         if self.headers["X-ClickHouse-SSL-Certificate-Auth"] == "on":
             if self.headers["X-ClickHouse-User"] == USER and self.connection.getpeercert():
-                return
-        elif self.headers["Authorization"] == "Basic " + _base64(f"{USER}:{self.server.password}"):
-            return
-        raise RuntimeError(f"Code: 516. DB::Exception: {USER}: Authentication failed. (AUTHENTICATION_FAILED)")
-
-    def _run(self, body):
-        fields = dict(parse_qsl(urlsplit(self.path).query, keep_blank_values=True))
-        if "multipart" in (kind := self.headers.get("Content-Type", "")):
-            form = email.message_from_bytes(f"Content-Type: {kind}\r\n\r\n".encode() + body, policy=email.policy.HTTP)
-            for part in form.iter_parts():
-                fields[part.get_param("name", header="Content-Disposition")] = part.get_payload(decode=True).decode()
-            body = fields["query"].encode()
-        parameters = {name[6:]: fields.pop(name) for name in list(fields) if name.startswith("param_")}
-        data, form = None, "TabSeparated"
-        if insert := re.match(rb"(INSERT INTO [^\n]*) FORMAT (\w+)\n", body):
-            body, form, data = insert[1], insert[2].decode(), body[insert.end() :]
-        elif select := re.search(rb"\sFORMAT (\w+)$", body):
-            body, form = body[: select.start()], select[1].decode()
-        statement = body.decode()
-        if refusal := self.server.refuse(statement):
-            raise RuntimeError(refusal)
-
-        with closing(chdb.connect(str(self.server.folder / "engine"))) as engine:
-            settings = (f"{name} = '{value}'" for name, value in fields.items() if name not in _NOT_SETTINGS)
-            engine.query(f"SET {', '.join(['max_threads = 1', *settings])}")
-            engine.query(f"USE `{fields.get('database', 'default')}`")
-            if data is None:
-                return engine.query(statement, form, params=parameters).bytes()
-            path = self.server.folder / uuid.uuid4().hex
-            path.write_bytes(data)
-            engine.query(f"{statement} FROM INFILE '{path}' FORMAT {form}")
-            path.unlink()
-            return b""
+                return None
+        elif self.headers["Authorization"] == _login(USER, self.server.password):
+            return None
+        return f"Code: 516. DB::Exception: {USER}: Authentication failed. (AUTHENTICATION_FAILED)"
 
 
-def _base64(text):
-    return base64.b64encode(text.encode()).decode()
+def _passed_on(headers):
+    return {name: value for name, value in headers.items() if name.lower() not in _NOT_PASSED_ON}
+
+
+def _login(user, password):
+    return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
+
+
+_NODES_LOGIN = _login(USER, PASSWORD)

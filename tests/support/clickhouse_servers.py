@@ -19,11 +19,11 @@ from xml.sax.saxutils import escape
 import clickhouse_connect
 import pytest
 
-from tests.support.clickhouse import PASSWORD, USER
 from tests.support.services import eventually
 from tests.support.valkey import free_port
 
 CLUSTER = "main"
+USER, PASSWORD = "us3r", "s3cret/@:#?é"
 
 _PINNED_LIBRARY = Path(__file__).parents[2] / "build/clickhouse/chdb/_chdb.abi3.so"
 _ZOOKEEPER_JAR = Path("/usr/share/java/zookeeper.jar")
@@ -35,9 +35,9 @@ sys.exit(ctypes.CDLL({str(_PINNED_LIBRARY)!r})._Z25mainEntryClickHouseServeriPPc
 """
 # The port stays open while the query runs. chdb reads config.xml from the current folder.
 _RUN_NEWEST = """
-import chdb
+import chdb, os
 wait = "SELECT sum(sleepEachRow(1)) FROM numbers(3600) SETTINGS max_block_size = 1"
-chdb._chdb.query(f"SYSTEM START LISTEN HTTP; {wait}", "TabSeparated", path="data")
+chdb._chdb.query(f"SYSTEM START LISTEN HTTP; {wait}", "TabSeparated", path=os.path.abspath("data"))
 """
 _CONFIG = """
 <clickhouse>
@@ -87,8 +87,12 @@ class Server:
         return f"http://{USER}:{quote(PASSWORD, safe='')}@127.0.0.1:{self.port}/{database}"
 
     def client(self, database="default", **options):
-        login = {"username": USER, "password": PASSWORD, "database": database, "autogenerate_session_id": False}
-        return clickhouse_connect.get_client(host="127.0.0.1", port=self.port, compress=False, **login, **options)
+        return client_at(self.port, database, **options)
+
+
+def client_at(port, database, **options):
+    login = {"username": USER, "password": PASSWORD, "database": database, "autogenerate_session_id": False}
+    return clickhouse_connect.get_client(host="127.0.0.1", port=port, compress=False, **login, **options)
 
 
 @contextmanager
@@ -160,7 +164,7 @@ def _starting(folder, program, overrides, users):
 def _pings(port):
     with suppress(OSError), closing(HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("GET", "/ping")
-        return connection.getresponse().status == 200
+        return connection.getresponse().read() == b"Ok.\n"
 
 
 @contextmanager

@@ -56,6 +56,7 @@ def test_a_dead_sweep_task_fails_the_write_in_a_commit_and_the_service(config, n
             ended.result()
 
 
+@pytest.mark.embedded
 def test_a_dead_chores_thread_stops_the_service(config, monkeypatch, caplog):
     ready = threading.Event()
     monkeypatch.setattr(DiskCheck, "look", lambda _: ready.is_set() and die())

@@ -16,6 +16,8 @@ from rolltap.telemetry.tables.ddl import Column
 from tests.support.services import eventually, one_line_error, process, run_command
 from tests.telemetry.messages import HOOK, TIME, assert_same_bits, record, values
 
+pytestmark = pytest.mark.embedded
+
 
 def send(sender, index):
     sender.send_rows(Rows("m", f"r{index}", 0, TIME, 0, {(HOOK, 0): [values(300, 1024, seed=index)]}))

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from rolltap.serving.monitoring.monitor import monitoring
+from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.serving.process.startup import check_port
 from rolltap.serving.process.supervisor import stops_service, supervised
 from rolltap.serving.process.tasks import Tasks
@@ -36,6 +37,7 @@ async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
             else open_embedded(config.data_dir / "telemetry") as store
         ):
             arrivals = Arrivals()
+            monitor.metrics.read_budget(budget := MemoryBudget(config.memory_budget_mb))
             committer = Committer(store, arrivals, config.max_queued_mb, IngestMetrics(monitor.metrics))
             queries = Queries(store.connect, store.layout.database, config.queries, embedded=not config.clickhouse)
             service = TelemetryService(store, committer, arrivals, config.max_reads, queries)
@@ -49,6 +51,7 @@ async def serve(config: TelemetryConfig) -> AsyncIterator[Server]:
                     monitor=monitor,
                     lifecycle=config.lifecycle,
                     access=config.access,
+                    budget=budget,
                 ) as server:
                     try:
                         yield server

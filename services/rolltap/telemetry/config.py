@@ -42,8 +42,10 @@ class TelemetryConfig:
     data_dir: Path = Path("rolltap-data")
     # The most MiB of writes that may wait for their commit.
     max_queued_mb: int = 256
-    # The most concurrent reads, including those that wait for rows to arrive.
+    # The most concurrent reads and SQL queries, including reads that wait for rows to arrive.
     max_reads: int = 256
+    # The most MiB that all calls' writes, plans and unread replies may hold together.
+    memory_budget_mb: int = 1024
     queries: QueryLimits = QueryLimits()
     # A ClickHouse server to use in place of the embedded engine and `data_dir`.
     clickhouse: ServerConfig | None = None

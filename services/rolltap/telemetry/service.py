@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import contextmanager
 
 from rolltap._wire.errors import error, invalid
+from rolltap.serving.process.call_memory import call_account
 from rolltap.serving.rpc.handlers import Context
 from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.read import dropped_ranges, listing
@@ -16,7 +17,7 @@ from rolltap.telemetry.tracking.arrivals import Arrivals
 from rolltap.telemetry.write import deletion
 from rolltap.telemetry.write.commits import Committer
 from rolltap.telemetry.write.parsing import parse_write
-from rolltap.v1.query_pb2 import QueryRequest, QueryResponse
+from rolltap.v1.query_pb2 import QueryRequest
 from rolltap.v1.telemetry_pb2 import (
     CheckSharingRequest,
     CheckSharingResponse,
@@ -27,7 +28,6 @@ from rolltap.v1.telemetry_pb2 import (
     ListRequestsRequest,
     ListRequestsResponse,
     ReadRequest,
-    ReadResponse,
     RequestRecord,
     WriteResponse,
 )
@@ -53,13 +53,13 @@ class TelemetryService:
         await self._committer.commit(parse_write(request))
         return WriteResponse()
 
-    async def read(self, request: ReadRequest, context: Context) -> AsyncIterator[ReadResponse]:
+    async def read(self, request: ReadRequest, context: Context) -> AsyncIterator[bytes]:
         _check_lookup(request)
         field_checks.check_name(request.hook, "hook")
         field_checks.check_layer(request.layer, "layer")
         field_checks.check_range(request.start, request.end if request.HasField("end") else request.start, "")
         with self._reading():
-            async for reply in SeriesRead(self._store, request).replies(self._arrivals):
+            async for reply in SeriesRead(self._store, request).replies(self._arrivals, call_account.get()):
                 yield reply
 
     async def get_request(self, request: GetRequestRequest, context: Context) -> AsyncIterator[GetRequestResponse]:
@@ -74,6 +74,7 @@ class TelemetryService:
             header, token_ids, logprobs, bias = await self._arrivals.wait_for(
                 look, {request.request_id}, request.wait_seconds
             )
+            call_account.get().charge(2 * sum(map(len, (header, token_ids, logprobs, bias))))  # the replies copy them
             dropped = await dropped_ranges.of_record(self._store, RequestRecord.FromString(header))
             for record in requests.in_replies(header, token_ids, logprobs, bias, dropped):
                 yield GetRequestResponse(record=record)
@@ -82,9 +83,11 @@ class TelemetryService:
         with self._reading():
             return await listing.page(self._store, request)
 
-    async def query(self, request: QueryRequest, context: Context) -> AsyncIterator[QueryResponse]:
-        async with aclosing(self._queries.replies(request)) as replies:
-            async for reply in replies:
+    async def query(self, request: QueryRequest, context: Context) -> AsyncIterator[bytes]:
+        with self._reading():
+            replies = await self._queries.replies(request)
+            call_account.get().charge(sum(map(len, replies)))
+            for reply in replies:
                 yield reply
 
     async def delete(self, request: DeleteRequest, context: Context) -> DeleteResponse:

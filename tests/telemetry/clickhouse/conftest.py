@@ -1,36 +1,35 @@
-"""The service on a server. Each test has a database of its own."""
+"""The service on a server. Each test starts with empty tables."""
 
 from contextlib import closing
 
 import pytest
 
 from rolltap.telemetry.clickhouse.remote import open_server
-from rolltap.telemetry.config import ServerConfig
-from tests.support.clickhouse import front
 from tests.telemetry.clickhouse.harness import service
 
 
-@pytest.fixture(scope="module")
-def module_front(tmp_path_factory):
-    with front(tmp_path_factory.mktemp("front")) as server:
-        yield server
+@pytest.fixture
+def server(session_front, database):
+    """Takes `database`, so that the faults end before the database is emptied."""
+    before = session_front.down, session_front.refuse, session_front.password
+    yield session_front
+    session_front.down, session_front.refuse, session_front.password = before
 
 
 @pytest.fixture
-def server(module_front):
-    before = module_front.down, module_front.refuse, module_front.password
-    yield module_front
-    module_front.down, module_front.refuse, module_front.password = before
-
-
-@pytest.fixture
-def database(name):
-    return f"db_{name}"
+def database(session_front):
+    """Tests share one database, because a cluster takes seconds to create its tables."""
+    yield "reused"
+    query = "SELECT name FROM system.tables WHERE database = 'reused' AND engine LIKE '%MergeTree'"
+    with closing(session_front.client("default")) as client:
+        for (table,) in client.query(query).result_rows:
+            if not table.startswith("schema_versions"):
+                client.command(f"TRUNCATE TABLE reused.{table} {session_front.on_cluster}", settings={"alter_sync": 2})
 
 
 @pytest.fixture
 def replica(server, database):
-    with service(server.url(database)) as running:
+    with service(server.config(database)) as running:
         yield running
 
 
@@ -42,5 +41,5 @@ def sql(server, database, replica):
 
 @pytest.fixture
 def store(server, database):
-    with open_server(ServerConfig(server.url(database))) as opened:
+    with open_server(server.config(database)) as opened:
         yield opened

@@ -7,7 +7,7 @@ import grpc
 from rolltap._wire import errors
 from rolltap.client import TelemetryClient
 from rolltap.telemetry.app import serve
-from rolltap.telemetry.config import ServerConfig, TelemetryConfig
+from rolltap.telemetry.config import TelemetryConfig
 from rolltap.v1.telemetry_pb2 import SharedRows, WriteRequest
 from rolltap.v1.telemetry_pb2_grpc import TelemetryServiceStub
 from tests.support.services import in_process
@@ -65,8 +65,8 @@ class Replica(TelemetryClient):
 
 
 @contextmanager
-def service(url, server=None, **settings):
-    config = TelemetryConfig(port=0, clickhouse=ServerConfig(url, **server or {}), **settings)
+def service(server, **settings):
+    config = TelemetryConfig(port=0, clickhouse=server, **settings)
     with in_process(serve(config)) as running, Replica(running.address) as replica:
         yield replica
 

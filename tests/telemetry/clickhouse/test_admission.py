@@ -38,7 +38,7 @@ def routed(name, **origin):
 @pytest.fixture
 def other(server, database, replica):
     """A second replica, which knows only what a restarted service would."""
-    with service(server.url(database)) as running:
+    with service(server.config(database)) as running:
         yield running
 
 

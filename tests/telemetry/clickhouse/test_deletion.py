@@ -1,12 +1,14 @@
 """Deletion and retention."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import date
 
 import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap.client import NotFoundError, RolltapError, UnavailableError
-from rolltap.telemetry.clickhouse import statements
+from rolltap.telemetry.clickhouse import remote, statements
 from rolltap.telemetry.write import sweeps
 from tests.support.services import eventually, run
 from tests.telemetry.clickhouse.harness import PATH, service, stored_ids
@@ -73,6 +75,30 @@ def test_a_sweep_finishes_a_failed_deletion(server, replica, sql, store):
     assert stored_ids(sql) == {"deletions": {"cut"}}
 
 
+@pytest.mark.clickhouse
+def test_a_deletion_may_outlast_the_connections_timeout(server, database, monkeypatch):
+    def on_every_node(statement):
+        for node in server.nodes:
+            with closing(node.client()) as client:
+                client.command(statement)
+
+    def polled():
+        return any(statement.startswith("SELECT 1 FROM activations") for statement in seen)
+
+    seen = []
+    monkeypatch.setattr(remote, "_TIMEOUT", 10)
+    with service(server.config(database)) as replica, ThreadPoolExecutor() as threads:
+        replica.write(batch("slow", values(3, 4)), batch("kept", values(3, 4)))
+        server.refuse, table = seen.append, f"{database}.activations{'_local' if server.cluster else ''}"
+        on_every_node(f"SYSTEM STOP MERGES {table}")  # which also stops mutations
+        deleting = threads.submit(replica.delete, ["slow"])
+        eventually(lambda: deleting.done() or polled())
+        on_every_node(f"SYSTEM START MERGES {table}")
+        deleting.result()
+        assert polled()
+        assert replica.sql("SELECT request_id FROM activations").rows == [("kept",)]
+
+
 @pytest.mark.parametrize("list_bytes", [statements.LIST_BYTES, pytest.param(200, marks=pytest.mark.slow)])
 def test_retention_spares_later_days_and_what_they_point_to(replica, sql, store, monkeypatch, list_bytes):
     monkeypatch.setattr(statements, "LIST_BYTES", list_bytes)
@@ -118,9 +144,9 @@ def test_retention_is_off_unless_set(server, database, replica, sql):
     write(replica, "new", Timestamp(seconds=now.seconds - 86_000))
     seen = []
     server.refuse = seen.append
-    with service(server.url(database)):
+    with service(server.config(database)):
         eventually(lambda: any("FROM deletions" in statement for statement in seen))
     assert stored_ids(sql)["activations"] == {"old", "new"}
-    with service(server.url(database), retention_days=2):
+    with service(server.config(database), retention_days=2):
         eventually(lambda: all(ids == {"new"} for ids in stored_ids(sql).values()))
     assert_same_bits(replica.read("new", HOOK, 0), values(3, 4))

@@ -10,21 +10,26 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap.client import InvalidRequestError
 from rolltap.serving.process.startup import StartupError
+from rolltap.telemetry.clickhouse import remote
 from rolltap.telemetry.clickhouse.migrations import migrate
-from rolltap.telemetry.clickhouse.remote import CLUSTER_SETTINGS
+from rolltap.telemetry.clickhouse.remote import open_server
 from rolltap.telemetry.tables import schema
-from rolltap.telemetry.tables.ddl import Column, Layout, Table, View
+from rolltap.telemetry.tables.ddl import KEEP_EMPTY_PARTS, Column, Layout, Table
 from tests.telemetry.clickhouse.harness import service
 from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, values
 
 NEXT = (Column("activations", "added UInt8 DEFAULT 7"), Table("notes", "request_id String", "request_id"))
 LATER = (*schema.MIGRATIONS, NEXT)
-CLUSTER = Layout(cluster="main")
 
 
-def start(server, database, cluster=None):
-    with closing(server.client("default")) as client:
-        migrate(client, Layout(database, cluster))
+@pytest.fixture
+def database(name):
+    return f"db_{name}"
+
+
+def start(server, database):
+    with open_server(server.config(database)):
+        pass
 
 
 def versions(sql):
@@ -61,19 +66,18 @@ def test_a_migration_that_is_cut_short_goes_on_at_the_next_start(server, databas
     assert_same_bits(replica.read("r", HOOK, 0), values(3, 4))
     with pytest.raises(StartupError, match=rf"schema version {len(LATER)}.*upgrade rolltap"):
         start(server, database)
-    with pytest.raises(StartupError, match="made without --cluster"):
-        start(server, database, "main")
+    other_layout = Layout(database, None if server.cluster else "main")
+    with pytest.raises(StartupError, match=f"made with{'' if server.cluster else 'out'} --cluster"):
+        migrate(sql, other_layout)
 
 
-def test_version_1_data_works_with_what_version_2_adds(server, database):
+def test_version_1_data_works_with_what_version_2_adds(server, database, monkeypatch):
     """tests/releases opens a whole store that the last release wrote. This one is on a server."""
-    with closing(server.client("default")) as client:
-        client.command(f"CREATE DATABASE {database}")
+    with monkeypatch.context() as released:
+        released.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
+        released.setattr(remote, "_TABLE_SETTINGS", ())
+        start(server, database)
     with closing(server.client(database)) as sql:
-        shipped = Path(__file__).with_name("version_1.sql").read_text().replace("`rolltap`", database)
-        for statement in (*schema.VERSIONS.statements(Layout(database)), *shipped.split(";\n")[:-1]):
-            sql.command(statement)
-        sql.command("INSERT INTO schema_versions (version) VALUES (1)")
         sql.command("INSERT INTO deletions (request_id, deleted_at) VALUES ('deleted', now() - 60)")
         sql.command(
             "INSERT INTO activations (request_id, hook, token_end, shard_count, dtype, shape, payload) "
@@ -83,13 +87,21 @@ def test_version_1_data_works_with_what_version_2_adds(server, database):
             "INSERT INTO requests (request_id, token_ids, prompt_length, logprobs, series) "
             f"VALUES ('old', [5, 6], 1, [-0.5], [('{HOOK}', [0], 0, 1, [('owner', 0, 1)])])"
         )
-        with service(server.url(database)) as upgraded:
+        with service(server.config(database)) as upgraded:
             assert versions(sql) == list(range(1, len(schema.MIGRATIONS) + 1))
+            tables = "SELECT name FROM system.tables WHERE database = currentDatabase() AND engine LIKE '%MergeTree'"
+            lacking = sql.query(f"{tables} AND engine_full NOT LIKE '%{KEEP_EMPTY_PARTS}%'").result_rows
+            assert [name.removesuffix("_local") for (name,) in lacking] == ["schema_versions"]
             assert upgraded.sql("SELECT request_id, vector FROM request_vectors").rows == [("old", [1.0])]
             assert upgraded.sql("SELECT logprob FROM tokens WHERE sampled").rows == [(-0.5,)]
             for name, problem in (("old", "another request_time"), ("deleted", "was deleted")):
                 with pytest.raises(InvalidRequestError, match=problem):
                     upgraded.write(batch(name, values(1, 1), time=Timestamp(seconds=5)))
+
+
+def test_rows_with_one_key_are_on_one_shard():
+    tables = (schema.VERSIONS, *(step for steps in schema.MIGRATIONS for step in steps if isinstance(step, Table)))
+    assert [table.name for table in tables if table.shard_by not in table.order_by.split(", ")] == []
 
 
 def test_replicas_may_start_at_once(server, database, monkeypatch):
@@ -99,27 +111,3 @@ def test_replicas_may_start_at_once(server, database, monkeypatch):
     with closing(server.client(database)) as sql:
         assert versions(sql) == list(range(1, len(LATER) + 1))
         assert sql.query("SELECT added FROM activations").result_rows == []
-
-
-def test_the_engine_parses_a_clusters_statements_and_knows_its_settings(sql):
-    def parsed(step):
-        query = "SELECT formatQuerySingleLine({statement:String})"
-        return [sql.query(query, {"statement": each}).first_row[0] for each in step.statements(CLUSTER)]
-
-    assert parsed(NEXT[0]) == [
-        f"ALTER TABLE rolltap.{table} ON CLUSTER main (ADD COLUMN IF NOT EXISTS `added` UInt8 DEFAULT 7)"
-        for table in ("activations_local", "activations")
-    ]
-    for table in (schema.VERSIONS, *(step for steps in LATER for step in steps if isinstance(step, Table))):
-        local, spanning = parsed(table)
-        assert f"rolltap.{table.name}_local ON CLUSTER main" in local
-        assert f"ReplicatedReplacingMergeTree('/clickhouse/tables/main/{{shard}}/rolltap/{table.name}'" in local
-        assert spanning.endswith(f"'{table.name}_local', cityHash64({table.shard_by}))")
-        assert table.shard_by in table.order_by.split(", ")
-    for view in (step for step in schema.MIGRATIONS[1] if isinstance(step, View)):
-        statements = parsed(view)
-        assert all("ON CLUSTER main" in statement for statement in statements)
-        assert ("_local" in statements[0]) != view.across_requests
-    query = "SELECT name FROM system.settings WHERE name IN {names:Array(String)} AND changed AND NOT is_obsolete"
-    known = sql.query(query, {"names": list(CLUSTER_SETTINGS)}, settings=CLUSTER_SETTINGS).result_rows
-    assert {name for (name,) in known} == set(CLUSTER_SETTINGS)

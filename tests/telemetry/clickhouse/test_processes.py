@@ -169,7 +169,6 @@ def test_a_kill_between_two_steps_of_a_migration(tmp_path):
 
 
 def test_the_flags_reach_the_server(server, database, tmp_path, monkeypatch):
-    """Last, as the front holds this process's engine from here on."""
     url = f"http://127.0.0.1:{server.server_port}/{database}"
     assert "give --clickhouse" in one_line_error(run_command("telemetry", "--port", 0, "--cluster", "main"))
     assert "was refused" in one_line_error(run_command("telemetry", "--port", 0, "--clickhouse", url))

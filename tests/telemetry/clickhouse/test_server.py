@@ -11,7 +11,7 @@ from rolltap.client import UnavailableError
 from rolltap.serving.process.startup import StartupError
 from rolltap.telemetry.clickhouse.remote import open_server
 from rolltap.telemetry.config import ServerConfig, TelemetryConfig
-from tests.support.clickhouse import PASSWORD, USER, disk_full, front
+from tests.support.clickhouse import PASSWORD, USER, disk_full, front_of
 from tests.support.services import eventually
 from tests.support.valkey import free_port
 from tests.telemetry.clickhouse.harness import service
@@ -28,7 +28,7 @@ def refusal(url, **settings):
 
 def test_a_waiting_read_sees_what_another_replica_commits(server, database, replica):
     name, rows, seen = "it's \\ {é:String}", values(1200, 4), []
-    with service(server.url(database)) as other, ThreadPoolExecutor() as threads:
+    with service(server.config(database)) as other, ThreadPoolExecutor() as threads:
         server.refuse = seen.append
         reading = threads.submit(other.read, name, HOOK, 0, wait=60)
         eventually(lambda: sum("SELECT header" in statement for statement in seen) > 1)
@@ -94,14 +94,15 @@ def test_the_certificate_may_have_another_name_than_the_host(server, database, t
     authority.issue_cert("store.test").configure_cert(context)
     authority.cert_pem.write_to_path(ca_file := tmp_path / "ca.pem")
     assert "https://" in refusal(server.url(), server_name="store.test")
-    with front(server.folder, context) as secure:
+    with front_of(server.nodes, server.cluster, context) as secure:
         for name in (None, "other.test"):
             assert "match" in refusal(secure.url(database), ca_file=ca_file, server_name=name)
-        with service(secure.url(database), {"ca_file": ca_file, "server_name": "store.test"}) as replica:
+        with service(secure.config(database, ca_file=ca_file, server_name="store.test")) as replica:
             replica.write(batch("r", values(3, 4)), records=[record("r", 3)])
             assert_same_bits(replica.read("r", HOOK, 0), values(3, 4))
 
 
+@pytest.mark.one_server
 def test_tls_with_a_private_authority_and_a_client_certificate(server, database, tmp_path):
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(context)
@@ -114,14 +115,14 @@ def test_tls_with_a_private_authority_and_a_client_certificate(server, database,
     ):
         pem.write_to_path(path)
 
-    with front(server.folder, context) as secure:
+    with front_of(server.nodes, server.cluster, context) as secure:
         url, bare = secure.url(database), f"https://127.0.0.1:{secure.server_port}/{database}"
         assert "CERTIFICATE_VERIFY_FAILED" in refusal(url)
         assert "cannot use ClickHouse" in refusal(url, ca_file=files["ca_file"])
         assert "cannot load --clickhouse-ca-file" in refusal(url, ca_file=tmp_path / "absent")
         assert "cannot load --clickhouse-cert-file" in refusal(url, cert_file=files["cert_file"])
         assert "password was refused" in refusal(url, password="wrong", **files)
-        with service(bare, {"user": USER, "password": PASSWORD, **files}) as replica:
+        with service(ServerConfig(bare, USER, PASSWORD, **files)) as replica:
             replica.write(batch("r", values(3, 4)), records=[record("r", 3)])
-        with service(bare, {"user": USER, **files}) as replica:
+        with service(ServerConfig(bare, USER, **files)) as replica:
             assert_same_bits(replica.read("r", HOOK, 0), values(3, 4))

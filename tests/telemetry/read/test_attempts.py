@@ -40,6 +40,7 @@ def test_shared_rows_are_bounded_by_their_owners_record(write, store, name):
 
 
 @pytest.mark.parametrize("calls", [[[0], [1], [0]], [[1, 0]]])
+@pytest.mark.one_server
 def test_the_record_with_more_attempts_wins(write, store, sql, name, calls):
     records = [record(name, 10, workers=["a"]), record(name, 10, workers=["a", "b"], attempt_ends=[4])]
     write(batch(name, A), batch(name, B, attempt=1))

@@ -217,6 +217,7 @@ def test_a_bad_read_names_its_field(store, change, field):
     assert refusal.value.field == field
 
 
+@pytest.mark.one_server
 def test_a_lookup_by_id_reads_a_sliver_of_the_table(sql):
     ids = "hex(sipHash64(number))"
     sql.command(f"INSERT INTO requests (request_id) SELECT {ids} FROM numbers(100000)")

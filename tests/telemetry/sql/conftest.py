@@ -1,4 +1,4 @@
-"""Each module runs on the embedded engine, and through the HTTP client."""
+"""Each module runs on the embedded engine, and on a server."""
 
 from contextlib import ExitStack, closing, contextmanager
 
@@ -6,29 +6,29 @@ import clickhouse_connect
 import pytest
 
 from rolltap.telemetry.app import serve
-from rolltap.telemetry.config import QueryLimits, ServerConfig, TelemetryConfig
-from tests.support.clickhouse import front
+from rolltap.telemetry.config import QueryLimits, TelemetryConfig
 from tests.support.services import in_process
 from tests.telemetry.clickhouse.harness import Replica
 
 
 @contextmanager
-def running(kind, folder, limits):
-    """The client has `direct`, a connection to its database that no guard stands before."""
+def running(server, folder, limits):
+    """`server` is a front, or None. The client has `direct`, a connection that no guard stands before."""
     with ExitStack() as stack:
-        server = stack.enter_context(front(folder)) if kind == "http" else None
-        config = TelemetryConfig(
-            port=0, data_dir=folder, clickhouse=server and ServerConfig(server.url()), queries=limits
-        )
+        if server:
+            owner = stack.enter_context(closing(server.client("default")))
+            stack.callback(owner.command, f"DROP DATABASE IF EXISTS rolltap {server.on_cluster} SYNC")
+        config = TelemetryConfig(port=0, data_dir=folder, clickhouse=server and server.config(), queries=limits)
         store = stack.enter_context(Replica(stack.enter_context(in_process(serve(config))).address))
-        path = folder / "engine" if server else folder / "telemetry" / "clickhouse"
-        direct = clickhouse_connect.get_client(interface="chdb", path=str(path), database="rolltap")
-        store.direct = stack.enter_context(closing(direct))
+        embedded = {"interface": "chdb", "path": str(folder / "telemetry" / "clickhouse"), "database": "rolltap"}
+        direct = server.client("rolltap") if server else clickhouse_connect.get_client(**embedded)
+        store.direct, store.on_cluster = stack.enter_context(closing(direct)), server.on_cluster if server else ""
         yield store
 
 
-@pytest.fixture(scope="module", params=["embedded", "http"])
+@pytest.fixture(scope="module", params=[pytest.param("embedded", marks=pytest.mark.embedded), "http"])
 def store(request, tmp_path_factory):
     limits = getattr(request.module, "LIMITS", QueryLimits())
-    with running(request.param, tmp_path_factory.mktemp("sql"), limits) as client:
+    server = request.getfixturevalue("session_front") if request.param == "http" else None
+    with running(server, tmp_path_factory.mktemp("sql"), limits) as client:
         yield client

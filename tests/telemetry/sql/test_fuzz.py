@@ -23,8 +23,8 @@ QUERIES = [
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    with running("embedded", tmp_path_factory.mktemp("sql"), QueryLimits()) as client:
+def store(tmp_path_factory, chosen_front):
+    with running(chosen_front, tmp_path_factory.mktemp("sql"), QueryLimits()) as client:
         yield client
 
 

@@ -18,7 +18,7 @@ from rolltap.telemetry.config import QueryLimits
 from rolltap.telemetry.sql import guard, results
 from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, values
 
-LIMITS = QueryLimits(at_once=1, memory_mb=200, result_rows=1000, result_mb=8)
+LIMITS = QueryLimits(at_once=1, seconds=300, memory_mb=200, result_rows=1000, result_mb=8)
 WHEN = datetime(2027, 1, 2, 3, 4, 5, 678901, UTC)
 AWKWARD = 'it\'s \\ a\n\t"%(s)s" {s:String}; é\0'
 
@@ -30,7 +30,7 @@ def test_values_are_exact(store):
         "-9223372036854775808": -(2**63),
         "[18446744073709551615, 1]": [2**64 - 1, 1],
         "toInt128(-5)": "-5",
-        "[inf, -inf, 5e-324]": [math.inf, -math.inf, 5e-324],
+        "[inf, -inf, reinterpretAsFloat64(toUInt64(1))]": [math.inf, -math.inf, 5e-324],
         "toFloat32(0.1)": float(np.float32(0.1)),
         "toBFloat16(1.5)": 1.5,
         "unhex('ff00')": b"\xff\0",
@@ -83,6 +83,11 @@ def test_parameters_stay_values(store):
         ("Array(String)", [AWKWARD, ""]),
         ("UInt64", 2**64 - 1),
         ("Array(Float64)", [0.1, -math.inf, 0.18905338179353307]),
+        (
+            "Array(Array(Nullable(Float64)))",
+            [[], [None, 5e-324, 1], np.random.default_rng(0).normal(size=500).tolist()],
+        ),
+        ("Float64", 5e-324),
         ("Nullable(Int8)", None),
         ("Bool", True),
         ("DateTime64(6, 'UTC')", WHEN),
@@ -94,6 +99,40 @@ def test_parameters_stay_values(store):
         store.sql("SELECT '%(s)s {s:'", {"s": "x"})
 
 
+def test_parameters_may_take_a_mib(store, name):
+    ids = [f"{index:05}{AWKWARD}".ljust(200, "x") for index in range(4096)]
+    store.write(records=[record(each, 1, model=name) for each in (ids[0], ids[-1], name)])
+    query = """
+    SELECT request_id, '{ids:Array(String)}' AS `{ids:Array(String)}` FROM requests
+    WHERE request_id IN {ids:Array(String)} AND model = {model:String} ORDER BY 1
+    """
+    found = store.sql(query, {"ids": ids, "model": name}).rows
+    assert found == [(each, "{ids:Array(String)}") for each in (ids[0], ids[-1])]
+    with pytest.raises(InvalidRequestError, match="the most is 1048576"):
+        store.sql(query, {"ids": 2 * ids, "model": name})
+    with pytest.raises(InvalidRequestError, match="name a large one once"):
+        store.sql("SELECT " + ", ".join(["length({s:String})"] * 40), {"s": "a" * 1_000_000})
+
+
+def test_a_large_parameter_has_the_value_of_a_small_one(store):
+    for kind, value in [
+        ("String", AWKWARD * 6000),
+        ("String", b"\xff'\\" * 50_000),
+        ("Array(Nullable(String))", [AWKWARD, None, b"\xfe"] * 5000),
+        ("Array(Int64)", list(range(-20_000, 20_000))),
+        ("Array(Float64)", [-math.inf, *np.random.default_rng(0).normal(size=10_000).tolist()]),
+        ("Array(DateTime64(6, 'Asia/Tokyo'))", [WHEN] * 6000),
+    ]:
+        assert store.sql(f"SELECT {{p:{kind}}} AS p", {"p": value}).rows == [(value,)]
+
+
+def test_a_query_may_have_128_kib_of_text_and_over_1000_parameters(store):
+    given = {f"p{index}": index for index in range(1100)}
+    query = f"SELECT arraySum([{', '.join(f'{{{name}:Int32}}' for name in given)}]) AS total, length('%s') AS size"
+    quotes = (128 * 1024 - len(query)) // 2
+    assert store.sql(query % ("''" * quotes), given).rows == [(sum(given.values()), quotes)]
+
+
 def test_a_result_spans_replies(store):
     result = store.sql("SELECT repeat(toString(arrayJoin(range(7))), 1000000) AS text", binary=True)
     assert result.column("text") == [str(digit).encode() * 1_000_000 for digit in range(7)]
@@ -102,22 +141,22 @@ def test_a_result_spans_replies(store):
 def test_everyday_syntax_is_allowed(store):
     query = """
     WITH a AS (SELECT arrayJoin([1, 2, 3]) AS x), 2 AS two
-    SELECT * EXCEPT y REPLACE (x + 1 AS x), SUM(x) OVER w, CASE x WHEN 1 THEN 'a' ELSE 'b' END
-    FROM (SELECT x, quantileIf(0.5)(x, x > 0)::Int8 AS y FROM a WHERE x IN (1, two) GROUP BY x) AS b
+    SELECT * EXCEPT y REPLACE (z + 1 AS z), SUM(x) OVER w, CASE x WHEN 1 THEN 'a' ELSE 'b' END
+    FROM (SELECT x, 10 * x AS z, quantileIf(0.5)(x, x > 0)::Int8 AS y FROM a WHERE x IN (1, two) GROUP BY x) AS b
     WHERE x NOT IN (SELECT version + 5 FROM rolltap.schema_versions)
       AND 'a' LIKE 'a%' AND now() > now() - INTERVAL 1 DAY
     WINDOW w AS (ORDER BY x) ORDER BY 1
     """
-    assert store.sql(query).rows == [(2, 2, "b"), (3, 5, "b")]
+    assert store.sql(query).rows == [(1, 11, 1, "a"), (2, 21, 3, "b")]
 
 
 def test_only_our_tables_are_reached(store, tmp_path):
     secret, out = tmp_path / "secret.csv", tmp_path / "out.csv"
     secret.write_text("1")
-    store.direct.command("CREATE DATABASE other")
-    for table in ("other.t", "theirs"):
-        store.direct.command(f"CREATE TABLE {table} ENGINE = Memory AS SELECT 1 AS x")
-    store.direct.command("CREATE FUNCTION peek AS () -> (SELECT x FROM other.t)")
+    store.direct.command(f"CREATE DATABASE other {store.on_cluster}")
+    for table in ("other.t", "rolltap.theirs"):
+        store.direct.command(f"CREATE TABLE {table} {store.on_cluster} (x UInt8) ENGINE = Memory")
+    store.direct.command(f"CREATE FUNCTION peek {store.on_cluster} AS () -> (SELECT x FROM other.t)")
     refused = {
         f"SELECT * FROM file('{secret}')": "table function file",
         f"SELECT 1 IN file('{secret}')": "function file",
@@ -156,7 +195,7 @@ def test_only_our_tables_are_reached(store, tmp_path):
 
 def test_without_the_guard_a_query_is_still_read_only(store, tmp_path, monkeypatch):
     (tmp_path / "secret.csv").write_text("1")
-    monkeypatch.setattr(guard, "checked", lambda client, functions, query, parameters: query)
+    monkeypatch.setattr(guard, "check", lambda client, functions, text, parameters: None)
     monkeypatch.setattr(results, "describe", lambda client, query, parameters: [])
     with pytest.raises(InvalidRequestError, match="READONLY"):
         store.sql(f"SELECT * FROM file('{tmp_path}/secret.csv')")
@@ -198,12 +237,11 @@ def test_the_checks_own_output_is_no_part_of_the_result(store):
 def test_a_query_under_way_holds_up_only_other_queries(store, monkeypatch):
     began, may_end = threading.Event(), threading.Event()
 
-    def held(client, functions, query, parameters):
+    def held(client, functions, text, parameters):
         began.set()
         may_end.wait(60)
-        return query
 
-    monkeypatch.setattr(guard, "checked", held)
+    monkeypatch.setattr(guard, "check", held)
     with ThreadPoolExecutor() as threads:
         first = threads.submit(store.sql, "SELECT arrayJoin(range(1000))")
         assert began.wait(60)

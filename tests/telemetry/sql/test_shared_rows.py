@@ -52,6 +52,7 @@ def test_a_request_has_the_rows_of_its_read(store, name):
     assert store.sql(query, {"id": name}).rows == list(enumerate(EXPECTED[name].tolist()))
 
 
+@pytest.mark.one_server
 def test_the_manuals_query_for_one_request_reaches_the_key_of_activations(store):
     query = f"EXPLAIN indexes = 1 {DOCUMENTED['Norms per token and layer']}"
     plan = store.direct.raw_query(query, {"request_id": "s3", "hook": HOOK}).decode()

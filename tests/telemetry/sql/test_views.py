@@ -31,7 +31,7 @@ LOGPROBS = -np.abs(values(5))
 def stored(store):
     plain = [batch(name, TRUE[name]) for name in ("float32", "bfloat16", "float16", "float64", "early")]
     moved = TRUE["moved"]
-    store.direct.command("SYSTEM STOP MERGES")
+    store.direct.command(f"SYSTEM STOP MERGES {store.on_cluster}")
     store.write(*plain)
     store.write(
         *plain,
@@ -68,7 +68,7 @@ def stored(store):
         ],
     )
     yield
-    store.direct.command("SYSTEM START MERGES")
+    store.direct.command(f"SYSTEM START MERGES {store.on_cluster}")
 
 
 def scores(name):
@@ -158,6 +158,7 @@ def test_mean_logprob(store):
 
 
 @pytest.mark.parametrize("view", VIEWS, ids=lambda view: view.name)
+@pytest.mark.one_server
 def test_a_request_id_reaches_every_primary_key(store, view):
     plan = store.direct.raw_query(
         f"EXPLAIN indexes = 1 SELECT * FROM {view.name} WHERE request_id = 'experts'"
@@ -179,6 +180,6 @@ def test_a_clusters_views_read_their_own_shard(store):
 
 def test_a_deleted_owners_attempt_ends_still_hold(store):
     """Last, as it changes the store."""
-    store.direct.command("SYSTEM START MERGES")
+    store.direct.command(f"SYSTEM START MERGES {store.on_cluster}")
     store.delete(["moved"])
     test_norms_of_a_shared_prefix(store)

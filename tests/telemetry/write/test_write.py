@@ -76,6 +76,7 @@ def test_a_resend_in_the_same_commit_counts_once(write, store, sql, name):
         assert sql.command(f"SELECT count() FROM {table} FINAL WHERE request_id = '{name}'") == 1
 
 
+@pytest.mark.one_server
 def test_a_commit_is_synced_before_its_acknowledgement(write, sql, name):
     def syncs():
         events = sql.query("SELECT event, value FROM system.events WHERE event IN ('FileSync', 'DirectorySync')")
@@ -289,6 +290,7 @@ def test_a_full_queue_names_its_flag(write, gate, name):
     write(large)
 
 
+@pytest.mark.embedded
 def test_a_failed_insert_gives_its_file_back_and_an_idle_one_does_in_time(sql, tmp_path):
     def held():
         return sum(path.resolve().is_relative_to(tmp_path) for path in Path("/proc/self/fd").glob("*"))
@@ -308,6 +310,7 @@ def test_a_failed_insert_gives_its_file_back_and_an_idle_one_does_in_time(sql, t
     assert held() == 0
 
 
+@pytest.mark.one_server
 def test_a_failing_database_asks_for_a_resend(write, store, sql, name):
     sql.command("RENAME TABLE requests TO away")
     try:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from rolltap.cli.flags.access import AccessFlags
-from rolltap.cli.flags.common import ClickHouse, DataDir, Host, Port, RetentionDays
+from rolltap.cli.flags.common import ClickHouse, DataDir, Host, MemoryBudgetMb, Port, RetentionDays
 from rolltap.cli.flags.lifecycle import ReplicaLifecycle
 from rolltap.cli.flags.monitoring import Monitoring
 from rolltap.cli.running import prepare_service, run_service
@@ -24,8 +24,9 @@ def telemetry(
         int, typer.Option(min=1, help="The most MiB of writes that may wait for a commit.")
     ] = TelemetryConfig.max_queued_mb,
     max_reads: Annotated[
-        int, typer.Option(min=1, help="The most concurrent reads, including reads that wait for rows.")
+        int, typer.Option(min=1, help="The most concurrent reads and queries, including those that wait.")
     ] = TelemetryConfig.max_reads,
+    memory_budget_mb: MemoryBudgetMb = TelemetryConfig.memory_budget_mb,
     max_queries: Annotated[int, typer.Option(min=1, help="The most concurrent SQL queries.")] = QueryLimits.at_once,
     max_query_seconds: Annotated[
         float, typer.Option(min=0.01, max=86_400, help="The time limit of one query, in seconds.")
@@ -76,6 +77,7 @@ def telemetry(
         data_dir=data_dir,
         max_queued_mb=max_queued_mb,
         max_reads=max_reads,
+        memory_budget_mb=memory_budget_mb,
         queries=QueryLimits(
             max_queries, max_query_seconds, max_query_memory_mb, max_query_result_rows, max_query_result_mb
         ),

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from clickhouse_connect.driver.exceptions import ClickHouseError, StreamFailureError
-from urllib3.exceptions import HTTPError
+from urllib3.exceptions import HTTPError, ReadTimeoutError
 
 T = TypeVar("T")
 
@@ -24,6 +24,7 @@ _RACES = {
     517,  # CANNOT_ASSIGN_ALTER
 }
 _RACE_SECONDS = 10
+_TIMEOUT_EXCEEDED = 159
 # UNKNOWN_USER, WRONG_PASSWORD, REQUIRED_PASSWORD and AUTHENTICATION_FAILED. Their messages name the user.
 _REFUSED_LOGINS = {192, 193, 194, 516}
 
@@ -38,6 +39,12 @@ def outlasting_races(work: Callable[[], T]) -> T:
             if code(failure) not in _RACES or time.monotonic() > deadline:
                 raise
         time.sleep(random.uniform(0.01, 0.2))
+
+
+def timed_out(failure: Exception) -> bool:
+    """Whether the server took the statement, and either side then gave up waiting for its end."""
+    cause = getattr(failure.__cause__, "reason", failure.__cause__)
+    return isinstance(cause, ReadTimeoutError) or code(failure) == _TIMEOUT_EXCEEDED
 
 
 def describe(failure: Exception) -> str:

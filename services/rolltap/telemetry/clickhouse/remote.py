@@ -15,27 +15,39 @@ from rolltap.serving.process.startup import StartupError
 from rolltap.telemetry.clickhouse import errors
 from rolltap.telemetry.clickhouse.store import SETTINGS, Store
 from rolltap.telemetry.config import ServerConfig
-from rolltap.telemetry.tables.ddl import Layout
+from rolltap.telemetry.tables.ddl import KEEP_EMPTY_PARTS, Layout
 
-CLUSTER_SETTINGS = {
-    # An insert returns once its shards have the rows, and a majority of each shard's replicas.
-    "distributed_foreground_insert": 1,
+# Every server gets these, because its tables may be replicated without --cluster, as they are in ClickHouse Cloud. They
+# do nothing to a table that has no replicas.
+REPLICA_SETTINGS = {
+    # An insert returns once a majority of the table's replicas have the rows.
     "insert_quorum": "auto",
     "insert_quorum_timeout": 30_000,
     # A replica that lacks an acknowledged insert refuses to answer. That works only if a table's inserts take turns.
     "select_sequential_consistency": 1,
     "insert_quorum_parallel": 0,
-    # With no preferred replica, a retry after such a refusal may reach another replica.
+    # A deletion, a dropped day and a new column have reached every replica when their statement returns.
+    "lightweight_deletes_sync": 2,
+    "alter_sync": 2,
+}
+CLUSTER_SETTINGS = {
+    # An insert returns once its shards have the rows.
+    "distributed_foreground_insert": 1,
+    # With no preferred replica, a retry after a lagging replica's refusal may reach another replica.
     "prefer_localhost_replica": 0,
     # A read of one request asks only its shard, and fails if that is down.
     "optimize_skip_unused_shards": 1,
     "skip_unavailable_shards": 0,
 }
+# Newer servers ignore `insert_deduplicate`. The first of these turns deduplication off on every version.
+_TABLE_SETTINGS = ("replicated_deduplication_window = 0", KEEP_EMPTY_PARTS)
 
-# The most seconds to wait for the server's next bytes. During a long statement it sends progress headers.
+# The most seconds to wait for the server's next bytes. During a long query it sends progress headers.
 _TIMEOUT = 60
 _PORTS = {"http": 8123, "https": 8443}
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
+_ENGINE_QUERY = "SELECT engine FROM system.databases WHERE name = {database:String}"
+_SHARDS_QUERY = "SELECT uniqExact(shard_num) FROM system.clusters WHERE cluster = {database:String}"
 _REPLICAS_QUERY = "SELECT replica_num, internal_replication FROM system.clusters WHERE cluster = {cluster:String}"
 
 
@@ -48,16 +60,15 @@ def open_server(config: ServerConfig) -> Iterator[Store]:
         clickhouse_connect.get_client,
         **login,
         **_tls(config, login),
-        settings={**SETTINGS, **(CLUSTER_SETTINGS if config.cluster else {})},
+        settings={**SETTINGS, **REPLICA_SETTINGS, **(CLUSTER_SETTINGS if config.cluster else {})},
         compress=False,  # activations barely compress
         autogenerate_session_id=False,  # a session stays locked after a timeout, and ties a client to one server
         send_receive_timeout=_TIMEOUT,
     )
     try:
-        if config.cluster:
-            with closing(connect()) as client:
-                _check_cluster(client, config.cluster)
-        store = Store(connect, Layout(database, config.cluster))
+        with closing(connect()) as client:
+            layout = _layout(client, database, config.cluster)
+        store = Store(connect, layout)
     except errors.FAILURES as failure:
         raise StartupError(
             f"cannot use ClickHouse at {login['host']}:{login['port']} ({errors.describe(failure)}): "
@@ -110,6 +121,19 @@ def _tls(config: ServerConfig, login: dict[str, Any]) -> dict[str, Any]:
     mode = "strict" if login["password"] else "mutual"
     paths = {name: str(path) for name, path in files.items() if path}
     return {"tls_mode": mode, "server_host_name": config.server_name, **paths}
+
+
+def _layout(client: Client, database: str, cluster: str | None) -> Layout:
+    named = {"database": database}
+    replicated = client.query(_ENGINE_QUERY, named).result_rows == [("Replicated",)]
+    if replicated and (cluster or client.query(_SHARDS_QUERY, named).result_rows[0][0] > 1):
+        raise StartupError(
+            f"the database {database} has the engine Replicated, which rolltap can use only on one shard and without "
+            "--cluster: for several shards, give --cluster and a database that does not exist yet"
+        )
+    if cluster:
+        _check_cluster(client, cluster)
+    return Layout(database, cluster, _TABLE_SETTINGS, replicated)
 
 
 def _check_cluster(client: Client, cluster: str) -> None:

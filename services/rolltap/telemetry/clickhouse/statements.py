@@ -8,14 +8,17 @@ T = TypeVar("T", bound=Sized)
 
 # The most bytes in one list. A server accepts a statement of up to 256 KiB and 50,000 syntax nodes.
 LIST_BYTES = 64 * 1024
+# The spelling of each byte in a literal.
+_ESCAPED = [chr(byte) if re.match(rb"[\w-]", bytes([byte])) else f"\\x{byte:02x}" for byte in range(256)]
 
 
-def literal(text: str) -> str:
+def literal(text: str | bytes) -> str:
     """Quotes a string for SQL.
 
     Parameters cannot replace this, because ClickHouse keeps a mutation as text and forwards it to a cluster's nodes.
     """
-    return "'" + re.sub(rb"[^\w-]", lambda byte: b"\\x%02x" % byte[0][0], text.encode()).decode() + "'"
+    data = text.encode() if isinstance(text, str) else text
+    return "'" + "".join(map(_ESCAPED.__getitem__, data)) + "'"
 
 
 def nanoseconds(column: str) -> str:

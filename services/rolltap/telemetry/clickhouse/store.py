@@ -1,32 +1,28 @@
-"""The statements of writes and reads, and the threads that run them off the event loop."""
+"""The statements of writes and reads, and which threads run them."""
 
-import asyncio
-import logging
-import queue
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 from clickhouse_connect.driver.client import Client
 
-from rolltap._wire.errors import error
+from rolltap._wire.channels import MIB
 from rolltap.telemetry.clickhouse import errors
 from rolltap.telemetry.clickhouse.migrations import migrate
+from rolltap.telemetry.clickhouse.pool import Pool
 from rolltap.telemetry.tables import rowbinary
 from rolltap.telemetry.tables.ddl import Layout
 from rolltap.telemetry.tables.rowbinary import Pieces
 from rolltap.telemetry.tables.stored_rows import Row, RowKey, SeriesKey
 from rolltap.v1.telemetry_pb2 import RequestRecord
 
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 Insert = Callable[[Client, str, Sequence[str], Pieces], None]
 Check = Callable[[], AbstractContextManager[None]]
 
 READ_THREADS = 4
-# A cluster gets one write thread instead, because its inserts into a table must take turns.
+# Payloads of over _BULK_BYTES are fetched on threads of their own, so that a small read does not queue behind them.
+BULK_THREADS, _BULK_BYTES = 4, MIB // 4
+# Replicated tables get one write thread instead, because their inserts must take turns.
 WRITE_THREADS = 2
 # One for the sweep, and one for calls of Delete.
 DELETE_THREADS = 2
@@ -89,12 +85,14 @@ class Store:
         with closing(connect()) as client:
             migrate(client, layout)
             # Reads have threads of their own, so that they never delay a commit.
-            self._writers = _Pool(connect, layout, 1 if layout.cluster else WRITE_THREADS, "telemetry-write")
-            self._readers = _Pool(connect, layout, READ_THREADS, "telemetry-read")
-            self._deleters = _Pool(connect, layout, DELETE_THREADS, "telemetry-delete")
+            self._writers = Pool(connect, layout, 1 if layout.is_replicated else WRITE_THREADS, "telemetry-write")
+            self._readers = Pool(connect, layout, READ_THREADS, "telemetry-read")
+            self._bulk_readers = Pool(connect, layout, BULK_THREADS, "telemetry-bulk-read")
+            self._deleters = Pool(connect, layout, DELETE_THREADS, "telemetry-delete")
 
     def close(self) -> None:
         self._deleters.close()
+        self._bulk_readers.close()
         self._readers.close()
         self._writers.close()
 
@@ -125,14 +123,14 @@ class Store:
 
         return await self._readers.run(query)
 
-    async def payloads(self, series: SeriesKey, keys: Sequence[RowKey]) -> dict[RowKey, bytes]:
+    async def payloads(self, series: SeriesKey, keys: Sequence[RowKey], nbytes: int) -> dict[RowKey, bytes]:
         parameters = {**series._asdict(), "first": min(keys).start, "last": max(keys).start, "keys": list(keys)}
 
         def query(client: Client) -> dict[RowKey, bytes]:
             result = client.query(PAYLOADS_QUERY, parameters, column_formats={"payload": "bytes"})
             return {RowKey(*row[:4]): row[4] for row in result.result_rows}
 
-        return await self._readers.run(query)
+        return await (self._bulk_readers if nbytes > _BULK_BYTES else self._readers).run(query)
 
     async def drops(self, request_ids: Sequence[str], limit: int) -> list[tuple[str, int, int, int]]:
         """The request id, start, end and attempt of the first `limit` dropped ranges, by start."""
@@ -177,37 +175,21 @@ class Store:
 
         await self._deleters.run(command)
 
+    async def finishes(self, mutation: str) -> bool:
+        """Like `command`, but returns False if the wait for the mutation times out. The server goes on with it."""
+
+        def command(client: Client) -> bool:
+            try:
+                with self._check():
+                    client.command(mutation)
+            except errors.FAILURES as failure:
+                if errors.timed_out(failure):
+                    return False
+                raise
+            return True
+
+        return await self._deleters.run(command)
+
     async def _record_row(self, query: str, request_id: str) -> bytes:
         parameters = {"request_id": request_id}
         return await self._readers.run(lambda client: client.raw_query(query, parameters, fmt="RowBinary"))
-
-
-class _Pool:
-    """Threads with a client each, because a client runs one statement at a time."""
-
-    def __init__(self, connect: Callable[[], Client], layout: Layout, size: int, name: str) -> None:
-        self._threads = ThreadPoolExecutor(size, name)
-        self._clients: queue.SimpleQueue[Client] = queue.SimpleQueue()
-        for _ in range(size):
-            client = connect()
-            client.database = layout.database
-            self._clients.put(client)
-
-    async def run(self, work: Callable[[Client], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, work)
-
-    def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        while not self._clients.empty():
-            self._clients.get().close()
-
-    def _run(self, work: Callable[[Client], T]) -> T:
-        client = self._clients.get()
-        try:
-            return errors.outlasting_races(lambda: work(client))
-        except errors.FAILURES as failure:
-            message = f"ClickHouse failed: {errors.describe_without_data(failure)}"
-            log.error("%s", message)
-            raise error("STORE_UNAVAILABLE", message, retry_after=1.0) from None
-        finally:
-            self._clients.put(client)

@@ -17,6 +17,15 @@ PAGE_BYTES = 4 * MIB
 PAGE_ROWS = 1000
 
 
+def working_bytes(plan: Plan) -> int:
+    """The most bytes of values that are held at once while the plan is read."""
+    largest = max(map(_nbytes, (*_pages(plan.pieces), *_pages(plan.overlaps))), default=0)
+    if any(piece.rows[0].attention for piece in plan.pieces):
+        return 2 * largest + PAGE_BYTES
+    # Joining shards and comparing overlaps both copy.
+    return 2 * largest if plan.overlaps or any(len(piece.rows) > 1 for piece in plan.pieces) else largest
+
+
 async def check_overlaps(store: Store, plan: Plan) -> None:
     async for piece, copies in _load(store, plan.overlaps, plan.start):
         if len({(copy.dtype, copy.shape, copy.tobytes()) for copy in copies}) > 1:
@@ -42,9 +51,14 @@ async def _load(store: Store, pieces: Sequence[Piece], first_key: int) -> AsyncI
     """
     for page in _pages(pieces):
         keys = sorted({row.key for piece in page for row in piece.rows})
-        payloads = await store.payloads(page[0].series, keys)
+        payloads = await store.payloads(page[0].series, keys, _nbytes(page))
         for piece in page:
             yield piece, [_values(piece, row, payloads.get(row.key), first_key) for row in piece.rows]
+        del payloads  # or it would stay while the next page is fetched
+
+
+def _nbytes(page: Sequence[Piece]) -> int:
+    return sum(row.nbytes for piece in page for row in piece.rows)
 
 
 def _pages(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:

@@ -3,10 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 
+import numpy as np
+
 from rolltap._wire import hooks
-from rolltap._wire.channels import MAX_REPLY_BYTES
+from rolltap._wire.channels import MIB
 from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap._wire.tensors import DATA_TYPES
+from rolltap.serving.process.memory_budget import Account
 from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.read import dropped_ranges, payloads, versions
 from rolltap.telemetry.read.row_selection import Plan, corrupt, missing
@@ -21,6 +24,16 @@ from rolltap.v1.telemetry_pb2 import PositionRange, ReadRequest, ReadResponse, R
 MAX_ROWS_PER_READ = 250_000
 # A range takes at most 22 bytes of the first reply.
 MAX_RECOMPUTED_RANGES = 100_000
+# The bytes of values in one reply. gRPC holds two copies of a reply until its caller reads it or leaves.
+REPLY_BYTES = MIB // 2
+# The memory that a stored row takes in a plan, and the most rows that are planned before any memory is reserved.
+_ROW_BYTES, _UNRESERVED_ROWS = 800, 1000
+# What a large read is expected to need for its values, before its plan is known.
+_USUAL_WORKING_BYTES = 4 * payloads.PAGE_BYTES
+
+
+class _TooManyRowsError(Exception):
+    """A plan would have more stored rows than it was given room for."""
 
 
 class SeriesRead:
@@ -37,8 +50,8 @@ class SeriesRead:
         self._request_ids = {request.request_id}  # the requests whose rows this read needs
         self._record: RequestRecord | None = None
 
-    async def replies(self, arrivals: Arrivals) -> AsyncIterator[ReadResponse]:
-        plan = await arrivals.wait_for(self._plan, self._request_ids, self._wait_seconds)
+    async def replies(self, arrivals: Arrivals, account: Account) -> AsyncIterator[bytes]:
+        plan = await arrivals.wait_for(lambda: self._reserved_plan(account), self._request_ids, self._wait_seconds)
         layout, length = plan.layout(), plan.end - plan.start
         await payloads.check_overlaps(self._store, plan)
 
@@ -50,17 +63,43 @@ class SeriesRead:
             recomputed=[PositionRange(start=low, end=high) for low, high in ranges],
             attention=layout.attention,
             weight_versions=await versions.spans(self._store, plan, self._record) if length else [],
-        )
+        ).SerializeToString()
         ready = bytearray()
         async for block in payloads.blocks(self._store, plan):
-            ready += block.tobytes()
-            while len(ready) >= MAX_REPLY_BYTES:
-                yield ReadResponse(data=bytes(memoryview(ready)[:MAX_REPLY_BYTES]))
-                del ready[:MAX_REPLY_BYTES]
+            data = np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
+            while data:
+                room = REPLY_BYTES - len(ready)
+                ready += data[:room]
+                data = data[room:]
+                if len(ready) == REPLY_BYTES:
+                    yield _take_reply(ready)
         if ready:
-            yield ReadResponse(data=bytes(ready))
+            yield _take_reply(ready)
 
-    async def _plan(self) -> Plan:
+    async def _reserved_plan(self, account: Account) -> Plan:
+        """Makes the plan, and reserves all the memory of the read in one step.
+
+        Reads that each held a part of their memory while they waited for the rest could fill the budget and never end.
+        """
+        try:
+            plan = await self._plan(min(_UNRESERVED_ROWS, MAX_ROWS_PER_READ))
+        except _TooManyRowsError:
+            pass
+        else:
+            await account.reserve(_needed_bytes(plan))
+            return plan
+        reserved = await account.reserve(MAX_ROWS_PER_READ * _ROW_BYTES + _USUAL_WORKING_BYTES)
+        needed = 0
+        try:
+            plan = await self._plan(MAX_ROWS_PER_READ)
+            needed = await asyncio.to_thread(_needed_bytes, plan)
+        except _TooManyRowsError:
+            raise invalid("end", f"the window spans over {MAX_ROWS_PER_READ} stored rows; read a smaller one") from None
+        finally:
+            account.release(max(0, reserved - needed))
+        return plan
+
+    async def _plan(self, room: int) -> Plan:
         record = self._record = await self._store.header(self._key.request_id)
         if record is not None:
             self._key = _as_stored(record, self._key)
@@ -83,13 +122,13 @@ class SeriesRead:
         links = await sharing.links_of(self._store, record)
         sources = list(sharing.sources(self._key.request_id, series, low, high, links))
         self._request_ids.update(owner for owner, _, _ in sources)
-        plan, room = Plan(start, end), MAX_ROWS_PER_READ
+        plan = Plan(start, end)
         attempt_ends = {self._key: requests.attempt_ends(record)}
         for owner, low, high in sources:
             key = self._key._replace(request_id=owner)
             rows = await self._store.rows(key, low, high, room + 1)
             if (room := room - len(rows)) < 0:
-                raise invalid("end", f"the window spans over {MAX_ROWS_PER_READ} stored rows; read a smaller one")
+                raise _TooManyRowsError
             if record is not None and key == self._key:
                 _check_times(record, key, rows)
             if key not in attempt_ends:
@@ -111,6 +150,18 @@ class SeriesRead:
         if (high := max(start, end)) > series.end:
             raise NotCapturedError(missing(self._key, start if series.end < start < high else series.end, high, bounds))
         return start, end
+
+
+def _needed_bytes(plan: Plan) -> int:
+    rows = sum(len(piece.rows) for piece in (*plan.pieces, *plan.overlaps))
+    values = payloads.working_bytes(plan)
+    return rows * _ROW_BYTES + values + 2 * min(values, REPLY_BYTES)
+
+
+def _take_reply(ready: bytearray) -> bytes:
+    reply = ReadResponse(data=bytes(ready)).SerializeToString()
+    ready.clear()
+    return reply
 
 
 def no_record(request_id: str) -> RolltapError:

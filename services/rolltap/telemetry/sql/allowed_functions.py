@@ -16,7 +16,7 @@ _CATEGORIES = {
 _NAMES = {
     *("bar", "byteSize", "countDigits", "finalizeAggregation", "formatReadableDecimalSize", "formatReadableQuantity"),
     *("formatReadableSize", "formatReadableTimeDelta", "identity", "ignore", "materialize", "throwIf", "toTypeName"),
-    *("transform", "_CAST", "caseWithExpression", "lambda", "exists", "grouping", "untuple"),
+    *("transform", "_CAST", "caseWithExpression", "lambda", "exists", "grouping", "untuple", "icebergHash"),
     # Older servers give these no category.
     *("in", "notIn", "globalIn", "globalNotIn", "array", "tuple", "tupleElement", "arrayJoin", "CAST"),
 }
@@ -26,7 +26,9 @@ _UNCATEGORIZED = re.compile(
     r"|to(U?Int|Float|Decimal|Date|Time|UnixTimestamp|UUID|String|FixedString|Bool|ISOWeek|JSON|LowCardinality).*"
     r"|accurateCast.*|reinterpret.*|parseDateTime.*|fromUnixTimestamp.*|dateDiff|JSON.*|UUID.*|generateUUIDv4"
     r"|multi(Search|Match|FuzzyMatch).*|ngram(Search|Distance).*|hasSubsequence.*|(en|de)codeURL.*"
-    r"|map(Add|Subtract|Update|FromArrays|PopulateSeries)?|tuple.*|flattenTuple|dotProduct|sigmoid"
+    r"|map(Add|Subtract|Update|FromArrays|PopulateSeries)?|tuple.*|flattenTuple|dotProduct|sigmoid|DATE"
+    r"|URL(Path)?Hierarchy|basename|cut(Fragment|QueryString.*|URLParameter|WWW)|fragment|netloc|path(Full)?|protocol"
+    r"|queryString.*|moduloLegacy|proportionsZTest|replicate|(global)?([Nn]ot)?([Nn]ull)?[Ii]n(IgnoreSet)?"
 )
 # These are in allowed categories, but they read the server's settings, or its word lists and models.
 _DENIED = re.compile(

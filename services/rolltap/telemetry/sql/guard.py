@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from clickhouse_connect.driver.binding import bind_query
 from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from rolltap._wire.errors import RolltapError, invalid
 from rolltap.telemetry.clickhouse import errors
+from rolltap.telemetry.clickhouse.statements import literal
 from rolltap.telemetry.sql.allowed_functions import Functions
 from rolltap.telemetry.tables import schema
-from rolltap.telemetry.tables.ddl import Column
+from rolltap.telemetry.tables.ddl import Table, View
 
 _SYNTAX_ERROR = 62
 _NODES = {
@@ -52,11 +52,14 @@ class _Scope:
         return any(name.startswith(f"{other}.") for other in self.other_databases)
 
 
-def checked(client: Client, functions: Functions, query: str, parameters: Mapping[str, Any]) -> str:
-    """Returns the text to run in place of `query`: ClickHouse's own spelling of it, which is what was checked."""
-    # The query is passed as a parameter, because the embedded engine would run whatever follows a semicolon.
-    text: str = client.query("SELECT formatQuery({query:String})", {"query": query}).result_rows[0][0]
-    _check_binding(text, parameters)
+def spelled(client: Client, query: str) -> str:
+    """ClickHouse's own spelling of `query`. That is the text to check and to run."""
+    # The query is quoted, because the embedded engine would run whatever follows a semicolon.
+    text: str = client.query(f"SELECT formatQuery({literal(query)}) AS text").result_rows[0][0]
+    return text
+
+
+def check(client: Client, functions: Functions, text: str, parameters: Mapping[str, Any]) -> None:
     try:
         # Only a SELECT can be a subquery, and it takes no INTO OUTFILE or FORMAT there.
         tree = client.raw_query(f"EXPLAIN AST SELECT * FROM (\n{text}\n)", dict(parameters), fmt="TabSeparatedRaw")
@@ -72,7 +75,6 @@ def checked(client: Client, functions: Functions, query: str, parameters: Mappin
         if parent == "TableExpression" and kind not in ("TableIdentifier", "Subquery"):
             raise _refusal(f"the table function {name}")
         _check_node(kind, name, scope, functions)
-    return text
 
 
 def _check_node(kind: str, name: str, scope: _Scope, functions: Functions) -> None:
@@ -90,21 +92,8 @@ def _check_node(kind: str, name: str, scope: _Scope, functions: Functions) -> No
         raise invalid("query", f"{name} is not allowed: the tables and views are {', '.join(_our_tables())}")
 
 
-def _check_binding(text: str, parameters: Mapping[str, Any]) -> None:
-    """Refuses a parameter that has no placeholder, because the driver would then paste values in with `%`."""
-    for name in parameters:
-        if not _PLAIN_NAME.fullmatch(name):
-            raise invalid("parameters", f"{name!r} is not a name of letters, digits and _")
-        try:
-            bound = bind_query(text, {name: ""})[1]
-        except (KeyError, TypeError, ValueError):
-            bound = {}
-        if not bound or f"{{{name}:" not in text:
-            raise invalid("parameters", f"the query has no placeholder {{{name}:Type}}")
-
-
 def _our_tables() -> list[str]:
-    steps = (step for steps in schema.MIGRATIONS for step in steps if not isinstance(step, Column))
+    steps = (step for steps in schema.MIGRATIONS for step in steps if isinstance(step, Table | View))
     return sorted({schema.VERSIONS.name, *(step.name for step in steps)})
 
 

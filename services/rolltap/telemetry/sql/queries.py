@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any, BinaryIO, cast
@@ -19,9 +19,9 @@ from rolltap.telemetry.clickhouse import errors
 from rolltap.telemetry.config import QueryLimits
 from rolltap.telemetry.sql import guard, results
 from rolltap.telemetry.sql.allowed_functions import Functions
+from rolltap.telemetry.sql.parameters import MAX_TEXT_BYTES, bound
 from rolltap.v1.query_pb2 import QueryRequest, QueryResponse, QueryRow
 
-# This is half of what a server accepts, because ClickHouse's own spelling of a query is longer.
 MAX_QUERY_BYTES = 128 * 1024
 MAX_PARAMETER_BYTES = MIB
 
@@ -45,6 +45,9 @@ class Queries:
             "max_bytes_before_external_group_by": limits.memory_mb * MIB // 4,
             # A server's profile may say "break", which cuts a result silently.
             **{f"{kind}_overflow_mode": "throw" for kind in ("result", "timeout", "read", "sort", "set", "join")},
+            # Large parameters are written into the text, and a cluster's shards get them spelled out again.
+            "max_query_size": 2 * MAX_TEXT_BYTES,
+            "precise_float_parsing": 1,
             # A stored row may be a MiB, and several times that when decoded.
             "max_block_size": 32,
             "distributed_product_mode": "global",
@@ -61,7 +64,8 @@ class Queries:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    async def replies(self, request: QueryRequest) -> AsyncGenerator[QueryResponse, None]:
+    async def replies(self, request: QueryRequest) -> list[bytes]:
+        """Runs the query, and returns its encoded QueryResponses."""
         _check(request)
         if self._running >= self._limits.at_once:
             message = f"the queries under way have reached --max-queries ({self._limits.at_once})"
@@ -69,8 +73,7 @@ class Queries:
         self._running += 1
         work = asyncio.get_running_loop().run_in_executor(self._threads, self._run, request)
         try:
-            for reply in await asyncio.shield(work):
-                yield reply
+            return await asyncio.shield(work)
         finally:
             # A query whose caller has left keeps running, and counts toward --max-queries until it ends.
             if work.done():
@@ -78,19 +81,20 @@ class Queries:
             else:
                 work.add_done_callback(self._release)
 
-    def _release(self, work: "asyncio.Future[list[QueryResponse]]") -> None:
+    def _release(self, work: "asyncio.Future[list[bytes]]") -> None:
         self._running -= 1
         if not work.cancelled():
             work.exception()  # marks the exception as retrieved, so that asyncio does not log it
 
-    def _run(self, request: QueryRequest) -> list[QueryResponse]:
+    def _run(self, request: QueryRequest) -> list[bytes]:
         parameters = {name: from_value(value) for name, value in request.parameters.items()}
         try:
             # The guard has a connection without the result's limits, which would count the lines of the parse. A
             # read-only connection cannot change its limits later.
             with self._reader() as client:
                 self._functions = self._functions or Functions(client)
-                text = guard.checked(client, self._functions, request.query, parameters)
+                text, parameters = bound(client, guard.spelled(client, request.query), parameters)
+                guard.check(client, self._functions, text, parameters)
                 deadline = time.monotonic() + self._limits.seconds
                 columns = errors.outlasting_races(lambda: results.describe(client, text, parameters))
             rows, size = self._limits.result_rows, self._limits.result_mb * MIB
@@ -101,7 +105,8 @@ class Queries:
                     return self._in_replies(reader.rows(stream), deadline)
 
             with self._reader(max_result_rows=rows, max_result_bytes=size) as client:
-                return [QueryResponse(columns=columns), *errors.outlasting_races(fetch)]
+                replies = [QueryResponse(columns=columns), *errors.outlasting_races(fetch)]
+            return [reply.SerializeToString() for reply in replies]
         except results.TooLargeError:
             raise self._over("result_mb") from None
         except errors.FAILURES as failure:

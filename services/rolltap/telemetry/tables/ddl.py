@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 # A merge deletes the parts that it replaces, so it must reach the disk just as an insert must.
 _DURABLE = "fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1"
+# With `select_sequential_consistency`, a replica refuses every read of a table while it lacks the part that was last
+# inserted into any partition. So a part must stay even when a deletion has emptied it.
+KEEP_EMPTY_PARTS = "remove_empty_parts = 0"
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,12 @@ class Layout:
     cluster: str | None = None
     # Settings that every table gets in addition to its own.
     settings: tuple[str, ...] = ()
+    # Whether the database has the engine Replicated, which copies DDL to its replicas and gives tables their paths.
+    replicated_database: bool = False
+
+    @property
+    def is_replicated(self) -> bool:
+        return bool(self.cluster) or self.replicated_database
 
     @property
     def on_cluster(self) -> str:
@@ -45,12 +54,11 @@ class Table:
     def statements(self, layout: Layout) -> list[str]:
         engine, settings = "ReplacingMergeTree", ", ".join((self.settings, _DURABLE, *layout.settings))
         arguments = [self.version] if self.version else []
-        if layout.cluster:
+        if layout.is_replicated:
             engine = f"Replicated{engine}"
+        if layout.cluster:
             path = f"/clickhouse/tables/{layout.cluster}/{{shard}}/{layout.database}/{self.name}"
             arguments = [f"'{path}'", "'{replica}'", *arguments]
-            # Newer servers ignore `insert_deduplicate`. This setting turns deduplication off on every version.
-            settings += ", replicated_deduplication_window = 0"
         stored = (
             f"CREATE TABLE IF NOT EXISTS {layout.stored(self.name)} ({self.columns}) "
             f"ENGINE = {engine}({', '.join(arguments)}) "
@@ -69,6 +77,18 @@ class Column:
     def statements(self, layout: Layout) -> list[str]:
         tables = [layout.stored(self.table), *([layout.distributed(self.table)] if layout.cluster else [])]
         return [f"ALTER TABLE {table} ADD COLUMN IF NOT EXISTS {self.definition}" for table in tables]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Gives an existing table a setting, if the layout gives it to new tables."""
+
+    table: str
+    setting: str
+
+    def statements(self, layout: Layout) -> list[str]:
+        modified = f"ALTER TABLE {layout.stored(self.table)} MODIFY SETTING {self.setting}"
+        return [modified] if self.setting in layout.settings else []
 
 
 @dataclass(frozen=True)
@@ -104,4 +124,4 @@ def _spanning(layout: Layout, name: str, shard_by: str, replaces: bool = False) 
     )
 
 
-Step = Table | Column | View
+Step = Table | Column | Setting | View

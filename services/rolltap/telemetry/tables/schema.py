@@ -1,6 +1,6 @@
 """The tables. docs/reference/sql/tables.md gives the reasons for their keys and columns."""
 
-from rolltap.telemetry.tables.ddl import Column, Step, Table
+from rolltap.telemetry.tables.ddl import KEEP_EMPTY_PARTS, Column, Setting, Step, Table
 from rolltap.telemetry.tables.views import VERSION_2_VIEWS, VIEWS
 
 # The `layer` of a hook that belongs to no layer. A sorting key should not be nullable.
@@ -143,6 +143,7 @@ _VERSION_2: tuple[Step, ...] = (
     Column("requests", "scored Bool DEFAULT false"),
     Column("requests", "logit_bias String DEFAULT ''"),
     Column("deletions", "noted_at DateTime64(9, 'UTC') DEFAULT deleted_at"),
+    *(Setting(table.name, KEEP_EMPTY_PARTS) for table in (_ACTIVATIONS, _REQUESTS, _DROPS, _DELETIONS)),
     _NAMES,
     _LINKS,
     *VERSION_2_VIEWS,

@@ -9,7 +9,7 @@ import struct
 import time
 from collections.abc import Iterable, Mapping, Sequence, Set
 
-from rolltap.telemetry.clickhouse import statements
+from rolltap.telemetry.clickhouse import mutations, statements
 from rolltap.telemetry.clickhouse.statements import id_lists, literal, nanoseconds, pages
 from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.tables import rowbinary
@@ -77,8 +77,8 @@ async def forget(store: Store, request_ids: Set[str]) -> None:
 
 async def hide(store: Store, table: str, condition: str) -> None:
     """Masks rows from every query. They stay on the disk until their part is rewritten."""
-    if await store.select(f"SELECT 1 FROM {table} WHERE {condition} LIMIT 1"):
-        await store.command(f"DELETE FROM {store.layout.stored(table)} WHERE {condition}")
+    if await mutations.has_rows(store, table, condition):
+        await mutations.delete_rows(store, table, condition)
 
 
 async def _hide_noted(store: Store, table: str, condition: str) -> None:
@@ -94,7 +94,7 @@ async def _hide_noted(store: Store, table: str, condition: str) -> None:
         )
     for pairs in pages(f"({literal(request_id)}, {moment})" for request_id, moment in seen if request_id in noted):
         chosen = f"({condition}) AND ({_ID_AND_TIME}) IN [{', '.join(pairs)}]"
-        await store.command(f"DELETE FROM {store.layout.stored(table)} WHERE {chosen}")
+        await mutations.delete_rows(store, table, chosen)
 
 
 def _needed(reaches: Iterable[sharing.Reach]) -> str:
