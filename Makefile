@@ -11,6 +11,7 @@ NODE_READY := clients/typescript/node_modules/.package-lock.json
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-gpu test-slow test-install test-deploy lint format stubs check-stubs clean
+.PHONY: test-clickhouse
 .PHONY: bench fuzz soak soak-short test-clients client-stubs check-client-stubs check-breaking release-protos
 .PHONY: engines test-engines pins
 
@@ -40,6 +41,13 @@ test-engines: .venv/ready engines  ## Tests on the real vLLM and SGLang, with on
 
 test-gpu:  ## The checks that need a GPU, in the order of their worth, with the Python that is on PATH
 	$(PYTHON) -m tests.gpu $(STEPS)
+
+# `make test` has already run tests/telemetry/sql and tests/telemetry/clickhouse on the newest server.
+test-clickhouse: .venv/ready build/clickhouse/ready  ## The telemetry tests on real ClickHouse servers, and on a cluster
+	$(BIN)/pytest tests/telemetry --clickhouse pinned -m 'not (embedded or slow)' $(PARALLEL)
+	$(BIN)/pytest tests/telemetry --clickhouse newest -m 'not (embedded or slow or clickhouse)' $(PARALLEL) \
+	  --ignore tests/telemetry/sql --ignore tests/telemetry/clickhouse
+	$(BIN)/pytest tests/telemetry --clickhouse cluster -m 'not (embedded or slow or clickhouse or hypothesis or one_server)' $(PARALLEL)
 
 bench: .venv/ready build/peers/ready engines  ## Compare with the peers, and write the ratios to build/bench.json
 	$(BIN)/python -m tests.benchmarks
