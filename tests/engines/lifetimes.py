@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import grpc
 import psutil
@@ -33,8 +34,12 @@ def assert_private_and_killable(worker, model, ranks):
     # Ctrl-C goes to a whole process group, and the worker needs the engine to drain.
     assert worker.process.pid not in {os.getpgid(child.pid) for child in children}
 
+    sockets = [each.laddr for each in psutil.Process(worker.process.pid).net_connections("unix")]
+    [folder] = {Path(path).parent for path in sockets if path.endswith("/passes")}
+
     worker.process.kill()
     eventually(lambda: not any(map(_is_running, children)))
+    assert not folder.exists()  # after an update, it holds a copy of the weights
     assert all("rolltap" in line for line in worker.output().splitlines()), worker.output()
 
 
