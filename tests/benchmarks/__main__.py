@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from tests.benchmarks.measure import run_module, spread
+from tests.benchmarks.measure import describe, run_module
 
 MODULES = (
     "delivery",
@@ -25,6 +25,7 @@ MODULES = (
     "growth_router",
     "growth_scheduling",
     "growth_storage",
+    "isolation",
 )
 GOALS = {
     "delivery_vs_smg_flat": 1.2,
@@ -40,15 +41,6 @@ GOALS = {
     "sglang_backend_vs_direct": 0.95,
     "sglang_capture_vs_direct": 0.9,
 }
-
-
-def describe(name, comparison):
-    line = f"{name}: {spread(comparison.ours)} {comparison.unit}"
-    if comparison.peer:
-        line += f" against {spread(comparison.peer)}; ratio {spread(comparison.ratios)}"
-    if name in GOALS:
-        line += f"; goal {GOALS[name]} {'met' if median(comparison.ratios) >= GOALS[name] else 'NOT MET'}"
-    return line
 
 
 def main():
@@ -67,7 +59,7 @@ def main():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             comparisons = process.submit(run_module, module, arguments.rounds).result()
         for name, comparison in comparisons.items():
-            print(describe(name, comparison), flush=True)
+            print(describe(name, comparison, GOALS.get(name)), flush=True)
             if comparison.peer:
                 ratios[name] = median(comparison.ratios)
         arguments.output.write_text(json.dumps(ratios, indent=2) + "\n")

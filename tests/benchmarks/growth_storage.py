@@ -7,16 +7,14 @@ rows for each MB of the service's peak, before those last writes.
 """
 
 import random
-import re
 import time
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 
 from rolltap._wire.sender import Sender
 from rolltap.client import TelemetryClient
 from tests.benchmarks.ingest import HOOK, ingest, real_activations, repeating, scratch, send
-from tests.benchmarks.measure import Comparison, in_turns
+from tests.benchmarks.measure import Comparison, in_turns, peak_kb
 from tests.support.services import process
 
 REQUESTS, LAYERS, TOKENS = 2000, 4, 4
@@ -52,8 +50,7 @@ class Filled:
         return ingest(self.child.address, self.activations, SECONDS)
 
     def rows_per_mb(self):
-        peak_kb = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{self.child.process.pid}/status").read_text())[1]
-        return len(self.request_ids) * LAYERS / (int(peak_kb) / 1000)
+        return len(self.request_ids) * LAYERS / (peak_kb(self.child.process.pid) / 1000)
 
 
 def per_second(call, arguments):
