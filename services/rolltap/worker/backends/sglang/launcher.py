@@ -1,10 +1,11 @@
 """The process between the worker and SGLang's ranks. SGLang's processes end with it, and it ends with the worker."""
 
 import logging
+import signal
 import tempfile
 
 from rolltap.worker.backends.engine.hook_points import check_hook_points
-from rolltap.worker.backends.engine.process.lifetime import ending_on_failure, join_worker
+from rolltap.worker.backends.engine.process.lifetime import end_engine, ending_on_failure, join_worker
 from rolltap.worker.backends.sglang.hook_points import HOOK_POINTS, TESTED_VERSION
 from rolltap.worker.backends.sglang.names import TITLE
 
@@ -19,5 +20,7 @@ def main() -> None:
         from rolltap.worker.backends.sglang.relay import start_ranks
 
         relay = start_ranks(server_arguments(launch.config), launch)
+    # SGLang's watchdog sends this when a rank dies. SGLang's own handler exits with pages of leak reports.
+    signal.signal(signal.SIGQUIT, lambda *_: end_engine())
     with ending_on_failure(TITLE, launch.folder, logging.ERROR):
         relay.serve(worker)

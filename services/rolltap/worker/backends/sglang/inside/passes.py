@@ -8,7 +8,7 @@ import torch
 from sglang.srt.layers.logits_processor import LogitsMetadata, LogitsProcessor
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.runtime_context import get_memory, get_parallel, get_schedule
+from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_schedule
 from torch import Tensor
 
 from rolltap._wire.channels import MIB
@@ -30,6 +30,7 @@ class Passes:
     def __init__(self, launch: Launch, runner: Any, prefill_tokens: int) -> None:
         self._config, self._runner = launch.config, runner
         self._reports = get_parallel().tp_rank == 0
+        _check_attention(runner.model)
         text = runner.model_config.hf_text_config
         layers = find_layers(runner.model, text.num_hidden_layers, RadixAttention)
         expert_layers, per_token = find_experts(layers)
@@ -116,3 +117,9 @@ class Passes:
         self._runner.shared_read_done_event = None
         slots: Tensor = batch.req_to_token_pool.req_to_token[batch.reqs[number].kv.req_pool_idx, start:end]
         return slots
+
+
+def _check_attention(model: torch.nn.Module) -> None:
+    is_capped = any(isinstance(module, RadixAttention) and module.logit_cap for module in model.modules())
+    if is_capped and get_exec().kernel.attention_backend == "torch_native":
+        raise StartupError("SGLang's torch_native attention ignores this model's attention softcap: use a GPU")
