@@ -1,6 +1,7 @@
 """Checks of how `rolltap worker` on a real engine starts and ends, for each engine's own tests."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def assert_private_and_killable(worker, model, ranks):
     worker.process.kill()
     eventually(lambda: not any(map(_is_running, children)))
     assert not folder.exists()  # after an update, it holds a copy of the weights
-    assert all("rolltap" in line for line in worker.output().splitlines()), worker.output()
+    assert all(re.match(r"rolltap |\S+ \S+ worker INFO ", line) for line in worker.output().splitlines())
 
 
 def _is_running(process):
