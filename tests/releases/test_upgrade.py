@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 from rolltap.client import Client, ConflictError, TelemetryClient
 from tests.releases.conftest import STORES
 from tests.support.canned import CannedWorker, router
-from tests.support.services import in_process
+from tests.support.services import eventually, in_process
 from tests.support.templates import template_path
 
 pytestmark = pytest.mark.slow
@@ -97,7 +97,9 @@ def test_the_releases_store_keeps_its_weight_version_and_its_tokenizer(upgraded,
         router(updated, outdated, **settings) as address,
         Client(address) as client,
     ):
-        assert {each.url: each.state for each in client.workers()} == {updated: "serving", outdated.url: "stale"}
+        eventually(
+            lambda: [(each.state, each.weight_version) for each in client.workers()] == [("serving", "step-1")] * 2
+        )
         with pytest.raises(ConflictError, match="another tokenizer"):
             client.session(job["session"]).chat([*job["history"], {"role": "user", "content": "And then?"}])
 

@@ -1301,7 +1301,7 @@ type WeightCheck struct {
 	TokenIds *Tensor `protobuf:"bytes,1,opt,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
 	// float32 [N - 1]. Row r is the logprob of token_ids[r + 1].
 	Logprobs *Tensor `protobuf:"bytes,2,opt,name=logprobs,proto3" json:"logprobs,omitempty"`
-	// The largest mean absolute difference that passes, in nats. Unset means 0.05.
+	// The largest mean absolute difference that passes, in nats. Unset means 0.1.
 	Tolerance *float64 `protobuf:"fixed64,3,opt,name=tolerance,proto3,oneof" json:"tolerance,omitempty"`
 }
 

@@ -3,10 +3,14 @@
 import pytest
 
 from rolltap._wire.errors import invalid
+from rolltap._wire.stamps import Version
 from rolltap.client import RolltapError
+from rolltap.router.store import open_store
+from rolltap.serving.model.checkpoints import fingerprint
+from rolltap.v1.fleet_store_pb2 import StoredFleet
 from tests.support import vllm
 from tests.support.models import tiny_model
-from tests.support.services import eventually, in_process
+from tests.support.services import eventually, in_process, run
 from tests.support.sglang import FakeSglang
 
 
@@ -57,3 +61,21 @@ def test_no_stock_server_loads_what_rolltaps_worker_refused(server, canned, conn
     with pytest.raises(RolltapError, match="no tensor 'extra'"):
         client.update_weights(steps[0], version="1")
     assert (loaded(server), [state for state, _ in fleet(client)]) == (tiny_llama, ["serving"] * 2)
+
+
+def test_a_load_whose_router_died_is_finished_and_the_server_resumed(stack, connect, steps, tiny_llama, tmp_path):
+    server = stack.enter_context(in_process(vllm.StandIn(tiny_llama).serve()))
+    version = Version("1", "0123456789abcdef", 1)
+
+    async def leave_halfway():
+        """Leaves the store and the server as they are in mid-load, once the dead router's lease has expired."""
+        pending = {"source": {"version": version.stamp, "folder": steps[0]}}
+        state = StoredFleet(pending={**pending, "folder_fingerprints": [fingerprint(steps[0])]}, unresumed=[server.url])
+        async with open_store(tmp_path, None, 60) as store:
+            await store.fleet.swap(b"", state.SerializeToString())
+        server.version, server.weights, server.pause_mode = "failed-update", "half loaded", "keep"
+
+    run(leave_halfway())
+    client = connect(server, data_dir=tmp_path)
+    [span] = client.generate([[5, 6]], max_tokens=1)[0].weight_versions
+    assert (span.update_id, loaded(server)) == (version.update_id, steps[0])

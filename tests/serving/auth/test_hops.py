@@ -89,7 +89,7 @@ def test_a_renewed_certificate_needs_no_restart(tiny_llama, tmp_path_factory, ca
     def check(trusted):
         with Client(address, tls=Tls(ca=trusted), retry_seconds=0) as client:
             assert client.workers() == []
-        assert fetch(address.http, Tls(ca=trusted), "GET /health").status == 200
+        assert fetch(address.http, Tls(ca=trusted), "GET /health").status == 503  # it has no worker
 
     with router(model=tiny_llama, http_port=0, access=Access(tls_cert=old.cert, tls_key=old.key)) as address:
         check(old.ca)

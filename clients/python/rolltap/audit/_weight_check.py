@@ -12,6 +12,7 @@ from rolltap.audit._noise import LOGPROBS, Noise, coarsest
 from rolltap.client import WeightCheck
 
 _DEFAULT_TOKENS = 128
+_MIN_TOLERANCE = 1e-3  # an engine's float32 kernels may round more than transformers' do
 
 
 def weight_check(
@@ -40,7 +41,7 @@ def weight_check(
         noise = Noise(coarsest(compute_dtype(model), sampler_dtype or usual))
     if not torch.cat(logprobs).isfinite().all():
         raise invalid("model", "its logprobs are NaN or infinite")
-    tolerance = noise.limits(LOGPROBS, 1)[1] * float(torch.cat(scales).clamp(min=1).mean())
+    tolerance = max(noise.limits(LOGPROBS, 1)[1] * float(torch.cat(scales).mean()), _MIN_TOLERANCE)
     return WeightCheck(ids.astype(np.int32), torch.cat(logprobs).numpy(), tolerance)
 
 

@@ -28,7 +28,7 @@ class WeightCheck:
     logprobs: Any
     """The logprobs of `token_ids[1:]`, at temperature 1."""
     tolerance: float | None = None
-    """The largest mean absolute difference that passes, in nats. None means 0.05."""
+    """The largest mean absolute difference that passes, in nats. None means 0.1."""
 
 
 def update_parts(weights: Weights, version: str, check: WeightCheck | None) -> Iterator[pb.WeightsPart]:

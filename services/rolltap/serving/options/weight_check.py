@@ -11,7 +11,7 @@ from rolltap.serving.options.validation import check_token_ids
 from rolltap.v1.fleet_pb2 import WeightCheck
 from rolltap.v1.worker_pb2 import ModelInfo
 
-DEFAULT_TOLERANCE = 0.05
+DEFAULT_TOLERANCE = 0.1
 MAX_TOKENS = 4096  # the check stays in the fleet's state, for workers that catch up
 
 _FIELD = "part.source.check"

@@ -529,7 +529,7 @@ export type WeightCheck = Message<"rolltap.v1.WeightCheck"> & {
   logprobs?: Tensor | undefined;
 
   /**
-   * The largest mean absolute difference that passes, in nats. Unset means 0.05.
+   * The largest mean absolute difference that passes, in nats. Unset means 0.1.
    *
    * @generated from field: optional double tolerance = 3;
    */
