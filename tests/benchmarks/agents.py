@@ -81,7 +81,7 @@ class AgentModel:
     async def _unused(self, request, context):
         raise NotImplementedError
 
-    pause_worker = resume_worker = flush_worker = update_worker = _unused
+    pause_worker = resume_worker = flush_worker = update_worker = stage_update = read_weights = _unused
 
     def _arrays(self, submission):
         token_ids = next(self._replies)
