@@ -130,12 +130,10 @@ def test_a_folder_that_the_server_would_load_wrongly_changes_nothing(server, cli
 @on(SGLANG)
 def test_a_router_without_the_admin_key_is_told_so_and_still_generates(server, weights):
     with router(server, health_timeout=120, health_interval=0.5) as address, Client(address, retry_seconds=0) as client:
-        for call in (client.flush_cache, lambda: client.update_weights(weights[1], version="refused")):
+        for call in (client.flush_cache, client.pause, lambda: client.update_weights(weights[1], version="refused")):
             with pytest.raises(RolltapError, match="--engine-token"):
                 call()
         assert_serves(client, weights[0], "default")
-        with pytest.raises(RolltapError, match="--engine-token"):
-            client.pause()
 
 
 @on(SGLANG, RAW)
