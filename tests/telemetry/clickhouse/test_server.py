@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trustme
+from urllib3.connection import HTTPConnection
 
 from rolltap.client import UnavailableError
+from rolltap.serving.process.keepalive import CALLING
 from rolltap.serving.process.startup import StartupError
 from rolltap.telemetry.clickhouse.remote import open_server
 from rolltap.telemetry.config import ServerConfig, TelemetryConfig
 from tests.support.clickhouse import PASSWORD, USER, disk_full, front_of
-from tests.support.services import eventually
+from tests.support.services import eventually, run
 from tests.support.valkey import free_port
 from tests.telemetry.clickhouse.harness import service
 from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, values
@@ -43,6 +45,19 @@ def test_requests_are_listed_in_pages(replica):
     names = [f"{index:04}{odd}".ljust(250, "'") for index in range(1100)]
     replica.write(records=[record(name, 1, model=odd) for name in names] + [record("other", 1)])
     assert [summary.request_id for summary in replica.requests(model=odd, hook=HOOK)] == names[::-1]
+
+
+def test_connections_give_up_on_a_vanished_server(store, monkeypatch):
+    """tests/serving/test_silence.py shows what these options do."""
+    limits, send = set(), HTTPConnection.request
+
+    def request(connection, *arguments, **options):
+        send(connection, *arguments, **options)
+        limits.add(tuple(connection.sock.getsockopt(level, name) for level, name, _ in CALLING))
+
+    monkeypatch.setattr(HTTPConnection, "request", request)
+    run(store.select("SELECT 1"))
+    assert tuple(value for *_, value in CALLING) in limits
 
 
 def test_an_outage_is_retryable_and_tells_no_secret(server, replica, caplog):

@@ -1,16 +1,19 @@
 """Opens a ClickHouse server or cluster, over HTTP."""
 
 import re
+import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote, urlsplit
 
 import clickhouse_connect
 from clickhouse_connect.driver.client import Client
+from clickhouse_connect.driver.httpclient import HttpClient
 
+from rolltap.serving.process.keepalive import CALLING
 from rolltap.serving.process.startup import StartupError
 from rolltap.telemetry.clickhouse import errors
 from rolltap.telemetry.clickhouse.store import SETTINGS, Store
@@ -57,7 +60,7 @@ def open_server(config: ServerConfig) -> Iterator[Store]:
     if config.cluster is not None and not _NAME.fullmatch(config.cluster):
         raise StartupError("--cluster must be 1 to 128 letters, digits, _ and -")
     connect = partial(
-        clickhouse_connect.get_client,
+        _open_client,
         **login,
         **_tls(config, login),
         settings={**SETTINGS, **REPLICA_SETTINGS, **(CLUSTER_SETTINGS if config.cluster else {})},
@@ -76,6 +79,13 @@ def open_server(config: ServerConfig) -> Iterator[Store]:
         ) from None
     with closing(store):
         yield store
+
+
+def _open_client(**arguments: Any) -> Client:
+    """Opens a client that notices a vanished server sooner than the library's own keepalive would."""
+    client = cast(HttpClient, clickhouse_connect.get_client(**arguments))
+    client.http.connection_pool_kw["socket_options"] = [*CALLING, (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)]
+    return client
 
 
 def _parse_url(config: ServerConfig) -> tuple[dict[str, Any], str]:
