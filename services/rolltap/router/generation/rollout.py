@@ -1,6 +1,5 @@
 """One rollout in the router. It checks a worker's chunks, adds their text, and can continue on another worker."""
 
-import copy
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -187,7 +186,7 @@ class RoutedRollout:
 
         Returns False, and changes nothing, if the chunk needs `_until_stop`.
         """
-        decoder = copy.copy(self._decoder)
+        decoder = self._decoder.copy()
         if (text := stops.feed_unless_stopped(decoder.decode(shown, last=False))) is None:
             return False
         chunk.text = text + (stops.flush() + decoder.decode([], last=True) if chunk.finish_reason else "")

@@ -1,6 +1,5 @@
 """Finds a request's stop strings in a rollout's output."""
 
-import copy
 from collections import deque
 from collections.abc import Sequence
 
@@ -63,12 +62,7 @@ class StopScanner:
         Returns None, and takes nothing, if the tokens must be fed one by one: to find the token that completes a stop
         string, or because their spellings matter.
         """
-        if self._in_spelled is None:
-            settled, stop, _ = (scanner := copy.copy(self._in_text)).feed(text)
-            if stop is None:
-                self._in_text = scanner
-                return settled
-        return None
+        return self._in_text.feed_unless_marked(text) if self._in_spelled is None else None
 
     def flush(self) -> str:
         """Returns the text that is still held back. Call it when the rollout has ended."""

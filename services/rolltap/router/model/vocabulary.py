@@ -96,6 +96,11 @@ class TextDecoder:
         self._token_bytes = token_bytes
         self._unfinished = b""  # the start of a UTF-8 character
 
+    def copy(self) -> "TextDecoder":
+        twin = TextDecoder(self._token_bytes)
+        twin._unfinished = self._unfinished
+        return twin
+
     def hides(self, token_id: int) -> bool:
         return not self._token_bytes[token_id]
 

@@ -2,8 +2,10 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
 
 # How many of a marker's first characters the search for possible starts compares.
 _HEAD_CHARACTERS = 4
@@ -40,6 +42,15 @@ class MarkerScanner:
         self._held = text[start:]
         return text[:start], None, ""
 
+    def feed_unless_marked(self, text: str) -> str | None:
+        """Returns the settled text. If `text` completes a marker, it returns None and takes none of `text`."""
+        held = self._held
+        settled, marker, _ = self.feed(text)
+        if marker is None:
+            return settled
+        self._held = held
+        return None
+
     def flush(self) -> str:
         """Returns the text that was held back as a possible marker. Call it when the stream has ended."""
         held, self._held = self._held, ""
@@ -54,5 +65,13 @@ class MarkerScanner:
 def _prepared(markers: tuple[str, ...]) -> tuple[tuple[str, ...], re.Pattern[str]]:
     """The markers in order, and a pattern that finds a marker's head, or the start of one at the end of a text."""
     heads = sorted({marker[:_HEAD_CHARACTERS] for marker in markers})
-    patterns = (re.escape(head[0]) + "".join(rf"(?:{re.escape(letter)}|\Z)" for letter in head[1:]) for head in heads)
-    return tuple(sorted(markers)), re.compile("|".join(patterns) or "(?!)")
+    return tuple(sorted(markers)), re.compile(_branches(heads) or "(?!)")
+
+
+def _branches(heads: Sequence[str]) -> str:
+    """A pattern for sorted heads, in the shape of a trie, so that a search compares each letter once."""
+    patterns = []
+    for letter, alike in groupby(heads, itemgetter(0)):
+        rests = [head[1:] for head in alike]
+        patterns.append(re.escape(letter) + (rf"(?:{_branches(rests)}|\Z)" if rests[0] else ""))
+    return "|".join(patterns)
