@@ -83,3 +83,12 @@ async def test_an_overdraft_drops_the_largest_call_and_never_a_small_one():
     assert ([failure.reason for failure in dropped], large.nbytes, budget.used) == (["OVERLOADED"], 0, 41 * MIB)
     budget.account().charge(200 * MIB)
     assert (len(dropped), medium.nbytes, small.nbytes) == (2, 0, MIB)
+
+
+async def test_a_drop_frees_both_accounts_of_a_call_before_another_call_is_dropped():
+    budget, dropped = MemoryBudget(100), []
+    request, output, other = (budget.account(dropped.append) for _ in range(3))
+    output.pair_with(request)
+    for account, megabytes in ((request, 35), (output, 25), (other, 30), (budget.account(), 60)):
+        account.charge(megabytes * MIB)
+    assert (len(dropped), budget.refusals, other.nbytes, budget.used) == (2, 1, 30 * MIB, 90 * MIB)

@@ -54,6 +54,7 @@ class Outbox:
             asyncio.get_running_loop().call_soon(stop, failure)  # not at once, since a `put` may be under way
 
         self._account = budget.account(drop)
+        self._account.pair_with(call_account.get())
         return self._account
 
     def put(self, chunk: Chunk) -> None:

@@ -23,7 +23,7 @@ UNLIMITED_MB = 1 << 30
 class Account:
     """The memory that one call holds. Closing the account releases it all. Use it only on the event loop."""
 
-    __slots__ = ("_budget", "_closed", "nbytes", "on_drop", "stalled_since")
+    __slots__ = ("_budget", "_closed", "_partner", "nbytes", "on_drop", "stalled_since")
 
     def __init__(self, budget: "MemoryBudget", on_drop: Callable[[RolltapError], None] | None) -> None:
         self.nbytes = 0
@@ -32,6 +32,7 @@ class Account:
         self.stalled_since: float | None = None
         self._budget = budget
         self._closed = False
+        self._partner: Account | None = None
 
     async def reserve(self, nbytes: int, *, arrived: int = 0) -> int:
         """Waits until there is room for memory that the call is about to use, or raises OVERLOADED.
@@ -66,10 +67,15 @@ class Account:
         finally:
             self.stalled_since = None
 
+    def pair_with(self, other: "Account") -> None:
+        """Marks two accounts as one call's. Dropping either also drops a large partner, before any other call."""
+        if not other._closed:
+            self._partner, other._partner = other, self
+
     def close(self) -> None:
         self._budget._accounts.discard(self)
         self.release(self.nbytes)
-        self._closed, self.on_drop = True, None
+        self._closed, self.on_drop, self._partner = True, None, None
 
     def __enter__(self) -> Self:
         return self
@@ -182,7 +188,7 @@ class MemoryBudget:
         """Drops stalled calls, largest first, until no call waits. It repeats for as long as calls wait."""
         self._watch = None
         for account in self._droppable():
-            if (self._small or self._large) and _is_stalled(account):
+            if (self._small or self._large) and account.nbytes and _is_stalled(account):
                 self._drop(account)
         if self._small or self._large:
             self._watch = asyncio.get_running_loop().call_later(STALL_SECONDS / 8, self._drop_stalled)
@@ -190,7 +196,7 @@ class MemoryBudget:
     def _drop_largest(self) -> None:
         """Drops stalled calls, and then large ones, until the rest fit."""
         for account in sorted(self._droppable(), key=_is_stalled, reverse=True):
-            if self.used > self.limit and (account.nbytes > SMALL_BYTES or _is_stalled(account)):
+            if self.used > self.limit and account.nbytes and (account.nbytes > SMALL_BYTES or _is_stalled(account)):
                 self._drop(account)
 
     def _droppable(self) -> list[Account]:
@@ -204,10 +210,12 @@ class MemoryBudget:
             failure = error("SLOW_READER", f"{self._is_full()}, and this call held {held} while its caller stalled")
         else:
             failure = self.refusal(f"this call held the most, {held}")
-        on_drop = account.on_drop
-        account.close()
-        if on_drop:
-            on_drop(failure)
+        partner = account._partner
+        for each in (account, partner) if partner and partner.nbytes > SMALL_BYTES else (account,):
+            on_drop = each.on_drop
+            each.close()
+            if on_drop:
+                on_drop(failure)
 
 
 def _is_stalled(account: Account) -> bool:
