@@ -80,7 +80,8 @@ def test_a_worker_with_another_model_gets_nothing(canned, connect):
     client.generate([[1]] * 4)
     assert not other.submissions
     assert [each.detail for each in client.workers() if each.url == other.url] == [
-        f"it serves 'some/other-model', and the fleet {ours.description.model.name!r}"
+        f"it serves 'some/other-model', and the fleet {ours.description.model.name!r}: "
+        "if it has later weights of the same model, give it --served-name"
     ]
 
 
