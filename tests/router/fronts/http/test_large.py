@@ -52,12 +52,12 @@ def test_a_reply_in_pieces_equals_the_whole_reply(client, worker, monkeypatch, r
 
 
 def test_long_logprobs_are_built_off_the_event_loop_and_a_fault_cuts_the_connection(client, worker, monkeypatch):
-    def spelled(data):
+    def template(*token):
         threads.add(threading.current_thread().name)
-        return original(data)
+        return original(*token)
 
-    threads, original, worker.script = set(), logprobs._spelled, None
-    monkeypatch.setattr(logprobs, "_spelled", spelled)
+    threads, original, worker.script = set(), logprobs._template, None
+    monkeypatch.setattr(logprobs, "_template", template)
     [body] = bodies_of(ask(client, "chat", top_logprobs=128, max_tokens=100))
     assert [len(entry["top_logprobs"]) for entry in body["choices"][0]["logprobs"]["content"]] == [128] * 100
     assert threads == {"replies_0"}
@@ -137,3 +137,10 @@ def test_a_long_text_is_refused_without_being_tokenized_whole(serve, canned, mon
         ask(client, "chat", session, messages=[*history, message]),
     ):  # after tokenizing it whole, the refusal would give its number of tokens
         assert re.search(r"600\d\d characters cannot fit in a context of 8000 tokens", refusal_of(response))
+
+
+def test_tokens_that_mean_something_in_json_or_in_a_template_stay_text(client, worker):
+    worker.says = '%¦b¦"¦\\¦\0¦}<|im_end|>'
+    [body] = bodies_of(ask(client, "chat", top_logprobs=2))
+    entries = body["choices"][0]["logprobs"]["content"][:6]
+    assert [(entry["token"], entry["bytes"]) for entry in entries] == [(each, [ord(each)]) for each in '%b"\\\0}']
