@@ -1,5 +1,7 @@
 """A trainer's state_dict becomes the checkpoint that `save_pretrained` would write, which is what an engine loads."""
 
+import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,10 +10,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from rolltap.client import InvalidRequestError
+from rolltap.serving.process.startup import StartupError
 from rolltap.worker.backends.engine.weights import files
 from rolltap.worker.backends.engine.weights.files import Checkpoint, Spool
 from rolltap.worker.backends.engine.weights.layout import Layout
 from rolltap.worker.backends.engine.weights.staging import SpooledWeights
+from rolltap.worker.backends.engine.weights.store import EngineWeights
+from rolltap.worker.config import WorkerConfig
 from tests.support import reference
 from tests.worker.harness import HEAD, NORM, two_versions
 
@@ -88,3 +93,13 @@ def test_a_file_that_is_overwritten_in_place_is_not_read(tmp_path):
     file.write_bytes(b"")
     with pytest.raises(InvalidRequestError, match="overwritten"):
         checkpoint.tensor("a")
+
+
+@pytest.mark.parametrize("name", [NORM, HEAD, "model.layers.2.mlp.experts.3.up_proj.weight"])
+def test_a_checkpoint_that_lacks_a_weight_is_refused_at_start(moe, tmp_path, name):
+    model = shutil.copytree(moe[0], str(tmp_path / "model"))
+    open_weights = partial(EngineWeights, None, WorkerConfig(model), AutoConfig.from_pretrained(model), tmp_path, None)
+    open_weights().close()
+    rewrite(model, {key: value for key, value in saved(model).items() if key != name})
+    with pytest.raises(StartupError, match=f"has no weights for {name}"):
+        open_weights()

@@ -81,7 +81,7 @@ def _start(
 
 def _read_configs(config: WorkerConfig) -> tuple[Any, Any]:
     """Returns the model's config, and its generation config or None."""
-    source = {"revision": config.backend_options.get("revision") or "main"}
+    source: dict[str, Any] = {"revision": config.backend_options.get("revision") or "main"}
     transformers.logging.set_verbosity_error()
     try:
         found = transformers.AutoConfig.from_pretrained(

@@ -29,7 +29,7 @@ def find_layers(model: nn.Module, layer_count: int, attention: type) -> Sequence
 
 def watch_ends(tap: RowTap, model: nn.Module, layers: Sequence[nn.Module], with_norm: bool = True) -> nn.Module | None:
     """Notes `embed`, and `final_ln` if `with_norm`. Returns the final norm."""
-    body = next(module for module in model.modules() if any(child is layers for child in module.children()))
+    body = next(module for module in model.modules() if any(id(child) == id(layers) for child in module.children()))
     if getattr(getattr(body, "config", None), "model_type", None) in _SCALED_LATER:
         watch_input(tap, layers[0], tap.index("embed"))
     elif embedding := _child(body, "embed_tokens", "wte", "word_embeddings", "tok_embeddings", "embed_in", "embedding"):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from rolltap.worker.backends.engine.weights.files import Header
@@ -33,6 +33,7 @@ class Layout:
         self.sources = {name: Source(header.shape, (name,)) for name, header in headers.items()}
         # Tensors that transformers does not load for text, such as a draft head's. An update may leave them out.
         self.optional: set[str] = set()
+        self.absent: list[str] = []  # the model's weights that the checkpoint lacks
         if getattr(model_config, "quantization_config", None):
             return  # only the checkpoint says which scales it has
         try:
@@ -57,11 +58,14 @@ class Layout:
         ties: dict[Tensor, list[str]] = defaultdict(list)
         for name, value in self._model.state_dict(keep_vars=True).items():
             ties[value].append(name)
-        used, whole = set(), True
+        used: set[str] = set()
+        whole, absent = True, []
         for value, names in ties.items():
             saved = {name: self._saved(name, value.detach()) for name in names}
             targets = tuple(target for each in saved.values() for target in each if target in self.headers)
             shapes = {target: list(part.shape) for each in saved.values() for target, part in each.items()}
+            if isinstance(value, nn.Parameter) and len(targets) < (len(shapes) if len(names) == 1 else 1):
+                absent.append(next(name for name in shapes if name not in self.headers))
             if not targets or any(self.headers[target].shape != shapes[target] for target in targets):
                 whole = False
                 continue
@@ -72,6 +76,8 @@ class Layout:
                 self.sources[names[0]] = Source(list(value.shape), targets, converted=True)
         if whole:
             self.optional = self.headers.keys() - used
+        if used == self.headers.keys():  # otherwise a tensor that seems absent may be there under another name
+            self.absent = absent
 
     def _saved(self, name: str, value: Tensor) -> dict[str, Tensor]:
         """The tensors that `save_pretrained` writes for one entry of the state_dict."""
@@ -79,4 +85,6 @@ class Layout:
             return {name: value}
         prefix = f"{self._model.base_model_prefix}."
         saved: dict[str, Tensor] = revert_weight_conversion(self._model, {name: value})
-        return {key if key in self.headers else key.removeprefix(prefix): each for key, each in saved.items()}
+        return {
+            bare if (bare := key.removeprefix(prefix)) in self.headers else key: each for key, each in saved.items()
+        }

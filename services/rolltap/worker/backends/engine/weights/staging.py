@@ -34,7 +34,7 @@ class SpooledWeights:
         targets = self._layout.sources[name].targets
         value = self._typed(name, value, targets[0]).contiguous()
         tied = self._layout.sources[name].tied
-        digest = hashlib.sha256(value.reshape(-1).view(torch.uint8).numpy()).digest() if tied else b""
+        digest = hashlib.sha256(value.reshape(-1).view(torch.uint8).numpy().data).digest() if tied else b""
         if earlier := next((self._filled[target] for target in targets if target in self._filled), None):
             if not tied:
                 raise invalid(self._field, f"{name!r} is given twice, the first time as {earlier[0]!r}")

@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from rolltap._wire.errors import RolltapError, error, invalid, unsupported
 from rolltap.serving.model.checkpoints import FOLDER_FIELD, TokenizerCheck, reading
+from rolltap.serving.process.startup import StartupError
 from rolltap.serving.process.tasks import run_to_end
 from rolltap.v1.fleet_pb2 import WeightsPart, WeightsSource
 from rolltap.worker.backends.engine.interface import Engine
@@ -49,16 +50,18 @@ class EngineWeights:
             self._served = _Version(Checkpoint(_model_folder(config)))
         except (OSError, RolltapError) as failure:
             log.warning("the model's safetensors files cannot be read (%s), so updates will be refused", failure)
+        if self._served and (absent := self._layout.absent):  # an engine may serve them uninitialized
+            self.close()
+            raise StartupError(f"{config.model!r} has no weights for {absent[0]}: give --model a whole checkpoint")
 
     async def stage(self, source: WeightsSource, parts: AsyncIterator[WeightsPart]) -> NewWeights:
         if refusal := self._engine.update_refusal:
             raise unsupported("part.source", refusal)
         served = self._known().checkpoint
-        layout = await run_to_end(asyncio.to_thread(lambda: self._layout))
         spool = Spool(self._folder)
         try:
             field = FOLDER_FIELD if source.folder else STREAM_FIELD
-            staging = SpooledWeights(layout, served, self._engine.dtype, spool, field)
+            staging = SpooledWeights(self._layout, served, self._engine.dtype, spool, field)
             if source.folder:
                 await run_to_end(asyncio.to_thread(self._read_folder, source.folder, staging))
             else:
