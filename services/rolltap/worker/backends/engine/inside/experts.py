@@ -30,7 +30,7 @@ class ExpertTap:
     def note(self, layer: int, expert_ids: Tensor) -> None:
         """The model calls this with a layer's experts [tokens, k or more]. A CUDA graph can replay it.
 
-        The ids must be the checkpoint's, best first. Columns past k, which hold fused shared experts, are left out.
+        The ids must be the checkpoint's. Columns past k, which hold fused shared experts, are left out.
         """
         (_copy_ids_op if torch.compiler.is_compiling() else _copy_ids)(expert_ids, layer, self._pass)
 
