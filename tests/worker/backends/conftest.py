@@ -26,8 +26,11 @@ def backend(request):
 
 def pytest_collection_modifyitems(items):
     """The engines' venvs are built for the CPU."""
-    parameters = {item: getattr(getattr(item, "callspec", None), "params", {}) for item in items}
-    items[:] = [item for item, own in parameters.items() if own.get("backend") not in ENGINES or own["device"] == "cpu"]
+
+    def is_on_gpu(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda"
+
+    items[:] = [item for item in items if not (item.get_closest_marker("engines") and is_on_gpu(item))]
 
 
 @pytest.fixture(scope="session")
