@@ -4,8 +4,9 @@ They differ where transformers ties two tensors, fuses a layer's experts, or add
 """
 
 import logging
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from rolltap.worker.backends.engine.weights.files import Header
+from rolltap.worker.backends.engine.weights.files import Checkpoint, Header
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,23 @@ class Layout:
             parts = self._saved(name, value)
             return {target: parts[target].clone(memory_format=torch.contiguous_format) for target in source.targets}
         return {target: value.clone() if index else value for index, target in enumerate(source.targets)}
+
+    def as_state_dict(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+        """Yields the checkpoint's tensors under transformers' names, since every backend takes those."""
+        left = {name: None for name in self.headers if name not in self.optional}
+        for name, source in self.sources.items():
+            if not (source.converted and left.keys() >= set(source.targets)):
+                continue
+            # Converting each value's own index shows where the checkpoint keeps that value.
+            count = math.prod(source.shape)
+            indexes = torch.arange(count, dtype=torch.int32 if count < 2**31 else torch.int64)
+            places = self._saved(name, indexes.view(source.shape))
+            whole = torch.empty(count, dtype=checkpoint.tensor(source.targets[0]).dtype)
+            for target in source.targets:
+                whole[places[target]] = checkpoint.tensor(target)
+                del left[target]
+            yield name, whole.view(source.shape)
+        yield from ((name, checkpoint.tensor(name)) for name in left)
 
     def _add_state_dict(self) -> None:
         ties: dict[Tensor, list[str]] = defaultdict(list)

@@ -72,7 +72,7 @@ class EngineWeights:
             raise
 
     def stream(self) -> AsyncIterator[WeightsPart]:
-        return write_stream(self._known().checkpoint.tensors())
+        return write_stream(self._layout.as_state_dict(self._known().checkpoint))
 
     def load(self, new: _Version) -> _Version:
         """Has the engine load `new`, and returns the version that it replaces. After a refusal, that one is loaded."""
