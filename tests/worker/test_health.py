@@ -9,7 +9,7 @@ from rolltap._wire.chunks import LENGTH
 from rolltap.v1 import worker_pb2 as pb
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_WAIT
 from rolltap.v1.worker_pb2_grpc import WorkerServiceStub
-from rolltap.worker.backends.torch.backend import TorchBackend
+from rolltap.worker.backends.shared.backend import ThreadedBackend
 from rolltap.worker.backends.torch.decode_loop import DecodeLoop
 from rolltap.worker.backends.torch.runners.packed import PackedRunner
 from rolltap.worker.rpc.stream import ServeStream
@@ -69,12 +69,12 @@ def test_a_dead_decode_thread_fails_health_and_every_call(channel, call, monkeyp
 
 
 def test_a_dead_health_check_fails_health_and_the_streams(channel, call, monkeypatch):
-    monkeypatch.setattr(TorchBackend, "problem", fault)
+    monkeypatch.setattr(ThreadedBackend, "problem", fault)
     assert failure_of(call.read).reason == "WORKER_LOST"
     eventually(lambda: not healthy(channel))
 
 
-@pytest.mark.parametrize(("owner", "method"), [(TorchBackend, "submit"), (ServeStream, "report")])
+@pytest.mark.parametrize(("owner", "method"), [(ThreadedBackend, "submit"), (ServeStream, "report")])
 def test_a_fault_in_reading_or_writing_a_stream_fails_that_stream_alone(channel, call, monkeypatch, owner, method):
     with monkeypatch.context() as patch:
         patch.setattr(owner, method, fault)

@@ -10,7 +10,7 @@ import torch
 from rolltap._wire import gather
 from rolltap._wire.chunks import ABORT, GOES_ON, LENGTH
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_KEEP
-from rolltap.worker.backends.torch import chunks as outputs
+from rolltap.worker.backends.shared import chunks as outputs
 from rolltap.worker.backends.torch import decode_loop
 from rolltap.worker.capture import recorder
 from tests.worker.harness import prompt, submission

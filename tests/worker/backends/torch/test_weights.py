@@ -10,9 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rolltap._wire.errors import InvalidRequestError
-from rolltap.v1.fleet_pb2 import WeightsPart
-from rolltap.worker.backends.torch.weights.folder import stage_folder
-from rolltap.worker.backends.torch.weights.stream import stage_stream
+from rolltap.v1.fleet_pb2 import WeightsPart, WeightsSource
+from rolltap.worker.backends.torch.weights.store import ModelWeights
 from tests.support import reference
 from tests.support.models import tiny_model
 from tests.worker.families import FAMILIES
@@ -36,8 +35,7 @@ def update(bench, parts):
         for part in parts[1:]:
             yield WeightsPart(**part)
 
-    folder = parts[0]["source"].get("folder")
-    weights = stage_folder(bench.module, folder) if folder else asyncio.run(stage_stream(bench.module, stream()))
+    weights = asyncio.run(ModelWeights(bench.module, None).stage(WeightsSource(**parts[0]["source"]), stream()))
     bench.engine.update("new", weights)
 
 
