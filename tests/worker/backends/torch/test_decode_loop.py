@@ -11,7 +11,7 @@ from rolltap._wire import gather
 from rolltap._wire.chunks import ABORT, GOES_ON, LENGTH
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_KEEP
 from rolltap.worker.backends.shared import chunks as outputs
-from rolltap.worker.backends.torch import decode_loop
+from rolltap.worker.backends.shared import rollout_loop
 from rolltap.worker.capture import recorder
 from tests.worker.harness import prompt, submission
 
@@ -20,7 +20,7 @@ from tests.worker.harness import prompt, submission
 def clock(monkeypatch):
     """The decode loop's time, which moves only when a test moves it."""
     clock = SimpleNamespace(now=time.monotonic())
-    for module in (gather, recorder, decode_loop, outputs):
+    for module in (gather, recorder, rollout_loop, outputs):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
