@@ -94,7 +94,7 @@ def test_reprs_and_help_hold_no_secret(access):
 def test_malformed_http_is_logged_unquoted(tiny_llama, caplog):
     with router(model=tiny_llama, http_port=0) as address, socket.create_connection(split_address(address.http)) as raw:
         raw.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
-        assert b" 200 " in raw.recv(4096)
+        assert b" 503 " in raw.recv(4096)  # the router has no worker
         raw.sendall(b"GET /health HTTP/1.1\r\nAuthorization: Bearer canary\x00\r\n\r\n")
         eventually(lambda: "malformed HTTP" in caplog.text)
     assert "canary" not in caplog.text

@@ -81,7 +81,9 @@ def generate(
     presence_penalty: Annotated[float | None, sampling("Subtracted once if a token was output.")] = None,
     logit_bias: Annotated[list[str] | None, sampling("Added to a logit. Repeatable.", metavar="ID=AMOUNT")] = None,
     engine_options: Annotated[str | None, sampling("Options of SGLang or vLLM.", metavar="JSON")] = None,
-    weight_version: Annotated[str | None, sampling("Fail rather than sample from other weights than these.")] = None,
+    weight_version: Annotated[
+        str | None, sampling("Fail rather than sample from other weights than these.", allow_from_autoenv=False)
+    ] = None,
     top_logprobs: Annotated[int | None, replay("How many top logprobs to return for each token.")] = None,
     sampling_mask: Annotated[
         Literal["selected", "support"] | None, replay("Return the tokens that survived top-k, top-p and min-p.")
