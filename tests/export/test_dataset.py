@@ -1,3 +1,4 @@
+import os
 import pickle
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -89,7 +90,9 @@ def test_the_buffer_reads_no_further_than_it_holds():
 
 
 def assert_no_grpc_threads(_worker):
-    assert "event_engine\n" not in {file.read_text() for file in Path("/proc/self/task").glob("*/comm")}
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(FileNotFoundError, ProcessLookupError):  # the thread has ended since
+            assert Path(f"/proc/self/task/{thread}/comm").read_text() != "event_engine\n"
 
 
 @pytest.mark.slow
