@@ -1,4 +1,3 @@
-import os
 import pickle
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -90,9 +89,9 @@ def test_the_buffer_reads_no_further_than_it_holds():
 
 
 def assert_no_grpc_threads(_worker):
-    for thread in os.listdir("/proc/self/task"):
+    for thread in Path("/proc/self/task").iterdir():
         with suppress(FileNotFoundError, ProcessLookupError):  # the thread has ended since
-            assert Path(f"/proc/self/task/{thread}/comm").read_text() != "event_engine\n"
+            assert (thread / "comm").read_text() != "event_engine\n"
 
 
 @pytest.mark.slow
