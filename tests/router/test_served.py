@@ -6,7 +6,7 @@ from contextlib import closing
 import httpx2
 import pytest
 
-from rolltap.client import ConflictError
+from rolltap.client import ConflictError, NotFoundError
 from rolltap.v1.session_store_pb2 import StoredSession
 from tests.router.sessions.script import continues, converse, user
 from tests.support.templates import template_path
@@ -32,6 +32,21 @@ def test_a_router_with_one_model_takes_any_name(start, tiny_llama):
     url = f"http://{start().address.http}/v1/chat/completions"
     for name in ("", tiny_llama, "gpt-4o"):
         assert httpx2.post(url, json={"model": name, "messages": [user("Hi")]}).json()["model"] == tiny_llama
+
+
+def test_grpc_refuses_an_unknown_name(start, tiny_llama):
+    client = start()
+    assert client.generate([[4]], model=tiny_llama)[0].token_ids.tolist() == [2]
+    for call, arguments, options in (
+        (client.generate, [[[4]]], {}),
+        (client.score, [[[4]], [[5]]], {}),
+        (client.chat, [[user("Hi")]], {}),
+        (client.update_weights, ["folder"], {"version": "1"}),
+        *((call, [], {}) for call in (client.create_session, client.abort_all, client.workers)),
+        *((call, [], {}) for call in (client.pause, client.resume, client.flush_cache)),
+    ):
+        with pytest.raises(NotFoundError, match="no model 'teacher'"):
+            call(*arguments, model="teacher", **options)
 
 
 def test_a_session_stores_its_models_name_and_continues_without_one(start, tmp_path, tiny_llama):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rolltap._wire.errors import error
 from rolltap.router.chat.families.base import ChatFamily
 from rolltap.router.chat.replies import Chat
 from rolltap.router.chat.template import ChatTemplate
@@ -30,9 +31,13 @@ class ServedModels:
     def __init__(self, model: ServedModel) -> None:
         self._model = model
 
-    def resolve(self, name: str = "") -> ServedModel:
+    def resolve(self, name: str = "", *, exact: bool = False) -> ServedModel:
         """Returns the model that serves `name`. An empty name means the default model.
 
-        A router with one model takes any name, because agents often send a fixed name that they cannot change.
+        A router with one model takes any name, because agents often send a fixed name that they cannot change. With
+        `exact`, which is for callers that choose the name, an unknown name is always refused.
         """
+        if exact and name not in ("", self._model.info.name):
+            problem = f"the router has no model {name[:128]!r}; it has {self._model.info.name!r}"
+            raise error("NOT_FOUND", problem, field="model")
         return self._model

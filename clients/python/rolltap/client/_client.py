@@ -117,9 +117,9 @@ class _Calls(BulkSessionCalls, FleetCalls):
         if request.request_ids:
             await self._abort(request, timeout)
 
-    async def abort_all(self, *, timeout: float | None = None) -> None:
-        """Aborts every rollout of every call that has begun, whichever client made the call."""
-        await self._abort(AbortRequest(all=True), timeout)
+    async def abort_all(self, *, model: str | None = None, timeout: float | None = None) -> None:
+        """Aborts every rollout of every call on the model that has begun, whichever client made the call."""
+        await self._abort(set_fields(AbortRequest(all=True), model=model), timeout)
 
     async def create_session(
         self,

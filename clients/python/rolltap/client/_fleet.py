@@ -45,19 +45,21 @@ class UpdateResults(list[WorkerResult]):
 
 
 class FleetCalls:
-    """A call for the whole fleet returns each worker's result. It warns if some failed, and raises if all did."""
+    """A call for the whole fleet returns each worker's result. It warns if some failed, and raises if all did.
+
+    Each model has its own fleet, which `model` chooses. None means the default model.
+    """
 
     _transport: Transport
 
-    async def workers(self, *, timeout: float | None = None) -> list[WorkerStatus]:
-        pages = self._transport.pages(
-            "FleetService/ListWorkers", pb.ListWorkersRequest(), pb.ListWorkersResponse, timeout
-        )
+    async def workers(self, *, model: str | None = None, timeout: float | None = None) -> list[WorkerStatus]:
+        request = set_fields(pb.ListWorkersRequest(), model=model)
+        pages = self._transport.pages("FleetService/ListWorkers", request, pb.ListWorkersResponse, timeout)
         return [_status(worker) async for page in pages for worker in page.workers]
 
-    async def add_worker(self, url: str, *, timeout: float | None = None) -> WorkerStatus:
+    async def add_worker(self, url: str, *, model: str | None = None, timeout: float | None = None) -> WorkerStatus:
         """Adds a worker, or puts a drained one back. It serves once it is healthy and has the fleet's weights."""
-        request = set_fields(pb.AddWorkerRequest(), url=url)
+        request = set_fields(pb.AddWorkerRequest(), url=url, model=model)
         reply = await self._transport.call_retrying("FleetService/AddWorker", request, pb.AddWorkerResponse, timeout)
         return _status(reply.worker)
 
@@ -71,26 +73,30 @@ class FleetCalls:
         await self._transport.call_retrying("FleetService/RemoveWorker", request, pb.RemoveWorkerResponse, timeout)
 
     async def pause(
-        self, mode: Literal["wait", "keep", "abort"] = "wait", *, timeout: float | None = None
+        self, mode: Literal["wait", "keep", "abort"] = "wait", *, model: str | None = None, timeout: float | None = None
     ) -> list[WorkerResult]:
         """New requests wait until `resume`. Rollouts under way run to their end, stand still, or are aborted."""
         if mode not in ("wait", "keep", "abort"):
             raise errors.invalid("mode", f'must be "wait", "keep" or "abort", not {mode!r}')
-        request = pb.PauseRequest(mode=f"PAUSE_MODE_{mode.upper()}")
+        request = set_fields(pb.PauseRequest(mode=f"PAUSE_MODE_{mode.upper()}"), model=model)
         return _results(await self._transport.call_retrying("FleetService/Pause", request, pb.PauseResponse, timeout))
 
-    async def resume(self, *, timeout: float | None = None) -> list[WorkerResult]:
-        request = pb.ResumeRequest()
+    async def resume(self, *, model: str | None = None, timeout: float | None = None) -> list[WorkerResult]:
+        request = set_fields(pb.ResumeRequest(), model=model)
         return _results(await self._transport.call_retrying("FleetService/Resume", request, pb.ResumeResponse, timeout))
 
-    async def flush_cache(self, *, timeout: float | None = None) -> list[WorkerResult]:
-        rpc = "FleetService/FlushCache"
-        return _results(
-            await self._transport.call_retrying(rpc, pb.FlushCacheRequest(), pb.FlushCacheResponse, timeout)
-        )
+    async def flush_cache(self, *, model: str | None = None, timeout: float | None = None) -> list[WorkerResult]:
+        rpc, request = "FleetService/FlushCache", set_fields(pb.FlushCacheRequest(), model=model)
+        return _results(await self._transport.call_retrying(rpc, request, pb.FlushCacheResponse, timeout))
 
     async def update_weights(
-        self, weights: Weights, *, version: str, check: WeightCheck | None = None, timeout: float | None = None
+        self,
+        weights: Weights,
+        *,
+        version: str,
+        check: WeightCheck | None = None,
+        model: str | None = None,
+        timeout: float | None = None,
     ) -> UpdateResults:
         """Gives every worker new weights. If the update is refused or interrupted, the fleet keeps its old ones.
 
@@ -103,7 +109,7 @@ class FleetCalls:
             version: The name that outputs will report. Names may repeat.
             check: Logprobs that each worker must reproduce before it serves the new weights.
         """
-        parts, raised = update_parts(weights, version, check), []
+        parts, raised = update_parts(weights, version, check, model), []
 
         def requests() -> Iterator[pb.UpdateWeightsRequest]:
             # If reading the weights fails, the stream stops without its end. The router's refusal then shows that it

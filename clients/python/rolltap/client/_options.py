@@ -21,6 +21,7 @@ Prompt: TypeAlias = str | Sequence[int] | Array
 class ScoreOptions(TypedDict, total=False):
     """The keywords of `score`. None is the same as leaving one out."""
 
+    model: str | None
     temperature: float | None
     top_logprobs: int | None
     routed_experts: bool | None

@@ -31,9 +31,11 @@ class WeightCheck:
     """The largest mean absolute difference that passes, in nats. None means 0.1."""
 
 
-def update_parts(weights: Weights, version: str, check: WeightCheck | None) -> Iterator[pb.WeightsPart]:
+def update_parts(
+    weights: Weights, version: str, check: WeightCheck | None, model: str | None = None
+) -> Iterator[pb.WeightsPart]:
     """Checks the arguments at once. Each tensor is taken from `weights` only when the previous one has been sent."""
-    source = set_fields(pb.WeightsSource(), version=version)
+    source = set_fields(pb.WeightsSource(), version=version, model=model)
     if check is not None:
         source.check.CopyFrom(_check_message(check))
     if isinstance(weights, str | bytes | os.PathLike):

@@ -37,12 +37,14 @@ PAUSE_MODE_KEEP: PauseMode
 PAUSE_MODE_ABORT: PauseMode
 
 class ListWorkersRequest(_message.Message):
-    __slots__ = ("page_size", "page_token")
+    __slots__ = ("page_size", "page_token", "model")
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     page_size: int
     page_token: str
-    def __init__(self, page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class ListWorkersResponse(_message.Message):
     __slots__ = ("workers", "next_page_token", "weight_version", "paused", "update_id", "update_order")
@@ -85,10 +87,12 @@ class WorkerStatus(_message.Message):
     def __init__(self, url: _Optional[str] = ..., engine: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., detail: _Optional[str] = ..., load: _Optional[int] = ..., capacity: _Optional[int] = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ..., update_id: _Optional[str] = ..., update_order: _Optional[int] = ...) -> None: ...
 
 class AddWorkerRequest(_message.Message):
-    __slots__ = ("url",)
+    __slots__ = ("url", "model")
     URL_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     url: str
-    def __init__(self, url: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, url: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class AddWorkerResponse(_message.Message):
     __slots__ = ("worker",)
@@ -117,10 +121,12 @@ class RemoveWorkerResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class PauseRequest(_message.Message):
-    __slots__ = ("mode",)
+    __slots__ = ("mode", "model")
     MODE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     mode: PauseMode
-    def __init__(self, mode: _Optional[_Union[PauseMode, str]] = ...) -> None: ...
+    model: str
+    def __init__(self, mode: _Optional[_Union[PauseMode, str]] = ..., model: _Optional[str] = ...) -> None: ...
 
 class PauseResponse(_message.Message):
     __slots__ = ("results",)
@@ -129,8 +135,10 @@ class PauseResponse(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[WorkerResult, _Mapping]]] = ...) -> None: ...
 
 class ResumeRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class ResumeResponse(_message.Message):
     __slots__ = ("results",)
@@ -139,8 +147,10 @@ class ResumeResponse(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[WorkerResult, _Mapping]]] = ...) -> None: ...
 
 class FlushCacheRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class FlushCacheResponse(_message.Message):
     __slots__ = ("results",)
@@ -185,14 +195,16 @@ class WeightsPart(_message.Message):
     def __init__(self, source: _Optional[_Union[WeightsSource, _Mapping]] = ..., tensor: _Optional[_Union[WeightsTensor, _Mapping]] = ..., data: _Optional[bytes] = ..., end: bool = ...) -> None: ...
 
 class WeightsSource(_message.Message):
-    __slots__ = ("version", "folder", "check")
+    __slots__ = ("version", "folder", "check", "model")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FOLDER_FIELD_NUMBER: _ClassVar[int]
     CHECK_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     version: str
     folder: str
     check: WeightCheck
-    def __init__(self, version: _Optional[str] = ..., folder: _Optional[str] = ..., check: _Optional[_Union[WeightCheck, _Mapping]] = ...) -> None: ...
+    model: str
+    def __init__(self, version: _Optional[str] = ..., folder: _Optional[str] = ..., check: _Optional[_Union[WeightCheck, _Mapping]] = ..., model: _Optional[str] = ...) -> None: ...
 
 class WeightCheck(_message.Message):
     __slots__ = ("token_ids", "logprobs", "tolerance")

@@ -11,6 +11,8 @@ class FleetServiceStub(object):
 
     Each call sets a state, so repeating it is safe and it needs no idempotency key. A call for the whole fleet returns
     a result for each worker. It fails only if every worker did.
+
+    Each model has its own fleet. A request's `model` chooses it, as in GenerateRequest: empty means the default model.
     """
 
     def __init__(self, channel):
@@ -67,6 +69,8 @@ class FleetServiceServicer(object):
 
     Each call sets a state, so repeating it is safe and it needs no idempotency key. A call for the whole fleet returns
     a result for each worker. It fails only if every worker did.
+
+    Each model has its own fleet. A request's `model` chooses it, as in GenerateRequest: empty means the default model.
     """
 
     def ListWorkers(self, request, context):
@@ -186,6 +190,8 @@ class FleetService(object):
 
     Each call sets a state, so repeating it is safe and it needs no idempotency key. A call for the whole fleet returns
     a result for each worker. It fails only if every worker did.
+
+    Each model has its own fleet. A request's `model` chooses it, as in GenerateRequest: empty means the default model.
     """
 
     @staticmethod

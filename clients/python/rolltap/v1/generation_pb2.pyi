@@ -39,7 +39,7 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_ABORT: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompts", "n", "sampling", "outputs", "capture", "stream", "engine_options", "idempotency_key", "weight_version")
+    __slots__ = ("prompts", "n", "sampling", "outputs", "capture", "stream", "engine_options", "idempotency_key", "weight_version", "model")
     class EngineOptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,7 @@ class GenerateRequest(_message.Message):
     ENGINE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     n: int
     sampling: Sampling
@@ -65,37 +66,42 @@ class GenerateRequest(_message.Message):
     engine_options: _containers.ScalarMap[str, str]
     idempotency_key: str
     weight_version: str
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., weight_version: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class AbortRequest(_message.Message):
-    __slots__ = ("request_ids", "all", "idempotency_key")
+    __slots__ = ("request_ids", "all", "idempotency_key", "model")
     REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
     ALL_FIELD_NUMBER: _ClassVar[int]
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     request_ids: _containers.RepeatedScalarFieldContainer[str]
     all: bool
     idempotency_key: str
-    def __init__(self, request_ids: _Optional[_Iterable[str]] = ..., all: bool = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, request_ids: _Optional[_Iterable[str]] = ..., all: bool = ..., idempotency_key: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class AbortResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("items", "temperature", "outputs", "capture", "idempotency_key", "weight_version")
+    __slots__ = ("items", "temperature", "outputs", "capture", "idempotency_key", "weight_version", "model")
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_FIELD_NUMBER: _ClassVar[int]
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     items: _containers.RepeatedCompositeFieldContainer[ScoreItem]
     temperature: float
     outputs: Outputs
     capture: Capture
     idempotency_key: str
     weight_version: str
-    def __init__(self, items: _Optional[_Iterable[_Union[ScoreItem, _Mapping]]] = ..., temperature: _Optional[float] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., weight_version: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, items: _Optional[_Iterable[_Union[ScoreItem, _Mapping]]] = ..., temperature: _Optional[float] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class ScoreItem(_message.Message):
     __slots__ = ("prompt", "completion")

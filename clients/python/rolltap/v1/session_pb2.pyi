@@ -11,7 +11,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class SessionSettings(_message.Message):
-    __slots__ = ("evaluation", "sampling", "outputs", "capture", "engine_options", "metadata", "strict_matching", "extend_after_length", "weight_version")
+    __slots__ = ("evaluation", "sampling", "outputs", "capture", "engine_options", "metadata", "strict_matching", "extend_after_length", "weight_version", "model")
     class EngineOptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,7 @@ class SessionSettings(_message.Message):
     STRICT_MATCHING_FIELD_NUMBER: _ClassVar[int]
     EXTEND_AFTER_LENGTH_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     evaluation: bool
     sampling: _generation_pb2.Sampling
     outputs: _generation_pb2.Outputs
@@ -44,7 +45,8 @@ class SessionSettings(_message.Message):
     strict_matching: bool
     extend_after_length: bool
     weight_version: str
-    def __init__(self, evaluation: bool = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., engine_options: _Optional[_Mapping[str, str]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., strict_matching: bool = ..., extend_after_length: bool = ..., weight_version: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, evaluation: bool = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., engine_options: _Optional[_Mapping[str, str]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., strict_matching: bool = ..., extend_after_length: bool = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class Session(_message.Message):
     __slots__ = ("id", "settings", "create_time")

@@ -13,6 +13,7 @@ from rolltap.v1.worker_pb2 import Capabilities
 # The router applies these itself, whatever the engine. `engine_options` are checked one by one, elsewhere.
 ROUTER_FIELDS = frozenset(
     {
+        "model",
         "prompts",
         "n",
         "idempotency_key",

@@ -35,6 +35,7 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(help="One prompt, or - to read prompts from standard input.")] = None,
     file: Annotated[Path | None, typed_only("A file of prompts: text lines, JSON Lines, CSV or TSV.")] = None,
     router: Annotated[str, typer.Option(metavar="HOST:PORT", help="The router to sample from.")] = "127.0.0.1:7400",
+    model: Annotated[str | None, typed_only("The name of one of the router's models. By default, its first.")] = None,
     output: Annotated[
         Path | None, typed_only("Write JSON Lines here, and not to standard output.", "--output", "-o")
     ] = None,
@@ -114,6 +115,7 @@ def generate(
     if resume and (overwrite or output is None):
         raise typer.BadParameter("--resume needs --output, and excludes --overwrite")
     options = Options(
+        model=model,
         n=n,
         max_tokens=max_tokens,
         temperature=temperature,

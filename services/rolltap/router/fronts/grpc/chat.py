@@ -15,5 +15,6 @@ class ChatFront:
         self._models = models
 
     async def chat(self, message: ChatRequest, context: Context) -> AsyncIterator[bytes]:
-        batches = await self._models.resolve().chat.reply(read_request(message, context), read_conversation(message))
+        model = self._models.resolve(message.model, exact=True)
+        batches = await model.chat.reply(read_request(message, context), read_conversation(message))
         return responses(batches, chat_chunk_field)

@@ -22,12 +22,11 @@ class FleetFront:
         self._models = models
         self._update_idle_seconds = update_idle_seconds
 
-    @property
-    def _control(self) -> Control:
-        return self._models.resolve().control
+    def _control(self, model: str = "") -> Control:
+        return self._models.resolve(model, exact=True).control
 
     async def list_workers(self, request: pb.ListWorkersRequest, context: Context) -> pb.ListWorkersResponse:
-        workers, state = await self._control.membership.workers()
+        workers, state = await self._control(request.model).membership.workers()
         size = page_size(request.page_size)
         urls = sorted(url for url in workers if url > request.page_token)
         return pb.ListWorkersResponse(
@@ -38,25 +37,26 @@ class FleetFront:
         )
 
     async def add_worker(self, request: pb.AddWorkerRequest, context: Context) -> pb.AddWorkerResponse:
-        return pb.AddWorkerResponse(worker=await self._control.membership.add(request.url))
+        return pb.AddWorkerResponse(worker=await self._control(request.model).membership.add(request.url))
 
     async def drain_worker(self, request: pb.DrainWorkerRequest, context: Context) -> pb.DrainWorkerResponse:
-        await self._control.membership.drain(request.url)
+        await self._control().membership.drain(request.url)
         return pb.DrainWorkerResponse()
 
     async def remove_worker(self, request: pb.RemoveWorkerRequest, context: Context) -> pb.RemoveWorkerResponse:
-        await self._control.membership.remove(request.url)
+        await self._control().membership.remove(request.url)
         return pb.RemoveWorkerResponse()
 
     async def pause(self, request: pb.PauseRequest, context: Context) -> pb.PauseResponse:
         mode, caller = request.mode or pb.PAUSE_MODE_WAIT, unquote(context.peer())
-        return pb.PauseResponse(results=await self._control.pauses.pause(mode, caller, deadline(context)))
+        pauses = self._control(request.model).pauses
+        return pb.PauseResponse(results=await pauses.pause(mode, caller, deadline(context)))
 
     async def resume(self, request: pb.ResumeRequest, context: Context) -> pb.ResumeResponse:
-        return pb.ResumeResponse(results=some_succeeded(await self._control.pauses.resume()))
+        return pb.ResumeResponse(results=some_succeeded(await self._control(request.model).pauses.resume()))
 
     async def flush_cache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
-        return pb.FlushCacheResponse(results=some_succeeded(await self._control.pauses.flush_cache()))
+        return pb.FlushCacheResponse(results=some_succeeded(await self._control(request.model).pauses.flush_cache()))
 
     async def update_weights(
         self, requests: AsyncIterator[pb.UpdateWeightsRequest], context: Context
@@ -66,7 +66,9 @@ class FleetFront:
             first = await anext(parts, pb.WeightsPart())
             if not first.HasField("source"):
                 raise invalid("part.source", "an update begins with this")
-            return await self._control.weights.update(first.source, parts)
+            control = self._control(first.source.model)
+            first.source.ClearField("model")
+            return await control.weights.update(first.source, parts)
         except RolltapError:
             await parts.discard()
             raise

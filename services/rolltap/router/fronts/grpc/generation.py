@@ -23,7 +23,7 @@ class GenerationFront:
         self._access = access
 
     async def generate(self, message: GenerateRequest, context: Context) -> AsyncIterator[bytes]:
-        generator = self._models.resolve().generator
+        generator = self._models.resolve(message.model, exact=True).generator
         request = read_request(message, context)
         generator.check(request, len(message.prompts))
         given = await generator.tokenize(_contents(message.prompts, "prompts[{}]"))
@@ -31,7 +31,7 @@ class GenerationFront:
         return responses(generator.generate(request, prompts), chunk_field, measured=True)
 
     async def score(self, message: ScoreRequest, context: Context) -> AsyncIterator[bytes]:
-        generator = self._models.resolve().generator
+        generator = self._models.resolve(message.model, exact=True).generator
         request = Request(
             sampling=Sampling(temperature=message.temperature if message.HasField("temperature") else None),
             outputs=message.outputs,
@@ -56,7 +56,7 @@ class GenerationFront:
             raise invalid("request_ids", "set either these or `all`")
         if message.all:
             self._access.require(Role.ADMIN, authorization(context.invocation_metadata()), "Abort with `all`")
-        await self._models.resolve().generator.aborts.publish(
+        await self._models.resolve(message.model, exact=True).generator.aborts.publish(
             list(message.request_ids), idempotency_key(message.idempotency_key)
         )
         return AbortResponse()

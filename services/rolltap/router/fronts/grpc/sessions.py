@@ -31,7 +31,9 @@ class SessionFront:
 
     async def create_session(self, request: pb.CreateSessionRequest, context: Context) -> pb.CreateSessionResponse:
         session = await self._sessions.create(
-            self._models.resolve(), request.settings, idempotency_key(request.idempotency_key)
+            self._models.resolve(request.settings.model, exact=True),
+            request.settings,
+            idempotency_key(request.idempotency_key),
         )
         return pb.CreateSessionResponse(session=session)
 
