@@ -25,6 +25,8 @@ MODULES = [health_pb2, reflection_pb2, *(importlib.import_module(f"rolltap.v1.{n
 SERVICES = [service for module in MODULES for service in module.DESCRIPTOR.services_by_name.values()]
 RPCS = [f"/{service.full_name}/{method.name}" for service in SERVICES for method in service.methods]
 TOKENS = (None, WRONG, CLIENT, ADMIN)
+# Every other route needs the admin token.
+CLIENT_ROUTES = r" /(v1/(chat|completions|responses|models)|sessions|generate|abort_request$|inference/|(de)?tokenize)"
 # No parser takes it, so a call that is let in does nothing.
 GARBAGE = b"\xff"
 
@@ -64,7 +66,8 @@ def test_every_route(secured, tls):
     declared = {f"{route.method} {route.path}" for dialect in DIALECTS for route in dialect.routes}
     assert {route.replace("HEAD", "GET") for route in routes} == declared
     for route in routes:
-        expected = [None] * 4 if route.endswith(" /health") else [401, 401, 403 if "worker" in route else None, None]
+        as_client = None if re.search(CLIENT_ROUTES, route) else 403
+        expected = [None] * 4 if route.endswith(" /health") else [401, 401, as_client, None]
         answers = [fetch(secured.http, tls, re.sub(r"{\w+}", "x", route), token, data=GARBAGE) for token in TOKENS]
         assert [each.status if each.status in (401, 403) else None for each in answers] == expected, route
         assert all(each.status < 500 and "canary" not in each.text for each in answers)

@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import closing
 from dataclasses import replace
+from http import HTTPStatus
 from http.client import HTTPConnection
 
 import pytest
@@ -12,6 +13,7 @@ from aiohttp import web
 from rolltap._wire.errors import invalid
 from rolltap.router.fronts.http import server
 from rolltap.router.fronts.http.dialect import Dialect, Route
+from rolltap.router.fronts.http.errors import plain_error, sglang_error, vllm_error
 from rolltap.serving.auth.access import Access, Role
 from tests.support.canned import CannedWorker, router
 from tests.support.services import in_process
@@ -19,6 +21,8 @@ from tests.support.services import in_process
 ACCESS = Access("client", "admin")
 CLIENT, ADMIN = {"Authorization": "Bearer client"}, {"Authorization": "Bearer admin"}
 ROUTES = [(route.method, route.path) for dialect in server.DIALECTS for route in dialect.routes]
+SHAPES = {route.path: route.error_shape for dialect in server.DIALECTS for route in dialect.routes}
+VLLM_TYPES = {status: HTTPStatus(status).phrase for status in (401, 403, 405, 413)} | {404: "NotFoundError"}
 WITHOUT_BODY = ("/add_worker", "/remove_worker")
 
 
@@ -64,10 +68,13 @@ def message_in(reply, path, status, reason):
     """Checks the reply against the shape that the clients of `path` expect, and returns its message."""
     got_status, body, _ = reply
     assert (got_status, list(body)) == (status, ["error"])
-    if path.startswith("/sessions") or "worker" in path:
+    if SHAPES.get(path) is plain_error:
         assert isinstance(body["error"], str)
         return body["error"]
-    rest = {"code": status} if path in ("/generate", "/abort_request") else {"param": None, "code": reason}
+    rest = {
+        sglang_error: {"code": status},
+        vllm_error: {"type": VLLM_TYPES.get(status), "param": None, "code": status},
+    }.get(SHAPES.get(path), {"param": None, "code": reason})
     message = body["error"].pop("message")
     assert body["error"] == {"type": "invalid_request_error", **rest}
     return message

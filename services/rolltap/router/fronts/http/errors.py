@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import TypeAlias
 
 import grpc
@@ -35,6 +36,7 @@ _STATUS_BY_REASON = {
     "WORKER_LOST": 502,
     "BAD_WORKER_REPLY": 502,
 }
+_VLLM_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
 
 
 def openai_error(failure: RolltapError, status: int) -> Json:
@@ -43,6 +45,11 @@ def openai_error(failure: RolltapError, status: int) -> Json:
 
 def sglang_error(failure: RolltapError, status: int) -> Json:
     return _typed_error(failure, status, code=status)
+
+
+def vllm_error(failure: RolltapError, status: int) -> Json:
+    kind = _VLLM_TYPES.get(status) or HTTPStatus(status).phrase
+    return {"error": {"message": _message(failure), "type": kind, "param": failure.field, "code": status}}
 
 
 def plain_error(failure: RolltapError, status: int) -> Json:

@@ -19,6 +19,7 @@ from rolltap.router.fronts.http.openai.routes import OPENAI
 from rolltap.router.fronts.http.services import SERVICES, Services
 from rolltap.router.fronts.http.sglang.routes import SGLANG
 from rolltap.router.fronts.http.silent_callers import drop_silent_callers
+from rolltap.router.fronts.http.vllm.routes import VLLM
 from rolltap.serving.auth.access import Access, Role
 from rolltap.serving.auth.certificates import https_context
 from rolltap.serving.monitoring.monitor import Monitor
@@ -54,7 +55,7 @@ async def _health(http: web.Request) -> web.Response:
 
 # Health is mounted first, so a path that resembles no route gets its error shape.
 _HEALTH = Dialect("health", [Route("GET", "/health", Role.ANYONE, _health, openai_error)])
-DIALECTS = (_HEALTH, OPENAI, SGLANG, MILES)
+DIALECTS = (_HEALTH, OPENAI, SGLANG, VLLM, MILES)
 
 
 def mount(app: web.Application, dialects: Sequence[Dialect]) -> Mounted:

@@ -1,0 +1,1 @@
+"""vLLM's dialect: the routes that its server has beyond OpenAI's."""

@@ -1,0 +1,10 @@
+"""vLLM's control routes, applied to a model's whole fleet."""
+
+from aiohttp import web
+
+from rolltap.router.fronts.http.bodies import json_response
+from rolltap.router.fronts.http.services import SERVICES
+
+
+async def is_paused(http: web.Request) -> web.Response:
+    return json_response({"is_paused": http.app[SERVICES].models.resolve().placement.pause.paused})
