@@ -79,6 +79,19 @@ def assert_close(actual, expected, tolerance=TOLERANCE):
     np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=tolerance)
 
 
+def assert_chosen(expected, chosen_ids, chosen_logprobs):
+    """`expected` is [T, vocabulary], and `chosen_ids` is [m] or [T, m], padded with -1."""
+    ids = np.broadcast_to(chosen_ids, (len(expected), np.shape(chosen_ids)[-1]))
+    assert_close(chosen_logprobs, np.where(ids < 0, -np.inf, np.take_along_axis(expected, ids.astype(np.int64), 1)))
+
+
+def assert_ranks(expected, token_ids, ranks):
+    """Tokens that nearly tie may take each other's places."""
+    own = expected[np.arange(len(token_ids)), token_ids][:, None]
+    assert ((expected > own + TOLERANCE).sum(1) < ranks).all()
+    assert (ranks <= (expected >= own - TOLERANCE).sum(1)).all()
+
+
 def assert_logprobs(expected, token_ids, logprobs, top_token_ids=None, top_logprobs=None, tolerance=TOLERANCE):
     """Checks a rollout's arrays against `expected`, the [T, vocabulary] logprobs of a solo pass."""
     assert_close(logprobs, expected[np.arange(len(token_ids)), token_ids], tolerance)

@@ -12,6 +12,7 @@ LOWEST = float(np.finfo(np.float32).min)  # what SGLang sends for -inf
 _GROWING = (
     "output_token_logprobs",
     "output_top_logprobs",
+    "output_token_ids_logprobs",
     "output_token_sampling_mask",
     "output_token_sampling_logprobs",
 )
@@ -99,6 +100,8 @@ class Rollout:
         meta["output_token_logprobs"] = [[float(s[0][t]), t, None] for t, s in zip(tokens, steps, strict=True)]
         if k := body.get("top_logprobs_num"):
             meta |= self._top([logprobs for logprobs, _ in steps], k)
+        if ids := body.get("token_ids_logprob"):
+            meta["output_token_ids_logprobs"] = [[[float(row[each]), each, None] for each in ids] for row, _ in steps]
         if body.get("return_sampling_mask"):
             meta |= self._mask(tokens, steps)
         if finish:

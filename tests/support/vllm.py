@@ -181,9 +181,10 @@ class StandIn:
         if params["temperature"]:
             logits[np.setdiff1d(ranked, survivors)] = -np.inf
         values = log_softmax(raw if self.settings["model_config"]["logprobs_mode"] == "raw_logprobs" else logits)
-        listed = dict.fromkeys([token, *np.argsort(-values)[: params["logprobs"]].tolist()])
+        asked = params.get("logprob_token_ids") or np.argsort(-values)[: params["logprobs"]].tolist()
+        listed = dict.fromkeys([token, *asked])
         entries = [{"token_id": each, "logprob": max(float(values[each]), -9999.0)} for each in listed]
-        return {**entries[0], "top_logprobs": entries}
+        return {**entries[0], "rank": int((values >= values[token]).sum()), "top_logprobs": entries}
 
     async def _abort(self, request):
         self.aborted |= set((await request.json())["request_ids"]) & self.running.keys()

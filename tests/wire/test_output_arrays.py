@@ -24,14 +24,15 @@ def tensor_fields(message):
 
 def test_the_protos_have_a_tensor_field_for_each_array_and_no_other():
     assert tensor_fields(RolloutChunk) == set(ARRAYS)
-    assert tensor_fields(GetSamplesResponse) == {*ARRAYS, "loss_mask"} - {"prompt_token_ids"}
+    kept = {name for name, kind in ARRAYS.items() if kind.in_samples}
+    assert tensor_fields(GetSamplesResponse) == {*kept, "loss_mask"} - {"prompt_token_ids"}
 
 
 @pytest.mark.parametrize("result", [Rollout, Sample, Batch])
 def test_the_clients_results_have_an_attribute_for_each_optional_array(result):
-    assert {field.name for field in fields(result) if field.type == Sample.__annotations__["top_logprobs"]} == {
-        *OPTIONAL_ARRAYS
-    }
+    others = {name for name, kind in ARRAYS.items() if result is Rollout and not kind.in_samples}
+    arrays = {field.name for field in fields(result) if field.type == Sample.__annotations__["top_logprobs"]}
+    assert arrays == {*OPTIONAL_ARRAYS, *others}
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from rolltap._wire.errors import RolltapError
-from rolltap._wire.output_arrays import wants_pass_arrays
-from rolltap._wire.tensors import Array
+from rolltap._wire.output_arrays import chosen_ids, wants_pass_arrays
+from rolltap._wire.tensors import Array, to_tensor
 from rolltap.router.weight_pin import WeightPin
 from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling, SamplingMaskMode
 from rolltap.v1.telemetry_pb2 import Link, Origin, SharedRows
 from rolltap.v1.worker_pb2 import DescribeResponse
+
+_PROMPT_OPTIONS = (
+    *("sampling", "outputs", "engine_options", "cache_salt"),
+    *("shown_tokens", "keeps_stop_string", "keeps_stop_token"),
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Request:
     capture: Capture | None = None
     stream: bool = False
     engine_options: Mapping[str, str] = field(default_factory=dict)
+    cache_salt: str = ""
     weight_pin: WeightPin | None = None
     deadline: float | None = None  # on time.monotonic()
     scoring: bool = False
@@ -65,7 +71,13 @@ class Request:
             sampling.max_tokens -= tokens
         if wants_pass_arrays(outputs):
             outputs.routed_experts_start = next_pass
+        if (chosen := chosen_ids(outputs)) is not None and chosen.ndim == 2:
+            outputs.chosen_token_ids.CopyFrom(to_tensor(chosen[tokens:]))
         return replace(self, sampling=sampling, outputs=outputs, resumed_tokens=self.resumed_tokens + tokens)
+
+    def with_options_of(self, other: "Request") -> "Request":
+        """A copy with those of `other`'s options that may differ between the prompts of a call."""
+        return replace(self, **{name: getattr(other, name) for name in _PROMPT_OPTIONS})
 
     @cached_property
     def uncaptured(self) -> "Request":
@@ -74,7 +86,7 @@ class Request:
     @cached_property
     def rescoring(self) -> "Request":
         """The scoring request that recomputes the activations of this request's finished rollouts."""
-        return Request(capture=self.capture, scoring=True, origin=self.origin)
+        return Request(capture=self.capture, cache_salt=self.cache_salt, scoring=True, origin=self.origin)
 
 
 @dataclass(frozen=True)
@@ -95,6 +107,7 @@ class Prompt:
     scored: Array | None = None  # the tokens to score, in a scoring request
     lineage: Lineage = Lineage()
     first_sample: int = 0  # the first sample's index; a prompt repeated in a call continues its earlier count
+    request: Request | None = None  # the prompt's own options, if they are not the call's; see `with_options_of`
 
 
 def seconds_to_explain(deadline: float) -> float:

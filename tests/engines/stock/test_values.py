@@ -176,9 +176,3 @@ def test_the_server_takes_every_prompt_that_the_router_does(server, client, weig
         [rollout] = client.generate([prompt[:-room]], ignore_eos=True)
         assert (len(rollout.token_ids), rollout.finish_reason) == (room, "length")
         assert_exact(weights[0], rollout)
-
-
-@on(SGLANG, RAW)
-def test_scoring_points_to_the_backend(server, client):
-    with refused(server, "items"):
-        client.score([PROMPT], [[4, 5]])

@@ -126,7 +126,7 @@ async def test_it_describes_the_model_and_the_launch(model):
         info, able = worker.model, worker.capabilities
         assert (engine.kind, info.name, info.vocab_size, info.layer_count) == ("sglang", model, VOCAB_SIZE, 3)
         assert (info.context_length, info.eos_token_ids, worker.weight_version) == (CONTEXT - 5, [0, 2], "default")
-        assert (able.max_running, able.experts_per_token, able.indexer_topk, able.score) == (48, 2, 0, False)
+        assert (able.max_running, able.experts_per_token, able.indexer_topk, able.score) == (48, 2, 0, True)
 
 
 def test_a_missing_model_is_named(tmp_path):

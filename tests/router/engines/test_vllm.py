@@ -117,7 +117,7 @@ def test_the_description_follows_the_launch_flags(start):
     worker = run(engine.check(30))
     can = worker.capabilities
     assert (engine.kind, worker.weight_version, worker.model.context_length) == ("vllm", "default", 64)
-    assert (can.max_top_logprobs, can.max_running, can.experts_per_token, can.score, can.hooks) == (19, 8, 0, False, [])
+    assert (can.max_top_logprobs, can.max_running, can.experts_per_token, can.score, can.hooks) == (19, 8, 0, True, [])
 
 
 @pytest.mark.parametrize(

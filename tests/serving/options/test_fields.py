@@ -34,6 +34,8 @@ HOOKED = {"capture.hooks": ["resid_post"]}
 EXAMPLES = {
     "stream": (True, {}),
     "sampling.max_tokens": (2, {}),
+    "cache_salt": ("a", {}),
+    "sampling.min_tokens": (2, {}),
     "sampling.temperature": (0.5, {}),
     "sampling.top_k": (5, {}),
     "sampling.top_p": (0.5, {}),
@@ -46,6 +48,8 @@ EXAMPLES = {
     "sampling.presence_penalty": (1, {}),
     "sampling.logit_bias": ({9: 1}, {}),
     "outputs.top_logprobs": (2, {}),
+    "outputs.chosen_token_ids": (to_tensor(np.int32([9, 3])), {}),
+    "outputs.ranks": (True, {}),
     "outputs.sampling_mask": ("SAMPLING_MASK_MODE_SUPPORT", {"sampling.temperature": 0}),
     "outputs.routed_experts": (True, {}),
     "outputs.indexer_topk": (True, {}),
@@ -59,7 +63,8 @@ EXAMPLES = {
 }
 CAPTURE = {path for path in EXAMPLES if path.startswith("capture.")}
 FILTERS = {"sampling.top_k", "sampling.top_p", "sampling.min_p"}
-BEFORE_LOGPROBS = {"sampling.temperature", "sampling.logit_bias"} | {path for path in EXAMPLES if "penalty" in path}
+PENALTIES = {path for path in EXAMPLES if "penalty" in path}
+BEFORE_LOGPROBS = {"sampling.temperature", "sampling.logit_bias", "sampling.min_tokens", *PENALTIES}
 
 
 def options(paths):
@@ -141,7 +146,10 @@ def test_each_field_of_the_protos_has_an_example():
 
 async def test_sglang_honours_or_refuses_each_field(model):  # noqa: F811
     async with http_parameters(FakeSglang(model).listening()) as parameters:
-        assert await refused_and_ignored(parameters) == ({"sampling.repetition_penalty", *CAPTURE}, set())
+        assert await refused_and_ignored(parameters) == (
+            {"sampling.repetition_penalty", "outputs.ranks", *CAPTURE},
+            set(),
+        )
 
 
 @pytest.mark.parametrize(("mode", "refused"), [("raw_logprobs", BEFORE_LOGPROBS), ("processed_logprobs", FILTERS)])
@@ -185,7 +193,7 @@ def test_the_router_refuses_a_field_that_an_adapter_does_not_declare(tiny_llama,
 def test_the_client_the_command_line_and_http_offer_each_option():
     sampling = set(Sampling.DESCRIPTOR.fields_by_name)
     expected = {*sampling, *Outputs.DESCRIPTOR.fields_by_name, *GenerateRequest.DESCRIPTOR.fields_by_name}
-    expected -= {"sampling", "outputs", "prompts", "stream", "idempotency_key"}
+    expected -= {"sampling", "outputs", "prompts", "seeds", "stream", "idempotency_key"}
     assert set(Options.__annotations__) == expected
     with patch.object(command, "Sampler", side_effect=InterruptedError) as sampler, pytest.raises(InterruptedError):
         command.generate("Hello", login=None)

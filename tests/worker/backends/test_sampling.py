@@ -150,3 +150,24 @@ def test_what_cannot_be_honoured_is_named(worker, arguments, field):
     failure = worker.run(submission([1, 2], **arguments))[0].failure
     assert isinstance(failure, InvalidRequestError)
     assert failure.field == field
+
+
+def test_min_tokens_bans_the_stop_tokens_and_counts_an_earlier_attempt(worker):
+    for resumed, length in ((0, 4), (2, 2)):
+        message = submission(prompt(10), max_tokens=9, min_tokens=3, stop_token_ids=[5], logit_bias={5: 50, EOS: 25})
+        message.sampling.ignore_eos, message.resumed_tokens = False, resumed
+        [result] = worker.run(message)
+        assert (len(result.tokens), result.tokens[-1]) == (length, 5)
+        logits = solo(worker.model, prompt(10), result.tokens).logits[:-1]
+        logits[:, [5, EOS]] = -math.inf
+        assert_logprobs(torch.from_numpy(logits).log_softmax(-1).numpy(), result.tokens[:-1], result["logprobs"][:-1])
+
+
+def test_only_requests_with_equal_salts_share_cached_prefixes(worker):
+    def is_cached(salt):
+        message = submission(prompt(40), max_tokens=1)
+        message.cache_salt = salt
+        return worker.check(worker.submit(message))[0].chunks[-1].cached_tokens > 0
+
+    salts = ["a/b", "", "é"]
+    assert [is_cached(salt) for salt in salts * 2] == [False] * 3 + [True] * 3

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rolltap._wire.tensors import Array, Shape
+from rolltap._wire.tensors import Array, Shape, from_tensor
 from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SELECTED, SAMPLING_MASK_MODE_SUPPORT, Outputs
 from rolltap.v1.worker_pb2 import DescribeResponse
 
@@ -41,10 +41,19 @@ class ArrayKind:
     filler: float = 0
     # Whether the telemetry service stores it as a series under its own name. Token ids and logprobs go in the record.
     stored: bool = False
+    # Whether a session can keep it. If not, sessions refuse it, and GetSamplesResponse, Sample and Batch lack it.
+    in_samples: bool = True
 
 
 def wants_mask(outputs: Outputs) -> bool:
     return outputs.sampling_mask in (SAMPLING_MASK_MODE_SELECTED, SAMPLING_MASK_MODE_SUPPORT)
+
+
+def chosen_ids(outputs: Outputs) -> Array | None:
+    """The ids whose logprobs a request asks for: [m], or [T, m] with a row for each scored token."""
+    if not outputs.HasField("chosen_token_ids"):
+        return None
+    return from_tensor(outputs.chosen_token_ids, "outputs.chosen_token_ids")
 
 
 def _wants_candidates(outputs: Outputs) -> bool:
@@ -64,6 +73,14 @@ ARRAYS: Mapping[str, ArrayKind] = {
     "logprobs": ArrayKind(_FLOAT32, Axis.OUTPUT, lambda outputs: True),
     "top_token_ids": ArrayKind(_INT32, Axis.OUTPUT, _wants_candidates, _candidates_row, filler=-1, stored=True),
     "top_logprobs": ArrayKind(_FLOAT32, Axis.OUTPUT, _wants_candidates, _candidates_row, filler=-math.inf, stored=True),
+    "chosen_logprobs": ArrayKind(
+        _FLOAT32,
+        Axis.OUTPUT,
+        lambda outputs: outputs.HasField("chosen_token_ids"),
+        lambda outputs, worker: (outputs.chosen_token_ids.shape[-1],),
+        in_samples=False,
+    ),
+    "ranks": ArrayKind(_INT32, Axis.OUTPUT, lambda outputs: outputs.ranks, in_samples=False),
     "mask_sizes": ArrayKind(_INT32, Axis.OUTPUT, wants_mask),
     "mask_token_ids": ArrayKind(_INT32, Axis.SURVIVOR, wants_mask),
     "mask_selected_logprobs": ArrayKind(

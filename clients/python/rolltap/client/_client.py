@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, Self, TypeVar, Unpack
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.codec.reply_reader import Replies, chat_chunks, rollout_chunks
 from rolltap._wire.credentials import Credentials
-from rolltap._wire.errors import converting, invalid
+from rolltap._wire.errors import converting
 from rolltap._wire.messages import json_values
 from rolltap._wire.tls import Tls
 from rolltap.client._blocking import blocking, blocking_stream
@@ -22,7 +22,8 @@ from rolltap.client._options import (
     ScoreOptions,
     SessionOptions,
     chat_request,
-    prompt_messages,
+    generate_request,
+    score_request,
     set_fields,
     set_options,
 )
@@ -84,11 +85,7 @@ class _Calls(BulkSessionCalls, FleetCalls):
         **options: Unpack[ScoreOptions],
     ) -> list[Rollout]:
         """Returns a rollout for each prompt, as if the model had sampled that prompt's completion."""
-        before, after = prompt_messages(prompts), prompt_messages(completions, "completions")
-        if len(before) != len(after):
-            raise invalid("completions", f"there are {len(after)} for {len(before)} prompts")
-        request = ScoreRequest(items=[{"prompt": p, "completion": c} for p, c in zip(before, after, strict=True)])
-        set_options(request, options, ScoreOptions)
+        request = score_request(prompts, completions, options)
         return await self._whole(_in_order, self._attempt("GenerationService/Score", request, rollout_chunks), timeout)
 
     async def chat(
@@ -167,8 +164,7 @@ class _Calls(BulkSessionCalls, FleetCalls):
         await self._transport.call_retrying("GenerationService/Abort", request, AbortResponse, timeout)
 
     def _generate(self, prompts: Sequence[Prompt] | str, options: Options, *, stream: bool) -> _Attempt:
-        request = GenerateRequest(prompts=prompt_messages(prompts), stream=stream)
-        set_options(request, options, Options)
+        request = generate_request(prompts, options, stream=stream)
         return self._attempt("GenerationService/Generate", request, rollout_chunks)
 
     def _attempt(

@@ -3,23 +3,25 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 
+import numpy as np
 from google.protobuf.message import Message
 
 from rolltap._wire import errors
 from rolltap._wire.errors import converting
 from rolltap._wire.logit_bias import bias_by_token
 from rolltap._wire.messages import json_values, to_json, to_messages
-from rolltap._wire.tensors import Array
+from rolltap._wire.tensors import Array, to_tensor
 from rolltap.client._capture import Capture, capture_message
 from rolltap.v1 import generation_pb2
 from rolltap.v1.chat_pb2 import ChatRequest
+from rolltap.v1.tensor_pb2 import Tensor
 
 M = TypeVar("M", bound=Message)
 Prompt: TypeAlias = str | Sequence[int] | Array
 
 
-class ScoreOptions(TypedDict, total=False):
-    """The keywords of `score`. None is the same as leaving one out."""
+class _SharedOptions(TypedDict, total=False):
+    """The keywords that scoring, sampling and sessions all take. None is the same as leaving one out."""
 
     model: str | None
     temperature: float | None
@@ -31,14 +33,23 @@ class ScoreOptions(TypedDict, total=False):
     weight_version: str | None
 
 
-class SessionOptions(ScoreOptions, total=False):
+class ScoreOptions(_SharedOptions, total=False):
+    """The keywords of `score`."""
+
+    chosen_token_ids: Sequence[int] | Sequence[Sequence[int] | Sequence[Sequence[int]] | Array] | Array | None
+    ranks: bool | None
+    cache_salt: str | None
+
+
+class SessionOptions(_SharedOptions, total=False):
     """The defaults that `create_session` takes."""
 
     max_tokens: int | None
+    min_tokens: int | None
     top_k: int | None
     top_p: float | None
     min_p: float | None
-    seed: int | None
+    seed: int | Sequence[int] | Array | None  # only `generate` and `stream` take a seed for each prompt
     stop: Sequence[str] | str | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
@@ -50,7 +61,7 @@ class SessionOptions(ScoreOptions, total=False):
     engine_options: Mapping[str, Any] | None
 
 
-class Options(SessionOptions, total=False):
+class Options(SessionOptions, ScoreOptions, total=False):
     """The keywords of `generate`."""
 
     n: int | None
@@ -67,6 +78,40 @@ class ChatOptions(Options, total=False):
 def chat_request(messages: Sequence[Mapping[str, Any]], options: ChatOptions, *, stream: bool) -> ChatRequest:
     request = ChatRequest(messages=to_messages(messages), stream=stream)
     set_options(request, options, ChatOptions)
+    return request
+
+
+def generate_request(
+    prompts: Sequence[Prompt] | str, options: Options, *, stream: bool
+) -> generation_pb2.GenerateRequest:
+    request = generation_pb2.GenerateRequest(prompts=prompt_messages(prompts), stream=stream)
+    if isinstance(seeds := _plain(options.get("seed")), list | tuple | range):
+        if len(seeds) != len(request.prompts):
+            raise errors.invalid("seed", f"there are {len(seeds)} for {len(request.prompts)} prompts")
+        with converting("seed"):
+            request.seeds.extend(map(_plain, seeds))
+        options = {**options, "seed": None}
+    set_options(request, options, Options)
+    return request
+
+
+def score_request(
+    prompts: Sequence[Prompt] | str, completions: Sequence[Prompt] | str, options: ScoreOptions
+) -> generation_pb2.ScoreRequest:
+    before, after = prompt_messages(prompts), prompt_messages(completions, "completions")
+    if len(before) != len(after):
+        raise errors.invalid("completions", f"there are {len(after)} for {len(before)} prompts")
+    items = [generation_pb2.ScoreItem(prompt=p, completion=c) for p, c in zip(before, after, strict=True)]
+    with converting("chosen_token_ids"):
+        chosen: Any = options.get("chosen_token_ids")
+        if chosen is not None and len(chosen) and isinstance(_plain(chosen[0]), Sequence):
+            if len(chosen) != len(items):
+                raise ValueError(f"give one list of ids, or an entry for each of the {len(items)} prompts")
+            for item, own in zip(items, chosen, strict=True):
+                item.chosen_token_ids.CopyFrom(_ids_tensor(own))
+            options = {**options, "chosen_token_ids": None}
+    request = generation_pb2.ScoreRequest(items=items)
+    set_options(request, options, ScoreOptions)
     return request
 
 
@@ -115,6 +160,13 @@ def _token_ids(token_ids: Any) -> generation_pb2.TokenIds:
     return generation_pb2.TokenIds(ids=ids)
 
 
+def _ids_tensor(token_ids: Any) -> Tensor:
+    given = np.asarray(token_ids.cpu() if hasattr(token_ids, "cpu") else token_ids)
+    if (given.size and given.dtype.kind not in "iu") or ((ids := given.astype(np.int32)) != given).any():
+        raise TypeError("token ids must be 32-bit integers")
+    return to_tensor(ids)
+
+
 def _has_field(message: Message, name: str) -> bool:
     return name in message.DESCRIPTOR.fields_by_name
 
@@ -133,6 +185,7 @@ def _mask_mode(mode: str) -> str:
 _CONVERTERS: Mapping[str, Callable[[Any], Any]] = {
     "capture": capture_message,
     "sampling_mask": _mask_mode,
+    "chosen_token_ids": _ids_tensor,
     "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
     # JSON has only string keys, so a bias that was loaded from JSON has its token ids as strings.
     "logit_bias": lambda bias: bias_by_token(dict(bias).items()),

@@ -21,8 +21,8 @@ _NO_IDS, _NO_LOGPROBS = np.empty(0, np.int32), np.empty(0, np.float32)
 # The arrays of a sampling mask go in a SamplingMask.
 OPTIONAL_ARRAYS = tuple(
     name
-    for name in ARRAYS
-    if name not in ("prompt_token_ids", "token_ids", "logprobs") and not name.startswith("mask_")
+    for name, kind in ARRAYS.items()
+    if kind.in_samples and name not in ("prompt_token_ids", "token_ids", "logprobs") and not name.startswith("mask_")
 )
 
 
@@ -76,6 +76,10 @@ class Rollout:
     """How many prompt tokens came from the worker's prefix cache."""
     captured: bool
     """Whether it was chosen for capture, and so gets a record in the telemetry service."""
+    chosen_logprobs: Array | None = None
+    """float32 [T, m], the logprobs of `chosen_token_ids`."""
+    ranks: Array | None = None
+    """int32 [T], each token's place among all tokens, from 1 for the likeliest."""
 
 
 async def collect(call: Replies, *, stream: bool) -> AsyncGenerator[tuple[Rollout, Delta], None]:
@@ -125,6 +129,8 @@ class Collector:
             weight_versions=weight_spans(chunks, self._tokens_taken),
             cached_tokens=last.cached_tokens,
             captured=self._captured,
+            chosen_logprobs=arrays.get("chosen_logprobs"),
+            ranks=arrays.get("ranks"),
             **optional_arrays(arrays),
         )
         self._chunks = []

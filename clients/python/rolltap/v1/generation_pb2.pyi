@@ -39,7 +39,7 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_ABORT: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompts", "n", "sampling", "outputs", "capture", "stream", "engine_options", "idempotency_key", "weight_version", "model")
+    __slots__ = ("prompts", "n", "sampling", "outputs", "capture", "stream", "engine_options", "idempotency_key", "weight_version", "model", "seeds", "cache_salt")
     class EngineOptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +57,8 @@ class GenerateRequest(_message.Message):
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    SEEDS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     n: int
     sampling: Sampling
@@ -67,7 +69,9 @@ class GenerateRequest(_message.Message):
     idempotency_key: str
     weight_version: str
     model: str
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    seeds: _containers.RepeatedScalarFieldContainer[int]
+    cache_salt: str
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ..., seeds: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class AbortRequest(_message.Message):
     __slots__ = ("request_ids", "all", "idempotency_key", "model")
@@ -86,7 +90,7 @@ class AbortResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("items", "temperature", "outputs", "capture", "idempotency_key", "weight_version", "model")
+    __slots__ = ("items", "temperature", "outputs", "capture", "idempotency_key", "weight_version", "model", "cache_salt")
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +98,7 @@ class ScoreRequest(_message.Message):
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     items: _containers.RepeatedCompositeFieldContainer[ScoreItem]
     temperature: float
     outputs: Outputs
@@ -101,15 +106,18 @@ class ScoreRequest(_message.Message):
     idempotency_key: str
     weight_version: str
     model: str
-    def __init__(self, items: _Optional[_Iterable[_Union[ScoreItem, _Mapping]]] = ..., temperature: _Optional[float] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    cache_salt: str
+    def __init__(self, items: _Optional[_Iterable[_Union[ScoreItem, _Mapping]]] = ..., temperature: _Optional[float] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class ScoreItem(_message.Message):
-    __slots__ = ("prompt", "completion")
+    __slots__ = ("prompt", "completion", "chosen_token_ids")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_FIELD_NUMBER: _ClassVar[int]
+    CHOSEN_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     completion: Prompt
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., completion: _Optional[_Union[Prompt, _Mapping]] = ...) -> None: ...
+    chosen_token_ids: _tensor_pb2.Tensor
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., completion: _Optional[_Union[Prompt, _Mapping]] = ..., chosen_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class ScoreResponse(_message.Message):
     __slots__ = ("chunks",)
@@ -132,7 +140,7 @@ class TokenIds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "ignore_eos", "stop", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias")
+    __slots__ = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "ignore_eos", "stop", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -153,6 +161,7 @@ class Sampling(_message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     max_tokens: int
     temperature: float
     top_k: int
@@ -166,21 +175,26 @@ class Sampling(_message.Message):
     frequency_penalty: float
     presence_penalty: float
     logit_bias: _containers.ScalarMap[int, float]
-    def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., stop: _Optional[_Iterable[str]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ...) -> None: ...
+    min_tokens: int
+    def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., stop: _Optional[_Iterable[str]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ...) -> None: ...
 
 class Outputs(_message.Message):
-    __slots__ = ("top_logprobs", "sampling_mask", "routed_experts", "indexer_topk", "routed_experts_start")
+    __slots__ = ("top_logprobs", "sampling_mask", "routed_experts", "indexer_topk", "routed_experts_start", "chosen_token_ids", "ranks")
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_MASK_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     INDEXER_TOPK_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_START_FIELD_NUMBER: _ClassVar[int]
+    CHOSEN_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     top_logprobs: int
     sampling_mask: SamplingMaskMode
     routed_experts: bool
     indexer_topk: bool
     routed_experts_start: int
-    def __init__(self, top_logprobs: _Optional[int] = ..., sampling_mask: _Optional[_Union[SamplingMaskMode, str]] = ..., routed_experts: bool = ..., indexer_topk: bool = ..., routed_experts_start: _Optional[int] = ...) -> None: ...
+    chosen_token_ids: _tensor_pb2.Tensor
+    ranks: bool
+    def __init__(self, top_logprobs: _Optional[int] = ..., sampling_mask: _Optional[_Union[SamplingMaskMode, str]] = ..., routed_experts: bool = ..., indexer_topk: bool = ..., routed_experts_start: _Optional[int] = ..., chosen_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., ranks: bool = ...) -> None: ...
 
 class Capture(_message.Message):
     __slots__ = ("hooks", "layers", "tokens", "start", "end", "fraction", "dtype", "allow_recompute")
@@ -209,7 +223,7 @@ class GenerateResponse(_message.Message):
     def __init__(self, chunks: _Optional[_Iterable[_Union[RolloutChunk, _Mapping]]] = ...) -> None: ...
 
 class RolloutChunk(_message.Message):
-    __slots__ = ("index", "request_id", "captured", "text", "finish_reason", "weight_version", "update_id", "update_order", "cached_tokens", "prompt_token_ids", "token_ids", "logprobs", "top_token_ids", "top_logprobs", "mask_sizes", "mask_token_ids", "mask_selected_logprobs", "mask_support_logprobs", "routed_experts", "indexer_topk")
+    __slots__ = ("index", "request_id", "captured", "text", "finish_reason", "weight_version", "update_id", "update_order", "cached_tokens", "prompt_token_ids", "token_ids", "logprobs", "top_token_ids", "top_logprobs", "chosen_logprobs", "ranks", "mask_sizes", "mask_token_ids", "mask_selected_logprobs", "mask_support_logprobs", "routed_experts", "indexer_topk")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     CAPTURED_FIELD_NUMBER: _ClassVar[int]
@@ -224,6 +238,8 @@ class RolloutChunk(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     TOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    CHOSEN_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     MASK_SIZES_FIELD_NUMBER: _ClassVar[int]
     MASK_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     MASK_SELECTED_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -244,10 +260,12 @@ class RolloutChunk(_message.Message):
     logprobs: _tensor_pb2.Tensor
     top_token_ids: _tensor_pb2.Tensor
     top_logprobs: _tensor_pb2.Tensor
+    chosen_logprobs: _tensor_pb2.Tensor
+    ranks: _tensor_pb2.Tensor
     mask_sizes: _tensor_pb2.Tensor
     mask_token_ids: _tensor_pb2.Tensor
     mask_selected_logprobs: _tensor_pb2.Tensor
     mask_support_logprobs: _tensor_pb2.Tensor
     routed_experts: _tensor_pb2.Tensor
     indexer_topk: _tensor_pb2.Tensor
-    def __init__(self, index: _Optional[int] = ..., request_id: _Optional[str] = ..., captured: bool = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., weight_version: _Optional[str] = ..., update_id: _Optional[str] = ..., update_order: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prompt_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_sizes: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_selected_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_support_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., routed_experts: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., indexer_topk: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    def __init__(self, index: _Optional[int] = ..., request_id: _Optional[str] = ..., captured: bool = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., weight_version: _Optional[str] = ..., update_id: _Optional[str] = ..., update_order: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prompt_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., chosen_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., ranks: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_sizes: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_selected_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_support_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., routed_experts: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., indexer_topk: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...

@@ -178,7 +178,7 @@ class ServeRequest(_message.Message):
     def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancel_keys: _Optional[_Iterable[int]] = ..., abort_keys: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("prompt_token_ids", "rollouts", "sampling", "outputs", "capture", "stream", "engine_options", "timeout_seconds", "request_time", "attempt", "scored_token_ids", "capture_start", "resumed_tokens", "recomputed_end", "weight_version", "trace_context", "origin")
+    __slots__ = ("prompt_token_ids", "rollouts", "sampling", "outputs", "capture", "stream", "engine_options", "cache_salt", "timeout_seconds", "request_time", "attempt", "scored_token_ids", "capture_start", "resumed_tokens", "recomputed_end", "weight_version", "trace_context", "origin")
     class EngineOptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -200,6 +200,7 @@ class Submission(_message.Message):
     CAPTURE_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
     ENGINE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -217,6 +218,7 @@ class Submission(_message.Message):
     capture: _generation_pb2.Capture
     stream: bool
     engine_options: _containers.ScalarMap[str, str]
+    cache_salt: str
     timeout_seconds: float
     request_time: _timestamp_pb2.Timestamp
     attempt: int
@@ -227,7 +229,7 @@ class Submission(_message.Message):
     weight_version: str
     trace_context: _containers.ScalarMap[str, str]
     origin: _telemetry_pb2.Origin
-    def __init__(self, prompt_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., rollouts: _Optional[_Iterable[_Union[SubmittedRollout, _Mapping]]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., timeout_seconds: _Optional[float] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., attempt: _Optional[int] = ..., scored_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., capture_start: _Optional[int] = ..., resumed_tokens: _Optional[int] = ..., recomputed_end: _Optional[int] = ..., weight_version: _Optional[str] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., origin: _Optional[_Union[_telemetry_pb2.Origin, _Mapping]] = ...) -> None: ...
+    def __init__(self, prompt_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., rollouts: _Optional[_Iterable[_Union[SubmittedRollout, _Mapping]]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., cache_salt: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., attempt: _Optional[int] = ..., scored_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., capture_start: _Optional[int] = ..., resumed_tokens: _Optional[int] = ..., recomputed_end: _Optional[int] = ..., weight_version: _Optional[str] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., origin: _Optional[_Union[_telemetry_pb2.Origin, _Mapping]] = ...) -> None: ...
 
 class SubmittedRollout(_message.Message):
     __slots__ = ("key", "request_id", "sample_index")

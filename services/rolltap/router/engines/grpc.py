@@ -85,6 +85,7 @@ class GrpcEngine:
             capture=request.capture,
             capture_start=job.prompt.lineage.capture_start,
             stream=request.stream,
+            cache_salt=request.cache_salt,
             engine_options=without_idle(request.engine_options) or None,
             timeout_seconds=None if request.deadline is None else max(request.deadline - time.monotonic(), 1e-3),
             request_time=job.request_time,

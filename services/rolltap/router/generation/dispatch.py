@@ -114,7 +114,7 @@ class Dispatch:
             return
         # A rollout with no tokens still gets every array that was asked for, empty.
         if chunk.finish_reason and "token_ids" not in chunk.arrays:
-            chunk.arrays |= empty_arrays(output_schema(self._request.outputs, self._description))
+            chunk.arrays |= empty_arrays(output_schema(rollout.outputs, self._description))
         try:
             self._outbox.put(chunk)
         except RolltapError as failure:
@@ -161,10 +161,10 @@ class Dispatch:
 
     def _request_for(self, prompt: Prompt) -> Request:
         """The request for one prompt. It has no capture unless the prompt falls in the captured fraction."""
-        capture = self._request.capture
-        if capture is None or hooks.is_chosen(capture, prompt.lineage.session_id or new_id()):
-            return self._request
-        return self._request.uncaptured
+        request = prompt.request or self._request
+        if request.capture is None or hooks.is_chosen(request.capture, prompt.lineage.session_id or new_id()):
+            return request
+        return request.uncaptured
 
     async def _dispatch(self, budget: MemoryBudget) -> None:
         try:
@@ -266,9 +266,15 @@ def _likely_bytes(request: Request, prompt: Prompt, worker: DescribeResponse) ->
 
 
 def _counting_repeats(prompts: Sequence[Prompt], n: int) -> Iterator[Prompt]:
-    """Sets `first_sample`, so that a prompt that is given twice under one seed does not get the same samples twice."""
+    """Sets `first_sample`, so that a prompt that is given twice under one seed does not get the same samples twice.
+
+    A prompt with its own options has its own seed, and starts at sample 0.
+    """
     samples: Counter[bytes] = Counter()
     for prompt in prompts:
+        if prompt.request:
+            yield prompt
+            continue
         key = hashlib.blake2b(prompt.token_ids.tobytes(), digest_size=16).digest()
         yield replace(prompt, first_sample=samples[key])
         samples[key] += n

@@ -23,6 +23,8 @@ from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Prompt, Request
 from rolltap.serving.options import validation
 from rolltap.serving.process.memory_budget import MemoryBudget
+from rolltap.v1.generation_pb2 import Outputs
+from rolltap.v1.tensor_pb2 import Tensor
 
 _MAX_JSON_MAP_CHARACTERS = 1 << 20
 _GROUP_CHARACTERS = 1 << 20
@@ -68,6 +70,8 @@ class Generator:
         """Checks each option alone, so that a session's defaults can be checked before the session has a turn."""
         validation.check_sampling(request.sampling, self.model)
         validation.check_top_logprobs(request.outputs)
+        validation.check_chosen(request.outputs, self.model)
+        validation.check_salt(request.cache_salt)
         check_engine_options(read_json_map(request.engine_options, "engine_options"))
         if request.capture is not None:
             validation.check_capture(request.capture, self.model)
@@ -111,16 +115,39 @@ class Generator:
         validation.check_scored(prompt.token_ids, token_ids, self.model, field)
         return replace(prompt, scored=token_ids)
 
+    def scored_at(self, request: Request, prompt: Prompt, chosen: Tensor, field: str) -> Prompt:
+        """Gives a scored prompt its own chosen token ids, which may have a row for each scored token."""
+        outputs = Outputs()
+        outputs.CopyFrom(request.outputs)
+        outputs.chosen_token_ids.CopyFrom(chosen)
+        validation.check_chosen(outputs, self.model, prompt.scored, field)
+        self._placement.able(own := replace(request, outputs=outputs))
+        return replace(prompt, request=own)
+
+    def with_ranks(self, request: Request) -> Request:
+        """Asks for ranks too, unless that would rule out a worker that can take the request."""
+        outputs = Outputs(ranks=True)
+        outputs.MergeFrom(request.outputs)
+        ranked = replace(request, outputs=outputs)
+        return request if any(worker.refusal(ranked) for worker in self._placement.able(request)) else ranked
+
     def generate(self, request: Request, prompts: Sequence[Prompt]) -> Batches:
         """Runs a checked request. Closing the returned stream cancels its rollouts."""
-        request = stopping_at(request, self._end_token_ids(request))
-        if spelled_stops := self.vocabulary.holding_special_tokens(request.sampling.stop):
-            request = replace(request, spelled_stops=spelled_stops)
         if self.recorder and self.recorder.wants(request) and request.origin is None:
             request = replace(request, origin=call_origin(request, prompts))
+        prompts = [
+            replace(each, request=self._with_stops(request.with_options_of(each.request))) if each.request else each
+            for each in prompts
+        ]
+        request = self._with_stops(request)
         monitor = CallMonitor(self._metrics, request.stream)
         call = Dispatch(request, self._placement, self.vocabulary, self.recorder, self._config, monitor)
         return call.run(prompts, self.aborts.calls, self._budget)
+
+    def _with_stops(self, request: Request) -> Request:
+        request = stopping_at(request, self._end_token_ids(request))
+        spelled_stops = self.vocabulary.holding_special_tokens(request.sampling.stop)
+        return replace(request, spelled_stops=spelled_stops) if spelled_stops else request
 
     def _end_token_ids(self, request: Request) -> set[int]:
         """The stop tokens that an engine must be told, besides the caller's."""

@@ -13,7 +13,8 @@ def call_origin(request: Request, prompts: Sequence[Prompt]) -> Origin:
     if not request.idempotency_key:
         return _now(Origin())
     plain = ascii([request.idempotency_key, request.n, sorted(request.engine_options.items())]).encode()
-    options = (request.sampling, request.outputs, request.capture or Capture())
+    own = (part for prompt in prompts if prompt.request for part in (prompt.request.sampling, prompt.request.outputs))
+    options = (request.sampling, request.outputs, request.capture or Capture(), *own)
     arrays = (tokens for prompt in prompts for tokens in (prompt.token_ids, prompt.scored))
     parts = [
         plain,

@@ -41,6 +41,7 @@ class RoutedRollout:
         self.request_id = new_id()
         self.sample_index = index % request.n
         self.captured = request.capture is not None
+        self.outputs = request.outputs
         self.worker: Worker | None = None
         self.failures = 0
         self._owner = owner

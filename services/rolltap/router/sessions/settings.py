@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from rolltap._wire.errors import invalid
+from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.messages import json_values
 from rolltap._wire.output_arrays import wants_mask
 from rolltap._wire.stamps import read_stamp, span_stamp
@@ -57,6 +57,9 @@ def with_defaults(settings: SessionSettings, request: Request) -> Request:
         engine_options={**settings.engine_options, **request.engine_options},
         weight_pin=_session_pin(settings, request.weight_pin),
     )
+    if request.outputs.ranks or request.outputs.HasField("chosen_token_ids"):
+        name = "ranks" if request.outputs.ranks else "chosen_token_ids"
+        raise unsupported(f"outputs.{name}", "a session's samples do not keep this; score the sample instead")
     options = read_json_map(request.engine_options, "engine_options")
     nested = options[_NESTED] if isinstance(options.get(_NESTED), dict) else {}
     if not settings.evaluation:

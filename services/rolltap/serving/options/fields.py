@@ -16,6 +16,7 @@ ROUTER_FIELDS = frozenset(
         "model",
         "prompts",
         "n",
+        "seeds",
         "idempotency_key",
         "engine_options",
         "weight_version",

@@ -7,7 +7,7 @@ import numpy as np
 
 from rolltap._wire import hooks
 from rolltap._wire.errors import invalid, unsupported
-from rolltap._wire.output_arrays import wants_mask, wants_pass_arrays
+from rolltap._wire.output_arrays import chosen_ids, wants_mask, wants_pass_arrays
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import (
     SAMPLING_MASK_MODE_SUPPORT,
@@ -23,6 +23,8 @@ MAX_STOP_TOKENS = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_BIAS = 10_000
+MAX_CHOSEN_IDS = 32_768
+MAX_SALT_BYTES = 1024
 
 
 def check_prompt(token_ids: Array, model: ModelInfo, field: str) -> None:
@@ -56,6 +58,7 @@ def check_sampling(sampling: Sampling, model: ModelInfo) -> None:
     # Each condition says what is allowed, so NaN fails it.
     for name, allowed, rule in (
         ("max_tokens", sampling.max_tokens >= 1, "at least 1"),
+        ("min_tokens", sampling.min_tokens >= 0, "at least 0"),
         ("temperature", 0 <= sampling.temperature < math.inf, "finite and at least 0"),
         ("top_k", sampling.top_k >= -1, "at least 1, or 0 or -1 to keep all tokens"),
         ("top_p", 0 < sampling.top_p <= 1, "above 0 and at most 1"),
@@ -98,6 +101,25 @@ def temperature_of(sampling: Sampling) -> float:
 def check_top_logprobs(outputs: Outputs) -> None:
     if not 0 <= outputs.top_logprobs <= MAX_TOP_LOGPROBS:
         raise invalid("outputs.top_logprobs", f"must be from 0 to {MAX_TOP_LOGPROBS}, not {outputs.top_logprobs}")
+
+
+def check_chosen(
+    outputs: Outputs, model: ModelInfo, scored: Array | None = None, field: str = "outputs.chosen_token_ids"
+) -> None:
+    """With the `scored` tokens, the ids may have a row for each."""
+    if (ids := chosen_ids(outputs)) is None:
+        return
+    if ids.dtype != np.int32 or not ids.ndim or ids.shape[:-1] not in ((), () if scored is None else scored.shape):
+        shapes = "[m]" if scored is None else f"[m] or [{len(scored)}, m]"
+        raise invalid(field, f"must be int32 {shapes}, not {ids.dtype} {list(ids.shape)}")
+    if not 1 <= ids.shape[-1] <= MAX_CHOSEN_IDS:
+        raise invalid(field, f"give 1 to {MAX_CHOSEN_IDS} ids for a position, not {ids.shape[-1]}")
+    check_token_ids(np.where(ids == -1, 0, ids).ravel(), model, field)
+
+
+def check_salt(cache_salt: str) -> None:
+    if len(cache_salt.encode()) > MAX_SALT_BYTES:
+        raise invalid("cache_salt", f"may be at most {MAX_SALT_BYTES} bytes")
 
 
 def check_outputs(outputs: Outputs, sampling: Sampling, *, scoring: bool = False) -> None:

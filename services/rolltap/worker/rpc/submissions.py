@@ -23,6 +23,9 @@ def check_submission(submission: Submission, worker: DescribeResponse) -> None:
     validation.check_sampling(sampling, model)
     if scoring := submission.HasField("scored_token_ids"):
         _check_scoring(submission, prompt, model)
+    else:
+        validation.check_chosen(submission.outputs, model)
+    validation.check_salt(submission.cache_salt)
     validation.check_outputs(submission.outputs, sampling, scoring=scoring)
     validation.check_replay_start(submission.outputs.routed_experts_start, prompt)
     if sampling.stop:
@@ -44,6 +47,7 @@ def check_submission(submission: Submission, worker: DescribeResponse) -> None:
 def _check_scoring(submission: Submission, prompt: Array, model: ModelInfo) -> None:
     scored = from_vector(submission.scored_token_ids, np.int32, "scored_token_ids")
     validation.check_scored(prompt, scored, model, "scored_token_ids")
+    validation.check_chosen(submission.outputs, model, scored)
     if len(submission.rollouts) > 1:
         raise invalid("rollouts", "scoring takes one")
     for field, _ in submission.sampling.ListFields():

@@ -27,11 +27,11 @@ def json_object(flag: str, text: str | None) -> dict[str, Any] | None:
     return value
 
 
-def token_ids(text: str | None) -> list[int] | None:
+def token_ids(flag: str, text: str | None) -> list[int] | None:
     try:
         return None if text is None else [int(item) for item in text.split(",")]
     except ValueError:
-        raise typer.BadParameter(f"give ids such as 2,7, not {text!r}", param_hint="--stop-token-ids") from None
+        raise typer.BadParameter(f"give ids such as 2,7, not {text!r}", param_hint=flag) from None
 
 
 def biases(pairs: list[str] | None) -> dict[int, float] | None:

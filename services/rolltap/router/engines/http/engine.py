@@ -15,6 +15,7 @@ from rolltap._wire.model_settings import parse_settings
 from rolltap.router.engines.base import Job, Receiver, Update
 from rolltap.router.engines.http.folders import check_folder
 from rolltap.router.engines.http.refusals import needs_backend
+from rolltap.router.engines.http.scoring import score
 from rolltap.router.engines.http.transport import Transport
 from rolltap.router.engines.http.update import FolderUpdate, check_values
 from rolltap.router.engines.sglang.adapter import SglangAdapter
@@ -49,6 +50,9 @@ class Adapter(Protocol):
 
     def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
         """Yields one rollout's chunks, the last with a finish reason. `name` is 32 hex digits, new for each attempt."""
+
+    async def score(self, job: Job, name: str) -> Chunk:
+        """Scores the job's tokens in one request, which leaves room in the context for one more token."""
 
     async def abort(self, name: str) -> None:
         """Asks the server to end a rollout. If `generate` does not end soon after, the engine closes its connection."""
@@ -98,6 +102,7 @@ class HttpEngine:
         self._adapter: Adapter | None = None
         self._was_down = True
         self._model = ModelInfo()
+        self._weight_version = ""  # at the last check
         self._runs: dict[Receiver, _Run] = {}
         # A dead task may have left a rollout waiting, so all of them fail here and move as if the worker were lost.
         self._tasks = Tasks(lambda _: self.disconnect("the router failed to handle a rollout; see its log"))
@@ -118,7 +123,7 @@ class HttpEngine:
             self._was_down = True
             raise
         self._adapter, self.kind, self._was_down, self.connected = adapter, adapter.kind, False, True
-        self._model = description.model
+        self._model, self._weight_version = description.model, description.weight_version
         return description
 
     def check_request(self, request: Request) -> None:
@@ -207,7 +212,11 @@ class HttpEngine:
 
     async def _follow(self, job: Job, rollout: Receiver, run: _Run) -> None:
         try:
-            async with aclosing(run.adapter.generate(job, job.sample_index(rollout), run.name)) as chunks:
+            if job.request.scoring:
+                chunks = score(run.adapter, job, run.name, self._model.context_length, self._weight_version)
+            else:
+                chunks = run.adapter.generate(job, job.sample_index(rollout), run.name)
+            async with aclosing(chunks):
                 async for chunk in chunks:
                     if self._runs.get(rollout) is not run:
                         return

@@ -4,6 +4,7 @@ Both engines nest their sampling options under `sampling_params`. A caller may g
 or beside it. An option that neither engine documents stays where the caller put it.
 """
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -45,6 +46,8 @@ def read_options(request: Request, names: OptionNames) -> tuple[dict[str, Any], 
                     _set_once(place.setdefault(name, {}), key, each, field)
             else:
                 _set_once(place, name, translated, field)
+    if request.cache_salt:  # vLLM refuses a long salt, and one with a slash
+        _set_once(body, "cache_salt", hashlib.sha256(request.cache_salt.encode()).hexdigest(), "cache_salt")
     return body, params
 
 
@@ -61,6 +64,8 @@ def without_idle(options: Mapping[str, str]) -> dict[str, str]:
 
 def _given(request: Request) -> Iterator[tuple[str, Any, str]]:
     """Yields each option's name and value, and the format string that makes an error's field from the name."""
+    if request.sampling.min_tokens:
+        yield "min_tokens", request.sampling.min_tokens, "sampling.{}"
     for name, text in sorted(request.engine_options.items()):
         with converting(field := _TOP.format(name)):
             value = orjson.loads(text)

@@ -19,6 +19,7 @@ from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.router.engines.http.transport import Transport, release_number
 from rolltap.router.engines.sglang.request import FIELDS, Launch, check_request
 from rolltap.router.engines.sglang.rollouts import POLL_SECONDS, SglangRollouts
+from rolltap.router.engines.sglang.scoring import score
 from rolltap.router.request import Request
 from rolltap.serving.model.checkpoints import FOLDER_FIELD
 from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
@@ -65,6 +66,9 @@ class SglangAdapter:
 
     def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
         return self._rollouts.generate(job, sample_index, name, self._worker, self._launch)
+
+    async def score(self, job: Job, name: str) -> Chunk:
+        return await score(self._transport, job, name, self._launch)
 
     async def abort(self, name: str) -> None:
         await self._rollouts.abort(name)
@@ -135,7 +139,7 @@ class SglangAdapter:
         model.context_length = info["max_req_input_len"] + 1
         able.max_running = sum(rank["effective_max_running_requests_per_dp"] for rank in info["internal_states"])
         able.max_top_logprobs = min(MAX_TOP_LOGPROBS, model.vocab_size)
-        able.sampling_mask = able.engine_options = True
+        able.sampling_mask = able.engine_options = able.score = True
         able.fields.extend(FIELDS)
         if not info.get("enable_return_routed_experts"):
             able.experts_per_token = 0

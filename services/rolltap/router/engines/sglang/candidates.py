@@ -42,7 +42,8 @@ class Candidates:
         body, params = read_options(request, SGLANG)
         temperature = temperature_of(sampling)
         self._outputs = outputs
-        self._allowed = vocab_size - sum(bias == -math.inf for bias in sampling.logit_bias.values())
+        self._banned = [token for token, bias in sampling.logit_bias.items() if bias == -math.inf]
+        self._allowed = vocab_size - len(self._banned)
         self._trusts_bans = any((body | params).get(name) for name in _BANS) and not 0 < temperature < _WARM
         only_top_k = temperature > 0 and params.get("top_p", sampling.top_p or 1) == 1 and not sampling.min_p
         # The size of every mask, if top-k alone decides it. Any other filter drops the unlikely candidates anyway.
@@ -57,6 +58,10 @@ class Candidates:
             arrays["top_logprobs"] = np.ascontiguousarray(logprobs[:, :k])
         if "mask_sizes" in arrays and (short := arrays["mask_sizes"] < self._mask_size).any():
             self._complete_mask(arrays, short, ids[short, : self._mask_size], logprobs[short, : self._mask_size])
+
+    def check_chosen(self, logprobs: Array, chosen: Array) -> None:
+        possible = ~np.isin(chosen, [-1, *self._banned])
+        self._check_exact(logprobs[:, possible], "outputs.chosen_token_ids")
 
     def _check_exact(self, logprobs: Array, field: str) -> None:
         low = logprobs[:, : self._allowed]

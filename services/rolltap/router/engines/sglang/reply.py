@@ -6,7 +6,7 @@ import numpy as np
 import pybase64
 
 from rolltap._wire.chunks import ABORT, GOES_ON, LENGTH, STOP, Chunk, split_arrays
-from rolltap._wire.output_arrays import PASS_ARRAYS, output_schema, wants_mask
+from rolltap._wire.output_arrays import PASS_ARRAYS, chosen_ids, output_schema, wants_mask
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.http.refusals import needs_backend
@@ -90,13 +90,17 @@ class SglangReply:
         with self._transport.reading("logprobs"):
             rows = self._new(self._meta["output_token_logprobs"])
             arrays: dict[str, Array] = {"token_ids": np.array([row[1] for row in rows], np.int32)}
-            arrays["logprobs"] = _floats([row[0] for row in rows])
+            arrays["logprobs"] = read_floats([row[0] for row in rows])
         if wants_mask(self._outputs):
             with self._transport.reading("sampling_mask"):
                 arrays |= self._mask(mask_mode(self._outputs))
         if self._candidates.width:
             with self._transport.reading("top_logprobs"):
                 self._candidates.apply(arrays, *self._top(self._candidates.width))
+        if (chosen := chosen_ids(self._outputs)) is not None:
+            with self._transport.reading("chosen_logprobs"):
+                arrays["chosen_logprobs"] = read_chosen(self._new(self._meta["output_token_ids_logprobs"]), chosen)
+            self._candidates.check_chosen(arrays["chosen_logprobs"], chosen)
         for name in self._pass_arrays:
             with self._transport.reading(name):
                 arrays[name] = self._passes(name)
@@ -126,7 +130,10 @@ class SglangReply:
             values = self._flat("output_top_logprobs_val_flat", "float32")
         else:
             entries = [entry for row in self._new(self._meta["output_top_logprobs"]) for entry in row]
-            ids, values = np.array([entry[1] for entry in entries], np.int32), _floats([each[0] for each in entries])
+            ids, values = (
+                np.array([entry[1] for entry in entries], np.int32),
+                read_floats([each[0] for each in entries]),
+            )
         if (impossible := values < _IMPOSSIBLE).any():
             ids, values = np.where(impossible, np.int32(-1), ids), np.where(impossible, np.float32("-inf"), values)
         return ids.reshape(self._end - self._start, k), values.reshape(self._end - self._start, k)
@@ -142,7 +149,7 @@ class SglangReply:
             sizes = np.array([len(row) for row in rows], np.int32)
             ids = np.array([token for row in rows for token in row], np.int32)
             values = self._new(self._meta["output_token_sampling_logprobs"])
-            logprobs = _floats([value for row in values for value in row] if mode == "support" else values)
+            logprobs = read_floats([value for row in values for value in row] if mode == "support" else values)
         return {"mask_sizes": sizes, "mask_token_ids": ids, f"mask_{mode}_logprobs": logprobs}
 
     def _passes(self, name: str) -> Array:
@@ -174,7 +181,16 @@ class SglangReply:
         return chunks
 
 
-def _floats(values: Any) -> Array:
+def read_chosen(rows: list[Any], chosen: Array) -> Array:
+    """Reads the logprobs of the `chosen` ids from rows of [logprob, id, text] entries."""
+    ids = np.array([[entry[1] for entry in row] for row in rows], np.int32)
+    if ids.shape != (len(rows), chosen.shape[-1]) or (ids != chosen.clip(min=0)).any():
+        raise ValueError("they are not of the chosen ids")
+    values = read_floats([[entry[0] for entry in row] for row in rows])
+    return np.where((chosen < 0) | (values < _IMPOSSIBLE), np.float32("-inf"), values)
+
+
+def read_floats(values: Any) -> Array:
     floats = np.array(values, np.float32)
     if np.isnan(floats).any():  # JSON has NaN as null. SGLang sends -inf as the lowest float32.
         raise ValueError("a logprob is not a number")

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from rolltap._wire.errors import invalid
-from rolltap._wire.output_arrays import wants_mask, wants_pass_arrays
+from rolltap._wire.output_arrays import chosen_ids, wants_mask, wants_pass_arrays
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.http.refusals import check_stock_limits, needs_backend
 from rolltap.router.engines.options.names import SGLANG
@@ -20,9 +20,10 @@ from rolltap.v1.generation_pb2 import Outputs
 # The request fields that this adapter reads. The router refuses any other field for an SGLang worker.
 FIELDS = field_paths(
     "stream",
-    sampling="max_tokens temperature top_k top_p min_p seed stop_token_ids ignore_eos logit_bias "
+    "cache_salt",
+    sampling="max_tokens min_tokens temperature top_k top_p min_p seed stop_token_ids ignore_eos logit_bias "
     "repetition_penalty frequency_penalty presence_penalty",
-    outputs="top_logprobs sampling_mask routed_experts routed_experts_start indexer_topk",
+    outputs="top_logprobs chosen_token_ids sampling_mask routed_experts routed_experts_start indexer_topk",
 )
 
 _BAN = -1e30  # the lowest bias that SGLang takes; it stands for -inf
@@ -50,6 +51,8 @@ def check_request(request: Request, launch: Launch) -> None:
     sampling = request.sampling
     temperature = temperature_of(sampling)
     is_random = temperature > 0 and sampling.top_k != 1
+    if request.outputs.ranks:
+        raise _refusal("outputs.ranks", "SGLang returns no ranks")
     if 0 < temperature < _COLDEST:
         raise _refusal("sampling.temperature", f"SGLang takes 0, or at least {_COLDEST:g}")
     if is_random and 0 < sampling.top_k < launch.vocab_size and 0 < sampling.top_p < 1:
@@ -123,6 +126,8 @@ def _output_fields(outputs: Outputs, candidates: int, flat: bool) -> dict[str, A
         fields["top_logprobs_num"] = candidates
         if flat:
             fields["return_flat_raw_output_top_logprobs"] = fields["return_flat_raw_top_logprobs_b64"] = True
+    if (chosen := chosen_ids(outputs)) is not None:  # the reply's reader puts -inf in the place of padding
+        fields["token_ids_logprob" if chosen.ndim == 1 else "token_ids_logprob_rows"] = chosen.clip(min=0).tolist()
     if wants_mask(outputs):
         fields["return_sampling_mask"] = True
         fields["sampling_logprobs_mode"] = mask_mode(outputs)

@@ -14,6 +14,7 @@ from rolltap.router.engines.http.transport import Transport, release_number
 from rolltap.router.engines.vllm.pauses import PauseControl
 from rolltap.router.engines.vllm.reply import VllmReply
 from rolltap.router.engines.vllm.request import FIELDS, PROCESSED, RAW, check_request, generate_body
+from rolltap.router.engines.vllm.scoring import read_scores, score_body
 from rolltap.router.request import Request
 from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode, WeightsSource
@@ -37,6 +38,7 @@ class VllmAdapter:
         self._version = _Version(transport)
         self._description = DescribeResponse()
         self._logprobs_mode = ""
+        self._max_logprobs = 0
         self._launched_with = ""
         self._positional_noise = False
         self._updating = False
@@ -62,7 +64,7 @@ class VllmAdapter:
         return description
 
     def check_request(self, request: Request) -> None:
-        check_request(request, self._logprobs_mode)
+        check_request(request, self._logprobs_mode, self._max_logprobs)
 
     async def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
         """Yields tokens as soon as their weight version is known.
@@ -100,6 +102,12 @@ class VllmAdapter:
             await asyncio.gather(reader, return_exceptions=True)
         for chunk in reply.rest():
             yield chunk
+
+    async def score(self, job: Job, name: str) -> Chunk:
+        body = score_body(job, name, self._description.model.context_length)
+        reply = await self._transport.post(_GENERATE, body, job.trace_context)
+        with self._transport.reading("prompt_logprobs"):
+            return read_scores(reply, job)
 
     async def abort(self, name: str) -> None:
         await self._transport.post("/abort_requests", {"request_ids": [f"generate-tokens-{name}"]})
@@ -181,7 +189,8 @@ class VllmAdapter:
         can.max_running = config["scheduler_config"]["max_num_seqs"]
         limit = description.model.vocab_size if model["max_logprobs"] < 0 else model["max_logprobs"]
         can.max_top_logprobs = max(min(limit - 1, MAX_TOP_LOGPROBS), 0)
-        can.sampling_mask = can.engine_options = True
+        can.sampling_mask = can.engine_options = can.score = True
+        self._max_logprobs = limit
         can.indexer_topk = 0
         can.fields.extend(FIELDS)
         # With one expert for each token, a layer that has no experts cannot be told from a layer that chose expert 0.

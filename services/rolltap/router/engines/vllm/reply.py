@@ -7,7 +7,7 @@ import numpy as np
 import pybase64
 
 from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, split_arrays
-from rolltap._wire.output_arrays import wants_mask
+from rolltap._wire.output_arrays import chosen_ids, wants_mask
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.http.transport import Transport, token_count
 from rolltap.serving.options.validation import mask_mode
@@ -96,6 +96,12 @@ class VllmReply:
             if (k := self._outputs.top_logprobs) and any(row.get("top_logprobs") for row in rows):
                 with self._transport.reading("top_logprobs"):
                     arrays["top_token_ids"], arrays["top_logprobs"] = _top(rows, k)
+            if (chosen := chosen_ids(self._outputs)) is not None:
+                with self._transport.reading("chosen_logprobs"):
+                    arrays["chosen_logprobs"] = _chosen(rows, chosen)
+            if self._outputs.ranks:
+                with self._transport.reading("ranks"):
+                    arrays["ranks"] = np.array([row["rank"] for row in rows], np.int32)
         if wants_mask(self._outputs):  # a mask is allowed only at temperature 0, where only the sampled token survives
             arrays["mask_sizes"], arrays["mask_token_ids"] = np.ones_like(token_ids), token_ids
             arrays[f"mask_{mask_mode(self._outputs)}_logprobs"] = np.zeros(len(token_ids), np.float32)
@@ -118,12 +124,27 @@ def _top(rows: list[dict[str, Any]], k: int) -> tuple[Array, Array]:
     return np.take_along_axis(ids, best, 1), np.take_along_axis(logprobs, best, 1)
 
 
-def _experts(text: str) -> Array:
+def _chosen(rows: list[dict[str, Any]], chosen: Array) -> Array:
+    found = ({-1: _FLOOR} | {entry["token_id"]: entry["logprob"] for entry in row["top_logprobs"]} for row in rows)
+    token_ids = chosen.tolist()
+    return unclamped([[row[token_id] for token_id in token_ids] for row in found])
+
+
+def unclamped(logprobs: list[Any]) -> Array:
+    values = np.array(logprobs, np.float32)
+    return np.where(values <= _FLOOR, np.float32("-inf"), values)
+
+
+def read_npy(text: str) -> Array:
     file = io.BytesIO(pybase64.b64decode(text, validate=True))
     try:
-        rows: Array = np.load(file, allow_pickle=False).astype(np.int32)
+        return np.asarray(np.load(file, allow_pickle=False))
     except Exception as fault:  # a damaged header raises whatever Python's tokenizer, parser or allocator does
         raise ValueError(str(fault)) from None
+
+
+def _experts(text: str) -> Array:
+    rows = read_npy(text).astype(np.int32)
     # vLLM leaves zeros in a layer that has no experts, where rolltap has -1. Two or more distinct experts are never all
     # zero.
     rows[:, ~rows.any(axis=(0, 2))] = -1

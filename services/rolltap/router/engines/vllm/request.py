@@ -4,8 +4,10 @@ import hashlib
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from rolltap._wire.errors import unsupported
-from rolltap._wire.output_arrays import wants_mask
+from rolltap._wire.output_arrays import chosen_ids, wants_mask
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.http.refusals import check_stock_limits, needs_backend
 from rolltap.router.engines.options.names import VLLM
@@ -18,9 +20,10 @@ from rolltap.v1.generation_pb2 import Sampling
 # The request fields that this adapter reads. The router refuses any other field for a vLLM worker.
 FIELDS = field_paths(
     "stream",
-    sampling="max_tokens temperature top_k top_p min_p seed stop_token_ids ignore_eos logit_bias "
+    "cache_salt",
+    sampling="max_tokens min_tokens temperature top_k top_p min_p seed stop_token_ids ignore_eos logit_bias "
     "repetition_penalty frequency_penalty presence_penalty",
-    outputs="top_logprobs sampling_mask routed_experts routed_experts_start",
+    outputs="top_logprobs chosen_token_ids ranks sampling_mask routed_experts routed_experts_start",
 )
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
@@ -29,6 +32,7 @@ _DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 _COLDEST, _HOTTEST = 0.01, 2.0  # vLLM lifts a lower temperature to _COLDEST, and refuses one above _HOTTEST
 _MAX_BIASES = 1024  # more than this raise an exception inside vLLM's model runner
+_MAX_SAMPLED_IDS = 128  # the most chosen ids whose logprobs vLLM returns while it samples
 _BANNED = -1e30  # JSON has no -inf
 # These options ban tokens after raw logprobs are taken. A grammar bans them before, so it suits both modes.
 _BANS = ("min_tokens", "bad_words", "allowed_token_ids")
@@ -36,9 +40,12 @@ _BANS = ("min_tokens", "bad_words", "allowed_token_ids")
 _refusal = partial(needs_backend, "vllm")
 
 
-def check_request(request: Request, logprobs_mode: str) -> None:
+def check_request(request: Request, logprobs_mode: str, max_logprobs: int) -> None:
     check_stock_limits("vllm", request)
     _, options = read_options(request, VLLM)
+    _check_chosen(request, max_logprobs)
+    if request.scoring:  # prompt logprobs are the same in both modes
+        return
     sampling = request.sampling
     temperature = temperature_of(sampling)
     if temperature and not _COLDEST <= temperature <= _HOTTEST:
@@ -70,6 +77,16 @@ def check_request(request: Request, logprobs_mode: str) -> None:
         raise (_refusal if wrong[0].startswith("sampling.") else unsupported)(wrong[0], problem)
 
 
+def _check_chosen(request: Request, max_logprobs: int) -> None:
+    if (chosen := chosen_ids(request.outputs)) is None:
+        return
+    field = "outputs.chosen_token_ids"
+    if chosen.shape[-1] > max_logprobs:
+        raise _refusal(field, f"this vLLM worker takes at most {max_logprobs} ids for a position (--max-logprobs)")
+    if not request.scoring and (request.outputs.top_logprobs or len(chosen) > _MAX_SAMPLED_IDS):
+        raise _refusal(field, f"while it samples, vLLM takes at most {_MAX_SAMPLED_IDS}, and then no top_logprobs")
+
+
 def generate_body(
     job: Job, sample_index: int, name: str, context_length: int, positional_noise: bool
 ) -> dict[str, Any]:
@@ -84,6 +101,9 @@ def generate_body(
         "logprobs": outputs.top_logprobs + 1 if outputs.top_logprobs else 0,
         "detokenize": False,
     }
+    if (chosen := chosen_ids(outputs)) is not None and not job.request.scoring:
+        params["logprob_token_ids"] = np.unique(chosen.clip(min=0)).tolist()
+        params["logprobs"] = len(params["logprob_token_ids"])
     if job.seed is not None:
         # Without positional noise, a server may start a seeded generator for each request. A later attempt then needs
         # another seed, or it would repeat the noise of the rollout's first tokens.
@@ -113,7 +133,8 @@ def _reshaping(sampling: Sampling, options: dict[str, Any]) -> list[str]:
     names = [] if temperature_of(sampling) in (0, 1) else ["temperature"]
     names += [name for name, idle in _PENALTIES.items() if sampling.HasField(name) and getattr(sampling, name) != idle]
     names += ["logit_bias"] if any(sampling.logit_bias.values()) else []
-    bans = [name for name in _BANS if options.get(name)]
+    names += ["min_tokens"] if sampling.min_tokens else []
+    bans = [name for name in _BANS if options.get(name) and name not in names]
     bans += ["thinking_token_budget"] if "thinking_token_budget" in options else []  # a budget of 0 forces tokens too
     return [*(f"sampling.{name}" for name in names), *(f"engine_options[{name}]" for name in bans)]
 

@@ -1,6 +1,7 @@
 """Serves GenerationService: generating, scoring and aborting."""
 
 from collections.abc import AsyncIterator, Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,9 +26,15 @@ class GenerationFront:
     async def generate(self, message: GenerateRequest, context: Context) -> AsyncIterator[bytes]:
         generator = self._models.resolve(message.model, exact=True).generator
         request = read_request(message, context)
+        if message.seeds:
+            if message.sampling.HasField("seed") or len(message.seeds) != len(message.prompts):
+                raise invalid("seeds", f"give one for each of the {len(message.prompts)} prompts, and no sampling.seed")
+            request = _seeded(request, message.seeds[0])  # so that a worker which takes no seeds refuses the call
         generator.check(request, len(message.prompts))
         given = await generator.tokenize(_contents(message.prompts, "prompts[{}]"))
         prompts = [generator.prompt(request, token_ids, field) for field, token_ids in given.items()]
+        for index, seed in enumerate(message.seeds):
+            prompts[index] = replace(prompts[index], request=_seeded(request, seed))
         return responses(generator.generate(request, prompts), chunk_field, measured=True)
 
     async def score(self, message: ScoreRequest, context: Context) -> AsyncIterator[bytes]:
@@ -36,6 +43,7 @@ class GenerationFront:
             sampling=Sampling(temperature=message.temperature if message.HasField("temperature") else None),
             outputs=message.outputs,
             capture=message.capture if message.HasField("capture") else None,
+            cache_salt=message.cache_salt,
             weight_pin=read_pin(message),
             deadline=deadline(context),
             scoring=True,
@@ -49,6 +57,10 @@ class GenerationFront:
             generator.scored(generator.prompt(request, given[first], first), scored[second], second)
             for first, second in zip(given, scored, strict=True)
         ]
+        for index, item in enumerate(message.items):
+            if item.HasField("chosen_token_ids"):
+                field = f"items[{index}].chosen_token_ids"
+                prompts[index] = generator.scored_at(request, prompts[index], item.chosen_token_ids, field)
         return responses(generator.generate(request, prompts), chunk_field, measured=True)
 
     async def abort(self, message: AbortRequest, context: Context) -> AbortResponse:
@@ -60,6 +72,13 @@ class GenerationFront:
             list(message.request_ids), idempotency_key(message.idempotency_key)
         )
         return AbortResponse()
+
+
+def _seeded(request: Request, seed: int) -> Request:
+    sampling = Sampling()
+    sampling.CopyFrom(request.sampling)
+    sampling.seed = seed
+    return replace(request, sampling=sampling)
 
 
 def _contents(prompts: Iterable[Prompt], path: str) -> dict[str, str | Array]:

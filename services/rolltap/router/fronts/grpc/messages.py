@@ -30,6 +30,7 @@ def read_request(message: GenerateRequest | ChatRequest, context: Context) -> Re
         capture=message.capture if message.HasField("capture") else None,
         stream=message.stream,
         engine_options=message.engine_options,
+        cache_salt=message.cache_salt,
         weight_pin=read_pin(message),
         deadline=deadline(context),
         idempotency_key=idempotency_key(message.idempotency_key),

@@ -41,6 +41,7 @@ class SamplingFields(Strict):
 
     model_config = pydantic.ConfigDict(extra="allow")
 
+    min_tokens: Int32 | None = None
     temperature: float | None = None
     top_k: Int32 | None = None
     top_p: float | None = None
@@ -56,6 +57,7 @@ class SamplingFields(Strict):
     def sampling(self, *, max_tokens: int | None, seed: int | None) -> Sampling:
         values = {name: getattr(self, name) for name in SamplingFields.model_fields}
         values["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
+        values["min_tokens"] = self.min_tokens or None
         with converting("logit_bias"):
             values["logit_bias"] = bias_by_token((self.logit_bias or {}).items())
             return Sampling(max_tokens=max_tokens, seed=seed, **values)

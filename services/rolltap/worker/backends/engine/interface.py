@@ -20,6 +20,7 @@ class Run:
     stop_token_ids: Collection[int]  # the engine must stop at no other token, not even its end of text
     reusable: int | None  # at most this many leading positions may come from the prefix cache; None is any number
     plan: str  # for `PassHook.add_run` on every rank
+    cache_salt: str | None = None  # runs share cached prefixes only if this is equal
 
     def is_complete(self, output: Sequence[int]) -> bool:
         """Whether the engine may end the run with these output tokens."""

@@ -122,6 +122,7 @@ def _generate_request(run: Run) -> Any:
         rid=run.id,
         input_ids=array("q", run.token_ids),
         sampling_params=sampling,
+        cache_salt=run.cache_salt,
         stream=False,
         return_logprob=False,
         logprob_start_len=-1,

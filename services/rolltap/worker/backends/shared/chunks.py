@@ -23,6 +23,8 @@ _GATHER: Mapping[str, Callable[[Sequence[Token]], Array]] = {
     "logprobs": lambda tokens: np.array([t.logprob for t in tokens], np.float32),
     "top_token_ids": lambda tokens: np.array([t.top_ids for t in tokens]),
     "top_logprobs": lambda tokens: np.array([t.top_logprobs for t in tokens]),
+    "chosen_logprobs": lambda tokens: np.array([t.chosen_logprobs for t in tokens]),
+    "ranks": lambda tokens: np.array([t.rank for t in tokens], np.int32),
     "mask_sizes": lambda tokens: np.array([len(t.mask_ids) for t in tokens], np.int32),
     "mask_token_ids": lambda tokens: np.concatenate([t.mask_ids for t in tokens]),
     "mask_selected_logprobs": lambda tokens: np.concatenate([t.mask_logprobs[t.mask_ids == t.id] for t in tokens]),

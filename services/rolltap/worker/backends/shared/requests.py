@@ -1,5 +1,6 @@
 """Turns a Submission that has been checked into the decode loop's request."""
 
+import hashlib
 import math
 import secrets
 import time
@@ -7,7 +8,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from rolltap._wire.output_arrays import output_schema, wants_mask
+from rolltap._wire.output_arrays import chosen_ids, output_schema, wants_mask
 from rolltap._wire.tensors import Array, from_vector
 from rolltap.serving.options.fields import field_paths
 from rolltap.serving.options.seeds import prompt_seed
@@ -21,9 +22,10 @@ from rolltap.worker.capture.options import capture_options
 # The request fields that every backend reads. The worker and the router refuse any other field.
 FIELDS = field_paths(
     "stream",
-    sampling="max_tokens temperature top_k top_p min_p seed stop_token_ids ignore_eos logit_bias "
+    "cache_salt",
+    sampling="max_tokens min_tokens temperature top_k top_p min_p seed stop_token_ids ignore_eos logit_bias "
     "repetition_penalty frequency_penalty presence_penalty",
-    outputs="top_logprobs sampling_mask routed_experts routed_experts_start indexer_topk",
+    outputs="top_logprobs chosen_token_ids ranks sampling_mask routed_experts routed_experts_start indexer_topk",
     capture="hooks layers tokens start end dtype",
 )
 
@@ -41,7 +43,7 @@ def decode_request(submission: Submission, worker: DescribeResponse, owner: Hash
         prompt=prompt,
         resumed=prompt[len(prompt) - submission.resumed_tokens :].tolist(),
         scored=scored,
-        sampling=_sampling_options(submission, prompt),
+        sampling=_sampling_options(submission, prompt, stop_token_ids),
         arrays=output_schema(submission.outputs, worker),
         max_tokens=min(sampling.max_tokens or room, room) if scored is None else len(scored),
         stop_token_ids=frozenset(stop_token_ids if scored is None else ()),
@@ -49,6 +51,7 @@ def decode_request(submission: Submission, worker: DescribeResponse, owner: Hash
         capture=capture_options(submission, len(prompt), worker.capabilities),
         deadline=time.monotonic() + submission.timeout_seconds if submission.HasField("timeout_seconds") else math.inf,
         weight_version=submission.weight_version if submission.HasField("weight_version") else None,
+        cache_key=hashlib.sha256(submission.cache_salt.encode()).digest() if submission.cache_salt else b"",
     )
     seeded = sampling.HasField("seed")
     seed = prompt_seed(sampling.seed, prompt, submission.resumed_tokens) if seeded else secrets.randbits(63)
@@ -60,7 +63,7 @@ def decode_request(submission: Submission, worker: DescribeResponse, owner: Hash
     return request
 
 
-def _sampling_options(submission: Submission, prompt: Array) -> SamplingOptions:
+def _sampling_options(submission: Submission, prompt: Array, stop_token_ids: list[int]) -> SamplingOptions:
     sampling = submission.sampling
     greedy = sampling.HasField("temperature") and sampling.temperature == 0
     penalties = None
@@ -82,4 +85,9 @@ def _sampling_options(submission: Submission, prompt: Array) -> SamplingOptions:
         top_logprobs=submission.outputs.top_logprobs,
         mask=wants_mask(submission.outputs),
         penalties=penalties,
+        held_ids=np.unique(np.array(stop_token_ids, np.int64)) if sampling.min_tokens else None,
+        held_until=len(prompt) - submission.resumed_tokens + sampling.min_tokens,
+        chosen_ids=chosen_ids(submission.outputs),
+        first_position=len(prompt),
+        ranks=submission.outputs.ranks,
     )

@@ -32,6 +32,7 @@ class DecodeRequest:
     capture: CaptureOptions | None
     deadline: float  # on time.monotonic(); inf for none
     weight_version: str | None = None  # if set, the request fails rather than run on other weights
+    cache_key: bytes = b""  # requests share cached prefixes only if this is equal
     rollouts: list["DecodeRollout"] = field(default_factory=list)
     arrived: float = field(default_factory=time.monotonic)
     cached_tokens: int | None = None  # known once the prompt has been admitted

@@ -82,9 +82,16 @@ class CoreLoop:
         sampling = SamplingParams(
             max_tokens=run.max_tokens, stop_token_ids=[*run.stop_token_ids], extra_args={PLAN: run.plan}
         )
-        unused = dict.fromkeys(("mm_features", "pooling_params", "lora_request", "cache_salt", "data_parallel_rank"))
+        unused = dict.fromkeys(("mm_features", "pooling_params", "lora_request", "data_parallel_rank"))
         request, _ = self._core.preprocess_add_request(
-            EngineCoreRequest(run.id, run.token_ids, sampling_params=sampling, arrival_time=time.time(), **unused)
+            EngineCoreRequest(
+                run.id,
+                run.token_ids,
+                sampling_params=sampling,
+                arrival_time=time.time(),
+                cache_salt=run.cache_salt,
+                **unused,
+            )
         )
         request.prefix_cache_hit_limit = run.reusable
         self._outputs[run.id] = (run, [])

@@ -51,6 +51,13 @@ def penalize(logits: Tensor, rows: Sequence[tuple[Penalties | None, Sequence[int
     return logits
 
 
+def ban(logits: Tensor, rows: Sequence[tuple[int, Array]]) -> None:
+    """Sets the logits of some ids in some rows to -inf, in place."""
+    if rows:
+        places, values = _flatten([_Edit(row, ids, np.full(len(ids), -np.inf)) for row, ids in rows], logits)
+        logits.view(-1)[places] = values
+
+
 def _flatten(edits: Sequence[_Edit], logits: Tensor) -> tuple[Tensor, Tensor]:
     places = np.concatenate([edit.ids.astype(np.int64) + edit.row * logits.shape[1] for edit in edits])
     values = np.concatenate([edit.values for edit in edits]).astype(np.float32)

@@ -17,7 +17,7 @@ from torch.nn import functional
 from rolltap._wire.tensors import Array
 from rolltap.worker.backends.shared.devices import upload
 from rolltap.worker.backends.shared.sampling.noise import gumbel
-from rolltap.worker.backends.shared.sampling.penalties import Penalties, penalize
+from rolltap.worker.backends.shared.sampling.penalties import Penalties, ban, penalize
 
 # The most logits that are sampled from at once. It bounds the memory, however many rollouts share a prompt's row.
 _PASS_ELEMENTS = 1 << 24
@@ -42,6 +42,15 @@ class SamplingOptions:
     top_logprobs: int = 0
     mask: bool = False  # needs a top_k
     penalties: Penalties | None = None
+    held_ids: Array | None = None  # banned at the positions before `held_until`
+    held_until: int = 0
+    chosen_ids: Array | None = None  # [m], or [T, m] with a row for each position from `first_position`
+    first_position: int = 0
+    ranks: bool = False
+
+    @property
+    def chosen_count(self) -> int:
+        return 0 if self.chosen_ids is None else int(self.chosen_ids.shape[-1])
 
 
 class Draw(NamedTuple):
@@ -62,10 +71,16 @@ class Token(NamedTuple):
     top_logprobs: Array  # float32 [k]
     mask_ids: Array  # int32, best first; empty without a mask
     mask_logprobs: Array  # float32, renormalised
+    chosen_logprobs: Array  # float32 [m]
+    rank: int  # 0 unless it was asked for
 
 
 class Drawn(NamedTuple):
-    """Some draws' results, still on the device. A row has the token, its top k, and from `mask_start` on its mask."""
+    """Some draws' results, still on the device. A row has the token, its top k, and from `mask_start` on its mask.
+
+    If any draw asks for chosen ids or ranks, the column before the mask has the rank as its id, and the chosen ids end
+    just before that column.
+    """
 
     ids: Tensor  # int32 [R, width]; the token is -1 if its row's maximum is NaN or infinite
     logprobs: Tensor  # float32 [R, width]
@@ -92,7 +107,9 @@ def read_token(options: SamplingOptions, ids: Array, logprobs: Array, mask_start
         return None
     survivors = np.count_nonzero(logprobs[mask_start:] > -math.inf) if options.mask else 0
     top, mask = slice(1, 1 + options.top_logprobs), slice(mask_start, mask_start + survivors)
-    return Token(int(ids[0]), float(logprobs[0]), ids[top], logprobs[top], ids[mask], logprobs[mask])
+    chosen = logprobs[mask_start - 1 - options.chosen_count : mask_start - 1]
+    rank = int(ids[mask_start - 1]) if options.ranks else 0
+    return Token(int(ids[0]), float(logprobs[0]), ids[top], logprobs[top], ids[mask], logprobs[mask], chosen, rank)
 
 
 def _sample(logits: Tensor, draws: Sequence[Draw]) -> Drawn:
@@ -105,7 +122,10 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Drawn:
     temperature, top_p, min_p = upload(torch.tensor(reals, dtype=torch.float64), device).split(1, dim=1)
 
     own = logits.index_select(0, rows[:, 0]).float()
-    gaps, valid = _gaps(penalize(own, [(draw.options.penalties, draw.output) for draw in draws]))
+    penalize(own, [(draw.options.penalties, draw.output) for draw in draws])
+    held = [(row, d.options.held_ids) for row, d in enumerate(draws) if d.position < d.options.held_until]
+    ban(own, [(row, ids) for row, ids in held if ids is not None])
+    gaps, valid = _gaps(own)
     scaled = gaps / -temperature.clamp(_FLOAT32.tiny, _FLOAT32.max).float()  # at most 0, and 0 for the best
     weights = scaled.exp()
     total = weights.sum(1, keepdim=True)
@@ -135,7 +155,26 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Drawn:
     padding = (0, reported - top_ids.shape[1])
     ids = [chosen.masked_fill(~valid, -1), functional.pad(top_ids, padding, value=-1), mask_ids]
     values = [functional.pad(logprobs, padding, value=-math.inf), mask_logprobs]
-    return Drawn(torch.cat(ids, dim=1).int(), torch.cat(values, dim=1), 1 + reported)
+    mask_start = 1 + reported
+    if any(o.ranks or o.chosen_ids is not None for o in options):
+        asked = upload(torch.from_numpy(_chosen_ids(draws)), device)
+        asked_logprobs = (scaled.gather(1, asked.clamp(min=0)) - total.log()).masked_fill(asked < 0, -math.inf)
+        if any(o.ranks for o in options):
+            order = _ranks(gaps)
+            asked[:, -1] = (order <= order.gather(1, chosen)).sum(1)
+        ids.insert(-1, asked)
+        values.insert(-1, asked_logprobs)
+        mask_start += asked.shape[1]
+    return Drawn(torch.cat(ids, dim=1).int(), torch.cat(values, dim=1), mask_start)
+
+
+def _chosen_ids(draws: Sequence[Draw]) -> Array:
+    """Returns each draw's chosen ids, padded on the left with -1, and one more column for the rank."""
+    table = np.full((len(draws), max(draw.options.chosen_count for draw in draws) + 1), -1, np.int64)
+    for row, draw in zip(table, draws, strict=True):
+        if (ids := draw.options.chosen_ids) is not None:
+            row[-1 - ids.shape[-1] : -1] = ids if ids.ndim == 1 else ids[draw.position - draw.options.first_position]
+    return table
 
 
 def _gaps(logits: Tensor) -> tuple[Tensor, Tensor]:

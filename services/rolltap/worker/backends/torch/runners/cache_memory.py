@@ -100,8 +100,9 @@ class CacheMemory:
         past = self.pasts.pop(sequence)
         self._held_pages -= len(sequence.table.pages)
         if keep and sequence.computed:
-            digest = hashlib.sha256(array("i", sequence.tokens(0, sequence.computed))).digest()
-            self._add_idle(digest, _Idle(past, sequence.computed))
+            hasher = _new_hasher(sequence)
+            hasher.update(array("i", sequence.tokens(0, sequence.computed)))
+            self._add_idle(hasher.digest(), _Idle(past, sequence.computed))
             self._evict(room=0)
         sequence.computed, sequence.table = 0, PageTable()
 
@@ -111,7 +112,7 @@ class CacheMemory:
 
     def _longest_prefix(self, sequence: DecodeSequence) -> bytes | None:
         shortest, longest = sequence.length - self._max_continuation, sequence.reusable
-        found, hasher, start = None, hashlib.sha256(), 0
+        found, hasher, start = None, _new_hasher(sequence), 0
         for end in sorted({idle.length for idle in self._idle.values() if shortest <= idle.length <= longest}):
             hasher.update(array("i", sequence.tokens(start, end)))
             start = end
@@ -133,3 +134,7 @@ class CacheMemory:
     def _evict(self, room: int) -> None:
         while self._idle_pages + room > self.available or len(self._idle) > _MAX_IDLE:
             self._take_idle(next(iter(self._idle)))
+
+
+def _new_hasher(sequence: DecodeSequence) -> "hashlib._Hash":
+    return hashlib.sha256(hashlib.sha256(sequence.request.cache_key).digest())

@@ -161,7 +161,7 @@ class KVMemory:
     def _digest_to(self, sequence: DecodeSequence, end: int) -> bytes:
         """Returns the digest of the tokens before `end`."""
         index = (end - 1) // PAGE_TOKENS
-        before = self._digest(sequence, index - 1) if index else bytes(32)
+        before = self._digest(sequence, index - 1) if index else hashlib.sha256(sequence.request.cache_key).digest()
         return hashlib.sha256(before + array("i", sequence.tokens(index * PAGE_TOKENS, end)).tobytes()).digest()
 
 
