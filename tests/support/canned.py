@@ -95,6 +95,14 @@ class CannedWorker(CannedUpdates):
         self.description.paused = False
         return worker_pb2.ResumeWorkerResponse()
 
+    async def sleep_worker(self, request, context):
+        self.description.asleep = True
+        return worker_pb2.SleepWorkerResponse()
+
+    async def wake_worker(self, request, context):
+        self.description.asleep = False
+        return worker_pb2.WakeWorkerResponse()
+
     async def flush_worker(self, request, context):
         return worker_pb2.FlushWorkerResponse()
 

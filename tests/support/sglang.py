@@ -27,6 +27,8 @@ class FakeSglang:
         self.launch = {
             "model_path": model,
             "version": "1.0.1",
+            "enable_memory_saver": True,
+            "enable_weights_cpu_backup": True,
             "admin_api_key": admin_key and "<redacted>",
             "enable_return_routed_experts": True,
             "enable_return_indexer_topk": True,
@@ -38,6 +40,7 @@ class FakeSglang:
         self.model_path, self.version = model, "default"
         self.broken = set()  # folders that fail to load
         self.pause = None  # the mode
+        self.released = set()  # the tags of the memory that is free
         self.hold_at = None  # rollouts stand still when they have this many tokens
         self.running = {}  # rid: the tokens so far
         self.aborted = set()  # the rid of every request that was ever aborted
@@ -87,6 +90,12 @@ class FakeSglang:
             self._abort(self.running if self.pause == "abort" else [])
             while self.pause == "abort" and self.running:
                 await asyncio.sleep(0.002)
+        elif route == "release_memory_occupation":
+            if not self._flush():
+                return reply({"error": {"message": "requests are still running"}}, 400)
+            self.released = {"weights", "kv_cache"}
+        elif route == "resume_memory_occupation":
+            self.released -= {*(body.get("tags") or self.released)}
         elif route == "continue_generation":
             self.pause = None
         elif route == "update_weight_version":
@@ -113,6 +122,7 @@ class FakeSglang:
     def _load(self, body):
         """Returns what went wrong. A folder that lacks some tensors loads."""
         folder = body["model_path"]
+        assert "weights" not in self.released
         if folder in self.broken or not any(Path(folder).glob("*.safetensors")):
             return "Failed to update weights. Rolled back to original weights."
         self.model_path, self.version = folder, body.get("weight_version") or self.version
@@ -176,6 +186,7 @@ class FakeSglang:
         if rid in self._retracted:
             self._retracted.remove(rid)
             rollout.prefill_again(self.model_path)
+        assert not self.released
         self.cached_versions.add(self.version)
         finish = rollout.step(self.model_path, self.version)
         if rid in self._to_abort:  # a running request takes one more step, and then reports the abort whatever it drew

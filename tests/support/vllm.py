@@ -76,6 +76,7 @@ class StandIn:
                 "logprobs_mode": logprobs_mode,
                 "max_logprobs": max_logprobs,
                 "return_sampling_mask": False,
+                "enable_sleep_mode": True,
             },
             "scheduler_config": {"max_num_seqs": 8},
             "aux_output_config": {"enable_return_routed_experts": routed_experts},
@@ -84,6 +85,7 @@ class StandIn:
         self.broken = set()  # folders that fail to load
         self.weights, self.version, self.pause_mode = model, "default", None
         self.stale_cache = False
+        self.released = set()  # the tags of the memory that is free
         self.hold_at = None  # rollouts stand still after this many tokens
         self.recorded = None  # events to send instead of sampling
         self.left_out = ()  # keys of a choice
@@ -107,6 +109,9 @@ class StandIn:
             web.post("/abort_requests", self._abort),
             web.post("/pause", self._pause),
             web.post("/resume", self._resume),
+            web.get("/is_sleeping", answer(lambda: {"is_sleeping": bool(self.released or self.pause_mode)})),
+            web.post("/sleep", self._sleep),
+            web.post("/wake_up", self._wake),
             web.post("/reset_prefix_cache", self._reset),
             web.post("/collective_rpc", self._reload),
             web.post("/update_weight_version", self._rename),
@@ -171,6 +176,7 @@ class StandIn:
         return base64.b64encode(file.getvalue()).decode()
 
     def _sample(self, params, prompt, tokens):
+        assert not self.released
         raw = self.forward.logits("stale" if self.stale_cache else self.weights, [*prompt, *tokens])
         banned = {*range(len(raw))} - {*params["allowed_token_ids"]} if params.get("allowed_token_ids") else set()
         banned |= stop_tokens(self.forward, params) if len(tokens) < params.get("min_tokens", 0) else set()
@@ -202,6 +208,17 @@ class StandIn:
         self.pause_mode = None
         return web.json_response({"status": "resumed"})
 
+    async def _sleep(self, request):
+        await self._pause(request)
+        self.released = {"weights", "kv_cache"}
+        return web.json_response({"status": "sleeping"})
+
+    async def _wake(self, request):
+        self.released -= {*request.query.getall("tags", self.released)}
+        if not self.released:
+            self.pause_mode = None
+        return web.json_response({"status": "sleeping" if self.released else "awake"})
+
     async def _reset(self, request):
         if self.running and self.pause_mode != "keep" and request.query.get("reset_running_requests") == "true":
             return _error(500, "a step was in flight")  # the real engine may die of this
@@ -210,6 +227,7 @@ class StandIn:
         return web.json_response({"success": success})
 
     async def _reload(self, request):
+        assert "weights" not in self.released
         folder = (await request.json())["kwargs"]["weights_path"]
         loads = folder not in self.broken and any(Path(folder).glob("*.safetensors"))
         self.weights, self.stale_cache = folder if loads else "half loaded", True

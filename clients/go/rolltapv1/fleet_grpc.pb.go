@@ -30,6 +30,12 @@ type FleetServiceClient interface {
 	Resume(ctx context.Context, in *ResumeRequest, opts ...grpc.CallOption) (*ResumeResponse, error)
 	// Empties each worker's prefix cache.
 	FlushCache(ctx context.Context, in *FlushCacheRequest, opts ...grpc.CallOption) (*FlushCacheResponse, error)
+	// Stops generation as Pause does, and then frees the workers' device memory: each drops its KV cache and moves its
+	// weights to host memory. Resume does not end a sleep, and Wake does not end a pause. An update meanwhile takes effect
+	// as usual, and leaves the fleet asleep. The call is refused, with no effect, if some worker is unable to sleep.
+	Sleep(ctx context.Context, in *SleepRequest, opts ...grpc.CallOption) (*SleepResponse, error)
+	// A worker that fails to wake gets no work, and the router keeps trying. If all fail, the fleet stays asleep.
+	Wake(ctx context.Context, in *WakeRequest, opts ...grpc.CallOption) (*WakeResponse, error)
 	// Gives every worker new weights, under a new update id. The workers serve the old weights until all have the new
 	// ones and have passed the check. If the call is refused or interrupted before that, nothing changes. A worker that
 	// fails alone is out of rotation until it has caught up. No cached prefix outlives its weights. Rollouts under way go
@@ -111,6 +117,24 @@ func (c *fleetServiceClient) FlushCache(ctx context.Context, in *FlushCacheReque
 	return out, nil
 }
 
+func (c *fleetServiceClient) Sleep(ctx context.Context, in *SleepRequest, opts ...grpc.CallOption) (*SleepResponse, error) {
+	out := new(SleepResponse)
+	err := c.cc.Invoke(ctx, "/rolltap.v1.FleetService/Sleep", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *fleetServiceClient) Wake(ctx context.Context, in *WakeRequest, opts ...grpc.CallOption) (*WakeResponse, error) {
+	out := new(WakeResponse)
+	err := c.cc.Invoke(ctx, "/rolltap.v1.FleetService/Wake", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *fleetServiceClient) UpdateWeights(ctx context.Context, opts ...grpc.CallOption) (FleetService_UpdateWeightsClient, error) {
 	stream, err := c.cc.NewStream(ctx, &_FleetService_serviceDesc.Streams[0], "/rolltap.v1.FleetService/UpdateWeights", opts...)
 	if err != nil {
@@ -162,6 +186,12 @@ type FleetServiceServer interface {
 	Resume(context.Context, *ResumeRequest) (*ResumeResponse, error)
 	// Empties each worker's prefix cache.
 	FlushCache(context.Context, *FlushCacheRequest) (*FlushCacheResponse, error)
+	// Stops generation as Pause does, and then frees the workers' device memory: each drops its KV cache and moves its
+	// weights to host memory. Resume does not end a sleep, and Wake does not end a pause. An update meanwhile takes effect
+	// as usual, and leaves the fleet asleep. The call is refused, with no effect, if some worker is unable to sleep.
+	Sleep(context.Context, *SleepRequest) (*SleepResponse, error)
+	// A worker that fails to wake gets no work, and the router keeps trying. If all fail, the fleet stays asleep.
+	Wake(context.Context, *WakeRequest) (*WakeResponse, error)
 	// Gives every worker new weights, under a new update id. The workers serve the old weights until all have the new
 	// ones and have passed the check. If the call is refused or interrupted before that, nothing changes. A worker that
 	// fails alone is out of rotation until it has caught up. No cached prefix outlives its weights. Rollouts under way go
@@ -197,6 +227,12 @@ func (UnimplementedFleetServiceServer) Resume(context.Context, *ResumeRequest) (
 }
 func (UnimplementedFleetServiceServer) FlushCache(context.Context, *FlushCacheRequest) (*FlushCacheResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method FlushCache not implemented")
+}
+func (UnimplementedFleetServiceServer) Sleep(context.Context, *SleepRequest) (*SleepResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method Sleep not implemented")
+}
+func (UnimplementedFleetServiceServer) Wake(context.Context, *WakeRequest) (*WakeResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method Wake not implemented")
 }
 func (UnimplementedFleetServiceServer) UpdateWeights(FleetService_UpdateWeightsServer) error {
 	return status.Errorf(codes.Unimplemented, "method UpdateWeights not implemented")
@@ -340,6 +376,42 @@ func _FleetService_FlushCache_Handler(srv interface{}, ctx context.Context, dec 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _FleetService_Sleep_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SleepRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FleetServiceServer).Sleep(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/rolltap.v1.FleetService/Sleep",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FleetServiceServer).Sleep(ctx, req.(*SleepRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _FleetService_Wake_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(WakeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FleetServiceServer).Wake(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/rolltap.v1.FleetService/Wake",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FleetServiceServer).Wake(ctx, req.(*WakeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _FleetService_UpdateWeights_Handler(srv interface{}, stream grpc.ServerStream) error {
 	return srv.(FleetServiceServer).UpdateWeights(&fleetServiceUpdateWeightsServer{stream})
 }
@@ -397,6 +469,14 @@ var _FleetService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "FlushCache",
 			Handler:    _FleetService_FlushCache_Handler,
+		},
+		{
+			MethodName: "Sleep",
+			Handler:    _FleetService_Sleep_Handler,
+		},
+		{
+			MethodName: "Wake",
+			Handler:    _FleetService_Wake_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

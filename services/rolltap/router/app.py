@@ -15,6 +15,7 @@ from rolltap.router.control.control import Control
 from rolltap.router.control.membership import Membership
 from rolltap.router.control.pause_watch import watching_pauses
 from rolltap.router.control.pauses import Pauses
+from rolltap.router.control.sleeps import Sleeps
 from rolltap.router.control.weight_updates import WeightUpdates
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.ownership import Ownership
@@ -113,11 +114,12 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
             placement=placement,
             control=Control(
                 Membership(members, shared),
-                Pauses(members, shared, aborts, recorder),
+                pauses := Pauses(members, shared, aborts, recorder),
+                Sleeps(members, shared, pauses),
                 WeightUpdates(members, shared, recorder, TokenizerCheck(tokenizer, members.model.eos_token_ids)),
             ),
         )
-        await stack.enter_async_context(watching_pauses(model.control.pauses, placement))
+        await stack.enter_async_context(watching_pauses(model.control, placement))
         models = ServedModels(model)
         trees = TreeCache(store, config.session_cache_mb)
         unanswered = Unanswered(trees)

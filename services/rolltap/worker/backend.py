@@ -129,6 +129,15 @@ class Backend(Protocol):
     async def flush_cache(self) -> None:
         """Empties the prefix cache. Running rollouts compute their keys and values again."""
 
+    async def sleep(self) -> None:
+        """Frees the KV cache, and moves the weights to host memory. No rollout advances until `wake`.
+
+        Updates still work, and use the device only while they load or are checked.
+        """
+
+    async def wake(self) -> None:
+        """If it raises, as when the device has no room, the backend is still asleep."""
+
     async def stage(self, source: WeightsSource, parts: AsyncIterator[WeightsPart]) -> Staged:
         """Reads new weights from `source.folder`, or else from `parts`, while the old weights go on serving.
 

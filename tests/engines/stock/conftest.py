@@ -58,6 +58,7 @@ def client(server, weights):
     with router(server, **settings) as address, Client(address, retry_seconds=0) as client:
         yield client
         client.abort_all()
+        client.wake()
         client.resume()
         if client.add_worker(server.url).weight_version != "default":
             client.update_weights(weights[0], version="default")

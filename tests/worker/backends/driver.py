@@ -52,6 +52,7 @@ class Driver:
         for update in self._updates:
             update.drop()
         self.pause(PAUSE_MODE_ABORT).result()
+        self.wake()
         if self.describe().weight_version != "0":
             self.update([{"source": {"version": "0", "folder": self.model}}])
         self.flush()
@@ -67,6 +68,12 @@ class Driver:
 
     def resume(self):
         self.stub.ResumeWorker(pb.ResumeWorkerRequest())
+
+    def sleep(self):
+        self.stub.SleepWorker(pb.SleepWorkerRequest())
+
+    def wake(self):
+        self.stub.WakeWorker(pb.WakeWorkerRequest())
 
     def flush(self):
         self.stub.FlushWorker(pb.FlushWorkerRequest())

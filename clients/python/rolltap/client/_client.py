@@ -248,6 +248,8 @@ class Client:
     pause = blocking(_Calls.pause)
     resume = blocking(_Calls.resume)
     flush_cache = blocking(_Calls.flush_cache)
+    sleep = blocking(_Calls.sleep)
+    wake = blocking(_Calls.wake)
     update_weights = blocking(_Calls.update_weights)
     close = blocking(_Calls.close)
 

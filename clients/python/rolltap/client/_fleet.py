@@ -76,14 +76,24 @@ class FleetCalls:
         self, mode: Literal["wait", "keep", "abort"] = "wait", *, model: str | None = None, timeout: float | None = None
     ) -> list[WorkerResult]:
         """New requests wait until `resume`. Rollouts under way run to their end, stand still, or are aborted."""
-        if mode not in ("wait", "keep", "abort"):
-            raise errors.invalid("mode", f'must be "wait", "keep" or "abort", not {mode!r}')
-        request = set_fields(pb.PauseRequest(mode=f"PAUSE_MODE_{mode.upper()}"), model=model)
+        request = set_fields(pb.PauseRequest(mode=_pause_mode(mode)), model=model)
         return _results(await self._transport.call_retrying("FleetService/Pause", request, pb.PauseResponse, timeout))
 
     async def resume(self, *, model: str | None = None, timeout: float | None = None) -> list[WorkerResult]:
         request = set_fields(pb.ResumeRequest(), model=model)
         return _results(await self._transport.call_retrying("FleetService/Resume", request, pb.ResumeResponse, timeout))
+
+    async def sleep(
+        self, mode: Literal["wait", "keep", "abort"] = "wait", *, model: str | None = None, timeout: float | None = None
+    ) -> list[WorkerResult]:
+        """Stops generation as `pause` does, and frees the workers' GPU memory until `wake`."""
+        request = set_fields(pb.SleepRequest(mode=_pause_mode(mode)), model=model)
+        return _results(await self._transport.call_retrying("FleetService/Sleep", request, pb.SleepResponse, timeout))
+
+    async def wake(self, *, model: str | None = None, timeout: float | None = None) -> list[WorkerResult]:
+        """Ends a sleep. A fleet that is also paused stays paused."""
+        request = set_fields(pb.WakeRequest(), model=model)
+        return _results(await self._transport.call_retrying("FleetService/Wake", request, pb.WakeResponse, timeout))
 
     async def flush_cache(self, *, model: str | None = None, timeout: float | None = None) -> list[WorkerResult]:
         rpc, request = "FleetService/FlushCache", set_fields(pb.FlushCacheRequest(), model=model)
@@ -130,6 +140,12 @@ class FleetCalls:
         results = UpdateResults(_results(reply))
         results.update_id, results.update_order = reply.update_id, reply.update_order
         return results
+
+
+def _pause_mode(mode: str) -> str:
+    if mode not in ("wait", "keep", "abort"):
+        raise errors.invalid("mode", f'must be "wait", "keep" or "abort", not {mode!r}')
+    return f"PAUSE_MODE_{mode.upper()}"
 
 
 def _status(worker: pb.WorkerStatus) -> WorkerStatus:

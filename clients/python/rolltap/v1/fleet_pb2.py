@@ -16,61 +16,69 @@ from rolltap.v1 import errors_pb2 as rolltap_dot_v1_dot_errors__pb2
 from rolltap.v1 import tensor_pb2 as rolltap_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16rolltap/v1/fleet.proto\x12\nrolltap.v1\x1a\x17rolltap/v1/errors.proto\x1a\x17rolltap/v1/tensor.proto\"J\n\x12ListWorkersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\"\xaa\x01\n\x13ListWorkersResponse\x12)\n\x07workers\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.WorkerStatus\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x16\n\x0eweight_version\x18\x03 \x01(\t\x12\x0e\n\x06paused\x18\x04 \x01(\x08\x12\x11\n\tupdate_id\x18\x05 \x01(\t\x12\x14\n\x0cupdate_order\x18\x06 \x01(\x03\"\xd3\x01\n\x0cWorkerStatus\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x02 \x01(\t\x12&\n\x05state\x18\x03 \x01(\x0e\x32\x17.rolltap.v1.WorkerState\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x0c\n\x04load\x18\x05 \x01(\r\x12\x10\n\x08\x63\x61pacity\x18\x06 \x01(\r\x12\x16\n\x0eweight_version\x18\x07 \x01(\t\x12\r\n\x05model\x18\x08 \x01(\t\x12\x11\n\tupdate_id\x18\t \x01(\t\x12\x14\n\x0cupdate_order\x18\n \x01(\x03\".\n\x10\x41\x64\x64WorkerRequest\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"=\n\x11\x41\x64\x64WorkerResponse\x12(\n\x06worker\x18\x01 \x01(\x0b\x32\x18.rolltap.v1.WorkerStatus\"!\n\x12\x44rainWorkerRequest\x12\x0b\n\x03url\x18\x01 \x01(\t\"\x15\n\x13\x44rainWorkerResponse\"\"\n\x13RemoveWorkerRequest\x12\x0b\n\x03url\x18\x01 \x01(\t\"\x16\n\x14RemoveWorkerResponse\"B\n\x0cPauseRequest\x12#\n\x04mode\x18\x01 \x01(\x0e\x32\x15.rolltap.v1.PauseMode\x12\r\n\x05model\x18\x02 \x01(\t\":\n\rPauseResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.WorkerResult\"\x1e\n\rResumeRequest\x12\r\n\x05model\x18\x01 \x01(\t\";\n\x0eResumeResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.WorkerResult\"\"\n\x11\x46lushCacheRequest\x12\r\n\x05model\x18\x01 \x01(\t\"?\n\x12\x46lushCacheResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.WorkerResult\"=\n\x14UpdateWeightsRequest\x12%\n\x04part\x18\x01 \x01(\x0b\x32\x17.rolltap.v1.WeightsPart\"k\n\x15UpdateWeightsResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.WorkerResult\x12\x11\n\tupdate_id\x18\x02 \x01(\t\x12\x14\n\x0cupdate_order\x18\x03 \x01(\x03\"=\n\x0cWorkerResult\x12\x0b\n\x03url\x18\x01 \x01(\t\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.rolltap.v1.Error\"\x8e\x01\n\x0bWeightsPart\x12+\n\x06source\x18\x01 \x01(\x0b\x32\x19.rolltap.v1.WeightsSourceH\x00\x12+\n\x06tensor\x18\x02 \x01(\x0b\x32\x19.rolltap.v1.WeightsTensorH\x00\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12\r\n\x03\x65nd\x18\x04 \x01(\x08H\x00\x42\x06\n\x04kind\"g\n\rWeightsSource\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12&\n\x05\x63heck\x18\x03 \x01(\x0b\x32\x17.rolltap.v1.WeightCheck\x12\r\n\x05model\x18\x04 \x01(\t\"\x80\x01\n\x0bWeightCheck\x12%\n\ttoken_ids\x18\x01 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12$\n\x08logprobs\x18\x02 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x16\n\ttolerance\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_tolerance\"Q\n\rWeightsTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x64type\x18\x02 \x01(\x0e\x32\x14.rolltap.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03*\xc3\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x18\n\x14WORKER_STATE_SERVING\x10\x01\x12\x17\n\x13WORKER_STATE_PAUSED\x10\x02\x12\x19\n\x15WORKER_STATE_UPDATING\x10\x03\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x04\x12\x16\n\x12WORKER_STATE_STALE\x10\x05\x12\x15\n\x11WORKER_STATE_DOWN\x10\x06*g\n\tPauseMode\x12\x1a\n\x16PAUSE_MODE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPAUSE_MODE_WAIT\x10\x01\x12\x13\n\x0fPAUSE_MODE_KEEP\x10\x02\x12\x14\n\x10PAUSE_MODE_ABORT\x10\x03\x32\xef\x04\n\x0c\x46leetService\x12N\n\x0bListWorkers\x12\x1e.rolltap.v1.ListWorkersRequest\x1a\x1f.rolltap.v1.ListWorkersResponse\x12H\n\tAddWorker\x12\x1c.rolltap.v1.AddWorkerRequest\x1a\x1d.rolltap.v1.AddWorkerResponse\x12N\n\x0b\x44rainWorker\x12\x1e.rolltap.v1.DrainWorkerRequest\x1a\x1f.rolltap.v1.DrainWorkerResponse\x12Q\n\x0cRemoveWorker\x12\x1f.rolltap.v1.RemoveWorkerRequest\x1a .rolltap.v1.RemoveWorkerResponse\x12<\n\x05Pause\x12\x18.rolltap.v1.PauseRequest\x1a\x19.rolltap.v1.PauseResponse\x12?\n\x06Resume\x12\x19.rolltap.v1.ResumeRequest\x1a\x1a.rolltap.v1.ResumeResponse\x12K\n\nFlushCache\x12\x1d.rolltap.v1.FlushCacheRequest\x1a\x1e.rolltap.v1.FlushCacheResponse\x12V\n\rUpdateWeights\x12 .rolltap.v1.UpdateWeightsRequest\x1a!.rolltap.v1.UpdateWeightsResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16rolltap/v1/fleet.proto\x12\nrolltap.v1\x1a\x17rolltap/v1/errors.proto\x1a\x17rolltap/v1/tensor.proto\"J\n\x12ListWorkersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\"\xba\x01\n\x13ListWorkersResponse\x12)\n\x07workers\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.WorkerStatus\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x16\n\x0eweight_version\x18\x03 \x01(\t\x12\x0e\n\x06paused\x18\x04 \x01(\x08\x12\x11\n\tupdate_id\x18\x05 \x01(\t\x12\x14\n\x0cupdate_order\x18\x06 \x01(\x03\x12\x0e\n\x06\x61sleep\x18\x07 \x01(\x08\"\xd3\x01\n\x0cWorkerStatus\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x02 \x01(\t\x12&\n\x05state\x18\x03 \x01(\x0e\x32\x17.rolltap.v1.WorkerState\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x0c\n\x04load\x18\x05 \x01(\r\x12\x10\n\x08\x63\x61pacity\x18\x06 \x01(\r\x12\x16\n\x0eweight_version\x18\x07 \x01(\t\x12\r\n\x05model\x18\x08 \x01(\t\x12\x11\n\tupdate_id\x18\t \x01(\t\x12\x14\n\x0cupdate_order\x18\n \x01(\x03\".\n\x10\x41\x64\x64WorkerRequest\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"=\n\x11\x41\x64\x64WorkerResponse\x12(\n\x06worker\x18\x01 \x01(\x0b\x32\x18.rolltap.v1.WorkerStatus\"!\n\x12\x44rainWorkerRequest\x12\x0b\n\x03url\x18\x01 \x01(\t\"\x15\n\x13\x44rainWorkerResponse\"\"\n\x13RemoveWorkerRequest\x12\x0b\n\x03url\x18\x01 \x01(\t\"\x16\n\x14RemoveWorkerResponse\"B\n\x0cPauseRequest\x12#\n\x04mode\x18\x01 \x01(\x0e\x32\x15.rolltap.v1.PauseMode\x12\r\n\x05model\x18\x02 \x01(\t\":\n\rPauseResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.WorkerResult\"\x1e\n\rResumeRequest\x12\r\n\x05model\x18\x01 \x01(\t\";\n\x0eResumeResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.WorkerResult\"\"\n\x11\x46lushCacheRequest\x12\r\n\x05model\x18\x01 \x01(\t\"?\n\x12\x46lushCacheResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.WorkerResult\"B\n\x0cSleepRequest\x12#\n\x04mode\x18\x01 \x01(\x0e\x32\x15.rolltap.v1.PauseMode\x12\r\n\x05model\x18\x02 \x01(\t\":\n\rSleepResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.WorkerResult\"\x1c\n\x0bWakeRequest\x12\r\n\x05model\x18\x01 \x01(\t\"9\n\x0cWakeResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.WorkerResult\"=\n\x14UpdateWeightsRequest\x12%\n\x04part\x18\x01 \x01(\x0b\x32\x17.rolltap.v1.WeightsPart\"k\n\x15UpdateWeightsResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.rolltap.v1.WorkerResult\x12\x11\n\tupdate_id\x18\x02 \x01(\t\x12\x14\n\x0cupdate_order\x18\x03 \x01(\x03\"=\n\x0cWorkerResult\x12\x0b\n\x03url\x18\x01 \x01(\t\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.rolltap.v1.Error\"\x8e\x01\n\x0bWeightsPart\x12+\n\x06source\x18\x01 \x01(\x0b\x32\x19.rolltap.v1.WeightsSourceH\x00\x12+\n\x06tensor\x18\x02 \x01(\x0b\x32\x19.rolltap.v1.WeightsTensorH\x00\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12\r\n\x03\x65nd\x18\x04 \x01(\x08H\x00\x42\x06\n\x04kind\"g\n\rWeightsSource\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12&\n\x05\x63heck\x18\x03 \x01(\x0b\x32\x17.rolltap.v1.WeightCheck\x12\r\n\x05model\x18\x04 \x01(\t\"\x80\x01\n\x0bWeightCheck\x12%\n\ttoken_ids\x18\x01 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12$\n\x08logprobs\x18\x02 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x16\n\ttolerance\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_tolerance\"Q\n\rWeightsTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x64type\x18\x02 \x01(\x0e\x32\x14.rolltap.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03*\xc3\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x18\n\x14WORKER_STATE_SERVING\x10\x01\x12\x17\n\x13WORKER_STATE_PAUSED\x10\x02\x12\x19\n\x15WORKER_STATE_UPDATING\x10\x03\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x04\x12\x16\n\x12WORKER_STATE_STALE\x10\x05\x12\x15\n\x11WORKER_STATE_DOWN\x10\x06*g\n\tPauseMode\x12\x1a\n\x16PAUSE_MODE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPAUSE_MODE_WAIT\x10\x01\x12\x13\n\x0fPAUSE_MODE_KEEP\x10\x02\x12\x14\n\x10PAUSE_MODE_ABORT\x10\x03\x32\xe8\x05\n\x0c\x46leetService\x12N\n\x0bListWorkers\x12\x1e.rolltap.v1.ListWorkersRequest\x1a\x1f.rolltap.v1.ListWorkersResponse\x12H\n\tAddWorker\x12\x1c.rolltap.v1.AddWorkerRequest\x1a\x1d.rolltap.v1.AddWorkerResponse\x12N\n\x0b\x44rainWorker\x12\x1e.rolltap.v1.DrainWorkerRequest\x1a\x1f.rolltap.v1.DrainWorkerResponse\x12Q\n\x0cRemoveWorker\x12\x1f.rolltap.v1.RemoveWorkerRequest\x1a .rolltap.v1.RemoveWorkerResponse\x12<\n\x05Pause\x12\x18.rolltap.v1.PauseRequest\x1a\x19.rolltap.v1.PauseResponse\x12?\n\x06Resume\x12\x19.rolltap.v1.ResumeRequest\x1a\x1a.rolltap.v1.ResumeResponse\x12K\n\nFlushCache\x12\x1d.rolltap.v1.FlushCacheRequest\x1a\x1e.rolltap.v1.FlushCacheResponse\x12<\n\x05Sleep\x12\x18.rolltap.v1.SleepRequest\x1a\x19.rolltap.v1.SleepResponse\x12\x39\n\x04Wake\x12\x17.rolltap.v1.WakeRequest\x1a\x18.rolltap.v1.WakeResponse\x12V\n\rUpdateWeights\x12 .rolltap.v1.UpdateWeightsRequest\x1a!.rolltap.v1.UpdateWeightsResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rolltap.v1.fleet_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_WORKERSTATE']._serialized_start=1802
-  _globals['_WORKERSTATE']._serialized_end=1997
-  _globals['_PAUSEMODE']._serialized_start=1999
-  _globals['_PAUSEMODE']._serialized_end=2102
+  _globals['_WORKERSTATE']._serialized_start=2035
+  _globals['_WORKERSTATE']._serialized_end=2230
+  _globals['_PAUSEMODE']._serialized_start=2232
+  _globals['_PAUSEMODE']._serialized_end=2335
   _globals['_LISTWORKERSREQUEST']._serialized_start=88
   _globals['_LISTWORKERSREQUEST']._serialized_end=162
   _globals['_LISTWORKERSRESPONSE']._serialized_start=165
-  _globals['_LISTWORKERSRESPONSE']._serialized_end=335
-  _globals['_WORKERSTATUS']._serialized_start=338
-  _globals['_WORKERSTATUS']._serialized_end=549
-  _globals['_ADDWORKERREQUEST']._serialized_start=551
-  _globals['_ADDWORKERREQUEST']._serialized_end=597
-  _globals['_ADDWORKERRESPONSE']._serialized_start=599
-  _globals['_ADDWORKERRESPONSE']._serialized_end=660
-  _globals['_DRAINWORKERREQUEST']._serialized_start=662
-  _globals['_DRAINWORKERREQUEST']._serialized_end=695
-  _globals['_DRAINWORKERRESPONSE']._serialized_start=697
-  _globals['_DRAINWORKERRESPONSE']._serialized_end=718
-  _globals['_REMOVEWORKERREQUEST']._serialized_start=720
-  _globals['_REMOVEWORKERREQUEST']._serialized_end=754
-  _globals['_REMOVEWORKERRESPONSE']._serialized_start=756
-  _globals['_REMOVEWORKERRESPONSE']._serialized_end=778
-  _globals['_PAUSEREQUEST']._serialized_start=780
-  _globals['_PAUSEREQUEST']._serialized_end=846
-  _globals['_PAUSERESPONSE']._serialized_start=848
-  _globals['_PAUSERESPONSE']._serialized_end=906
-  _globals['_RESUMEREQUEST']._serialized_start=908
-  _globals['_RESUMEREQUEST']._serialized_end=938
-  _globals['_RESUMERESPONSE']._serialized_start=940
-  _globals['_RESUMERESPONSE']._serialized_end=999
-  _globals['_FLUSHCACHEREQUEST']._serialized_start=1001
-  _globals['_FLUSHCACHEREQUEST']._serialized_end=1035
-  _globals['_FLUSHCACHERESPONSE']._serialized_start=1037
-  _globals['_FLUSHCACHERESPONSE']._serialized_end=1100
-  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=1102
-  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=1163
-  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_start=1165
-  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_end=1272
-  _globals['_WORKERRESULT']._serialized_start=1274
-  _globals['_WORKERRESULT']._serialized_end=1335
-  _globals['_WEIGHTSPART']._serialized_start=1338
-  _globals['_WEIGHTSPART']._serialized_end=1480
-  _globals['_WEIGHTSSOURCE']._serialized_start=1482
-  _globals['_WEIGHTSSOURCE']._serialized_end=1585
-  _globals['_WEIGHTCHECK']._serialized_start=1588
-  _globals['_WEIGHTCHECK']._serialized_end=1716
-  _globals['_WEIGHTSTENSOR']._serialized_start=1718
-  _globals['_WEIGHTSTENSOR']._serialized_end=1799
-  _globals['_FLEETSERVICE']._serialized_start=2105
-  _globals['_FLEETSERVICE']._serialized_end=2728
+  _globals['_LISTWORKERSRESPONSE']._serialized_end=351
+  _globals['_WORKERSTATUS']._serialized_start=354
+  _globals['_WORKERSTATUS']._serialized_end=565
+  _globals['_ADDWORKERREQUEST']._serialized_start=567
+  _globals['_ADDWORKERREQUEST']._serialized_end=613
+  _globals['_ADDWORKERRESPONSE']._serialized_start=615
+  _globals['_ADDWORKERRESPONSE']._serialized_end=676
+  _globals['_DRAINWORKERREQUEST']._serialized_start=678
+  _globals['_DRAINWORKERREQUEST']._serialized_end=711
+  _globals['_DRAINWORKERRESPONSE']._serialized_start=713
+  _globals['_DRAINWORKERRESPONSE']._serialized_end=734
+  _globals['_REMOVEWORKERREQUEST']._serialized_start=736
+  _globals['_REMOVEWORKERREQUEST']._serialized_end=770
+  _globals['_REMOVEWORKERRESPONSE']._serialized_start=772
+  _globals['_REMOVEWORKERRESPONSE']._serialized_end=794
+  _globals['_PAUSEREQUEST']._serialized_start=796
+  _globals['_PAUSEREQUEST']._serialized_end=862
+  _globals['_PAUSERESPONSE']._serialized_start=864
+  _globals['_PAUSERESPONSE']._serialized_end=922
+  _globals['_RESUMEREQUEST']._serialized_start=924
+  _globals['_RESUMEREQUEST']._serialized_end=954
+  _globals['_RESUMERESPONSE']._serialized_start=956
+  _globals['_RESUMERESPONSE']._serialized_end=1015
+  _globals['_FLUSHCACHEREQUEST']._serialized_start=1017
+  _globals['_FLUSHCACHEREQUEST']._serialized_end=1051
+  _globals['_FLUSHCACHERESPONSE']._serialized_start=1053
+  _globals['_FLUSHCACHERESPONSE']._serialized_end=1116
+  _globals['_SLEEPREQUEST']._serialized_start=1118
+  _globals['_SLEEPREQUEST']._serialized_end=1184
+  _globals['_SLEEPRESPONSE']._serialized_start=1186
+  _globals['_SLEEPRESPONSE']._serialized_end=1244
+  _globals['_WAKEREQUEST']._serialized_start=1246
+  _globals['_WAKEREQUEST']._serialized_end=1274
+  _globals['_WAKERESPONSE']._serialized_start=1276
+  _globals['_WAKERESPONSE']._serialized_end=1333
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=1335
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=1396
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_start=1398
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_end=1505
+  _globals['_WORKERRESULT']._serialized_start=1507
+  _globals['_WORKERRESULT']._serialized_end=1568
+  _globals['_WEIGHTSPART']._serialized_start=1571
+  _globals['_WEIGHTSPART']._serialized_end=1713
+  _globals['_WEIGHTSSOURCE']._serialized_start=1715
+  _globals['_WEIGHTSSOURCE']._serialized_end=1818
+  _globals['_WEIGHTCHECK']._serialized_start=1821
+  _globals['_WEIGHTCHECK']._serialized_end=1949
+  _globals['_WEIGHTSTENSOR']._serialized_start=1951
+  _globals['_WEIGHTSTENSOR']._serialized_end=2032
+  _globals['_FLEETSERVICE']._serialized_start=2338
+  _globals['_FLEETSERVICE']._serialized_end=3082
 # @@protoc_insertion_point(module_scope)

@@ -47,20 +47,22 @@ class ListWorkersRequest(_message.Message):
     def __init__(self, page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class ListWorkersResponse(_message.Message):
-    __slots__ = ("workers", "next_page_token", "weight_version", "paused", "update_id", "update_order")
+    __slots__ = ("workers", "next_page_token", "weight_version", "paused", "update_id", "update_order", "asleep")
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
     UPDATE_ORDER_FIELD_NUMBER: _ClassVar[int]
+    ASLEEP_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     next_page_token: str
     weight_version: str
     paused: bool
     update_id: str
     update_order: int
-    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., update_id: _Optional[str] = ..., update_order: _Optional[int] = ...) -> None: ...
+    asleep: bool
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., update_id: _Optional[str] = ..., update_order: _Optional[int] = ..., asleep: bool = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("url", "engine", "state", "detail", "load", "capacity", "weight_version", "model", "update_id", "update_order")
@@ -153,6 +155,32 @@ class FlushCacheRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class FlushCacheResponse(_message.Message):
+    __slots__ = ("results",)
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[WorkerResult]
+    def __init__(self, results: _Optional[_Iterable[_Union[WorkerResult, _Mapping]]] = ...) -> None: ...
+
+class SleepRequest(_message.Message):
+    __slots__ = ("mode", "model")
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    mode: PauseMode
+    model: str
+    def __init__(self, mode: _Optional[_Union[PauseMode, str]] = ..., model: _Optional[str] = ...) -> None: ...
+
+class SleepResponse(_message.Message):
+    __slots__ = ("results",)
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[WorkerResult]
+    def __init__(self, results: _Optional[_Iterable[_Union[WorkerResult, _Mapping]]] = ...) -> None: ...
+
+class WakeRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class WakeResponse(_message.Message):
     __slots__ = ("results",)
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     results: _containers.RepeatedCompositeFieldContainer[WorkerResult]

@@ -56,6 +56,16 @@ class FleetServiceStub(object):
                 request_serializer=rolltap_dot_v1_dot_fleet__pb2.FlushCacheRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_fleet__pb2.FlushCacheResponse.FromString,
                 )
+        self.Sleep = channel.unary_unary(
+                '/rolltap.v1.FleetService/Sleep',
+                request_serializer=rolltap_dot_v1_dot_fleet__pb2.SleepRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_fleet__pb2.SleepResponse.FromString,
+                )
+        self.Wake = channel.unary_unary(
+                '/rolltap.v1.FleetService/Wake',
+                request_serializer=rolltap_dot_v1_dot_fleet__pb2.WakeRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_fleet__pb2.WakeResponse.FromString,
+                )
         self.UpdateWeights = channel.stream_unary(
                 '/rolltap.v1.FleetService/UpdateWeights',
                 request_serializer=rolltap_dot_v1_dot_fleet__pb2.UpdateWeightsRequest.SerializeToString,
@@ -121,6 +131,22 @@ class FleetServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Sleep(self, request, context):
+        """Stops generation as Pause does, and then frees the workers' device memory: each drops its KV cache and moves its
+        weights to host memory. Resume does not end a sleep, and Wake does not end a pause. An update meanwhile takes effect
+        as usual, and leaves the fleet asleep. The call is refused, with no effect, if some worker is unable to sleep.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Wake(self, request, context):
+        """A worker that fails to wake gets no work, and the router keeps trying. If all fail, the fleet stays asleep.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def UpdateWeights(self, request_iterator, context):
         """Gives every worker new weights, under a new update id. The workers serve the old weights until all have the new
         ones and have passed the check. If the call is refused or interrupted before that, nothing changes. A worker that
@@ -171,6 +197,16 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.FlushCache,
                     request_deserializer=rolltap_dot_v1_dot_fleet__pb2.FlushCacheRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_fleet__pb2.FlushCacheResponse.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=rolltap_dot_v1_dot_fleet__pb2.SleepRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_fleet__pb2.SleepResponse.SerializeToString,
+            ),
+            'Wake': grpc.unary_unary_rpc_method_handler(
+                    servicer.Wake,
+                    request_deserializer=rolltap_dot_v1_dot_fleet__pb2.WakeRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_fleet__pb2.WakeResponse.SerializeToString,
             ),
             'UpdateWeights': grpc.stream_unary_rpc_method_handler(
                     servicer.UpdateWeights,
@@ -310,6 +346,40 @@ class FleetService(object):
         return grpc.experimental.unary_unary(request, target, '/rolltap.v1.FleetService/FlushCache',
             rolltap_dot_v1_dot_fleet__pb2.FlushCacheRequest.SerializeToString,
             rolltap_dot_v1_dot_fleet__pb2.FlushCacheResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.FleetService/Sleep',
+            rolltap_dot_v1_dot_fleet__pb2.SleepRequest.SerializeToString,
+            rolltap_dot_v1_dot_fleet__pb2.SleepResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Wake(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.FleetService/Wake',
+            rolltap_dot_v1_dot_fleet__pb2.WakeRequest.SerializeToString,
+            rolltap_dot_v1_dot_fleet__pb2.WakeResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

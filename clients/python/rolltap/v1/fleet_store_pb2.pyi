@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredFleet(_message.Message):
-    __slots__ = ("added", "removed", "draining", "weight_version", "paused", "updating_until", "aborts", "unresumed", "model", "challenged", "update", "pending", "catching_up", "reset_id", "launch_versions", "lease_id", "lease_beat", "pauses")
+    __slots__ = ("added", "removed", "draining", "weight_version", "paused", "updating_until", "aborts", "unresumed", "model", "challenged", "update", "pending", "catching_up", "reset_id", "launch_versions", "lease_id", "lease_beat", "pauses", "sleepers")
     ADDED_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,7 @@ class StoredFleet(_message.Message):
     LEASE_ID_FIELD_NUMBER: _ClassVar[int]
     LEASE_BEAT_FIELD_NUMBER: _ClassVar[int]
     PAUSES_FIELD_NUMBER: _ClassVar[int]
+    SLEEPERS_FIELD_NUMBER: _ClassVar[int]
     added: _containers.RepeatedScalarFieldContainer[str]
     removed: _containers.RepeatedScalarFieldContainer[str]
     draining: _containers.RepeatedScalarFieldContainer[str]
@@ -45,23 +46,26 @@ class StoredFleet(_message.Message):
     lease_id: str
     lease_beat: int
     pauses: _containers.RepeatedCompositeFieldContainer[StoredPause]
-    def __init__(self, added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., draining: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., updating_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[StoredAbort, _Mapping]]] = ..., unresumed: _Optional[_Iterable[str]] = ..., model: _Optional[_Union[StoredModel, _Mapping]] = ..., challenged: bool = ..., update: _Optional[_Union[StoredUpdate, _Mapping]] = ..., pending: _Optional[_Union[StoredUpdate, _Mapping]] = ..., catching_up: bool = ..., reset_id: _Optional[str] = ..., launch_versions: _Optional[_Iterable[str]] = ..., lease_id: _Optional[str] = ..., lease_beat: _Optional[int] = ..., pauses: _Optional[_Iterable[_Union[StoredPause, _Mapping]]] = ...) -> None: ...
+    sleepers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., draining: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., updating_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[StoredAbort, _Mapping]]] = ..., unresumed: _Optional[_Iterable[str]] = ..., model: _Optional[_Union[StoredModel, _Mapping]] = ..., challenged: bool = ..., update: _Optional[_Union[StoredUpdate, _Mapping]] = ..., pending: _Optional[_Union[StoredUpdate, _Mapping]] = ..., catching_up: bool = ..., reset_id: _Optional[str] = ..., launch_versions: _Optional[_Iterable[str]] = ..., lease_id: _Optional[str] = ..., lease_beat: _Optional[int] = ..., pauses: _Optional[_Iterable[_Union[StoredPause, _Mapping]]] = ..., sleepers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StoredPause(_message.Message):
-    __slots__ = ("id", "mode", "time", "caller", "done", "beat")
+    __slots__ = ("id", "mode", "time", "caller", "done", "beat", "sleep")
     ID_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     CALLER_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     BEAT_FIELD_NUMBER: _ClassVar[int]
+    SLEEP_FIELD_NUMBER: _ClassVar[int]
     id: str
     mode: _fleet_pb2.PauseMode
     time: _timestamp_pb2.Timestamp
     caller: str
     done: bool
     beat: int
-    def __init__(self, id: _Optional[str] = ..., mode: _Optional[_Union[_fleet_pb2.PauseMode, str]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., caller: _Optional[str] = ..., done: bool = ..., beat: _Optional[int] = ...) -> None: ...
+    sleep: bool
+    def __init__(self, id: _Optional[str] = ..., mode: _Optional[_Union[_fleet_pb2.PauseMode, str]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., caller: _Optional[str] = ..., done: bool = ..., beat: _Optional[int] = ..., sleep: bool = ...) -> None: ...
 
 class StoredUpdate(_message.Message):
     __slots__ = ("source", "folder_fingerprints")

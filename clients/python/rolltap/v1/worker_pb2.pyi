@@ -47,6 +47,22 @@ class FlushWorkerResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class SleepWorkerRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SleepWorkerResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WakeWorkerRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WakeWorkerResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class UpdateWorkerRequest(_message.Message):
     __slots__ = ("part",)
     PART_FIELD_NUMBER: _ClassVar[int]
@@ -100,7 +116,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("model", "capabilities", "weight_version", "paused", "unstored_seconds", "stopping", "updating", "launch_digest")
+    __slots__ = ("model", "capabilities", "weight_version", "paused", "unstored_seconds", "stopping", "updating", "launch_digest", "asleep", "sleep_refusal")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +125,8 @@ class DescribeResponse(_message.Message):
     STOPPING_FIELD_NUMBER: _ClassVar[int]
     UPDATING_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ASLEEP_FIELD_NUMBER: _ClassVar[int]
+    SLEEP_REFUSAL_FIELD_NUMBER: _ClassVar[int]
     model: ModelInfo
     capabilities: Capabilities
     weight_version: str
@@ -117,7 +135,9 @@ class DescribeResponse(_message.Message):
     stopping: bool
     updating: bool
     launch_digest: bytes
-    def __init__(self, model: _Optional[_Union[ModelInfo, _Mapping]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., unstored_seconds: _Optional[float] = ..., stopping: bool = ..., updating: bool = ..., launch_digest: _Optional[bytes] = ...) -> None: ...
+    asleep: bool
+    sleep_refusal: str
+    def __init__(self, model: _Optional[_Union[ModelInfo, _Mapping]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., unstored_seconds: _Optional[float] = ..., stopping: bool = ..., updating: bool = ..., launch_digest: _Optional[bytes] = ..., asleep: bool = ..., sleep_refusal: _Optional[str] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
     __slots__ = ("name", "vocab_size", "context_length", "layer_count", "eos_token_ids", "settings", "path")

@@ -40,6 +40,16 @@ class WorkerServiceStub(object):
                 request_serializer=rolltap_dot_v1_dot_worker__pb2.FlushWorkerRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_worker__pb2.FlushWorkerResponse.FromString,
                 )
+        self.SleepWorker = channel.unary_unary(
+                '/rolltap.v1.WorkerService/SleepWorker',
+                request_serializer=rolltap_dot_v1_dot_worker__pb2.SleepWorkerRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_worker__pb2.SleepWorkerResponse.FromString,
+                )
+        self.WakeWorker = channel.unary_unary(
+                '/rolltap.v1.WorkerService/WakeWorker',
+                request_serializer=rolltap_dot_v1_dot_worker__pb2.WakeWorkerRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_worker__pb2.WakeWorkerResponse.FromString,
+                )
         self.UpdateWorker = channel.stream_unary(
                 '/rolltap.v1.WorkerService/UpdateWorker',
                 request_serializer=rolltap_dot_v1_dot_worker__pb2.UpdateWorkerRequest.SerializeToString,
@@ -100,6 +110,19 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SleepWorker(self, request, context):
+        """Every rollout stands still from SleepWorker until WakeWorker, paused or not.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WakeWorker(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def UpdateWorker(self, request_iterator, context):
         """Replaces all the weights between two steps, or fails and changes none. Running rollouts recompute their KV cache.
         The tokens and rows that they have already sent stay as they are.
@@ -151,6 +174,16 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.FlushWorker,
                     request_deserializer=rolltap_dot_v1_dot_worker__pb2.FlushWorkerRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_worker__pb2.FlushWorkerResponse.SerializeToString,
+            ),
+            'SleepWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.SleepWorker,
+                    request_deserializer=rolltap_dot_v1_dot_worker__pb2.SleepWorkerRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_worker__pb2.SleepWorkerResponse.SerializeToString,
+            ),
+            'WakeWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.WakeWorker,
+                    request_deserializer=rolltap_dot_v1_dot_worker__pb2.WakeWorkerRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_worker__pb2.WakeWorkerResponse.SerializeToString,
             ),
             'UpdateWorker': grpc.stream_unary_rpc_method_handler(
                     servicer.UpdateWorker,
@@ -260,6 +293,40 @@ class WorkerService(object):
         return grpc.experimental.unary_unary(request, target, '/rolltap.v1.WorkerService/FlushWorker',
             rolltap_dot_v1_dot_worker__pb2.FlushWorkerRequest.SerializeToString,
             rolltap_dot_v1_dot_worker__pb2.FlushWorkerResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def SleepWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.WorkerService/SleepWorker',
+            rolltap_dot_v1_dot_worker__pb2.SleepWorkerRequest.SerializeToString,
+            rolltap_dot_v1_dot_worker__pb2.SleepWorkerResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def WakeWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.WorkerService/WakeWorker',
+            rolltap_dot_v1_dot_worker__pb2.WakeWorkerRequest.SerializeToString,
+            rolltap_dot_v1_dot_worker__pb2.WakeWorkerResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -21,7 +21,7 @@ from rolltap.router.fleet.worker import Worker
 from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.fleet_pb2 import WeightsPart, WeightsSource
-from rolltap.v1.fleet_store_pb2 import StoredFleet, StoredUpdate
+from rolltap.v1.fleet_store_pb2 import StoredUpdate
 from rolltap.v1.worker_pb2 import CatchUp
 
 log = logging.getLogger(__name__)
@@ -93,16 +93,11 @@ class CatchUps:
         """A stock server would mix two loads that overlap, so this keeps updates and other replicas out."""
         lease = Lease(self._shared)
 
-        def begin(state: StoredFleet) -> None:
-            if not self._shared.is_leased(state):
-                lease.take(state, catching_up=True)
-
         async def load() -> None:
             async with resuming_if_lost(self._shared, workers):
                 await asyncio.gather(*map(self._catch_up, workers))
 
-        await self._shared.change(begin)
-        if lease.is_held(self._shared.state):
+        if await lease.try_for_upkeep():
             await lease.hold(load())
 
     async def _catch_up(self, worker: Worker) -> None:

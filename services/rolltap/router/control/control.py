@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from rolltap.router.control.membership import Membership
 from rolltap.router.control.pauses import Pauses
+from rolltap.router.control.sleeps import Sleeps
 from rolltap.router.control.weight_updates import WeightUpdates
 
 
@@ -11,4 +12,5 @@ from rolltap.router.control.weight_updates import WeightUpdates
 class Control:
     membership: Membership
     pauses: Pauses
+    sleeps: Sleeps
     weights: WeightUpdates

@@ -17,6 +17,8 @@ from rolltap.v1.fleet_store_pb2 import StoredFleet
 
 T = TypeVar("T")
 
+_POLL_SECONDS = 0.2
+
 
 class Lease:
     """One holder's claim. A holder that was frozen past its lease cannot renew or release the next holder's."""
@@ -29,6 +31,20 @@ class Lease:
         """Call it in an edit of the shared state that has found the lease free."""
         state.lease_id, state.catching_up = self._id, catching_up
         self._renew(state)
+
+    async def try_for_upkeep(self) -> bool:
+        """Takes the lease if it is free, for work that an update waits for and is not refused by."""
+
+        def begin(state: StoredFleet) -> None:
+            if not self._shared.is_leased(state):
+                self.take(state, catching_up=True)
+
+        await self._shared.change(begin)
+        return self.is_held(self._shared.state)
+
+    async def wait_for_upkeep(self) -> None:
+        while not await self.try_for_upkeep():
+            await asyncio.sleep(_POLL_SECONDS)
 
     def is_held(self, state: StoredFleet) -> bool:
         return state.lease_id == self._id

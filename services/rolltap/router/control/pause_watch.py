@@ -1,4 +1,4 @@
-"""Reports a pause that nobody ends, and undoes a pause whose router died. Every replica runs it."""
+"""Reports a pause that nobody ends, undoes one whose router died, and follows sleeps. Every replica runs it."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from rolltap.router.control.pauses import Pauses
+from rolltap.router.control.control import Control
 from rolltap.router.fleet.placement import Placement
 from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks
@@ -17,18 +17,19 @@ _POLL_SECONDS = 0.2
 
 
 @asynccontextmanager
-async def watching_pauses(pauses: Pauses, placement: Placement) -> AsyncIterator[None]:
+async def watching_pauses(control: Control, placement: Placement) -> AsyncIterator[None]:
     async def watch() -> None:
         status, next_warning = placement.pause, 0.0
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            await pauses.undo_expired()
+            await control.pauses.undo_expired()
             if status.overdue and time.monotonic() >= next_warning:
                 next_warning = time.monotonic() + status.alarm_seconds
                 log.warning("%s; %d calls wait in this router's queue", str(status), placement.queued_calls)
 
     tasks = Tasks(stops_service("the task that watches pauses"))
     tasks.start(watch())
+    tasks.start(control.sleeps.follow())
     try:
         yield
     finally:

@@ -11,6 +11,7 @@ from rolltap.router.fleet.members import Members, unlist
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.recorder import Recorder
+from rolltap.serving.process.tasks import run_to_end
 from rolltap.v1.fleet_pb2 import WorkerResult
 from rolltap.v1.fleet_store_pb2 import StoredFleet
 
@@ -48,6 +49,10 @@ async def call_worker(members: Members, worker: Worker, call: WorkerCall) -> Wor
     return WorkerResult(url=worker.url)
 
 
+async def call_workers(members: Members, workers: Iterable[Worker], call: WorkerCall) -> list[WorkerResult]:
+    return await asyncio.gather(*(call_worker(members, worker, call) for worker in workers))
+
+
 async def unless_down(worker: Worker, work: Awaitable[_T]) -> _T:
     """Awaits work that depends on a worker. Cancels it and raises WORKER_LOST if the worker fails a health check."""
     task = asyncio.ensure_future(work)
@@ -81,7 +86,8 @@ def some_succeeded(results: list[WorkerResult]) -> list[WorkerResult]:
 @asynccontextmanager
 async def resuming_if_lost(shared: SharedState, workers: Iterable[Worker]) -> AsyncIterator[None]:
     """Wraps a load on stock servers, which pause for it. If this router dies meanwhile, another resumes them."""
-    running = [worker for worker in workers if not (worker.engine.stages or worker.description.paused)]
+    stock = [worker for worker in workers if not worker.engine.stages]
+    running = [worker for worker in stock if not worker.description.paused]
 
     def note(state: StoredFleet) -> None:
         state.unresumed[:] = sorted({*state.unresumed, *(worker.url for worker in running)})
@@ -92,8 +98,27 @@ async def resuming_if_lost(shared: SharedState, workers: Iterable[Worker]) -> As
     if running:
         await shared.change(note)
     try:
-        yield
+        async with _weights_on_device(shared, stock):
+            yield
     finally:
         if running:
             with suppress(errors.RolltapError):  # a needless resume is harmless
                 await shared.change(forget)
+
+
+@asynccontextmanager
+async def _weights_on_device(shared: SharedState, stock: Iterable[Worker]) -> AsyncIterator[None]:
+    """A stock server that is asleep would load into memory that it has freed. Raises if any cannot take it back."""
+    sleepers = [worker for worker in stock if worker.url in shared.state.sleepers and not worker.problem]
+
+    async def on_sleepers(call: WorkerCall) -> list[BaseException]:
+        calls = (unless_down(worker, call(worker)) for worker in sleepers)
+        return [failure for failure in await asyncio.gather(*calls, return_exceptions=True) if failure]
+
+    try:
+        for failure in await on_sleepers(lambda worker: worker.engine.wake(only_weights=True)):
+            raise failure
+        yield
+    finally:
+        for failure in await run_to_end(on_sleepers(lambda worker: worker.engine.sleep())) if sleepers else ():
+            log.warning("a worker did not go back to sleep after a load: %s", failure)

@@ -131,6 +131,12 @@ class Engine(Protocol):
 
     async def flush_cache(self) -> None: ...
 
+    async def sleep(self) -> None:
+        """Frees a paused worker's device memory, and keeps its weights in host memory."""
+
+    async def wake(self, *, only_weights: bool = False) -> None:
+        """The worker stays paused. With `only_weights`, it can load weights, and must then `sleep` or `wake` again."""
+
     async def check_folder(self, folder: str) -> None:
         """Refuses a folder of weights whose config differs from the model's, unless the worker checks that itself."""
 

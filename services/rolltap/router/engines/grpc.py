@@ -137,6 +137,13 @@ class GrpcEngine:
     async def flush_cache(self) -> None:
         await self._call("FlushWorker", pb.FlushWorkerRequest())
 
+    async def sleep(self) -> None:
+        await self._call("SleepWorker", pb.SleepWorkerRequest())
+
+    async def wake(self, *, only_weights: bool = False) -> None:
+        if not only_weights:  # the worker itself takes the memory that a load needs
+            await self._call("WakeWorker", pb.WakeWorkerRequest())
+
     async def check_folder(self, folder: str) -> None:
         """The worker checks the folder itself."""
 

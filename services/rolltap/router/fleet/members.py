@@ -97,7 +97,8 @@ class Members:
     def _needs_resume(self, worker: Worker) -> bool:
         state = self._shared.state
         loading = not worker.engine.stages and (self._shared.updating or worker.description.weight_version == DAMAGED)
-        return worker.url in state.unresumed and not (state.paused or loading or worker.problem)
+        held = state.paused or worker.url in state.sleepers
+        return worker.url in state.unresumed and not (held or loading or worker.problem)
 
     async def _ask(self, worker: Worker) -> DescribeResponse | str:
         """Runs a health check. Returns the worker's description, or a text that says what is wrong."""
@@ -161,7 +162,7 @@ class Members:
     def _state_changed(self, before: StoredFleet) -> None:
         self._sync()
         state = self._shared.state
-        names = ("weight_version", "paused", "lease_id", "draining", "unresumed")
+        names = ("weight_version", "paused", "lease_id", "draining", "unresumed", "sleepers")
         if any(getattr(before, name) != getattr(state, name) for name in names):
             for worker in self.workers.values():
                 worker.doubted_at = time.monotonic()

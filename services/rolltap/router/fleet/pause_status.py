@@ -22,6 +22,10 @@ class PauseStatus:
         return self._shared.state.paused
 
     @property
+    def asleep(self) -> bool:
+        return self._shared.asleep
+
+    @property
     def suspends_rollouts(self) -> bool:
         """Whether rollouts that are already on a worker stand still."""
         return any(pause.mode == PAUSE_MODE_KEEP for pause in self._shared.state.pauses[-1:])
@@ -36,13 +40,14 @@ class PauseStatus:
         return self.paused and time.monotonic() - self._last_activity > self.alarm_seconds
 
     def __str__(self) -> str:
-        text = "the fleet is paused"
+        text = "the fleet is asleep" if self.asleep else "the fleet is paused"
         for pause in self._shared.state.pauses[:1]:
             if pause.caller:
                 text += f" since {pause.time.ToDatetime():%Y-%m-%d %H:%M:%S} UTC, by {pause.caller}"
         if self.overdue:
-            silence = f"no update or resume has come for over {self.alarm_seconds:g} s (--pause-alarm-seconds)"
-            text += f", and {silence}: if its trainer died, call resume()"
+            end = "wake" if self.asleep else "resume"
+            silence = f"no update or {end} has come for over {self.alarm_seconds:g} s (--pause-alarm-seconds)"
+            text += f", and {silence}: if its trainer died, call {end}()"
         return text
 
     def deadline_error(self) -> RolltapError:

@@ -34,6 +34,10 @@ class SharedState:
     def updating(self) -> bool:
         return self.is_leased(self.state)
 
+    @property
+    def asleep(self) -> bool:
+        return any(pause.sleep and pause.done for pause in self.state.pauses)
+
     def is_leased(self, state: StoredFleet) -> bool:
         return bool(state.lease_id) and self.heartbeats.is_alive(state.lease_id, state.lease_beat)
 

@@ -62,6 +62,7 @@ class Worker:
         # If doubted_at is the later, the fleet's state has changed since `description` was read.
         self.checked_at = self.doubted_at = 0.0
         self.check_now = asyncio.Event()
+        self.wake_failure: str | None = None  # from this replica's last attempt to wake it
         self.last_job = -1
         # Captured rollouts that ended on this worker, whose rows may be only in its memory. Each comes with the time
         # that it ended.
@@ -128,6 +129,10 @@ class Worker:
             if not (failure := self.catch_up_failure):
                 return UPDATING, f"it is loading the weights {wanted}"
             return STALE, f"it has the weights {own}, and cannot get the fleet's {wanted}: {failure.problem}"
+        if self._shared.asleep:
+            return PAUSED, "the fleet is asleep"
+        if self.url in fleet.sleepers or self.description.asleep:
+            return (STALE, f"it cannot wake: {self.wake_failure}") if self.wake_failure else (PAUSED, "it is asleep")
         if fleet.paused or self.description.paused:
             return PAUSED, "the fleet is paused" if fleet.paused else "the engine is paused"
         return SERVING, ""

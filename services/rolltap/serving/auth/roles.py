@@ -24,10 +24,11 @@ _DECLARED = {
     },
     Role.ADMIN: {
         "rolltap.v1.FleetService": (
-            "ListWorkers AddWorker DrainWorker RemoveWorker Pause Resume FlushCache UpdateWeights"
+            "ListWorkers AddWorker DrainWorker RemoveWorker Pause Resume FlushCache Sleep Wake UpdateWeights"
         ),
         "rolltap.v1.WorkerService": (
-            "Describe Serve PauseWorker ResumeWorker FlushWorker UpdateWorker StageUpdate ReadWeights"
+            "Describe Serve PauseWorker ResumeWorker FlushWorker SleepWorker WakeWorker "
+            "UpdateWorker StageUpdate ReadWeights"
         ),
         "rolltap.v1.TelemetryService": "Query Delete",
     },

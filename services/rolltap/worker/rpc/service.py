@@ -61,6 +61,18 @@ class WorkerService:
         await self._backend.flush_cache()
         return worker_pb2.FlushWorkerResponse()
 
+    async def sleep_worker(
+        self, request: worker_pb2.SleepWorkerRequest, context: Context
+    ) -> worker_pb2.SleepWorkerResponse:
+        await self._backend.sleep()
+        return worker_pb2.SleepWorkerResponse()
+
+    async def wake_worker(
+        self, request: worker_pb2.WakeWorkerRequest, context: Context
+    ) -> worker_pb2.WakeWorkerResponse:
+        await self._backend.wake()
+        return worker_pb2.WakeWorkerResponse()
+
     async def update_worker(
         self, requests: AsyncIterator[worker_pb2.UpdateWorkerRequest], context: Context
     ) -> worker_pb2.UpdateWorkerResponse:

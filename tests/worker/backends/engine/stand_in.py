@@ -14,6 +14,7 @@ from transformers import AutoConfig
 from rolltap.worker.backends.engine.inside.hook import ModelShape, PassHook, PassOutput
 from rolltap.worker.backends.engine.interface import Run
 from rolltap.worker.backends.engine.messages import Span
+from rolltap.worker.backends.shared.residency import Resident
 from tests.support import reference
 from tests.support.activations import solo_activations
 
@@ -29,13 +30,14 @@ class _Sequence:
 class StandInEngine:
     """Its attributes plant the faults. It has no slots for experts, and its prefix cache holds lists of tokens."""
 
-    context_length, dtype, update_refusal = 512, torch.float32, None
+    context_length, dtype, update_refusal, sleep_refusal = 512, torch.float32, None, None
 
     def __init__(self, config, hook_settings, on_failure, misread=None):
         """`misread` maps a hook to the one whose values it gets, or to None for no values."""
         self.misread = misread or {}
         self.refusal = self.cause = None
-        self.failing_loads = 0
+        self.failing_loads = self.failing_wakes = 0
+        self.resident = [Resident.EVERYTHING]  # what its device has held, the present last
         self.preempt_at = None  # the length at which a sequence is preempted once, and loses its last token
         self.noise = 0.0  # added to the logits of a prefill
         self.started, self.loaded = [], []
@@ -55,6 +57,7 @@ class StandInEngine:
         self._thread.start()
 
     def start(self, runs):
+        assert self.resident[-1] == Resident.EVERYTHING
         self.started += runs
         for run in runs:
             if self.refusal:
@@ -73,7 +76,15 @@ class StandInEngine:
         with self._lock:
             self._cached = []
 
+    def move_memory(self, resident):
+        assert not (self._sequences or self._cached)
+        if resident and self.failing_wakes:
+            self.failing_wakes -= 1
+            raise RuntimeError("out of memory")
+        self.resident.append(resident)
+
     def load_weights(self, folder):
+        assert self.resident[-1] >= Resident.WEIGHTS
         if self.failing_loads:
             self.failing_loads -= 1
             raise RuntimeError("out of memory")

@@ -9,6 +9,7 @@ import pytest
 
 from rolltap._wire import errors
 from rolltap.client import Capture
+from rolltap.worker.backends.shared.residency import Resident
 from tests.support.activations import assert_same, solo_activations
 from tests.support.services import eventually
 from tests.worker.backends.test_updates import assert_serves, checked
@@ -107,4 +108,26 @@ def test_an_engine_that_cannot_reload_its_model_refuses_an_update_and_serves_on(
     worker.engine.update_refusal = "its weights are repacked"
     assert "its weights are repacked" in str(failure_of(lambda: worker.update(from_folder(moe[1]))))
     assert worker.engine.loaded == []
+    assert_serves(worker, moe[0], "0")
+
+
+def test_a_sleeping_engine_takes_only_the_memory_that_an_update_needs(on_stand_in, moe):
+    worker = on_stand_in(moe[0])
+    worker.sleep()
+    worker.update(from_folder(moe[1]))
+    worker.update(checked(moe[0], moe[0]))
+    nothing, weights, everything = Resident
+    assert worker.engine.resident == [everything, nothing, weights, nothing, everything, nothing]
+
+
+def test_an_engine_with_no_room_to_wake_stays_asleep_with_its_weights(on_stand_in, moe):
+    worker = on_stand_in(moe[0])
+    worker.sleep()
+    worker.engine.failing_wakes = 3
+    updates = (lambda: worker.update(from_folder(moe[1])), lambda: worker.update(checked(moe[1], moe[1])))
+    for call in (worker.wake, *updates):
+        assert "still asleep: out of memory" in str(failure_of(call))
+        worker.assert_holds_submissions()
+    assert healthy(worker.channel)
+    worker.wake()
     assert_serves(worker, moe[0], "0")

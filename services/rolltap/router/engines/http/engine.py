@@ -63,6 +63,10 @@ class Adapter(Protocol):
 
     async def flush_cache(self) -> None: ...
 
+    async def sleep(self) -> None: ...
+
+    async def wake(self, *, only_weights: bool) -> None: ...
+
     async def check_update(self) -> None:
         """Fails, with no effect on the server, if the server would refuse any update from this router."""
 
@@ -163,6 +167,12 @@ class HttpEngine:
 
     async def flush_cache(self) -> None:
         await self._known().flush_cache()
+
+    async def sleep(self) -> None:
+        await self._known().sleep()
+
+    async def wake(self, *, only_weights: bool = False) -> None:
+        await self._known().wake(only_weights=only_weights)
 
     async def check_folder(self, folder: str) -> None:
         if self.connected:

@@ -95,6 +95,15 @@ class SglangAdapter:
             async with self._retracted():
                 await self._transport.post("/flush_cache")
 
+    async def sleep(self) -> None:
+        async with self._control:
+            await self._retract()
+            await self._transport.post("/release_memory_occupation", {})
+
+    async def wake(self, *, only_weights: bool) -> None:
+        async with self._control:
+            await self._transport.post("/resume_memory_occupation", {"tags": ["weights"] if only_weights else None})
+
     async def check_update(self) -> None:
         await self._check_admin(FOLDER_FIELD)
 
@@ -145,6 +154,9 @@ class SglangAdapter:
             able.experts_per_token = 0
         if not info.get("enable_return_indexer_topk"):
             able.indexer_topk = 0
+        keeps_weights = info.get("enable_memory_saver") and info.get("enable_weights_cpu_backup")
+        if not (keeps_weights or info.get("device") == "cpu"):  # on a CPU, SGLang frees nothing
+            worker.sleep_refusal = "start SGLang with --enable-memory-saver and --enable-weights-cpu-backup"
         deterministic = bool(info.get("enable_deterministic_inference"))
         takes_seeds = deterministic or not info.get("speculative_algorithm")
         self._worker, self._launch = worker, Launch(model.context_length, model.vocab_size, takes_seeds, deterministic)

@@ -49,7 +49,7 @@ class VllmAdapter:
     async def describe(self) -> DescribeResponse:
         if (status := await self._transport.status("/health")) != 200:
             raise self._transport.lost(f"/health answered {status}")
-        if self._updating:  # vLLM's engine core answers nothing while it loads weights
+        if self._updating or self._control.moving:  # vLLM's engine core answers nothing while it moves weights
             return self._description
         if not self._logprobs_mode:
             for path, switch in ((_GENERATE, "--enable-scale-out"), ("/weight_info", "VLLM_SERVER_DEV_MODE=1")):
@@ -120,6 +120,12 @@ class VllmAdapter:
 
     async def flush_cache(self) -> None:
         await self._control.flush_cache()
+
+    async def sleep(self) -> None:
+        await self._control.sleep()
+
+    async def wake(self, *, only_weights: bool) -> None:
+        await self._control.wake(only_weights=only_weights)
 
     async def check_update(self) -> None:
         """`describe` has already used the control routes."""
@@ -196,6 +202,9 @@ class VllmAdapter:
         # With one expert for each token, a layer that has no experts cannot be told from a layer that chose expert 0.
         if can.experts_per_token < 2 or not config.get("aux_output_config", {}).get("enable_return_routed_experts"):
             can.experts_per_token = 0
+        on_cpu = config.get("device_config", {}).get("device_type") == "cpu"  # where vLLM frees nothing
+        if not (model.get("enable_sleep_mode") or on_cpu):
+            description.sleep_refusal = "start vLLM with --enable-sleep-mode"
         self._logprobs_mode, self._launched_with = model["logprobs_mode"], model["model"]
         return description
 

@@ -1,4 +1,4 @@
-"""Pauses and resumes a vLLM server, and flushes its prefix cache."""
+"""Pauses and resumes a vLLM server, makes it sleep and wake, and flushes its prefix cache."""
 
 import asyncio
 
@@ -7,6 +7,7 @@ from rolltap.router.engines.http.transport import Transport
 
 class PauseControl:
     def __init__(self, transport: Transport) -> None:
+        self.moving = False  # whether the server is falling asleep or waking
         self._transport = transport
         self._lock = asyncio.Lock()  # keeps the short pause of a flush from being seen, or from undoing another pause
         # A pause that waits can take hours, so it blocks only a flush, which would suspend the rollouts it waits for.
@@ -23,6 +24,13 @@ class PauseControl:
     async def resume(self) -> None:
         async with self._lock:
             await self._transport.post("/resume")
+
+    async def sleep(self) -> None:
+        """Level 1 keeps the weights in host memory."""
+        await self._move("/sleep?level=1&mode=keep")
+
+    async def wake(self, *, only_weights: bool) -> None:
+        await self._move("/wake_up?tags=weights" if only_weights else "/wake_up")
 
     async def flush_cache(self) -> None:
         """Rollouts under way compute their keys and values again.
@@ -42,6 +50,16 @@ class PauseControl:
         with self._transport.reading("success"):
             if not reply["success"]:
                 raise self._transport.unfit("could not flush its prefix cache")
+
+    async def _move(self, path: str) -> None:
+        async with self._lock:
+            self.moving = True
+            try:
+                await self._pause("keep")
+                await self._transport.post(path)
+                await self._pause("keep")  # a whole wake also resumes
+            finally:
+                self.moving = False
 
     async def _pause(self, mode: str) -> None:
         await self._transport.post(f"/pause?mode={mode}&clear_cache=false")

@@ -33,6 +33,7 @@ class FleetFront:
             workers=[workers[url].status() for url in urls[:size]],
             next_page_token=urls[size - 1] if len(urls) > size else "",
             paused=state.paused,
+            asleep=any(pause.sleep and pause.done for pause in state.pauses),
             **read_stamp(state.weight_version).fields(),
         )
 
@@ -54,6 +55,14 @@ class FleetFront:
 
     async def resume(self, request: pb.ResumeRequest, context: Context) -> pb.ResumeResponse:
         return pb.ResumeResponse(results=some_succeeded(await self._control(request.model).pauses.resume()))
+
+    async def sleep(self, request: pb.SleepRequest, context: Context) -> pb.SleepResponse:
+        mode, caller = request.mode or pb.PAUSE_MODE_WAIT, unquote(context.peer())
+        sleeps = self._control(request.model).sleeps
+        return pb.SleepResponse(results=await sleeps.sleep(mode, caller, deadline(context)))
+
+    async def wake(self, request: pb.WakeRequest, context: Context) -> pb.WakeResponse:
+        return pb.WakeResponse(results=await self._control(request.model).sleeps.wake())
 
     async def flush_cache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
         return pb.FlushCacheResponse(results=some_succeeded(await self._control(request.model).pauses.flush_cache()))

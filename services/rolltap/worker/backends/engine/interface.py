@@ -7,6 +7,7 @@ from typing import Protocol
 
 import torch
 
+from rolltap.worker.backends.shared.residency import Resident
 from rolltap.worker.config import WorkerConfig
 
 
@@ -45,6 +46,10 @@ class Engine(Protocol):
     def update_refusal(self) -> str | None:
         """Says why the engine cannot load new weights into this model, if it cannot."""
 
+    @property
+    def sleep_refusal(self) -> str | None:
+        """Says why the engine cannot free its device's memory and keep its weights, if it cannot."""
+
     def start(self, runs: Sequence[Run]) -> None:
         """Queues the runs in order, and does not wait."""
 
@@ -59,6 +64,9 @@ class Engine(Protocol):
 
         It follows `clear_cache`, so no run is in the engine. The folder holds only the files and their index.
         """
+
+    def move_memory(self, resident: Resident) -> None:
+        """A `MoveMemory`, through the engine's own sleep mode."""
 
     def problem(self) -> str | None:
         """Says why the engine can run nothing more, such as a process that has died."""

@@ -17,6 +17,7 @@ from rolltap.worker.backends.engine.messages import Experts, PassResult, Span, T
 from rolltap.worker.backends.engine.runs import LiveRun
 from rolltap.worker.backends.engine.scheduler import EngineScheduler
 from rolltap.worker.backends.shared.queues import Gate
+from rolltap.worker.backends.shared.residency import Resident
 from rolltap.worker.backends.shared.rollout_loop import EngineLostError, RolloutLoop
 from rolltap.worker.backends.shared.sampling.sampler import read_token
 from rolltap.worker.backends.shared.sequences import DecodeRollout
@@ -72,6 +73,9 @@ class EngineLoop(RolloutLoop):
         if self.idle:  # no step may follow, and the last rollouts may have been stopped
             self.scheduler.plan(gate)
         return result is not None
+
+    def _move_memory(self, resident: Resident) -> None:
+        self._engine.move_memory(resident)
 
     def _take_in(self, result: PassResult) -> None:
         runs = self.scheduler.runs

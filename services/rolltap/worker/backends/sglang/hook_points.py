@@ -30,4 +30,6 @@ HOOK_POINTS: dict[str, list[str]] = {
     "sglang.srt.model_executor.model_runner:ModelRunner.recapture_decode_cuda_graph": [],
     "sglang.srt.model_executor.model_runner:ModelRunner.init_prefill_cuda_graph": [],
     f"{_UPDATER}.update_weights_from_disk": [],
+    f"{_UPDATER}.release_memory_occupation": [],
+    f"{_UPDATER}.resume_memory_occupation": [],
 }

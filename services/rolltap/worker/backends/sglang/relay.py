@@ -22,10 +22,12 @@ from rolltap.worker.backends.engine.process.messages import (
     Outcome,
     Ready,
     RunFailed,
+    SetResident,
     Stop,
 )
 from rolltap.worker.backends.sglang.inside.plugin import run_rank
 from rolltap.worker.backends.sglang.names import LOAD_FILE, PLAN, REUSABLE
+from rolltap.worker.backends.shared.residency import Resident
 
 _USAGE_MILLISECONDS = 250
 
@@ -80,12 +82,17 @@ class Relay:
                 if (load := loads.read(0)) and load.token_usage != usage:
                     worker.send(CacheUsage(usage := load.token_usage))
 
-    def _requests_for(self, command: list[Run] | Stop | ClearCache | LoadWeights) -> list[Any]:
+    def _requests_for(self, command: list[Run] | Stop | ClearCache | LoadWeights | SetResident) -> list[Any]:
         match command:
             case Stop(run_ids):
                 return [io_struct.AbortReq(rid=each) for each in run_ids if self._runs.pop(each, None)]
             case ClearCache():
                 return [io_struct.FlushCacheReqInput()]
+            case SetResident(Resident.NOTHING):
+                return [io_struct.ReleaseMemoryOccupationReqInput()]
+            case SetResident(resident):
+                tags = ["weights"] if resident == Resident.WEIGHTS else None
+                return [io_struct.ResumeMemoryOccupationReqInput(tags=tags)]
             case LoadWeights(folder):
                 return [io_struct.UpdateWeightFromDiskReqInput(model_path=str(folder), load_format="safetensors")]
         self._runs.update((run.id, run) for run in command)
@@ -94,6 +101,10 @@ class Relay:
     def _messages_for(self, reply: Any) -> list[Outcome | RunFailed]:
         if isinstance(reply, io_struct.FlushCacheReqOutput | io_struct.UpdateWeightFromDiskReqOutput):
             return [Outcome(reply.success, reply.message)]
+        if isinstance(reply, io_struct.ReleaseMemoryOccupationReqOutput):
+            return [Outcome(reply.success, reply.message)]
+        if isinstance(reply, io_struct.ResumeMemoryOccupationReqOutput):
+            return [Outcome(True)]
         if isinstance(reply, io_struct.AbortReq):
             return self._end_run(reply.rid, [], reply.finished_reason or {})
         messages: list[Outcome | RunFailed] = []

@@ -14,6 +14,7 @@ from rolltap.worker.backends.shared.loop_thread import LoopThread
 from rolltap.worker.backends.shared.requests import decode_request
 from rolltap.worker.backends.shared.rollout_loop import RolloutLoop
 from rolltap.worker.backends.shared.sequences import DecodeRollout, DecodeSequence
+from rolltap.worker.backends.shared.sleep import AwakeForCheck, Sleep
 from rolltap.worker.backends.shared.weights import NewWeights, WeightStore
 from rolltap.worker.config import WorkerConfig
 
@@ -46,6 +47,7 @@ class ThreadedBackend:
         self.statistics = _statistics(loop)
         self._loop = loop  # only read here; every change goes through the loop's thread
         self._thread = LoopThread(loop)
+        self._sleep = Sleep(loop, self._on_thread)
         self._executor = executor
         self._weights = weights
         self._max_step_seconds = max_step_seconds
@@ -104,9 +106,15 @@ class ThreadedBackend:
     async def flush_cache(self) -> None:
         await self._wait_for(self._thread.flush_cache())
 
+    async def sleep(self) -> None:
+        await self._sleep.sleep()
+
+    async def wake(self) -> None:
+        await self._sleep.wake()
+
     async def stage(self, source: WeightsSource, parts: AsyncIterator[WeightsPart]) -> Staged:
         weights = await self._weights.stage(source, parts)
-        return _StagedUpdate(self._loop, self._on_thread, source.version, weights)
+        return AwakeForCheck(_StagedUpdate(self._loop, self._on_thread, source.version, weights), self._sleep)
 
     def weights(self) -> AsyncIterator[WeightsPart]:
         return self._weights.stream()

@@ -18,6 +18,7 @@ from rolltap.v1.worker_pb2 import DescribeResponse
 from rolltap.worker.backend import Report
 from rolltap.worker.backends.shared.chunks import ChunkBuilder
 from rolltap.worker.backends.shared.queues import Gate, SequenceQueues
+from rolltap.worker.backends.shared.residency import Residency, Resident
 from rolltap.worker.backends.shared.sampling.sampler import Token
 from rolltap.worker.backends.shared.sequences import DecodeRequest, DecodeRollout, DecodeSequence
 from rolltap.worker.backends.shared.weights import NewWeights
@@ -41,6 +42,7 @@ class RolloutLoop(ABC):
     ) -> None:
         self.description = description
         self.scheduler = scheduler
+        self.residency = Residency(self._move_memory, scheduler.flush_cache)
         self.moved = False  # whether the last step had a forward pass
         self.broken = False  # whether the device has failed, which only a restart mends
         self.steps = self.output_tokens = 0  # totals since the start, for metrics
@@ -67,7 +69,7 @@ class RolloutLoop(ABC):
     @property
     def still(self) -> bool:
         """Whether the requests from before the pause have all ended or been frozen."""
-        return self._frozen or not self._under_way()
+        return self._frozen or self.residency.asleep or not self._under_way()
 
     def wake_with(self, wake: Callable[[], None]) -> None:  # noqa: B027
         """Takes a function that any thread may call to have the next step begin at once."""
@@ -79,7 +81,7 @@ class RolloutLoop(ABC):
         reply = DescribeResponse()
         reply.CopyFrom(self.description)
         reply.weight_version = self._chunks.weight_version
-        reply.paused = self._paused_at < math.inf
+        reply.paused, reply.asleep = self._paused_at < math.inf, self.residency.asleep
         reply.unstored_seconds = self._recorder.unstored_seconds if self._recorder else 0
         return reply
 
@@ -118,13 +120,18 @@ class RolloutLoop(ABC):
     def resume(self) -> None:
         self._paused_at, self._frozen = math.inf, False
 
+    def sleep(self) -> None:
+        self._chunks.flush()
+        self.residency.sleep()
+
     def update(self, version: str, weights: NewWeights, checker: Hashable | None = None) -> None:
         """With a `checker`, `weights` holds the old values afterwards, so a second call goes back to them."""
         going_back, self._checker = self._checker is not None, checker
         self._chunks.flush()  # unsent tokens must carry the version that sampled them
         try:
             self.scheduler.flush_cache()
-            weights.swap_in(keep_old=checker is not None)
+            with self.residency.loading():
+                weights.swap_in(keep_old=checker is not None)
         except RolltapError:
             self.broken |= going_back  # the weights that failed their check are still loaded
             raise
@@ -165,6 +172,10 @@ class RolloutLoop(ABC):
     def _advance(self, gate: Gate | None) -> bool:
         """Takes in at most one forward pass, and returns whether it did. Without a gate, no sequence may advance."""
 
+    @abstractmethod
+    def _move_memory(self, resident: Resident) -> None:
+        """The backend's `MoveMemory`."""
+
     def _requests_hit(self) -> set[DecodeRequest]:
         """Called when a step has raised."""
         return self._live_requests()
@@ -172,7 +183,9 @@ class RolloutLoop(ABC):
     def _gate(self) -> Gate | None:
         if self._checker is not None:
             return Gate(False, math.inf, self._checker)
-        return None if self._frozen else Gate(self._recorder is not None and self._recorder.full, self._paused_at)
+        if self._frozen or self.residency.asleep:
+            return None
+        return Gate(self._recorder is not None and self._recorder.full, self._paused_at)
 
     def _open_capture(self, sequence: DecodeSequence, request_id: str, start: int) -> None:
         """Captures the sequence's rows from position `start` under `request_id`, if its request wants any of them."""

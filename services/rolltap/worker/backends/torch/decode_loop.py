@@ -7,10 +7,12 @@ from rolltap._wire.output_arrays import PASS_ARRAYS
 from rolltap._wire.tensors import Array
 from rolltap.v1.worker_pb2 import DescribeResponse
 from rolltap.worker.backends.shared.queues import Gate
+from rolltap.worker.backends.shared.residency import Resident
 from rolltap.worker.backends.shared.rollout_loop import RolloutLoop
 from rolltap.worker.backends.shared.sampling.sampler import Draw, sample
 from rolltap.worker.backends.shared.sequences import DecodeRequest, DecodeRollout, DecodeSequence, TokenSpan
 from rolltap.worker.backends.torch.capture import TorchCapture
+from rolltap.worker.backends.torch.device_memory import move_memory
 from rolltap.worker.backends.torch.model import device_works
 from rolltap.worker.backends.torch.runners.base import Runner
 from rolltap.worker.backends.torch.scheduler import Scheduler
@@ -29,6 +31,7 @@ class DecodeLoop(RolloutLoop):
     ) -> None:
         super().__init__(description, scheduler, capture.recorder if capture else None)
         self.model = model
+        self._device = model.device  # the model itself is on the host during a sleep
         self._runner = runner
         self._capture = capture
         self._spans: list[TokenSpan] = []  # of the step under way
@@ -40,9 +43,12 @@ class DecodeLoop(RolloutLoop):
         self._spans = []
         return bool(spans)
 
+    def _move_memory(self, resident: Resident) -> None:
+        move_memory(resident, self._device, [*self.model.parameters(), *self.model.buffers()], self._runner)
+
     def _requests_hit(self) -> set[DecodeRequest]:
         """The requests in the failed pass. An exception outside a pass hits all requests."""
-        self.broken |= not device_works(self.model.device)
+        self.broken |= not device_works(self._device)
         spans, self._spans = self._spans, []
         return {span.sequence.request for span in spans} or super()._requests_hit()
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from vllm.logger import configure_logging_if_needed
+from vllm.platforms import current_platform
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest, FinishReason
 from vllm.v1.engine.core import EngineCore
@@ -22,11 +23,14 @@ from rolltap.worker.backends.engine.process.messages import (
     Outcome,
     Ready,
     RunFailed,
+    SetResident,
     Stop,
 )
+from rolltap.worker.backends.shared.residency import Resident
 from rolltap.worker.backends.vllm.names import PLAN
 
 _USAGE_SECONDS = 0.25
+_NO_SLEEP_MODE = "start the worker with --backend-option enable_sleep_mode=true"
 
 
 class CoreLoop:
@@ -45,7 +49,8 @@ class CoreLoop:
 
     def serve(self) -> NoReturn:
         model = self._core.vllm_config.model_config
-        self._worker.send(Ready(model.max_model_len, str(model.dtype).removeprefix("torch.")))
+        refusal = None if model.enable_sleep_mode or current_platform.is_cpu() else _NO_SLEEP_MODE
+        self._worker.send(Ready(model.max_model_len, str(model.dtype).removeprefix("torch."), sleep_refusal=refusal))
         threading.Thread(target=self._read_all, name="rolltap-commands", daemon=True).start()
         while True:
             while not (self._has_work() and self._commands.empty()):
@@ -74,6 +79,8 @@ class CoreLoop:
                 self._worker.send(Outcome(self._core.reset_prefix_cache()))
             case LoadWeights(folder):
                 self._worker.send(self._load_weights(folder))
+            case SetResident(resident):
+                self._worker.send(self._move_memory(resident))
             case Exception():
                 raise command
 
@@ -121,5 +128,18 @@ class CoreLoop:
         except Exception as failure:
             return Outcome(False, f"vLLM raised {type(failure).__name__}: {failure}")
         finally:
-            self._core.resume_scheduler()
+            if not self._core.model_executor.is_sleeping:
+                self._core.resume_scheduler()
+        return Outcome(True)
+
+    def _move_memory(self, resident: Resident) -> Outcome:
+        try:
+            if resident == Resident.NOTHING:
+                # After a wake that failed halfway, vLLM counts itself as asleep, and would keep what it had taken.
+                self._core.model_executor.sleeping_tags.discard("weights")
+                self._core.sleep(level=1)
+            else:
+                self._core.wake_up(["weights"] if resident == Resident.WEIGHTS else None)
+        except Exception as failure:
+            return Outcome(False, f"vLLM raised {type(failure).__name__}: {failure}")
         return Outcome(True)

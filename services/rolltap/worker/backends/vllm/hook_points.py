@@ -10,6 +10,8 @@ HOOK_POINTS = {
     f"{_CORE}.preprocess_add_request": ["request"],
     f"{_CORE}.post_step": ["model_executed"],
     f"{_CORE}.pause_scheduler": ["mode", "clear_cache"],
+    f"{_CORE}.sleep": ["level"],
+    f"{_CORE}.wake_up": ["tags"],
     f"{_CORE}.collective_rpc": ["method", "kwargs"],
     "vllm.v1.request:Request.get_prefix_cache_hit_limit": [],
     "vllm.v1.core.sched.scheduler:Scheduler.get_kv_cache_usage": [],

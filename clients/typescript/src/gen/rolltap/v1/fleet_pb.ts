@@ -14,7 +14,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file rolltap/v1/fleet.proto.
  */
 export const file_rolltap_v1_fleet: GenFile = /*@__PURE__*/
-  fileDesc("ChZyb2xsdGFwL3YxL2ZsZWV0LnByb3RvEgpyb2xsdGFwLnYxIkoKEkxpc3RXb3JrZXJzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKA0SEgoKcGFnZV90b2tlbhgCIAEoCRINCgVtb2RlbBgDIAEoCSKqAQoTTGlzdFdvcmtlcnNSZXNwb25zZRIpCgd3b3JrZXJzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJTdGF0dXMSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEhYKDndlaWdodF92ZXJzaW9uGAMgASgJEg4KBnBhdXNlZBgEIAEoCBIRCgl1cGRhdGVfaWQYBSABKAkSFAoMdXBkYXRlX29yZGVyGAYgASgDItMBCgxXb3JrZXJTdGF0dXMSCwoDdXJsGAEgASgJEg4KBmVuZ2luZRgCIAEoCRImCgVzdGF0ZRgDIAEoDjIXLnJvbGx0YXAudjEuV29ya2VyU3RhdGUSDgoGZGV0YWlsGAQgASgJEgwKBGxvYWQYBSABKA0SEAoIY2FwYWNpdHkYBiABKA0SFgoOd2VpZ2h0X3ZlcnNpb24YByABKAkSDQoFbW9kZWwYCCABKAkSEQoJdXBkYXRlX2lkGAkgASgJEhQKDHVwZGF0ZV9vcmRlchgKIAEoAyIuChBBZGRXb3JrZXJSZXF1ZXN0EgsKA3VybBgBIAEoCRINCgVtb2RlbBgCIAEoCSI9ChFBZGRXb3JrZXJSZXNwb25zZRIoCgZ3b3JrZXIYASABKAsyGC5yb2xsdGFwLnYxLldvcmtlclN0YXR1cyIhChJEcmFpbldvcmtlclJlcXVlc3QSCwoDdXJsGAEgASgJIhUKE0RyYWluV29ya2VyUmVzcG9uc2UiIgoTUmVtb3ZlV29ya2VyUmVxdWVzdBILCgN1cmwYASABKAkiFgoUUmVtb3ZlV29ya2VyUmVzcG9uc2UiQgoMUGF1c2VSZXF1ZXN0EiMKBG1vZGUYASABKA4yFS5yb2xsdGFwLnYxLlBhdXNlTW9kZRINCgVtb2RlbBgCIAEoCSI6Cg1QYXVzZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCIeCg1SZXN1bWVSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJIjsKDlJlc3VtZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCIiChFGbHVzaENhY2hlUmVxdWVzdBINCgVtb2RlbBgBIAEoCSI/ChJGbHVzaENhY2hlUmVzcG9uc2USKQoHcmVzdWx0cxgBIAMoCzIYLnJvbGx0YXAudjEuV29ya2VyUmVzdWx0Ij0KFFVwZGF0ZVdlaWdodHNSZXF1ZXN0EiUKBHBhcnQYASABKAsyFy5yb2xsdGFwLnYxLldlaWdodHNQYXJ0ImsKFVVwZGF0ZVdlaWdodHNSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQSEQoJdXBkYXRlX2lkGAIgASgJEhQKDHVwZGF0ZV9vcmRlchgDIAEoAyI9CgxXb3JrZXJSZXN1bHQSCwoDdXJsGAEgASgJEiAKBWVycm9yGAIgASgLMhEucm9sbHRhcC52MS5FcnJvciKOAQoLV2VpZ2h0c1BhcnQSKwoGc291cmNlGAEgASgLMhkucm9sbHRhcC52MS5XZWlnaHRzU291cmNlSAASKwoGdGVuc29yGAIgASgLMhkucm9sbHRhcC52MS5XZWlnaHRzVGVuc29ySAASDgoEZGF0YRgDIAEoDEgAEg0KA2VuZBgEIAEoCEgAQgYKBGtpbmQiZwoNV2VpZ2h0c1NvdXJjZRIPCgd2ZXJzaW9uGAEgASgJEg4KBmZvbGRlchgCIAEoCRImCgVjaGVjaxgDIAEoCzIXLnJvbGx0YXAudjEuV2VpZ2h0Q2hlY2sSDQoFbW9kZWwYBCABKAkigAEKC1dlaWdodENoZWNrEiUKCXRva2VuX2lkcxgBIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEiQKCGxvZ3Byb2JzGAIgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISFgoJdG9sZXJhbmNlGAMgASgBSACIAQFCDAoKX3RvbGVyYW5jZSJRCg1XZWlnaHRzVGVuc29yEgwKBG5hbWUYASABKAkSIwoFZHR5cGUYAiABKA4yFC5yb2xsdGFwLnYxLkRhdGFUeXBlEg0KBXNoYXBlGAMgAygDKsMBCgtXb3JrZXJTdGF0ZRIcChhXT1JLRVJfU1RBVEVfVU5TUEVDSUZJRUQQABIYChRXT1JLRVJfU1RBVEVfU0VSVklORxABEhcKE1dPUktFUl9TVEFURV9QQVVTRUQQAhIZChVXT1JLRVJfU1RBVEVfVVBEQVRJTkcQAxIZChVXT1JLRVJfU1RBVEVfRFJBSU5JTkcQBBIWChJXT1JLRVJfU1RBVEVfU1RBTEUQBRIVChFXT1JLRVJfU1RBVEVfRE9XThAGKmcKCVBhdXNlTW9kZRIaChZQQVVTRV9NT0RFX1VOU1BFQ0lGSUVEEAASEwoPUEFVU0VfTU9ERV9XQUlUEAESEwoPUEFVU0VfTU9ERV9LRUVQEAISFAoQUEFVU0VfTU9ERV9BQk9SVBADMu8ECgxGbGVldFNlcnZpY2USTgoLTGlzdFdvcmtlcnMSHi5yb2xsdGFwLnYxLkxpc3RXb3JrZXJzUmVxdWVzdBofLnJvbGx0YXAudjEuTGlzdFdvcmtlcnNSZXNwb25zZRJICglBZGRXb3JrZXISHC5yb2xsdGFwLnYxLkFkZFdvcmtlclJlcXVlc3QaHS5yb2xsdGFwLnYxLkFkZFdvcmtlclJlc3BvbnNlEk4KC0RyYWluV29ya2VyEh4ucm9sbHRhcC52MS5EcmFpbldvcmtlclJlcXVlc3QaHy5yb2xsdGFwLnYxLkRyYWluV29ya2VyUmVzcG9uc2USUQoMUmVtb3ZlV29ya2VyEh8ucm9sbHRhcC52MS5SZW1vdmVXb3JrZXJSZXF1ZXN0GiAucm9sbHRhcC52MS5SZW1vdmVXb3JrZXJSZXNwb25zZRI8CgVQYXVzZRIYLnJvbGx0YXAudjEuUGF1c2VSZXF1ZXN0Ghkucm9sbHRhcC52MS5QYXVzZVJlc3BvbnNlEj8KBlJlc3VtZRIZLnJvbGx0YXAudjEuUmVzdW1lUmVxdWVzdBoaLnJvbGx0YXAudjEuUmVzdW1lUmVzcG9uc2USSwoKRmx1c2hDYWNoZRIdLnJvbGx0YXAudjEuRmx1c2hDYWNoZVJlcXVlc3QaHi5yb2xsdGFwLnYxLkZsdXNoQ2FjaGVSZXNwb25zZRJWCg1VcGRhdGVXZWlnaHRzEiAucm9sbHRhcC52MS5VcGRhdGVXZWlnaHRzUmVxdWVzdBohLnJvbGx0YXAudjEuVXBkYXRlV2VpZ2h0c1Jlc3BvbnNlKAFiBnByb3RvMw", [file_rolltap_v1_errors, file_rolltap_v1_tensor]);
+  fileDesc("ChZyb2xsdGFwL3YxL2ZsZWV0LnByb3RvEgpyb2xsdGFwLnYxIkoKEkxpc3RXb3JrZXJzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKA0SEgoKcGFnZV90b2tlbhgCIAEoCRINCgVtb2RlbBgDIAEoCSK6AQoTTGlzdFdvcmtlcnNSZXNwb25zZRIpCgd3b3JrZXJzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJTdGF0dXMSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEhYKDndlaWdodF92ZXJzaW9uGAMgASgJEg4KBnBhdXNlZBgEIAEoCBIRCgl1cGRhdGVfaWQYBSABKAkSFAoMdXBkYXRlX29yZGVyGAYgASgDEg4KBmFzbGVlcBgHIAEoCCLTAQoMV29ya2VyU3RhdHVzEgsKA3VybBgBIAEoCRIOCgZlbmdpbmUYAiABKAkSJgoFc3RhdGUYAyABKA4yFy5yb2xsdGFwLnYxLldvcmtlclN0YXRlEg4KBmRldGFpbBgEIAEoCRIMCgRsb2FkGAUgASgNEhAKCGNhcGFjaXR5GAYgASgNEhYKDndlaWdodF92ZXJzaW9uGAcgASgJEg0KBW1vZGVsGAggASgJEhEKCXVwZGF0ZV9pZBgJIAEoCRIUCgx1cGRhdGVfb3JkZXIYCiABKAMiLgoQQWRkV29ya2VyUmVxdWVzdBILCgN1cmwYASABKAkSDQoFbW9kZWwYAiABKAkiPQoRQWRkV29ya2VyUmVzcG9uc2USKAoGd29ya2VyGAEgASgLMhgucm9sbHRhcC52MS5Xb3JrZXJTdGF0dXMiIQoSRHJhaW5Xb3JrZXJSZXF1ZXN0EgsKA3VybBgBIAEoCSIVChNEcmFpbldvcmtlclJlc3BvbnNlIiIKE1JlbW92ZVdvcmtlclJlcXVlc3QSCwoDdXJsGAEgASgJIhYKFFJlbW92ZVdvcmtlclJlc3BvbnNlIkIKDFBhdXNlUmVxdWVzdBIjCgRtb2RlGAEgASgOMhUucm9sbHRhcC52MS5QYXVzZU1vZGUSDQoFbW9kZWwYAiABKAkiOgoNUGF1c2VSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiHgoNUmVzdW1lUmVxdWVzdBINCgVtb2RlbBgBIAEoCSI7Cg5SZXN1bWVSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiIgoRRmx1c2hDYWNoZVJlcXVlc3QSDQoFbW9kZWwYASABKAkiPwoSRmx1c2hDYWNoZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCJCCgxTbGVlcFJlcXVlc3QSIwoEbW9kZRgBIAEoDjIVLnJvbGx0YXAudjEuUGF1c2VNb2RlEg0KBW1vZGVsGAIgASgJIjoKDVNsZWVwUmVzcG9uc2USKQoHcmVzdWx0cxgBIAMoCzIYLnJvbGx0YXAudjEuV29ya2VyUmVzdWx0IhwKC1dha2VSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJIjkKDFdha2VSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiPQoUVXBkYXRlV2VpZ2h0c1JlcXVlc3QSJQoEcGFydBgBIAEoCzIXLnJvbGx0YXAudjEuV2VpZ2h0c1BhcnQiawoVVXBkYXRlV2VpZ2h0c1Jlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdBIRCgl1cGRhdGVfaWQYAiABKAkSFAoMdXBkYXRlX29yZGVyGAMgASgDIj0KDFdvcmtlclJlc3VsdBILCgN1cmwYASABKAkSIAoFZXJyb3IYAiABKAsyES5yb2xsdGFwLnYxLkVycm9yIo4BCgtXZWlnaHRzUGFydBIrCgZzb3VyY2UYASABKAsyGS5yb2xsdGFwLnYxLldlaWdodHNTb3VyY2VIABIrCgZ0ZW5zb3IYAiABKAsyGS5yb2xsdGFwLnYxLldlaWdodHNUZW5zb3JIABIOCgRkYXRhGAMgASgMSAASDQoDZW5kGAQgASgISABCBgoEa2luZCJnCg1XZWlnaHRzU291cmNlEg8KB3ZlcnNpb24YASABKAkSDgoGZm9sZGVyGAIgASgJEiYKBWNoZWNrGAMgASgLMhcucm9sbHRhcC52MS5XZWlnaHRDaGVjaxINCgVtb2RlbBgEIAEoCSKAAQoLV2VpZ2h0Q2hlY2sSJQoJdG9rZW5faWRzGAEgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJAoIbG9ncHJvYnMYAiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIWCgl0b2xlcmFuY2UYAyABKAFIAIgBAUIMCgpfdG9sZXJhbmNlIlEKDVdlaWdodHNUZW5zb3ISDAoEbmFtZRgBIAEoCRIjCgVkdHlwZRgCIAEoDjIULnJvbGx0YXAudjEuRGF0YVR5cGUSDQoFc2hhcGUYAyADKAMqwwEKC1dvcmtlclN0YXRlEhwKGFdPUktFUl9TVEFURV9VTlNQRUNJRklFRBAAEhgKFFdPUktFUl9TVEFURV9TRVJWSU5HEAESFwoTV09SS0VSX1NUQVRFX1BBVVNFRBACEhkKFVdPUktFUl9TVEFURV9VUERBVElORxADEhkKFVdPUktFUl9TVEFURV9EUkFJTklORxAEEhYKEldPUktFUl9TVEFURV9TVEFMRRAFEhUKEVdPUktFUl9TVEFURV9ET1dOEAYqZwoJUGF1c2VNb2RlEhoKFlBBVVNFX01PREVfVU5TUEVDSUZJRUQQABITCg9QQVVTRV9NT0RFX1dBSVQQARITCg9QQVVTRV9NT0RFX0tFRVAQAhIUChBQQVVTRV9NT0RFX0FCT1JUEAMy6AUKDEZsZWV0U2VydmljZRJOCgtMaXN0V29ya2VycxIeLnJvbGx0YXAudjEuTGlzdFdvcmtlcnNSZXF1ZXN0Gh8ucm9sbHRhcC52MS5MaXN0V29ya2Vyc1Jlc3BvbnNlEkgKCUFkZFdvcmtlchIcLnJvbGx0YXAudjEuQWRkV29ya2VyUmVxdWVzdBodLnJvbGx0YXAudjEuQWRkV29ya2VyUmVzcG9uc2USTgoLRHJhaW5Xb3JrZXISHi5yb2xsdGFwLnYxLkRyYWluV29ya2VyUmVxdWVzdBofLnJvbGx0YXAudjEuRHJhaW5Xb3JrZXJSZXNwb25zZRJRCgxSZW1vdmVXb3JrZXISHy5yb2xsdGFwLnYxLlJlbW92ZVdvcmtlclJlcXVlc3QaIC5yb2xsdGFwLnYxLlJlbW92ZVdvcmtlclJlc3BvbnNlEjwKBVBhdXNlEhgucm9sbHRhcC52MS5QYXVzZVJlcXVlc3QaGS5yb2xsdGFwLnYxLlBhdXNlUmVzcG9uc2USPwoGUmVzdW1lEhkucm9sbHRhcC52MS5SZXN1bWVSZXF1ZXN0Ghoucm9sbHRhcC52MS5SZXN1bWVSZXNwb25zZRJLCgpGbHVzaENhY2hlEh0ucm9sbHRhcC52MS5GbHVzaENhY2hlUmVxdWVzdBoeLnJvbGx0YXAudjEuRmx1c2hDYWNoZVJlc3BvbnNlEjwKBVNsZWVwEhgucm9sbHRhcC52MS5TbGVlcFJlcXVlc3QaGS5yb2xsdGFwLnYxLlNsZWVwUmVzcG9uc2USOQoEV2FrZRIXLnJvbGx0YXAudjEuV2FrZVJlcXVlc3QaGC5yb2xsdGFwLnYxLldha2VSZXNwb25zZRJWCg1VcGRhdGVXZWlnaHRzEiAucm9sbHRhcC52MS5VcGRhdGVXZWlnaHRzUmVxdWVzdBohLnJvbGx0YXAudjEuVXBkYXRlV2VpZ2h0c1Jlc3BvbnNlKAFiBnByb3RvMw", [file_rolltap_v1_errors, file_rolltap_v1_tensor]);
 
 /**
  * @generated from message rolltap.v1.ListWorkersRequest
@@ -86,6 +86,13 @@ export type ListWorkersResponse = Message<"rolltap.v1.ListWorkersResponse"> & {
    * @generated from field: int64 update_order = 6;
    */
   updateOrder: bigint;
+
+  /**
+   * A fleet that is asleep is also `paused`.
+   *
+   * @generated from field: bool asleep = 7;
+   */
+  asleep: boolean;
 };
 
 /**
@@ -382,6 +389,81 @@ export const FlushCacheResponseSchema: GenMessage<FlushCacheResponse> = /*@__PUR
   messageDesc(file_rolltap_v1_fleet, 14);
 
 /**
+ * @generated from message rolltap.v1.SleepRequest
+ */
+export type SleepRequest = Message<"rolltap.v1.SleepRequest"> & {
+  /**
+   * @generated from field: rolltap.v1.PauseMode mode = 1;
+   */
+  mode: PauseMode;
+
+  /**
+   * @generated from field: string model = 2;
+   */
+  model: string;
+};
+
+/**
+ * Describes the message rolltap.v1.SleepRequest.
+ * Use `create(SleepRequestSchema)` to create a new message.
+ */
+export const SleepRequestSchema: GenMessage<SleepRequest> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 15);
+
+/**
+ * @generated from message rolltap.v1.SleepResponse
+ */
+export type SleepResponse = Message<"rolltap.v1.SleepResponse"> & {
+  /**
+   * @generated from field: repeated rolltap.v1.WorkerResult results = 1;
+   */
+  results: WorkerResult[];
+};
+
+/**
+ * Describes the message rolltap.v1.SleepResponse.
+ * Use `create(SleepResponseSchema)` to create a new message.
+ */
+export const SleepResponseSchema: GenMessage<SleepResponse> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 16);
+
+/**
+ * @generated from message rolltap.v1.WakeRequest
+ */
+export type WakeRequest = Message<"rolltap.v1.WakeRequest"> & {
+  /**
+   * @generated from field: string model = 1;
+   */
+  model: string;
+};
+
+/**
+ * Describes the message rolltap.v1.WakeRequest.
+ * Use `create(WakeRequestSchema)` to create a new message.
+ */
+export const WakeRequestSchema: GenMessage<WakeRequest> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 17);
+
+/**
+ * @generated from message rolltap.v1.WakeResponse
+ */
+export type WakeResponse = Message<"rolltap.v1.WakeResponse"> & {
+  /**
+   * Of the workers that were asleep.
+   *
+   * @generated from field: repeated rolltap.v1.WorkerResult results = 1;
+   */
+  results: WorkerResult[];
+};
+
+/**
+ * Describes the message rolltap.v1.WakeResponse.
+ * Use `create(WakeResponseSchema)` to create a new message.
+ */
+export const WakeResponseSchema: GenMessage<WakeResponse> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 18);
+
+/**
  * @generated from message rolltap.v1.UpdateWeightsRequest
  */
 export type UpdateWeightsRequest = Message<"rolltap.v1.UpdateWeightsRequest"> & {
@@ -396,7 +478,7 @@ export type UpdateWeightsRequest = Message<"rolltap.v1.UpdateWeightsRequest"> & 
  * Use `create(UpdateWeightsRequestSchema)` to create a new message.
  */
 export const UpdateWeightsRequestSchema: GenMessage<UpdateWeightsRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 15);
+  messageDesc(file_rolltap_v1_fleet, 19);
 
 /**
  * @generated from message rolltap.v1.UpdateWeightsResponse
@@ -425,7 +507,7 @@ export type UpdateWeightsResponse = Message<"rolltap.v1.UpdateWeightsResponse"> 
  * Use `create(UpdateWeightsResponseSchema)` to create a new message.
  */
 export const UpdateWeightsResponseSchema: GenMessage<UpdateWeightsResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 16);
+  messageDesc(file_rolltap_v1_fleet, 20);
 
 /**
  * @generated from message rolltap.v1.WorkerResult
@@ -449,7 +531,7 @@ export type WorkerResult = Message<"rolltap.v1.WorkerResult"> & {
  * Use `create(WorkerResultSchema)` to create a new message.
  */
 export const WorkerResultSchema: GenMessage<WorkerResult> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 17);
+  messageDesc(file_rolltap_v1_fleet, 21);
 
 /**
  * An update is a `source`. If that has no folder, each tensor of the whole model follows, as a `tensor` and then any
@@ -495,7 +577,7 @@ export type WeightsPart = Message<"rolltap.v1.WeightsPart"> & {
  * Use `create(WeightsPartSchema)` to create a new message.
  */
 export const WeightsPartSchema: GenMessage<WeightsPart> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 18);
+  messageDesc(file_rolltap_v1_fleet, 22);
 
 /**
  * @generated from message rolltap.v1.WeightsSource
@@ -536,7 +618,7 @@ export type WeightsSource = Message<"rolltap.v1.WeightsSource"> & {
  * Use `create(WeightsSourceSchema)` to create a new message.
  */
 export const WeightsSourceSchema: GenMessage<WeightsSource> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 19);
+  messageDesc(file_rolltap_v1_fleet, 23);
 
 /**
  * The trainer's own logprobs of one sequence on the new weights, at temperature 1.
@@ -571,7 +653,7 @@ export type WeightCheck = Message<"rolltap.v1.WeightCheck"> & {
  * Use `create(WeightCheckSchema)` to create a new message.
  */
 export const WeightCheckSchema: GenMessage<WeightCheck> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 20);
+  messageDesc(file_rolltap_v1_fleet, 24);
 
 /**
  * @generated from message rolltap.v1.WeightsTensor
@@ -602,7 +684,7 @@ export type WeightsTensor = Message<"rolltap.v1.WeightsTensor"> & {
  * Use `create(WeightsTensorSchema)` to create a new message.
  */
 export const WeightsTensorSchema: GenMessage<WeightsTensor> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 21);
+  messageDesc(file_rolltap_v1_fleet, 25);
 
 /**
  * @generated from enum rolltap.v1.WorkerState
@@ -619,7 +701,7 @@ export enum WorkerState {
   SERVING = 1,
 
   /**
-   * With the fleet, or by a call that went to the engine directly. Requests wait for it.
+   * Paused or asleep with the fleet, or by a call that went to the engine directly. Requests wait for it.
    *
    * @generated from enum value: WORKER_STATE_PAUSED = 2;
    */
@@ -638,7 +720,7 @@ export enum WorkerState {
   DRAINING = 4,
 
   /**
-   * Healthy, but it could not get the fleet's weights. The router keeps trying.
+   * Healthy, but it could not get the fleet's weights, or could not wake. The router keeps trying.
    *
    * @generated from enum value: WORKER_STATE_STALE = 5;
    */
@@ -777,6 +859,28 @@ export const FleetService: GenService<{
     methodKind: "unary";
     input: typeof FlushCacheRequestSchema;
     output: typeof FlushCacheResponseSchema;
+  },
+  /**
+   * Stops generation as Pause does, and then frees the workers' device memory: each drops its KV cache and moves its
+   * weights to host memory. Resume does not end a sleep, and Wake does not end a pause. An update meanwhile takes effect
+   * as usual, and leaves the fleet asleep. The call is refused, with no effect, if some worker is unable to sleep.
+   *
+   * @generated from rpc rolltap.v1.FleetService.Sleep
+   */
+  sleep: {
+    methodKind: "unary";
+    input: typeof SleepRequestSchema;
+    output: typeof SleepResponseSchema;
+  },
+  /**
+   * A worker that fails to wake gets no work, and the router keeps trying. If all fail, the fleet stays asleep.
+   *
+   * @generated from rpc rolltap.v1.FleetService.Wake
+   */
+  wake: {
+    methodKind: "unary";
+    input: typeof WakeRequestSchema;
+    output: typeof WakeResponseSchema;
   },
   /**
    * Gives every worker new weights, under a new update id. The workers serve the old weights until all have the new

@@ -27,8 +27,10 @@ from rolltap.worker.backends.engine.process.messages import (
     Outcome,
     Ready,
     RunFailed,
+    SetResident,
     Stop,
 )
+from rolltap.worker.backends.shared.residency import Resident
 from rolltap.worker.config import WorkerConfig
 
 _RETRY_SECONDS = 0.005
@@ -79,7 +81,7 @@ class EngineProcess:
             self.close()
             raise StartupError(f"cannot serve {config.model!r}: {self._problem}")
         self.context_length = ready.context_length
-        self.update_refusal = ready.update_refusal
+        self.update_refusal, self.sleep_refusal = ready.update_refusal, ready.sleep_refusal
         self.dtype: torch.dtype = getattr(torch, ready.dtype)
 
     def start(self, runs: Sequence[Run]) -> None:
@@ -94,6 +96,10 @@ class EngineProcess:
 
     def load_weights(self, folder: Path) -> None:
         if not (outcome := self._ask(LoadWeights(folder))).success:
+            raise RuntimeError(outcome.message)
+
+    def move_memory(self, resident: Resident) -> None:
+        if not (outcome := self._ask(SetResident(resident))).success:
             raise RuntimeError(outcome.message)
 
     def problem(self) -> str | None:
@@ -114,7 +120,7 @@ class EngineProcess:
         with suppress(ConnectionError):  # `problem` reports that the process has ended
             self._connection.send(message)
 
-    def _ask(self, command: ClearCache | LoadWeights) -> Outcome:
+    def _ask(self, command: ClearCache | LoadWeights | SetResident) -> Outcome:
         self._send(command)
         if self._problem or not isinstance(outcome := self._answers.get(), Outcome):
             raise RuntimeError(self._problem)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from rolltap.worker.backends.shared.residency import Resident
 from rolltap.worker.config import WorkerConfig
 
 
@@ -32,6 +33,12 @@ class LoadWeights(NamedTuple):
     folder: Path
 
 
+class SetResident(NamedTuple):
+    """Answered with an `Outcome`."""
+
+    resident: Resident
+
+
 # The engine's messages.
 
 
@@ -39,6 +46,7 @@ class Ready(NamedTuple):
     context_length: int
     dtype: str
     update_refusal: str | None = None
+    sleep_refusal: str | None = None
 
 
 class Outcome(NamedTuple):

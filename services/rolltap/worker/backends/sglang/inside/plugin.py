@@ -10,7 +10,7 @@ import torch
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_schedule
+from sglang.srt.runtime_context import get_exec, get_schedule
 
 from rolltap.worker.backends.engine.process.lifetime import ending_on_failure
 from rolltap.worker.backends.engine.process.messages import Launch, Ready
@@ -85,8 +85,18 @@ class RankScheduler(Scheduler):  # type: ignore[misc]
     def get_init_info(self) -> dict[str, Any]:
         # To admit a request, SGLang rounds its prompt up to whole pages and wants one more page free.
         context_length = min(self.max_req_len, self.max_total_num_tokens - 2 * self.page_size)
-        ready = Ready(context_length, str(self.model_config.dtype).removeprefix("torch."), self.weight_loads.refusal())
+        dtype = str(self.model_config.dtype).removeprefix("torch.")
+        ready = Ready(context_length, dtype, self.weight_loads.refusal(), self._sleep_refusal())
         return {**super().get_init_info(), "rolltap": ready}
+
+    def _sleep_refusal(self) -> str | None:
+        """Without the backup, SGLang would discard the weights. On a CPU it frees nothing."""
+        features = get_exec().features
+        if self.tp_worker.model_runner.device == "cpu" or (
+            features.enable_memory_saver and features.enable_weights_cpu_backup
+        ):
+            return None
+        return "start the worker with --backend-option enable_memory_saver=true and enable_weights_cpu_backup=true"
 
     def _create_generation_req(self, recv_req: Any, *arguments: Any, **options: Any) -> RunRequest:
         request = RunRequest(*arguments, **{**options, "eos_token_ids": None})

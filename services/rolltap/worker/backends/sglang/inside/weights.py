@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
 from sglang.srt.layers.quantization.base_config import QuantizeMethodBase
+from sglang.srt.managers.io_struct import ResumeMemoryOccupationReqInput
 from sglang.srt.model_executor.model_runner_components.weight_updater import _unsupported_derived_weight_cache_error
 from torch import Tensor, nn
 
@@ -53,12 +54,13 @@ class WeightLoads:
         reason: str | None = _unsupported_derived_weight_cache_error(self.runner.model)
         return reason
 
-    def update(self, update: Callable[..., Any], *arguments: Any) -> Any:
+    def update(self, update: Callable[..., Any], updater: Any, *arguments: Any) -> Any:
         """Only the first rank's reply is sent, so it must tell of a failure on any rank."""
         before = self._addresses()
-        reply = update(*arguments)
+        reply = update(updater, *arguments)
         replies, moved = zip(*control_request_all_gather_object((reply, self._addresses() != before)), strict=True)
         if any(moved) and self.runner.device != "cpu":  # a graph would read the tensors at their old addresses
+            updater.resume_memory_occupation(ResumeMemoryOccupationReqInput())  # a recording needs the KV cache
             self.runner.init_prefill_cuda_graph()
             self.runner.recapture_decode_cuda_graph()
         return next((each for each in replies if not each.success), reply)

@@ -33,6 +33,12 @@ class Runner(Protocol):
         The keys are "routed_experts" and "indexer_topk", where the model has them. The sequence must hold its memory.
         """
 
+    def release_cache(self) -> None:
+        """Frees the KV cache's memory. The cache is empty."""
+
+    def restore_cache(self) -> None:
+        """Allocates the KV cache on the model's device."""
+
 
 def count_pages(device: torch.device, kv_cache_mb: float | None, page_bytes: int, *, least: int, most: int) -> int:
     """Returns how many pages fit in --kv-cache-mb, or in the default budget, which gives at most `most`.

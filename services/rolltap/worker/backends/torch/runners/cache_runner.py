@@ -43,6 +43,12 @@ class CacheRunner:
         rows = [self._rows(sequence)[start:end] for sequence, start, end in wanted]
         return self._replay_rows.to_host(torch.cat(rows), [len(each) for each in rows]) if rows else []
 
+    def release_cache(self) -> None:
+        """Each sequence allocates its own cache, so an empty cache holds no memory."""
+
+    def restore_cache(self) -> None:
+        """See `release_cache`."""
+
     def _run(self, span: TokenSpan, watch: PassWatcher) -> Iterator[Tensor]:
         past = self.memory.pasts[span.sequence]
         rows = [self._rows(span.sequence)]

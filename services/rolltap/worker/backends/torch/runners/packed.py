@@ -24,7 +24,7 @@ class PackedRunner:
     def __init__(self, model: Any, replay_rows: ReplayRows, kv_cache_mb: float | None, max_running: int) -> None:
         self._model = model
         self._replay_rows = replay_rows
-        shape = use_packed_attention(model)
+        shape = self._shape = use_packed_attention(model)
         context = context_length(model)
         page_bytes = PAGE_TOKENS * (2 * math.prod(shape) * model.dtype.itemsize + replay_rows.row_bytes)
         most = max_running * math.ceil(context / PAGE_TOKENS)
@@ -33,11 +33,17 @@ class PackedRunner:
         self.cache_bytes: int = page_count * page_bytes
         self.memory = KVMemory(page_count)
         try:
-            self._pool = new_pool(model, shape, page_count)
-            # Indexed by slot, like the pool, so a page in the prefix cache keeps its replay rows.
-            self._rows = replay_rows.new_rows(page_count * PAGE_TOKENS)
+            self.restore_cache()
         except RuntimeError:
             raise no_room(model.device, self.cache_bytes) from None
+
+    def release_cache(self) -> None:
+        self._pool = self._rows = torch.empty(0)
+
+    def restore_cache(self) -> None:
+        self._pool = new_pool(self._model, self._shape, self.memory.page_count)
+        # Indexed by slot, like the pool, so a page in the prefix cache keeps its replay rows.
+        self._rows = self._replay_rows.new_rows(self.memory.page_count * PAGE_TOKENS)
 
     @torch.inference_mode()
     def run(self, spans: Sequence[TokenSpan], watch: PassWatcher) -> Tensor:
