@@ -6,9 +6,10 @@ import pytest
 from rolltap.client import Client, TelemetryClient
 from rolltap.worker.app import serve
 from rolltap.worker.config import WorkerConfig
+from tests.end_to_end.updating import worker
 from tests.support.canned import router
 from tests.support.models import tiny_model
-from tests.support.services import in_process, process
+from tests.support.services import eventually, in_process, process
 from tests.support.templates import template_path
 
 
@@ -67,3 +68,20 @@ def connect(stack, telemetry):
         return client
 
     return start
+
+
+@pytest.fixture(scope="package")
+def new_llama(tmp_path_factory):
+    """Other weights for `tiny_llama`."""
+    return tiny_model(tmp_path_factory.mktemp("new"), seed=1)
+
+
+@pytest.fixture
+def fleet(stack, tiny_llama):
+    """A client of two workers of its own, which get calls in turn."""
+    urls = [stack.enter_context(worker(tiny_llama)) for _ in range(2)]
+    address = stack.enter_context(router(*urls, policy="round_robin", http_port=0))
+    client = stack.enter_context(Client(address, retry_seconds=0))
+    client.address = address
+    eventually(lambda: [each.state for each in client.workers()] == ["serving"] * 2)
+    return client

@@ -2,7 +2,7 @@
 
 import shutil
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -11,16 +11,13 @@ from safetensors.torch import load_file, save_file
 
 from rolltap.audit import weight_check
 from rolltap.client import AsyncClient, Client, ConflictError, InvalidRequestError, WeightCheck, pad_samples
-from rolltap.worker.app import serve
-from rolltap.worker.config import WorkerConfig
+from tests.end_to_end.updating import NORM, assert_serves, worker
 from tests.support import reference
 from tests.support.canned import router
 from tests.support.models import tiny_model
-from tests.support.services import eventually, in_process, run
+from tests.support.services import eventually, run
 from tests.support.templates import template_path
 from tests.support.valkey import free_port
-
-PROMPT, NORM = [5, 6, 7], "model.norm.weight"
 
 
 @pytest.fixture(scope="module")
@@ -31,12 +28,6 @@ def new(tmp_path_factory):
 @pytest.fixture
 def state(new):
     return reference.load(new).state_dict()
-
-
-@contextmanager
-def worker(model, port=0, **settings):
-    with in_process(serve(WorkerConfig(model, port=port, device="cpu", kv_cache_mb=1, **settings))) as server:
-        yield f"grpc://{server.address}"
 
 
 @pytest.fixture
@@ -60,22 +51,6 @@ def start(stack, connect):
         return connect(*(stack.enter_context(worker(model)) for model in models), **settings)
 
     return start
-
-
-def assert_serves(client, model, version, order):
-    """Every worker of a round-robin router serves `model`. Returns the update's id."""
-    count = len(client.workers())
-    eventually(lambda: [each.state for each in client.workers()] == ["serving"] * count)
-    ids = set()
-    for _ in range(count):
-        [rollout] = client.generate([PROMPT], max_tokens=3, weight_version=version)
-        expected = reference.solo(model, PROMPT, rollout.token_ids).logprobs()
-        reference.assert_logprobs(expected, rollout.token_ids, rollout.logprobs)
-        [span] = rollout.weight_versions
-        assert (span.version, span.update_order) == (version, order)
-        ids.add(span.update_id)
-    [update_id] = ids
-    return update_id
 
 
 def test_refused_and_broken_updates_leave_the_old_weights_serving(start, tiny_llama, state, tmp_path):

@@ -38,3 +38,9 @@ class CannedUpdates:
         if request.weight_version != self.description.weight_version:
             raise error("OTHER_WEIGHTS", "the worker has other weights")
         yield pb.ReadWeightsResponse(part={"end": True})
+
+    async def join_group(self, request, context):
+        return pb.JoinGroupResponse()
+
+    async def leave_group(self, request, context):
+        return pb.LeaveGroupResponse()

@@ -10,6 +10,7 @@ from rolltap.router.chat.families.registry import load_family
 from rolltap.router.chat.replies import Chat
 from rolltap.router.chat.template import read_template
 from rolltap.router.config import RouterConfig
+from rolltap.router.control.broadcasts import Broadcasts
 from rolltap.router.control.catch_up import CatchUps
 from rolltap.router.control.control import Control
 from rolltap.router.control.membership import Membership
@@ -104,6 +105,9 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         family = await asyncio.to_thread(
             load_family, tokenizer, template, reasoning_parser=config.reasoning_parser, tool_parser=config.tool_parser
         )
+        weights = WeightUpdates(members, shared, recorder, TokenizerCheck(tokenizer, members.model.eos_token_ids))
+        broadcasts = Broadcasts(members, weights, config.update_idle_seconds)
+        stack.push_async_callback(broadcasts.close)
         model = ServedModel(
             info=members.model,
             vocabulary=vocabulary,
@@ -116,7 +120,8 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
                 Membership(members, shared),
                 pauses := Pauses(members, shared, aborts, recorder),
                 Sleeps(members, shared, pauses),
-                WeightUpdates(members, shared, recorder, TokenizerCheck(tokenizer, members.model.eos_token_ids)),
+                weights,
+                broadcasts,
             ),
         )
         await stack.enter_async_context(watching_pauses(model.control, placement))

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeAlias
 
 from rolltap._wire.chunks import Chunk
+from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.sender import Sender
-from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
+from rolltap.v1.fleet_pb2 import PauseMode, WeightsGroup, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse, Submission
 from rolltap.worker.config import WorkerConfig
 
@@ -87,6 +88,17 @@ class Staged(Protocol):
         """Frees what the update holds, and lets every rollout go on with the weights that are now loaded."""
 
 
+class Group(Protocol):
+    """This worker's rank in a trainer's group. After a call has raised or been cancelled, only `close` may follow."""
+
+    async def join(self) -> None: ...
+
+    async def receive(self, size: int, root: int) -> memoryview:
+        """Takes part in one broadcast of `size` bytes."""
+
+    def close(self) -> None: ...
+
+
 class Backend(Protocol):
     """Runs the model. Every method is called on the event loop, so none may block.
 
@@ -138,15 +150,18 @@ class Backend(Protocol):
     async def wake(self) -> None:
         """If it raises, as when the device has no room, the backend is still asleep."""
 
-    async def stage(self, source: WeightsSource, parts: AsyncIterator[WeightsPart]) -> Staged:
+    async def stage(self, source: WeightsSource, parts: AsyncIterator[Part]) -> Staged:
         """Reads new weights from `source.folder`, or else from `parts`, while the old weights go on serving.
 
         It raises RolltapError to refuse them, naming the tensor. If it is cancelled, it must not return until its work
         has stopped, because the next update may then begin. `source.version` is opaque: the backend only puts it on
-        chunks and rows, and compares it. The gRPC side runs `source.check`.
+        chunks and rows, and compares it. It may change until `parts` has ended. The gRPC side runs `source.check`.
         """
 
-    def weights(self) -> AsyncIterator[WeightsPart]:
+    def group(self, settings: WeightsGroup) -> Group:
+        """Raises RolltapError if the backend's device cannot take part in a group of this kind."""
+
+    def weights(self) -> AsyncIterator[Part]:
         """Yields the loaded weights for another worker's `stage`, up to and including `end`, while it goes on serving.
 
         Each `data` has at most MAX_REPLY_BYTES. The gRPC side discards the parts if an update is applied meanwhile.

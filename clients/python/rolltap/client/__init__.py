@@ -12,6 +12,7 @@ from rolltap._wire.errors import (
 )
 from rolltap._wire.stamps import WeightSpan
 from rolltap._wire.tls import Tls
+from rolltap.client._broadcast import Broadcast
 from rolltap.client._capture import Capture
 from rolltap.client._chat import Choice, Reply
 from rolltap.client._client import AsyncClient, Client
@@ -30,6 +31,7 @@ __all__ = [
     "AsyncClient",
     "AsyncSession",
     "Batch",
+    "Broadcast",
     "Capture",
     "ChatOptions",
     "Choice",

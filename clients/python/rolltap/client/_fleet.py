@@ -1,14 +1,18 @@
 """Calls that manage the workers."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from rolltap._wire import errors
+from rolltap.client._broadcast import Broadcast, broadcast_requests
 from rolltap.client._options import set_fields
-from rolltap.client._transport import Transport
-from rolltap.client._weights import WeightCheck, Weights, update_parts
+from rolltap.client._tensors import on_first_rank
+from rolltap.client._transport import Transport, Uploaded
+from rolltap.client._weights import WeightCheck, Weights, read_update, stream_requests
 from rolltap.v1 import fleet_pb2 as pb
 
 
@@ -105,6 +109,7 @@ class FleetCalls:
         *,
         version: str,
         check: WeightCheck | None = None,
+        broadcast: Broadcast | None = None,
         model: str | None = None,
         timeout: float | None = None,
     ) -> UpdateResults:
@@ -115,24 +120,38 @@ class FleetCalls:
         Args:
             weights: A folder of safetensors as the workers see it, a `state_dict`, or any iterable of (name, tensor).
                 Tensors are torch's or NumPy's, and only rolltap's own worker takes them. The calling thread reads
-                them one at a time.
+                them one at a time. If they are sharded, every rank of the default process group makes this call.
             version: The name that outputs will report. Names may repeat.
             check: Logprobs that each worker must reproduce before it serves the new weights.
+            broadcast: Sends the tensors straight to the workers, and not through the router.
         """
-        parts, raised = update_parts(weights, version, check, model), []
+        source, tensors = read_update(weights, version, check, model)
+        if broadcast is None:
+            parts = stream_requests(source, tensors)
+        elif tensors is None:
+            raise errors.invalid("broadcast", "a folder cannot be broadcast")
+        else:
+            parts = broadcast_requests(source, tensors, broadcast)
+        send = partial(self._send_update, parts, model, timeout)
+        return await (on_first_rank(tensors, send) if tensors and tensors.sharded else send())
 
-        def requests() -> Iterator[pb.UpdateWeightsRequest]:
+    async def _send_update(self, parts: Iterator[Uploaded], model: str | None, timeout: float | None) -> UpdateResults:
+        raised = []
+
+        def requests() -> Generator[Uploaded, None, None]:
             # If reading the weights fails, the stream stops without its end. The router's refusal then shows that it
             # has dropped the update, so the caller may send another at once.
             try:
-                yield from (pb.UpdateWeightsRequest(part=part) for part in parts)
+                yield from parts
             except Exception as failure:
                 raised.append(failure)
 
-        await self.workers(timeout=timeout)  # finds a router that is up
+        await self.workers(model=model, timeout=timeout)  # finds a router that is up
         try:
-            rpc = "FleetService/UpdateWeights"
-            reply = await self._transport.upload(rpc, requests(), pb.UpdateWeightsResponse, timeout)
+            with closing(requests()) as unsent:
+                reply = await self._transport.upload(
+                    "FleetService/UpdateWeights", unsent, pb.UpdateWeightsResponse, timeout
+                )
         except errors.RolltapError:
             if raised:
                 raise raised[0] from raised[0].__cause__

@@ -9,8 +9,9 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import aclosing, contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -23,6 +24,8 @@ from rolltap.client._replicas import Replicas
 
 R = TypeVar("R")
 Reply = TypeVar("Reply", bound=Message)
+# A message, perhaps encoded already, or work that must end before the next message is taken.
+Uploaded: TypeAlias = Message | bytes | Future[Any]
 
 # How long a call that is safe to repeat is repeated while its service is unavailable.
 RETRY_SECONDS = 10.0
@@ -53,10 +56,10 @@ class Transport(ABC):
         """Makes a call that streams its replies. Closing the generator cancels the call."""
 
     @abstractmethod
-    async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
+    async def upload(self, rpc: str, requests: Iterator[Uploaded], reply: type[Reply], timeout: float | None) -> Reply:
         """Streams requests to the address that answered last, since an upload cannot be retried on another.
 
-        The calling thread or task reads `requests`.
+        The calling thread or task reads `requests`. If the call ends first, the rest stay unread.
         """
 
     @abstractmethod
@@ -83,12 +86,12 @@ class Transport(ABC):
                 if untried and failure.reason in _REPLICA_DOWN:
                     untried -= 1
                     continue
-                wait = max(pause, failure.retry_after or 0) * random.uniform(1, 1.5)
+                delay = max(pause, failure.retry_after or 0) * random.uniform(1, 1.5)
                 # If no address has ever answered, the address is more likely wrong than restarting.
                 hopeless = failure.reason in ("SLOW_READER", *final) or not self._replicas.last_answered
-                if hopeless or time.monotonic() + wait > give_up:
+                if hopeless or time.monotonic() + delay > give_up:
                     raise
-            await self.sleep(wait)
+            await self.sleep(delay)
             pause = min(2 * pause, 1)
 
     async def stream_retrying(
@@ -175,7 +178,7 @@ class BlockingTransport(Transport):
             finally:
                 call.cancel()
 
-    async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
+    async def upload(self, rpc: str, requests: Iterator[Uploaded], reply: type[Reply], timeout: float | None) -> Reply:
         unsent: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         room = threading.Semaphore(0)  # released each time that gRPC's thread wants a request, and when the call ends
 
@@ -186,13 +189,18 @@ class BlockingTransport(Transport):
         with self._replica(self._replicas.last_answered) as address:
             method = self._channel(address).stream_unary(_path(rpc))
             call = method.future(iter(take, None), timeout=finite(timeout), metadata=self.credentials.metadata)
+            ended: Future[None] = Future()
             call.add_done_callback(lambda _: room.release())
+            call.add_done_callback(lambda _: ended.set_result(None))
             try:
                 for request in requests:
-                    room.acquire()
+                    if isinstance(request, Future):
+                        wait([request, ended], return_when=FIRST_COMPLETED)
+                    else:
+                        room.acquire()
+                        unsent.put(_encode(request))
                     if call.done():
                         break
-                    unsent.put(_encode(request))
                 unsent.put(None)
                 return reply.FromString(call.result())
             except grpc.FutureCancelledError:
@@ -237,15 +245,22 @@ class AsyncTransport(Transport):
             finally:
                 call.cancel()
 
-    async def upload(self, rpc: str, requests: Iterator[Message], reply: type[Reply], timeout: float | None) -> Reply:
+    async def upload(self, rpc: str, requests: Iterator[Uploaded], reply: type[Reply], timeout: float | None) -> Reply:
         with self._replica(self._replicas.last_answered) as address:
             call = self._method(address, "stream_unary", rpc)(timeout=finite(timeout))
+            ended: asyncio.Future[None] = asyncio.Future()
+            call.add_done_callback(lambda _: ended.set_result(None))
             try:
                 for request in requests:
+                    if isinstance(request, Future):
+                        work = asyncio.wrap_future(request)
+                        await asyncio.wait([work, ended], return_when=asyncio.FIRST_COMPLETED)
+                        work.cancel()  # whoever made the future reads its outcome
+                    elif not call.done():
+                        with suppress(asyncio.InvalidStateError):  # the call has ended, and awaiting it says why
+                            await call.write(_encode(request))
                     if call.done():
                         break
-                    with suppress(asyncio.InvalidStateError):  # the call has ended, and awaiting it says why
-                        await call.write(_encode(request))
                 await call.done_writing()
                 return reply.FromString(await call)
             finally:
@@ -264,8 +279,8 @@ def _path(rpc: str) -> str:
     return f"/rolltap.v1.{rpc}"
 
 
-def _encode(request: Message) -> bytes:
-    data = request.SerializeToString()
+def _encode(request: Message | bytes) -> bytes:
+    data = request if isinstance(request, bytes) else request.SerializeToString()
     if len(data) > MAX_REQUEST_BYTES:
         # gRPC would call this RESOURCE_EXHAUSTED, which invites a retry.
         problem = f"the request is {len(data) / MIB:.1f} MiB and the limit is {MAX_REQUEST_BYTES // MIB} MiB: split it"

@@ -1,7 +1,6 @@
 """Turns a trainer's weights, and its check of them, into the parts of an update."""
 
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,13 +9,14 @@ import numpy as np
 
 from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REPLY_BYTES
-from rolltap._wire.tensors import DATA_TYPES, Array, to_tensor
+from rolltap._wire.codec.weight_data import WeightData
+from rolltap._wire.tensors import Array, to_tensor
 from rolltap.client._options import set_fields
+from rolltap.client._tensors import Tensors, flat_bytes
+from rolltap.client._transport import Uploaded
 from rolltap.v1 import fleet_pb2 as pb
 
 Weights: TypeAlias = Mapping[str, Any] | Iterable[tuple[str, Any]] | str | os.PathLike[str]
-
-_DATA_TYPES = {dtype.name: code for dtype, code in DATA_TYPES.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,10 +31,10 @@ class WeightCheck:
     """The largest mean absolute difference that passes, in nats. None means 0.1."""
 
 
-def update_parts(
+def read_update(
     weights: Weights, version: str, check: WeightCheck | None, model: str | None = None
-) -> Iterator[pb.WeightsPart]:
-    """Checks the arguments at once. Each tensor is taken from `weights` only when the previous one has been sent."""
+) -> tuple[pb.WeightsSource, Tensors | None]:
+    """Checks the arguments. It returns no tensors for a folder."""
     source = set_fields(pb.WeightsSource(), version=version, model=model)
     if check is not None:
         source.check.CopyFrom(_check_message(check))
@@ -43,47 +43,30 @@ def update_parts(
             source.folder = os.fsdecode(weights)
         if not source.folder:
             raise errors.invalid("weights", "it is empty")
-        return iter([pb.WeightsPart(source=source)])
+        return source, None
     if not isinstance(weights, Iterable):
         kinds = "a folder, a state_dict or an iterable of (name, tensor)"
         raise errors.invalid("weights", f"must be {kinds}, not {type(weights).__name__}")
-    return _streamed(source, weights.items() if isinstance(weights, Mapping) else weights)
+    return source, Tensors(weights)
 
 
-def _streamed(source: pb.WeightsSource, tensors: Iterable[Any]) -> Iterator[pb.WeightsPart]:
-    yield pb.WeightsPart(source=source)
-    count = 0
-    for count, item in enumerate(tensors, 1):
-        if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
-            raise errors.invalid("weights", f"item {count - 1} must be (name, tensor), not {type(item).__name__}")
-        yield pb.WeightsPart(tensor=_header(*item))
-        data = _bytes(item[1])
-        for start in range(0, len(data), MAX_REPLY_BYTES):
-            yield pb.WeightsPart(data=data[start : start + MAX_REPLY_BYTES].tobytes())
-    if not count:
-        raise errors.invalid("weights", "it is empty")
-    yield pb.WeightsPart(end=True)
+def stream_requests(source: pb.WeightsSource, tensors: Tensors | None) -> Iterator[Uploaded]:
+    """The requests of an UpdateWeights call. Each tensor is taken only when the previous one has been sent."""
+    yield pb.UpdateWeightsRequest(part=pb.WeightsPart(source=source))
+    if tensors is None:
+        return
+    for header, tensor in tensors:
+        yield pb.UpdateWeightsRequest(part=pb.WeightsPart(tensor=header))
+        yield from _data_requests(flat_bytes(tensor))
+        del tensor  # before the next is gathered
+    yield pb.UpdateWeightsRequest(part=pb.WeightsPart(end=True))
 
 
-def _header(name: str, tensor: Any) -> pb.WeightsTensor:
-    dtype = str(getattr(tensor, "dtype", type(tensor).__name__)).removeprefix("torch.")
-    if dtype not in _DATA_TYPES:
-        raise errors.invalid(f"weights[{name}]", f"must be a tensor of {', '.join(_DATA_TYPES)}, not {dtype}")
-    if hasattr(tensor, "full_tensor"):
-        raise errors.invalid(f"weights[{name}]", "it is sharded; gather it with full_tensor() first")
-    if getattr(tensor, "is_meta", False):
-        raise errors.invalid(f"weights[{name}]", "it is on the meta device, and has no values")
-    return pb.WeightsTensor(name=name, dtype=_DATA_TYPES[dtype], shape=tensor.shape)
-
-
-def _bytes(tensor: Any) -> Any:
-    """Returns a tensor's data as a flat uint8 array.
-
-    It never imports torch: a caller with a torch tensor already has.
-    """
-    if hasattr(tensor, "detach"):
-        return tensor.detach().cpu().reshape(-1).contiguous().view(sys.modules["torch"].uint8).numpy()
-    return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+def _data_requests(data: Any) -> Iterator[bytes]:
+    """A tensor on a GPU comes to the host a piece at a time."""
+    for start in range(0, len(data), MAX_REPLY_BYTES):
+        piece = data[start : start + MAX_REPLY_BYTES]
+        yield WeightData((piece.cpu().numpy() if hasattr(piece, "detach") else piece).data).message()
 
 
 def _check_message(check: WeightCheck) -> pb.WeightCheck:

@@ -24,6 +24,13 @@ class PauseMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     PAUSE_MODE_WAIT: _ClassVar[PauseMode]
     PAUSE_MODE_KEEP: _ClassVar[PauseMode]
     PAUSE_MODE_ABORT: _ClassVar[PauseMode]
+
+class GroupKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    GROUP_KIND_UNSPECIFIED: _ClassVar[GroupKind]
+    GROUP_KIND_GLOO: _ClassVar[GroupKind]
+    GROUP_KIND_NCCL: _ClassVar[GroupKind]
+    GROUP_KIND_VLLM: _ClassVar[GroupKind]
 WORKER_STATE_UNSPECIFIED: WorkerState
 WORKER_STATE_SERVING: WorkerState
 WORKER_STATE_PAUSED: WorkerState
@@ -35,6 +42,10 @@ PAUSE_MODE_UNSPECIFIED: PauseMode
 PAUSE_MODE_WAIT: PauseMode
 PAUSE_MODE_KEEP: PauseMode
 PAUSE_MODE_ABORT: PauseMode
+GROUP_KIND_UNSPECIFIED: GroupKind
+GROUP_KIND_GLOO: GroupKind
+GROUP_KIND_NCCL: GroupKind
+GROUP_KIND_VLLM: GroupKind
 
 class ListWorkersRequest(_message.Message):
     __slots__ = ("page_size", "page_token", "model")
@@ -211,28 +222,68 @@ class WorkerResult(_message.Message):
     def __init__(self, url: _Optional[str] = ..., error: _Optional[_Union[_errors_pb2.Error, _Mapping]] = ...) -> None: ...
 
 class WeightsPart(_message.Message):
-    __slots__ = ("source", "tensor", "data", "end")
+    __slots__ = ("source", "tensor", "data", "end", "broadcast", "amendment")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    BROADCAST_FIELD_NUMBER: _ClassVar[int]
+    AMENDMENT_FIELD_NUMBER: _ClassVar[int]
     source: WeightsSource
     tensor: WeightsTensor
     data: bytes
     end: bool
-    def __init__(self, source: _Optional[_Union[WeightsSource, _Mapping]] = ..., tensor: _Optional[_Union[WeightsTensor, _Mapping]] = ..., data: _Optional[bytes] = ..., end: bool = ...) -> None: ...
+    broadcast: WeightsBroadcast
+    amendment: WeightsSource
+    def __init__(self, source: _Optional[_Union[WeightsSource, _Mapping]] = ..., tensor: _Optional[_Union[WeightsTensor, _Mapping]] = ..., data: _Optional[bytes] = ..., end: bool = ..., broadcast: _Optional[_Union[WeightsBroadcast, _Mapping]] = ..., amendment: _Optional[_Union[WeightsSource, _Mapping]] = ...) -> None: ...
 
 class WeightsSource(_message.Message):
-    __slots__ = ("version", "folder", "check", "model")
+    __slots__ = ("version", "folder", "check", "model", "group", "keep_buffers")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FOLDER_FIELD_NUMBER: _ClassVar[int]
     CHECK_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    KEEP_BUFFERS_FIELD_NUMBER: _ClassVar[int]
     version: str
     folder: str
     check: WeightCheck
     model: str
-    def __init__(self, version: _Optional[str] = ..., folder: _Optional[str] = ..., check: _Optional[_Union[WeightCheck, _Mapping]] = ..., model: _Optional[str] = ...) -> None: ...
+    group: WeightsGroup
+    keep_buffers: bool
+    def __init__(self, version: _Optional[str] = ..., folder: _Optional[str] = ..., check: _Optional[_Union[WeightCheck, _Mapping]] = ..., model: _Optional[str] = ..., group: _Optional[_Union[WeightsGroup, _Mapping]] = ..., keep_buffers: bool = ...) -> None: ...
+
+class WeightsGroup(_message.Message):
+    __slots__ = ("name", "kind", "host", "port", "nccl_id", "rank", "size")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    NCCL_ID_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    kind: GroupKind
+    host: str
+    port: int
+    nccl_id: bytes
+    rank: int
+    size: int
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[GroupKind, str]] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., nccl_id: _Optional[bytes] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class WeightsBroadcast(_message.Message):
+    __slots__ = ("group", "tensors", "chunk_bytes", "alignment", "root")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ALIGNMENT_FIELD_NUMBER: _ClassVar[int]
+    ROOT_FIELD_NUMBER: _ClassVar[int]
+    group: str
+    tensors: _containers.RepeatedCompositeFieldContainer[WeightsTensor]
+    chunk_bytes: int
+    alignment: int
+    root: int
+    def __init__(self, group: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[WeightsTensor, _Mapping]]] = ..., chunk_bytes: _Optional[int] = ..., alignment: _Optional[int] = ..., root: _Optional[int] = ...) -> None: ...
 
 class WeightCheck(_message.Message):
     __slots__ = ("token_ids", "logprobs", "tolerance")

@@ -92,12 +92,14 @@ class CatchUp(_message.Message):
     def __init__(self, replaces: _Optional[str] = ..., folder_fingerprints: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class StageUpdateResponse(_message.Message):
-    __slots__ = ("error", "folder_fingerprint")
+    __slots__ = ("error", "folder_fingerprint", "received")
     ERROR_FIELD_NUMBER: _ClassVar[int]
     FOLDER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
     error: _errors_pb2.Error
     folder_fingerprint: bytes
-    def __init__(self, error: _Optional[_Union[_errors_pb2.Error, _Mapping]] = ..., folder_fingerprint: _Optional[bytes] = ...) -> None: ...
+    received: bool
+    def __init__(self, error: _Optional[_Union[_errors_pb2.Error, _Mapping]] = ..., folder_fingerprint: _Optional[bytes] = ..., received: bool = ...) -> None: ...
 
 class ReadWeightsRequest(_message.Message):
     __slots__ = ("weight_version",)
@@ -110,6 +112,26 @@ class ReadWeightsResponse(_message.Message):
     PART_FIELD_NUMBER: _ClassVar[int]
     part: _fleet_pb2.WeightsPart
     def __init__(self, part: _Optional[_Union[_fleet_pb2.WeightsPart, _Mapping]] = ...) -> None: ...
+
+class JoinGroupRequest(_message.Message):
+    __slots__ = ("group",)
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    group: _fleet_pb2.WeightsGroup
+    def __init__(self, group: _Optional[_Union[_fleet_pb2.WeightsGroup, _Mapping]] = ...) -> None: ...
+
+class JoinGroupResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class LeaveGroupRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class LeaveGroupResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ()

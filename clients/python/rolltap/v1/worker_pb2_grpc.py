@@ -65,6 +65,16 @@ class WorkerServiceStub(object):
                 request_serializer=rolltap_dot_v1_dot_worker__pb2.ReadWeightsRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_worker__pb2.ReadWeightsResponse.FromString,
                 )
+        self.JoinGroup = channel.unary_unary(
+                '/rolltap.v1.WorkerService/JoinGroup',
+                request_serializer=rolltap_dot_v1_dot_worker__pb2.JoinGroupRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_worker__pb2.JoinGroupResponse.FromString,
+                )
+        self.LeaveGroup = channel.unary_unary(
+                '/rolltap.v1.WorkerService/LeaveGroup',
+                request_serializer=rolltap_dot_v1_dot_worker__pb2.LeaveGroupRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_worker__pb2.LeaveGroupResponse.FromString,
+                )
 
 
 class WorkerServiceServicer(object):
@@ -147,6 +157,19 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def JoinGroup(self, request, context):
+        """Joins a trainer's group, for the `broadcast` parts of later updates. It replaces a group of the same name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LeaveGroup(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -199,6 +222,16 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.ReadWeights,
                     request_deserializer=rolltap_dot_v1_dot_worker__pb2.ReadWeightsRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_worker__pb2.ReadWeightsResponse.SerializeToString,
+            ),
+            'JoinGroup': grpc.unary_unary_rpc_method_handler(
+                    servicer.JoinGroup,
+                    request_deserializer=rolltap_dot_v1_dot_worker__pb2.JoinGroupRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_worker__pb2.JoinGroupResponse.SerializeToString,
+            ),
+            'LeaveGroup': grpc.unary_unary_rpc_method_handler(
+                    servicer.LeaveGroup,
+                    request_deserializer=rolltap_dot_v1_dot_worker__pb2.LeaveGroupRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_worker__pb2.LeaveGroupResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -378,5 +411,39 @@ class WorkerService(object):
         return grpc.experimental.unary_stream(request, target, '/rolltap.v1.WorkerService/ReadWeights',
             rolltap_dot_v1_dot_worker__pb2.ReadWeightsRequest.SerializeToString,
             rolltap_dot_v1_dot_worker__pb2.ReadWeightsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def JoinGroup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.WorkerService/JoinGroup',
+            rolltap_dot_v1_dot_worker__pb2.JoinGroupRequest.SerializeToString,
+            rolltap_dot_v1_dot_worker__pb2.JoinGroupResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def LeaveGroup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.WorkerService/LeaveGroup',
+            rolltap_dot_v1_dot_worker__pb2.LeaveGroupRequest.SerializeToString,
+            rolltap_dot_v1_dot_worker__pb2.LeaveGroupResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -9,6 +9,7 @@ from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
+from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.errors import RolltapError, from_message
 from rolltap._wire.stamps import read_stamp
 from rolltap.router.control.lease import Lease
@@ -20,7 +21,7 @@ from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fleet.worker import Worker
 from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks
-from rolltap.v1.fleet_pb2 import WeightsPart, WeightsSource
+from rolltap.v1.fleet_pb2 import WeightsSource
 from rolltap.v1.fleet_store_pb2 import StoredUpdate
 from rolltap.v1.worker_pb2 import CatchUp
 
@@ -153,7 +154,7 @@ class CatchUps:
             await update.commit()
 
 
-async def _while_healthy(peer: Worker, parts: AsyncIterator[WeightsPart]) -> AsyncIterator[WeightsPart]:
+async def _while_healthy(peer: Worker, parts: AsyncIterator[Part]) -> AsyncIterator[Part]:
     """Passes a peer's parts on, and fails if the peer fails a health check, since a frozen one would never end."""
     while part := await unless_down(peer, anext(parts, None)):
         yield part

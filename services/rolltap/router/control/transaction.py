@@ -1,28 +1,38 @@
 """One update's steps across the workers. No worker serves the new weights until all have staged and checked them."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from rolltap._wire import errors
+from rolltap._wire.codec.weight_data import Part
 from rolltap.router.control.upload import Upload
 from rolltap.router.control.worker_calls import WorkerCall, all_failed, call_worker
 from rolltap.router.engines.base import Update
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.worker import Worker
-from rolltap.v1.fleet_pb2 import WeightsPart, WeightsSource, WorkerResult
+from rolltap.v1.fleet_pb2 import WeightsSource, WorkerResult
 from rolltap.v1.fleet_store_pb2 import StoredUpdate
 
 
 class Transaction:
     """A worker that fails a step leaves the transaction. Each step raises RolltapError if no worker is left."""
 
-    def __init__(self, members: Members, source: WeightsSource, previous: StoredUpdate) -> None:
+    def __init__(
+        self, members: Members, source: WeightsSource, previous: StoredUpdate, ranks: Sequence[Worker] = ()
+    ) -> None:
+        """`ranks` are the workers in a trainer's group. A broadcast needs them all, so staging fails if one does."""
         self.folder_fingerprints: set[bytes] = set()
         self._members = members
-        self._updates: dict[Worker, Update] = {
-            worker: worker.engine.open_update(source, previous) for worker in members.workers.values()
-        }
-        self._results = {worker: WorkerResult(url=worker.url) for worker in self._updates}
+        self._together = bool(ranks)
+        self._updates: dict[Worker, Update] = {}
+        self._results: dict[Worker, WorkerResult] = {}
+        for worker in members.workers.values():
+            self._results[worker] = WorkerResult(url=worker.url)
+            if ranks and worker not in ranks:
+                left_out = errors.error("WORKER_FAILED", "it is not in the trainer's group, and will catch up")
+                self._results[worker].error.CopyFrom(errors.to_message(left_out))
+            else:
+                self._updates[worker] = worker.engine.open_update(_source_for(worker, source, ranks), previous)
 
     @property
     def workers(self) -> list[Worker]:
@@ -33,7 +43,7 @@ class Transaction:
     def results(self) -> list[WorkerResult]:
         return list(self._results.values())
 
-    async def stage(self, parts: AsyncIterator[WeightsPart]) -> None:
+    async def stage(self, parts: AsyncIterator[Part]) -> None:
         upload = Upload(self.workers)
 
         async def stage(worker: Worker) -> None:
@@ -45,6 +55,10 @@ class Transaction:
                 await self._step(worker, stage)
             finally:
                 upload.leave(worker)
+            if self._together and (result := self._results[worker]).HasField("error"):
+                if _is_refusal(result):  # the workers still take the rest of the broadcast, so the group stays usable
+                    await upload.settle()
+                raise broadcast_failure(result)
 
         staging = [asyncio.create_task(follow(worker)) for worker in self.workers]
         sending = asyncio.create_task(upload.send(parts))
@@ -83,6 +97,23 @@ class Transaction:
     def _require_some(self) -> None:
         if not self._updates:
             raise all_failed(self.results)
+
+
+def _source_for(worker: Worker, source: WeightsSource, ranks: Sequence[Worker]) -> WeightsSource:
+    if not source.HasField("group"):
+        return source
+    own = WeightsSource()
+    own.CopyFrom(source)
+    own.group.rank, own.group.size = 1 + ranks.index(worker), 1 + len(ranks)
+    return own
+
+
+def broadcast_failure(result: WorkerResult) -> errors.RolltapError:
+    failure = errors.from_message(result.error)
+    reason = failure.reason if _is_refusal(result) else "WORKER_FAILED"
+    return errors.error(
+        reason, f"the broadcast failed on {result.url}: {failure}", field=failure.field, worker=result.url
+    )
 
 
 def _is_refusal(result: WorkerResult) -> bool:

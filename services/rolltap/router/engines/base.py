@@ -8,10 +8,11 @@ from typing import Protocol
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire.chunks import Chunk
+from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.errors import RolltapError
 from rolltap.router.request import Prompt, Request
 from rolltap.serving.options.seeds import prompt_seed
-from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
+from rolltap.v1.fleet_pb2 import PauseMode, WeightsGroup, WeightsSource
 from rolltap.v1.fleet_store_pb2 import StoredUpdate
 from rolltap.v1.worker_pb2 import CatchUp, DescribeResponse
 
@@ -70,8 +71,11 @@ class Job:
 class Update(Protocol):
     """One weight update on one worker. The worker serves its old weights until a `commit` succeeds."""
 
-    async def stage(self, parts: AsyncIterator[WeightsPart]) -> bytes:
-        """Gives the worker the parts that follow the source, up to `end`. Returns a folder's fingerprint, if known."""
+    async def stage(self, parts: AsyncIterator[Part]) -> bytes:
+        """Gives the worker the parts that follow the source, up to `end`. Returns a folder's fingerprint, if known.
+
+        After a `broadcast` part, it takes the next only once the worker has staged those tensors.
+        """
 
     async def check(self) -> None:
         """Runs the source's check. The worker's rollouts then stand still until `commit` or `close`."""
@@ -143,7 +147,12 @@ class Engine(Protocol):
     def open_update(self, source: WeightsSource, previous: StoredUpdate, catch_up: CatchUp | None = None) -> Update:
         """`previous` is the fleet's last update, for a worker that must load a folder to go back."""
 
-    def read_weights(self, stamp: str) -> AsyncGenerator[WeightsPart]:
+    def read_weights(self, stamp: str) -> AsyncGenerator[Part]:
         """Yields the worker's weights for a peer's `Update.stage`. Only for an engine that `stages`."""
+
+    async def join_group(self, group: WeightsGroup) -> None:
+        """Joins a trainer's group, for later updates' `broadcast` parts. Only for an engine that `stages`."""
+
+    async def leave_group(self, name: str) -> None: ...
 
     async def close(self) -> None: ...

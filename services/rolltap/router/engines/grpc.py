@@ -15,6 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REPLY_BYTES
+from rolltap._wire.codec.weight_data import Part, read_data
 from rolltap._wire.codec.worker_steps import unpack_step
 from rolltap._wire.credentials import Credentials, open_channel
 from rolltap._wire.tensors import to_tensor
@@ -24,7 +25,7 @@ from rolltap.router.engines.options.translation import without_idle
 from rolltap.router.request import Request
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1 import worker_pb2 as pb
-from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
+from rolltap.v1.fleet_pb2 import PauseMode, WeightsGroup, WeightsSource
 from rolltap.v1.fleet_store_pb2 import StoredUpdate
 from rolltap.v1.worker_pb2 import DescribeResponse, ServeRequest, Submission
 
@@ -151,15 +152,21 @@ class GrpcEngine:
         method: Any = self._channel.stream_stream(f"/{_SERVICE}/StageUpdate")
         return GrpcUpdate(partial(method, metadata=self._metadata), self._translating, source, catch_up)
 
-    async def read_weights(self, stamp: str) -> AsyncGenerator[WeightsPart]:
+    async def read_weights(self, stamp: str) -> AsyncGenerator[Part]:
         method: Any = self._channel.unary_stream(f"/{_SERVICE}/ReadWeights")
         call = method(pb.ReadWeightsRequest(weight_version=stamp).SerializeToString(), metadata=self._metadata)
         try:
             with self._translating():
                 async for data in call:
-                    yield pb.ReadWeightsResponse.FromString(data).part
+                    yield read_data(data) or pb.ReadWeightsResponse.FromString(data).part
         finally:
             call.cancel()
+
+    async def join_group(self, group: WeightsGroup) -> None:
+        await self._call("JoinGroup", pb.JoinGroupRequest(group=group))
+
+    async def leave_group(self, name: str) -> None:
+        await self._call("LeaveGroup", pb.LeaveGroupRequest(name=name))
 
     async def close(self) -> None:
         self.disconnect("the router is stopping")

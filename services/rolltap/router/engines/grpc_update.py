@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 
 from rolltap._wire import errors
+from rolltap._wire.codec.weight_data import Part, WeightData
 from rolltap.v1 import worker_pb2 as pb
 from rolltap.v1.fleet_pb2 import WeightsPart, WeightsSource
 
@@ -31,15 +32,24 @@ class GrpcUpdate:
         self._heartbeat: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
 
-    async def stage(self, parts: AsyncIterator[WeightsPart]) -> bytes:
+    async def stage(self, parts: AsyncIterator[Part]) -> bytes:
+        received = asyncio.Semaphore(0)
+
         async def upload() -> None:
             async for part in parts:
-                await self._write(pb.StageUpdateRequest(part=part))
+                await self._write(part if isinstance(part, WeightData) else pb.StageUpdateRequest(part=part))
+                if part.HasField("broadcast"):
+                    await received.acquire()
+
+        async def staged() -> pb.StageUpdateResponse:
+            while (answer := await self._answer()).received:
+                received.release()
+            return answer
 
         self._call = self._open_call()
         await self._write(self._first)
         self._heartbeat = asyncio.create_task(self._beat())
-        uploading, answer = asyncio.create_task(upload()), asyncio.create_task(self._answer())
+        uploading, answer = asyncio.create_task(upload()), asyncio.create_task(staged())
         try:
             await asyncio.wait([uploading, answer], return_when=asyncio.FIRST_COMPLETED)
             if uploading.done():
@@ -69,10 +79,11 @@ class GrpcUpdate:
             await asyncio.sleep(_HEARTBEAT_SECONDS)
             await self._write(pb.StageUpdateRequest())
 
-    async def _write(self, request: pb.StageUpdateRequest) -> None:
+    async def _write(self, request: pb.StageUpdateRequest | WeightData) -> None:
+        message = request.message() if isinstance(request, WeightData) else request.SerializeToString()
         async with self._writing:
             with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the call has ended, and `_answer` says why
-                await self._call.write(request.SerializeToString())
+                await self._call.write(message)
 
     async def _answer(self) -> pb.StageUpdateResponse:
         with self._translating():

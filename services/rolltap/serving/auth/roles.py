@@ -28,7 +28,7 @@ _DECLARED = {
         ),
         "rolltap.v1.WorkerService": (
             "Describe Serve PauseWorker ResumeWorker FlushWorker SleepWorker WakeWorker "
-            "UpdateWorker StageUpdate ReadWeights"
+            "UpdateWorker StageUpdate ReadWeights JoinGroup LeaveGroup"
         ),
         "rolltap.v1.TelemetryService": "Query Delete",
     },

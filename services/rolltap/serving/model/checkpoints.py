@@ -16,6 +16,7 @@ from rolltap._wire.errors import RolltapError, invalid, unsupported
 from rolltap._wire.model_settings import Settings, differences, forward_settings
 
 FOLDER_FIELD = "part.source.folder"
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
 _MAX_NAMED_SETTINGS = 8
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -26,6 +27,8 @@ _PROBE = "It's 1234567.89  UPPER lowerCase\n\n\tdef f(x): return x**2 # caf\u00e
 def check_config(folder: str, served: Any, launched: Settings | None = None) -> None:
     """Refuses a folder whose config changes the forward pass. A folder with no readable config.json passes.
 
+    If one of the two models wraps the other, as a model for images wraps its language model, those are compared.
+
     Args:
         served: The served model's transformers config.
         launched: Its settings after an engine's launch flags. The folder may have either value of a setting.
@@ -33,8 +36,13 @@ def check_config(folder: str, served: Any, launched: Settings | None = None) -> 
     if not os.access(file := Path(folder, "config.json"), os.R_OK):
         return
     with reading(folder):
-        if (model_type := json.loads(file.read_bytes()).get("model_type", served.model_type)) != served.model_type:
-            raise _refusal(f"holds a {model_type} model, and the served model_type is {served.model_type}")
+        stored = json.loads(file.read_bytes())
+        model_type = stored.get("model_type", served.model_type)
+        if model_type != served.model_type:
+            if model_type == served.get_text_config().model_type:
+                served = served.get_text_config()
+            elif (stored.get("text_config") or {}).get("model_type") != served.model_type:
+                raise _refusal(f"holds a {model_type} model, and the served model_type is {served.model_type}")
         found = type(served).from_pretrained(folder, local_files_only=True)
     settings = forward_settings(found.to_dict())
     changed = differences(settings, forward_settings(served.to_dict()))
@@ -42,6 +50,17 @@ def check_config(folder: str, served: Any, launched: Settings | None = None) -> 
         changed = {name: pair for name, pair in differences(settings, launched).items() if name in changed}
     if named := [f"{name} is {theirs}, not {ours}" for name, (theirs, ours) in changed.items()]:
         raise _refusal(f"its config differs from the served model's: {'; '.join(named[:_MAX_NAMED_SETTINGS])}")
+
+
+def shard_files(folder: Path, *, for_stock_server: bool = False) -> list[Path]:
+    """The files that are loaded from a folder.
+
+    transformers prefers the single file to the index. A stock server prefers the index, and otherwise loads every file.
+    """
+    single, index = folder / SINGLE_FILE, folder / INDEX_FILE
+    if index.exists() and (for_stock_server or not single.exists()):
+        return sorted({folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
+    return sorted(folder.glob("*.safetensors")) if for_stock_server else [single]
 
 
 def fingerprint(folder: str) -> bytes:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from inspect import get_annotations, isawaitable
 from typing import Any, NoReturn, TypeAlias, TypeVar
@@ -38,7 +38,8 @@ def service_handler(
     one. A method refuses a call by raising RolltapError. Any other exception is logged and sent as INTERNAL.
 
     A single request has been checked for unknown fields. A stream of requests has not, so that the method can refuse
-    one item and go on. If `request` is annotated as bytes, the method gets the raw bytes and calls `parse_request`.
+    one item and go on. If `request` is annotated as bytes, or `requests` as an AsyncIterator of them, the method gets
+    the raw bytes and calls `parse_request`.
 
     With a `budget`, each call's request and unread reply count against it, and the method can add to `call_account`.
     """
@@ -76,7 +77,8 @@ def _handler(
     method: MethodDescriptor, run: Callable[..., Any], budget: MemoryBudget
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     request_class = GetMessageClass(method.input_type)
-    takes_bytes = get_annotations(run).get("request") is bytes
+    annotations = get_annotations(run)
+    takes_bytes = annotations.get("request") is bytes or annotations.get("requests") == AsyncIterator[bytes]
 
     def parse_item(data: bytes) -> Message:
         with _decoding(request_class, data):
@@ -84,7 +86,7 @@ def _handler(
 
     async def accept(received: Any, account: Account) -> Any:
         if method.client_streaming:
-            return (parse_item(data) async for data in received)
+            return (data if takes_bytes else parse_item(data) async for data in received)
         await account.reserve(_REQUEST_COPIES * len(received), arrived=len(received))
         return received if takes_bytes else parse_request(request_class, received)
 

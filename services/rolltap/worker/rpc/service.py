@@ -80,14 +80,24 @@ class WorkerService:
         return worker_pb2.UpdateWorkerResponse()
 
     def stage_update(
-        self, requests: AsyncIterator[worker_pb2.StageUpdateRequest], context: Context
+        self, requests: AsyncIterator[bytes], context: Context
     ) -> AsyncIterator[worker_pb2.StageUpdateResponse]:
         return self._updates.update_in_steps(requests)
 
     def read_weights(
         self, request: worker_pb2.ReadWeightsRequest, context: Context
-    ) -> AsyncIterator[worker_pb2.ReadWeightsResponse]:
+    ) -> AsyncIterator[worker_pb2.ReadWeightsResponse | bytes]:
         return self._updates.read_weights(request.weight_version)
+
+    async def join_group(self, request: worker_pb2.JoinGroupRequest, context: Context) -> worker_pb2.JoinGroupResponse:
+        await self._updates.groups.join(request.group)
+        return worker_pb2.JoinGroupResponse()
+
+    async def leave_group(
+        self, request: worker_pb2.LeaveGroupRequest, context: Context
+    ) -> worker_pb2.LeaveGroupResponse:
+        self._updates.groups.leave(request.name)
+        return worker_pb2.LeaveGroupResponse()
 
     async def serve(self, requests: AsyncIterator[ServeRequest], context: Context) -> AsyncIterator[bytes]:
         if self._farewell:
@@ -127,6 +137,7 @@ class WorkerService:
         to be stored. If some are not, the streams end with WORKER_LOST, so that routers recompute them.
         """
         self._stopping = True
+        self._updates.groups.close()
         if not await until(lambda: not any(stream.live for stream in self._streams), stop_seconds):
             count = sum(len(stream.live) for stream in self._streams)
             log.warning("giving up %d rollouts that outlasted --stop-seconds", count)

@@ -3,12 +3,15 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 
+from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.errors import invalid
 from rolltap.serving.model.checkpoints import FOLDER_FIELD, fingerprint
+from rolltap.serving.options.broadcasts import amend
 from rolltap.serving.options.weight_check import read_check
 from rolltap.serving.process.tasks import run_to_end
 from rolltap.v1.fleet_pb2 import WeightsPart, WeightsSource
 from rolltap.worker.backend import Backend, Staged
+from rolltap.worker.rpc.broadcasts import Groups
 from rolltap.worker.rpc.checker import Checker
 
 _MAX_VERSION_BYTES = 192  # a name of 128 bytes, with the order and the id that a router adds
@@ -17,33 +20,41 @@ _MAX_VERSION_BYTES = 192  # a name of 128 bytes, with the order and the id that 
 class Transaction:
     """Call `stage`, then perhaps `check`, then perhaps `commit`, and always `close`."""
 
-    def __init__(self, backend: Backend, on_switch: Callable[[], None], on_commit: Callable[[str], None]) -> None:
+    def __init__(
+        self, backend: Backend, groups: Groups, on_switch: Callable[[], None], on_commit: Callable[[str], None]
+    ) -> None:
         """`on_switch` is called before the loaded weights change, and `on_commit` with the version that now serves."""
         self.checker: Checker | None = None
         self.folder_fingerprint = b""
         self.switched = False  # whether the backend has weights that are not committed
         self._backend = backend
+        self._groups = groups
         self._on_switch = on_switch
         self._on_commit = on_commit
         self._staged: Staged | None = None
         self._version = ""
         self._revertible = False
 
-    async def stage(self, parts: AsyncIterator[WeightsPart], fingerprints: Sequence[bytes] | None = None) -> None:
-        """Reads the parts up to `end`. If `fingerprints` is given, a folder must have one of them."""
+    async def stage(
+        self,
+        parts: AsyncIterator[Part],
+        fingerprints: Sequence[bytes] | None = None,
+        on_received: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Reads the parts up to `end`. If `fingerprints` is given, a folder must have one of them.
+
+        `on_received` is called once the tensors of each `broadcast` part are staged.
+        """
         first = await anext(parts, None)
-        if first is None or not first.HasField("source"):
+        if not isinstance(first, WeightsPart) or not first.HasField("source"):
             raise invalid("part.source", "must come first")
         source = first.source
-        if not 1 <= len(source.version.encode()) <= _MAX_VERSION_BYTES:
-            raise invalid("part.source.version", f"must be 1 to {_MAX_VERSION_BYTES} bytes")
-        self._version = source.version
-        if source.HasField("check"):
-            self.checker = Checker(self._backend, read_check(source.check, self._backend.describe().model))
+        self._read_source(source)
         if source.folder:
             await self._stage_folder(source, parts, fingerprints)
         else:
-            self._staged = await self._backend.stage(source, parts)
+            async with self._groups.receiving(source, self._amending(source, parts), on_received) as tensors:
+                self._staged = await self._backend.stage(source, tensors)
 
     async def check(self) -> None:
         """Does nothing if the update has no check, or has passed it."""
@@ -58,8 +69,23 @@ class Transaction:
     async def close(self) -> None:
         await run_to_end(self._close())
 
+    def _read_source(self, source: WeightsSource) -> None:
+        if not 1 <= len(source.version.encode()) <= _MAX_VERSION_BYTES:
+            raise invalid("part.source.version", f"must be 1 to {_MAX_VERSION_BYTES} bytes")
+        self._version = source.version
+        if source.HasField("check"):
+            self.checker = Checker(self._backend, read_check(source.check, self._backend.describe().model))
+
+    async def _amending(self, source: WeightsSource, parts: AsyncIterator[Part]) -> AsyncIterator[Part]:
+        async for part in parts:
+            if isinstance(part, WeightsPart) and part.HasField("amendment"):
+                amend(source, part.amendment)
+                self._read_source(source)
+            else:
+                yield part
+
     async def _stage_folder(
-        self, source: WeightsSource, parts: AsyncIterator[WeightsPart], fingerprints: Sequence[bytes] | None
+        self, source: WeightsSource, parts: AsyncIterator[Part], fingerprints: Sequence[bytes] | None
     ) -> None:
         if (part := await anext(parts, None)) is not None and not part.end:
             raise invalid("part", "no tensors may follow a folder")

@@ -6,11 +6,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mappin
 from functools import partial
 
 from rolltap._wire import errors
+from rolltap._wire.codec.weight_data import Part, WeightData, read_data
 from rolltap._wire.errors import RolltapError, error, invalid
+from rolltap.serving.rpc.handlers import parse_request
 from rolltap.serving.rpc.unknown_fields import check_known
 from rolltap.v1 import worker_pb2 as pb
-from rolltap.v1.fleet_pb2 import WeightsPart
 from rolltap.worker.backend import Backend, Report
+from rolltap.worker.rpc.broadcasts import Groups
 from rolltap.worker.rpc.transaction import Transaction
 
 log = logging.getLogger(__name__)
@@ -22,6 +24,7 @@ SILENCE_SECONDS = 20.0
 class Updates:
     def __init__(self, backend: Backend) -> None:
         self.version = backend.describe().weight_version  # of the committed weights; the backend's differs in a check
+        self.groups = Groups(backend)
         self._backend = backend
         self._switches = 0  # how often the backend's weights have begun to change
         self._transaction: Transaction | None = None
@@ -41,7 +44,7 @@ class Updates:
             self._transaction.checker.fail(failure)
 
     async def update(self, requests: AsyncIterator[pb.UpdateWorkerRequest]) -> None:
-        async def parts() -> AsyncIterator[WeightsPart]:
+        async def parts() -> AsyncIterator[Part]:
             async for request in requests:
                 check_known(request)
                 yield request.part
@@ -52,10 +55,8 @@ class Updates:
 
         await self._run(work, replacing=False)
 
-    async def update_in_steps(
-        self, requests: AsyncIterator[pb.StageUpdateRequest]
-    ) -> AsyncIterator[pb.StageUpdateResponse]:
-        first = await _next(requests)
+    async def update_in_steps(self, requests: AsyncIterator[bytes]) -> AsyncIterator[pb.StageUpdateResponse]:
+        first = _parsed(await _next(requests))
         answers: asyncio.Queue[pb.StageUpdateResponse | None] = asyncio.Queue()
         work = partial(self._take_steps, first, requests, answers.put_nowait)
         running = asyncio.create_task(self._run(work, replacing=not first.HasField("catch_up")))
@@ -75,33 +76,35 @@ class Updates:
         else:
             yield pb.StageUpdateResponse()
 
-    async def read_weights(self, version: str) -> AsyncIterator[pb.ReadWeightsResponse]:
+    async def read_weights(self, version: str) -> AsyncIterator[pb.ReadWeightsResponse | bytes]:
         switches = self._switches
         if version != self.version or (self._transaction and self._transaction.switched):
             raise error("OTHER_WEIGHTS", f"the worker does not have the weights {version!r} loaded")
         async for part in self._backend.weights():
             if self._switches != switches:
                 raise error("OTHER_WEIGHTS", "the worker's weights changed while they were being read")
-            yield pb.ReadWeightsResponse(part=part)
+            yield part.message() if isinstance(part, WeightData) else pb.ReadWeightsResponse(part=part)
 
     async def _take_steps(
         self,
         first: pb.StageUpdateRequest,
-        requests: AsyncIterator[pb.StageUpdateRequest],
+        requests: AsyncIterator[bytes],
         answer: Callable[[pb.StageUpdateResponse], None],
         transaction: Transaction,
     ) -> None:
-        async def parts() -> AsyncIterator[WeightsPart]:
+        async def parts() -> AsyncIterator[Part]:
             yield first.part
             while True:
-                yield (await _next(requests)).part
+                request = await _next(requests)
+                yield read_data(request) or _parsed(request).part
 
         catch_up = first.catch_up if first.HasField("catch_up") else None
         if catch_up and catch_up.replaces != self.version:
             raise error("OTHER_WEIGHTS", f"the worker has the weights {self.version!r}, not {catch_up.replaces!r}")
-        await transaction.stage(parts(), catch_up.folder_fingerprints if catch_up else None)
+        fingerprints = catch_up.folder_fingerprints if catch_up else None
+        await transaction.stage(parts(), fingerprints, partial(answer, pb.StageUpdateResponse(received=True)))
         answer(pb.StageUpdateResponse(folder_fingerprint=transaction.folder_fingerprint))
-        while (step := (await _next(requests)).step) == pb.UPDATE_STEP_CHECK:
+        while (step := _parsed(await _next(requests)).step) == pb.UPDATE_STEP_CHECK:
             await transaction.check()
             answer(pb.StageUpdateResponse())
         if step != pb.UPDATE_STEP_COMMIT:
@@ -127,7 +130,9 @@ class Updates:
 
     async def _transact(self, work: Callable[[Transaction], Awaitable[None]]) -> None:
         async with self._turn:
-            transaction = self._transaction = Transaction(self._backend, self._note_switch, self._note_commit)
+            transaction = self._transaction = Transaction(
+                self._backend, self.groups, self._note_switch, self._note_commit
+            )
             try:
                 await work(transaction)
             finally:
@@ -141,7 +146,11 @@ class Updates:
         log.info("now serving the weights %r", version)
 
 
-async def _next(requests: AsyncIterator[pb.StageUpdateRequest]) -> pb.StageUpdateRequest:
+def _parsed(request: bytes) -> pb.StageUpdateRequest:
+    return parse_request(pb.StageUpdateRequest, request)
+
+
+async def _next(requests: AsyncIterator[bytes]) -> bytes:
     """Returns the next request that is not just a sign of life."""
     while True:
         try:
@@ -151,6 +160,5 @@ async def _next(requests: AsyncIterator[pb.StageUpdateRequest]) -> pb.StageUpdat
             raise error("DEADLINE_EXCEEDED", f"the router sent nothing for {SILENCE_SECONDS:g} seconds") from None
         if request is None:
             raise invalid("step", "the call ended before its commit")
-        check_known(request)
-        if request.ListFields():
+        if request:
             return request

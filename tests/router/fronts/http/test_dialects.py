@@ -14,6 +14,7 @@ from rolltap._wire.errors import invalid
 from rolltap.router.fronts.http import server
 from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import plain_error, sglang_error, vllm_error
+from rolltap.router.fronts.http.sglang.weights import failure_body
 from rolltap.serving.auth.access import Access, Role
 from tests.support.canned import CannedWorker, router
 from tests.support.services import in_process
@@ -67,6 +68,9 @@ def send(tiny_llama):
 def message_in(reply, path, status, reason):
     """Checks the reply against the shape that the clients of `path` expect, and returns its message."""
     got_status, body, _ = reply
+    if SHAPES.get(path) is failure_body:
+        assert (got_status, list(body), body["success"]) == (status, ["success", "message"], False)
+        return body["message"]
     assert (got_status, list(body)) == (status, ["error"])
     if SHAPES.get(path) is plain_error:
         assert isinstance(body["error"], str)

@@ -103,11 +103,3 @@ def test_a_checkpoint_that_lacks_a_weight_is_refused_at_start(moe, tmp_path, nam
     rewrite(model, {key: value for key, value in saved(model).items() if key != name})
     with pytest.raises(StartupError, match=f"has no weights for {name}"):
         open_weights()
-
-
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "granitemoe", "deepseek_v32"])
-def test_a_peer_gets_the_state_dict_that_the_torch_backend_takes(tmp_path_factory, family):
-    model, _ = two_versions(tmp_path_factory, family, tie_word_embeddings=False)
-    served = Checkpoint(Path(model))
-    given = Layout(served.headers, AutoConfig.from_pretrained(model), False).as_state_dict(served)
-    torch.testing.assert_close(dict(given), dict(reference.load(model).state_dict()), rtol=0, atol=0)

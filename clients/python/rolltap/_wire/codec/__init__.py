@@ -26,4 +26,8 @@ RolloutChunk in a ChatChunk.
 Producer to telemetry service: a WriteRequest (`writes.py`).
 
     batches[ model segments  tensors[ hook layer checksum  tensor[ dtype shape data[ <rows> <rows> ... ] ] ] ]
+
+Trainer to router to worker: a piece of a tensor in a weight update (`weight_data.py`).
+
+    part[ data[ <bytes of the tensor> ] ]
 """

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rolltap._wire.chunks import ABORT, Chunk
+from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.credentials import ANONYMOUS, Credentials
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.model_settings import parse_settings
@@ -23,7 +24,7 @@ from rolltap.router.engines.vllm.adapter import VllmAdapter
 from rolltap.router.request import Request
 from rolltap.serving.model.checkpoints import FOLDER_FIELD
 from rolltap.serving.process.tasks import Tasks
-from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PauseMode, WeightsPart, WeightsSource
+from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PauseMode, WeightsGroup, WeightsSource
 from rolltap.v1.fleet_store_pb2 import StoredUpdate
 from rolltap.v1.worker_pb2 import CatchUp, DescribeResponse, ModelInfo
 
@@ -181,8 +182,14 @@ class HttpEngine:
     def open_update(self, source: WeightsSource, previous: StoredUpdate, catch_up: CatchUp | None = None) -> Update:
         return FolderUpdate(self, source, previous, catch_up)
 
-    def read_weights(self, stamp: str) -> AsyncGenerator[WeightsPart]:
+    def read_weights(self, stamp: str) -> AsyncGenerator[Part]:
         raise needs_backend(self.kind, "part", f"{self.url} cannot give its weights to a peer")
+
+    async def join_group(self, group: WeightsGroup) -> None:
+        raise needs_backend(self.kind, "part.source.group", f"{self.url} takes weights only from a folder")
+
+    async def leave_group(self, name: str) -> None:
+        """It is in none."""
 
     async def check_source(self, source: WeightsSource) -> None:
         if source.HasField("check"):

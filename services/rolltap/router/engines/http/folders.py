@@ -4,7 +4,6 @@ A stock server loads in place, under the config that it was launched with. SGLan
 tensor that the folder lacks, and reports success. So the router compares the folder with the served checkpoint.
 """
 
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -19,9 +18,8 @@ from safetensors import safe_open
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.model_settings import Settings
 from rolltap.router.engines.http.refusals import needs_backend
-from rolltap.serving.model.checkpoints import FOLDER_FIELD, check_config, reading
+from rolltap.serving.model.checkpoints import FOLDER_FIELD, check_config, reading, shard_files
 
-_INDEX = "model.safetensors.index.json"
 _HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte)\.weight")
 _COMPARED_ROWS = 64
@@ -126,12 +124,7 @@ def _in_checkpoint(checkpoint: str) -> _Tensors:
 
 
 def _in_folder(folder: Path) -> _Tensors:
-    """Lists the tensors in the files that the engines load: those in the index, or else all."""
-    if (folder / _INDEX).exists():
-        files = sorted({folder / name for name in json.loads((folder / _INDEX).read_bytes())["weight_map"].values()})
-    else:
-        files = sorted(folder.glob("*.safetensors"))
-    if not files:
+    if not (files := shard_files(folder, for_stock_server=True)):
         raise FileNotFoundError("it has no safetensors files")
     return _in_files(tuple((file, (status := file.stat()).st_ctime_ns, status.st_size) for file in files))
 

@@ -11,8 +11,9 @@ import numpy as np
 from safetensors import safe_open
 
 from rolltap._wire import errors
+from rolltap._wire.codec.weight_data import Part
 from rolltap.serving.model.checkpoints import FOLDER_FIELD, fingerprint, reading
-from rolltap.v1.fleet_pb2 import WeightsPart, WeightsSource
+from rolltap.v1.fleet_pb2 import WeightsSource
 from rolltap.v1.fleet_store_pb2 import StoredUpdate
 from rolltap.v1.worker_pb2 import CatchUp
 
@@ -36,7 +37,7 @@ class FolderUpdate:
         self._catch_up = catch_up
         self._fingerprint = b""
 
-    async def stage(self, parts: AsyncIterator[WeightsPart]) -> bytes:
+    async def stage(self, parts: AsyncIterator[Part]) -> bytes:
         folder = self._source.folder
         self._fingerprint = await asyncio.to_thread(fingerprint, folder) if folder else b""
         if self._catch_up and self._fingerprint not in self._catch_up.folder_fingerprints:

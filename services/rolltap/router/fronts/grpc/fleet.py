@@ -6,14 +6,15 @@ from contextlib import suppress
 from typing import Self
 from urllib.parse import unquote
 
-from rolltap._wire.errors import RolltapError, error, invalid
+from rolltap._wire.codec.weight_data import Part, read_data
+from rolltap._wire.errors import RolltapError, invalid
 from rolltap._wire.stamps import read_stamp
+from rolltap.router.control.broadcasts import idle_error
 from rolltap.router.control.control import Control
 from rolltap.router.control.worker_calls import some_succeeded
 from rolltap.router.fronts.grpc.messages import deadline, page_size
 from rolltap.router.served import ServedModels
-from rolltap.serving.rpc.handlers import Context
-from rolltap.serving.rpc.unknown_fields import check_known
+from rolltap.serving.rpc.handlers import Context, parse_request
 from rolltap.v1 import fleet_pb2 as pb
 
 
@@ -67,41 +68,39 @@ class FleetFront:
     async def flush_cache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
         return pb.FlushCacheResponse(results=some_succeeded(await self._control(request.model).pauses.flush_cache()))
 
-    async def update_weights(
-        self, requests: AsyncIterator[pb.UpdateWeightsRequest], context: Context
-    ) -> pb.UpdateWeightsResponse:
-        parts = _Parts(requests, self._update_idle_seconds)
+    async def update_weights(self, requests: AsyncIterator[bytes], context: Context) -> pb.UpdateWeightsResponse:
+        parts, broadcasting = _Parts(requests, self._update_idle_seconds), False
         try:
             first = await anext(parts, pb.WeightsPart())
-            if not first.HasField("source"):
+            if not isinstance(first, pb.WeightsPart) or not first.HasField("source"):
                 raise invalid("part.source", "an update begins with this")
+            broadcasting = first.source.HasField("group")
             control = self._control(first.source.model)
             first.source.ClearField("model")
             return await control.weights.update(first.source, parts)
         except RolltapError:
-            await parts.discard()
+            if not broadcasting:  # a trainer that waits in its group sends nothing more until it hears
+                await parts.discard()
             raise
 
 
 class _Parts:
     """The parts of an UpdateWeights call. A caller that stops sending must not keep other updates out for ever."""
 
-    def __init__(self, requests: AsyncIterator[pb.UpdateWeightsRequest], idle_seconds: float) -> None:
+    def __init__(self, requests: AsyncIterator[bytes], idle_seconds: float) -> None:
         self._requests = requests
         self._idle_seconds = idle_seconds
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> pb.WeightsPart:
+    async def __anext__(self) -> Part:
         try:
             async with asyncio.timeout(self._idle_seconds):
                 request = await anext(self._requests)
         except TimeoutError:
-            problem = f"the update was dropped, since nothing came for {self._idle_seconds:g} seconds"
-            raise error("DEADLINE_EXCEEDED", f"{problem} (--update-idle-seconds)") from None
-        check_known(request)
-        return request.part
+            raise idle_error(self._idle_seconds) from None
+        return read_data(request) or parse_request(pb.UpdateWeightsRequest, request).part
 
     async def discard(self) -> None:
         """Reads to the end, because a gRPC client that is still writing can lose the call's status.

@@ -11,6 +11,7 @@ from sglang.srt.utils import configure_logger
 from sglang.srt.utils.device import cpu_has_amx_support
 
 from rolltap.serving.process.startup import StartupError
+from rolltap.worker.backends.engine.load_formats import check_load_format
 from rolltap.worker.config import WorkerConfig
 
 _SPLIT = "a rank would hold only part of a pass; use tp_size, and more workers"
@@ -40,7 +41,6 @@ _REFUSED_GROUPS = {
     "lora": "no request can choose an adapter",
 }
 _WORKER_FLAGS = {"model_path": "--model", "trust_remote_code": "--trust-remote-code", "device": "--device"}
-_SAFE_FORMATS = ("safetensors", "fastsafetensors")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -65,8 +65,7 @@ def server_arguments(config: WorkerConfig) -> Any:
             raise StartupError(f"--backend-option {name} is refused: {_REFUSED[action.dest]}")
         values.pop(action.dest, None)
         values[name] = value
-    if values["load_format"] not in _SAFE_FORMATS:
-        raise StartupError(f"--backend-option load_format must be {' or '.join(_SAFE_FORMATS)}")
+    check_load_format(values["load_format"])
 
     words = [word for name, value in values.items() for word in _words(name, value, actions)]
     arguments = ServerArgs.from_cli_args(parser.parse_args(words))

@@ -6,10 +6,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 
+from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.errors import error
-from rolltap.v1.fleet_pb2 import PauseMode, WeightsPart, WeightsSource
+from rolltap.v1.fleet_pb2 import PauseMode, WeightsGroup, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse, Submission
-from rolltap.worker.backend import Backend, Deliver, Staged, Statistics, TokenCounts
+from rolltap.worker.backend import Backend, Deliver, Group, Staged, Statistics, TokenCounts
+from rolltap.worker.backends.shared.broadcast.group import BroadcastGroup
 from rolltap.worker.backends.shared.loop_thread import LoopThread
 from rolltap.worker.backends.shared.requests import decode_request
 from rolltap.worker.backends.shared.rollout_loop import RolloutLoop
@@ -29,7 +31,7 @@ async def threaded_backend(
 ) -> AsyncIterator[Backend]:
     """`executor` has the one thread that runs the loop."""
     loop.on_first_token = on_first_token
-    backend = ThreadedBackend(loop, executor, weights, config.max_step_seconds)
+    backend = ThreadedBackend(loop, executor, weights, config)
     try:
         yield backend
     finally:
@@ -42,7 +44,7 @@ class ThreadedBackend:
         loop: RolloutLoop,
         executor: ThreadPoolExecutor,
         weights: WeightStore,
-        max_step_seconds: float,
+        config: WorkerConfig,
     ) -> None:
         self.statistics = _statistics(loop)
         self._loop = loop  # only read here; every change goes through the loop's thread
@@ -50,7 +52,8 @@ class ThreadedBackend:
         self._sleep = Sleep(loop, self._on_thread)
         self._executor = executor
         self._weights = weights
-        self._max_step_seconds = max_step_seconds
+        self._max_step_seconds = config.max_step_seconds
+        self._device = config.device
         self._rollouts: dict[tuple[Hashable, int], DecodeRollout] = {}  # by owner and key, until they are released
         self._running: asyncio.Future[None] | None = None
         self._ended: asyncio.Future[None] = asyncio.Future()  # done once the loop's thread has stopped or died
@@ -112,11 +115,14 @@ class ThreadedBackend:
     async def wake(self) -> None:
         await self._sleep.wake()
 
-    async def stage(self, source: WeightsSource, parts: AsyncIterator[WeightsPart]) -> Staged:
+    async def stage(self, source: WeightsSource, parts: AsyncIterator[Part]) -> Staged:
         weights = await self._weights.stage(source, parts)
         return AwakeForCheck(_StagedUpdate(self._loop, self._on_thread, source.version, weights), self._sleep)
 
-    def weights(self) -> AsyncIterator[WeightsPart]:
+    def group(self, settings: WeightsGroup) -> Group:
+        return BroadcastGroup(settings, self._device)
+
+    def weights(self) -> AsyncIterator[Part]:
         return self._weights.stream()
 
     async def _on_thread(self, action: Callable[[], None]) -> None:

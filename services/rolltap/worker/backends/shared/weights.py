@@ -1,15 +1,15 @@
 """How a backend takes new weights, and the checks that every backend makes of them."""
 
-import json
 from collections.abc import AsyncIterator, Container, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.errors import invalid
 from rolltap.serving.model.checkpoints import FOLDER_FIELD, TokenizerCheck, check_config
-from rolltap.v1.fleet_pb2 import WeightsPart, WeightsSource
+from rolltap.v1.fleet_pb2 import WeightsSource
 
 
 class NewWeights(Protocol):
@@ -28,9 +28,9 @@ class NewWeights(Protocol):
 class WeightStore(Protocol):
     """The `stage` and `weights` methods of a `Backend`."""
 
-    async def stage(self, source: WeightsSource, parts: AsyncIterator[WeightsPart]) -> NewWeights: ...
+    async def stage(self, source: WeightsSource, parts: AsyncIterator[Part]) -> NewWeights: ...
 
-    def stream(self) -> AsyncIterator[WeightsPart]: ...
+    def stream(self) -> AsyncIterator[Part]: ...
 
 
 class Staging(Protocol):
@@ -67,14 +67,6 @@ def check_folder(folder: str, model_config: Any, tokenizer_check: TokenizerCheck
     check_config(folder, model_config)
     if tokenizer_check:
         tokenizer_check.check(folder)
-
-
-def shard_files(folder: Path) -> list[Path]:
-    """The files that transformers loads from a folder."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists() or not index.exists():
-        return [single]
-    return [folder / file for file in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 
 def some_names(names: Sequence[str]) -> str:

@@ -77,6 +77,7 @@ def load_model(name: str, device_name: str, dtype_name: str, trust_remote_code: 
     model, report = loaded
     if missing := report["missing_keys"]:  # transformers would fill them with random numbers
         raise StartupError(f"{name!r} has no weights for {min(missing)}: give --model a whole causal language model")
+    model.skipped_tensors = frozenset(report["unexpected_keys"])  # an update may hold them too
     try:
         return model.to(device).eval()
     except torch.OutOfMemoryError:

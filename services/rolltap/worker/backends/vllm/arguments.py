@@ -13,6 +13,7 @@ from vllm.platforms import current_platform
 
 from rolltap.serving.process.startup import StartupError
 from rolltap.worker.backends.engine import inside
+from rolltap.worker.backends.engine.load_formats import check_load_format
 from rolltap.worker.backends.engine.messages import HookSettings, unpack
 from rolltap.worker.backends.engine.process.messages import Launch
 from rolltap.worker.config import WorkerConfig
@@ -51,7 +52,6 @@ _REFUSED_IN_CONFIG = {
     "parallel_config.use_ray": _ONE_MACHINE,
     "cache_config.kv_sharing_fast_prefill": _SKIPS,
 }
-_SAFE_FORMATS = ("safetensors", "fastsafetensors")
 # On a CPU, vLLM would ask for nearly all of the machine's memory, and fail if any other program has some.
 _CPU_CACHE_MB = 1024
 
@@ -72,8 +72,7 @@ def engine_arguments(config: WorkerConfig) -> dict[str, Any]:
     """vLLM's arguments, without those that put rolltap's code in it."""
     options = dict(_checked(name.replace("-", "_"), value) for name, value in config.backend_options.items())
     values = _from_config(config, options) | options
-    if values["load_format"] not in _SAFE_FORMATS:
-        raise StartupError(f"--backend-option load_format must be {' or '.join(_SAFE_FORMATS)}")
+    check_load_format(values["load_format"])
     return values
 
 

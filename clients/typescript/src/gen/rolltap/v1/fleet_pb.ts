@@ -14,7 +14,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file rolltap/v1/fleet.proto.
  */
 export const file_rolltap_v1_fleet: GenFile = /*@__PURE__*/
-  fileDesc("ChZyb2xsdGFwL3YxL2ZsZWV0LnByb3RvEgpyb2xsdGFwLnYxIkoKEkxpc3RXb3JrZXJzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKA0SEgoKcGFnZV90b2tlbhgCIAEoCRINCgVtb2RlbBgDIAEoCSK6AQoTTGlzdFdvcmtlcnNSZXNwb25zZRIpCgd3b3JrZXJzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJTdGF0dXMSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEhYKDndlaWdodF92ZXJzaW9uGAMgASgJEg4KBnBhdXNlZBgEIAEoCBIRCgl1cGRhdGVfaWQYBSABKAkSFAoMdXBkYXRlX29yZGVyGAYgASgDEg4KBmFzbGVlcBgHIAEoCCLTAQoMV29ya2VyU3RhdHVzEgsKA3VybBgBIAEoCRIOCgZlbmdpbmUYAiABKAkSJgoFc3RhdGUYAyABKA4yFy5yb2xsdGFwLnYxLldvcmtlclN0YXRlEg4KBmRldGFpbBgEIAEoCRIMCgRsb2FkGAUgASgNEhAKCGNhcGFjaXR5GAYgASgNEhYKDndlaWdodF92ZXJzaW9uGAcgASgJEg0KBW1vZGVsGAggASgJEhEKCXVwZGF0ZV9pZBgJIAEoCRIUCgx1cGRhdGVfb3JkZXIYCiABKAMiLgoQQWRkV29ya2VyUmVxdWVzdBILCgN1cmwYASABKAkSDQoFbW9kZWwYAiABKAkiPQoRQWRkV29ya2VyUmVzcG9uc2USKAoGd29ya2VyGAEgASgLMhgucm9sbHRhcC52MS5Xb3JrZXJTdGF0dXMiIQoSRHJhaW5Xb3JrZXJSZXF1ZXN0EgsKA3VybBgBIAEoCSIVChNEcmFpbldvcmtlclJlc3BvbnNlIiIKE1JlbW92ZVdvcmtlclJlcXVlc3QSCwoDdXJsGAEgASgJIhYKFFJlbW92ZVdvcmtlclJlc3BvbnNlIkIKDFBhdXNlUmVxdWVzdBIjCgRtb2RlGAEgASgOMhUucm9sbHRhcC52MS5QYXVzZU1vZGUSDQoFbW9kZWwYAiABKAkiOgoNUGF1c2VSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiHgoNUmVzdW1lUmVxdWVzdBINCgVtb2RlbBgBIAEoCSI7Cg5SZXN1bWVSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiIgoRRmx1c2hDYWNoZVJlcXVlc3QSDQoFbW9kZWwYASABKAkiPwoSRmx1c2hDYWNoZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCJCCgxTbGVlcFJlcXVlc3QSIwoEbW9kZRgBIAEoDjIVLnJvbGx0YXAudjEuUGF1c2VNb2RlEg0KBW1vZGVsGAIgASgJIjoKDVNsZWVwUmVzcG9uc2USKQoHcmVzdWx0cxgBIAMoCzIYLnJvbGx0YXAudjEuV29ya2VyUmVzdWx0IhwKC1dha2VSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJIjkKDFdha2VSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiPQoUVXBkYXRlV2VpZ2h0c1JlcXVlc3QSJQoEcGFydBgBIAEoCzIXLnJvbGx0YXAudjEuV2VpZ2h0c1BhcnQiawoVVXBkYXRlV2VpZ2h0c1Jlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdBIRCgl1cGRhdGVfaWQYAiABKAkSFAoMdXBkYXRlX29yZGVyGAMgASgDIj0KDFdvcmtlclJlc3VsdBILCgN1cmwYASABKAkSIAoFZXJyb3IYAiABKAsyES5yb2xsdGFwLnYxLkVycm9yIo4BCgtXZWlnaHRzUGFydBIrCgZzb3VyY2UYASABKAsyGS5yb2xsdGFwLnYxLldlaWdodHNTb3VyY2VIABIrCgZ0ZW5zb3IYAiABKAsyGS5yb2xsdGFwLnYxLldlaWdodHNUZW5zb3JIABIOCgRkYXRhGAMgASgMSAASDQoDZW5kGAQgASgISABCBgoEa2luZCJnCg1XZWlnaHRzU291cmNlEg8KB3ZlcnNpb24YASABKAkSDgoGZm9sZGVyGAIgASgJEiYKBWNoZWNrGAMgASgLMhcucm9sbHRhcC52MS5XZWlnaHRDaGVjaxINCgVtb2RlbBgEIAEoCSKAAQoLV2VpZ2h0Q2hlY2sSJQoJdG9rZW5faWRzGAEgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJAoIbG9ncHJvYnMYAiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIWCgl0b2xlcmFuY2UYAyABKAFIAIgBAUIMCgpfdG9sZXJhbmNlIlEKDVdlaWdodHNUZW5zb3ISDAoEbmFtZRgBIAEoCRIjCgVkdHlwZRgCIAEoDjIULnJvbGx0YXAudjEuRGF0YVR5cGUSDQoFc2hhcGUYAyADKAMqwwEKC1dvcmtlclN0YXRlEhwKGFdPUktFUl9TVEFURV9VTlNQRUNJRklFRBAAEhgKFFdPUktFUl9TVEFURV9TRVJWSU5HEAESFwoTV09SS0VSX1NUQVRFX1BBVVNFRBACEhkKFVdPUktFUl9TVEFURV9VUERBVElORxADEhkKFVdPUktFUl9TVEFURV9EUkFJTklORxAEEhYKEldPUktFUl9TVEFURV9TVEFMRRAFEhUKEVdPUktFUl9TVEFURV9ET1dOEAYqZwoJUGF1c2VNb2RlEhoKFlBBVVNFX01PREVfVU5TUEVDSUZJRUQQABITCg9QQVVTRV9NT0RFX1dBSVQQARITCg9QQVVTRV9NT0RFX0tFRVAQAhIUChBQQVVTRV9NT0RFX0FCT1JUEAMy6AUKDEZsZWV0U2VydmljZRJOCgtMaXN0V29ya2VycxIeLnJvbGx0YXAudjEuTGlzdFdvcmtlcnNSZXF1ZXN0Gh8ucm9sbHRhcC52MS5MaXN0V29ya2Vyc1Jlc3BvbnNlEkgKCUFkZFdvcmtlchIcLnJvbGx0YXAudjEuQWRkV29ya2VyUmVxdWVzdBodLnJvbGx0YXAudjEuQWRkV29ya2VyUmVzcG9uc2USTgoLRHJhaW5Xb3JrZXISHi5yb2xsdGFwLnYxLkRyYWluV29ya2VyUmVxdWVzdBofLnJvbGx0YXAudjEuRHJhaW5Xb3JrZXJSZXNwb25zZRJRCgxSZW1vdmVXb3JrZXISHy5yb2xsdGFwLnYxLlJlbW92ZVdvcmtlclJlcXVlc3QaIC5yb2xsdGFwLnYxLlJlbW92ZVdvcmtlclJlc3BvbnNlEjwKBVBhdXNlEhgucm9sbHRhcC52MS5QYXVzZVJlcXVlc3QaGS5yb2xsdGFwLnYxLlBhdXNlUmVzcG9uc2USPwoGUmVzdW1lEhkucm9sbHRhcC52MS5SZXN1bWVSZXF1ZXN0Ghoucm9sbHRhcC52MS5SZXN1bWVSZXNwb25zZRJLCgpGbHVzaENhY2hlEh0ucm9sbHRhcC52MS5GbHVzaENhY2hlUmVxdWVzdBoeLnJvbGx0YXAudjEuRmx1c2hDYWNoZVJlc3BvbnNlEjwKBVNsZWVwEhgucm9sbHRhcC52MS5TbGVlcFJlcXVlc3QaGS5yb2xsdGFwLnYxLlNsZWVwUmVzcG9uc2USOQoEV2FrZRIXLnJvbGx0YXAudjEuV2FrZVJlcXVlc3QaGC5yb2xsdGFwLnYxLldha2VSZXNwb25zZRJWCg1VcGRhdGVXZWlnaHRzEiAucm9sbHRhcC52MS5VcGRhdGVXZWlnaHRzUmVxdWVzdBohLnJvbGx0YXAudjEuVXBkYXRlV2VpZ2h0c1Jlc3BvbnNlKAFiBnByb3RvMw", [file_rolltap_v1_errors, file_rolltap_v1_tensor]);
+  fileDesc("ChZyb2xsdGFwL3YxL2ZsZWV0LnByb3RvEgpyb2xsdGFwLnYxIkoKEkxpc3RXb3JrZXJzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKA0SEgoKcGFnZV90b2tlbhgCIAEoCRINCgVtb2RlbBgDIAEoCSK6AQoTTGlzdFdvcmtlcnNSZXNwb25zZRIpCgd3b3JrZXJzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJTdGF0dXMSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEhYKDndlaWdodF92ZXJzaW9uGAMgASgJEg4KBnBhdXNlZBgEIAEoCBIRCgl1cGRhdGVfaWQYBSABKAkSFAoMdXBkYXRlX29yZGVyGAYgASgDEg4KBmFzbGVlcBgHIAEoCCLTAQoMV29ya2VyU3RhdHVzEgsKA3VybBgBIAEoCRIOCgZlbmdpbmUYAiABKAkSJgoFc3RhdGUYAyABKA4yFy5yb2xsdGFwLnYxLldvcmtlclN0YXRlEg4KBmRldGFpbBgEIAEoCRIMCgRsb2FkGAUgASgNEhAKCGNhcGFjaXR5GAYgASgNEhYKDndlaWdodF92ZXJzaW9uGAcgASgJEg0KBW1vZGVsGAggASgJEhEKCXVwZGF0ZV9pZBgJIAEoCRIUCgx1cGRhdGVfb3JkZXIYCiABKAMiLgoQQWRkV29ya2VyUmVxdWVzdBILCgN1cmwYASABKAkSDQoFbW9kZWwYAiABKAkiPQoRQWRkV29ya2VyUmVzcG9uc2USKAoGd29ya2VyGAEgASgLMhgucm9sbHRhcC52MS5Xb3JrZXJTdGF0dXMiIQoSRHJhaW5Xb3JrZXJSZXF1ZXN0EgsKA3VybBgBIAEoCSIVChNEcmFpbldvcmtlclJlc3BvbnNlIiIKE1JlbW92ZVdvcmtlclJlcXVlc3QSCwoDdXJsGAEgASgJIhYKFFJlbW92ZVdvcmtlclJlc3BvbnNlIkIKDFBhdXNlUmVxdWVzdBIjCgRtb2RlGAEgASgOMhUucm9sbHRhcC52MS5QYXVzZU1vZGUSDQoFbW9kZWwYAiABKAkiOgoNUGF1c2VSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiHgoNUmVzdW1lUmVxdWVzdBINCgVtb2RlbBgBIAEoCSI7Cg5SZXN1bWVSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiIgoRRmx1c2hDYWNoZVJlcXVlc3QSDQoFbW9kZWwYASABKAkiPwoSRmx1c2hDYWNoZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCJCCgxTbGVlcFJlcXVlc3QSIwoEbW9kZRgBIAEoDjIVLnJvbGx0YXAudjEuUGF1c2VNb2RlEg0KBW1vZGVsGAIgASgJIjoKDVNsZWVwUmVzcG9uc2USKQoHcmVzdWx0cxgBIAMoCzIYLnJvbGx0YXAudjEuV29ya2VyUmVzdWx0IhwKC1dha2VSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJIjkKDFdha2VSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiPQoUVXBkYXRlV2VpZ2h0c1JlcXVlc3QSJQoEcGFydBgBIAEoCzIXLnJvbGx0YXAudjEuV2VpZ2h0c1BhcnQiawoVVXBkYXRlV2VpZ2h0c1Jlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdBIRCgl1cGRhdGVfaWQYAiABKAkSFAoMdXBkYXRlX29yZGVyGAMgASgDIj0KDFdvcmtlclJlc3VsdBILCgN1cmwYASABKAkSIAoFZXJyb3IYAiABKAsyES5yb2xsdGFwLnYxLkVycm9yIvEBCgtXZWlnaHRzUGFydBIrCgZzb3VyY2UYASABKAsyGS5yb2xsdGFwLnYxLldlaWdodHNTb3VyY2VIABIrCgZ0ZW5zb3IYAiABKAsyGS5yb2xsdGFwLnYxLldlaWdodHNUZW5zb3JIABIOCgRkYXRhGAMgASgMSAASDQoDZW5kGAQgASgISAASMQoJYnJvYWRjYXN0GAUgASgLMhwucm9sbHRhcC52MS5XZWlnaHRzQnJvYWRjYXN0SAASLgoJYW1lbmRtZW50GAYgASgLMhkucm9sbHRhcC52MS5XZWlnaHRzU291cmNlSABCBgoEa2luZCKmAQoNV2VpZ2h0c1NvdXJjZRIPCgd2ZXJzaW9uGAEgASgJEg4KBmZvbGRlchgCIAEoCRImCgVjaGVjaxgDIAEoCzIXLnJvbGx0YXAudjEuV2VpZ2h0Q2hlY2sSDQoFbW9kZWwYBCABKAkSJwoFZ3JvdXAYByABKAsyGC5yb2xsdGFwLnYxLldlaWdodHNHcm91cBIUCgxrZWVwX2J1ZmZlcnMYCCABKAgiigEKDFdlaWdodHNHcm91cBIMCgRuYW1lGAEgASgJEiMKBGtpbmQYAiABKA4yFS5yb2xsdGFwLnYxLkdyb3VwS2luZBIMCgRob3N0GAMgASgJEgwKBHBvcnQYBCABKA0SDwoHbmNjbF9pZBgFIAEoDBIMCgRyYW5rGAYgASgNEgwKBHNpemUYByABKA0igwEKEFdlaWdodHNCcm9hZGNhc3QSDQoFZ3JvdXAYASABKAkSKgoHdGVuc29ycxgCIAMoCzIZLnJvbGx0YXAudjEuV2VpZ2h0c1RlbnNvchITCgtjaHVua19ieXRlcxgDIAEoBBIRCglhbGlnbm1lbnQYBCABKA0SDAoEcm9vdBgFIAEoDSKAAQoLV2VpZ2h0Q2hlY2sSJQoJdG9rZW5faWRzGAEgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJAoIbG9ncHJvYnMYAiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIWCgl0b2xlcmFuY2UYAyABKAFIAIgBAUIMCgpfdG9sZXJhbmNlIlEKDVdlaWdodHNUZW5zb3ISDAoEbmFtZRgBIAEoCRIjCgVkdHlwZRgCIAEoDjIULnJvbGx0YXAudjEuRGF0YVR5cGUSDQoFc2hhcGUYAyADKAMqwwEKC1dvcmtlclN0YXRlEhwKGFdPUktFUl9TVEFURV9VTlNQRUNJRklFRBAAEhgKFFdPUktFUl9TVEFURV9TRVJWSU5HEAESFwoTV09SS0VSX1NUQVRFX1BBVVNFRBACEhkKFVdPUktFUl9TVEFURV9VUERBVElORxADEhkKFVdPUktFUl9TVEFURV9EUkFJTklORxAEEhYKEldPUktFUl9TVEFURV9TVEFMRRAFEhUKEVdPUktFUl9TVEFURV9ET1dOEAYqZwoJUGF1c2VNb2RlEhoKFlBBVVNFX01PREVfVU5TUEVDSUZJRUQQABITCg9QQVVTRV9NT0RFX1dBSVQQARITCg9QQVVTRV9NT0RFX0tFRVAQAhIUChBQQVVTRV9NT0RFX0FCT1JUEAMqZgoJR3JvdXBLaW5kEhoKFkdST1VQX0tJTkRfVU5TUEVDSUZJRUQQABITCg9HUk9VUF9LSU5EX0dMT08QARITCg9HUk9VUF9LSU5EX05DQ0wQAhITCg9HUk9VUF9LSU5EX1ZMTE0QAzLoBQoMRmxlZXRTZXJ2aWNlEk4KC0xpc3RXb3JrZXJzEh4ucm9sbHRhcC52MS5MaXN0V29ya2Vyc1JlcXVlc3QaHy5yb2xsdGFwLnYxLkxpc3RXb3JrZXJzUmVzcG9uc2USSAoJQWRkV29ya2VyEhwucm9sbHRhcC52MS5BZGRXb3JrZXJSZXF1ZXN0Gh0ucm9sbHRhcC52MS5BZGRXb3JrZXJSZXNwb25zZRJOCgtEcmFpbldvcmtlchIeLnJvbGx0YXAudjEuRHJhaW5Xb3JrZXJSZXF1ZXN0Gh8ucm9sbHRhcC52MS5EcmFpbldvcmtlclJlc3BvbnNlElEKDFJlbW92ZVdvcmtlchIfLnJvbGx0YXAudjEuUmVtb3ZlV29ya2VyUmVxdWVzdBogLnJvbGx0YXAudjEuUmVtb3ZlV29ya2VyUmVzcG9uc2USPAoFUGF1c2USGC5yb2xsdGFwLnYxLlBhdXNlUmVxdWVzdBoZLnJvbGx0YXAudjEuUGF1c2VSZXNwb25zZRI/CgZSZXN1bWUSGS5yb2xsdGFwLnYxLlJlc3VtZVJlcXVlc3QaGi5yb2xsdGFwLnYxLlJlc3VtZVJlc3BvbnNlEksKCkZsdXNoQ2FjaGUSHS5yb2xsdGFwLnYxLkZsdXNoQ2FjaGVSZXF1ZXN0Gh4ucm9sbHRhcC52MS5GbHVzaENhY2hlUmVzcG9uc2USPAoFU2xlZXASGC5yb2xsdGFwLnYxLlNsZWVwUmVxdWVzdBoZLnJvbGx0YXAudjEuU2xlZXBSZXNwb25zZRI5CgRXYWtlEhcucm9sbHRhcC52MS5XYWtlUmVxdWVzdBoYLnJvbGx0YXAudjEuV2FrZVJlc3BvbnNlElYKDVVwZGF0ZVdlaWdodHMSIC5yb2xsdGFwLnYxLlVwZGF0ZVdlaWdodHNSZXF1ZXN0GiEucm9sbHRhcC52MS5VcGRhdGVXZWlnaHRzUmVzcG9uc2UoAWIGcHJvdG8z", [file_rolltap_v1_errors, file_rolltap_v1_tensor]);
 
 /**
  * @generated from message rolltap.v1.ListWorkersRequest
@@ -569,6 +569,22 @@ export type WeightsPart = Message<"rolltap.v1.WeightsPart"> & {
      */
     value: boolean;
     case: "end";
+  } | {
+    /**
+     * In place of `tensor` and `data`: tensors that the trainer now broadcasts to the workers.
+     *
+     * @generated from field: rolltap.v1.WeightsBroadcast broadcast = 5;
+     */
+    value: WeightsBroadcast;
+    case: "broadcast";
+  } | {
+    /**
+     * Replaces the source's `version` and `check`, where it sets them. It is for a caller that knows them only at the end.
+     *
+     * @generated from field: rolltap.v1.WeightsSource amendment = 6;
+     */
+    value: WeightsSource;
+    case: "amendment";
   } | { case: undefined; value?: undefined };
 };
 
@@ -611,6 +627,21 @@ export type WeightsSource = Message<"rolltap.v1.WeightsSource"> & {
    * @generated from field: string model = 4;
    */
   model: string;
+
+  /**
+   * If set, every healthy worker joins this group for the length of the update, and the tensors come as `broadcast`
+   * parts. The update fails if any of those workers does. Only rolltap's own worker takes it, and a refusal comes at once.
+   *
+   * @generated from field: rolltap.v1.WeightsGroup group = 7;
+   */
+  group?: WeightsGroup | undefined;
+
+  /**
+   * Lets the tensors leave out the model's buffers, as `named_parameters()` does. Those keep their values.
+   *
+   * @generated from field: bool keep_buffers = 8;
+   */
+  keepBuffers: boolean;
 };
 
 /**
@@ -619,6 +650,109 @@ export type WeightsSource = Message<"rolltap.v1.WeightsSource"> & {
  */
 export const WeightsSourceSchema: GenMessage<WeightsSource> = /*@__PURE__*/
   messageDesc(file_rolltap_v1_fleet, 23);
+
+/**
+ * A group of processes over which a trainer broadcasts. The trainer's ranks come first, and each worker is one rank.
+ *
+ * @generated from message rolltap.v1.WeightsGroup
+ */
+export type WeightsGroup = Message<"rolltap.v1.WeightsGroup"> & {
+  /**
+   * Up to 255 bytes.
+   *
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * @generated from field: rolltap.v1.GroupKind kind = 2;
+   */
+  kind: GroupKind;
+
+  /**
+   * The trainer's torch.distributed TCPStore, as the workers see it. Each worker sets the key "rolltap/size" to `size`.
+   *
+   * @generated from field: string host = 3;
+   */
+  host: string;
+
+  /**
+   * @generated from field: uint32 port = 4;
+   */
+  port: number;
+
+  /**
+   * In place of `host` and `port`, for GROUP_KIND_VLLM: the 128 bytes of NCCL's unique id.
+   *
+   * @generated from field: bytes nccl_id = 5;
+   */
+  ncclId: Uint8Array;
+
+  /**
+   * The router sets these two for each worker.
+   *
+   * @generated from field: uint32 rank = 6;
+   */
+  rank: number;
+
+  /**
+   * @generated from field: uint32 size = 7;
+   */
+  size: number;
+};
+
+/**
+ * Describes the message rolltap.v1.WeightsGroup.
+ * Use `create(WeightsGroupSchema)` to create a new message.
+ */
+export const WeightsGroupSchema: GenMessage<WeightsGroup> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 24);
+
+/**
+ * @generated from message rolltap.v1.WeightsBroadcast
+ */
+export type WeightsBroadcast = Message<"rolltap.v1.WeightsBroadcast"> & {
+  /**
+   * The group's name. It is not needed for the source's `group`.
+   *
+   * @generated from field: string group = 1;
+   */
+  group: string;
+
+  /**
+   * @generated from field: repeated rolltap.v1.WeightsTensor tensors = 2;
+   */
+  tensors: WeightsTensor[];
+
+  /**
+   * 0 means one collective call for each tensor. Otherwise the tensors' bytes are laid end to end, and each call carries
+   * this many of them, less any padding at its end.
+   *
+   * @generated from field: uint64 chunk_bytes = 3;
+   */
+  chunkBytes: bigint;
+
+  /**
+   * With `chunk_bytes`, each tensor starts at a multiple of this. 0 means 1.
+   *
+   * @generated from field: uint32 alignment = 4;
+   */
+  alignment: number;
+
+  /**
+   * The rank that sends.
+   *
+   * @generated from field: uint32 root = 5;
+   */
+  root: number;
+};
+
+/**
+ * Describes the message rolltap.v1.WeightsBroadcast.
+ * Use `create(WeightsBroadcastSchema)` to create a new message.
+ */
+export const WeightsBroadcastSchema: GenMessage<WeightsBroadcast> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 25);
 
 /**
  * The trainer's own logprobs of one sequence on the new weights, at temperature 1.
@@ -653,14 +787,14 @@ export type WeightCheck = Message<"rolltap.v1.WeightCheck"> & {
  * Use `create(WeightCheckSchema)` to create a new message.
  */
 export const WeightCheckSchema: GenMessage<WeightCheck> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 24);
+  messageDesc(file_rolltap_v1_fleet, 26);
 
 /**
  * @generated from message rolltap.v1.WeightsTensor
  */
 export type WeightsTensor = Message<"rolltap.v1.WeightsTensor"> & {
   /**
-   * As in the transformers model's state_dict. Of tied tensors, one is enough.
+   * As in the transformers model's state_dict, or in its checkpoint. Of tied tensors, one is enough.
    *
    * @generated from field: string name = 1;
    */
@@ -684,7 +818,7 @@ export type WeightsTensor = Message<"rolltap.v1.WeightsTensor"> & {
  * Use `create(WeightsTensorSchema)` to create a new message.
  */
 export const WeightsTensorSchema: GenMessage<WeightsTensor> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 25);
+  messageDesc(file_rolltap_v1_fleet, 27);
 
 /**
  * @generated from enum rolltap.v1.WorkerState
@@ -780,6 +914,41 @@ export enum PauseMode {
  */
 export const PauseModeSchema: GenEnum<PauseMode> = /*@__PURE__*/
   enumDesc(file_rolltap_v1_fleet, 1);
+
+/**
+ * @generated from enum rolltap.v1.GroupKind
+ */
+export enum GroupKind {
+  /**
+   * @generated from enum value: GROUP_KIND_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * torch.distributed's backends. Their keys in the store have the prefixes NAME, "NAME/" and "cpu/" or "cuda/".
+   *
+   * @generated from enum value: GROUP_KIND_GLOO = 1;
+   */
+  GLOO = 1,
+
+  /**
+   * @generated from enum value: GROUP_KIND_NCCL = 2;
+   */
+  NCCL = 2,
+
+  /**
+   * A bare NCCL communicator, as vLLM's weight transfer makes it.
+   *
+   * @generated from enum value: GROUP_KIND_VLLM = 3;
+   */
+  VLLM = 3,
+}
+
+/**
+ * Describes the enum rolltap.v1.GroupKind.
+ */
+export const GroupKindSchema: GenEnum<GroupKind> = /*@__PURE__*/
+  enumDesc(file_rolltap_v1_fleet, 2);
 
 /**
  * Manages the workers behind a router. What it changes is kept in the router's store, so any replica can take a call

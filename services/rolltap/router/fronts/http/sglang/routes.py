@@ -2,7 +2,7 @@
 
 from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import plain_error, sglang_error
-from rolltap.router.fronts.http.sglang import generate, workers
+from rolltap.router.fronts.http.sglang import generate, weights, workers
 from rolltap.serving.auth.access import Role
 
 SGLANG = Dialect(
@@ -18,5 +18,6 @@ SGLANG = Dialect(
         Route("GET", "/list_workers", Role.ADMIN, workers.list_urls, plain_error),
         Route("POST", "/add_worker", Role.ADMIN, workers.add_url, plain_error),
         Route("POST", "/remove_worker", Role.ADMIN, workers.remove_url, plain_error),
+        *weights.ROUTES,
     ],
 )

@@ -2,12 +2,13 @@
 
 from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import vllm_error
-from rolltap.router.fronts.http.vllm import control
+from rolltap.router.fronts.http.vllm import control, weights
 from rolltap.serving.auth.access import Role
 
 VLLM = Dialect(
     "vLLM",
     [
         Route("GET", "/is_paused", Role.ADMIN, control.is_paused, vllm_error),
+        *weights.ROUTES,
     ],
 )

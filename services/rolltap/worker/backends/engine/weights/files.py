@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rolltap._wire.errors import RolltapError, error, invalid
-from rolltap.serving.model.checkpoints import FOLDER_FIELD
-from rolltap.worker.backends.shared.weights import shard_files, some_names
+from rolltap.serving.model.checkpoints import FOLDER_FIELD, INDEX_FILE, shard_files
+from rolltap.worker.backends.shared.weights import some_names
 
 # A spool holds about this much in memory before it writes a file.
 _SHARD_BYTES = 1 << 30
@@ -99,7 +99,7 @@ class Spool:
         index = json.dumps({"metadata": {}, "weight_map": self._file_of})
         try:
             save_file(self._pending, self.folder / file, {"format": "pt"})
-            (self.folder / "model.safetensors.index.json").write_text(index)
+            (self.folder / INDEX_FILE).write_text(index)
         except (OSError, SafetensorError) as failure:
             raise _no_room(self.folder, failure) from None
         self._pending, self._pending_bytes = {}, 0

@@ -4,7 +4,6 @@ They differ where transformers ties two tensors, fuses a layer's experts, or add
 """
 
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from rolltap.worker.backends.engine.weights.files import Checkpoint, Header
+from rolltap.worker.backends.shared.tensor_names import TensorNames
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,8 @@ class Layout:
         self.sources = {name: Source(header.shape, (name,)) for name, header in headers.items()}
         # Tensors that transformers does not load for text, such as a draft head's. An update may leave them out.
         self.optional: set[str] = set()
+        self.buffers: set[str] = set()
+        self.names: TensorNames | None = None
         self.absent: list[str] = []  # the model's weights that the checkpoint lacks
         if getattr(model_config, "quantization_config", None):
             return  # only the checkpoint says which scales it has
@@ -45,6 +47,8 @@ class Layout:
         except Exception as failure:
             log.info("transformers cannot build this model (%r), so updates must use the checkpoint's names", failure)
             return
+        names = self.names = TensorNames(self._model)
+        self._headers_by_name = {names.find(name): name for name in headers}
         self._add_state_dict()
 
     def convert(self, name: str, value: Tensor) -> dict[str, Tensor]:
@@ -55,22 +59,9 @@ class Layout:
             return {target: parts[target].clone(memory_format=torch.contiguous_format) for target in source.targets}
         return {target: value.clone() if index else value for index, target in enumerate(source.targets)}
 
-    def as_state_dict(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
-        """Yields the checkpoint's tensors under transformers' names, since every backend takes those."""
-        left = {name: None for name in self.headers if name not in self.optional}
-        for name, source in self.sources.items():
-            if not (source.converted and left.keys() >= set(source.targets)):
-                continue
-            # Converting each value's own index shows where the checkpoint keeps that value.
-            count = math.prod(source.shape)
-            indexes = torch.arange(count, dtype=torch.int32 if count < 2**31 else torch.int64)
-            places = self._saved(name, indexes.view(source.shape))
-            whole = torch.empty(count, dtype=checkpoint.tensor(source.targets[0]).dtype)
-            for target in source.targets:
-                whole[places[target]] = checkpoint.tensor(target)
-                del left[target]
-            yield name, whole.view(source.shape)
-        yield from ((name, checkpoint.tensor(name)) for name in left)
+    def used_tensors(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+        """The tensors that a peer needs. Every backend takes the checkpoint's names."""
+        return ((name, checkpoint.tensor(name)) for name in self.headers if name not in self.optional)
 
     def _add_state_dict(self) -> None:
         ties: dict[Tensor, list[str]] = defaultdict(list)
@@ -88,6 +79,7 @@ class Layout:
                 whole = False
                 continue
             used.update(targets)
+            self.buffers.update(() if isinstance(value, nn.Parameter) else targets)
             if len(names) > 1:
                 self.sources |= dict.fromkeys([*names, *targets], Source(list(value.shape), targets, tied=True))
             elif names[0] not in self.headers:
@@ -101,8 +93,6 @@ class Layout:
         """The tensors that `save_pretrained` writes for one entry of the state_dict."""
         if name in self.headers:
             return {name: value}
-        prefix = f"{self._model.base_model_prefix}."
+        assert self.names is not None
         saved: dict[str, Tensor] = revert_weight_conversion(self._model, {name: value})
-        return {
-            bare if (bare := key.removeprefix(prefix)) in self.headers else key: each for key, each in saved.items()
-        }
+        return {self._headers_by_name.get(self.names.find(key) or key, key): each for key, each in saved.items()}

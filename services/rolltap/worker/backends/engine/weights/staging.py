@@ -17,9 +17,19 @@ _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF
 class SpooledWeights:
     """A `Staging`. Errors name `field` and the tensor."""
 
-    def __init__(self, layout: Layout, current: Checkpoint, dtype: torch.dtype, spool: Spool, field: str) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        current: Checkpoint,
+        dtype: torch.dtype,
+        spool: Spool,
+        field: str,
+        *,
+        keep_buffers: bool = False,
+    ) -> None:
         """`dtype` is the one that the engine computes in."""
         self._layout, self._current, self._dtype, self._spool, self._field = layout, current, dtype, spool, field
+        self._optional = layout.optional | layout.buffers if keep_buffers else layout.optional
         self._given: set[str] = set()
         self._filled: dict[str, tuple[str, bytes]] = {}  # for each of the checkpoint's tensors: its source and digest
 
@@ -47,7 +57,7 @@ class SpooledWeights:
 
     def check_whole(self) -> None:
         absent = [name for name in self._layout.headers if name not in self._filled]
-        if missing := [name for name in absent if name not in self._layout.optional]:
+        if missing := [name for name in absent if name not in self._optional]:
             raise invalid(self._field, f"{some_names(missing)} is missing")
         for name in absent:
             self._spool.add(name, self._current.tensor(name))

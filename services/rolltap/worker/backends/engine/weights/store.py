@@ -9,15 +9,17 @@ from typing import Any
 
 from transformers.utils.hub import cached_file
 
+from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.errors import RolltapError, error, invalid, unsupported
-from rolltap.serving.model.checkpoints import FOLDER_FIELD, TokenizerCheck, reading
+from rolltap.serving.model.checkpoints import FOLDER_FIELD, INDEX_FILE, SINGLE_FILE, TokenizerCheck, reading
 from rolltap.serving.process.startup import StartupError
 from rolltap.serving.process.tasks import run_to_end
-from rolltap.v1.fleet_pb2 import WeightsPart, WeightsSource
+from rolltap.v1.fleet_pb2 import WeightsSource
 from rolltap.worker.backends.engine.interface import Engine
 from rolltap.worker.backends.engine.weights.files import Checkpoint, Spool
 from rolltap.worker.backends.engine.weights.layout import Layout
 from rolltap.worker.backends.engine.weights.staging import SpooledWeights
+from rolltap.worker.backends.shared.tensor_names import Translating
 from rolltap.worker.backends.shared.weight_streams import STREAM_FIELD, read_stream, write_stream
 from rolltap.worker.backends.shared.weights import NewWeights, check_folder
 from rolltap.worker.config import WorkerConfig
@@ -54,14 +56,16 @@ class EngineWeights:
             self.close()
             raise StartupError(f"{config.model!r} has no weights for {absent[0]}: give --model a whole checkpoint")
 
-    async def stage(self, source: WeightsSource, parts: AsyncIterator[WeightsPart]) -> NewWeights:
+    async def stage(self, source: WeightsSource, parts: AsyncIterator[Part]) -> NewWeights:
         if refusal := self._engine.update_refusal:
             raise unsupported("part.source", refusal)
         served = self._known().checkpoint
         spool = Spool(self._folder)
         try:
             field = FOLDER_FIELD if source.folder else STREAM_FIELD
-            staging = SpooledWeights(self._layout, served, self._engine.dtype, spool, field)
+            layout, dtype = self._layout, self._engine.dtype
+            spooled = SpooledWeights(layout, served, dtype, spool, field, keep_buffers=source.keep_buffers)
+            staging = Translating(spooled, layout.sources, layout.names, field)
             if source.folder:
                 await run_to_end(asyncio.to_thread(self._read_folder, source.folder, staging))
             else:
@@ -71,8 +75,8 @@ class EngineWeights:
             await run_to_end(asyncio.to_thread(spool.delete))
             raise
 
-    def stream(self) -> AsyncIterator[WeightsPart]:
-        return write_stream(self._layout.as_state_dict(self._known().checkpoint))
+    def stream(self) -> AsyncIterator[Part]:
+        return write_stream(self._layout.used_tensors(self._known().checkpoint))
 
     def load(self, new: _Version) -> _Version:
         """Has the engine load `new`, and returns the version that it replaces. After a refusal, that one is loaded."""
@@ -104,7 +108,7 @@ class EngineWeights:
             raise unsupported("part.source", "the worker cannot check weights, as its --model has no safetensors files")
         return self._served
 
-    def _read_folder(self, folder: str, staging: SpooledWeights) -> None:
+    def _read_folder(self, folder: str, staging: Translating) -> None:
         with reading(folder):
             check_folder(folder, self._model_config, self._tokenizer)
             checkpoint = Checkpoint(Path(folder))
@@ -148,7 +152,7 @@ class _Swap:
 def _model_folder(config: WorkerConfig) -> Path:
     """The folder that the engine loaded, which for a Hugging Face name is in the cache."""
     options = config.backend_options
-    for name in ("model.safetensors", "model.safetensors.index.json"):
+    for name in (SINGLE_FILE, INDEX_FILE):
         if file := cached_file(
             config.model,
             name,

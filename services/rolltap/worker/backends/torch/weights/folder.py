@@ -5,25 +5,30 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
-from transformers.core_model_loading import revert_weight_conversion
+from safetensors.torch import load_file
+from torch import Tensor
 
 from rolltap._wire.errors import invalid
-from rolltap.serving.model.checkpoints import FOLDER_FIELD, TokenizerCheck, reading
-from rolltap.worker.backends.shared.weights import check_folder, shard_files, some_names
+from rolltap.serving.model.checkpoints import FOLDER_FIELD, TokenizerCheck, reading, shard_files
+from rolltap.worker.backends.shared.tensor_names import TensorNames, unwrapped
+from rolltap.worker.backends.shared.weights import check_folder, check_name_and_shape, some_names
 from rolltap.worker.backends.torch.model import loading
 from rolltap.worker.backends.torch.weights.staging import StagedWeights
 
 
 def stage_folder(model: Any, folder: str, tokenizer_check: TokenizerCheck | None = None) -> StagedWeights:
-    field = FOLDER_FIELD
+    field, names = FOLDER_FIELD, TensorNames(model, model.skipped_tensors)
     with reading(folder):
         check_folder(folder, model.config, tokenizer_check)
-        _check_converted(model, _read_shapes(model, Path(folder), field), field)
+        shapes = _read_shapes(model, Path(folder), field)
+        _check_pieces(names, shapes, field)
+        wrapped = any(unwrapped(name) != name and names.find(name) != name for name in shapes)
         # Only transformers knows how a checkpoint's tensors are renamed and fused. It gets the served model's config,
         # so that the folder's config cannot make it load a larger model.
         with loading():
             loaded, report = type(model).from_pretrained(
-                folder,
+                None if wrapped else folder,
+                state_dict=_unwrapped_tensors(Path(folder), field) if wrapped else None,
                 config=copy.deepcopy(model.config),
                 dtype=model.dtype,
                 attn_implementation="eager",
@@ -37,12 +42,12 @@ def stage_folder(model: Any, folder: str, tokenizer_check: TokenizerCheck | None
     staging = StagedWeights(model, field)
     for name, shape, _ in sorted(report["mismatched_keys"]):
         staging.check(name, shape)
-    if unknown := sorted(report["unexpected_keys"]):
+    if unknown := sorted(name for name in report["unexpected_keys"] if not names.is_skipped(name)):
         raise invalid(field, f"the model has no tensor {some_names(unknown)}")
     values = {name: value for name, value in loaded.state_dict().items() if name not in report["missing_keys"]}
     del loaded  # so that each tensor is freed once it is staged
     for name in list(values):
-        staging.add(name, values.pop(name))
+        staging.add(name, values.pop(name).clone())  # the original may be a view of a file, which may change
     staging.check_whole()
     return staging
 
@@ -68,21 +73,27 @@ def _read_shapes(model: Any, folder: Path, field: str) -> dict[str, list[int]]:
     return shapes
 
 
-def _check_converted(model: Any, shapes: dict[str, list[int]], field: str) -> None:
+def _unwrapped_tensors(folder: Path, field: str) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for file in shard_files(folder):
+        for name, value in load_file(file).items():
+            if tensors.setdefault(unwrapped(name), value) is not value:
+                raise invalid(field, f"{unwrapped(name)!r} is given twice")
+    return tensors
+
+
+def _check_pieces(names: TensorNames, shapes: dict[str, list[int]], field: str) -> None:
     """Checks the names and shapes of the experts' tensors, which transformers will fuse.
 
     transformers stacks whichever experts it finds, so it would not notice a missing or renumbered expert.
     """
-    own = {name: value.to("meta") for name, value in model.state_dict().items()}
-    saved = revert_weight_conversion(model, dict(own))
-    converted = {name: list(value.shape) for name, value in saved.items() if name not in own and ".experts." in name}
-    if not converted.keys() & shapes.keys():
+    found = {names.find(name) or name: shape for name, shape in shapes.items() if ".experts." in name}
+    pieces = {name: piece for name, piece in names.pieces.items() if ".experts." in name}
+    if not pieces.keys() & found.keys():
         return  # the folder has them fused already
-    for name, shape in converted.items():
-        if name not in shapes:
+    for name, piece in pieces.items():
+        if name not in found:
             raise invalid(field, f"{name!r} is missing")
-        if shapes[name] != shape:
-            raise invalid(field, f"{name!r} has the shape {shapes[name]}, and the model's has {shape}")
-    layers = {name.partition(".experts.")[0] for name in converted}
-    if unknown := sorted(name for name in shapes.keys() - saved.keys() if name.partition(".experts.")[0] in layers):
+        check_name_and_shape(field, name, found[name], piece.shape, ())
+    if unknown := sorted(name for name in found if not (names.find(name) or names.is_skipped(name))):
         raise invalid(field, f"the model has no tensor {some_names(unknown)}")
