@@ -28,6 +28,9 @@ CANNOT_RUN = {
         ("operate/engines/sglang", "sglang.launch_server"),
         ("operate/engines/vllm", "vllm serve"),
     ],
+    "it needs a second model; tests/end_to_end/test_several_models.py runs its Python": [
+        ("guides/several-models", "teacher"),
+    ],
     "it needs a server of the reader's": [
         ("operate/storage/clickhouse", "clickhouse.internal"),
         ("operate/monitoring", "--otlp-endpoint"),

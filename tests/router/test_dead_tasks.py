@@ -87,7 +87,7 @@ def test_a_dead_telemetry_sender_stops_the_router(canned, telemetry, monkeypatch
 def test_a_router_that_cannot_answer_a_challenge_stops(canned, monkeypatch, tmp_path):
     async def challenge():
         async with open_store(tmp_path, None, 60) as store:
-            await SharedState(store.fleet).change(lambda state: setattr(state, "challenged", True))
+            await SharedState(store.value("fleet")).change(lambda state: setattr(state, "challenged", True))
 
     monkeypatch.setattr(Ownership, "_answer", die)
     with until_it_fails(app.serve(RouterConfig((canned().url,), port=0, data_dir=tmp_path))) as (_, ended):

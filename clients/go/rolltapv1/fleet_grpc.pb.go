@@ -17,8 +17,13 @@ const _ = grpc.SupportPackageIsVersion7
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 type FleetServiceClient interface {
+	// Lists the router's models, the default first.
+	ListModels(ctx context.Context, in *ListModelsRequest, opts ...grpc.CallOption) (*ListModelsResponse, error)
+	// Forgets a model that AddWorker made, with its workers, its weight version and its pause. Its running calls fail.
+	RemoveModel(ctx context.Context, in *RemoveModelRequest, opts ...grpc.CallOption) (*RemoveModelResponse, error)
 	ListWorkers(ctx context.Context, in *ListWorkersRequest, opts ...grpc.CallOption) (*ListWorkersResponse, error)
 	// Adds a worker, or puts a drained or removed one back. It serves once it is healthy and on the fleet's weights.
+	// A new name in `model` makes a new model. A worker belongs to one model, so the next two calls name none.
 	AddWorker(ctx context.Context, in *AddWorkerRequest, opts ...grpc.CallOption) (*AddWorkerResponse, error)
 	// Gives a worker no new work, and moves its rollouts to the others. It still gets the calls below.
 	DrainWorker(ctx context.Context, in *DrainWorkerRequest, opts ...grpc.CallOption) (*DrainWorkerResponse, error)
@@ -52,6 +57,24 @@ type fleetServiceClient struct {
 
 func NewFleetServiceClient(cc grpc.ClientConnInterface) FleetServiceClient {
 	return &fleetServiceClient{cc}
+}
+
+func (c *fleetServiceClient) ListModels(ctx context.Context, in *ListModelsRequest, opts ...grpc.CallOption) (*ListModelsResponse, error) {
+	out := new(ListModelsResponse)
+	err := c.cc.Invoke(ctx, "/rolltap.v1.FleetService/ListModels", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *fleetServiceClient) RemoveModel(ctx context.Context, in *RemoveModelRequest, opts ...grpc.CallOption) (*RemoveModelResponse, error) {
+	out := new(RemoveModelResponse)
+	err := c.cc.Invoke(ctx, "/rolltap.v1.FleetService/RemoveModel", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
 }
 
 func (c *fleetServiceClient) ListWorkers(ctx context.Context, in *ListWorkersRequest, opts ...grpc.CallOption) (*ListWorkersResponse, error) {
@@ -173,8 +196,13 @@ func (x *fleetServiceUpdateWeightsClient) CloseAndRecv() (*UpdateWeightsResponse
 // All implementations must embed UnimplementedFleetServiceServer
 // for forward compatibility
 type FleetServiceServer interface {
+	// Lists the router's models, the default first.
+	ListModels(context.Context, *ListModelsRequest) (*ListModelsResponse, error)
+	// Forgets a model that AddWorker made, with its workers, its weight version and its pause. Its running calls fail.
+	RemoveModel(context.Context, *RemoveModelRequest) (*RemoveModelResponse, error)
 	ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error)
 	// Adds a worker, or puts a drained or removed one back. It serves once it is healthy and on the fleet's weights.
+	// A new name in `model` makes a new model. A worker belongs to one model, so the next two calls name none.
 	AddWorker(context.Context, *AddWorkerRequest) (*AddWorkerResponse, error)
 	// Gives a worker no new work, and moves its rollouts to the others. It still gets the calls below.
 	DrainWorker(context.Context, *DrainWorkerRequest) (*DrainWorkerResponse, error)
@@ -207,6 +235,12 @@ type FleetServiceServer interface {
 type UnimplementedFleetServiceServer struct {
 }
 
+func (UnimplementedFleetServiceServer) ListModels(context.Context, *ListModelsRequest) (*ListModelsResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method ListModels not implemented")
+}
+func (UnimplementedFleetServiceServer) RemoveModel(context.Context, *RemoveModelRequest) (*RemoveModelResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method RemoveModel not implemented")
+}
 func (UnimplementedFleetServiceServer) ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method ListWorkers not implemented")
 }
@@ -248,6 +282,42 @@ type UnsafeFleetServiceServer interface {
 
 func RegisterFleetServiceServer(s *grpc.Server, srv FleetServiceServer) {
 	s.RegisterService(&_FleetService_serviceDesc, srv)
+}
+
+func _FleetService_ListModels_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListModelsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FleetServiceServer).ListModels(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/rolltap.v1.FleetService/ListModels",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FleetServiceServer).ListModels(ctx, req.(*ListModelsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _FleetService_RemoveModel_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RemoveModelRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FleetServiceServer).RemoveModel(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/rolltap.v1.FleetService/RemoveModel",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FleetServiceServer).RemoveModel(ctx, req.(*RemoveModelRequest))
+	}
+	return interceptor(ctx, in, info, handler)
 }
 
 func _FleetService_ListWorkers_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
@@ -442,6 +512,14 @@ var _FleetService_serviceDesc = grpc.ServiceDesc{
 	ServiceName: "rolltap.v1.FleetService",
 	HandlerType: (*FleetServiceServer)(nil),
 	Methods: []grpc.MethodDesc{
+		{
+			MethodName: "ListModels",
+			Handler:    _FleetService_ListModels_Handler,
+		},
+		{
+			MethodName: "RemoveModel",
+			Handler:    _FleetService_RemoveModel_Handler,
+		},
 		{
 			MethodName: "ListWorkers",
 			Handler:    _FleetService_ListWorkers_Handler,

@@ -1,20 +1,30 @@
-"""The served model: everything that the router holds for one model, and the look-up of a model by name."""
+"""Everything that the router holds for one model, and the look-up of a model by name."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rolltap._wire.errors import error
+from rolltap._wire.stamps import read_stamp
 from rolltap.router.chat.families.base import ChatFamily
 from rolltap.router.chat.replies import Chat
 from rolltap.router.chat.template import ChatTemplate
+from rolltap.router.config import RouterConfig
 from rolltap.router.control.control import Control
+from rolltap.router.control.membership import Membership
+from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.placement import Placement
+from rolltap.router.fleet.shared import SharedState
+from rolltap.router.generation.aborts import Aborts
 from rolltap.router.generation.generator import Generator
 from rolltap.router.model.vocabulary import Vocabulary
+from rolltap.router.store.base import Value
+from rolltap.v1.fleet_pb2 import ModelStatus
 from rolltap.v1.worker_pb2 import ModelInfo
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
+    fleet: "ModelFleet"
     info: ModelInfo  # the fleet updates this message in place as workers join
     vocabulary: Vocabulary
     template: ChatTemplate
@@ -24,20 +34,91 @@ class ServedModel:
     placement: Placement
     control: Control
 
+    @property
+    def name(self) -> str:
+        return self.fleet.name
+
+
+class ModelFleet:
+    """The parts of a model that need no tokenizer, so that its workers can be managed before any has answered."""
+
+    def __init__(self, config: RouterConfig, stored: Value, *, resetting: bool = False) -> None:
+        """`config` comes from `RouterConfig.of_model`."""
+        self.config = config
+        self.shared = SharedState(stored, resetting=resetting)
+        self.members = Members(self.shared, config)
+        self.placement = Placement(self.members, self.shared, config)
+        self.membership = Membership(self.members, self.shared)
+        self.aborts = Aborts(self.shared)
+        self.served: ServedModel | None = None
+        self.problem = "it is starting"  # why `served` is None
+
+    @property
+    def name(self) -> str:
+        return self.config.model_name or self.members.model.name
+
+    @property
+    def can_serve(self) -> bool:
+        """Whether some worker serves, or will once a pause or an update has ended."""
+        return self.served is not None and self.placement.can_serve
+
+    def status(self) -> ModelStatus:
+        state = self.shared.state
+        return ModelStatus(
+            name=self.name,
+            worker_model=self.members.model.name,
+            detail="" if self.can_serve else "no worker can serve" if self.served else self.problem,
+            paused=state.paused,
+            **read_stamp(state.weight_version).fields(),
+        )
+
 
 class ServedModels:
     """The router's models. A front resolves a name once for each call, and passes the `ServedModel` down."""
 
-    def __init__(self, model: ServedModel) -> None:
-        self._model = model
+    def __init__(self, default: ModelFleet) -> None:
+        self.default = default
+        self.others: dict[str, ModelFleet] = {}
+        self.foreign: frozenset[str] = frozenset()  # names that stand, or once stood, for a model beside the default
+
+    def __iter__(self) -> Iterator[ModelFleet]:
+        return iter([self.default, *(fleet for _, fleet in sorted(self.others.items()))])
 
     def resolve(self, name: str = "", *, exact: bool = False) -> ServedModel:
-        """Returns the model that serves `name`. An empty name means the default model.
+        """Returns the model that serves `name`, as `fleet` finds it. Raises NO_WORKER if that model is not ready."""
+        fleet = self.fleet(name, exact=exact)
+        if fleet.served is None:
+            raise error("NO_WORKER", f"the model {fleet.name!r} is not ready: {fleet.problem}", retry_after=1)
+        return fleet.served
 
-        A router with one model takes any name, because agents often send a fixed name that they cannot change. With
-        `exact`, which is for callers that choose the name, an unknown name is always refused.
+    def fleet(self, name: str = "", *, exact: bool = False) -> ModelFleet:
+        """Returns the fleet of the model `name`, or raises NOT_FOUND.
+
+        A router with one model takes any name, because agents often send a fixed name that they cannot change. The
+        exceptions are a name that has stood for another model, and `exact`, which is for callers that choose the name.
         """
-        if exact and name not in ("", self._model.info.name):
-            problem = f"the router has no model {name[:128]!r}; it has {self._model.info.name!r}"
-            raise error("NOT_FOUND", problem, field="model")
-        return self._model
+        if fleet := self.find(name):
+            return fleet
+        if exact or self.others or name in self.foreign:
+            known = ", ".join(repr(fleet.name) for fleet in self)
+            raise error("NOT_FOUND", f"there is no model {name[:128]!r} here; choose from {known}", field="model")
+        return self.default
+
+    def find(self, name: str) -> ModelFleet | None:
+        """The default model answers to an empty name, to --model-name, and to the name that its workers report."""
+        if name in ("", self.default.config.model_name):
+            return self.default
+        if name in self.foreign:
+            return self.others.get(name)
+        return self.default if name == self.default.members.model.name else None
+
+    async def abort(self, request_ids: Sequence[str], key: str) -> None:
+        """Aborts these rollouts, on whichever model they run."""
+        for fleet in self:
+            await fleet.aborts.publish(request_ids, key)
+
+    def only(self, name: str) -> "ServedModels":
+        """Returns the models as a router would have them that served only `name`."""
+        alone = ServedModels(self.fleet(name, exact=True))
+        alone.foreign = self.foreign.union(filter(None, (fleet.config.model_name for fleet in self)))
+        return alone

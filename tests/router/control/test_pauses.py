@@ -59,7 +59,7 @@ def replica(connect, tmp_path):
 @pytest.fixture
 def stored(stack, tmp_path):
     """Edits the shared state, as another router would, and returns it."""
-    shared = SharedState(stack.enter_context(in_process(open_store(tmp_path, None, 600))).fleet)
+    shared = SharedState(stack.enter_context(in_process(open_store(tmp_path, None, 600))).value("fleet"))
 
     def change(edit=lambda state: None):
         run(shared.change(edit))

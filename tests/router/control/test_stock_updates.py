@@ -72,7 +72,7 @@ def test_a_load_whose_router_died_is_finished_and_the_server_resumed(stack, conn
         pending = {"source": {"version": version.stamp, "folder": steps[0]}}
         state = StoredFleet(pending={**pending, "folder_fingerprints": [fingerprint(steps[0])]}, unresumed=[server.url])
         async with open_store(tmp_path, None, 60) as store:
-            await store.fleet.swap(b"", state.SerializeToString())
+            await store.value("fleet").swap(b"", state.SerializeToString())
         server.version, server.weights, server.pause_mode = "failed-update", "half loaded", "keep"
 
     run(leave_halfway())

@@ -12,6 +12,7 @@ import pytest
 from rolltap._wire.codec.writes import Encoded
 from rolltap.client import Capture, Client, DeadlineError, NotFoundError, TelemetryClient
 from rolltap.router import app
+from rolltap.router.config import OtherModel
 from rolltap.router.generation import captures, record_spool, spool_files
 from rolltap.router.generation.recorder import Recorder
 from rolltap.router.generation.spool_files import SpoolFiles
@@ -29,7 +30,8 @@ LATER = {"capture": Capture(["resid_post"], allow_recompute=True), "engine_optio
 def quick(monkeypatch):
     monkeypatch.setattr(app, "_FLUSH_TIMEOUT", 0)
     monkeypatch.setattr(record_spool, "_TIDY_SECONDS", 0.02)
-    for name in ("_ADOPT_SECONDS", "_CLOSING_SECONDS", "_CONFIRMING_SECONDS"):
+    monkeypatch.setattr("rolltap.router.generation.adoption._ADOPT_SECONDS", 0.05)
+    for name in ("_CLOSING_SECONDS", "_CONFIRMING_SECONDS"):
         monkeypatch.setattr(captures, name, 0.02)
 
 
@@ -112,6 +114,18 @@ def test_the_next_router_knows_which_try_of_a_turn_was_stored(
     folder = restart(canned())
     eventually(lambda: is_empty(folder))
     assert [each.request_id for each in store.requests(session_id=session.id)] == [reply.rollout.request_id]
+
+
+def test_the_next_router_has_a_capture_recomputed_by_its_own_model(sampler, scorer, cut_off, restart, store):
+    def teacher(*workers):
+        return {"other_models": {"teacher": OtherModel(tuple(worker.url for worker in workers))}}
+
+    client = cut_off(scorer(), **teacher(sampler, scorer(held=True)))
+    [rollout] = client.generate([[1, 2, 3]], model="teacher", **LATER)
+    policy, own = scorer(), scorer()
+    restart(policy, **teacher(own))
+    assert store.request(rollout.request_id, wait=60).model == "teacher"
+    assert (len(policy.submissions), len(own.submissions)) == (0, 1)
 
 
 def test_only_the_last_chunk_waits_for_the_sync(canned, cut_off, monkeypatch):

@@ -164,11 +164,11 @@ async def test_the_store_follows_a_failover(tmp_path, first_call):
                 unreachable.bind(("127.0.0.1", 0))
                 old.replicaof(*unreachable.getsockname())
                 with pytest.raises(RolltapError, match="leads to the primary") as caught:
-                    await store.fleet.get()
+                    await store.value("fleet").get()
                 assert caught.value.reason == "STORE_UNAVAILABLE"
                 primary[0] = urlsplit(urls[1]).netloc
                 if first_call == "read":
-                    assert await asyncio.gather(*(store.fleet.get() for _ in range(8))) == [b"paused"] * 8
+                    assert await asyncio.gather(*(store.value("fleet").get() for _ in range(8))) == [b"paused"] * 8
                 assert await store.append("s", 0, b"first", {})
                 logs = await asyncio.gather(*(store.read("s", 0) for _ in range(8)))
                 assert logs == [(b"h", [b"first"])] * 8

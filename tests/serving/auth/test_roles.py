@@ -64,10 +64,11 @@ def test_every_rpc(secured, tls, rpc):
 def test_every_route(secured, tls):
     routes = [f"{route.method} {route.resource.canonical}" for route in secured.app.router.routes()]
     declared = {f"{route.method} {route.path}" for dialect in DIALECTS for route in dialect.routes}
+    declared |= {route.replace(" ", " /models/{served_model}") for route in declared}
     assert {route.replace("HEAD", "GET") for route in routes} == declared
     for route in routes:
-        as_client = None if re.search(CLIENT_ROUTES, route) else 403
-        expected = [None] * 4 if route.endswith(" /health") else [401, 401, as_client, None]
+        as_client = None if re.search(CLIENT_ROUTES, route.replace("/models/{served_model}", "")) else 403
+        expected = [None] * 4 if route.endswith("/health") else [401, 401, as_client, None]
         answers = [fetch(secured.http, tls, re.sub(r"{\w+}", "x", route), token, data=GARBAGE) for token in TOKENS]
         assert [each.status if each.status in (401, 403) else None for each in answers] == expected, route
         assert all(each.status < 500 and "canary" not in each.text for each in answers)

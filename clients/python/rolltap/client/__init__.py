@@ -16,7 +16,7 @@ from rolltap.client._broadcast import Broadcast
 from rolltap.client._capture import Capture
 from rolltap.client._chat import Choice, Reply
 from rolltap.client._client import AsyncClient, Client
-from rolltap.client._fleet import UpdateResults, WorkerResult, WorkerStatus
+from rolltap.client._fleet import ModelStatus, UpdateResults, WorkerResult, WorkerStatus
 from rolltap.client._listing import RequestSummary
 from rolltap.client._options import ChatOptions, Options, ScoreOptions, SessionOptions
 from rolltap.client._records import RequestRecord
@@ -39,6 +39,7 @@ __all__ = [
     "ConflictError",
     "DeadlineError",
     "InvalidRequestError",
+    "ModelStatus",
     "NotFoundError",
     "Options",
     "PermissionDeniedError",

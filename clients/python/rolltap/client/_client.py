@@ -241,6 +241,8 @@ class Client:
     delete_sessions = blocking(_Calls.delete_sessions)
     abort = blocking(_Calls.abort)
     abort_all = blocking(_Calls.abort_all)
+    models = blocking(_Calls.models)
+    remove_model = blocking(_Calls.remove_model)
     workers = blocking(_Calls.workers)
     add_worker = blocking(_Calls.add_worker)
     drain_worker = blocking(_Calls.drain_worker)

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Literal
 
@@ -36,6 +36,21 @@ class WorkerStatus:
 
 
 @dataclass(frozen=True)
+class ModelStatus:
+    name: str
+    """What requests call it."""
+    worker_model: str
+    """The name that its workers report. Empty until one has answered."""
+    detail: str
+    """Why it cannot serve, or empty."""
+    paused: bool
+    weight_version: str
+    """Empty before its first update."""
+    update_id: str
+    update_order: int
+
+
+@dataclass(frozen=True)
 class WorkerResult:
     url: str
     error: errors.RolltapError | None
@@ -56,13 +71,27 @@ class FleetCalls:
 
     _transport: Transport
 
+    async def models(self, *, timeout: float | None = None) -> list[ModelStatus]:
+        """The router's models, the default first."""
+        rpc, request = "FleetService/ListModels", pb.ListModelsRequest()
+        reply = await self._transport.call_retrying(rpc, request, pb.ListModelsResponse, timeout)
+        return [ModelStatus(*(getattr(each, field.name) for field in fields(ModelStatus))) for each in reply.models]
+
+    async def remove_model(self, model: str, *, timeout: float | None = None) -> None:
+        """Forgets a model that `add_worker` made, with its workers, its weight version and its pause."""
+        request = set_fields(pb.RemoveModelRequest(), model=model)
+        await self._transport.call_retrying("FleetService/RemoveModel", request, pb.RemoveModelResponse, timeout)
+
     async def workers(self, *, model: str | None = None, timeout: float | None = None) -> list[WorkerStatus]:
         request = set_fields(pb.ListWorkersRequest(), model=model)
         pages = self._transport.pages("FleetService/ListWorkers", request, pb.ListWorkersResponse, timeout)
         return [_status(worker) async for page in pages for worker in page.workers]
 
     async def add_worker(self, url: str, *, model: str | None = None, timeout: float | None = None) -> WorkerStatus:
-        """Adds a worker, or puts a drained one back. It serves once it is healthy and has the fleet's weights."""
+        """Adds a worker, or puts a drained one back. It serves once it is healthy and has the fleet's weights.
+
+        A new name in `model` makes a new model.
+        """
         request = set_fields(pb.AddWorkerRequest(), url=url, model=model)
         reply = await self._transport.call_retrying("FleetService/AddWorker", request, pb.AddWorkerResponse, timeout)
         return _status(reply.worker)

@@ -24,11 +24,15 @@ class SessionInfo:
     evaluation: bool
     metadata: dict[str, Any]
     create_time: datetime
+    model: str = ""
+    """The name that it was created with. Empty means the default model."""
 
 
 def read_info(session: pb.Session) -> SessionInfo:
     metadata = {name: json.loads(value) for name, value in session.settings.metadata.items()}
-    return SessionInfo(session.id, session.settings.evaluation, metadata, session.create_time.ToDatetime(UTC))
+    return SessionInfo(
+        session.id, session.settings.evaluation, metadata, session.create_time.ToDatetime(UTC), session.settings.model
+    )
 
 
 def new_key(given: str | None = None) -> str:

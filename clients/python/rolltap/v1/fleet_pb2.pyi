@@ -47,6 +47,44 @@ GROUP_KIND_GLOO: GroupKind
 GROUP_KIND_NCCL: GroupKind
 GROUP_KIND_VLLM: GroupKind
 
+class ListModelsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListModelsResponse(_message.Message):
+    __slots__ = ("models",)
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
+    def __init__(self, models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ...) -> None: ...
+
+class ModelStatus(_message.Message):
+    __slots__ = ("name", "worker_model", "detail", "weight_version", "paused", "update_id", "update_order")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WORKER_MODEL_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ORDER_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    worker_model: str
+    detail: str
+    weight_version: str
+    paused: bool
+    update_id: str
+    update_order: int
+    def __init__(self, name: _Optional[str] = ..., worker_model: _Optional[str] = ..., detail: _Optional[str] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., update_id: _Optional[str] = ..., update_order: _Optional[int] = ...) -> None: ...
+
+class RemoveModelRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class RemoveModelResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class ListWorkersRequest(_message.Message):
     __slots__ = ("page_size", "page_token", "model")
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]

@@ -21,6 +21,16 @@ class FleetServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.ListModels = channel.unary_unary(
+                '/rolltap.v1.FleetService/ListModels',
+                request_serializer=rolltap_dot_v1_dot_fleet__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_fleet__pb2.ListModelsResponse.FromString,
+                )
+        self.RemoveModel = channel.unary_unary(
+                '/rolltap.v1.FleetService/RemoveModel',
+                request_serializer=rolltap_dot_v1_dot_fleet__pb2.RemoveModelRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_fleet__pb2.RemoveModelResponse.FromString,
+                )
         self.ListWorkers = channel.unary_unary(
                 '/rolltap.v1.FleetService/ListWorkers',
                 request_serializer=rolltap_dot_v1_dot_fleet__pb2.ListWorkersRequest.SerializeToString,
@@ -83,6 +93,20 @@ class FleetServiceServicer(object):
     Each model has its own fleet. A request's `model` chooses it, as in GenerateRequest: empty means the default model.
     """
 
+    def ListModels(self, request, context):
+        """Lists the router's models, the default first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveModel(self, request, context):
+        """Forgets a model that AddWorker made, with its workers, its weight version and its pause. Its running calls fail.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListWorkers(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -91,6 +115,7 @@ class FleetServiceServicer(object):
 
     def AddWorker(self, request, context):
         """Adds a worker, or puts a drained or removed one back. It serves once it is healthy and on the fleet's weights.
+        A new name in `model` makes a new model. A worker belongs to one model, so the next two calls name none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -163,6 +188,16 @@ class FleetServiceServicer(object):
 
 def add_FleetServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=rolltap_dot_v1_dot_fleet__pb2.ListModelsRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_fleet__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'RemoveModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveModel,
+                    request_deserializer=rolltap_dot_v1_dot_fleet__pb2.RemoveModelRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_fleet__pb2.RemoveModelResponse.SerializeToString,
+            ),
             'ListWorkers': grpc.unary_unary_rpc_method_handler(
                     servicer.ListWorkers,
                     request_deserializer=rolltap_dot_v1_dot_fleet__pb2.ListWorkersRequest.FromString,
@@ -229,6 +264,40 @@ class FleetService(object):
 
     Each model has its own fleet. A request's `model` chooses it, as in GenerateRequest: empty means the default model.
     """
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.FleetService/ListModels',
+            rolltap_dot_v1_dot_fleet__pb2.ListModelsRequest.SerializeToString,
+            rolltap_dot_v1_dot_fleet__pb2.ListModelsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RemoveModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.FleetService/RemoveModel',
+            rolltap_dot_v1_dot_fleet__pb2.RemoveModelRequest.SerializeToString,
+            rolltap_dot_v1_dot_fleet__pb2.RemoveModelResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
     def ListWorkers(request,

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredFleet(_message.Message):
-    __slots__ = ("added", "removed", "draining", "weight_version", "paused", "updating_until", "aborts", "unresumed", "model", "challenged", "update", "pending", "catching_up", "reset_id", "launch_versions", "lease_id", "lease_beat", "pauses", "sleepers")
+    __slots__ = ("added", "removed", "draining", "weight_version", "paused", "updating_until", "aborts", "unresumed", "model", "challenged", "update", "pending", "catching_up", "reset_id", "launch_versions", "lease_id", "lease_beat", "pauses", "sleepers", "other_models")
     ADDED_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +28,7 @@ class StoredFleet(_message.Message):
     LEASE_BEAT_FIELD_NUMBER: _ClassVar[int]
     PAUSES_FIELD_NUMBER: _ClassVar[int]
     SLEEPERS_FIELD_NUMBER: _ClassVar[int]
+    OTHER_MODELS_FIELD_NUMBER: _ClassVar[int]
     added: _containers.RepeatedScalarFieldContainer[str]
     removed: _containers.RepeatedScalarFieldContainer[str]
     draining: _containers.RepeatedScalarFieldContainer[str]
@@ -47,7 +48,18 @@ class StoredFleet(_message.Message):
     lease_beat: int
     pauses: _containers.RepeatedCompositeFieldContainer[StoredPause]
     sleepers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., draining: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., updating_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[StoredAbort, _Mapping]]] = ..., unresumed: _Optional[_Iterable[str]] = ..., model: _Optional[_Union[StoredModel, _Mapping]] = ..., challenged: bool = ..., update: _Optional[_Union[StoredUpdate, _Mapping]] = ..., pending: _Optional[_Union[StoredUpdate, _Mapping]] = ..., catching_up: bool = ..., reset_id: _Optional[str] = ..., launch_versions: _Optional[_Iterable[str]] = ..., lease_id: _Optional[str] = ..., lease_beat: _Optional[int] = ..., pauses: _Optional[_Iterable[_Union[StoredPause, _Mapping]]] = ..., sleepers: _Optional[_Iterable[str]] = ...) -> None: ...
+    other_models: _containers.RepeatedCompositeFieldContainer[StoredOtherModel]
+    def __init__(self, added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., draining: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., updating_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[StoredAbort, _Mapping]]] = ..., unresumed: _Optional[_Iterable[str]] = ..., model: _Optional[_Union[StoredModel, _Mapping]] = ..., challenged: bool = ..., update: _Optional[_Union[StoredUpdate, _Mapping]] = ..., pending: _Optional[_Union[StoredUpdate, _Mapping]] = ..., catching_up: bool = ..., reset_id: _Optional[str] = ..., launch_versions: _Optional[_Iterable[str]] = ..., lease_id: _Optional[str] = ..., lease_beat: _Optional[int] = ..., pauses: _Optional[_Iterable[_Union[StoredPause, _Mapping]]] = ..., sleepers: _Optional[_Iterable[str]] = ..., other_models: _Optional[_Iterable[_Union[StoredOtherModel, _Mapping]]] = ...) -> None: ...
+
+class StoredOtherModel(_message.Message):
+    __slots__ = ("name", "id", "added")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ADDED_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    id: str
+    added: bool
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., added: bool = ...) -> None: ...
 
 class StoredPause(_message.Message):
     __slots__ = ("id", "mode", "time", "caller", "done", "beat", "sleep")

@@ -9,6 +9,7 @@ from rolltap.cli.extras import hide_torch
 from rolltap.cli.flags.access import AccessFlags, EngineToken, TrustRemoteCode
 from rolltap.cli.flags.common import DataDir, Host, MemoryBudgetMb, Port, RecordAll, Telemetry
 from rolltap.cli.flags.lifecycle import DAY, ReplicaLifecycle, not_nan
+from rolltap.cli.flags.models import OPTIONS, split_models
 from rolltap.cli.flags.monitoring import Monitoring
 from rolltap.cli.running import prepare_service, run_service
 from rolltap.router.config import HISTORIES, POLICIES, REPLAY, RouterConfig
@@ -20,14 +21,23 @@ def router(
     worker: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="URL",
+            metavar="[NAME=]URL",
             help="grpc://HOST:PORT for rolltap's worker, or http[s]://HOST:PORT for SGLang or vLLM. "
-            "Repeat it for each. With dns+ in front, every address of HOST is a worker.",
+            "Repeat it for each. With dns+ in front, every address of HOST is a worker. "
+            "With NAME= in front, it serves the model of that name.",
         ),
     ] = None,
     model: Annotated[
         str | None,
         typer.Option(help="Where to read the tokenizer: a name or a folder. By default, the workers' model."),
+    ] = None,
+    model_name: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="What requests call the default model. By default, its workers' name."),
+    ] = None,
+    model_option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME:KEY=VALUE", help=f"A flag for another model. KEY is one of {', '.join(OPTIONS)}."),
     ] = None,
     host: Host = RouterConfig.host,
     port: Port = RouterConfig.port,
@@ -127,9 +137,12 @@ def router(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Spread generation over workers."""
+    workers, other_models = split_models(model_name, worker or (), model_option or ())
     config = RouterConfig(
-        workers=tuple(worker or ()),
+        workers=workers,
         model=model,
+        model_name=model_name,
+        other_models=other_models,
         host=host,
         access=access,
         engine_token=engine_token,

@@ -13,6 +13,7 @@ from rolltap.cli.terminal import printable
 from rolltap.client import Client, InvalidRequestError, RolltapError
 from rolltap.serving.process.startup import StartupError
 
+_COLUMNS = ("Engine", "State", "Load", "Weights", "Detail")
 _STYLES = {"serving": "green", "stale": "red", "down": "red"}
 
 
@@ -24,15 +25,21 @@ def workers(
     """Show each worker's health, load and weight version."""
     try:
         with Client(router, **login, retry_seconds=0) as client:
-            statuses = client.workers(timeout=30)
+            fleets = [(model, client.workers(model=model.name, timeout=30)) for model in client.models(timeout=30)]
     except (*ACCESS_ERRORS, InvalidRequestError):
         raise
     except RolltapError as failure:
         raise StartupError(f"cannot ask the router ({failure}): start it, or set --router") from None
-    table = Table(Column("Worker", overflow="fold"), "Engine", "State", "Load", "Weights", "Detail", box=None)
-    for each in statuses:
-        state = Text(each.state, _STYLES.get(each.state, "yellow"))
-        load = f"{each.load}/{each.capacity}"
-        url, version, detail = (Text(printable(text)) for text in (each.url, each.weight_version, each.detail))
-        table.add_row(url, each.engine, state, load, version, detail)
+    several = len(fleets) > 1
+    table = Table(*(["Model"] if several else []), Column("Worker", overflow="fold"), *_COLUMNS, box=None)
+    for model, statuses in fleets:
+        name = [Text(printable(model.name))] if several else []
+        for each in statuses:
+            state = Text(each.state, _STYLES.get(each.state, "yellow"))
+            load = f"{each.load}/{each.capacity}"
+            url, version, detail = (Text(printable(text)) for text in (each.url, each.weight_version, each.detail))
+            table.add_row(*name, url, each.engine, state, load, version, detail)
     Console().print(table)
+    for model, _ in fleets:
+        if model.detail:
+            Console().print(Text(printable(f"{model.name}: {model.detail}"), "red"))

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from rolltap.router.control.broadcasts import Broadcasts
-from rolltap.router.control.membership import Membership
 from rolltap.router.control.pauses import Pauses
 from rolltap.router.control.sleeps import Sleeps
 from rolltap.router.control.weight_updates import WeightUpdates
@@ -11,7 +10,6 @@ from rolltap.router.control.weight_updates import WeightUpdates
 
 @dataclass(frozen=True)
 class Control:
-    membership: Membership
     pauses: Pauses
     sleeps: Sleeps
     weights: WeightUpdates

@@ -24,7 +24,7 @@ class Membership:
         return self._members.workers, self._shared.state
 
     async def add(self, given: str) -> WorkerStatus:
-        url = _url(given)
+        url = worker_url(given)
 
         def edit(state: StoredFleet) -> None:
             unlist([url], state.added, state.removed, state.draining)
@@ -38,7 +38,7 @@ class Membership:
         return worker.status()
 
     async def drain(self, given: str) -> None:
-        url = _url(given)
+        url = worker_url(given)
         await self._shared.refresh()
         if url not in self._members.workers:
             raise errors.error("NOT_FOUND", f"the fleet has no worker {url}", field="url")
@@ -49,7 +49,7 @@ class Membership:
         await self._shared.change(edit)
 
     async def remove(self, given: str) -> None:
-        url = _url(given)
+        url = worker_url(given)
 
         def edit(state: StoredFleet) -> None:
             unlist([url], state.added, state.removed, state.draining)
@@ -59,7 +59,7 @@ class Membership:
         await self._shared.change(edit)
 
 
-def _url(given: str) -> str:
+def worker_url(given: str) -> str:
     url = normal_url(given)
     if url is None:
         raise errors.invalid("url", f"give {FORMS}")

@@ -34,6 +34,8 @@ class Members:
         # every worker can take every request.
         self.model = ModelInfo()
         self.on_change: Callable[[], None] = lambda: None
+        # Gives the name of another model that has a worker of this URL, if there is one.
+        self.other_owner: Callable[[str], str | None] = lambda _: None
         self._shared = shared
         self._config = config
         self._flagged = [_flag_url(url) for url in config.workers if not url.startswith(DNS)]
@@ -43,12 +45,10 @@ class Members:
         self._tasks = Tasks(stops_service("a task that follows the fleet"))
 
     async def start(self) -> None:
-        """Returns once the model is known: from a healthy worker, or from --model if no flag names a worker."""
+        """Checks each worker once, and then keeps following them."""
         await self._shared.refresh()
         await self._look_up()
         self._sync(monitor=False)
-        if not (self.workers or self._found or self._config.model):
-            raise StartupError("give the router a --worker, or else a --model if its workers will be added later")
         # All answers are collected and then applied in a fixed order, with workers of --model first, so that replicas
         # agree on the model whichever worker answers first.
         began, workers = time.monotonic(), list(self.workers.values())
@@ -60,14 +60,14 @@ class Members:
         self._shared.listeners.append(self._state_changed)
         self._tasks.start(self._shared.follow())
         self._tasks.start(self._follow_dns())
+
+    async def identify(self) -> bool:
+        """Returns whether the model is known: from a healthy worker, or from --model if no flag names a worker."""
         if not self.model.name and self._config.model and not self._flagged:
             self.model.CopyFrom(
                 (await asyncio.to_thread(describe_model, self._config.model, self._config.trust_remote_code)).model
             )
-        if not self.model.name:
-            log.warning("waiting for a healthy worker before opening the port")
-        while not self.model.name:
-            await asyncio.sleep(0.05)
+        return bool(self.model.name)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -111,6 +111,8 @@ class Members:
         before, worker.checked_at = worker.problem, began
         if isinstance(answer, str):
             worker.problem = answer
+        elif other := self.other_owner(worker.url):  # either model's update would change the other's weights
+            worker.problem = f"it is also a worker of the model {other!r}: remove it, and add it to one of them"
         else:
             worker.problem = self._other_model(answer.model) or self._other_weights(worker, answer)
         if isinstance(answer, str) or worker.problem:
@@ -175,7 +177,8 @@ class Members:
         for url in self.workers.keys() - wanted.keys():
             worker = self.workers.pop(url)
             worker.problem = "it was removed"
-            self._monitors.pop(worker).cancel()
+            if monitoring := self._monitors.pop(worker, None):
+                monitoring.cancel()
             worker.engine.disconnect(worker.problem)
             worker.recompute_unstored()
             self._tasks.start(worker.engine.close())

@@ -45,7 +45,9 @@ class Ownership:
         def take_over(state: StoredFleet) -> None:
             if state.challenged:
                 log.info("no router of %s is running, so its pause and weight version are dropped", _name(state.model))
-                kept = StoredFleet(added=state.added, removed=state.removed, draining=state.draining)
+                kept = StoredFleet(
+                    added=state.added, removed=state.removed, draining=state.draining, other_models=state.other_models
+                )
                 state.CopyFrom(kept)
                 state.reset_id = secrets.token_hex(8)
                 state.model.CopyFrom(self._model())
@@ -68,10 +70,11 @@ class Ownership:
     def _model(self) -> StoredModel:
         """Returns this router's model, as the store names it.
 
-        The workers' name for it counts only if --worker is set, because workers that were added through the store may
-        belong to another router.
+        The workers' name for it does not count if --model is set and --worker is not, because workers that were added
+        through the store may belong to another router.
         """
-        worker_name = self._members.model.name if self._config.workers and self._members.named else ""
+        by_workers = self._members.named and (self._config.workers or not self._config.model)
+        worker_name = self._members.model.name if by_workers else ""
         flag = _real_name(self._config.model or "")
         return StoredModel(worker_name=_real_name(worker_name), flag=flag, tokenizer_digest=self._tokenizer_digest)
 

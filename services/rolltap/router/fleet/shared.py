@@ -18,13 +18,13 @@ _POLL_SECONDS = 0.2
 
 class SharedState:
     def __init__(self, value: Value, *, resetting: bool = False) -> None:
-        """While `resetting`, this replica sees the state as `reset` will leave it."""
+        """While `resetting`, this replica sees the state as `finish_reset` will leave it."""
         self.state = StoredFleet()
         self.listeners: list[Callable[[StoredFleet], None]] = []  # each gets the state that was replaced
         self.owned = False  # whether the store is known to be this model's, so that this replica may repair it
         self.heartbeats = Heartbeats()
         self._value = value
-        self._reset_id = secrets.token_hex(8) if resetting else ""  # set until `reset`
+        self._reset_id = secrets.token_hex(8) if resetting else ""  # set until `finish_reset`
         self._ahead = False  # whether `state` has what the store lacks
         self._data = b""
         self.state.reset_id = self._reset_id
@@ -58,10 +58,11 @@ class SharedState:
                 if new == old or await self._value.swap(old, new):
                     return self._adopt(new)
 
-    async def reset(self) -> None:
-        """Clears the stored state, except for the model that owns the store and any challenge to it."""
-        await self.change(lambda state: _forget(state, self._reset_id))
-        self._reset_id = ""
+    async def finish_reset(self) -> None:
+        """If `resetting`, clears the stored state, except for the model that owns the store and any challenge to it."""
+        if self._reset_id:
+            await self.change(lambda state: _forget(state, self._reset_id))
+            self._reset_id = ""
 
     def note_weights(self, stamp: str) -> None:
         """Takes a worker's weights as the fleet's, if they are later. The store gets them by the next poll."""
@@ -109,6 +110,8 @@ def _restore(stored: StoredFleet, known: StoredFleet) -> None:
         stored.CopyFrom(known)
     elif stored.reset_id in ("", known.reset_id):
         keep_later_weights(stored, known)
+        names = {other.name for other in stored.other_models}  # only a reset takes a name out
+        stored.other_models.extend(other for other in known.other_models if other.name not in names)
 
 
 def _forget(state: StoredFleet, reset_id: str) -> None:

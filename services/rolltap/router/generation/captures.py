@@ -33,7 +33,6 @@ log = logging.getLogger(__name__)
 _CLOSING_SECONDS, _CONFIRMING_SECONDS = 8, 2
 # How long a dead router's captures wait for a worker that captures, which may be restarting too.
 _STARTING_SECONDS = 600
-_ADOPT_SECONDS = 2
 _MIXED = "the weights changed while it was sampled"
 _MAX_REMEMBERED = 65_536
 
@@ -47,7 +46,11 @@ class Captures:
         # Request ids of recent session turns that allowed recomputation and whose activation rows have been made.
         self.settled: OrderedDict[str, None] = OrderedDict()
         self._placement = placement
-        self._adopting = self.tasks.start(self._keep_adopting())
+        self._model_name = config.model_name
+
+    def adopt(self, left: LeftCaptures) -> None:
+        """Carries on with the captures that a dead router left."""
+        self.tasks.start(self._carry_on(left))
 
     def add_to_backlog(self, recomputation: Coroutine[Any, Any, None]) -> None:
         task = self.tasks.start(recomputation)
@@ -59,7 +62,6 @@ class Captures:
             await asyncio.wait(self.backlog, timeout=seconds)
 
     async def close(self) -> None:
-        self._adopting.cancel()
         await self.finish_backlog(_CLOSING_SECONDS)
         with suppress(TimeoutError):
             async with asyncio.timeout(_CONFIRMING_SECONDS):
@@ -71,13 +73,6 @@ class Captures:
             worker.unstored.clear()  # they stay in the spool
         await self.tasks.close()
 
-    async def _keep_adopting(self) -> None:
-        """Looks at the start and ever after, because a replica that dies may never come back."""
-        while True:
-            if left := await self.spool.adopt():
-                self.tasks.start(self._carry_on(left))
-            await asyncio.sleep(_ADOPT_SECONDS)
-
     async def _carry_on(self, left: LeftCaptures) -> None:
         by_request: dict[str, LeftCaptures] = {}
         for entry, stored in left:
@@ -88,7 +83,7 @@ class Captures:
         for found in by_request.values():
             latest = max((stored for _, stored in found), key=lambda stored: (len(stored.scorers), stored.listed))
             rollout = CapturedRollout(self, latest, None, [entry for entry, _ in found])
-            self.add_to_backlog(rollout.carry_on(self._placement.model.name))
+            self.add_to_backlog(rollout.carry_on(self._model_name or self._placement.model.name))
 
 
 class CapturedRollout:

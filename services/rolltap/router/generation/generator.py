@@ -134,7 +134,7 @@ class Generator:
     def generate(self, request: Request, prompts: Sequence[Prompt]) -> Batches:
         """Runs a checked request. Closing the returned stream cancels its rollouts."""
         if self.recorder and self.recorder.wants(request) and request.origin is None:
-            request = replace(request, origin=call_origin(request, prompts))
+            request = replace(request, origin=call_origin(request, prompts, self._config.model_name))
         prompts = [
             replace(each, request=self._with_stops(request.with_options_of(each.request))) if each.request else each
             for each in prompts

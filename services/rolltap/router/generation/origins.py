@@ -8,7 +8,7 @@ from rolltap.v1.generation_pb2 import Capture
 from rolltap.v1.telemetry_pb2 import Origin
 
 
-def call_origin(request: Request, prompts: Sequence[Prompt]) -> Origin:
+def call_origin(request: Request, prompts: Sequence[Prompt], model_name: str | None) -> Origin:
     """The id digests the idempotency key and the request, so a key reused for another request deletes nothing."""
     if not request.idempotency_key:
         return _now(Origin())
@@ -18,6 +18,7 @@ def call_origin(request: Request, prompts: Sequence[Prompt]) -> Origin:
     arrays = (tokens for prompt in prompts for tokens in (prompt.token_ids, prompt.scored))
     parts = [
         plain,
+        *([model_name.encode()] if model_name else []),
         *(message.SerializeToString(deterministic=True) for message in options),
         *(b"" if tokens is None else tokens.tobytes() for tokens in arrays),
     ]

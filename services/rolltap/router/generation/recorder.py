@@ -55,6 +55,7 @@ _WARNING_SECONDS = 60
 class Recorder:
     def __init__(self, spool: RecordSpool, placement: Placement, config: RouterConfig) -> None:
         self.spool = spool
+        self.model_name = config.model_name
         self.captures = Captures(spool, placement, config)
         # Request ids of recent session turns whose links this router has sent.
         self.linked: OrderedDict[str, None] = OrderedDict()
@@ -161,7 +162,7 @@ class Recording:
         self._all_live = worker.captures  # whether each token was captured as it was sampled
         self._record = RequestRecord(
             request_id=rollout.request_id,
-            model=worker.description.model.name,
+            model=recorder.model_name or worker.description.model.name,
             model_settings=worker.description.model.settings,
             request_time=job.request_time,
             prompt_length=length,

@@ -14,7 +14,7 @@ from rolltap._wire.tensors import Array
 from rolltap.router.config import RouterConfig
 from rolltap.router.generation.generator import read_json_map
 from rolltap.router.request import Request
-from rolltap.router.served import ServedModel
+from rolltap.router.served import ServedModel, ServedModels
 from rolltap.router.sessions.listing import describe
 from rolltap.router.sessions.samples import samples
 from rolltap.router.sessions.settings import new_header, with_defaults
@@ -41,7 +41,7 @@ class Sessions:
         read_json_map(asked.metadata, "metadata")
         stored = new_header(asked, self._config)
         stored.request_digest = _digest(asked)
-        stored.model, stored.tokenizer_digest = model.info.name, model.vocabulary.digest
+        stored.model, stored.tokenizer_digest = model.name, model.vocabulary.digest
         model.generator.check_defaults(with_defaults(stored.settings, Request()))
         stored.create_time.GetCurrentTime()
         # The id is derived from the idempotency key, so that a repeated call finds the session that the first created.
@@ -55,6 +55,10 @@ class Sessions:
 
     async def get(self, session_id: str) -> Session:
         return describe(session_id, (await self.trees.load(session_id)).stored)
+
+    async def model_of(self, session_id: str, models: ServedModels) -> ServedModel:
+        """The model that the session was created on. No name that a turn sends can change it."""
+        return models.resolve((await self.trees.load(session_id)).stored.settings.model, exact=True)
 
     async def delete(self, session_id: str, key: str) -> None:
         if not await self._delete(session_id, key):

@@ -29,8 +29,10 @@ class Store(Protocol):
     A store that is full refuses new sessions and entries, and still reads and deletes.
     """
 
-    fleet: Value
     expired_sessions: int  # how many expired sessions this router has removed
+
+    def value(self, name: str) -> Value:
+        """A small value that the store's routers share."""
 
     async def create(self, session_id: str, header: bytes, *, hold: bool = False) -> bytes:
         """Creates the session unless it exists, and returns its stored header. `hold` marks a new session as held."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from rolltap._wire.errors import error
@@ -17,11 +17,14 @@ _EXPIRY_BATCH = 200
 
 
 class DurableStore:
-    def __init__(self, database: Database, parts: PartFiles, fleet: Value) -> None:
-        self.fleet = fleet
+    def __init__(self, database: Database, parts: PartFiles, values: Callable[[str], Value]) -> None:
         self.expired_sessions = 0
         self._database = database
         self._parts = parts
+        self._values = values
+
+    def value(self, name: str) -> Value:
+        return self._values(name)
 
     async def create(self, session_id: str, header: bytes, *, hold: bool = False) -> bytes:
         return await self._database.create(session_id, header, hold=hold)

@@ -7,6 +7,7 @@ import secrets
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 from rolltap._wire.errors import RolltapError
@@ -43,7 +44,7 @@ async def open_store(
     async with AsyncExitStack() as stack:
         starting = stack.enter_context(ExitStack())
         database: Database
-        fleet: Value
+        value: Callable[[str], Value]
         try:
             await asyncio.to_thread(make_private, folder)
             if await asyncio.to_thread(reserve.is_needed):
@@ -52,11 +53,11 @@ async def open_store(
                 sqlite = await stack.enter_async_context(
                     open_sqlite(folder / "sessions.sqlite", f"{SCHEMA}; {values.SCHEMA}", reserve)
                 )
-                database, fleet = SqliteSessions(sqlite, lifetime), values.SqliteValue(sqlite, "fleet")
+                database, value = SqliteSessions(sqlite, lifetime), partial(values.SqliteValue, sqlite)
             else:
                 valkey = await stack.enter_async_context(open_valkey(url, tls))
-                database, fleet = ValkeySessions(valkey, lifetime), values.ValkeyValue(valkey, "fleet")
-            store = DurableStore(database, PartFiles(await _parts_folder(database, folder), reserve), fleet)
+                database, value = ValkeySessions(valkey, lifetime), partial(values.ValkeyValue, valkey)
+            store = DurableStore(database, PartFiles(await _parts_folder(database, folder), reserve), value)
             await asyncio.to_thread(starting.close)
             await asyncio.to_thread(reserve.refill)
         except OSError as failure:

@@ -24,6 +24,7 @@ _DECLARED = {
     },
     Role.ADMIN: {
         "rolltap.v1.FleetService": (
+            "ListModels RemoveModel "
             "ListWorkers AddWorker DrainWorker RemoveWorker Pause Resume FlushCache Sleep Wake UpdateWeights"
         ),
         "rolltap.v1.WorkerService": (

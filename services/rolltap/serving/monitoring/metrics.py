@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, start_http_server
@@ -25,10 +25,24 @@ class Metrics:
     functions run on the scrape's thread, so they must copy a collection before they loop over it.
     """
 
-    def __init__(self, service: str) -> None:
+    def __init__(self, service: str, *, whole: bool = True) -> None:
         self.registry = CollectorRegistry()
+        self._service = service
         self._prefix = f"rolltap_{service}_"
-        ProcessCollector(registry=self.registry)
+        self._parts = _Parts()
+        if whole:
+            ProcessCollector(registry=self.registry)
+            self.registry.register(self._parts)
+
+    @contextmanager
+    def part(self, **labels: str) -> Iterator["Metrics"]:
+        """Yields metrics whose series all get these labels, and go when the block ends. Parts may share names."""
+        part = Metrics(self._service, whole=False)
+        self._parts.labels[part.registry] = labels
+        try:
+            yield part
+        finally:
+            del self._parts.labels[part.registry]
 
     def counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(self._prefix + name, meaning, labels, registry=self.registry)
@@ -73,6 +87,19 @@ class Metrics:
         finally:
             await asyncio.to_thread(server.shutdown)
             server.server_close()
+
+
+class _Parts(Collector):
+    def __init__(self) -> None:
+        self.labels: dict[CollectorRegistry, Mapping[str, str]] = {}
+
+    def collect(self) -> Iterator[Metric]:
+        merged: dict[str, Metric] = {}
+        for registry, labels in self.labels.copy().items():
+            for own in registry.collect():
+                family = merged.setdefault(own.name, Metric(own.name, own.documentation, own.type))
+                family.samples += (sample._replace(labels={**sample.labels, **labels}) for sample in own.samples)
+        return iter(merged.values())
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from rolltap.client import (
     AsyncClient,
     ChatOptions,
     InvalidRequestError,
+    NotFoundError,
     Options,
     PermissionDeniedError,
     Rollout,
@@ -102,10 +103,10 @@ class Run:
         """Samples the entries. On a failure or cancellation, writes the prompts that finished and cancels the rest."""
         async with AsyncClient(router, **login, retry_seconds=RETRY_SECONDS) as client:
             try:
-                workers = await client.workers(timeout=30)
+                workers = await client.workers(model=self.sampler.options.get("model"), timeout=30)
             except PermissionDeniedError:  # only an admin may see the fleet's size
                 workers = []
-            except UnauthenticatedError:
+            except (UnauthenticatedError, NotFoundError):
                 raise
             except RolltapError as failure:
                 raise StartupError(f"cannot ask the router ({failure}): start it, or set --router") from None

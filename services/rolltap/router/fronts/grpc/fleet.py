@@ -1,4 +1,4 @@
-"""Serves FleetService: the list of workers, pauses and weight updates."""
+"""Serves FleetService: the lists of models and workers, pauses and weight updates."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,25 +9,33 @@ from urllib.parse import unquote
 from rolltap._wire.codec.weight_data import Part, read_data
 from rolltap._wire.errors import RolltapError, invalid
 from rolltap._wire.stamps import read_stamp
+from rolltap.router.catalog.catalog import Catalog
 from rolltap.router.control.broadcasts import idle_error
 from rolltap.router.control.control import Control
 from rolltap.router.control.worker_calls import some_succeeded
 from rolltap.router.fronts.grpc.messages import deadline, page_size
-from rolltap.router.served import ServedModels
 from rolltap.serving.rpc.handlers import Context, parse_request
 from rolltap.v1 import fleet_pb2 as pb
 
 
 class FleetFront:
-    def __init__(self, models: ServedModels, update_idle_seconds: float) -> None:
-        self._models = models
+    def __init__(self, catalog: Catalog, update_idle_seconds: float) -> None:
+        self._catalog = catalog
+        self._models = catalog.models
         self._update_idle_seconds = update_idle_seconds
 
-    def _control(self, model: str = "") -> Control:
+    def _control(self, model: str) -> Control:
         return self._models.resolve(model, exact=True).control
 
+    async def list_models(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
+        return pb.ListModelsResponse(models=await self._catalog.statuses())
+
+    async def remove_model(self, request: pb.RemoveModelRequest, context: Context) -> pb.RemoveModelResponse:
+        await self._catalog.remove_model(request.model)
+        return pb.RemoveModelResponse()
+
     async def list_workers(self, request: pb.ListWorkersRequest, context: Context) -> pb.ListWorkersResponse:
-        workers, state = await self._control(request.model).membership.workers()
+        workers, state = await self._models.fleet(request.model, exact=True).membership.workers()
         size = page_size(request.page_size)
         urls = sorted(url for url in workers if url > request.page_token)
         return pb.ListWorkersResponse(
@@ -39,14 +47,14 @@ class FleetFront:
         )
 
     async def add_worker(self, request: pb.AddWorkerRequest, context: Context) -> pb.AddWorkerResponse:
-        return pb.AddWorkerResponse(worker=await self._control(request.model).membership.add(request.url))
+        return pb.AddWorkerResponse(worker=await self._catalog.add_worker(request.model, request.url))
 
     async def drain_worker(self, request: pb.DrainWorkerRequest, context: Context) -> pb.DrainWorkerResponse:
-        await self._control().membership.drain(request.url)
+        await self._catalog.drain_worker(request.url)
         return pb.DrainWorkerResponse()
 
     async def remove_worker(self, request: pb.RemoveWorkerRequest, context: Context) -> pb.RemoveWorkerResponse:
-        await self._control().membership.remove(request.url)
+        await self._catalog.remove_worker(request.url)
         return pb.RemoveWorkerResponse()
 
     async def pause(self, request: pb.PauseRequest, context: Context) -> pb.PauseResponse:

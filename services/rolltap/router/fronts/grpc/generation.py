@@ -66,11 +66,12 @@ class GenerationFront:
     async def abort(self, message: AbortRequest, context: Context) -> AbortResponse:
         if bool(message.request_ids) == message.all:
             raise invalid("request_ids", "set either these or `all`")
+        key, fleet = idempotency_key(message.idempotency_key), self._models.fleet(message.model, exact=True)
         if message.all:
             self._access.require(Role.ADMIN, authorization(context.invocation_metadata()), "Abort with `all`")
-        await self._models.resolve(message.model, exact=True).generator.aborts.publish(
-            list(message.request_ids), idempotency_key(message.idempotency_key)
-        )
+            await fleet.aborts.publish([], key)
+        else:
+            await self._models.abort(list(message.request_ids), key)
         return AbortResponse()
 
 

@@ -1,10 +1,10 @@
-"""Tells gRPC health checks whether any worker can serve, or will when a pause that is not overdue ends."""
+"""Tells gRPC health checks whether any worker of any model can serve, or will when a pause that is not overdue ends."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from rolltap.router.fleet.placement import Placement
+from rolltap.router.served import ServedModels
 from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks
 from rolltap.serving.server import Server
@@ -15,9 +15,9 @@ _POLL_SECONDS = 0.2
 
 
 @asynccontextmanager
-async def reporting_health(server: Server, placement: Placement) -> AsyncIterator[None]:
+async def reporting_health(server: Server, models: ServedModels) -> AsyncIterator[None]:
     def is_serving() -> bool:
-        return placement.can_serve and not placement.pause.overdue
+        return any(fleet.can_serve and not fleet.placement.pause.overdue for fleet in models)
 
     async def follow(reported: bool) -> None:
         while True:

@@ -55,9 +55,8 @@ class SessionFront:
 
     async def take_turn(self, request: pb.TakeTurnRequest, context: Context) -> AsyncIterator[bytes]:
         chat, key = request.chat, idempotency_key(request.idempotency_key)
-        batches = self._turns.take(
-            self._models.resolve(), request.session_id, key, read_request(chat, context), read_conversation(chat)
-        )
+        model = await self._sessions.model_of(request.session_id, self._models)
+        batches = self._turns.take(model, request.session_id, key, read_request(chat, context), read_conversation(chat))
         return responses(batches, chat_chunk_field)
 
     async def list_turns(self, request: pb.ListTurnsRequest, context: Context) -> pb.ListTurnsResponse:

@@ -24,7 +24,7 @@ def watching(monitor: Monitor) -> Middleware:
         # Both labels come from the matched route, so that a caller cannot create new label values.
         matched = request.match_info.route
         method, route = matched.method, matched.resource.canonical if matched.resource else "unmatched"
-        if route == "/health":
+        if route.endswith("/health"):
             return await handler(request)
         attributes = {"http.request.method": method, "http.route": route}
         span = monitor.tracer.serve(f"{method} {route}", request.headers, attributes)

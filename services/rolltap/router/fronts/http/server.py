@@ -4,11 +4,13 @@ import logging
 import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from rolltap.router.fronts.http.bodies import json_response
+from rolltap._wire.errors import NotFoundError
+from rolltap.router.fronts.http.bodies import Json, json_response
 from rolltap.router.fronts.http.connections import CONNECTIONS, Connections
 from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import openai_error
@@ -16,10 +18,11 @@ from rolltap.router.fronts.http.guard import GUARD, Guard, Mounted
 from rolltap.router.fronts.http.miles.routes import MILES
 from rolltap.router.fronts.http.monitor import watching
 from rolltap.router.fronts.http.openai.routes import OPENAI
-from rolltap.router.fronts.http.services import SERVICES, Services
+from rolltap.router.fronts.http.services import MODEL_SEGMENT, SERVICES, Services, models_at
 from rolltap.router.fronts.http.sglang.routes import SGLANG
 from rolltap.router.fronts.http.silent_callers import drop_silent_callers
 from rolltap.router.fronts.http.vllm.routes import VLLM
+from rolltap.router.served import ModelFleet
 from rolltap.serving.auth.access import Access, Role
 from rolltap.serving.auth.certificates import https_context
 from rolltap.serving.monitoring.monitor import Monitor
@@ -44,18 +47,31 @@ log.addFilter(_without_request_text)
 async def _health(http: web.Request) -> web.Response:
     if http.app[CONNECTIONS].stopping:
         return json_response({"status": "stopping"}, 503)
-    placement = http.app[SERVICES].models.resolve().placement
-    if not placement.can_serve:
-        return json_response({"status": "no_worker", "detail": "no worker can serve; see `rolltap workers`"}, 503)
-    if (pause := placement.pause).paused:  # still 200, since a probe that failed would cut off the call to resume
-        status = "pause_overdue" if pause.overdue else "paused"
-        return json_response({"status": status, "paused_seconds": int(pause.seconds)})
-    return json_response({"status": "ok"})
+    try:
+        models = models_at(http)
+    except NotFoundError:  # its message lists the models, and this route takes no token
+        return json_response({"status": "no_model"}, 404)
+    # A paused model counts as healthy, since a probe that failed would cut off the call to resume.
+    return json_response(_model_health(models.default), 200 if any(fleet.can_serve for fleet in models) else 503)
+
+
+def _model_health(fleet: ModelFleet) -> Json:
+    if not fleet.can_serve:
+        return {"status": "no_worker", "detail": "no worker can serve; see `rolltap workers`"}
+    if (pause := fleet.placement.pause).paused:
+        return {"status": "pause_overdue" if pause.overdue else "paused", "paused_seconds": int(pause.seconds)}
+    return {"status": "ok"}
 
 
 # Health is mounted first, so a path that resembles no route gets its error shape.
 _HEALTH = Dialect("health", [Route("GET", "/health", Role.ANYONE, _health, openai_error)])
 DIALECTS = (_HEALTH, OPENAI, SGLANG, VLLM, MILES)
+
+
+def _with_model_prefix(dialect: Dialect) -> Dialect:
+    """Repeats each route under /models/NAME, so that a client which takes only a base URL can reach any model."""
+    prefixed = [replace(route, path=f"/models/{{{MODEL_SEGMENT}}}{route.path}") for route in dialect.routes]
+    return replace(dialect, routes=[*dialect.routes, *prefixed])
 
 
 def mount(app: web.Application, dialects: Sequence[Dialect]) -> Mounted:
@@ -91,7 +107,7 @@ async def listen_http(
     """Serves every dialect until the context exits, and yields the address that it listens on."""
     app = web.Application(middlewares=[watching(monitor)])
     app[SERVICES] = services
-    guard = app[GUARD] = Guard(mount(app, DIALECTS), host, access, budget)
+    guard = app[GUARD] = Guard(mount(app, [*map(_with_model_prefix, DIALECTS)]), host, access, budget)
     app.middlewares.append(guard.check)
     connections = app[CONNECTIONS] = Connections(app, lifecycle)
     runner = web.AppRunner(

@@ -11,6 +11,7 @@ from aiohttp import web
 from rolltap._wire.chunks import ABORT, Chunk
 from rolltap._wire.errors import error, invalid
 from rolltap._wire.tensors import Array
+from rolltap.router.catalog.catalog import Catalog
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.fronts.http.fields import ReplayFields, numbers
 from rolltap.router.fronts.http.lazy_json import BYTES_PER_COST, Joined
@@ -26,7 +27,7 @@ from rolltap.serving.process.call_memory import call_account, kept
 
 @dataclass(frozen=True)
 class Services:
-    models: ServedModels
+    catalog: Catalog
     sessions: Sessions
     turns: Turns
 
@@ -61,6 +62,21 @@ class Services:
 
 
 SERVICES = web.AppKey("services", Services)
+MODEL_SEGMENT = "served_model"
+
+
+def models_at(http: web.Request) -> ServedModels:
+    """The models that a request may reach. Under /models/NAME, the router behaves as if it served only that model."""
+    models = http.app[SERVICES].catalog.models
+    return models.only(name) if (name := http.match_info.get(MODEL_SEGMENT)) else models
+
+
+async def served(http: web.Request, name: str = "") -> ServedModel:
+    """The model that answers a request whose body names `name`. A session keeps its own, whatever the name."""
+    services = http.app[SERVICES]
+    if session_id := http.match_info.get("session"):
+        return await services.sessions.model_of(session_id, services.catalog.models)
+    return models_at(http).resolve(name)
 
 
 def request_key(http: web.Request) -> str:

@@ -14,7 +14,128 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file rolltap/v1/fleet.proto.
  */
 export const file_rolltap_v1_fleet: GenFile = /*@__PURE__*/
-  fileDesc("ChZyb2xsdGFwL3YxL2ZsZWV0LnByb3RvEgpyb2xsdGFwLnYxIkoKEkxpc3RXb3JrZXJzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKA0SEgoKcGFnZV90b2tlbhgCIAEoCRINCgVtb2RlbBgDIAEoCSK6AQoTTGlzdFdvcmtlcnNSZXNwb25zZRIpCgd3b3JrZXJzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJTdGF0dXMSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEhYKDndlaWdodF92ZXJzaW9uGAMgASgJEg4KBnBhdXNlZBgEIAEoCBIRCgl1cGRhdGVfaWQYBSABKAkSFAoMdXBkYXRlX29yZGVyGAYgASgDEg4KBmFzbGVlcBgHIAEoCCLTAQoMV29ya2VyU3RhdHVzEgsKA3VybBgBIAEoCRIOCgZlbmdpbmUYAiABKAkSJgoFc3RhdGUYAyABKA4yFy5yb2xsdGFwLnYxLldvcmtlclN0YXRlEg4KBmRldGFpbBgEIAEoCRIMCgRsb2FkGAUgASgNEhAKCGNhcGFjaXR5GAYgASgNEhYKDndlaWdodF92ZXJzaW9uGAcgASgJEg0KBW1vZGVsGAggASgJEhEKCXVwZGF0ZV9pZBgJIAEoCRIUCgx1cGRhdGVfb3JkZXIYCiABKAMiLgoQQWRkV29ya2VyUmVxdWVzdBILCgN1cmwYASABKAkSDQoFbW9kZWwYAiABKAkiPQoRQWRkV29ya2VyUmVzcG9uc2USKAoGd29ya2VyGAEgASgLMhgucm9sbHRhcC52MS5Xb3JrZXJTdGF0dXMiIQoSRHJhaW5Xb3JrZXJSZXF1ZXN0EgsKA3VybBgBIAEoCSIVChNEcmFpbldvcmtlclJlc3BvbnNlIiIKE1JlbW92ZVdvcmtlclJlcXVlc3QSCwoDdXJsGAEgASgJIhYKFFJlbW92ZVdvcmtlclJlc3BvbnNlIkIKDFBhdXNlUmVxdWVzdBIjCgRtb2RlGAEgASgOMhUucm9sbHRhcC52MS5QYXVzZU1vZGUSDQoFbW9kZWwYAiABKAkiOgoNUGF1c2VSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiHgoNUmVzdW1lUmVxdWVzdBINCgVtb2RlbBgBIAEoCSI7Cg5SZXN1bWVSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiIgoRRmx1c2hDYWNoZVJlcXVlc3QSDQoFbW9kZWwYASABKAkiPwoSRmx1c2hDYWNoZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCJCCgxTbGVlcFJlcXVlc3QSIwoEbW9kZRgBIAEoDjIVLnJvbGx0YXAudjEuUGF1c2VNb2RlEg0KBW1vZGVsGAIgASgJIjoKDVNsZWVwUmVzcG9uc2USKQoHcmVzdWx0cxgBIAMoCzIYLnJvbGx0YXAudjEuV29ya2VyUmVzdWx0IhwKC1dha2VSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJIjkKDFdha2VSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiPQoUVXBkYXRlV2VpZ2h0c1JlcXVlc3QSJQoEcGFydBgBIAEoCzIXLnJvbGx0YXAudjEuV2VpZ2h0c1BhcnQiawoVVXBkYXRlV2VpZ2h0c1Jlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdBIRCgl1cGRhdGVfaWQYAiABKAkSFAoMdXBkYXRlX29yZGVyGAMgASgDIj0KDFdvcmtlclJlc3VsdBILCgN1cmwYASABKAkSIAoFZXJyb3IYAiABKAsyES5yb2xsdGFwLnYxLkVycm9yIvEBCgtXZWlnaHRzUGFydBIrCgZzb3VyY2UYASABKAsyGS5yb2xsdGFwLnYxLldlaWdodHNTb3VyY2VIABIrCgZ0ZW5zb3IYAiABKAsyGS5yb2xsdGFwLnYxLldlaWdodHNUZW5zb3JIABIOCgRkYXRhGAMgASgMSAASDQoDZW5kGAQgASgISAASMQoJYnJvYWRjYXN0GAUgASgLMhwucm9sbHRhcC52MS5XZWlnaHRzQnJvYWRjYXN0SAASLgoJYW1lbmRtZW50GAYgASgLMhkucm9sbHRhcC52MS5XZWlnaHRzU291cmNlSABCBgoEa2luZCKmAQoNV2VpZ2h0c1NvdXJjZRIPCgd2ZXJzaW9uGAEgASgJEg4KBmZvbGRlchgCIAEoCRImCgVjaGVjaxgDIAEoCzIXLnJvbGx0YXAudjEuV2VpZ2h0Q2hlY2sSDQoFbW9kZWwYBCABKAkSJwoFZ3JvdXAYByABKAsyGC5yb2xsdGFwLnYxLldlaWdodHNHcm91cBIUCgxrZWVwX2J1ZmZlcnMYCCABKAgiigEKDFdlaWdodHNHcm91cBIMCgRuYW1lGAEgASgJEiMKBGtpbmQYAiABKA4yFS5yb2xsdGFwLnYxLkdyb3VwS2luZBIMCgRob3N0GAMgASgJEgwKBHBvcnQYBCABKA0SDwoHbmNjbF9pZBgFIAEoDBIMCgRyYW5rGAYgASgNEgwKBHNpemUYByABKA0igwEKEFdlaWdodHNCcm9hZGNhc3QSDQoFZ3JvdXAYASABKAkSKgoHdGVuc29ycxgCIAMoCzIZLnJvbGx0YXAudjEuV2VpZ2h0c1RlbnNvchITCgtjaHVua19ieXRlcxgDIAEoBBIRCglhbGlnbm1lbnQYBCABKA0SDAoEcm9vdBgFIAEoDSKAAQoLV2VpZ2h0Q2hlY2sSJQoJdG9rZW5faWRzGAEgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJAoIbG9ncHJvYnMYAiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIWCgl0b2xlcmFuY2UYAyABKAFIAIgBAUIMCgpfdG9sZXJhbmNlIlEKDVdlaWdodHNUZW5zb3ISDAoEbmFtZRgBIAEoCRIjCgVkdHlwZRgCIAEoDjIULnJvbGx0YXAudjEuRGF0YVR5cGUSDQoFc2hhcGUYAyADKAMqwwEKC1dvcmtlclN0YXRlEhwKGFdPUktFUl9TVEFURV9VTlNQRUNJRklFRBAAEhgKFFdPUktFUl9TVEFURV9TRVJWSU5HEAESFwoTV09SS0VSX1NUQVRFX1BBVVNFRBACEhkKFVdPUktFUl9TVEFURV9VUERBVElORxADEhkKFVdPUktFUl9TVEFURV9EUkFJTklORxAEEhYKEldPUktFUl9TVEFURV9TVEFMRRAFEhUKEVdPUktFUl9TVEFURV9ET1dOEAYqZwoJUGF1c2VNb2RlEhoKFlBBVVNFX01PREVfVU5TUEVDSUZJRUQQABITCg9QQVVTRV9NT0RFX1dBSVQQARITCg9QQVVTRV9NT0RFX0tFRVAQAhIUChBQQVVTRV9NT0RFX0FCT1JUEAMqZgoJR3JvdXBLaW5kEhoKFkdST1VQX0tJTkRfVU5TUEVDSUZJRUQQABITCg9HUk9VUF9LSU5EX0dMT08QARITCg9HUk9VUF9LSU5EX05DQ0wQAhITCg9HUk9VUF9LSU5EX1ZMTE0QAzLoBQoMRmxlZXRTZXJ2aWNlEk4KC0xpc3RXb3JrZXJzEh4ucm9sbHRhcC52MS5MaXN0V29ya2Vyc1JlcXVlc3QaHy5yb2xsdGFwLnYxLkxpc3RXb3JrZXJzUmVzcG9uc2USSAoJQWRkV29ya2VyEhwucm9sbHRhcC52MS5BZGRXb3JrZXJSZXF1ZXN0Gh0ucm9sbHRhcC52MS5BZGRXb3JrZXJSZXNwb25zZRJOCgtEcmFpbldvcmtlchIeLnJvbGx0YXAudjEuRHJhaW5Xb3JrZXJSZXF1ZXN0Gh8ucm9sbHRhcC52MS5EcmFpbldvcmtlclJlc3BvbnNlElEKDFJlbW92ZVdvcmtlchIfLnJvbGx0YXAudjEuUmVtb3ZlV29ya2VyUmVxdWVzdBogLnJvbGx0YXAudjEuUmVtb3ZlV29ya2VyUmVzcG9uc2USPAoFUGF1c2USGC5yb2xsdGFwLnYxLlBhdXNlUmVxdWVzdBoZLnJvbGx0YXAudjEuUGF1c2VSZXNwb25zZRI/CgZSZXN1bWUSGS5yb2xsdGFwLnYxLlJlc3VtZVJlcXVlc3QaGi5yb2xsdGFwLnYxLlJlc3VtZVJlc3BvbnNlEksKCkZsdXNoQ2FjaGUSHS5yb2xsdGFwLnYxLkZsdXNoQ2FjaGVSZXF1ZXN0Gh4ucm9sbHRhcC52MS5GbHVzaENhY2hlUmVzcG9uc2USPAoFU2xlZXASGC5yb2xsdGFwLnYxLlNsZWVwUmVxdWVzdBoZLnJvbGx0YXAudjEuU2xlZXBSZXNwb25zZRI5CgRXYWtlEhcucm9sbHRhcC52MS5XYWtlUmVxdWVzdBoYLnJvbGx0YXAudjEuV2FrZVJlc3BvbnNlElYKDVVwZGF0ZVdlaWdodHMSIC5yb2xsdGFwLnYxLlVwZGF0ZVdlaWdodHNSZXF1ZXN0GiEucm9sbHRhcC52MS5VcGRhdGVXZWlnaHRzUmVzcG9uc2UoAWIGcHJvdG8z", [file_rolltap_v1_errors, file_rolltap_v1_tensor]);
+  fileDesc("ChZyb2xsdGFwL3YxL2ZsZWV0LnByb3RvEgpyb2xsdGFwLnYxIhMKEUxpc3RNb2RlbHNSZXF1ZXN0Ij0KEkxpc3RNb2RlbHNSZXNwb25zZRInCgZtb2RlbHMYASADKAsyFy5yb2xsdGFwLnYxLk1vZGVsU3RhdHVzIpIBCgtNb2RlbFN0YXR1cxIMCgRuYW1lGAEgASgJEhQKDHdvcmtlcl9tb2RlbBgCIAEoCRIOCgZkZXRhaWwYAyABKAkSFgoOd2VpZ2h0X3ZlcnNpb24YBCABKAkSDgoGcGF1c2VkGAUgASgIEhEKCXVwZGF0ZV9pZBgGIAEoCRIUCgx1cGRhdGVfb3JkZXIYByABKAMiIwoSUmVtb3ZlTW9kZWxSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJIhUKE1JlbW92ZU1vZGVsUmVzcG9uc2UiSgoSTGlzdFdvcmtlcnNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoDRISCgpwYWdlX3Rva2VuGAIgASgJEg0KBW1vZGVsGAMgASgJIroBChNMaXN0V29ya2Vyc1Jlc3BvbnNlEikKB3dvcmtlcnMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclN0YXR1cxIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkSFgoOd2VpZ2h0X3ZlcnNpb24YAyABKAkSDgoGcGF1c2VkGAQgASgIEhEKCXVwZGF0ZV9pZBgFIAEoCRIUCgx1cGRhdGVfb3JkZXIYBiABKAMSDgoGYXNsZWVwGAcgASgIItMBCgxXb3JrZXJTdGF0dXMSCwoDdXJsGAEgASgJEg4KBmVuZ2luZRgCIAEoCRImCgVzdGF0ZRgDIAEoDjIXLnJvbGx0YXAudjEuV29ya2VyU3RhdGUSDgoGZGV0YWlsGAQgASgJEgwKBGxvYWQYBSABKA0SEAoIY2FwYWNpdHkYBiABKA0SFgoOd2VpZ2h0X3ZlcnNpb24YByABKAkSDQoFbW9kZWwYCCABKAkSEQoJdXBkYXRlX2lkGAkgASgJEhQKDHVwZGF0ZV9vcmRlchgKIAEoAyIuChBBZGRXb3JrZXJSZXF1ZXN0EgsKA3VybBgBIAEoCRINCgVtb2RlbBgCIAEoCSI9ChFBZGRXb3JrZXJSZXNwb25zZRIoCgZ3b3JrZXIYASABKAsyGC5yb2xsdGFwLnYxLldvcmtlclN0YXR1cyIhChJEcmFpbldvcmtlclJlcXVlc3QSCwoDdXJsGAEgASgJIhUKE0RyYWluV29ya2VyUmVzcG9uc2UiIgoTUmVtb3ZlV29ya2VyUmVxdWVzdBILCgN1cmwYASABKAkiFgoUUmVtb3ZlV29ya2VyUmVzcG9uc2UiQgoMUGF1c2VSZXF1ZXN0EiMKBG1vZGUYASABKA4yFS5yb2xsdGFwLnYxLlBhdXNlTW9kZRINCgVtb2RlbBgCIAEoCSI6Cg1QYXVzZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCIeCg1SZXN1bWVSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJIjsKDlJlc3VtZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCIiChFGbHVzaENhY2hlUmVxdWVzdBINCgVtb2RlbBgBIAEoCSI/ChJGbHVzaENhY2hlUmVzcG9uc2USKQoHcmVzdWx0cxgBIAMoCzIYLnJvbGx0YXAudjEuV29ya2VyUmVzdWx0IkIKDFNsZWVwUmVxdWVzdBIjCgRtb2RlGAEgASgOMhUucm9sbHRhcC52MS5QYXVzZU1vZGUSDQoFbW9kZWwYAiABKAkiOgoNU2xlZXBSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiHAoLV2FrZVJlcXVlc3QSDQoFbW9kZWwYASABKAkiOQoMV2FrZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCI9ChRVcGRhdGVXZWlnaHRzUmVxdWVzdBIlCgRwYXJ0GAEgASgLMhcucm9sbHRhcC52MS5XZWlnaHRzUGFydCJrChVVcGRhdGVXZWlnaHRzUmVzcG9uc2USKQoHcmVzdWx0cxgBIAMoCzIYLnJvbGx0YXAudjEuV29ya2VyUmVzdWx0EhEKCXVwZGF0ZV9pZBgCIAEoCRIUCgx1cGRhdGVfb3JkZXIYAyABKAMiPQoMV29ya2VyUmVzdWx0EgsKA3VybBgBIAEoCRIgCgVlcnJvchgCIAEoCzIRLnJvbGx0YXAudjEuRXJyb3Ii8QEKC1dlaWdodHNQYXJ0EisKBnNvdXJjZRgBIAEoCzIZLnJvbGx0YXAudjEuV2VpZ2h0c1NvdXJjZUgAEisKBnRlbnNvchgCIAEoCzIZLnJvbGx0YXAudjEuV2VpZ2h0c1RlbnNvckgAEg4KBGRhdGEYAyABKAxIABINCgNlbmQYBCABKAhIABIxCglicm9hZGNhc3QYBSABKAsyHC5yb2xsdGFwLnYxLldlaWdodHNCcm9hZGNhc3RIABIuCglhbWVuZG1lbnQYBiABKAsyGS5yb2xsdGFwLnYxLldlaWdodHNTb3VyY2VIAEIGCgRraW5kIqYBCg1XZWlnaHRzU291cmNlEg8KB3ZlcnNpb24YASABKAkSDgoGZm9sZGVyGAIgASgJEiYKBWNoZWNrGAMgASgLMhcucm9sbHRhcC52MS5XZWlnaHRDaGVjaxINCgVtb2RlbBgEIAEoCRInCgVncm91cBgHIAEoCzIYLnJvbGx0YXAudjEuV2VpZ2h0c0dyb3VwEhQKDGtlZXBfYnVmZmVycxgIIAEoCCKKAQoMV2VpZ2h0c0dyb3VwEgwKBG5hbWUYASABKAkSIwoEa2luZBgCIAEoDjIVLnJvbGx0YXAudjEuR3JvdXBLaW5kEgwKBGhvc3QYAyABKAkSDAoEcG9ydBgEIAEoDRIPCgduY2NsX2lkGAUgASgMEgwKBHJhbmsYBiABKA0SDAoEc2l6ZRgHIAEoDSKDAQoQV2VpZ2h0c0Jyb2FkY2FzdBINCgVncm91cBgBIAEoCRIqCgd0ZW5zb3JzGAIgAygLMhkucm9sbHRhcC52MS5XZWlnaHRzVGVuc29yEhMKC2NodW5rX2J5dGVzGAMgASgEEhEKCWFsaWdubWVudBgEIAEoDRIMCgRyb290GAUgASgNIoABCgtXZWlnaHRDaGVjaxIlCgl0b2tlbl9pZHMYASABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIkCghsb2dwcm9icxgCIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEhYKCXRvbGVyYW5jZRgDIAEoAUgAiAEBQgwKCl90b2xlcmFuY2UiUQoNV2VpZ2h0c1RlbnNvchIMCgRuYW1lGAEgASgJEiMKBWR0eXBlGAIgASgOMhQucm9sbHRhcC52MS5EYXRhVHlwZRINCgVzaGFwZRgDIAMoAyrDAQoLV29ya2VyU3RhdGUSHAoYV09SS0VSX1NUQVRFX1VOU1BFQ0lGSUVEEAASGAoUV09SS0VSX1NUQVRFX1NFUlZJTkcQARIXChNXT1JLRVJfU1RBVEVfUEFVU0VEEAISGQoVV09SS0VSX1NUQVRFX1VQREFUSU5HEAMSGQoVV09SS0VSX1NUQVRFX0RSQUlOSU5HEAQSFgoSV09SS0VSX1NUQVRFX1NUQUxFEAUSFQoRV09SS0VSX1NUQVRFX0RPV04QBipnCglQYXVzZU1vZGUSGgoWUEFVU0VfTU9ERV9VTlNQRUNJRklFRBAAEhMKD1BBVVNFX01PREVfV0FJVBABEhMKD1BBVVNFX01PREVfS0VFUBACEhQKEFBBVVNFX01PREVfQUJPUlQQAypmCglHcm91cEtpbmQSGgoWR1JPVVBfS0lORF9VTlNQRUNJRklFRBAAEhMKD0dST1VQX0tJTkRfR0xPTxABEhMKD0dST1VQX0tJTkRfTkNDTBACEhMKD0dST1VQX0tJTkRfVkxMTRADMoUHCgxGbGVldFNlcnZpY2USSwoKTGlzdE1vZGVscxIdLnJvbGx0YXAudjEuTGlzdE1vZGVsc1JlcXVlc3QaHi5yb2xsdGFwLnYxLkxpc3RNb2RlbHNSZXNwb25zZRJOCgtSZW1vdmVNb2RlbBIeLnJvbGx0YXAudjEuUmVtb3ZlTW9kZWxSZXF1ZXN0Gh8ucm9sbHRhcC52MS5SZW1vdmVNb2RlbFJlc3BvbnNlEk4KC0xpc3RXb3JrZXJzEh4ucm9sbHRhcC52MS5MaXN0V29ya2Vyc1JlcXVlc3QaHy5yb2xsdGFwLnYxLkxpc3RXb3JrZXJzUmVzcG9uc2USSAoJQWRkV29ya2VyEhwucm9sbHRhcC52MS5BZGRXb3JrZXJSZXF1ZXN0Gh0ucm9sbHRhcC52MS5BZGRXb3JrZXJSZXNwb25zZRJOCgtEcmFpbldvcmtlchIeLnJvbGx0YXAudjEuRHJhaW5Xb3JrZXJSZXF1ZXN0Gh8ucm9sbHRhcC52MS5EcmFpbldvcmtlclJlc3BvbnNlElEKDFJlbW92ZVdvcmtlchIfLnJvbGx0YXAudjEuUmVtb3ZlV29ya2VyUmVxdWVzdBogLnJvbGx0YXAudjEuUmVtb3ZlV29ya2VyUmVzcG9uc2USPAoFUGF1c2USGC5yb2xsdGFwLnYxLlBhdXNlUmVxdWVzdBoZLnJvbGx0YXAudjEuUGF1c2VSZXNwb25zZRI/CgZSZXN1bWUSGS5yb2xsdGFwLnYxLlJlc3VtZVJlcXVlc3QaGi5yb2xsdGFwLnYxLlJlc3VtZVJlc3BvbnNlEksKCkZsdXNoQ2FjaGUSHS5yb2xsdGFwLnYxLkZsdXNoQ2FjaGVSZXF1ZXN0Gh4ucm9sbHRhcC52MS5GbHVzaENhY2hlUmVzcG9uc2USPAoFU2xlZXASGC5yb2xsdGFwLnYxLlNsZWVwUmVxdWVzdBoZLnJvbGx0YXAudjEuU2xlZXBSZXNwb25zZRI5CgRXYWtlEhcucm9sbHRhcC52MS5XYWtlUmVxdWVzdBoYLnJvbGx0YXAudjEuV2FrZVJlc3BvbnNlElYKDVVwZGF0ZVdlaWdodHMSIC5yb2xsdGFwLnYxLlVwZGF0ZVdlaWdodHNSZXF1ZXN0GiEucm9sbHRhcC52MS5VcGRhdGVXZWlnaHRzUmVzcG9uc2UoAWIGcHJvdG8z", [file_rolltap_v1_errors, file_rolltap_v1_tensor]);
+
+/**
+ * @generated from message rolltap.v1.ListModelsRequest
+ */
+export type ListModelsRequest = Message<"rolltap.v1.ListModelsRequest"> & {
+};
+
+/**
+ * Describes the message rolltap.v1.ListModelsRequest.
+ * Use `create(ListModelsRequestSchema)` to create a new message.
+ */
+export const ListModelsRequestSchema: GenMessage<ListModelsRequest> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 0);
+
+/**
+ * @generated from message rolltap.v1.ListModelsResponse
+ */
+export type ListModelsResponse = Message<"rolltap.v1.ListModelsResponse"> & {
+  /**
+   * At most 65, so there are no pages.
+   *
+   * @generated from field: repeated rolltap.v1.ModelStatus models = 1;
+   */
+  models: ModelStatus[];
+};
+
+/**
+ * Describes the message rolltap.v1.ListModelsResponse.
+ * Use `create(ListModelsResponseSchema)` to create a new message.
+ */
+export const ListModelsResponseSchema: GenMessage<ListModelsResponse> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 1);
+
+/**
+ * A model as the replica that answered sees it.
+ *
+ * @generated from message rolltap.v1.ModelStatus
+ */
+export type ModelStatus = Message<"rolltap.v1.ModelStatus"> & {
+  /**
+   * What requests call it.
+   *
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * The name that its workers report. Empty until one has answered.
+   *
+   * @generated from field: string worker_model = 2;
+   */
+  workerModel: string;
+
+  /**
+   * Why it cannot serve, in words. Empty if a worker serves, or will after a pause or an update.
+   *
+   * @generated from field: string detail = 3;
+   */
+  detail: string;
+
+  /**
+   * As in ListWorkersResponse.
+   *
+   * @generated from field: string weight_version = 4;
+   */
+  weightVersion: string;
+
+  /**
+   * @generated from field: bool paused = 5;
+   */
+  paused: boolean;
+
+  /**
+   * @generated from field: string update_id = 6;
+   */
+  updateId: string;
+
+  /**
+   * @generated from field: int64 update_order = 7;
+   */
+  updateOrder: bigint;
+};
+
+/**
+ * Describes the message rolltap.v1.ModelStatus.
+ * Use `create(ModelStatusSchema)` to create a new message.
+ */
+export const ModelStatusSchema: GenMessage<ModelStatus> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 2);
+
+/**
+ * @generated from message rolltap.v1.RemoveModelRequest
+ */
+export type RemoveModelRequest = Message<"rolltap.v1.RemoveModelRequest"> & {
+  /**
+   * Removing a model that is not there does nothing.
+   *
+   * @generated from field: string model = 1;
+   */
+  model: string;
+};
+
+/**
+ * Describes the message rolltap.v1.RemoveModelRequest.
+ * Use `create(RemoveModelRequestSchema)` to create a new message.
+ */
+export const RemoveModelRequestSchema: GenMessage<RemoveModelRequest> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 3);
+
+/**
+ * @generated from message rolltap.v1.RemoveModelResponse
+ */
+export type RemoveModelResponse = Message<"rolltap.v1.RemoveModelResponse"> & {
+};
+
+/**
+ * Describes the message rolltap.v1.RemoveModelResponse.
+ * Use `create(RemoveModelResponseSchema)` to create a new message.
+ */
+export const RemoveModelResponseSchema: GenMessage<RemoveModelResponse> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 4);
 
 /**
  * @generated from message rolltap.v1.ListWorkersRequest
@@ -45,7 +166,7 @@ export type ListWorkersRequest = Message<"rolltap.v1.ListWorkersRequest"> & {
  * Use `create(ListWorkersRequestSchema)` to create a new message.
  */
 export const ListWorkersRequestSchema: GenMessage<ListWorkersRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 0);
+  messageDesc(file_rolltap_v1_fleet, 5);
 
 /**
  * @generated from message rolltap.v1.ListWorkersResponse
@@ -100,7 +221,7 @@ export type ListWorkersResponse = Message<"rolltap.v1.ListWorkersResponse"> & {
  * Use `create(ListWorkersResponseSchema)` to create a new message.
  */
 export const ListWorkersResponseSchema: GenMessage<ListWorkersResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 1);
+  messageDesc(file_rolltap_v1_fleet, 6);
 
 /**
  * A worker as the replica that answered sees it.
@@ -174,7 +295,7 @@ export type WorkerStatus = Message<"rolltap.v1.WorkerStatus"> & {
  * Use `create(WorkerStatusSchema)` to create a new message.
  */
 export const WorkerStatusSchema: GenMessage<WorkerStatus> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 2);
+  messageDesc(file_rolltap_v1_fleet, 7);
 
 /**
  * @generated from message rolltap.v1.AddWorkerRequest
@@ -198,7 +319,7 @@ export type AddWorkerRequest = Message<"rolltap.v1.AddWorkerRequest"> & {
  * Use `create(AddWorkerRequestSchema)` to create a new message.
  */
 export const AddWorkerRequestSchema: GenMessage<AddWorkerRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 3);
+  messageDesc(file_rolltap_v1_fleet, 8);
 
 /**
  * @generated from message rolltap.v1.AddWorkerResponse
@@ -217,7 +338,7 @@ export type AddWorkerResponse = Message<"rolltap.v1.AddWorkerResponse"> & {
  * Use `create(AddWorkerResponseSchema)` to create a new message.
  */
 export const AddWorkerResponseSchema: GenMessage<AddWorkerResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 4);
+  messageDesc(file_rolltap_v1_fleet, 9);
 
 /**
  * @generated from message rolltap.v1.DrainWorkerRequest
@@ -234,7 +355,7 @@ export type DrainWorkerRequest = Message<"rolltap.v1.DrainWorkerRequest"> & {
  * Use `create(DrainWorkerRequestSchema)` to create a new message.
  */
 export const DrainWorkerRequestSchema: GenMessage<DrainWorkerRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 5);
+  messageDesc(file_rolltap_v1_fleet, 10);
 
 /**
  * @generated from message rolltap.v1.DrainWorkerResponse
@@ -247,7 +368,7 @@ export type DrainWorkerResponse = Message<"rolltap.v1.DrainWorkerResponse"> & {
  * Use `create(DrainWorkerResponseSchema)` to create a new message.
  */
 export const DrainWorkerResponseSchema: GenMessage<DrainWorkerResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 6);
+  messageDesc(file_rolltap_v1_fleet, 11);
 
 /**
  * @generated from message rolltap.v1.RemoveWorkerRequest
@@ -266,7 +387,7 @@ export type RemoveWorkerRequest = Message<"rolltap.v1.RemoveWorkerRequest"> & {
  * Use `create(RemoveWorkerRequestSchema)` to create a new message.
  */
 export const RemoveWorkerRequestSchema: GenMessage<RemoveWorkerRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 7);
+  messageDesc(file_rolltap_v1_fleet, 12);
 
 /**
  * @generated from message rolltap.v1.RemoveWorkerResponse
@@ -279,7 +400,7 @@ export type RemoveWorkerResponse = Message<"rolltap.v1.RemoveWorkerResponse"> & 
  * Use `create(RemoveWorkerResponseSchema)` to create a new message.
  */
 export const RemoveWorkerResponseSchema: GenMessage<RemoveWorkerResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 8);
+  messageDesc(file_rolltap_v1_fleet, 13);
 
 /**
  * @generated from message rolltap.v1.PauseRequest
@@ -301,7 +422,7 @@ export type PauseRequest = Message<"rolltap.v1.PauseRequest"> & {
  * Use `create(PauseRequestSchema)` to create a new message.
  */
 export const PauseRequestSchema: GenMessage<PauseRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 9);
+  messageDesc(file_rolltap_v1_fleet, 14);
 
 /**
  * @generated from message rolltap.v1.PauseResponse
@@ -318,7 +439,7 @@ export type PauseResponse = Message<"rolltap.v1.PauseResponse"> & {
  * Use `create(PauseResponseSchema)` to create a new message.
  */
 export const PauseResponseSchema: GenMessage<PauseResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 10);
+  messageDesc(file_rolltap_v1_fleet, 15);
 
 /**
  * @generated from message rolltap.v1.ResumeRequest
@@ -335,7 +456,7 @@ export type ResumeRequest = Message<"rolltap.v1.ResumeRequest"> & {
  * Use `create(ResumeRequestSchema)` to create a new message.
  */
 export const ResumeRequestSchema: GenMessage<ResumeRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 11);
+  messageDesc(file_rolltap_v1_fleet, 16);
 
 /**
  * @generated from message rolltap.v1.ResumeResponse
@@ -352,7 +473,7 @@ export type ResumeResponse = Message<"rolltap.v1.ResumeResponse"> & {
  * Use `create(ResumeResponseSchema)` to create a new message.
  */
 export const ResumeResponseSchema: GenMessage<ResumeResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 12);
+  messageDesc(file_rolltap_v1_fleet, 17);
 
 /**
  * @generated from message rolltap.v1.FlushCacheRequest
@@ -369,7 +490,7 @@ export type FlushCacheRequest = Message<"rolltap.v1.FlushCacheRequest"> & {
  * Use `create(FlushCacheRequestSchema)` to create a new message.
  */
 export const FlushCacheRequestSchema: GenMessage<FlushCacheRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 13);
+  messageDesc(file_rolltap_v1_fleet, 18);
 
 /**
  * @generated from message rolltap.v1.FlushCacheResponse
@@ -386,7 +507,7 @@ export type FlushCacheResponse = Message<"rolltap.v1.FlushCacheResponse"> & {
  * Use `create(FlushCacheResponseSchema)` to create a new message.
  */
 export const FlushCacheResponseSchema: GenMessage<FlushCacheResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 14);
+  messageDesc(file_rolltap_v1_fleet, 19);
 
 /**
  * @generated from message rolltap.v1.SleepRequest
@@ -408,7 +529,7 @@ export type SleepRequest = Message<"rolltap.v1.SleepRequest"> & {
  * Use `create(SleepRequestSchema)` to create a new message.
  */
 export const SleepRequestSchema: GenMessage<SleepRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 15);
+  messageDesc(file_rolltap_v1_fleet, 20);
 
 /**
  * @generated from message rolltap.v1.SleepResponse
@@ -425,7 +546,7 @@ export type SleepResponse = Message<"rolltap.v1.SleepResponse"> & {
  * Use `create(SleepResponseSchema)` to create a new message.
  */
 export const SleepResponseSchema: GenMessage<SleepResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 16);
+  messageDesc(file_rolltap_v1_fleet, 21);
 
 /**
  * @generated from message rolltap.v1.WakeRequest
@@ -442,7 +563,7 @@ export type WakeRequest = Message<"rolltap.v1.WakeRequest"> & {
  * Use `create(WakeRequestSchema)` to create a new message.
  */
 export const WakeRequestSchema: GenMessage<WakeRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 17);
+  messageDesc(file_rolltap_v1_fleet, 22);
 
 /**
  * @generated from message rolltap.v1.WakeResponse
@@ -461,7 +582,7 @@ export type WakeResponse = Message<"rolltap.v1.WakeResponse"> & {
  * Use `create(WakeResponseSchema)` to create a new message.
  */
 export const WakeResponseSchema: GenMessage<WakeResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 18);
+  messageDesc(file_rolltap_v1_fleet, 23);
 
 /**
  * @generated from message rolltap.v1.UpdateWeightsRequest
@@ -478,7 +599,7 @@ export type UpdateWeightsRequest = Message<"rolltap.v1.UpdateWeightsRequest"> & 
  * Use `create(UpdateWeightsRequestSchema)` to create a new message.
  */
 export const UpdateWeightsRequestSchema: GenMessage<UpdateWeightsRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 19);
+  messageDesc(file_rolltap_v1_fleet, 24);
 
 /**
  * @generated from message rolltap.v1.UpdateWeightsResponse
@@ -507,7 +628,7 @@ export type UpdateWeightsResponse = Message<"rolltap.v1.UpdateWeightsResponse"> 
  * Use `create(UpdateWeightsResponseSchema)` to create a new message.
  */
 export const UpdateWeightsResponseSchema: GenMessage<UpdateWeightsResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 20);
+  messageDesc(file_rolltap_v1_fleet, 25);
 
 /**
  * @generated from message rolltap.v1.WorkerResult
@@ -531,7 +652,7 @@ export type WorkerResult = Message<"rolltap.v1.WorkerResult"> & {
  * Use `create(WorkerResultSchema)` to create a new message.
  */
 export const WorkerResultSchema: GenMessage<WorkerResult> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 21);
+  messageDesc(file_rolltap_v1_fleet, 26);
 
 /**
  * An update is a `source`. If that has no folder, each tensor of the whole model follows, as a `tensor` and then any
@@ -593,7 +714,7 @@ export type WeightsPart = Message<"rolltap.v1.WeightsPart"> & {
  * Use `create(WeightsPartSchema)` to create a new message.
  */
 export const WeightsPartSchema: GenMessage<WeightsPart> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 22);
+  messageDesc(file_rolltap_v1_fleet, 27);
 
 /**
  * @generated from message rolltap.v1.WeightsSource
@@ -649,7 +770,7 @@ export type WeightsSource = Message<"rolltap.v1.WeightsSource"> & {
  * Use `create(WeightsSourceSchema)` to create a new message.
  */
 export const WeightsSourceSchema: GenMessage<WeightsSource> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 23);
+  messageDesc(file_rolltap_v1_fleet, 28);
 
 /**
  * A group of processes over which a trainer broadcasts. The trainer's ranks come first, and each worker is one rank.
@@ -706,7 +827,7 @@ export type WeightsGroup = Message<"rolltap.v1.WeightsGroup"> & {
  * Use `create(WeightsGroupSchema)` to create a new message.
  */
 export const WeightsGroupSchema: GenMessage<WeightsGroup> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 24);
+  messageDesc(file_rolltap_v1_fleet, 29);
 
 /**
  * @generated from message rolltap.v1.WeightsBroadcast
@@ -752,7 +873,7 @@ export type WeightsBroadcast = Message<"rolltap.v1.WeightsBroadcast"> & {
  * Use `create(WeightsBroadcastSchema)` to create a new message.
  */
 export const WeightsBroadcastSchema: GenMessage<WeightsBroadcast> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 25);
+  messageDesc(file_rolltap_v1_fleet, 30);
 
 /**
  * The trainer's own logprobs of one sequence on the new weights, at temperature 1.
@@ -787,7 +908,7 @@ export type WeightCheck = Message<"rolltap.v1.WeightCheck"> & {
  * Use `create(WeightCheckSchema)` to create a new message.
  */
 export const WeightCheckSchema: GenMessage<WeightCheck> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 26);
+  messageDesc(file_rolltap_v1_fleet, 31);
 
 /**
  * @generated from message rolltap.v1.WeightsTensor
@@ -818,7 +939,7 @@ export type WeightsTensor = Message<"rolltap.v1.WeightsTensor"> & {
  * Use `create(WeightsTensorSchema)` to create a new message.
  */
 export const WeightsTensorSchema: GenMessage<WeightsTensor> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 27);
+  messageDesc(file_rolltap_v1_fleet, 32);
 
 /**
  * @generated from enum rolltap.v1.WorkerState
@@ -963,6 +1084,26 @@ export const GroupKindSchema: GenEnum<GroupKind> = /*@__PURE__*/
  */
 export const FleetService: GenService<{
   /**
+   * Lists the router's models, the default first.
+   *
+   * @generated from rpc rolltap.v1.FleetService.ListModels
+   */
+  listModels: {
+    methodKind: "unary";
+    input: typeof ListModelsRequestSchema;
+    output: typeof ListModelsResponseSchema;
+  },
+  /**
+   * Forgets a model that AddWorker made, with its workers, its weight version and its pause. Its running calls fail.
+   *
+   * @generated from rpc rolltap.v1.FleetService.RemoveModel
+   */
+  removeModel: {
+    methodKind: "unary";
+    input: typeof RemoveModelRequestSchema;
+    output: typeof RemoveModelResponseSchema;
+  },
+  /**
    * @generated from rpc rolltap.v1.FleetService.ListWorkers
    */
   listWorkers: {
@@ -972,6 +1113,7 @@ export const FleetService: GenService<{
   },
   /**
    * Adds a worker, or puts a drained or removed one back. It serves once it is healthy and on the fleet's weights.
+   * A new name in `model` makes a new model. A worker belongs to one model, so the next two calls name none.
    *
    * @generated from rpc rolltap.v1.FleetService.AddWorker
    */

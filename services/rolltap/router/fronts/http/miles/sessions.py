@@ -9,7 +9,7 @@ from aiohttp import web
 from rolltap._wire.chunks import LENGTH
 from rolltap.router.fronts.http.bodies import Json, Strict, json_response, read_body
 from rolltap.router.fronts.http.miles.samples import SamplesBody, send_samples
-from rolltap.router.fronts.http.services import SERVICES, request_key
+from rolltap.router.fronts.http.services import MODEL_SEGMENT, SERVICES, models_at, request_key, served
 from rolltap.router.fronts.http.token_lists import Int32
 from rolltap.router.sessions.part_codec import load_part, prompt_part
 from rolltap.router.sessions.tokenizers import check_tokenizer
@@ -22,6 +22,7 @@ from rolltap.v1.session_pb2 import SessionSettings
 class CreateBody(Strict):
     never_null = frozenset({"evaluation", "extend_after_length"})
 
+    model: str = ""
     evaluation: bool = False
     extend_after_length: bool = False
     temperature: float | None = None
@@ -33,15 +34,16 @@ class CreateBody(Strict):
 
 async def create_session(http: web.Request) -> web.Response:
     body = await read_body(http, CreateBody)
+    model = models_at(http).resolve(body.model, exact=True)
     settings = SessionSettings(
+        model=body.model or http.match_info.get(MODEL_SEGMENT, ""),
         evaluation=body.evaluation,
         extend_after_length=body.extend_after_length,
         weight_version=body.weight_version,
         sampling=Sampling(temperature=body.temperature, top_p=body.top_p, top_k=body.top_k),
         outputs=None if body.top_logprobs is None else Outputs(top_logprobs=body.top_logprobs),
     )
-    services = http.app[SERVICES]
-    session = await services.sessions.create(services.models.resolve(), settings, request_key(http))
+    session = await http.app[SERVICES].sessions.create(model, settings, request_key(http))
     return json_response({"session_id": session.id})
 
 
@@ -69,7 +71,7 @@ async def get_samples(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, SamplesBody)
     services = http.app[SERVICES]
     tree = await services.sessions.trees.load(http.match_info["session"])
-    vocabulary = services.models.resolve(tree.stored.model).vocabulary
+    vocabulary = (await served(http)).vocabulary
     # The file has each sample's text, which only the session's own tokenizer decodes correctly.
     await check_tokenizer(services.sessions.trees.store, tree, vocabulary)
     return await send_samples(http, services.sessions, tree, vocabulary, body)

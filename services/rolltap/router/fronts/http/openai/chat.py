@@ -13,7 +13,7 @@ from rolltap.router.fronts.http.lazy_json import Joined
 from rolltap.router.fronts.http.openai.conversation import ConversationFields
 from rolltap.router.fronts.http.openai.envelope import FINISH_REASONS, CompletionFields, answer
 from rolltap.router.fronts.http.openai.logprobs import token_entries
-from rolltap.router.fronts.http.services import SERVICES
+from rolltap.router.fronts.http.services import SERVICES, models_at, served
 from rolltap.router.fronts.http.token_lists import Int32
 from rolltap.router.model.vocabulary import Vocabulary
 
@@ -62,7 +62,7 @@ class _ChatForm:
 
 async def chat_completions(http: web.Request) -> web.StreamResponse:
     services, fields = http.app[SERVICES], await read_body(http, ChatFields)
-    model = services.models.resolve(fields.model)
+    model = await served(http, fields.model)
     max_tokens = fields.max_tokens if fields.max_completion_tokens is None else fields.max_completion_tokens
     request = await fields.request(http, model, n=fields.n, max_tokens=max_tokens, top_logprobs=fields.top_logprobs)
     # With input_ids, no template runs, so there need be no messages.
@@ -75,6 +75,9 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
 
 
 async def models(http: web.Request) -> web.StreamResponse:
-    model = http.app[SERVICES].models.resolve().info
-    entry = {"id": model.name, "object": "model", "created": 0, "owned_by": "rolltap"}
-    return json_response({"object": "list", "data": [{**entry, "max_model_len": model.context_length}]})
+    fleets = [(await served(http)).fleet] if "session" in http.match_info else models_at(http)
+    fixed = {"object": "model", "created": 0, "owned_by": "rolltap"}
+    data = [
+        {"id": fleet.name, **fixed, "max_model_len": fleet.members.model.context_length or None} for fleet in fleets
+    ]
+    return json_response({"object": "list", "data": data})

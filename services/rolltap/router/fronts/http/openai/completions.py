@@ -16,7 +16,7 @@ from rolltap.router.fronts.http.fields import finite, token_array
 from rolltap.router.fronts.http.lazy_json import Joined, in_slices
 from rolltap.router.fronts.http.openai.envelope import FINISH_REASONS, CompletionFields, answer
 from rolltap.router.fronts.http.openai.logprobs import ENTRY_COST, id_name
-from rolltap.router.fronts.http.services import SERVICES, keyed
+from rolltap.router.fronts.http.services import keyed, served
 from rolltap.router.fronts.http.token_lists import Int32, TokenList
 from rolltap.router.model.vocabulary import Vocabulary
 
@@ -133,7 +133,7 @@ class _Offsets:
 
 async def completions(http: web.Request) -> web.StreamResponse:
     fields = await read_body(http, TextFields)
-    model = http.app[SERVICES].models.resolve(fields.model)
+    model = await served(http, fields.model)
     generator = model.generator
     request = await fields.request(http, model, n=fields.n, max_tokens=fields.max_tokens, top_logprobs=fields.logprobs)
     given = fields.prompts()

@@ -51,7 +51,7 @@ async def answer(
     http: web.Request, model: ServedModel, fields: CompletionFields, request: Request, batches: Batches, form: Form
 ) -> web.StreamResponse:
     batches = failing_on_abort(batches)
-    head = {"id": form.id_prefix + new_id(), "created": int(time.time()), "model": model.info.name}
+    head = {"id": form.id_prefix + new_id(), "created": int(time.time()), "model": model.name}
     top_logprobs, describes = request.outputs.top_logprobs, fields.wants_meta_info
     wants_prompt = fields.return_token_ids or fields.return_prompt_token_ids
 

@@ -18,7 +18,7 @@ from rolltap.router.fronts.http.openai.logprobs import token_entries
 from rolltap.router.fronts.http.openai.responses_input import ResponseFields, translate
 from rolltap.router.fronts.http.openai.responses_output import Output
 from rolltap.router.fronts.http.sending import send_json
-from rolltap.router.fronts.http.services import SERVICES, failing_on_abort
+from rolltap.router.fronts.http.services import SERVICES, failing_on_abort, served
 from rolltap.router.generation.generator import Batches
 from rolltap.router.served import ServedModel
 from rolltap.serving.process.call_memory import kept
@@ -27,7 +27,7 @@ from rolltap.serving.process.call_memory import kept
 async def create_response(http: web.Request) -> web.StreamResponse:
     services = http.app[SERVICES]
     fields = await read_body(http, ResponseFields)
-    model = services.models.resolve(fields.model)
+    model = await served(http, fields.model)
     request = await fields.request(http, model, max_tokens=fields.max_output_tokens, top_logprobs=fields.top_logprobs)
     conversation = await converted(lambda: translate(fields, model.template.source))
     batches = await services.converse(http, model, request, conversation, fields.token_ids)
@@ -46,7 +46,7 @@ class _Reply:
     def __init__(self, http: web.Request, model: ServedModel, fields: ResponseFields) -> None:
         self._http = http
         self._fields = fields
-        self._model = fields.model or model.info.name
+        self._model = fields.model or model.name
         self._vocabulary = model.vocabulary
         self._created_at = int(time.time())
         self._numbers = count()

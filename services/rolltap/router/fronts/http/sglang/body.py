@@ -21,6 +21,7 @@ class SamplingParams(SamplingFields, DecodingFields):
 class GenerateBody(ReplayFields):
     token_field = "input_ids"
 
+    model: str = ""
     text: str | list[str] | None = None
     input_ids: TokenList | list[TokenList] | None = None
     sampling_params: Json | list[Json] = pydantic.Field(default_factory=dict)

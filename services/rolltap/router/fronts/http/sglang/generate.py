@@ -20,7 +20,7 @@ from rolltap.router.fronts.http.fields import (
 from rolltap.router.fronts.http.guard import GUARD
 from rolltap.router.fronts.http.lazy_json import Later, array_of
 from rolltap.router.fronts.http.sending import send_json
-from rolltap.router.fronts.http.services import SERVICES, cost_of, gather, keyed, request_key
+from rolltap.router.fronts.http.services import cost_of, gather, keyed, models_at, request_key, served
 from rolltap.router.fronts.http.sglang.body import GenerateBody, SamplingParams
 from rolltap.router.fronts.http.sglang.replies import ReplyWriter
 from rolltap.router.generation.generator import Generator
@@ -40,8 +40,8 @@ class _Abort(Strict):
 
 
 async def generate(http: web.Request) -> web.StreamResponse:
-    generator = http.app[SERVICES].models.resolve().generator
     body = await read_body(http, GenerateBody)
+    generator = (await served(http, body.model)).generator
     params, inputs = _params(body), _inputs(body)
     several = params.n > 1 or not inputs.keys() & {"text", "input_ids"}
     if body.rid and (several or len(body.rid.encode()) > MAX_NAME_BYTES):
@@ -64,8 +64,9 @@ async def abort_request(http: web.Request) -> web.StreamResponse:
         raise invalid("rid", "set either this or abort_all")
     if body.abort_all:
         http.app[GUARD].require(http, Role.ADMIN, "abort_all")
-    aborts = http.app[SERVICES].models.resolve().generator.aborts
-    await aborts.publish([] if body.abort_all else [body.rid], request_key(http))
+        await models_at(http).default.aborts.publish([], request_key(http))
+    else:
+        await models_at(http).abort([body.rid], request_key(http))
     return web.Response()
 
 

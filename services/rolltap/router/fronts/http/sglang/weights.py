@@ -8,7 +8,7 @@ from rolltap._wire.errors import RolltapError, error, invalid, unsupported
 from rolltap.router.fronts.http.bodies import Json, Strict, json_response, read_body
 from rolltap.router.fronts.http.dialect import Route
 from rolltap.router.fronts.http.errors import plain_error
-from rolltap.router.fronts.http.services import SERVICES
+from rolltap.router.fronts.http.services import models_at
 from rolltap.router.fronts.http.weight_fields import Port, Rank, Shape, VersionFields, refusing, tensor_headers
 from rolltap.router.served import ServedModel
 from rolltap.serving.auth.access import Role
@@ -157,7 +157,7 @@ def _success(message: str, **more: object) -> web.Response:
 
 
 def _model(http: web.Request) -> ServedModel:
-    return http.app[SERVICES].models.resolve()
+    return models_at(http).resolve()
 
 
 _NO_PICKLES = refusing("its tensors come as pickles, which could run code: broadcast them, or give a folder")

@@ -8,7 +8,7 @@ from rolltap._wire.errors import error, unsupported
 from rolltap.router.control.membership import Membership
 from rolltap.router.fleet.addresses import normal_url
 from rolltap.router.fronts.http.bodies import Json, Strict, json_response, read_body
-from rolltap.router.fronts.http.services import SERVICES
+from rolltap.router.fronts.http.services import MODEL_SEGMENT, SERVICES, models_at
 from rolltap.v1.fleet_pb2 import WORKER_STATE_DOWN, WorkerState, WorkerStatus
 
 
@@ -24,7 +24,7 @@ async def add_worker(http: web.Request) -> web.Response:
         raise unsupported("worker_type", f'only "regular" workers are served, not {body.worker_type[:64]!r}')
     if body.bootstrap_port is not None:
         raise unsupported("bootstrap_port", "it is for prefill workers, which are not served")
-    return json_response(_describe(await _membership(http).add(body.url)), 202)
+    return json_response(_describe(await _add(http, body.url)), 202)
 
 
 async def list_workers(http: web.Request) -> web.Response:
@@ -42,7 +42,7 @@ async def remove_worker(http: web.Request) -> web.Response:
 
 
 async def add_url(http: web.Request) -> web.Response:
-    await _membership(http).add(http.query.get("url", ""))
+    await _add(http, http.query.get("url", ""))
     return json_response({"status": "success"})
 
 
@@ -55,8 +55,12 @@ async def list_urls(http: web.Request) -> web.Response:
     return json_response({"urls": [status.url for status in await _statuses(http)]})
 
 
+async def _add(http: web.Request, url: str) -> WorkerStatus:
+    return await http.app[SERVICES].catalog.add_worker(http.match_info.get(MODEL_SEGMENT, ""), url)
+
+
 def _membership(http: web.Request) -> Membership:
-    return http.app[SERVICES].models.resolve().control.membership
+    return models_at(http).default.membership
 
 
 async def _statuses(http: web.Request) -> list[WorkerStatus]:

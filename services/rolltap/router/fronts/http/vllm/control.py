@@ -3,8 +3,8 @@
 from aiohttp import web
 
 from rolltap.router.fronts.http.bodies import json_response
-from rolltap.router.fronts.http.services import SERVICES
+from rolltap.router.fronts.http.services import served
 
 
 async def is_paused(http: web.Request) -> web.Response:
-    return json_response({"is_paused": http.app[SERVICES].models.resolve().placement.pause.paused})
+    return json_response({"is_paused": (await served(http)).placement.pause.paused})

@@ -12,7 +12,7 @@ from rolltap.router.control.control import Control
 from rolltap.router.fronts.http.bodies import Strict, json_response, read_body
 from rolltap.router.fronts.http.dialect import Route
 from rolltap.router.fronts.http.errors import vllm_error
-from rolltap.router.fronts.http.services import SERVICES
+from rolltap.router.fronts.http.services import models_at
 from rolltap.router.fronts.http.weight_fields import Port, Rank, Shape, VersionFields, refusing, tensor_headers
 from rolltap.serving.auth.access import Role
 from rolltap.v1.fleet_pb2 import GROUP_KIND_VLLM, WeightsBroadcast, WeightsGroup, WeightsSource
@@ -151,7 +151,7 @@ async def collective_rpc(http: web.Request) -> web.Response:
 
 
 def _control(http: web.Request) -> Control:
-    return http.app[SERVICES].models.resolve().control
+    return models_at(http).resolve().control
 
 
 ROUTES = [
