@@ -24,6 +24,7 @@ ADDRESS = re.compile(r"[\w.-]+:\d{4,5}\b")
 LAST = [
     "operate/storage/clickhouse",  # deletes the placeholders' requests
     "reference/python/tap",  # stores another model's rows, which an export refuses to mix with SmolLM2's
+    "guides/lora",  # needs the original weights, and makes the router refuse unknown names for a while
     "guides/train",  # needs the original weights, and changes them
     "guides/update-weights",
     "guides/go-back",

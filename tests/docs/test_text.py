@@ -21,6 +21,7 @@ PAGE_AT = {path.resolve(): page for page, path in PAGES.items()}
 # Flags of other programs, which these pages name without the program.
 FOREIGN = {
     "CHANGELOG": {"--logprobs-mode", "--preferred-sampling-params", "--served-model-name"},
+    "guides/lora": {"--enable-lora", "--lora-target-modules", "--max-cpu-loras", "--max-host-loras", "--max-lora-rank"},
     "guides/update-weights": {"--served-model-name"},
     "reference/tested-setups": {"--logprobs-mode"},
     "guides/miles": {"--sglang-router-ip", "--sglang-router-port", "--use-session-server"},

@@ -44,3 +44,6 @@ class CannedUpdates:
 
     async def leave_group(self, request, context):
         return pb.LeaveGroupResponse()
+
+    async def remove_worker_adapter(self, request, context):
+        raise NotImplementedError("the stand-in takes no adapters")

@@ -54,6 +54,22 @@ def tiny_model(folder, model_type="llama", seed=0, **overrides):
     return str(folder)
 
 
+def tiny_peft_model(model, seed=0, **settings):
+    """A model with a random LoRA adapter, which by default changes every linear layer."""
+    from peft import LoraConfig, get_peft_model
+
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    torch.manual_seed(seed)
+    plain = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear", "init_lora_weights": False}
+    return get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **plain | settings))
+
+
+def tiny_adapter(folder, model, seed=0, **settings):
+    """Saves a `tiny_peft_model`'s adapter in `folder`, and returns the folder's name."""
+    tiny_peft_model(model, seed, **settings).save_pretrained(folder, save_embedding_layers=False)
+    return str(folder)
+
+
 def some_weights(folder, **tensors):
     """Saves a few tensors, for a stand-in that never runs them, and returns the folder's name."""
     Path(folder).mkdir(exist_ok=True)

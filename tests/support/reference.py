@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,6 +14,12 @@ TOLERANCE = 5e-4
 
 @cache
 def load(name):
+    """The folder of an adapter gives its base model, with PEFT's own layers in it."""
+    if Path(name, "adapter_config.json").exists():
+        from peft import PeftConfig, PeftModel
+
+        base = load.__wrapped__(PeftConfig.from_pretrained(name).base_model_name_or_path)
+        return PeftModel.from_pretrained(base, name).get_base_model().eval()
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
 
 

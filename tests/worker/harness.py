@@ -43,6 +43,7 @@ def submission(
     first_index=0,
     outputs=None,
     scored=None,
+    adapter="",
     **sampling,
 ):
     """`capture` is the client's Capture. `layers` is short for one of resid_post."""
@@ -57,6 +58,7 @@ def submission(
         outputs=Outputs(top_logprobs=k, **outputs or {}),
         capture=capture and capture_message(capture),
         stream=stream,
+        adapter=adapter,
         timeout_seconds=timeout,
         request_time={"seconds": 1_800_000_000},
     )

@@ -49,6 +49,10 @@ type FleetServiceClient interface {
 	// A folder whose config or tokenizer is not the served model's is refused with UNSUPPORTED_FIELD. For SGLang and
 	// vLLM, the router must be able to read the folder. A refusal comes once the caller has closed its side.
 	UpdateWeights(ctx context.Context, opts ...grpc.CallOption) (FleetService_UpdateWeightsClient, error)
+	// Lists the LoRA adapters that UpdateWeights has loaded.
+	ListAdapters(ctx context.Context, in *ListAdaptersRequest, opts ...grpc.CallOption) (*ListAdaptersResponse, error)
+	// Unloads an adapter. Its rollouts under way, and later requests for it, fail with NOT_FOUND.
+	RemoveAdapter(ctx context.Context, in *RemoveAdapterRequest, opts ...grpc.CallOption) (*RemoveAdapterResponse, error)
 }
 
 type fleetServiceClient struct {
@@ -192,6 +196,24 @@ func (x *fleetServiceUpdateWeightsClient) CloseAndRecv() (*UpdateWeightsResponse
 	return m, nil
 }
 
+func (c *fleetServiceClient) ListAdapters(ctx context.Context, in *ListAdaptersRequest, opts ...grpc.CallOption) (*ListAdaptersResponse, error) {
+	out := new(ListAdaptersResponse)
+	err := c.cc.Invoke(ctx, "/rolltap.v1.FleetService/ListAdapters", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *fleetServiceClient) RemoveAdapter(ctx context.Context, in *RemoveAdapterRequest, opts ...grpc.CallOption) (*RemoveAdapterResponse, error) {
+	out := new(RemoveAdapterResponse)
+	err := c.cc.Invoke(ctx, "/rolltap.v1.FleetService/RemoveAdapter", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // FleetServiceServer is the server API for FleetService service.
 // All implementations must embed UnimplementedFleetServiceServer
 // for forward compatibility
@@ -228,6 +250,10 @@ type FleetServiceServer interface {
 	// A folder whose config or tokenizer is not the served model's is refused with UNSUPPORTED_FIELD. For SGLang and
 	// vLLM, the router must be able to read the folder. A refusal comes once the caller has closed its side.
 	UpdateWeights(FleetService_UpdateWeightsServer) error
+	// Lists the LoRA adapters that UpdateWeights has loaded.
+	ListAdapters(context.Context, *ListAdaptersRequest) (*ListAdaptersResponse, error)
+	// Unloads an adapter. Its rollouts under way, and later requests for it, fail with NOT_FOUND.
+	RemoveAdapter(context.Context, *RemoveAdapterRequest) (*RemoveAdapterResponse, error)
 	mustEmbedUnimplementedFleetServiceServer()
 }
 
@@ -270,6 +296,12 @@ func (UnimplementedFleetServiceServer) Wake(context.Context, *WakeRequest) (*Wak
 }
 func (UnimplementedFleetServiceServer) UpdateWeights(FleetService_UpdateWeightsServer) error {
 	return status.Errorf(codes.Unimplemented, "method UpdateWeights not implemented")
+}
+func (UnimplementedFleetServiceServer) ListAdapters(context.Context, *ListAdaptersRequest) (*ListAdaptersResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method ListAdapters not implemented")
+}
+func (UnimplementedFleetServiceServer) RemoveAdapter(context.Context, *RemoveAdapterRequest) (*RemoveAdapterResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method RemoveAdapter not implemented")
 }
 func (UnimplementedFleetServiceServer) mustEmbedUnimplementedFleetServiceServer() {}
 
@@ -508,6 +540,42 @@ func (x *fleetServiceUpdateWeightsServer) Recv() (*UpdateWeightsRequest, error) 
 	return m, nil
 }
 
+func _FleetService_ListAdapters_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListAdaptersRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FleetServiceServer).ListAdapters(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/rolltap.v1.FleetService/ListAdapters",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FleetServiceServer).ListAdapters(ctx, req.(*ListAdaptersRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _FleetService_RemoveAdapter_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RemoveAdapterRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FleetServiceServer).RemoveAdapter(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/rolltap.v1.FleetService/RemoveAdapter",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FleetServiceServer).RemoveAdapter(ctx, req.(*RemoveAdapterRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 var _FleetService_serviceDesc = grpc.ServiceDesc{
 	ServiceName: "rolltap.v1.FleetService",
 	HandlerType: (*FleetServiceServer)(nil),
@@ -555,6 +623,14 @@ var _FleetService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Wake",
 			Handler:    _FleetService_Wake_Handler,
+		},
+		{
+			MethodName: "ListAdapters",
+			Handler:    _FleetService_ListAdapters_Handler,
+		},
+		{
+			MethodName: "RemoveAdapter",
+			Handler:    _FleetService_RemoveAdapter_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

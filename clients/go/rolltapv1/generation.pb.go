@@ -211,7 +211,8 @@ type GenerateRequest struct {
 	// weights. Names may repeat, so the call keeps to the update that its first rollout started on. A call that waits out
 	// a pause is compared with the weights that the fleet has afterwards.
 	WeightVersion *string `protobuf:"bytes,9,opt,name=weight_version,json=weightVersion,proto3,oneof" json:"weight_version,omitempty"`
-	// The name of one of the router's models. Empty means the default model. An unknown name fails with NOT_FOUND.
+	// The name of one of the router's models or adapters. Empty means the default model's base weights. An unknown name
+	// fails with NOT_FOUND.
 	Model string `protobuf:"bytes,10,opt,name=model,proto3" json:"model,omitempty"`
 	// A seed for each prompt, in place of `sampling.seed`. A prompt gets the samples that it would get in a call of its
 	// own with that seed, so equal seeds on equal prompts give equal samples.

@@ -10,6 +10,7 @@ from rolltap.router.chat.families.registry import load_family
 from rolltap.router.chat.replies import Chat
 from rolltap.router.chat.template import read_template
 from rolltap.router.config import RouterConfig
+from rolltap.router.control.adapters import Adapters
 from rolltap.router.control.broadcasts import Broadcasts
 from rolltap.router.control.catch_up import CatchUps
 from rolltap.router.control.control import Control
@@ -91,7 +92,9 @@ async def serving_model(fleet: ModelFleet, files: ModelFiles, commons: Commons) 
             chat=Chat(generator, family),
             generator=generator,
             placement=placement,
-            control=Control(pauses, Sleeps(members, shared, pauses), weights, broadcasts),
+            control=Control(
+                pauses, Sleeps(members, shared, pauses), weights, broadcasts, Adapters(members, shared, recorder)
+            ),
         )
         await stack.enter_async_context(watching_pauses(model.control, placement))
         yield model

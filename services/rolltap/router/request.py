@@ -31,6 +31,8 @@ class Request:
     engine_options: Mapping[str, str] = field(default_factory=dict)
     cache_salt: str = ""
     weight_pin: WeightPin | None = None
+    adapter: str = ""  # the Generator sets these two, from the name that the call's model was resolved from
+    unknown_name: str = ""  # a name that stands for nothing, so that the base weights serve it
     deadline: float | None = None  # on time.monotonic()
     scoring: bool = False
     shown_tokens: frozenset[str] = frozenset()  # special tokens that stay in the text
@@ -86,7 +88,9 @@ class Request:
     @cached_property
     def rescoring(self) -> "Request":
         """The scoring request that recomputes the activations of this request's finished rollouts."""
-        return Request(capture=self.capture, cache_salt=self.cache_salt, scoring=True, origin=self.origin)
+        return Request(
+            capture=self.capture, cache_salt=self.cache_salt, scoring=True, origin=self.origin, adapter=self.adapter
+        )
 
 
 @dataclass(frozen=True)

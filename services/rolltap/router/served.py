@@ -1,9 +1,9 @@
 """Everything that the router holds for one model, and the look-up of a model by name."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rolltap._wire.errors import error
+from rolltap._wire.errors import error, invalid
 from rolltap._wire.stamps import read_stamp
 from rolltap.router.chat.families.base import ChatFamily
 from rolltap.router.chat.replies import Chat
@@ -18,6 +18,7 @@ from rolltap.router.generation.aborts import Aborts
 from rolltap.router.generation.generator import Generator
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.store.base import Value
+from rolltap.serving.model.lora import NAME_FIELD
 from rolltap.v1.fleet_pb2 import ModelStatus
 from rolltap.v1.worker_pb2 import ModelInfo
 
@@ -33,10 +34,16 @@ class ServedModel:
     generator: Generator
     placement: Placement
     control: Control
+    adapter: str = ""  # what `generator` and `chat` run with
 
     @property
     def name(self) -> str:
         return self.fleet.name
+
+    def for_name(self, *, adapter: str = "", unknown_name: str = "") -> "ServedModel":
+        """Returns the same model with an adapter, or with its base weights. The arguments are as in Request."""
+        generator = self.generator.for_name(adapter=adapter, unknown_name=unknown_name)
+        return replace(self, adapter=adapter, generator=generator, chat=self.chat.using(generator))
 
 
 class ModelFleet:
@@ -85,22 +92,46 @@ class ServedModels:
         return iter([self.default, *(fleet for _, fleet in sorted(self.others.items()))])
 
     def resolve(self, name: str = "", *, exact: bool = False) -> ServedModel:
-        """Returns the model that serves `name`, as `fleet` finds it. Raises NO_WORKER if that model is not ready."""
-        fleet = self.fleet(name, exact=exact)
+        """Returns the model with the adapter `name`, or as `fleet` finds it. Raises NO_WORKER if it is not ready."""
+        owner = self.owner(name)
+        fleet = owner or self.fleet(name, exact=exact)
         if fleet.served is None:
             raise error("NO_WORKER", f"the model {fleet.name!r} is not ready: {fleet.problem}", retry_after=1)
-        return fleet.served
+        if owner:
+            return fleet.served.for_name(adapter=name)
+        return fleet.served if self.find(name) else fleet.served.for_name(unknown_name=name)
+
+    def owner(self, adapter: str) -> ModelFleet | None:
+        """Returns the fleet that has this adapter, or had it."""
+        return next((fleet for fleet in self if adapter in fleet.placement.adapters), None) if adapter else None
+
+    def with_adapter(self, adapter: str) -> ServedModel:
+        """Returns the model that has or had this adapter, or else the default model."""
+        return self.resolve(adapter if self.owner(adapter) else "")
+
+    def for_update(self, name: str, adapter: str) -> ServedModel:
+        """Returns the model whose base weights or `adapter` an update replaces. Refuses a name that is taken."""
+        self.fleet(name, exact=True)  # an adapter's name must not stand for the base weights here
+        model = self.resolve(name)
+        if adapter and (self.find(adapter) or adapter in self.foreign):
+            raise invalid(NAME_FIELD, f"{adapter!r} is the name of a model")
+        if (owner := self.owner(adapter)) and owner is not model.fleet:
+            raise invalid(NAME_FIELD, f"{adapter!r} is the name of an adapter of {owner.name!r}: give that `model`")
+        return model
 
     def fleet(self, name: str = "", *, exact: bool = False) -> ModelFleet:
         """Returns the fleet of the model `name`, or raises NOT_FOUND.
 
-        A router with one model takes any name, because agents often send a fixed name that they cannot change. The
-        exceptions are a name that has stood for another model, and `exact`, which is for callers that choose the name.
+        A router with one model and no adapters takes any name, because agents often send a fixed name that they cannot
+        change. The exceptions are a name that has stood for another model or for an adapter, and `exact`, which is for
+        callers that choose the name.
         """
         if fleet := self.find(name):
             return fleet
-        if exact or self.others or name in self.foreign:
-            known = ", ".join(repr(fleet.name) for fleet in self)
+        if self.owner(name):
+            raise error("NOT_FOUND", f"{name!r} is an adapter, and this call needs a model", field="model")
+        if exact or self.others or name in self.foreign or self.default.placement.adapters.in_use:
+            known = ", ".join(repr(each) for fleet in self for each in (fleet.name, *fleet.placement.adapters.loaded))
             raise error("NOT_FOUND", f"there is no model {name[:128]!r} here; choose from {known}", field="model")
         return self.default
 
@@ -121,4 +152,5 @@ class ServedModels:
         """Returns the models as a router would have them that served only `name`."""
         alone = ServedModels(self.fleet(name, exact=True))
         alone.foreign = self.foreign.union(filter(None, (fleet.config.model_name for fleet in self)))
+        alone.foreign = alone.foreign.union(*(fleet.shared.adapters for fleet in self if fleet is not alone.default))
         return alone

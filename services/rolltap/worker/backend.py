@@ -61,7 +61,7 @@ class Statistics:
 
 
 class Staged(Protocol):
-    """New weights that have arrived whole and passed their checks, and are not yet in use.
+    """New base weights, or an adapter, that have arrived whole and passed their checks, and are not yet in use.
 
     The gRPC side makes one of these series of calls, and cancels none of them:
 
@@ -161,10 +161,14 @@ class Backend(Protocol):
     def group(self, settings: WeightsGroup) -> Group:
         """Raises RolltapError if the backend's device cannot take part in a group of this kind."""
 
-    def weights(self) -> AsyncIterator[Part]:
+    async def remove_adapter(self, name: str) -> None:
+        """Fails the adapter's rollouts with NOT_FOUND, and frees it. No update is under way."""
+
+    def weights(self, adapter: str) -> AsyncIterator[Part]:
         """Yields the loaded weights for another worker's `stage`, up to and including `end`, while it goes on serving.
 
         Each `data` has at most MAX_REPLY_BYTES. The gRPC side discards the parts if an update is applied meanwhile.
+        With the name of an `adapter`, it yields that adapter, as ReadWeightsRequest describes.
         """
 
 

@@ -30,6 +30,8 @@ class WorkerConfig:
     weight_version: str = "0"
     kv_cache_mb: float | None = None
     max_running: int = 256
+    max_adapters: int | None = None
+    max_adapter_rank: int | None = None
     max_waiting: int = 65_536
     max_step_tokens: int = 2048
     max_step_seconds: int = 300
@@ -45,6 +47,15 @@ class WorkerConfig:
         self.access.check_host(self.host)
         if self.backend_options and self.backend == "torch":
             raise StartupError("--backend-option sets an argument of vLLM or SGLang: add --backend vllm or sglang")
+
+    @property
+    def adapter_limit(self) -> int:
+        """An engine reserves memory for adapters at its start, and runs slower, so there the default is none."""
+        return (64 if self.backend == "torch" else 0) if self.max_adapters is None else self.max_adapters
+
+    @property
+    def adapter_rank_limit(self) -> int:
+        return self.max_adapter_rank or (512 if self.backend == "torch" else 64)
 
     @property
     def name(self) -> str:

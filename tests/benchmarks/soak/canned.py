@@ -144,6 +144,7 @@ class _Service:
         raise NotImplementedError("the soak makes no fleet calls")
 
     pause_worker = resume_worker = flush_worker = update_worker = stage_update = read_weights = _refuse
+    remove_worker_adapter = _refuse
 
 
 @asynccontextmanager

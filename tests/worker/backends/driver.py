@@ -55,6 +55,8 @@ class Driver:
         self.wake()
         if self.describe().weight_version != "0":
             self.update([{"source": {"version": "0", "folder": self.model}}])
+        for name in self.describe().adapters:
+            self.remove_adapter(name)
         self.flush()
         self.resume()
         self.sink.make_room()
@@ -80,6 +82,10 @@ class Driver:
 
     def update(self, parts):
         self.stub.UpdateWorker(update_requests(parts))
+
+    def remove_adapter(self, name, version=None):
+        version = version or self.describe().adapters[name]
+        self.stub.RemoveWorkerAdapter(pb.RemoveWorkerAdapterRequest(adapter=name, weight_version=version))
 
     def stage(self, parts, **first):
         """Starts a StageUpdate call, and sends it all the parts."""

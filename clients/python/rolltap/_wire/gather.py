@@ -5,7 +5,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple, Protocol
@@ -38,6 +38,7 @@ class Stream:
     recomputed_end: int = 0  # rows before this position are marked as recomputed
     shard: Shard | None = None
     origin: Origin | None = None
+    adapter: str = ""
 
 
 class Take(NamedTuple):
@@ -100,15 +101,15 @@ class Gatherer:
         self._copy: _Copy | None = None
         self._gathered: dict[Stream, _Gathered] = {}  # oldest first
         self._nbytes = 0
-        self._weight_version = ""
+        self._weight_versions: Mapping[str, str] = {}
 
-    def set_weight_version(self, version: str) -> None:
-        """Sets the version for the rows of later passes. Earlier rows are sent first, under the old version."""
+    def set_weight_versions(self, versions: Mapping[str, str]) -> None:
+        """Sets the version for the rows of later passes, by `Stream.adapter`. Earlier rows are sent first."""
         self._land()
         for stream in list(self._gathered):
             self._send(stream)
         self._note_oldest()
-        self._weight_version = version
+        self._weight_versions = versions
 
     def add(self, rows: HostCopy) -> None:
         """Finishes the previous pass's copy, and starts this pass's without waiting for it."""
@@ -183,7 +184,7 @@ class Gatherer:
                 key_start=stream.key_start,
                 shard=stream.shard,
                 origin=stream.origin,
-                weight_version=self._weight_version,
+                weight_version=self._weight_versions.get(stream.adapter, ""),
             )
             self._sink.send_rows(rows)
 

@@ -4,6 +4,7 @@ Workers and engines carry the three as one opaque string, the stamp NAME@ORDER.I
 only a name, which is then their stamp. Public messages have a field for each part.
 """
 
+import hashlib
 import re
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
@@ -32,6 +33,15 @@ class Version(NamedTuple):
 def read_stamp(stamp: str) -> Version:
     found = _STAMP.fullmatch(stamp)
     return Version(found[1], found[3], int(found[2])) if found else Version(stamp)
+
+
+@lru_cache(maxsize=1024)
+def adapted_stamp(adapter: str, base: str) -> str:
+    """The stamp of the outputs of an adapter on these base weights. An update of either gives it another id."""
+    version, base_id = read_stamp(adapter), read_stamp(base).update_id
+    if not (version.update_id and base_id):
+        return adapter
+    return version._replace(update_id=hashlib.sha256((version.update_id + base_id).encode()).hexdigest()[:16]).stamp
 
 
 class _SpanMessage(Protocol):

@@ -12,6 +12,7 @@ from rolltap._wire.errors import (
 )
 from rolltap._wire.stamps import WeightSpan
 from rolltap._wire.tls import Tls
+from rolltap.client._adapters import AdapterStatus, AdapterWeights
 from rolltap.client._broadcast import Broadcast
 from rolltap.client._capture import Capture
 from rolltap.client._chat import Choice, Reply
@@ -28,6 +29,8 @@ from rolltap.client._telemetry import TelemetryClient
 from rolltap.client._weights import WeightCheck
 
 __all__ = [
+    "AdapterStatus",
+    "AdapterWeights",
     "AsyncClient",
     "AsyncSession",
     "Batch",

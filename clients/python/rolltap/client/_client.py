@@ -253,6 +253,8 @@ class Client:
     sleep = blocking(_Calls.sleep)
     wake = blocking(_Calls.wake)
     update_weights = blocking(_Calls.update_weights)
+    adapters = blocking(_Calls.adapters)
+    remove_adapter = blocking(_Calls.remove_adapter)
     close = blocking(_Calls.close)
 
     def session(self, session_id: str) -> Session:

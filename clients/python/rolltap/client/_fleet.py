@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Literal
 
 from rolltap._wire import errors
+from rolltap.client._adapters import AdapterStatus
 from rolltap.client._broadcast import Broadcast, broadcast_requests
 from rolltap.client._options import set_fields
 from rolltap.client._tensors import on_first_rank
@@ -134,11 +135,12 @@ class FleetCalls:
 
     async def update_weights(
         self,
-        weights: Weights,
+        weights: Weights | Any,
         *,
         version: str,
         check: WeightCheck | None = None,
         broadcast: Broadcast | None = None,
+        adapter: str | None = None,
         model: str | None = None,
         timeout: float | None = None,
     ) -> UpdateResults:
@@ -153,8 +155,10 @@ class FleetCalls:
             version: The name that outputs will report. Names may repeat.
             check: Logprobs that each worker must reproduce before it serves the new weights.
             broadcast: Sends the tensors straight to the workers, and not through the router.
+            adapter: Loads or replaces the LoRA adapter of this name, and leaves the base weights. `weights` is then a
+                folder that PEFT saved, a PEFT model or `AdapterWeights`. Requests give the name as their `model`.
         """
-        source, tensors = read_update(weights, version, check, model)
+        source, tensors = read_update(weights, version, check, model, adapter)
         if broadcast is None:
             parts = stream_requests(source, tensors)
         elif tensors is None:
@@ -188,6 +192,20 @@ class FleetCalls:
         results = UpdateResults(_results(reply))
         results.update_id, results.update_order = reply.update_id, reply.update_order
         return results
+
+    async def adapters(self, *, model: str | None = None, timeout: float | None = None) -> list[AdapterStatus]:
+        """Lists a model's LoRA adapters, in order of name."""
+        rpc, request = "FleetService/ListAdapters", set_fields(pb.ListAdaptersRequest(), model=model)
+        reply = await self._transport.call_retrying(rpc, request, pb.ListAdaptersResponse, timeout)
+        return [
+            AdapterStatus(each.name, each.weight_version, each.update_id, each.update_order, list(each.workers))
+            for each in reply.adapters
+        ]
+
+    async def remove_adapter(self, adapter: str, *, timeout: float | None = None) -> list[WorkerResult]:
+        """Unloads an adapter. Its rollouts under way, and later requests for it, fail with NotFoundError."""
+        rpc, request = "FleetService/RemoveAdapter", set_fields(pb.RemoveAdapterRequest(), adapter=adapter)
+        return _results(await self._transport.call_retrying(rpc, request, pb.RemoveAdapterResponse, timeout))
 
 
 def _pause_mode(mode: str) -> str:

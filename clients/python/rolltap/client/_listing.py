@@ -34,6 +34,7 @@ class RequestSummary:
     weight_versions: list[WeightSpan]
     series: dict[tuple[str, int | None], range]
     scored: bool
+    adapter: str | None = None
 
 
 def list_requests(
@@ -87,4 +88,5 @@ def _summary(summary: pb.RequestSummary) -> RequestSummary:
         weight_versions=[read_span(span) for span in summary.weight_versions],
         series=read_series(summary.series),
         scored=summary.scored,
+        adapter=summary.adapter or None,
     )

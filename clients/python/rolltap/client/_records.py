@@ -58,6 +58,8 @@ class RequestRecord:
     """When the request ended, in UTC. None if the producer did not say."""
     scored: bool
     """True if the output tokens were given, as in `score`, and not sampled."""
+    adapter: str | None = None
+    """The LoRA adapter that it ran with, whose versions `weight_versions` then has."""
 
     @property
     def all_token_ids(self) -> Array:
@@ -100,6 +102,7 @@ def read_record(parts: Sequence[pb.RequestRecord]) -> RequestRecord:
         other_inputs=list(first.other_inputs),
         end_time=first.end_time.ToDatetime(UTC) if first.HasField("end_time") else None,
         scored=first.scored,
+        adapter=first.adapter or None,
     )
 
 

@@ -11,6 +11,7 @@ from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.codec.weight_data import WeightData
 from rolltap._wire.tensors import Array, to_tensor
+from rolltap.client._adapters import as_adapter
 from rolltap.client._options import set_fields
 from rolltap.client._tensors import Tensors, flat_bytes
 from rolltap.client._transport import Uploaded
@@ -32,10 +33,19 @@ class WeightCheck:
 
 
 def read_update(
-    weights: Weights, version: str, check: WeightCheck | None, model: str | None = None
+    weights: Weights, version: str, check: WeightCheck | None, model: str | None = None, adapter: str | None = None
 ) -> tuple[pb.WeightsSource, Tensors | None]:
     """Checks the arguments. It returns no tensors for a folder."""
-    source = set_fields(pb.WeightsSource(), version=version, model=model)
+    source = set_fields(pb.WeightsSource(), version=version, model=model, adapter=adapter)
+    if adapter == "":
+        raise errors.invalid("adapter", "it is empty")
+    if given := as_adapter(weights):
+        if not adapter:
+            raise errors.invalid("adapter", "the weights are a LoRA adapter: give it a name")
+        source.adapter_config, weights = given.config_text, given.tensors
+    elif adapter and not isinstance(weights, str | bytes | os.PathLike):
+        kinds = "a PEFT folder, a PEFT model or AdapterWeights"
+        raise errors.invalid("weights", f"an adapter must be {kinds}, not {type(weights).__name__}")
     if check is not None:
         source.check.CopyFrom(_check_message(check))
     if isinstance(weights, str | bytes | os.PathLike):

@@ -251,6 +251,44 @@ class UpdateWeightsResponse(_message.Message):
     update_order: int
     def __init__(self, results: _Optional[_Iterable[_Union[WorkerResult, _Mapping]]] = ..., update_id: _Optional[str] = ..., update_order: _Optional[int] = ...) -> None: ...
 
+class ListAdaptersRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class ListAdaptersResponse(_message.Message):
+    __slots__ = ("adapters",)
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    adapters: _containers.RepeatedCompositeFieldContainer[AdapterStatus]
+    def __init__(self, adapters: _Optional[_Iterable[_Union[AdapterStatus, _Mapping]]] = ...) -> None: ...
+
+class AdapterStatus(_message.Message):
+    __slots__ = ("name", "weight_version", "update_id", "update_order", "workers")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ORDER_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    weight_version: str
+    update_id: str
+    update_order: int
+    workers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., weight_version: _Optional[str] = ..., update_id: _Optional[str] = ..., update_order: _Optional[int] = ..., workers: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class RemoveAdapterRequest(_message.Message):
+    __slots__ = ("adapter",)
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    adapter: str
+    def __init__(self, adapter: _Optional[str] = ...) -> None: ...
+
+class RemoveAdapterResponse(_message.Message):
+    __slots__ = ("results",)
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[WorkerResult]
+    def __init__(self, results: _Optional[_Iterable[_Union[WorkerResult, _Mapping]]] = ...) -> None: ...
+
 class WorkerResult(_message.Message):
     __slots__ = ("url", "error")
     URL_FIELD_NUMBER: _ClassVar[int]
@@ -276,20 +314,24 @@ class WeightsPart(_message.Message):
     def __init__(self, source: _Optional[_Union[WeightsSource, _Mapping]] = ..., tensor: _Optional[_Union[WeightsTensor, _Mapping]] = ..., data: _Optional[bytes] = ..., end: bool = ..., broadcast: _Optional[_Union[WeightsBroadcast, _Mapping]] = ..., amendment: _Optional[_Union[WeightsSource, _Mapping]] = ...) -> None: ...
 
 class WeightsSource(_message.Message):
-    __slots__ = ("version", "folder", "check", "model", "group", "keep_buffers")
+    __slots__ = ("version", "folder", "check", "model", "adapter", "adapter_config", "group", "keep_buffers")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FOLDER_FIELD_NUMBER: _ClassVar[int]
     CHECK_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_CONFIG_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     KEEP_BUFFERS_FIELD_NUMBER: _ClassVar[int]
     version: str
     folder: str
     check: WeightCheck
     model: str
+    adapter: str
+    adapter_config: str
     group: WeightsGroup
     keep_buffers: bool
-    def __init__(self, version: _Optional[str] = ..., folder: _Optional[str] = ..., check: _Optional[_Union[WeightCheck, _Mapping]] = ..., model: _Optional[str] = ..., group: _Optional[_Union[WeightsGroup, _Mapping]] = ..., keep_buffers: bool = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., folder: _Optional[str] = ..., check: _Optional[_Union[WeightCheck, _Mapping]] = ..., model: _Optional[str] = ..., adapter: _Optional[str] = ..., adapter_config: _Optional[str] = ..., group: _Optional[_Union[WeightsGroup, _Mapping]] = ..., keep_buffers: bool = ...) -> None: ...
 
 class WeightsGroup(_message.Message):
     __slots__ = ("name", "kind", "host", "port", "nccl_id", "rank", "size")

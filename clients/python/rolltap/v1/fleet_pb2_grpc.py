@@ -81,6 +81,16 @@ class FleetServiceStub(object):
                 request_serializer=rolltap_dot_v1_dot_fleet__pb2.UpdateWeightsRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_fleet__pb2.UpdateWeightsResponse.FromString,
                 )
+        self.ListAdapters = channel.unary_unary(
+                '/rolltap.v1.FleetService/ListAdapters',
+                request_serializer=rolltap_dot_v1_dot_fleet__pb2.ListAdaptersRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_fleet__pb2.ListAdaptersResponse.FromString,
+                )
+        self.RemoveAdapter = channel.unary_unary(
+                '/rolltap.v1.FleetService/RemoveAdapter',
+                request_serializer=rolltap_dot_v1_dot_fleet__pb2.RemoveAdapterRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_fleet__pb2.RemoveAdapterResponse.FromString,
+                )
 
 
 class FleetServiceServicer(object):
@@ -185,6 +195,20 @@ class FleetServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListAdapters(self, request, context):
+        """Lists the LoRA adapters that UpdateWeights has loaded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveAdapter(self, request, context):
+        """Unloads an adapter. Its rollouts under way, and later requests for it, fail with NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FleetServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -247,6 +271,16 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.UpdateWeights,
                     request_deserializer=rolltap_dot_v1_dot_fleet__pb2.UpdateWeightsRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_fleet__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'ListAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAdapters,
+                    request_deserializer=rolltap_dot_v1_dot_fleet__pb2.ListAdaptersRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_fleet__pb2.ListAdaptersResponse.SerializeToString,
+            ),
+            'RemoveAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveAdapter,
+                    request_deserializer=rolltap_dot_v1_dot_fleet__pb2.RemoveAdapterRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_fleet__pb2.RemoveAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -466,5 +500,39 @@ class FleetService(object):
         return grpc.experimental.stream_unary(request_iterator, target, '/rolltap.v1.FleetService/UpdateWeights',
             rolltap_dot_v1_dot_fleet__pb2.UpdateWeightsRequest.SerializeToString,
             rolltap_dot_v1_dot_fleet__pb2.UpdateWeightsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.FleetService/ListAdapters',
+            rolltap_dot_v1_dot_fleet__pb2.ListAdaptersRequest.SerializeToString,
+            rolltap_dot_v1_dot_fleet__pb2.ListAdaptersResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RemoveAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.FleetService/RemoveAdapter',
+            rolltap_dot_v1_dot_fleet__pb2.RemoveAdapterRequest.SerializeToString,
+            rolltap_dot_v1_dot_fleet__pb2.RemoveAdapterResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -16,7 +16,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from rolltap.v1 import fleet_pb2 as rolltap_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1crolltap/v1/fleet_store.proto\x12\nrolltap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16rolltap/v1/fleet.proto\"\xc1\x04\n\x0bStoredFleet\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x03(\t\x12\x0f\n\x07removed\x18\x02 \x03(\t\x12\x10\n\x08\x64raining\x18\x03 \x03(\t\x12\x16\n\x0eweight_version\x18\x04 \x01(\t\x12\x0e\n\x06paused\x18\x05 \x01(\x08\x12\x36\n\x0eupdating_until\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x02\x18\x01\x12\'\n\x06\x61\x62orts\x18\x07 \x03(\x0b\x32\x17.rolltap.v1.StoredAbort\x12\x11\n\tunresumed\x18\x08 \x03(\t\x12&\n\x05model\x18\t \x01(\x0b\x32\x17.rolltap.v1.StoredModel\x12\x12\n\nchallenged\x18\n \x01(\x08\x12(\n\x06update\x18\x0b \x01(\x0b\x32\x18.rolltap.v1.StoredUpdate\x12)\n\x07pending\x18\x0c \x01(\x0b\x32\x18.rolltap.v1.StoredUpdate\x12\x13\n\x0b\x63\x61tching_up\x18\r \x01(\x08\x12\x10\n\x08reset_id\x18\x0e \x01(\t\x12\x17\n\x0flaunch_versions\x18\x0f \x03(\t\x12\x10\n\x08lease_id\x18\x10 \x01(\t\x12\x12\n\nlease_beat\x18\x11 \x01(\x04\x12\'\n\x06pauses\x18\x12 \x03(\x0b\x32\x17.rolltap.v1.StoredPause\x12\x10\n\x08sleepers\x18\x16 \x03(\t\x12\x32\n\x0cother_models\x18\x13 \x03(\x0b\x32\x1c.rolltap.v1.StoredOtherModel\";\n\x10StoredOtherModel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x03 \x01(\x08\"\xa3\x01\n\x0bStoredPause\x12\n\n\x02id\x18\x01 \x01(\t\x12#\n\x04mode\x18\x02 \x01(\x0e\x32\x15.rolltap.v1.PauseMode\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x63\x61ller\x18\x04 \x01(\t\x12\x0c\n\x04\x64one\x18\x05 \x01(\x08\x12\x0c\n\x04\x62\x65\x61t\x18\x06 \x01(\x04\x12\r\n\x05sleep\x18\x07 \x01(\x08\"V\n\x0cStoredUpdate\x12)\n\x06source\x18\x01 \x01(\x0b\x32\x19.rolltap.v1.WeightsSource\x12\x1b\n\x13\x66older_fingerprints\x18\x02 \x03(\x0c\"J\n\x0bStoredModel\x12\x13\n\x0bworker_name\x18\x01 \x01(\t\x12\x0c\n\x04\x66lag\x18\x02 \x01(\t\x12\x18\n\x10tokenizer_digest\x18\x03 \x01(\x0c\"Y\n\x0bStoredAbort\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x13\n\x0brequest_ids\x18\x02 \x03(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestampb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1crolltap/v1/fleet_store.proto\x12\nrolltap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16rolltap/v1/fleet.proto\"\xee\x04\n\x0bStoredFleet\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x03(\t\x12\x0f\n\x07removed\x18\x02 \x03(\t\x12\x10\n\x08\x64raining\x18\x03 \x03(\t\x12\x16\n\x0eweight_version\x18\x04 \x01(\t\x12\x0e\n\x06paused\x18\x05 \x01(\x08\x12\x36\n\x0eupdating_until\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x02\x18\x01\x12\'\n\x06\x61\x62orts\x18\x07 \x03(\x0b\x32\x17.rolltap.v1.StoredAbort\x12\x11\n\tunresumed\x18\x08 \x03(\t\x12&\n\x05model\x18\t \x01(\x0b\x32\x17.rolltap.v1.StoredModel\x12\x12\n\nchallenged\x18\n \x01(\x08\x12(\n\x06update\x18\x0b \x01(\x0b\x32\x18.rolltap.v1.StoredUpdate\x12)\n\x07pending\x18\x0c \x01(\x0b\x32\x18.rolltap.v1.StoredUpdate\x12\x13\n\x0b\x63\x61tching_up\x18\r \x01(\x08\x12\x10\n\x08reset_id\x18\x0e \x01(\t\x12\x17\n\x0flaunch_versions\x18\x0f \x03(\t\x12\x10\n\x08lease_id\x18\x10 \x01(\t\x12\x12\n\nlease_beat\x18\x11 \x01(\x04\x12\'\n\x06pauses\x18\x12 \x03(\x0b\x32\x17.rolltap.v1.StoredPause\x12\x10\n\x08sleepers\x18\x16 \x03(\t\x12\x32\n\x0cother_models\x18\x13 \x03(\x0b\x32\x1c.rolltap.v1.StoredOtherModel\x12+\n\x08\x61\x64\x61pters\x18\x14 \x03(\x0b\x32\x19.rolltap.v1.StoredAdapter\";\n\x10StoredOtherModel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x03 \x01(\x08\"\xa3\x01\n\x0bStoredPause\x12\n\n\x02id\x18\x01 \x01(\t\x12#\n\x04mode\x18\x02 \x01(\x0e\x32\x15.rolltap.v1.PauseMode\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x63\x61ller\x18\x04 \x01(\t\x12\x0c\n\x04\x64one\x18\x05 \x01(\x08\x12\x0c\n\x04\x62\x65\x61t\x18\x06 \x01(\x04\x12\r\n\x05sleep\x18\x07 \x01(\x08\"V\n\x0cStoredUpdate\x12)\n\x06source\x18\x01 \x01(\x0b\x32\x19.rolltap.v1.WeightsSource\x12\x1b\n\x13\x66older_fingerprints\x18\x02 \x03(\x0c\"`\n\rStoredAdapter\x12(\n\x06update\x18\x01 \x01(\x0b\x32\x18.rolltap.v1.StoredUpdate\x12\x0f\n\x07removed\x18\x02 \x01(\x08\x12\x14\n\x0c\x62\x61se_version\x18\x03 \x01(\t\"J\n\x0bStoredModel\x12\x13\n\x0bworker_name\x18\x01 \x01(\t\x12\x0c\n\x04\x66lag\x18\x02 \x01(\t\x12\x18\n\x10tokenizer_digest\x18\x03 \x01(\x0c\"Y\n\x0bStoredAbort\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x13\n\x0brequest_ids\x18\x02 \x03(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestampb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,15 +26,17 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STOREDFLEET'].fields_by_name['updating_until']._options = None
   _globals['_STOREDFLEET'].fields_by_name['updating_until']._serialized_options = b'\030\001'
   _globals['_STOREDFLEET']._serialized_start=102
-  _globals['_STOREDFLEET']._serialized_end=679
-  _globals['_STOREDOTHERMODEL']._serialized_start=681
-  _globals['_STOREDOTHERMODEL']._serialized_end=740
-  _globals['_STOREDPAUSE']._serialized_start=743
-  _globals['_STOREDPAUSE']._serialized_end=906
-  _globals['_STOREDUPDATE']._serialized_start=908
-  _globals['_STOREDUPDATE']._serialized_end=994
-  _globals['_STOREDMODEL']._serialized_start=996
-  _globals['_STOREDMODEL']._serialized_end=1070
-  _globals['_STOREDABORT']._serialized_start=1072
-  _globals['_STOREDABORT']._serialized_end=1161
+  _globals['_STOREDFLEET']._serialized_end=724
+  _globals['_STOREDOTHERMODEL']._serialized_start=726
+  _globals['_STOREDOTHERMODEL']._serialized_end=785
+  _globals['_STOREDPAUSE']._serialized_start=788
+  _globals['_STOREDPAUSE']._serialized_end=951
+  _globals['_STOREDUPDATE']._serialized_start=953
+  _globals['_STOREDUPDATE']._serialized_end=1039
+  _globals['_STOREDADAPTER']._serialized_start=1041
+  _globals['_STOREDADAPTER']._serialized_end=1137
+  _globals['_STOREDMODEL']._serialized_start=1139
+  _globals['_STOREDMODEL']._serialized_end=1213
+  _globals['_STOREDABORT']._serialized_start=1215
+  _globals['_STOREDABORT']._serialized_end=1304
 # @@protoc_insertion_point(module_scope)

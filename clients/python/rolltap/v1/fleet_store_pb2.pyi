@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredFleet(_message.Message):
-    __slots__ = ("added", "removed", "draining", "weight_version", "paused", "updating_until", "aborts", "unresumed", "model", "challenged", "update", "pending", "catching_up", "reset_id", "launch_versions", "lease_id", "lease_beat", "pauses", "sleepers", "other_models")
+    __slots__ = ("added", "removed", "draining", "weight_version", "paused", "updating_until", "aborts", "unresumed", "model", "challenged", "update", "pending", "catching_up", "reset_id", "launch_versions", "lease_id", "lease_beat", "pauses", "sleepers", "other_models", "adapters")
     ADDED_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,7 @@ class StoredFleet(_message.Message):
     PAUSES_FIELD_NUMBER: _ClassVar[int]
     SLEEPERS_FIELD_NUMBER: _ClassVar[int]
     OTHER_MODELS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     added: _containers.RepeatedScalarFieldContainer[str]
     removed: _containers.RepeatedScalarFieldContainer[str]
     draining: _containers.RepeatedScalarFieldContainer[str]
@@ -49,7 +50,8 @@ class StoredFleet(_message.Message):
     pauses: _containers.RepeatedCompositeFieldContainer[StoredPause]
     sleepers: _containers.RepeatedScalarFieldContainer[str]
     other_models: _containers.RepeatedCompositeFieldContainer[StoredOtherModel]
-    def __init__(self, added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., draining: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., updating_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[StoredAbort, _Mapping]]] = ..., unresumed: _Optional[_Iterable[str]] = ..., model: _Optional[_Union[StoredModel, _Mapping]] = ..., challenged: bool = ..., update: _Optional[_Union[StoredUpdate, _Mapping]] = ..., pending: _Optional[_Union[StoredUpdate, _Mapping]] = ..., catching_up: bool = ..., reset_id: _Optional[str] = ..., launch_versions: _Optional[_Iterable[str]] = ..., lease_id: _Optional[str] = ..., lease_beat: _Optional[int] = ..., pauses: _Optional[_Iterable[_Union[StoredPause, _Mapping]]] = ..., sleepers: _Optional[_Iterable[str]] = ..., other_models: _Optional[_Iterable[_Union[StoredOtherModel, _Mapping]]] = ...) -> None: ...
+    adapters: _containers.RepeatedCompositeFieldContainer[StoredAdapter]
+    def __init__(self, added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., draining: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., updating_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[StoredAbort, _Mapping]]] = ..., unresumed: _Optional[_Iterable[str]] = ..., model: _Optional[_Union[StoredModel, _Mapping]] = ..., challenged: bool = ..., update: _Optional[_Union[StoredUpdate, _Mapping]] = ..., pending: _Optional[_Union[StoredUpdate, _Mapping]] = ..., catching_up: bool = ..., reset_id: _Optional[str] = ..., launch_versions: _Optional[_Iterable[str]] = ..., lease_id: _Optional[str] = ..., lease_beat: _Optional[int] = ..., pauses: _Optional[_Iterable[_Union[StoredPause, _Mapping]]] = ..., sleepers: _Optional[_Iterable[str]] = ..., other_models: _Optional[_Iterable[_Union[StoredOtherModel, _Mapping]]] = ..., adapters: _Optional[_Iterable[_Union[StoredAdapter, _Mapping]]] = ...) -> None: ...
 
 class StoredOtherModel(_message.Message):
     __slots__ = ("name", "id", "added")
@@ -86,6 +88,16 @@ class StoredUpdate(_message.Message):
     source: _fleet_pb2.WeightsSource
     folder_fingerprints: _containers.RepeatedScalarFieldContainer[bytes]
     def __init__(self, source: _Optional[_Union[_fleet_pb2.WeightsSource, _Mapping]] = ..., folder_fingerprints: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class StoredAdapter(_message.Message):
+    __slots__ = ("update", "removed", "base_version")
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    BASE_VERSION_FIELD_NUMBER: _ClassVar[int]
+    update: StoredUpdate
+    removed: bool
+    base_version: str
+    def __init__(self, update: _Optional[_Union[StoredUpdate, _Mapping]] = ..., removed: bool = ..., base_version: _Optional[str] = ...) -> None: ...
 
 class StoredModel(_message.Message):
     __slots__ = ("worker_name", "flag", "tokenizer_digest")

@@ -20,19 +20,21 @@ from rolltap.v1 import telemetry_pb2 as rolltap_dot_v1_dot_telemetry__pb2
 from rolltap.v1 import tensor_pb2 as rolltap_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rolltap/v1/worker.proto\x12\nrolltap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17rolltap/v1/errors.proto\x1a\x16rolltap/v1/fleet.proto\x1a\x1brolltap/v1/generation.proto\x1a\x1arolltap/v1/telemetry.proto\x1a\x17rolltap/v1/tensor.proto\"9\n\x12PauseWorkerRequest\x12#\n\x04mode\x18\x01 \x01(\x0e\x32\x15.rolltap.v1.PauseMode\"\x15\n\x13PauseWorkerResponse\"\x15\n\x13ResumeWorkerRequest\"\x16\n\x14ResumeWorkerResponse\"\x14\n\x12\x46lushWorkerRequest\"\x15\n\x13\x46lushWorkerResponse\"\x14\n\x12SleepWorkerRequest\"\x15\n\x13SleepWorkerResponse\"\x13\n\x11WakeWorkerRequest\"\x14\n\x12WakeWorkerResponse\"<\n\x13UpdateWorkerRequest\x12%\n\x04part\x18\x01 \x01(\x0b\x32\x17.rolltap.v1.WeightsPart\"\x16\n\x14UpdateWorkerResponse\"\x88\x01\n\x12StageUpdateRequest\x12%\n\x04part\x18\x01 \x01(\x0b\x32\x17.rolltap.v1.WeightsPart\x12%\n\x08\x63\x61tch_up\x18\x02 \x01(\x0b\x32\x13.rolltap.v1.CatchUp\x12$\n\x04step\x18\x03 \x01(\x0e\x32\x16.rolltap.v1.UpdateStep\"8\n\x07\x43\x61tchUp\x12\x10\n\x08replaces\x18\x01 \x01(\t\x12\x1b\n\x13\x66older_fingerprints\x18\x02 \x03(\x0c\"e\n\x13StageUpdateResponse\x12 \n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.rolltap.v1.Error\x12\x1a\n\x12\x66older_fingerprint\x18\x02 \x01(\x0c\x12\x10\n\x08received\x18\x03 \x01(\x08\",\n\x12ReadWeightsRequest\x12\x16\n\x0eweight_version\x18\x01 \x01(\t\"<\n\x13ReadWeightsResponse\x12%\n\x04part\x18\x01 \x01(\x0b\x32\x17.rolltap.v1.WeightsPart\";\n\x10JoinGroupRequest\x12\'\n\x05group\x18\x01 \x01(\x0b\x32\x18.rolltap.v1.WeightsGroup\"\x13\n\x11JoinGroupResponse\"!\n\x11LeaveGroupRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12LeaveGroupResponse\"\x11\n\x0f\x44\x65scribeRequest\"\x8c\x02\n\x10\x44\x65scribeResponse\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.rolltap.v1.ModelInfo\x12.\n\x0c\x63\x61pabilities\x18\x02 \x01(\x0b\x32\x18.rolltap.v1.Capabilities\x12\x16\n\x0eweight_version\x18\x03 \x01(\t\x12\x0e\n\x06paused\x18\x04 \x01(\x08\x12\x18\n\x10unstored_seconds\x18\x05 \x01(\x01\x12\x10\n\x08stopping\x18\x06 \x01(\x08\x12\x10\n\x08updating\x18\x07 \x01(\x08\x12\x15\n\rlaunch_digest\x18\x08 \x01(\x0c\x12\x0e\n\x06\x61sleep\x18\x0c \x01(\x08\x12\x15\n\rsleep_refusal\x18\r \x01(\t\"\x91\x01\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\x05\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\x05\x12\x13\n\x0blayer_count\x18\x04 \x01(\x05\x12\x15\n\reos_token_ids\x18\x05 \x03(\x05\x12\x10\n\x08settings\x18\x06 \x01(\t\x12\x0c\n\x04path\x18\x07 \x01(\t\"\xdd\x01\n\x0c\x43\x61pabilities\x12\x13\n\x0bmax_running\x18\x01 \x01(\x05\x12\x18\n\x10max_top_logprobs\x18\x02 \x01(\x05\x12\x1f\n\x05hooks\x18\x03 \x03(\x0b\x32\x10.rolltap.v1.Hook\x12\x15\n\rsampling_mask\x18\x04 \x01(\x08\x12\x19\n\x11\x65xperts_per_token\x18\x05 \x01(\x05\x12\x14\n\x0cindexer_topk\x18\x06 \x01(\x05\x12\r\n\x05score\x18\x07 \x01(\x08\x12\x16\n\x0e\x65ngine_options\x18\x08 \x01(\x08\x12\x0e\n\x06\x66ields\x18\t \x03(\t\"$\n\x04Hook\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06layers\x18\x02 \x03(\x05\"d\n\x0cServeRequest\x12+\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x16.rolltap.v1.Submission\x12\x13\n\x0b\x63\x61ncel_keys\x18\x02 \x03(\x04\x12\x12\n\nabort_keys\x18\x03 \x03(\x04\"\xaf\x06\n\nSubmission\x12,\n\x10prompt_token_ids\x18\x01 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12.\n\x08rollouts\x18\x02 \x03(\x0b\x32\x1c.rolltap.v1.SubmittedRollout\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.rolltap.v1.Sampling\x12$\n\x07outputs\x18\x04 \x01(\x0b\x32\x13.rolltap.v1.Outputs\x12$\n\x07\x63\x61pture\x18\x05 \x01(\x0b\x32\x13.rolltap.v1.Capture\x12\x0e\n\x06stream\x18\x06 \x01(\x08\x12\x41\n\x0e\x65ngine_options\x18\x07 \x03(\x0b\x32).rolltap.v1.Submission.EngineOptionsEntry\x12\x12\n\ncache_salt\x18\x13 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x30\n\x0crequest_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x61ttempt\x18\n \x01(\r\x12,\n\x10scored_token_ids\x18\x0b \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x15\n\rcapture_start\x18\x0c \x01(\r\x12\x16\n\x0eresumed_tokens\x18\r \x01(\r\x12\x16\n\x0erecomputed_end\x18\x0e \x01(\r\x12\x1b\n\x0eweight_version\x18\x0f \x01(\tH\x01\x88\x01\x01\x12?\n\rtrace_context\x18\x10 \x03(\x0b\x32(.rolltap.v1.Submission.TraceContextEntry\x12\"\n\x06origin\x18\x11 \x01(\x0b\x32\x12.rolltap.v1.Origin\x1a\x34\n\x12\x45ngineOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_secondsB\x11\n\x0f_weight_version\"I\n\x10SubmittedRollout\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x14\n\x0csample_index\x18\x03 \x01(\r\"p\n\rServeResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\'\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x17.rolltap.v1.WorkerChunk\x12%\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\x13.rolltap.v1.Failure\"\xcd\x01\n\x0bWorkerChunk\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12\x16\n\x0eweight_version\x18\x03 \x01(\t\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\'\n\x06\x61rrays\x18\x05 \x03(\x0b\x32\x17.rolltap.v1.ArrayLayout\x12\x11\n\tmore_keys\x18\x06 \x03(\x04\x12\x15\n\rshared_arrays\x18\x07 \x01(\x08\"*\n\x0b\x41rrayLayout\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\r\"9\n\x07\x46\x61ilure\x12\x0c\n\x04keys\x18\x01 \x03(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.rolltap.v1.Error*X\n\nUpdateStep\x12\x1b\n\x17UPDATE_STEP_UNSPECIFIED\x10\x00\x12\x15\n\x11UPDATE_STEP_CHECK\x10\x01\x12\x16\n\x12UPDATE_STEP_COMMIT\x10\x02\x32\xba\x07\n\rWorkerService\x12\x45\n\x08\x44\x65scribe\x12\x1b.rolltap.v1.DescribeRequest\x1a\x1c.rolltap.v1.DescribeResponse\x12@\n\x05Serve\x12\x18.rolltap.v1.ServeRequest\x1a\x19.rolltap.v1.ServeResponse(\x01\x30\x01\x12N\n\x0bPauseWorker\x12\x1e.rolltap.v1.PauseWorkerRequest\x1a\x1f.rolltap.v1.PauseWorkerResponse\x12Q\n\x0cResumeWorker\x12\x1f.rolltap.v1.ResumeWorkerRequest\x1a .rolltap.v1.ResumeWorkerResponse\x12N\n\x0b\x46lushWorker\x12\x1e.rolltap.v1.FlushWorkerRequest\x1a\x1f.rolltap.v1.FlushWorkerResponse\x12N\n\x0bSleepWorker\x12\x1e.rolltap.v1.SleepWorkerRequest\x1a\x1f.rolltap.v1.SleepWorkerResponse\x12K\n\nWakeWorker\x12\x1d.rolltap.v1.WakeWorkerRequest\x1a\x1e.rolltap.v1.WakeWorkerResponse\x12S\n\x0cUpdateWorker\x12\x1f.rolltap.v1.UpdateWorkerRequest\x1a .rolltap.v1.UpdateWorkerResponse(\x01\x12R\n\x0bStageUpdate\x12\x1e.rolltap.v1.StageUpdateRequest\x1a\x1f.rolltap.v1.StageUpdateResponse(\x01\x30\x01\x12P\n\x0bReadWeights\x12\x1e.rolltap.v1.ReadWeightsRequest\x1a\x1f.rolltap.v1.ReadWeightsResponse0\x01\x12H\n\tJoinGroup\x12\x1c.rolltap.v1.JoinGroupRequest\x1a\x1d.rolltap.v1.JoinGroupResponse\x12K\n\nLeaveGroup\x12\x1d.rolltap.v1.LeaveGroupRequest\x1a\x1e.rolltap.v1.LeaveGroupResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rolltap/v1/worker.proto\x12\nrolltap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17rolltap/v1/errors.proto\x1a\x16rolltap/v1/fleet.proto\x1a\x1brolltap/v1/generation.proto\x1a\x1arolltap/v1/telemetry.proto\x1a\x17rolltap/v1/tensor.proto\"9\n\x12PauseWorkerRequest\x12#\n\x04mode\x18\x01 \x01(\x0e\x32\x15.rolltap.v1.PauseMode\"\x15\n\x13PauseWorkerResponse\"\x15\n\x13ResumeWorkerRequest\"\x16\n\x14ResumeWorkerResponse\"\x14\n\x12\x46lushWorkerRequest\"\x15\n\x13\x46lushWorkerResponse\"\x14\n\x12SleepWorkerRequest\"\x15\n\x13SleepWorkerResponse\"\x13\n\x11WakeWorkerRequest\"\x14\n\x12WakeWorkerResponse\"<\n\x13UpdateWorkerRequest\x12%\n\x04part\x18\x01 \x01(\x0b\x32\x17.rolltap.v1.WeightsPart\"\x16\n\x14UpdateWorkerResponse\"\x88\x01\n\x12StageUpdateRequest\x12%\n\x04part\x18\x01 \x01(\x0b\x32\x17.rolltap.v1.WeightsPart\x12%\n\x08\x63\x61tch_up\x18\x02 \x01(\x0b\x32\x13.rolltap.v1.CatchUp\x12$\n\x04step\x18\x03 \x01(\x0e\x32\x16.rolltap.v1.UpdateStep\"8\n\x07\x43\x61tchUp\x12\x10\n\x08replaces\x18\x01 \x01(\t\x12\x1b\n\x13\x66older_fingerprints\x18\x02 \x03(\x0c\"e\n\x13StageUpdateResponse\x12 \n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.rolltap.v1.Error\x12\x1a\n\x12\x66older_fingerprint\x18\x02 \x01(\x0c\x12\x10\n\x08received\x18\x03 \x01(\x08\"=\n\x12ReadWeightsRequest\x12\x16\n\x0eweight_version\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x02 \x01(\t\"<\n\x13ReadWeightsResponse\x12%\n\x04part\x18\x01 \x01(\x0b\x32\x17.rolltap.v1.WeightsPart\";\n\x10JoinGroupRequest\x12\'\n\x05group\x18\x01 \x01(\x0b\x32\x18.rolltap.v1.WeightsGroup\"\x13\n\x11JoinGroupResponse\"!\n\x11LeaveGroupRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12LeaveGroupResponse\"E\n\x1aRemoveWorkerAdapterRequest\x12\x0f\n\x07\x61\x64\x61pter\x18\x01 \x01(\t\x12\x16\n\x0eweight_version\x18\x02 \x01(\t\"\x1d\n\x1bRemoveWorkerAdapterResponse\"\x11\n\x0f\x44\x65scribeRequest\"\xfb\x02\n\x10\x44\x65scribeResponse\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.rolltap.v1.ModelInfo\x12.\n\x0c\x63\x61pabilities\x18\x02 \x01(\x0b\x32\x18.rolltap.v1.Capabilities\x12\x16\n\x0eweight_version\x18\x03 \x01(\t\x12\x0e\n\x06paused\x18\x04 \x01(\x08\x12\x18\n\x10unstored_seconds\x18\x05 \x01(\x01\x12\x10\n\x08stopping\x18\x06 \x01(\x08\x12\x10\n\x08updating\x18\x07 \x01(\x08\x12\x15\n\rlaunch_digest\x18\x08 \x01(\x0c\x12\x0e\n\x06\x61sleep\x18\x0c \x01(\x08\x12\x15\n\rsleep_refusal\x18\r \x01(\t\x12<\n\x08\x61\x64\x61pters\x18\t \x03(\x0b\x32*.rolltap.v1.DescribeResponse.AdaptersEntry\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x91\x01\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\x05\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\x05\x12\x13\n\x0blayer_count\x18\x04 \x01(\x05\x12\x15\n\reos_token_ids\x18\x05 \x03(\x05\x12\x10\n\x08settings\x18\x06 \x01(\t\x12\x0c\n\x04path\x18\x07 \x01(\t\"\xf3\x01\n\x0c\x43\x61pabilities\x12\x13\n\x0bmax_running\x18\x01 \x01(\x05\x12\x18\n\x10max_top_logprobs\x18\x02 \x01(\x05\x12\x1f\n\x05hooks\x18\x03 \x03(\x0b\x32\x10.rolltap.v1.Hook\x12\x15\n\rsampling_mask\x18\x04 \x01(\x08\x12\x19\n\x11\x65xperts_per_token\x18\x05 \x01(\x05\x12\x14\n\x0cindexer_topk\x18\x06 \x01(\x05\x12\r\n\x05score\x18\x07 \x01(\x08\x12\x16\n\x0e\x65ngine_options\x18\x08 \x01(\x08\x12\x0e\n\x06\x66ields\x18\t \x03(\t\x12\x14\n\x0cmax_adapters\x18\n \x01(\x05\"$\n\x04Hook\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06layers\x18\x02 \x03(\x05\"d\n\x0cServeRequest\x12+\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x16.rolltap.v1.Submission\x12\x13\n\x0b\x63\x61ncel_keys\x18\x02 \x03(\x04\x12\x12\n\nabort_keys\x18\x03 \x03(\x04\"\xc0\x06\n\nSubmission\x12,\n\x10prompt_token_ids\x18\x01 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12.\n\x08rollouts\x18\x02 \x03(\x0b\x32\x1c.rolltap.v1.SubmittedRollout\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.rolltap.v1.Sampling\x12$\n\x07outputs\x18\x04 \x01(\x0b\x32\x13.rolltap.v1.Outputs\x12$\n\x07\x63\x61pture\x18\x05 \x01(\x0b\x32\x13.rolltap.v1.Capture\x12\x0e\n\x06stream\x18\x06 \x01(\x08\x12\x41\n\x0e\x65ngine_options\x18\x07 \x03(\x0b\x32).rolltap.v1.Submission.EngineOptionsEntry\x12\x12\n\ncache_salt\x18\x13 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x30\n\x0crequest_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x61ttempt\x18\n \x01(\r\x12,\n\x10scored_token_ids\x18\x0b \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x15\n\rcapture_start\x18\x0c \x01(\r\x12\x16\n\x0eresumed_tokens\x18\r \x01(\r\x12\x16\n\x0erecomputed_end\x18\x0e \x01(\r\x12\x1b\n\x0eweight_version\x18\x0f \x01(\tH\x01\x88\x01\x01\x12?\n\rtrace_context\x18\x10 \x03(\x0b\x32(.rolltap.v1.Submission.TraceContextEntry\x12\"\n\x06origin\x18\x11 \x01(\x0b\x32\x12.rolltap.v1.Origin\x12\x0f\n\x07\x61\x64\x61pter\x18\x12 \x01(\t\x1a\x34\n\x12\x45ngineOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_secondsB\x11\n\x0f_weight_version\"I\n\x10SubmittedRollout\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x14\n\x0csample_index\x18\x03 \x01(\r\"p\n\rServeResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\'\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x17.rolltap.v1.WorkerChunk\x12%\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\x13.rolltap.v1.Failure\"\xcd\x01\n\x0bWorkerChunk\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12\x16\n\x0eweight_version\x18\x03 \x01(\t\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\'\n\x06\x61rrays\x18\x05 \x03(\x0b\x32\x17.rolltap.v1.ArrayLayout\x12\x11\n\tmore_keys\x18\x06 \x03(\x04\x12\x15\n\rshared_arrays\x18\x07 \x01(\x08\"*\n\x0b\x41rrayLayout\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\r\"9\n\x07\x46\x61ilure\x12\x0c\n\x04keys\x18\x01 \x03(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.rolltap.v1.Error*X\n\nUpdateStep\x12\x1b\n\x17UPDATE_STEP_UNSPECIFIED\x10\x00\x12\x15\n\x11UPDATE_STEP_CHECK\x10\x01\x12\x16\n\x12UPDATE_STEP_COMMIT\x10\x02\x32\xa2\x08\n\rWorkerService\x12\x45\n\x08\x44\x65scribe\x12\x1b.rolltap.v1.DescribeRequest\x1a\x1c.rolltap.v1.DescribeResponse\x12@\n\x05Serve\x12\x18.rolltap.v1.ServeRequest\x1a\x19.rolltap.v1.ServeResponse(\x01\x30\x01\x12N\n\x0bPauseWorker\x12\x1e.rolltap.v1.PauseWorkerRequest\x1a\x1f.rolltap.v1.PauseWorkerResponse\x12Q\n\x0cResumeWorker\x12\x1f.rolltap.v1.ResumeWorkerRequest\x1a .rolltap.v1.ResumeWorkerResponse\x12N\n\x0b\x46lushWorker\x12\x1e.rolltap.v1.FlushWorkerRequest\x1a\x1f.rolltap.v1.FlushWorkerResponse\x12N\n\x0bSleepWorker\x12\x1e.rolltap.v1.SleepWorkerRequest\x1a\x1f.rolltap.v1.SleepWorkerResponse\x12K\n\nWakeWorker\x12\x1d.rolltap.v1.WakeWorkerRequest\x1a\x1e.rolltap.v1.WakeWorkerResponse\x12S\n\x0cUpdateWorker\x12\x1f.rolltap.v1.UpdateWorkerRequest\x1a .rolltap.v1.UpdateWorkerResponse(\x01\x12R\n\x0bStageUpdate\x12\x1e.rolltap.v1.StageUpdateRequest\x1a\x1f.rolltap.v1.StageUpdateResponse(\x01\x30\x01\x12P\n\x0bReadWeights\x12\x1e.rolltap.v1.ReadWeightsRequest\x1a\x1f.rolltap.v1.ReadWeightsResponse0\x01\x12H\n\tJoinGroup\x12\x1c.rolltap.v1.JoinGroupRequest\x1a\x1d.rolltap.v1.JoinGroupResponse\x12K\n\nLeaveGroup\x12\x1d.rolltap.v1.LeaveGroupRequest\x1a\x1e.rolltap.v1.LeaveGroupResponse\x12\x66\n\x13RemoveWorkerAdapter\x12&.rolltap.v1.RemoveWorkerAdapterRequest\x1a\'.rolltap.v1.RemoveWorkerAdapterResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rolltap.v1.worker_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_DESCRIBERESPONSE_ADAPTERSENTRY']._options = None
+  _globals['_DESCRIBERESPONSE_ADAPTERSENTRY']._serialized_options = b'8\001'
   _globals['_SUBMISSION_ENGINEOPTIONSENTRY']._options = None
   _globals['_SUBMISSION_ENGINEOPTIONSENTRY']._serialized_options = b'8\001'
   _globals['_SUBMISSION_TRACECONTEXTENTRY']._options = None
   _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_options = b'8\001'
-  _globals['_UPDATESTEP']._serialized_start=3218
-  _globals['_UPDATESTEP']._serialized_end=3306
+  _globals['_UPDATESTEP']._serialized_start=3487
+  _globals['_UPDATESTEP']._serialized_end=3575
   _globals['_PAUSEWORKERREQUEST']._serialized_start=203
   _globals['_PAUSEWORKERREQUEST']._serialized_end=260
   _globals['_PAUSEWORKERRESPONSE']._serialized_start=262
@@ -64,45 +66,51 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STAGEUPDATERESPONSE']._serialized_start=748
   _globals['_STAGEUPDATERESPONSE']._serialized_end=849
   _globals['_READWEIGHTSREQUEST']._serialized_start=851
-  _globals['_READWEIGHTSREQUEST']._serialized_end=895
-  _globals['_READWEIGHTSRESPONSE']._serialized_start=897
-  _globals['_READWEIGHTSRESPONSE']._serialized_end=957
-  _globals['_JOINGROUPREQUEST']._serialized_start=959
-  _globals['_JOINGROUPREQUEST']._serialized_end=1018
-  _globals['_JOINGROUPRESPONSE']._serialized_start=1020
-  _globals['_JOINGROUPRESPONSE']._serialized_end=1039
-  _globals['_LEAVEGROUPREQUEST']._serialized_start=1041
-  _globals['_LEAVEGROUPREQUEST']._serialized_end=1074
-  _globals['_LEAVEGROUPRESPONSE']._serialized_start=1076
-  _globals['_LEAVEGROUPRESPONSE']._serialized_end=1096
-  _globals['_DESCRIBEREQUEST']._serialized_start=1098
-  _globals['_DESCRIBEREQUEST']._serialized_end=1115
-  _globals['_DESCRIBERESPONSE']._serialized_start=1118
-  _globals['_DESCRIBERESPONSE']._serialized_end=1386
-  _globals['_MODELINFO']._serialized_start=1389
-  _globals['_MODELINFO']._serialized_end=1534
-  _globals['_CAPABILITIES']._serialized_start=1537
-  _globals['_CAPABILITIES']._serialized_end=1758
-  _globals['_HOOK']._serialized_start=1760
-  _globals['_HOOK']._serialized_end=1796
-  _globals['_SERVEREQUEST']._serialized_start=1798
-  _globals['_SERVEREQUEST']._serialized_end=1898
-  _globals['_SUBMISSION']._serialized_start=1901
-  _globals['_SUBMISSION']._serialized_end=2716
-  _globals['_SUBMISSION_ENGINEOPTIONSENTRY']._serialized_start=2572
-  _globals['_SUBMISSION_ENGINEOPTIONSENTRY']._serialized_end=2624
-  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_start=2626
-  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_end=2677
-  _globals['_SUBMITTEDROLLOUT']._serialized_start=2718
-  _globals['_SUBMITTEDROLLOUT']._serialized_end=2791
-  _globals['_SERVERESPONSE']._serialized_start=2793
-  _globals['_SERVERESPONSE']._serialized_end=2905
-  _globals['_WORKERCHUNK']._serialized_start=2908
-  _globals['_WORKERCHUNK']._serialized_end=3113
-  _globals['_ARRAYLAYOUT']._serialized_start=3115
-  _globals['_ARRAYLAYOUT']._serialized_end=3157
-  _globals['_FAILURE']._serialized_start=3159
-  _globals['_FAILURE']._serialized_end=3216
-  _globals['_WORKERSERVICE']._serialized_start=3309
-  _globals['_WORKERSERVICE']._serialized_end=4263
+  _globals['_READWEIGHTSREQUEST']._serialized_end=912
+  _globals['_READWEIGHTSRESPONSE']._serialized_start=914
+  _globals['_READWEIGHTSRESPONSE']._serialized_end=974
+  _globals['_JOINGROUPREQUEST']._serialized_start=976
+  _globals['_JOINGROUPREQUEST']._serialized_end=1035
+  _globals['_JOINGROUPRESPONSE']._serialized_start=1037
+  _globals['_JOINGROUPRESPONSE']._serialized_end=1056
+  _globals['_LEAVEGROUPREQUEST']._serialized_start=1058
+  _globals['_LEAVEGROUPREQUEST']._serialized_end=1091
+  _globals['_LEAVEGROUPRESPONSE']._serialized_start=1093
+  _globals['_LEAVEGROUPRESPONSE']._serialized_end=1113
+  _globals['_REMOVEWORKERADAPTERREQUEST']._serialized_start=1115
+  _globals['_REMOVEWORKERADAPTERREQUEST']._serialized_end=1184
+  _globals['_REMOVEWORKERADAPTERRESPONSE']._serialized_start=1186
+  _globals['_REMOVEWORKERADAPTERRESPONSE']._serialized_end=1215
+  _globals['_DESCRIBEREQUEST']._serialized_start=1217
+  _globals['_DESCRIBEREQUEST']._serialized_end=1234
+  _globals['_DESCRIBERESPONSE']._serialized_start=1237
+  _globals['_DESCRIBERESPONSE']._serialized_end=1616
+  _globals['_DESCRIBERESPONSE_ADAPTERSENTRY']._serialized_start=1569
+  _globals['_DESCRIBERESPONSE_ADAPTERSENTRY']._serialized_end=1616
+  _globals['_MODELINFO']._serialized_start=1619
+  _globals['_MODELINFO']._serialized_end=1764
+  _globals['_CAPABILITIES']._serialized_start=1767
+  _globals['_CAPABILITIES']._serialized_end=2010
+  _globals['_HOOK']._serialized_start=2012
+  _globals['_HOOK']._serialized_end=2048
+  _globals['_SERVEREQUEST']._serialized_start=2050
+  _globals['_SERVEREQUEST']._serialized_end=2150
+  _globals['_SUBMISSION']._serialized_start=2153
+  _globals['_SUBMISSION']._serialized_end=2985
+  _globals['_SUBMISSION_ENGINEOPTIONSENTRY']._serialized_start=2841
+  _globals['_SUBMISSION_ENGINEOPTIONSENTRY']._serialized_end=2893
+  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_start=2895
+  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_end=2946
+  _globals['_SUBMITTEDROLLOUT']._serialized_start=2987
+  _globals['_SUBMITTEDROLLOUT']._serialized_end=3060
+  _globals['_SERVERESPONSE']._serialized_start=3062
+  _globals['_SERVERESPONSE']._serialized_end=3174
+  _globals['_WORKERCHUNK']._serialized_start=3177
+  _globals['_WORKERCHUNK']._serialized_end=3382
+  _globals['_ARRAYLAYOUT']._serialized_start=3384
+  _globals['_ARRAYLAYOUT']._serialized_end=3426
+  _globals['_FAILURE']._serialized_start=3428
+  _globals['_FAILURE']._serialized_end=3485
+  _globals['_WORKERSERVICE']._serialized_start=3578
+  _globals['_WORKERSERVICE']._serialized_end=4636
 # @@protoc_insertion_point(module_scope)

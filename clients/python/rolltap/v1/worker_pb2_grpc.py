@@ -75,6 +75,11 @@ class WorkerServiceStub(object):
                 request_serializer=rolltap_dot_v1_dot_worker__pb2.LeaveGroupRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_worker__pb2.LeaveGroupResponse.FromString,
                 )
+        self.RemoveWorkerAdapter = channel.unary_unary(
+                '/rolltap.v1.WorkerService/RemoveWorkerAdapter',
+                request_serializer=rolltap_dot_v1_dot_worker__pb2.RemoveWorkerAdapterRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_worker__pb2.RemoveWorkerAdapterResponse.FromString,
+                )
 
 
 class WorkerServiceServicer(object):
@@ -170,6 +175,13 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RemoveWorkerAdapter(self, request, context):
+        """Unloads an adapter, and fails the rollouts that run with it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -232,6 +244,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.LeaveGroup,
                     request_deserializer=rolltap_dot_v1_dot_worker__pb2.LeaveGroupRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_worker__pb2.LeaveGroupResponse.SerializeToString,
+            ),
+            'RemoveWorkerAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveWorkerAdapter,
+                    request_deserializer=rolltap_dot_v1_dot_worker__pb2.RemoveWorkerAdapterRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_worker__pb2.RemoveWorkerAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -445,5 +462,22 @@ class WorkerService(object):
         return grpc.experimental.unary_unary(request, target, '/rolltap.v1.WorkerService/LeaveGroup',
             rolltap_dot_v1_dot_worker__pb2.LeaveGroupRequest.SerializeToString,
             rolltap_dot_v1_dot_worker__pb2.LeaveGroupResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RemoveWorkerAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.WorkerService/RemoveWorkerAdapter',
+            rolltap_dot_v1_dot_worker__pb2.RemoveWorkerAdapterRequest.SerializeToString,
+            rolltap_dot_v1_dot_worker__pb2.RemoveWorkerAdapterResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

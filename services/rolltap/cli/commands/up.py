@@ -15,7 +15,14 @@ import typer
 from rolltap.cli.children import Child, ChildFailed
 from rolltap.cli.extras import check_extra
 from rolltap.cli.flags.access import AccessFlags, TrustRemoteCode, share_access
-from rolltap.cli.flags.backend import BackendName, BackendOptions, parse_backend_options, ranks
+from rolltap.cli.flags.backend import (
+    BackendName,
+    BackendOptions,
+    MaxAdapterRank,
+    MaxAdapters,
+    parse_backend_options,
+    ranks,
+)
 from rolltap.cli.flags.common import ClickHouse, DataDir, Host, Port, RecordAll, RetentionDays
 from rolltap.cli.flags.lifecycle import ReplicaLifecycle, pass_to_children
 from rolltap.cli.flags.monitoring import Monitoring, child_flags
@@ -29,6 +36,8 @@ def up(
     workers: Annotated[int, typer.Option(min=1, help="How many workers to start.")] = 1,
     backend: BackendName = "torch",
     backend_option: BackendOptions = None,
+    max_adapters: MaxAdapters = None,
+    max_adapter_rank: MaxAdapterRank = None,
     data_dir: DataDir = Path("rolltap-data"),
     host: Host = "127.0.0.1",
     port: Port = 7400,
@@ -95,6 +104,8 @@ def up(
             urls = []
             # Workers start one at a time, so that the model downloads once and a failure is reported once.
             engine = ["--backend", backend, *(f"--backend-option={pair}" for pair in backend_option or ())]
+            limits = {"--max-adapters": max_adapters, "--max-adapter-rank": max_adapter_rank}
+            engine += [f"{flag}={value}" for flag, value in limits.items() if value is not None]
             for share in _shares(workers, ranks(options)):
                 worker = start("worker", *shared, *engine, "--host", "127.0.0.1", "--port", 0, environment=share)
                 urls.append(f"--worker=grpc://{worker.wait_until_ready()}")

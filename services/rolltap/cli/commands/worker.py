@@ -6,7 +6,7 @@ import typer
 
 from rolltap.cli.extras import check_extra
 from rolltap.cli.flags.access import AccessFlags, TrustRemoteCode
-from rolltap.cli.flags.backend import BackendName, BackendOptions, parse_backend_options
+from rolltap.cli.flags.backend import BackendName, BackendOptions, MaxAdapterRank, MaxAdapters, parse_backend_options
 from rolltap.cli.flags.common import Host, MemoryBudgetMb, Port, Telemetry
 from rolltap.cli.flags.lifecycle import WorkerLifecycle
 from rolltap.cli.flags.monitoring import Monitoring
@@ -45,6 +45,8 @@ def worker(
     max_waiting: Annotated[
         int, typer.Option(min=0, help="The most rollouts that may wait, beyond --max-running.")
     ] = WorkerConfig.max_waiting,
+    max_adapters: MaxAdapters = None,
+    max_adapter_rank: MaxAdapterRank = None,
     max_step_tokens: Annotated[
         int, typer.Option(min=1, help="The most tokens in one forward pass. Longer prompts take several.")
     ] = WorkerConfig.max_step_tokens,
@@ -90,6 +92,8 @@ def worker(
         kv_cache_mb=kv_cache_mb,
         max_running=max_running,
         max_waiting=max_waiting,
+        max_adapters=max_adapters,
+        max_adapter_rank=max_adapter_rank,
         max_step_tokens=max_step_tokens,
         max_step_seconds=max_step_seconds,
         max_unsent_mb=max_unsent_mb,

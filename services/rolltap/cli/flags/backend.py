@@ -18,6 +18,13 @@ BackendOptions = Annotated[
         help="An argument of vLLM or SGLang, such as tensor_parallel_size=2. VALUE is JSON, or else text. Repeatable.",
     ),
 ]
+MaxAdapters = Annotated[
+    int | None,
+    typer.Option(min=0, max=256, help="The most LoRA adapters. By default 64, and none on vllm and sglang."),
+]
+MaxAdapterRank = Annotated[
+    int | None, typer.Option(min=1, help="An adapter's highest rank. By default 512, and 64 on vllm and sglang.")
+]
 
 
 def parse_backend_options(pairs: list[str] | None) -> dict[str, Any]:

@@ -140,6 +140,8 @@ class Catalog:
     async def _list_added(self, name: str) -> None:
         if not MODEL_NAME.fullmatch(name):
             raise invalid("model", f"a model's name has {MODEL_NAME_RULE}")
+        if self.models.owner(name):
+            raise invalid("model", f"{name!r} is the name of an adapter")
 
         def edit(state: StoredFleet) -> None:
             if len(self._wanted(state).keys() - {name}) >= MAX_OTHER_MODELS:

@@ -1,5 +1,6 @@
 """Runs a chat request: renders its prompt, generates, and parses the replies."""
 
+import copy
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -26,6 +27,11 @@ class Chat:
         if family.template.source:
             parsers = " and ".join(f"the {kind} parser {name}" for kind, name in family.parser_names.items())
             log.info("chat uses %s", parsers)
+
+    def using(self, generator: Generator) -> "Chat":
+        chat = copy.copy(self)
+        chat._generator = generator
+        return chat
 
     async def reply(self, request: Request, conversation: Conversation, token_ids: Array | None = None) -> Batches:
         """Returns the parsed replies. If `token_ids` is given, it is the prompt, and the template is not rendered."""

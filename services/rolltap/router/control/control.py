@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rolltap.router.control.adapters import Adapters
 from rolltap.router.control.broadcasts import Broadcasts
 from rolltap.router.control.pauses import Pauses
 from rolltap.router.control.sleeps import Sleeps
@@ -14,3 +15,4 @@ class Control:
     sleeps: Sleeps
     weights: WeightUpdates
     broadcasts: Broadcasts
+    adapters: Adapters

@@ -7,17 +7,20 @@ from contextlib import aclosing, closing, suppress
 
 from rolltap._wire import errors
 from rolltap._wire.codec.weight_data import Part
-from rolltap._wire.stamps import Version, read_stamp
+from rolltap._wire.stamps import Version, adapted_stamp, read_stamp
+from rolltap.router.control.adapters import check_adapter_room
 from rolltap.router.control.lease import Lease
 from rolltap.router.control.transaction import Transaction
 from rolltap.router.control.upload import no_tensors
 from rolltap.router.control.worker_calls import finish_backlog, resuming_if_lost
+from rolltap.router.fleet.fleet_adapters import by_name, last_stamp
 from rolltap.router.fleet.fleet_weights import next_version
 from rolltap.router.fleet.members import Members
-from rolltap.router.fleet.shared import SharedState
+from rolltap.router.fleet.shared import SPREAD_SECONDS, SharedState
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.recorder import Recorder
 from rolltap.serving.model.checkpoints import TokenizerCheck
+from rolltap.serving.model.lora import check_adapter_source
 from rolltap.serving.options.broadcasts import amend, check_group, tensor_sizes
 from rolltap.serving.options.weight_check import read_check
 from rolltap.serving.process.tasks import run_to_end
@@ -67,7 +70,11 @@ class WeightUpdates:
             parts = no_tensors()
         lease = Lease(self._shared)
         source = await self._begin(given, lease)
-        return await lease.hold(self._run(source, parts, lease, ranks))
+        is_new_adapter = given.adapter and not self._shared.stamp(given.adapter)
+        reply = await lease.hold(self._run(source, parts, lease, ranks))
+        if is_new_adapter:  # the caller may send the name to any replica next
+            await asyncio.sleep(SPREAD_SECONDS)
+        return reply
 
     async def load_folder(self, given: WeightsSource) -> UpdateWeightsResponse:
         """An update for an engine's route, whose caller need not name a version."""
@@ -110,7 +117,10 @@ class WeightUpdates:
             if unable := [worker.url for worker in workers if not worker.engine.stages]:
                 problem = f"{unable[0]} is a stock server, which cannot try weights without serving them"
                 raise errors.unsupported("part.source.check", f"{problem}. `rolltap worker` has no such limit")
-        if source.folder:
+        check_adapter_source(source)
+        if source.adapter:
+            check_adapter_room(source, self._shared)
+        elif source.folder:
             await asyncio.to_thread(self._tokenizer_check.check, source.folder)
             for worker in workers:
                 await worker.engine.check_folder(source.folder)
@@ -124,12 +134,14 @@ class WeightUpdates:
                     return
                 pending = read_stamp(state.pending.source.version).name
                 raise errors.error("UPDATE_UNDER_WAY", f"the update to {pending!r} has not ended")
-            stamps = [worker.description.weight_version for worker in self._members.workers.values()]
+            stamps = [worker.loaded(given.adapter) for worker in self._members.workers.values()]
+            last = last_stamp(by_name(state).get(given.adapter)) if given.adapter else state.weight_version
             state.pending.CopyFrom(StoredUpdate(source=given))
             for name in ("group", "keep_buffers"):  # a worker that catches up has no use for these
                 state.pending.source.ClearField(name)
-            version = next_version(given.version, state, stamps)
-            _note_launch_versions(state, [stamp for stamp in stamps if stamp and not read_stamp(stamp).update_id])
+            version = next_version(given.version, last, stamps)
+            if not given.adapter:
+                _note_launch_versions(state, [stamp for stamp in stamps if stamp and not read_stamp(stamp).update_id])
             _name_pending(state, version._replace(name=version.name or str(version.update_order)))
             lease.take(state)
 
@@ -181,17 +193,19 @@ class WeightUpdates:
                 await finish_backlog(self._recorder, self._shared)
                 if source.HasField("check"):
                     await transaction.check()
-                await run_to_end(self._commit(transaction, source.version, lease))
+                await run_to_end(self._commit(transaction, source.adapter, source.version, lease))
             except errors.RolltapError as failure:
                 version = read_stamp(source.version)
                 log.warning("the update to %s failed, and the fleet keeps its weights: %s", version, failure)
                 raise
         log.info("the fleet has the weights %s", version := read_stamp(source.version))
+        if source.adapter:
+            version = read_stamp(adapted_stamp(source.version, self._shared.state.weight_version))
         return UpdateWeightsResponse(
             results=transaction.results, update_id=version.update_id, update_order=version.update_order
         )
 
-    async def _commit(self, transaction: Transaction, stamp: str, lease: Lease) -> None:
+    async def _commit(self, transaction: Transaction, adapter: str, stamp: str, lease: Lease) -> None:
         """It runs to its end even if the caller leaves, because some workers may already serve the new weights."""
 
         def prepare(state: StoredFleet) -> None:
@@ -200,7 +214,7 @@ class WeightUpdates:
             state.pending.folder_fingerprints[:] = sorted(transaction.folder_fingerprints)
 
         def end(state: StoredFleet) -> None:
-            if lease.is_held(state) and state.weight_version == stamp:
+            if lease.is_held(state) and stamp in (state.weight_version, last_stamp(by_name(state).get(adapter))):
                 state.ClearField("pending")
             elif lease.is_held(state):  # the stamp stays, because a worker whose answer was lost may have committed it
                 state.pending.ClearField("folder_fingerprints")
@@ -209,7 +223,10 @@ class WeightUpdates:
         try:
             async with resuming_if_lost(self._shared, transaction.workers):
                 await transaction.commit()
-            self._shared.note_weights(stamp)
+            if adapter:
+                self._shared.note_adapters({adapter: stamp})
+            else:
+                self._shared.note_weights(stamp)
             for worker in transaction.workers:
                 worker.forgive()
         finally:
@@ -224,7 +241,7 @@ def check_version(version: str) -> None:
 
 def _name_pending(state: StoredFleet, version: Version) -> None:
     state.pending.source.version = version.stamp
-    if version.name == read_stamp(state.weight_version).name:
+    if version.name == read_stamp(state.weight_version).name and not state.pending.source.adapter:
         _note_launch_versions(state, [version.name])
 
 

@@ -55,6 +55,7 @@ class Job:
     recomputed_end: int = 0
     weight_version: str | None = None
     trace_context: Mapping[str, str] = field(default_factory=dict)
+    loaded_as: str = ""  # on a stock server, its name for the version of the request's LoRA adapter
 
     @cached_property
     def seed(self) -> int | None:
@@ -147,12 +148,15 @@ class Engine(Protocol):
     def open_update(self, source: WeightsSource, previous: StoredUpdate, catch_up: CatchUp | None = None) -> Update:
         """`previous` is the fleet's last update, for a worker that must load a folder to go back."""
 
-    def read_weights(self, stamp: str) -> AsyncGenerator[Part]:
+    def read_weights(self, stamp: str, adapter: str = "") -> AsyncGenerator[Part]:
         """Yields the worker's weights for a peer's `Update.stage`. Only for an engine that `stages`."""
 
     async def join_group(self, group: WeightsGroup) -> None:
         """Joins a trainer's group, for later updates' `broadcast` parts. Only for an engine that `stages`."""
 
     async def leave_group(self, name: str) -> None: ...
+
+    async def remove_adapter(self, adapter: str, stamp: str) -> None:
+        """Unloads the adapter if it still has this stamp. Its rollouts fail with NOT_FOUND."""
 
     async def close(self) -> None: ...

@@ -95,6 +95,7 @@ class GrpcEngine:
             resumed_tokens=request.resumed_tokens,
             recomputed_end=job.recomputed_end,
             weight_version=job.weight_version,
+            adapter=request.adapter,
             trace_context=job.trace_context or None,
         )
         submission.sampling.ClearField("stop")
@@ -152,9 +153,10 @@ class GrpcEngine:
         method: Any = self._channel.stream_stream(f"/{_SERVICE}/StageUpdate")
         return GrpcUpdate(partial(method, metadata=self._metadata), self._translating, source, catch_up)
 
-    async def read_weights(self, stamp: str) -> AsyncGenerator[Part]:
+    async def read_weights(self, stamp: str, adapter: str = "") -> AsyncGenerator[Part]:
         method: Any = self._channel.unary_stream(f"/{_SERVICE}/ReadWeights")
-        call = method(pb.ReadWeightsRequest(weight_version=stamp).SerializeToString(), metadata=self._metadata)
+        request = pb.ReadWeightsRequest(weight_version=stamp, adapter=adapter)
+        call = method(request.SerializeToString(), metadata=self._metadata)
         try:
             with self._translating():
                 async for data in call:
@@ -167,6 +169,9 @@ class GrpcEngine:
 
     async def leave_group(self, name: str) -> None:
         await self._call("LeaveGroup", pb.LeaveGroupRequest(name=name))
+
+    async def remove_adapter(self, adapter: str, stamp: str) -> None:
+        await self._call("RemoveWorkerAdapter", pb.RemoveWorkerAdapterRequest(adapter=adapter, weight_version=stamp))
 
     async def close(self) -> None:
         self.disconnect("the router is stopping")

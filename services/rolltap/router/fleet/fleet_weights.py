@@ -15,9 +15,9 @@ from rolltap.v1.fleet_store_pb2 import StoredFleet, StoredUpdate
 _LINEAGE_DIGITS, _OWN_DIGITS = 6, 10
 
 
-def next_version(name: str, state: StoredFleet, worker_stamps: Iterable[str]) -> Version:
+def next_version(name: str, last_stamp: str, worker_stamps: Iterable[str]) -> Version:
     """Names a new update. After a reset, its order still follows that of the weights that the workers have."""
-    last = read_stamp(state.weight_version)
+    last = read_stamp(last_stamp)
     order = last.update_order or max((read_stamp(stamp).update_order for stamp in worker_stamps), default=0)
     lineage = last.update_id[:_LINEAGE_DIGITS] or secrets.token_hex(_LINEAGE_DIGITS // 2)
     return Version(name, lineage + secrets.token_hex(_OWN_DIGITS // 2), order + 1)
@@ -31,8 +31,12 @@ def is_later(stamp: str, state: StoredFleet) -> bool:
     if stamp == state.pending.source.version:
         return True
     if known.update_id:
-        return own.update_id[:_LINEAGE_DIGITS] == known.update_id[:_LINEAGE_DIGITS]
+        return same_lineage(stamp, state.weight_version)
     return not state.reset_id  # after a reset, workers on any weights serve
+
+
+def same_lineage(stamp: str, other: str) -> bool:
+    return read_stamp(stamp).update_id[:_LINEAGE_DIGITS] == read_stamp(other).update_id[:_LINEAGE_DIGITS]
 
 
 def set_weights(state: StoredFleet, stamp: str) -> None:

@@ -81,7 +81,7 @@ class Members:
         if not worker.engine.connected:  # the worker may have restarted, and lost the rows that it had not stored
             worker.recompute_unstored()
         began, answer = time.monotonic(), await self._ask(worker)
-        if not isinstance(answer, str) and self._shared.state.weight_version not in ("", answer.weight_version):
+        if not isinstance(answer, str) and self._disagrees(answer):
             with suppress(RolltapError):
                 await self._shared.refresh()  # the worker may be right, and this replica's state out of date
         if began > worker.checked_at:
@@ -93,6 +93,10 @@ class Members:
                     async with asyncio.timeout(self._config.health_timeout):
                         await worker.engine.resume()
                     await self._shared.change(lambda state: unlist([worker.url], state.unresumed))
+
+    def _disagrees(self, worker: DescribeResponse) -> bool:
+        other_adapter = any(stamp != self._shared.stamp(name) for name, stamp in worker.adapters.items())
+        return other_adapter or self._shared.state.weight_version not in ("", worker.weight_version)
 
     def _needs_resume(self, worker: Worker) -> bool:
         state = self._shared.state
@@ -117,12 +121,13 @@ class Members:
             worker.problem = self._other_model(answer.model) or self._other_weights(worker, answer)
         if isinstance(answer, str) or worker.problem:
             worker.engine.disconnect(worker.problem or "")
-            worker.forget_catch_up_failure()
+            worker.forget_catch_up_failures()
             worker.forgive()  # calls that failed because the worker went down do not count against it
             worker.recompute_unstored()
         else:
             worker.description = answer
             self._shared.note_weights(answer.weight_version)
+            self._shared.note_adapters(answer.adapters)
             self.model.context_length = min(_contexts([worker, *self.workers.values()]))
             worker.note_stored(began - answer.unstored_seconds)
             if worker.condition()[0] in (DRAINING, STALE):
@@ -164,7 +169,7 @@ class Members:
     def _state_changed(self, before: StoredFleet) -> None:
         self._sync()
         state = self._shared.state
-        names = ("weight_version", "paused", "lease_id", "draining", "unresumed", "sleepers")
+        names = ("weight_version", "adapters", "paused", "lease_id", "draining", "unresumed", "sleepers")
         if any(getattr(before, name) != getattr(state, name) for name in names):
             for worker in self.workers.values():
                 worker.doubted_at = time.monotonic()

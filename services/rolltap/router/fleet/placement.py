@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from rolltap._wire import errors
 from rolltap._wire.stamps import read_stamp
 from rolltap.router.config import RouterConfig
+from rolltap.router.fleet.adapter_names import AdapterNames
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.pause_status import PauseStatus
 from rolltap.router.fleet.policies import new_policy
@@ -36,6 +37,7 @@ class Placement:
     def __init__(self, members: Members, shared: SharedState, config: RouterConfig) -> None:
         self.model = members.model
         self.pause = PauseStatus(shared, config.pause_alarm_seconds)
+        self.adapters = AdapterNames(shared)
         self._members = members
         self._shared = shared
         self._config = config
@@ -63,6 +65,8 @@ class Placement:
 
     def able(self, request: Request) -> list[Worker]:
         """Returns the known workers that can honour a request, healthy or not. If all refuse it, raises a refusal."""
+        if request.adapter:
+            self.adapters.require(request.adapter)
         refusals = {w: w.refusal(request) for w in self._members.workers.values() if w.description.model.name}
         able = [worker for worker, refusal in refusals.items() if refusal is None]
         if refusals and not able:
@@ -94,7 +98,7 @@ class Placement:
     def has_destination(self, request: Request) -> bool:
         """Whether some worker could take over a rollout. An updating worker does not count: its update may fail."""
         workers = self._members.workers.values()
-        able = (worker for worker in workers if not worker.refusal(request) and _has(worker, request.weight_pin))
+        able = (worker for worker in workers if not worker.refusal(request) and _has(worker, request))
         return any(self._condition(worker, request)[0] in (SERVING, PAUSED) for worker in able)
 
     def admit(self, request: Request) -> None:
@@ -133,8 +137,8 @@ class Placement:
 
     def _condition(self, worker: Worker, request: Request, version: str | None = None) -> tuple[WorkerState, str]:
         """Returns the worker's state and its reason, taking into account the weights that this request needs."""
-        state, detail = worker.condition()
-        own = worker.description.weight_version
+        state, detail = worker.condition(request.adapter)
+        own = worker.stamp(request.adapter)
         if state not in (SERVING, PAUSED):
             return state, detail
         if version not in (None, own):
@@ -152,9 +156,9 @@ class Placement:
 
         Workers can serve different weights only before the fleet's first update.
         """
-        holders = [worker for worker in self.able(request) if _has(worker, pin) and not worker.behind]
+        holders = [worker for worker in self.able(request) if _has(worker, request) and not worker.behind]
         if not holders:
-            raise pin.refusal(f"the fleet has {read_stamp(serving[0].description.weight_version)}")
+            raise pin.refusal(f"the fleet has {read_stamp(serving[0].stamp(request.adapter))}")
         if not any(worker.condition()[0] in (SERVING, PAUSED) for worker in holders):
             problem = (
                 f"no worker that has its weight_version is serving ({holders[0].url}: {holders[0].condition()[1]})"
@@ -195,5 +199,7 @@ class Placement:
         return True
 
 
-def _has(worker: Worker, pin: WeightPin | None) -> bool:
-    return pin is None or pin.accepts(worker.description.weight_version)
+def _has(worker: Worker, request: Request) -> bool:
+    """Whether the worker has the weights that the request is pinned to, if it is."""
+    pin, adapter = request.weight_pin, request.adapter
+    return pin is None or (pin.accepts(worker.stamp(adapter)) and not (adapter and worker.lacks(adapter)))

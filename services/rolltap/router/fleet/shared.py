@@ -3,23 +3,29 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 
 from rolltap._wire.errors import RolltapError
+from rolltap.router.fleet.fleet_adapters import by_name, keep_later_adapters, last_stamp, later_adapters, set_adapter
 from rolltap.router.fleet.fleet_weights import is_later, keep_later_weights, set_weights
 from rolltap.router.fleet.heartbeats import Heartbeats
 from rolltap.router.store.base import Value
-from rolltap.v1.fleet_store_pb2 import StoredFleet
+from rolltap.v1.fleet_store_pb2 import StoredAdapter, StoredFleet
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
+# After this long, every replica that can read the store has seen a change.
+SPREAD_SECONDS = 0.5
 
 
 class SharedState:
     def __init__(self, value: Value, *, resetting: bool = False) -> None:
         """While `resetting`, this replica sees the state as `finish_reset` will leave it."""
         self.state = StoredFleet()
+        self.adapters: Mapping[str, StoredAdapter] = {}  # those of `state`, by name
+        self.read_at = 0.0  # when the last successful `refresh` asked the store
         self.listeners: list[Callable[[StoredFleet], None]] = []  # each gets the state that was replaced
         self.owned = False  # whether the store is known to be this model's, so that this replica may repair it
         self.heartbeats = Heartbeats()
@@ -41,9 +47,18 @@ class SharedState:
     def is_leased(self, state: StoredFleet) -> bool:
         return bool(state.lease_id) and self.heartbeats.is_alive(state.lease_id, state.lease_beat)
 
+    def stamp(self, adapter: str) -> str:
+        """The stamp that workers must have for an adapter, or for the base weights. Empty if there is none."""
+        if not adapter:
+            return self.state.weight_version
+        stored = self.adapters.get(adapter)
+        return "" if stored is None or stored.removed else last_stamp(stored)
+
     async def refresh(self) -> None:
         async with self._lock:
+            began = time.monotonic()
             self._adopt(await self._value.get())
+            self.read_at = began
 
     async def change(self, edit: Callable[[StoredFleet], None]) -> None:
         """Applies `edit` to the stored state atomically. `edit` runs again if another replica changed it first."""
@@ -69,6 +84,15 @@ class SharedState:
         if is_later(stamp, self.state):
             state = StoredFleet.FromString(self.state.SerializeToString())
             set_weights(state, stamp)
+            self._ahead = True
+            self._replace(state)
+
+    def note_adapters(self, stamps: Mapping[str, str]) -> None:
+        """Does for a worker's adapters what `note_weights` does."""
+        if later := later_adapters(stamps, self.state, self.adapters):
+            state = StoredFleet.FromString(self.state.SerializeToString())
+            for name, stamp in later.items():
+                set_adapter(state, name, stamp)
             self._ahead = True
             self._replace(state)
 
@@ -99,6 +123,7 @@ class SharedState:
 
     def _replace(self, state: StoredFleet) -> None:
         before, self.state = self.state, state
+        self.adapters = by_name(state)
         self.heartbeats.observe(state)
         for listener in self.listeners:
             listener(before)
@@ -112,6 +137,7 @@ def _restore(stored: StoredFleet, known: StoredFleet) -> None:
         keep_later_weights(stored, known)
         names = {other.name for other in stored.other_models}  # only a reset takes a name out
         stored.other_models.extend(other for other in known.other_models if other.name not in names)
+        keep_later_adapters(stored, known)
 
 
 def _forget(state: StoredFleet, reset_id: str) -> None:

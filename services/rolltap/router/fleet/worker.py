@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from rolltap._wire import errors
-from rolltap._wire.stamps import read_stamp
+from rolltap._wire.stamps import adapted_stamp, read_stamp
 from rolltap.router.engines.base import DAMAGED, Engine, Job
 from rolltap.router.engines.options.translation import without_idle
 from rolltap.router.fleet.shared import SharedState
@@ -70,7 +70,7 @@ class Worker:
         self._shared = shared
         self._failed_calls: set[object] = set()
         self._failed_at = self._benched_until = 0.0
-        self._catch_up_failure: CatchUpFailure | None = None
+        self._catch_up_failures: dict[str, CatchUpFailure] = {}  # by adapter, with "" for the base weights
 
     @property
     def behind(self) -> bool:
@@ -79,10 +79,29 @@ class Worker:
         return self._shared.state.weight_version not in ("", own) or (own == DAMAGED and not self.engine.stages)
 
     @property
-    def catch_up_failure(self) -> CatchUpFailure | None:
-        """The last failure to give the worker the weights that the fleet has now."""
-        failure = self._catch_up_failure
-        return failure if failure and failure.stamp == self._shared.state.weight_version else None
+    def adapters_behind(self) -> list[str]:
+        """The adapters that the worker must unload, followed by those that it must load or replace."""
+        if not self.description.capabilities.max_adapters:
+            return []
+        names = filter(self.lacks, dict.fromkeys([*self.description.adapters, *self._shared.adapters]))
+        return sorted(names, key=lambda name: bool(self._shared.stamp(name)))
+
+    def lacks(self, adapter: str) -> bool:
+        """Whether the worker's version of an adapter differs from the fleet's, if either has one."""
+        return self.description.adapters.get(adapter, "") != self._shared.stamp(adapter)
+
+    def loaded(self, adapter: str) -> str:
+        """The stamp of the update that gave the worker this adapter, or its base weights. Empty if it has none."""
+        return self.description.adapters.get(adapter, "") if adapter else self.description.weight_version
+
+    def stamp(self, adapter: str) -> str:
+        """The stamp of the worker's outputs with this adapter, or on its base weights."""
+        return adapted_stamp(self.loaded(adapter), self.loaded("")) if adapter else self.loaded("")
+
+    def catch_up_failure(self, adapter: str = "") -> CatchUpFailure | None:
+        """The last failure to give the worker the fleet's present version of an adapter, or of the base weights."""
+        failure = self._catch_up_failures.get(adapter)
+        return failure if failure and failure.stamp == self._shared.stamp(adapter) else None
 
     @property
     def load(self) -> int:
@@ -114,7 +133,8 @@ class Worker:
     def submit(self, job: Job) -> None:
         self.engine.submit(replace(job, request=self._own_part(job.request)))
 
-    def condition(self) -> tuple[WorkerState, str]:
+    def condition(self, adapter: str = "") -> tuple[WorkerState, str]:
+        """With an `adapter`, it is the condition for that adapter's requests."""
         fleet = self._shared.state
         if self.problem or not self.engine.connected:
             return DOWN, self.problem or "its connection broke"
@@ -126,13 +146,17 @@ class Worker:
             return DRAINING, "it was drained"
         if self.behind:
             own, wanted = read_stamp(self.description.weight_version), read_stamp(fleet.weight_version)
-            if not (failure := self.catch_up_failure):
+            if not (failure := self.catch_up_failure()):
                 return UPDATING, f"it is loading the weights {wanted}"
             return STALE, f"it has the weights {own}, and cannot get the fleet's {wanted}: {failure.problem}"
         if self._shared.asleep:
             return PAUSED, "the fleet is asleep"
         if self.url in fleet.sleepers or self.description.asleep:
             return (STALE, f"it cannot wake: {self.wake_failure}") if self.wake_failure else (PAUSED, "it is asleep")
+        if adapter and self.lacks(adapter):
+            if not (failure := self.catch_up_failure(adapter)):
+                return UPDATING, f"it is loading the adapter {adapter!r}"
+            return STALE, f"it cannot get the adapter {adapter!r}: {failure.problem}"
         if fleet.paused or self.description.paused:
             return PAUSED, "the fleet is paused" if fleet.paused else "the engine is paused"
         return SERVING, ""
@@ -168,6 +192,8 @@ class Worker:
             check_honoured(request, capabilities)
         except errors.RolltapError as refusal:
             return copy.copy(refusal)  # a copy has no traceback, which would form a cycle with the request's cache
+        if request.adapter and not capabilities.max_adapters:
+            return errors.unsupported("model", f"{self.url} was started without room for adapters")
         if request.scoring and not capabilities.score:
             return errors.unsupported("items", "the worker cannot score")
         return None
@@ -188,11 +214,15 @@ class Worker:
             self.description.stopping = True
             self.check_now.set()
 
-    def note_catch_up_failure(self, stamp: str, problem: str, wait: float) -> None:
-        self._catch_up_failure = CatchUpFailure(stamp, problem, wait, time.monotonic() + wait)
+    def note_catch_up_failure(self, adapter: str, stamp: str, problem: str, wait: float) -> None:
+        self._catch_up_failures[adapter] = CatchUpFailure(stamp, problem, wait, time.monotonic() + wait)
 
-    def forget_catch_up_failure(self) -> None:
-        self._catch_up_failure = None
+    def forget_catch_up_failures(self, adapter: str | None = None) -> None:
+        """Forgets the failure for one adapter, or for the base weights if that is "". By default it forgets all."""
+        failures = self._catch_up_failures.items() if adapter is not None else ()
+        self._catch_up_failures = {
+            name: each for name, each in failures if name != adapter and self._shared.stamp(name)
+        }
 
     def forgive(self) -> None:
         self._failed_calls.clear()

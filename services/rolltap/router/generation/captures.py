@@ -166,7 +166,7 @@ class CapturedRollout:
         token_ids, length = from_tensor(record.token_ids), record.prompt_length
         scored = token_ids[length : max(length, hooks.window(stored.capture, length).stop) + 1]
         prompt = Prompt(token_ids[:length], scored, Lineage(record.session_id, capture_start=stored.capture_start))
-        request = Request(capture=stored.capture, origin=record.origin).rescoring
+        request = Request(capture=stored.capture, origin=record.origin, adapter=record.adapter).rescoring
         context = dict(stored.trace_context)
         return Job(request, prompt, (), record.request_time, recomputed_end=len(token_ids), trace_context=context)
 

@@ -170,6 +170,8 @@ class Dispatch:
         try:
             if self._request.weight_pin:
                 await self._placement.refresh()
+            if self._request.unknown_name:
+                await self._placement.adapters.confirm_unknown(self._request.unknown_name)
             for request, prompt, indices in self._groups:
                 rollouts = self._new_rollouts(request, prompt, indices)
                 await self._outbox.wait_for_reader()
@@ -206,7 +208,7 @@ class Dispatch:
         now = Timestamp()
         now.FromMicroseconds(time.time_ns() // 1000)
         if pin := request.weight_pin:
-            pin.stamp = worker.description.weight_version
+            pin.stamp = worker.stamp(request.adapter)
         job = Job(request, prompt, rollouts, now, weight_version=pin.stamp if pin else None)
         job = self._monitor.attempt(job, worker.url)
         shapes, alone = ReplyShapes(request, worker.description), replace(job, rollouts=())
@@ -235,7 +237,7 @@ class Dispatch:
                 await self._placement.place(WaitingJob(rest.request, rest.prompt, 1, start, left))
         except Exception as failure:
             if rollout in self._running:
-                other_weights = isinstance(failure, RolltapError) and failure.reason == "OTHER_WEIGHTS"
+                other_weights = isinstance(failure, RolltapError) and failure.reason in ("OTHER_WEIGHTS", "NOT_FOUND")
                 self.fail(failure if other_weights else cause or failure)
 
     def _retire(self, rollout: RoutedRollout) -> None:

@@ -1,5 +1,6 @@
 """Generator, which every front calls. It checks a whole request, and only then starts any work."""
 
+import copy
 import json
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -51,6 +52,13 @@ class Generator:
         self.recorder = recorder
         self._metrics = metrics
         self._budget = budget
+        self._adapter = self._unknown_name = ""
+
+    def for_name(self, *, adapter: str = "", unknown_name: str = "") -> "Generator":
+        """Returns a generator that sets these fields of every request, so that no front can forget them."""
+        named = copy.copy(self)
+        named._adapter, named._unknown_name = adapter, unknown_name
+        return named
 
     def check(self, request: Request, prompt_count: int = 1) -> None:
         """Checks everything but the prompts, which cost more to check, and refuses the call if the fleet is full."""
@@ -64,7 +72,7 @@ class Generator:
             raise invalid(field, f"{prompt_count} x {request.n} rollouts are more than {limit} (--max-rollouts)")
         self.check_defaults(request)
         validation.check_outputs(request.outputs, request.sampling, scoring=request.scoring)
-        self._placement.admit(request)
+        self._placement.admit(self._named(request))
 
     def check_defaults(self, request: Request) -> None:
         """Checks each option alone, so that a session's defaults can be checked before the session has a turn."""
@@ -77,7 +85,7 @@ class Generator:
             validation.check_capture(request.capture, self.model)
             if self.recorder is None:
                 raise unsupported("capture", "the router has nowhere to record requests; start it with --telemetry")
-        self._placement.able(request)
+        self._placement.able(self._named(request))
 
     async def tokenize(
         self, inputs: Mapping[str, str | Array], *, start_token: bool = True, continues: bool = False
@@ -121,7 +129,7 @@ class Generator:
         outputs.CopyFrom(request.outputs)
         outputs.chosen_token_ids.CopyFrom(chosen)
         validation.check_chosen(outputs, self.model, prompt.scored, field)
-        self._placement.able(own := replace(request, outputs=outputs))
+        self._placement.able(self._named(own := replace(request, outputs=outputs)))
         return replace(prompt, request=own)
 
     def with_ranks(self, request: Request) -> Request:
@@ -129,7 +137,8 @@ class Generator:
         outputs = Outputs(ranks=True)
         outputs.MergeFrom(request.outputs)
         ranked = replace(request, outputs=outputs)
-        return request if any(worker.refusal(ranked) for worker in self._placement.able(request)) else ranked
+        able = self._placement.able(self._named(request))
+        return request if any(worker.refusal(ranked) for worker in able) else ranked
 
     def generate(self, request: Request, prompts: Sequence[Prompt]) -> Batches:
         """Runs a checked request. Closing the returned stream cancels its rollouts."""
@@ -145,9 +154,14 @@ class Generator:
         return call.run(prompts, self.aborts.calls, self._budget)
 
     def _with_stops(self, request: Request) -> Request:
-        request = stopping_at(request, self._end_token_ids(request))
+        request = stopping_at(self._named(request), self._end_token_ids(request))
         spelled_stops = self.vocabulary.holding_special_tokens(request.sampling.stop)
         return replace(request, spelled_stops=spelled_stops) if spelled_stops else request
+
+    def _named(self, request: Request) -> Request:
+        if not (self._adapter or self._unknown_name):
+            return request
+        return replace(request, adapter=self._adapter, unknown_name=self._unknown_name)
 
     def _end_token_ids(self, request: Request) -> set[int]:
         """The stop tokens that an engine must be told, besides the caller's."""

@@ -173,6 +173,7 @@ class Recording:
             turn=lineage.turn,
             parent_request_id=lineage.parent_request_id,
             scored=job.request.scoring,
+            adapter=job.request.adapter,
             origin=job.request.origin,
         )
         self._sibling_rows = _sibling_rows(job.prompt, window, job.rollouts[0], rollout)

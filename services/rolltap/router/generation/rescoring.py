@@ -66,7 +66,7 @@ class Rescorer:
                 await asyncio.sleep(self._config.health_interval)
 
     def _may_return(self, job: Job, version: str) -> bool:
-        return any(worker.description.weight_version == version for worker in self._placement.able(job.request))
+        return any(worker.stamp(job.request.adapter) == version for worker in self._placement.able(job.request))
 
 
 class _Scoring:

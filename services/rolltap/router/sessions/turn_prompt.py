@@ -3,13 +3,14 @@
 from dataclasses import dataclass, replace
 
 from rolltap._wire.output_arrays import wants_pass_arrays
+from rolltap._wire.stamps import span_stamp
 from rolltap._wire.tensors import Array
 from rolltap.router.request import Lineage, Prompt, Request
 from rolltap.router.served import ServedModel
 from rolltap.router.sessions import settings
 from rolltap.router.sessions.attachment import Attachment
 from rolltap.router.sessions.shared_rows import share_rows
-from rolltap.router.sessions.tree import sequence
+from rolltap.router.sessions.tree import TurnNode, sequence
 from rolltap.serving.options.validation import temperature_of
 from rolltap.v1.generation_pb2 import Outputs
 from rolltap.v1.session_store_pb2 import StoredExchange
@@ -40,10 +41,16 @@ async def build_prompt(model: ServedModel, session_id: str, request: Request, at
         if wants_pass_arrays(request.outputs):
             # The parent's last token has no row yet, because no forward pass has consumed it.
             request = settings.with_outputs(request, Outputs(routed_experts_start=parent.end - 1))
-        if request.capture and (recorder := model.generator.recorder):
+        if request.capture and (recorder := model.generator.recorder) and _same_adapter(model, parent):
             lineage = await share_rows(lineage, parent, request.capture, parent.end + len(added), recorder)
     prompt = model.generator.prompt(request, sequence(parent, added), "messages")
     return TurnPrompt(request, replace(prompt, lineage=lineage), text, added)
+
+
+def _same_adapter(model: ServedModel, parent: TurnNode) -> bool:
+    """Whether the session's adapter, if it has one, is still the version that made all of the parent's tokens."""
+    stamps = {span_stamp(span) for span in parent.stored.weight_versions}
+    return not model.adapter or stamps == {model.placement.adapters.stamp(model.adapter)}
 
 
 async def _tokenize(model: ServedModel, attachment: Attachment) -> tuple[str, Array]:

@@ -24,12 +24,12 @@ _DECLARED = {
     },
     Role.ADMIN: {
         "rolltap.v1.FleetService": (
-            "ListModels RemoveModel "
+            "ListModels RemoveModel ListAdapters RemoveAdapter "
             "ListWorkers AddWorker DrainWorker RemoveWorker Pause Resume FlushCache Sleep Wake UpdateWeights"
         ),
         "rolltap.v1.WorkerService": (
             "Describe Serve PauseWorker ResumeWorker FlushWorker SleepWorker WakeWorker "
-            "UpdateWorker StageUpdate ReadWeights JoinGroup LeaveGroup"
+            "UpdateWorker StageUpdate ReadWeights JoinGroup LeaveGroup RemoveWorkerAdapter"
         ),
         "rolltap.v1.TelemetryService": "Query Delete",
     },

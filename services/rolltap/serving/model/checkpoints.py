@@ -69,7 +69,8 @@ def fingerprint(folder: str) -> bytes:
     Trainers often save each step to one path, so a folder is loaded again only while its fingerprint is the same.
     """
     try:
-        files = {file.name: file.stat() for file in sorted(Path(folder).glob("*.safetensors*"))}
+        found = [*sorted(Path(folder).glob("*.safetensors*")), *Path(folder).glob("adapter_config.json")]
+        files = {file.name: file.stat() for file in found}
     except (OSError, ValueError):
         return b""
     facts = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files.items()]

@@ -136,4 +136,5 @@ def _summary(record: RequestRecord) -> RequestSummary:
         weight_versions=record.weight_versions,
         series=record.series,
         scored=record.scored,
+        adapter=record.adapter,
     )

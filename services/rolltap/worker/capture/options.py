@@ -23,6 +23,7 @@ class CaptureOptions:
     start: int  # earlier positions are stored already
     recomputed_end: int  # rows before this position are marked as recomputed
     origin: Origin | None
+    adapter: str
 
 
 def capture_options(submission: Submission, prompt_length: int, capabilities: Capabilities) -> CaptureOptions | None:
@@ -41,6 +42,7 @@ def capture_options(submission: Submission, prompt_length: int, capabilities: Ca
         start=submission.capture_start,
         recomputed_end=submission.recomputed_end,
         origin=Origin.FromString(submission.origin.SerializeToString()) if submission.HasField("origin") else None,
+        adapter=submission.adapter,
     )
 
 

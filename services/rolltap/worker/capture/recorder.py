@@ -61,6 +61,7 @@ class CaptureRecorder:
             key_start=options.window.start,
             recomputed_end=options.recomputed_end,
             origin=options.origin,
+            adapter=options.adapter,
         )
         return Cursor(stream, position, options.window.stop)
 
@@ -76,9 +77,9 @@ class CaptureRecorder:
         """Sends the sequence's remaining rows, without waiting for more to gather."""
         self._gatherer.send(cursor.stream)
 
-    def set_weight_version(self, version: str) -> None:
-        """Sets the version that marks the rows of later passes."""
-        self._gatherer.set_weight_version(version)
+    def set_weight_versions(self, versions: Mapping[str, str]) -> None:
+        """Sets the versions that mark the rows of later passes, by adapter. The key "" is for the base weights."""
+        self._gatherer.set_weight_versions(versions)
 
     def send_due(self) -> None:
         self._gatherer.send_due()

@@ -17,7 +17,8 @@ _KEY = 0
 class Checker:
     """The owner of one check's rollout."""
 
-    def __init__(self, backend: Backend, expected: ExpectedLogprobs) -> None:
+    def __init__(self, backend: Backend, expected: ExpectedLogprobs, adapter: str) -> None:
+        self._adapter = adapter
         self._backend = backend
         self._expected = expected
         self._chunks: list[Chunk] = []
@@ -28,6 +29,7 @@ class Checker:
         """Raises WEIGHT_CHECK_FAILED unless the loaded weights give the expected logprobs."""
         token_ids = self._expected.token_ids
         submission = Submission(prompt_token_ids=to_tensor(token_ids[:1]), scored_token_ids=to_tensor(token_ids[1:]))
+        submission.adapter = self._adapter
         submission.rollouts.add(key=_KEY)
         self._backend.submit(self, submission)
         try:

@@ -41,6 +41,8 @@ class WorkerService:
         description = self._backend.describe()
         description.stopping, description.launch_digest = self._stopping, self._launch_digest
         description.weight_version, description.updating = self._updates.version, self._updates.under_way
+        description.adapters.clear()
+        description.adapters.update(self._updates.adapters)
         return description
 
     async def pause_worker(
@@ -87,7 +89,13 @@ class WorkerService:
     def read_weights(
         self, request: worker_pb2.ReadWeightsRequest, context: Context
     ) -> AsyncIterator[worker_pb2.ReadWeightsResponse | bytes]:
-        return self._updates.read_weights(request.weight_version)
+        return self._updates.read_weights(request.weight_version, request.adapter)
+
+    async def remove_worker_adapter(
+        self, request: worker_pb2.RemoveWorkerAdapterRequest, context: Context
+    ) -> worker_pb2.RemoveWorkerAdapterResponse:
+        await self._updates.remove_adapter(request.adapter, request.weight_version)
+        return worker_pb2.RemoveWorkerAdapterResponse()
 
     async def join_group(self, request: worker_pb2.JoinGroupRequest, context: Context) -> worker_pb2.JoinGroupResponse:
         await self._updates.groups.join(request.group)

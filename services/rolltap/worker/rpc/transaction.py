@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.errors import invalid
 from rolltap.serving.model.checkpoints import FOLDER_FIELD, fingerprint
+from rolltap.serving.model.lora import check_adapter_source
 from rolltap.serving.options.broadcasts import amend
 from rolltap.serving.options.weight_check import read_check
 from rolltap.serving.process.tasks import run_to_end
@@ -21,9 +22,9 @@ class Transaction:
     """Call `stage`, then perhaps `check`, then perhaps `commit`, and always `close`."""
 
     def __init__(
-        self, backend: Backend, groups: Groups, on_switch: Callable[[], None], on_commit: Callable[[str], None]
+        self, backend: Backend, groups: Groups, on_switch: Callable[[], None], on_commit: Callable[[str, str], None]
     ) -> None:
-        """`on_switch` is called before the loaded weights change, and `on_commit` with the version that now serves."""
+        """`on_switch` is called before the loaded weights change, and `on_commit` with the adapter and its version."""
         self.checker: Checker | None = None
         self.folder_fingerprint = b""
         self.switched = False  # whether the backend has weights that are not committed
@@ -32,7 +33,7 @@ class Transaction:
         self._on_switch = on_switch
         self._on_commit = on_commit
         self._staged: Staged | None = None
-        self._version = ""
+        self._adapter = self._version = ""
         self._revertible = False
 
     async def stage(
@@ -72,9 +73,12 @@ class Transaction:
     def _read_source(self, source: WeightsSource) -> None:
         if not 1 <= len(source.version.encode()) <= _MAX_VERSION_BYTES:
             raise invalid("part.source.version", f"must be 1 to {_MAX_VERSION_BYTES} bytes")
-        self._version = source.version
+        self._adapter, self._version = source.adapter, source.version
+        check_adapter_source(source)
         if source.HasField("check"):
-            self.checker = Checker(self._backend, read_check(source.check, self._backend.describe().model))
+            self.checker = Checker(
+                self._backend, read_check(source.check, self._backend.describe().model), source.adapter
+            )
 
     async def _amending(self, source: WeightsSource, parts: AsyncIterator[Part]) -> AsyncIterator[Part]:
         async for part in parts:
@@ -107,7 +111,7 @@ class Transaction:
         if not self.switched:
             await self._apply(None)
         self._revertible = self.switched = False
-        self._on_commit(self._version)
+        self._on_commit(self._adapter, self._version)
 
     async def _close(self) -> None:
         if staged := self._staged:

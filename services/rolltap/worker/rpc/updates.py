@@ -8,6 +8,7 @@ from functools import partial
 from rolltap._wire import errors
 from rolltap._wire.codec.weight_data import Part, WeightData, read_data
 from rolltap._wire.errors import RolltapError, error, invalid
+from rolltap.serving.process.tasks import run_to_end
 from rolltap.serving.rpc.handlers import parse_request
 from rolltap.serving.rpc.unknown_fields import check_known
 from rolltap.v1 import worker_pb2 as pb
@@ -25,6 +26,7 @@ class Updates:
     def __init__(self, backend: Backend) -> None:
         self.version = backend.describe().weight_version  # of the committed weights; the backend's differs in a check
         self.groups = Groups(backend)
+        self.adapters: dict[str, str] = {}  # the version of each committed adapter
         self._backend = backend
         self._switches = 0  # how often the backend's weights have begun to change
         self._transaction: Transaction | None = None
@@ -76,11 +78,22 @@ class Updates:
         else:
             yield pb.StageUpdateResponse()
 
-    async def read_weights(self, version: str) -> AsyncIterator[pb.ReadWeightsResponse | bytes]:
+    async def remove_adapter(self, name: str, version: str) -> None:
+        async def remove() -> None:
+            async with self._turn:
+                if self.adapters.get(name) == version:
+                    self._note_switch()
+                    await self._backend.remove_adapter(name)
+                    del self.adapters[name]
+                    log.info("removed the adapter %r", name)
+
+        await run_to_end(remove())
+
+    async def read_weights(self, version: str, adapter: str) -> AsyncIterator[pb.ReadWeightsResponse | bytes]:
         switches = self._switches
-        if version != self.version or (self._transaction and self._transaction.switched):
+        if version != self._stamp(adapter) or (self._transaction and self._transaction.switched):
             raise error("OTHER_WEIGHTS", f"the worker does not have the weights {version!r} loaded")
-        async for part in self._backend.weights():
+        async for part in self._backend.weights(adapter):
             if self._switches != switches:
                 raise error("OTHER_WEIGHTS", "the worker's weights changed while they were being read")
             yield part.message() if isinstance(part, WeightData) else pb.ReadWeightsResponse(part=part)
@@ -99,8 +112,8 @@ class Updates:
                 yield read_data(request) or _parsed(request).part
 
         catch_up = first.catch_up if first.HasField("catch_up") else None
-        if catch_up and catch_up.replaces != self.version:
-            raise error("OTHER_WEIGHTS", f"the worker has the weights {self.version!r}, not {catch_up.replaces!r}")
+        if catch_up and catch_up.replaces != (own := self._stamp(first.part.source.adapter)):
+            raise error("OTHER_WEIGHTS", f"the worker has the weights {own!r}, not {catch_up.replaces!r}")
         fingerprints = catch_up.folder_fingerprints if catch_up else None
         await transaction.stage(parts(), fingerprints, partial(answer, pb.StageUpdateResponse(received=True)))
         answer(pb.StageUpdateResponse(folder_fingerprint=transaction.folder_fingerprint))
@@ -141,9 +154,16 @@ class Updates:
     def _note_switch(self) -> None:
         self._switches += 1
 
-    def _note_commit(self, version: str) -> None:
-        self.version = version
-        log.info("now serving the weights %r", version)
+    def _stamp(self, adapter: str) -> str:
+        return self.adapters.get(adapter, "") if adapter else self.version
+
+    def _note_commit(self, adapter: str, version: str) -> None:
+        if adapter:
+            self.adapters[adapter] = version
+            log.info("now serving %r as the adapter %r", version, adapter)
+        else:
+            self.version = version
+            log.info("now serving the weights %r", version)
 
 
 def _parsed(request: bytes) -> pb.StageUpdateRequest:

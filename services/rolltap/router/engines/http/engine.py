@@ -5,16 +5,18 @@ import logging
 import uuid
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from rolltap._wire.chunks import ABORT, Chunk
 from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.credentials import ANONYMOUS, Credentials
-from rolltap._wire.errors import RolltapError
+from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap._wire.model_settings import parse_settings
+from rolltap._wire.stamps import adapted_stamp
 from rolltap.router.engines.base import Job, Receiver, Update
 from rolltap.router.engines.http.folders import check_folder
+from rolltap.router.engines.http.lora import Loaded, LoraRules, StockAdapters
 from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.router.engines.http.scoring import score
 from rolltap.router.engines.http.transport import Transport
@@ -31,6 +33,7 @@ from rolltap.v1.worker_pb2 import CatchUp, DescribeResponse, ModelInfo
 log = logging.getLogger(__name__)
 
 ABORT_SECONDS = 3.0  # how long an aborted rollout waits for the worker's last tokens
+_LORA_OPTIONS = {"lora_path", "lora_id", "model"}
 
 
 class Adapter(Protocol):
@@ -40,6 +43,7 @@ class Adapter(Protocol):
     """
 
     kind: str
+    lora: LoraRules  # set by `describe`
 
     async def recognises(self) -> bool:
         """Whether the server is of this kind."""
@@ -87,6 +91,8 @@ class _Run:
     """One rollout's request to the server."""
 
     adapter: Adapter
+    lora_name: str  # of the request's LoRA adapter, if it has one
+    lora: Loaded | None = None  # the version of that adapter that it runs with
     task: asyncio.Task[None] = field(init=False)
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     aborted: bool = False
@@ -108,6 +114,9 @@ class HttpEngine:
         self._was_down = True
         self._model = ModelInfo()
         self._weight_version = ""  # at the last check
+        self._loras = StockAdapters(self._transport)
+        self._max_loras = 0
+        self._unloading: set[Loaded] = set()
         self._runs: dict[Receiver, _Run] = {}
         # A dead task may have left a rollout waiting, so all of them fail here and move as if the worker were lost.
         self._tasks = Tasks(lambda _: self.disconnect("the router failed to handle a rollout; see its log"))
@@ -122,6 +131,7 @@ class HttpEngine:
                 adapter = await self._recognise() if self._was_down else self._known()
                 with self._transport.reading("description"):
                     description = await adapter.describe()
+                loras = await self._loras.latest() if description.capabilities.max_adapters else {}
         except TimeoutError:
             raise self._transport.lost(f"it did not answer within {timeout:g} s") from None
         except RolltapError:
@@ -129,15 +139,22 @@ class HttpEngine:
             raise
         self._adapter, self.kind, self._was_down, self.connected = adapter, adapter.kind, False, True
         self._model, self._weight_version = description.model, description.weight_version
+        self._max_loras = description.capabilities.max_adapters
+        description.adapters.clear()
+        description.adapters.update({name: each.stamp for name, each in loras.items()})
+        if self._max_loras:
+            self._tidy_loras()
         return description
 
     def check_request(self, request: Request) -> None:
+        if request.adapter and (names := sorted(request.engine_options.keys() & _LORA_OPTIONS)):
+            raise invalid(f"engine_options[{names[0]}]", "the request's `model` has chosen an adapter already")
         if self._adapter is not None:
             self._adapter.check_request(request)
 
     def submit(self, job: Job) -> None:
         for rollout in job.rollouts:
-            run = self._runs[rollout] = _Run(self._known())
+            run = self._runs[rollout] = _Run(self._known(), job.request.adapter)
             run.task = self._tasks.start(self._follow(job, rollout, run))
 
     def cancel(self, rollout: Receiver) -> None:
@@ -182,7 +199,7 @@ class HttpEngine:
     def open_update(self, source: WeightsSource, previous: StoredUpdate, catch_up: CatchUp | None = None) -> Update:
         return FolderUpdate(self, source, previous, catch_up)
 
-    def read_weights(self, stamp: str) -> AsyncGenerator[Part]:
+    def read_weights(self, stamp: str, adapter: str = "") -> AsyncGenerator[Part]:
         raise needs_backend(self.kind, "part", f"{self.url} cannot give its weights to a peer")
 
     async def join_group(self, group: WeightsGroup) -> None:
@@ -191,17 +208,31 @@ class HttpEngine:
     async def leave_group(self, name: str) -> None:
         """It is in none."""
 
+    async def remove_adapter(self, adapter: str, stamp: str) -> None:
+        versions = [each for each in await self._loras.versions.read() if each.adapter == adapter]
+        if versions and versions[-1].stamp == stamp:
+            self._fail_runs_of(adapter)
+            for version in versions:  # oldest first, so that no older version ever reads as the latest
+                await self._loras.unload(version, self._known().lora)
+
     async def check_source(self, source: WeightsSource) -> None:
         if source.HasField("check"):
             problem = f"{self.url} cannot try weights without serving them"
             raise needs_backend(self._known().kind, "part.source.check", problem)
         if not source.folder:
             raise needs_backend(self._known().kind, FOLDER_FIELD, f"{self.url} takes weights only from a folder")
-        await self._check_update(source.folder)
+        if source.adapter:
+            known, checkpoints = self._known(), [self._transport.model or "", self._model.path]
+            await self._loras.check(source, known.kind, known.lora, self._max_loras, checkpoints)
+        else:
+            await self._check_update(source.folder)
 
     async def update_weights(self, source: WeightsSource, previous: WeightsSource | None) -> None:
         await self.check_source(source)
-        await self._known().update_weights(source, previous)
+        if source.adapter:
+            await self._loras.load(source, self._known().lora)
+        else:
+            await self._known().update_weights(source, previous)
 
     async def close(self) -> None:
         self.disconnect("the router is stopping")
@@ -214,6 +245,52 @@ class HttpEngine:
         settings = parse_settings(self._model.settings)
         await asyncio.to_thread(check_folder, folder, self.kind, config, settings, checkpoints)
         await asyncio.to_thread(check_values, folder, quantized=hasattr(config, "quantization_config"))
+
+    def _tidy_loras(self) -> None:
+        """Unloads the replaced versions that this router no longer runs, and ends the rollouts of removed adapters."""
+        versions, in_use = self._loras.versions.latest, {run.lora for run in self._runs.values()}
+        latest = {each.adapter: each for each in versions}
+        for adapter in {each.adapter for each in in_use if each} - latest.keys():
+            self._fail_runs_of(adapter)
+        for version in set(versions) - {*latest.values(), *in_use, *self._unloading}:
+            self._unloading.add(version)
+            self._tasks.start(self._unload(version))
+
+    async def _unload(self, version: Loaded) -> None:
+        try:
+            with suppress(RolltapError, TimeoutError):  # the next health check tries again
+                async with asyncio.timeout(ABORT_SECONDS):
+                    await self._loras.unload(version, self._known().lora)
+        finally:
+            self._unloading.remove(version)
+
+    def _fail_runs_of(self, adapter: str) -> None:
+        for rollout, run in list(self._runs.items()):
+            if run.lora_name == adapter and rollout in self._runs:
+                self.cancel(rollout)
+                rollout.fail(_no_adapter(adapter))
+
+    def _chunks(self, job: Job, rollout: Receiver, run: _Run) -> AsyncGenerator[Chunk]:
+        if job.request.scoring:
+            return score(run.adapter, job, run.name, self._model.context_length, self._weight_version)
+        return run.adapter.generate(job, job.sample_index(rollout), run.name)
+
+    async def _adapted(self, job: Job, rollout: Receiver, run: _Run) -> AsyncGenerator[Chunk]:
+        """Runs the rollout on the latest version of its LoRA adapter, which it keeps to its end."""
+        while True:
+            if not (lora := (await self._loras.latest()).get(run.lora_name)):
+                raise _no_adapter(run.lora_name)
+            run.lora, started = lora, False
+            try:
+                own = replace(job, loaded_as=lora.name)
+                async with aclosing(self._chunks(own, rollout, run)) as chunks:
+                    async for chunk in chunks:
+                        started, chunk.weight_version = True, adapted_stamp(lora.stamp, chunk.weight_version)
+                        yield chunk
+                return
+            except RolltapError:
+                if started or lora in await self._loras.versions.read():
+                    raise  # otherwise the version was unloaded just before the request arrived
 
     def _known(self) -> Adapter:
         if self._adapter is None:
@@ -229,10 +306,7 @@ class HttpEngine:
 
     async def _follow(self, job: Job, rollout: Receiver, run: _Run) -> None:
         try:
-            if job.request.scoring:
-                chunks = score(run.adapter, job, run.name, self._model.context_length, self._weight_version)
-            else:
-                chunks = run.adapter.generate(job, job.sample_index(rollout), run.name)
+            chunks = self._adapted(job, rollout, run) if run.lora_name else self._chunks(job, rollout, run)
             async with aclosing(chunks):
                 async for chunk in chunks:
                     if self._runs.get(rollout) is not run:
@@ -267,3 +341,7 @@ class HttpEngine:
         if self._runs.get(rollout) is run:
             self.cancel(rollout)
             rollout.receive(Chunk(0, {}, ABORT, run.weight_version, run.cached_tokens))
+
+
+def _no_adapter(name: str) -> RolltapError:
+    return error("NOT_FOUND", f"the adapter {name!r} has been removed", field="model")

@@ -19,6 +19,7 @@ from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.model_settings import Settings
 from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.serving.model.checkpoints import FOLDER_FIELD, check_config, reading, shard_files
+from rolltap.serving.model.lora import refuse_adapter_folder
 
 _HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte)\.weight")
@@ -48,19 +49,27 @@ def check_folder(folder: str, kind: str, config: Any, launched: Settings, checkp
         launched: Its settings after the server's launch flags.
         checkpoints: Folders or Hub names of the served model. The first whose weights can be listed is the reference.
     """
+    check_readable(folder, kind)
+    refuse_adapter_folder(folder)
+    check_config(folder, config, launched)
+    with reading(folder):
+        found = _in_folder(Path(folder))
+        _check_tying(folder, config, found)
+    _check_whole(found, served_tensors(kind, checkpoints), config)
+
+
+def check_readable(folder: str, kind: str) -> None:
     if not os.access(folder, os.R_OK | os.X_OK) or not all(
         os.access(file, os.R_OK) for name in ("config.json", "tokenizer*") for file in Path(folder).glob(name)
     ):
         problem = f"the router cannot read {folder!r} to check it; mount it at the same path on the router's host"
         raise needs_backend(kind, FOLDER_FIELD, problem)
-    check_config(folder, config, launched)
-    with reading(folder):
-        found = _in_folder(Path(folder))
-        _check_tying(folder, config, found)
+
+
+def served_tensors(kind: str, checkpoints: Sequence[str]) -> _Tensors:
     for checkpoint in checkpoints:
         if served := _served(checkpoint):
-            _check_whole(found, served, config)
-            return
+            return served
     problem = (
         f"the router cannot list the served tensors in {checkpoints[0]!r}, to check the folder against them; "
         "give it the model's safetensors with --model"

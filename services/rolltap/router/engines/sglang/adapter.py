@@ -15,6 +15,7 @@ from rolltap._wire.errors import RolltapError
 from rolltap._wire.model_settings import with_overrides
 from rolltap._wire.stamps import read_stamp
 from rolltap.router.engines.base import DAMAGED, Job
+from rolltap.router.engines.http.lora import LoraRules
 from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.router.engines.http.transport import Transport, release_number
 from rolltap.router.engines.sglang.request import FIELDS, Launch, check_request
@@ -22,16 +23,20 @@ from rolltap.router.engines.sglang.rollouts import POLL_SECONDS, SglangRollouts
 from rolltap.router.engines.sglang.scoring import score
 from rolltap.router.request import Request
 from rolltap.serving.model.checkpoints import FOLDER_FIELD
+from rolltap.serving.model.lora import MAX_ADAPTERS
 from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 _OLDEST = "1.0.1"
+# SGLang drops the LoRA of a layer on the left unless the adapter also has those on the right.
+_FUSED = {"q_proj": ["v_proj"], "k_proj": ["q_proj"], "v_proj": ["q_proj"], "up_proj": ["gate_proj"]}
 _BEGAN_LOADING = "Failed to update weights"  # how SGLang reports a failure that came after it had changed tensors
 
 
 class SglangAdapter:
     kind = "sglang"
+    lora: LoraRules
     _worker: DescribeResponse
     _launch: Launch
 
@@ -157,6 +162,9 @@ class SglangAdapter:
         keeps_weights = info.get("enable_memory_saver") and info.get("enable_weights_cpu_backup")
         if not (keeps_weights or info.get("device") == "cpu"):  # on a CPU, SGLang frees nothing
             worker.sleep_refusal = "start SGLang with --enable-memory-saver and --enable-weights-cpu-backup"
+        if info.get("enable_lora"):  # SGLang unloads an adapter to stay within its limit, and a replacement needs two
+            able.max_adapters = (info.get("max_host_loras") or MAX_ADAPTERS + 1) - 1
+        self.lora = LoraRules("", info.get("max_lora_rank") or 0, fused=_FUSED)
         deterministic = bool(info.get("enable_deterministic_inference"))
         takes_seeds = deterministic or not info.get("speculative_algorithm")
         self._worker, self._launch = worker, Launch(model.context_length, model.vocab_size, takes_seeds, deterministic)

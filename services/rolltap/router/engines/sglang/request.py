@@ -90,6 +90,7 @@ def generate_body(job: Job, sample_index: int, name: str, launch: Launch) -> dic
     stream = (request.stream or bool(request.sampling.stop)) and not wants_pass_arrays(request.outputs)
     return {
         **options,
+        **({"lora_path": job.loaded_as} if job.loaded_as else {}),
         "rid": name,
         "input_ids": job.prompt.token_ids.tolist(),
         "sampling_params": params,

@@ -10,6 +10,8 @@ from rolltap._wire.errors import RolltapError
 from rolltap._wire.model_settings import with_overrides
 from rolltap._wire.stamps import read_stamp
 from rolltap.router.engines.base import DAMAGED, Job
+from rolltap.router.engines.http.fresh_read import FreshRead
+from rolltap.router.engines.http.lora import LoraRules
 from rolltap.router.engines.http.transport import Transport, release_number
 from rolltap.router.engines.vllm.pauses import PauseControl
 from rolltap.router.engines.vllm.reply import VllmReply
@@ -31,11 +33,12 @@ _PAUSES = {PAUSE_MODE_KEEP: "keep", PAUSE_MODE_ABORT: "abort"}
 
 class VllmAdapter:
     kind = "vllm"
+    lora: LoraRules
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._control = PauseControl(transport)
-        self._version = _Version(transport)
+        self._version = FreshRead(self._read_version, "")
         self._description = DescribeResponse()
         self._logprobs_mode = ""
         self._max_logprobs = 0
@@ -171,6 +174,10 @@ class VllmAdapter:
         await self._transport.post("/update_weight_version", {"new_version": version})
         await self._version.read()
 
+    async def _read_version(self) -> str:
+        with self._transport.reading("weight_version"):
+            return str((await self._transport.get("/weight_info"))["weight_version"])
+
     async def _is_paused(self) -> bool:
         return await self._control.is_paused()
 
@@ -198,6 +205,9 @@ class VllmAdapter:
         can.sampling_mask = can.engine_options = can.score = True
         self._max_logprobs = limit
         can.indexer_topk = 0
+        lora = config.get("lora_config") or {}
+        can.max_adapters = lora.get("max_cpu_loras") or 0
+        self.lora = LoraRules("/v1", lora.get("max_lora_rank") or 0, rereads_folders=True, scales_by_root=True)
         can.fields.extend(FIELDS)
         # With one expert for each token, a layer that has no experts cannot be told from a layer that chose expert 0.
         if can.experts_per_token < 2 or not config.get("aux_output_config", {}).get("enable_return_routed_experts"):
@@ -207,24 +217,3 @@ class VllmAdapter:
             description.sleep_refusal = "start vLLM with --enable-sleep-mode"
         self._logprobs_mode, self._launched_with = model["logprobs_mode"], model["model"]
         return description
-
-
-class _Version:
-    """Reads the server's weight version. Concurrent callers share one request."""
-
-    def __init__(self, transport: Transport) -> None:
-        self.latest = ""
-        self._transport = transport
-        self._lock = asyncio.Lock()
-        self._begun = self._answered = 0  # the serial numbers of the last request sent and the last answered
-
-    async def read(self) -> str:
-        """Returns the version from a request that was sent after this call began."""
-        earlier = self._begun
-        async with self._lock:
-            if self._answered <= earlier:
-                self._begun += 1
-                with self._transport.reading("weight_version"):
-                    self.latest = (await self._transport.get("/weight_info"))["weight_version"]
-                self._answered = self._begun
-        return self.latest

@@ -120,6 +120,7 @@ def generate_body(
     options, sampling_options = read_options(job.request, VLLM)
     return {
         **options,
+        **({"model": job.loaded_as} if job.loaded_as else {}),
         "request_id": name,
         "token_ids": job.prompt.token_ids.tolist(),
         "sampling_params": sampling_options | params,

@@ -76,6 +76,13 @@ class FleetFront:
     async def flush_cache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
         return pb.FlushCacheResponse(results=some_succeeded(await self._control(request.model).pauses.flush_cache()))
 
+    async def list_adapters(self, request: pb.ListAdaptersRequest, context: Context) -> pb.ListAdaptersResponse:
+        return pb.ListAdaptersResponse(adapters=await self._control(request.model).adapters.statuses())
+
+    async def remove_adapter(self, request: pb.RemoveAdapterRequest, context: Context) -> pb.RemoveAdapterResponse:
+        control = self._models.with_adapter(request.adapter).control
+        return pb.RemoveAdapterResponse(results=await control.adapters.remove(request.adapter))
+
     async def update_weights(self, requests: AsyncIterator[bytes], context: Context) -> pb.UpdateWeightsResponse:
         parts, broadcasting = _Parts(requests, self._update_idle_seconds), False
         try:
@@ -83,7 +90,7 @@ class FleetFront:
             if not isinstance(first, pb.WeightsPart) or not first.HasField("source"):
                 raise invalid("part.source", "an update begins with this")
             broadcasting = first.source.HasField("group")
-            control = self._control(first.source.model)
+            control = self._models.for_update(first.source.model, first.source.adapter).control
             first.source.ClearField("model")
             return await control.weights.update(first.source, parts)
         except RolltapError:

@@ -17,6 +17,7 @@ import transformers
 from rolltap._wire.sender import Sender
 from rolltap.serving.process.startup import model_error
 from rolltap.worker.backend import Backend
+from rolltap.worker.backends.engine.adapters import EngineAdapters, engine_layers, engine_targets
 from rolltap.worker.backends.engine.channel import Channel
 from rolltap.worker.backends.engine.interface import StartEngine
 from rolltap.worker.backends.engine.loop import EngineLoop, RunFailures
@@ -41,8 +42,8 @@ async def open_engine_backend(
     with ThreadPoolExecutor(1, "engine") as executor:
         on_thread, stack = partial(asyncio.get_running_loop().run_in_executor, executor), ExitStack()
         try:
-            loop, weights = await on_thread(_start, stack, start_engine, config, sender)
-            async with threaded_backend(loop, executor, weights, config, on_first_token) as backend:
+            loop, weights, adapters = await on_thread(_start, stack, start_engine, config, sender)
+            async with threaded_backend(loop, executor, weights, adapters, config, on_first_token) as backend:
                 yield backend
         finally:
             await on_thread(stack.close)
@@ -50,12 +51,13 @@ async def open_engine_backend(
 
 def _start(
     stack: ExitStack, start_engine: StartEngine, config: WorkerConfig, sender: Sender | None
-) -> tuple[EngineLoop, EngineWeights]:
+) -> tuple[EngineLoop, EngineWeights, EngineAdapters]:
     model_config, generation_config = _read_configs(config)
     folder = Path(stack.enter_context(TemporaryDirectory(prefix="rolltap-", ignore_cleanup_errors=True)))
     stack.callback((channel := Channel(folder)).close)
     failures: RunFailures = queue.SimpleQueue()
-    settings = HookSettings(channel.address, capture_bytes(config) if sender else 0)
+    layers = engine_layers(config, model_config)
+    settings = HookSettings(channel.address, capture_bytes(config) if sender else 0, engine_targets(layers))
     engine = start_engine(config, pack(settings), lambda run_id, cause: failures.put((run_id, cause)))
     stack.callback(engine.close)
     stack.callback(channel.drop_results)
@@ -77,7 +79,8 @@ def _start(
     recorder = CaptureRecorder(config.name, sender, capture_bytes(config)) if sender else None
     weights = EngineWeights(engine, config, model_config, folder, load_tokenizer_check(config, description))
     stack.callback(weights.close)
-    return EngineLoop(description, scheduler, recorder, engine, channel, failures), weights
+    adapters = EngineAdapters(engine, layers, folder, scheduler.send_stops)
+    return EngineLoop(description, scheduler, recorder, engine, channel, failures), weights, adapters
 
 
 def _read_configs(config: WorkerConfig) -> tuple[Any, Any]:

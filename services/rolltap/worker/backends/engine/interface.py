@@ -22,6 +22,7 @@ class Run:
     reusable: int | None  # at most this many leading positions may come from the prefix cache; None is any number
     plan: str  # for `PassHook.add_run` on every rank
     cache_salt: str | None = None  # runs share cached prefixes only if this is equal
+    adapter: int = 0  # the number of a loaded adapter, or 0. Runs share a cached prefix only if this is equal.
 
     def is_complete(self, output: Sequence[int]) -> bool:
         """Whether the engine may end the run with these output tokens."""
@@ -67,6 +68,12 @@ class Engine(Protocol):
 
     def move_memory(self, resident: Resident) -> None:
         """A `MoveMemory`, through the engine's own sleep mode."""
+
+    def load_adapter(self, number: int, folder: Path) -> None:
+        """Loads a PEFT folder on every rank, while runs go on. If it raises, the engine does not hold the adapter."""
+
+    def unload_adapter(self, number: int) -> None:
+        """Frees an adapter whose runs have all ended or been stopped."""
 
     def problem(self) -> str | None:
         """Says why the engine can run nothing more, such as a process that has died."""

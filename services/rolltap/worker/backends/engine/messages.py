@@ -20,6 +20,7 @@ class HookSettings:
 
     address: str  # the Unix socket on which the worker listens
     capture_bytes: int  # the size of the buffer for one pass's captured rows; 0 puts no capture in the model
+    adapter_targets: tuple[str, ...] = ()  # the layers to give LoRA support, such as "qkv_proj"
 
     @property
     def folder(self) -> Path:

@@ -71,7 +71,8 @@ def make_run(sequence: DecodeSequence, end: int, reserved_rows: int, caches_expe
         experts_start=next_pass if wants_experts else None,
     )
     stop_token_ids = request.stop_token_ids if max_tokens > 1 else frozenset()
-    reusable, salt = min(limits, default=None), request.cache_key.hex() or None
-    run = Run(new_run_id(), sequence.tokens(0, end), max_tokens, stop_token_ids, reusable, pack(plan), salt)
+    reusable, salt = min(limits, default=None), request.salt.hex() or None
+    adapter = request.adapter.number if request.adapter else 0
+    run = Run(new_run_id(), sequence.tokens(0, end), max_tokens, stop_token_ids, reusable, pack(plan), salt, adapter)
     experts = [empty_arrays(request.arrays)["routed_experts"]] if wants_experts else []
     return LiveRun(run, sequence, rollouts, sites, reserved_rows, next_pass, experts)

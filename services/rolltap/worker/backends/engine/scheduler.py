@@ -48,14 +48,10 @@ class EngineScheduler(SequenceQueues):
         if not live.over:
             self._stopped.append(live.run.id)
 
-    def requeue(self, sequence: DecodeSequence) -> None:
-        self.remove(sequence)
-        self.add(sequence)
-
     def flush_cache(self) -> None:
         for sequence in list(self.running):
             self.requeue(sequence)
-        self._send_stops()
+        self.send_stops()
         self._channel.drop_results()
         self._engine.clear_cache()
 
@@ -70,7 +66,7 @@ class EngineScheduler(SequenceQueues):
         if gate is None or gate.hold_capture or gate.owner is not None:
             for sequence in [each for each in self.running if gate is None or not gate.lets_advance(each)]:
                 self.requeue(sequence)
-        self._send_stops()
+        self.send_stops()
         if gate and self.waiting:
             self._admit(gate)
 
@@ -112,7 +108,7 @@ class EngineScheduler(SequenceQueues):
         tokens = max(int(self._all_rows) // (2 * sites), 1)
         return min(start + tokens, sequence.length), sites * tokens
 
-    def _send_stops(self) -> None:
+    def send_stops(self) -> None:
         if self._stopped:
             stopped, self._stopped = self._stopped, []
             self._engine.stop(stopped)

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -38,8 +38,9 @@ _REFUSED = {
 # Whole groups of arguments, by SGLang's name for the group.
 _REFUSED_GROUPS = {
     "serving": "SGLang's HTTP server and tokenizer do not run",
-    "lora": "no request can choose an adapter",
+    "lora": "use --max-adapters and --max-adapter-rank",
 }
+_LORA_TUNING = ("lora_backend", "max_device_loras", "max_lora_chunk_size")
 _WORKER_FLAGS = {"model_path": "--model", "trust_remote_code": "--trust-remote-code", "device": "--device"}
 
 
@@ -48,18 +49,20 @@ class _Parser(argparse.ArgumentParser):
         raise StartupError(f"SGLang refuses --backend-option: {message}")
 
 
-def server_arguments(config: WorkerConfig) -> Any:
+def server_arguments(config: WorkerConfig, adapter_targets: Sequence[str] = ()) -> Any:
     """Returns a resolved `ServerArgs`. SGLang's own command-line parser checks each value, and knows its aliases."""
     parser = _Parser(allow_abbrev=False, add_help=False)
     ServerArgs.add_cli_args(parser)
     actions = {flag: action for action in parser._actions for flag in action.option_strings}
     values = _from_config(config)
+    if adapter_targets:
+        values |= _lora_arguments(config, adapter_targets, on_cpu=values["device"] == "cpu")
     for name, value in config.backend_options.items():
         if not (action := actions.get(_flag(name))) or action.dest not in ServerArgs._NS_BY_FIELD:
             raise StartupError(f"SGLang has no argument {name}: remove it from --backend-option")
         if flag := _WORKER_FLAGS.get(action.dest):
             raise StartupError(f"--backend-option {name} is refused: use {flag}")
-        if reason := _REFUSED_GROUPS.get(ServerArgs._NS_BY_FIELD[action.dest]):
+        if action.dest not in _LORA_TUNING and (reason := _REFUSED_GROUPS.get(ServerArgs._NS_BY_FIELD[action.dest])):
             raise StartupError(f"--backend-option {name} is refused: {reason}")
         if action.dest in _REFUSED and value not in (None, action.default):
             raise StartupError(f"--backend-option {name} is refused: {_REFUSED[action.dest]}")
@@ -102,6 +105,17 @@ def _from_config(config: WorkerConfig) -> dict[str, Any]:
         "enable_return_routed_experts": True,  # some models then avoid kernels that hide the routing
         "sleep_on_idle": True,
         "log_level": "error",
+    }
+
+
+def _lora_arguments(config: WorkerConfig, targets: Sequence[str], *, on_cpu: bool) -> dict[str, Any]:
+    return {
+        "enable_lora": True,
+        "max_lora_rank": config.adapter_rank_limit,
+        "max_device_loras": config.adapter_limit + 1,  # the base weights take a slot too
+        "lora_target_modules": list(targets),
+        "lora_strict_loading": True,
+        "lora_backend": "torch_native" if on_cpu else None,
     }
 
 

@@ -5,6 +5,7 @@ import signal
 import tempfile
 
 from rolltap.worker.backends.engine.hook_points import check_hook_points
+from rolltap.worker.backends.engine.messages import HookSettings, unpack
 from rolltap.worker.backends.engine.process.lifetime import end_engine, ending_on_failure, join_worker
 from rolltap.worker.backends.sglang.hook_points import HOOK_POINTS, TESTED_VERSION
 from rolltap.worker.backends.sglang.names import TITLE
@@ -19,7 +20,8 @@ def main() -> None:
         from rolltap.worker.backends.sglang.arguments import server_arguments
         from rolltap.worker.backends.sglang.relay import start_ranks
 
-        relay = start_ranks(server_arguments(launch.config), launch)
+        targets = unpack(launch.hook_settings, HookSettings).adapter_targets
+        relay = start_ranks(server_arguments(launch.config, targets), launch)
     # SGLang's watchdog sends this when a rank dies. SGLang's own handler exits with pages of leak reports.
     signal.signal(signal.SIGQUIT, lambda *_: end_engine())
     with ending_on_failure(TITLE, launch.folder, logging.ERROR):

@@ -18,12 +18,14 @@ from rolltap.worker.backends.engine.process.messages import (
     CacheUsage,
     ClearCache,
     Launch,
+    LoadAdapter,
     LoadWeights,
     Outcome,
     Ready,
     RunFailed,
     SetResident,
     Stop,
+    UnloadAdapter,
 )
 from rolltap.worker.backends.sglang.inside.plugin import run_rank
 from rolltap.worker.backends.sglang.names import LOAD_FILE, PLAN, REUSABLE
@@ -82,7 +84,9 @@ class Relay:
                 if (load := loads.read(0)) and load.token_usage != usage:
                     worker.send(CacheUsage(usage := load.token_usage))
 
-    def _requests_for(self, command: list[Run] | Stop | ClearCache | LoadWeights | SetResident) -> list[Any]:
+    def _requests_for(
+        self, command: list[Run] | Stop | ClearCache | LoadWeights | SetResident | LoadAdapter | UnloadAdapter
+    ) -> list[Any]:
         match command:
             case Stop(run_ids):
                 return [io_struct.AbortReq(rid=each) for each in run_ids if self._runs.pop(each, None)]
@@ -95,6 +99,11 @@ class Relay:
                 return [io_struct.ResumeMemoryOccupationReqInput(tags=tags)]
             case LoadWeights(folder):
                 return [io_struct.UpdateWeightFromDiskReqInput(model_path=str(folder), load_format="safetensors")]
+            case LoadAdapter(number, folder):
+                name = _lora_id(number)
+                return [io_struct.LoadLoRAAdapterReqInput(lora_name=name, lora_id=name, lora_path=str(folder))]
+            case UnloadAdapter(number):
+                return [io_struct.UnloadLoRAAdapterReqInput(lora_name=_lora_id(number), lora_id=_lora_id(number))]
         self._runs.update((run.id, run) for run in command)
         return [io_struct.BatchTokenizedGenerateReqInput(batch=[*map(_generate_request, command)])]
 
@@ -105,6 +114,8 @@ class Relay:
             return [Outcome(reply.success, reply.message)]
         if isinstance(reply, io_struct.ResumeMemoryOccupationReqOutput):
             return [Outcome(True)]
+        if isinstance(reply, io_struct.LoRAUpdateOutput):
+            return [Outcome(reply.success, reply.error_message or "")]
         if isinstance(reply, io_struct.AbortReq):
             return self._end_run(reply.rid, [], reply.finished_reason or {})
         messages: list[Outcome | RunFailed] = []
@@ -122,6 +133,11 @@ class Relay:
         return [RunFailed(run_id, reason.get("message") or f"SGLang ended it after {len(output)} tokens")]
 
 
+def _lora_id(number: int) -> str:
+    """SGLang appends it to a request's key in the prefix cache."""
+    return f"adapter-{number:016x}"
+
+
 def _generate_request(run: Run) -> Any:
     sampling = SamplingParams(
         max_new_tokens=run.max_tokens,
@@ -134,6 +150,7 @@ def _generate_request(run: Run) -> Any:
         input_ids=array("q", run.token_ids),
         sampling_params=sampling,
         cache_salt=run.cache_salt,
+        lora_id=_lora_id(run.adapter) if run.adapter else None,
         stream=False,
         return_logprob=False,
         logprob_start_len=-1,

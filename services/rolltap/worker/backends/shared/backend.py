@@ -11,6 +11,8 @@ from rolltap._wire.errors import error
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsGroup, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse, Submission
 from rolltap.worker.backend import Backend, Deliver, Group, Staged, Statistics, TokenCounts
+from rolltap.worker.backends.shared.adapter_updates import AdapterUpdates
+from rolltap.worker.backends.shared.adapters import AdapterHost
 from rolltap.worker.backends.shared.broadcast.group import BroadcastGroup
 from rolltap.worker.backends.shared.loop_thread import LoopThread
 from rolltap.worker.backends.shared.requests import decode_request
@@ -26,12 +28,13 @@ async def threaded_backend(
     loop: RolloutLoop,
     executor: ThreadPoolExecutor,
     weights: WeightStore,
+    adapters: AdapterHost,
     config: WorkerConfig,
     on_first_token: Callable[[float], None],
 ) -> AsyncIterator[Backend]:
     """`executor` has the one thread that runs the loop."""
     loop.on_first_token = on_first_token
-    backend = ThreadedBackend(loop, executor, weights, config)
+    backend = ThreadedBackend(loop, executor, weights, adapters, config)
     try:
         yield backend
     finally:
@@ -44,6 +47,7 @@ class ThreadedBackend:
         loop: RolloutLoop,
         executor: ThreadPoolExecutor,
         weights: WeightStore,
+        adapters: AdapterHost,
         config: WorkerConfig,
     ) -> None:
         self.statistics = _statistics(loop)
@@ -54,6 +58,7 @@ class ThreadedBackend:
         self._weights = weights
         self._max_step_seconds = config.max_step_seconds
         self._device = config.device
+        self._adapters = AdapterUpdates(loop, adapters, self._on_thread, config)
         self._rollouts: dict[tuple[Hashable, int], DecodeRollout] = {}  # by owner and key, until they are released
         self._running: asyncio.Future[None] | None = None
         self._ended: asyncio.Future[None] = asyncio.Future()  # done once the loop's thread has stopped or died
@@ -116,14 +121,19 @@ class ThreadedBackend:
         await self._sleep.wake()
 
     async def stage(self, source: WeightsSource, parts: AsyncIterator[Part]) -> Staged:
+        if source.adapter:
+            return AwakeForCheck(await self._adapters.stage(source, parts), self._sleep)
         weights = await self._weights.stage(source, parts)
         return AwakeForCheck(_StagedUpdate(self._loop, self._on_thread, source.version, weights), self._sleep)
 
     def group(self, settings: WeightsGroup) -> Group:
         return BroadcastGroup(settings, self._device)
 
-    def weights(self) -> AsyncIterator[Part]:
-        return self._weights.stream()
+    def weights(self, adapter: str) -> AsyncIterator[Part]:
+        return self._adapters.stream(adapter) if adapter else self._weights.stream()
+
+    async def remove_adapter(self, name: str) -> None:
+        await self._adapters.remove(name)
 
     async def _on_thread(self, action: Callable[[], None]) -> None:
         await self._wait_for(self._thread.call(action))

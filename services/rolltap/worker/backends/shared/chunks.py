@@ -9,11 +9,12 @@ import numpy as np
 from rolltap._wire.chunks import ABORT, GOES_ON, Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.output_arrays import PASS_ARRAYS, empty_arrays
+from rolltap._wire.stamps import adapted_stamp
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import FinishReason
 from rolltap.worker.backend import Report
 from rolltap.worker.backends.shared.sampling.sampler import Token
-from rolltap.worker.backends.shared.sequences import DecodeRollout
+from rolltap.worker.backends.shared.sequences import DecodeRequest, DecodeRollout
 
 # Rollouts that are not streamed send their unsent tokens after this many seconds.
 _FLUSH_SECONDS = 1.0
@@ -39,6 +40,10 @@ class ChunkBuilder:
         self._oldest = 0.0
         self._reports: defaultdict[Hashable, Report] = defaultdict(Report)
 
+    def stamp(self, request: DecodeRequest) -> str:
+        """The version of the weights that the request runs on."""
+        return adapted_stamp(request.adapter.version, self.weight_version) if request.adapter else self.weight_version
+
     def add(self, rollout: DecodeRollout, token: Token, passes: dict[str, Array], finish_reason: FinishReason) -> None:
         if not self._unsent:
             self._oldest = time.monotonic()
@@ -52,7 +57,7 @@ class ChunkBuilder:
         end = len(request.prompt) - 1  # the last row goes with each rollout's first token
         if len(rollouts) > 1 and end > start:
             arrays = empty_arrays(request.arrays) | {name: array[: end - start] for name, array in rows.items()}
-            chunk = Chunk(rollouts[0].key, arrays, GOES_ON, self.weight_version, request.cached_tokens or 0)
+            chunk = Chunk(rollouts[0].key, arrays, GOES_ON, self.stamp(request), request.cached_tokens or 0)
             self._reports[request.owner].shared.append((chunk, [rollout.key for rollout in rollouts]))
             for rollout in rollouts:
                 rollout.next_pass = end
@@ -91,5 +96,5 @@ class ChunkBuilder:
 
     def _send(self, rollout: DecodeRollout, arrays: dict[str, Array], finish_reason: FinishReason) -> None:
         request = rollout.request
-        chunk = Chunk(rollout.key, arrays, finish_reason, self.weight_version, request.cached_tokens or 0)
+        chunk = Chunk(rollout.key, arrays, finish_reason, self.stamp(request), request.cached_tokens or 0)
         self._reports[request.owner].chunks.append(chunk)

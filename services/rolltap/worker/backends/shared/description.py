@@ -45,6 +45,7 @@ def describe(
             experts_per_token=experts_per_token,
             indexer_topk=indexer_topk,
             score=True,
+            max_adapters=config.adapter_limit,
             fields=sorted(FIELDS),
         ),
         weight_version=config.weight_version,

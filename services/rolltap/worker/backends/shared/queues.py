@@ -40,6 +40,11 @@ class SequenceQueues(ABC):
     @abstractmethod
     def remove(self, sequence: DecodeSequence, *, keep_cached: bool = True) -> None: ...
 
+    def requeue(self, sequence: DecodeSequence) -> None:
+        """Puts a running sequence back to waiting. What it has computed stays in the prefix cache."""
+        self.remove(sequence)
+        self.add(sequence)
+
     @abstractmethod
     def flush_cache(self) -> None:
         """Drops all keys and values. Running sequences go back to waiting, and compute theirs again."""

@@ -51,7 +51,8 @@ def decode_request(submission: Submission, worker: DescribeResponse, owner: Hash
         capture=capture_options(submission, len(prompt), worker.capabilities),
         deadline=time.monotonic() + submission.timeout_seconds if submission.HasField("timeout_seconds") else math.inf,
         weight_version=submission.weight_version if submission.HasField("weight_version") else None,
-        cache_key=hashlib.sha256(submission.cache_salt.encode()).digest() if submission.cache_salt else b"",
+        salt=hashlib.sha256(submission.cache_salt.encode()).digest() if submission.cache_salt else b"",
+        adapter_name=submission.adapter,
     )
     seeded = sampling.HasField("seed")
     seed = prompt_seed(sampling.seed, prompt, submission.resumed_tokens) if seeded else secrets.randbits(63)

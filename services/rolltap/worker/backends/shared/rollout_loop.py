@@ -8,14 +8,16 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from rolltap._wire.chunks import GOES_ON, LENGTH, STOP
 from rolltap._wire.errors import RolltapError, error
+from rolltap._wire.stamps import adapted_stamp
 from rolltap._wire.tensors import Array
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode
 from rolltap.v1.worker_pb2 import DescribeResponse
 from rolltap.worker.backend import Report
+from rolltap.worker.backends.shared.adapters import Adapter
 from rolltap.worker.backends.shared.chunks import ChunkBuilder
 from rolltap.worker.backends.shared.queues import Gate, SequenceQueues
 from rolltap.worker.backends.shared.residency import Residency, Resident
@@ -43,6 +45,7 @@ class RolloutLoop(ABC):
         self.description = description
         self.scheduler = scheduler
         self.residency = Residency(self._move_memory, scheduler.flush_cache)
+        self.adapters: Mapping[str, Adapter] = {}  # replaced at each change, so that any thread may read it
         self.moved = False  # whether the last step had a forward pass
         self.broken = False  # whether the device has failed, which only a restart mends
         self.steps = self.output_tokens = 0  # totals since the start, for metrics
@@ -54,8 +57,7 @@ class RolloutLoop(ABC):
         self._paused_at = math.inf  # requests with this arrival number or a later one wait for a resume
         self._frozen = False  # whether earlier requests wait too, as in the mode KEEP
         self._checker: Hashable | None = None  # while new weights are checked, the one owner whose requests advance
-        if recorder:
-            recorder.set_weight_version(description.weight_version)
+        self._mark_rows()
 
     @property
     def waited_seconds(self) -> float:
@@ -81,6 +83,7 @@ class RolloutLoop(ABC):
         reply = DescribeResponse()
         reply.CopyFrom(self.description)
         reply.weight_version = self._chunks.weight_version
+        reply.adapters.update({name: adapter.version for name, adapter in self.adapters.items()})
         reply.paused, reply.asleep = self._paused_at < math.inf, self.residency.asleep
         reply.unstored_seconds = self._recorder.unstored_seconds if self._recorder else 0
         return reply
@@ -139,8 +142,19 @@ class RolloutLoop(ABC):
             self.broken = True  # the model may hold some old weights and some new
             raise
         self._chunks.weight_version = version
-        if self._recorder:
-            self._recorder.set_weight_version(version)
+        self._mark_rows()
+        if checker is None:
+            self.end_check()
+
+    def set_adapter(self, name: str, adapter: Adapter | None, checker: Hashable | None = None) -> None:
+        """Gives `name` to a loaded adapter, or to none. Other adapters and the base weights keep their caches."""
+        self._checker = checker
+        self._chunks.flush()
+        for sequence in list(self.scheduler.running):
+            if checker is not None or sequence.request.adapter_name == name:
+                self.scheduler.requeue(sequence)
+        self.adapters = {key: each for key, each in {**self.adapters, name: adapter}.items() if each}
+        self._mark_rows()
         if checker is None:
             self.end_check()
 
@@ -243,10 +257,27 @@ class RolloutLoop(ABC):
                 self._detach(rollout, keep_cached)
 
     def _check_weights(self, request: DecodeRequest) -> None:
-        version = self._chunks.weight_version
-        if self._checker is None and request.weight_version not in (None, version):
+        """Gives the request the present version of its adapter, and fails it if it needs other weights."""
+        if self._checker not in (None, request.owner):
+            return
+        adapter = self.adapters.get(request.adapter_name)
+        if request.adapter_name and not adapter:
+            failure = error("NOT_FOUND", f"the worker has no adapter {request.adapter_name!r}", field="model")
+            return self._fail(request.rollouts, failure, keep_cached=True)
+        if adapter is not request.adapter:  # none of its sequences is running
+            request.adapter = adapter
+            for rollout in request.rollouts:
+                if rollout.sequence:
+                    rollout.sequence.table.digests.clear()
+        if request.weight_version not in (None, version := self._chunks.stamp(request)):
             problem = f"the worker has the weights {version!r}, not {request.weight_version!r}"
             self._fail(request.rollouts, error("OTHER_WEIGHTS", problem), keep_cached=True)
+
+    def _mark_rows(self) -> None:
+        if self._recorder:
+            base = self._chunks.weight_version
+            adapted = {name: adapted_stamp(adapter.version, base) for name, adapter in self.adapters.items()}
+            self._recorder.set_weight_versions({"": base, **adapted})
 
     def _expire(self) -> None:
         now = time.monotonic()

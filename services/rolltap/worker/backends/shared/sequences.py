@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from rolltap._wire.output_arrays import Schema
 from rolltap._wire.tensors import Array
+from rolltap.worker.backends.shared.adapters import Adapter
 from rolltap.worker.backends.shared.sampling.sampler import SamplingOptions
 from rolltap.worker.capture.options import CaptureOptions
 from rolltap.worker.capture.recorder import Cursor
@@ -32,10 +33,17 @@ class DecodeRequest:
     capture: CaptureOptions | None
     deadline: float  # on time.monotonic(); inf for none
     weight_version: str | None = None  # if set, the request fails rather than run on other weights
-    cache_key: bytes = b""  # requests share cached prefixes only if this is equal
+    salt: bytes = b""  # a digest of the cache salt, if there is one
+    adapter_name: str = ""
+    adapter: Adapter | None = None  # the version that it runs with, which the loop sets and replaces
     rollouts: list["DecodeRollout"] = field(default_factory=list)
     arrived: float = field(default_factory=time.monotonic)
     cached_tokens: int | None = None  # known once the prompt has been admitted
+
+    @property
+    def cache_key(self) -> bytes:
+        """Requests share cached prefixes only if they have the same key."""
+        return (self.adapter.number if self.adapter else 0).to_bytes(8) + self.salt
 
 
 @dataclass(eq=False, slots=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.errors import invalid
 from rolltap.serving.model.checkpoints import FOLDER_FIELD, TokenizerCheck, check_config
+from rolltap.serving.model.lora import refuse_adapter_folder
 from rolltap.v1.fleet_pb2 import WeightsSource
 
 
@@ -64,6 +65,7 @@ def check_folder(folder: str, model_config: Any, tokenizer_check: TokenizerCheck
     """Checks everything in an update's folder except its tensors."""
     if not Path(folder).is_dir():
         raise invalid(FOLDER_FIELD, f"the worker's host has no folder {folder!r}")
+    refuse_adapter_folder(folder)
     check_config(folder, model_config)
     if tokenizer_check:
         tokenizer_check.check(folder)

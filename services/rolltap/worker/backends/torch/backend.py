@@ -24,5 +24,5 @@ async def open_backend(
         on_thread = partial(asyncio.get_running_loop().run_in_executor, executor)
         loop = await on_thread(build_decode_loop, config, sender)
         weights = ModelWeights(loop.model, await on_thread(load_tokenizer_check, config, loop.description))
-        async with threaded_backend(loop, executor, weights, config, on_first_token) as backend:
+        async with threaded_backend(loop, executor, weights, loop.adapter_host, config, on_first_token) as backend:
             yield backend

@@ -1,6 +1,7 @@
 """The decode loop. Each step schedules tokens, runs the model and samples."""
 
 import operator
+from functools import partial
 from typing import Any
 
 from rolltap._wire.output_arrays import PASS_ARRAYS
@@ -11,6 +12,7 @@ from rolltap.worker.backends.shared.residency import Resident
 from rolltap.worker.backends.shared.rollout_loop import RolloutLoop
 from rolltap.worker.backends.shared.sampling.sampler import Draw, sample
 from rolltap.worker.backends.shared.sequences import DecodeRequest, DecodeRollout, DecodeSequence, TokenSpan
+from rolltap.worker.backends.torch.adapters import TorchAdapters
 from rolltap.worker.backends.torch.capture import TorchCapture
 from rolltap.worker.backends.torch.device_memory import move_memory
 from rolltap.worker.backends.torch.model import device_works
@@ -32,6 +34,7 @@ class DecodeLoop(RolloutLoop):
         super().__init__(description, scheduler, capture.recorder if capture else None)
         self.model = model
         self._device = model.device  # the model itself is on the host during a sleep
+        self.adapter_host = TorchAdapters(model)
         self._runner = runner
         self._capture = capture
         self._spans: list[TokenSpan] = []  # of the step under way
@@ -58,7 +61,8 @@ class DecodeLoop(RolloutLoop):
             sequence.row_bytes = self._capture.row_bytes(sequence.cursor.stream.sites)
 
     def _run(self, spans: list[TokenSpan]) -> None:
-        logits = self._runner.run(spans, self._capture.watch if self._capture else lambda *_: operator.call)
+        watch = self._capture.watch if self._capture else lambda *_: operator.call
+        logits = self._runner.run(spans, partial(self.adapter_host.watch, watch))
         for span in spans:
             self.scheduler.memory.advance(span.sequence, span.end)
 

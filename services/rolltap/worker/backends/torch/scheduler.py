@@ -111,8 +111,7 @@ class Scheduler(SequenceQueues):
 
     def _preempt(self, sequence: DecodeSequence) -> None:
         self.preemptions += 1
-        self.remove(sequence)
-        self.add(sequence)
+        self.requeue(sequence)
 
     def _held(self, sequence: DecodeSequence) -> bool:
         return self._hold_capture and sequence.cursor is not None

@@ -4,10 +4,11 @@ import dataclasses
 import hashlib
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import pydantic
 import torch
+from vllm.config.lora import MaxLoRARanks
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
@@ -36,7 +37,8 @@ _REFUSED = {
     "generation_config override_generation_config enable_trace_replay",
     "each request chooses its own outputs": "max_logprobs logprobs_mode return_sampling_mask "
     "enable_return_routed_experts aux_output_config",
-    "no request can choose an adapter": "enable_lora",
+    "use --max-adapters and --max-adapter-rank": "enable_lora max_lora_rank max_cpu_loras lora_target_modules "
+    "default_mm_loras",
     "rolltap's own extension runs there": "worker_extension_cls",
     "the worker keeps the queue; set --max-waiting": "max_num_queued_reqs max_num_queued_tokens",
     "use --model": "model model_weights",
@@ -58,7 +60,7 @@ _CPU_CACHE_MB = 1024
 
 def engine_config(launch: Launch) -> Any:
     """Returns a `VllmConfig`."""
-    values = engine_arguments(launch.config)
+    values = _lora_arguments(launch) | engine_arguments(launch.config)
     values["worker_extension_cls"] = "rolltap.worker.backends.vllm.inside.extension.RolltapExtension"
     values["additional_config"] = values.get("additional_config", {}) | {"rolltap": _compile_key(launch)}
     vllm_config = EngineArgs(**values).create_engine_config()
@@ -117,6 +119,22 @@ def _from_config(config: WorkerConfig, options: dict[str, Any]) -> dict[str, Any
         first = gpus.index(config.device)
         values["device_ids"] = [*range(first, first + options.get("tensor_parallel_size", 1))]
     return values
+
+
+def _lora_arguments(launch: Launch) -> dict[str, Any]:
+    config, targets = launch.config, unpack(launch.hook_settings, HookSettings).adapter_targets
+    if not targets:
+        return {}
+    ranks = [rank for rank in get_args(MaxLoRARanks) if rank >= config.adapter_rank_limit]
+    if not ranks:
+        raise StartupError(f"vLLM takes a --max-adapter-rank of at most {max(get_args(MaxLoRARanks))}")
+    return {
+        "enable_lora": True,
+        "max_lora_rank": min(ranks),
+        "max_loras": config.adapter_limit,
+        "max_cpu_loras": config.adapter_limit + 1,  # an update holds two versions of one adapter
+        "lora_target_modules": list(targets),
+    }
 
 
 def _compile_key(launch: Launch) -> str:

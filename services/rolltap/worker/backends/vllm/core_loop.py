@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from vllm.logger import configure_logging_if_needed
+from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest, FinishReason
@@ -19,12 +20,14 @@ from rolltap.worker.backends.engine.interface import Run
 from rolltap.worker.backends.engine.process.messages import (
     CacheUsage,
     ClearCache,
+    LoadAdapter,
     LoadWeights,
     Outcome,
     Ready,
     RunFailed,
     SetResident,
     Stop,
+    UnloadAdapter,
 )
 from rolltap.worker.backends.shared.residency import Resident
 from rolltap.worker.backends.vllm.names import PLAN
@@ -39,6 +42,7 @@ class CoreLoop:
         self._worker = worker
         self._commands: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._outputs: dict[str, tuple[Run, list[int]]] = {}
+        self._adapters: dict[int, Any] = {}
         self._usage_due = 0.0
         self._core = EngineCore(
             vllm_config,
@@ -81,6 +85,11 @@ class CoreLoop:
                 self._worker.send(self._load_weights(folder))
             case SetResident(resident):
                 self._worker.send(self._move_memory(resident))
+            case LoadAdapter(number, folder):
+                self._worker.send(self._load_adapter(number, folder))
+            case UnloadAdapter(number):
+                self._core.remove_lora(self._adapters.pop(number).lora_int_id)
+                self._worker.send(Outcome(True))
             case Exception():
                 raise command
 
@@ -89,7 +98,7 @@ class CoreLoop:
         sampling = SamplingParams(
             max_tokens=run.max_tokens, stop_token_ids=[*run.stop_token_ids], extra_args={PLAN: run.plan}
         )
-        unused = dict.fromkeys(("mm_features", "pooling_params", "lora_request", "data_parallel_rank"))
+        unused = dict.fromkeys(("mm_features", "pooling_params", "data_parallel_rank"))
         request, _ = self._core.preprocess_add_request(
             EngineCoreRequest(
                 run.id,
@@ -97,6 +106,7 @@ class CoreLoop:
                 sampling_params=sampling,
                 arrival_time=time.time(),
                 cache_salt=run.cache_salt,
+                lora_request=self._adapters[run.adapter] if run.adapter else None,
                 **unused,
             )
         )
@@ -142,4 +152,18 @@ class CoreLoop:
                 self._core.wake_up(["weights"] if resident == Resident.WEIGHTS else None)
         except Exception as failure:
             return Outcome(False, f"vLLM raised {type(failure).__name__}: {failure}")
+        return Outcome(True)
+
+    def _load_adapter(self, number: int, folder: Path) -> Outcome:
+        adapter = LoRARequest(folder.name, number, str(folder))  # its name is part of each cached block's key
+        try:
+            self._core.add_lora(adapter)
+            unused = self._core.collective_rpc("unused_adapter_layers", args=(number,))[0]
+            problem = unused and f"vLLM has no LoRA layer for {unused[0]}"
+        except Exception as failure:
+            problem = f"vLLM raised {type(failure).__name__}: {failure}"
+        if problem:
+            self._core.remove_lora(number)
+            return Outcome(False, problem)
+        self._adapters[number] = adapter
         return Outcome(True)

@@ -13,6 +13,8 @@ HOOK_POINTS = {
     f"{_CORE}.sleep": ["level"],
     f"{_CORE}.wake_up": ["tags"],
     f"{_CORE}.collective_rpc": ["method", "kwargs"],
+    f"{_CORE}.add_lora": ["lora_request"],
+    f"{_CORE}.remove_lora": ["lora_id"],
     "vllm.v1.request:Request.get_prefix_cache_hit_limit": [],
     "vllm.v1.core.sched.scheduler:Scheduler.get_kv_cache_usage": [],
     "vllm.v1.core.single_type_kv_cache_manager:get_kv_cache_kind": [],

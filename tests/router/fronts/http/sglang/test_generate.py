@@ -139,7 +139,7 @@ def test_an_abort_ends_a_stream(client, worker):
 
 def test_refusals_name_the_field(client, worker):
     for name, params, fields in (
-        ("lora_path", {}, {"lora_path": "x"}),
+        ("lora_id", {}, {"lora_id": "x"}),
         ("sampling_params.regex", {"regex": "a+"}, {}),
         ("sampling_params.temperature", {"temperature": "1"}, {}),
         ("sampling_params", {}, {"sampling_params": [{}]}),

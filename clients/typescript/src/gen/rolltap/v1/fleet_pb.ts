@@ -14,7 +14,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file rolltap/v1/fleet.proto.
  */
 export const file_rolltap_v1_fleet: GenFile = /*@__PURE__*/
-  fileDesc("ChZyb2xsdGFwL3YxL2ZsZWV0LnByb3RvEgpyb2xsdGFwLnYxIhMKEUxpc3RNb2RlbHNSZXF1ZXN0Ij0KEkxpc3RNb2RlbHNSZXNwb25zZRInCgZtb2RlbHMYASADKAsyFy5yb2xsdGFwLnYxLk1vZGVsU3RhdHVzIpIBCgtNb2RlbFN0YXR1cxIMCgRuYW1lGAEgASgJEhQKDHdvcmtlcl9tb2RlbBgCIAEoCRIOCgZkZXRhaWwYAyABKAkSFgoOd2VpZ2h0X3ZlcnNpb24YBCABKAkSDgoGcGF1c2VkGAUgASgIEhEKCXVwZGF0ZV9pZBgGIAEoCRIUCgx1cGRhdGVfb3JkZXIYByABKAMiIwoSUmVtb3ZlTW9kZWxSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJIhUKE1JlbW92ZU1vZGVsUmVzcG9uc2UiSgoSTGlzdFdvcmtlcnNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoDRISCgpwYWdlX3Rva2VuGAIgASgJEg0KBW1vZGVsGAMgASgJIroBChNMaXN0V29ya2Vyc1Jlc3BvbnNlEikKB3dvcmtlcnMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclN0YXR1cxIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkSFgoOd2VpZ2h0X3ZlcnNpb24YAyABKAkSDgoGcGF1c2VkGAQgASgIEhEKCXVwZGF0ZV9pZBgFIAEoCRIUCgx1cGRhdGVfb3JkZXIYBiABKAMSDgoGYXNsZWVwGAcgASgIItMBCgxXb3JrZXJTdGF0dXMSCwoDdXJsGAEgASgJEg4KBmVuZ2luZRgCIAEoCRImCgVzdGF0ZRgDIAEoDjIXLnJvbGx0YXAudjEuV29ya2VyU3RhdGUSDgoGZGV0YWlsGAQgASgJEgwKBGxvYWQYBSABKA0SEAoIY2FwYWNpdHkYBiABKA0SFgoOd2VpZ2h0X3ZlcnNpb24YByABKAkSDQoFbW9kZWwYCCABKAkSEQoJdXBkYXRlX2lkGAkgASgJEhQKDHVwZGF0ZV9vcmRlchgKIAEoAyIuChBBZGRXb3JrZXJSZXF1ZXN0EgsKA3VybBgBIAEoCRINCgVtb2RlbBgCIAEoCSI9ChFBZGRXb3JrZXJSZXNwb25zZRIoCgZ3b3JrZXIYASABKAsyGC5yb2xsdGFwLnYxLldvcmtlclN0YXR1cyIhChJEcmFpbldvcmtlclJlcXVlc3QSCwoDdXJsGAEgASgJIhUKE0RyYWluV29ya2VyUmVzcG9uc2UiIgoTUmVtb3ZlV29ya2VyUmVxdWVzdBILCgN1cmwYASABKAkiFgoUUmVtb3ZlV29ya2VyUmVzcG9uc2UiQgoMUGF1c2VSZXF1ZXN0EiMKBG1vZGUYASABKA4yFS5yb2xsdGFwLnYxLlBhdXNlTW9kZRINCgVtb2RlbBgCIAEoCSI6Cg1QYXVzZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCIeCg1SZXN1bWVSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJIjsKDlJlc3VtZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCIiChFGbHVzaENhY2hlUmVxdWVzdBINCgVtb2RlbBgBIAEoCSI/ChJGbHVzaENhY2hlUmVzcG9uc2USKQoHcmVzdWx0cxgBIAMoCzIYLnJvbGx0YXAudjEuV29ya2VyUmVzdWx0IkIKDFNsZWVwUmVxdWVzdBIjCgRtb2RlGAEgASgOMhUucm9sbHRhcC52MS5QYXVzZU1vZGUSDQoFbW9kZWwYAiABKAkiOgoNU2xlZXBSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiHAoLV2FrZVJlcXVlc3QSDQoFbW9kZWwYASABKAkiOQoMV2FrZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCI9ChRVcGRhdGVXZWlnaHRzUmVxdWVzdBIlCgRwYXJ0GAEgASgLMhcucm9sbHRhcC52MS5XZWlnaHRzUGFydCJrChVVcGRhdGVXZWlnaHRzUmVzcG9uc2USKQoHcmVzdWx0cxgBIAMoCzIYLnJvbGx0YXAudjEuV29ya2VyUmVzdWx0EhEKCXVwZGF0ZV9pZBgCIAEoCRIUCgx1cGRhdGVfb3JkZXIYAyABKAMiPQoMV29ya2VyUmVzdWx0EgsKA3VybBgBIAEoCRIgCgVlcnJvchgCIAEoCzIRLnJvbGx0YXAudjEuRXJyb3Ii8QEKC1dlaWdodHNQYXJ0EisKBnNvdXJjZRgBIAEoCzIZLnJvbGx0YXAudjEuV2VpZ2h0c1NvdXJjZUgAEisKBnRlbnNvchgCIAEoCzIZLnJvbGx0YXAudjEuV2VpZ2h0c1RlbnNvckgAEg4KBGRhdGEYAyABKAxIABINCgNlbmQYBCABKAhIABIxCglicm9hZGNhc3QYBSABKAsyHC5yb2xsdGFwLnYxLldlaWdodHNCcm9hZGNhc3RIABIuCglhbWVuZG1lbnQYBiABKAsyGS5yb2xsdGFwLnYxLldlaWdodHNTb3VyY2VIAEIGCgRraW5kIqYBCg1XZWlnaHRzU291cmNlEg8KB3ZlcnNpb24YASABKAkSDgoGZm9sZGVyGAIgASgJEiYKBWNoZWNrGAMgASgLMhcucm9sbHRhcC52MS5XZWlnaHRDaGVjaxINCgVtb2RlbBgEIAEoCRInCgVncm91cBgHIAEoCzIYLnJvbGx0YXAudjEuV2VpZ2h0c0dyb3VwEhQKDGtlZXBfYnVmZmVycxgIIAEoCCKKAQoMV2VpZ2h0c0dyb3VwEgwKBG5hbWUYASABKAkSIwoEa2luZBgCIAEoDjIVLnJvbGx0YXAudjEuR3JvdXBLaW5kEgwKBGhvc3QYAyABKAkSDAoEcG9ydBgEIAEoDRIPCgduY2NsX2lkGAUgASgMEgwKBHJhbmsYBiABKA0SDAoEc2l6ZRgHIAEoDSKDAQoQV2VpZ2h0c0Jyb2FkY2FzdBINCgVncm91cBgBIAEoCRIqCgd0ZW5zb3JzGAIgAygLMhkucm9sbHRhcC52MS5XZWlnaHRzVGVuc29yEhMKC2NodW5rX2J5dGVzGAMgASgEEhEKCWFsaWdubWVudBgEIAEoDRIMCgRyb290GAUgASgNIoABCgtXZWlnaHRDaGVjaxIlCgl0b2tlbl9pZHMYASABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIkCghsb2dwcm9icxgCIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEhYKCXRvbGVyYW5jZRgDIAEoAUgAiAEBQgwKCl90b2xlcmFuY2UiUQoNV2VpZ2h0c1RlbnNvchIMCgRuYW1lGAEgASgJEiMKBWR0eXBlGAIgASgOMhQucm9sbHRhcC52MS5EYXRhVHlwZRINCgVzaGFwZRgDIAMoAyrDAQoLV29ya2VyU3RhdGUSHAoYV09SS0VSX1NUQVRFX1VOU1BFQ0lGSUVEEAASGAoUV09SS0VSX1NUQVRFX1NFUlZJTkcQARIXChNXT1JLRVJfU1RBVEVfUEFVU0VEEAISGQoVV09SS0VSX1NUQVRFX1VQREFUSU5HEAMSGQoVV09SS0VSX1NUQVRFX0RSQUlOSU5HEAQSFgoSV09SS0VSX1NUQVRFX1NUQUxFEAUSFQoRV09SS0VSX1NUQVRFX0RPV04QBipnCglQYXVzZU1vZGUSGgoWUEFVU0VfTU9ERV9VTlNQRUNJRklFRBAAEhMKD1BBVVNFX01PREVfV0FJVBABEhMKD1BBVVNFX01PREVfS0VFUBACEhQKEFBBVVNFX01PREVfQUJPUlQQAypmCglHcm91cEtpbmQSGgoWR1JPVVBfS0lORF9VTlNQRUNJRklFRBAAEhMKD0dST1VQX0tJTkRfR0xPTxABEhMKD0dST1VQX0tJTkRfTkNDTBACEhMKD0dST1VQX0tJTkRfVkxMTRADMoUHCgxGbGVldFNlcnZpY2USSwoKTGlzdE1vZGVscxIdLnJvbGx0YXAudjEuTGlzdE1vZGVsc1JlcXVlc3QaHi5yb2xsdGFwLnYxLkxpc3RNb2RlbHNSZXNwb25zZRJOCgtSZW1vdmVNb2RlbBIeLnJvbGx0YXAudjEuUmVtb3ZlTW9kZWxSZXF1ZXN0Gh8ucm9sbHRhcC52MS5SZW1vdmVNb2RlbFJlc3BvbnNlEk4KC0xpc3RXb3JrZXJzEh4ucm9sbHRhcC52MS5MaXN0V29ya2Vyc1JlcXVlc3QaHy5yb2xsdGFwLnYxLkxpc3RXb3JrZXJzUmVzcG9uc2USSAoJQWRkV29ya2VyEhwucm9sbHRhcC52MS5BZGRXb3JrZXJSZXF1ZXN0Gh0ucm9sbHRhcC52MS5BZGRXb3JrZXJSZXNwb25zZRJOCgtEcmFpbldvcmtlchIeLnJvbGx0YXAudjEuRHJhaW5Xb3JrZXJSZXF1ZXN0Gh8ucm9sbHRhcC52MS5EcmFpbldvcmtlclJlc3BvbnNlElEKDFJlbW92ZVdvcmtlchIfLnJvbGx0YXAudjEuUmVtb3ZlV29ya2VyUmVxdWVzdBogLnJvbGx0YXAudjEuUmVtb3ZlV29ya2VyUmVzcG9uc2USPAoFUGF1c2USGC5yb2xsdGFwLnYxLlBhdXNlUmVxdWVzdBoZLnJvbGx0YXAudjEuUGF1c2VSZXNwb25zZRI/CgZSZXN1bWUSGS5yb2xsdGFwLnYxLlJlc3VtZVJlcXVlc3QaGi5yb2xsdGFwLnYxLlJlc3VtZVJlc3BvbnNlEksKCkZsdXNoQ2FjaGUSHS5yb2xsdGFwLnYxLkZsdXNoQ2FjaGVSZXF1ZXN0Gh4ucm9sbHRhcC52MS5GbHVzaENhY2hlUmVzcG9uc2USPAoFU2xlZXASGC5yb2xsdGFwLnYxLlNsZWVwUmVxdWVzdBoZLnJvbGx0YXAudjEuU2xlZXBSZXNwb25zZRI5CgRXYWtlEhcucm9sbHRhcC52MS5XYWtlUmVxdWVzdBoYLnJvbGx0YXAudjEuV2FrZVJlc3BvbnNlElYKDVVwZGF0ZVdlaWdodHMSIC5yb2xsdGFwLnYxLlVwZGF0ZVdlaWdodHNSZXF1ZXN0GiEucm9sbHRhcC52MS5VcGRhdGVXZWlnaHRzUmVzcG9uc2UoAWIGcHJvdG8z", [file_rolltap_v1_errors, file_rolltap_v1_tensor]);
+  fileDesc("ChZyb2xsdGFwL3YxL2ZsZWV0LnByb3RvEgpyb2xsdGFwLnYxIhMKEUxpc3RNb2RlbHNSZXF1ZXN0Ij0KEkxpc3RNb2RlbHNSZXNwb25zZRInCgZtb2RlbHMYASADKAsyFy5yb2xsdGFwLnYxLk1vZGVsU3RhdHVzIpIBCgtNb2RlbFN0YXR1cxIMCgRuYW1lGAEgASgJEhQKDHdvcmtlcl9tb2RlbBgCIAEoCRIOCgZkZXRhaWwYAyABKAkSFgoOd2VpZ2h0X3ZlcnNpb24YBCABKAkSDgoGcGF1c2VkGAUgASgIEhEKCXVwZGF0ZV9pZBgGIAEoCRIUCgx1cGRhdGVfb3JkZXIYByABKAMiIwoSUmVtb3ZlTW9kZWxSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJIhUKE1JlbW92ZU1vZGVsUmVzcG9uc2UiSgoSTGlzdFdvcmtlcnNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoDRISCgpwYWdlX3Rva2VuGAIgASgJEg0KBW1vZGVsGAMgASgJIroBChNMaXN0V29ya2Vyc1Jlc3BvbnNlEikKB3dvcmtlcnMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclN0YXR1cxIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkSFgoOd2VpZ2h0X3ZlcnNpb24YAyABKAkSDgoGcGF1c2VkGAQgASgIEhEKCXVwZGF0ZV9pZBgFIAEoCRIUCgx1cGRhdGVfb3JkZXIYBiABKAMSDgoGYXNsZWVwGAcgASgIItMBCgxXb3JrZXJTdGF0dXMSCwoDdXJsGAEgASgJEg4KBmVuZ2luZRgCIAEoCRImCgVzdGF0ZRgDIAEoDjIXLnJvbGx0YXAudjEuV29ya2VyU3RhdGUSDgoGZGV0YWlsGAQgASgJEgwKBGxvYWQYBSABKA0SEAoIY2FwYWNpdHkYBiABKA0SFgoOd2VpZ2h0X3ZlcnNpb24YByABKAkSDQoFbW9kZWwYCCABKAkSEQoJdXBkYXRlX2lkGAkgASgJEhQKDHVwZGF0ZV9vcmRlchgKIAEoAyIuChBBZGRXb3JrZXJSZXF1ZXN0EgsKA3VybBgBIAEoCRINCgVtb2RlbBgCIAEoCSI9ChFBZGRXb3JrZXJSZXNwb25zZRIoCgZ3b3JrZXIYASABKAsyGC5yb2xsdGFwLnYxLldvcmtlclN0YXR1cyIhChJEcmFpbldvcmtlclJlcXVlc3QSCwoDdXJsGAEgASgJIhUKE0RyYWluV29ya2VyUmVzcG9uc2UiIgoTUmVtb3ZlV29ya2VyUmVxdWVzdBILCgN1cmwYASABKAkiFgoUUmVtb3ZlV29ya2VyUmVzcG9uc2UiQgoMUGF1c2VSZXF1ZXN0EiMKBG1vZGUYASABKA4yFS5yb2xsdGFwLnYxLlBhdXNlTW9kZRINCgVtb2RlbBgCIAEoCSI6Cg1QYXVzZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCIeCg1SZXN1bWVSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJIjsKDlJlc3VtZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCIiChFGbHVzaENhY2hlUmVxdWVzdBINCgVtb2RlbBgBIAEoCSI/ChJGbHVzaENhY2hlUmVzcG9uc2USKQoHcmVzdWx0cxgBIAMoCzIYLnJvbGx0YXAudjEuV29ya2VyUmVzdWx0IkIKDFNsZWVwUmVxdWVzdBIjCgRtb2RlGAEgASgOMhUucm9sbHRhcC52MS5QYXVzZU1vZGUSDQoFbW9kZWwYAiABKAkiOgoNU2xlZXBSZXNwb25zZRIpCgdyZXN1bHRzGAEgAygLMhgucm9sbHRhcC52MS5Xb3JrZXJSZXN1bHQiHAoLV2FrZVJlcXVlc3QSDQoFbW9kZWwYASABKAkiOQoMV2FrZVJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCI9ChRVcGRhdGVXZWlnaHRzUmVxdWVzdBIlCgRwYXJ0GAEgASgLMhcucm9sbHRhcC52MS5XZWlnaHRzUGFydCJrChVVcGRhdGVXZWlnaHRzUmVzcG9uc2USKQoHcmVzdWx0cxgBIAMoCzIYLnJvbGx0YXAudjEuV29ya2VyUmVzdWx0EhEKCXVwZGF0ZV9pZBgCIAEoCRIUCgx1cGRhdGVfb3JkZXIYAyABKAMiJAoTTGlzdEFkYXB0ZXJzUmVxdWVzdBINCgVtb2RlbBgBIAEoCSJDChRMaXN0QWRhcHRlcnNSZXNwb25zZRIrCghhZGFwdGVycxgBIAMoCzIZLnJvbGx0YXAudjEuQWRhcHRlclN0YXR1cyJvCg1BZGFwdGVyU3RhdHVzEgwKBG5hbWUYASABKAkSFgoOd2VpZ2h0X3ZlcnNpb24YAiABKAkSEQoJdXBkYXRlX2lkGAMgASgJEhQKDHVwZGF0ZV9vcmRlchgEIAEoAxIPCgd3b3JrZXJzGAUgAygJIicKFFJlbW92ZUFkYXB0ZXJSZXF1ZXN0Eg8KB2FkYXB0ZXIYASABKAkiQgoVUmVtb3ZlQWRhcHRlclJlc3BvbnNlEikKB3Jlc3VsdHMYASADKAsyGC5yb2xsdGFwLnYxLldvcmtlclJlc3VsdCI9CgxXb3JrZXJSZXN1bHQSCwoDdXJsGAEgASgJEiAKBWVycm9yGAIgASgLMhEucm9sbHRhcC52MS5FcnJvciLxAQoLV2VpZ2h0c1BhcnQSKwoGc291cmNlGAEgASgLMhkucm9sbHRhcC52MS5XZWlnaHRzU291cmNlSAASKwoGdGVuc29yGAIgASgLMhkucm9sbHRhcC52MS5XZWlnaHRzVGVuc29ySAASDgoEZGF0YRgDIAEoDEgAEg0KA2VuZBgEIAEoCEgAEjEKCWJyb2FkY2FzdBgFIAEoCzIcLnJvbGx0YXAudjEuV2VpZ2h0c0Jyb2FkY2FzdEgAEi4KCWFtZW5kbWVudBgGIAEoCzIZLnJvbGx0YXAudjEuV2VpZ2h0c1NvdXJjZUgAQgYKBGtpbmQizwEKDVdlaWdodHNTb3VyY2USDwoHdmVyc2lvbhgBIAEoCRIOCgZmb2xkZXIYAiABKAkSJgoFY2hlY2sYAyABKAsyFy5yb2xsdGFwLnYxLldlaWdodENoZWNrEg0KBW1vZGVsGAQgASgJEg8KB2FkYXB0ZXIYBSABKAkSFgoOYWRhcHRlcl9jb25maWcYBiABKAkSJwoFZ3JvdXAYByABKAsyGC5yb2xsdGFwLnYxLldlaWdodHNHcm91cBIUCgxrZWVwX2J1ZmZlcnMYCCABKAgiigEKDFdlaWdodHNHcm91cBIMCgRuYW1lGAEgASgJEiMKBGtpbmQYAiABKA4yFS5yb2xsdGFwLnYxLkdyb3VwS2luZBIMCgRob3N0GAMgASgJEgwKBHBvcnQYBCABKA0SDwoHbmNjbF9pZBgFIAEoDBIMCgRyYW5rGAYgASgNEgwKBHNpemUYByABKA0igwEKEFdlaWdodHNCcm9hZGNhc3QSDQoFZ3JvdXAYASABKAkSKgoHdGVuc29ycxgCIAMoCzIZLnJvbGx0YXAudjEuV2VpZ2h0c1RlbnNvchITCgtjaHVua19ieXRlcxgDIAEoBBIRCglhbGlnbm1lbnQYBCABKA0SDAoEcm9vdBgFIAEoDSKAAQoLV2VpZ2h0Q2hlY2sSJQoJdG9rZW5faWRzGAEgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJAoIbG9ncHJvYnMYAiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIWCgl0b2xlcmFuY2UYAyABKAFIAIgBAUIMCgpfdG9sZXJhbmNlIlEKDVdlaWdodHNUZW5zb3ISDAoEbmFtZRgBIAEoCRIjCgVkdHlwZRgCIAEoDjIULnJvbGx0YXAudjEuRGF0YVR5cGUSDQoFc2hhcGUYAyADKAMqwwEKC1dvcmtlclN0YXRlEhwKGFdPUktFUl9TVEFURV9VTlNQRUNJRklFRBAAEhgKFFdPUktFUl9TVEFURV9TRVJWSU5HEAESFwoTV09SS0VSX1NUQVRFX1BBVVNFRBACEhkKFVdPUktFUl9TVEFURV9VUERBVElORxADEhkKFVdPUktFUl9TVEFURV9EUkFJTklORxAEEhYKEldPUktFUl9TVEFURV9TVEFMRRAFEhUKEVdPUktFUl9TVEFURV9ET1dOEAYqZwoJUGF1c2VNb2RlEhoKFlBBVVNFX01PREVfVU5TUEVDSUZJRUQQABITCg9QQVVTRV9NT0RFX1dBSVQQARITCg9QQVVTRV9NT0RFX0tFRVAQAhIUChBQQVVTRV9NT0RFX0FCT1JUEAMqZgoJR3JvdXBLaW5kEhoKFkdST1VQX0tJTkRfVU5TUEVDSUZJRUQQABITCg9HUk9VUF9LSU5EX0dMT08QARITCg9HUk9VUF9LSU5EX05DQ0wQAhITCg9HUk9VUF9LSU5EX1ZMTE0QAzKuCAoMRmxlZXRTZXJ2aWNlEksKCkxpc3RNb2RlbHMSHS5yb2xsdGFwLnYxLkxpc3RNb2RlbHNSZXF1ZXN0Gh4ucm9sbHRhcC52MS5MaXN0TW9kZWxzUmVzcG9uc2USTgoLUmVtb3ZlTW9kZWwSHi5yb2xsdGFwLnYxLlJlbW92ZU1vZGVsUmVxdWVzdBofLnJvbGx0YXAudjEuUmVtb3ZlTW9kZWxSZXNwb25zZRJOCgtMaXN0V29ya2VycxIeLnJvbGx0YXAudjEuTGlzdFdvcmtlcnNSZXF1ZXN0Gh8ucm9sbHRhcC52MS5MaXN0V29ya2Vyc1Jlc3BvbnNlEkgKCUFkZFdvcmtlchIcLnJvbGx0YXAudjEuQWRkV29ya2VyUmVxdWVzdBodLnJvbGx0YXAudjEuQWRkV29ya2VyUmVzcG9uc2USTgoLRHJhaW5Xb3JrZXISHi5yb2xsdGFwLnYxLkRyYWluV29ya2VyUmVxdWVzdBofLnJvbGx0YXAudjEuRHJhaW5Xb3JrZXJSZXNwb25zZRJRCgxSZW1vdmVXb3JrZXISHy5yb2xsdGFwLnYxLlJlbW92ZVdvcmtlclJlcXVlc3QaIC5yb2xsdGFwLnYxLlJlbW92ZVdvcmtlclJlc3BvbnNlEjwKBVBhdXNlEhgucm9sbHRhcC52MS5QYXVzZVJlcXVlc3QaGS5yb2xsdGFwLnYxLlBhdXNlUmVzcG9uc2USPwoGUmVzdW1lEhkucm9sbHRhcC52MS5SZXN1bWVSZXF1ZXN0Ghoucm9sbHRhcC52MS5SZXN1bWVSZXNwb25zZRJLCgpGbHVzaENhY2hlEh0ucm9sbHRhcC52MS5GbHVzaENhY2hlUmVxdWVzdBoeLnJvbGx0YXAudjEuRmx1c2hDYWNoZVJlc3BvbnNlEjwKBVNsZWVwEhgucm9sbHRhcC52MS5TbGVlcFJlcXVlc3QaGS5yb2xsdGFwLnYxLlNsZWVwUmVzcG9uc2USOQoEV2FrZRIXLnJvbGx0YXAudjEuV2FrZVJlcXVlc3QaGC5yb2xsdGFwLnYxLldha2VSZXNwb25zZRJWCg1VcGRhdGVXZWlnaHRzEiAucm9sbHRhcC52MS5VcGRhdGVXZWlnaHRzUmVxdWVzdBohLnJvbGx0YXAudjEuVXBkYXRlV2VpZ2h0c1Jlc3BvbnNlKAESUQoMTGlzdEFkYXB0ZXJzEh8ucm9sbHRhcC52MS5MaXN0QWRhcHRlcnNSZXF1ZXN0GiAucm9sbHRhcC52MS5MaXN0QWRhcHRlcnNSZXNwb25zZRJUCg1SZW1vdmVBZGFwdGVyEiAucm9sbHRhcC52MS5SZW1vdmVBZGFwdGVyUmVxdWVzdBohLnJvbGx0YXAudjEuUmVtb3ZlQWRhcHRlclJlc3BvbnNlYgZwcm90bzM", [file_rolltap_v1_errors, file_rolltap_v1_tensor]);
 
 /**
  * @generated from message rolltap.v1.ListModelsRequest
@@ -631,6 +631,121 @@ export const UpdateWeightsResponseSchema: GenMessage<UpdateWeightsResponse> = /*
   messageDesc(file_rolltap_v1_fleet, 25);
 
 /**
+ * @generated from message rolltap.v1.ListAdaptersRequest
+ */
+export type ListAdaptersRequest = Message<"rolltap.v1.ListAdaptersRequest"> & {
+  /**
+   * @generated from field: string model = 1;
+   */
+  model: string;
+};
+
+/**
+ * Describes the message rolltap.v1.ListAdaptersRequest.
+ * Use `create(ListAdaptersRequestSchema)` to create a new message.
+ */
+export const ListAdaptersRequestSchema: GenMessage<ListAdaptersRequest> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 26);
+
+/**
+ * @generated from message rolltap.v1.ListAdaptersResponse
+ */
+export type ListAdaptersResponse = Message<"rolltap.v1.ListAdaptersResponse"> & {
+  /**
+   * All the model's adapters, which are at most 256, in order of name.
+   *
+   * @generated from field: repeated rolltap.v1.AdapterStatus adapters = 1;
+   */
+  adapters: AdapterStatus[];
+};
+
+/**
+ * Describes the message rolltap.v1.ListAdaptersResponse.
+ * Use `create(ListAdaptersResponseSchema)` to create a new message.
+ */
+export const ListAdaptersResponseSchema: GenMessage<ListAdaptersResponse> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 27);
+
+/**
+ * @generated from message rolltap.v1.AdapterStatus
+ */
+export type AdapterStatus = Message<"rolltap.v1.AdapterStatus"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * What its outputs report, as in WeightSpan. The id also changes when the base weights are updated.
+   *
+   * @generated from field: string weight_version = 2;
+   */
+  weightVersion: string;
+
+  /**
+   * @generated from field: string update_id = 3;
+   */
+  updateId: string;
+
+  /**
+   * @generated from field: int64 update_order = 4;
+   */
+  updateOrder: bigint;
+
+  /**
+   * The URLs of the healthy workers that have this version.
+   *
+   * @generated from field: repeated string workers = 5;
+   */
+  workers: string[];
+};
+
+/**
+ * Describes the message rolltap.v1.AdapterStatus.
+ * Use `create(AdapterStatusSchema)` to create a new message.
+ */
+export const AdapterStatusSchema: GenMessage<AdapterStatus> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 28);
+
+/**
+ * @generated from message rolltap.v1.RemoveAdapterRequest
+ */
+export type RemoveAdapterRequest = Message<"rolltap.v1.RemoveAdapterRequest"> & {
+  /**
+   * A name that no adapter has had fails with NOT_FOUND.
+   *
+   * @generated from field: string adapter = 1;
+   */
+  adapter: string;
+};
+
+/**
+ * Describes the message rolltap.v1.RemoveAdapterRequest.
+ * Use `create(RemoveAdapterRequestSchema)` to create a new message.
+ */
+export const RemoveAdapterRequestSchema: GenMessage<RemoveAdapterRequest> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 29);
+
+/**
+ * @generated from message rolltap.v1.RemoveAdapterResponse
+ */
+export type RemoveAdapterResponse = Message<"rolltap.v1.RemoveAdapterResponse"> & {
+  /**
+   * Of the workers that had the adapter. One that failed unloads it later, and gets no request for it meanwhile.
+   *
+   * @generated from field: repeated rolltap.v1.WorkerResult results = 1;
+   */
+  results: WorkerResult[];
+};
+
+/**
+ * Describes the message rolltap.v1.RemoveAdapterResponse.
+ * Use `create(RemoveAdapterResponseSchema)` to create a new message.
+ */
+export const RemoveAdapterResponseSchema: GenMessage<RemoveAdapterResponse> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_fleet, 30);
+
+/**
  * @generated from message rolltap.v1.WorkerResult
  */
 export type WorkerResult = Message<"rolltap.v1.WorkerResult"> & {
@@ -652,7 +767,7 @@ export type WorkerResult = Message<"rolltap.v1.WorkerResult"> & {
  * Use `create(WorkerResultSchema)` to create a new message.
  */
 export const WorkerResultSchema: GenMessage<WorkerResult> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 26);
+  messageDesc(file_rolltap_v1_fleet, 31);
 
 /**
  * An update is a `source`. If that has no folder, each tensor of the whole model follows, as a `tensor` and then any
@@ -714,7 +829,7 @@ export type WeightsPart = Message<"rolltap.v1.WeightsPart"> & {
  * Use `create(WeightsPartSchema)` to create a new message.
  */
 export const WeightsPartSchema: GenMessage<WeightsPart> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 27);
+  messageDesc(file_rolltap_v1_fleet, 32);
 
 /**
  * @generated from message rolltap.v1.WeightsSource
@@ -750,6 +865,21 @@ export type WeightsSource = Message<"rolltap.v1.WeightsSource"> & {
   model: string;
 
   /**
+   * If set, the weights are a LoRA adapter in PEFT's format, which is loaded under this name or replaces the adapter
+   * that has it. 1 to 128 bytes. A request chooses the adapter by giving this name as its `model`.
+   *
+   * @generated from field: string adapter = 5;
+   */
+  adapter: string;
+
+  /**
+   * The text of the adapter's adapter_config.json, up to 64 KiB. Only if the adapter's tensors follow.
+   *
+   * @generated from field: string adapter_config = 6;
+   */
+  adapterConfig: string;
+
+  /**
    * If set, every healthy worker joins this group for the length of the update, and the tensors come as `broadcast`
    * parts. The update fails if any of those workers does. Only rolltap's own worker takes it, and a refusal comes at once.
    *
@@ -770,7 +900,7 @@ export type WeightsSource = Message<"rolltap.v1.WeightsSource"> & {
  * Use `create(WeightsSourceSchema)` to create a new message.
  */
 export const WeightsSourceSchema: GenMessage<WeightsSource> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 28);
+  messageDesc(file_rolltap_v1_fleet, 33);
 
 /**
  * A group of processes over which a trainer broadcasts. The trainer's ranks come first, and each worker is one rank.
@@ -827,7 +957,7 @@ export type WeightsGroup = Message<"rolltap.v1.WeightsGroup"> & {
  * Use `create(WeightsGroupSchema)` to create a new message.
  */
 export const WeightsGroupSchema: GenMessage<WeightsGroup> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 29);
+  messageDesc(file_rolltap_v1_fleet, 34);
 
 /**
  * @generated from message rolltap.v1.WeightsBroadcast
@@ -873,7 +1003,7 @@ export type WeightsBroadcast = Message<"rolltap.v1.WeightsBroadcast"> & {
  * Use `create(WeightsBroadcastSchema)` to create a new message.
  */
 export const WeightsBroadcastSchema: GenMessage<WeightsBroadcast> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 30);
+  messageDesc(file_rolltap_v1_fleet, 35);
 
 /**
  * The trainer's own logprobs of one sequence on the new weights, at temperature 1.
@@ -908,7 +1038,7 @@ export type WeightCheck = Message<"rolltap.v1.WeightCheck"> & {
  * Use `create(WeightCheckSchema)` to create a new message.
  */
 export const WeightCheckSchema: GenMessage<WeightCheck> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 31);
+  messageDesc(file_rolltap_v1_fleet, 36);
 
 /**
  * @generated from message rolltap.v1.WeightsTensor
@@ -939,7 +1069,7 @@ export type WeightsTensor = Message<"rolltap.v1.WeightsTensor"> & {
  * Use `create(WeightsTensorSchema)` to create a new message.
  */
 export const WeightsTensorSchema: GenMessage<WeightsTensor> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_fleet, 32);
+  messageDesc(file_rolltap_v1_fleet, 37);
 
 /**
  * @generated from enum rolltap.v1.WorkerState
@@ -1208,6 +1338,26 @@ export const FleetService: GenService<{
     methodKind: "client_streaming";
     input: typeof UpdateWeightsRequestSchema;
     output: typeof UpdateWeightsResponseSchema;
+  },
+  /**
+   * Lists the LoRA adapters that UpdateWeights has loaded.
+   *
+   * @generated from rpc rolltap.v1.FleetService.ListAdapters
+   */
+  listAdapters: {
+    methodKind: "unary";
+    input: typeof ListAdaptersRequestSchema;
+    output: typeof ListAdaptersResponseSchema;
+  },
+  /**
+   * Unloads an adapter. Its rollouts under way, and later requests for it, fail with NOT_FOUND.
+   *
+   * @generated from rpc rolltap.v1.FleetService.RemoveAdapter
+   */
+  removeAdapter: {
+    methodKind: "unary";
+    input: typeof RemoveAdapterRequestSchema;
+    output: typeof RemoveAdapterResponseSchema;
   },
 }> = /*@__PURE__*/
   serviceDesc(file_rolltap_v1_fleet, 0);

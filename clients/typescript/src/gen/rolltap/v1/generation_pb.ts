@@ -84,7 +84,8 @@ export type GenerateRequest = Message<"rolltap.v1.GenerateRequest"> & {
   weightVersion?: string | undefined;
 
   /**
-   * The name of one of the router's models. Empty means the default model. An unknown name fails with NOT_FOUND.
+   * The name of one of the router's models or adapters. Empty means the default model's base weights. An unknown name
+   * fails with NOT_FOUND.
    *
    * @generated from field: string model = 10;
    */

@@ -77,7 +77,8 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
 async def models(http: web.Request) -> web.StreamResponse:
     fleets = [(await served(http)).fleet] if "session" in http.match_info else models_at(http)
     fixed = {"object": "model", "created": 0, "owned_by": "rolltap"}
-    data = [
-        {"id": fleet.name, **fixed, "max_model_len": fleet.members.model.context_length or None} for fleet in fleets
-    ]
+    data = []
+    for fleet in fleets:
+        entry = {"id": fleet.name, **fixed, "max_model_len": fleet.members.model.context_length or None}
+        data += [entry, *({**entry, "id": name, "parent": fleet.name} for name in fleet.placement.adapters.loaded)]
     return json_response({"object": "list", "data": data})

@@ -21,6 +21,7 @@ from rolltap.router.fronts.http.guard import GUARD
 from rolltap.router.fronts.http.lazy_json import Later, array_of
 from rolltap.router.fronts.http.sending import send_json
 from rolltap.router.fronts.http.services import cost_of, gather, keyed, models_at, request_key, served
+from rolltap.router.fronts.http.sglang.adapters import take_lora_path
 from rolltap.router.fronts.http.sglang.body import GenerateBody, SamplingParams
 from rolltap.router.fronts.http.sglang.replies import ReplyWriter
 from rolltap.router.generation.generator import Generator
@@ -41,7 +42,7 @@ class _Abort(Strict):
 
 async def generate(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, GenerateBody)
-    generator = (await served(http, body.model)).generator
+    generator = (await served(http, take_lora_path(http, body) or body.model)).generator
     params, inputs = _params(body), _inputs(body)
     several = params.n > 1 or not inputs.keys() & {"text", "input_ids"}
     if body.rid and (several or len(body.rid.encode()) > MAX_NAME_BYTES):

@@ -2,7 +2,7 @@
 
 from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import plain_error, sglang_error
-from rolltap.router.fronts.http.sglang import generate, weights, workers
+from rolltap.router.fronts.http.sglang import adapters, generate, weights, workers
 from rolltap.serving.auth.access import Role
 
 SGLANG = Dialect(
@@ -11,6 +11,8 @@ SGLANG = Dialect(
         Route("POST", "/generate", Role.CLIENT, generate.generate, sglang_error),
         # With `abort_all`, the handler also requires the admin role.
         Route("POST", "/abort_request", Role.CLIENT, generate.abort_request, sglang_error),
+        Route("POST", "/load_lora_adapter", Role.ADMIN, adapters.load, sglang_error),
+        Route("POST", "/unload_lora_adapter", Role.ADMIN, adapters.unload, sglang_error),
         Route("GET", "/workers", Role.ADMIN, workers.list_workers, plain_error),
         Route("POST", "/workers", Role.ADMIN, workers.add_worker, plain_error),
         Route("DELETE", "/workers/{worker}", Role.ADMIN, workers.remove_worker, plain_error),

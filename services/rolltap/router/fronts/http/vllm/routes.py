@@ -2,7 +2,7 @@
 
 from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import vllm_error
-from rolltap.router.fronts.http.vllm import control, weights
+from rolltap.router.fronts.http.vllm import adapters, control, weights
 from rolltap.serving.auth.access import Role
 
 VLLM = Dialect(
@@ -10,5 +10,7 @@ VLLM = Dialect(
     [
         Route("GET", "/is_paused", Role.ADMIN, control.is_paused, vllm_error),
         *weights.ROUTES,
+        Route("POST", "/v1/load_lora_adapter", Role.ADMIN, adapters.load, vllm_error),
+        Route("POST", "/v1/unload_lora_adapter", Role.ADMIN, adapters.unload, vllm_error),
     ],
 )

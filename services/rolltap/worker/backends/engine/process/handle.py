@@ -23,12 +23,14 @@ from rolltap.worker.backends.engine.process.messages import (
     CacheUsage,
     ClearCache,
     Launch,
+    LoadAdapter,
     LoadWeights,
     Outcome,
     Ready,
     RunFailed,
     SetResident,
     Stop,
+    UnloadAdapter,
 )
 from rolltap.worker.backends.shared.residency import Resident
 from rolltap.worker.config import WorkerConfig
@@ -95,12 +97,16 @@ class EngineProcess:
             time.sleep(_RETRY_SECONDS)
 
     def load_weights(self, folder: Path) -> None:
-        if not (outcome := self._ask(LoadWeights(folder))).success:
-            raise RuntimeError(outcome.message)
+        self._require(LoadWeights(folder))
+
+    def load_adapter(self, number: int, folder: Path) -> None:
+        self._require(LoadAdapter(number, folder))
+
+    def unload_adapter(self, number: int) -> None:
+        self._require(UnloadAdapter(number))
 
     def move_memory(self, resident: Resident) -> None:
-        if not (outcome := self._ask(SetResident(resident))).success:
-            raise RuntimeError(outcome.message)
+        self._require(SetResident(resident))
 
     def problem(self) -> str | None:
         return self._problem
@@ -120,7 +126,11 @@ class EngineProcess:
         with suppress(ConnectionError):  # `problem` reports that the process has ended
             self._connection.send(message)
 
-    def _ask(self, command: ClearCache | LoadWeights | SetResident) -> Outcome:
+    def _require(self, command: object) -> None:
+        if not (outcome := self._ask(command)).success:
+            raise RuntimeError(outcome.message)
+
+    def _ask(self, command: object) -> Outcome:
         self._send(command)
         if self._problem or not isinstance(outcome := self._answers.get(), Outcome):
             raise RuntimeError(self._problem)

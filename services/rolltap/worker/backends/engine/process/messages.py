@@ -39,6 +39,19 @@ class SetResident(NamedTuple):
     resident: Resident
 
 
+class LoadAdapter(NamedTuple):
+    """Answered with an `Outcome`."""
+
+    number: int
+    folder: Path
+
+
+class UnloadAdapter(NamedTuple):
+    """Answered with an `Outcome`."""
+
+    number: int
+
+
 # The engine's messages.
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.managers.io_struct import LoRAUpdateOutput
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
@@ -54,6 +55,7 @@ class RankScheduler(Scheduler):  # type: ignore[misc]
     weight_loads = WeightLoads()
 
     def __init__(self, *arguments: Any) -> None:
+        self._unloads: list[Any] = []
         with ending_on_failure(TITLE, self.launch.folder, logging.INFO):
             super().__init__(*arguments)
 
@@ -97,6 +99,24 @@ class RankScheduler(Scheduler):  # type: ignore[misc]
         ):
             return None
         return "start the worker with --backend-option enable_memory_saver=true and enable_weights_cpu_backup=true"
+
+    def load_lora_adapter(self, recv_req: Any) -> Any:
+        self._unload_unused()
+        return super().load_lora_adapter(recv_req)
+
+    def unload_lora_adapter(self, recv_req: Any) -> Any:
+        """A stopped run may take one more pass, which needs its adapter. A later change of adapters unloads that."""
+        self._unloads.append(recv_req)
+        self._unload_unused()
+        return LoRAUpdateOutput(success=True)
+
+    def _unload_unused(self) -> None:
+        batches = filter(None, (self.running_batch, self.last_batch))
+        requests = [*self.waiting_queue, self.chunked_req, *(each for batch in batches for each in batch.reqs)]
+        in_use = {request.lora_id for request in requests if request}
+        for unload in [each for each in self._unloads if each.lora_id not in in_use]:
+            self._unloads.remove(unload)
+            super().unload_lora_adapter(unload)
 
     def _create_generation_req(self, recv_req: Any, *arguments: Any, **options: Any) -> RunRequest:
         request = RunRequest(*arguments, **{**options, "eos_token_ids": None})

@@ -1,5 +1,6 @@
 """Guards SGLang's loading of weights, at start and in updates."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -20,6 +21,9 @@ _MATRICES = (
     *(".w13_weight", ".w2_weight"),
 )
 _MARKABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+
+# LoRA wraps a layer, and leaves only these two of its parameters under their own names.
+_WRAPPED = re.compile(r"\.base_layer(?=\.(weight|bias)$)")
 
 _Weights = Iterable[tuple[str, Tensor]]
 
@@ -80,7 +84,7 @@ def _loadable_parameters(model: nn.Module) -> set[str]:
     """The parameters that know how to load their shard. It leaves out those that SGLang can unpack before a load."""
     never_unpacks = QuantizeMethodBase.restore_weights_before_loading
     return {
-        name
+        _WRAPPED.sub("", name)
         for prefix, module in model.named_modules()
         if getattr(type(getattr(module, "quant_method", None)), "restore_weights_before_loading", None) is never_unpacks
         for name, parameter in module.named_parameters(prefix, recurse=False)

@@ -27,3 +27,8 @@ class RolltapExtension:
             runner.__class__ = type("RolltapRunner", (HookedRunner, type(runner)), {})
             if self.parallel_config.world_size > 1:  # a rank that waits in a collective would not obey SIGTERM
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def unused_adapter_layers(self: Any, number: int) -> list[str]:
+        """The layers of a loaded adapter that match none of the model's. vLLM would leave them out without a word."""
+        manager = self.model_runner.lora_manager._adapter_manager
+        return sorted(manager.get_adapter(number).loras.keys() - manager.modules.keys())
