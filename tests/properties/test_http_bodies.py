@@ -12,6 +12,8 @@ from rolltap.router.fronts.http.openai.chat import ChatFields
 from rolltap.router.fronts.http.openai.completions import TextFields
 from rolltap.router.fronts.http.openai.responses_input import ResponseFields
 from rolltap.router.fronts.http.sglang.body import GenerateBody
+from rolltap.router.fronts.http.vllm import body as vllm
+from rolltap.router.fronts.http.vllm.tokens import TokenizeBody
 from tests.support.fuzzing import altered, damaged
 
 FUNCTION = {"name": "f", "parameters": {"type": "object", "properties": {"x": {"type": "integer"}}}}
@@ -36,9 +38,13 @@ RESPONSE = {
     "reasoning": {"effort": "medium"},
 }
 GENERATE = {"input_ids": [[3, 4]], "sampling_params": {**SAMPLING, "n": 1, "max_new_tokens": 3}, "return_logprob": True}
+TOKENS = {"token_ids": [3, 4], "sampling_params": {**SAMPLING, "max_tokens": 3, "logprobs": 1}}
 # A good body for each route, and the other fields that it takes.
 BODIES = {
     "/generate": (GENERATE, GenerateBody.model_fields),
+    "/inference/v1/generate": (TOKENS, [*vllm.GenerateBody.model_fields, *vllm.SamplingParams.model_fields]),
+    "/tokenize": (CHAT, TokenizeBody.model_fields),
+    "/detokenize": ({"tokens": [40, 41]}, ["model"]),
     "/abort_request": ({"rid": "a"}, ["abort_all"]),
     "/v1/completions": ({"prompt": ["Hi", [3]], "logprobs": 1, **SAMPLING}, TextFields.model_fields),
     "/v1/chat/completions": (CHAT, ChatFields.model_fields),
@@ -50,6 +56,9 @@ BODIES = {
 # What the reply to a good body holds, on the routes that do not return the worker's words.
 ANSWERS = {
     "/generate": b'"text":"Fin"',
+    "/inference/v1/generate": b'"finish_reason":"length"',
+    "/tokenize": b'"count"',
+    "/detokenize": b'"prompt":"FG"',
     "/abort_request": b"",
     "/sessions": b'"session_id"',
     "/sessions/{}/samples": b'"empty_reason": "no_records"',

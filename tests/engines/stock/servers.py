@@ -11,6 +11,7 @@ from tests.support import reference, vllm
 from tests.support.models import EOS
 from tests.support.services import in_process
 from tests.support.sglang import FakeSglang
+from tests.support.templates import template_path
 
 # The set-ups. vLLM's logprobs mode is fixed at launch, so each mode takes a server.
 SGLANG, RAW, PROCESSED = "sglang", "vllm-raw", "vllm-processed"
@@ -59,7 +60,7 @@ def real(setup, model, folder, **more_variables):
             *("vllm", "serve", model, "--max-model-len", CONTEXT, "--logprobs-mode", _logprobs_mode(setup)),
             *("--enable-scale-out", "--max-logprobs", 129, "--enable-prompt-tokens-details"),
             *("--enable-return-routed-experts", "--enforce-eager", "-cc", '{"custom_ops":["none"]}'),
-            *("--kv-cache-memory-bytes", 20_000_000, "--max-num-seqs", 16),
+            *("--kv-cache-memory-bytes", 20_000_000, "--max-num-seqs", 16, "--chat-template", template_path("qwen3")),
         ]
     port = free_port()
     url = f"http://127.0.0.1:{port}"

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_LONG_CHARACTERS = 1 << 20
+LONG_CHARACTERS = 1 << 20
 _SLICE_CHARACTERS = 1 << 17
 # A cut in a word or a special token adds a few tokens to the count. This is far more than that.
 _TOKENS_PER_CUT = 256
@@ -17,15 +17,13 @@ _LONG_TEXTS = ThreadPoolExecutor(1, "long-texts")
 
 async def on_thread(characters: int, work: Callable[[], T]) -> T:
     """Runs work on texts of this total length in a thread. Long texts take turns on one thread of their own."""
-    return await asyncio.get_running_loop().run_in_executor(
-        _LONG_TEXTS if characters > _LONG_CHARACTERS else None, work
-    )
+    return await asyncio.get_running_loop().run_in_executor(_LONG_TEXTS if characters > LONG_CHARACTERS else None, work)
 
 
 def has_more_tokens(limit: int, text: str, encode: Callable[[str], Sized]) -> bool:
     """Whether a long text certainly has over `limit` tokens. It tokenizes slices, until they have that many."""
     at_least = 0
-    for start in range(0, len(text) if len(text) > _LONG_CHARACTERS else 0, _SLICE_CHARACTERS):
+    for start in range(0, len(text) if len(text) > LONG_CHARACTERS else 0, _SLICE_CHARACTERS):
         at_least += len(encode(text[start : start + _SLICE_CHARACTERS])) - _TOKENS_PER_CUT
         if at_least > limit:
             return True

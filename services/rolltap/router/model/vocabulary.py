@@ -52,6 +52,14 @@ class Vocabulary:
         encodings = backend.encode_batch_fast(texts, add_special_tokens=start_token and not continues)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Returns the text of a whole sequence, special tokens included, as the tokenizer writes it."""
+        return str(self._backend.decode(token_ids, skip_special_tokens=False))
+
+    def token_name(self, token_id: int) -> str:
+        """The token as the tokenizer's files spell it, such as "Ġthe"."""
+        return str(self._backend.id_to_token(token_id))
+
     def holding_special_tokens(self, texts: Sequence[str]) -> list[str]:
         """Returns the texts that contain a special token's whole name."""
         return [text for text in texts if any(name in text for name in self.special_ids)]

@@ -24,6 +24,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_BIAS = 10_000
 MAX_CHOSEN_IDS = 32_768
+MAX_CHOSEN_TOTAL = 1 << 23  # for one sequence, so that they fit in a message to a worker
 MAX_SALT_BYTES = 1024
 
 
@@ -112,9 +113,15 @@ def check_chosen(
     if ids.dtype != np.int32 or not ids.ndim or ids.shape[:-1] not in ((), () if scored is None else scored.shape):
         shapes = "[m]" if scored is None else f"[m] or [{len(scored)}, m]"
         raise invalid(field, f"must be int32 {shapes}, not {ids.dtype} {list(ids.shape)}")
-    if not 1 <= ids.shape[-1] <= MAX_CHOSEN_IDS:
-        raise invalid(field, f"give 1 to {MAX_CHOSEN_IDS} ids for a position, not {ids.shape[-1]}")
+    check_chosen_size(len(ids) if ids.ndim == 2 else 1, ids.shape[-1], field)
     check_token_ids(np.where(ids == -1, 0, ids).ravel(), model, field)
+
+
+def check_chosen_size(rows: int, width: int, field: str) -> None:
+    if not 1 <= width <= MAX_CHOSEN_IDS:
+        raise invalid(field, f"give 1 to {MAX_CHOSEN_IDS} ids for a position, not {width}")
+    if rows * width > MAX_CHOSEN_TOTAL:
+        raise invalid(field, f"{rows} rows of {width} ids are more than {MAX_CHOSEN_TOTAL}")
 
 
 def check_salt(cache_salt: str) -> None:

@@ -43,6 +43,11 @@ REFUSED = {
     "return_weight_versions": (False, True),
     "request_id": (None, "mine"),
 }
+HONOURED_ON = {
+    "echo": ["chat", "completions"],
+    "prompt_logprobs": ["chat", "completions"],
+    "token_ids_logprob": ["generate"],
+}
 
 
 @pytest.fixture
@@ -55,6 +60,8 @@ def open_worker(canned):
 def test_a_field_that_no_engine_could_honour_is_refused_unless_it_asks_for_nothing(serve, open_worker, route):
     client = serve(open_worker)
     for name, (_, value) in REFUSED.items():
+        if route in HONOURED_ON.get(name, ()):
+            continue
         assert refusal_of(ask(client, route, **{name: value})).startswith(f"{name}: ")
     assert not open_worker.submissions
     bodies_of(ask(client, route, x_probe=[1], **{name: neutral for name, (neutral, _) in REFUSED.items()}))

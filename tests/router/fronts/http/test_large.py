@@ -121,7 +121,7 @@ def test_a_body_without_a_length_is_read_up_to_the_limit(client, monkeypatch):
 
 
 def test_a_long_text_is_refused_without_being_tokenized_whole(serve, canned, monkeypatch):
-    monkeypatch.setattr(long_texts, "_LONG_CHARACTERS", 5000)
+    monkeypatch.setattr(long_texts, "LONG_CHARACTERS", 5000)
     monkeypatch.setattr(long_texts, "_SLICE_CHARACTERS", 2000)
     worker = canned(context_length=8000)
     client, fits, too_long = serve(worker), "The quick brown fox. " * 400, "q" * 60_000

@@ -88,11 +88,12 @@ _TEXT = {
 }
 _REPLY = {
     **fixed(
-        "for the logprobs of given tokens, use the client's score",
+        "this route does not take it here; the client's score gives the logprobs of given tokens",
         ("prompt_logprobs", "prompt_logprob_token_ids", "prompt_logprob_start"),
         logprob_token_ids=([],),
         token_ids_logprob=([],),
         token_ids_logprob_rows=([],),
+        token_ids_logprob_positions=([],),
         echo=_OFF,
         logprob_start_len=(-1,),
         return_flat_raw_top_logprobs=_OFF,

@@ -67,7 +67,7 @@ class VllmAdapter:
         return description
 
     def check_request(self, request: Request) -> None:
-        check_request(request, self._logprobs_mode, self._max_logprobs)
+        check_request(request, self._logprobs_mode, self._max_logprobs, self._description.model.vocab_size)
 
     async def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
         """Yields tokens as soon as their weight version is known.

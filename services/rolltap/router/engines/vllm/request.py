@@ -40,7 +40,7 @@ _BANS = ("min_tokens", "bad_words", "allowed_token_ids")
 _refusal = partial(needs_backend, "vllm")
 
 
-def check_request(request: Request, logprobs_mode: str, max_logprobs: int) -> None:
+def check_request(request: Request, logprobs_mode: str, max_logprobs: int, vocab_size: int) -> None:
     check_stock_limits("vllm", request)
     _, options = read_options(request, VLLM)
     _check_chosen(request, max_logprobs)
@@ -58,7 +58,7 @@ def check_request(request: Request, logprobs_mode: str, max_logprobs: int) -> No
     if len(sampling.logit_bias) > _MAX_BIASES:
         raise _refusal("sampling.logit_bias", f"vLLM takes at most {_MAX_BIASES} tokens")
 
-    reshaping, filters = _reshaping(sampling, options), _filters(sampling)
+    reshaping, filters = _reshaping(sampling, options), _filters(sampling, vocab_size)
     if {"sampling.repetition_penalty", "sampling.logit_bias"} <= set(reshaping):
         raise _refusal("sampling.logit_bias", "vLLM adds it before repetition_penalty, so set only one of them")
     if {"sampling.top_p", "sampling.min_p"} <= set(filters):
@@ -140,7 +140,7 @@ def _reshaping(sampling: Sampling, options: dict[str, Any]) -> list[str]:
     return [*(f"sampling.{name}" for name in names), *(f"engine_options[{name}]" for name in bans)]
 
 
-def _filters(sampling: Sampling) -> list[str]:
+def _filters(sampling: Sampling, vocab_size: int) -> list[str]:
     """The active filters, which rolltap applies after it takes logprobs. vLLM ignores them all at temperature 0."""
-    active = {"top_k": sampling.top_k > 0, "top_p": 0 < sampling.top_p < 1, "min_p": sampling.min_p > 0}
+    active = {"top_k": 0 < sampling.top_k < vocab_size, "top_p": 0 < sampling.top_p < 1, "min_p": sampling.min_p > 0}
     return [f"sampling.{name}" for name, on in active.items() if on and temperature_of(sampling)]

@@ -1,6 +1,7 @@
 """Formats a rollout's arrays as SGLang's `meta_info`. The large values are lazy."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -41,10 +42,7 @@ def meta_info(
     def in_base64(flag: bool | None) -> bool:
         return base64_default if flag is None else flag
 
-    def rows(values: Array, token_ids: Array) -> list[tuple[float, int, str | None]]:
-        pairs = zip(finite(values), token_ids.tolist(), strict=True)
-        return [(value, token, _text(vocabulary, token) if texts else None) for value, token in pairs]
-
+    rows = partial(triples, vocabulary if texts else None)
     arrays = join_arrays(chunks)
     tokens = sum(chunk.token_count for chunk in chunks)
     stamp = next((chunk.weight_version for chunk in reversed(chunks) if chunk.weight_version), "")
@@ -66,7 +64,7 @@ def meta_info(
         # A session may keep more candidates for its samples than this request asked for.
         values, ids = (arrays[name][:, : top_logprobs or None] for name in ("top_logprobs", "top_token_ids"))
         if fields.return_flat_raw_output_top_logprobs:
-            meta |= _flat_top(values, ids, in_base64(fields.return_flat_raw_top_logprobs_b64))
+            meta |= flat_top("output", values, ids, in_base64(fields.return_flat_raw_top_logprobs_b64))
         else:
             meta["output_top_logprobs"] = Joined(
                 in_slices(tokens, 16 + 3 * ids.shape[1], lambda cut: list(map(rows, values[cut], ids[cut])))
@@ -91,16 +89,23 @@ def _finish_reason(last: Chunk, tokens: int) -> Json | None:
     return reasons.get(last.finish_reason)
 
 
+def triples(vocabulary: Vocabulary | None, logprobs: Array, token_ids: Array) -> list[tuple[float, int, str | None]]:
+    """SGLang's entries of a logprob, a token id, and the token's text if there is a `vocabulary`."""
+    pairs = zip(finite(logprobs), token_ids.tolist(), strict=True)
+    return [(value, token, _text(vocabulary, token) if vocabulary else None) for value, token in pairs]
+
+
 def _text(vocabulary: Vocabulary, token_id: int) -> str:
     return vocabulary.token_bytes[token_id].decode(errors="replace") if token_id >= 0 else ""
 
 
-def _flat_top(values: Array, ids: Array, in_base64: bool) -> Json:
+def flat_top(side: str, values: Array, ids: Array, in_base64: bool, null_prefix: int = 0) -> Json:
+    """`side` is "input" or "output". `null_prefix` counts the positions before the first row."""
     return {
-        **_flat("output_top_logprobs_val_flat", values, in_base64),
-        **_flat("output_top_logprobs_idx_flat", ids, in_base64),
-        "output_top_logprobs_shape": list(values.shape),
-        "output_top_logprobs_null_prefix": 0,
+        **_flat(f"{side}_top_logprobs_val_flat", values, in_base64),
+        **_flat(f"{side}_top_logprobs_idx_flat", ids, in_base64),
+        f"{side}_top_logprobs_shape": list(values.shape),
+        f"{side}_top_logprobs_null_prefix": null_prefix,
     }
 
 

@@ -7,12 +7,14 @@ from typing import Any
 from aiohttp import web
 
 from rolltap._wire.chunks import STOP, Chunk, Delta, join_arrays
+from rolltap._wire.errors import unsupported
 from rolltap._wire.messages import assistant_dict
 from rolltap.router.fronts.http.bodies import Json, converted, json_response, read_body
 from rolltap.router.fronts.http.lazy_json import Joined
 from rolltap.router.fronts.http.openai.conversation import ConversationFields
 from rolltap.router.fronts.http.openai.envelope import FINISH_REASONS, CompletionFields, answer
 from rolltap.router.fronts.http.openai.logprobs import token_entries
+from rolltap.router.fronts.http.ranked_logprobs import ranked_scores
 from rolltap.router.fronts.http.services import SERVICES, models_at, served
 from rolltap.router.fronts.http.token_lists import Int32
 from rolltap.router.model.vocabulary import Vocabulary
@@ -32,7 +34,8 @@ class _ChatForm:
     id_keys: tuple[str, ...] = ("token_ids", "response_token_ids")
     has_one_prompt = True
 
-    def __init__(self, fields: ChatFields, vocabulary: Vocabulary) -> None:
+    def __init__(self, fields: ChatFields, vocabulary: Vocabulary, echoed: str) -> None:
+        self._echoed = echoed
         self._fields = fields
         self._vocabulary = vocabulary
         self._calls: Counter[int] = Counter()  # the tool calls sent so far, by the choice's index
@@ -47,6 +50,8 @@ class _ChatForm:
         # Only the first piece has the role, because clients concatenate every string across the pieces.
         if not chunks[0].request_id:
             del message["role"]
+        elif self._echoed:
+            message["content"] = self._echoed + (message.get("content") or "")
         logprobs = None
         if fields.logprobs or fields.top_logprobs:
             k, by_id = fields.nested(fields.top_logprobs), fields.return_tokens_as_token_ids
@@ -70,8 +75,17 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
     conversation = await converted(
         lambda: fields.conversation(messages, fields.tools, fields.reasoning_effort, "reasoning_effort")
     )
+    if "session" in http.match_info and (fields.echo or fields.prompt_logprobs is not None):
+        raise unsupported("echo" if fields.echo else "prompt_logprobs", "a session's turn returns only its reply")
+    prompt_k, last = fields.prompt_candidates(fields.top_logprobs or 0), conversation.messages[-1]
+    form = _ChatForm(fields, model.vocabulary, last.content if fields.echo and last.role == "assistant" else "")
     batches = await services.converse(http, model, request, conversation, fields.token_ids)
-    return await answer(http, model, fields, request, batches, _ChatForm(fields, model.vocabulary))
+    if prompt_k is None:
+        return await answer(http, model, fields, request, batches, form)
+    if (token_ids := fields.token_ids) is None:
+        _, token_ids = await model.chat.tokenize(conversation)
+    scores = ranked_scores(model.generator, request, {"messages": token_ids}, prompt_k)
+    return await answer(http, model, fields, request, scores.beside(batches), form, scores, prompt_k)
 
 
 async def models(http: web.Request) -> web.StreamResponse:

@@ -1,9 +1,6 @@
 """OpenAI's /v1/completions."""
 
-import codecs
-from collections import defaultdict
 from collections.abc import Sequence
-from itertools import repeat
 
 import numpy as np
 from aiohttp import web
@@ -11,11 +8,12 @@ from aiohttp import web
 from rolltap._wire.chunks import Chunk, join_arrays
 from rolltap._wire.errors import unsupported
 from rolltap._wire.tensors import Array
-from rolltap.router.fronts.http.bodies import Json, read_body
-from rolltap.router.fronts.http.fields import finite, token_array
-from rolltap.router.fronts.http.lazy_json import Joined, in_slices
+from rolltap.router.fronts.http.bodies import Json, converted, read_body
+from rolltap.router.fronts.http.fields import token_array
 from rolltap.router.fronts.http.openai.envelope import FINISH_REASONS, CompletionFields, answer
-from rolltap.router.fronts.http.openai.logprobs import ENTRY_COST, id_name
+from rolltap.router.fronts.http.openai.text_logprobs import Offsets, TextLogprobs
+from rolltap.router.fronts.http.prompt_scores import PromptScores, scoring_request
+from rolltap.router.fronts.http.ranked_logprobs import ranked_scores
 from rolltap.router.fronts.http.services import keyed, served
 from rolltap.router.fronts.http.token_lists import Int32, TokenList
 from rolltap.router.model.vocabulary import Vocabulary
@@ -52,93 +50,62 @@ class _TextForm:
     id_keys: tuple[str, ...] = ("token_ids",)
     has_one_prompt = False
 
-    def __init__(self, fields: TextFields, vocabulary: Vocabulary, shown_tokens: frozenset[str]) -> None:
+    def __init__(
+        self, fields: TextFields, vocabulary: Vocabulary, echoed: Sequence[str], scores: PromptScores | None
+    ) -> None:
+        """`echoed` has each prompt's text, or is empty."""
         self._fields = fields
         self._vocabulary = vocabulary
-        self._offsets: dict[int, _Offsets] = defaultdict(lambda: _Offsets(vocabulary, shown_tokens))  # by choice
+        self._echoed = echoed
+        self._scores = scores
+        self._offsets: dict[int, Offsets] = {}  # by choice
 
     def choice(self, chunks: Sequence[Chunk], *, piece: bool) -> Json:
         last = chunks[-1]
+        echoed = self._echoed[last.index // self._fields.n] if self._echoed and chunks[0].request_id else None
         return {
             "index": last.index,
-            "text": "".join(chunk.text for chunk in chunks),
-            "logprobs": None if self._fields.logprobs is None else self._logprobs(chunks),
+            "text": (echoed or "") + "".join(chunk.text for chunk in chunks),
+            "logprobs": None if self._fields.logprobs is None else self._logprobs(chunks, echoed),
             "finish_reason": FINISH_REASONS.get(last.finish_reason),
         }
 
-    def _logprobs(self, chunks: Sequence[Chunk]) -> Json:
-        arrays, k = join_arrays(chunks), self._fields.nested(self._fields.logprobs)
-        token_ids = [token for chunk in chunks for token in chunk.token_ids]
-        logprobs = finite(arrays["logprobs"]) if token_ids else []
-
-        def candidates(cut: slice) -> list[dict[str, float]]:
-            if self._fields.return_flat_raw_output_top_logprobs:
-                return [{} for _ in token_ids[cut]]
-            top_ids = arrays["top_token_ids"][cut].tolist() if k else repeat(())
-            top_logprobs = finite(arrays["top_logprobs"][cut]) if k else repeat(())
-            return list(map(self._candidates, token_ids[cut], logprobs[cut], top_ids, top_logprobs))
-
-        return {
-            "tokens": list(map(self._name, token_ids)),
-            "token_logprobs": logprobs,
-            "top_logprobs": Joined(in_slices(len(token_ids), ENTRY_COST * (k + 1), candidates)),
-            "text_offset": list(map(self._offsets[chunks[0].index].add, token_ids)),
-        }
-
-    def _candidates(
-        self, sampled: int, own_logprob: float, token_ids: Sequence[int], logprobs: Sequence[float]
-    ) -> dict[str, float]:
-        """Returns one position's logprobs by token name: the candidates, plus the sampled token.
-
-        Several tokens may have the same text. The sampled token, or else the likeliest, is named by that text, and the
-        others by their ids.
-        """
-        own_name, row = self._name(sampled), {}
-        for rank, (token_id, logprob) in enumerate(zip(token_ids, logprobs, strict=True)):
-            name = self._name(token_id)
-            if token_id != sampled and (name == own_name or name in row):
-                name = id_name(token_id) if token_id >= 0 else f"padding:{rank}"
-            row[name] = logprob
-        row[own_name] = own_logprob
-        return row
-
-    def _name(self, token_id: int) -> str:
-        """Returns the token's text, or its escaped bytes if they are not valid UTF-8 by themselves."""
-        if self._fields.return_tokens_as_token_ids:
-            return id_name(token_id)
-        data = self._vocabulary.token_bytes[token_id] if token_id >= 0 else b""
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-class _Offsets:
-    """Tracks where each token of one choice starts in the choice's text. A skipped special token has no length."""
-
-    def __init__(self, vocabulary: Vocabulary, shown_tokens: frozenset[str]) -> None:
-        self._token_bytes = vocabulary.token_bytes
-        self._skipped = {token_id for name, token_id in vocabulary.special_ids.items() if name not in shown_tokens}
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._length = 0
-
-    def add(self, token_id: int) -> int:
-        data = b"" if token_id in self._skipped else self._token_bytes[token_id]
-        if data and data[0] & 0xC0 != 0x80:  # this token starts a new character, so flush any incomplete one
-            self._length += len(self._decoder.decode(b"", final=True))
-        start = self._length
-        self._length += len(self._decoder.decode(data))
-        return start
+    def _logprobs(self, chunks: Sequence[Chunk], echoed: str | None) -> Json:
+        fields, vocabulary, index = self._fields, self._vocabulary, chunks[0].index
+        logprobs, k = TextLogprobs(vocabulary, by_id=fields.return_tokens_as_token_ids), fields.logprobs or 0
+        if index not in self._offsets:
+            self._offsets[index] = Offsets(vocabulary, fields.shown_tokens(vocabulary), len(echoed or ""))
+        if echoed is not None and self._scores:
+            logprobs.add_prompt(self._scores.of(index), echoed, k)
+        offsets = [self._offsets[index].add(token) for chunk in chunks for token in chunk.token_ids]
+        logprobs.add(join_arrays(chunks), offsets, None if fields.return_flat_raw_output_top_logprobs else k)
+        return logprobs.lists()
 
 
 async def completions(http: web.Request) -> web.StreamResponse:
     fields = await read_body(http, TextFields)
     model = await served(http, fields.model)
-    generator = model.generator
+    generator, vocabulary = model.generator, model.vocabulary
     request = await fields.request(http, model, n=fields.n, max_tokens=fields.max_tokens, top_logprobs=fields.logprobs)
-    given = fields.prompts()
-    generator.check(request, len(given))
+    given, prompt_k = fields.prompts(), fields.prompt_candidates(fields.logprobs)
+    # As in vLLM, a caller that gets the prompt's token ids gets no echo of its text.
+    echoes, samples = fields.echo and not fields.return_token_ids, not (fields.echo and fields.max_tokens == 0)
+    if not samples and fields.wants_meta_info:
+        raise unsupported("max_tokens", "meta_info and the replay fields need at least 1")
+    generator.check(request if samples else scoring_request(request, request.outputs), len(given))
     encoded = await generator.tokenize(given, start_token=fields.add_special_tokens)
     prompts = [generator.prompt(request, token_ids, field) for field, token_ids in encoded.items()]
-    form = _TextForm(fields, model.vocabulary, request.shown_tokens)
-    return await answer(http, model, fields, request, generator.generate(keyed(http, request), prompts), form)
+
+    def texts() -> list[str]:
+        return [each if isinstance(each, str) else vocabulary.decode(each.tolist()) for each in given.values()]
+
+    echoed, scores = await converted(texts) if echoes else [], None
+    if prompt_k is not None or not samples or (echoes and fields.logprobs is not None):
+        k = max(prompt_k or 0, (fields.logprobs or 0) if echoes else 0)
+        scores = ranked_scores(generator, request, encoded, k, samples=samples)
+    if scores:
+        batches = scores.beside(generator.generate(keyed(http, request), prompts) if samples else None)
+    else:
+        batches = generator.generate(keyed(http, request), prompts)
+    form = _TextForm(fields, vocabulary, echoed, scores)
+    return await answer(http, model, fields, request, batches, form, scores, prompt_k)

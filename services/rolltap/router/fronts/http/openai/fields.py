@@ -62,6 +62,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
     return_meta_info: bool = False
     model: str = ""
     weight_version: str | None = None
+    cache_salt: str = ""
     # Labels and hints that clients send. They are accepted, and do not change what is sampled.
     user: str = ""
     safety_identifier: str = ""
@@ -85,6 +86,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
             self.sampling(max_tokens=max_tokens, seed=self.seed),
             self.outputs(top_logprobs),
             stream=self.stream,
+            cache_salt=self.cache_salt,
             weight_pin=pin_for(self.weight_version),
             engine_options=json_values(engine_fields(self, _FIXED)),
             shown_tokens=self.shown_tokens(model.vocabulary),

@@ -10,14 +10,8 @@ import orjson
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.fields import finite
 from rolltap.router.fronts.http.lazy_json import Later, in_slices
+from rolltap.router.fronts.http.ranked_logprobs import ENTRY_COST, id_name
 from rolltap.router.model.vocabulary import Vocabulary
-
-ENTRY_COST = 8  # of one token or candidate, for `Later`
-
-
-def id_name(token_id: int) -> str:
-    """vLLM's way to name a token without its text."""
-    return f"token_id:{token_id}"
 
 
 def token_entries(arrays: Mapping[str, Array], vocabulary: Vocabulary, k: int, *, by_id: bool = False) -> list[Later]:

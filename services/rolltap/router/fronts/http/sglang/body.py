@@ -1,7 +1,11 @@
 """The body of SGLang's /generate."""
 
+from dataclasses import dataclass
+from typing import Annotated, Any
+
 import pydantic
 
+from rolltap._wire.errors import invalid
 from rolltap.router.fronts.http.bodies import Json
 from rolltap.router.fronts.http.fields import (
     DecodingFields,
@@ -9,13 +13,34 @@ from rolltap.router.fronts.http.fields import (
     ReplayFields,
     SamplingFields,
 )
+from rolltap.router.fronts.http.sampling_params import read_params
 from rolltap.router.fronts.http.token_lists import Int32, TokenList
+
+_TokenId = Annotated[int, pydantic.Field(ge=0, lt=1 << 31)]
+_PER_PROMPT = (
+    *("sampling_params", "return_logprob", "logprob_start_len"),
+    *("top_logprobs_num", "token_ids_logprob", "cache_salt"),
+)
 
 
 class SamplingParams(SamplingFields, DecodingFields):
     max_new_tokens: Int32 | None = None
     sampling_seed: Int64 | None = None
     n: Int32 = 1
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    params: SamplingParams
+    logprobs: bool
+    start: int  # the position of the first input token that the reply lists, or -1 for none
+    top_logprobs: int
+    chosen_ids: list[int]
+    cache_salt: str
+
+    @property
+    def samples(self) -> bool:
+        return self.params.max_new_tokens != 0
 
 
 class GenerateBody(ReplayFields):
@@ -28,13 +53,49 @@ class GenerateBody(ReplayFields):
     rid: str = ""
     weight_version: str | None = None
     stream: bool = False
-    return_logprob: bool = False
-    logprob_start_len: int = -1
-    top_logprobs_num: Int32 = 0
+    # A batch may give each of these five, and `sampling_params`, as a list with an entry for each prompt.
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: int | list[int] = -1
+    top_logprobs_num: Int32 | list[Int32] = 0
+    token_ids_logprob: list[_TokenId] | list[list[_TokenId] | None] = pydantic.Field(default_factory=list)
+    cache_salt: str | list[str] = ""
+    # Chosen ids for each scored token. Miles's fork of SGLang has the second field, with a row for each input token.
+    token_ids_logprob_rows: list[list[_TokenId]] | None = None
+    token_ids_logprob_positions: list[list[_TokenId]] | None = None
+    return_flat_raw_top_logprobs: bool = False
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
     add_special_tokens: bool = True
 
-    @property
-    def wants_logprobs(self) -> bool:
-        return bool(self.return_logprob or self.top_logprobs_num or self.return_text_in_logprobs)
+    def prompt_options(self, count: int) -> list[PromptOptions]:
+        """Returns the options of each of `count` prompts, or a single entry if they all have the same."""
+        given: dict[str, Any] = {name: getattr(self, name) for name in _PER_PROMPT}
+        lists = {name: value for name, value in given.items() if isinstance(value, list)}
+        if all(isinstance(each, int) for each in self.token_ids_logprob):
+            del lists["token_ids_logprob"]
+        for name, values in lists.items():
+            if len(values) != count:
+                raise invalid(name, f"it has {len(values)} entries for {count} prompts")
+        entries = [given | {name: values[at] for name, values in lists.items()} for at in range(count if lists else 1)]
+        return [self._options(**entry) for entry in entries]
+
+    def _options(
+        self,
+        sampling_params: Json,
+        return_logprob: bool,
+        logprob_start_len: int,
+        top_logprobs_num: int,
+        token_ids_logprob: list[int] | None,
+        cache_salt: str,
+    ) -> PromptOptions:
+        implied = top_logprobs_num or token_ids_logprob or self.return_text_in_logprobs
+        if logprob_start_len != -1 and not (return_logprob or implied):
+            raise invalid("logprob_start_len", "it needs return_logprob")
+        return PromptOptions(
+            params=read_params(SamplingParams, sampling_params),
+            logprobs=bool(return_logprob or implied),
+            start=logprob_start_len,
+            top_logprobs=top_logprobs_num,
+            chosen_ids=token_ids_logprob or [],
+            cache_salt=cache_salt,
+        )

@@ -11,18 +11,20 @@ from rolltap._wire.output_arrays import PASS_ARRAYS
 from rolltap.router.fronts.http.bodies import Json
 from rolltap.router.fronts.http.lazy_json import Later
 from rolltap.router.fronts.http.meta_info import meta_info
+from rolltap.router.fronts.http.sampling_params import stop_string
 from rolltap.router.fronts.http.services import cost_of, prompt_token_ids
 from rolltap.router.fronts.http.sglang.body import GenerateBody
+from rolltap.router.fronts.http.sglang.call import Call
+from rolltap.router.fronts.http.sglang.scored_meta import ScoredMeta
 from rolltap.router.generation.generator import Batches
 from rolltap.router.model.vocabulary import Vocabulary
-from rolltap.router.request import Request
 from rolltap.serving.process.call_memory import kept, release
 
 
 @dataclass(frozen=True)
 class ReplyWriter:
     body: GenerateBody
-    request: Request
+    call: Call
     vocabulary: Vocabulary
 
     async def events(self, batches: Batches, several: bool) -> AsyncGenerator[Sequence[Later], None]:
@@ -53,37 +55,28 @@ class ReplyWriter:
         return self.reply(chunks) | ({} if index is None else {"index": index})
 
     def reply(self, chunks: Sequence[Chunk]) -> Json:
+        options, request = self.call.options_of(chunks[0].index)
         meta = meta_info(
             chunks,
             self.body,
             self.vocabulary,
             base64_default=False,
-            top_logprobs=self.request.outputs.top_logprobs,
-            logprobs=self.body.wants_logprobs,
+            top_logprobs=request.outputs.top_logprobs,
+            logprobs=options.logprobs,
             texts=self.body.return_text_in_logprobs,
         )
+        if options.logprobs:
+            scores = self.call.scores.of(chunks[0].index) if self.call.scores else None
+            meta |= ScoredMeta(self.body, options, self.vocabulary).keys(chunks, scores)
         meta["id"] = self.body.rid or meta["id"]
         text = "".join(chunk.text for chunk in chunks)
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
         if chunks[-1].finish_reason == STOP and token_ids:
-            meta["finish_reason"]["matched"] = self._stop_string(token_ids) or token_ids[-1]
+            meta["finish_reason"]["matched"] = stop_string(self.vocabulary, request, token_ids) or token_ids[-1]
         reply: Json = {"text": text, "output_ids": token_ids, "meta_info": meta}
         if self.body.return_prompt_token_ids:
             reply["prompt_token_ids"] = prompt_token_ids(chunks)
         return reply
-
-    def _stop_string(self, token_ids: Sequence[int]) -> str | None:
-        """The stop string that ended these tokens, if one did."""
-        vocabulary, stops = self.vocabulary, self.request.sampling.stop
-        # As during generation, the stop string that ends first wins, and then the longest.
-        found: list[tuple[int, int, str]] = []
-        for own, shown in (
-            (stops, self.request.shown_tokens),
-            (vocabulary.holding_special_tokens(stops), vocabulary.special_ids),
-        ):
-            text = vocabulary.decoder(frozenset(shown)).decode(token_ids, last=True) if own else ""
-            found += [(text.find(stop) + len(stop) - len(text), -len(stop), stop) for stop in own if stop in text]
-        return min(found)[2] if found else None
 
 
 def _without_passes(chunk: Chunk) -> tuple[Chunk, Chunk]:

@@ -160,8 +160,7 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Drawn:
         asked = upload(torch.from_numpy(_chosen_ids(draws)), device)
         asked_logprobs = (scaled.gather(1, asked.clamp(min=0)) - total.log()).masked_fill(asked < 0, -math.inf)
         if any(o.ranks for o in options):
-            order = _ranks(gaps)
-            asked[:, -1] = (order <= order.gather(1, chosen)).sum(1)
+            asked[:, -1] = (gaps < gaps.gather(1, chosen)).sum(1) + 1
         ids.insert(-1, asked)
         values.insert(-1, asked_logprobs)
         mask_start += asked.shape[1]
