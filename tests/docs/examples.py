@@ -34,6 +34,7 @@ CANNOT_RUN = {
     "it needs a server of the reader's": [
         ("operate/storage/clickhouse", "clickhouse.internal"),
         ("operate/monitoring", "--otlp-endpoint"),
+        ("guides/miles", "router.example"),
         ("operate/run", "router.example"),
         ("operate/security", "rolltap.internal"),
         ("operate/storage", "redis://"),

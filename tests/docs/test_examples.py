@@ -26,6 +26,7 @@ LAST = [
     "reference/python/tap",  # stores another model's rows, which an export refuses to mix with SmolLM2's
     "guides/lora",  # needs the original weights, and makes the router refuse unknown names for a while
     "guides/train",  # needs the original weights, and changes them
+    "guides/share-gpus",
     "guides/update-weights",
     "guides/go-back",
 ]

@@ -24,9 +24,17 @@ FOREIGN = {
     "guides/lora": {"--enable-lora", "--lora-target-modules", "--max-cpu-loras", "--max-host-loras", "--max-lora-rank"},
     "guides/update-weights": {"--served-model-name"},
     "reference/tested-setups": {"--logprobs-mode"},
-    "guides/miles": {"--sglang-router-ip", "--sglang-router-port", "--use-session-server"},
+    "guides/miles": {
+        *("--sglang-router-ip", "--sglang-router-port", "--sglang-config", "--use-session-server"),
+        *("--apply-chat-template-kwargs", "--custom-generate-function-path", "--rollout-top-p"),
+    },
+    "guides/share-gpus": {
+        *("--enable-sleep-mode", "--enable-memory-saver", "--enable-weights-cpu-backup", "--admin-api-key"),
+    },
     "operate/security": {"--admin-api-key", "--api-key"},
     "operate/engines/sglang": {
+        "--enable-memory-saver",
+        "--enable-weights-cpu-backup",
         "--admin-api-key",
         "--api-key",
         "--enable-deterministic-inference",
@@ -37,6 +45,7 @@ FOREIGN = {
         "--preferred-sampling-params",
     },
     "operate/engines/vllm": {
+        "--enable-sleep-mode",
         "--enable-prompt-tokens-details",
         "--enable-return-routed-experts",
         "--enable-scale-out",

@@ -17,6 +17,7 @@ STEPS = {
     "4": ("An 8B model's speed at batch 1, 32 and 256", 6, ["tests/gpu/test_large_model.py::test_speed"]),
     "5": ("An 8B weight update under load", 4, ["tests/gpu/test_large_model.py::test_updates_under_load"]),
     "6": ("Recovery from running out of memory", 2, ["tests/gpu/test_out_of_memory.py"]),
+    "7": ("The memory that a sleep frees, on each installed backend", 8, ["tests/gpu/test_sleep.py"]),
 }
 
 

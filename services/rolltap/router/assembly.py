@@ -89,7 +89,7 @@ async def serving_model(fleet: ModelFleet, files: ModelFiles, commons: Commons) 
             vocabulary=vocabulary,
             template=family.template,
             family=family,
-            chat=Chat(generator, family),
+            chat=Chat(generator, family, config.chat_template_kwargs),
             generator=generator,
             placement=placement,
             control=Control(

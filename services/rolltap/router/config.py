@@ -30,6 +30,7 @@ class OtherModel:
     workers: tuple[str, ...] = ()
     model: str | None = None
     chat_template: Path | None = None
+    chat_template_kwargs: str | None = None
     reasoning_parser: str | None = None
     tool_parser: str | None = None
 
@@ -47,6 +48,7 @@ class RouterConfig:
     telemetry: str | None = None
     record_all: bool = False
     chat_template: Path | None = None
+    chat_template_kwargs: str | None = None
     reasoning_parser: str | None = None
     tool_parser: str | None = None
     data_dir: Path = Path("rolltap-data")
@@ -54,6 +56,7 @@ class RouterConfig:
     history: str = "tree"
     replay: tuple[str, ...] = ()
     session_top_logprobs: int = 0
+    miles_weight_spans: bool = False
     session_ttl: float = 86_400
     unfetched_session_ttl: float | None = None
     session_cache_mb: int = 256

@@ -152,7 +152,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("model", "capabilities", "weight_version", "paused", "unstored_seconds", "stopping", "updating", "launch_digest", "asleep", "sleep_refusal", "adapters")
+    __slots__ = ("model", "capabilities", "weight_version", "paused", "unstored_seconds", "stopping", "updating", "launch_digest", "asleep", "sleep_refusal", "adapters", "dtype")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -171,6 +171,7 @@ class DescribeResponse(_message.Message):
     ASLEEP_FIELD_NUMBER: _ClassVar[int]
     SLEEP_REFUSAL_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
     model: ModelInfo
     capabilities: Capabilities
     weight_version: str
@@ -182,7 +183,8 @@ class DescribeResponse(_message.Message):
     asleep: bool
     sleep_refusal: str
     adapters: _containers.ScalarMap[str, str]
-    def __init__(self, model: _Optional[_Union[ModelInfo, _Mapping]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., unstored_seconds: _Optional[float] = ..., stopping: bool = ..., updating: bool = ..., launch_digest: _Optional[bytes] = ..., asleep: bool = ..., sleep_refusal: _Optional[str] = ..., adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    dtype: str
+    def __init__(self, model: _Optional[_Union[ModelInfo, _Mapping]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., weight_version: _Optional[str] = ..., paused: bool = ..., unstored_seconds: _Optional[float] = ..., stopping: bool = ..., updating: bool = ..., launch_digest: _Optional[bytes] = ..., asleep: bool = ..., sleep_refusal: _Optional[str] = ..., adapters: _Optional[_Mapping[str, str]] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
     __slots__ = ("name", "vocab_size", "context_length", "layer_count", "eos_token_ids", "settings", "path")

@@ -50,6 +50,10 @@ def router(
     chat_template: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A Jinja chat template. By default, the model's.")
     ] = None,
+    chat_template_kwargs: Annotated[
+        str | None,
+        typer.Option(metavar="JSON", help="The template's variables, for requests that do not set them."),
+    ] = None,
     reasoning_parser: Annotated[
         str | None,
         typer.Option(metavar="|".join(REASONING_FORMATS), help="The format of reasoning. By default, detected."),
@@ -75,6 +79,12 @@ def router(
     session_top_logprobs: Annotated[
         int, typer.Option(min=0, max=128, help="How many top logprobs per token training sessions keep by default.")
     ] = RouterConfig.session_top_logprobs,
+    miles_weight_spans: Annotated[
+        bool,
+        typer.Option(
+            "--miles-weight-spans", help="Give Miles weight versions as spans, which its later versions read."
+        ),
+    ] = False,
     session_ttl: Annotated[
         float,
         typer.Option(
@@ -154,6 +164,8 @@ def router(
         telemetry=telemetry,
         record_all=record_all,
         chat_template=chat_template,
+        chat_template_kwargs=chat_template_kwargs,
+        miles_weight_spans=miles_weight_spans,
         reasoning_parser=reasoning_parser,
         tool_parser=tool_parser,
         data_dir=data_dir,

@@ -9,7 +9,7 @@ from typing import Any
 from rolltap.router.config import OtherModel
 from rolltap.serving.process.startup import StartupError
 
-OPTIONS = ("model", "chat-template", "reasoning-parser", "tool-parser")
+OPTIONS = ("model", "chat-template", "chat-template-kwargs", "reasoning-parser", "tool-parser")
 
 
 def split_models(

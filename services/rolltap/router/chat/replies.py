@@ -10,7 +10,7 @@ from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.deltas import ChoiceParsers
 from rolltap.router.chat.families.base import ChatFamily
-from rolltap.router.chat.variables import check_variables
+from rolltap.router.chat.variables import check_variables, default_variables
 from rolltap.router.generation.generator import Batches, Generator, stopping_at
 from rolltap.router.model.long_texts import on_thread
 from rolltap.router.request import Prompt, Request
@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 
 
 class Chat:
-    def __init__(self, generator: Generator, family: ChatFamily) -> None:
+    def __init__(self, generator: Generator, family: ChatFamily, variables: str | None = None) -> None:
+        """`variables` is --chat-template-kwargs."""
+        self._variables = default_variables(family.template, variables)
         self._generator = generator
         self._family = family
         self._template = family.template
@@ -35,6 +37,7 @@ class Chat:
 
     async def reply(self, request: Request, conversation: Conversation, token_ids: Array | None = None) -> Batches:
         """Returns the parsed replies. If `token_ids` is given, it is the prompt, and the template is not rendered."""
+        conversation = self.with_defaults(conversation)
         self.check(request, conversation)
         if token_ids is None:
             text, token_ids = await self.tokenize(conversation)
@@ -43,6 +46,9 @@ class Chat:
             prompt = self._generator.prompt(request, token_ids, "input_ids")
             text = self._generator.vocabulary.decoder(self._family.markers).decode(token_ids[-32:].tolist(), last=True)
         return self.generate(request, prompt, self.choices(conversation, text))
+
+    def with_defaults(self, conversation: Conversation) -> Conversation:
+        return replace(conversation, variables={**self._variables, **conversation.variables})
 
     def check(self, request: Request, conversation: Conversation) -> None:
         self._generator.check(request)
@@ -55,7 +61,7 @@ class Chat:
         """Returns the prompt's text and token ids."""
 
         def work() -> tuple[str, Array]:
-            text, encode = self._template.render(conversation), self._template.tokens.encode
+            text, encode = self._template.render(self.with_defaults(conversation)), self._template.tokens.encode
             self._generator.vocabulary.check_fits(text, self._generator.model.context_length, "messages", encode)
             return text, encode(text)
 

@@ -1,5 +1,6 @@
-"""Refuses a reasoning setting that the chat template would ignore, or would treat as a different value."""
+"""Reads the router's default template variables, and refuses a reasoning setting that the template would not follow."""
 
+import json
 import re
 from dataclasses import replace
 from typing import Any
@@ -7,10 +8,26 @@ from typing import Any
 from rolltap._wire.errors import RolltapError, unsupported
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.template import PROBE, ChatTemplate
+from rolltap.serving.process.startup import StartupError
 from rolltap.v1.chat_pb2 import Message
 
 _EFFORT, _THINKING = "reasoning_effort", "enable_thinking"
 _LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+def default_variables(template: ChatTemplate, text: str | None) -> dict[str, Any]:
+    """Reads --chat-template-kwargs, and tries it on a short conversation."""
+    if text is None:
+        return {}
+    try:
+        if not isinstance(variables := json.loads(text), dict):
+            raise ValueError("give a JSON object")
+        conversation = Conversation([Message(role="user", content=PROBE)], variables=variables)
+        check_variables(template, conversation)
+        template.render(conversation)
+    except (ValueError, RolltapError) as failure:
+        raise StartupError(f"cannot use --chat-template-kwargs: {failure}") from None
+    return variables
 
 
 def check_variables(template: ChatTemplate, conversation: Conversation) -> None:

@@ -28,6 +28,7 @@ class Attachment:
 
 
 async def attach(model: ServedModel, tree: Tree, conversation: Conversation) -> Attachment:
+    conversation = model.chat.with_defaults(conversation)
     inputs = head_inputs(conversation)
     # A template that writes the date must write the same date in every turn, or no later turn would match.
     began = tree.stored.create_time.ToDatetime(UTC)

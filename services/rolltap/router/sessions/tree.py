@@ -25,6 +25,7 @@ class Exchange:
     depth: int
     start: int
     end: int
+    stored_at: float  # a Unix time
 
     @property
     def token_ids(self) -> Array:
@@ -102,7 +103,7 @@ class Tree:
     def add(self, data: bytes) -> None:
         entry = StoredEntry.FromString(data)
         if entry.HasField("exchange"):
-            self._add_exchange(entry.exchange)
+            self._add_exchange(entry.exchange, entry.time.ToMicroseconds() / 1e6)
         elif entry.HasField("unanswered"):
             self._unanswered.append(entry.unanswered)
         else:
@@ -152,10 +153,11 @@ class Tree:
             return [self.turns[turn.request_id] for turn in self.exchanges[-1].stored.turns]
         return []
 
-    def _add_exchange(self, stored: StoredExchange) -> None:
+    def _add_exchange(self, stored: StoredExchange, stored_at: float) -> None:
         parent = self.turns[stored.parent_request_id] if stored.parent_request_id else None
         depth, start = (parent.exchange.depth + 1, parent.end) if parent else (0, 0)
-        exchange = Exchange(stored, self.length, parent, depth, start, start + len(stored.prompt_token_ids) // 4)
+        end = start + len(stored.prompt_token_ids) // 4
+        exchange = Exchange(stored, self.length, parent, depth, start, end, stored_at)
         self.exchanges.append(exchange)
         self._continued.add(parent)
         self.token_count += exchange.end - start

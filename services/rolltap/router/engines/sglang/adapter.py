@@ -31,6 +31,7 @@ from rolltap.v1.worker_pb2 import DescribeResponse
 _OLDEST = "1.0.1"
 # SGLang drops the LoRA of a layer on the left unless the adapter also has those on the right.
 _FUSED = {"q_proj": ["v_proj"], "k_proj": ["q_proj"], "v_proj": ["q_proj"], "up_proj": ["gate_proj"]}
+_DTYPES = {"half": "float16", "float": "float32", **{name: name for name in ("float16", "bfloat16", "float32")}}
 _BEGAN_LOADING = "Failed to update weights"  # how SGLang reports a failure that came after it had changed tensors
 
 
@@ -159,6 +160,7 @@ class SglangAdapter:
             able.experts_per_token = 0
         if not info.get("enable_return_indexer_topk"):
             able.indexer_topk = 0
+        worker.dtype = _DTYPES.get(info.get("dtype", ""), "")  # with "auto", SGLang does not say what it chose
         keeps_weights = info.get("enable_memory_saver") and info.get("enable_weights_cpu_backup")
         if not (keeps_weights or info.get("device") == "cpu"):  # on a CPU, SGLang frees nothing
             worker.sleep_refusal = "start SGLang with --enable-memory-saver and --enable-weights-cpu-backup"

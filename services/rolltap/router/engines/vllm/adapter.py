@@ -212,8 +212,9 @@ class VllmAdapter:
         # With one expert for each token, a layer that has no experts cannot be told from a layer that chose expert 0.
         if can.experts_per_token < 2 or not config.get("aux_output_config", {}).get("enable_return_routed_experts"):
             can.experts_per_token = 0
-        on_cpu = config.get("device_config", {}).get("device_type") == "cpu"  # where vLLM frees nothing
-        if not (model.get("enable_sleep_mode") or on_cpu):
+        description.dtype = model.get("dtype", "").removeprefix("torch.")
+        on_cpu = str(config.get("parallel_config", {}).get("worker_cls")).endswith(".CPUWorker")
+        if not (model.get("enable_sleep_mode") or on_cpu):  # on a CPU, vLLM frees nothing
             description.sleep_refusal = "start vLLM with --enable-sleep-mode"
         self._logprobs_mode, self._launched_with = model["logprobs_mode"], model["model"]
         return description

@@ -79,6 +79,17 @@ async def served(http: web.Request, name: str = "") -> ServedModel:
     return models_at(http).resolve(name)
 
 
+async def current(http: web.Request) -> ServedModel:
+    """The model of a control route, with the changes that other replicas have stored."""
+    model = await served(http)
+    await model.placement.refresh()
+    return model
+
+
+def caller_of(http: web.Request) -> str:
+    return f"http:{http.remote}"
+
+
 def request_key(http: web.Request) -> str:
     key = http.headers.get("Idempotency-Key", "")
     if not key.isascii():

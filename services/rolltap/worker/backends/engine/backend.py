@@ -70,6 +70,7 @@ def _start(
     description = describe(
         config, model_config, generation_config, engine.context_length, hooks, found.experts_per_token
     )
+    description.dtype = str(engine.dtype).removeprefix("torch.")
     description.sleep_refusal = engine.sleep_refusal or ""
     log.info(
         "loaded %s into %s in %s: a context of %d tokens",

@@ -49,6 +49,7 @@ def build_decode_loop(config: WorkerConfig, sender: Sender | None) -> DecodeLoop
         experts_per_token=replay_rows.experts_per_token,
         indexer_topk=replay_rows.indexer_topk,
     )
+    description.dtype = str(model.dtype).removeprefix("torch.")
     log.info(
         "loaded %s on %s in %s: a context of %d tokens, and a KV cache of %.1f MiB",
         *(config.model, model.device, model.dtype, runner.context_length, runner.cache_bytes / MIB),

@@ -1,4 +1,5 @@
 import json
+import time
 from urllib.parse import quote
 
 import numpy as np
@@ -66,7 +67,7 @@ def test_settings_reach_the_turns(client, worker):
 
 
 def test_records_and_deleting(client):
-    session = client.create_session(metadata={"task": 3})
+    session, began = client.create_session(metadata={"task": 3}), time.time()
     talk(session, "a", "b")
     first, second = (turn.request_id for turn in session.turns())
     response = {"choices": [{"message": {"role": "assistant", "content": "Fine."}, "finish_reason": "stop"}]}
@@ -75,7 +76,10 @@ def test_records_and_deleting(client):
         for own, parent, text in [(first, None, "a"), (second, first, "b")]
     ]
     path = f"/sessions/{session.id}"
-    assert client.http.get(path).json() == {"session_id": session.id, "records": records, "metadata": {"task": 3}}
+    reply = client.http.get(path).json()
+    assert began <= reply["records"][0].pop("timestamp") <= reply["records"][1].pop("timestamp") <= time.time()
+    records = [each | {"method": "POST", "path": "/v1/chat/completions", "status_code": 200} for each in records]
+    assert reply == {"session_id": session.id, "records": records, "metadata": {"task": 3}}
     assert client.http.delete(path).status_code == 204
     for reply in (client.http.delete(path), client.http.get(path), client.http.post(f"{path}/samples")):
         assert reply.status_code == 404
@@ -177,8 +181,8 @@ def test_workers_come_and_go(client, worker, canned, way):
         assert http.post(f"/add_worker?url={url}").status_code == 200
     else:
         assert http.post("/workers", json={"url": url, "worker_type": "regular"}).status_code == 202
-    listed = {entry["url"]: entry for entry in http.get("/workers").json()["workers"]}
-    assert list(listed) == http.get("/list_workers").json()["urls"] == sorted([worker.url, url])
+    listed = {entry["url"]: entry for entry in http.get("/workers?all=true").json()["workers"]}
+    assert list(listed) == http.get("/list_workers?all=true").json()["urls"] == sorted([worker.url, url])
     assert listed[url]["state"] == "serving"
     if way == "query":
         assert http.post(f"/remove_worker?url={url}").status_code == 200
@@ -189,7 +193,9 @@ def test_workers_come_and_go(client, worker, canned, way):
 
 
 def test_routers_agree_on_a_workers_id(client, serve, worker):
-    ours, theirs = (router.http.get("/workers").json()["workers"][0]["id"] for router in (client, serve(worker)))
+    ours, theirs = (
+        router.http.get("/workers?all=true").json()["workers"][0]["id"] for router in (client, serve(worker))
+    )
     assert ours == theirs
 
 

@@ -46,7 +46,7 @@ class SamplesBody(Strict):
     include: list[_Extra] | None = None  # overrides the default that `_extras` chooses
 
 
-def _extras(tree: Tree, body: SamplesBody) -> set[_Extra]:
+def _extras(tree: Tree, body: SamplesBody, spans: bool) -> set[_Extra]:
     """Chooses the optional parts of the file.
 
     Miles's decoder raises on a tensor that it does not expect, so by default the file has only what the trainer turned
@@ -60,7 +60,7 @@ def _extras(tree: Tree, body: SamplesBody) -> set[_Extra]:
     # Only the session's setting counts, since an agent may ask for candidates for its own use.
     if tree.stored.settings.outputs.top_logprobs:
         extras.add("top_logprobs")
-    if extras:  # releases of Miles that read either of those also read weight versions as spans
+    if extras or spans:  # releases of Miles that read either of those also read weight versions as spans
         extras.add("weight_spans")
     return extras
 
@@ -70,9 +70,9 @@ def _arrays(extras: set[_Extra]) -> set[str]:
 
 
 async def send_samples(
-    http: web.Request, sessions: Sessions, tree: Tree, vocabulary: Vocabulary, body: SamplesBody
+    http: web.Request, sessions: Sessions, tree: Tree, vocabulary: Vocabulary, body: SamplesBody, *, spans: bool
 ) -> web.StreamResponse:
-    extras = _extras(tree, body)
+    extras = _extras(tree, body, spans)
     reader = SampleReader(sessions, tree, body.max_seq_len, _arrays(extras))
     found = await reader.read()
     return await send_tensors(http, await asyncio.to_thread(_file, reader, found, tree, vocabulary, body, extras))

@@ -9,6 +9,7 @@ from aiohttp import web
 from rolltap._wire.chunks import LENGTH
 from rolltap.router.fronts.http.bodies import Json, Strict, json_response, read_body
 from rolltap.router.fronts.http.miles.samples import SamplesBody, send_samples
+from rolltap.router.fronts.http.queries import Query, read_query
 from rolltap.router.fronts.http.services import MODEL_SEGMENT, SERVICES, models_at, request_key, served
 from rolltap.router.fronts.http.token_lists import Int32
 from rolltap.router.sessions.part_codec import load_part, prompt_part
@@ -32,6 +33,10 @@ class CreateBody(Strict):
     weight_version: str | None = None
 
 
+class _Records(Query):
+    all: bool = False
+
+
 async def create_session(http: web.Request) -> web.Response:
     body = await read_body(http, CreateBody)
     model = models_at(http).resolve(body.model, exact=True)
@@ -50,8 +55,9 @@ async def create_session(http: web.Request) -> web.Response:
 async def get_session(http: web.Request) -> web.Response:
     trees = http.app[SERVICES].sessions.trees
     tree = await trees.load(http.match_info["session"])
-    records = []
-    for turn in list(tree.turns.values()):  # a copy, since turns may be added during the awaits
+    every = (await read_query(http, _Records)).all
+    turns, records = list(tree.turns.values()), []
+    for turn in turns if every or not turns else turns[-1].path():  # Miles shows the branch of the latest turn
         _, prompt = await load_part(trees.store, tree.id, prompt_part(turn.exchange.first_request_id))
         _, reply = await load_part(trees.store, tree.id, turn.stored.request_id)
         records.append(_record(turn, prompt.messages, reply.messages[0]))
@@ -74,12 +80,18 @@ async def get_samples(http: web.Request) -> web.StreamResponse:
     vocabulary = (await served(http)).vocabulary
     # The file has each sample's text, which only the session's own tokenizer decodes correctly.
     await check_tokenizer(services.sessions.trees.store, tree, vocabulary)
-    return await send_samples(http, services.sessions, tree, vocabulary, body)
+    spans = services.catalog.models.default.config.miles_weight_spans
+    return await send_samples(http, services.sessions, tree, vocabulary, body, spans=spans)
 
 
 def _record(turn: TurnNode, added: Sequence[Message], reply: Message) -> Json:
     finish_reason = "length" if turn.stored.finish_reason == LENGTH else "tool_calls" if reply.tool_calls else "stop"
     return {
+        "timestamp": turn.exchange.stored_at,
+        # A record has the form of a chat completion, whichever route took the turn.
+        "method": "POST",
+        "path": "/v1/chat/completions",
+        "status_code": 200,
         "request_id": turn.stored.request_id,
         "parent_request_id": turn.exchange.stored.parent_request_id or None,
         "request": {"messages": [_message(message) for message in added]},

@@ -24,6 +24,7 @@ class ChatFields(CompletionFields, ConversationFields):
     messages: list[Any] = []  # noqa: RUF012 (pydantic copies a default)
     max_completion_tokens: Int32 | None = None
     logprobs: bool = False
+    return_logprob: bool = False  # the same, by its name on SGLang's /generate, which Miles's agents pass on
     top_logprobs: Int32 | None = None
     reasoning_effort: str | None = None
 
@@ -53,7 +54,7 @@ class _ChatForm:
         elif self._echoed:
             message["content"] = self._echoed + (message.get("content") or "")
         logprobs = None
-        if fields.logprobs or fields.top_logprobs:
+        if fields.logprobs or fields.return_logprob or fields.top_logprobs:
             k, by_id = fields.nested(fields.top_logprobs), fields.return_tokens_as_token_ids
             logprobs = {"content": Joined(token_entries(join_arrays(chunks), self._vocabulary, k, by_id=by_id))}
         called = last.finish_reason == STOP and self._calls[last.index]

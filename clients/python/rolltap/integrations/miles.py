@@ -1,0 +1,72 @@
+"""Points Miles at a router, including the versions of Miles that have no flag for an external router.
+
+Call `connect` on Miles's parsed arguments. For agents in sessions, also give Miles
+`--custom-generate-function-path rolltap.integrations.miles.generate`.
+"""
+
+from argparse import ArgumentParser
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+__all__ = ["connect", "generate"]
+
+
+def connect(args: Any, url: str | Mapping[str, str]) -> None:
+    """Makes Miles send its rollouts to the router at `url`, and register its engines there.
+
+    Args:
+        args: What Miles's `parse_args` returned, before Miles starts any actor.
+        url: The router's `http://HOST:PORT`. If `--sglang-config` names the models, give a router's URL for each name,
+            in that file's order.
+    """
+    if isinstance(url, str) and getattr(args, "sglang_config", None):
+        raise ValueError("with --sglang-config, give a dict with a router's URL for each of its models")
+    routers = {name: _address(each) for name, each in ({"default": url} if isinstance(url, str) else url).items()}
+    if not routers:
+        raise ValueError("give at least one router's URL")
+    # Miles takes addresses that are already on `args` as resolved.
+    args.sglang_router_ip, args.sglang_router_port = next(iter(routers.values()))
+    args.sglang_model_routers = routers
+
+
+async def generate(input: Any) -> Any:  # Miles recognises its interface by the parameter's name
+    """Miles's `agentic_tool_call.generate`, with the router in place of Miles's own session servers."""
+    from miles.rollout.generate_hub import agentic_tool_call
+
+    _use_router_for_sessions(input.args)
+    return await agentic_tool_call.generate(input)
+
+
+def _add_arguments(parser: ArgumentParser) -> None:
+    from miles.rollout.generate_hub import agentic_tool_call
+
+    agentic_tool_call.generate.add_arguments(parser)
+
+
+generate.add_arguments = _add_arguments  # type: ignore[attr-defined]
+
+
+def _address(url: str) -> tuple[str, int]:
+    parts = urlsplit(url)
+    if not (parts.hostname and parts.port) or "@" in url or url.removesuffix("/") != f"http://{parts.netloc}":
+        raise ValueError(f"Miles reaches a router only at http://HOST:PORT, not at {url!r}")
+    return parts.netloc.rpartition(":")[0], parts.port  # an IPv6 host keeps its brackets, as Miles expects
+
+
+def _use_router_for_sessions(args: Any) -> None:
+    """Miles writes its own servers' addresses on `args` after `connect`. Where it keeps them depends on its version."""
+    host, port = args.sglang_router_ip, args.sglang_router_port
+    address = f"{host}:{port}"
+    if instances := getattr(args, "session_server_instances", None):
+        kind = type(instances[0])
+        fields = {"addr", "external_addr"} & kind.model_fields.keys()
+        args.session_server_instances = [kind(**dict.fromkeys(fields, address))]
+    elif getattr(args, "session_server_addrs", None):
+        args.session_server_addrs = [address]
+        if getattr(args, "session_server_external_addrs", None):
+            args.session_server_external_addrs = [address]
+    elif getattr(args, "session_server_ports", None):
+        args.session_server_ip, args.session_server_ports = host, [port]
+    else:
+        raise RuntimeError("Miles has named no session server: give it --use-session-server")
