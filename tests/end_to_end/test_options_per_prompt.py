@@ -5,6 +5,7 @@ import pytest
 
 from rolltap.client import InvalidRequestError
 from tests.support.reference import assert_chosen, assert_ranks, solo
+from tests.support.templates import template_path
 
 FIRST, SECOND = [4, 5, 6], [7, 8]
 
@@ -46,3 +47,11 @@ def test_each_scored_item_may_have_its_own_chosen_ids(connect, torch_worker, tin
         with pytest.raises(InvalidRequestError) as caught:
             client.score([FIRST, SECOND], completions, chosen_token_ids=bad)
         assert caught.value.field == field
+
+
+def test_a_session_refuses_the_arrays_that_its_samples_cannot_keep(connect, torch_worker):
+    session = connect(torch_worker, chat_template=template_path("qwen3")).create_session()
+    for name, value in (("ranks", True), ("chosen_token_ids", [3])):
+        with pytest.raises(InvalidRequestError) as caught:
+            session.chat([{"role": "user", "content": "Hi"}], max_tokens=1, **{name: value})
+        assert caught.value.field == f"outputs.{name}"

@@ -191,6 +191,12 @@ def test_each_prompt_of_a_batch_has_its_own_sampling_params(http):
     assert batch == [*alone, ([], ""), ([], ""), *[([45, 45], "KK")] * 2, *alone]
 
 
+def test_sglangs_name_for_min_tokens(http):
+    params = {"logit_bias": {"45": 50}, "stop_token_ids": [45], "min_new_tokens": 2}
+    output_ids = post(http, "/generate", input_ids=IDS, sampling_params=params)["output_ids"]
+    assert output_ids.index(45) == 2
+
+
 def test_a_salt_separates_the_caches_on_every_route(http):
     text = "The same long prompt for each of the salts"
     for path, body in {

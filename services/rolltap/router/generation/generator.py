@@ -142,6 +142,7 @@ class Generator:
 
     def generate(self, request: Request, prompts: Sequence[Prompt]) -> Batches:
         """Runs a checked request. Closing the returned stream cancels its rollouts."""
+        request = self._named(request)
         if self.recorder and self.recorder.wants(request) and request.origin is None:
             request = replace(request, origin=call_origin(request, prompts, self._config.model_name))
         prompts = [
@@ -154,7 +155,7 @@ class Generator:
         return call.run(prompts, self.aborts.calls, self._budget)
 
     def _with_stops(self, request: Request) -> Request:
-        request = stopping_at(self._named(request), self._end_token_ids(request))
+        request = stopping_at(request, self._end_token_ids(request))
         spelled_stops = self.vocabulary.holding_special_tokens(request.sampling.stop)
         return replace(request, spelled_stops=spelled_stops) if spelled_stops else request
 

@@ -19,6 +19,7 @@ def call_origin(request: Request, prompts: Sequence[Prompt], model_name: str | N
     parts = [
         plain,
         *([model_name.encode()] if model_name else []),
+        *([f"adapter {request.adapter}".encode()] if request.adapter else []),
         *(message.SerializeToString(deterministic=True) for message in options),
         *(b"" if tokens is None else tokens.tobytes() for tokens in arrays),
     ]

@@ -27,6 +27,7 @@ GATHER_SECONDS = 1.0  # between the chunks of a rollout that is not streamed
 _GENERATE = "/inference/v1/generate"
 _FIRST_VERSION = "default"
 _POSITIONAL_NOISE = (0, 36)  # from this release on, seeded noise is known to depend only on the seed and position
+_SCORES_AFTER_CACHE = (0, 36)  # from this release on, prompt logprobs are known to be whole after a cache hit
 _CACHED_MODEL = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/[0-9a-f]+")
 _PAUSES = {PAUSE_MODE_KEEP: "keep", PAUSE_MODE_ABORT: "abort"}
 
@@ -43,7 +44,7 @@ class VllmAdapter:
         self._logprobs_mode = ""
         self._max_logprobs = 0
         self._launched_with = ""
-        self._positional_noise = False
+        self._release: tuple[int, ...] = ()
         self._updating = False
 
     async def recognises(self) -> bool:
@@ -58,8 +59,7 @@ class VllmAdapter:
             for path, switch in ((_GENERATE, "--enable-scale-out"), ("/weight_info", "VLLM_SERVER_DEV_MODE=1")):
                 if await self._transport.status(path) == 404:
                     raise self._transport.unfit(f"has no {path}: start it with {switch}")
-            release = release_number((await self._transport.get("/version"))["version"])
-            self._positional_noise = release >= _POSITIONAL_NOISE
+            self._release = release_number((await self._transport.get("/version"))["version"])
         description = await self._settings()
         description.paused = await self._is_paused()
         description.weight_version = await self._version.read()
@@ -75,7 +75,8 @@ class VllmAdapter:
         vLLM names a rollout's weight versions only at its end. A token is released sooner only if the server, asked
         after that token arrived, still has the version that it had before the rollout began.
         """
-        body = generate_body(job, sample_index, name, self._description.model.context_length, self._positional_noise)
+        context_length = self._description.model.context_length
+        body = generate_body(job, sample_index, name, context_length, self._release >= _POSITIONAL_NOISE)
         reply = VllmReply(self._transport, job.request.outputs, self._version.latest)
         news = asyncio.Event()
 
@@ -107,7 +108,7 @@ class VllmAdapter:
             yield chunk
 
     async def score(self, job: Job, name: str) -> Chunk:
-        body = score_body(job, name, self._description.model.context_length)
+        body = score_body(job, name, self._description.model.context_length, self._release >= _SCORES_AFTER_CACHE)
         reply = await self._transport.post(_GENERATE, body, job.trace_context)
         with self._transport.reading("prompt_logprobs"):
             return read_scores(reply, job)

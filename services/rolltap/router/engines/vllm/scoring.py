@@ -14,14 +14,15 @@ from rolltap.router.engines.vllm.reply import read_npy, unclamped
 from rolltap.router.engines.vllm.request import generate_body
 
 
-def score_body(job: Job, name: str, context_length: int) -> dict[str, Any]:
+def score_body(job: Job, name: str, context_length: int, reuses_prefix: bool) -> dict[str, Any]:
+    """`reuses_prefix` says that the server takes from its cache only the positions before the first scored one."""
     params = {
         "max_tokens": 1,  # vLLM takes no fewer
         "temperature": 0,
         "detokenize": False,
         "prompt_logprobs": job.request.outputs.top_logprobs,
         "prompt_logprob_start": len(job.prompt.token_ids) - 1,
-        "skip_reading_prefix_cache": False,  # vLLM then reuses the positions before that start, and no others
+        "skip_reading_prefix_cache": not reuses_prefix,
     }
     if (chosen := chosen_ids(job.request.outputs)) is not None:
         params["prompt_logprob_token_ids"] = np.broadcast_to(chosen, (len(scored(job)), chosen.shape[-1])).tolist()

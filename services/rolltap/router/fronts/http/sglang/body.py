@@ -25,6 +25,9 @@ _PER_PROMPT = (
 
 class SamplingParams(SamplingFields, DecodingFields):
     max_new_tokens: Int32 | None = None
+    min_tokens: Int32 | None = pydantic.Field(
+        None, validation_alias=pydantic.AliasChoices("min_new_tokens", "min_tokens")
+    )
     sampling_seed: Int64 | None = None
     n: Int32 = 1
 
