@@ -20,6 +20,7 @@ _MODULES = {
     ),
     "worker": (*_SERVING, "transformers", "torch", "safetensors"),
     "tap": ("transformers", "torch", "zlib_ng"),
+    "parquet": ("pyarrow",),
     "export": ("pyarrow", "safetensors"),
     "telemetry": (*_SERVING, "chdb", "clickhouse_connect", "filelock"),
 }

@@ -22,7 +22,7 @@ from rolltap.cli.commands.generate.output import (
     write_stdout,
 )
 from rolltap.cli.commands.generate.prompts.entry import Entry, Note, UnreadableError
-from rolltap.cli.commands.generate.prompts.file import PromptFile, rereadable
+from rolltap.cli.commands.generate.prompts.file import PromptFile, format_suffix, rereadable
 from rolltap.cli.commands.generate.run import MAX_CONCURRENCY, Run, Sampler
 from rolltap.cli.flags.access import Login, LoginFlags
 from rolltap.cli.flags.common import typed_only
@@ -33,7 +33,9 @@ from rolltap.serving.process.startup import StartupError
 
 def generate(
     prompt: Annotated[str | None, typer.Argument(help="One prompt, or - to read prompts from standard input.")] = None,
-    file: Annotated[Path | None, typed_only("A file of prompts: text lines, JSON Lines, CSV or TSV.")] = None,
+    file: Annotated[
+        Path | None, typed_only("A file of prompts: text lines, JSON, CSV or TSV, perhaps in gzip; or Parquet.")
+    ] = None,
     router: Annotated[str, typer.Option(metavar="HOST:PORT", help="The router to sample from.")] = "127.0.0.1:7400",
     model: Annotated[str | None, typed_only("The name of one of the router's models. By default, its first.")] = None,
     output: Annotated[
@@ -51,7 +53,7 @@ def generate(
     system: Annotated[str | None, typer.Option(help="A system message for chats that have none.")] = None,
     chat_template_kwargs: Annotated[str | None, typer.Option(metavar="JSON", help="The template's variables.")] = None,
     format: Annotated[
-        Literal["text", "jsonl", "json", "csv", "tsv"] | None,
+        Literal["text", "jsonl", "json", "csv", "tsv", "parquet"] | None,
         typed_only(
             "The file's format. By default, detected from its name or content.", rich_help_panel="Reading a file"
         ),
@@ -159,7 +161,7 @@ def generate(
         else:
             opened = stack.enter_context(rereadable(file))
             entries = PromptFile(
-                opened, file.suffix, note, format=format, column=column, encoding=encoding, quotes=quotes
+                opened, format_suffix(file), note, format=format, column=column, encoding=encoding, quotes=quotes
             )
         if not (total := _check(entries, sampler, note)):
             raise StartupError(f"{source} has no prompts")
@@ -260,7 +262,7 @@ def _naming_failures(source: str) -> Iterator[None]:
     try:
         yield
     except UnreadableError as failure:
-        raise StartupError(printable(f"{source}, {failure}")) from None
+        raise StartupError(printable(f"{source}{':' if failure.line is None else ','} {failure}")) from None
     except BrokenPipeError:  # as with `| head`; typer then exits quietly
         raise
     except OSError as failure:

@@ -15,14 +15,17 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip file: save it as CSV",
     b"\xd0\xcf\x11\xe0": "a workbook: save it as CSV",
-    b"\x1f\x8b": "compressed: pipe it through zcat",
-    b"PAR1": "Parquet: save it as JSON Lines",
+    b"\x1f\x8b": "compressed twice: pipe it through zcat",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard: pipe it through zstdcat",
+    b"\xfd7zXZ": "compressed with xz: pipe it through xzcat",
+    b"PAR1": "Parquet: leave out --format",
     b"{\\rtf": "rich text: save it as plain text",
 }
 # Bytes that do not decode become this lone surrogate, so that their line can be named.
 _BAD = "\udfff"
 codecs.register_error("rolltap-mark", lambda failure: (_BAD, getattr(failure, "end", 0)))
 _BLOCK = 1 << 16
+_MAX_DETECTED_BYTES = 256 << 20
 _WORD = re.compile(r"\S+", re.ASCII)  # a no-break space may be the only sign of Windows-1252
 
 
@@ -37,7 +40,9 @@ def find_encoding(file: BinaryIO, note: Note) -> str:
     if character != _BAD:
         return "utf-8"
     file.seek(0)
-    match = charset_normalizer.from_bytes(file.read(), cp_isolation=_ENCODINGS, threshold=1.0).best()
+    if len(data := file.read(_MAX_DETECTED_BYTES + 1)) > _MAX_DETECTED_BYTES:
+        raise UnreadableError(line, "it is not UTF-8, and is too large to detect another: give the file's --encoding")
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0).best()
     if match is None:
         raise UnreadableError(line, "it is not UTF-8, UTF-16, UTF-32 or Windows-1252: give the file's --encoding")
     if match.encoding == "cp1252":

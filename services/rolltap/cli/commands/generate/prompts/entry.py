@@ -17,15 +17,17 @@ Note: TypeAlias = Callable[[str], None]
 
 
 class UnreadableError(Exception):
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(f"line {line}: {problem}")
+    def __init__(self, line: int | None, problem: str, unit: str = "line") -> None:
+        """`line` is None for a problem with the whole file."""
+        super().__init__(problem if line is None else f"{unit} {line}: {problem}")
         self.line = line
+        self.problem = problem
 
 
 @dataclass(frozen=True)
 class Entry:
     line: int
-    """The line on which the prompt starts, counted from 1."""
+    """The line on which the prompt starts, or its row in Parquet, counted from 1."""
     prompt: str | list[int] | list[dict[str, Any]]
     fields: dict[str, Any] = field(default_factory=dict)
     """The input's other fields or columns."""

@@ -14,10 +14,20 @@ _LIKELY_NAMES = ("text", "question", "problem", "instruction", "input", "query")
 _LAST_NAMES = ("turns", *_LOG_NAMES)  # tried last, because they may also name a count or an id
 OTHER_NAMES = (*_LIKELY_NAMES, *_LAST_NAMES)
 _INPUT_NAMES = ("input", "context")  # the text that an instruction applies to, in Alpaca and Dolly
-_LEFT_OUT_NAMES = (*_INPUT_NAMES, "instruction", "system", "system_prompt", "history", "choices", "options")
+_MEDIA_NAMES = ("image", "images", "videos")
+_LEFT_OUT_NAMES = (
+    *_INPUT_NAMES,
+    *_MEDIA_NAMES,
+    "instruction",
+    "system",
+    "system_prompt",
+    "history",
+    "choices",
+    "options",
+)
 
 
-def prompt_index(names: Sequence[str], column: str | None, line: int, note: Note) -> int:
+def prompt_index(names: Sequence[str], column: str | None, line: int | None, note: Note) -> int:
     """Returns the index of the name that holds the prompt, among a row's or an object's names."""
     if column is not None:
         found = [index for index, name in enumerate(names) if name == column] or matching(names, [column])

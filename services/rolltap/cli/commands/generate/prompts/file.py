@@ -10,16 +10,24 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
+from rolltap.cli.commands.generate.prompts.compression import GZIP_MAGIC, GZIP_SUFFIXES, decompressed
 from rolltap.cli.commands.generate.prompts.decoding import check_decoding, decoded, find_encoding, lines
 from rolltap.cli.commands.generate.prompts.entry import Entry, Note, UnreadableError
 from rolltap.cli.commands.generate.prompts.json_values import json_entries
 from rolltap.cli.commands.generate.prompts.rows import Quotes, line_ending
 from rolltap.cli.commands.generate.prompts.tables import DELIMITERS, find_header, table_entries
+from rolltap.cli.extras import check_extra
 
 _SUFFIXES = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 # Matches the start of an object with a key, of a list of numbers, or of an array of lists, objects or strings. A bare
 # word in brackets, as in "[INST] Hi", is text.
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*([\[{"]|\d+\s*(,|\]\s*\n)))')
+_PARQUET_MAGIC = b"PAR1"
+
+
+def format_suffix(path: Path) -> str:
+    """The extension that names a file's format, such as ".jsonl" for "train.jsonl.gz"."""
+    return Path(path.stem).suffix if path.suffix.lower() in GZIP_SUFFIXES else path.suffix
 
 
 @contextmanager
@@ -47,10 +55,20 @@ class PromptFile:
         encoding: str | None,
         quotes: Quotes | None = None,
     ) -> None:
+        if _starts_with(file, GZIP_MAGIC):
+            file = decompressed(file)
+            if _starts_with(file, _PARQUET_MAGIC):  # Parquet needs to seek, which gzip does only by starting again
+                raise UnreadableError(None, "this file is Parquet inside gzip: pipe it through zcat")
         self._file = file
         self._note = note
         self._column = column
         self._quotes = quotes
+        if format == "parquet" or (not format and (suffix.lower() == ".parquet" or _starts_with(file, _PARQUET_MAGIC))):
+            if encoding or quotes:
+                raise UnreadableError(None, "--encoding and --quotes are not for Parquet")
+            check_extra("parquet")
+            self._format = "parquet"
+            return
         self._encoding = encoding or find_encoding(file, note)
         with decoded(file, self._encoding) as text:
             check_decoding(text)
@@ -59,6 +77,11 @@ class PromptFile:
             raise UnreadableError(1, "--quotes csv is for tables: give --format csv or tsv")
 
     def __iter__(self) -> Iterator[Entry]:
+        if self._format == "parquet":
+            from rolltap.cli.commands.generate.prompts.parquet import parquet_entries
+
+            yield from parquet_entries(self._file, self._column, self._note)
+            return
         is_json = self._format in ("json", "jsonl")
         with decoded(self._file, self._encoding, keep_endings=not is_json) as text:
             if is_json:
@@ -98,6 +121,11 @@ class PromptFile:
             self._note("reading it as a table; --format text makes each line a prompt")
             return "csv"
         return "text"
+
+
+def _starts_with(file: BinaryIO, magic: bytes) -> bool:
+    file.seek(0)
+    return file.read(len(magic)) == magic
 
 
 def _is_json_string(line: str) -> bool:

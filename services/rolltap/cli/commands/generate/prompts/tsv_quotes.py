@@ -37,7 +37,7 @@ def find_quotes(text: TextIO, delimiter: str, header_line: int, width: int, note
     except QuoteError as failure:
         if first_lines.keys() & {_Sign.ENCLOSING, _Sign.ESCAPED}:
             raise
-        first_lines = {_Sign.BARE: failure.line}
+        first_lines = {_Sign.BARE: failure.line or 1}
 
     if line := first_lines.get(_Sign.JOINING):
         raise UnreadableError(line, f"a quote here would join the next rows to this one: {_CHOOSE}")
