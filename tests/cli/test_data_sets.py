@@ -126,6 +126,8 @@ def test_gzip_holds_any_text_format(tmp_path, name, text, encoding):
         (saved(VERL), {"encoding": "utf-8"}, "--encoding and --quotes are not for Parquet"),
         (saved({"a": [1]}), {}, r"^there is no 'prompt' in \['a'\]"),
         (saved({"prompt": ["a", None]}), {}, "row 2: the prompt is empty"),
+        (saved({"prompt": [CHAT, [*CHAT, {"role": "user"}]]}), {}, r"row 2: messages\[1\] has no content"),
+        (saved({"prompt": [[{"role": "user", "content": ""}]]}), {}, "row 1: the prompt is empty"),
         (saved({"prompt": [b"a", b"\xff"]}), {}, "row 2: it cannot be read as Parquet .*utf-8"),
         (saved({"prompt": ["a"] * 40 + ["b" * 2000]}), {}, "row 41: a row may hold 1,000 bytes, and this has 2,004"),
         (saved({"prompt": ["a", "b" * 2000]}, row_group_size=1), {}, "row 2: .*the row group that starts here"),

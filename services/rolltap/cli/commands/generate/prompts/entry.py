@@ -56,7 +56,9 @@ def _problem(prompt: Any) -> str | None:
         for index, message in enumerate(prompt):
             if (role := message.get("role")) not in ROLES:
                 return f"messages[{index}].role must be one of {', '.join(ROLES)}, not {excerpt(role)}"
-        return None
+            if role == "user" and message.get("content") is None:  # a missing value, and not a deliberate ""
+                return f"messages[{index}] has no content"
+        return None if any(message.get("content") for message in prompt) else "the prompt is empty"
     return f"a prompt is a string, a list of token ids or a list of messages, not {excerpt(prompt)}"
 
 
