@@ -65,6 +65,7 @@ def test_json_has_every_field(listed):
         "output_length": 1,
         "finish_reason": None,
         "scored": False,
+        "adapter": None,
         "weight_versions": [{"version": "v2", "start": 0, "end": 1, "update_id": "", "update_order": 0}],
         "series": [{"hook": "resid_post", "layer": 0, "start": 0, "end": 3}],
     }

@@ -12,6 +12,8 @@ ALTER TABLE `rolltap`.requests ADD COLUMN IF NOT EXISTS scored Bool DEFAULT fals
 
 ALTER TABLE `rolltap`.requests ADD COLUMN IF NOT EXISTS logit_bias String DEFAULT '';
 
+ALTER TABLE `rolltap`.requests ADD COLUMN IF NOT EXISTS adapter LowCardinality(String) DEFAULT '';
+
 ALTER TABLE `rolltap`.deletions ADD COLUMN IF NOT EXISTS noted_at DateTime64(9, 'UTC') DEFAULT deleted_at;
 
 CREATE TABLE IF NOT EXISTS `rolltap`.request_names (

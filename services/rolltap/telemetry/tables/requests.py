@@ -28,7 +28,7 @@ _BIASES_PER_REPLY = MAX_REPLY_BYTES // 32
 COLUMNS = (
     *("request_id", "model", "request_time", "sample_index", "prompt_length", "token_ids", "logprobs", "sampling"),
     *("finish_reason", "weight_versions", "workers", "series", "header", "session_id", "turn", "attempt_ends"),
-    *("parent_request_id", "scored", "logit_bias", "update_ids", "update_orders"),
+    *("parent_request_id", "scored", "logit_bias", "update_ids", "update_orders", "adapter"),
 )
 
 
@@ -36,7 +36,7 @@ def encode(record: RequestRecord, path: str) -> bytes:
     """The record's row as RowBinary."""
     field_checks.check_request(record, path)
     field_checks.check_model(record.model, f"{path}.model")
-    for name in ("session_id", "parent_request_id"):
+    for name in ("session_id", "parent_request_id", "adapter"):
         if value := getattr(record, name):
             field_checks.check_name(value, f"{path}.{name}")
     if record.HasField("end_time") and not is_storable_time(record.end_time):
@@ -83,6 +83,7 @@ def encode(record: RequestRecord, path: str) -> bytes:
             rowbinary.string(bias.SerializeToString()),
             rowbinary.array([rowbinary.string(span.update_id) for span in record.weight_versions]),
             rowbinary.numbers("q", [span.update_order for span in record.weight_versions]),
+            rowbinary.string(record.adapter),
         )
     )
 

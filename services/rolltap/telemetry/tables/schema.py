@@ -142,6 +142,7 @@ _VERSION_2: tuple[Step, ...] = (
     Column("requests", "update_orders Array(Int64) DEFAULT arrayMap(s -> 0, weight_versions)"),
     Column("requests", "scored Bool DEFAULT false"),
     Column("requests", "logit_bias String DEFAULT ''"),
+    Column("requests", "adapter LowCardinality(String) DEFAULT ''"),
     Column("deletions", "noted_at DateTime64(9, 'UTC') DEFAULT deleted_at"),
     *(Setting(table.name, KEEP_EMPTY_PARTS) for table in (_ACTIVATIONS, _REQUESTS, _DROPS, _DELETIONS)),
     _NAMES,
