@@ -5,7 +5,7 @@ from functools import partial
 
 from rolltap._wire import errors
 from rolltap._wire.stamps import adapted_stamp, read_stamp
-from rolltap.router.control.worker_calls import call_worker, finish_backlog
+from rolltap.router.control.worker_calls import call_worker, finish_backlog, resuming_if_lost
 from rolltap.router.fleet.fleet_adapters import by_name, set_adapter, set_removed
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.shared import SharedState
@@ -57,7 +57,8 @@ class Adapters:
         workers = [worker for worker in self._members.workers.values() if not worker.problem]
         await asyncio.gather(*map(self._members.check, workers))
         holders = [worker for worker in workers if worker.loaded(name) and not self._shared.stamp(name)]
-        return await asyncio.gather(*(call_worker(self._members, each, partial(unload, name)) for each in holders))
+        async with resuming_if_lost(self._shared, holders):
+            return await asyncio.gather(*(call_worker(self._members, each, partial(unload, name)) for each in holders))
 
 
 async def unload(adapter: str, worker: Worker) -> None:

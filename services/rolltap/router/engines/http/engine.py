@@ -143,7 +143,7 @@ class HttpEngine:
         description.adapters.clear()
         description.adapters.update({name: each.stamp for name, each in loras.items()})
         if self._max_loras:
-            self._tidy_loras()
+            self._tidy_loras(paused=description.paused)
         return description
 
     def check_request(self, request: Request) -> None:
@@ -246,12 +246,14 @@ class HttpEngine:
         await asyncio.to_thread(check_folder, folder, self.kind, config, settings, checkpoints)
         await asyncio.to_thread(check_values, folder, quantized=hasattr(config, "quantization_config"))
 
-    def _tidy_loras(self) -> None:
+    def _tidy_loras(self, *, paused: bool) -> None:
         """Unloads the replaced versions that this router no longer runs, and ends the rollouts of removed adapters."""
         versions, in_use = self._loras.versions.latest, {run.lora for run in self._runs.values()}
         latest = {each.adapter: each for each in versions}
         for adapter in {each.adapter for each in in_use if each} - latest.keys():
             self._fail_runs_of(adapter)
+        if paused:  # it may be asleep, and an unload can write to memory that it has freed
+            return
         for version in set(versions) - {*latest.values(), *in_use, *self._unloading}:
             self._unloading.add(version)
             self._tasks.start(self._unload(version))

@@ -27,17 +27,22 @@ class TorchAdapters:
     def __init__(self, model: Any) -> None:
         self.layers = adaptable_layers(model)
         self._model = model
-        self._device = model.device  # adapters are small, and stay there while the model sleeps on the host
         self._loaded: dict[Adapter, _Pairs] = {}
         self._hooked: set[str] = set()  # a layer gets its hook with its first adapter, so the others cost nothing
         # The adapters of the pass under way, each with its rows. None stands for all rows.
         self._in_pass: list[tuple[_Pairs, Tensor | None]] = []
         self._pass_rows = 0
 
+    def tensors(self) -> list[Tensor]:
+        """Every loaded adapter's tensors, which move with the model's for a sleep."""
+        return [tensor for pairs in self._loaded.values() for pair in pairs.values() for tensor in pair]
+
     def load(self, adapter: Adapter) -> None:
-        device, scale = self._device, adapter.settings.scale
+        device, scale = self._model.device, adapter.settings.scale
         try:
-            pairs = {name: (a.to(device), (b * scale(name)).to(device)) for name, (a, b) in adapter.pairs.items()}
+            pairs = {
+                name: (a.to(device, copy=True), (b * scale(name)).to(device)) for name, (a, b) in adapter.pairs.items()
+            }
         except torch.OutOfMemoryError:
             raise error("WORKER_FAILED", f"{device} has no room for the adapter: lower --kv-cache-mb") from None
         self._loaded[adapter] = pairs
@@ -59,7 +64,10 @@ class TorchAdapters:
             if adapter := span.sequence.request.adapter:
                 rows[adapter] += range(start, self._pass_rows)
         self._in_pass = [
-            (self._loaded[adapter], None if len(own) == self._pass_rows else torch.tensor(own, device=self._device))
+            (
+                self._loaded[adapter],
+                None if len(own) == self._pass_rows else torch.tensor(own, device=self._model.device),
+            )
             for adapter, own in rows.items()
         ]
         return then(spans, lens)

@@ -47,7 +47,8 @@ class DecodeLoop(RolloutLoop):
         return bool(spans)
 
     def _move_memory(self, resident: Resident) -> None:
-        move_memory(resident, self._device, [*self.model.parameters(), *self.model.buffers()], self._runner)
+        weights = [*self.model.parameters(), *self.model.buffers(), *self.adapter_host.tensors()]
+        move_memory(resident, self._device, weights, self._runner)
 
     def _requests_hit(self) -> set[DecodeRequest]:
         """The requests in the failed pass. An exception outside a pass hits all requests."""
