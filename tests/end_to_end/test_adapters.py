@@ -203,6 +203,22 @@ def test_a_session_keeps_its_adapter_and_shares_no_rows_with_a_replaced_version(
         )
         assert {span.version for span in store.weight_versions(turn.request_id, "resid_post", 1)} == {str(folder + 1)}
     assert {summary.adapter for summary in store.requests(session_id=session.id)} == {"policy"}
+    in_sql = store.sql(f"SELECT DISTINCT adapter FROM requests WHERE session_id = '{session.id}'")
+    assert in_sql.rows == [("policy",)]
+
+
+def test_an_agent_cannot_move_its_session_to_other_weights(connect, worker, tiny_llama, adapters):
+    client = connect(worker(), http_port=0, **CHAT)
+    for name, folder in zip("ab", adapters, strict=True):
+        client.update_weights(folder, version=name, adapter=name)
+    for own, sent, folder in [(None, "a", tiny_llama), ("a", "b", adapters[0]), ("b", tiny_llama, adapters[1])]:
+        session = client.create_session(model=own)
+        body = {"model": sent, "messages": [{"role": "user", "content": "Hi."}], "max_tokens": 3}
+        url = f"http://{client.address.http}/sessions/{session.id}/v1/chat/completions"
+        httpx2.post(url, json=body, trust_env=False).raise_for_status()
+        [sample] = session.samples()
+        start = int(np.argmax(sample.loss_mask))
+        assert_exact(folder, sample.token_ids[:start], sample.token_ids[start:], sample.logprobs[start:])
 
 
 def test_rows_are_recomputed_with_the_adapter(connect, worker, adapters, telemetry, store):
@@ -219,7 +235,7 @@ def test_rows_are_recomputed_with_the_adapter(connect, worker, adapters, telemet
 
 
 def test_the_engines_routes_load_and_unload_for_the_fleet(connect, worker, tiny_llama, adapters, stack):
-    client = connect(worker(), worker(), http_port=0, policy="round_robin")
+    client = connect(worker(max_adapters=3), worker(max_adapter_rank=8), http_port=0, policy="round_robin")
     http = stack.enter_context(httpx2.Client(base_url=f"http://{client.address.http}", trust_env=False))
 
     def post(path, status=200, **body):
@@ -235,12 +251,15 @@ def test_the_engines_routes_load_and_unload_for_the_fleet(connect, worker, tiny_
             "/generate", status, input_ids=PROMPT, sampling_params={"max_new_tokens": 3}, return_logprob=True, **body
         )
 
+    info = http.get("/server_info?config_format=json").json()
+    assert info["vllm_config"]["lora_config"] == {"max_lora_rank": 8, "max_loras": 3}
     complete("any name")
     generate(404, lora_path="a")
     assert "added" in post("/v1/load_lora_adapter", lora_name="a", lora_path=adapters[0]).text
     post("/v1/load_lora_adapter", 400, lora_name="a", lora_path=adapters[1])
     post("/v1/load_lora_adapter", lora_name="a", lora_path=adapters[1], load_inplace=True)
     assert_serves(client, "a", adapters[1], "a", 2)
+    post("/load_lora_adapter", lora_name="b", lora_path=adapters[1])
     loaded = post("/load_lora_adapter", lora_name="b", lora_path=adapters[0]).json()
     assert (loaded["success"], loaded["loaded_adapters"]) == (True, {"a": adapters[1], "b": adapters[0]})
     assert not post("/load_lora_adapter", 400, lora_name="c", lora_path=tiny_llama).json()["success"]

@@ -166,7 +166,8 @@ class SglangAdapter:
             worker.sleep_refusal = "start SGLang with --enable-memory-saver and --enable-weights-cpu-backup"
         if info.get("enable_lora"):  # SGLang unloads an adapter to stay within its limit, and a replacement needs two
             able.max_adapters = (info.get("max_host_loras") or MAX_ADAPTERS + 1) - 1
-        self.lora = LoraRules("", info.get("max_lora_rank") or 0, fused=_FUSED)
+            able.max_adapter_rank = info.get("max_lora_rank") or 0
+        self.lora = LoraRules("", able.max_adapter_rank, fused=_FUSED)
         deterministic = bool(info.get("enable_deterministic_inference"))
         takes_seeds = deterministic or not info.get("speculative_algorithm")
         self._worker, self._launch = worker, Launch(model.context_length, model.vocab_size, takes_seeds, deterministic)

@@ -208,7 +208,8 @@ class VllmAdapter:
         can.indexer_topk = 0
         lora = config.get("lora_config") or {}
         can.max_adapters = lora.get("max_cpu_loras") or 0
-        self.lora = LoraRules("/v1", lora.get("max_lora_rank") or 0, rereads_folders=True, scales_by_root=True)
+        can.max_adapter_rank = lora.get("max_lora_rank") or 0
+        self.lora = LoraRules("/v1", can.max_adapter_rank, rereads_folders=True, scales_by_root=True)
         can.fields.extend(FIELDS)
         # With one expert for each token, a layer that has no experts cannot be told from a layer that chose expert 0.
         if can.experts_per_token < 2 or not config.get("aux_output_config", {}).get("enable_return_routed_experts"):

@@ -6,7 +6,8 @@ Each value is chosen here. Nothing comes from a worker's own /server_info, which
 from rolltap._wire.stamps import read_stamp
 from rolltap.router.fronts.http.bodies import Json
 from rolltap.router.served import ServedModel
-from rolltap.v1.worker_pb2 import DescribeResponse
+from rolltap.serving.model.lora import MAX_ADAPTERS
+from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse
 
 # The releases whose protocols the router speaks. Trainers choose features by these numbers.
 SGLANG_VERSION, VLLM_VERSION = "1.0.1+rolltap", "0.36.0+rolltap"
@@ -55,7 +56,17 @@ def vllm_config(model: ServedModel) -> Json:
         # Each control call reaches every worker, so to a trainer the fleet is one replica.
         "parallel_config": {"data_parallel_size": 1},
         "weight_transfer_config": {"backend": "nccl"},
-        "lora_config": None,
+        "lora_config": _lora_config(able),
+    }
+
+
+def _lora_config(able: list[Capabilities]) -> Json | None:
+    """What every worker that takes adapters has room for. TRL sends merged weights if this is None."""
+    if not (takers := [each for each in able if each.max_adapters]):
+        return None
+    return {
+        "max_lora_rank": min(each.max_adapter_rank for each in takers),
+        "max_loras": min(MAX_ADAPTERS, *(each.max_adapters for each in takers)),
     }
 
 

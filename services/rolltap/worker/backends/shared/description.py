@@ -46,6 +46,7 @@ def describe(
             indexer_topk=indexer_topk,
             score=True,
             max_adapters=config.adapter_limit,
+            max_adapter_rank=config.adapter_rank_limit,
             fields=sorted(FIELDS),
         ),
         weight_version=config.weight_version,

@@ -23,7 +23,8 @@ class _Unload(Strict):
 
 async def load(http: web.Request) -> web.Response:
     body = await read_body(http, _Load)
-    return await _reply(load_adapter(http, body.lora_name, body.lora_path, replace=False))
+    # SGLang refuses a name that is loaded, but prime-rl uses this route to replace its adapter.
+    return await _reply(load_adapter(http, body.lora_name, body.lora_path, replace=True))
 
 
 async def unload(http: web.Request) -> web.Response:
