@@ -3,15 +3,20 @@
 import base64
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import numpy as np
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from rolltap.client import Client
+from tests.support import trainer_bodies
 from tests.support.canned import router
+from tests.support.models import EOS
 from tests.support.reference import assert_chosen, assert_close, assert_logprobs, assert_ranks, routed_experts, solo
+from tests.support.services import eventually
 from tests.support.templates import template_path
 
 IDS = list(range(40, 52))
@@ -53,6 +58,39 @@ def assert_prompt_logprobs(model, token_ids, rows, k):
     for row, values, token in zip(rows[1:], expected, token_ids[1:], strict=True):
         assert set(map(int, row)) == {token, *np.argsort(-values)[:k].tolist()}
         assert_close(np.array([entry["logprob"] for entry in row.values()]), values[list(map(int, row))])
+
+
+@pytest.mark.parametrize("trainer", trainer_bodies.SAMPLING)
+def test_each_trainers_default_request_samples(http, tiny_llama, trainer):
+    path, body = trainer_bodies.SAMPLING[trainer](IDS, 0.8)
+    tokens, logprobs = trainer_bodies.read(path, post(http, path, **body))
+    logits = torch.from_numpy(solo(tiny_llama, IDS, tokens).logits) / 0.8
+    if trainer == "skyrl":  # its min_tokens of 1 bans the end token
+        logits[0, EOS] = -torch.inf
+    assert tokens
+    assert_logprobs(logits.log_softmax(-1).numpy(), tokens, np.array(logprobs))
+
+
+@pytest.mark.parametrize("trainer", ["areal-sglang", "prime-rl"])
+def test_a_request_that_is_aborted_before_it_starts_has_empty_lists(http, trainer):
+    path, body = trainer_bodies.SAMPLING[trainer](IDS, 1)
+    with Client(http.grpc_address) as client, ThreadPoolExecutor(1) as pool:
+        client.pause("keep")
+        try:
+            reply = pool.submit(post, http, path, **body)
+            eventually(lambda: client.abort_all() or reply.done())
+        finally:
+            client.resume()
+        assert trainer_bodies.read(path, reply.result()) == ([], [])
+
+
+def test_vllms_token_route_returns_masks_when_asked(http, tiny_llama):
+    params = {"max_tokens": 4, "top_k": 3, "seed": 1, "ignore_eos": True, "return_sampling_mask": True}
+    [choice] = post(http, GENERATE, token_ids=IDS, sampling_params=params)["choices"]
+    events = post(http, GENERATE, token_ids=IDS, sampling_params=params, stream=True)
+    expected = np.argsort(-solo(tiny_llama, IDS, choice["token_ids"]).logprobs())[:, :3].tolist()
+    streamed = [row for event in events for row in event["choices"][0]["sampling_mask"]]
+    assert choice["sampling_mask"] == streamed == expected
 
 
 # What TRL, verifiers and SkyRL put in `sampling_params`, besides their users' options.

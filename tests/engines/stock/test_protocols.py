@@ -10,7 +10,8 @@ import pytest
 
 from tests.engines.stock import servers
 from tests.engines.stock.checks import PROMPT
-from tests.engines.stock.servers import RAW, SGLANG, on
+from tests.engines.stock.servers import PROCESSED, RAW, SGLANG, on
+from tests.support import trainer_bodies
 from tests.support.canned import router
 from tests.support.reference import TOLERANCE
 from tests.support.templates import template_path
@@ -25,6 +26,7 @@ VLLM_BODIES = [
     (GENERATE, {"token_ids": IDS, "request_id": "a", "return_token_ids": True, "sampling_params": GREEDY}),
     (GENERATE, {"token_ids": IDS, "sampling_params": {**GREEDY, "logprobs": 2, "prompt_logprobs": 2}}),
     (GENERATE, {"token_ids": IDS, "sampling_params": {"max_tokens": 2, "top_k": 1, "n": 2, "logprobs": 0}}),
+    (GENERATE, {"token_ids": IDS, "sampling_params": {"max_tokens": 1, "top_k": 1, "prompt_logprobs": 1}}),
     (GENERATE, {"token_ids": IDS[:4], "sampling_params": {**GREEDY, "stop_token_ids": [256], "logprobs": 0}}),
     (
         GENERATE,
@@ -75,6 +77,12 @@ SGLANG_BODIES = [
         },
     ]
 ]
+
+BODIES = {SGLANG: SGLANG_BODIES, RAW: VLLM_BODIES, PROCESSED: []}
+for trainer, request_of in trainer_bodies.SAMPLING.items():
+    path, body = request_of(IDS, 0)
+    # SkyRL always sends min_tokens, which only processed logprobs take into account.
+    BODIES[SGLANG if path == "/generate" else PROCESSED if trainer == "skyrl" else RAW].append((path, body))
 
 # What names one reply, times it, or depends on the cache.
 _OWN = {"id", "model", "created", "system_fingerprint", "e2e_latency", "response_sent_to_client_ts", "max_model_len"}
@@ -134,14 +142,15 @@ def torch_worker(weights):
         yield f"grpc://{worker.address}"
 
 
-@on(SGLANG, RAW, stand_ins=False)
+@on(SGLANG, RAW, PROCESSED, stand_ins=False)
 @pytest.mark.parametrize("behind", ["torch", "itself"])
-def test_the_router_answers_as_the_real_server_does(server, direct, behind, torch_worker):
+def test_the_router_answers_as_the_real_server_does(server, direct, behind, torch_worker, subtests):
     settings = {"engine_token": servers.KEY, "health_timeout": 120, "chat_template": template_path("qwen3")}
     with (
         router(torch_worker if behind == "torch" else server, http_port=0, health_interval=0.5, **settings) as address,
         httpx2.Client(base_url=f"http://{address.http}", timeout=None, trust_env=False) as http,
     ):
-        for path, body in SGLANG_BODIES if server.setup == SGLANG else VLLM_BODIES:
+        for path, body in BODIES[server.setup]:
             skipped = {*_OWN, *({"request_id"} - body.keys())}
-            assert_same(answer(http, path, body), answer(direct, path, body), f"{path} {body}: ", skipped)
+            with subtests.test(f"{path} {body}"):
+                assert_same(answer(http, path, body), answer(direct, path, body), "reply", skipped)

@@ -1,6 +1,7 @@
 """The body fields that all generating routes share, and their conversion to the router's options."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -153,9 +154,23 @@ def token_array(token_ids: TokenList) -> Array:
 
 def numbers(array: Array) -> Joined:
     """A vector as a JSON array, with IMPOSSIBLE in place of -inf."""
-    return Joined(
-        in_slices(len(array), 1, lambda cut: finite(array[cut]) if array.dtype.kind == "f" else array[cut].tolist())
-    )
+    return Joined(in_slices(len(array), 1, lambda cut: _listed(array[cut])))
+
+
+def by_token(sizes: Array, survivors: Array) -> Joined:
+    """A sampling mask's ids or logprobs as a JSON array, with a list of `sizes[t]` items for each token t."""
+    offsets = np.pad(sizes, (1, 0)).cumsum()
+
+    def rows(cut: slice) -> list[list[Any]]:
+        ends = offsets[cut.start : cut.stop + 1]
+        items = _listed(survivors[ends[0] : ends[-1]])
+        return [items[start:end] for start, end in pairwise((ends - ends[0]).tolist())]
+
+    return Joined(in_slices(len(sizes), int(sizes.max(initial=1)), rows))
+
+
+def _listed(array: Array) -> list[Any]:
+    return finite(array) if array.dtype.kind == "f" else list(array.tolist())
 
 
 def finite(logprobs: Array) -> list[Any]:

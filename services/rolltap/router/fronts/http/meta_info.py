@@ -1,17 +1,13 @@
 """Formats a rollout's arrays as SGLang's `meta_info`. The large values are lazy."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import pairwise
-from typing import Any
-
-import numpy as np
 
 from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, weight_spans
 from rolltap._wire.stamps import read_stamp
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.bodies import Json
-from rolltap.router.fronts.http.fields import ReplayFields, finite, numbers
+from rolltap.router.fronts.http.fields import ReplayFields, by_token, finite, numbers
 from rolltap.router.fronts.http.lazy_json import Base64, Joined, in_slices
 from rolltap.router.model.vocabulary import Vocabulary
 
@@ -120,19 +116,9 @@ def _mask(arrays: Mapping[str, Array], flat: bool, in_base64: bool) -> Json:
             **_flat("output_token_sampling_logprobs_flat", values, in_base64),
         }
 
-    offsets = np.pad(sizes, (1, 0)).cumsum()
-
-    def by_token(survivors: Array, listed: Callable[[Array], list[Any]]) -> Joined:
-        def rows(cut: slice) -> list[list[Any]]:
-            ends = offsets[cut.start : cut.stop + 1]
-            items = listed(survivors[ends[0] : ends[-1]])
-            return [items[start:end] for start, end in pairwise((ends - ends[0]).tolist())]
-
-        return Joined(in_slices(len(sizes), int(sizes.max(initial=1)), rows))
-
     return {
-        "output_token_sampling_mask": by_token(ids, np.ndarray.tolist),
-        "output_token_sampling_logprobs": by_token(values, finite) if support else numbers(values),
+        "output_token_sampling_mask": by_token(sizes, ids),
+        "output_token_sampling_logprobs": by_token(sizes, values) if support else numbers(values),
     }
 
 

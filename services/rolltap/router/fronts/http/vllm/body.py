@@ -21,7 +21,8 @@ class SamplingParams(SamplingFields, DecodingFields):
     prompt_logprobs: CandidateCount | None = None
     prompt_logprob_start: _Position | None = None
     prompt_logprob_token_ids: list[list[Int32]] | None = None
-    # vLLM has a launch flag in place of this field. As there, the start alone asks for nothing.
+    # vLLM has launch flags in place of these two fields. As there, the start alone asks for nothing.
+    return_sampling_mask: bool = False
     return_routed_experts: bool = False
     routed_experts_prompt_start: _Position = 0
     detokenize: bool = True
@@ -29,6 +30,7 @@ class SamplingParams(SamplingFields, DecodingFields):
     output_kind: Literal[0, 1, 2] = 0
     flat_logprobs: bool = False
     skip_clone: bool = False
+    return_token_ids: bool = False  # prime-rl sends it here, and reads only the sampled ids, which every reply has
 
 
 class StreamOptions(Strict):

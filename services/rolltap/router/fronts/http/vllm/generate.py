@@ -18,7 +18,7 @@ from rolltap.router.fronts.http.vllm.replies import ReplyWriter
 from rolltap.router.generation.generator import Generator
 from rolltap.router.request import Request
 from rolltap.router.weight_pin import pin_for
-from rolltap.v1.generation_pb2 import Outputs
+from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SELECTED, Outputs
 
 _ROWS = "sampling_params.prompt_logprob_token_ids"
 
@@ -48,6 +48,8 @@ def _checked_request(generator: Generator, body: GenerateBody, params: SamplingP
         outputs.chosen_token_ids.CopyFrom(to_tensor(token_array(params.logprob_token_ids)))
     elif params.logprobs:
         outputs.top_logprobs = params.logprobs
+    if params.return_sampling_mask:
+        outputs.sampling_mask = SAMPLING_MASK_MODE_SELECTED
     if params.return_routed_experts:
         outputs.routed_experts, outputs.routed_experts_start = True, params.routed_experts_prompt_start
     request = Request(

@@ -13,7 +13,7 @@ import numpy as np
 from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, weight_spans
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.bodies import Json
-from rolltap.router.fronts.http.fields import finite
+from rolltap.router.fronts.http.fields import by_token, finite
 from rolltap.router.fronts.http.lazy_json import Base64, Joined, Later, array_of, in_slices
 from rolltap.router.fronts.http.prompt_scores import Scores
 from rolltap.router.fronts.http.ranked_logprobs import ENTRY_COST, Ranked, id_name, prompt_logprobs, ranked_rows
@@ -86,16 +86,16 @@ class ReplyWriter:
 
     def _choice(self, new: Sequence[Chunk], whole: Sequence[Chunk]) -> Json:
         """`new` has the tokens to send. `whole` has all the rollout's chunks once it has ended, or else none."""
-        last = new[-1]
+        last, arrays = new[-1], join_arrays(new)
         experts = [chunk.arrays["routed_experts"] for chunk in whole if "routed_experts" in chunk.arrays]
         return {
             "index": last.index,
             "token_ids": [token for chunk in new for token in chunk.token_ids],
-            "logprobs": None if self.params.logprobs is None else {"content": self._content(join_arrays(new))},
+            "logprobs": None if self.params.logprobs is None else {"content": self._content(arrays)},
             "finish_reason": _FINISH_REASONS.get(last.finish_reason),
             "stop_reason": self._stop_reason(whole) if last.finish_reason == STOP else None,
             "routed_experts": _npy(np.concatenate(experts)) if experts else None,
-            "sampling_mask": None,
+            "sampling_mask": _mask(arrays) if self.params.return_sampling_mask else None,
             "weight_versions": [span._asdict() for span in weight_spans(whole)] if whole else None,
         }
 
@@ -123,6 +123,10 @@ def _entry(token: Ranked) -> Json:
     """Clients read `token_id` from vLLM 0.32 on, and `token` from earlier releases."""
     token_id, logprob, rank = token
     return {"token_id": token_id, "token": id_name(token_id), "logprob": logprob, "rank": rank}
+
+
+def _mask(arrays: Mapping[str, Array]) -> Joined:
+    return by_token(arrays["mask_sizes"], arrays["mask_token_ids"]) if "mask_sizes" in arrays else Joined([])
 
 
 def _npy(array: Array) -> Base64:
