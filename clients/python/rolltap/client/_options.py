@@ -31,6 +31,7 @@ class _SharedOptions(TypedDict, total=False):
     indexer_topk: bool | None
     capture: Capture | None
     weight_version: str | None
+    cache_salt: str | None
 
 
 class ScoreOptions(_SharedOptions, total=False):
@@ -38,7 +39,6 @@ class ScoreOptions(_SharedOptions, total=False):
 
     chosen_token_ids: Sequence[int] | Sequence[Sequence[int] | Sequence[Sequence[int]] | Array] | Array | None
     ranks: bool | None
-    cache_salt: str | None
 
 
 class SessionOptions(_SharedOptions, total=False):

@@ -11,7 +11,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class SessionSettings(_message.Message):
-    __slots__ = ("evaluation", "sampling", "outputs", "capture", "engine_options", "metadata", "strict_matching", "extend_after_length", "weight_version", "model")
+    __slots__ = ("evaluation", "sampling", "outputs", "capture", "engine_options", "metadata", "strict_matching", "extend_after_length", "weight_version", "model", "cache_salt")
     class EngineOptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,7 @@ class SessionSettings(_message.Message):
     EXTEND_AFTER_LENGTH_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     evaluation: bool
     sampling: _generation_pb2.Sampling
     outputs: _generation_pb2.Outputs
@@ -46,7 +47,8 @@ class SessionSettings(_message.Message):
     extend_after_length: bool
     weight_version: str
     model: str
-    def __init__(self, evaluation: bool = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., engine_options: _Optional[_Mapping[str, str]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., strict_matching: bool = ..., extend_after_length: bool = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    cache_salt: str
+    def __init__(self, evaluation: bool = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., engine_options: _Optional[_Mapping[str, str]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., strict_matching: bool = ..., extend_after_length: bool = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class Session(_message.Message):
     __slots__ = ("id", "settings", "create_time")

@@ -55,6 +55,7 @@ def with_defaults(settings: SessionSettings, request: Request) -> Request:
         outputs=_override(settings.outputs, request.outputs),
         capture=request.capture or (settings.capture if settings.HasField("capture") else None),
         engine_options={**settings.engine_options, **request.engine_options},
+        cache_salt=request.cache_salt or settings.cache_salt,
         weight_pin=_session_pin(settings, request.weight_pin),
     )
     if request.outputs.ranks or request.outputs.HasField("chosen_token_ids"):

@@ -148,6 +148,11 @@ def engine_fields(fields: pydantic.BaseModel, table: Mapping[str, Fixed] = FIXED
     return {name: value for name, value in extra.items() if name not in table}
 
 
+def salt_of(cache_salt: str, extra_key: str) -> str:
+    """SGLang has two fields that keep cached prefixes apart, and Miles sends `extra_key` to separate its steps."""
+    return f"{cache_salt}\n{extra_key}" if cache_salt and extra_key else cache_salt or extra_key
+
+
 def token_array(token_ids: TokenList) -> Array:
     return np.asarray(token_ids, np.int32)
 

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from rolltap.serving.auth.access import Access
 from rolltap.serving.process.startup import StartupError
+from rolltap.worker.backends.shared.requests import FIELDS
 from tests.router.fronts.http.miles.test_routes import fetch, talk, user
 from tests.router.fronts.http.wire import ask, choices_of, prompt_of
 from tests.support.models import tiny_tokenizer
@@ -153,3 +154,19 @@ def test_the_flag_gives_weight_versions_as_spans(serve, worker):
     tensors, meta = fetch(client, session)
     assert meta["samples"][0]["weight_versions"] == spans
     assert sorted(tensors) == ["loss_mask.0", "rollout_log_probs.0", "tokens.0"]
+
+
+def test_a_steps_extra_key_keeps_its_cached_prefixes_apart(client, worker):
+    def salt(route, session=None, **fields):
+        ask(client, route, session, **fields).raise_for_status()
+        return worker.submissions[-1].cache_salt
+
+    worker.description.capabilities.fields.extend(FIELDS)
+    client.add_worker(worker.url)
+    session = client.session(client.http.post("/sessions", json={"extra_key": "train:7"}).json()["session_id"])
+    assert salt("generate", extra_key="train:7") == salt("chat", extra_key="train:7") == salt("chat", session) != ""
+    assert salt("chat", session, cache_salt="own") == salt("chat", client.create_session(cache_salt="own")) == "own"
+    assert len({salt("generate", cache_salt=a, extra_key=b) for a, b in [("a", "bc"), ("ab", "c"), ("a", "")]}) == 3
+    assert client.http.post("/sessions", json={"extra_key": "x" * 1025}).status_code == 400
+    first, again = (client.http.post(f"/sessions/{session.id}/samples", json={"collection_id": "c"}) for _ in range(2))
+    assert first.raise_for_status().content == again.content

@@ -44,6 +44,7 @@ class SamplesBody(Strict):
     max_seq_len: int | None = pydantic.Field(None, ge=1)
     metadata: Json = pydantic.Field(default_factory=dict)
     include: list[_Extra] | None = None  # overrides the default that `_extras` chooses
+    collection_id: str = ""  # marks a retry for Miles's own server. Here a fetch can always be repeated.
 
 
 def _extras(tree: Tree, body: SamplesBody, spans: bool) -> set[_Extra]:

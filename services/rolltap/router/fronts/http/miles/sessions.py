@@ -31,6 +31,7 @@ class CreateBody(Strict):
     top_k: Int32 | None = None
     top_logprobs: Int32 | None = None
     weight_version: str | None = None
+    extra_key: str = ""
 
 
 class _Records(Query):
@@ -45,6 +46,7 @@ async def create_session(http: web.Request) -> web.Response:
         evaluation=body.evaluation,
         extend_after_length=body.extend_after_length,
         weight_version=body.weight_version,
+        cache_salt=body.extra_key,
         sampling=Sampling(temperature=body.temperature, top_p=body.top_p, top_k=body.top_k),
         outputs=None if body.top_logprobs is None else Outputs(top_logprobs=body.top_logprobs),
     )

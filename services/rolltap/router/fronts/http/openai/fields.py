@@ -10,7 +10,14 @@ from rolltap._wire.messages import json_values
 from rolltap._wire.output_arrays import PASS_ARRAYS
 from rolltap.router.engines.options.fixed_fields import FIXED_FIELDS, check_fixed, fixed
 from rolltap.router.fronts.http.bodies import Json, Strict
-from rolltap.router.fronts.http.fields import DecodingFields, Int64, ReplayFields, SamplingFields, engine_fields
+from rolltap.router.fronts.http.fields import (
+    DecodingFields,
+    Int64,
+    ReplayFields,
+    SamplingFields,
+    engine_fields,
+    salt_of,
+)
 from rolltap.router.fronts.http.meta_info import meta_info, wanted
 from rolltap.router.fronts.http.services import SERVICES
 from rolltap.router.model.vocabulary import Vocabulary
@@ -63,6 +70,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
     model: str = ""
     weight_version: str | None = None
     cache_salt: str = ""
+    extra_key: str = ""
     # Labels and hints that clients send. They are accepted, and do not change what is sampled.
     user: str = ""
     safety_identifier: str = ""
@@ -86,7 +94,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
             self.sampling(max_tokens=max_tokens, seed=self.seed),
             self.outputs(top_logprobs),
             stream=self.stream,
-            cache_salt=self.cache_salt,
+            cache_salt=salt_of(self.cache_salt, self.extra_key),
             weight_pin=pin_for(self.weight_version),
             engine_options=json_values(engine_fields(self, _FIXED)),
             shown_tokens=self.shown_tokens(model.vocabulary),

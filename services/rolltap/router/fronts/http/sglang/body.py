@@ -12,6 +12,7 @@ from rolltap.router.fronts.http.fields import (
     Int64,
     ReplayFields,
     SamplingFields,
+    salt_of,
 )
 from rolltap.router.fronts.http.sampling_params import read_params
 from rolltap.router.fronts.http.token_lists import Int32, TokenList
@@ -19,7 +20,7 @@ from rolltap.router.fronts.http.token_lists import Int32, TokenList
 _TokenId = Annotated[int, pydantic.Field(ge=0, lt=1 << 31)]
 _PER_PROMPT = (
     *("sampling_params", "return_logprob", "logprob_start_len"),
-    *("top_logprobs_num", "token_ids_logprob", "cache_salt"),
+    *("top_logprobs_num", "token_ids_logprob", "cache_salt", "extra_key"),
 )
 
 
@@ -56,12 +57,13 @@ class GenerateBody(ReplayFields):
     rid: str = ""
     weight_version: str | None = None
     stream: bool = False
-    # A batch may give each of these five, and `sampling_params`, as a list with an entry for each prompt.
+    # A batch may give each of these six, and `sampling_params`, as a list with an entry for each prompt.
     return_logprob: bool | list[bool] = False
     logprob_start_len: int | list[int] = -1
     top_logprobs_num: Int32 | list[Int32] = 0
     token_ids_logprob: list[_TokenId] | list[list[_TokenId] | None] = pydantic.Field(default_factory=list)
     cache_salt: str | list[str] = ""
+    extra_key: str | list[str] = ""
     # Chosen ids for each scored token. Miles's fork of SGLang has the second field, with a row for each input token.
     token_ids_logprob_rows: list[list[_TokenId]] | None = None
     token_ids_logprob_positions: list[list[_TokenId]] | None = None
@@ -90,6 +92,7 @@ class GenerateBody(ReplayFields):
         top_logprobs_num: int,
         token_ids_logprob: list[int] | None,
         cache_salt: str,
+        extra_key: str,
     ) -> PromptOptions:
         implied = top_logprobs_num or token_ids_logprob or self.return_text_in_logprobs
         if logprob_start_len != -1 and not (return_logprob or implied):
@@ -100,5 +103,5 @@ class GenerateBody(ReplayFields):
             start=logprob_start_len,
             top_logprobs=top_logprobs_num,
             chosen_ids=token_ids_logprob or [],
-            cache_salt=cache_salt,
+            cache_salt=salt_of(cache_salt, extra_key),
         )
