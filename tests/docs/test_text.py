@@ -26,7 +26,7 @@ FOREIGN = {
     "reference/tested-setups": {"--logprobs-mode"},
     "guides/miles": {
         *("--sglang-router-ip", "--sglang-router-port", "--sglang-config", "--use-session-server"),
-        *("--apply-chat-template-kwargs", "--custom-generate-function-path", "--rollout-top-p"),
+        *("--apply-chat-template-kwargs", "--custom-generate-function-path", "--rollout-top-p", "--admin-api-key"),
     },
     "guides/share-gpus": {
         *("--enable-sleep-mode", "--enable-memory-saver", "--enable-weights-cpu-backup", "--admin-api-key"),

@@ -68,6 +68,16 @@ async def test_the_agents_flags_are_kept_and_a_session_server_is_needed(agentic)
         await miles.generate(SimpleNamespace(args=args))
 
 
+@pytest.mark.parametrize("lora", [{"lora_rank": 8}, {"lora_adapter_path": "adapter"}])
+async def test_sessions_that_would_miss_miless_adapter_are_refused(agentic, lora):
+    written, addresses = VERSIONS["ports"]
+    miles.connect(args := Namespace(**written, **lora), "http://router:7480")
+    with pytest.raises(RuntimeError, match="base weights"):
+        await miles.generate(SimpleNamespace(args=args))
+    args.lora_train_only = True
+    assert await miles.generate(SimpleNamespace(args=args, addresses=addresses)) == ["router:7480"]
+
+
 def test_each_of_several_models_needs_a_router():
     args = Namespace(sglang_config="models.yaml")
     with pytest.raises(ValueError, match="--sglang-config"):

@@ -34,6 +34,7 @@ async def generate(input: Any) -> Any:  # Miles recognises its interface by the 
     """Miles's `agentic_tool_call.generate`, with the router in place of Miles's own session servers."""
     from miles.rollout.generate_hub import agentic_tool_call
 
+    _refuse_lora(input.args)
     _use_router_for_sessions(input.args)
     return await agentic_tool_call.generate(input)
 
@@ -52,6 +53,16 @@ def _address(url: str) -> tuple[str, int]:
     if not (parts.hostname and parts.port) or "@" in url or url.removesuffix("/") != f"http://{parts.netloc}":
         raise ValueError(f"Miles reaches a router only at http://HOST:PORT, not at {url!r}")
     return parts.netloc.rpartition(":")[0], parts.port  # an IPv6 host keeps its brackets, as Miles expects
+
+
+def _refuse_lora(args: Any) -> None:
+    """Miles's own session server adds the adapter's name to each turn, so an agent does not send it."""
+    has_lora = getattr(args, "lora_rank", 0) or getattr(args, "lora_adapter_path", None)
+    if has_lora and not getattr(args, "lora_train_only", False):
+        raise RuntimeError(
+            "Miles loads its LoRA adapter past the router, whose sessions would sample from the base weights: "
+            "with LoRA, use Miles's own agentic_tool_call.generate"
+        )
 
 
 def _use_router_for_sessions(args: Any) -> None:

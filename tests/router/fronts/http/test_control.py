@@ -87,6 +87,43 @@ def test_a_trainer_that_shares_the_gpus_updates_between_its_two_wakes(fleet, sle
     assert len(fleet.generate([[5]])[0].token_ids) == 4
 
 
+# For each trainer, its calls as its source has them, and what each must tell the workers.
+KEEP, ABORT = ("pause", PAUSE_MODE_KEEP), ("pause", PAUSE_MODE_ABORT)
+TRAINERS = {
+    "miles": [
+        ("/pause_generation", {"mode": "retract"}, [KEEP]),
+        ("/flush_cache", {}, ["flush"]),
+        ("/continue_generation", {}, ["resume"]),
+        ("/release_memory_occupation", {"tags": ["cuda_graph", "kv_cache", "weights"]}, [KEEP, "sleep"]),
+        ("/resume_memory_occupation", {"tags": None}, ["wake", "resume"]),
+    ],
+    "slime and areal on sglang": [
+        ("/pause_generation", {}, [ABORT]),
+        ("/continue_generation", {}, ["resume"]),
+        ("/release_memory_occupation", {}, [KEEP, "sleep"]),
+        ("/resume_memory_occupation", {}, ["wake", "resume"]),
+    ],
+    "areal on vllm": [
+        ("/sleep", {}, [ABORT, "sleep"]),
+        ("/wake_up?tags=weights&tags=kv_cache", {}, ["wake", "resume"]),
+    ],
+    "skyrl and prime-rl": [
+        ("/pause?mode=keep&clear_cache=false", None, [KEEP]),
+        ("/reset_prefix_cache", {"reset_running_requests": False}, ["flush"]),
+        ("/resume", None, ["resume"]),
+        ("/sleep?level=2", None, [ABORT, "sleep"]),
+        ("/wake_up", None, ["wake", "resume"]),
+    ],
+}
+
+
+def test_the_calls_that_trainers_send(fleet):
+    for trainer, calls in TRAINERS.items():
+        for path, body, told in calls:
+            assert list(dict.fromkeys(fleet.post(path, body))) == told, (trainer, path)  # a repeat changes nothing
+        assert fleet.http.get("/ready").status_code == 200
+
+
 def test_bad_options_are_refused_by_name_and_change_nothing(fleet):
     for path, body, name in [
         ("/pause?mode=later", None, "mode"),
