@@ -18,7 +18,9 @@ from tests.benchmarks.soak.activations import Activations
 from tests.benchmarks.soak.cluster import running
 from tests.benchmarks.soak.ledger import Ledger
 from tests.benchmarks.soak.load import Load
+from tests.benchmarks.soak.records import check_records
 from tests.benchmarks.soak.storm import PATIENCE, Storm
+from tests.benchmarks.soak.updates import Updates
 from tests.benchmarks.soak.watch import Watch
 
 FAULTS_SHOWN = 20
@@ -41,13 +43,16 @@ async def soak(folder, logs, seconds, seed):
         stack.callback(activations.close)
         await watch.until_quiet(PATIENCE)
         print(f"Soaking for {seconds:g} s with the seed {seed}. The services' logs are in {logs}.", flush=True)
-        load = Load(cluster, client, own_clients, ledger, activations)
-        await Storm(cluster, watch, ledger, seconds, seed).run(load)
+        storm = Storm(cluster, watch, Updates(cluster, ledger), ledger, seconds, seed)
+        await storm.run(Load(cluster, client, own_clients, ledger, activations, storm.over))
 
         await watch.until_quiet(PATIENCE)
         for session_id in ledger.sessions:
             await ledger.check_session(client.session(session_id))
+        await watch.until_spool_is_empty(PATIENCE)
+        storm.say("the spool is empty")
         await asyncio.to_thread(activations.check)
+        await asyncio.to_thread(check_records, ledger, store)
         watch.check_logs()
         ledger.counts["median rollouts on workers"] = round(median(watch.loads))
         for service in cluster.mortal:

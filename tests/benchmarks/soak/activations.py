@@ -1,12 +1,12 @@
 """The ledger of captured rollouts. Each is read once as it ends, and again after the last kill.
 
-Telemetry acknowledges rows to routers and workers, never to the caller. So a rollout's rows are owed once a read has
-returned them, and also if no router that had a part in it was killed afterwards, whatever happened to workers and to
-telemetry. Otherwise its record, or the duty to recompute its rows, may have died with the router. Its read may then
-raise NotFoundError, and is counted. No read may ever return wrong or short data.
+A rollout's rows are owed if its last chunk reached its caller, whatever was killed. One that its caller cancelled is
+owed too, unless its router was killed, perhaps before it had spooled the record. Its read may then raise
+NotFoundError, and is counted. No read may ever return wrong or short data.
 """
 
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -17,7 +17,7 @@ from tests.benchmarks.soak.ledger import Answer
 from tests.support import reference
 
 HOOK, LAYERS = "resid_post", (0, 2)
-_FIRST_WAIT, _LAST_WAIT = 3, 120  # seconds
+_FIRST_WAIT, _LAST_WAIT = 20, 120  # seconds
 
 
 def capture(**options):
@@ -27,13 +27,13 @@ def capture(**options):
 @dataclass
 class Captured:
     answer: Answer
-    asked: list  # each router that had a part in it or in its session's earlier turns, and since when
+    router_killed: Callable[[], bool]  # since the rollout began
     real: bool  # whether the real worker sampled it
     seen: dict = field(default_factory=dict)  # the first read that succeeded, by layer
 
     @property
     def may_be_lost(self):
-        return not self.seen and any(router.killed_since(moment) for router, moment in self.asked)
+        return not (self.seen or self.answer.finish_reason) and self.router_killed()
 
 
 class Activations:
@@ -47,8 +47,8 @@ class Activations:
     def close(self):
         self._readers.shutdown(wait=False, cancel_futures=True)
 
-    def enter(self, answer, asked, *, real):
-        self._entries.append(entry := Captured(answer, list(asked), real))
+    def enter(self, answer, *, real, router_killed=lambda: False):
+        self._entries.append(entry := Captured(answer, router_killed, real))
         self._ledger.counts["captured rollouts"] += 1
         self._readers.submit(self._read_early, entry)
 
@@ -67,7 +67,7 @@ class Activations:
         with ThreadPoolExecutor(2) as pool:
             for entry, result in zip(entries, pool.map(read, entries), strict=True):
                 if isinstance(result, NotFoundError) and entry.may_be_lost:
-                    self._ledger.counts["captured rollouts lost with their router, whose reads raise"] += 1
+                    self._ledger.counts["cancelled captures lost with their router, whose reads raise"] += 1
                 elif isinstance(result, RolltapError):
                     self._ledger.faults.append(f"rollout {entry.answer.request_id} cannot be read: {result}")
                 else:
@@ -86,7 +86,7 @@ class Activations:
             self._ledger.faults.append(f"the first read of {entry.answer.request_id} failed: {failure!r}")
             return
         self._ledger.counts["captured rollouts read during the run"] += 1
-        self._ledger.counts["captured rollouts that lost their real worker"] += entry.real and len(record.workers) > 1
+        self._ledger.counts["captured rollouts that lost their real worker"] += entry.real and _moved(record)
 
     def _read(self, request_id, wait):
         record = self._store.request(request_id, wait=wait)
@@ -113,6 +113,11 @@ class Activations:
             reference.assert_logprobs(expected, **arrays)
         except AssertionError:
             self._ledger.faults.append(f"rollout {answer.request_id} has logprobs that its tokens do not")
+
+
+def _moved(record):
+    """A router that takes over from a dead one adds attempts too, the first with no worker's name."""
+    return len(record.workers) > 1 and bool(record.workers[1])
 
 
 def _close(rows, expected):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rolltap._wire.chunks import ABORT, GOES_ON, LENGTH, split_arrays
-from rolltap._wire.errors import invalid, to_message
+from rolltap._wire.errors import error, invalid, to_message
 from rolltap._wire.tensors import from_tensor
 from rolltap.cli.running import run_service, watch_parent
 from rolltap.serving.server import listen
@@ -140,10 +140,17 @@ class _Service:
         finally:
             reader.cancel()
 
-    async def _refuse(self, request, context):
-        raise NotImplementedError("the soak makes no fleet calls")
+    async def stage_update(self, requests, context):
+        """It has no weights, so it takes no update, and the real workers' answer decides."""
+        async for request in requests:
+            if request.part.end:
+                break
+        yield pb.StageUpdateResponse(error=to_message(error("WORKER_FAILED", "a canned worker has no weights")))
 
-    pause_worker = resume_worker = flush_worker = update_worker = stage_update = read_weights = _refuse
+    async def _refuse(self, request, context):
+        raise NotImplementedError("the soak makes no such call")
+
+    pause_worker = resume_worker = flush_worker = update_worker = read_weights = _refuse
     remove_worker_adapter = _refuse
 
 

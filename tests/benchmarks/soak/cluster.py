@@ -21,7 +21,7 @@ from tests.support.valkey import valkey
 _PORTS = random.sample(range(20_000, 30_000), 1000)
 # Caches and buffers are small, so that they fill early and what grows later is a leak.
 _WORKER_FLAGS = ("--device", "cpu", "--threads", 1, "--kv-cache-mb", 8)
-_ROUTER_FLAGS = ("--session-cache-mb", 1, "--max-unread-mb", 4)
+_ROUTER_FLAGS = ("--session-cache-mb", 1, "--max-unread-mb", 4, "--memory-budget-mb", 32, "--record-all")
 # Neither a run of bad luck nor busy cores may fail a call.
 _PATIENT_FLAGS = ("--max-attempts", 20, "--health-timeout", 300)
 
@@ -80,7 +80,7 @@ class Cluster:
     """The first router, real worker and canned worker are never killed, so every call has somewhere to go."""
 
     def __init__(self, model, folder, store, logs):
-        self.model = model
+        self.model, self.store, self.spool = model, store, folder / "spool"
         self.metrics_port = _unused_port()  # the first router's
         self.telemetry = Service("telemetry", 0, partial(_rolltap, "telemetry", ["--data-dir", folder]), logs)
         shared = ["--model", model, "--telemetry", self.telemetry.address]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rolltap.client import RolltapError
-from tests.benchmarks.soak import canned
+from tests.benchmarks.soak import canned, records
 
 ARRAYS = ("token_ids", "logprobs", "top_token_ids", "top_logprobs", "routed_experts")
 
@@ -20,6 +20,7 @@ class Answer:
     prompt: np.ndarray
     arrays: dict
     finish_reason: str | None
+    versions: set
 
     @property
     def all_token_ids(self):
@@ -38,7 +39,8 @@ def _join(pieces):
     first = pieces[0]
     names = [name for name in ARRAYS if getattr(first, name) is not None]
     arrays = {name: np.concatenate([getattr(piece, name) for piece in pieces]) for name in names}
-    return Answer(first.request_id, first.index, first.prompt_token_ids, arrays, pieces[-1].finish_reason)
+    versions = {span.version for piece in pieces for span in piece.weight_versions}
+    return Answer(first.request_id, first.index, first.prompt_token_ids, arrays, pieces[-1].finish_reason, versions)
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Ledger:
     counts: Counter = field(default_factory=Counter)
     faults: list = field(default_factory=list)
     sessions: dict = field(default_factory=dict)  # the acknowledged turns, by session id
+    received: dict = field(default_factory=dict)  # by request id, a digest of each rollout that ended with tokens
     _request_ids: set = field(default_factory=set)
 
     def expect(self, holds, fault):
@@ -78,6 +81,9 @@ class Ledger:
                 if options.get("routed_experts"):
                     expected["routed_experts"] = canned.experts([*prompt, *expected["token_ids"]])[first_row:]
                 self.same(name, answer.arrays, expected)
+            self.expect(answer.versions <= {"0"}, f"{name} was sampled by the weights {answer.versions}")
+            if answer.finish_reason and count:
+                self.received[answer.request_id] = records.digest(answer)
             self.counts.update(rollouts=1, tokens=count)
 
     async def check_session(self, session):

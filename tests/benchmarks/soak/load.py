@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,8 @@ CALLERS = {
     "batches": 120,
     "streams": 30,
     "slow_readers": 2,
+    "stalled_readers": 1,
+    "bursts": 1,
     "cancellations": 4,
     "aborts": 2,
     "deadlines": 2,
@@ -25,18 +28,23 @@ CALLERS = {
     "rescored_captures": 1,
     "captured_sessions": 1,
 }
+# Calls at once. A burst delays every other new call, so the first, which is a short soak's only one, is small. The
+# later ones give a router over the 1,000 waiting calls at which gRPC by default starts to cancel them.
+BURST, LATER_BURST = 200, 2400
+STALLED = 6
 
 
 class Load:
-    def __init__(self, cluster, client, own_clients, ledger, activations):
+    def __init__(self, cluster, client, own_clients, ledger, activations, over):
         self._routers = cluster.routers
         self._client = client  # takes turns over the routers, and repeats calls
         self._own_clients = own_clients  # by router. They repeat nothing, so the ledger knows who served a call.
         self._ledger = ledger
         self._activations = activations
+        self._over = over
 
-    async def repeat(self, kind, rng, over):
-        while not over.is_set():
+    async def repeat(self, kind, rng):
+        while not self._over.is_set():
             try:
                 await getattr(self, kind)(rng)
                 self._ledger.counts[kind.replace("_", " ")] += 1
@@ -54,18 +62,26 @@ class Load:
 
     async def slow_readers(self, rng):
         """Up to 16 MB arrive while it sleeps. The router may refuse it, after what it had buffered."""
-        options = _real(rng, n=rng.randint(1, 4)) | {"max_tokens": rng.randint(500, 4000), "top_logprobs": 128}
-        pause = rng.uniform(2, 6)
+        await self._dawdle(rng, rng.randint(1, 4), rng.randint(500, 4000), rng.uniform(2, 6))
 
-        async def dawdle(pieces):
-            await asyncio.sleep(pause if len(pieces) == 1 else 0.02)
+    async def stalled_readers(self, rng):
+        """Several stop reading together, and their unread output fills much of the routers' memory budgets."""
+        self._ledger.counts["stalled calls"] += STALLED
+        await _together(self._dawdle(rng, 4, 3000, 8) for _ in range(STALLED))
+        await self._rest(rng.uniform(30, 60))
 
-        try:
-            await self._stream(self._client, _prompt(rng), options | {"engine_options": {"pace": 250}}, dawdle)
-        except UnavailableError as failure:
-            if failure.reason != "SLOW_READER":
-                raise
-            self._ledger.counts["slow readers refused"] += 1
+    async def bursts(self, rng):
+        async def call(prompt, options):
+            self._ledger.enter(answers(await self._client.generate([prompt], **options)), prompt, options, whole=True)
+
+        await self._rest(rng.uniform(10, 20))
+        if self._over.is_set():
+            return
+        size = LATER_BURST if self._ledger.counts["calls in bursts"] else BURST
+        options = (_real(rng, max_tokens=4, engine_options={"pace": 4}) for _ in range(size))
+        await _together(call(_prompt(rng), each) for each in options)
+        self._ledger.counts["calls in bursts"] += size
+        await self._rest(120)
 
     async def cancellations(self, rng):
         await self._stream(self._client, _prompt(rng), _canned(rng, n=4), _leave_after(rng.randint(1, 40)))
@@ -107,6 +123,23 @@ class Load:
     async def captured_sessions(self, rng):
         await self._session(rng, _real(rng) | {"max_tokens": 12, "capture": capture()}, rng.randint(2, 4))
 
+    async def _dawdle(self, rng, n, tokens, pause):
+        options = _real(rng, n=n, max_tokens=tokens, top_logprobs=128, engine_options={"pace": 250})
+
+        async def dawdle(pieces):
+            await asyncio.sleep(pause if len(pieces) == 1 else 0.02)
+
+        try:
+            await self._stream(self._client, _prompt(rng), options, dawdle)
+        except UnavailableError as failure:
+            if failure.reason not in ("SLOW_READER", "OVERLOADED"):
+                raise
+            self._ledger.counts["slow and stalled readers refused"] += 1
+
+    async def _rest(self, seconds):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._over.wait(), seconds)
+
     async def _stream(self, client, prompt, options, on_piece=None, *, whole=True, began=None):
         """`on_piece` gets the pieces so far, and returns true to cancel the rest."""
         pieces, began = [], began or time.monotonic()
@@ -130,15 +163,16 @@ class Load:
         began, router = time.monotonic(), await self._pick(rng)
         got = await self._stream(self._own_clients[router], prompt, options, on_piece, began=began)
         for answer in got:
-            self._activations.enter(answer, [(router, began)], real="engine_options" not in options)
+            killed = partial(router.killed_since, began)
+            self._activations.enter(answer, real="engine_options" not in options, router_killed=killed)
         await asyncio.sleep(pause)
 
     async def _session(self, rng, options, length):
         session = await self._client.create_session(extend_after_length=True, **options)
-        turns, messages, asked = [], [], []
+        turns, messages = [], []
         for number in range(length):
             messages.append({"role": "user", "content": f"Question {rng.getrandbits(32)}?"})
-            answer, reply = await self._turn(rng, session.id, messages, f"turn {number}", asked)
+            answer, reply = await self._turn(rng, session.id, messages, f"turn {number}")
             messages.append(reply)
             before = turns[-1].all_token_ids if turns else []
             continues = np.array_equal(answer.prompt[: len(before)], before)
@@ -147,17 +181,16 @@ class Load:
             self._ledger.counts["turns"] += 1
             turns.append(answer)
             if "capture" in options:
-                self._activations.enter(answer, asked, real=True)
+                self._activations.enter(answer, real=True)
                 await asyncio.sleep(1)
         self._ledger.sessions[session.id] = turns
         await self._ledger.check_session(session)
 
-    async def _turn(self, rng, session_id, messages, key, asked):
+    async def _turn(self, rng, session_id, messages, key):
         """Repeats it under one key until it is acknowledged. Some are cancelled, or their reply ignored, at first."""
         mishap = rng.choice(["cancel", "ignore", None, None, None, None])
         while True:
             began, router = time.monotonic(), await self._pick(rng)
-            asked.append((router, began))
             session = self._own_clients[router].session(session_id)
             try:
                 if mishap == "cancel":
@@ -190,6 +223,13 @@ class Load:
 
 class _RouterKilled(Exception):
     pass
+
+
+async def _together(calls):
+    """Waits for all the calls, and then raises a failure if there was one, a router's death last."""
+    failures = filter(None, await asyncio.gather(*calls, return_exceptions=True))
+    if failure := min(failures, key=lambda each: isinstance(each, _RouterKilled), default=None):
+        raise failure
 
 
 def _leave_after(count):

@@ -49,6 +49,14 @@ class Watch:
                 return
             await asyncio.sleep(0.2)
 
+    async def until_spool_is_empty(self, seconds):
+        """Waits until the telemetry service has all that the routers owe it, the killed ones included."""
+        deadline = time.monotonic() + seconds
+        while left := list(self._cluster.spool.iterdir()):
+            if not self._ledger.expect(time.monotonic() < deadline, f"the spool still has {left}"):
+                return
+            await asyncio.sleep(0.2)
+
     async def until_busy(self, worker, over):
         while not over.is_set():
             if any(each.load for each in await self.workers() if each.url == f"grpc://{worker.address}"):
