@@ -1,14 +1,11 @@
-"""A router whose --data-dir is a small tmpfs, in a mount namespace of the test's own."""
+"""A router whose --data-dir is a small tmpfs."""
 
 import itertools
-import subprocess
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
-from rolltap.cli.children import Child
 from rolltap.client import Client, TelemetryClient, UnavailableError
+from tests.support.disks import Disk
 from tests.support.templates import template_path
 
 pytestmark = pytest.mark.slow
@@ -18,41 +15,17 @@ QUESTION = [{"role": "user", "content": "Why?"}]
 INLINE, FILES = ({"max_tokens": tokens, "top_logprobs": 128} for tokens in (400, 2000))
 
 
-class Disk:
-    def __init__(self, stack, folder):
-        folder.mkdir()
-        script = 'mount -t tmpfs -o size=48m tmpfs "$0" && echo mounted && exec cat'
-        command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script, folder]
-        holder = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-        assert holder.stdout.readline() == b"mounted\n"
-        self.folder = folder
-        self.enter = ["nsenter", f"--target={holder.pid}", "--user", "--mount", "--preserve-credentials"]
-        self._filler = Path(f"/proc/{holder.pid}/root{folder}/filler")
-
-    def fill(self):
-        """Takes every free byte, as another program would."""
-        with suppress(OSError), self._filler.open("ab", buffering=0) as file:
-            while True:
-                file.write(bytes(1 << 16))
-
-
 @pytest.fixture
 def disk(stack, tmp_path):
-    return Disk(stack, tmp_path / "disk")
+    return Disk(stack, tmp_path / "disk", 48)
 
 
 @pytest.fixture
 def start(stack, canned, disk):
     worker = canned()
 
-    class OnDisk(Child):
-        def _program(self):
-            return [*disk.enter, *super()._program()]
-
     def start(*flags):
-        flags += ("--port", 0, "--worker", worker.url, "--chat-template", template_path("qwen3"))
-        child = OnDisk("router", [*flags, "--data-dir", disk.folder / "data"])
-        stack.callback(child.stop)
+        child = disk.start("router", *flags, "--worker", worker.url, "--chat-template", template_path("qwen3"))
         return child, stack.enter_context(Client(child.wait_until_ready(), retry_seconds=0))
 
     return start

@@ -1,11 +1,13 @@
 """Real faults and real files, with the service as a process."""
 
+import itertools
 import os
 import resource
 import signal
 import subprocess
 import sys
-from contextlib import closing, contextmanager, suppress
+import time
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import clickhouse_connect
@@ -14,6 +16,7 @@ import pytest
 
 from rolltap.client import NotFoundError, UnavailableError
 from tests.support.clickhouse import PASSWORD, USER
+from tests.support.disks import Disk
 from tests.support.services import eventually, one_line_error, process, run_command
 from tests.telemetry.clickhouse.harness import Replica
 from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, segment, values
@@ -136,6 +139,25 @@ def test_a_start_removes_a_part_that_a_kill_left_short_and_keeps_one_damaged_ear
             os.utime(path, (1, 1))
     with process("telemetry", "--data-dir", tmp_path):
         assert bool(list(tmp_path.rglob("detached/*/data.bin"))) != recent
+
+
+def test_writes_leave_room_on_the_disk_to_delete_and_then_go_on(tmp_path):
+    def written(name):
+        with suppress(UnavailableError):
+            return write(replica, name, rows) or True
+
+    rows, names = values(1024, 1024), []
+    with ExitStack() as stack:
+        child = Disk(stack, tmp_path / "disk", 128).start("telemetry")
+        replica = stack.enter_context(Replica(child.wait_until_ready()))
+        with pytest.raises(UnavailableError, match=r"keeps .* free, so that deletions can run"):
+            for name in map(str, itertools.count()):
+                write(replica, name, rows)
+                names.append(name)
+        assert replica.delete(names[1:]) == len(names) - 1 > 2
+        eventually(lambda: written("later") or time.sleep(0.5))
+        for name in (names[0], "later"):
+            assert_same_bits(read_when_available(replica, name), rows)
 
 
 def test_deleted_values_leave_the_disk(tmp_path):

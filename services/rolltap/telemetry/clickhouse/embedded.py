@@ -1,6 +1,7 @@
 """Opens the embedded ClickHouse in a folder that this process alone may use."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -15,6 +16,7 @@ from rolltap.serving.process.private_files import make_private
 from rolltap.serving.process.startup import StartupError
 from rolltap.serving.process.supervisor import stops_service
 from rolltap.telemetry.clickhouse.disk_check import TABLE_SETTINGS, DiskCheck, remove_short_mutations
+from rolltap.telemetry.clickhouse.headroom import Headroom
 from rolltap.telemetry.clickhouse.insert_files import InsertFiles
 from rolltap.telemetry.clickhouse.store import SETTINGS, Store
 from rolltap.telemetry.tables.ddl import Layout
@@ -41,7 +43,8 @@ def open_embedded(folder: Path) -> Iterator[Store]:
             check = DiskCheck(client, engine)
             files = InsertFiles(folder)
             stack.callback(files.close_idle, 0)
-            store = Store(connect, layout, files.insert, check.writing)
+            headroom = Headroom(folder, files.insert)
+            store = Store(connect, layout, headroom.insert, check.writing, os.cpu_count() or 1)
             stack.enter_context(closing(store))
             check.recover()
             stack.enter_context(_repeating(check.look, files.close_idle))

@@ -10,6 +10,10 @@ from rolltap.telemetry.clickhouse.store import Store
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
+# A statement that waits for its mutation keeps every replaced part on the disk. If the mutation needs that space, it
+# goes on only once the statement has given up.
+_FIRST_WAIT_SECONDS = 15
+_REPLICA_WAIT_SECONDS = 60
 # After this many seconds the statement is sent again. That reports a mutation that has failed, and covers new rows.
 _RESEND_SECONDS = 600
 
@@ -21,12 +25,12 @@ async def has_rows(store: Store, table: str, condition: str) -> bool:
 async def delete_rows(store: Store, table: str, condition: str) -> None:
     """Returns once the rows are masked on every replica.
 
-    A server sends nothing while it waits for a mutation, so a long one outlasts the connection's timeout. This then
-    waits until the rows have gone from one replica, and repeats the statement, which waits for the others. It does not
-    watch system.mutations, which needs a grant of its own and describes only one replica.
+    If the statement gives up waiting for its mutation, this waits until the rows have gone from one replica. It then
+    repeats the statement, which waits for the others. It does not watch system.mutations, which needs a grant of its
+    own and describes only one replica.
     """
-    gone = False
-    while not await store.finishes(f"DELETE FROM {store.layout.stored(table)} WHERE {condition}"):
+    statement, gone = f"DELETE FROM {store.layout.stored(table)} WHERE {condition}", False
+    while not await store.finishes(statement, _REPLICA_WAIT_SECONDS if gone else _FIRST_WAIT_SECONDS):
         if gone:
             raise error("STORE_UNAVAILABLE", "a ClickHouse replica has not finished the deletion", retry_after=1.0)
         log.info("a deletion from %s is still running in ClickHouse", table)

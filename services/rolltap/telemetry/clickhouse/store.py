@@ -8,6 +8,7 @@ from clickhouse_connect.driver.client import Client
 
 from rolltap._wire.channels import MIB
 from rolltap.telemetry.clickhouse import errors
+from rolltap.telemetry.clickhouse.headroom import DiskFullError
 from rolltap.telemetry.clickhouse.migrations import migrate
 from rolltap.telemetry.clickhouse.pool import Pool
 from rolltap.telemetry.tables import rowbinary
@@ -73,21 +74,29 @@ class Store:
 
     `connect` makes a client with `SETTINGS`, for the embedded engine or for a server. `check` wraps each statement that
     writes, and raises if the statement's data may not have reached the disk.
+
+    `cores` is how many cores run the statements, if they are few. More reads at once would only slow each of them.
     """
 
     def __init__(
-        self, connect: Callable[[], Client], layout: Layout, insert: Insert = _insert, check: Check = nullcontext
+        self,
+        connect: Callable[[], Client],
+        layout: Layout,
+        insert: Insert = _insert,
+        check: Check = nullcontext,
+        cores: int = READ_THREADS + BULK_THREADS,
     ) -> None:
         self.connect = connect
         self.layout = layout
+        self.refused_for_space = False  # whether an insert has found the disk full since the last sweep
         self._insert = insert
         self._check = check
         with closing(connect()) as client:
             migrate(client, layout)
             # Reads have threads of their own, so that they never delay a commit.
             self._writers = Pool(connect, layout, 1 if layout.is_replicated else WRITE_THREADS, "telemetry-write")
-            self._readers = Pool(connect, layout, READ_THREADS, "telemetry-read")
-            self._bulk_readers = Pool(connect, layout, BULK_THREADS, "telemetry-bulk-read")
+            self._readers = Pool(connect, layout, min(READ_THREADS, max(cores, 2)), "telemetry-read")
+            self._bulk_readers = Pool(connect, layout, min(BULK_THREADS, max(cores // 2, 1)), "telemetry-bulk-read")
             self._deleters = Pool(connect, layout, DELETE_THREADS, "telemetry-delete")
 
     def close(self) -> None:
@@ -98,8 +107,12 @@ class Store:
 
     async def insert(self, table: str, columns: Sequence[str], pieces: Pieces) -> None:
         def insert(client: Client) -> None:
-            with self._check():
-                self._insert(client, table, columns, pieces)
+            try:
+                with self._check():
+                    self._insert(client, table, columns, pieces)
+            except DiskFullError:
+                self.refused_for_space = True
+                raise
 
         if any(pieces):
             await self._writers.run(insert)
@@ -175,13 +188,13 @@ class Store:
 
         await self._deleters.run(command)
 
-    async def finishes(self, mutation: str) -> bool:
+    async def finishes(self, mutation: str, seconds: int) -> bool:
         """Like `command`, but returns False if the wait for the mutation times out. The server goes on with it."""
 
         def command(client: Client) -> bool:
             try:
                 with self._check():
-                    client.command(mutation)
+                    client.command(mutation, settings={"max_execution_time": seconds})
             except errors.FAILURES as failure:
                 if errors.timed_out(failure):
                     return False

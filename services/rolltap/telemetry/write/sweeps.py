@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from datetime import UTC, date, datetime, timedelta
 
 from rolltap._wire.errors import RolltapError
@@ -18,10 +19,13 @@ _NOTES_PER_ROUND = 10_000
 # The least time for which a deletion's note is kept. A producer may hold a deleted request's rows through an outage,
 # and only the note keeps them out.
 NOTE_SECONDS = 86_400
+# Deleted rows leave the disk only in a sweep, so sweeps are this close while writes find the disk full.
+_FULL_DISK_SECONDS = 5
 
 
 async def keep_sweeping(store: Store, retention_days: int | None, seconds: float) -> None:
     while True:
+        store.refused_for_space = False
         try:
             if retention_days is not None:
                 await expire(store, datetime.now(UTC).date() - timedelta(retention_days))
@@ -30,7 +34,11 @@ async def keep_sweeping(store: Store, retention_days: int | None, seconds: float
             log.warning("the sweep failed; the next is in %g seconds", seconds)
         except Exception:
             log.exception("the sweep failed; the next is in %g seconds", seconds)
-        await asyncio.sleep(seconds)
+        due = time.monotonic() + seconds
+        while (left := due - time.monotonic()) > 0:
+            await asyncio.sleep(min(left, _FULL_DISK_SECONDS))
+            if store.refused_for_space:
+                break
 
 
 async def expire(store: Store, first_kept: date) -> None:
