@@ -8,6 +8,7 @@ import numpy as np
 import uvloop
 
 from rolltap.serving.process.allocator import reuse_buffers
+from rolltap.serving.process.event_loop import ServiceLoop
 from tests.benchmarks.peers import VOCAB_SIZE
 
 FIRST_PLAIN_TOKEN = 256  # past the special tokens
@@ -43,4 +44,4 @@ def serve_forever(listening):
             await asyncio.Event().wait()
 
     spare_no_memory()
-    uvloop.run(serve())
+    uvloop.run(serve(), loop_factory=ServiceLoop)

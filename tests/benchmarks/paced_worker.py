@@ -1,13 +1,15 @@
 """A worker that computes nothing, and shares each step among its rollouts: `stand_in("paced_worker")`.
 
-A step has about 2,048 tokens and takes 5 ms, so no rollout's output waits behind the whole of another's. The model has
-61 layers of 8 experts. Rollouts with the seed FAILING_SEED stay until there are FAILING_ROLLOUTS, and fail in one step.
+A step takes 5 ms and has about 2,048 tokens, for the 64 rollouts that have had the fewest chunks. So a chunk has at
+least 32 tokens, as a real worker gathers for a call that does not stream. The model has 61 layers of 8 experts.
+Rollouts with the seed FAILING_SEED stay until there are FAILING_ROLLOUTS, and fail in one step.
 It accepts any weights. With a number as its argument it serves that many workers, and prints their URLs on one line.
 """
 
 import asyncio
 import sys
 from contextlib import AsyncExitStack, asynccontextmanager
+from heapq import nsmallest
 
 import numpy as np
 
@@ -22,13 +24,13 @@ from tests.benchmarks.peers import EOS, MODEL
 
 LAYERS, EXPERTS = 61, 8
 FAILING_SEED, FAILING_ROLLOUTS = 13, 8
-_STEP_TOKENS, _STEP_SECONDS = 2048, 0.005
+_STEP_TOKENS, _STEP_ROLLOUTS, _STEP_SECONDS = 2048, 64, 0.005
 
 
 class _Rollout:
     def __init__(self, key, submission):
         self.key, self.sampling, self.outputs = key, submission.sampling, submission.outputs
-        self.left = self.sampling.max_tokens
+        self.left, self.chunks = self.sampling.max_tokens, 0
         self.prompt_rows = submission.prompt_token_ids.shape[0] - 1 - self.outputs.routed_experts_start
 
     def chunk(self, tokens):
@@ -36,7 +38,7 @@ class _Rollout:
         arrays = {name: array[:tokens] for name, array in sampled(0, _STEP_TOKENS, self.outputs.top_logprobs).items()}
         if self.outputs.routed_experts:
             arrays["routed_experts"] = np.ones((self.prompt_rows + tokens, LAYERS, EXPERTS), np.int32)
-        self.left, self.prompt_rows = self.left - tokens, 0
+        self.left, self.prompt_rows, self.chunks = self.left - tokens, 0, self.chunks + 1
         if self.left or self.sampling.ignore_eos:
             return Chunk(self.key, arrays, GOES_ON if self.left else LENGTH, "default")
         arrays["token_ids"] = np.append(arrays["token_ids"][:-1], np.int32(EOS))
@@ -53,7 +55,8 @@ class PacedWorker(GrpcWorker):
                     await submitted.wait()
                 submitted.clear()
                 await asyncio.sleep(_STEP_SECONDS)
-                chunks = [rollout.chunk(max(_STEP_TOKENS // len(running), 1)) for rollout in running.values()]
+                due = nsmallest(_STEP_ROLLOUTS, running.values(), key=lambda rollout: rollout.chunks)
+                chunks = [rollout.chunk(_STEP_TOKENS // len(due)) for rollout in due]
                 for chunk in chunks:
                     if chunk.finish_reason:
                         del running[chunk.index]

@@ -18,6 +18,7 @@ def to_router(address, url):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     return [
         lambda: client.generate([[5]], max_tokens=1),
+        client.workers,
         lambda: http.post("/v1/chat/completions", json=chat).raise_for_status(),
     ]
 

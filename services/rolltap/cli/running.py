@@ -37,7 +37,9 @@ def run_service(name: str, service: "AbstractAsyncContextManager[Server]") -> No
     """Serves until SIGINT or SIGTERM, then stops in order. A second signal ends the process at once."""
     import uvloop
 
-    uvloop.run(_serve(name, service))
+    from rolltap.serving.process.event_loop import ServiceLoop
+
+    uvloop.run(_serve(name, service), loop_factory=ServiceLoop)
 
 
 def ready_prefix(name: str) -> str:
@@ -53,7 +55,7 @@ async def _serve(name: str, service: "AbstractAsyncContextManager[Server]") -> N
         reuse_buffers()
         if name in ("router", "worker"):
             collect_less()
-        if name == "router":
+        if name != "worker":
             switch_threads_sooner()
         if server.http_address:
             print(ready_prefix("http") + server.http_address, flush=True)

@@ -16,7 +16,7 @@ from rolltap.serving.monitoring.monitor import Monitor
 from rolltap.serving.process.lifecycle import Calls, Lifecycle
 from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.serving.process.startup import StartupError, check_port, join_address
-from rolltap.serving.rpc.handlers import service_handler
+from rolltap.serving.rpc.handlers import method_handlers
 from rolltap.serving.rpc.shutdown import Counted, age_options, stop_in_order
 
 # The health check names for probes. Each gRPC service can also be checked by its own name.
@@ -87,13 +87,17 @@ async def listen(
     access.check_host(host)
     check_port(host, port)
     names = [service.full_name for service in services]
-    handlers = [service_handler(service, implementation, budget) for service, implementation in services.items()]
     calls = Calls()
     grpc_server = grpc.aio.server(
-        handlers=[Counted(each, calls) for each in handlers],
-        interceptors=[monitor, Gate(access)] if monitor else [Gate(access)],
+        interceptors=[Counted(names, calls), *([monitor] if monitor else []), Gate(access)],
         options=[*SERVER_OPTIONS, *_BURST_OPTIONS, *age_options(lifecycle)],
     )
+    for service, implementation in services.items():
+        handlers = method_handlers(service, implementation, budget)
+        # Registering gives each method its own queue of new calls, so a pause does not wait behind a burst of rollouts.
+        # Older releases of grpcio ignore it, and need the generic handler.
+        grpc_server.add_registered_method_handlers(service.full_name, handlers)
+        grpc_server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, grpc_server)
     reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], grpc_server)

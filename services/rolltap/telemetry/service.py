@@ -1,11 +1,13 @@
 """The RPCs of TelemetryService."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
 from rolltap._wire.errors import error, invalid
 from rolltap.serving.process.call_memory import call_account
+from rolltap.serving.process.callers import caller
 from rolltap.serving.rpc.handlers import Context
 from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.read import dropped_ranges, listing
@@ -46,7 +48,7 @@ class TelemetryService:
         self._arrivals = arrivals
         self._max_reads = max_reads
         self._queries = queries
-        self._reads = 0
+        self._reads: Counter[str] = Counter()  # by caller
         self._deletes = asyncio.Semaphore(MAX_DELETES)
 
     async def write(self, request: bytes, context: Context) -> WriteResponse:
@@ -107,14 +109,16 @@ class TelemetryService:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        if self._reads >= self._max_reads:
+        """Counts a read. A caller that has none under way may go past the limit, so others cannot lock it out."""
+        name = caller.get()
+        if self._reads.total() >= self._max_reads * (1 if name in self._reads else 2):
             message = f"the reads under way have reached --max-reads ({self._max_reads})"
             raise error("OVERLOADED", message, retry_after=0.1)
-        self._reads += 1
+        self._reads[name] += 1
         try:
             yield
         finally:
-            self._reads -= 1
+            self._reads -= Counter([name])
 
 
 def _check_delete(request: DeleteRequest) -> None:

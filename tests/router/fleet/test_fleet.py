@@ -3,9 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import grpc
 import pytest
 
 from rolltap.client import Capture, DeadlineError, InvalidRequestError, UnavailableError
+from rolltap.serving.monitoring.config import MonitoringConfig
+from rolltap.v1.generation_pb2 import GenerateRequest
+from rolltap.v1.generation_pb2_grpc import GenerationServiceStub
+from tests.serving.monitoring.harness import Scrape
 from tests.support.services import eventually, run
 from tests.support.templates import template_path
 
@@ -144,3 +149,21 @@ def test_capture_goes_only_where_it_can_be_honoured(canned, connect, telemetry):
         with pytest.raises(InvalidRequestError, match="--telemetry") as caught:
             client.generate([[1]], capture=Capture(["resid_post"]))
         assert (caught.value.reason, caught.value.field) == ("UNSUPPORTED_FIELD", "capture")
+
+
+def test_a_call_does_not_wait_for_all_the_calls_that_another_caller_has_queued(canned, connect, stack):
+    worker = canned(max_running=1)
+    worker.held = True
+    address, calls = connect(worker, monitoring=MonitoringConfig(metrics_port=0)).address, []
+
+    def all_arrived():
+        return Scrape(address.metrics)("router_queued_calls") == len(calls) - 2  # the worker has two
+
+    for token, count in ((1, 22), (2, 1)):
+        channel = stack.enter_context(grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]))
+        request = GenerateRequest(prompts=[{"token_ids": {"ids": [token]}}])
+        calls += [GenerationServiceStub(channel).Generate(request) for _ in range(count)]
+        eventually(all_arrived)
+    worker.held = False
+    assert all(list(map(list, calls)))
+    assert [submission.prompt_token_ids.data[0] for submission in worker.submissions] == [1, 1, 1, 2] + [1] * 19

@@ -5,7 +5,7 @@ import pytest
 from grpc_health.v1 import health_pb2
 
 from rolltap._wire import errors
-from rolltap.serving.rpc.handlers import service_handler
+from rolltap.serving.rpc.handlers import method_handlers
 from tests.support.services import run
 
 
@@ -27,8 +27,8 @@ def test_a_reply_that_cannot_be_encoded_is_a_logged_internal_error(method, shape
     service = health_pb2.DESCRIPTOR.services_by_name["Health"]
 
     async def start():
-        handler = service_handler(service, SimpleNamespace(check=answer, list=answer, watch=stream))
-        server = grpc.aio.server(handlers=[handler])
+        handlers = method_handlers(service, SimpleNamespace(check=answer, list=answer, watch=stream))
+        server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(service.full_name, handlers)])
         port = server.add_insecure_port("127.0.0.1:0")
         await server.start()
         return server, f"127.0.0.1:{port}"

@@ -1,11 +1,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire.tensors import to_tensor
-from rolltap.client import DeadlineError, InvalidRequestError, NotFoundError, RolltapError, UnavailableError
+from rolltap.client import DeadlineError, InvalidRequestError, NotFoundError, RolltapError
 from rolltap.telemetry.clickhouse import store as queries
 from rolltap.telemetry.read import series
 from rolltap.telemetry.tables import activations
@@ -185,16 +186,22 @@ def test_waiting_also_finds_what_another_process_wrote(store, sql, name, monkeyp
 
 
 def test_reads_are_limited_and_a_cancelled_one_frees_its_place(stub, store, name):
+    def answer():
+        with pytest.raises(grpc.RpcError) as failure:
+            list(stub.GetRequest(GetRequestRequest(request_id=name)))
+        return failure.value.details()
+
     waiting = []
 
     def refused():
         waiting.append(stub.GetRequest(GetRequestRequest(request_id=name, wait_seconds=3600)))
-        return isinstance(failure := failure_of(store, name), UnavailableError) and failure
+        return "--max-reads (4)" in answer()
 
-    assert "--max-reads (4)" in str(eventually(refused))
+    eventually(refused)
+    assert isinstance(failure_of(store, name), NotFoundError)  # another caller is not locked out
     for call in waiting:
         call.cancel()
-    eventually(lambda: isinstance(failure_of(store, name), NotFoundError))
+    eventually(lambda: "there is no record" in answer())
 
 
 @pytest.mark.parametrize(

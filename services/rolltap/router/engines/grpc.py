@@ -30,6 +30,7 @@ from rolltap.v1.fleet_store_pb2 import StoredUpdate
 from rolltap.v1.worker_pb2 import DescribeResponse, ServeRequest, Submission
 
 _SERVICE = "rolltap.v1.WorkerService"
+_SHORT_TOKENS = 16_384
 
 
 class GrpcEngine:
@@ -49,7 +50,8 @@ class GrpcEngine:
         self._rollouts: dict[int, Receiver] = {}
         self._keys: dict[Receiver, int] = {}
         # Submissions, cancels and aborts that wait to be sent. The fleet's limit on a worker's load bounds them.
-        self._submissions: deque[Submission] = deque()
+        self._short: deque[Submission] = deque()  # unsent submissions, by the length of their prompts
+        self._long: deque[Submission] = deque()
         self._cancels: list[int] = []
         self._aborts: list[int] = []
         self._has_news = asyncio.Event()
@@ -110,7 +112,8 @@ class GrpcEngine:
             key = self._keys[rollout] = next(self._new_keys)
             self._rollouts[key] = rollout
             submission.rollouts.add(key=key, request_id=rollout.request_id, sample_index=job.sample_index(rollout))
-        self._submissions.append(submission)
+        # A short prompt does not wait for megabytes of long ones to be sent.
+        (self._long if len(job.prompt.token_ids) > _SHORT_TOKENS else self._short).append(submission)
         self._has_news.set()
 
     def cancel(self, rollout: Receiver) -> None:
@@ -204,7 +207,7 @@ class GrpcEngine:
         if self._link is not None:
             self._link.cancel()
         rollouts = list(self._keys)
-        self._link, self._rollouts, self._keys, self._submissions = None, {}, {}, deque()
+        self._link, self._rollouts, self._keys, self._short, self._long = None, {}, {}, deque(), deque()
         self._cancels, self._aborts = [], []
         for rollout in rollouts:
             rollout.fail(failure)
@@ -234,10 +237,11 @@ class GrpcEngine:
         while True:
             await self._has_news.wait()
             message, size = ServeRequest(), 0
-            while self._submissions and size < MAX_REPLY_BYTES:
-                size += self._submissions[0].ByteSize()
-                message.submissions.append(self._submissions.popleft())
-            if not self._submissions:  # a cancel must not overtake its submission
+            for unsent in (self._short, self._long):
+                while unsent and size < MAX_REPLY_BYTES:
+                    size += unsent[0].ByteSize()
+                    message.submissions.append(unsent.popleft())
+            if not (self._short or self._long):  # a cancel must not overtake its submission
                 message.cancel_keys.extend(self._cancels)
                 message.abort_keys.extend(self._aborts)
                 self._cancels, self._aborts = [], []

@@ -19,6 +19,7 @@ from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fleet.worker import PAUSED, SERVING, STALE, UPDATING, Worker
 from rolltap.router.request import Prompt, Request
 from rolltap.router.weight_pin import WeightPin
+from rolltap.serving.process.callers import FairQueue
 from rolltap.v1.fleet_pb2 import WorkerState
 
 
@@ -42,10 +43,9 @@ class Placement:
         self._shared = shared
         self._config = config
         self._policy = new_policy(config.policy)
-        # Both queues are first in, first out, and jobs that move between workers go before new jobs. A call queues one
-        # new job at a time.
-        self._moving: dict[WaitingJob, asyncio.Future[None]] = {}
-        self._new: dict[WaitingJob, asyncio.Future[None]] = {}
+        # Jobs that move between workers go before new jobs. A call queues one new job at a time.
+        self._moving: FairQueue[tuple[WaitingJob, asyncio.Future[None]]] = FairQueue()
+        self._new: FairQueue[tuple[WaitingJob, asyncio.Future[None]]] = FairQueue()
         self._review_due = False
         self._jobs = itertools.count()
         members.on_change = self.review
@@ -118,7 +118,8 @@ class Placement:
     async def place(self, job: WaitingJob) -> None:
         """Returns once the job has started."""
         queue = self._moving if job.left else self._new
-        placed = queue[job] = asyncio.get_running_loop().create_future()
+        placed = asyncio.get_running_loop().create_future()
+        queue.add((job, placed))
         if len(self._moving) + len(self._new) == 1:
             self._place_all()
         else:
@@ -126,7 +127,7 @@ class Placement:
         try:
             await placed
         finally:
-            if queue.pop(job, None):  # the job was cancelled, and may have been holding later jobs back
+            if queue.remove((job, placed)):  # the job was cancelled, and may have been holding later jobs back
                 self.review()
 
     def review(self) -> None:
@@ -171,14 +172,14 @@ class Placement:
         reserved: set[Worker] = set()  # workers that an earlier job waits for, so that small jobs cannot starve it
         serving = {worker for worker in self._members.workers.values() if worker.condition()[0] == SERVING}
         for queue in (self._moving, self._new):
-            for job, placed in list(queue.items()):
+            for job, placed in queue:
                 try:
                     if not placed.done() and self._try(job, reserved):
                         placed.set_result(None)
                 except Exception as failure:
                     placed.set_exception(failure)
                 if placed.done():
-                    del queue[job]
+                    queue.remove((job, placed))
                 elif serving and reserved >= serving:
                     return
 

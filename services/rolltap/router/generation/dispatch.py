@@ -36,6 +36,7 @@ from rolltap.v1.worker_pb2 import DescribeResponse
 # The most samples of one prompt that go to a worker as one job. The samples of a job share a prefill.
 _GROUP = 256
 _LIKELY_TOKENS = 4096  # in a rollout without max_tokens
+_TOKENS_AT_A_TIME = 1 << 17  # after submitting this many prompt tokens, a call lets other calls run
 
 
 class Dispatch:
@@ -172,6 +173,7 @@ class Dispatch:
                 await self._placement.refresh()
             if self._request.unknown_name:
                 await self._placement.adapters.confirm_unknown(self._request.unknown_name)
+            unbroken = 0
             for request, prompt, indices in self._groups:
                 rollouts = self._new_rollouts(request, prompt, indices)
                 await self._outbox.wait_for_reader()
@@ -187,6 +189,9 @@ class Dispatch:
                     await self._placement.place(
                         WaitingJob(request, prompt, len(rollouts), partial(self._start, request, prompt, rollouts))
                     )
+                if (unbroken := unbroken + len(prompt.token_ids)) > _TOKENS_AT_A_TIME:
+                    unbroken = 0
+                    await asyncio.sleep(0)
         except Exception as failure:
             self.fail(failure)
 

@@ -18,6 +18,12 @@ def reuse_buffers() -> None:
         mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
 
 
+def return_free_memory() -> None:
+    """Gives back the free memory that lies between buffers in use. Other threads and large buffers cannot reuse it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def collect_less() -> None:
     """Makes garbage collection rarer and cheaper. Call it once the service has started.
 
@@ -30,5 +36,5 @@ def collect_less() -> None:
 
 
 def switch_threads_sooner() -> None:
-    """Lets the event loop take the GIL back from a busy thread after 1 ms, not 5. It does so after each system call."""
-    sys.setswitchinterval(0.001)
+    """Lets the event loop take the GIL from a busy thread after 0.2 ms, not 5. It must after each system call."""
+    sys.setswitchinterval(0.0002)

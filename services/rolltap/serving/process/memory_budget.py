@@ -10,6 +10,7 @@ from typing import Self
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.errors import RolltapError, error
+from rolltap.serving.process.allocator import return_free_memory
 
 # A reservation of up to this size does not queue behind larger ones, and may use the budget's last quarter.
 SMALL_BYTES = MIB
@@ -54,6 +55,7 @@ class Account:
             self._budget._drop_largest()
 
     def release(self, nbytes: int) -> None:
+        self._budget._peak = max(self._budget._peak, self._budget.used)
         self._add(-min(nbytes, self.nbytes))
         if self._budget.waiting:
             self._budget._admit()
@@ -76,6 +78,7 @@ class Account:
         self._budget._accounts.discard(self)
         self.release(self.nbytes)
         self._closed, self.on_drop, self._partner = True, None, None
+        self._budget._shrink()
 
     def __enter__(self) -> Self:
         return self
@@ -109,6 +112,7 @@ class MemoryBudget:
         self.waiting = 0  # calls that wait for room
         self.refusals = 0  # calls that were refused or dropped since the start
         self._arrived = 0  # the bytes that waiting calls hold already
+        self._peak = 0  # the most that was used since memory was last given back
         self._accounts: set[Account] = set()
         self._small: deque[_Waiter] = deque()
         self._large: deque[_Waiter] = deque()
@@ -183,6 +187,12 @@ class MemoryBudget:
                 waiter = queue.popleft()
                 waiter.account._add(waiter.nbytes)
                 waiter.admitted.set_result(None)
+
+    def _shrink(self) -> None:
+        """Gives memory back to the system after a quarter of the budget was freed. The calls first drop their data."""
+        if self._peak - self.used > self.limit // 4:
+            self._peak = self.used
+            asyncio.get_running_loop().call_later(0.1, return_free_memory)
 
     def _drop_stalled(self) -> None:
         """Drops stalled calls, largest first, until no call waits. It repeats for as long as calls wait."""

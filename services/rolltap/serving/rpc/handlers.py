@@ -14,7 +14,9 @@ from google.protobuf.message_factory import GetMessageClass
 
 from rolltap._wire import errors
 from rolltap.serving.process.call_memory import metered
+from rolltap.serving.process.callers import caller
 from rolltap.serving.process.memory_budget import UNLIMITED_MB, Account, MemoryBudget
+from rolltap.serving.rpc.bursts import Bursts
 from rolltap.serving.rpc.reply_writer import ReplyWriter
 from rolltap.serving.rpc.size_limits import check_fields
 from rolltap.serving.rpc.unknown_fields import check_known
@@ -29,9 +31,9 @@ M = TypeVar("M", bound=Message)
 _REQUEST_COPIES = 3
 
 
-def service_handler(
+def method_handlers(
     service: ServiceDescriptor, implementation: object, budget: MemoryBudget | None = None
-) -> grpc.GenericRpcHandler:
+) -> "dict[str, grpc.RpcMethodHandler[Any, Any]]":
     """Serves the RPC `GetThing` with `implementation.get_thing(request, context)`.
 
     A reply is a message, or bytes that are already encoded. A method that streams is an async generator, or returns
@@ -43,14 +45,13 @@ def service_handler(
 
     With a `budget`, each call's request and unread reply count against it, and the method can add to `call_account`.
     """
-    budget = budget or MemoryBudget(UNLIMITED_MB)
-    handlers = {
+    budget, bursts = budget or MemoryBudget(UNLIMITED_MB), Bursts()
+    return {
         method.name: _handler(
-            method, getattr(implementation, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()), budget
+            method, getattr(implementation, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()), budget, bursts
         )
         for method in service.methods
     }
-    return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
 
 def parse_request(request_class: type[M], data: bytes, lighten: Callable[[bytes], bytes] = bytes) -> M:
@@ -74,7 +75,7 @@ def _decoding(request_class: type[Message], data: bytes) -> Iterator[None]:
 
 
 def _handler(
-    method: MethodDescriptor, run: Callable[..., Any], budget: MemoryBudget
+    method: MethodDescriptor, run: Callable[..., Any], budget: MemoryBudget, bursts: Bursts
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     request_class = GetMessageClass(method.input_type)
     annotations = get_annotations(run)
@@ -84,16 +85,18 @@ def _handler(
         with _decoding(request_class, data):
             return request_class.FromString(data)
 
-    async def accept(received: Any, account: Account) -> Any:
+    async def accept(received: Any, context: Context, account: Account) -> Any:
+        caller.set(context.peer())
         if method.client_streaming:
             return (data if takes_bytes else parse_item(data) async for data in received)
         await account.reserve(_REQUEST_COPIES * len(received), arrived=len(received))
+        await bursts.let_in(caller.get())
         return received if takes_bytes else parse_request(request_class, received)
 
     async def answer(received: Any, context: Context) -> bytes:
         try:
             async with metered(budget) as account:
-                return _encoded(await run(await accept(received, account), context))
+                return _encoded(await run(await accept(received, context, account), context))
         except Exception as failure:
             await _abort(method, context, failure)
 
@@ -103,7 +106,7 @@ def _handler(
             writer = ReplyWriter(context, unread)
             try:
                 async with metered(budget) as account:
-                    replies = run(await accept(received, account), context)
+                    replies = run(await accept(received, context, account), context)
                     async with aclosing(await replies if isawaitable(replies) else replies) as replies:
                         async for reply in replies:
                             if not await writer.write(_encoded(reply), account):

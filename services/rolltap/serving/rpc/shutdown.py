@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 import grpc
@@ -11,18 +12,19 @@ from rolltap.serving.process.lifecycle import LINGER_SECONDS, Calls, Lifecycle, 
 log = logging.getLogger(__name__)
 
 
-class Counted(grpc.GenericRpcHandler):
-    """Wraps a handler, and adds each call that it accepts to `calls`."""
+class Counted(grpc.aio.ServerInterceptor):
+    """Adds each call of the named services to `calls`."""
 
-    def __init__(self, handler: grpc.GenericRpcHandler, calls: Calls) -> None:
-        self._handler = handler
+    def __init__(self, services: Collection[str], calls: Calls) -> None:
+        self._prefixes = tuple(f"/{name}/" for name in services)
         self._calls = calls
 
-    def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
-        found = self._handler.service(handler_call_details)
-        if found:
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        if details.method.startswith(self._prefixes):
             self._calls.add_current()
-        return found
+        return await continuation(details)
 
 
 def age_options(lifecycle: Lifecycle) -> list[tuple[str, int]]:

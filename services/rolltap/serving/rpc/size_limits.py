@@ -12,6 +12,7 @@ from rolltap._wire.errors import invalid
 
 MAX_FIELDS = 2_000_000
 MAX_JSON_PARTS = 1_000_000
+_SLICE_BYTES = 1 << 18
 
 
 def check_fields(data: bytes, descriptor: Any) -> None:
@@ -23,9 +24,15 @@ def check_fields(data: bytes, descriptor: Any) -> None:
         raise invalid("request", f"has over {MAX_FIELDS} fields, counting each item of a list; send less")
 
 
+def count_bytes(text: bytes, wanted: bytes) -> int:
+    """Counts in slices, so that the event loop does not wait long for the GIL."""
+    starts = range(0, len(text), _SLICE_BYTES)
+    return sum(text.count(byte, start, start + _SLICE_BYTES) for start in starts for byte in wanted)
+
+
 def check_json_parts(text: bytes, field: str) -> None:
     """Refuses JSON with too many arrays, objects and strings, or too many values. Text in a string does not count."""
-    if len(text) <= MAX_JSON_PARTS or sum(map(text.count, b'[{",')) <= MAX_JSON_PARTS:
+    if len(text) <= MAX_JSON_PARTS or count_bytes(text, b'[{",') <= MAX_JSON_PARTS:
         return
     codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     quotes = codes == ord('"')

@@ -10,6 +10,7 @@ from typing import TypeVar
 from clickhouse_connect.driver.client import Client
 
 from rolltap._wire.errors import error
+from rolltap.serving.process.callers import FairSlots
 from rolltap.telemetry.clickhouse import errors
 from rolltap.telemetry.tables.ddl import Layout
 
@@ -19,10 +20,11 @@ T = TypeVar("T")
 
 
 class Pool:
-    """Threads with a client each, because a client runs one statement at a time."""
+    """Threads with a client each, because a client runs one statement at a time. Callers take turns."""
 
     def __init__(self, connect: Callable[[], Client], layout: Layout, size: int, name: str) -> None:
         self._threads = ThreadPoolExecutor(size, name)
+        self._slots = FairSlots(size)
         self._clients: queue.SimpleQueue[Client] = queue.SimpleQueue()
         for _ in range(size):
             client = connect()
@@ -30,7 +32,8 @@ class Pool:
             self._clients.put(client)
 
     async def run(self, work: Callable[[Client], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, work)
+        async with self._slots.held():
+            return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, work)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)

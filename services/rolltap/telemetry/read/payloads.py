@@ -15,6 +15,8 @@ from rolltap.telemetry.tables.stored_rows import DTYPES_BY_NAME, Row
 # Pages are small because a query holds the GIL while it returns, and its row keys must fit in an HTTP parameter.
 PAGE_BYTES = 4 * MIB
 PAGE_ROWS = 1000
+# A read of several pages starts with a short one, so little is fetched for a caller that never reads.
+_FIRST_PAGE_BYTES = MIB // 2
 
 
 def working_bytes(plan: Plan) -> int:
@@ -63,7 +65,7 @@ def _nbytes(page: Sequence[Piece]) -> int:
 
 def _pages(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
     page: list[Piece] = []
-    size = rows = 0
+    size, rows = (PAGE_BYTES - _FIRST_PAGE_BYTES if _nbytes(pieces) > PAGE_BYTES else 0), 0
     for piece in pieces:
         if page and (size >= PAGE_BYTES or rows >= PAGE_ROWS or piece.series != page[0].series):
             yield page

@@ -16,7 +16,7 @@ from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap._wire.ids import new_id
 from rolltap.router.fronts.http.token_lists import find_token_lists
 from rolltap.serving.process.call_memory import call_account
-from rolltap.serving.rpc.size_limits import check_json_parts
+from rolltap.serving.rpc.size_limits import check_json_parts, count_bytes
 
 Model = TypeVar("Model", bound="Strict")
 T = TypeVar("T")
@@ -30,6 +30,7 @@ _PARSING_COPIES, _PARSED_COPIES = 5, 3
 # A body of unknown size may grow to this before memory is reserved for the largest. A caller that takes over
 # STALL_SECONDS to send this much counts as stalled.
 _STEP_BYTES = 256 * 1024
+_MAX_DEPTH = 255  # orjson's limit for writing
 
 
 def _fail_fast(schema: Any) -> None:
@@ -132,7 +133,8 @@ def _loads(text: bytes) -> Json:
     check_json_parts(text, "body")
     try:
         body = orjson.loads(text.strip() or b"{}")
-        orjson.dumps(body)  # refuses deep nesting, well before Python's recursion limit is near
+        if count_bytes(text, b"[{") >= _MAX_DEPTH:
+            orjson.dumps(body)  # refuses deep nesting, well before Python's recursion limit is near
     except (orjson.JSONDecodeError, orjson.JSONEncodeError) as fault:
         raise _not_json(fault) from None
     if not isinstance(body, dict):
@@ -141,7 +143,7 @@ def _loads(text: bytes) -> Json:
 
 
 def _not_json(fault: Exception) -> RolltapError:
-    return invalid("body", f"must be JSON, nested under 255 deep ({fault})")
+    return invalid("body", f"must be JSON, nested under {_MAX_DEPTH} deep ({fault})")
 
 
 def parse(model: type[Model], value: Any, path: str = "") -> Model:

@@ -11,6 +11,7 @@ from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import error_response, explain
 from rolltap.serving.auth.access import Access, Role, is_loopback
 from rolltap.serving.process.call_memory import metered
+from rolltap.serving.process.callers import caller
 from rolltap.serving.process.memory_budget import MemoryBudget
 
 # For each route in aiohttp's router, the dialect and the route that it was made from, in the order of mounting.
@@ -34,6 +35,7 @@ class Guard:
             if missing := request.match_info.http_exception:
                 return _no_route(request, missing, route)
             self.require(request, route.role, f"{route.method} {route.path}")
+            caller.set(request.remote or "")
             async with metered(self._budget):
                 return await handler(request)
         except Exception as raised:

@@ -16,7 +16,7 @@ Int32 = Annotated[int, pydantic.Field(ge=-(1 << 31), lt=1 << 31)]
 # A list of token ids in a body. It is an array if `find_token_lists` has read it.
 TokenList: TypeAlias = list[Int32] | pydantic.InstanceOf[np.ndarray]
 
-_SLICE_BYTES = 1 << 18
+_SLICE_BYTES = 1 << 14  # the event loop may wait for one slice after each of its system calls
 _IDS = pydantic.TypeAdapter(Annotated[list[Int32], pydantic.Field(min_length=1, fail_fast=True)])
 _SPACE = rb"[ \t\n\r]*"
 _VALUE = re.compile(_SPACE + b":" + _SPACE + rb"(\[)" + _SPACE + rb"(\[)?")

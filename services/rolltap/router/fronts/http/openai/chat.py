@@ -74,7 +74,7 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
     # With input_ids, no template runs, so there need be no messages.
     messages = fields.messages or ([] if fields.input_ids is None else [{"role": "user"}])
     conversation = await converted(
-        lambda: fields.conversation(messages, fields.tools, fields.reasoning_effort, "reasoning_effort")
+        lambda: fields.conversation(model, messages, fields.tools, fields.reasoning_effort, "reasoning_effort")
     )
     if "session" in http.match_info and (fields.echo or fields.prompt_logprobs is not None):
         raise unsupported("echo" if fields.echo else "prompt_logprobs", "a session's turn returns only its reply")

@@ -15,6 +15,7 @@ from rolltap.router.fronts.http.bodies import Json
 from rolltap.router.fronts.http.fields import token_array
 from rolltap.router.fronts.http.openai.fields import OpenAiFields
 from rolltap.router.fronts.http.token_lists import TokenList
+from rolltap.router.served import ServedModel
 from rolltap.v1.chat_pb2 import ChatRequest
 
 _FIXED_IN_TOOLS = fixed(
@@ -46,8 +47,12 @@ class ConversationFields(OpenAiFields):
             raise ValueError(f"give at most {MAX_TOOLS}, not {len(tools)}")
         return tools
 
-    def conversation(self, messages: Sequence[Any], tools: Sequence[Json], effort: Any, field: str) -> Conversation:
+    def conversation(
+        self, model: ServedModel, messages: Sequence[Any], tools: Sequence[Json], effort: Any, field: str
+    ) -> Conversation:
         """Builds the conversation. `effort` sets the template's `reasoning_effort`; errors about it name `field`."""
+        if self.input_ids is None:  # before the texts are copied, which would stall other calls
+            model.vocabulary.check_size(_least_characters(messages), model.info.context_length, "messages")
         if self.add_special_tokens:
             raise unsupported("add_special_tokens", "the chat template writes any start token itself")
         if tools and not self.parallel_tool_calls:
@@ -73,3 +78,10 @@ class ConversationFields(OpenAiFields):
             chat_template_kwargs=json_values(variables),
         )
         return replace(read_conversation(chat), variable_fields=sources)
+
+
+def _least_characters(messages: Sequence[Any]) -> int:
+    """The length of the texts that any template writes whole. It may shorten the assistant's earlier replies."""
+    contents = [each.get("content") for each in messages if isinstance(each, dict) and each.get("role") != "assistant"]
+    parts = [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
+    return sum(len(text) for text in (*contents, *(part.get("text") for part in parts)) if isinstance(text, str))

@@ -29,7 +29,7 @@ async def create_response(http: web.Request) -> web.StreamResponse:
     fields = await read_body(http, ResponseFields)
     model = await served(http, fields.model)
     request = await fields.request(http, model, max_tokens=fields.max_output_tokens, top_logprobs=fields.top_logprobs)
-    conversation = await converted(lambda: translate(fields, model.template.source))
+    conversation = await converted(lambda: translate(fields, model))
     batches = await services.converse(http, model, request, conversation, fields.token_ids)
     reply = _Reply(http, model, fields)
     events = reply.events(failing_on_abort(batches))

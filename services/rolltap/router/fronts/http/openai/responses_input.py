@@ -12,6 +12,7 @@ from rolltap.router.engines.options.fixed_fields import UNCONSTRAINED, Fixed, ch
 from rolltap.router.fronts.http.bodies import Json, unknown_field
 from rolltap.router.fronts.http.openai.conversation import ConversationFields
 from rolltap.router.fronts.http.token_lists import Int32
+from rolltap.router.served import ServedModel
 
 _LOGPROBS = "message.output_text.logprobs"
 # The values that `include` accepts. Only the logprobs change the reply: reasoning is always in plain text, and no
@@ -55,17 +56,17 @@ class ResponseFields(ConversationFields):
         return bool(self.top_logprobs) or _LOGPROBS in self.include
 
 
-def translate(fields: ResponseFields, template_source: str) -> Conversation:
+def translate(fields: ResponseFields, model: ServedModel) -> Conversation:
     _check_keys(fields.text, "text", (), _FIXED_IN_TEXT)
     _check_keys(fields.reasoning, "reasoning", ["effort"], _FIXED_IN_REASONING)
     for index, name in enumerate(fields.include):
         if name not in _INCLUDABLE:
             raise invalid(f"include[{index}]", f"unknown value {name!r}")
     effort = fields.reasoning.get("effort")
-    if effort == "medium" and "reasoning_effort" not in template_source:  # the API's default, which SDKs fill in
+    if effort == "medium" and "reasoning_effort" not in model.template.source:  # the API's default, which SDKs fill in
         effort = None
     tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(fields.tools)]
-    return fields.conversation(_messages(fields), tools, effort, "reasoning.effort")
+    return fields.conversation(model, _messages(fields), tools, effort, "reasoning.effort")
 
 
 def _check_keys(value: Json, path: str, known: Collection[str], table: Mapping[str, Fixed]) -> None:
