@@ -147,11 +147,11 @@ class _Service:
                 break
         yield pb.StageUpdateResponse(error=to_message(error("WORKER_FAILED", "a canned worker has no weights")))
 
-    async def _refuse(self, request, context):
-        raise NotImplementedError("the soak makes no such call")
+    def __getattr__(self, rpc):
+        async def refuse(request, context):
+            raise NotImplementedError(f"the soak does not call {rpc}")
 
-    pause_worker = resume_worker = flush_worker = update_worker = read_weights = _refuse
-    remove_worker_adapter = _refuse
+        return refuse
 
 
 @asynccontextmanager

@@ -16,7 +16,7 @@ _MOST_BYTES = 4096
 
 
 class ServiceLoop(uvloop.Loop):
-    def add_reader(self, fd: Any, callback: Callable[..., Any], *args: Any) -> None:
+    def add_reader(self, fd: Any, callback: Callable[..., Any], *args: Any) -> None:  # type: ignore[override]
         if isinstance(callback, partial) and callback.func.__qualname__ == "PollerCompletionQueue._handle_events":
             callback = partial(_after_emptying, fd, callback)
         super().add_reader(fd, callback, *args)
