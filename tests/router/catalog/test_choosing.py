@@ -67,7 +67,7 @@ def test_workers_and_health_over_http(both, web, policy, teacher, saying):
     http, third = web(client), saying(30)
     assert http.post("/models/org%2Fthird/workers", json={"url": third.url}).status_code == 202
     for prefix, worker in (("", policy), ("/models/teacher", teacher), ("/models/org%2Fthird", third)):
-        assert http.get(f"{prefix}/list_workers").json() == {"urls": [worker.url]}
+        assert http.get(f"{prefix}/list_workers?all=true").json() == {"urls": [worker.url]}
     assert client.generate([[4]], model="org/third")[0].token_ids[0] == 30
 
     def health(prefix):

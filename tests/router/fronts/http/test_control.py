@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from rolltap._wire.errors import error
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_WAIT
 from tests.router.fronts.http.wire import refusal_of
 from tests.support import vllm
@@ -122,6 +123,18 @@ def test_the_calls_that_trainers_send(fleet):
         for path, body, told in calls:
             assert list(dict.fromkeys(fleet.post(path, body))) == told, (trainer, path)  # a repeat changes nothing
         assert fleet.http.get("/ready").status_code == 200
+
+
+def test_a_cache_reset_fails_for_a_healthy_worker_and_not_for_one_that_is_down(serve, worker, tiny_llama):
+    class Unflushable(CannedWorker):
+        async def flush_worker(self, request, context):
+            raise error("WORKER_FAILED", "the cache is stuck")
+
+    with in_process(Unflushable(tiny_llama).listening()) as other:
+        client = serve(worker, other)
+        assert client.http.post("/reset_prefix_cache").json() == {"success": False}
+    eventually(lambda: "down" in [each.state for each in client.workers()])
+    assert client.http.post("/reset_prefix_cache").json() == {"success": True}
 
 
 def test_bad_options_are_refused_by_name_and_change_nothing(fleet):

@@ -5,6 +5,7 @@ from typing import Literal
 import pydantic
 from aiohttp import web
 
+from rolltap._wire.errors import from_message
 from rolltap.router.control.worker_calls import some_succeeded
 from rolltap.router.fronts.http.bodies import Strict, json_response, read_body
 from rolltap.router.fronts.http.queries import Query, read_query
@@ -68,8 +69,8 @@ async def reset_prefix_cache(http: web.Request) -> web.Response:
     await read_query(http, _Reset)
     results = some_succeeded(await (await served(http)).control.pauses.flush_cache())
     # A worker that is down serves no prefix, and a caller that sees a failure tries again.
-    failed = [result for result in results if result.HasField("error") and result.error.reason != "WORKER_LOST"]
-    return json_response({"success": not failed})
+    reasons = {from_message(result.error).reason for result in results if result.HasField("error")}
+    return json_response({"success": reasons <= {"WORKER_LOST"}})
 
 
 async def reset_media_cache(http: web.Request) -> web.Response:
