@@ -33,6 +33,7 @@ FOREIGN = {
     },
     "operate/security": {"--admin-api-key", "--api-key"},
     "operate/engines/sglang": {
+        "--enable-lora",
         "--enable-memory-saver",
         "--enable-weights-cpu-backup",
         "--admin-api-key",
@@ -45,6 +46,7 @@ FOREIGN = {
         "--preferred-sampling-params",
     },
     "operate/engines/vllm": {
+        "--enable-lora",
         "--enable-sleep-mode",
         "--enable-prompt-tokens-details",
         "--enable-return-routed-experts",

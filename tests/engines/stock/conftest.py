@@ -22,14 +22,15 @@ def weights(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_server(weights, tmp_path_factory):
-    """Gives the real server of a set-up, which starts when it is first asked for."""
+    """Gives the real server of a set-up, which starts when it is first asked for. All but RAW have LoRA turned on."""
     started = {}
     with ExitStack() as stack:
 
         def real_server(setup):
             if setup not in started:
                 started[setup] = None
-                started[setup] = stack.enter_context(servers.real(setup, weights[0], tmp_path_factory.mktemp(setup)))
+                real = servers.real(setup, weights[0], tmp_path_factory.mktemp(setup), lora=setup != servers.RAW)
+                started[setup] = stack.enter_context(real)
             return started[setup] or pytest.fail(f"{setup} did not start for an earlier test")
 
         yield real_server

@@ -45,7 +45,7 @@ def engine_of(setup):
 
 
 @contextmanager
-def real(setup, model, folder, **more_variables):
+def real(setup, model, folder, *, lora=False, **more_variables):
     if setup == SGLANG:
         ready, variables = "/ready", {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous"}
         command = [
@@ -55,13 +55,16 @@ def real(setup, model, folder, **more_variables):
             *("--max-total-tokens", 4096, "--max-running-requests", 16, "--sleep-on-idle"),
         ]
     else:
-        ready, variables = "/health", {"VLLM_SERVER_DEV_MODE": "1"}
+        ready, variables = "/health", {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(lora))}
         command = [
             *("vllm", "serve", model, "--max-model-len", CONTEXT, "--logprobs-mode", _logprobs_mode(setup)),
             *("--enable-scale-out", "--max-logprobs", 129, "--enable-prompt-tokens-details"),
             *("--enable-return-routed-experts", "--enforce-eager", "-cc", '{"custom_ops":["none"]}'),
             *("--kv-cache-memory-bytes", 20_000_000, "--max-num-seqs", 16, "--chat-template", template_path("qwen3")),
         ]
+    if lora:
+        command += ["--enable-lora", "--max-lora-rank", 8, "--lora-target-modules", "qkv_proj", "o_proj"]
+        command += ["--lora-backend", "torch_native"] if setup == SGLANG else ["--max-loras", 2]
     port = free_port()
     url = f"http://127.0.0.1:{port}"
 

@@ -79,7 +79,8 @@ def worker_for(shared_worker, backend, device):
 
 @pytest.fixture
 def worker(worker_for, tiny_llama):
-    return worker_for(tiny_llama, max_step_tokens=100, max_unsent_mb=1)
+    """On an engine, only this worker has LoRA turned on."""
+    return worker_for(tiny_llama, max_step_tokens=100, max_unsent_mb=1, max_adapters=2, max_adapter_rank=8)
 
 
 @pytest.fixture
