@@ -217,6 +217,23 @@ def test_distillation_in_slime_and_miles(http, tiny_llama):
     assert_close(np.array([entry[0] for row in rows[10:] for entry in row]), expected[[9, 9, 10], [5, 6, 7]])
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_slimes_top_p_gives_the_kept_tokens_and_logprobs_among_them(http, tiny_llama, stream):
+    params = {"top_p": 0.6, "max_new_tokens": 4, "ignore_eos": True, "custom_params": {"return_top_p_token_ids": True}}
+    body = {"input_ids": IDS, "return_logprob": True, "stream": stream}
+    assert "--rollout-top-k" in refusal(http, "/generate", **body, sampling_params=params)
+    reply = post(http, "/generate", **body, sampling_params=params | {"top_k": 8, "sampling_seed": 1})
+    meta = (reply[-1] if stream else reply)["meta_info"]
+    ids, offsets = (np.frombuffer(base64.b64decode(meta[f"top_p_token_{key}"]), "<i4") for key in ("ids", "offsets"))
+    logprobs, tokens, _ = zip(*meta["output_token_logprobs"], strict=True)
+    assert (offsets[0], offsets[-1], len(offsets)) == (0, len(ids), 5)
+    for at, row in enumerate(np.exp(solo(tiny_llama, IDS, list(tokens)).logprobs())):
+        best = np.argsort(-row)[:8]
+        kept = best[: np.searchsorted(row[best].cumsum(), 0.6 * row[best].sum()) + 1]
+        assert ids[offsets[at] : offsets[at + 1]].tolist() == kept.tolist()
+        assert logprobs[at] == pytest.approx(np.log(row[tokens[at]] / row[kept].sum()), abs=1e-4)
+
+
 def test_each_prompt_of_a_batch_has_its_own_sampling_params(http):
     def sampled(input_ids, params, **more):
         replies = post(http, "/generate", input_ids=input_ids, sampling_params=params, **more)

@@ -8,12 +8,14 @@ import httpx2
 import numpy as np
 import pytest
 
+from rolltap.client import Client
+from rolltap.router.config import OtherModel
 from tests.engines.stock import servers
-from tests.engines.stock.checks import PROMPT
+from tests.engines.stock.checks import PROMPT, assert_exact
 from tests.engines.stock.servers import PROCESSED, RAW, SGLANG, on
 from tests.support import trainer_bodies
 from tests.support.canned import router
-from tests.support.reference import TOLERANCE
+from tests.support.reference import TOLERANCE, assert_logprobs, solo
 from tests.support.templates import template_path
 from tests.worker.calls import start
 
@@ -47,6 +49,8 @@ VLLM_BODIES = [
     ("/v1/completions", {"prompt": IDS, "max_tokens": 0, "echo": True, "logprobs": 0}),
     ("/v1/completions", {"prompt": IDS, **GREEDY, **BY_ID, "echo": True, "logprobs": 1, "return_token_ids": True}),
     ("/v1/chat/completions", {**CHAT, **GREEDY, "prompt_logprobs": 1, "return_token_ids": True}),
+    ("/v1/chat/completions", {**CHAT, **GREEDY, **BY_ID, "logprobs": True, "top_logprobs": 2, "cache_salt": "v3"}),
+    ("/v1/chat/completions", {**CHAT, **GREEDY, "echo": True}),
     ("/tokenize", {"prompt": "Hi é<|im_end|>", "return_token_strs": True}),
     ("/tokenize", CHAT),
     ("/tokenize", {**CHAT, "add_generation_prompt": False}),
@@ -89,6 +93,7 @@ _OWN = {"id", "model", "created", "system_fingerprint", "e2e_latency", "response
 _OWN |= {"prompt_tokens_details", "cached_tokens", "cached_tokens_details", "num_retractions", "reasoning_tokens"}
 # This vLLM sends expert rows unasked. It counts offsets in the names of tokens, where the router counts in the text.
 _OWN |= {"routed_experts", "text_offset"}
+_OWN |= {"bytes"}  # vLLM gives none for a part of a character, where the router gives the token's own
 
 
 def assert_same(ours, theirs, path, skipped):
@@ -154,3 +159,21 @@ def test_the_router_answers_as_the_real_server_does(server, direct, behind, torc
             skipped = {*_OWN, *({"request_id"} - body.keys())}
             with subtests.test(f"{path} {body}"):
                 assert_same(answer(http, path, body), answer(direct, path, body), "reply", skipped)
+
+
+@on(SGLANG, RAW, stand_ins=False)
+def test_a_stock_teacher_scores_while_the_policy_is_paused(server, weights, tiny_llama):
+    settings = {"engine_token": servers.KEY, "health_timeout": 120, "http_port": 0}
+    with (
+        start(tiny_llama) as policy,
+        router(f"grpc://{policy.address}", other_models={"teacher": OtherModel((server.url,))}, **settings) as address,
+        Client(address) as client,
+    ):
+        [rollout] = client.generate([IDS], max_tokens=3, ignore_eos=True)
+        assert_exact(tiny_llama, rollout)
+        client.pause("keep")
+        tokens = rollout.token_ids.tolist()
+        body = {**SCORE, "input_ids": IDS + tokens, "logprob_start_len": len(IDS) - 1}
+        with httpx2.Client(base_url=f"http://{address.http}/models/teacher", timeout=None, trust_env=False) as http:
+            rows = answer(http, "/generate", body)["meta_info"]["input_token_logprobs"][1:]
+    assert_logprobs(solo(weights[0], IDS, tokens).logprobs(), tokens, np.array([row[0] for row in rows]))

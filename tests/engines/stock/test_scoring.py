@@ -53,3 +53,10 @@ def test_only_requests_with_equal_salts_share_cached_prefixes(client):
     salts = ["a/b" * 100, None, "é"] * 2
     cached = [client.generate([PROMPT * 7], max_tokens=1, cache_salt=salt)[0].cached_tokens > 0 for salt in salts]
     assert cached == [False] * 3 + [True] * 3
+
+
+@on(SGLANG, RAW, stand_ins=False)
+def test_equal_seeds_on_equal_prompts_give_equal_samples(client):
+    rollouts = client.generate([PROMPT] * 3, seed=[4, 5, 4], max_tokens=5, ignore_eos=True)
+    first, other, again = (rollout.token_ids.tolist() for rollout in rollouts)
+    assert first == again != other

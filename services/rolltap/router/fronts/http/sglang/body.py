@@ -15,6 +15,7 @@ from rolltap.router.fronts.http.fields import (
     salt_of,
 )
 from rolltap.router.fronts.http.sampling_params import read_params
+from rolltap.router.fronts.http.sglang.kept_tokens import take_option
 from rolltap.router.fronts.http.token_lists import Int32, TokenList
 
 _TokenId = Annotated[int, pydantic.Field(ge=0, lt=1 << 31)]
@@ -41,6 +42,7 @@ class PromptOptions:
     top_logprobs: int
     chosen_ids: list[int]
     cache_salt: str
+    kept_tokens: bool  # whether the reply has slime's form of the sampling mask
 
     @property
     def samples(self) -> bool:
@@ -97,11 +99,14 @@ class GenerateBody(ReplayFields):
         implied = top_logprobs_num or token_ids_logprob or self.return_text_in_logprobs
         if logprob_start_len != -1 and not (return_logprob or implied):
             raise invalid("logprob_start_len", "it needs return_logprob")
+        sampling_params, kept_tokens = take_option(sampling_params)
+        params = read_params(SamplingParams, sampling_params)
         return PromptOptions(
-            params=read_params(SamplingParams, sampling_params),
+            params=params,
             logprobs=bool(return_logprob or implied),
             start=logprob_start_len,
             top_logprobs=top_logprobs_num,
             chosen_ids=token_ids_logprob or [],
             cache_salt=salt_of(cache_salt, extra_key),
+            kept_tokens=kept_tokens and params.max_new_tokens != 0,
         )

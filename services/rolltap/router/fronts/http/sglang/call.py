@@ -10,6 +10,7 @@ from rolltap.router.fronts.http.fields import engine_fields, token_array
 from rolltap.router.fronts.http.prompt_scores import PromptScores, Wanted, padded_rows, scoring_request
 from rolltap.router.fronts.http.sampling_params import check, engine_options
 from rolltap.router.fronts.http.sglang.body import GenerateBody, PromptOptions
+from rolltap.router.fronts.http.sglang.kept_tokens import ask_for_mask
 from rolltap.router.generation.generator import Batches, Generator
 from rolltap.router.request import Prompt, Request
 from rolltap.router.weight_pin import pin_for
@@ -80,9 +81,12 @@ class Call:
         outputs = body.outputs(options.top_logprobs if options.logprobs else None)
         if options.chosen_ids:
             outputs.chosen_token_ids.CopyFrom(to_tensor(token_array(options.chosen_ids)))
+        sampling = params.sampling(max_tokens=params.max_new_tokens, seed=params.sampling_seed)
+        if options.kept_tokens:
+            ask_for_mask(sampling, outputs)
         return Request(
             n=params.n,
-            sampling=params.sampling(max_tokens=params.max_new_tokens, seed=params.sampling_seed),
+            sampling=sampling,
             outputs=outputs,
             stream=body.stream,
             cache_salt=options.cache_salt,

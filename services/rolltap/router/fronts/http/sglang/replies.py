@@ -15,6 +15,7 @@ from rolltap.router.fronts.http.sampling_params import stop_string
 from rolltap.router.fronts.http.services import cost_of, prompt_token_ids
 from rolltap.router.fronts.http.sglang.body import GenerateBody
 from rolltap.router.fronts.http.sglang.call import Call
+from rolltap.router.fronts.http.sglang.kept_tokens import split_mask
 from rolltap.router.fronts.http.sglang.scored_meta import ScoredMeta
 from rolltap.router.generation.generator import Batches
 from rolltap.router.model.vocabulary import Vocabulary
@@ -56,7 +57,10 @@ class ReplyWriter:
 
     def reply(self, chunks: Sequence[Chunk]) -> Json:
         options, request = self.call.options_of(chunks[0].index)
-        meta = meta_info(
+        meta: Json = {}
+        if options.kept_tokens:
+            chunks, meta = split_mask(chunks)
+        meta |= meta_info(
             chunks,
             self.body,
             self.vocabulary,
