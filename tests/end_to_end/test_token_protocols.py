@@ -84,13 +84,21 @@ def test_a_request_that_is_aborted_before_it_starts_has_empty_lists(http, traine
         assert trainer_bodies.read(path, reply.result()) == ([], [])
 
 
-def test_vllms_token_route_returns_masks_when_asked(http, tiny_llama):
-    params = {"max_tokens": 4, "top_k": 3, "seed": 1, "ignore_eos": True, "return_sampling_mask": True}
+def test_vllms_token_route_returns_masks_with_logprobs_from_after_the_filters(http, tiny_llama):
+    params = {"max_tokens": 4, "top_k": 3, "logprobs": 5, "ignore_eos": True, "return_sampling_mask": True}
+    params["seed"] = 1
     [choice] = post(http, GENERATE, token_ids=IDS, sampling_params=params)["choices"]
     events = post(http, GENERATE, token_ids=IDS, sampling_params=params, stream=True)
-    expected = np.argsort(-solo(tiny_llama, IDS, choice["token_ids"]).logprobs())[:, :3].tolist()
+    logprobs = solo(tiny_llama, IDS, choice["token_ids"]).logprobs()
+    expected = np.argsort(-logprobs)[:, :3].tolist()
     streamed = [row for event in events for row in event["choices"][0]["sampling_mask"]]
     assert choice["sampling_mask"] == streamed == expected
+    for entry, row, kept in zip(choice["logprobs"]["content"], logprobs, expected, strict=True):
+        total = np.logaddexp.reduce(row[kept])
+        filtered = {token: row[token] - total if token in kept else -9999 for token in np.argsort(-row)[:5].tolist()}
+        listed = {each["token_id"]: each["logprob"] for each in entry["top_logprobs"]}
+        assert listed == pytest.approx(filtered, abs=1e-4)
+        assert entry["logprob"] == listed[entry["token_id"]]
 
 
 # What TRL, verifiers and SkyRL put in `sampling_params`, besides their users' options.

@@ -49,6 +49,8 @@ def _checked_request(generator: Generator, body: GenerateBody, params: SamplingP
     elif params.logprobs:
         outputs.top_logprobs = params.logprobs
     if params.return_sampling_mask:
+        if params.logprob_token_ids:
+            raise unsupported("sampling_params.logprob_token_ids", "set either this or return_sampling_mask")
         outputs.sampling_mask = SAMPLING_MASK_MODE_SELECTED
     if params.return_routed_experts:
         outputs.routed_experts, outputs.routed_experts_start = True, params.routed_experts_prompt_start

@@ -13,7 +13,7 @@ import numpy as np
 from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, weight_spans
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.bodies import Json
-from rolltap.router.fronts.http.fields import by_token, finite
+from rolltap.router.fronts.http.fields import finite
 from rolltap.router.fronts.http.lazy_json import Base64, Joined, Later, array_of, in_slices
 from rolltap.router.fronts.http.prompt_scores import Scores
 from rolltap.router.fronts.http.ranked_logprobs import ENTRY_COST, Ranked, id_name, prompt_logprobs, ranked_rows
@@ -21,6 +21,7 @@ from rolltap.router.fronts.http.sampling_params import stop_string
 from rolltap.router.fronts.http.services import cost_of, prompt_token_ids
 from rolltap.router.fronts.http.usage import Usage
 from rolltap.router.fronts.http.vllm.body import GenerateBody, SamplingParams
+from rolltap.router.fronts.http.vllm.masks import after_filters, mask_rows
 from rolltap.router.generation.generator import Batches
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Request
@@ -86,7 +87,7 @@ class ReplyWriter:
 
     def _choice(self, new: Sequence[Chunk], whole: Sequence[Chunk]) -> Json:
         """`new` has the tokens to send. `whole` has all the rollout's chunks once it has ended, or else none."""
-        last, arrays = new[-1], join_arrays(new)
+        last, arrays = new[-1], after_filters(join_arrays(new))
         experts = [chunk.arrays["routed_experts"] for chunk in whole if "routed_experts" in chunk.arrays]
         return {
             "index": last.index,
@@ -95,7 +96,7 @@ class ReplyWriter:
             "finish_reason": _FINISH_REASONS.get(last.finish_reason),
             "stop_reason": self._stop_reason(whole) if last.finish_reason == STOP else None,
             "routed_experts": _npy(np.concatenate(experts)) if experts else None,
-            "sampling_mask": _mask(arrays) if self.params.return_sampling_mask else None,
+            "sampling_mask": mask_rows(arrays) if self.params.return_sampling_mask else None,
             "weight_versions": [span._asdict() for span in weight_spans(whole)] if whole else None,
         }
 
@@ -123,10 +124,6 @@ def _entry(token: Ranked) -> Json:
     """Clients read `token_id` from vLLM 0.32 on, and `token` from earlier releases."""
     token_id, logprob, rank = token
     return {"token_id": token_id, "token": id_name(token_id), "logprob": logprob, "rank": rank}
-
-
-def _mask(arrays: Mapping[str, Array]) -> Joined:
-    return by_token(arrays["mask_sizes"], arrays["mask_token_ids"]) if "mask_sizes" in arrays else Joined([])
 
 
 def _npy(array: Array) -> Base64:
