@@ -30,7 +30,7 @@ type ChatRequest struct {
 	// The tools on offer. Each is a JSON object in OpenAI's form, which the template sees with its keys in order:
 	// {"type": "function", "function": {"name": ..., "description": ..., "parameters": {JSON Schema}}}.
 	Tools []string `protobuf:"bytes,2,rep,name=tools,proto3" json:"tools,omitempty"`
-	// "auto" or empty lets the model choose. "none" shows it no tools and parses no calls. Anything else is refused,
+	// "auto" or empty lets the model choose. "none" shows it the tools and parses no calls. Anything else is refused,
 	// because forcing a call would change what is sampled.
 	ToolChoice string `protobuf:"bytes,3,opt,name=tool_choice,json=toolChoice,proto3" json:"tool_choice,omitempty"`
 	// Variables for the template, such as "enable_thinking". Each value is JSON text.

@@ -79,6 +79,12 @@ def test_the_stream_adds_up_to_the_reply_with_each_token_once(chat, template, ou
         np.testing.assert_array_equal(joined, getattr(reply.rollout, name))
 
 
+@pytest.mark.parametrize("template", ["qwen3", "llama3_1"])  # the router has no parser for Llama's calls
+def test_tool_choice_none_still_shows_the_tools(chat, template):
+    reply = chat(template, "x").chat(HELLO, tools=TOOLS, tool_choice="none")
+    assert '"name": "f"' in TOKENIZER.decode(reply.rollout.prompt_token_ids)
+
+
 def test_held_tokens_come_with_the_next_delta_for_each_choice(chat):
     client = chat("deepseek_r1_distill", "a¦</think>¦b", "c¦<¦d¦</thi")
     client.worker.weight_version = lambda token: "old" if token < 3 else "new"

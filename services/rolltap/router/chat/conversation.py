@@ -22,6 +22,7 @@ class Conversation:
     # For each variable that was set by a dedicated request field, that field's name, for use in errors.
     variable_fields: Mapping[str, str] = field(default_factory=dict)
     size: int = 0  # the bytes of the request that it came from
+    parses_calls: bool = True  # False shows the model its tools, and leaves its calls in the reply's content
 
 
 def read_conversation(request: ChatRequest) -> Conversation:
@@ -41,7 +42,7 @@ def read_conversation(request: ChatRequest) -> Conversation:
         check_json_parts("".join(calls).encode(), "messages")
     tools = [_tool(text, f"tools[{index}]") for index, text in enumerate(request.tools)]
     variables = read_json_map(request.chat_template_kwargs, "chat_template_kwargs")
-    return Conversation(messages, () if request.tool_choice == "none" else tools, variables, size=size)
+    return Conversation(messages, tools, variables, size=size, parses_calls=not tools or request.tool_choice != "none")
 
 
 def arguments(call: ToolCall, path: str) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class Chat:
     def check(self, request: Request, conversation: Conversation) -> None:
         self._generator.check(request)
         check_variables(self._template, conversation)
-        if conversation.tools and not self._family.takes_tools:
+        if conversation.tools and conversation.parses_calls and not self._family.takes_tools:
             problem = "the chat template has no tool format that the router knows"
             raise unsupported("tools", f"{problem}; start it with --tool-parser (none returns calls as content)")
 

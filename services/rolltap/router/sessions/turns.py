@@ -170,6 +170,7 @@ def _request_digest(request: Request, conversation: Conversation) -> bytes:
         conversation.tools,
         sorted(conversation.variables.items()),
         *([request.weight_pin.wanted] if request.weight_pin else []),  # stored digests of other turns stay valid
+        *([] if conversation.parses_calls else ["no calls"]),
     ]
     hasher = hashlib.sha256(ascii(rest).encode())
     for message in (request.sampling, request.outputs, request.capture or Capture(), *conversation.messages):

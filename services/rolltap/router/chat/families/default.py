@@ -45,7 +45,7 @@ class DefaultFamily(ChatFamily):
         return ReplyParser(
             self.parser_names["reasoning"],
             self.parser_names["tool"],
-            tools=conversation.tools,
+            tools=conversation.tools if conversation.parses_calls else (),
             prompt=prompt_end,
             template_kwargs=conversation.variables,
         )

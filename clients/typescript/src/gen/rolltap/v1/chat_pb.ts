@@ -34,7 +34,7 @@ export type ChatRequest = Message$1<"rolltap.v1.ChatRequest"> & {
   tools: string[];
 
   /**
-   * "auto" or empty lets the model choose. "none" shows it no tools and parses no calls. Anything else is refused,
+   * "auto" or empty lets the model choose. "none" shows it the tools and parses no calls. Anything else is refused,
    * because forcing a call would change what is sampled.
    *
    * @generated from field: string tool_choice = 3;
