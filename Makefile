@@ -7,13 +7,14 @@ PROTOS := $(wildcard protos/rolltap/v1/*.proto)
 CLIENT_PROTOS := $(filter-out %/worker.proto %_store.proto,$(PROTOS))
 RELEASED_PROTOS := protos/released.binpb
 NODE_READY := clients/typescript/node_modules/.package-lock.json
+TRAINERS := trl trl_vllm verifiers verl
 # Files keep their order, so that those which start real services are not left for last.
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-gpu test-slow test-install test-deploy lint format stubs check-stubs clean
 .PHONY: test-clickhouse
 .PHONY: bench fuzz soak soak-short test-clients client-stubs check-client-stubs check-breaking release-protos
-.PHONY: engines test-engines pins
+.PHONY: engines test-engines trainers test-trainers pins
 
 demo: $(DEMO_VENV)/ready  ## Start everything, run one job and stop. BACKEND=vllm or sglang runs that engine on the CPU
 	$(DEMO_VENV)/bin/python clients/examples/demo.py --backend $(BACKEND)
@@ -38,6 +39,15 @@ engines:  ## Build a venv for each of vLLM and SGLang, which runs the engine on 
 
 test-engines: .venv/ready engines  ## Tests on the real vLLM and SGLang, with one pytest process for each engine
 	$(BIN)/pytest -m engines --timeout 1200 --numprocesses 2 --dist loadgroup
+
+trainers: $(TRAINERS:%=build/trainers/%/ready)  ## Build a venv for each trainer, at a pinned version
+
+test-trainers: $(TRAINERS:%=test-trainer-%)  ## The real TRL, verifiers and verl against a router
+
+# verl caps transformers, so the tests of the `tap` extra run in its venv too. Its huggingface_hub has no pytest plugin.
+test-trainer-verl: MORE := tests/tap tests/audit -p no:huggingface_hub
+test-trainer-%: build/trainers/%/ready
+	$(<D)/bin/python -m pytest tests/trainers/$* $(MORE)
 
 test-gpu:  ## The checks that need a GPU, in the order of their worth, with the Python that is on PATH
 	$(PYTHON) -m tests.gpu $(STEPS)
@@ -149,4 +159,15 @@ build/engines/%/ready: tests/engines/cpu/%/requirements.txt tests/engines/cpu/%/
 	$(@D)/bin/pip install --quiet --no-compile --no-warn-conflicts --constraint constraints.txt --requirement $< --editable '.[all]'
 	$(@D)/bin/pip install --quiet --no-compile --no-deps --requirement $(word 2,$^)
 	cd $(@D)/lib/python3*/site-packages && echo 'import site, sys; site.addsitedir("$(CURDIR)/$(<D)/site"); sys.dont_write_bytecode = False' > cpu_setup.pth
+	touch $@
+
+# A trainer's venv holds only what .venv lacks, or has at another version. A .pth file lends it the rest, torch included.
+build/trainers/trl_vllm/ready: tests/trainers/trl/packages.txt | build/engines/vllm/ready
+build/trainers/%/ready: tests/trainers/%/packages.txt tests/trainers/quiet.pth | .venv/ready
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	for lent in $(abspath $(dir $(filter build/%,$|)) .venv); do \
+	  echo "import site, sys; site.addsitedir('$$(echo $$lent/lib/python3*/site-packages)'); sys.dont_write_bytecode = False"; \
+	done > $$(echo $(@D)/lib/python3*/site-packages)/lent.pth
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps --ignore-installed --requirement $<
+	cp $(word 2,$^) $(wildcard $(<D)/*.pth) $(@D)/lib/python3*/site-packages
 	touch $@

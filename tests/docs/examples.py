@@ -31,6 +31,11 @@ CANNOT_RUN = {
     "it needs a second model; tests/end_to_end/test_several_models.py runs its Python": [
         ("guides/several-models", "teacher"),
     ],
+    "it needs a trainer; `make test-trainers` runs the trainers": [
+        ("guides/trl", "trl"),
+        ("guides/verifiers", "verifiers"),
+        ("guides/verl", "verl"),
+    ],
     "it needs a server of the reader's": [
         ("operate/storage/clickhouse", "clickhouse.internal"),
         ("operate/monitoring", "--otlp-endpoint"),
