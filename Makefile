@@ -52,12 +52,14 @@ test-trainer-%: build/trainers/%/ready
 test-gpu:  ## The checks that need a GPU, in the order of their worth, with the Python that is on PATH
 	$(PYTHON) -m tests.gpu $(STEPS)
 
+test-clickhouse: test-clickhouse-cluster test-clickhouse-pinned test-clickhouse-newest  ## The telemetry tests on real servers
+
 # `make test` has already run tests/telemetry/sql and tests/telemetry/clickhouse on the newest server.
-test-clickhouse: .venv/ready build/clickhouse/ready  ## The telemetry tests on real ClickHouse servers, and on a cluster
-	$(BIN)/pytest tests/telemetry --clickhouse pinned -m 'not (embedded or slow)' $(PARALLEL)
-	$(BIN)/pytest tests/telemetry --clickhouse newest -m 'not (embedded or slow or clickhouse)' $(PARALLEL) \
-	  --ignore tests/telemetry/sql --ignore tests/telemetry/clickhouse
-	$(BIN)/pytest tests/telemetry --clickhouse cluster -m 'not (embedded or slow or clickhouse or hypothesis or one_server)' $(PARALLEL)
+test-clickhouse-newest: LEAVE := or clickhouse
+test-clickhouse-newest: IGNORE := --ignore tests/telemetry/sql --ignore tests/telemetry/clickhouse
+test-clickhouse-cluster: LEAVE := or clickhouse or hypothesis or one_server
+test-clickhouse-%: .venv/ready build/clickhouse/ready
+	$(BIN)/pytest tests/telemetry --clickhouse $* -m 'not (embedded or slow $(LEAVE))' $(IGNORE)
 
 bench: .venv/ready build/peers/ready engines  ## Compare with the peers, and write the ratios to build/bench.json
 	$(BIN)/python -m tests.benchmarks

@@ -40,7 +40,9 @@ class Front(ThreadingHTTPServer):
     def client(self, database):
         """What this client inserts is on every node when the insert returns."""
         settings = {"distributed_foreground_insert": 1, "insert_quorum": "auto", "distributed_product_mode": "global"}
-        return client_at(self.server_port, database, settings={**settings, "async_insert": 0})
+        # The service's sequential reads do not see a part that a parallel quorum insert wrote.
+        settings |= {"insert_quorum_parallel": 0, "async_insert": 0}
+        return client_at(self.server_port, database, settings=settings)
 
     def get_request(self):
         connection, address = super().get_request()
