@@ -21,6 +21,7 @@ MODULES = (
     "worker",
     "engines",
     "engine_overhead",
+    "weights",
     "http_fronts",
     "growth_router",
     "growth_scheduling",

@@ -28,6 +28,7 @@ LAST = [
     "guides/train",  # needs the original weights, and changes them
     "guides/share-gpus",
     "guides/update-weights",
+    "guides/broadcast-weights",
     "guides/go-back",
 ]
 DEFAULT_PORTS = {"router": 7400, "telemetry": 7401, "worker": 7410, "http": 7480}

@@ -10,8 +10,9 @@ from torch import distributed
 
 from rolltap.audit import weight_check
 from rolltap.client import AsyncClient, Broadcast, ConflictError, InvalidRequestError, RolltapError
-from tests.end_to_end.updating import NORM, assert_serves, worker
+from tests.end_to_end.updating import NORM, PROMPT, assert_serves, worker
 from tests.support import reference
+from tests.support.models import tiny_adapter, tiny_peft_model
 from tests.support.services import eventually, in_process, process, run
 from tests.support.sglang import FakeSglang
 from tests.worker.harness import spoiled
@@ -63,6 +64,15 @@ def test_a_refused_broadcast_names_its_cause_and_the_next_succeeds(fleet, tiny_l
     assert_serves(fleet, tiny_llama, "0", 0)
     run(update({name: value.numpy() for name, value in state.items()}))
     assert_serves(fleet, new_llama, "c", 1)
+
+
+def test_an_adapter_can_be_broadcast(fleet, tiny_llama, tmp_path):
+    fleet.update_weights(tiny_peft_model(tiny_llama, seed=1), version="a", adapter="policy", broadcast=GLOO)
+    folder = tiny_adapter(tmp_path, tiny_llama, 1)
+    for _ in range(2):
+        [rollout] = fleet.generate([PROMPT], model="policy", max_tokens=3)
+        expected = reference.solo(folder, PROMPT, rollout.token_ids).logprobs()
+        reference.assert_logprobs(expected, rollout.token_ids, rollout.logprobs)
 
 
 def test_a_fleet_with_a_stock_server_refuses_a_broadcast(connect, stack, tiny_llama):

@@ -112,6 +112,16 @@ def test_sglangs_broadcast_from_two_pipeline_stages(fleet, routes, sglang, param
     assert "no group 'pp-1'" in refusal["message"]
 
 
+def test_an_update_that_was_left_unfinished_ends_at_the_next_group(fleet, routes, sglang, parameters, tiny_llama):
+    send = sglang("group")
+    routes.post("/begin_weight_update")
+    send(parameters)
+    routes.post("/begin_weight_update", 409)
+    sglang("other")  # as a restarted trainer does
+    routes.post("/end_weight_update", 404)
+    assert_serves(fleet, tiny_llama, "0", 0)
+
+
 def test_a_worker_outside_the_group_catches_up(fleet, stack, routes, sglang, parameters, tiny_llama, new_llama):
     send = sglang("group")
     fleet.add_worker(stack.enter_context(worker(tiny_llama)))

@@ -18,6 +18,7 @@ STEPS = {
     "5": ("An 8B weight update under load", 4, ["tests/gpu/test_large_model.py::test_updates_under_load"]),
     "6": ("Recovery from running out of memory", 2, ["tests/gpu/test_out_of_memory.py"]),
     "7": ("The memory that a sleep frees, on each installed backend", 8, ["tests/gpu/test_sleep.py"]),
+    "8": ("Broadcasts over NCCL, most of which need two GPUs", 3, ["tests/gpu/test_broadcast.py"]),
 }
 
 

@@ -1,4 +1,4 @@
-"""The trainer's end of the groups that vLLM's and SGLang's routes join, on a CPU."""
+"""The trainer's end of the groups that workers join."""
 
 import socket
 from datetime import timedelta
@@ -8,6 +8,9 @@ from torch import distributed
 from torch.distributed.distributed_c10d import _new_process_group_helper, _world
 
 from rolltap._wire.process_groups import TorchGroup
+from rolltap.v1.fleet_pb2 import GROUP_KIND_VLLM, WeightsGroup
+from rolltap.v1.worker_pb2 import JoinGroupRequest
+from rolltap.worker.backends.shared.broadcast.vllm_group import NcclGroup
 
 TIMEOUT = timedelta(seconds=120)
 
@@ -59,3 +62,28 @@ def packed(tensors, chunk_bytes):
         while is_padding[end - 1]:
             end -= 1
         yield torch.frombuffer(bytearray(stream[start:end]), dtype=torch.uint8)
+
+
+def join_worker(worker, kind, device):
+    """Makes a group of this process, on `device`, and a `Driver`'s worker. Returns this process's end."""
+    settings = WeightsGroup(name="group", kind=kind, rank=1, size=2)
+    if kind == GROUP_KIND_VLLM:
+        settings.nccl_id, trainer = torch.cuda.nccl.unique_id(), NcclGroup(device)
+        arguments = (settings.nccl_id, 0, 2)
+    else:
+        store, trainer = loopback_store(), TorchGroup(device)
+        settings.host, settings.port, arguments = "127.0.0.1", store.port, (store, "group", 0, 2, "127.0.0.1")
+    joining = worker.stub.JoinGroup.future(JoinGroupRequest(group=settings))
+    trainer.join(*arguments)
+    joining.result()
+    return trainer
+
+
+def broadcast_to(worker, trainer, state, count=None):
+    """Announces the float32 tensors of `state`, and broadcasts the first `count`. Returns the worker's update."""
+    headers = [{"name": name, "dtype": "DATA_TYPE_FLOAT32", "shape": value.shape} for name, value in state.items()]
+    broadcast = {"group": "group", "tensors": headers}
+    update = worker.stage([{"source": {"version": "new"}}, {"broadcast": broadcast}, {"end": True}])
+    for value in list(state.values())[:count]:
+        trainer.broadcast(value.to(trainer.device).flatten().view(torch.uint8), 0)
+    return update

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rolltap._wire import errors
-
-# What torch's wrappers for sharding, checkpointing and compiling add to a parameter's name.
-_WRAPPERS = re.compile(r"(?<![^.])(?:_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
+from rolltap._wire.module_names import unwrapped
 
 
 @dataclass(frozen=True)
@@ -60,5 +58,5 @@ def _tensors(model: Any, adapter: str) -> Iterator[tuple[str, Any]]:
     """Takes them from the state_dict, since only there does FSDP give each parameter its own shape."""
     own = re.compile(rf"(.*\.lora_\w+)\.{re.escape(adapter)}((?:\.\w+)?)")
     for name, tensor in model.state_dict().items():
-        if found := own.fullmatch(_WRAPPERS.sub("", name)):
+        if found := own.fullmatch(unwrapped(name)):
             yield found[1] + found[2], tensor

@@ -113,8 +113,12 @@ class Broadcasts:
         # Trainers send their parameters alone, since the engines keep whatever an update leaves out.
         run = partial(self._weights.update, WeightsSource(keep_buffers=True), ranks=self._ranks, numbered=True)
         update = self._update = _OpenUpdate(run, self._idle_seconds, ends_at_resume)
-        for name in list(self._groups):
-            await update.send(WeightsPart(broadcast=WeightsBroadcast(group=name)))
+        try:
+            for name in list(self._groups):
+                await update.send(WeightsPart(broadcast=WeightsBroadcast(group=name)))
+        except errors.RolltapError:
+            self._forget(update)
+            raise
 
     async def receive(self, broadcast: WeightsBroadcast) -> None:
         """Returns once every worker has staged the tensors that the trainer is broadcasting."""
@@ -130,8 +134,7 @@ class Broadcasts:
             await self.amend(amendment)
             await update.send(WeightsPart(end=True))
         finally:
-            if self._update is update:
-                self._update = None
+            self._forget(update)
         return update.task.result()
 
     async def close(self) -> None:
@@ -139,6 +142,10 @@ class Broadcasts:
             self._update = None
             update.task.cancel()
             await asyncio.wait([update.task])
+
+    def _forget(self, update: "_OpenUpdate") -> None:
+        if self._update is update:
+            self._update = None
 
     def _open(self) -> "_OpenUpdate":
         if self._update is None:

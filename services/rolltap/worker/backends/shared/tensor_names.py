@@ -22,10 +22,8 @@ from transformers.core_model_loading import (
 )
 
 from rolltap._wire.errors import invalid
+from rolltap._wire.module_names import unwrapped
 from rolltap.worker.backends.shared.weights import Staging, check_name_and_shape, some_names
-
-# What DistributedDataParallel, torch.compile, FSDP and activation checkpointing add, at any depth.
-_WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 class Piece(NamedTuple):
@@ -34,10 +32,6 @@ class Piece(NamedTuple):
     whole: str  # the name in the state_dict
     pattern: str  # its converter's name for it
     shape: list[int]
-
-
-def unwrapped(name: str) -> str:
-    return _WRAPPERS.sub("", name)
 
 
 class TensorNames:

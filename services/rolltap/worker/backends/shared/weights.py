@@ -57,7 +57,8 @@ def check_name_and_shape(
 
 
 def check_finite(field: str, name: str, value: Tensor) -> None:
-    if not value.isfinite().all():
+    """The extremes show any NaN or infinity, at a small part of the cost of `isfinite`."""
+    if value.is_floating_point() and value.numel() and not all(each.isfinite() for each in value.aminmax()):
         raise invalid(field, f"{name!r} has values that are NaN or infinite in {value.dtype}")
 
 
