@@ -9,7 +9,7 @@ import torch
 from torch import distributed
 
 from rolltap.audit import weight_check
-from rolltap.client import AsyncClient, Broadcast, ConflictError, InvalidRequestError, RolltapError
+from rolltap.client import AsyncClient, Broadcast, ConflictError, InvalidRequestError, RolltapError, _broadcast
 from tests.end_to_end.updating import NORM, PROMPT, assert_serves, worker
 from tests.support import reference
 from tests.support.models import tiny_adapter, tiny_peft_model
@@ -22,11 +22,20 @@ pytestmark = pytest.mark.slow
 GLOO = Broadcast("gloo")
 
 
+@pytest.fixture
+def small_buckets(monkeypatch):
+    """The tiny model's largest tensors go alone, and the others fill buckets by their bytes or by their number."""
+    monkeypatch.setattr(_broadcast, "_SMALL_BYTES", 8192)
+    monkeypatch.setattr(_broadcast, "_BUCKET_BYTES", 20_000)
+    monkeypatch.setattr(_broadcast, "_BUCKET_TENSORS", 4)
+
+
 def listening():
     found = psutil.Process().net_connections("tcp")
     return {each.laddr for each in found if each.status == psutil.CONN_LISTEN}
 
 
+@pytest.mark.usefixtures("small_buckets")
 def test_a_broadcast_stays_on_loopback_and_a_later_worker_catches_up(fleet, stack, tiny_llama, new_llama):
     def tensors():
         for index, item in enumerate(model.state_dict().items()):
@@ -86,7 +95,7 @@ DYING_TRAINER = """
 import os, signal, sys, time
 from safetensors.torch import load_file
 from rolltap._wire.process_groups import TorchGroup
-from rolltap.client import Broadcast, Client
+from rolltap.client import Broadcast, Client, _broadcast
 
 def broadcast(*arguments, calls=[TorchGroup.broadcast]):
     if not calls:
@@ -94,7 +103,7 @@ def broadcast(*arguments, calls=[TorchGroup.broadcast]):
         os.kill(os.getpid(), signal.SIGKILL)
     calls.pop()(*arguments)
 
-TorchGroup.broadcast = broadcast
+TorchGroup.broadcast, _broadcast._BUCKET_TENSORS = broadcast, 1
 weights = load_file(sys.argv[2] + "/model.safetensors")
 Client(sys.argv[1]).update_weights(weights, version="dead", broadcast=Broadcast("gloo"))
 """
@@ -115,6 +124,7 @@ def test_the_old_weights_serve_after_the_trainer_dies_in_a_broadcast(fleet, tiny
     assert_serves(fleet, new_llama, "b", 1)
 
 
+@pytest.mark.usefixtures("small_buckets")
 def test_the_old_weights_serve_after_a_worker_dies_in_a_broadcast(fleet, tiny_llama, new_llama):
     def tensors():
         for index, item in enumerate(state.items()):

@@ -112,6 +112,21 @@ def test_sglangs_broadcast_from_two_pipeline_stages(fleet, routes, sglang, param
     assert "no group 'pp-1'" in refusal["message"]
 
 
+def test_an_update_between_a_pause_and_its_end(fleet, routes, sglang, parameters, new_llama):
+    """slime and AReaL call no begin or end."""
+    send, items = sglang("group"), list(parameters.items())
+    refusal = routes.post("/update_weights_from_distributed", 404, names=[], dtypes=[], shapes=[], group_name="group")
+    assert "/pause_generation" in refusal["message"]
+    routes.post("/pause_generation")
+    send(dict(items[:5]), weight_version="half")
+    assert "is missing" in str(routes.post("/continue_generation", 400))
+    assert [(each.state, each.weight_version) for each in fleet.workers()] == [("paused", "0")] * 2
+    send(dict(items[:5]), weight_version="whole")
+    send(dict(items[5:]), weight_version="whole")
+    routes.post("/continue_generation")
+    assert_serves(fleet, new_llama, "whole", 1)
+
+
 def test_an_update_that_was_left_unfinished_ends_at_the_next_group(fleet, routes, sglang, parameters, tiny_llama):
     send = sglang("group")
     routes.post("/begin_weight_update")

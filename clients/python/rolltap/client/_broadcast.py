@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import Any, Literal
 
 from rolltap._wire import errors
+from rolltap._wire.channels import MIB
 from rolltap._wire.process_groups import GROUP_TIMEOUT, SIZE_KEY, TorchGroup, in_daemon_thread
 from rolltap.client._tensors import Tensors, flat_bytes
 from rolltap.client._transport import Uploaded
@@ -22,6 +23,8 @@ _KINDS = {"nccl": pb.GROUP_KIND_NCCL, "gloo": pb.GROUP_KIND_GLOO}
 _NAME = "rolltap"
 _POLL_SECONDS = 0.005
 _CAUSE_SECONDS = 10  # how long the router gets to say why a collective call failed
+# A collective call takes a round trip through the router, so small tensors share one.
+_SMALL_BYTES, _BUCKET_BYTES, _BUCKET_TENSORS = 8 * MIB, 32 * MIB, 256
 
 
 @dataclass(frozen=True)
@@ -53,15 +56,39 @@ def broadcast_requests(source: pb.WeightsSource, tensors: Tensors, settings: Bro
         try:
             yield pb.UpdateWeightsRequest(part=pb.WeightsPart(source=source))
             yield from _collective(join)
-            for header, tensor in tensors:
-                data = _on_device(tensor, device)
-                yield pb.UpdateWeightsRequest(part=pb.WeightsPart(broadcast=pb.WeightsBroadcast(tensors=[header])))
+            for headers, data in _buckets(tensors, device):
+                if device.type == "cuda":  # the broadcast runs on another thread's stream
+                    import_module("torch").cuda.current_stream(device).synchronize()
+                broadcast = pb.WeightsBroadcast(tensors=headers, chunk_bytes=len(data))
+                yield pb.UpdateWeightsRequest(part=pb.WeightsPart(broadcast=broadcast))
                 yield from _collective(partial(group.broadcast, data, 0))
-                del tensor, data  # before the next is gathered
+                del data  # before the next is gathered
             yield pb.UpdateWeightsRequest(part=pb.WeightsPart(end=True))
             yield Future()  # stays in the group until the call ends, since a worker may still be receiving
         finally:
             given_up.set()
+
+
+def _buckets(tensors: Tensors, device: Any) -> Iterator[tuple[list[pb.WeightsTensor], Any]]:
+    """Yields the tensors and the bytes of each collective call. The bytes last only until the next is taken."""
+    torch = import_module("torch")
+    bucket, filled = torch.empty(_BUCKET_BYTES, dtype=torch.uint8, device=device), 0
+    headers: list[pb.WeightsTensor] = []
+    for header, tensor in tensors:
+        data = flat_bytes(tensor)
+        data = data if isinstance(data, torch.Tensor) else torch.tensor(data)
+        if 0 < len(data) <= _SMALL_BYTES:
+            if filled + len(data) > _BUCKET_BYTES or len(headers) == _BUCKET_TENSORS:
+                yield headers, bucket[:filled]
+                headers, filled = [], 0
+            bucket[filled : filled + len(data)] = data
+            headers.append(header)
+            filled += len(data)
+        else:
+            yield [header], data.to(device)
+        del tensor, data  # before the next is gathered
+    if headers:
+        yield headers, bucket[:filled]
 
 
 def _collective(call: Callable[[], None]) -> Iterator[Uploaded]:
@@ -100,12 +127,3 @@ def _open_store(settings: Broadcast) -> tuple[Any, str]:
         host, port, is_master=True, timeout=GROUP_TIMEOUT, master_listen_fd=listener.detach(), use_libuv=False
     )
     return store, host
-
-
-def _on_device(tensor: Any, device: Any) -> Any:
-    torch = import_module("torch")
-    data = flat_bytes(tensor)
-    data = data.to(device) if isinstance(data, torch.Tensor) else torch.tensor(data, device=device)
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()  # the broadcast runs on another thread's stream
-    return data
