@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from accelerate import PartialState
 from transformers import AutoTokenizer
 from trl.generation.async_vllm_client import AsyncVLLMClient
@@ -43,6 +44,17 @@ def test_candidates(policy, vllm):
     for row, ids, logprobs in zip(expected, output["logprob_token_ids"][0], output["logprobs"][0], strict=True):
         assert_close(np.array(logprobs), row[ids])
         assert_close(np.array(logprobs[:4]), -np.sort(-row)[:4])
+
+
+def test_logprobs_are_normalised_over_the_sampling_mask(policy, vllm):
+    masks = {"return_sampling_mask": True}
+    output = vllm.generate(PROMPTS, n=2, top_k=5, temperature=0.8, generation_kwargs={**masks, "seed": 1}, **masks)
+    assert len(output["completion_ids"]) == 4
+    for index, ids in enumerate(output["completion_ids"]):
+        best = torch.from_numpy(solo(policy, PROMPTS[index // 2], ids).logits / 0.8).topk(5)
+        expected = torch.full((len(ids), 1000), -torch.inf).scatter(1, best.indices, best.values.log_softmax(-1))
+        assert_logprobs(expected.numpy(), ids, np.array(output["logprobs"][index])[:, 0])
+        assert [sorted(mask) for mask in output["sampling_mask"][index]] == best.indices.sort().values.tolist()
 
 
 def test_chat(policy, vllm):
