@@ -81,7 +81,7 @@ def _buckets(tensors: Tensors, device: Any) -> Iterator[tuple[list[pb.WeightsTen
             if filled + len(data) > _BUCKET_BYTES or len(headers) == _BUCKET_TENSORS:
                 yield headers, bucket[:filled]
                 headers, filled = [], 0
-            bucket[filled : filled + len(data)] = data
+            _copy(data, bucket[filled : filled + len(data)])
             headers.append(header)
             filled += len(data)
         else:
@@ -89,6 +89,13 @@ def _buckets(tensors: Tensors, device: Any) -> Iterator[tuple[list[pb.WeightsTen
         del tensor, data  # before the next is gathered
     if headers:
         yield headers, bucket[:filled]
+
+
+def _copy(data: Any, target: Any) -> None:
+    if data.is_cpu and target.is_cpu:  # torch's threads would spin after each copy, for several times its cost
+        target.numpy()[:] = data.numpy()
+    else:
+        target.copy_(data)
 
 
 def _collective(call: Callable[[], None]) -> Iterator[Uploaded]:
