@@ -137,6 +137,22 @@ def test_the_latest_try_of_a_call_is_kept_whichever_arrives_first(replica, other
     assert stored_ids(sql) == {"requests": {"late"}, "activations": {"late"}, "deletions": {"early"}}
 
 
+def test_many_repeated_calls_take_about_as_many_statements_as_one(server, replica, sql):
+    def statements_to_repeat(calls):
+        early, late = (
+            [record(f"{call} {at}", 3, origin={"call_id": call, "call_time": {"seconds": at}}) for call in calls]
+            for at in (1, 2)
+        )
+        replica.write(records=early)
+        server.refuse = (seen := []).append
+        replica.write(records=late)
+        return len(seen)
+
+    calls = [f"call {number}" for number in range(100)]
+    assert statements_to_repeat(calls[1:]) < 2 * statements_to_repeat(calls[:1])
+    assert stored_ids(sql)["requests"] == {f"{call} 2" for call in calls}
+
+
 def test_in_a_session_the_stored_try_is_kept_even_if_another_began_later(replica):
     tries = [routed(f"try {at}", session_id="s", call_id="c", call_time={"seconds": at}) for at in (1, 2, 3)]
     for each in tries[:2]:

@@ -7,12 +7,12 @@ attempts that a client makes at a call with one idempotency key. See Origin in t
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from rolltap.telemetry.clickhouse.statements import literal, nanoseconds, pages
+from rolltap.telemetry.clickhouse.statements import id_lists, literal, nanoseconds, pages
 from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.tables import rowbinary
 
@@ -89,11 +89,20 @@ async def look_up(store: Store, claims: Iterable[Claim], *, uses: bool = True) -
     return known
 
 
-async def of_other_tries(store: Store, call_id: str, kept: int, *, later_too: bool) -> set[str]:
-    """The request ids of a call's tries before the try at time `kept`, and with `later_too` also after it."""
-    other = f"{nanoseconds('call_time')} {'!=' if later_too else '<'} {kept}"
-    query = f"SELECT request_id FROM {TABLE} WHERE kind = '{Kind.CALL}' AND name = {literal(call_id)} AND {other}"
-    return {request_id for (request_id,) in await store.select(query)}
+async def of_other_tries(store: Store, calls: Mapping[str, tuple[int, bool]]) -> set[str]:
+    """The request ids of these calls' earlier tries.
+
+    Each call id maps to the time of the try to keep, and to whether the tries after that one count too.
+    """
+    found = set()
+    for page in id_lists(calls):
+        columns = f"name, request_id, {nanoseconds('call_time')}"
+        query = f"SELECT {columns} FROM {TABLE} WHERE kind = '{Kind.CALL}' AND name IN ({page})"
+        for call_id, request_id, moment in await store.select(query):
+            kept, later_too = calls[call_id]
+            if moment < kept or (later_too and moment > kept):
+                found.add(request_id)
+    return found
 
 
 async def of_session(store: Store, session_id: str) -> set[str]:

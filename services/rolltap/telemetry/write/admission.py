@@ -7,7 +7,8 @@ as erasing rows, is done outside the commit by the write that needs it (`settle`
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -61,6 +62,7 @@ class Admission:
         self._store = store
         self._admitting = asyncio.Lock()  # without it, two commits could each bind one id to a different request
         self._settling = asyncio.Lock()  # without it, every write of a repeated call would erase the same rows
+        self._waiting: set[PendingWrite] = set()  # for that lock
 
     async def admit(self, group: Sequence[PendingWrite]) -> list[bool | RolltapError]:
         """Returns for each write True if it may be inserted now, False if it must `settle` first, or its refusal."""
@@ -84,14 +86,16 @@ class Admission:
 
     async def settle(self, pending: PendingWrite, *, inserted: bool) -> None:
         """Carries out the deletions that a write implies, and notes what it must leave out. Raises to refuse it."""
-        async with self._settling:
+        async with self._turn_to_settle(pending):
             store, claims = self._store, pending.live_claims
-            known = await names.look_up(store, claims)
+            # A router's death repeats all its calls at once, and a deletion takes as long for one try as for many. So
+            # this one also covers the writes that wait.
+            all_claims = [*(claim for each in self._waiting for claim in each.live_claims), *claims]
+            known = await names.look_up(store, all_claims)
             doomed = [claim for claim in claims if _is_deleted(claim, known)]
             doomed_ids = {claim.request_id for claim in doomed}
             erased = (doomed_ids | pending.deleted) if inserted else doomed_ids - known.deleted.keys()
-            for call_id, (kept, in_session) in _repeated_calls(claims, known).items():
-                erased |= await names.of_other_tries(store, call_id, kept, later_too=in_session)
+            erased |= await names.of_other_tries(store, _repeated_calls(all_claims, known))
             if erased:
                 await deletion.delete(store, erased)
             if inserted:
@@ -106,6 +110,16 @@ class Admission:
             pending.deleted |= doomed_ids
             pending.discarded |= doomed_ids - await sharing.with_followers(store, doomed_ids)
             await self._free_ids(pending, known)
+
+    @asynccontextmanager
+    async def _turn_to_settle(self, pending: PendingWrite) -> AsyncIterator[None]:
+        self._waiting.add(pending)
+        try:
+            async with self._settling:
+                self._waiting.remove(pending)
+                yield
+        finally:
+            self._waiting.discard(pending)
 
     async def _free_ids(self, pending: PendingWrite, known: KnownNames) -> None:
         reused = {claim.request_id: claim for claim in pending.live_claims if claim.request_id in known.deleted}
