@@ -83,7 +83,7 @@ def test_a_variable_means_the_same_to_every_command():
     services = {"up", "router", "worker", "telemetry"}
     assert {flag for flag, names in readers.items() if len(names) > 1 and names - services} == {
         *("--router", "--telemetry", "--token", "--tls-ca", "--tls-cert", "--tls-key", "--tls-server-name"),
-        *("--chat-template", "--device", "--json", "--trust-remote-code", "--wait"),
+        *("--chat-template", "--chat-template-kwargs", "--device", "--json", "--trust-remote-code", "--wait"),
     }
 
 

@@ -63,6 +63,12 @@ def records(text):
     return [json.loads(line, parse_constant=pytest.fail) for line in text.splitlines()]
 
 
+def test_a_routers_template_variables_in_the_environment_do_not_need_chat(generate, monkeypatch):
+    monkeypatch.setenv("ROLLTAP_CHAT_TEMPLATE_KWARGS", '{"enable_thinking": false}')
+    assert len(records(generate("Hello", "--max-tokens", 1).stdout)) == 1
+    assert "need --chat" in generate("Hello", "--chat-template-kwargs", "{}").output
+
+
 def test_results_are_exact_valid_and_in_order(generate, worker):
     lines = [{"prompt": [10 + index, 3], "id": index} for index in range(40)]
     flags = ["--n", 2, "--max-tokens", 3, "--top-logprobs", 2, "--seed", 7, "--concurrency", 3]

@@ -32,6 +32,7 @@ from rolltap.serving.process.startup import StartupError
 
 
 def generate(
+    context: typer.Context,
     prompt: Annotated[str | None, typer.Argument(help="One prompt, or - to read prompts from standard input.")] = None,
     file: Annotated[
         Path | None, typed_only("A file of prompts: text lines, JSON, CSV or TSV, perhaps in gzip; or Parquet.")
@@ -114,6 +115,9 @@ def generate(
         raise typer.BadParameter("give either a prompt or --file")
     if prompt == "-":
         prompt, file = None, Path("-")
+    source_of_kwargs = context.get_parameter_source("chat_template_kwargs")
+    if not chat and source_of_kwargs and source_of_kwargs.name == "ENVIRONMENT":  # it was set for a router
+        chat_template_kwargs = None
     if not chat and (system is not None or chat_template_kwargs is not None):
         raise typer.BadParameter("--system and --chat-template-kwargs need --chat")
     as_text = file is None and output is None and sys.stdout.isatty()
