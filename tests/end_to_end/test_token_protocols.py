@@ -313,4 +313,5 @@ def test_refusals_name_the_field(http):
     with Client(http.grpc_address) as client:
         session = client.create_session()
         body = {"messages": [{"role": "user", "content": "Hi"}], "prompt_logprobs": 0}
-        assert "prompt_logprobs" in http.post(f"/sessions/{session.id}/v1/chat/completions", json=body).json()["error"]
+        refused = http.post(f"/sessions/{session.id}/v1/chat/completions", json=body)
+        assert refused.json()["error"]["param"] == "prompt_logprobs"

@@ -53,9 +53,9 @@ ROUTER = {
         ("2000000 fields", lambda: empties(1)),
         ("--max-rollouts", lambda: {"prompts": HI, "n": 2**31 - 1}),
         ("--max-rollouts", lambda: {"prompts": HI * 500_000}),
-        ("context of 32768", lambda: {"prompts": [{"text": text()}]}),
-        ("context of 32768", lambda: {"prompts": [{"text": text(200_000)}] * 300}),
-        ("context of 32768", lambda: {"prompts": [{"token_ids": {"ids": [3] * (FULL // 2)}}]}),
+        ("length is 32768", lambda: {"prompts": [{"text": text()}]}),
+        ("length is 32768", lambda: {"prompts": [{"text": text(200_000)}] * 300}),
+        ("length is 32768", lambda: {"prompts": [{"token_ids": {"ids": [3] * (FULL // 2)}}]}),
         ("stop_token_ids.*1024", lambda: sampling(stop_token_ids=[3] * (FULL // 2))),
         ("up to 64 strings", lambda: sampling(stop=["a"] * MIB)),
         ("1024 characters", lambda: sampling(stop=[text()])),
@@ -67,7 +67,7 @@ ROUTER = {
         ("hooks.*256 bytes", lambda: {"prompts": HI, "capture": {"hooks": ["1." * (FULL // 2)]}}),
     ],
     "GenerationService.Score": [
-        ("context of 32768", lambda: {"items": [{"prompt": HI[0], "completion": {"text": text()}}]}),
+        ("length is 32768", lambda: {"items": [{"prompt": HI[0], "completion": {"text": text()}}]}),
     ],
     "GenerationService.Abort": [
         ("4096 ids", lambda: {"request_ids": ["a"] * MIB}),
@@ -78,7 +78,7 @@ ROUTER = {
         ("messages.*65536", lambda: {"messages": USER * 500_000}),
         ("tools.*4096", lambda: {"messages": USER, "tools": ["{}"] * MIB}),
         ("chat_template_kwargs.*1048576", lambda: {"messages": USER, "chat_template_kwargs": {"a": text()}}),
-        ("context of 32768", lambda: {"messages": [{"role": "user", "content": text()}]}),
+        ("length is 32768", lambda: {"messages": [{"role": "user", "content": text()}]}),
         ("tools.*1000000", lambda: {"messages": USER, "tools": [f"[{'[],' * (FULL // 3)}0]"]}),
     ],
     "SessionService.CreateSession": [
@@ -127,11 +127,11 @@ BODIES = [
     ("nested under 255", "/generate", b'{"a": ' + b"[" * 300 + b"]" * 300, b" ", b"}"),
     ("1000000 arrays", "/generate", b'{"input_ids": [', b"[],", b"[]]}"),
     ("1000000 arrays", "/v1/chat/completions", b'{"messages": [', b"{},", b"{}]}"),
-    ("context of 32768", "/v1/responses", b'{"input": "', b'[{\\"', b'"}'),
+    ("length is 32768", "/v1/responses", b'{"input": "', b'[{\\"', b'"}'),
     ("2000000 values", "/generate", b'{"text": [', b"3,", b"3]}"),
     ("text: .*string", "/generate", b'{"text": [', b"3,".ljust(32), b"3]}"),
     ("tools.*4096", "/v1/chat/completions", b'{"messages": [{"role": "user"}], "tools": [', b"3,".ljust(32), b"3]}"),
-    ("context of 32768", "/generate", b'{"input_ids": [', b"3,", b"3]}"),
+    ("length is 32768", "/generate", b'{"input_ids": [', b"3,", b"3]}"),
 ]
 
 

@@ -57,6 +57,7 @@ class RouterConfig:
     replay: tuple[str, ...] = ()
     session_top_logprobs: int = 0
     miles_weight_spans: bool = False
+    ignore_session_header: bool = False
     session_ttl: float = 86_400
     unfetched_session_ttl: float | None = None
     session_cache_mb: int = 256

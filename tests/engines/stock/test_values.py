@@ -169,7 +169,7 @@ def test_bans_that_raw_logprobs_ignore_are_refused(client):
 def test_the_server_takes_every_prompt_that_the_router_does(server, client, weights):
     context = CONTEXT - 5 if server.setup == SGLANG else CONTEXT
     prompt = [3 + position % 300 for position in range(context)]
-    with pytest.raises(InvalidRequestError, match=f"no room for output in a context of {context}") as caught:
+    with pytest.raises(InvalidRequestError, match=f"length is {context} tokens.*no room for output") as caught:
         client.generate([prompt])
     assert caught.value.field.startswith("prompts[0]")
     for room in (1, 3):

@@ -141,6 +141,20 @@ def unsupported(field: str, problem: str) -> RolltapError:
     return error("UNSUPPORTED_FIELD", f"{field}: {problem}", field=field)
 
 
+def context_full(field: str, problem: str, context_length: int, tokens: int | None = None) -> RolltapError:
+    """The error for input that the context cannot hold. `tokens` is None if it was refused before they were counted.
+
+    Agents look for these words, which are OpenAI's, before they compact their history.
+    """
+    message = f"{field}: This model's maximum context length is {context_length} tokens, and {problem}"
+    counted = {} if tokens is None else {"tokens": tokens}
+    return error("INVALID_FIELD", message, field=field, retry_after=None, context_length=context_length, **counted)
+
+
+def is_context_full(failure: RolltapError) -> bool:
+    return "context_length" in failure.metadata
+
+
 @contextmanager
 def converting(field: str) -> Iterator[None]:
     """Turns an error that protobuf or json raises about a value into INVALID_FIELD for `field`."""

@@ -85,6 +85,10 @@ def router(
             "--miles-weight-spans", help="Give Miles weight versions as spans, which its later versions read."
         ),
     ] = False,
+    ignore_session_header: Annotated[
+        bool,
+        typer.Option("--ignore-session-header", help="Ignore X-Session-ID, for clients that send their own ids in it."),
+    ] = False,
     session_ttl: Annotated[
         float,
         typer.Option(
@@ -166,6 +170,7 @@ def router(
         chat_template=chat_template,
         chat_template_kwargs=chat_template_kwargs,
         miles_weight_spans=miles_weight_spans,
+        ignore_session_header=ignore_session_header,
         reasoning_parser=reasoning_parser,
         tool_parser=tool_parser,
         data_dir=data_dir,

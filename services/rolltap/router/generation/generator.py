@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from rolltap._wire.chunks import Chunk
-from rolltap._wire.errors import converting, invalid, unsupported
+from rolltap._wire.errors import context_full, converting, invalid, unsupported
 from rolltap._wire.tensors import Array
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.options.fixed_fields import check_engine_options
@@ -110,7 +110,7 @@ class Generator:
             arrays = await on_thread(max(map(len, group.values())), partial(encode, group))
             for field, token_ids in zip(group, arrays, strict=True):
                 if len(token_ids) > (context := self.model.context_length):
-                    raise invalid(field, f"{len(token_ids)} tokens leave no room in a context of {context} tokens")
+                    raise context_full(field, f"{len(token_ids)} tokens cannot fit", context, len(token_ids))
                 encoded[field] = token_ids
         return {field: encoded[field] if isinstance(given, str) else given for field, given in inputs.items()}
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rolltap._wire.errors import RolltapError, invalid
+from rolltap._wire.errors import RolltapError, context_full
 from rolltap._wire.tensors import Array
 from rolltap.router.model.continuations import continuing
 from rolltap.router.model.long_texts import has_more_tokens
@@ -125,7 +125,7 @@ class TextDecoder:
 
 
 def _too_long(characters: int, context_length: int, field: str) -> RolltapError:
-    return invalid(field, f"{characters} characters cannot fit in a context of {context_length} tokens")
+    return context_full(field, f"{characters} characters cannot fit", context_length)
 
 
 def _token_bytes(backend: Any, size: int) -> list[bytes]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from rolltap._wire import hooks
-from rolltap._wire.errors import invalid, unsupported
+from rolltap._wire.errors import context_full, invalid, unsupported
 from rolltap._wire.output_arrays import chosen_ids, wants_mask, wants_pass_arrays
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import (
@@ -32,17 +32,16 @@ def check_prompt(token_ids: Array, model: ModelInfo, field: str) -> None:
     if not len(token_ids):
         raise invalid(field, "the prompt is empty")
     if len(token_ids) >= model.context_length:
-        raise invalid(
-            field, f"{len(token_ids)} tokens leave no room for output in a context of {model.context_length} tokens"
-        )
+        problem = f"{len(token_ids)} tokens leave no room for output"
+        raise context_full(field, problem, model.context_length, len(token_ids))
     check_token_ids(token_ids, model, field)
 
 
 def check_scored(prompt: Array, token_ids: Array, model: ModelInfo, field: str) -> None:
     if not len(token_ids):
         raise invalid(field, "there is nothing to score")
-    if len(prompt) + len(token_ids) > model.context_length:
-        raise invalid(field, f"{len(prompt)} + {len(token_ids)} tokens pass the context of {model.context_length}")
+    if (total := len(prompt) + len(token_ids)) > model.context_length:
+        raise context_full(field, f"{len(prompt)} + {len(token_ids)} tokens cannot fit", model.context_length, total)
     check_token_ids(token_ids, model, field)
 
 

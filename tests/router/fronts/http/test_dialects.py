@@ -92,7 +92,8 @@ def test_each_refusal_has_the_shape_of_its_route(send, method, path):
     assert "web pages" in refusal(403, "FOREIGN_ORIGIN", ADMIN | {"Origin": "null"})
     assert "no route PATCH" in refusal(405, "NOT_FOUND", ADMIN, "PATCH")
     assert method in send("PATCH", path, ADMIN)[2]["Allow"].split(",")
-    assert "no route" in message_in(send(method, f"{path}/no/such/route", ADMIN), path, 404, "NOT_FOUND")
+    if "/v1/models" not in path:  # there, the rest of the path is a model's name
+        assert "no route" in message_in(send(method, f"{path}/no/such/route", ADMIN), path, 404, "NOT_FOUND")
     if path != "/health":
         assert "needs a token" in refusal(401, "UNAUTHENTICATED", {})
         assert "not one of" in refusal(401, "UNAUTHENTICATED", {"Authorization": "Bearer wrong"})

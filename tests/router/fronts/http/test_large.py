@@ -136,7 +136,7 @@ def test_a_long_text_is_refused_without_being_tokenized_whole(serve, canned, mon
         ask(client, "chat", messages=[message]),
         ask(client, "chat", session, messages=[*history, message]),
     ):  # after tokenizing it whole, the refusal would give its number of tokens
-        assert re.search(r"600\d\d characters cannot fit in a context of 8000 tokens", refusal_of(response))
+        assert re.search(r"length is 8000 tokens, and 600\d\d characters cannot fit", refusal_of(response))
 
 
 def test_tokens_that_mean_something_in_json_or_in_a_template_stay_text(client, worker):

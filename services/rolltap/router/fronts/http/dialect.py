@@ -19,6 +19,7 @@ class Route:
     role: Role  # the guard checks the caller's token against this before the handler runs
     handler: Handler  # raises RolltapError to refuse a request
     error_shape: ErrorShape  # for the guard's refusals, and for whatever the handler raises
+    open_ended: bool = False  # whether the last segment, such as "{name}", also matches text with slashes
 
 
 def bearer_token(headers: Mapping[str, str]) -> str | None:

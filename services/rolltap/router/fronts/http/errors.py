@@ -9,7 +9,7 @@ from typing import TypeAlias
 import grpc
 from aiohttp import web
 
-from rolltap._wire.errors import RolltapError, error, to_status
+from rolltap._wire.errors import RolltapError, error, is_context_full, to_status
 from rolltap.router.fronts.http.bodies import Json, json_response
 
 log = logging.getLogger(__name__)
@@ -36,11 +36,14 @@ _STATUS_BY_REASON = {
     "WORKER_LOST": 502,
     "BAD_WORKER_REPLY": 502,
 }
+# OpenAI's and Anthropic's SDKs repeat a request that got 409 unless a header forbids it. No repeat cures these.
+_FINAL_CONFLICTS = frozenset({"TURN_CUT_OFF", "SESSION_FULL"})
 _VLLM_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
 
 
 def openai_error(failure: RolltapError, status: int) -> Json:
-    return _typed_error(failure, status, param=failure.field, code=failure.reason)
+    code = "context_length_exceeded" if is_context_full(failure) else failure.reason
+    return _typed_error(failure, status, param=failure.field, code=code)
 
 
 def sglang_error(failure: RolltapError, status: int) -> Json:
@@ -69,6 +72,8 @@ def error_response(failure: RolltapError, status: int, shape: ErrorShape) -> web
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     if failure.retry_after is not None:
         headers["Retry-After"] = str(math.ceil(failure.retry_after))
+    if failure.reason in _FINAL_CONFLICTS:
+        headers["X-Should-Retry"] = "false"
     return json_response(shape(failure, status), status, headers)
 
 

@@ -9,6 +9,7 @@ from aiohttp.typedefs import Handler
 from rolltap._wire.errors import RolltapError, error
 from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import error_response, explain
+from rolltap.router.fronts.http.session_header import SessionHeader
 from rolltap.serving.auth.access import Access, Role, is_loopback
 from rolltap.serving.process.call_memory import metered
 from rolltap.serving.process.callers import caller
@@ -23,6 +24,7 @@ class Guard:
         self._budget = budget
         self._mounted = mounted
         self._access = access
+        self._session_header = SessionHeader(route for _, route in mounted.values())
         # In DNS rebinding, a web page points its own host name at 127.0.0.1, so the browser treats the router as the
         # page's origin. That page has no token and no certificate for its name, so either makes any Host header safe.
         self._addresses_only = is_loopback(host) and not (access.has_token or access.tls_cert)
@@ -35,6 +37,7 @@ class Guard:
             if missing := request.match_info.http_exception:
                 return _no_route(request, missing, route)
             self.require(request, route.role, f"{route.method} {route.path}")
+            self._session_header.apply(request, route)
             caller.set(request.remote or "")
             async with metered(self._budget):
                 return await handler(request)

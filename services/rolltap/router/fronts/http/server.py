@@ -82,7 +82,8 @@ def mount(app: web.Application, dialects: Sequence[Dialect]) -> Mounted:
         for route in dialect.routes:
             pattern = re.sub(r"{[^/]*}", "{}", route.path)  # /a/{x} and /a/{y} match the same requests
             if pattern not in resources:
-                resources[pattern] = dialect, app.router.add_resource(route.path)
+                path = route.path.removesuffix("}") + ":.+}" if route.open_ended else route.path
+                resources[pattern] = dialect, app.router.add_resource(path)
             owner, resource = resources[pattern]
             if owner is not dialect:
                 raise ValueError(f"the path {route.path} has two owners: the dialects {owner.name} and {dialect.name}")

@@ -150,7 +150,7 @@ def test_a_sessions_errors_have_miless_statuses(serve, worker):
     cut = take(history, max_tokens=1).json()["choices"][0]["message"]
     assert take([*history, cut, user("c")]).status_code == 409
     diverged = take([user("other")])
-    assert (diverged.status_code, diverged.json()["error"][:9]) == (400, "messages:")
+    assert (diverged.status_code, diverged.json()["error"]["param"]) == (400, "messages")
     assert take(history, url=f"/sessions/{'0' * 32}/v1/chat/completions").status_code == 404
     worker.tamper = lambda _, arrays: {}
     assert take(history).status_code == 502

@@ -1,4 +1,4 @@
-"""OpenAI's /v1/chat/completions and /v1/models, also under a session."""
+"""OpenAI's /v1/chat/completions, also under a session."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ from aiohttp import web
 from rolltap._wire.chunks import STOP, Chunk, Delta, join_arrays
 from rolltap._wire.errors import unsupported
 from rolltap._wire.messages import assistant_dict
-from rolltap.router.fronts.http.bodies import Json, converted, json_response, read_body
+from rolltap.router.fronts.http.bodies import Json, converted, read_body
 from rolltap.router.fronts.http.lazy_json import Joined
 from rolltap.router.fronts.http.openai.conversation import ConversationFields
 from rolltap.router.fronts.http.openai.envelope import FINISH_REASONS, CompletionFields, answer
 from rolltap.router.fronts.http.openai.logprobs import token_entries
 from rolltap.router.fronts.http.ranked_logprobs import ranked_scores
-from rolltap.router.fronts.http.services import SERVICES, models_at, served
+from rolltap.router.fronts.http.services import SERVICES, served
 from rolltap.router.fronts.http.token_lists import Int32
 from rolltap.router.model.vocabulary import Vocabulary
 
@@ -87,13 +87,3 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
         _, token_ids = await model.chat.tokenize(conversation)
     scores = ranked_scores(model.generator, request, {"messages": token_ids}, prompt_k)
     return await answer(http, model, fields, request, scores.beside(batches), form, scores, prompt_k)
-
-
-async def models(http: web.Request) -> web.StreamResponse:
-    fleets = [(await served(http)).fleet] if "session" in http.match_info else models_at(http)
-    fixed = {"object": "model", "created": 0, "owned_by": "rolltap"}
-    data = []
-    for fleet in fleets:
-        entry = {"id": fleet.name, **fixed, "max_model_len": fleet.members.model.context_length or None}
-        data += [entry, *({**entry, "id": name, "parent": fleet.name} for name in fleet.placement.adapters.loaded)]
-    return json_response({"object": "list", "data": data})

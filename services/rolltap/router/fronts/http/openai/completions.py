@@ -1,12 +1,13 @@
 """OpenAI's /v1/completions."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from aiohttp import web
 
 from rolltap._wire.chunks import Chunk, join_arrays
-from rolltap._wire.errors import unsupported
+from rolltap._wire.errors import NotFoundError, unsupported
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.bodies import Json, converted, read_body
 from rolltap.router.fronts.http.fields import token_array
@@ -14,7 +15,8 @@ from rolltap.router.fronts.http.openai.envelope import FINISH_REASONS, Completio
 from rolltap.router.fronts.http.openai.text_logprobs import Offsets, TextLogprobs
 from rolltap.router.fronts.http.prompt_scores import PromptScores, scoring_request
 from rolltap.router.fronts.http.ranked_logprobs import ranked_scores
-from rolltap.router.fronts.http.services import keyed, served
+from rolltap.router.fronts.http.services import SERVICES, keyed, served
+from rolltap.router.fronts.http.session_header import SESSION_HEADER, named_session
 from rolltap.router.fronts.http.token_lists import Int32, TokenList
 from rolltap.router.model.vocabulary import Vocabulary
 
@@ -82,8 +84,17 @@ class _TextForm:
         return logprobs.lists()
 
 
+async def _refuse_session(http: web.Request) -> None:
+    """Tells an agent that its session would miss this call. A header that names no session is a hint for routing."""
+    if session_id := named_session(http):
+        with suppress(NotFoundError):
+            await http.app[SERVICES].sessions.get(session_id)
+            raise unsupported(SESSION_HEADER, "a session records chats, not text completions")
+
+
 async def completions(http: web.Request) -> web.StreamResponse:
     fields = await read_body(http, TextFields)
+    await _refuse_session(http)
     model = await served(http, fields.model)
     generator, vocabulary = model.generator, model.vocabulary
     request = await fields.request(http, model, n=fields.n, max_tokens=fields.max_tokens, top_logprobs=fields.logprobs)

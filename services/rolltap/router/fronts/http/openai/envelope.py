@@ -84,6 +84,9 @@ async def answer(
 
     def choice(chunks: Sequence[Chunk], *, piece: bool) -> Json:
         own = form.choice(chunks, piece=piece) | ({} if form.has_one_prompt else scored(chunks[0].index))
+        # Only a choice's first piece names its turn, because clients concatenate every string across the pieces.
+        if "session" in http.match_info and chunks[0].request_id:
+            own["request_id"] = chunks[0].request_id
         if fields.return_token_ids:
             own |= {key: [token for chunk in chunks for token in chunk.token_ids] for key in form.id_keys}
         if wants_prompt and chunks[0].request_id:

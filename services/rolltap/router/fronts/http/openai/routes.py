@@ -1,8 +1,8 @@
 """The routes of OpenAI's dialect."""
 
 from rolltap.router.fronts.http.dialect import Dialect, Route
-from rolltap.router.fronts.http.errors import openai_error, plain_error
-from rolltap.router.fronts.http.openai import chat, completions, responses
+from rolltap.router.fronts.http.errors import openai_error
+from rolltap.router.fronts.http.openai import chat, completions, models, responses
 from rolltap.serving.auth.access import Role
 
 OPENAI = Dialect(
@@ -11,10 +11,13 @@ OPENAI = Dialect(
         Route("POST", "/v1/completions", Role.CLIENT, completions.completions, openai_error),
         Route("POST", "/v1/chat/completions", Role.CLIENT, chat.chat_completions, openai_error),
         Route("POST", "/v1/responses", Role.CLIENT, responses.create_response, openai_error),
-        Route("GET", "/v1/models", Role.CLIENT, chat.models, openai_error),
-        # Callers under a session were written for Miles's session server, so they get its error shape.
-        Route("POST", "/sessions/{session}/v1/chat/completions", Role.CLIENT, chat.chat_completions, plain_error),
-        Route("POST", "/sessions/{session}/v1/responses", Role.CLIENT, responses.create_response, plain_error),
-        Route("GET", "/sessions/{session}/v1/models", Role.CLIENT, chat.models, plain_error),
+        Route("GET", "/v1/models", Role.CLIENT, models.list_models, openai_error),
+        Route("GET", "/v1/models/{name}", Role.CLIENT, models.get_model, openai_error, open_ended=True),
+        Route("POST", "/sessions/{session}/v1/chat/completions", Role.CLIENT, chat.chat_completions, openai_error),
+        Route("POST", "/sessions/{session}/v1/responses", Role.CLIENT, responses.create_response, openai_error),
+        Route("GET", "/sessions/{session}/v1/models", Role.CLIENT, models.list_models, openai_error),
+        Route(
+            "GET", "/sessions/{session}/v1/models/{name}", Role.CLIENT, models.get_model, openai_error, open_ended=True
+        ),
     ],
 )
