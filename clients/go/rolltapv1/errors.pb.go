@@ -33,7 +33,8 @@ type ErrorReason int32
 
 const (
 	ErrorReason_ERROR_REASON_UNSPECIFIED ErrorReason = 0
-	// INVALID_ARGUMENT. A value is malformed, out of range or past a limit.
+	// INVALID_ARGUMENT. A value is malformed, out of range or past a limit. If the model's context cannot hold the input,
+	// the metadata has `context_length`, and `tokens` if they were counted.
 	ErrorReason_ERROR_REASON_INVALID_FIELD ErrorReason = 1
 	// INVALID_ARGUMENT. The request has a field or an enum value that this server does not know.
 	ErrorReason_ERROR_REASON_UNKNOWN_FIELD ErrorReason = 2

@@ -125,6 +125,8 @@ class _Calls(BulkSessionCalls, FleetCalls):
         metadata: Mapping[str, Any] | None = None,
         strict_matching: bool = False,
         extend_after_length: bool = False,
+        lock_sampling: bool = False,
+        keep_repeated_prompts: bool = False,
         idempotency_key: str | None = None,
         timeout: float | None = None,
         **options: Unpack[SessionOptions],
@@ -136,6 +138,8 @@ class _Calls(BulkSessionCalls, FleetCalls):
             metadata: JSON values that each sample carries.
             strict_matching: Refuses a history whose earlier replies were altered at all.
             extend_after_length: Lets a turn that was cut by length be continued.
+            lock_sampling: Ignores a turn's own sampling options, except its stops and a lower `max_tokens`.
+            keep_repeated_prompts: Gives a sample for each turn with the same prompt, as if none were a retry.
             options: Defaults for each turn: those of `generate`, less `n`.
         """
         request = set_fields(pb.CreateSessionRequest(), idempotency_key=new_key(idempotency_key))
@@ -143,6 +147,7 @@ class _Calls(BulkSessionCalls, FleetCalls):
         set_fields(
             settings, evaluation=evaluation, strict_matching=strict_matching, extend_after_length=extend_after_length
         )
+        set_fields(settings, lock_sampling=lock_sampling, keep_repeated_prompts=keep_repeated_prompts)
         set_options(settings, options, SessionOptions)
         with converting("metadata"):
             settings.metadata.update(json_values(metadata or {}))

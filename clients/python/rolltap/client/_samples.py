@@ -2,9 +2,10 @@
 
 import json
 import math
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,14 +19,23 @@ from rolltap.v1 import session_pb2
 from rolltap.v1.tensor_pb2 import Tensor
 
 
-class Turn(NamedTuple):
-    """One choice of one request. It sampled positions [start, end) of any sample that has it."""
-
+class _Turn(NamedTuple):
     request_id: str
     parent_request_id: str | None
     start: int
     end: int
     finish_reason: str | None
+
+
+class Turn(_Turn):
+    """One choice of one request. It sampled positions [start, end) of any sample that has it.
+
+    It unpacks and compares as (request_id, parent_request_id, start, end, finish_reason).
+    """
+
+    reward: float | None = None
+    """From the annotations that name this turn, as is `metadata`."""
+    metadata: Mapping[str, Any] = MappingProxyType({})
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +62,7 @@ class Sample:
     """Over the sample's positions. They cover the sampled tokens."""
     turns: list[Turn]
     reward: float | None
+    """That of the deepest turn that has one, or else `session_reward`."""
     metadata: dict[str, Any]
     truncated: bool
     """Whether `max_seq_len` cut it."""
@@ -60,6 +71,8 @@ class Sample:
     aborted: bool = False
     """Whether the episode was cut short: the request that followed the sample's last turn has no answer."""
     session_id: str = ""
+    session_reward: float | None = None
+    """The reward of the whole session, whatever its turns' own are."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +92,10 @@ class Batch:
     indexer_topk: Array | None
     rewards: Array
     """float64 [B]. NaN where a sample has none."""
+    session_rewards: Array
+    """float64 [B]. Each sample's `session_reward`, or NaN."""
+    turn_rewards: Array
+    """float64 [B, N]. The reward of the turn that sampled each token. NaN where no turn did, or it has no reward."""
     aborted: Array
     """bool [B]."""
     update_orders: Array
@@ -106,7 +123,9 @@ def pad_samples(samples: Sequence[Sample], *, pad_token_id: int = 0, length: int
         attention_mask=_stack([np.ones_like(sample.token_ids) for sample in samples], size, 0),
         loss_mask=padded("loss_mask", 0),
         sampling_mask=_join_masks(masks, size) if masks else None,
-        rewards=np.array([math.nan if sample.reward is None else sample.reward for sample in samples]),
+        rewards=np.array([_or_nan(sample.reward) for sample in samples]),
+        session_rewards=np.array([_or_nan(sample.session_reward) for sample in samples]),
+        turn_rewards=_turn_rewards(samples, size),
         aborted=np.array([sample.aborted for sample in samples]),
         update_orders=_update_orders(samples, size),
         weight_versions=[sample.weight_versions for sample in samples],
@@ -127,7 +146,10 @@ async def read_samples(call: AsyncGenerator[session_pb2.GetSamplesResponse, None
 
 
 def read_turn(turn: session_pb2.Turn) -> Turn:
-    return Turn(turn.request_id, turn.parent_request_id or None, turn.start, turn.end, finish_name(turn.finish_reason))
+    read = Turn(turn.request_id, turn.parent_request_id or None, turn.start, turn.end, finish_name(turn.finish_reason))
+    read.reward = turn.reward if turn.HasField("reward") else None
+    read.metadata = {name: json.loads(value) for name, value in turn.metadata.items()}
+    return read
 
 
 def _sample(info: session_pb2.SampleInfo, arrays: dict[str, Array]) -> Sample:
@@ -144,8 +166,21 @@ def _sample(info: session_pb2.SampleInfo, arrays: dict[str, Array]) -> Sample:
         captured_request_ids=list(info.captured_request_ids),
         aborted=info.aborted,
         session_id=info.session_id,
+        session_reward=info.session_reward if info.HasField("session_reward") else None,
         **optional_arrays(arrays),
     )
+
+
+def _or_nan(reward: float | None) -> float:
+    return math.nan if reward is None else reward
+
+
+def _turn_rewards(samples: Sequence[Sample], size: int) -> Array:
+    rewards = np.full((len(samples), size), math.nan)
+    for row, sample in zip(rewards, samples, strict=True):
+        for turn in sample.turns:
+            row[turn.start : turn.end] = _or_nan(turn.reward)
+    return rewards
 
 
 def _update_orders(samples: Sequence[Sample], size: int) -> Array:

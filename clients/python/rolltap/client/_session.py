@@ -106,7 +106,10 @@ class AsyncSession:
         request_id: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Sets the reward or adds metadata: of every sample, or of those that have the turn `request_id`."""
+        """Sets the reward or adds metadata: of every sample, or of those that have the turn `request_id`.
+
+        That turn also keeps them as its own, in each sample's `turns`.
+        """
         request = pb.AnnotateRequest(idempotency_key=new_key())
         set_fields(request, session_id=self.id, reward=reward, request_id=request_id)
         with converting("metadata"):

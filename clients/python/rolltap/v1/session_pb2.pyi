@@ -11,7 +11,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class SessionSettings(_message.Message):
-    __slots__ = ("evaluation", "sampling", "outputs", "capture", "engine_options", "metadata", "strict_matching", "extend_after_length", "weight_version", "model", "cache_salt")
+    __slots__ = ("evaluation", "sampling", "outputs", "capture", "engine_options", "metadata", "strict_matching", "extend_after_length", "weight_version", "model", "cache_salt", "lock_sampling", "keep_repeated_prompts")
     class EngineOptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,8 @@ class SessionSettings(_message.Message):
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    LOCK_SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    KEEP_REPEATED_PROMPTS_FIELD_NUMBER: _ClassVar[int]
     evaluation: bool
     sampling: _generation_pb2.Sampling
     outputs: _generation_pb2.Outputs
@@ -48,7 +50,9 @@ class SessionSettings(_message.Message):
     weight_version: str
     model: str
     cache_salt: str
-    def __init__(self, evaluation: bool = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., engine_options: _Optional[_Mapping[str, str]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., strict_matching: bool = ..., extend_after_length: bool = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    lock_sampling: bool
+    keep_repeated_prompts: bool
+    def __init__(self, evaluation: bool = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., engine_options: _Optional[_Mapping[str, str]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., strict_matching: bool = ..., extend_after_length: bool = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ..., cache_salt: _Optional[str] = ..., lock_sampling: bool = ..., keep_repeated_prompts: bool = ...) -> None: ...
 
 class Session(_message.Message):
     __slots__ = ("id", "settings", "create_time")
@@ -172,18 +176,29 @@ class ListTurnsResponse(_message.Message):
     def __init__(self, turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class Turn(_message.Message):
-    __slots__ = ("request_id", "parent_request_id", "start", "end", "finish_reason")
+    __slots__ = ("request_id", "parent_request_id", "start", "end", "finish_reason", "reward", "metadata")
+    class MetadataEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PARENT_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     parent_request_id: str
     start: int
     end: int
     finish_reason: _generation_pb2.FinishReason
-    def __init__(self, request_id: _Optional[str] = ..., parent_request_id: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ...) -> None: ...
+    reward: float
+    metadata: _containers.ScalarMap[str, str]
+    def __init__(self, request_id: _Optional[str] = ..., parent_request_id: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., reward: _Optional[float] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class AnnotateRequest(_message.Message):
     __slots__ = ("session_id", "request_id", "reward", "metadata", "idempotency_key")
@@ -251,7 +266,7 @@ class GetSamplesResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[SampleInfo, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., loss_mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_sizes: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_selected_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_support_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., routed_experts: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., indexer_topk: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class SampleInfo(_message.Message):
-    __slots__ = ("turns", "weight_versions", "reward", "metadata", "truncated", "captured_request_ids", "aborted", "session_id")
+    __slots__ = ("turns", "weight_versions", "reward", "metadata", "truncated", "captured_request_ids", "aborted", "session_id", "session_reward")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -267,6 +282,7 @@ class SampleInfo(_message.Message):
     CAPTURED_REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
     ABORTED_FIELD_NUMBER: _ClassVar[int]
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    SESSION_REWARD_FIELD_NUMBER: _ClassVar[int]
     turns: _containers.RepeatedCompositeFieldContainer[Turn]
     weight_versions: _containers.RepeatedCompositeFieldContainer[_telemetry_pb2.WeightSpan]
     reward: float
@@ -275,4 +291,5 @@ class SampleInfo(_message.Message):
     captured_request_ids: _containers.RepeatedScalarFieldContainer[str]
     aborted: bool
     session_id: str
-    def __init__(self, turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., weight_versions: _Optional[_Iterable[_Union[_telemetry_pb2.WeightSpan, _Mapping]]] = ..., reward: _Optional[float] = ..., metadata: _Optional[_Mapping[str, str]] = ..., truncated: bool = ..., captured_request_ids: _Optional[_Iterable[str]] = ..., aborted: bool = ..., session_id: _Optional[str] = ...) -> None: ...
+    session_reward: float
+    def __init__(self, turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., weight_versions: _Optional[_Iterable[_Union[_telemetry_pb2.WeightSpan, _Mapping]]] = ..., reward: _Optional[float] = ..., metadata: _Optional[_Mapping[str, str]] = ..., truncated: bool = ..., captured_request_ids: _Optional[_Iterable[str]] = ..., aborted: bool = ..., session_id: _Optional[str] = ..., session_reward: _Optional[float] = ...) -> None: ...

@@ -30,7 +30,9 @@ class History:
         """Returns the deepest recorded turn that the history contains and whose head digest is `head`, or None."""
         for index in reversed(range(len(self._messages))):
             turns = [t for t in tree.turns_by_key.get(self._loose[index], ()) if t.exchange.stored.head_digest == head]
-            if turns and (best := self._best(turns) if self._exact is None else self._same(turns, self._exact)):
+            if turns and (
+                best := self._best(tree, turns) if self._exact is None else self._same(tree, turns, self._exact)
+            ):
                 return best
         return None
 
@@ -40,23 +42,26 @@ class History:
         turn.exact_key = digest(_exact(reply), self._exact[-1]) if self._exact else b""
         turn.reasoning_digest, turn.call_ids_digest = _reasoning(reply), _call_ids(reply)
 
-    def _best(self, turns: Sequence[TurnNode]) -> TurnNode | None:
-        """Of turns with the same loose key, returns the one with the most matching call ids, and then the latest."""
+    def _best(self, tree: Tree, turns: Sequence[TurnNode]) -> TurnNode | None:
+        """Of turns with the same loose key, returns the one with the most matching call ids.
+
+        In a tie, one that awaits its agent wins, and then the latest.
+        """
         scores = {}
         for turn in turns:
             pairs = [(each.stored, self._messages[each.exchange.stored.message_count]) for each in turn.lineage()]
             # An agent may drop a reply's reasoning, but a message with different reasoning is a different reply.
             if all(not m.reasoning_content.strip() or _reasoning(m) == own.reasoning_digest for own, m in pairs):
                 same_ids = len(turns) > 1 and sum(_call_ids(m) == own.call_ids_digest for own, m in pairs)
-                scores[turn] = same_ids, turn.exchange.index
+                scores[turn] = same_ids, tree.awaits_its_agent(turn), turn.exchange.index
         return max(scores, key=scores.__getitem__, default=None)
 
-    def _same(self, turns: Sequence[TurnNode], keys: Sequence[bytes]) -> TurnNode:
+    def _same(self, tree: Tree, turns: Sequence[TurnNode], keys: Sequence[bytes]) -> TurnNode:
         def differs(turn: TurnNode) -> bool:
             return turn.stored.exact_key != keys[turn.exchange.stored.message_count]
 
         if same := [turn for turn in turns if not differs(turn)]:
-            return same[-1]
+            return max(reversed(same), key=tree.awaits_its_agent)
         field = f"messages[{next(filter(differs, turns[-1].path())).exchange.stored.message_count}]"
         problem = "it, or a message since the reply before it, has been altered, and the session matches strictly"
         raise error("HISTORY_DIVERGED", f"{field}: {problem}", field=field)

@@ -98,17 +98,18 @@ def _info(tree: Tree, path: Sequence[TurnNode], length: int, *, aborted: bool) -
         if turn.exchange.stored.HasField("capture"):
             info.captured_request_ids.append(turn.stored.request_id)
         if turn.exchange.end < length:
-            info.turns.append(turn.describe())
+            info.turns.append(tree.describe(turn))
             info.turns[-1].end = min(turn.end, length)
     for stamp, start, end in _spans(path):
         if start < length:
             info.weight_versions.add(start=start, end=min(end, length), **read_stamp(stamp).fields("version"))
 
-    depths = {"": -1, **{turn.stored.request_id: turn.exchange.depth for turn in path}}
-    for note in sorted((n for n in tree.annotations if n.request_id in depths), key=lambda n: depths[n.request_id]):
+    for note in filter(None, map(tree.merged_annotations.get, ["", *(turn.stored.request_id for turn in path)])):
         info.metadata.update(note.metadata)
         if note.HasField("reward"):
             info.reward = note.reward
+            if not note.request_id:
+                info.session_reward = note.reward
     return info
 
 

@@ -10,12 +10,13 @@ from rolltap._wire.messages import json_values
 from rolltap._wire.output_arrays import wants_mask
 from rolltap._wire.stamps import read_stamp, span_stamp
 from rolltap.router.config import REPLAY, RouterConfig
+from rolltap.router.engines.options.translation import without_idle
 from rolltap.router.generation.generator import read_json_map
 from rolltap.router.request import Request
 from rolltap.router.sessions.tree import Tree
 from rolltap.router.weight_pin import WeightPin, pin_for
 from rolltap.serving.options.validation import temperature_of
-from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs, SamplingMaskMode
+from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SUPPORT, Outputs, Sampling, SamplingMaskMode
 from rolltap.v1.session_pb2 import SessionSettings
 from rolltap.v1.session_store_pb2 import StoredSession
 
@@ -100,6 +101,8 @@ def for_turn(tree: Tree, own: Request, *, keep_candidates: bool) -> Request:
     With `keep_candidates`, a turn that asks for fewer candidates than the session's default still gets the default.
     """
     settings = tree.stored.settings
+    if settings.lock_sampling:
+        own = _unlocked_part(settings, own)
     if tree.exchanges and not settings.evaluation:  # the first turn sets the temperature and replay defaults
         first = tree.exchanges[0].stored
         fixed = _copy(settings)
@@ -116,6 +119,24 @@ def for_turn(tree: Tree, own: Request, *, keep_candidates: bool) -> Request:
         request = _with_mask_mode(request, own.named_mask_mode, settings.outputs)
     check_fixed(tree, request)
     return request
+
+
+def _unlocked_part(settings: SessionSettings, own: Request) -> Request:
+    """Returns what a turn may still choose under `lock_sampling`: where its reply ends, but not how tokens are drawn.
+
+    Agents send sampling options that their users cannot turn off, so those are dropped. Engine options are refused,
+    because the router cannot tell which of them change sampling.
+    """
+    sampling = Sampling(stop=own.sampling.stop, stop_token_ids=own.sampling.stop_token_ids)
+    if own.sampling.HasField("max_tokens"):
+        sampling.max_tokens = min(own.sampling.max_tokens, settings.sampling.max_tokens or own.sampling.max_tokens)
+        if 0 < sampling.max_tokens < settings.sampling.min_tokens:
+            sampling.min_tokens = sampling.max_tokens
+    asked, locked = (read_json_map(each.engine_options, "engine_options") for each in (own, settings))
+    for name in sorted(without_idle(own.engine_options)):
+        if asked[name] != locked.get(name) and not (settings.evaluation and name in _ENGINE_REPLAY):
+            raise invalid(f"engine_options[{name}]", "the session has lock_sampling, so set this at its creation")
+    return replace(own, sampling=sampling, engine_options={})
 
 
 def with_outputs(request: Request, changes: Outputs) -> Request:

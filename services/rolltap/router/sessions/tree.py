@@ -58,15 +58,6 @@ class TurnNode:
     def path(self) -> list["TurnNode"]:
         return list(self.lineage())[::-1]
 
-    def describe(self) -> session_pb2.Turn:
-        return session_pb2.Turn(
-            request_id=self.stored.request_id,
-            parent_request_id=self.exchange.stored.parent_request_id,
-            start=self.exchange.end,
-            end=self.end,
-            finish_reason=self.stored.finish_reason,
-        )
-
 
 def sequence(parent: TurnNode | None, added: Array) -> Array:
     """Returns all the token ids from the root to the end of `parent`, followed by `added`."""
@@ -95,6 +86,8 @@ class Tree:
         self.turns: dict[str, TurnNode] = {}  # by request id, oldest first
         self.turns_by_key: dict[bytes, list[TurnNode]] = {}  # by `loose_key`; see matching.py
         self.annotations: list[session_pb2.AnnotateRequest] = []
+        # The annotations of each turn, merged, by its request id. Those of the whole session are under "".
+        self.merged_annotations: dict[str, session_pb2.AnnotateRequest] = {}
         self.last_head = Head()  # cached, because most turns have the same head as the turn before
         self._entries_by_key: dict[str, StoredEntry] = {}
         self._continued: set[TurnNode | None] = set()
@@ -107,7 +100,8 @@ class Tree:
         elif entry.HasField("unanswered"):
             self._unanswered.append(entry.unanswered)
         else:
-            self.annotations.append(entry.annotation)
+            self.annotations.append(note := entry.annotation)
+            self.merged_annotations.setdefault(note.request_id, session_pb2.AnnotateRequest()).MergeFrom(note)
         if entry.idempotency_key:
             self._entries_by_key[entry.idempotency_key] = entry
         self.nbytes += 3 * len(data) + _OBJECT_BYTES * (1 + len(entry.exchange.turns))
@@ -121,22 +115,39 @@ class Tree:
             raise invalid("idempotency_key", "it was used for another request in this session")
         return earlier
 
+    def describe(self, turn: TurnNode) -> session_pb2.Turn:
+        note = self.merged_annotations.get(turn.stored.request_id)
+        return session_pb2.Turn(
+            request_id=turn.stored.request_id,
+            parent_request_id=turn.exchange.stored.parent_request_id,
+            start=turn.exchange.end,
+            end=turn.end,
+            finish_reason=turn.stored.finish_reason,
+            reward=note.reward if note and note.HasField("reward") else None,
+            metadata=note.metadata if note else None,
+        )
+
+    def awaits_its_agent(self, turn: TurnNode) -> bool:
+        """Whether the session keeps several agents' equal turns, and no request has continued this one yet."""
+        return self.stored.settings.keep_repeated_prompts and turn not in self._continued
+
     def leaves(self, *, include_retried: bool) -> list[TurnNode]:
         """Returns the turns that no other turn continues, oldest first.
 
-        A turn that was retried is left out, unless `include_retried` is set or an annotation names it.
+        A turn that was retried is left out, unless `include_retried` is set, an annotation names it, or the session
+        keeps repeated prompts.
         """
+        include_retried |= self.stored.settings.keep_repeated_prompts
         seen_by_retries: dict[tuple[TurnNode | None, bytes], int] = {}
         for exchange in self.exchanges:
             prompt = exchange.parent, exchange.stored.prompt_token_ids
             seen_by_retries[prompt] = max(seen_by_retries.get(prompt, 0), exchange.stored.entries_seen)
         retried = {e for e in self.exchanges if e.index < seen_by_retries[e.parent, e.stored.prompt_token_ids]}
-        annotated = {note.request_id for note in self.annotations}
         return [
             turn
             for request_id, turn in self.turns.items()
             if turn not in self._continued
-            and (include_retried or turn.exchange not in retried or request_id in annotated)
+            and (include_retried or turn.exchange not in retried or request_id in self.merged_annotations)
         ]
 
     def aborted_leaves(self, pending: Iterable[StoredUnanswered] = ()) -> set[TurnNode]:

@@ -64,9 +64,9 @@ class SessionFront:
         if not (token.isascii() and token.isdigit() and len(token) < 10):
             raise invalid("page_token", "it did not come from this call")
         start, end = int(token), int(token) + page_size(request.page_size)
-        turns = (await self._sessions.trees.load(request.session_id)).turns
-        page = [turn.describe() for turn in islice(turns.values(), start, end)]
-        return pb.ListTurnsResponse(turns=page, next_page_token=str(end) if end < len(turns) else "")
+        tree = await self._sessions.trees.load(request.session_id)
+        page = [tree.describe(turn) for turn in islice(tree.turns.values(), start, end)]
+        return pb.ListTurnsResponse(turns=page, next_page_token=str(end) if end < len(tree.turns) else "")
 
     async def annotate(self, request: pb.AnnotateRequest, context: Context) -> pb.AnnotateResponse:
         idempotency_key(request.idempotency_key)

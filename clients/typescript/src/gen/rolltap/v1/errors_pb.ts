@@ -65,7 +65,8 @@ export enum ErrorReason {
   UNSPECIFIED = 0,
 
   /**
-   * INVALID_ARGUMENT. A value is malformed, out of range or past a limit.
+   * INVALID_ARGUMENT. A value is malformed, out of range or past a limit. If the model's context cannot hold the input,
+   * the metadata has `context_length`, and `tokens` if they were counted.
    *
    * @generated from enum value: ERROR_REASON_INVALID_FIELD = 1;
    */

@@ -2,7 +2,7 @@
 
 from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import plain_error
-from rolltap.router.fronts.http.miles import sessions
+from rolltap.router.fronts.http.miles import annotations, sessions
 from rolltap.serving.auth.access import Role
 
 MILES = Dialect(
@@ -11,6 +11,7 @@ MILES = Dialect(
         Route("POST", "/sessions", Role.CLIENT, sessions.create_session, plain_error),
         Route("GET", "/sessions/{session}", Role.CLIENT, sessions.get_session, plain_error),
         Route("DELETE", "/sessions/{session}", Role.CLIENT, sessions.delete_session, plain_error),
+        Route("POST", "/sessions/{session}/annotations", Role.CLIENT, annotations.annotate, plain_error),
         Route("POST", "/sessions/{session}/samples", Role.CLIENT, sessions.get_samples, plain_error),
     ],
 )

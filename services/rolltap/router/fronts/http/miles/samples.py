@@ -192,8 +192,28 @@ def _describe(info: SampleInfo, tree: Tree, body: SamplesBody, *, spans: bool) -
             "cached_tokens": sum(turn.stored.cached_tokens for turn in turns),
             "total_prompt_tokens": sum(turn.exchange.end for turn in turns),
         },
-        "metadata": _values(info.metadata) | body.metadata,
+        "metadata": _own_rewards(info) | _values(info.metadata) | body.metadata,
         "reward": info.reward if reward is None and info.HasField("reward") else reward,
+    }
+
+
+def _own_rewards(info: SampleInfo) -> Json:
+    """Miles's sample has one reward. So if a turn has its own, or its own metadata, they go in the metadata."""
+    if not any(turn.HasField("reward") or turn.metadata for turn in info.turns):
+        return {}
+    turns = [
+        {
+            "request_id": turn.request_id,
+            "start": turn.start,
+            "end": turn.end,
+            "reward": turn.reward if turn.HasField("reward") else None,
+            "metadata": _values(turn.metadata),
+        }
+        for turn in info.turns
+    ]
+    return {
+        "turn_annotations": turns,
+        "session_reward": info.session_reward if info.HasField("session_reward") else None,
     }
 
 

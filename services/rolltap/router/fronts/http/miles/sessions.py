@@ -4,31 +4,41 @@ import asyncio
 import json
 from collections.abc import Sequence
 
+import pydantic
 from aiohttp import web
 
 from rolltap._wire.chunks import LENGTH
-from rolltap.router.fronts.http.bodies import Json, Strict, json_response, read_body
+from rolltap._wire.messages import json_values
+from rolltap.router.fronts.http.bodies import Json, json_response, read_body
+from rolltap.router.fronts.http.fields import Int64, SamplingFields
+from rolltap.router.fronts.http.miles.annotations import annotation_of, shown_metadata
 from rolltap.router.fronts.http.miles.samples import SamplesBody, send_samples
 from rolltap.router.fronts.http.queries import Query, read_query
 from rolltap.router.fronts.http.services import MODEL_SEGMENT, SERVICES, models_at, request_key, served
 from rolltap.router.fronts.http.token_lists import Int32
 from rolltap.router.sessions.part_codec import load_part, prompt_part
 from rolltap.router.sessions.tokenizers import check_tokenizer
-from rolltap.router.sessions.tree import TurnNode
+from rolltap.router.sessions.tree import Tree, TurnNode
 from rolltap.v1.chat_pb2 import Message
-from rolltap.v1.generation_pb2 import Outputs, Sampling
+from rolltap.v1.generation_pb2 import Outputs
 from rolltap.v1.session_pb2 import SessionSettings
 
 
-class CreateBody(Strict):
-    never_null = frozenset({"evaluation", "extend_after_length"})
+class CreateBody(SamplingFields):
+    model_config = pydantic.ConfigDict(extra="forbid")
+    never_null = frozenset(
+        {"evaluation", "extend_after_length", "strict_matching", "lock_sampling", "keep_repeated_prompts"}
+    )
 
     model: str = ""
     evaluation: bool = False
     extend_after_length: bool = False
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Int32 | None = None
+    strict_matching: bool = False
+    lock_sampling: bool = False
+    keep_repeated_prompts: bool = False
+    metadata: Json = pydantic.Field(default_factory=dict)
+    max_tokens: Int32 | None = None
+    seed: Int64 | None = None
     top_logprobs: Int32 | None = None
     weight_version: str | None = None
     extra_key: str = ""
@@ -45,9 +55,13 @@ async def create_session(http: web.Request) -> web.Response:
         model=body.model or http.match_info.get(MODEL_SEGMENT, ""),
         evaluation=body.evaluation,
         extend_after_length=body.extend_after_length,
+        strict_matching=body.strict_matching,
+        lock_sampling=body.lock_sampling,
+        keep_repeated_prompts=body.keep_repeated_prompts,
+        metadata=json_values(body.metadata),
         weight_version=body.weight_version,
         cache_salt=body.extra_key,
-        sampling=Sampling(temperature=body.temperature, top_p=body.top_p, top_k=body.top_k),
+        sampling=body.sampling(max_tokens=body.max_tokens, seed=body.seed),
         outputs=None if body.top_logprobs is None else Outputs(top_logprobs=body.top_logprobs),
     )
     session = await http.app[SERVICES].sessions.create(model, settings, request_key(http))
@@ -62,11 +76,10 @@ async def get_session(http: web.Request) -> web.Response:
     for turn in turns if every or not turns else turns[-1].path():  # Miles shows the branch of the latest turn
         _, prompt = await load_part(trees.store, tree.id, prompt_part(turn.exchange.first_request_id))
         _, reply = await load_part(trees.store, tree.id, turn.stored.request_id)
-        records.append(_record(turn, prompt.messages, reply.messages[0]))
-    # Stored metadata may hold NaN, which becomes null, and integers that are too large for orjson, so this uses json.
-    stored = tree.stored.settings.metadata
-    metadata = {name: json.loads(text, parse_constant=lambda _: None) for name, text in stored.items()}
-    body = {"session_id": tree.id, "records": records, "metadata": metadata}
+        records.append(_record(turn, prompt.messages, reply.messages[0]) | _annotated(tree, turn.stored.request_id))
+    metadata = shown_metadata(tree.stored.settings.metadata)
+    body = {"session_id": tree.id, "records": records, "metadata": metadata, **_annotated(tree, "")}
+    # Stored metadata may hold integers that are too large for orjson, so this uses json.
     return web.json_response(text=await asyncio.to_thread(json.dumps, body))
 
 
@@ -84,6 +97,10 @@ async def get_samples(http: web.Request) -> web.StreamResponse:
     await check_tokenizer(services.sessions.trees.store, tree, vocabulary)
     spans = services.catalog.models.default.config.miles_weight_spans
     return await send_samples(http, services.sessions, tree, vocabulary, body, spans=spans)
+
+
+def _annotated(tree: Tree, request_id: str) -> Json:
+    return {"annotation": annotation} if (annotation := annotation_of(tree, request_id)) else {}
 
 
 def _record(turn: TurnNode, added: Sequence[Message], reply: Message) -> Json:
