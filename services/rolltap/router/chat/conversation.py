@@ -23,6 +23,9 @@ class Conversation:
     variable_fields: Mapping[str, str] = field(default_factory=dict)
     size: int = 0  # the bytes of the request that it came from
     parses_calls: bool = True  # False shows the model its tools, and leaves its calls in the reply's content
+    # Tools that the model may call, and that the messages describe in place of the template.
+    deferred_tools: Sequence[Mapping[str, Any]] = ()
+    calls_by_id: bool = False  # whether a session knows a call by its id, even if the agent has changed its arguments
 
 
 def read_conversation(request: ChatRequest) -> Conversation:

@@ -82,6 +82,8 @@ class Chat:
 
     def choices(self, conversation: Conversation, prompt_text: str) -> ChoiceParsers:
         prompt_end = prompt_text[-256:]
+        if conversation.deferred_tools:
+            conversation = replace(conversation, tools=[*conversation.tools, *conversation.deferred_tools])
         return ChoiceParsers(lambda: self._family.parser(conversation, prompt_end))
 
     def generate(self, request: Request, prompt: Prompt, choices: ChoiceParsers) -> Batches:

@@ -33,7 +33,7 @@ async def attach(model: ServedModel, tree: Tree, conversation: Conversation) -> 
     # A template that writes the date must write the same date in every turn, or no later turn would match.
     began = tree.stored.create_time.ToDatetime(UTC)
     conversation = replace(conversation, variables={"strftime_now": began.strftime, **conversation.variables})
-    history = History(conversation.messages, strict=tree.stored.settings.strict_matching)
+    history = History(conversation, tree)
     if tree.last_head.inputs != inputs:
         check_variables(model.template, conversation)  # first, since rendering would blame a bad variable on messages
         tree.last_head = Head(inputs, await asyncio.to_thread(model.family.head, conversation))

@@ -1,7 +1,8 @@
 """Finds the recorded turn that a request's history continues.
 
 A key is a digest of a history up to some message. A loose key ignores the changes that agents make to a reply, and an
-exact key does not. Keys are stored, so changing how they are computed changes the stored format.
+exact key does not. A call key also ignores the arguments of the last reply's calls, and has their ids instead. Keys
+are stored, so changing how they are computed changes the stored format.
 """
 
 import hashlib
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
 from rolltap._wire.errors import error
+from rolltap.router.chat.conversation import Conversation
 from rolltap.router.sessions.tree import Tree, TurnNode
 from rolltap.v1.chat_pb2 import Message
 from rolltap.v1.session_store_pb2 import StoredTurn
@@ -21,10 +23,11 @@ def digest(texts: Iterable[str], before: bytes = b"") -> bytes:
 
 
 class History:
-    def __init__(self, messages: Sequence[Message], *, strict: bool) -> None:
-        self._messages = messages
-        self._loose = _keys(messages, _loose)
-        self._exact = _keys(messages, _exact) if strict else None
+    def __init__(self, conversation: Conversation, tree: Tree) -> None:
+        messages = self._messages = conversation.messages
+        self._by_id = conversation.calls_by_id
+        self._loose = _keys_by_id(messages, tree) if self._by_id else _keys(messages, _loose)
+        self._exact = _keys(messages, self._exact_texts) if tree.stored.settings.strict_matching else None
 
     def find(self, tree: Tree, head: bytes) -> TurnNode | None:
         """Returns the deepest recorded turn that the history contains and whose head digest is `head`, or None."""
@@ -39,8 +42,13 @@ class History:
     def stamp(self, turn: StoredTurn, reply: Message) -> None:
         """Sets the keys and digests by which `find` will match a new turn."""
         turn.loose_key = digest(_loose(reply), self._loose[-1])
-        turn.exact_key = digest(_exact(reply), self._exact[-1]) if self._exact else b""
+        turn.exact_key = digest(self._exact_texts(reply), self._exact[-1]) if self._exact else b""
+        turn.call_key = _call_key(reply, self._loose[-1]) if self._by_id and reply.tool_calls else b""
         turn.reasoning_digest, turn.call_ids_digest = _reasoning(reply), _call_ids(reply)
+
+    def _exact_texts(self, message: Message) -> list[str]:
+        """Calls that are matched by id travel as JSON objects, so no agent can keep the text of their arguments."""
+        return _exact(message, _canonical if self._by_id else str)
 
     def _best(self, tree: Tree, turns: Sequence[TurnNode]) -> TurnNode | None:
         """Of turns with the same loose key, returns the one with the most matching call ids.
@@ -71,6 +79,26 @@ def _keys(messages: Sequence[Message], texts: Callable[[Message], list[str]]) ->
     return list(accumulate(messages, lambda before, message: digest(texts(message), before), initial=b""))[1:]
 
 
+def _keys_by_id(messages: Sequence[Message], tree: Tree) -> list[bytes]:
+    """Returns loose keys, in which a recorded reply whose calls have other arguments now keeps its recorded key.
+
+    Claude Code fills in a call's default arguments and trims others, and sends that version back.
+    """
+    keys, before = [], b""
+    for message in messages:
+        key = digest(_loose(message), before)
+        turns = tree.turns_by_call_key.get(_call_key(message, before)) if message.tool_calls else None
+        if turns and all(turn.stored.loose_key != key for turn in turns):  # some models' ids are not unique
+            key = turns[-1].stored.loose_key
+        keys.append(before := key)
+    return keys
+
+
+def _call_key(reply: Message, before: bytes) -> bytes:
+    calls = [text for call in reply.tool_calls for text in (call.name, call.id)]
+    return digest([reply.content.strip(), *calls], before)
+
+
 def _loose(message: Message) -> list[str]:
     """Returns the parts of a message that agents keep intact: not its reasoning, call ids or JSON formatting."""
     role = message.role
@@ -80,8 +108,8 @@ def _loose(message: Message) -> list[str]:
     return [role, message.content.strip(), *calls]
 
 
-def _exact(message: Message) -> list[str]:
-    calls = [text for call in message.tool_calls for text in (call.id, call.name, call.arguments)]
+def _exact(message: Message, spell: Callable[[str], str]) -> list[str]:
+    calls = [text for call in message.tool_calls for text in (call.id, call.name, spell(call.arguments))]
     return [message.role, message.content, message.reasoning_content, message.name, message.tool_call_id, *calls]
 
 

@@ -85,6 +85,7 @@ class Tree:
         self.exchanges: list[Exchange] = []
         self.turns: dict[str, TurnNode] = {}  # by request id, oldest first
         self.turns_by_key: dict[bytes, list[TurnNode]] = {}  # by `loose_key`; see matching.py
+        self.turns_by_call_key: dict[bytes, list[TurnNode]] = {}
         self.annotations: list[session_pb2.AnnotateRequest] = []
         # The annotations of each turn, merged, by its request id. Those of the whole session are under "".
         self.merged_annotations: dict[str, session_pb2.AnnotateRequest] = {}
@@ -175,5 +176,7 @@ class Tree:
         for choice in stored.turns:
             turn = self.turns[choice.request_id] = TurnNode(choice, exchange, exchange.end + len(choice.token_ids) // 4)
             self.turns_by_key.setdefault(choice.loose_key, []).append(turn)
+            if choice.call_key:
+                self.turns_by_call_key.setdefault(choice.call_key, []).append(turn)
             self.token_count += turn.end - exchange.end
         self._unanswered = list(filter(self._cut_short_by, self._unanswered))
