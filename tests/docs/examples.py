@@ -36,6 +36,7 @@ CANNOT_RUN = {
         ("guides/verifiers", "verifiers"),
         ("guides/verl", "verl"),
     ],
+    "it needs Claude Code": [("guides/record-agents", "claude -p")],
     "it needs a server of the reader's": [
         ("operate/storage/clickhouse", "clickhouse.internal"),
         ("operate/monitoring", "--otlp-endpoint"),

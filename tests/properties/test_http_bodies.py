@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rolltap.router.fronts.http.anthropic.body import MessageBody
 from rolltap.router.fronts.http.miles.sessions import CreateBody
 from rolltap.router.fronts.http.openai.chat import ChatFields
 from rolltap.router.fronts.http.openai.completions import TextFields
@@ -37,6 +38,24 @@ RESPONSE = {
     "tools": [{"type": "function", **FUNCTION}],
     "reasoning": {"effort": "medium"},
 }
+MESSAGE = {
+    "system": [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}],
+    "messages": [
+        {"role": "user", "content": "Hi"},
+        {"role": "system", "content": [{"type": "tool_addition", "tool": {"type": "tool_reference", "name": "f"}}]},
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "thinking", "thinking": "", "signature": "rolltap:SG0u"},
+                {"type": "tool_use", "id": "1", "name": "f", "input": {"x": 1}},
+            ],
+        },
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "2"}]},
+    ],
+    "tools": [{"name": "f", "input_schema": FUNCTION["parameters"]}],
+    "thinking": {"type": "disabled"},
+    "stop_sequences": ["x"],
+}
 GENERATE = {"input_ids": [[3, 4]], "sampling_params": {**SAMPLING, "n": 1, "max_new_tokens": 3}, "return_logprob": True}
 TOKENS = {"token_ids": [3, 4], "sampling_params": {**SAMPLING, "max_tokens": 3, "logprobs": 1}}
 # A good body for each route, and the other fields that it takes.
@@ -49,6 +68,7 @@ BODIES = {
     "/v1/completions": ({"prompt": ["Hi", [3]], "logprobs": 1, **SAMPLING}, TextFields.model_fields),
     "/v1/chat/completions": (CHAT, ChatFields.model_fields),
     "/v1/responses": (RESPONSE, ResponseFields.model_fields),
+    "/v1/messages": (MESSAGE, MessageBody.model_fields),
     "/sessions": ({"top_k": 2}, CreateBody.model_fields),
     "/sessions/{}/v1/chat/completions": (CHAT, ChatFields.model_fields),
     "/sessions/{}/samples": ({"max_seq_len": 9}, []),

@@ -73,6 +73,7 @@ class CannedWorker(CannedUpdates):
         self.failure = None  # what rollouts and updates fail with
         self.held = False  # while true, rollouts stop after their first chunk
         self.hung = False
+        self.cached_tokens = 0
         self.tamper = lambda submission, arrays: arrays
 
     @asynccontextmanager
@@ -153,6 +154,7 @@ class CannedWorker(CannedUpdates):
             chunk = worker_pb2.WorkerChunk(
                 key=rollout.key,
                 weight_version=self.weight_version(start),
+                cached_tokens=self.cached_tokens,
                 finish_reason=(self.ending or ending) if start + step >= tokens else 0,
                 arrays=[{"name": name, "shape": array.shape} for name, array in arrays.items()],
             )

@@ -17,6 +17,7 @@ BODIES = {
     "/v1/completions": {"prompt": [4]},
     "/v1/chat/completions": {"messages": [user("Hi")]},
     "/v1/responses": {"input": "Hi"},
+    "/v1/messages": {"messages": [user("Hi")]},
     "/generate": {"input_ids": [4]},
 }
 
@@ -53,7 +54,7 @@ def test_each_http_route_reaches_the_named_model(both, web, policy, teacher, tin
 
     for created in (http.post("/sessions", json={"model": "teacher"}), http.post("/models/teacher/sessions")):
         base = f"/sessions/{created.json()['session_id']}"
-        for path in ("/v1/chat/completions", "/v1/responses"):
+        for path in ("/v1/chat/completions", "/v1/responses", "/v1/messages"):
             assert reached(base + path, BODIES[path] | {"model": "policy"}) == "teacher"
         assert [each["id"] for each in http.get(f"{base}/v1/models").json()["data"]] == ["teacher"]
         assert http.post(f"{base}/samples", json={}).status_code == 200

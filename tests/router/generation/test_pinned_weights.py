@@ -79,6 +79,7 @@ def test_every_call_takes_a_name_or_an_id_and_refuses_other_weights(worker, repl
                 ("/v1/completions", {"prompt": "Hi", **pin}),
                 ("/v1/chat/completions", {"messages": HI, "stream": True, **pin}),
                 ("/v1/responses", {"input": "Hi", **pin}),
+                ("/v1/messages", {"messages": HI, **pin}),
                 (f"/sessions/{session}/v1/chat/completions", {"messages": HI}),
             ):
                 reply = http.post(path, json=body)

@@ -26,7 +26,9 @@ SERVICES = [service for module in MODULES for service in module.DESCRIPTOR.servi
 RPCS = [f"/{service.full_name}/{method.name}" for service in SERVICES for method in service.methods]
 TOKENS = (None, WRONG, CLIENT, ADMIN)
 # Every other route needs the admin token.
-CLIENT_ROUTES = r" /(v1/(chat|completions|responses|models)|sessions|generate|abort_request$|inference/|(de)?tokenize)"
+CLIENT_ROUTES = (
+    r" /(v1/(chat|completions|responses|models|messages)|sessions|generate|abort_request$|inference/|(de)?tokenize)"
+)
 # No parser takes it, so a call that is let in does nothing.
 GARBAGE = b"\xff"
 

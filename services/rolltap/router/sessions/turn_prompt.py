@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from rolltap._wire.output_arrays import wants_pass_arrays
 from rolltap._wire.stamps import span_stamp
 from rolltap._wire.tensors import Array
+from rolltap.router.chat.conversation import Conversation
 from rolltap.router.request import Lineage, Prompt, Request
 from rolltap.router.served import ServedModel
 from rolltap.router.sessions import settings
-from rolltap.router.sessions.attachment import Attachment
+from rolltap.router.sessions.attachment import Attachment, attach
 from rolltap.router.sessions.shared_rows import share_rows
-from rolltap.router.sessions.tree import TurnNode, sequence
+from rolltap.router.sessions.tree import Tree, TurnNode, sequence
 from rolltap.serving.options.validation import temperature_of
 from rolltap.v1.generation_pb2 import Outputs
 from rolltap.v1.session_store_pb2 import StoredExchange
@@ -45,6 +46,15 @@ async def build_prompt(model: ServedModel, session_id: str, request: Request, at
             lineage = await share_rows(lineage, parent, request.capture, parent.end + len(added), recorder)
     prompt = model.generator.prompt(request, sequence(parent, added), "messages")
     return TurnPrompt(request, replace(prompt, lineage=lineage), text, added)
+
+
+async def prompt_length(model: ServedModel, conversation: Conversation, tree: Tree | None) -> int:
+    """Returns how many tokens the conversation's prompt has, as a turn of `tree` if there is one. Records nothing."""
+    if tree is None:
+        return len((await model.chat.tokenize(conversation))[1])
+    attachment = await attach(model, tree, conversation)
+    _, added = await _tokenize(model, attachment)
+    return (attachment.parent.end if attachment.parent else 0) + len(added)
 
 
 def _same_adapter(model: ServedModel, parent: TurnNode) -> bool:

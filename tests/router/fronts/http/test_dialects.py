@@ -12,6 +12,7 @@ from aiohttp import web
 
 from rolltap._wire.errors import invalid
 from rolltap.router.fronts.http import server
+from rolltap.router.fronts.http.anthropic.errors import anthropic_error
 from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import plain_error, sglang_error, vllm_error
 from rolltap.router.fronts.http.sglang.weights import failure_body
@@ -24,6 +25,12 @@ CLIENT, ADMIN = {"Authorization": "Bearer client"}, {"Authorization": "Bearer ad
 ROUTES = [(route.method, route.path) for dialect in server.DIALECTS for route in dialect.routes]
 SHAPES = {route.path: route.error_shape for dialect in server.DIALECTS for route in dialect.routes}
 VLLM_TYPES = {status: HTTPStatus(status).phrase for status in (401, 403, 405, 413)} | {404: "NotFoundError"}
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+}
 WITHOUT_BODY = ("/add_worker", "/remove_worker")
 
 
@@ -71,11 +78,14 @@ def message_in(reply, path, status, reason):
     if SHAPES.get(path) is failure_body:
         assert (got_status, list(body), body["success"]) == (status, ["success", "message"], False)
         return body["message"]
+    if SHAPES.get(path) is anthropic_error:
+        assert body.pop("type") == "error"
     assert (got_status, list(body)) == (status, ["error"])
     if SHAPES.get(path) is plain_error:
         assert isinstance(body["error"], str)
         return body["error"]
     rest = {
+        anthropic_error: {"type": ANTHROPIC_TYPES.get(status, "invalid_request_error"), "param": None, "code": reason},
         sglang_error: {"code": status},
         vllm_error: {"type": VLLM_TYPES.get(status), "param": None, "code": status},
     }.get(SHAPES.get(path), {"param": None, "code": reason})

@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from rolltap._wire.errors import NotFoundError
+from rolltap.router.fronts.http.anthropic.routes import ANTHROPIC
 from rolltap.router.fronts.http.bodies import Json, json_response
 from rolltap.router.fronts.http.connections import CONNECTIONS, Connections
 from rolltap.router.fronts.http.dialect import Dialect, Route
@@ -65,7 +66,7 @@ def _model_health(fleet: ModelFleet) -> Json:
 
 # Health is mounted first, so a path that resembles no route gets its error shape.
 _HEALTH = Dialect("health", [Route("GET", "/health", Role.ANYONE, _health, openai_error)])
-DIALECTS = (_HEALTH, OPENAI, SGLANG, VLLM, MILES)
+DIALECTS = (_HEALTH, OPENAI, ANTHROPIC, SGLANG, VLLM, MILES)
 
 
 def _with_model_prefix(dialect: Dialect) -> Dialect:
