@@ -10,25 +10,37 @@ from rolltap.router.chat.families.registry import load_family
 from rolltap.router.chat.template_check import TemplateCheck
 from rolltap.serving.process.startup import StartupError
 from tests.support.models import SMOLLM2, tiny_tokenizer
-from tests.support.templates import family_tokenizer
+from tests.support.templates import family_tokenizer, marked_tokenizer, template_path
 
 TURN = "<|im_start|>{{ m.role }}%s\n{{ m.content }}<|im_end|>"
 NUMBERED = "{% for m in messages %}" + TURN % " {{ loop.index }}" + "{% endfor %}"
 COUNTED = "{{ messages | length }} turns{% for m in messages %}" + TURN % "" + "{% endfor %}"
 
 
-@pytest.mark.parametrize("family", ["qwen3", "nemotron_3_nano", "glm4moe", "deepseekv3", "llama3", "gptoss"])
+@pytest.mark.parametrize("family", ["qwen3", "nemotron_3_nano", "glm4moe", "olmo3_instruct", "gptoss", "gemma4_v5"])
 def test_real_templates_pass(family):
-    assert {result.verdict for result in TemplateCheck(load_family(family_tokenizer(family))).results()} == {"ok"}
+    results = TemplateCheck(load_family(marked_tokenizer(template_path(family).read_text()))).results()
+    assert {result.verdict for result in results} == {"ok"}
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "check"),
+    [("gptoss", {"reasoning_parser": "none"}, 0), ("glm4moe", {"tool_parser": "hermes"}, 1)],
+)
+def test_replies_that_the_parser_misreads_fail(family, flags, check):
+    loaded = load_family(marked_tokenizer(template_path(family).read_text()), **flags)
+    result = TemplateCheck(loaded).round_trips()[check]
+    assert (result.verdict, "is read as" in result.reason) == ("FAILED", True)
 
 
 def test_what_is_merely_different_is_a_note():
     assert TemplateCheck(load_family(family_tokenizer("deepseekv3"))).notes() == [
         "The template strips earlier reasoning. A session keeps it.",
         "The template has no place for a system message after a reply. A session refuses one.",
+        "Sessions with tools will not work, because the router refuses a request that has tools.",
     ]
     results = TemplateCheck(load_family(family_tokenizer("phi3"))).results()
-    assert [result.verdict for result in results] == ["ok", *["skipped"] * 3, *["ok"] * 3]
+    assert [result.verdict for result in results] == ["ok", *["skipped"] * 3, *["ok"] * 4, "refused"]
     assert "leaves out a tool message" in results[1].reason
 
 

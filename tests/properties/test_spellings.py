@@ -60,7 +60,12 @@ def test_a_call_keeps_any_arguments(arguments):
 def test_a_bare_argument_is_its_text_or_the_value_that_it_spells(schema, text):
     _, _, [(_, arguments)] = parse([coder(x=text)], "none", "qwen3_coder", tools=[tool(x=schema)])
     value = json.loads(arguments)["x"]
-    assert value == text or value == json.loads(text.strip().lower() if isinstance(value, bool) else text)
+    try:
+        spelled = json.loads(text.strip().lower() if isinstance(value, bool) else text)
+    except ValueError:  # a list or an object may also be written as Python writes it
+        assert value == text or text.strip()[0] == {list: "[", dict: "{"}[type(value)]
+    else:
+        assert value in (text, spelled)
 
 
 @given(st.integers() | st.lists(JSON, max_size=3) | st.dictionaries(st.text(), JSON, max_size=3))

@@ -62,6 +62,9 @@ def parts(*messages):
             ("Go.", "", [("f", {"n": 3})]),
             "stop",
         ),
+        ("qwen3", f"{CALL}\nOn", {"tools": TOOLS, "stop": "</tool_call>"}, ("", "", [("f", {"n": 1})]), "stop"),
+        ("qwen3", f"{CALL}\nOn", {"tools": TOOLS, "stop": "}\n</tool_call>\nO"}, ("", "", [("f", {"n": 1})]), "stop"),
+        ("qwen3", f"a{CALL}", {"tools": TOOLS, "stop": f"a{CALL}"}, ("", "", []), "stop"),
     ],
 )
 def test_the_stream_adds_up_to_the_reply_with_each_token_once(chat, template, output, options, expected, finish):
@@ -79,7 +82,7 @@ def test_the_stream_adds_up_to_the_reply_with_each_token_once(chat, template, ou
         np.testing.assert_array_equal(joined, getattr(reply.rollout, name))
 
 
-@pytest.mark.parametrize("template", ["qwen3", "llama3_1"])  # the router has no parser for Llama's calls
+@pytest.mark.parametrize("template", ["qwen3", "lfm2"])  # the router has no parser for this LFM2's calls
 def test_tool_choice_none_still_shows_the_tools(chat, template):
     reply = chat(template, "x").chat(HELLO, tools=TOOLS, tool_choice="none")
     assert '"name": "f"' in TOKENIZER.decode(reply.rollout.prompt_token_ids)

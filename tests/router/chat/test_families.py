@@ -37,9 +37,8 @@ class MemoParser:
 class MemoFamily:
     """Its replies are reasoning, a divider and content. Its head is the conversation's `topic`."""
 
-    markers = frozenset([DIVIDER])
+    markers = shown_tokens = frozenset([DIVIDER])
     stop_token_ids = frozenset([END_ID])
-    takes_tools = False
 
     def __init__(self, template):
         self.template = template
@@ -48,6 +47,9 @@ class MemoFamily:
     @staticmethod
     def recognises(source):
         return "{# memo #}" in source
+
+    def tool_refusal(self, variables):
+        return "memos have no tool format"
 
     def head(self, conversation):
         return conversation.variables.get("topic", "").encode()

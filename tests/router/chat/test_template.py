@@ -10,7 +10,7 @@ from rolltap.router.model.vocabulary import load_tokenizer
 from rolltap.serving.process.startup import StartupError
 from rolltap.v1.chat_pb2 import Message
 from tests.support.models import SMOLLM2, tiny_tokenizer
-from tests.support.templates import template_path
+from tests.support.templates import family_tokenizer, template_path
 
 
 def token_ids(template, *said, tools=()):
@@ -35,6 +35,28 @@ def test_a_marker_in_a_message_stays_text(smol, role, text):
     assert [token for token in ids if token < 17] == [token for token in harmless if token < 17]  # the special ones
     turn = tokenizer.encode(f"{role}\n{text}", split_special_tokens=True)
     assert ",".join(map(str, [1, *turn, 2])) in ",".join(map(str, ids))
+
+
+def test_a_users_message_that_the_template_takes_for_a_tools_result_keeps_its_wrapper():
+    tokenizer = family_tokenizer("qwen3")
+    template, wrapped = load_family(tokenizer).template, "<tool_response>\n4\n</tool_response>"
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "Adding.", "reasoning_content": "Add it."},
+        {"role": "user", "content": wrapped},
+    ]
+    ids = template.tokens.encode(template.render(Conversation([Message(**each) for each in messages]))).tolist()
+    assert ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert "Add it." in tokenizer.decode(ids)
+    opener = tokenizer.convert_tokens_to_ids("<tool_response>")
+    assert opener not in token_ids(template, ("user", f"See {wrapped} here"))
+    assert token_ids(template, ("user", "Hi"), ("tool", wrapped)).count(opener) == 1
+
+
+def test_gpt_oss_is_shown_the_reasoning_before_a_call():
+    reply = Message(role="assistant", reasoning_content="Add it.", tool_calls=[{"name": "f", "arguments": "{}"}])
+    said = [Message(role="user", content="Hi"), reply, Message(role="tool", content="4")]
+    assert "analysis<|message|>Add it." in load_family(family_tokenizer("gptoss")).template.render(Conversation(said))
 
 
 def test_a_marker_in_a_tool_stays_text():

@@ -16,10 +16,10 @@ FORMATS = {
     "qwen3_instruct_2507": ("none", "hermes"),
     "nemotron_3_nano": ("nemotron_v3", "qwen3_coder"),
     "nemotron_3_super": ("nemotron_v3", "qwen3_coder"),
-    "glm4moe": ("qwen3", "none"),
-    "deepseek_r1_distill": ("deepseek_r1", "none"),
-    "deepseekv3": ("deepseek_r1", "none"),  # trl's copy opens reasoning in the generation prompt
-    "llama3_1": ("none", "none"),
+    "glm4moe": ("qwen3", "glm"),
+    "deepseek_r1_distill": ("deepseek_r1", "deepseek_v3"),
+    "deepseekv3": ("deepseek_r1", "deepseek_v3"),  # trl's copy opens reasoning in the generation prompt
+    "llama3_1": ("none", "llama3"),
     "smollm2": ("none", "none"),
 }
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rolltap.router.chat.families.default import DefaultFamily
-from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS, markers, reader
+from rolltap.router.parsing import markers, reader
 from tests.router.parsing.replies import coder, hermes, parse, tool
 
 TAGS = [*sorted(DefaultFamily.markers), "<function=f>", "</function>", "<parameter=x>", "</parameter>", '{"name": "f"}']
@@ -26,7 +26,7 @@ def test_deltas_add_up_to_the_parse_of_the_whole_text(text, cuts, prompt, thinki
     chunks = [text[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
     options = {"tools": [tool(x={"type": "integer"})], "prompt": prompt}
     options["template_kwargs"] = {"enable_thinking": thinking}
-    for formats in product(REASONING_FORMATS, TOOL_FORMATS):
+    for formats in product(("none", "qwen3", "deepseek_r1", "nemotron_v3"), ("none", "hermes", "qwen3_coder")):
         reasoning, content, calls = whole = parse([text], *formats, **options)
         assert parse(chunks, *formats, **options) == whole
         assert parse(text, *formats, **options) == whole
@@ -81,6 +81,8 @@ def work(monkeypatch):
         ("hermes", '<tool_call>{"name": "f", "arguments": {"x": "', "</tool_call>\\n", '"}}</tool_call>'),
         ("hermes", "a", " \n", "</think>"),
         ("qwen3_coder", "", coder(x=1), ""),
+        ("olmo3", "<function_calls>f(x=[", "'a\\n', ", "])</function_calls>"),
+        ("mistral", "[TOOL_CALLS]f[ARGS]{", '"x": [1], ', '"y": 1}'),
         ("qwen3_coder", "", "<tool_call><function=f><parameter=x>", ""),
         ("qwen3_coder", "<tool_call><function=f>", "<parameter=x>1</parameter>", "</function></tool_call>"),
     ],

@@ -17,6 +17,10 @@ OFF, FORCE = {"enable_thinking": False}, {"force_nonempty_content": True}
         ("qwen3", OPENED, "a</think>b", "a", "b"),
         ("qwen3", OPENED, "<think>a \n", "a \n", ""),
         ("qwen3", CLOSED, "a</think>b", "", "a</think>b"),
+        ("nemotron_v3", CLOSED, "a</think>b", "", "a</think>b"),
+        ("deepseek_r1", CLOSED, "a", "", "a"),
+        ("qwen3", OPENED, "No <tool_call> is needed.\n</think>\n\nb", "No <tool_call> is needed.", "b"),
+        ("qwen3", OPENED, 'a <tool_call>{"</think>b', 'a <tool_call>{"', "b"),
         ("deepseek_r1", "", "<think><think>a", "<think>a", ""),
         ("none", OPENED, " a</think> b ", "", " a</think> b "),
     ],
@@ -47,6 +51,11 @@ def test_nemotron_sends_nothing_until_it_knows_whether_an_answer_follows(kwargs)
     assert not answered.feed("a</think>\n") and not unanswered.feed("a</think>\n")
     assert plain(answered.feed("b")) == ("a", "b", [])
     assert plain(unanswered.finish()) == ("", "a", [])
+
+
+def test_text_before_a_call_is_content_if_the_prompt_closed_reasoning():
+    result = parse_every_way("a\n" + coder(), "nemotron_v3", "qwen3_coder", prompt=CLOSED, template_kwargs=OFF)
+    assert result == ("", "a", [("f", "{}")])
 
 
 def test_nemotron_takes_a_call_as_an_answer():

@@ -126,11 +126,34 @@ def test_a_name_alone_is_a_hermes_call():
         ({"$ref": "#/properties/x"}, "7", '"7"'),
         ({"type": [{}, [], 1], "anyOf": 3, "oneOf": [None], "$ref": []}, "7", '"7"'),
         (True, "7", '"7"'),
+        ({"type": "integer", "nullable": True}, "null", "null"),
+        ({"anyOf": [{"const": 1}, {"const": 2}]}, "2", "2"),
+        ({"enum": [1.5, None, "a"]}, "1.5", "1.5"),
+        ({"anyOf": [{"type": "string", "enum": ["none", "all"]}, {"type": "null"}]}, "none", '"none"'),
+        ({"type": "array"}, "['a', None]", '["a", null]'),
+        ({"type": "object"}, "{'a': True, 'b': 1.50}", '{"a": true, "b": 1.50}'),
+        ({"type": "array"}, "['a'] and more", "\"['a'] and more\""),
     ],
 )
 def test_coder_values_are_typed_by_the_schema(schema, text, value):
     tools = [tool(x=schema, other={"type": "array"})]
     assert parse([coder(x=text)], "none", "qwen3_coder", tools=tools) == ("", "", [("f", f'{{"x": {value}}}')])
+
+
+NUMBERED = {"type": "object", "properties": {"x": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"$ref": "#/$defs/A", "$defs": {"A": NUMBERED}},
+        {"anyOf": [{"properties": {}}, NUMBERED]},
+        {"additionalProperties": {"type": "integer"}},
+    ],
+)
+def test_a_parameters_schema_may_be_outside_the_top_properties(parameters):
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    assert parse([coder(x=7)], "none", "qwen3_coder", tools=tools)[2] == [("f", '{"x": 7}')]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def check_template(
     *,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Tell whether sessions are safe on a model's chat template."""
+    """Tell whether replies parse, and sessions are safe, on a model's chat template."""
     check_extra("router")
     hide_torch()
     from rolltap.router.chat.families.registry import load_family

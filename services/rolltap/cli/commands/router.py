@@ -56,10 +56,15 @@ def router(
     ] = None,
     reasoning_parser: Annotated[
         str | None,
-        typer.Option(metavar="|".join(REASONING_FORMATS), help="The format of reasoning. By default, detected."),
+        typer.Option(
+            metavar="NAME", help=f"The format of reasoning: {', '.join(REASONING_FORMATS)}. By default, detected."
+        ),
     ] = None,
     tool_parser: Annotated[
-        str | None, typer.Option(metavar="|".join(TOOL_FORMATS), help="The format of tool calls. By default, detected.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help=f"The format of tool calls: {', '.join(TOOL_FORMATS)}. By default, detected."
+        ),
     ] = None,
     data_dir: DataDir = RouterConfig.data_dir,
     store: Annotated[

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from contextlib import aclosing
 
-from rolltap._wire.chunks import Chunk, Delta, merge
+from rolltap._wire.chunks import STOP, Chunk, Delta, merge
 from rolltap.router.chat.families.base import Parser
 from rolltap.router.generation.generator import Batches
+from rolltap.router.model.vocabulary import TextDecoder
 
 
 class ChoiceParsers:
@@ -19,8 +20,12 @@ class ChoiceParsers:
         self.parsers: dict[int, Parser] = {}
         self._new_parser = new_parser
         self._held: dict[int, list[Chunk]] = {}
+        self._decoder: TextDecoder | None = None
+        self._sampled: dict[int, tuple[list[int], list[str]]] = {}  # each choice's tokens and text, if there are stops
 
-    async def parse(self, batches: Batches) -> Batches:
+    async def parse(self, batches: Batches, decoder: TextDecoder | None = None) -> Batches:
+        """Give a `decoder` if the request has stops of its own, since they may cut a marker off the text."""
+        self._decoder = decoder
         async with aclosing(batches):
             async for batch in batches:
                 if ready := [piece for chunk in batch for piece in self._take(chunk)]:
@@ -33,8 +38,12 @@ class ChoiceParsers:
             self.parsers[chunk.index] = self._new_parser()
         parser = self.parsers[chunk.index]
         delta = parser.feed(chunk.text)
+        if self._decoder:
+            token_ids, texts = self._sampled.setdefault(chunk.index, ([], []))
+            token_ids += chunk.token_ids
+            texts.append(chunk.text)
         if chunk.finish_reason:
-            delta = Delta.join([delta, parser.finish()])
+            delta = Delta.join([delta, *self._finish(parser, chunk)])
         elif not delta:
             self._held.setdefault(chunk.index, []).append(chunk.copy())
             return []
@@ -42,3 +51,21 @@ class ChoiceParsers:
         ready = merge([*held, chunk]) if held else [chunk]
         ready[-1].delta = delta
         return ready
+
+    def _finish(self, parser: Parser, last: Chunk) -> list[Delta]:
+        """Ends a reply. What a stop cut off its text still completes a call, and still closes reasoning."""
+        if self._decoder is None or last.finish_reason != STOP:
+            return [parser.finish()]
+        token_ids, texts = self._sampled.pop(last.index)
+        text = "".join(texts)
+        if not (cut_off := self._decoder.copy().decode(token_ids, last=True)[len(text) :]):
+            return [parser.finish()]
+        # A second parser tries that text first, because none of it may reach the reasoning or the content.
+        trial = self._new_parser()
+        trial.feed(text)
+        found = [(count, delta) for count, letter in enumerate(cut_off, 1) if (delta := trial.feed(letter))]
+        trial.finish()
+        used = found[0][0] if found and found[0][1].tool_calls else 0
+        deltas = [parser.feed(cut_off[:used]), parser.finish()]
+        parser.open_marker = trial.open_marker
+        return deltas

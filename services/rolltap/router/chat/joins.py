@@ -19,6 +19,8 @@ from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.template import PROBE, ChatTemplate
 from rolltap.v1.chat_pb2 import Message, ToolCall
 
+NO_TOKEN = -1  # stands for a last token that closes nothing
+
 _QUESTION = Message(role="user", content=PROBE)
 _TOOL_ROUND = (
     Message(role="assistant", tool_calls=[ToolCall(id="earlier00", name="earlier", arguments="{}")]),
@@ -72,10 +74,12 @@ class Joiner:
             ToolCall(id=call.id, name=call.name, arguments=to_json({"value": mark}))
             for call in messages[reply_index].tool_calls
         ]
-        calling = Message(role="assistant", content=mark, tool_calls=calls)
-        try:
-            after_calls = after(calling)
-        except RolltapError:  # Llama 3.1's template refuses two calls in a reply, but the model can make them
+        for content in (mark, ""):  # Gemma 4's template writes a reply's content after the results of its calls
+            calling = Message(role="assistant", content=content, tool_calls=calls)
+            with suppress(RolltapError):
+                after_calls = after(calling)
+                break
+        else:  # Llama 3.1's template refuses two calls in a reply, but the model can make them
             return after(plain)
         with suppress(RolltapError):
             if after_calls.endswith(text := after(plain)):

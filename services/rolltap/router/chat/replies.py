@@ -44,7 +44,9 @@ class Chat:
             prompt = self._generator.prompt(request, token_ids, "messages")
         else:
             prompt = self._generator.prompt(request, token_ids, "input_ids")
-            text = self._generator.vocabulary.decoder(self._family.markers).decode(token_ids[-32:].tolist(), last=True)
+            text = self._generator.vocabulary.decoder(self._family.shown_tokens).decode(
+                token_ids[-32:].tolist(), last=True
+            )
         return self.generate(request, prompt, self.choices(conversation, text))
 
     def with_defaults(self, conversation: Conversation) -> Conversation:
@@ -53,9 +55,9 @@ class Chat:
     def check(self, request: Request, conversation: Conversation) -> None:
         self._generator.check(request)
         check_variables(self._template, conversation)
-        if conversation.tools and conversation.parses_calls and not self._family.takes_tools:
-            problem = "the chat template has no tool format that the router knows"
-            raise unsupported("tools", f"{problem}; start it with --tool-parser (none returns calls as content)")
+        wants_calls = conversation.tools and conversation.parses_calls
+        if wants_calls and (problem := self._family.tool_refusal(conversation.variables)):
+            raise unsupported("tools", problem)
 
     async def tokenize(self, conversation: Conversation) -> tuple[str, Array]:
         """Returns the prompt's text and token ids."""
@@ -90,8 +92,10 @@ class Chat:
         if not request.sampling.ignore_eos:
             # The engine stops only at the config's end tokens, and a base model's config lacks those of a template.
             request = stopping_at(request, self._family.stop_token_ids.difference(self._generator.model.eos_token_ids))
-        request = replace(request, shown_tokens=self._family.markers | request.shown_tokens)
-        return choices.parse(self._generator.generate(request, [prompt]))
+        request = replace(request, shown_tokens=self._family.shown_tokens | request.shown_tokens)
+        has_stops = request.sampling.stop or request.sampling.stop_token_ids
+        decoder = self._generator.vocabulary.decoder(request.shown_tokens) if has_stops else None
+        return choices.parse(self._generator.generate(request, [prompt]), decoder)
 
 
 def _texts(messages: Sequence[Message]) -> Iterator[str]:

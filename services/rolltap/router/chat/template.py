@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,12 @@ from rolltap.v1.chat_pb2 import Message
 
 # A placeholder for a message's text, in renderings where only the template's own output matters.
 PROBE = "QzProbe7fXv"
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": PROBE, "description": "A tool", "parameters": {"type": "object", "properties": {}}},
+}
+# How a template looks for a marker at one end of a message, as Qwen3's does for a tool's result in a user's message.
+_END_TEST = re.compile(r"""\.(startswith|endswith)\(["']([^"']+)["']\)""")
 
 # transformers passes only plain data to a template. To replace the clock, the date formats in the source are formatted
 # ahead into `frozen_dates`, and a macro named `strftime_now` looks them up.
@@ -58,10 +64,27 @@ class ChatTemplate:
         self.added_tokens: dict[int, str] = {
             key: added.content for key, added in tokenizer.added_tokens_decoder.items()
         }
+        self.special_tokens = {added.content for added in tokenizer.added_tokens_decoder.values() if added.special}
+        self.end_of_text: str = tokenizer.eos_token or ""
+        self._end_tests = {test for test in _END_TEST.findall(self.source) if test[1] not in self.special_tokens}
+        self._reads_thinking = "message.thinking" in self.source and "reasoning_content" not in self.source
         self._date_formats = set(_DATE_FORMAT.findall(self.source)) if "strftime_now" in self.source else set()
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*parameters, *tokenizer.special_tokens_map, "self", "messages", "conversations"}
         self.end_of_turn = self._find_end_of_turn() if self.source else None
+        self._shows_tools = self._writes_probe_tool({})
+
+    def ids_of(self, tokens: Collection[str]) -> frozenset[int]:
+        """Returns the ids of those of `tokens` that are added tokens."""
+        return frozenset(token_id for token_id, token in self.added_tokens.items() if token in tokens)
+
+    def tokens_within(self, markers: Collection[str]) -> frozenset[str]:
+        """Returns the special tokens that are one of `markers`, or a part of one."""
+        return frozenset(token for token in self.special_tokens if any(token in marker for marker in markers))
+
+    def shows_tools(self, variables: Mapping[str, Any]) -> bool:
+        """False if the template is known to leave a request's tools out of the prompt."""
+        return self._shows_tools or (bool(variables) and self._writes_probe_tool(variables))
 
     def render(self, conversation: Conversation, first_index: int = 0) -> str:
         """Returns the prompt's text, escaped for `tokens.encode`. Errors number the messages from `first_index`."""
@@ -95,7 +118,17 @@ class ChatTemplate:
             raise invalid(f"chat_template_kwargs[{name}]", "this name is reserved")
         numbered = enumerate(conversation.messages, first_index)
         with converting("messages"):
-            return [self.tokens.escape(self._as_dict(message, f"messages[{index}]")) for index, message in numbered]
+            return [self._escaped(self._as_dict(message, f"messages[{index}]")) for index, message in numbered]
+
+    def _escaped(self, message: dict[str, Any]) -> dict[str, Any]:
+        """A marker that the template looks for at one end of a user's text, and would find there, is not escaped."""
+        escaped: dict[str, Any] = self.tokens.escape(message)
+        if self._end_tests and message["role"] == "user":
+            text = message["content"].strip()
+            for test, marker in self._end_tests:
+                if getattr(text, test)(marker):
+                    escaped["content"] = escaped["content"].replace(self.tokens.escape(marker), marker)
+        return escaped
 
     def _as_dict(self, message: Message, path: str) -> dict[str, Any]:
         role = "system" if message.role == "developer" and "developer" not in self.source else message.role
@@ -108,6 +141,9 @@ class ChatTemplate:
             for index, call in enumerate(message.tool_calls)
         ]
         optional = {name: getattr(message, name) for name in ("reasoning_content", "tool_call_id", "name")}
+        # gpt-oss's template has its own name for reasoning, and refuses it beside both content and calls.
+        if self._reads_thinking and not (message.content and calls):
+            optional["thinking"] = message.reasoning_content
         present = {name: value for name, value in {**optional, "tool_calls": calls}.items() if value}
         return {"role": role, "content": message.content, **present}
 
@@ -146,6 +182,12 @@ class ChatTemplate:
         with converting("messages"):
             text.encode()  # raises for a lone surrogate, which a JSON escape can produce
         return text
+
+    def _writes_probe_tool(self, variables: Mapping[str, Any]) -> bool:
+        try:
+            return PROBE in self.render(Conversation([Message(role="user", content="Hello")], [_PROBE_TOOL], variables))
+        except (RolltapError, jinja2.TemplateSyntaxError):  # rendering the real prompt reports the fault, if it has it
+            return True
 
     def _find_end_of_turn(self) -> int | None:
         """Returns the added token that the template writes after an assistant's text, or None if there is none."""

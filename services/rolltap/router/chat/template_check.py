@@ -1,7 +1,8 @@
-"""The checks of `rolltap check-template`: a session's joins must match the template's rendering of a whole chat."""
+"""The checks of `rolltap check-template`: replies must parse, and joins must match the template's whole chat."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import takewhile
@@ -10,10 +11,10 @@ from operator import eq
 from rolltap._wire.errors import RolltapError
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.families.base import ChatFamily
+from rolltap.router.chat.joins import NO_TOKEN
+from rolltap.router.chat.round_trip import TOOLS, NoExample, RoundTrip
 from rolltap.v1.chat_pb2 import Message, ToolCall
 
-_CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name"}}, "required": ["city"]}
-_TOOLS = [{"type": "function", "function": {"name": "weather", "description": "The weather now", "parameters": _CITY}}]
 _SYSTEM = Message(role="system", content="Answer as a forecaster would")
 _EARLIER = (
     Message(role="user", content="Good morning to you"),
@@ -23,13 +24,12 @@ _EARLIER = (
 _REPLY = Message(role="assistant", content="It depends on Zanzibar")
 _FOLLOW_UP = Message(role="user", content="Tell me more about that")
 _REASONING = "They gave no city"
-_NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
 class Result:
     check: str
-    verdict: str  # ok, skipped or FAILED
+    verdict: str  # ok, skipped, refused or FAILED
     reason: str = ""
 
 
@@ -40,6 +40,9 @@ class TemplateCheck:
         self._variables = {"strftime_now": datetime.now().astimezone().strftime}
         self._takes_system = self._shows([_SYSTEM, *_EARLIER], _SYSTEM.content)
         self._earlier = [_SYSTEM, *_EARLIER] if self._takes_system else [*_EARLIER]
+        reply, result = _tool_round("Oslo")
+        after_result = self._rendered([*self._earlier, reply, result]).partition(result.content)[2]
+        self._moves_content = reply.content in after_result  # as Gemma 4's does
 
     def results(self) -> list[Result]:
         thoughtful = Message(role="assistant", content=_REPLY.content, reasoning_content=_REASONING)
@@ -51,6 +54,16 @@ class TemplateCheck:
             self._compare("a reply with reasoning", [thoughtful, _FOLLOW_UP]),
             self._compare("a reply cut by length", [_REPLY, _FOLLOW_UP], cut=True),
             self._check_markers(),
+            *self.round_trips(),
+        ]
+
+    def round_trips(self) -> list[Result]:
+        """Parses an answer, and a reply with calls, as the template writes them."""
+        trip, calls = RoundTrip(self._family), "parsing calls"
+        refusal = self._family.tool_refusal({})
+        return [
+            _judged("parsing an answer", trip.answer_fault),
+            Result(calls, "refused", refusal) if refusal else _judged(calls, trip.calls_fault),
         ]
 
     def notes(self) -> list[str]:
@@ -65,6 +78,10 @@ class TemplateCheck:
                 self._join([*self._earlier, _REPLY, late, _FOLLOW_UP], len(self._earlier))
             except RolltapError:
                 notes.append("The template has no place for a system message after a reply. A session refuses one.")
+        if self._family.tool_refusal({}):
+            notes.append("Sessions with tools will not work, because the router refuses a request that has tools.")
+        if self._moves_content:
+            notes.append("The template writes a reply's text after its tool results. A session keeps it before.")
         if not self._takes_system:
             notes.append("The template has no system role.")
         if not self._family.stop_token_ids:
@@ -76,6 +93,8 @@ class TemplateCheck:
     ) -> Result:
         """Checks the join after a reply. `said` is that reply and the messages that follow it."""
         earlier = [*self._earlier, *before]
+        if self._moves_content and said[0].tool_calls:
+            said = [Message(role="assistant", tool_calls=said[0].tool_calls), *said[1:]]
         try:
             whole = self._template.render(self._conversation([*earlier, *said]))
         except RolltapError as refusal:  # a template may lack tool support, which skips the check
@@ -90,8 +109,8 @@ class TemplateCheck:
         conversation, reply = self._conversation(messages), messages[index]
         text, ids = self._join(messages, index)
         # The expected join is the template's text after the reply's last word, which may be in a call's arguments.
-        last_word = re.findall(r"\w+", reply.tool_calls[-1].arguments if reply.tool_calls else reply.content)[-1]
-        last_word = last_word if last_word in whole else reply.content
+        words = re.findall(r"\w+", reply.content)[-1:] + [json.loads(c.arguments)["city"] for c in reply.tool_calls]
+        last_word = max(words, key=whole.rfind)
         wanted, call_end = whole.rpartition(last_word)[2], ""
         if reply.tool_calls:
             alone = self._template.render_history(replace(conversation, messages=messages[: index + 1]))
@@ -130,17 +149,20 @@ class TemplateCheck:
         return Result(check, "ok")
 
     def _conversation(self, messages: Sequence[Message]) -> Conversation:
-        return Conversation(messages, _TOOLS if any(m.tool_calls for m in messages) else (), self._variables)
+        return Conversation(messages, TOOLS if any(m.tool_calls for m in messages) else (), self._variables)
 
-    def _join(self, messages: Sequence[Message], index: int, last_token_id: int = _NO_TOKEN) -> tuple[str, list[int]]:
+    def _join(self, messages: Sequence[Message], index: int, last_token_id: int = NO_TOKEN) -> tuple[str, list[int]]:
         text, ids = self._family.join(self._conversation(messages), index, last_token_id, "")
         return text, ids.tolist()
 
     def _shows(self, messages: Sequence[Message], text: str) -> bool:
+        return text in self._rendered(messages)
+
+    def _rendered(self, messages: Sequence[Message]) -> str:
         try:
-            return text in self._template.render(self._conversation(messages))
+            return self._template.render(self._conversation(messages))
         except RolltapError:
-            return False
+            return ""
 
 
 def _tool_round(*cities: str) -> list[Message]:
@@ -148,6 +170,16 @@ def _tool_round(*cities: str) -> list[Message]:
     calls = [ToolCall(id=f"call0{city.lower()}", name="weather", arguments=f'{{"city": "{city}"}}') for city in cities]
     results = [Message(role="tool", content=f"It is {9 + n} degrees", tool_call_id=c.id) for n, c in enumerate(calls)]
     return [Message(role="assistant", content=f"Looking up {cities[-1].upper()}", tool_calls=calls), *results]
+
+
+def _judged(check: str, find_fault: Callable[[], str]) -> Result:
+    try:
+        fault = find_fault()
+    except NoExample as lack:
+        return Result(check, "skipped", " ".join(str(lack).split()))
+    except RolltapError as refusal:
+        fault = _cause(refusal)
+    return Result(check, "FAILED" if fault else "ok", fault)
 
 
 def _cause(refusal: RolltapError) -> str:

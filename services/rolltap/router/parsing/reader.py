@@ -1,7 +1,7 @@
 """Lets a parser read text that is still arriving as if it were all there."""
 
 import re
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TypeAlias, TypeVar
 
 from rolltap.router.parsing.markers import MarkerScanner
@@ -12,6 +12,8 @@ _T = TypeVar("_T")
 Reading: TypeAlias = Generator[None, None, _T]
 
 _SPACE = re.compile(r"\s*")
+# The reader gets at most this many characters at a time, because each of its steps may copy all its unread text.
+_PIECE = 512
 
 
 class Reader:
@@ -24,15 +26,20 @@ class Reader:
         self._unread = ""
         self._ended = False
         self._record: list[str] = []
+        self.ran_out = False  # whether a step since `start_record` wanted more text than there was
 
-    def add(self, text: str) -> None:
-        self._unread += text
+    def add_in_pieces(self, text: str) -> Iterator[None]:
+        """Yields after each piece, which the parser should then read."""
+        for start in range(0, len(text), _PIECE):
+            self._unread += text[start : start + _PIECE]
+            yield
 
     def end(self) -> None:
         self._ended = True
 
     def start_record(self) -> None:
         self._record.clear()
+        self.ran_out = False
 
     def record(self) -> str:
         """Returns the text that has been read since `start_record`."""
@@ -43,14 +50,25 @@ class Reader:
             yield
         return not self._unread
 
-    def accept(self, literal: str) -> Reading[bool]:
-        """Reads `literal` if it comes next."""
-        while not self._unread.startswith(literal):
-            if self._ended or not literal.startswith(self._unread):
-                return False
-            yield
-        self._take(len(literal))
-        return True
+    def accept(self, *literals: str) -> Reading[str]:
+        """Reads and returns the first of `literals` that comes next, or else an empty string."""
+        for literal in literals:
+            while not self._unread.startswith(literal):
+                if not literal.startswith(self._unread):
+                    break
+                if self._ended:
+                    self.ran_out = True
+                    break
+                yield
+            else:
+                return self._take(len(literal))
+        return ""
+
+    def expect(self, *literals: str) -> Reading[str]:
+        """Like `accept`, but raises ValueError if none comes next."""
+        if not (found := (yield from self.accept(*literals))):
+            raise ValueError(f"{literals[0]} is missing")
+        return found
 
     def run(self, characters: re.Pattern[str]) -> Reading[str]:
         """Reads the longest run of a character class, given as `[...]*`."""
@@ -59,6 +77,7 @@ class Reader:
             if match := characters.match(self._unread):
                 pieces.append(self._take(match.end()))
             if self._unread or self._ended:
+                self.ran_out |= not self._unread
                 return "".join(pieces)
             yield
 
@@ -73,6 +92,7 @@ class Reader:
             self._unread = marker + rest if marker else ""
             if self._ended and not marker:
                 settled += scanner.flush()
+                self.ran_out = True
             self._record.append(settled)
             sink(settled)
             if marker or self._ended:

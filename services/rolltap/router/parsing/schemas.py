@@ -1,20 +1,26 @@
 """Converts tool arguments to their schema's types, for formats that write every value as bare text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from rolltap.router.parsing import exact_json
+from rolltap.router.parsing.literals import CONSTANTS, PYTHON
 
-# Matched in any case: chat templates print earlier calls with Python's True and None, so models write those too.
-_CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 _TYPE_NAMES: Mapping[type, str] = {
     bool: "boolean",
     type(None): "null",
     exact_json.Number: "number",
+    int: "integer",
+    float: "number",
     list: "array",
     dict: "object",
 }
+
+
+class _Allowed(NamedTuple):
+    types: set[str]
+    strings: set[str]  # those that an `enum` or a `const` lists
 
 
 class ToolSchemas:
@@ -26,17 +32,17 @@ class ToolSchemas:
             for tool in tools
             if isinstance(name := _get(tool, "function", "name"), str)
         }
-        self._types: dict[tuple[str, str], set[str]] = {}
+        self._allowed: dict[tuple[str, str], _Allowed] = {}
 
     def convert(self, tool: str, parameter: str, text: str) -> object:
-        """Returns `text` parsed as JSON, if the parameter's schema allows that type. Otherwise returns the text."""
-        if (tool, parameter) not in self._types:
-            root = self._parameters.get(tool)
-            self._types[tool, parameter] = _allowed_types(_get(root, "properties", parameter), root)
-        types = self._types[tool, parameter]
-        word = text.strip().lower()
+        """Returns the value that `text` spells, if the parameter's schema allows its type. Otherwise the text."""
+        if (tool, parameter) not in self._allowed:
+            self._allowed[tool, parameter] = _allowed(self._parameters.get(tool), parameter)
+        types, strings = self._allowed[tool, parameter]
+        if text in strings or types <= {"string"}:
+            return text
         try:
-            value = _CONSTANTS[word] if word in _CONSTANTS else exact_json.loads(text)
+            value = _spelled(text)
             exact_json.dumps(value, depth=1)
             fits = _TYPE_NAMES.get(type(value)) in types or ("integer" in types and _is_integer(value))
         except (ValueError, ArithmeticError):
@@ -44,20 +50,46 @@ class ToolSchemas:
         return value if fits else text
 
 
-def _allowed_types(schema: object, root: object) -> set[str]:
-    types: set[str] = set()
-    pending, seen = [schema], set()
+def _spelled(text: str) -> object:
+    if (word := text.strip().lower()) in CONSTANTS:
+        return CONSTANTS[word]
+    try:
+        return exact_json.loads(text)
+    except ValueError:
+        if not word.startswith(("[", "{")):
+            raise
+        return PYTHON.parse(text)
+
+
+def _allowed(root: object, parameter: str) -> _Allowed:
+    objects = list(_alternatives([root], root))
+    named = [schema for each in objects if (schema := _get(each, "properties", parameter)) is not None]
+    allowed = _Allowed(set(), set())
+    for schema in _alternatives(named or [each.get("additionalProperties") for each in objects], root):
+        allowed.types.update(name for name in _as_list(schema.get("type")) if isinstance(name, str))
+        if schema.get("nullable") is True:
+            allowed.types.add("null")
+        for value in [schema["const"]] if "const" in schema else _as_list(schema.get("enum", [])):
+            if isinstance(value, str):
+                allowed.strings.add(value)
+            elif type(value) in _TYPE_NAMES:
+                allowed.types.add(_TYPE_NAMES[type(value)])
+    return allowed
+
+
+def _alternatives(schemas: Iterable[object], root: object) -> Iterator[Mapping[str, Any]]:
+    """Yields these schemas, and all that they combine or refer to, once each."""
+    pending, seen = list(schemas), set()
     while pending:
         schema = pending.pop()
         if not isinstance(schema, Mapping) or id(schema) in seen:
             continue
         seen.add(id(schema))
-        types.update(name for name in _as_list(schema.get("type")) if isinstance(name, str))
+        yield schema
         for keyword in ("anyOf", "oneOf", "allOf"):
             pending += _as_list(schema.get(keyword))
         if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
             pending.append(_get(root, *reference.split("/")[1:]))
-    return types
 
 
 def _is_integer(value: object) -> bool:

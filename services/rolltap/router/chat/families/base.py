@@ -1,7 +1,7 @@
 """The interface that every chat family implements."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from rolltap._wire.chunks import Delta
 from rolltap._wire.tensors import Array
@@ -25,11 +25,10 @@ class Parser(Protocol):
 class ChatFamily(Protocol):
     """The rules of one kind of chat template. `head` and `join` may block, and may run on several threads at once."""
 
-    # The special tokens that the parser must see. They stay in a reply's text, and are not escaped in messages.
-    markers: ClassVar[frozenset[str]]
+    markers: ClassVar[frozenset[str]]  # the tokens that a message may name, and which are not escaped there
+    shown_tokens: frozenset[str]  # the special tokens that the parser must see, and which stay in a reply's text
     template: ChatTemplate
     stop_token_ids: frozenset[int]  # the tokenizer's added tokens that end a reply
-    takes_tools: bool  # if false, a request with tools is refused
     parser_names: Mapping[str, str]  # such as {"tool": "hermes"}, for the log and for `check-template`
 
     def __init__(self, template: ChatTemplate) -> None: ...
@@ -37,6 +36,9 @@ class ChatFamily(Protocol):
     @staticmethod
     def recognises(source: str) -> bool:
         """Whether the chat template with this Jinja source belongs to the family."""
+
+    def tool_refusal(self, variables: Mapping[str, Any]) -> str:
+        """Returns why a request with tools and these template variables is refused, or an empty string."""
 
     def head(self, conversation: Conversation) -> bytes:
         """Returns a digest of the text that the template writes before the first user message.

@@ -1,28 +1,53 @@
-"""The types that describe a reasoning format or a tool format to `ReplyParser`."""
+"""The types that describe a format to a parser, and the steps that several formats share."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from rolltap.router.parsing import exact_json
 from rolltap.router.parsing.reader import Reader, Reading
 from rolltap.router.parsing.schemas import ToolSchemas
 
+_NAME = re.compile(r"[^\s<>()\[\]{}]*")
+
 
 class Call(NamedTuple):
     name: str
     arguments: str  # a JSON object
+    id: str = ""  # empty, unless the format prescribes it
 
 
-def make_call(name: object, arguments: object) -> Call | None:
-    """Returns the call, or None unless `name` is a non-empty string and `arguments` an object that encodes as JSON."""
+def make_call(name: object, arguments: object, call_id: str = "") -> Call:
+    """Raises ValueError unless `name` is a non-empty string and `arguments` an object that encodes as JSON."""
     if not (isinstance(name, str) and name and isinstance(arguments, dict)):
-        return None
-    try:
-        name.encode()  # raises for a lone surrogate
-        return Call(name, exact_json.dumps(arguments))
-    except ValueError:
-        return None
+        raise ValueError("a call needs a name and an object")
+    (name + call_id).encode()  # raises for a lone surrogate
+    return Call(name, exact_json.dumps(arguments), call_id)
+
+
+def read_name(reader: Reader) -> Reading[str]:
+    """Reads a tool's name that stands bare between markers, and the whitespace around it."""
+    yield from reader.space()
+    name = yield from reader.run(_NAME)
+    yield from reader.space()
+    return name
+
+
+def read_block(reader: Reader, closer: str, read_call: Callable[[], Reading[Call]]) -> Reading[list[Call]]:
+    """Reads calls with whitespace between them, through `closer`."""
+    calls = []
+    yield from reader.space()
+    while not (yield from reader.accept(closer)):
+        calls.append((yield from read_call()))
+        yield from reader.space()
+    return calls
+
+
+def having(*texts: str) -> Callable[[str], bool]:
+    """Recognises the templates whose source has all these texts."""
+    return lambda source: all(text in source for text in texts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +56,11 @@ class Format:
     closer: str
     # Whether a chat template's source is of this format.
     recognises: Callable[[str], bool]
+    inner: tuple[str, ...] = ()  # the markers between the opener and the closer that may be special tokens
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.opener, self.closer, *self.inner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +73,35 @@ class ReasoningFormat(Format):
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat(Format):
-    # Reads one call, from after the opener through the closer. It should return None as soon as the text cannot be a
-    # call, and the text that it has read then becomes content.
-    read_call: Callable[[Reader, ToolSchemas], Reading[Call | None]]
+    """With an empty opener, calls stand only at the start of the answer. With an empty closer, a call ends itself."""
+
+    # Reads from after the opener through the closer. It should raise ValueError as soon as the text cannot be calls,
+    # and the text that it has read then stays text.
+    read_calls: Callable[[Reader, ToolSchemas], Reading[list[Call]]]
+    ends: tuple[str, ...] = ()  # the tokens that end a reply with calls, if not the one that ends any other reply
+
+
+class Part(Enum):
+    REASONING = auto()
+    CONTENT = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChannelFormat:
+    """A reply that is a series of messages. Each has a header, which says what its body is."""
+
+    name: str
+    recognises: Callable[[str], bool]
+    start: str  # begins each message but the first, which the prompt has begun
+    inner: tuple[str, ...] = ()  # the markers within a header or a call
+    bodies: tuple[str, ...]  # each of these ends a header
+    closer: str  # ends a message, but not the reply
+    ends: tuple[str, ...]  # the tokens that end the reply
+    # Given a header with its last marker, the part of the reply that the body is, or the name of the tool it calls.
+    route: Callable[[str], Part | str]
+    # Like a tool format's, given that name.
+    read_calls: Callable[[str, Reader, ToolSchemas], Reading[list[Call]]]
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.start, self.closer, *self.bodies, *self.inner

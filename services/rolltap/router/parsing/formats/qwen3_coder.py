@@ -2,7 +2,7 @@
 
 import re
 
-from rolltap.router.parsing.formats.kinds import Call, ToolFormat, make_call
+from rolltap.router.parsing.formats.kinds import Call, ToolFormat, having, make_call
 from rolltap.router.parsing.reader import Reader, Reading
 from rolltap.router.parsing.schemas import ToolSchemas
 
@@ -13,35 +13,33 @@ _NAME = re.compile(r"[^<>\n]*")
 _VALUE_ENDS = ("</parameter>", "\n<parameter=", f"</function>\n{_CLOSER}")
 
 
-def _recognises(source: str) -> bool:
-    return all(tag in source for tag in (_OPENER, "<function=", "<parameter="))
-
-
-def _read_call(reader: Reader, schemas: ToolSchemas) -> Reading[Call | None]:
+def _read_calls(reader: Reader, schemas: ToolSchemas) -> Reading[list[Call]]:
     yield from reader.space()
-    if not (name := (yield from _read_tag(reader, "<function="))):
-        return None
+    name = yield from _read_tag(reader, "<function=")
     arguments = {}
     yield from reader.space()
     while not (yield from reader.accept("</function>")):
-        if not (key := (yield from _read_tag(reader, "<parameter="))):
-            return None
+        key = yield from _read_tag(reader, "<parameter=")
         pieces: list[str] = []
         yield from reader.until(_VALUE_ENDS, pieces.append)
-        if not (yield from reader.accept("</parameter>")):
-            return None
+        yield from reader.expect("</parameter>")
         arguments[key] = schemas.convert(name, key, "".join(pieces).removeprefix("\n").removesuffix("\n"))
         yield from reader.space()
     yield from reader.space()
-    return make_call(name, arguments) if (yield from reader.accept(_CLOSER)) else None
+    yield from reader.expect(_CLOSER)
+    return [make_call(name, arguments)]
 
 
 def _read_tag(reader: Reader, start: str) -> Reading[str]:
-    """The name in the tag that comes next, or "" if there is no such tag."""
-    if not (yield from reader.accept(start)):
-        return ""
-    name = yield from reader.run(_NAME)
-    return name.strip() if (yield from reader.accept(">")) else ""
+    """Returns the name in the tag that comes next."""
+    yield from reader.expect(start)
+    name = (yield from reader.run(_NAME)).strip()
+    yield from reader.expect(">")
+    if not name:
+        raise ValueError("the tag has no name")
+    return name
 
 
-FORMAT = ToolFormat(opener=_OPENER, closer=_CLOSER, recognises=_recognises, read_call=_read_call)
+FORMAT = ToolFormat(
+    opener=_OPENER, closer=_CLOSER, recognises=having(_OPENER, "<function=", "<parameter="), read_calls=_read_calls
+)

@@ -1,0 +1,136 @@
+"""Each family through a router, with markers that are special tokens and the model's words scripted."""
+
+import numpy as np
+import pytest
+
+from rolltap.client import InvalidRequestError
+from tests.router.family_replies import ADD, ARGUMENTS, REPLIES, trl
+from tests.router.sessions.script import user
+from tests.support.canned import canned_arrays
+from tests.support.models import spell
+from tests.support.templates import marked_tokenizer
+
+HI = [user("Hi")]
+
+
+@pytest.fixture
+def serve(canned, connect, tmp_path):
+    """Returns a client, whose model samples `client.says` through the first token that it was told to stop at."""
+
+    def start(source, **settings):
+        tokenizer = marked_tokenizer(source)
+        tokenizer.save_pretrained(tmp_path / "model")
+        worker = canned(str(tmp_path / "model"), vocab_size=len(tokenizer), eos=[tokenizer.eos_token_id])
+
+        def script(submission, _):
+            ids = spell(tokenizer, client.says)
+            stops = [place for place, token in enumerate(ids, 1) if token in submission.sampling.stop_token_ids]
+            return ids[: min(stops, default=None)]
+
+        worker.script = script
+        client = connect(worker, **settings)
+        client.tokenizer = tokenizer
+        return client
+
+    return start
+
+
+def parts(*messages):
+    texts = ("".join(m.get(key, "") for m in messages).strip() for key in ("reasoning_content", "content"))
+    return *texts, [call["function"] for message in messages for call in message.get("tool_calls", ())]
+
+
+def added_text(client, first, second):
+    """Returns what the second turn's prompt adds to the first turn's tokens."""
+    before = [*first.rollout.prompt_token_ids, *first.rollout.token_ids]
+    assert second.rollout.prompt_token_ids[: len(before)].tolist() == before
+    return client.tokenizer.decode(second.rollout.prompt_token_ids[len(before) :])
+
+
+@pytest.mark.parametrize("family", REPLIES)
+def test_a_call_streams_with_its_logprobs_and_its_result_makes_one_sample(serve, family):
+    case = REPLIES[family]
+    client, options = serve(case.source), {"tools": [ADD], "chat_template_kwargs": case.variables}
+    client.says = case.output + case.end
+    sampled, wanted = (
+        spell(client.tokenizer, client.says),
+        (case.reasoning, "", [{"name": "add", "arguments": ARGUMENTS}]),
+    )
+
+    pieces = list(client.stream_chat(HI, **options))
+    assert (parts(*(piece.message for piece in pieces)), pieces[-1].rollout.finish_reason) == (wanted, "stop")
+    assert np.concatenate([piece.rollout.token_ids for piece in pieces]).tolist() == sampled
+    sent = canned_arrays(pieces[0].rollout.prompt_token_ids, 0, len(sampled), 0)["logprobs"]
+    np.testing.assert_array_equal(np.concatenate([piece.rollout.logprobs for piece in pieces]), sent)
+
+    session = client.create_session()
+    first = session.chat(HI, **options)
+    assert parts(first.message) == wanted
+    result = {"role": "tool", "content": "4", "tool_call_id": first.message["tool_calls"][0]["id"]}
+    assert added_text(client, first, session.chat([*HI, first.message, result], **options)) == case.join
+    [sample] = session.samples()
+    assert sample.token_ids[sample.loss_mask.astype(bool)].tolist() == sampled * 2
+
+
+@pytest.mark.parametrize(
+    ("template", "variables", "output", "join"),
+    [
+        (
+            "gptoss",
+            {},
+            "<|channel|>analysis<|message|>A greeting.<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>Hello.<|return|>",
+            "<|start|>user<|message|>%s<|end|><|start|>assistant",
+        ),
+        ("mistral_medium_3_5", {"reasoning_effort": "high"}, "[THINK]A greeting.[/THINK]Hello.</s>", "[INST]%s[/INST]"),
+        (
+            "gemma4_v5",
+            {"enable_thinking": True},
+            "<|channel>thought\nA greeting.\n<channel|>Hello.<turn|>",
+            "\n<|turn>user\n%s<turn|>\n<|turn>model\n",
+        ),
+    ],
+    ids=["gpt-oss", "Mistral", "Gemma 4"],
+)
+def test_an_answer_follows_reasoning_and_the_parsers_markers_stay_text_in_a_message(
+    serve, template, variables, output, join
+):
+    client = serve(trl(template))
+    client.says, session = output, client.create_session()
+    first = session.chat(HI, chat_template_kwargs=variables)
+    assert (parts(first.message), first.rollout.finish_reason) == (("A greeting.", "Hello.", []), "stop")
+
+    def follow_up(text):
+        reply = session.chat([*HI, first.message, user(text)], chat_template_kwargs=variables)
+        assert added_text(client, first, reply) == join % text
+        return [token for token in reply.rollout.prompt_token_ids if token in client.tokenizer.added_tokens_decoder]
+
+    assert follow_up(output) == follow_up("More")
+
+
+def test_gpt_oss_keeps_its_answer_when_calls_are_not_parsed(serve):
+    client, case = serve(trl("gptoss"), tool_parser="none"), REPLIES["gpt-oss"]
+    client.says = case.output + case.end
+    assert parts(client.chat(HI, tools=[ADD]).message) == ("Use add.", case.output.partition("<|end|>")[2], [])
+
+
+def test_a_stop_on_a_closer_keeps_the_call_and_does_not_double_the_closer(serve):
+    client = serve(trl("qwen3"))
+    token = client.tokenizer.convert_tokens_to_ids
+    client.says = f'<tool_call>\n{{"name": "add", "arguments": {ARGUMENTS}}}\n</tool_call>More'
+    reply = client.chat(HI, tools=[ADD], stop_token_ids=[token("</tool_call>")])
+    assert parts(reply.message) == ("", "", [{"name": "add", "arguments": ARGUMENTS}])
+
+    client.says = "<think>\nHmm\n</think>More"
+    for stop in ({"stop": "</think>"}, {"stop": "\n</think>"}, {"stop_token_ids": [token("</think>")]}):
+        session = client.create_session()
+        first = session.chat(HI, **stop)
+        assert parts(first.message) == ("Hmm", "", [])
+        assert added_text(client, first, session.chat([*HI, first.message, user("Go on")])).startswith("<|im_end|>")
+
+
+@pytest.mark.parametrize(("template", "flags"), [("deepseekv3_v5", {}), ("phi4_mini", {"tool_parser": "none"})])
+def test_tools_that_the_template_would_leave_out_are_refused(serve, template, flags):
+    with pytest.raises(InvalidRequestError, match="leaves tools out") as refusal:
+        serve(trl(template), **flags).chat(HI, tools=[ADD])
+    assert refusal.value.field == "tools"
