@@ -1,7 +1,7 @@
 """The router's internal request. Every front builds a `Request`, and every engine adapter reads it."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -17,6 +17,9 @@ _PROMPT_OPTIONS = (
     *("sampling", "outputs", "engine_options", "cache_salt"),
     *("shown_tokens", "keeps_stop_string", "keeps_stop_token"),
 )
+
+# Takes a reply's next character, and returns whether it is part of reasoning, or None if later ones will decide.
+ReasoningTracker = Callable[[str], bool | None]
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Request:
     keeps_stop_token: bool = False
     end_token_ids: frozenset[int] = frozenset()  # stop tokens that the router adds to the caller's
     spelled_stops: Sequence[str] = ()  # the stop strings that hold a special token
+    # If set, stop strings do not apply within reasoning. It makes a tracker for each rollout.
+    new_reasoning_tracker: Callable[[], ReasoningTracker] | None = None
     resumed_tokens: int = 0  # tokens that earlier attempts sampled; see Submission in worker.proto
     experts_cut: int = 0  # how many leading expert rows the front drops, when indexer rows must start earlier
     # The sampling mask's mode that an HTTP caller named, or UNSPECIFIED. HTTP has one field that asks for the mask and

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from openai import OpenAI
 
 from rolltap.client import InvalidRequestError
 from tests.router.family_replies import ADD, ARGUMENTS, REPLIES, trl
@@ -127,6 +128,32 @@ def test_a_stop_on_a_closer_keeps_the_call_and_does_not_double_the_closer(serve)
         first = session.chat(HI, **stop)
         assert parts(first.message) == ("Hmm", "", [])
         assert added_text(client, first, session.chat([*HI, first.message, user("Go on")])).startswith("<|im_end|>")
+
+
+def test_stop_strings_may_spare_reasoning(serve):
+    client = serve(trl("qwen3"), http_port=0)
+    for says, stop, spared, default in [
+        ("<think>\nQ: is it 4?\n</think>\n\nIt is 4.\nQ: next", "Q:", ("Q: is it 4?", "It is 4."), ("", "")),
+        ("\n<think>a\nb</think>\n\nc\nd", "\n", ("a\nb", "c"), ("", "")),
+        ("<think>a<tool_call>b</think>c<tool_call>d", "<tool_call>", ("a<tool_call>b", "c"), ("a", "")),
+        ("<thing>", "<thi", ("", ""), ("", "")),
+    ]:
+        client.says = f"{says}<|im_end|>"
+        assert parts(client.chat(HI, stop=stop).message)[:2] == default
+        assert parts(*(p.message for p in client.stream_chat(HI, stop=stop, stop_in_reasoning=False)))[:2] == spared
+
+    client.says = "<think>Q: a</think>b Q: c<|im_end|>"
+    with OpenAI(base_url=f"http://{client.address.http}/v1", api_key="none") as agent:
+        reply = agent.chat.completions.create(
+            model="m", messages=HI, stop="Q:", extra_body={"stop_in_reasoning": False}
+        )
+    assert parts(reply.choices[0].message.model_dump(exclude_none=True)) == ("Q: a", "b", [])
+
+
+def test_stop_strings_may_spare_gpt_osss_analysis(serve):
+    client = serve(trl("gptoss"))
+    client.says = "<|channel|>analysis<|message|>a is b<|end|><|start|>assistant<|channel|>final<|message|>c is d"
+    assert parts(client.chat(HI, stop="is", stop_in_reasoning=False).message) == ("a is b", "c", [])
 
 
 @pytest.mark.parametrize(("template", "flags"), [("deepseekv3_v5", {}), ("phi4_mini", {"tool_parser": "none"})])

@@ -73,6 +73,7 @@ class ChatOptions(Options, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     chat_template_kwargs: Mapping[str, Any] | None
+    stop_in_reasoning: bool | None
 
 
 def chat_request(messages: Sequence[Mapping[str, Any]], options: ChatOptions, *, stream: bool) -> ChatRequest:

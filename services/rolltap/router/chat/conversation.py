@@ -26,6 +26,7 @@ class Conversation:
     # Tools that the model may call, and that the messages describe in place of the template.
     deferred_tools: Sequence[Mapping[str, Any]] = ()
     calls_by_id: bool = False  # whether a session knows a call by its id, even if the agent has changed its arguments
+    stops_in_reasoning: bool = True  # False applies the request's stop strings only outside reasoning
 
 
 def read_conversation(request: ChatRequest) -> Conversation:
@@ -45,7 +46,14 @@ def read_conversation(request: ChatRequest) -> Conversation:
         check_json_parts("".join(calls).encode(), "messages")
     tools = [_tool(text, f"tools[{index}]") for index, text in enumerate(request.tools)]
     variables = read_json_map(request.chat_template_kwargs, "chat_template_kwargs")
-    return Conversation(messages, tools, variables, size=size, parses_calls=not tools or request.tool_choice != "none")
+    return Conversation(
+        messages,
+        tools,
+        variables,
+        size=size,
+        parses_calls=not tools or request.tool_choice != "none",
+        stops_in_reasoning=request.stop_in_reasoning or not request.HasField("stop_in_reasoning"),
+    )
 
 
 def arguments(call: ToolCall, path: str) -> dict[str, Any]:

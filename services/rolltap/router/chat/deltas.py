@@ -7,6 +7,7 @@ from rolltap._wire.chunks import STOP, Chunk, Delta, merge
 from rolltap.router.chat.families.base import Parser
 from rolltap.router.generation.generator import Batches
 from rolltap.router.model.vocabulary import TextDecoder
+from rolltap.router.request import ReasoningTracker
 
 
 class ChoiceParsers:
@@ -16,12 +17,23 @@ class ChoiceParsers:
     delta.
     """
 
-    def __init__(self, new_parser: Callable[[], Parser]) -> None:
+    def __init__(self, new_parser: Callable[[], Parser], *, stops_in_reasoning: bool = True) -> None:
+        self.stops_in_reasoning = stops_in_reasoning
         self.parsers: dict[int, Parser] = {}
         self._new_parser = new_parser
         self._held: dict[int, list[Chunk]] = {}
         self._decoder: TextDecoder | None = None
         self._sampled: dict[int, tuple[list[int], list[str]]] = {}  # each choice's tokens and text, if there are stops
+
+    def new_reasoning_tracker(self) -> ReasoningTracker:
+        """The tracker has a parser of its own, because it sees the text before the stop strings have cut it."""
+        parser = self._new_parser()
+
+        def in_reasoning(letter: str) -> bool | None:
+            parser.feed(letter)
+            return parser.in_reasoning
+
+        return in_reasoning
 
     async def parse(self, batches: Batches, decoder: TextDecoder | None = None) -> Batches:
         """Give a `decoder` if the request has stops of its own, since they may cut a marker off the text."""

@@ -86,13 +86,17 @@ class Chat:
         prompt_end = prompt_text[-256:]
         if conversation.deferred_tools:
             conversation = replace(conversation, tools=[*conversation.tools, *conversation.deferred_tools])
-        return ChoiceParsers(lambda: self._family.parser(conversation, prompt_end))
+        return ChoiceParsers(
+            lambda: self._family.parser(conversation, prompt_end), stops_in_reasoning=conversation.stops_in_reasoning
+        )
 
     def generate(self, request: Request, prompt: Prompt, choices: ChoiceParsers) -> Batches:
         if not request.sampling.ignore_eos:
             # The engine stops only at the config's end tokens, and a base model's config lacks those of a template.
             request = stopping_at(request, self._family.stop_token_ids.difference(self._generator.model.eos_token_ids))
         request = replace(request, shown_tokens=self._family.shown_tokens | request.shown_tokens)
+        if not choices.stops_in_reasoning:
+            request = replace(request, new_reasoning_tracker=choices.new_reasoning_tracker)
         has_stops = request.sampling.stop or request.sampling.stop_token_ids
         decoder = self._generator.vocabulary.decoder(request.shown_tokens) if has_stops else None
         return choices.parse(self._generator.generate(request, [prompt]), decoder)

@@ -169,7 +169,8 @@ class Generator:
         special = self.vocabulary.special_ids
         # A stop string that is one special token becomes a stop token. The router would find the string itself, but
         # only after the engine had sampled further.
-        tokens = {special[stop] for stop in request.sampling.stop if stop in special}
+        stops = () if request.new_reasoning_tracker else request.sampling.stop  # an engine would stop in reasoning too
+        tokens = {special[stop] for stop in stops if stop in special}
         # Engines read their end tokens from different files of the model. If those files disagree, every engine is told
         # all the end tokens.
         ends = {*self.model.eos_token_ids, *self.vocabulary.eos_token_ids}

@@ -14,7 +14,7 @@ from rolltap._wire.stamps import read_stamp
 from rolltap.router.engines.base import Job
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.reply_checks import BadReply, ReplyCheck, ReplyShapes
-from rolltap.router.generation.stops import StopScanner
+from rolltap.router.generation.stops import Stops, new_stops
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Prompt, Request
 from rolltap.v1.generation_pb2 import FinishReason
@@ -52,7 +52,7 @@ class RoutedRollout:
         self._started = self._aborted = self._leaving = False
         self._vocabulary = vocabulary
         self._decoder = vocabulary.decoder(request.shown_tokens)
-        self._stops = StopScanner(request.sampling.stop, request.spelled_stops) if request.sampling.stop else None
+        self._stops = new_stops(request)
 
     def begin(self, job: Job, worker: Worker, shapes: ReplyShapes) -> None:
         """Starts an attempt on `worker`.
@@ -182,7 +182,7 @@ class RoutedRollout:
         if not chunk.finish_reason:
             self._output += token_ids
 
-    def _passes_whole(self, chunk: Chunk, shown: Sequence[int], stops: StopScanner) -> bool:
+    def _passes_whole(self, chunk: Chunk, shown: Sequence[int], stops: Stops) -> bool:
         """Sets the text of a chunk that has no stop string, which is far cheaper than `_until_stop`.
 
         Returns False, and changes nothing, if the chunk needs `_until_stop`.
@@ -194,7 +194,7 @@ class RoutedRollout:
         self._decoder = decoder
         return True
 
-    def _until_stop(self, chunk: Chunk, token_ids: Sequence[int], shown: int, stops: StopScanner) -> Iterator[str]:
+    def _until_stop(self, chunk: Chunk, token_ids: Sequence[int], shown: int, stops: Stops) -> Iterator[str]:
         """Yields the text of the first `shown` tokens. A token that completes a stop string ends the rollout there."""
         for count, token_id in enumerate(token_ids, 1):
             if count > shown or self._decoder.hides(token_id):

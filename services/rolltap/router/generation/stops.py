@@ -1,9 +1,11 @@
 """Finds a request's stop strings in a rollout's output."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from rolltap.router.parsing.markers import MarkerScanner
+from rolltap.router.request import ReasoningTracker, Request
 
 
 class StopScanner:
@@ -67,3 +69,51 @@ class StopScanner:
     def flush(self) -> str:
         """Returns the text that is still held back. Call it when the rollout has ended."""
         return self._in_text.flush() if self._in_spelled is None else self._unsent
+
+
+class AnswerStopScanner:
+    """Like a StopScanner, but it lets reasoning pass."""
+
+    def __init__(self, new_scanner: Callable[[], StopScanner], in_reasoning: ReasoningTracker) -> None:
+        self._new_scanner = new_scanner
+        self._in_reasoning = in_reasoning
+        self._scanner: StopScanner | None = new_scanner()  # None within reasoning
+        self._undecided = ""  # it may be the marker that opens reasoning, or the start of the answer
+
+    def feed(self, text: str, hidden: str = "") -> tuple[str, str | None]:
+        if hidden:
+            return self._scanner.feed(text, hidden) if self._scanner else (text, None)
+        settled, stop = [], None
+        for letter in text:
+            self._undecided += letter
+            if (in_reasoning := self._in_reasoning(letter)) is None:
+                continue
+            if in_reasoning:
+                settled.append(self.flush())
+                self._scanner, self._undecided = None, ""
+                continue
+            self._scanner = self._scanner or self._new_scanner()
+            passed, stop = self._scanner.feed(self._undecided)
+            self._undecided = ""
+            settled.append(passed)
+            if stop is not None:
+                break
+        return "".join(settled), stop
+
+    def feed_unless_stopped(self, text: str) -> str | None:
+        return None  # the tracker cannot take text back, so the tokens are always fed one by one
+
+    def flush(self) -> str:
+        return (self._scanner.flush() if self._scanner else "") + self._undecided
+
+
+Stops = StopScanner | AnswerStopScanner
+
+
+def new_stops(request: Request) -> Stops | None:
+    """Returns the scanner for one of the request's rollouts, or None if it has no stop strings."""
+    if not request.sampling.stop:
+        return None
+    new_scanner = partial(StopScanner, request.sampling.stop, request.spelled_stops)
+    new_tracker = request.new_reasoning_tracker
+    return AnswerStopScanner(new_scanner, new_tracker()) if new_tracker else new_scanner()

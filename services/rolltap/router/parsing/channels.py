@@ -23,10 +23,13 @@ class ChannelParser(StreamParser):
     def _read(self) -> Reading[None]:
         reader, form = self._reader, self._form
         while not (yield from reader.at_end()):
+            self.in_reasoning = None
             header = yield from self._read_header()
-            if not header.endswith(form.bodies):
+            route = form.route(header) if header.endswith(form.bodies) else None
+            self.in_reasoning = route is Part.REASONING
+            if route is None:
                 yield from self._read_body(self._content, "" if self._is_cut_off(header) else header)
-            elif isinstance(route := form.route(header), Part):
+            elif isinstance(route, Part):
                 yield from self._read_body(self._reasoning if route is Part.REASONING else self._content)
             elif not self._parses_calls:
                 yield from self._read_body(self._content, header)

@@ -30,6 +30,7 @@ class ReplyParser(StreamParser):
     def _read(self, reasoning: ReasoningFormat | None, prompt: str, kwargs: Mapping[str, Any]) -> Reading[None]:
         if reasoning:
             yield from self._read_reasoning(reasoning, prompt, kwargs)
+        self.in_reasoning = False
         if self._tool_format and self._tool_format.opener:
             yield from self._read_content_and_calls(self._tool_format)
             return
@@ -46,6 +47,7 @@ class ReplyParser(StreamParser):
             self._content.write(space)
             return
 
+        self.in_reasoning = True
         may_be_content = form.may_be_content(kwargs)
         thought = TextBuffer() if may_be_content else self._reasoning
         yield from reader.space()
@@ -53,6 +55,7 @@ class ReplyParser(StreamParser):
             thought.keep_space()
             if opened or not may_be_content:
                 self.open_marker = form.closer
+        self.in_reasoning = False
         if may_be_content:
             answered = bool(ending) or not (yield from reader.at_end())
             (self._reasoning if answered else self._content).write_all(thought.take())

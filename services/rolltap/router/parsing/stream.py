@@ -54,6 +54,7 @@ class StreamParser:
     def __init__(self, tools: Sequence[Mapping[str, Any]], steps: Reading[None]) -> None:
         """`steps` reads the whole reply from `_reader`."""
         self.open_marker = ""
+        self.in_reasoning: bool | None = None
         self._schemas = ToolSchemas(tools)
         self._reader = Reader()
         self._reasoning, self._content = TextBuffer(), TextBuffer()

@@ -171,6 +171,7 @@ def _request_digest(request: Request, conversation: Conversation) -> bytes:
         sorted(conversation.variables.items()),
         *([request.weight_pin.wanted] if request.weight_pin else []),  # stored digests of other turns stay valid
         *([] if conversation.parses_calls else ["no calls"]),
+        *([] if conversation.stops_in_reasoning else ["no stops in reasoning"]),
     ]
     hasher = hashlib.sha256(ascii(rest).encode())
     for message in (request.sampling, request.outputs, request.capture or Capture(), *conversation.messages):

@@ -14,6 +14,8 @@ class Parser(Protocol):
 
     # After `finish`, the marker that would close whatever the reply left open, such as "</think>". Otherwise empty.
     open_marker: str
+    # Whether the latest text is reasoning or its markers. None while it may yet turn out to open reasoning.
+    in_reasoning: bool | None
 
     def feed(self, text: str) -> Delta:
         """Returns the part of the reply that no later text can change."""

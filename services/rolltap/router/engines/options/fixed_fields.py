@@ -57,6 +57,7 @@ _PROMPT = {
         "set the chat template's own variable in chat_template_kwargs",
         ("enable_thinking", "thinking", "reasoning", "reasoning_effort"),
     ),
+    **fixed("only a chat's reply is parsed for reasoning", stop_in_reasoning=(True,)),
     **fixed("send tools and tool_choice instead", functions=([],), function_call=("none", "auto")),
     **fixed(
         "responses are not stored, so send the whole history",

@@ -32,6 +32,7 @@ class ConversationFields(OpenAiFields):
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = pydantic.Field(default_factory=dict)
     enable_thinking: bool | None = None
+    stop_in_reasoning: bool = True
     add_special_tokens: bool = False
     input_ids: TokenList | None = None
 
@@ -76,6 +77,7 @@ class ConversationFields(OpenAiFields):
             tools=map(to_json, tools),
             tool_choice=self.tool_choice if isinstance(self.tool_choice, str) else to_json(self.tool_choice),
             chat_template_kwargs=json_values(variables),
+            stop_in_reasoning=self.stop_in_reasoning,
         )
         return replace(read_conversation(chat), variable_fields=sources)
 
