@@ -106,4 +106,7 @@ def assert_logprobs(expected, token_ids, logprobs, top_token_ids=None, top_logpr
         # Near-ties may swap places, so check that the values are the best k and that each id has its value.
         assert_close(top_logprobs, -np.sort(-expected)[:, : top_token_ids.shape[1]], tolerance)
         assert_close(top_logprobs, np.take_along_axis(expected, top_token_ids.astype(np.int64), 1), tolerance)
-        assert all(len(set(row)) == len(row) for row in top_token_ids.tolist())
+        assert all(
+            len(set(row[row >= 0])) == np.isfinite(values).sum()
+            for row, values in zip(top_token_ids, top_logprobs, strict=True)
+        )

@@ -8,13 +8,15 @@ from functools import cached_property
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.output_arrays import chosen_ids, wants_pass_arrays
 from rolltap._wire.tensors import Array, to_tensor
+from rolltap.router.grammar.constraint import Constraint
+from rolltap.router.grammar.phases import Grammar, Phase
 from rolltap.router.weight_pin import WeightPin
 from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling, SamplingMaskMode
 from rolltap.v1.telemetry_pb2 import Link, Origin, SharedRows
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 _PROMPT_OPTIONS = (
-    *("sampling", "outputs", "engine_options", "cache_salt"),
+    *("sampling", "outputs", "engine_options", "cache_salt", "constraint"),
     *("shown_tokens", "keeps_stop_string", "keeps_stop_token"),
 )
 
@@ -33,6 +35,12 @@ class Request:
     stream: bool = False
     engine_options: Mapping[str, str] = field(default_factory=dict)
     cache_salt: str = ""
+    constraint: Constraint | None = None
+    # In a chat, makes the phases of the whole reply, and names the field that their errors belong to.
+    new_phases: tuple[Callable[[], Phase], str] | None = None
+    grammar: Grammar | None = None  # the Generator compiles it from those two
+    # How many of `resumed_tokens` came before the present constrained phase. None in a free phase.
+    phase_start: int | None = None
     weight_pin: WeightPin | None = None
     adapter: str = ""  # the Generator sets these two, from the name that the call's model was resolved from
     unknown_name: str = ""  # a name that stands for nothing, so that the base weights serve it

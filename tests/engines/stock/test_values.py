@@ -77,7 +77,7 @@ def test_logprobs_come_after_the_ban_of_allowed_token_ids(client, weights):
     assert_exact(weights[0], rollout, logit_bias=all_but(8, 9))
 
 
-@on(SGLANG, stand_ins=False)  # vLLM's grammar kernel does not run on a CPU
+@on(SGLANG, RAW, PROCESSED, stand_ins=False)
 def test_logprobs_come_after_a_grammar(client, weights):
     [rollout] = client.generate([PROMPT], max_tokens=1, top_logprobs=3, engine_options={"regex": "[0-1]"})
     allowed = tiny_tokenizer().convert_tokens_to_ids(["0", "1"])

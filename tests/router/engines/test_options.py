@@ -25,18 +25,27 @@ def structured(**values):
     return params(structured_outputs=values)
 
 
+def constrained(**values):
+    """The router applies these itself, after any reasoning."""
+    return structured(**values) | {"reasoning_ended": True}
+
+
 # The caller's option, and what it adds to a request to SGLang and to vLLM.
 OPTIONS = [
     ({"min_tokens": 2}, params(min_new_tokens=2), params(min_tokens=2)),
     ({"min_new_tokens": 2}, params(min_new_tokens=2), params(min_tokens=2)),
-    ({"regex": "a+"}, params(regex="a+"), structured(regex="a+")),
-    ({"guided_regex": "a+"}, params(regex="a+"), structured(regex="a+")),
+    ({"regex": "a+"}, params(regex="a+"), constrained(regex="a+")),
+    ({"guided_regex": "a+"}, params(regex="a+"), constrained(regex="a+")),
     ({"ebnf": GRAMMAR}, params(ebnf=GRAMMAR), structured(grammar=GRAMMAR)),
     ({"guided_grammar": GRAMMAR}, params(ebnf=GRAMMAR), structured(grammar=GRAMMAR)),
-    ({"json_schema": SCHEMA_TEXT}, params(json_schema=SCHEMA_TEXT), structured(json=SCHEMA_TEXT)),
-    ({"guided_json": SCHEMA}, params(json_schema=SCHEMA_TEXT), structured(json=SCHEMA)),
-    ({"guided_choice": ["a b", "c+"]}, params(regex=r"(a b|c\+)"), structured(choice=["a b", "c+"])),
-    ({"structured_outputs": {"json": SCHEMA, "regex": None}}, params(json_schema=SCHEMA_TEXT), structured(json=SCHEMA)),
+    ({"json_schema": SCHEMA_TEXT}, params(json_schema=SCHEMA_TEXT), constrained(json=SCHEMA)),
+    ({"guided_json": SCHEMA}, params(json_schema=SCHEMA_TEXT), constrained(json=SCHEMA)),
+    ({"guided_choice": ["a b", "c+"]}, params(regex=r"(a b|c\+)"), constrained(choice=["a b", "c+"])),
+    (
+        {"structured_outputs": {"json": SCHEMA, "regex": None}},
+        params(json_schema=SCHEMA_TEXT),
+        constrained(json=SCHEMA),
+    ),
     ({"structured_outputs": {"whitespace_pattern": " "}}, REFUSED, structured(whitespace_pattern=" ")),
     ({"structured_outputs": "a+"}, REFUSED, REFUSED),
     ({"bad_words": ["a"]}, REFUSED, params(bad_words=["a"])),

@@ -1,7 +1,7 @@
 """Every field of a request either changes what an engine is asked to do, or is refused by name."""
 
 from contextlib import asynccontextmanager
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -19,7 +19,7 @@ from rolltap.router.fleet.worker import Worker
 from rolltap.router.fronts.http.fields import SamplingFields
 from rolltap.router.request import Request
 from rolltap.serving.options.fields import ROUTER_FIELDS
-from rolltap.v1.generation_pb2 import GenerateRequest, Outputs, Sampling
+from rolltap.v1.generation_pb2 import Constraint, GenerateRequest, Outputs, Sampling
 from rolltap.v1.worker_pb2 import DescribeResponse, Submission
 from rolltap.worker.backends.shared.requests import FIELDS, decode_request
 from rolltap.worker.rpc.submissions import check_submission
@@ -193,9 +193,10 @@ def test_the_router_refuses_a_field_that_an_adapter_does_not_declare(tiny_llama,
 def test_the_client_the_command_line_and_http_offer_each_option():
     sampling = set(Sampling.DESCRIPTOR.fields_by_name)
     expected = {*sampling, *Outputs.DESCRIPTOR.fields_by_name, *GenerateRequest.DESCRIPTOR.fields_by_name}
-    expected -= {"sampling", "outputs", "prompts", "seeds", "stream", "idempotency_key"}
+    expected |= {*Constraint.DESCRIPTOR.fields_by_name}
+    expected -= {"sampling", "outputs", "constraint", "prompts", "seeds", "stream", "idempotency_key"}
     assert set(Options.__annotations__) == expected
     with patch.object(command, "Sampler", side_effect=InterruptedError) as sampler, pytest.raises(InterruptedError):
-        command.generate("Hello", login=None)
+        command.generate(Mock(), "Hello", login=None)
     assert set(sampler.call_args.args[0]) == expected
     assert {*SamplingFields.model_fields, "max_tokens", "seed"} == sampling  # each dialect has its own names for two

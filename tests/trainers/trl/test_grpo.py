@@ -133,7 +133,7 @@ def test_options_reach_the_sampler(policy, client, tmp_path):
         ({"repetition_penalty": 1.2}, {}, "repetition_penalty"),
         ({"generation_kwargs": {"temperature": 0.5}}, {}, "GRPOConfig.temperature"),
         ({"generation_kwargs": {"num_beams": 2}}, {}, "num_beams"),
-        ({"vllm_structured_outputs_regex": "a+", "top_k": 5}, {}, "regex"),  # the torch backend has no grammars
+        ({"vllm_structured_outputs_regex": "(?=a)", "top_k": 5}, {}, "look-around"),
         ({}, {"options": {"n": 2}}, "num_generations"),
         ({}, {"adapter": "policy"}, "PEFT"),
     ],

@@ -81,6 +81,7 @@ ARRAYS: Mapping[str, ArrayKind] = {
         in_samples=False,
     ),
     "ranks": ArrayKind(_INT32, Axis.OUTPUT, lambda outputs: outputs.ranks, in_samples=False),
+    "constrained": ArrayKind(_INT32, Axis.OUTPUT, lambda outputs: False),  # the router adds it
     "mask_sizes": ArrayKind(_INT32, Axis.OUTPUT, wants_mask),
     "mask_token_ids": ArrayKind(_INT32, Axis.SURVIVOR, wants_mask),
     "mask_selected_logprobs": ArrayKind(

@@ -73,3 +73,9 @@ def _check_shape(shape: Sequence[int], field: str) -> None:
         raise invalid(field, f"has {len(shape)} axes; the most is {MAX_AXES}")
     if not is_possible_shape(shape):
         raise invalid(field, f"{list(shape)} has a negative or impossible size")
+
+
+def runs_of_ones(mask: Array) -> list[list[int]]:
+    """Returns the [start, end) of each run of ones in a vector of zeros and ones."""
+    runs: list[list[int]] = np.flatnonzero(np.diff(mask, prepend=0, append=0)).reshape(-1, 2).tolist()
+    return runs

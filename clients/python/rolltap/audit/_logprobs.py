@@ -94,6 +94,14 @@ class Logprobs:
         return math.exp(best)
 
 
+def under_bans(record: RequestRecord) -> Array:
+    """Which output tokens a constraint or `min_tokens` applied to. The record does not say what was banned there."""
+    banned = np.zeros(len(record.token_ids), bool)
+    for tokens in (*record.constrained, range(record.sampling.get("min_tokens", 0))):
+        banned[tokens.start : tokens.stop] = True
+    return banned
+
+
 def gaps(ours: Array, theirs: Array) -> Array:
     return difference(torch.tensor(ours), torch.tensor(theirs)).numpy()
 

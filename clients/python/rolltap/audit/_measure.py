@@ -14,7 +14,7 @@ from rolltap._wire.hooks import ATTENTION, NAMES, NORM, Site
 from rolltap._wire.stamps import WeightSpan, read_stamp, span_stamp
 from rolltap._wire.tensors import Array
 from rolltap.audit._experts import Router, Routing
-from rolltap.audit._logprobs import Logprobs
+from rolltap.audit._logprobs import Logprobs, under_bans
 from rolltap.audit._model import Head, Watch
 from rolltap.audit._noise import Errors, Noise, distances, narrowest_holding, relative
 from rolltap.audit._report import site_name
@@ -206,7 +206,8 @@ class Measurement:
 
     def _score(self, head: Head) -> None:
         start, count = len(self.record.prompt_token_ids), len(self.record.token_ids)
-        if not len(compared := self._audited(self.record.weight_versions, range(count))):
+        compared = self._audited(self.record.weight_versions, range(count))
+        if not len(compared := compared[~under_bans(self.record)[compared]]):
             return
         self.logprobs = Logprobs(self.record, self.temperature, compared)
         top = [self._read(s, range(start, start + count)) for s in (_TOP_IDS, _TOP_LOGPROBS) if s in self._windows]

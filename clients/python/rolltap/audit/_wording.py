@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from rolltap.audit._logprobs import under_bans
 from rolltap.audit._measure import Measurement
 from rolltap.audit._noise import LOGPROBS, Errors, Noise
 from rolltap.audit._report import Cause, Comparison, LeftOut, site_name
@@ -63,6 +64,8 @@ def notes(
     record = plain.record
     found = [f"Not compared: {each}." for each in plain.describe_skipped()]
     found += [f"Left out: {each}." for each in describe_left_out(left_out(plain))]
+    if count := int(under_bans(record).sum()):
+        found.append(f"Left out: the logprobs of {count} tokens that were sampled under a constraint or min_tokens.")
     if not plain.logprobs:
         whose = " of the audited weight version" if record.weight_versions else ""
         found.append(f"The request has no logprobs{whose} to compare.")

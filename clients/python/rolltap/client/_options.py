@@ -65,6 +65,9 @@ class Options(SessionOptions, ScoreOptions, total=False):
     """The keywords of `generate`."""
 
     n: int | None
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    choices: Sequence[str] | None
 
 
 class ChatOptions(Options, total=False):
@@ -74,6 +77,7 @@ class ChatOptions(Options, total=False):
     tool_choice: str | Mapping[str, Any] | None
     chat_template_kwargs: Mapping[str, Any] | None
     stop_in_reasoning: bool | None
+    parallel_tool_calls: bool | None
 
 
 def chat_request(messages: Sequence[Mapping[str, Any]], options: ChatOptions, *, stream: bool) -> ChatRequest:
@@ -117,8 +121,8 @@ def score_request(
 
 
 def set_options(request: Any, options: Mapping[str, Any], allowed: type) -> None:
-    """Puts each option in the field of its name: in the request's `sampling` or `outputs`, or in the request."""
-    parts = [part for part in ("sampling", "outputs") if _has_field(request, part)]
+    """Puts each option in the field of its name: in the request, or in one of the messages inside it."""
+    parts = [part for part in ("sampling", "outputs", "constraint") if _has_field(request, part)]
     for name, value in options.items():
         if name not in allowed.__annotations__:
             known = ", ".join(allowed.__annotations__)
@@ -183,6 +187,12 @@ def _mask_mode(mode: str) -> str:
     return f"SAMPLING_MASK_MODE_{mode.upper()}"
 
 
+def _choices(choices: Sequence[str]) -> Sequence[str]:
+    if isinstance(choices, str) or not len(choices):
+        raise ValueError("must be a list of one or more strings")
+    return choices
+
+
 _CONVERTERS: Mapping[str, Callable[[Any], Any]] = {
     "capture": capture_message,
     "sampling_mask": _mask_mode,
@@ -192,6 +202,8 @@ _CONVERTERS: Mapping[str, Callable[[Any], Any]] = {
     "logit_bias": lambda bias: bias_by_token(dict(bias).items()),
     "tools": lambda tools: [to_json(tool) for tool in tools],
     "tool_choice": lambda choice: choice if isinstance(choice, str) else to_json(choice),
+    "json_schema": lambda schema: schema if isinstance(schema, str) else to_json(schema),
+    "choices": _choices,
     "chat_template_kwargs": json_values,
     "engine_options": json_values,
 }

@@ -60,6 +60,8 @@ class RequestRecord:
     """True if the output tokens were given, as in `score`, and not sampled."""
     adapter: str | None = None
     """The LoRA adapter that it ran with, whose versions `weight_versions` then has."""
+    constrained: Sequence[range] = ()
+    """The output tokens that a constraint applied to, as indices into `token_ids`."""
 
     @property
     def all_token_ids(self) -> Array:
@@ -103,6 +105,7 @@ def read_record(parts: Sequence[pb.RequestRecord]) -> RequestRecord:
         end_time=first.end_time.ToDatetime(UTC) if first.HasField("end_time") else None,
         scored=first.scored,
         adapter=first.adapter or None,
+        constrained=[range(tokens.start, tokens.end) for tokens in first.constrained],
     )
 
 

@@ -80,6 +80,8 @@ class Rollout:
     """float32 [T, m], the logprobs of `chosen_token_ids`."""
     ranks: Array | None = None
     """int32 [T], each token's place among all tokens, from 1 for the likeliest."""
+    constrained: Array | None = None
+    """int32 [T], if the request has a constraint. 1 on the tokens that it applied to."""
 
 
 async def collect(call: Replies, *, stream: bool) -> AsyncGenerator[tuple[Rollout, Delta], None]:

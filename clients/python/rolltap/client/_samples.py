@@ -73,6 +73,8 @@ class Sample:
     session_id: str = ""
     session_reward: float | None = None
     """The reward of the whole session, whatever its turns' own are."""
+    constrained: Array | None = None
+    """int32 [N]. 1 on the tokens that were sampled under a constraint. A session's samples always have it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +104,7 @@ class Batch:
     """int64 [B, N]. The `update_order` of the weights that sampled each token, and -1 where none did."""
     weight_versions: list[list[WeightSpan]]
     """Each sample's spans, with their names and update ids."""
+    constrained: Array | None = None
 
 
 def pad_samples(samples: Sequence[Sample], *, pad_token_id: int = 0, length: int | None = None) -> Batch:

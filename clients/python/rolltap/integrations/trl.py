@@ -174,7 +174,7 @@ def _options(trainer: GRPOTrainer, given: Options) -> Options:
     options["max_tokens"] = args.max_completion_length
     options["stop_token_ids"] = [*trainer.eos_token_ids, *(options.get("stop_token_ids") or ())]
     if (regex := args.vllm_structured_outputs_regex) is not None:
-        options["engine_options"] = {**(options.get("engine_options") or {}), "regex": regex}
+        options["regex"] = regex
     if args.vllm_importance_sampling_correction:
         # The trainer must compute its logprobs over the same tokens as the sampler, or the correction is biased.
         otherwise = "or vllm_importance_sampling_correction=False"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.messages import ROLES
@@ -12,6 +12,14 @@ from rolltap.v1.chat_pb2 import ChatRequest, Message, ToolCall
 
 MAX_MESSAGES = 65_536
 MAX_TOOLS = 4096
+
+
+class ToolChoice(NamedTuple):
+    """Which calls a reply may have. Anything but the default takes a grammar."""
+
+    required: bool = False
+    name: str = ""  # the only tool that may be called
+    parallel: bool = True
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,11 @@ class Conversation:
     deferred_tools: Sequence[Mapping[str, Any]] = ()
     calls_by_id: bool = False  # whether a session knows a call by its id, even if the agent has changed its arguments
     stops_in_reasoning: bool = True  # False applies the request's stop strings only outside reasoning
+    tool_choice: ToolChoice = ToolChoice()  # noqa: RUF009 (it is immutable)
+
+    @property
+    def constrains_calls(self) -> bool:
+        return self.tool_choice != ToolChoice()
 
 
 def read_conversation(request: ChatRequest) -> Conversation:
@@ -34,9 +47,6 @@ def read_conversation(request: ChatRequest) -> Conversation:
         raise invalid("messages", f"give 1 to {MAX_MESSAGES}, not {len(request.messages)}")
     if len(request.tools) > MAX_TOOLS:
         raise invalid("tools", f"give at most {MAX_TOOLS}, not {len(request.tools)}")
-    if request.tool_choice not in ("", "auto", "none"):
-        problem = f'only "auto" and "none" are honoured, not {request.tool_choice!r}: nothing forces a model to call'
-        raise unsupported("tool_choice", problem)
     messages = list(request.messages)
     for index, message in enumerate(messages):
         _check_message(message, index)
@@ -53,6 +63,7 @@ def read_conversation(request: ChatRequest) -> Conversation:
         size=size,
         parses_calls=not tools or request.tool_choice != "none",
         stops_in_reasoning=request.stop_in_reasoning or not request.HasField("stop_in_reasoning"),
+        tool_choice=_tool_choice(request, tools),
     )
 
 
@@ -70,6 +81,24 @@ def _check_message(message: Message, index: int) -> None:
     if role != "assistant" and (message.tool_calls or message.reasoning_content):
         name = "tool_calls" if message.tool_calls else "reasoning_content"
         raise invalid(f"messages[{index}].{name}", "only an assistant's message has this")
+
+
+def _tool_choice(request: ChatRequest, tools: Sequence[Mapping[str, Any]]) -> ToolChoice:
+    given, parallel = request.tool_choice, request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
+    if given in ("", "auto", "none"):
+        return ToolChoice(parallel=parallel or given == "none" or not tools)
+    if given == "required":
+        if not tools:
+            raise invalid("tool_choice", '"required" needs tools')
+        return ToolChoice(required=True, parallel=parallel)
+    match read_json(given, "tool_choice") if given.startswith("{") else None:
+        # The second form is that of OpenAI's Responses API.
+        case {"type": "function", "function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+            if all(tool["function"]["name"] != name for tool in tools):
+                raise invalid("tool_choice", f"{name!r} is not in tools")
+            return ToolChoice(required=True, name=name, parallel=False)
+    problem = 'give "auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
+    raise unsupported("tool_choice", f"{problem}, not {given!r}")
 
 
 def _tool(text: str, path: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from rolltap._wire.errors import unsupported
 from rolltap._wire.tensors import Array
@@ -11,12 +12,15 @@ from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.deltas import ChoiceParsers
 from rolltap.router.chat.families.base import ChatFamily
 from rolltap.router.chat.variables import check_variables, default_variables
+from rolltap.router.generation.constraints import check_constraint, with_own_constraint
 from rolltap.router.generation.generator import Batches, Generator, stopping_at
 from rolltap.router.model.long_texts import on_thread
 from rolltap.router.request import Prompt, Request
 from rolltap.v1.chat_pb2 import Message
 
 log = logging.getLogger(__name__)
+
+_PROMPT_END = 256  # how many of its last characters say where a prompt leaves the reply
 
 
 class Chat:
@@ -47,7 +51,7 @@ class Chat:
             text = self._generator.vocabulary.decoder(self._family.shown_tokens).decode(
                 token_ids[-32:].tolist(), last=True
             )
-        return self.generate(request, prompt, self.choices(conversation, text))
+        return self.generate(self.constrained(request, conversation, text), prompt, self.choices(conversation, text))
 
     def with_defaults(self, conversation: Conversation) -> Conversation:
         return replace(conversation, variables={**self._variables, **conversation.variables})
@@ -58,6 +62,10 @@ class Chat:
         wants_calls = conversation.tools and conversation.parses_calls
         if wants_calls and (problem := self._family.tool_refusal(conversation.variables)):
             raise unsupported("tools", problem)
+        if conversation.constrains_calls:
+            if self._family.parser_names["tool"] == "none":
+                raise unsupported(_calls_field(conversation), "it needs a tool format, and the router's is none")
+            check_constraint(request, _calls_field(conversation))
 
     async def tokenize(self, conversation: Conversation) -> tuple[str, Array]:
         """Returns the prompt's text and token ids."""
@@ -82,10 +90,21 @@ class Chat:
 
         return await on_thread(sum(message.ByteSize() for message in added), work)
 
+    def constrained(self, request: Request, conversation: Conversation, prompt_text: str) -> Request:
+        """Gives the request the grammar of a whole reply, if it or the conversation asks for a constraint."""
+        request, conversation = with_own_constraint(request), _with_all_tools(conversation)
+        if not (request.constraint or conversation.constrains_calls):
+            return request
+        if self._family.parser_names["tool"] == "none":
+            conversation = replace(conversation, parses_calls=False)
+        content, field = request.constraint[:2] if request.constraint else (None, _calls_field(conversation))
+        if conversation.tool_choice.required:
+            field = "tools"  # the reply has no content, so only a tool's schema can be at fault
+        phases = partial(self._family.phases, conversation, content, prompt_text[-_PROMPT_END:])
+        return replace(request, new_phases=(phases, field))
+
     def choices(self, conversation: Conversation, prompt_text: str) -> ChoiceParsers:
-        prompt_end = prompt_text[-256:]
-        if conversation.deferred_tools:
-            conversation = replace(conversation, tools=[*conversation.tools, *conversation.deferred_tools])
+        conversation, prompt_end = _with_all_tools(conversation), prompt_text[-_PROMPT_END:]
         return ChoiceParsers(
             lambda: self._family.parser(conversation, prompt_end), stops_in_reasoning=conversation.stops_in_reasoning
         )
@@ -100,6 +119,16 @@ class Chat:
         has_stops = request.sampling.stop or request.sampling.stop_token_ids
         decoder = self._generator.vocabulary.decoder(request.shown_tokens) if has_stops else None
         return choices.parse(self._generator.generate(request, [prompt]), decoder)
+
+
+def _with_all_tools(conversation: Conversation) -> Conversation:
+    if not conversation.deferred_tools:
+        return conversation
+    return replace(conversation, tools=[*conversation.tools, *conversation.deferred_tools])
+
+
+def _calls_field(conversation: Conversation) -> str:
+    return "tool_choice" if conversation.tool_choice.required else "parallel_tool_calls"
 
 
 def _texts(messages: Sequence[Message]) -> Iterator[str]:

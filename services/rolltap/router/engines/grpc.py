@@ -98,6 +98,7 @@ class GrpcEngine:
             recomputed_end=job.recomputed_end,
             weight_version=job.weight_version,
             adapter=request.adapter,
+            grammar=request.grammar.message if request.grammar else None,
             trace_context=job.trace_context or None,
         )
         submission.sampling.ClearField("stop")

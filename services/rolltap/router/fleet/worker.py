@@ -194,6 +194,8 @@ class Worker:
             return copy.copy(refusal)  # a copy has no traceback, which would form a cycle with the request's cache
         if request.adapter and not capabilities.max_adapters:
             return errors.unsupported("model", f"{self.url} was started without room for adapters")
+        if request.grammar and not capabilities.grammar:
+            return errors.unsupported(request.grammar.field, f"{self.url} has no tokenizer, or is of an older release")
         if request.scoring and not capabilities.score:
             return errors.unsupported("items", "the worker cannot score")
         return None

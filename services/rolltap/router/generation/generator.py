@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -15,6 +16,7 @@ from rolltap.router.engines.options.fixed_fields import check_engine_options
 from rolltap.router.fleet.placement import Placement
 from rolltap.router.generation.aborts import Aborts
 from rolltap.router.generation.call_monitor import CallMonitor
+from rolltap.router.generation.constraints import check_constraint, compiled, with_own_constraint
 from rolltap.router.generation.dispatch import Dispatch
 from rolltap.router.generation.metrics import RolloutMetrics
 from rolltap.router.generation.origins import call_origin
@@ -72,7 +74,7 @@ class Generator:
             raise invalid(field, f"{prompt_count} x {request.n} rollouts are more than {limit} (--max-rollouts)")
         self.check_defaults(request)
         validation.check_outputs(request.outputs, request.sampling, scoring=request.scoring)
-        self._placement.admit(self._named(request))
+        self._placement.admit(self._resolved(request))
 
     def check_defaults(self, request: Request) -> None:
         """Checks each option alone, so that a session's defaults can be checked before the session has a turn."""
@@ -81,11 +83,13 @@ class Generator:
         validation.check_chosen(request.outputs, self.model)
         validation.check_salt(request.cache_salt)
         check_engine_options(read_json_map(request.engine_options, "engine_options"))
+        if constraint := with_own_constraint(request).constraint:
+            check_constraint(request, constraint.field)
         if request.capture is not None:
             validation.check_capture(request.capture, self.model)
             if self.recorder is None:
                 raise unsupported("capture", "the router has nowhere to record requests; start it with --telemetry")
-        self._placement.able(self._named(request))
+        self._placement.able(self._resolved(request))
 
     async def tokenize(
         self, inputs: Mapping[str, str | Array], *, start_token: bool = True, continues: bool = False
@@ -129,7 +133,7 @@ class Generator:
         outputs.CopyFrom(request.outputs)
         outputs.chosen_token_ids.CopyFrom(chosen)
         validation.check_chosen(outputs, self.model, prompt.scored, field)
-        self._placement.able(self._named(own := replace(request, outputs=outputs)))
+        self._placement.able(self._resolved(own := replace(request, outputs=outputs)))
         return replace(prompt, request=own)
 
     def with_ranks(self, request: Request) -> Request:
@@ -137,19 +141,42 @@ class Generator:
         outputs = Outputs(ranks=True)
         outputs.MergeFrom(request.outputs)
         ranked = replace(request, outputs=outputs)
-        able = self._placement.able(self._named(request))
+        able = self._placement.able(self._resolved(request))
         return request if any(worker.refusal(ranked) for worker in able) else ranked
 
     def generate(self, request: Request, prompts: Sequence[Prompt]) -> Batches:
         """Runs a checked request. Closing the returned stream cancels its rollouts."""
-        request = self._named(request)
+        request = self._resolved(request)
         if self.recorder and self.recorder.wants(request) and request.origin is None:
             request = replace(request, origin=call_origin(request, prompts, self._config.model_name))
         prompts = [
-            replace(each, request=self._with_stops(request.with_options_of(each.request))) if each.request else each
+            replace(each, request=self._with_stops(with_own_constraint(request.with_options_of(each.request))))
+            if each.request
+            else each
             for each in prompts
         ]
         request = self._with_stops(request)
+        if (
+            request.constraint
+            or request.new_phases
+            or any(each.request and each.request.constraint for each in prompts)
+        ):
+            return self._run_constrained(request, prompts)
+        return self._run(request, prompts)
+
+    async def _run_constrained(self, request: Request, prompts: Sequence[Prompt]) -> Batches:
+        """Compiles every grammar before any rollout starts. That may take a second, so it is not part of `check`."""
+        self._placement.able(request := await compiled(request, self.vocabulary))
+        ready = []
+        for prompt in prompts:
+            if prompt.request:
+                self._placement.able(own := await compiled(prompt.request, self.vocabulary))
+            ready.append(replace(prompt, request=own) if prompt.request else prompt)
+        async with aclosing(self._run(request, ready)) as batches:
+            async for batch in batches:
+                yield batch
+
+    def _run(self, request: Request, prompts: Sequence[Prompt]) -> Batches:
         monitor = CallMonitor(self._metrics, request.stream)
         call = Dispatch(request, self._placement, self.vocabulary, self.recorder, self._config, monitor)
         return call.run(prompts, self.aborts.calls, self._budget)
@@ -159,7 +186,9 @@ class Generator:
         spelled_stops = self.vocabulary.holding_special_tokens(request.sampling.stop)
         return replace(request, spelled_stops=spelled_stops) if spelled_stops else request
 
-    def _named(self, request: Request) -> Request:
+    def _resolved(self, request: Request) -> Request:
+        """The request as workers see it."""
+        request = with_own_constraint(request)
         if not (self._adapter or self._unknown_name):
             return request
         return replace(request, adapter=self._adapter, unknown_name=self._unknown_name)

@@ -19,7 +19,7 @@ from rolltap._wire.output_arrays import Axis, output_schema
 from rolltap._wire.rows import Rows, encode
 from rolltap._wire.sender import CALL_BYTES
 from rolltap._wire.stamps import span_fields
-from rolltap._wire.tensors import Array, to_tensor
+from rolltap._wire.tensors import Array, runs_of_ones, to_tensor
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.base import Job, Receiver
 from rolltap.router.fleet.placement import Placement
@@ -33,6 +33,7 @@ from rolltap.v1.telemetry_pb2 import (
     CheckSharingResponse,
     Link,
     Origin,
+    PositionRange,
     RequestRecord,
     Series,
     SharedRows,
@@ -199,6 +200,8 @@ class Recording:
         token_ids = np.concatenate([arrays["prompt_token_ids"], arrays["token_ids"]])
         record.token_ids.CopyFrom(to_tensor(token_ids))
         record.logprobs.CopyFrom(to_tensor(arrays["logprobs"]))
+        if "constrained" in arrays:
+            record.constrained.extend(PositionRange(start=a, end=b) for a, b in runs_of_ones(arrays["constrained"]))
         record.end_time.FromNanoseconds(time.time_ns())
         record.finish_reason = self._chunks[-1].finish_reason or ABORT
         record.weight_versions.extend(WeightSpan(**span_fields(span)) for span in weight_spans(self._chunks))

@@ -11,8 +11,10 @@ from rolltap._wire import errors
 from rolltap._wire.chunks import ABORT, GOES_ON, STOP, Chunk, split_arrays
 from rolltap._wire.ids import new_id
 from rolltap._wire.stamps import read_stamp
+from rolltap._wire.tensors import Array
 from rolltap.router.engines.base import Job
 from rolltap.router.fleet.worker import Worker
+from rolltap.router.generation.constraints import has_engine_grammar
 from rolltap.router.generation.reply_checks import BadReply, ReplyCheck, ReplyShapes
 from rolltap.router.generation.stops import Stops, new_stops
 from rolltap.router.model.vocabulary import Vocabulary
@@ -53,6 +55,8 @@ class RoutedRollout:
         self._vocabulary = vocabulary
         self._decoder = vocabulary.decoder(request.shown_tokens)
         self._stops = new_stops(request)
+        self._phases = request.grammar.tracker() if request.grammar else None
+        self._marks_tokens = request.grammar is not None or has_engine_grammar(request)
 
     def begin(self, job: Job, worker: Worker, shapes: ReplyShapes) -> None:
         """Starts an attempt on `worker`.
@@ -105,11 +109,8 @@ class RoutedRollout:
 
         If no other worker can take it, the rollout stays.
         """
-        if (
-            self.worker
-            and not self._leaving
-            and self._owner.can_move(replace(self._request, resumed_tokens=len(self._output)))
-        ):
+        rest = replace(self._request, resumed_tokens=len(self._output), phase_start=self._phase_start)
+        if self.worker and not self._leaving and self._owner.can_move(rest):
             self._leaving = True
             self.worker.engine.abort(self)
 
@@ -139,12 +140,25 @@ class RoutedRollout:
         token_ids = np.concatenate([prompt.token_ids, np.array(self._output, np.int32)])
         return replace(
             self._job,
-            request=request.after(done, self._check.next_pass),
+            request=replace(request.after(done, self._check.next_pass), phase_start=self._phase_start),
             prompt=replace(prompt, token_ids=token_ids, scored=None if prompt.scored is None else prompt.scored[done:]),
             rollouts=[self],
             attempt=self._job.attempt + 1,
             recomputed_end=len(token_ids) - 1 if done else 0,
         )
+
+    @property
+    def _phase_start(self) -> int | None:
+        return len(self._output) - self._phases.tokens if self._phases and self._phases.constrained else None
+
+    def _constrained(self, token_ids: Sequence[int]) -> Array:
+        """An engine's own grammar has no phases, and applies to every token."""
+        marks = np.ones(len(token_ids), np.int32)
+        if phases := self._phases:
+            for place, token in enumerate(token_ids):
+                marks[place] = phases.constrained
+                phases.feed(token)
+        return marks
 
     def _move(self, failure: errors.RolltapError | None) -> None:
         left, self.worker = self.worker, None
@@ -157,6 +171,8 @@ class RoutedRollout:
 
     def _deliver(self, chunk: Chunk) -> None:
         chunk.index = self.index
+        if self._marks_tokens and (chunk.token_count or chunk.finish_reason):
+            chunk.arrays |= {"constrained": self._constrained(chunk.token_ids)}
         if not self._started:
             self._started, chunk.request_id = True, self.request_id
             chunk.captured = self.captured and bool(chunk.token_count or not chunk.finish_reason)

@@ -3,7 +3,6 @@
 import codecs
 import hashlib
 import json
-import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import itemgetter
@@ -15,11 +14,10 @@ from rolltap._wire.errors import RolltapError, context_full
 from rolltap._wire.tensors import Array
 from rolltap.router.model.continuations import continuing
 from rolltap.router.model.long_texts import has_more_tokens
+from rolltap.serving.model.token_bytes import special_ids, token_bytes
 from rolltap.serving.model.tokenizer import load_tokenizer
 
 __all__ = ["TextDecoder", "Vocabulary", "load_tokenizer"]
-
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Vocabulary:
@@ -30,13 +28,12 @@ class Vocabulary:
         self._backend.no_padding()
         self.size = size
         added = self._backend.get_added_tokens_decoder()
-        self.special_ids = {
-            token.content: token_id for token_id, token in added.items() if token.special and token_id < size
-        }
+        self.added_ids: dict[str, int] = {token.content: at for at, token in added.items() if at < size}
+        self.special_ids = special_ids(self._backend, size)
         self._special_names: dict[int, str] = {token_id: name for name, token_id in self.special_ids.items()}
         end = tokenizer.eos_token_id
         self.eos_token_ids: list[int] = [end] if end is not None and end < size else []
-        self.token_bytes = _token_bytes(self._backend, size)
+        self.token_bytes = token_bytes(self._backend, size)
         # Identifies the tokenizer by each token's spelling and id. Sessions store this digest, so changing how it is
         # computed changes the stored format.
         self.digest = hashlib.sha256(json.dumps(sorted(self._backend.get_vocab().items())).encode()).digest()[:16]
@@ -126,37 +123,3 @@ class TextDecoder:
 
 def _too_long(characters: int, context_length: int, field: str) -> RolltapError:
     return context_full(field, f"{characters} characters cannot fit", context_length)
-
-
-def _token_bytes(backend: Any, size: int) -> list[bytes]:
-    """Returns the bytes that each token adds in the middle of a text. They may be part of a UTF-8 character."""
-    names = [backend.id_to_token(token_id) or "" for token_id in range(size)]
-    decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
-    steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
-    if "ByteLevel" in steps:
-        letters, added = _byte_level_letters(), backend.get_added_tokens_decoder()
-        return [
-            name.encode() if token_id in added else b"".join(letters.get(letter) or letter.encode() for letter in name)
-            for token_id, name in enumerate(names)
-        ]
-
-    decode = backend.decoder.decode if backend.decoder else " ".join
-
-    def own_bytes(name: str) -> bytes:
-        if "ByteFallback" in steps and (match := _BYTE_TOKEN.fullmatch(name)):
-            return bytes.fromhex(match[1])
-        # Decoders trim the start of a text, so decode the token after "a", and then remove the "a".
-        return bytes(decode(["a", name]).removeprefix(decode(["a"])), "utf-8")
-
-    return [own_bytes(name) if name else b"" for name in names]
-
-
-def _byte_level_letters() -> dict[str, bytes]:
-    """Maps byte-level BPE's letters to their bytes.
-
-    A visible Latin-1 byte is its own letter, and the other bytes take the letters from U+0100 on, in order.
-    """
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
-    others = [byte for byte in range(256) if byte not in visible]
-    letters = {chr(byte): bytes([byte]) for byte in visible}
-    return letters | {chr(256 + place): bytes([byte]) for place, byte in enumerate(others)}

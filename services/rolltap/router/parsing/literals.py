@@ -65,8 +65,8 @@ class Literals:
     """A way to write nested values, which differs from JSON in its strings and keys."""
 
     quotes: tuple[str, ...]
-    has_escapes: bool
-    has_bare_keys: bool
+    raw_quote: str = ""  # a string in this quote has no escapes
+    has_bare_keys: bool = False
 
     def parse(self, text: str) -> object:
         """Returns the value that is the whole of `text`."""
@@ -112,10 +112,11 @@ class Literals:
 
     def _read_string(self, reader: Reader, quote: str) -> Reading[str]:
         pieces: list[str] = []
-        while (yield from reader.until([quote, "\\"] if self.has_escapes else [quote], pieces.append)) == "\\":
+        has_escapes = quote != self.raw_quote
+        while (yield from reader.until([quote, "\\"] if has_escapes else [quote], pieces.append)) == "\\":
             pieces.append((yield from reader.expect("\\\\", "\\" + quote[0], "\\")))
         yield from reader.expect(quote)
-        if not self.has_escapes:
+        if not has_escapes:
             return "".join(pieces)
         # The way through UTF-16 joins the surrogate pairs that JSON writes.
         return _ESCAPE.sub(_unescaped, "".join(pieces)).encode("utf-16", "surrogatepass").decode("utf-16")
@@ -125,4 +126,4 @@ def _unescaped(escape: re.Match[str]) -> str:
     return chr(int(escape[1][1:], 16)) if len(escape[1]) > 1 else _ESCAPED.get(escape[1], escape[0])
 
 
-PYTHON = Literals(('"""', "'''", '"', "'"), has_escapes=True, has_bare_keys=False)
+PYTHON = Literals(('"""', "'''", '"', "'"))

@@ -13,6 +13,7 @@ class ReplyParser(StreamParser):
     """Parses a reply that is reasoning, and then content with calls in it.
 
     `tools` are OpenAI-style; without any, no calls are parsed. `prompt` is the end of the rendered prompt.
+    Without `calls_end_reasoning`, a call inside reasoning stays reasoning, since no grammar has applied to it.
     """
 
     def __init__(
@@ -23,9 +24,11 @@ class ReplyParser(StreamParser):
         tools: Sequence[Mapping[str, Any]] = (),
         prompt: str = "",
         template_kwargs: Mapping[str, Any] = {},
+        calls_end_reasoning: bool = True,
     ) -> None:
         super().__init__(tools, self._read(REASONING_FORMATS[reasoning_format], prompt.rstrip(), template_kwargs))
         self._tool_format = TOOL_FORMATS[tool_format] if tools else None
+        self._calls_end_reasoning = calls_end_reasoning
 
     def _read(self, reasoning: ReasoningFormat | None, prompt: str, kwargs: Mapping[str, Any]) -> Reading[None]:
         if reasoning:
@@ -69,7 +72,7 @@ class ReplyParser(StreamParser):
 
         Returns the calls that ended it, or else the content that was read on the way.
         """
-        reader, tools = self._reader, self._tool_format
+        reader, tools = self._reader, self._tool_format if self._calls_end_reasoning else None
         ends = [closer, tools.opener] if tools and tools.opener else [closer]
         while marker := (yield from reader.until(ends, thought.write)):
             yield from reader.accept(marker)

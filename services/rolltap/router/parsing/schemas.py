@@ -1,9 +1,10 @@
 """Converts tool arguments to their schema's types, for formats that write every value as bare text."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from rolltap.router.grammar.schema_parts import alternatives, as_list, find
 from rolltap.router.parsing import exact_json
 from rolltap.router.parsing.literals import CONSTANTS, PYTHON
 
@@ -28,9 +29,9 @@ class ToolSchemas:
 
     def __init__(self, tools: Sequence[Mapping[str, Any]]) -> None:
         self._parameters = {
-            name: _get(tool, "function", "parameters")
+            name: find(tool, "function", "parameters")
             for tool in tools
-            if isinstance(name := _get(tool, "function", "name"), str)
+            if isinstance(name := find(tool, "function", "name"), str)
         }
         self._allowed: dict[tuple[str, str], _Allowed] = {}
 
@@ -62,14 +63,14 @@ def _spelled(text: str) -> object:
 
 
 def _allowed(root: object, parameter: str) -> _Allowed:
-    objects = list(_alternatives([root], root))
-    named = [schema for each in objects if (schema := _get(each, "properties", parameter)) is not None]
+    objects = list(alternatives([root], root))
+    named = [schema for each in objects if (schema := find(each, "properties", parameter)) is not None]
     allowed = _Allowed(set(), set())
-    for schema in _alternatives(named or [each.get("additionalProperties") for each in objects], root):
-        allowed.types.update(name for name in _as_list(schema.get("type")) if isinstance(name, str))
+    for schema in alternatives(named or [each.get("additionalProperties") for each in objects], root):
+        allowed.types.update(name for name in as_list(schema.get("type")) if isinstance(name, str))
         if schema.get("nullable") is True:
             allowed.types.add("null")
-        for value in [schema["const"]] if "const" in schema else _as_list(schema.get("enum", [])):
+        for value in [schema["const"]] if "const" in schema else as_list(schema.get("enum", [])):
             if isinstance(value, str):
                 allowed.strings.add(value)
             elif type(value) in _TYPE_NAMES:
@@ -77,30 +78,5 @@ def _allowed(root: object, parameter: str) -> _Allowed:
     return allowed
 
 
-def _alternatives(schemas: Iterable[object], root: object) -> Iterator[Mapping[str, Any]]:
-    """Yields these schemas, and all that they combine or refer to, once each."""
-    pending, seen = list(schemas), set()
-    while pending:
-        schema = pending.pop()
-        if not isinstance(schema, Mapping) or id(schema) in seen:
-            continue
-        seen.add(id(schema))
-        yield schema
-        for keyword in ("anyOf", "oneOf", "allOf"):
-            pending += _as_list(schema.get(keyword))
-        if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
-            pending.append(_get(root, *reference.split("/")[1:]))
-
-
 def _is_integer(value: object) -> bool:
     return isinstance(value, exact_json.Number) and (number := Decimal(value.text)) == number.to_integral_value()
-
-
-def _as_list(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]
-
-
-def _get(value: object, *path: str) -> object:
-    for key in path:
-        value = value.get(key) if isinstance(value, Mapping) else None
-    return value

@@ -46,6 +46,7 @@ async def samples(
                 yield {name: rows[: length - 1 - max(exchange.start - 1, 0)] for name, rows in prompt_rows.items()}
                 yield {name: rows[: max(length - 1 - exchange.end, 0)] for name, rows in passes.items()}
             arrays |= _widen(arrays, widest)
+            arrays.setdefault("constrained", np.zeros(len(turn.token_ids), np.int32))
             yield _unsampled(exchange.token_ids[: length - exchange.start], arrays)
             yield _sampled(turn.token_ids[: max(length - exchange.end, 0)], arrays, loss=owners[turn] is leaf)
 

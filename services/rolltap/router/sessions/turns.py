@@ -101,7 +101,8 @@ class Turns:
             check(tree)
 
             choices, replies = model.chat.choices(attachment.conversation, turn.added_text), _Replies(request.n)
-            async with aclosing(model.chat.generate(turn.request, turn.prompt, choices)) as batches:
+            request = model.chat.constrained(turn.request, attachment.conversation, turn.added_text)
+            async with aclosing(model.chat.generate(request, turn.prompt, choices)) as batches:
                 async for batch in batches:
                     if ready := replies.add(batch):
                         yield ready
@@ -172,6 +173,8 @@ def _request_digest(request: Request, conversation: Conversation) -> bytes:
         *([request.weight_pin.wanted] if request.weight_pin else []),  # stored digests of other turns stay valid
         *([] if conversation.parses_calls else ["no calls"]),
         *([] if conversation.stops_in_reasoning else ["no stops in reasoning"]),
+        *([request.constraint.digest] if request.constraint else []),
+        *([tuple(conversation.tool_choice)] if conversation.constrains_calls else []),
     ]
     hasher = hashlib.sha256(ascii(rest).encode())
     for message in (request.sampling, request.outputs, request.capture or Capture(), *conversation.messages):

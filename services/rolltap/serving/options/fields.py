@@ -10,7 +10,7 @@ from rolltap._wire.errors import unsupported
 from rolltap.v1.generation_pb2 import Capture, GenerateRequest, Outputs, Sampling
 from rolltap.v1.worker_pb2 import Capabilities
 
-# The router applies these itself, whatever the engine. `engine_options` are checked one by one, elsewhere.
+# The router applies these itself, whatever the engine. `engine_options` and `constraint` are checked elsewhere.
 ROUTER_FIELDS = frozenset(
     {
         "model",
@@ -19,6 +19,7 @@ ROUTER_FIELDS = frozenset(
         "seeds",
         "idempotency_key",
         "engine_options",
+        "constraint",
         "weight_version",
         "sampling.stop",
         "capture.fraction",

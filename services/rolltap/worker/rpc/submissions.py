@@ -32,6 +32,11 @@ def check_submission(submission: Submission, worker: DescribeResponse) -> None:
         raise unsupported("sampling.stop", "a worker has no text; the router enforces stop strings")
     validation.check_supported(worker.capabilities, submission.outputs, capture, submission.engine_options)
     check_honoured(submission, worker.capabilities)
+    if phases := submission.grammar.phases:
+        if scoring or not worker.capabilities.grammar:
+            raise unsupported("grammar", "it needs a request that samples, and a model with a tokenizer")
+        if any(way_out.phase >= len(phases) for phase in phases for way_out in phase.exits):
+            raise invalid("grammar", "an exit leads to no phase")
     if not submission.rollouts:
         raise invalid("rollouts", "give at least one")
     if len({rollout.key for rollout in submission.rollouts}) < len(submission.rollouts):

@@ -7,6 +7,8 @@ from rolltap._wire.chunks import Delta
 from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.template import ChatTemplate
+from rolltap.router.grammar.nodes import Node
+from rolltap.router.grammar.phases import Phase
 
 
 class Parser(Protocol):
@@ -58,3 +60,6 @@ class ChatFamily(Protocol):
 
     def parser(self, conversation: Conversation, prompt_end: str) -> Parser:
         """Returns a parser for one reply. `prompt_end` is the end of the prompt's text."""
+
+    def phases(self, conversation: Conversation, content: Node | None, prompt_end: str) -> Phase:
+        """Returns the grammar of a reply with this content, or with any, and the calls that `conversation` allows."""

@@ -9,7 +9,10 @@ from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.families.base import Parser
 from rolltap.router.chat.families.default import LEAVES_TOOLS_OUT, DefaultFamily
 from rolltap.router.chat.joins import NO_TOKEN
+from rolltap.router.chat.reply_grammar import channel_phases
 from rolltap.router.chat.template import ChatTemplate
+from rolltap.router.grammar.nodes import Node
+from rolltap.router.grammar.phases import Phase
 from rolltap.router.parsing import CHANNEL_FORMATS, ChannelParser
 
 
@@ -43,3 +46,6 @@ class ChannelFamily(DefaultFamily):
 
     def parser(self, conversation: Conversation, prompt_end: str) -> Parser:
         return ChannelParser(self._form, conversation.tools if self._parses_calls and conversation.parses_calls else ())
+
+    def phases(self, conversation: Conversation, content: Node | None, prompt_end: str) -> Phase:
+        return channel_phases(self._form, conversation, content)

@@ -7,7 +7,10 @@ from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.families.base import ChatFamily, Parser
 from rolltap.router.chat.joins import Joiner
+from rolltap.router.chat.reply_grammar import reply_phases
 from rolltap.router.chat.template import ChatTemplate
+from rolltap.router.grammar.nodes import Node
+from rolltap.router.grammar.phases import Phase
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS, ReplyParser, detect_formats
 
 LEAVES_TOOLS_OUT = "the chat template leaves tools out of the prompt; give the router a --chat-template that shows them"
@@ -61,4 +64,9 @@ class DefaultFamily(ChatFamily):
             tools=conversation.tools if conversation.parses_calls else (),
             prompt=prompt_end,
             template_kwargs=conversation.variables,
+            calls_end_reasoning=not conversation.constrains_calls,
         )
+
+    def phases(self, conversation: Conversation, content: Node | None, prompt_end: str) -> Phase:
+        reasoning, tools = REASONING_FORMATS[self.parser_names["reasoning"]], TOOL_FORMATS[self.parser_names["tool"]]
+        return reply_phases(reasoning, tools, conversation, content, prompt_end)

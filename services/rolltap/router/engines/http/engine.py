@@ -1,6 +1,7 @@
 """The engine for a stock HTTP server, with a request and a task for each rollout. An Adapter knows the server's API."""
 
 import asyncio
+import copy
 import logging
 import uuid
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
@@ -17,6 +18,7 @@ from rolltap._wire.stamps import adapted_stamp
 from rolltap.router.engines.base import Job, Receiver, Update
 from rolltap.router.engines.http.folders import check_folder
 from rolltap.router.engines.http.lora import Loaded, LoraRules, StockAdapters
+from rolltap.router.engines.http.phased import requests_to_check, run_phases
 from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.router.engines.http.scoring import score
 from rolltap.router.engines.http.transport import Transport
@@ -137,6 +139,7 @@ class HttpEngine:
         except RolltapError:
             self._was_down = True
             raise
+        description.capabilities.grammar = True
         self._adapter, self.kind, self._was_down, self.connected = adapter, adapter.kind, False, True
         self._model, self._weight_version = description.model, description.weight_version
         self._max_loras = description.capabilities.max_adapters
@@ -150,7 +153,8 @@ class HttpEngine:
         if request.adapter and (names := sorted(request.engine_options.keys() & _LORA_OPTIONS)):
             raise invalid(f"engine_options[{names[0]}]", "the request's `model` has chosen an adapter already")
         if self._adapter is not None:
-            self._adapter.check_request(request)
+            for part in requests_to_check(request, self._adapter.kind):
+                self._adapter.check_request(part)
 
     def submit(self, job: Job) -> None:
         for rollout in job.rollouts:
@@ -275,7 +279,16 @@ class HttpEngine:
     def _chunks(self, job: Job, rollout: Receiver, run: _Run) -> AsyncGenerator[Chunk]:
         if job.request.scoring:
             return score(run.adapter, job, run.name, self._model.context_length, self._weight_version)
-        return run.adapter.generate(job, job.sample_index(rollout), run.name)
+        if not (grammar := job.request.grammar):
+            return run.adapter.generate(job, job.sample_index(rollout), run.name)
+
+        def generate(part: Job) -> AsyncGenerator[Chunk]:
+            if part.request.resumed_tokens > job.request.resumed_tokens:
+                self._tasks.start(self._stop(copy.copy(run)))
+                run.name = uuid.uuid4().hex
+            return run.adapter.generate(part, job.sample_index(rollout), run.name)
+
+        return run_phases(job, grammar, run.adapter.kind, self._model.context_length, generate)
 
     async def _adapted(self, job: Job, rollout: Receiver, run: _Run) -> AsyncGenerator[Chunk]:
         """Runs the rollout on the latest version of its LoRA adapter, which it keeps to its end."""

@@ -30,7 +30,6 @@ def check_fixed(values: Mapping[str, Any], table: Mapping[str, Fixed], path: str
             raise unsupported(path.format(name), table[name].reason)
 
 
-UNCONSTRAINED = "nothing constrains what the model writes"
 _OFF = (False,)
 
 _PROMPT = {
@@ -78,14 +77,10 @@ _TEXT = {
         stream_reasoning=(True,),
         include_reasoning=(True,),
     ),
-    **fixed(
-        UNCONSTRAINED,
-        ["max_tool_calls"],
-        response_format=({"type": "text"},),
-        tool_choice=("auto", "none"),
-        parallel_tool_calls=(True,),
-        verbosity=("medium",),
-    ),
+    **fixed("only a chat has tools", tool_choice=("auto", "none"), parallel_tool_calls=(True,)),
+    **fixed("only OpenAI's routes take it; set json_schema", response_format=({"type": "text"},)),
+    **fixed("set parallel_tool_calls to false for at most one call", ["max_tool_calls"]),
+    **fixed("only the prompt and max_tokens decide how much the model writes", verbosity=("medium",)),
 }
 _REPLY = {
     **fixed(

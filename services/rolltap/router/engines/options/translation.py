@@ -34,7 +34,8 @@ def read_options(request: Request, names: OptionNames) -> tuple[dict[str, Any], 
             (params if path == _NESTED else body)[given] = value
             continue
         for name, translated in _translated(given, value, field, names):
-            if request.resumed_tokens and name in READ_THE_OUTPUT:
+            start = (request.phase_start or 0) if name in grammars.NAMES else 0
+            if request.resumed_tokens > start and name in READ_THE_OUTPUT:
                 raise unsupported(field, f"{names.engine} cannot apply it to a rollout that another worker began")
             if name in ("min_tokens", "min_new_tokens"):
                 if type(translated) is not int or translated < 0:

@@ -10,6 +10,7 @@ from rolltap._wire.chunks import Chunk, in_messages
 from rolltap._wire.errors import invalid
 from rolltap.router.fronts.idempotency import idempotency_key
 from rolltap.router.generation.generator import Batches
+from rolltap.router.grammar.constraint import from_message
 from rolltap.router.request import Request
 from rolltap.router.weight_pin import WeightPin, pin_for
 from rolltap.serving.rpc.handlers import Context
@@ -31,6 +32,7 @@ def read_request(message: GenerateRequest | ChatRequest, context: Context) -> Re
         stream=message.stream,
         engine_options=message.engine_options,
         cache_salt=message.cache_salt,
+        constraint=from_message(message.constraint),
         weight_pin=read_pin(message),
         deadline=deadline(context),
         idempotency_key=idempotency_key(message.idempotency_key),

@@ -56,6 +56,8 @@ def meta_info(
             in_slices(tokens, 3, lambda cut: rows(arrays["logprobs"][cut], arrays["token_ids"][cut]))
         )
         meta["output_token_logprobs_length"] = tokens
+    if "constrained" in arrays:
+        meta["output_token_constrained"] = numbers(arrays["constrained"])
     if "top_logprobs" in arrays:
         # A session may keep more candidates for its samples than this request asked for.
         values, ids = (arrays[name][:, : top_logprobs or None] for name in ("top_logprobs", "top_token_ids"))

@@ -7,6 +7,8 @@ arguments in a Markdown fence.
 import re
 from functools import partial
 
+from rolltap.router.grammar.arguments import Tool
+from rolltap.router.grammar.nodes import SPACE, Node, Text, chain, one_of
 from rolltap.router.parsing.formats.kinds import Call, ToolFormat, having, make_call, read_block, read_name
 from rolltap.router.parsing.literals import read_json
 from rolltap.router.parsing.reader import Reader, Reading
@@ -34,10 +36,18 @@ def _read_call(reader: Reader) -> Reading[Call]:
     return make_call(fenced or name, arguments)
 
 
+def _write_call(tool: Tool) -> Node:
+    name, arguments = Text(tool.name), tool.as_json()
+    fenced = chain("function", _SEPARATOR, name, "\n```json\n", arguments, "\n```")
+    return chain(_BEGIN, one_of([chain(name, _SEPARATOR, arguments), fenced]), _END)
+
+
 FORMAT = ToolFormat(
     opener=_OPENER,
     closer=_CLOSER,
     inner=(_BEGIN, _SEPARATOR, _END),
     recognises=having(_OPENER, _SEPARATOR),
     read_calls=lambda reader, _: read_block(reader, _CLOSER, partial(_read_call, reader)),
+    write_call=_write_call,
+    block=("", SPACE, ""),
 )

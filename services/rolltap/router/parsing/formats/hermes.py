@@ -2,6 +2,8 @@
 
 import re
 
+from rolltap.router.grammar.arguments import Tool
+from rolltap.router.grammar.nodes import SPACE, Node, Text, chain
 from rolltap.router.parsing import exact_json
 from rolltap.router.parsing.formats.kinds import Call, ToolFormat, make_call
 from rolltap.router.parsing.literals import read_json_string
@@ -33,4 +35,10 @@ def _read_calls(reader: Reader, schemas: ToolSchemas) -> Reading[list[Call]]:
     return [make_call(call.get("name"), call.get("arguments") if len(call) > 1 else {})]
 
 
-FORMAT = ToolFormat(opener=_OPENER, closer=_CLOSER, recognises=_recognises, read_calls=_read_calls)
+def _write_call(tool: Tool) -> Node:
+    return chain(SPACE, '{"name": "', Text(tool.name), '", "arguments": ', tool.as_json(), "}", SPACE, _CLOSER)
+
+
+FORMAT = ToolFormat(
+    opener=_OPENER, closer=_CLOSER, recognises=_recognises, read_calls=_read_calls, write_call=_write_call
+)

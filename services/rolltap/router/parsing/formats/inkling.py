@@ -1,5 +1,7 @@
 """Inkling's messages. The marker that opens a body says what it is, and a call is `{"name": "f", "args": {}}`."""
 
+from rolltap.router.grammar.arguments import Tool
+from rolltap.router.grammar.nodes import Node, Text, chain
 from rolltap.router.parsing.formats.kinds import Call, ChannelFormat, Part, having, make_call
 from rolltap.router.parsing.literals import read_json
 from rolltap.router.parsing.reader import Reader, Reading
@@ -20,6 +22,11 @@ def _read_calls(name: str, reader: Reader, schemas: ToolSchemas) -> Reading[list
     return [make_call(call.get("name", name), call.get("args"))] if isinstance(call, dict) else []
 
 
+def _write_call(tool: Tool) -> Node:
+    name = Text(tool.name)
+    return chain(name, _CALL, '{"name":"', name, '","args":', tool.as_json(), "}")
+
+
 FORMAT = ChannelFormat(
     name="inkling",
     recognises=having(_START, _CALL),
@@ -29,4 +36,7 @@ FORMAT = ChannelFormat(
     ends=("<|content_model_end_sampling|>",),
     route=_route,
     read_calls=_read_calls,
+    reasoning_header=_THINKING,
+    content_headers=(_TEXT,),
+    write_call=_write_call,
 )

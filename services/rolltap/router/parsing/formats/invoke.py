@@ -3,6 +3,8 @@
 import re
 from functools import partial
 
+from rolltap.router.grammar.arguments import Markup, Tool
+from rolltap.router.grammar.nodes import Node, Text, chain
 from rolltap.router.parsing import exact_json
 from rolltap.router.parsing.formats.kinds import Call, ToolFormat, having, make_call, read_block
 from rolltap.router.parsing.reader import Reader, Reading
@@ -25,7 +27,7 @@ def read_invokes(prefix: str, closer: str, reader: Reader, schemas: ToolSchemas)
         kind = yield from reader.expect(">", ' string="true">', ' string="false">')
         pieces: list[str] = []
         # A value is not escaped. If the next parameter comes first, the model left out the value's end.
-        yield from reader.until([f"</{prefix}parameter>", f'\n<{prefix}parameter name="'], pieces.append)
+        yield from reader.until(_value_ends(prefix), pieces.append)
         yield from reader.expect(f"</{prefix}parameter>")
         text = "".join(pieces)
         if kind == ">":
@@ -45,10 +47,30 @@ def read_invokes(prefix: str, closer: str, reader: Reader, schemas: ToolSchemas)
     return (yield from read_block(reader, closer, read_call))
 
 
+def write_invoke(prefix: str, tool: Tool) -> Node:
+    def before(key: Node, is_text: bool) -> Node:
+        kind = f' string="{str(is_text).lower()}"' if _DSML in prefix else ""
+        return chain(f'<{prefix}parameter name="', key, f'"{kind}>')
+
+    closer = f"</{prefix}parameter>\n"
+    arguments = Markup(before, closer, closer, _value_ends(prefix)).arguments(tool)
+    return chain(f'<{prefix}invoke name="', Text(tool.name), '">\n', arguments, f"</{prefix}invoke>")
+
+
+def _value_ends(prefix: str) -> tuple[str, str]:
+    return f"</{prefix}parameter>", f'\n<{prefix}parameter name="'
+
+
 def _format(block: str, prefix: str, *signs: str) -> ToolFormat:
     closer = f"</{block}>"
-    read_calls = partial(read_invokes, prefix, closer)
-    return ToolFormat(opener=f"<{block}>", closer=closer, recognises=having(*signs), read_calls=read_calls)
+    return ToolFormat(
+        opener=f"<{block}>",
+        closer=closer,
+        recognises=having(*signs),
+        read_calls=partial(read_invokes, prefix, closer),
+        write_call=partial(write_invoke, prefix),
+        block=("\n", "\n", "\n"),
+    )
 
 
 MINIMAX = _format("minimax:tool_call", "", "<minimax:tool_call>", "<invoke name=")

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from rolltap.router.grammar.arguments import Tool
+from rolltap.router.grammar.nodes import Node
 from rolltap.router.parsing import exact_json
 from rolltap.router.parsing.reader import Reader, Reading
 from rolltap.router.parsing.schemas import ToolSchemas
@@ -78,6 +80,10 @@ class ToolFormat(Format):
     # Reads from after the opener through the closer. It should raise ValueError as soon as the text cannot be calls,
     # and the text that it has read then stays text.
     read_calls: Callable[[Reader, ToolSchemas], Reading[list[Call]]]
+    # The grammar of a call, from after the opener through the closer. With a `block`, it is that of one call inside.
+    write_call: Callable[[Tool], Node]
+    # If calls share the opener and the closer: the markup after the opener, between two calls, and before the closer.
+    block: tuple[str, Node, str] | None = None
     ends: tuple[str, ...] = ()  # the tokens that end a reply with calls, if not the one that ends any other reply
 
 
@@ -101,6 +107,10 @@ class ChannelFormat:
     route: Callable[[str], Part | str]
     # Like a tool format's, given that name.
     read_calls: Callable[[str, Reader, ToolSchemas], Reading[list[Call]]]
+    # For grammars: the headers as they follow `start`, and a call with its header.
+    reasoning_header: str
+    content_headers: tuple[str, ...]
+    write_call: Callable[[Tool], Node]
 
     @property
     def markers(self) -> tuple[str, ...]:

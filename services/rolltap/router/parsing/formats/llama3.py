@@ -1,5 +1,7 @@
 """Llama 3's calls, which have no marker: the reply starts with `{"name": "f", "parameters": {"x": 1}}`."""
 
+from rolltap.router.grammar.arguments import Tool
+from rolltap.router.grammar.nodes import Maybe, Node, Text, chain
 from rolltap.router.parsing.formats.kinds import Call, ToolFormat, having, make_call
 from rolltap.router.parsing.literals import read_json
 from rolltap.router.parsing.reader import Reader, Reading
@@ -16,10 +18,15 @@ def _read_calls(reader: Reader, schemas: ToolSchemas) -> Reading[list[Call]]:
     return [make_call(call.get("name"), call.get("parameters", call.get("arguments")))]
 
 
+def _write_call(tool: Tool) -> Node:
+    return chain(Maybe("<|python_tag|>"), '{"name": "', Text(tool.name), '", "parameters": ', tool.as_json(), "}")
+
+
 FORMAT = ToolFormat(
     opener="",
     closer="",
     ends=("<|eom_id|>",),
     recognises=having("<|start_header_id|>ipython", '"parameters": '),
     read_calls=_read_calls,
+    write_call=_write_call,
 )

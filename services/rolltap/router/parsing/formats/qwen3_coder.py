@@ -2,6 +2,8 @@
 
 import re
 
+from rolltap.router.grammar.arguments import Markup, Tool
+from rolltap.router.grammar.nodes import Node, Text, chain
 from rolltap.router.parsing.formats.kinds import Call, ToolFormat, having, make_call
 from rolltap.router.parsing.reader import Reader, Reading
 from rolltap.router.parsing.schemas import ToolSchemas
@@ -11,6 +13,7 @@ _NAME = re.compile(r"[^<>\n]*")
 # A value is not escaped, and ends at the first of these. The last two mean that the model left out `</parameter>`;
 # without them, the value would swallow the rest of the reply.
 _VALUE_ENDS = ("</parameter>", "\n<parameter=", f"</function>\n{_CLOSER}")
+_MARKUP = Markup(lambda key, _: chain("<parameter=", key, ">\n"), "\n</parameter>\n", "\n</parameter>\n", _VALUE_ENDS)
 
 
 def _read_calls(reader: Reader, schemas: ToolSchemas) -> Reading[list[Call]]:
@@ -40,6 +43,14 @@ def _read_tag(reader: Reader, start: str) -> Reading[str]:
     return name
 
 
+def _write_call(tool: Tool) -> Node:
+    return chain("\n<function=", Text(tool.name), ">\n", _MARKUP.arguments(tool), f"</function>\n{_CLOSER}")
+
+
 FORMAT = ToolFormat(
-    opener=_OPENER, closer=_CLOSER, recognises=having(_OPENER, "<function=", "<parameter="), read_calls=_read_calls
+    opener=_OPENER,
+    closer=_CLOSER,
+    recognises=having(_OPENER, "<function=", "<parameter="),
+    read_calls=_read_calls,
+    write_call=_write_call,
 )

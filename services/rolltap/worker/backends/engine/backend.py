@@ -26,7 +26,7 @@ from rolltap.worker.backends.engine.scheduler import EngineScheduler
 from rolltap.worker.backends.engine.trial import Trial
 from rolltap.worker.backends.engine.weights.store import EngineWeights
 from rolltap.worker.backends.shared.backend import threaded_backend
-from rolltap.worker.backends.shared.description import describe, load_tokenizer_check
+from rolltap.worker.backends.shared.description import describe, read_tokenizer
 from rolltap.worker.capture.options import capture_bytes
 from rolltap.worker.capture.recorder import CaptureRecorder
 from rolltap.worker.config import WorkerConfig
@@ -78,7 +78,10 @@ def _start(
     )
     scheduler = EngineScheduler(engine, channel, found.greeting, config.max_running)
     recorder = CaptureRecorder(config.name, sender, capture_bytes(config)) if sender else None
-    weights = EngineWeights(engine, config, model_config, folder, load_tokenizer_check(config, description))
+    tokenizer_check, token_table = read_tokenizer(config, description)
+    if token_table:
+        settings.token_table_file.write_text(pack(token_table))
+    weights = EngineWeights(engine, config, model_config, folder, tokenizer_check)
     stack.callback(weights.close)
     adapters = EngineAdapters(engine, layers, folder, scheduler.send_stops)
     return EngineLoop(description, scheduler, recorder, engine, channel, failures), weights, adapters

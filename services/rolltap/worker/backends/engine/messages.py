@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from rolltap._wire.hooks import Site
 from rolltap._wire.tensors import Array
+from rolltap.worker.backends.shared.sampling.grammars import TokenTable
 from rolltap.worker.backends.shared.sampling.sampler import SamplingOptions
 
 _T = TypeVar("_T")
@@ -27,6 +28,11 @@ class HookSettings:
         """The worker's private folder, which also holds new weights. The engine deletes it if the worker is killed."""
         return Path(self.address).parent
 
+    @property
+    def token_table_file(self) -> Path:
+        """Holds the packed `TokenTable`, before any run has a grammar."""
+        return self.folder / "token_table"
+
 
 @dataclass(frozen=True)
 class RunPlan:
@@ -35,14 +41,14 @@ class RunPlan:
     sampling: SamplingOptions
     draws: range  # the positions whose tokens to sample or score
     noise_streams: Sequence[int]  # one token is drawn for each; the engine goes on with the first
-    earlier_output: list[int] = field(default_factory=list)  # only for penalties
+    earlier_output: list[int] = field(default_factory=list)  # only if `sampling.reads_output`
     scored: Array | None = None  # the token at each position of `draws`
     sites: tuple[Site, ...] = ()
     captured: range = range(0)  # the positions whose rows to copy
     experts_start: int | None = None  # the first position whose routed experts to send
 
 
-def pack(message: HookSettings | RunPlan) -> str:
+def pack(message: HookSettings | RunPlan | TokenTable) -> str:
     """As text, which both engines pass to their ranks unchanged."""
     return base64.b64encode(pickle.dumps(message)).decode()
 

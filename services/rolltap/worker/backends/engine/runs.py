@@ -64,7 +64,7 @@ def make_run(sequence: DecodeSequence, end: int, reserved_rows: int, caches_expe
         sampling=request.sampling,
         draws=draws,
         noise_streams=[rollout.noise_stream for rollout in rollouts],
-        earlier_output=request.resumed + sequence.output if request.sampling.penalties else [],
+        earlier_output=request.resumed + sequence.output if request.sampling.reads_output else [],
         scored=scored,
         sites=(sites := copied_sites(sequence)),
         captured=range(cursor.position, min(cursor.end, end + max_tokens - 1)) if cursor else range(0),

@@ -12,6 +12,7 @@ from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
 from rolltap.serving.process.startup import StartupError
 from rolltap.v1.worker_pb2 import Capabilities, DescribeResponse, Hook, ModelInfo
 from rolltap.worker.backends.shared.requests import FIELDS
+from rolltap.worker.backends.shared.sampling.grammars import TokenTable
 from rolltap.worker.config import WorkerConfig
 
 log = logging.getLogger(__name__)
@@ -53,14 +54,18 @@ def describe(
     )
 
 
-def load_tokenizer_check(config: WorkerConfig, description: DescribeResponse) -> TokenizerCheck | None:
-    """Returns the check that an update's folder has the model's tokenizer, or None if the model has no tokenizer.
+def read_tokenizer(
+    config: WorkerConfig, description: DescribeResponse
+) -> tuple[TokenizerCheck, TokenTable] | tuple[None, None]:
+    """Returns the check that an update's folder has the model's tokenizer, and the table that grammars need.
 
-    That is not an error: the worker needs no tokenizer to serve, and the router may load its own from elsewhere.
+    It notes in `description` whether there is a table. A model without a tokenizer is not an error: the worker needs
+    none to sample, and the router may load its own from elsewhere.
     """
     try:
         tokenizer = load_tokenizer(config.model, config.trust_remote_code)
     except StartupError:
-        log.info("%s has no tokenizer, so the worker cannot check that of a weight update", config.model)
-        return None
-    return TokenizerCheck(tokenizer, description.model.eos_token_ids)
+        log.info("%s has no tokenizer, so the worker takes no constraints, and checks no update's", config.model)
+        return None, None
+    description.capabilities.grammar = True
+    return TokenizerCheck(tokenizer, description.model.eos_token_ids), TokenTable.of(tokenizer, description.model)

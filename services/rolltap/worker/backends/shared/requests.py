@@ -13,6 +13,7 @@ from rolltap._wire.tensors import Array, from_vector
 from rolltap.serving.options.fields import field_paths
 from rolltap.serving.options.seeds import prompt_seed
 from rolltap.v1.worker_pb2 import DescribeResponse, Submission
+from rolltap.worker.backends.shared.sampling.grammars import GrammarOptions
 from rolltap.worker.backends.shared.sampling.noise import noise_stream
 from rolltap.worker.backends.shared.sampling.penalties import Penalties
 from rolltap.worker.backends.shared.sampling.sampler import SamplingOptions
@@ -91,4 +92,5 @@ def _sampling_options(submission: Submission, prompt: Array, stop_token_ids: lis
         chosen_ids=chosen_ids(submission.outputs),
         first_position=len(prompt),
         ranks=submission.outputs.ranks,
+        grammar=GrammarOptions(submission.grammar, stop_token_ids) if submission.grammar.phases else None,
     )

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from rolltap._wire.chunks import GOES_ON, LENGTH, STOP
-from rolltap._wire.errors import RolltapError, error
+from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap._wire.stamps import adapted_stamp
 from rolltap._wire.tensors import Array
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PauseMode
@@ -207,8 +207,12 @@ class RolloutLoop(ABC):
             sequence.cursor = self._recorder.open(sequence.request.capture, request_id, start)
 
     def _fail_logits(self, rollout: DecodeRollout, position: int) -> None:
-        problem = f"the model's logits for position {position} are NaN or infinite"
-        self._fail([rollout], error("INTERNAL", f"{problem}; check its weights and --dtype"), keep_cached=False)
+        problem = f"the model's logits for position {position} are NaN or infinite; check its weights and --dtype"
+        failure = error("INTERNAL", problem)
+        if rollout.request.sampling.grammar:  # probably the request's fault, which must not count against the worker
+            causes = "logit_bias bans all that it allows, or it is too complex (see the worker's log)"
+            failure = invalid("constraint", f"no token is possible: {causes}, or {problem}")
+        self._fail([rollout], failure, keep_cached=False)
 
     def _accept(self, sequence: DecodeSequence, rollout: DecodeRollout, token: Token, passes: dict[str, Array]) -> None:
         request = sequence.request

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from rolltap._wire.output_arrays import Schema
 from rolltap._wire.tensors import Array
 from rolltap.worker.backends.shared.adapters import Adapter
+from rolltap.worker.backends.shared.sampling.grammars import GrammarCursor
 from rolltap.worker.backends.shared.sampling.sampler import SamplingOptions
 from rolltap.worker.capture.options import CaptureOptions
 from rolltap.worker.capture.recorder import Cursor
@@ -78,6 +79,7 @@ class DecodeSequence:
     # A bound on a position's captured bytes: a fixed part, and a part for each key that it attends to.
     row_bytes: tuple[int, int] = (0, 0)
     table: PageTable = field(default_factory=PageTable)
+    grammar: GrammarCursor | None = None  # the torch backend makes it at the first draw
 
     @property
     def length(self) -> int:

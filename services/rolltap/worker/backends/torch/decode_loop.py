@@ -10,6 +10,7 @@ from rolltap.v1.worker_pb2 import DescribeResponse
 from rolltap.worker.backends.shared.queues import Gate
 from rolltap.worker.backends.shared.residency import Resident
 from rolltap.worker.backends.shared.rollout_loop import RolloutLoop
+from rolltap.worker.backends.shared.sampling.grammars import GrammarCursor, TokenTable
 from rolltap.worker.backends.shared.sampling.sampler import Draw, sample
 from rolltap.worker.backends.shared.sequences import DecodeRequest, DecodeRollout, DecodeSequence, TokenSpan
 from rolltap.worker.backends.torch.adapters import TorchAdapters
@@ -35,6 +36,7 @@ class DecodeLoop(RolloutLoop):
         self.model = model
         self._device = model.device  # the model itself is on the host during a sleep
         self.adapter_host = TorchAdapters(model)
+        self.token_table: TokenTable | None = None  # for grammars
         self._runner = runner
         self._capture = capture
         self._spans: list[TokenSpan] = []  # of the step under way
@@ -72,7 +74,7 @@ class DecodeLoop(RolloutLoop):
             self._chunks.share_prompt_rows(list(sequence.rollouts), start, rows)
         takers = [(span.sequence, end) for span in spans for end in range(span.end - span.logits + 1, span.end + 1)]
         draws = [
-            (rollout, _draw(row, sequence, rollout, position))
+            (rollout, self._draw(row, sequence, rollout, position))
             for row, (sequence, position) in enumerate(takers)
             for rollout in sequence.rollouts
         ]
@@ -97,9 +99,11 @@ class DecodeLoop(RolloutLoop):
         found = self._runner.replay(wanted) if wanted else []
         return {sequence: (start, rows) for (sequence, start, _), rows in zip(wanted, found, strict=True)}
 
-
-def _draw(row: int, sequence: DecodeSequence, rollout: DecodeRollout, position: int) -> Draw:
-    request = sequence.request
-    given = -1 if request.scored is None else int(request.scored[position - len(request.prompt)])
-    output = request.resumed + sequence.output if request.resumed and request.sampling.penalties else sequence.output
-    return Draw(row, request.sampling, rollout.noise_stream, position, output, given)
+    def _draw(self, row: int, sequence: DecodeSequence, rollout: DecodeRollout, position: int) -> Draw:
+        request, options = sequence.request, sequence.request.sampling
+        given = -1 if request.scored is None else int(request.scored[position - len(request.prompt)])
+        output = request.resumed + sequence.output if request.resumed and options.reads_output else sequence.output
+        if options.grammar and self.token_table and not sequence.grammar:
+            sequence.grammar = GrammarCursor(options.grammar, self.token_table)
+        allowed = sequence.grammar.allowed(output) if sequence.grammar else None
+        return Draw(row, options, rollout.noise_stream, position, output, given, allowed)

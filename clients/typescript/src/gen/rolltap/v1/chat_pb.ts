@@ -4,7 +4,7 @@
 
 import type { GenFile, GenMessage, GenService } from "@bufbuild/protobuf/codegenv2";
 import { fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
-import type { Capture, Outputs, RolloutChunk, Sampling } from "./generation_pb.js";
+import type { Capture, Constraint, Outputs, RolloutChunk, Sampling } from "./generation_pb.js";
 import { file_rolltap_v1_generation } from "./generation_pb.js";
 import type { Message as Message$1 } from "@bufbuild/protobuf";
 
@@ -12,7 +12,7 @@ import type { Message as Message$1 } from "@bufbuild/protobuf";
  * Describes the file rolltap/v1/chat.proto.
  */
 export const file_rolltap_v1_chat: GenFile = /*@__PURE__*/
-  fileDesc("ChVyb2xsdGFwL3YxL2NoYXQucHJvdG8SCnJvbGx0YXAudjEimAUKC0NoYXRSZXF1ZXN0EiUKCG1lc3NhZ2VzGAEgAygLMhMucm9sbHRhcC52MS5NZXNzYWdlEg0KBXRvb2xzGAIgAygJEhMKC3Rvb2xfY2hvaWNlGAMgASgJEk0KFGNoYXRfdGVtcGxhdGVfa3dhcmdzGAQgAygLMi8ucm9sbHRhcC52MS5DaGF0UmVxdWVzdC5DaGF0VGVtcGxhdGVLd2FyZ3NFbnRyeRIOCgFuGAUgASgFSACIAQESJgoIc2FtcGxpbmcYBiABKAsyFC5yb2xsdGFwLnYxLlNhbXBsaW5nEiQKB291dHB1dHMYByABKAsyEy5yb2xsdGFwLnYxLk91dHB1dHMSJAoHY2FwdHVyZRgIIAEoCzITLnJvbGx0YXAudjEuQ2FwdHVyZRIOCgZzdHJlYW0YCSABKAgSQgoOZW5naW5lX29wdGlvbnMYCiADKAsyKi5yb2xsdGFwLnYxLkNoYXRSZXF1ZXN0LkVuZ2luZU9wdGlvbnNFbnRyeRIXCg9pZGVtcG90ZW5jeV9rZXkYCyABKAkSGwoOd2VpZ2h0X3ZlcnNpb24YDCABKAlIAYgBARINCgVtb2RlbBgNIAEoCRISCgpjYWNoZV9zYWx0GA4gASgJEh4KEXN0b3BfaW5fcmVhc29uaW5nGA8gASgISAKIAQEaOQoXQ2hhdFRlbXBsYXRlS3dhcmdzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARo0ChJFbmdpbmVPcHRpb25zRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4AUIECgJfbkIRCg9fd2VpZ2h0X3ZlcnNpb25CFAoSX3N0b3BfaW5fcmVhc29uaW5nIpEBCgdNZXNzYWdlEgwKBHJvbGUYASABKAkSDwoHY29udGVudBgCIAEoCRIZChFyZWFzb25pbmdfY29udGVudBgDIAEoCRIoCgp0b29sX2NhbGxzGAQgAygLMhQucm9sbHRhcC52MS5Ub29sQ2FsbBIUCgx0b29sX2NhbGxfaWQYBSABKAkSDAoEbmFtZRgGIAEoCSI3CghUb29sQ2FsbBIKCgJpZBgBIAEoCRIMCgRuYW1lGAIgASgJEhEKCWFyZ3VtZW50cxgDIAEoCSI1CgxDaGF0UmVzcG9uc2USJQoGY2h1bmtzGAEgAygLMhUucm9sbHRhcC52MS5DaGF0Q2h1bmsijAEKCUNoYXRDaHVuaxIpCgdyb2xsb3V0GAEgASgLMhgucm9sbHRhcC52MS5Sb2xsb3V0Q2h1bmsSGQoRcmVhc29uaW5nX2NvbnRlbnQYAiABKAkSDwoHY29udGVudBgDIAEoCRIoCgp0b29sX2NhbGxzGAQgAygLMhQucm9sbHRhcC52MS5Ub29sQ2FsbDJKCgtDaGF0U2VydmljZRI7CgRDaGF0Ehcucm9sbHRhcC52MS5DaGF0UmVxdWVzdBoYLnJvbGx0YXAudjEuQ2hhdFJlc3BvbnNlMAFiBnByb3RvMw", [file_rolltap_v1_generation]);
+  fileDesc("ChVyb2xsdGFwL3YxL2NoYXQucHJvdG8SCnJvbGx0YXAudjEi/gUKC0NoYXRSZXF1ZXN0EiUKCG1lc3NhZ2VzGAEgAygLMhMucm9sbHRhcC52MS5NZXNzYWdlEg0KBXRvb2xzGAIgAygJEhMKC3Rvb2xfY2hvaWNlGAMgASgJEk0KFGNoYXRfdGVtcGxhdGVfa3dhcmdzGAQgAygLMi8ucm9sbHRhcC52MS5DaGF0UmVxdWVzdC5DaGF0VGVtcGxhdGVLd2FyZ3NFbnRyeRIOCgFuGAUgASgFSACIAQESJgoIc2FtcGxpbmcYBiABKAsyFC5yb2xsdGFwLnYxLlNhbXBsaW5nEiQKB291dHB1dHMYByABKAsyEy5yb2xsdGFwLnYxLk91dHB1dHMSJAoHY2FwdHVyZRgIIAEoCzITLnJvbGx0YXAudjEuQ2FwdHVyZRIOCgZzdHJlYW0YCSABKAgSQgoOZW5naW5lX29wdGlvbnMYCiADKAsyKi5yb2xsdGFwLnYxLkNoYXRSZXF1ZXN0LkVuZ2luZU9wdGlvbnNFbnRyeRIXCg9pZGVtcG90ZW5jeV9rZXkYCyABKAkSGwoOd2VpZ2h0X3ZlcnNpb24YDCABKAlIAYgBARINCgVtb2RlbBgNIAEoCRISCgpjYWNoZV9zYWx0GA4gASgJEh4KEXN0b3BfaW5fcmVhc29uaW5nGA8gASgISAKIAQESKgoKY29uc3RyYWludBgRIAEoCzIWLnJvbGx0YXAudjEuQ29uc3RyYWludBIgChNwYXJhbGxlbF90b29sX2NhbGxzGBIgASgISAOIAQEaOQoXQ2hhdFRlbXBsYXRlS3dhcmdzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARo0ChJFbmdpbmVPcHRpb25zRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4AUIECgJfbkIRCg9fd2VpZ2h0X3ZlcnNpb25CFAoSX3N0b3BfaW5fcmVhc29uaW5nQhYKFF9wYXJhbGxlbF90b29sX2NhbGxzIpEBCgdNZXNzYWdlEgwKBHJvbGUYASABKAkSDwoHY29udGVudBgCIAEoCRIZChFyZWFzb25pbmdfY29udGVudBgDIAEoCRIoCgp0b29sX2NhbGxzGAQgAygLMhQucm9sbHRhcC52MS5Ub29sQ2FsbBIUCgx0b29sX2NhbGxfaWQYBSABKAkSDAoEbmFtZRgGIAEoCSI3CghUb29sQ2FsbBIKCgJpZBgBIAEoCRIMCgRuYW1lGAIgASgJEhEKCWFyZ3VtZW50cxgDIAEoCSI1CgxDaGF0UmVzcG9uc2USJQoGY2h1bmtzGAEgAygLMhUucm9sbHRhcC52MS5DaGF0Q2h1bmsijAEKCUNoYXRDaHVuaxIpCgdyb2xsb3V0GAEgASgLMhgucm9sbHRhcC52MS5Sb2xsb3V0Q2h1bmsSGQoRcmVhc29uaW5nX2NvbnRlbnQYAiABKAkSDwoHY29udGVudBgDIAEoCRIoCgp0b29sX2NhbGxzGAQgAygLMhQucm9sbHRhcC52MS5Ub29sQ2FsbDJKCgtDaGF0U2VydmljZRI7CgRDaGF0Ehcucm9sbHRhcC52MS5DaGF0UmVxdWVzdBoYLnJvbGx0YXAudjEuQ2hhdFJlc3BvbnNlMAFiBnByb3RvMw", [file_rolltap_v1_generation]);
 
 /**
  * @generated from message rolltap.v1.ChatRequest
@@ -34,8 +34,8 @@ export type ChatRequest = Message$1<"rolltap.v1.ChatRequest"> & {
   tools: string[];
 
   /**
-   * "auto" or empty lets the model choose. "none" shows it the tools and parses no calls. Anything else is refused,
-   * because forcing a call would change what is sampled.
+   * "auto" or empty lets the model choose. "none" shows it the tools and parses no calls. "required" constrains the reply
+   * to calls, and the JSON {"type": "function", "function": {"name": ...}} to one call of that tool.
    *
    * @generated from field: string tool_choice = 3;
    */
@@ -110,6 +110,20 @@ export type ChatRequest = Message$1<"rolltap.v1.ChatRequest"> & {
    * @generated from field: optional bool stop_in_reasoning = 15;
    */
   stopInReasoning?: boolean | undefined;
+
+  /**
+   * The form of the reply's content. It starts after any reasoning, and the model may call a tool instead.
+   *
+   * @generated from field: rolltap.v1.Constraint constraint = 17;
+   */
+  constraint?: Constraint | undefined;
+
+  /**
+   * If false, the reply ends after its first call, which is constrained. Unset means true.
+   *
+   * @generated from field: optional bool parallel_tool_calls = 18;
+   */
+  parallelToolCalls?: boolean | undefined;
 };
 
 /**

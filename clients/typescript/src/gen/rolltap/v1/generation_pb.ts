@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file rolltap/v1/generation.proto.
  */
 export const file_rolltap_v1_generation: GenFile = /*@__PURE__*/
-  fileDesc("Chtyb2xsdGFwL3YxL2dlbmVyYXRpb24ucHJvdG8SCnJvbGx0YXAudjEiyQMKD0dlbmVyYXRlUmVxdWVzdBIjCgdwcm9tcHRzGAEgAygLMhIucm9sbHRhcC52MS5Qcm9tcHQSDgoBbhgCIAEoBUgAiAEBEiYKCHNhbXBsaW5nGAMgASgLMhQucm9sbHRhcC52MS5TYW1wbGluZxIkCgdvdXRwdXRzGAQgASgLMhMucm9sbHRhcC52MS5PdXRwdXRzEiQKB2NhcHR1cmUYBSABKAsyEy5yb2xsdGFwLnYxLkNhcHR1cmUSDgoGc3RyZWFtGAYgASgIEkYKDmVuZ2luZV9vcHRpb25zGAcgAygLMi4ucm9sbHRhcC52MS5HZW5lcmF0ZVJlcXVlc3QuRW5naW5lT3B0aW9uc0VudHJ5EhcKD2lkZW1wb3RlbmN5X2tleRgIIAEoCRIbCg53ZWlnaHRfdmVyc2lvbhgJIAEoCUgBiAEBEg0KBW1vZGVsGAogASgJEg0KBXNlZWRzGAsgAygDEhIKCmNhY2hlX3NhbHQYDCABKAkaNAoSRW5naW5lT3B0aW9uc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAFCBAoCX25CEQoPX3dlaWdodF92ZXJzaW9uIlgKDEFib3J0UmVxdWVzdBITCgtyZXF1ZXN0X2lkcxgBIAMoCRILCgNhbGwYAiABKAgSFwoPaWRlbXBvdGVuY3lfa2V5GAMgASgJEg0KBW1vZGVsGAQgASgJIg8KDUFib3J0UmVzcG9uc2UilgIKDFNjb3JlUmVxdWVzdBIkCgVpdGVtcxgBIAMoCzIVLnJvbGx0YXAudjEuU2NvcmVJdGVtEhgKC3RlbXBlcmF0dXJlGAIgASgBSACIAQESJAoHb3V0cHV0cxgDIAEoCzITLnJvbGx0YXAudjEuT3V0cHV0cxIkCgdjYXB0dXJlGAQgASgLMhMucm9sbHRhcC52MS5DYXB0dXJlEhcKD2lkZW1wb3RlbmN5X2tleRgFIAEoCRIbCg53ZWlnaHRfdmVyc2lvbhgGIAEoCUgBiAEBEg0KBW1vZGVsGAcgASgJEhIKCmNhY2hlX3NhbHQYCCABKAlCDgoMX3RlbXBlcmF0dXJlQhEKD193ZWlnaHRfdmVyc2lvbiKFAQoJU2NvcmVJdGVtEiIKBnByb21wdBgBIAEoCzISLnJvbGx0YXAudjEuUHJvbXB0EiYKCmNvbXBsZXRpb24YAiABKAsyEi5yb2xsdGFwLnYxLlByb21wdBIsChBjaG9zZW5fdG9rZW5faWRzGAMgASgLMhIucm9sbHRhcC52MS5UZW5zb3IiOQoNU2NvcmVSZXNwb25zZRIoCgZjaHVua3MYASADKAsyGC5yb2xsdGFwLnYxLlJvbGxvdXRDaHVuayJOCgZQcm9tcHQSDgoEdGV4dBgBIAEoCUgAEikKCXRva2VuX2lkcxgCIAEoCzIULnJvbGx0YXAudjEuVG9rZW5JZHNIAEIJCgdjb250ZW50IhcKCFRva2VuSWRzEgsKA2lkcxgBIAMoBSLVBAoIU2FtcGxpbmcSFwoKbWF4X3Rva2VucxgBIAEoBUgAiAEBEhgKC3RlbXBlcmF0dXJlGAIgASgBSAGIAQESEgoFdG9wX2sYAyABKAVIAogBARISCgV0b3BfcBgEIAEoAUgDiAEBEhIKBW1pbl9wGAUgASgBSASIAQESEQoEc2VlZBgGIAEoA0gFiAEBEhYKDnN0b3BfdG9rZW5faWRzGAcgAygFEhcKCmlnbm9yZV9lb3MYCCABKAhIBogBARIMCgRzdG9wGAkgAygJEh8KEnJlcGV0aXRpb25fcGVuYWx0eRgKIAEoAUgHiAEBEh4KEWZyZXF1ZW5jeV9wZW5hbHR5GAsgASgBSAiIAQESHQoQcHJlc2VuY2VfcGVuYWx0eRgMIAEoAUgJiAEBEjcKCmxvZ2l0X2JpYXMYDSADKAsyIy5yb2xsdGFwLnYxLlNhbXBsaW5nLkxvZ2l0Qmlhc0VudHJ5EhcKCm1pbl90b2tlbnMYDiABKAVICogBARowCg5Mb2dpdEJpYXNFbnRyeRILCgNrZXkYASABKAUSDQoFdmFsdWUYAiABKAE6AjgBQg0KC19tYXhfdG9rZW5zQg4KDF90ZW1wZXJhdHVyZUIICgZfdG9wX2tCCAoGX3RvcF9wQggKBl9taW5fcEIHCgVfc2VlZEINCgtfaWdub3JlX2Vvc0IVChNfcmVwZXRpdGlvbl9wZW5hbHR5QhQKEl9mcmVxdWVuY3lfcGVuYWx0eUITChFfcHJlc2VuY2VfcGVuYWx0eUINCgtfbWluX3Rva2VucyLOAgoHT3V0cHV0cxIZCgx0b3BfbG9ncHJvYnMYASABKAVIAIgBARIzCg1zYW1wbGluZ19tYXNrGAIgASgOMhwucm9sbHRhcC52MS5TYW1wbGluZ01hc2tNb2RlEhsKDnJvdXRlZF9leHBlcnRzGAMgASgISAGIAQESGQoMaW5kZXhlcl90b3BrGAQgASgISAKIAQESIQoUcm91dGVkX2V4cGVydHNfc3RhcnQYBSABKAVIA4gBARIsChBjaG9zZW5fdG9rZW5faWRzGAYgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISEgoFcmFua3MYByABKAhIBIgBAUIPCg1fdG9wX2xvZ3Byb2JzQhEKD19yb3V0ZWRfZXhwZXJ0c0IPCg1faW5kZXhlcl90b3BrQhcKFV9yb3V0ZWRfZXhwZXJ0c19zdGFydEIICgZfcmFua3Mi3wEKB0NhcHR1cmUSDQoFaG9va3MYASADKAkSDgoGbGF5ZXJzGAIgAygFEioKBnRva2VucxgDIAEoDjIaLnJvbGx0YXAudjEuQ2FwdHVyZWRUb2tlbnMSDQoFc3RhcnQYBCABKA0SEAoDZW5kGAUgASgNSACIAQESFQoIZnJhY3Rpb24YBiABKAFIAYgBARIjCgVkdHlwZRgHIAEoDjIULnJvbGx0YXAudjEuRGF0YVR5cGUSFwoPYWxsb3dfcmVjb21wdXRlGAggASgIQgYKBF9lbmRCCwoJX2ZyYWN0aW9uIjwKEEdlbmVyYXRlUmVzcG9uc2USKAoGY2h1bmtzGAEgAygLMhgucm9sbHRhcC52MS5Sb2xsb3V0Q2h1bmsiiwYKDFJvbGxvdXRDaHVuaxINCgVpbmRleBgBIAEoDRISCgpyZXF1ZXN0X2lkGAIgASgJEhAKCGNhcHR1cmVkGBIgASgIEgwKBHRleHQYAyABKAkSLwoNZmluaXNoX3JlYXNvbhgEIAEoDjIYLnJvbGx0YXAudjEuRmluaXNoUmVhc29uEhYKDndlaWdodF92ZXJzaW9uGAUgASgJEhEKCXVwZGF0ZV9pZBgTIAEoCRIUCgx1cGRhdGVfb3JkZXIYFCABKAMSFQoNY2FjaGVkX3Rva2VucxgGIAEoDRIsChBwcm9tcHRfdG9rZW5faWRzGAcgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJQoJdG9rZW5faWRzGAggASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJAoIbG9ncHJvYnMYCSABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIpCg10b3BfdG9rZW5faWRzGAogASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKAoMdG9wX2xvZ3Byb2JzGAsgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKwoPY2hvc2VuX2xvZ3Byb2JzGBUgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISIQoFcmFua3MYFiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchImCgptYXNrX3NpemVzGAwgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKgoObWFza190b2tlbl9pZHMYDSABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIyChZtYXNrX3NlbGVjdGVkX2xvZ3Byb2JzGA4gASgLMhIucm9sbHRhcC52MS5UZW5zb3ISMQoVbWFza19zdXBwb3J0X2xvZ3Byb2JzGA8gASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKgoOcm91dGVkX2V4cGVydHMYECABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIoCgxpbmRleGVyX3RvcGsYESABKAsyEi5yb2xsdGFwLnYxLlRlbnNvciqUAQoQU2FtcGxpbmdNYXNrTW9kZRIiCh5TQU1QTElOR19NQVNLX01PREVfVU5TUEVDSUZJRUQQABIbChdTQU1QTElOR19NQVNLX01PREVfTk9ORRABEh8KG1NBTVBMSU5HX01BU0tfTU9ERV9TRUxFQ1RFRBACEh4KGlNBTVBMSU5HX01BU0tfTU9ERV9TVVBQT1JUEAMqaQoOQ2FwdHVyZWRUb2tlbnMSHwobQ0FQVFVSRURfVE9LRU5TX1VOU1BFQ0lGSUVEEAASGgoWQ0FQVFVSRURfVE9LRU5TX1BST01QVBABEhoKFkNBUFRVUkVEX1RPS0VOU19PVVRQVVQQAip4CgxGaW5pc2hSZWFzb24SHQoZRklOSVNIX1JFQVNPTl9VTlNQRUNJRklFRBAAEhYKEkZJTklTSF9SRUFTT05fU1RPUBABEhgKFEZJTklTSF9SRUFTT05fTEVOR1RIEAISFwoTRklOSVNIX1JFQVNPTl9BQk9SVBADMtoBChFHZW5lcmF0aW9uU2VydmljZRJHCghHZW5lcmF0ZRIbLnJvbGx0YXAudjEuR2VuZXJhdGVSZXF1ZXN0Ghwucm9sbHRhcC52MS5HZW5lcmF0ZVJlc3BvbnNlMAESPgoFU2NvcmUSGC5yb2xsdGFwLnYxLlNjb3JlUmVxdWVzdBoZLnJvbGx0YXAudjEuU2NvcmVSZXNwb25zZTABEjwKBUFib3J0Ehgucm9sbHRhcC52MS5BYm9ydFJlcXVlc3QaGS5yb2xsdGFwLnYxLkFib3J0UmVzcG9uc2ViBnByb3RvMw", [file_rolltap_v1_tensor]);
+  fileDesc("Chtyb2xsdGFwL3YxL2dlbmVyYXRpb24ucHJvdG8SCnJvbGx0YXAudjEi9QMKD0dlbmVyYXRlUmVxdWVzdBIjCgdwcm9tcHRzGAEgAygLMhIucm9sbHRhcC52MS5Qcm9tcHQSDgoBbhgCIAEoBUgAiAEBEiYKCHNhbXBsaW5nGAMgASgLMhQucm9sbHRhcC52MS5TYW1wbGluZxIkCgdvdXRwdXRzGAQgASgLMhMucm9sbHRhcC52MS5PdXRwdXRzEiQKB2NhcHR1cmUYBSABKAsyEy5yb2xsdGFwLnYxLkNhcHR1cmUSDgoGc3RyZWFtGAYgASgIEkYKDmVuZ2luZV9vcHRpb25zGAcgAygLMi4ucm9sbHRhcC52MS5HZW5lcmF0ZVJlcXVlc3QuRW5naW5lT3B0aW9uc0VudHJ5EhcKD2lkZW1wb3RlbmN5X2tleRgIIAEoCRIbCg53ZWlnaHRfdmVyc2lvbhgJIAEoCUgBiAEBEg0KBW1vZGVsGAogASgJEg0KBXNlZWRzGAsgAygDEhIKCmNhY2hlX3NhbHQYDCABKAkSKgoKY29uc3RyYWludBgNIAEoCzIWLnJvbGx0YXAudjEuQ29uc3RyYWludBo0ChJFbmdpbmVPcHRpb25zRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4AUIECgJfbkIRCg9fd2VpZ2h0X3ZlcnNpb24iZQoKQ29uc3RyYWludBIYCgtqc29uX3NjaGVtYRgBIAEoCUgAiAEBEhIKBXJlZ2V4GAIgASgJSAGIAQESDwoHY2hvaWNlcxgDIAMoCUIOCgxfanNvbl9zY2hlbWFCCAoGX3JlZ2V4IlgKDEFib3J0UmVxdWVzdBITCgtyZXF1ZXN0X2lkcxgBIAMoCRILCgNhbGwYAiABKAgSFwoPaWRlbXBvdGVuY3lfa2V5GAMgASgJEg0KBW1vZGVsGAQgASgJIg8KDUFib3J0UmVzcG9uc2UilgIKDFNjb3JlUmVxdWVzdBIkCgVpdGVtcxgBIAMoCzIVLnJvbGx0YXAudjEuU2NvcmVJdGVtEhgKC3RlbXBlcmF0dXJlGAIgASgBSACIAQESJAoHb3V0cHV0cxgDIAEoCzITLnJvbGx0YXAudjEuT3V0cHV0cxIkCgdjYXB0dXJlGAQgASgLMhMucm9sbHRhcC52MS5DYXB0dXJlEhcKD2lkZW1wb3RlbmN5X2tleRgFIAEoCRIbCg53ZWlnaHRfdmVyc2lvbhgGIAEoCUgBiAEBEg0KBW1vZGVsGAcgASgJEhIKCmNhY2hlX3NhbHQYCCABKAlCDgoMX3RlbXBlcmF0dXJlQhEKD193ZWlnaHRfdmVyc2lvbiKFAQoJU2NvcmVJdGVtEiIKBnByb21wdBgBIAEoCzISLnJvbGx0YXAudjEuUHJvbXB0EiYKCmNvbXBsZXRpb24YAiABKAsyEi5yb2xsdGFwLnYxLlByb21wdBIsChBjaG9zZW5fdG9rZW5faWRzGAMgASgLMhIucm9sbHRhcC52MS5UZW5zb3IiOQoNU2NvcmVSZXNwb25zZRIoCgZjaHVua3MYASADKAsyGC5yb2xsdGFwLnYxLlJvbGxvdXRDaHVuayJOCgZQcm9tcHQSDgoEdGV4dBgBIAEoCUgAEikKCXRva2VuX2lkcxgCIAEoCzIULnJvbGx0YXAudjEuVG9rZW5JZHNIAEIJCgdjb250ZW50IhcKCFRva2VuSWRzEgsKA2lkcxgBIAMoBSLVBAoIU2FtcGxpbmcSFwoKbWF4X3Rva2VucxgBIAEoBUgAiAEBEhgKC3RlbXBlcmF0dXJlGAIgASgBSAGIAQESEgoFdG9wX2sYAyABKAVIAogBARISCgV0b3BfcBgEIAEoAUgDiAEBEhIKBW1pbl9wGAUgASgBSASIAQESEQoEc2VlZBgGIAEoA0gFiAEBEhYKDnN0b3BfdG9rZW5faWRzGAcgAygFEhcKCmlnbm9yZV9lb3MYCCABKAhIBogBARIMCgRzdG9wGAkgAygJEh8KEnJlcGV0aXRpb25fcGVuYWx0eRgKIAEoAUgHiAEBEh4KEWZyZXF1ZW5jeV9wZW5hbHR5GAsgASgBSAiIAQESHQoQcHJlc2VuY2VfcGVuYWx0eRgMIAEoAUgJiAEBEjcKCmxvZ2l0X2JpYXMYDSADKAsyIy5yb2xsdGFwLnYxLlNhbXBsaW5nLkxvZ2l0Qmlhc0VudHJ5EhcKCm1pbl90b2tlbnMYDiABKAVICogBARowCg5Mb2dpdEJpYXNFbnRyeRILCgNrZXkYASABKAUSDQoFdmFsdWUYAiABKAE6AjgBQg0KC19tYXhfdG9rZW5zQg4KDF90ZW1wZXJhdHVyZUIICgZfdG9wX2tCCAoGX3RvcF9wQggKBl9taW5fcEIHCgVfc2VlZEINCgtfaWdub3JlX2Vvc0IVChNfcmVwZXRpdGlvbl9wZW5hbHR5QhQKEl9mcmVxdWVuY3lfcGVuYWx0eUITChFfcHJlc2VuY2VfcGVuYWx0eUINCgtfbWluX3Rva2VucyLOAgoHT3V0cHV0cxIZCgx0b3BfbG9ncHJvYnMYASABKAVIAIgBARIzCg1zYW1wbGluZ19tYXNrGAIgASgOMhwucm9sbHRhcC52MS5TYW1wbGluZ01hc2tNb2RlEhsKDnJvdXRlZF9leHBlcnRzGAMgASgISAGIAQESGQoMaW5kZXhlcl90b3BrGAQgASgISAKIAQESIQoUcm91dGVkX2V4cGVydHNfc3RhcnQYBSABKAVIA4gBARIsChBjaG9zZW5fdG9rZW5faWRzGAYgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISEgoFcmFua3MYByABKAhIBIgBAUIPCg1fdG9wX2xvZ3Byb2JzQhEKD19yb3V0ZWRfZXhwZXJ0c0IPCg1faW5kZXhlcl90b3BrQhcKFV9yb3V0ZWRfZXhwZXJ0c19zdGFydEIICgZfcmFua3Mi3wEKB0NhcHR1cmUSDQoFaG9va3MYASADKAkSDgoGbGF5ZXJzGAIgAygFEioKBnRva2VucxgDIAEoDjIaLnJvbGx0YXAudjEuQ2FwdHVyZWRUb2tlbnMSDQoFc3RhcnQYBCABKA0SEAoDZW5kGAUgASgNSACIAQESFQoIZnJhY3Rpb24YBiABKAFIAYgBARIjCgVkdHlwZRgHIAEoDjIULnJvbGx0YXAudjEuRGF0YVR5cGUSFwoPYWxsb3dfcmVjb21wdXRlGAggASgIQgYKBF9lbmRCCwoJX2ZyYWN0aW9uIjwKEEdlbmVyYXRlUmVzcG9uc2USKAoGY2h1bmtzGAEgAygLMhgucm9sbHRhcC52MS5Sb2xsb3V0Q2h1bmsitAYKDFJvbGxvdXRDaHVuaxINCgVpbmRleBgBIAEoDRISCgpyZXF1ZXN0X2lkGAIgASgJEhAKCGNhcHR1cmVkGBIgASgIEgwKBHRleHQYAyABKAkSLwoNZmluaXNoX3JlYXNvbhgEIAEoDjIYLnJvbGx0YXAudjEuRmluaXNoUmVhc29uEhYKDndlaWdodF92ZXJzaW9uGAUgASgJEhEKCXVwZGF0ZV9pZBgTIAEoCRIUCgx1cGRhdGVfb3JkZXIYFCABKAMSFQoNY2FjaGVkX3Rva2VucxgGIAEoDRIsChBwcm9tcHRfdG9rZW5faWRzGAcgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJQoJdG9rZW5faWRzGAggASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJAoIbG9ncHJvYnMYCSABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIpCg10b3BfdG9rZW5faWRzGAogASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKAoMdG9wX2xvZ3Byb2JzGAsgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKwoPY2hvc2VuX2xvZ3Byb2JzGBUgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISIQoFcmFua3MYFiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchInCgtjb25zdHJhaW5lZBgXIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEiYKCm1hc2tfc2l6ZXMYDCABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIqCg5tYXNrX3Rva2VuX2lkcxgNIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEjIKFm1hc2tfc2VsZWN0ZWRfbG9ncHJvYnMYDiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIxChVtYXNrX3N1cHBvcnRfbG9ncHJvYnMYDyABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIqCg5yb3V0ZWRfZXhwZXJ0cxgQIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEigKDGluZGV4ZXJfdG9waxgRIAEoCzISLnJvbGx0YXAudjEuVGVuc29yKpQBChBTYW1wbGluZ01hc2tNb2RlEiIKHlNBTVBMSU5HX01BU0tfTU9ERV9VTlNQRUNJRklFRBAAEhsKF1NBTVBMSU5HX01BU0tfTU9ERV9OT05FEAESHwobU0FNUExJTkdfTUFTS19NT0RFX1NFTEVDVEVEEAISHgoaU0FNUExJTkdfTUFTS19NT0RFX1NVUFBPUlQQAyppCg5DYXB0dXJlZFRva2VucxIfChtDQVBUVVJFRF9UT0tFTlNfVU5TUEVDSUZJRUQQABIaChZDQVBUVVJFRF9UT0tFTlNfUFJPTVBUEAESGgoWQ0FQVFVSRURfVE9LRU5TX09VVFBVVBACKngKDEZpbmlzaFJlYXNvbhIdChlGSU5JU0hfUkVBU09OX1VOU1BFQ0lGSUVEEAASFgoSRklOSVNIX1JFQVNPTl9TVE9QEAESGAoURklOSVNIX1JFQVNPTl9MRU5HVEgQAhIXChNGSU5JU0hfUkVBU09OX0FCT1JUEAMy2gEKEUdlbmVyYXRpb25TZXJ2aWNlEkcKCEdlbmVyYXRlEhsucm9sbHRhcC52MS5HZW5lcmF0ZVJlcXVlc3QaHC5yb2xsdGFwLnYxLkdlbmVyYXRlUmVzcG9uc2UwARI+CgVTY29yZRIYLnJvbGx0YXAudjEuU2NvcmVSZXF1ZXN0Ghkucm9sbHRhcC52MS5TY29yZVJlc3BvbnNlMAESPAoFQWJvcnQSGC5yb2xsdGFwLnYxLkFib3J0UmVxdWVzdBoZLnJvbGx0YXAudjEuQWJvcnRSZXNwb25zZWIGcHJvdG8z", [file_rolltap_v1_tensor]);
 
 /**
  * @generated from message rolltap.v1.GenerateRequest
@@ -105,6 +105,13 @@ export type GenerateRequest = Message<"rolltap.v1.GenerateRequest"> & {
    * @generated from field: string cache_salt = 12;
    */
   cacheSalt: string;
+
+  /**
+   * The form that each output must have.
+   *
+   * @generated from field: rolltap.v1.Constraint constraint = 13;
+   */
+  constraint?: Constraint | undefined;
 };
 
 /**
@@ -113,6 +120,43 @@ export type GenerateRequest = Message<"rolltap.v1.GenerateRequest"> & {
  */
 export const GenerateRequestSchema: GenMessage<GenerateRequest> = /*@__PURE__*/
   messageDesc(file_rolltap_v1_generation, 0);
+
+/**
+ * Set one field. Every token that cannot lead to such a text gets a bias of -inf, so the logprobs are those of the
+ * distribution that was sampled. An output that ends by length is only the start of such a text.
+ * It excludes `min_tokens` and `ignore_eos`. Each field may take 1 MiB.
+ *
+ * @generated from message rolltap.v1.Constraint
+ */
+export type Constraint = Message<"rolltap.v1.Constraint"> & {
+  /**
+   * A JSON Schema, as JSON text. A keyword that cannot be enforced is refused.
+   *
+   * @generated from field: optional string json_schema = 1;
+   */
+  jsonSchema?: string | undefined;
+
+  /**
+   * A regular expression for the whole text, without look-around or back-references.
+   *
+   * @generated from field: optional string regex = 2;
+   */
+  regex?: string | undefined;
+
+  /**
+   * The text is one of these.
+   *
+   * @generated from field: repeated string choices = 3;
+   */
+  choices: string[];
+};
+
+/**
+ * Describes the message rolltap.v1.Constraint.
+ * Use `create(ConstraintSchema)` to create a new message.
+ */
+export const ConstraintSchema: GenMessage<Constraint> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_generation, 1);
 
 /**
  * @generated from message rolltap.v1.AbortRequest
@@ -152,7 +196,7 @@ export type AbortRequest = Message<"rolltap.v1.AbortRequest"> & {
  * Use `create(AbortRequestSchema)` to create a new message.
  */
 export const AbortRequestSchema: GenMessage<AbortRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 1);
+  messageDesc(file_rolltap_v1_generation, 2);
 
 /**
  * @generated from message rolltap.v1.AbortResponse
@@ -165,7 +209,7 @@ export type AbortResponse = Message<"rolltap.v1.AbortResponse"> & {
  * Use `create(AbortResponseSchema)` to create a new message.
  */
 export const AbortResponseSchema: GenMessage<AbortResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 2);
+  messageDesc(file_rolltap_v1_generation, 3);
 
 /**
  * @generated from message rolltap.v1.ScoreRequest
@@ -225,7 +269,7 @@ export type ScoreRequest = Message<"rolltap.v1.ScoreRequest"> & {
  * Use `create(ScoreRequestSchema)` to create a new message.
  */
 export const ScoreRequestSchema: GenMessage<ScoreRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 3);
+  messageDesc(file_rolltap_v1_generation, 4);
 
 /**
  * P + T is at most the context length. To score a whole sequence, make its first token the prompt.
@@ -258,7 +302,7 @@ export type ScoreItem = Message<"rolltap.v1.ScoreItem"> & {
  * Use `create(ScoreItemSchema)` to create a new message.
  */
 export const ScoreItemSchema: GenMessage<ScoreItem> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 4);
+  messageDesc(file_rolltap_v1_generation, 5);
 
 /**
  * @generated from message rolltap.v1.ScoreResponse
@@ -277,7 +321,7 @@ export type ScoreResponse = Message<"rolltap.v1.ScoreResponse"> & {
  * Use `create(ScoreResponseSchema)` to create a new message.
  */
 export const ScoreResponseSchema: GenMessage<ScoreResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 5);
+  messageDesc(file_rolltap_v1_generation, 6);
 
 /**
  * At least one token, and at most the context length less one.
@@ -313,7 +357,7 @@ export type Prompt = Message<"rolltap.v1.Prompt"> & {
  * Use `create(PromptSchema)` to create a new message.
  */
 export const PromptSchema: GenMessage<Prompt> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 6);
+  messageDesc(file_rolltap_v1_generation, 7);
 
 /**
  * @generated from message rolltap.v1.TokenIds
@@ -332,7 +376,7 @@ export type TokenIds = Message<"rolltap.v1.TokenIds"> & {
  * Use `create(TokenIdsSchema)` to create a new message.
  */
 export const TokenIdsSchema: GenMessage<TokenIds> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 7);
+  messageDesc(file_rolltap_v1_generation, 8);
 
 /**
  * How tokens are drawn. With nothing set: temperature 1, no filter, and any length up to the context. A model's
@@ -455,7 +499,7 @@ export type Sampling = Message<"rolltap.v1.Sampling"> & {
  * Use `create(SamplingSchema)` to create a new message.
  */
 export const SamplingSchema: GenMessage<Sampling> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 8);
+  messageDesc(file_rolltap_v1_generation, 9);
 
 /**
  * What to return beyond token ids, their logprobs and text.
@@ -519,7 +563,7 @@ export type Outputs = Message<"rolltap.v1.Outputs"> & {
  * Use `create(OutputsSchema)` to create a new message.
  */
 export const OutputsSchema: GenMessage<Outputs> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 9);
+  messageDesc(file_rolltap_v1_generation, 10);
 
 /**
  * Which activations to store. Each hook and layer gets a row for each chosen position, from the forward pass that
@@ -594,7 +638,7 @@ export type Capture = Message<"rolltap.v1.Capture"> & {
  * Use `create(CaptureSchema)` to create a new message.
  */
 export const CaptureSchema: GenMessage<Capture> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 10);
+  messageDesc(file_rolltap_v1_generation, 11);
 
 /**
  * @generated from message rolltap.v1.GenerateResponse
@@ -613,7 +657,7 @@ export type GenerateResponse = Message<"rolltap.v1.GenerateResponse"> & {
  * Use `create(GenerateResponseSchema)` to create a new message.
  */
 export const GenerateResponseSchema: GenMessage<GenerateResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 11);
+  messageDesc(file_rolltap_v1_generation, 12);
 
 /**
  * The next piece of one rollout. To rebuild the rollout, join its chunks' texts, and concatenate each tensor along
@@ -736,6 +780,13 @@ export type RolloutChunk = Message<"rolltap.v1.RolloutChunk"> & {
   ranks?: Tensor | undefined;
 
   /**
+   * int32 [t], if the request has a constraint. 1 where it applied to the token, and 0 elsewhere, as in reasoning.
+   *
+   * @generated from field: rolltap.v1.Tensor constrained = 23;
+   */
+  constrained?: Tensor | undefined;
+
+  /**
    * int32 [t]. How many tokens survived the filters for each output token: at least 1. Their sum is m. Sizes, unlike
    * offsets, can be concatenated.
    *
@@ -788,7 +839,7 @@ export type RolloutChunk = Message<"rolltap.v1.RolloutChunk"> & {
  * Use `create(RolloutChunkSchema)` to create a new message.
  */
 export const RolloutChunkSchema: GenMessage<RolloutChunk> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 12);
+  messageDesc(file_rolltap_v1_generation, 13);
 
 /**
  * @generated from enum rolltap.v1.SamplingMaskMode

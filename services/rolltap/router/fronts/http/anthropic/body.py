@@ -8,14 +8,16 @@ import pydantic
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.messages import json_values
 from rolltap.router.chat.conversation import Conversation, read_conversation
-from rolltap.router.engines.options.fixed_fields import UNCONSTRAINED, check_fixed, fixed
+from rolltap.router.engines.options.fixed_fields import check_fixed, fixed
 from rolltap.router.fronts.http.anthropic.history import History
 from rolltap.router.fronts.http.anthropic.parts import CacheControl, read_part
 from rolltap.router.fronts.http.anthropic.thinking import read_thinking, thinking_variables
 from rolltap.router.fronts.http.anthropic.tools import Tools, read_choice
 from rolltap.router.fronts.http.bodies import Json, Strict, unknown_field
 from rolltap.router.fronts.http.fields import Int64
+from rolltap.router.fronts.http.formats import read_format
 from rolltap.router.fronts.http.token_lists import Int32
+from rolltap.router.grammar.constraint import only
 from rolltap.router.request import Request
 from rolltap.router.served import ServedModel
 from rolltap.router.weight_pin import pin_for
@@ -27,7 +29,6 @@ _FIXED = {
     **fixed(
         "the router never edits a history", ["compaction"], context_management=({}, {"edits": []}, *_KEEP_THINKING)
     ),
-    **fixed(UNCONSTRAINED, ["output_format"]),
     **fixed("send the whole history instead", ["thread"]),
     **fixed(
         "only Anthropic's own service offers this",
@@ -35,7 +36,7 @@ _FIXED = {
         mcp_servers=([],),
     ),
 }
-_FIXED_IN_OUTPUT = fixed(UNCONSTRAINED, ["format", "task_budget"])
+_FIXED_IN_OUTPUT = fixed("only max_tokens limits a reply", ["task_budget"])
 
 
 class _OutputConfig(Strict):
@@ -56,6 +57,7 @@ class PromptBody(Strict):
     tool_choice: Json = pydantic.Field(default_factory=lambda: {"type": "auto"})
     thinking: Json | None = None
     output_config: Json = pydantic.Field(default_factory=dict)
+    output_format: Json | None = None  # the earlier name of output_config.format
     chat_template_kwargs: Json = pydantic.Field(default_factory=dict)
     # Labels and hints, which do not change what is sampled.
     cache_control: CacheControl | None = None
@@ -73,7 +75,7 @@ class PromptBody(Strict):
         if not self.messages:
             raise invalid("messages", "give at least one")
         tools = Tools(self.tools)
-        choice = read_choice(self.tool_choice, tools)
+        choice, parallel = read_choice(self.tool_choice)
         history = History(self.system, self.messages, tools)
         # Before the texts are joined, since many references to one tool could take any amount of memory.
         model.vocabulary.check_size(history.least_characters, model.info.context_length, "messages")
@@ -88,6 +90,7 @@ class PromptBody(Strict):
             messages=history.messages(),
             tools=tools.shown,
             tool_choice=choice,
+            parallel_tool_calls=parallel,
             chat_template_kwargs=json_values(variables),
         )
         return replace(
@@ -123,5 +126,11 @@ class MessageBody(PromptBody):
             top_p=self.top_p,
             seed=self.seed,
         )
-        pin = pin_for(self.weight_version)
-        return Request(sampling=sampling, stream=self.stream, cache_salt=self.cache_salt, weight_pin=pin)
+        formats = {"output_config.format": self.output_config.get("format"), "output_format": self.output_format}
+        return Request(
+            sampling=sampling,
+            stream=self.stream,
+            cache_salt=self.cache_salt,
+            constraint=only(*(read_format(given, field) for field, given in formats.items())),
+            weight_pin=pin_for(self.weight_version),
+        )

@@ -8,7 +8,7 @@ import pydantic
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.messages import to_json
 from rolltap.router.chat.conversation import MAX_TOOLS
-from rolltap.router.engines.options.fixed_fields import UNCONSTRAINED, check_fixed, fixed
+from rolltap.router.engines.options.fixed_fields import check_fixed, fixed
 from rolltap.router.fronts.http.anthropic.parts import CacheControl, read_part
 from rolltap.router.fronts.http.bodies import Json, Strict
 
@@ -23,8 +23,8 @@ class _Tool(Strict):
     input_examples: list[Json] | None = None
     defer_loading: bool = False
     allowed_callers: list[str] | None = None
-    # These change nothing: no schema is enforced, and a call is sent whole.
     strict: bool = False
+    # These change nothing: a call is sent whole.
     eager_input_streaming: bool = False
     cache_control: CacheControl | None = None
 
@@ -68,7 +68,8 @@ class Tools:
         if tool.input_examples:  # many templates write only a tool's name, description and parameters
             description = f"{description or ''}\n\nExample inputs: {to_json(tool.input_examples)}".lstrip()
         described = {} if description is None else {"description": description}
-        function = {"type": "function", "function": {"name": tool.name, **described, "parameters": tool.input_schema}}
+        schema = {"parameters": tool.input_schema, **({"strict": True} if tool.strict else {})}
+        function = {"type": "function", "function": {"name": tool.name, **described, **schema}}
         self._definitions[tool.name] = to_json(function)
         if tool.defer_loading:
             self.deferred.append(function)
@@ -76,13 +77,10 @@ class Tools:
             self.shown.append(self._definitions[tool.name])
 
 
-def read_choice(given: Json, tools: Tools) -> str:
-    """Returns the `tool_choice` of a ChatRequest."""
+def read_choice(given: Json) -> tuple[str, bool]:
+    """Returns the `tool_choice` and `parallel_tool_calls` of a ChatRequest."""
     choice = read_part(_Choice, given, "tool_choice")
-    if choice.type not in ("auto", "none"):
-        raise unsupported("tool_choice", f'only "auto" and "none" are honoured, not {choice.type!r}: {UNCONSTRAINED}')
-    if choice.name is not None:
-        raise invalid("tool_choice.name", 'it needs the type "tool"')
-    if choice.disable_parallel_tool_use and tools.shown:
-        raise unsupported("tool_choice.disable_parallel_tool_use", UNCONSTRAINED)
-    return choice.type
+    if (choice.name is None) == (choice.type == "tool"):
+        raise invalid("tool_choice.name", 'the type "tool" needs it, and no other type takes it')
+    names = {"any": "required", "tool": to_json({"type": "function", "function": {"name": choice.name}})}
+    return names.get(choice.type, choice.type), not choice.disable_parallel_tool_use

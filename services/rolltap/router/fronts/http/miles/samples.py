@@ -13,7 +13,7 @@ from aiohttp import web
 
 from rolltap._wire.chunks import LENGTH
 from rolltap._wire.output_arrays import wants_mask
-from rolltap._wire.tensors import Array
+from rolltap._wire.tensors import Array, runs_of_ones
 from rolltap.router.fronts.http.bodies import Json, Strict
 from rolltap.router.fronts.http.miles.sample_reader import WIDE, Sample, SampleReader
 from rolltap.router.fronts.http.miles.tensor_file import Streamed, send_tensors
@@ -23,7 +23,7 @@ from rolltap.router.sessions.tree import Tree
 from rolltap.v1.session_pb2 import SampleInfo
 
 _ROWS = ("routed_experts", "indexer_topk")
-_ALWAYS = ("token_ids", "loss_mask", "logprobs", *_ROWS)
+_ALWAYS = ("token_ids", "loss_mask", "logprobs", "constrained", *_ROWS)
 _SELECTED = {
     "sampling_mask": ("mask_sizes", "mask_token_ids", "mask_selected_logprobs", "mask_support_logprobs"),
     "top_logprobs": ("top_token_ids", "top_logprobs"),
@@ -107,6 +107,9 @@ def _file(
                 **_describe(info, tree, body, spans="weight_spans" in extras),
             }
         )
+        # Miles's decoder refuses a tensor that it does not know.
+        if constrained := runs_of_ones(np.concatenate(sample.arrays["constrained"])):
+            described[-1]["metadata"]["constrained_spans"] = constrained
     session_metadata = _values(tree.stored.settings.metadata)
     meta = {
         "samples": described,

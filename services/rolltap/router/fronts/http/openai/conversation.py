@@ -10,7 +10,7 @@ from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.messages import json_values, to_json, to_messages
 from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import MAX_TOOLS, Conversation, read_conversation
-from rolltap.router.engines.options.fixed_fields import UNCONSTRAINED, check_fixed, fixed
+from rolltap.router.engines.options.fixed_fields import check_fixed, fixed
 from rolltap.router.fronts.http.bodies import Json
 from rolltap.router.fronts.http.fields import token_array
 from rolltap.router.fronts.http.openai.fields import OpenAiFields
@@ -56,8 +56,6 @@ class ConversationFields(OpenAiFields):
             model.vocabulary.check_size(_least_characters(messages), model.info.context_length, "messages")
         if self.add_special_tokens:
             raise unsupported("add_special_tokens", "the chat template writes any start token itself")
-        if tools and not self.parallel_tool_calls:
-            raise unsupported("parallel_tool_calls", UNCONSTRAINED)
         for index, tool in enumerate(self.tools):
             check_fixed(tool, _FIXED_IN_TOOLS, f"tools[{index}].{{}}")
             if isinstance(function := tool.get("function"), dict):
@@ -77,6 +75,7 @@ class ConversationFields(OpenAiFields):
             tools=map(to_json, tools),
             tool_choice=self.tool_choice if isinstance(self.tool_choice, str) else to_json(self.tool_choice),
             chat_template_kwargs=json_values(variables),
+            parallel_tool_calls=self.parallel_tool_calls,
             stop_in_reasoning=self.stop_in_reasoning,
         )
         return replace(read_conversation(chat), variable_fields=sources)

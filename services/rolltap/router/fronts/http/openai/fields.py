@@ -18,8 +18,10 @@ from rolltap.router.fronts.http.fields import (
     engine_fields,
     salt_of,
 )
+from rolltap.router.fronts.http.formats import read_format
 from rolltap.router.fronts.http.meta_info import meta_info, wanted
 from rolltap.router.fronts.http.services import SERVICES
+from rolltap.router.grammar.constraint import Constraint
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Request
 from rolltap.router.served import ServedModel
@@ -66,6 +68,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
     seed: Int64 | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
+    response_format: Json | None = None
     return_meta_info: bool = False
     model: str = ""
     weight_version: str | None = None
@@ -95,6 +98,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
             self.outputs(top_logprobs),
             stream=self.stream,
             cache_salt=salt_of(self.cache_salt, self.extra_key),
+            constraint=self.constraint(),
             weight_pin=pin_for(self.weight_version),
             engine_options=json_values(engine_fields(self, _FIXED)),
             shown_tokens=self.shown_tokens(model.vocabulary),
@@ -105,6 +109,9 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
         )
         await services.check_replay(http, self, request)
         return request
+
+    def constraint(self) -> Constraint | None:
+        return read_format(self.response_format, "response_format")
 
     def nested(self, top_logprobs: int | None) -> int:
         """Returns how many candidates go in OpenAI's nested logprobs: none if the flat form was asked for."""

@@ -93,6 +93,8 @@ class _Reply:
         return [*output.take_events(), {"type": f"response.{status}", "response": response}]
 
     def _response(self, status: str) -> Json:
+        fields = self._fields
+        constrained = fields.tool_choice not in ("auto", "none") or not fields.parallel_tool_calls
         echoed = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p", "tool_choice")
         return {
             "id": self._chunks[0].request_id,
@@ -105,8 +107,9 @@ class _Reply:
             "output": [],
             "usage": None,
             "parallel_tool_calls": self._fields.parallel_tool_calls,
-            # `strict` reports whether a tool's schema was enforced, and the router enforces none.
-            "tools": [tool | {"strict": False} for tool in self._fields.tools],
+            # `strict` reports whether a tool's schema was enforced, which it is only in a constrained call.
+            "tools": [tool | {"strict": constrained and tool.get("strict") is True} for tool in fields.tools],
+            "text": {"format": fields.text.get("format") or {"type": "text"}},
             **{name: getattr(self._fields, name) for name in echoed},
         }
 

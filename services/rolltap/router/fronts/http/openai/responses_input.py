@@ -8,10 +8,12 @@ import pydantic
 
 from rolltap._wire.errors import invalid, unsupported
 from rolltap.router.chat.conversation import Conversation
-from rolltap.router.engines.options.fixed_fields import UNCONSTRAINED, Fixed, check_fixed, fixed
+from rolltap.router.engines.options.fixed_fields import FIXED_FIELDS, Fixed, check_fixed, fixed
 from rolltap.router.fronts.http.bodies import Json, unknown_field
+from rolltap.router.fronts.http.formats import read_format
 from rolltap.router.fronts.http.openai.conversation import ConversationFields
 from rolltap.router.fronts.http.token_lists import Int32
+from rolltap.router.grammar.constraint import Constraint, only
 from rolltap.router.served import ServedModel
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -24,7 +26,7 @@ _INCLUDABLE = {
 }
 _ROLES = ("system", "developer", "user", "assistant")
 
-_FIXED_IN_TEXT = fixed(UNCONSTRAINED, format=({"type": "text"},), verbosity=("medium",))
+_FIXED_IN_TEXT = {"verbosity": FIXED_FIELDS["verbosity"]}
 _FIXED_IN_REASONING = {
     **fixed("reasoning is returned whole, as reasoning_text", summary=("auto",), generate_summary=("auto",)),
     **fixed("the chat template decides how a model reasons", context=("auto",), mode=("standard",), experimental=({},)),
@@ -51,13 +53,16 @@ class ResponseFields(ConversationFields):
     top_logprobs: Int32 | None = None
     include: list[str] = pydantic.Field(default_factory=list)
 
+    def constraint(self) -> Constraint | None:
+        return only(super().constraint(), read_format(self.text.get("format"), "text.format"))
+
     @property
     def wants_logprobs(self) -> bool:
         return bool(self.top_logprobs) or _LOGPROBS in self.include
 
 
 def translate(fields: ResponseFields, model: ServedModel) -> Conversation:
-    _check_keys(fields.text, "text", (), _FIXED_IN_TEXT)
+    _check_keys(fields.text, "text", ["format"], _FIXED_IN_TEXT)
     _check_keys(fields.reasoning, "reasoning", ["effort"], _FIXED_IN_REASONING)
     for index, name in enumerate(fields.include):
         if name not in _INCLUDABLE:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rolltap.worker.backends.engine.messages import RunPlan, Span
 from rolltap.worker.backends.shared.devices import upload
+from rolltap.worker.backends.shared.sampling.grammars import GrammarCursor
 from rolltap.worker.backends.shared.sampling.sampler import Draw, Drawn, sample_on_device
 
 # The most rows of logits that scoring computes at once.
@@ -25,6 +26,7 @@ class RunState:
     next_experts: int | None
     # The plan's earlier output, and then the run's own. The outbox's thread appends each token once it is on the host.
     output: list[int] = field(default_factory=list)
+    grammar: GrammarCursor | None = None
 
 
 class Seat(NamedTuple):
@@ -47,7 +49,7 @@ def sample_seats(seats: Sequence[Seat], logits: Tensor, settle: Callable[[], Non
     `settle` waits until every state's `output` is whole.
     """
     seats = [seat for seat in seats if seat.state.plan.scored is None and seat.span.end in seat.state.plan.draws]
-    if any(seat.state.plan.sampling.penalties or seat.span.end < seat.state.next_draw for seat in seats):
+    if any(seat.state.plan.sampling.reads_output or seat.span.end < seat.state.next_draw for seat in seats):
         settle()
     tokens = torch.zeros(len(logits), dtype=torch.int64)
     draws, owners = [], []
@@ -58,8 +60,9 @@ def sample_seats(seats: Sequence[Seat], logits: Tensor, settle: Callable[[], Non
             tokens[seat.number] = state.output[position - state.next_draw]
             continue
         state.next_draw = position + 1
+        allowed = state.grammar.allowed(state.output) if state.grammar else None
         for index, stream in enumerate(plan.noise_streams):
-            draws.append(Draw(seat.number, plan.sampling, stream, position, state.output))
+            draws.append(Draw(seat.number, plan.sampling, stream, position, state.output, allowed=allowed))
             owners.append((seat, index))
     tokens, results = upload(tokens, logits.device), [*_sample(logits, draws, owners)]
     if results:

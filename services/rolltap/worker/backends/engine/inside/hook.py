@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ from rolltap.worker.backends.engine.messages import (
     unpack,
 )
 from rolltap.worker.backends.shared.devices import upload
+from rolltap.worker.backends.shared.sampling.grammars import GrammarCursor, TokenTable
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,9 @@ class PassHook:
         """Does nothing for a run that it knows, such as one that comes back from a preemption."""
         if run_id not in self._runs:
             own = unpack(plan, RunPlan)
+            grammar = GrammarCursor(own.sampling.grammar, self._token_table) if own.sampling.grammar else None
             self._runs[run_id] = RunState(
-                own, own.draws.start, own.captured.start, own.experts_start, own.earlier_output
+                own, own.draws.start, own.captured.start, own.experts_start, own.earlier_output, grammar
             )
 
     def drop_run(self, run_id: str) -> None:
@@ -147,6 +150,10 @@ class PassHook:
 
         self._outbox.put(build)
         return tokens
+
+    @cached_property
+    def _token_table(self) -> TokenTable:
+        return unpack(self._settings.token_table_file.read_text(), TokenTable)
 
     def _take_rows(self, copies: HostCopies) -> Callable[[], list[Captured]]:
         if not (self.rows and self._captured):

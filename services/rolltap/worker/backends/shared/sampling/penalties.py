@@ -1,4 +1,4 @@
-"""Penalties and logit bias, for all of a batch's rows at once."""
+"""Penalties, logit bias and bans, for all of a batch's rows at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,6 +56,15 @@ def ban(logits: Tensor, rows: Sequence[tuple[int, Array]]) -> None:
     if rows:
         places, values = _flatten([_Edit(row, ids, np.full(len(ids), -np.inf)) for row, ids in rows], logits)
         logits.view(-1)[places] = values
+
+
+def keep_only(logits: Tensor, rows: Sequence[tuple[int, Array]]) -> None:
+    """Sets to -inf the logits whose bit is 0, in place. Each row comes with its bits, as `GrammarCursor` packs them."""
+    if rows:
+        places = upload(torch.tensor([row for row, _ in rows]), logits.device)
+        packed = upload(torch.from_numpy(np.stack([bits for _, bits in rows])), logits.device)
+        bits = (packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
+        logits[places] = logits[places].masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -np.inf)
 
 
 def _flatten(edits: Sequence[_Edit], logits: Tensor) -> tuple[Tensor, Tensor]:

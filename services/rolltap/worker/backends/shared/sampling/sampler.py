@@ -16,8 +16,9 @@ from torch.nn import functional
 
 from rolltap._wire.tensors import Array
 from rolltap.worker.backends.shared.devices import upload
+from rolltap.worker.backends.shared.sampling.grammars import GrammarOptions
 from rolltap.worker.backends.shared.sampling.noise import gumbel
-from rolltap.worker.backends.shared.sampling.penalties import Penalties, ban, penalize
+from rolltap.worker.backends.shared.sampling.penalties import Penalties, ban, keep_only, penalize
 
 # The most logits that are sampled from at once. It bounds the memory, however many rollouts share a prompt's row.
 _PASS_ELEMENTS = 1 << 24
@@ -47,6 +48,12 @@ class SamplingOptions:
     chosen_ids: Array | None = None  # [m], or [T, m] with a row for each position from `first_position`
     first_position: int = 0
     ranks: bool = False
+    grammar: GrammarOptions | None = None
+
+    @property
+    def reads_output(self) -> bool:
+        """Whether a draw depends on the rollout's earlier tokens, apart from the logits."""
+        return bool(self.penalties or self.grammar)
 
     @property
     def chosen_count(self) -> int:
@@ -62,6 +69,7 @@ class Draw(NamedTuple):
     position: int
     output: Sequence[int] = ()  # the rollout's tokens so far, for penalties
     given: int = -1  # the token to report, when scoring
+    allowed: Array | None = None  # from the rollout's `GrammarCursor`
 
 
 class Token(NamedTuple):
@@ -125,6 +133,7 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Drawn:
     penalize(own, [(draw.options.penalties, draw.output) for draw in draws])
     held = [(row, d.options.held_ids) for row, d in enumerate(draws) if d.position < d.options.held_until]
     ban(own, [(row, ids) for row, ids in held if ids is not None])
+    keep_only(own, [(row, draw.allowed) for row, draw in enumerate(draws) if draw.allowed is not None])
     gaps, valid = _gaps(own)
     scaled = gaps / -temperature.clamp(_FLOAT32.tiny, _FLOAT32.max).float()  # at most 0, and 0 for the best
     weights = scaled.exp()

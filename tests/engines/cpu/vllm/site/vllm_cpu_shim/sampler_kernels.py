@@ -1,15 +1,25 @@
 """Stand-ins for the kernels of vLLM's own sampler. Triton's interpreter takes seconds over a whole vocabulary."""
 
+import numpy as np
 import torch
 
 
 def register():
     from vllm.triton_utils.dispatcher import register_kernels
+    from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
     package = "vllm.v1.worker.gpu.sample"
     register_kernels(
         {f"{package}.gumbel._gumbel_sample_kernel": _draw, f"{package}.logprob._topk_log_softmax_kernel": _logprobs_at}
     )
+    StructuredOutputsWorker.apply_grammar_bitmask = _apply_grammars
+
+
+def _apply_grammars(_worker, logits, batch, request_ids, bitmask):
+    """Without speculative decoding, each request has one row of logits and one of bits."""
+    for request_id, words in zip(request_ids, bitmask, strict=True):
+        bits = np.unpackbits(np.array(words).view(np.uint8), count=logits.shape[1], bitorder="little")
+        logits[batch.req_ids.index(request_id)].masked_fill_(torch.from_numpy(bits == 0), -torch.inf)
 
 
 def filter_logits(logits, k, p):
