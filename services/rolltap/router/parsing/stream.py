@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 from rolltap._wire.chunks import Delta
@@ -59,6 +60,7 @@ class StreamParser:
         self._reader = Reader()
         self._reasoning, self._content = TextBuffer(), TextBuffer()
         self._calls: list[ToolCall] = []
+        self._call_numbers = count()
         self._steps = steps
 
     def feed(self, text: str) -> Delta:
@@ -87,6 +89,9 @@ class StreamParser:
 
     def _send(self, calls: Iterable[Call]) -> None:
         self._calls += [
-            ToolCall(id=call.id or f"call_{secrets.token_hex(12)}", name=call.name, arguments=call.arguments)
-            for call in calls
+            ToolCall(id=call.id or self._new_id(), name=call.name, arguments=call.arguments) for call in calls
         ]
+
+    def _new_id(self) -> str:
+        """A reply's ids sort in the order of its calls, because smolagents lists their bare results by id."""
+        return f"call_{next(self._call_numbers):04x}{secrets.token_hex(10)}"

@@ -12,6 +12,7 @@ from itertools import accumulate
 
 from rolltap._wire.errors import error
 from rolltap.router.chat.conversation import Conversation
+from rolltap.router.sessions.retelling import retold_replies
 from rolltap.router.sessions.tree import Tree, TurnNode
 from rolltap.v1.chat_pb2 import Message
 from rolltap.v1.session_store_pb2 import StoredTurn
@@ -26,7 +27,7 @@ class History:
     def __init__(self, conversation: Conversation, tree: Tree) -> None:
         messages = self._messages = conversation.messages
         self._by_id = conversation.calls_by_id
-        self._loose = _keys_by_id(messages, tree) if self._by_id else _keys(messages, _loose)
+        self._loose = _loose_keys(messages, tree, by_id=self._by_id)
         self._exact = _keys(messages, self._exact_texts) if tree.stored.settings.strict_matching else None
 
     def find(self, tree: Tree, head: bytes) -> TurnNode | None:
@@ -43,7 +44,7 @@ class History:
         """Sets the keys and digests by which `find` will match a new turn."""
         turn.loose_key = digest(_loose(reply), self._loose[-1])
         turn.exact_key = digest(self._exact_texts(reply), self._exact[-1]) if self._exact else b""
-        turn.call_key = _call_key(reply, self._loose[-1]) if self._by_id and reply.tool_calls else b""
+        turn.call_key = _call_key(reply, self._loose[-1]) if reply.tool_calls else b""
         turn.reasoning_digest, turn.call_ids_digest = _reasoning(reply), _call_ids(reply)
 
     def _exact_texts(self, message: Message) -> list[str]:
@@ -79,19 +80,34 @@ def _keys(messages: Sequence[Message], texts: Callable[[Message], list[str]]) ->
     return list(accumulate(messages, lambda before, message: digest(texts(message), before), initial=b""))[1:]
 
 
-def _keys_by_id(messages: Sequence[Message], tree: Tree) -> list[bytes]:
-    """Returns loose keys, in which a recorded reply whose calls have other arguments now keeps its recorded key.
+def _loose_keys(messages: Sequence[Message], tree: Tree, *, by_id: bool) -> list[bytes]:
+    """Returns the loose keys. A recorded reply that its agent has rewritten keeps its recorded key.
 
-    Claude Code fills in a call's default arguments and trims others, and sends that version back.
+    `by_id` is for Claude Code, which fills in a call's default arguments and trims others, and sends that version back.
     """
     keys, before = [], b""
     for message in messages:
         key = digest(_loose(message), before)
-        turns = tree.turns_by_call_key.get(_call_key(message, before)) if message.tool_calls else None
-        if turns and all(turn.stored.loose_key != key for turn in turns):  # some models' ids are not unique
-            key = turns[-1].stored.loose_key
+        if message.tool_calls:
+            turns = tree.turns_by_call_key.get(_call_key(message, before)) if by_id else None
+            if turns and all(turn.stored.loose_key != key for turn in turns):  # some models' ids are not unique
+                key = turns[-1].stored.loose_key
+        elif message.role == "assistant" and key not in tree.turns_by_key:
+            key = _retold_key(message.content, before, tree) or key
         keys.append(before := key)
     return keys
+
+
+def _retold_key(text: str, before: bytes, tree: Tree) -> bytes | None:
+    """Returns the key of the recorded reply that `text` retells, if there is one."""
+    for reply in retold_replies(text):
+        if reply.tool_calls:
+            keys = {turn.stored.loose_key for turn in tree.turns_by_call_key.get(_call_key(reply, before), ())}
+            if len(keys) == 1:  # some models' ids are not unique
+                return keys.pop()
+        elif (key := digest(_loose(reply), before)) in tree.turns_by_key:
+            return key
+    return None
 
 
 def _call_key(reply: Message, before: bytes) -> bytes:
