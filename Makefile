@@ -14,7 +14,7 @@ PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 .PHONY: demo test test-gpu test-slow test-install test-deploy lint format stubs check-stubs clean
 .PHONY: test-clickhouse
 .PHONY: bench fuzz soak soak-short test-clients client-stubs check-client-stubs check-breaking release-protos
-.PHONY: engines test-engines trainers test-trainers pins
+.PHONY: engines test-engines trainers test-trainers test-agents pins
 
 demo: $(DEMO_VENV)/ready  ## Start everything, run one job and stop. BACKEND=vllm or sglang runs that engine on the CPU
 	$(DEMO_VENV)/bin/python clients/examples/demo.py --backend $(BACKEND)
@@ -48,6 +48,9 @@ test-trainers: $(TRAINERS:%=test-trainer-%)  ## The real TRL, verifiers and verl
 test-trainer-verl: MORE := tests/tap tests/audit -p no:huggingface_hub
 test-trainer-%: build/trainers/%/ready
 	$(<D)/bin/python -m pytest tests/trainers/$* $(MORE)
+
+test-agents: build/agents/ready  ## Real agent frameworks, with their defaults, in sessions
+	$(<D)/bin/python -m pytest tests/agents
 
 test-gpu:  ## The checks that need a GPU, in the order of their worth, with the Python that is on PATH
 	$(PYTHON) -m tests.gpu $(STEPS)
@@ -163,13 +166,22 @@ build/engines/%/ready: tests/engines/cpu/%/requirements.txt tests/engines/cpu/%/
 	cd $(@D)/lib/python3*/site-packages && echo 'import site, sys; site.addsitedir("$(CURDIR)/$(<D)/site"); sys.dont_write_bytecode = False' > cpu_setup.pth
 	touch $@
 
-# A trainer's venv holds only what .venv lacks, or has at another version. A .pth file lends it the rest, torch included.
+# The venv of a trainer, or of the agents, holds only what .venv lacks, or has at another version. A .pth file lends it the
+# rest, torch included.
+define borrowing_venv
+$(PYTHON) -m venv --clear --without-pip $(@D)
+for lent in $(abspath $(dir $(filter build/%,$|)) .venv); do \
+  echo "import site, sys; site.addsitedir('$$(echo $$lent/lib/python3*/site-packages)'); sys.dont_write_bytecode = False"; \
+done > $$(echo $(@D)/lib/python3*/site-packages)/lent.pth
+$(@D)/bin/python -m pip install --quiet --no-compile --no-deps --ignore-installed --requirement $<
+endef
+
 build/trainers/trl_vllm/ready: tests/trainers/trl/packages.txt | build/engines/vllm/ready
 build/trainers/%/ready: tests/trainers/%/packages.txt tests/trainers/quiet.pth | .venv/ready
-	$(PYTHON) -m venv --clear --without-pip $(@D)
-	for lent in $(abspath $(dir $(filter build/%,$|)) .venv); do \
-	  echo "import site, sys; site.addsitedir('$$(echo $$lent/lib/python3*/site-packages)'); sys.dont_write_bytecode = False"; \
-	done > $$(echo $(@D)/lib/python3*/site-packages)/lent.pth
-	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps --ignore-installed --requirement $<
+	$(borrowing_venv)
 	cp $(word 2,$^) $(wildcard $(<D)/*.pth) $(@D)/lib/python3*/site-packages
+	touch $@
+
+build/agents/ready: tests/agents/packages.txt | .venv/ready
+	$(borrowing_venv)
 	touch $@

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from tests.engines.processes import log_tails
 from tests.support.services import process, run
 
-collect_ignore = ["trainers"]  # each of its folders needs its own venv: see `make test-trainers`
+collect_ignore = ["agents", "trainers"]  # these need their own venvs: see `make test-agents` and `make test-trainers`
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 # Tests run several models at once, and threads that spin while they wait starve the others.
