@@ -20,7 +20,7 @@ from rolltap.client import Capture, Client, InvalidRequestError, pad_samples
 from rolltap.worker.app import serve
 from rolltap.worker.config import WorkerConfig
 from tests.support.canned import router
-from tests.support.models import tiny_model
+from tests.support.models import EOS, tiny_model
 from tests.support.reasoning import BIAS, PICK, SCHEMA, assert_free_then_constrained, save_reasoning_tokenizer
 from tests.support.services import in_process
 
@@ -88,7 +88,7 @@ def test_a_chats_constraint_starts_after_reasoning_and_streams(client, model):
 
 
 def test_a_sample_marks_only_its_constrained_tokens(client, session):
-    first = session.chat(HI)
+    first = session.chat(HI, logit_bias={EOS: 30})
     second = session.chat([*HI, first.message, *HI], choices=["yes", "no"])
     [sample] = session.samples()
     before = [0] * len(second.rollout.prompt_token_ids)
