@@ -5,47 +5,13 @@ import pytest
 from openai import OpenAI
 
 from rolltap.client import InvalidRequestError
+from tests.router.chat.replies import added_text, parts
 from tests.router.family_replies import ADD, ARGUMENTS, REPLIES, trl
 from tests.router.sessions.script import user
 from tests.support.canned import canned_arrays
 from tests.support.models import spell
-from tests.support.templates import marked_tokenizer
 
 HI = [user("Hi")]
-
-
-@pytest.fixture
-def serve(canned, connect, tmp_path):
-    """Returns a client, whose model samples `client.says` through the first token that it was told to stop at."""
-
-    def start(source, **settings):
-        tokenizer = marked_tokenizer(source)
-        tokenizer.save_pretrained(tmp_path / "model")
-        worker = canned(str(tmp_path / "model"), vocab_size=len(tokenizer), eos=[tokenizer.eos_token_id])
-
-        def script(submission, _):
-            ids = spell(tokenizer, client.says)
-            stops = [place for place, token in enumerate(ids, 1) if token in submission.sampling.stop_token_ids]
-            return ids[: min(stops, default=None)]
-
-        worker.script = script
-        client = connect(worker, **settings)
-        client.tokenizer = tokenizer
-        return client
-
-    return start
-
-
-def parts(*messages):
-    texts = ("".join(m.get(key, "") for m in messages).strip() for key in ("reasoning_content", "content"))
-    return *texts, [call["function"] for message in messages for call in message.get("tool_calls", ())]
-
-
-def added_text(client, first, second):
-    """Returns what the second turn's prompt adds to the first turn's tokens."""
-    before = [*first.rollout.prompt_token_ids, *first.rollout.token_ids]
-    assert second.rollout.prompt_token_ids[: len(before)].tolist() == before
-    return client.tokenizer.decode(second.rollout.prompt_token_ids[len(before) :])
 
 
 @pytest.mark.parametrize("family", REPLIES)

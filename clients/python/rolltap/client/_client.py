@@ -94,7 +94,8 @@ class _Calls(BulkSessionCalls, FleetCalls):
         """Samples a reply to OpenAI-style messages, through the model's chat template.
 
         Args:
-            options: tools, tool_choice, chat_template_kwargs, stop_in_reasoning, and those of `generate`.
+            options: tools, tool_choice, chat_template_kwargs, stop_in_reasoning, continue_final_message, and those
+                of `generate`.
         """
         request = chat_request(messages, options, stream=False)
         return await self._whole(read_reply, self._attempt("ChatService/Chat", request, chat_chunks), timeout)

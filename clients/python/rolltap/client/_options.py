@@ -78,6 +78,7 @@ class ChatOptions(Options, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     stop_in_reasoning: bool | None
     parallel_tool_calls: bool | None
+    continue_final_message: bool | None
 
 
 def chat_request(messages: Sequence[Mapping[str, Any]], options: ChatOptions, *, stream: bool) -> ChatRequest:

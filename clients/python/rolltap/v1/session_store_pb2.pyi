@@ -77,7 +77,7 @@ class StoredExchange(_message.Message):
     def __init__(self, parent_request_id: _Optional[str] = ..., entries_seen: _Optional[int] = ..., message_count: _Optional[int] = ..., head_digest: _Optional[bytes] = ..., prompt_token_ids: _Optional[bytes] = ..., temperature: _Optional[float] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., capture_start: _Optional[int] = ..., turns: _Optional[_Iterable[_Union[StoredTurn, _Mapping]]] = ...) -> None: ...
 
 class StoredTurn(_message.Message):
-    __slots__ = ("request_id", "token_ids", "finish_reason", "weight_versions", "cached_tokens", "loose_key", "exact_key", "reasoning_digest", "call_ids_digest", "open_marker", "call_key")
+    __slots__ = ("request_id", "token_ids", "finish_reason", "weight_versions", "cached_tokens", "loose_key", "exact_key", "reasoning_digest", "call_ids_digest", "open_marker", "call_key", "parsed_key")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +89,7 @@ class StoredTurn(_message.Message):
     CALL_IDS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     OPEN_MARKER_FIELD_NUMBER: _ClassVar[int]
     CALL_KEY_FIELD_NUMBER: _ClassVar[int]
+    PARSED_KEY_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     token_ids: bytes
     finish_reason: _generation_pb2.FinishReason
@@ -100,7 +101,8 @@ class StoredTurn(_message.Message):
     call_ids_digest: bytes
     open_marker: str
     call_key: bytes
-    def __init__(self, request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[_telemetry_pb2.WeightSpan, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., loose_key: _Optional[bytes] = ..., exact_key: _Optional[bytes] = ..., reasoning_digest: _Optional[bytes] = ..., call_ids_digest: _Optional[bytes] = ..., open_marker: _Optional[str] = ..., call_key: _Optional[bytes] = ...) -> None: ...
+    parsed_key: bytes
+    def __init__(self, request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[_telemetry_pb2.WeightSpan, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., loose_key: _Optional[bytes] = ..., exact_key: _Optional[bytes] = ..., reasoning_digest: _Optional[bytes] = ..., call_ids_digest: _Optional[bytes] = ..., open_marker: _Optional[str] = ..., call_key: _Optional[bytes] = ..., parsed_key: _Optional[bytes] = ...) -> None: ...
 
 class StoredText(_message.Message):
     __slots__ = ("messages", "text")

@@ -35,11 +35,17 @@ class Conversation:
     deferred_tools: Sequence[Mapping[str, Any]] = ()
     calls_by_id: bool = False  # whether a session knows a call by its id, even if the agent has changed its arguments
     stops_in_reasoning: bool = True  # False applies the request's stop strings only outside reasoning
+    continues: bool = False  # whether the reply goes on from the last message, the prefill, in place of following it
     tool_choice: ToolChoice = ToolChoice()  # noqa: RUF009 (it is immutable)
 
     @property
     def constrains_calls(self) -> bool:
         return self.tool_choice != ToolChoice()
+
+    @property
+    def continues_reasoning(self) -> bool:
+        """Whether the prefill has only reasoning, which the reply then goes on with."""
+        return self.continues and bool(self.messages[-1].reasoning_content) and not self.messages[-1].content
 
 
 def read_conversation(request: ChatRequest) -> Conversation:
@@ -50,6 +56,8 @@ def read_conversation(request: ChatRequest) -> Conversation:
     messages = list(request.messages)
     for index, message in enumerate(messages):
         _check_message(message, index)
+    if request.continue_final_message:
+        _check_prefill(messages[-1])
     if (size := request.ByteSize()) > MAX_JSON_PARTS:
         calls = (call.arguments for message in messages for call in message.tool_calls)
         check_json_parts("".join(request.tools).encode(), "tools")
@@ -61,6 +69,7 @@ def read_conversation(request: ChatRequest) -> Conversation:
         tools,
         variables,
         size=size,
+        continues=request.continue_final_message,
         parses_calls=not tools or request.tool_choice != "none",
         stops_in_reasoning=request.stop_in_reasoning or not request.HasField("stop_in_reasoning"),
         tool_choice=_tool_choice(request, tools),
@@ -81,6 +90,13 @@ def _check_message(message: Message, index: int) -> None:
     if role != "assistant" and (message.tool_calls or message.reasoning_content):
         name = "tool_calls" if message.tool_calls else "reasoning_content"
         raise invalid(f"messages[{index}].{name}", "only an assistant's message has this")
+
+
+def _check_prefill(message: Message) -> None:
+    if message.role != "assistant":
+        raise invalid("continue_final_message", f"the last message must be the assistant's, not the {message.role}'s")
+    if message.tool_calls:
+        raise unsupported("continue_final_message", "a message with tool calls has ended; send their results")
 
 
 def _tool_choice(request: ChatRequest, tools: Sequence[Mapping[str, Any]]) -> ToolChoice:

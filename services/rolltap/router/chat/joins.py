@@ -6,7 +6,6 @@ the join.
 """
 
 import hashlib
-import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +15,7 @@ from rolltap._wire.errors import RolltapError, unsupported
 from rolltap._wire.messages import to_json
 from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import Conversation
-from rolltap.router.chat.template import PROBE, ChatTemplate
+from rolltap.router.chat.template import PROBE, ChatTemplate, new_mark
 from rolltap.v1.chat_pb2 import Message, ToolCall
 
 NO_TOKEN = -1  # stands for a last token that closes nothing
@@ -36,7 +35,7 @@ class Joiner:
 
     def head(self, conversation: Conversation) -> bytes:
         """Returns a digest of the text that the template writes before the first user message."""
-        mark = _new_mark()
+        mark = new_mark()
         opening = [*_instructions(conversation.messages), Message(role="user", content=mark)]
         text = self._template.render_history(replace(conversation, messages=opening))
         return hashlib.blake2b(text.partition(mark)[0].encode(), digest_size=16).digest()
@@ -57,7 +56,7 @@ class Joiner:
 
     def _after_reply(self, conversation: Conversation, reply_index: int) -> str:
         """Returns everything that the template writes after the reply's text, starting with the end of its turn."""
-        messages, mark = conversation.messages, _new_mark()
+        messages, mark = conversation.messages, new_mark()
         new, history = messages[reply_index + 1 :], [*_instructions(messages), _QUESTION]
         answered = any(message.role == "tool" for message in new)
         if answered and any(messages[index].role == "tool" for index in range(reply_index)):
@@ -109,8 +108,3 @@ def head_inputs(conversation: Conversation) -> bytes:
 
 def _instructions(messages: Sequence[Message]) -> list[Message]:
     return list(takewhile(lambda message: message.role in ("system", "developer"), messages))
-
-
-def _new_mark() -> str:
-    """Returns a placeholder for a message's text. It is random, so that no real message can contain it."""
-    return f"Qz{secrets.token_hex(12)}"

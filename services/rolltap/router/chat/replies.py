@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +10,8 @@ from rolltap._wire.errors import unsupported
 from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.deltas import ChoiceParsers
-from rolltap.router.chat.families.base import ChatFamily
+from rolltap.router.chat.families.base import ChatFamily, Parser
+from rolltap.router.chat.prefill import ContinuationParser, check_prefill, prefill_text
 from rolltap.router.chat.variables import check_variables, default_variables
 from rolltap.router.generation.constraints import check_constraint, with_own_constraint
 from rolltap.router.generation.generator import Batches, Generator, stopping_at
@@ -59,6 +60,8 @@ class Chat:
     def check(self, request: Request, conversation: Conversation) -> None:
         self._generator.check(request)
         check_variables(self._template, conversation)
+        if conversation.continues:
+            check_prefill(self._family, conversation)
         wants_calls = conversation.tools and conversation.parses_calls
         if wants_calls and (problem := self._family.tool_refusal(conversation.variables)):
             raise unsupported("tools", problem)
@@ -105,9 +108,10 @@ class Chat:
 
     def choices(self, conversation: Conversation, prompt_text: str) -> ChoiceParsers:
         conversation, prompt_end = _with_all_tools(conversation), prompt_text[-_PROMPT_END:]
-        return ChoiceParsers(
-            lambda: self._family.parser(conversation, prompt_end), stops_in_reasoning=conversation.stops_in_reasoning
-        )
+        new_parser: Callable[[], Parser] = partial(self._family.parser, conversation, prompt_end)
+        if conversation.continues:
+            new_parser = partial(ContinuationParser, new_parser, prefill_text(conversation))
+        return ChoiceParsers(new_parser, stops_in_reasoning=conversation.stops_in_reasoning)
 
     def generate(self, request: Request, prompt: Prompt, choices: ChoiceParsers) -> Batches:
         if not request.sampling.ignore_eos:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,11 @@ _FROZEN_CLOCK = (
     "{% set live_clock = strftime_now %}"
     "{% macro strftime_now(format) %}{{ frozen_dates.get(format) or live_clock(format) }}{% endmacro %}\n"
 )
+
+
+def new_mark() -> str:
+    """Returns a placeholder for a message's text. It is random, so that no real message can contain it."""
+    return f"Qz{secrets.token_hex(12)}"
 
 
 def read_template(path: Path) -> str:
@@ -95,7 +101,10 @@ class ChatTemplate:
         messages = self._prepare(conversation, first_index)
 
         def written(given: Sequence[dict[str, Any]]) -> str:
-            text = self._render(given, conversation)
+            if conversation.continues:
+                text = self._render_unfinished(given, conversation, first_index)
+            else:
+                text = self._render(given, conversation)
             if mark not in text:
                 raise unsupported("messages", "the chat template leaves out an assistant's reply")
             return text.rpartition(mark)[2] if mark else text
@@ -146,6 +155,22 @@ class ChatTemplate:
             optional["thinking"] = message.reasoning_content
         present = {name: value for name, value in {**optional, "tool_calls": calls}.items() if value}
         return {"role": role, "content": message.content, **present}
+
+    def _render_unfinished(
+        self, messages: Sequence[dict[str, Any]], conversation: Conversation, first_index: int
+    ) -> str:
+        """Renders the messages up to the end of the last one's text, which is found by a mark behind it."""
+        field = "reasoning_content" if conversation.continues_reasoning else "content"
+        last, mark = messages[-1], new_mark()
+        keys = {field, "thinking"} if conversation.continues_reasoning else {field}
+        marked = last | {key: f"{last[key]}{mark} " for key in keys & last.keys()}
+        whole = self._render([*messages[:-1], marked], conversation, generation_prompt=False)
+        text, found, after = whole.rpartition(mark)
+        if not found:
+            path = f"messages[{first_index + len(messages) - 1}].{field}"
+            raise unsupported(path, "the chat template leaves it out, so the reply cannot continue it")
+        # A template that trims the space after the mark would have trimmed the message's own.
+        return text if after.startswith(" ") else text.rstrip()
 
     def _render(
         self, messages: Sequence[dict[str, Any]], conversation: Conversation, *, generation_prompt: bool = True

@@ -37,7 +37,7 @@ def check_variables(template: ChatTemplate, conversation: Conversation) -> None:
         return
     roles = dict.fromkeys([conversation.messages[0].role, "user"])
     messages = [Message(role=role, content=PROBE) for role in roles if role in ("system", "developer", "user")]
-    stand_in = replace(conversation, messages=messages, tools=conversation.tools[:1])
+    stand_in = replace(conversation, messages=messages, tools=conversation.tools[:1], continues=False)
 
     def prompt(name: str, value: Any) -> str | None:
         """Returns the stand-in's prompt with one variable changed, or None if the template refuses the value."""

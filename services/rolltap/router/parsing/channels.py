@@ -15,13 +15,19 @@ _WORD = re.compile(r"[\w.=\-]*")
 class ChannelParser(StreamParser):
     """Text with no header is content. So is a call that is malformed, or that no tools were offered for."""
 
-    def __init__(self, form: ChannelFormat, tools: Sequence[Mapping[str, Any]] = ()) -> None:
-        super().__init__(tools, self._read())
+    def __init__(
+        self, form: ChannelFormat, tools: Sequence[Mapping[str, Any]] = (), *, inside: Part | None = None
+    ) -> None:
+        """`inside` is the part whose header the prompt has already written."""
+        super().__init__(tools, self._read(inside))
         self._form = form
         self._parses_calls = bool(tools)
 
-    def _read(self) -> Reading[None]:
+    def _read(self, inside: Part | None) -> Reading[None]:
         reader, form = self._reader, self._form
+        if inside:
+            self.in_reasoning = inside is Part.REASONING
+            yield from self._read_body(self._reasoning if self.in_reasoning else self._content)
         while not (yield from reader.at_end()):
             self.in_reasoning = None
             header = yield from self._read_header()

@@ -8,6 +8,8 @@ import numpy as np
 from rolltap._wire.chunks import Chunk, Delta, join_arrays, split_arrays, weight_spans
 from rolltap._wire.output_arrays import PASS_ARRAYS
 from rolltap._wire.stamps import span_fields, span_stamp
+from rolltap.router.chat.families.base import Parser
+from rolltap.router.chat.prefill import ContinuationParser
 from rolltap.router.sessions.matching import History
 from rolltap.router.sessions.part_codec import encode_part, load_part, prompt_part
 from rolltap.router.sessions.tree import Tree, TurnNode, sequence
@@ -18,13 +20,13 @@ from rolltap.v1.session_store_pb2 import StoredExchange, StoredText
 
 def add_turns(
     exchange: StoredExchange,
-    choices: Sequence[tuple[Sequence[Chunk], str]],
+    choices: Sequence[tuple[Sequence[Chunk], Parser]],
     history: History,
     new_messages: Sequence[Message],
 ) -> dict[str, bytes]:
-    """Adds a turn to `exchange` for each choice, given as its chunks and open marker. Returns the parts to store."""
+    """Adds a turn to `exchange` for each choice, given as its chunks and its parser. Returns the parts to store."""
     parts: dict[str, bytes] = {}
-    for chunks, open_marker in choices:
+    for chunks, parser in choices:
         # Shared chunks hold only the prompt's rows, which the first choice stores.
         own = [chunk for chunk in chunks if chunk.sharers == 1] if parts else chunks
         arrays = join_arrays(own) if len(own) > 1 else dict(own[0].arrays)
@@ -39,9 +41,9 @@ def add_turns(
             finish_reason=chunks[-1].finish_reason,
             weight_versions=[span_fields(span) for span in weight_spans(chunks)],
             cached_tokens=chunks[-1].cached_tokens,
-            open_marker=open_marker,
+            open_marker=parser.open_marker,
         )
-        history.stamp(turn, reply)
+        history.stamp(turn, reply, parser.prefilled_content if isinstance(parser, ContinuationParser) else "")
 
         prompt_rows = {}  # the same for every choice, so stored once
         for name in PASS_ARRAYS & arrays.keys():

@@ -12,6 +12,7 @@ from itertools import accumulate
 
 from rolltap._wire.errors import error
 from rolltap.router.chat.conversation import Conversation
+from rolltap.router.chat.prefill import joined
 from rolltap.router.sessions.retelling import retold_replies
 from rolltap.router.sessions.tree import Tree, TurnNode
 from rolltap.v1.chat_pb2 import Message
@@ -25,7 +26,9 @@ def digest(texts: Iterable[str], before: bytes = b"") -> bytes:
 
 class History:
     def __init__(self, conversation: Conversation, tree: Tree) -> None:
-        messages = self._messages = conversation.messages
+        # A prefill is the start of the new reply, so it matches no recorded turn.
+        self._prefill = conversation.messages[-1] if conversation.continues else None
+        messages = self._messages = conversation.messages[:-1] if conversation.continues else conversation.messages
         self._by_id = conversation.calls_by_id
         self._loose = _loose_keys(messages, tree, by_id=self._by_id)
         self._exact = _keys(messages, self._exact_texts) if tree.stored.settings.strict_matching else None
@@ -40,11 +43,20 @@ class History:
                 return best
         return None
 
-    def stamp(self, turn: StoredTurn, reply: Message) -> None:
-        """Sets the keys and digests by which `find` will match a new turn."""
-        turn.loose_key = digest(_loose(reply), self._loose[-1])
-        turn.exact_key = digest(self._exact_texts(reply), self._exact[-1]) if self._exact else b""
-        turn.call_key = _call_key(reply, self._loose[-1]) if reply.tool_calls else b""
+    def stamp(self, turn: StoredTurn, reply: Message, prefilled_content: str) -> None:
+        """Sets the keys and digests by which `find` will match a new turn.
+
+        `prefilled_content` is what the parser took for content in a prefill, which may also begin reasoning or a call.
+        """
+        before = self._loose[-1] if self._loose else b""
+        if self._prefill is not None:
+            if prefilled_content != self._prefill.content:
+                turn.parsed_key = digest(_loose(joined(Message(content=prefilled_content), reply)), before)
+            reply = joined(self._prefill, reply)
+        turn.loose_key = digest(_loose(reply), before)
+        if self._exact is not None:
+            turn.exact_key = digest(self._exact_texts(reply), self._exact[-1] if self._exact else b"")
+        turn.call_key = _call_key(reply, before) if reply.tool_calls else b""
         turn.reasoning_digest, turn.call_ids_digest = _reasoning(reply), _call_ids(reply)
 
     def _exact_texts(self, message: Message) -> list[str]:

@@ -175,7 +175,8 @@ class Tree:
         self.token_count += exchange.end - start
         for choice in stored.turns:
             turn = self.turns[choice.request_id] = TurnNode(choice, exchange, exchange.end + len(choice.token_ids) // 4)
-            self.turns_by_key.setdefault(choice.loose_key, []).append(turn)
+            for key in {choice.loose_key, choice.parsed_key or choice.loose_key}:
+                self.turns_by_key.setdefault(key, []).append(turn)
             if choice.call_key:
                 self.turns_by_call_key.setdefault(choice.call_key, []).append(turn)
             self.token_count += turn.end - exchange.end

@@ -85,7 +85,7 @@ class Turns:
     ) -> Batches:
         """Streams a new turn. Each choice's last chunk is held back until the turn is stored."""
         exchange = entry.exchange
-        exchange.entries_seen, exchange.message_count = tree.length, len(conversation.messages)
+        exchange.entries_seen, exchange.message_count = tree.length, len(conversation.messages) - conversation.continues
         attachment = await attach(model, tree, conversation)
         exchange.head_digest = attachment.head_digest
         exchange.parent_request_id = attachment.parent.stored.request_id if attachment.parent else ""
@@ -111,7 +111,7 @@ class Turns:
                 # No turn is stored, so every choice is marked as aborted: the agent cannot continue from any of them.
                 yield [replace(chunk, finish_reason=ABORT) for chunk in replies.last_chunks]
                 return
-            ended = [(own, choices.parsers[index].open_marker) for index, own in enumerate(replies.chunks)]
+            ended = [(own, choices.parsers[index]) for index, own in enumerate(replies.chunks)]
             await self._commit(
                 tree, entry, add_turns(exchange, ended, attachment.history, attachment.new_messages), check
             )
@@ -172,6 +172,7 @@ def _request_digest(request: Request, conversation: Conversation) -> bytes:
         sorted(conversation.variables.items()),
         *([request.weight_pin.wanted] if request.weight_pin else []),  # stored digests of other turns stay valid
         *([] if conversation.parses_calls else ["no calls"]),
+        *(["continues"] if conversation.continues else []),
         *([] if conversation.stops_in_reasoning else ["no stops in reasoning"]),
         *([request.constraint.digest] if request.constraint else []),
         *([tuple(conversation.tool_choice)] if conversation.constrains_calls else []),

@@ -47,6 +47,7 @@ HONOURED_ON = {
     "echo": ["chat", "completions"],
     "prompt_logprobs": ["chat", "completions"],
     "token_ids_logprob": ["generate"],
+    "continue_final_message": ["chat", "responses"],
 }
 
 

@@ -59,7 +59,11 @@ class ChatFamily(Protocol):
         """
 
     def parser(self, conversation: Conversation, prompt_end: str) -> Parser:
-        """Returns a parser for one reply. `prompt_end` is the end of the prompt's text."""
+        """Returns a parser for one reply. `prompt_end` is the end of the prompt's text.
+
+        If the conversation `continues`, the parser starts within the prefill's reasoning or content, and is fed that
+        text first.
+        """
 
     def phases(self, conversation: Conversation, content: Node | None, prompt_end: str) -> Phase:
         """Returns the grammar of a reply with this content, or with any, and the calls that `conversation` allows."""

@@ -14,6 +14,7 @@ from rolltap.router.chat.template import ChatTemplate
 from rolltap.router.grammar.nodes import Node
 from rolltap.router.grammar.phases import Phase
 from rolltap.router.parsing import CHANNEL_FORMATS, ChannelParser
+from rolltap.router.parsing.formats.kinds import Part
 
 
 class ChannelFamily(DefaultFamily):
@@ -45,7 +46,9 @@ class ChannelFamily(DefaultFamily):
         return text.removeprefix("".join(closers)), ids[len(closers) :]
 
     def parser(self, conversation: Conversation, prompt_end: str) -> Parser:
-        return ChannelParser(self._form, conversation.tools if self._parses_calls and conversation.parses_calls else ())
+        tools = conversation.tools if self._parses_calls and conversation.parses_calls else ()
+        part = Part.REASONING if conversation.continues_reasoning else Part.CONTENT
+        return ChannelParser(self._form, tools, inside=part if conversation.continues else None)
 
     def phases(self, conversation: Conversation, content: Node | None, prompt_end: str) -> Phase:
         return channel_phases(self._form, conversation, content)

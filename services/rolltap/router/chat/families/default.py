@@ -58,6 +58,8 @@ class DefaultFamily(ChatFamily):
         return self._joiner.join(conversation, reply_index, last_token_id, open_marker)
 
     def parser(self, conversation: Conversation, prompt_end: str) -> Parser:
+        if conversation.continues and (form := REASONING_FORMATS[self.parser_names["reasoning"]]):
+            prompt_end = form.opener if conversation.continues_reasoning else form.closer
         return ReplyParser(
             self.parser_names["reasoning"],
             self.parser_names["tool"],

@@ -45,7 +45,7 @@ _PROMPT = {
         tools=([],),
     ),
     **fixed("start the router with --chat-template", ["chat_template"]),
-    **fixed("the prompt always opens a new reply", add_generation_prompt=(True,), continue_final_message=_OFF),
+    **fixed("only a chat has a message to continue", add_generation_prompt=(True,), continue_final_message=_OFF),
     **fixed(
         "the prompt is never shortened",
         ("truncate_prompt_tokens", "truncation_side"),

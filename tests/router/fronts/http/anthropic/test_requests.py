@@ -118,7 +118,7 @@ def test_refusals_name_the_field(agent, worker):
         ("messages[0].role", {"messages": [said("tool", text("4"))]}),
         ("messages[0]", {"messages": ["Hi"]}),
         ("messages", {"messages": []}),
-        ("messages[1].role", {"messages": [*HI, said("assistant", text("The sky is"))]}),
+        ("messages[1].content", {"messages": [*HI, said("assistant", USE)]}),
         ("messages[1].clear_at", {"messages": [*HI, said("system", text("Now"), clear_at="next_user_message")]}),
         ("messages[1].content[0].type", {"messages": [*HI, said("system", {"type": "tool_removal"})]}),
         ("messages[1].content[0].type", after({"type": "redacted_thinking", "data": "x"})),

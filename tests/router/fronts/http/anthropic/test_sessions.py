@@ -193,3 +193,23 @@ def test_a_locked_session_overrides_the_agent_and_a_messages_id_takes_a_reward(c
     session.annotate(reward=0.25, request_id=reply.id)
     [submission], [sample] = worker.submissions, session.samples()
     assert (submission.sampling.temperature, submission.sampling.max_tokens, sample.turns[0].reward) == (0.5, 50, 0.25)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("block", "ending", "output", "kinds"),
+    [
+        ({"type": "text", "text": "The sky is"}, "</think>\n\nThe sky is", " blue.", ["text"]),
+        ({"type": "thinking", "thinking": "Is it"}, "<think>\nIs it", " blue.</think>Yes.", ["thinking", "text"]),
+    ],
+)
+def test_a_prefill_is_continued_and_has_no_loss(client, worker, stream, block, ending, output, kinds):
+    session, worker.says = client.create_session(), f"{output}<|im_end|>"
+    agent, begun = client.agent(session), [*HI, {"role": "assistant", "content": [block]}]
+    count = agent.messages.count_tokens(model="m", messages=begun).input_tokens
+    reply = ask(agent, stream, messages=begun)
+    assert last_prompt(worker).endswith(ending)
+    assert reply.usage.input_tokens == count
+    assert ([each.type for each in reply.content], getattr(reply.content[0], kinds[0])) == (kinds, " blue.")
+    ask(agent, messages=[*begun, reply.to_param(), *HI])
+    check_one_sample(session, worker, [worker.says] * 2)

@@ -86,8 +86,10 @@ class PromptBody(Strict):
             if variables.get(name) not in (None, value):
                 raise invalid(source, f"chat_template_kwargs gives {name} another value")
             variables[name], sources[name] = value, source
+        messages = history.messages()
         chat = ChatRequest(
-            messages=history.messages(),
+            messages=messages,
+            continue_final_message=any(last.role == "assistant" and not last.tool_calls for last in messages[-1:]),
             tools=tools.shown,
             tool_choice=choice,
             parallel_tool_calls=parallel,
@@ -112,9 +114,9 @@ class MessageBody(PromptBody):
 
     def conversation(self, model: ServedModel) -> Conversation:
         conversation = super().conversation(model)
-        if conversation.messages[-1].role == "assistant":
-            problem = "the prompt always opens a new reply, so the last message cannot be the assistant's"
-            raise unsupported(f"messages[{len(self.messages) - 1}].role", problem)
+        if conversation.messages[-1].tool_calls:
+            problem = "a message with tool calls has ended, and cannot be continued; send their results"
+            raise unsupported(f"messages[{len(self.messages) - 1}].content", problem)
         return conversation
 
     def request(self) -> Request:

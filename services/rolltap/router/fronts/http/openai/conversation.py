@@ -33,6 +33,8 @@ class ConversationFields(OpenAiFields):
     chat_template_kwargs: Json = pydantic.Field(default_factory=dict)
     enable_thinking: bool | None = None
     stop_in_reasoning: bool = True
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
     add_special_tokens: bool = False
     input_ids: TokenList | None = None
 
@@ -54,6 +56,8 @@ class ConversationFields(OpenAiFields):
         """Builds the conversation. `effort` sets the template's `reasoning_effort`; errors about it name `field`."""
         if self.input_ids is None:  # before the texts are copied, which would stall other calls
             model.vocabulary.check_size(_least_characters(messages), model.info.context_length, "messages")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise invalid("add_generation_prompt", "leave it out, or give it the opposite of continue_final_message")
         if self.add_special_tokens:
             raise unsupported("add_special_tokens", "the chat template writes any start token itself")
         for index, tool in enumerate(self.tools):
@@ -76,6 +80,7 @@ class ConversationFields(OpenAiFields):
             tool_choice=self.tool_choice if isinstance(self.tool_choice, str) else to_json(self.tool_choice),
             chat_template_kwargs=json_values(variables),
             parallel_tool_calls=self.parallel_tool_calls,
+            continue_final_message=self.continue_final_message,
             stop_in_reasoning=self.stop_in_reasoning,
         )
         return replace(read_conversation(chat), variable_fields=sources)

@@ -34,15 +34,19 @@ class TokenizeBody(Strict):
     messages: list[Any] | None = None
     tools: list[Json] = pydantic.Field(default_factory=list)
     chat_template_kwargs: Json = pydantic.Field(default_factory=dict)
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
 
     def conversation(self) -> Conversation:
         if self.add_special_tokens:
             raise unsupported("add_special_tokens", "the chat template writes any start token itself")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise invalid("add_generation_prompt", "it cannot be true with continue_final_message")
         chat = ChatRequest(
             messages=to_messages(self.messages or []),
             tools=map(to_json, self.tools),
             chat_template_kwargs=json_values(self.chat_template_kwargs),
+            continue_final_message=self.continue_final_message,
         )
         return read_conversation(chat)
 
@@ -80,8 +84,9 @@ async def detokenize(http: web.Request) -> web.StreamResponse:
 
 
 async def _text_tokens(model: ServedModel, body: TokenizeBody, text: str) -> Array:
-    if body.tools or body.chat_template_kwargs:
-        raise invalid("tools" if body.tools else "chat_template_kwargs", "it needs messages")
+    for name in ("tools", "chat_template_kwargs", "continue_final_message"):
+        if getattr(body, name):
+            raise invalid(name, "it needs messages")
 
     def encode(piece: str) -> Array:
         return model.vocabulary.encode([piece], start_token=body.add_special_tokens is not False)[0]
@@ -90,8 +95,9 @@ async def _text_tokens(model: ServedModel, body: TokenizeBody, text: str) -> Arr
 
 
 async def _chat_tokens(model: ServedModel, body: TokenizeBody) -> Array:
-    conversation, template = await converted(body.conversation), model.template
-    render = template.render if body.add_generation_prompt else template.render_history
+    conversation, template = model.chat.with_defaults(await converted(body.conversation)), model.template
+    is_prompt = conversation.continues or body.add_generation_prompt is not False
+    render = template.render if is_prompt else template.render_history
     return await on_thread(
         conversation.size, lambda: _encoded(model, render(conversation), template.tokens.encode, "messages")
     )
