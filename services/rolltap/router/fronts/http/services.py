@@ -23,6 +23,7 @@ from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.settings import for_turn
 from rolltap.router.sessions.turns import Turns
 from rolltap.serving.process.call_memory import call_account, kept
+from rolltap.v1.generation_pb2 import Sampling
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,12 @@ class Services:
             refusal = fields.lacking(for_turn(tree, request, keep_candidates=True).outputs)
         if refusal:
             raise refusal
+
+    async def sampling_of(self, http: web.Request, request: Request) -> Sampling:
+        """The options that a request samples with, which in a session may be the session's."""
+        if (session_id := http.match_info.get("session")) is None:
+            return request.sampling
+        return for_turn(await self.sessions.trees.load(session_id), request, keep_candidates=True).sampling
 
     async def converse(
         self,

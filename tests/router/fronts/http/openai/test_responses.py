@@ -171,3 +171,17 @@ def test_a_streamed_tool_loop_in_a_session_is_one_sample(client, worker, top_log
     assert sample.token_ids.tolist() == prompt_of(worker.submissions[-1]) + turns[-1]
     trained = sample.token_ids[-len(sample.loss_mask) :][sample.loss_mask.astype(bool)]
     assert trained.tolist() == [token for turn in turns for token in turn]
+
+
+@pytest.mark.parametrize(
+    ("settings", "own", "reported"),
+    [
+        ({"lock_sampling": True, "temperature": 0.7, "max_tokens": 50}, {"temperature": 0, "top_p": 0.5}, (0.7, 1, 50)),
+        ({"temperature": 0.7}, {"top_p": 0.5}, (0.7, 0.5, 99)),
+        (None, {"temperature": 0}, (0, 1, 99)),
+    ],
+)
+def test_a_response_reports_the_sampling_that_applied(client, settings, own, reported):
+    prefix = f"/sessions/{client.create_session(**settings).id}" if settings else ""
+    reply = client.http.post(f"{prefix}/v1/responses", json={"input": "Hi", "max_output_tokens": 99, **own}).json()
+    assert (reply["temperature"], reply["top_p"], reply["max_output_tokens"]) == reported

@@ -21,7 +21,9 @@ from rolltap.router.fronts.http.sending import send_json
 from rolltap.router.fronts.http.services import SERVICES, failing_on_abort, served
 from rolltap.router.generation.generator import Batches
 from rolltap.router.served import ServedModel
+from rolltap.serving.options.validation import temperature_of
 from rolltap.serving.process.call_memory import kept
+from rolltap.v1.generation_pb2 import Sampling
 
 
 async def create_response(http: web.Request) -> web.StreamResponse:
@@ -30,8 +32,8 @@ async def create_response(http: web.Request) -> web.StreamResponse:
     model = await served(http, fields.model)
     request = await fields.request(http, model, max_tokens=fields.max_output_tokens, top_logprobs=fields.top_logprobs)
     conversation = await converted(lambda: translate(fields, model))
+    reply = _Reply(http, model, fields, await services.sampling_of(http, request))
     batches = await services.converse(http, model, request, conversation, fields.token_ids)
-    reply = _Reply(http, model, fields)
     events = reply.events(failing_on_abort(batches))
     if fields.stream:
         return await send_events(http, events, reply.error_event, named=True)
@@ -43,9 +45,10 @@ async def create_response(http: web.Request) -> web.StreamResponse:
 class _Reply:
     """Builds one response as a stream of events. The last event holds the whole response."""
 
-    def __init__(self, http: web.Request, model: ServedModel, fields: ResponseFields) -> None:
+    def __init__(self, http: web.Request, model: ServedModel, fields: ResponseFields, sampling: Sampling) -> None:
         self._http = http
         self._fields = fields
+        self._sampling = sampling
         self._model = fields.model or model.name
         self._vocabulary = model.vocabulary
         self._created_at = int(time.time())
@@ -95,7 +98,7 @@ class _Reply:
     def _response(self, status: str) -> Json:
         fields = self._fields
         constrained = fields.tool_choice not in ("auto", "none") or not fields.parallel_tool_calls
-        echoed = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p", "tool_choice")
+        echoed = ("instructions", "metadata", "tool_choice")
         return {
             "id": self._chunks[0].request_id,
             "object": "response",
@@ -106,6 +109,9 @@ class _Reply:
             "incomplete_details": None,
             "output": [],
             "usage": None,
+            "max_output_tokens": self._sampling.max_tokens or None,
+            "temperature": temperature_of(self._sampling),
+            "top_p": self._sampling.top_p or 1.0,
             "parallel_tool_calls": self._fields.parallel_tool_calls,
             # `strict` reports whether a tool's schema was enforced, which it is only in a constrained call.
             "tools": [tool | {"strict": constrained and tool.get("strict") is True} for tool in fields.tools],
