@@ -27,7 +27,8 @@ RPCS = [f"/{service.full_name}/{method.name}" for service in SERVICES for method
 TOKENS = (None, WRONG, CLIENT, ADMIN)
 # Every other route needs the admin token.
 CLIENT_ROUTES = (
-    r" /(v1/(chat|completions|responses|models|messages)|sessions|generate|abort_request$|inference/|(de)?tokenize)"
+    r" /(v1/(chat|completions|responses|models|messages)|sessions(?!.*/annotations)|generate|abort_request$|inference/"
+    r"|(de)?tokenize)"
 )
 # No parser takes it, so a call that is let in does nothing.
 GARBAGE = b"\xff"
