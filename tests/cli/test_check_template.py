@@ -9,6 +9,7 @@ from rolltap.cli.commands.check_template import check_template
 from rolltap.router.chat.families.registry import load_family
 from rolltap.router.chat.template_check import TemplateCheck
 from rolltap.serving.process.startup import StartupError
+from tests.router.family_replies import KIMI, MINIMAX
 from tests.support.models import SMOLLM2, tiny_tokenizer
 from tests.support.templates import family_tokenizer, marked_tokenizer, template_path
 
@@ -31,6 +32,17 @@ def test_replies_that_the_parser_misreads_fail(family, flags, check):
     loaded = load_family(marked_tokenizer(template_path(family).read_text()), **flags)
     result = TemplateCheck(loaded).round_trips()[check]
     assert (result.verdict, "is read as" in result.reason) == ("FAILED", True)
+
+
+@pytest.mark.parametrize("source", [MINIMAX, KIMI], ids=["MiniMax", "Kimi"])
+def test_tool_sessions_pass_on_templates_that_trl_lacks(source):
+    results = TemplateCheck(load_family(marked_tokenizer(source))).results()
+    assert {result.verdict for result in results} == {"ok"}, results
+
+
+def test_minimax_is_not_called_safe_if_its_calls_are_not_parsed():
+    check = TemplateCheck(load_family(marked_tokenizer(MINIMAX), tool_parser="none"))
+    assert [result.check for result in check.results() if result.verdict == "FAILED"] == ["parsing calls"]
 
 
 def test_what_is_merely_different_is_a_note():

@@ -195,6 +195,7 @@ def test_a_session_keeps_its_adapter_and_shares_no_rows_with_a_replaced_version(
     client.remove_adapter("policy")
     assert take_turn() == 404
     [sample] = session.samples()
+    assert [span.version for span in sample.weight_versions] == ["1", "1", "2"]
     for turn, folder, shares in zip(sample.turns, [0, 0, 1], [False, True, False], strict=True):
         rows, record = store.read(turn.request_id, "resid_post", 1, wait=60), store.request(turn.request_id)
         assert (record.adapter, bool(record.shared["resid_post", 1])) == ("policy", shares)

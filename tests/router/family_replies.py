@@ -15,7 +15,8 @@ SHOW_TOOLS = "{{ tools | tojson if tools }}"
 # trl has no copy of these two models' templates. These write turns, calls and results as the models' own do.
 MINIMAX = (
     SHOW_TOOLS + "{% for m in messages %}]~b]{{ 'ai' if m.role == 'assistant' else m.role }}\n"
-    "{% if m.role == 'tool' %}{{ raise_exception('no call') if not loop.previtem.tool_calls }}"
+    "{% if m.role == 'tool' %}"
+    "{{ raise_exception('no call') if not (loop.previtem.tool_calls or loop.previtem.role == 'tool') }}"
     "<response>{{ m.content }}</response>{% else %}"
     "{{ '<think>\n' ~ m.reasoning_content ~ '\n</think>\n\n' if m.reasoning_content }}{{ m.content }}{% endif %}"
     "{% if m.tool_calls %}<minimax:tool_call>\n"
@@ -60,7 +61,25 @@ _GLM_CALL = "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>2</arg_value>\n<ar
 _DEEPSEEK_CALL = "Use add.</think><|tool~calls~begin|><|tool~call~begin|>%s<|tool~call~end|><|tool~calls~end|>"
 _DEEPSEEK_RESULT, _DEEPSEEK_END = "<|tool~output~begin|>4<|tool~output~end|>", wide("<|end~of~sentence|>")
 
+_QWEN_JOIN = "\n<|im_start|>user\n<tool_response>\n4\n</tool_response>%s<|im_end|>\n<|im_start|>assistant\n"
+_CODER_CALL = (
+    "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n<parameter=unit>\nkg\n</parameter>\n</function>\n"
+    "</tool_call>"
+)
+
 REPLIES = {
+    "Qwen3": Reply(
+        trl("qwen3"),
+        f'<think>\nUse add.\n</think>\n\n<tool_call>\n{{"name": "add", "arguments": {ARGUMENTS}}}\n</tool_call>',
+        "<|im_end|>",
+        _QWEN_JOIN % "",
+    ),
+    "Qwen3.5": Reply(
+        trl("qwen3_5_think"), f"Use add.\n</think>\n\n{_CODER_CALL}", "<|im_end|>", _QWEN_JOIN % "" + "<think>\n"
+    ),
+    "Nemotron 3": Reply(
+        trl("nemotron_3_nano"), f"Use add.\n</think>\n{_CODER_CALL}\n", "<|im_end|>", _QWEN_JOIN % "\n" + "<think>\n"
+    ),
     "gpt-oss": Reply(
         trl("gptoss"),
         f"{_ANALYSIS} to=functions.add<|channel|>commentary json<|message|>{ARGUMENTS}",

@@ -1,5 +1,6 @@
 """Compares a client's rollouts with plain transformers forward passes."""
 
+import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import torch
 from rolltap.client import InvalidRequestError
 from tests.engines.stock.servers import engine_of
 from tests.support import reference
+from tests.support.models import EOS, SPECIAL_TOKENS, tiny_tokenizer
 from tests.support.services import eventually
 
 PROMPT = list(range(40, 60))
@@ -33,6 +35,18 @@ def assert_exact(model, rollout, rows=slice(None), **options):
     tolerance = reference.TOLERANCE / min(options.get("temperature") or 1, 1)
     expected = expected_logprobs(model, rollout, **options)[rows]
     reference.assert_logprobs(expected, *(each if each is None else each[rows] for each in arrays), tolerance)
+
+
+def assert_min_tokens_holds_the_end_of_turn(client, model):
+    """The router has Qwen's template, whose end of turn is not an end token of the model's own."""
+    end = SPECIAL_TOKENS.index("<|im_end|>")
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "The sky is"}]
+    options = {"continue_final_message": True, "logit_bias": {end: 40, EOS: 20}, "max_tokens": 6, "top_logprobs": 4}
+    assert client.chat(messages, **options).rollout.token_ids.tolist() == [end]
+    rollout = client.chat(messages, min_tokens=2, **options).rollout
+    assert tiny_tokenizer().decode(rollout.prompt_token_ids).endswith("The sky is")
+    assert (rollout.token_ids[2:].tolist(), rollout.finish_reason) == ([end], "stop")
+    assert_exact(model, rollout, slice(2), logit_bias={end: -math.inf, EOS: -math.inf})
 
 
 def assert_experts(model, rollout, rows=slice(None), start=0):

@@ -5,11 +5,20 @@ import math
 import numpy as np
 import pytest
 
-from rolltap.client import InvalidRequestError
-from tests.engines.stock.checks import PROMPT, assert_exact, assert_experts, expected_logprobs, refused
-from tests.engines.stock.servers import CONTEXT, PROCESSED, RAW, SGLANG, on
+from rolltap.client import Client, InvalidRequestError
+from tests.engines.stock.checks import (
+    PROMPT,
+    assert_exact,
+    assert_experts,
+    assert_min_tokens_holds_the_end_of_turn,
+    expected_logprobs,
+    refused,
+)
+from tests.engines.stock.servers import CONTEXT, KEY, PROCESSED, RAW, SGLANG, on
+from tests.support.canned import router
 from tests.support.models import EOS, VOCAB_SIZE, tiny_tokenizer
 from tests.support.reference import assert_close
+from tests.support.templates import template_path
 from tests.worker.backends.test_sampling import filtered
 
 SHORT = {"max_tokens": 6, "ignore_eos": True, "seed": 1}
@@ -69,6 +78,13 @@ def test_logprobs_come_after_the_ban_of_min_tokens(client, weights):
     assert (len(rollout.token_ids), rollout.finish_reason) == (3, "stop")
     assert_exact(weights[0], rollout, slice(2), logit_bias={EOS: -math.inf})
     assert_exact(weights[0], rollout, slice(2, 3), logit_bias={EOS: 30})
+
+
+@on(SGLANG, PROCESSED)
+def test_min_tokens_holds_the_templates_end_of_turn_after_a_prefill(server, weights):
+    settings = {"engine_token": KEY, "health_timeout": 120, "chat_template": template_path("qwen3")}
+    with router(server, **settings) as address, Client(address, retry_seconds=0) as client:
+        assert_min_tokens_holds_the_end_of_turn(client, weights[0])
 
 
 @on(PROCESSED)

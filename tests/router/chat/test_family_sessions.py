@@ -75,6 +75,27 @@ def test_an_answer_follows_reasoning_and_the_parsers_markers_stay_text_in_a_mess
     assert follow_up(output) == follow_up("More")
 
 
+def test_gemma_4_reasons_on_after_a_result(serve):
+    case = REPLIES["Gemma 4"]
+    client, options = serve(case.source), {"tools": [ADD], "chat_template_kwargs": case.variables}
+    client.says, session = case.output + case.end, client.create_session()
+    first = session.chat(HI, **options).message
+    client.says = "It is four.\n<channel|>Four.<turn|>"
+    history = [*HI, first, {"role": "tool", "content": "4", "tool_call_id": first["tool_calls"][0]["id"]}]
+    for caller in (session, client):
+        assert parts(caller.chat(history, **options).message) == ("It is four.", "Four.", [])
+
+
+def test_nemotron_starts_in_content_if_its_prompt_closed_reasoning(serve):
+    case = REPLIES["Nemotron 3"]
+    client, off = serve(case.source), {"chat_template_kwargs": {"enable_thinking": False}}
+    client.says = "I will add." + case.output.partition("</think>")[2] + case.end
+    call = {"name": "add", "arguments": ARGUMENTS}
+    assert parts(client.chat(HI, tools=[ADD], **off).message) == ("", "I will add.", [call])
+    client.says = "Close it with </think> and go on.<|im_end|>"
+    assert parts(client.chat(HI, **off).message) == ("", "Close it with </think> and go on.", [])
+
+
 def test_gpt_oss_keeps_its_answer_when_calls_are_not_parsed(serve):
     client, case = serve(trl("gptoss"), tool_parser="none"), REPLIES["gpt-oss"]
     client.says = case.output + case.end
@@ -89,7 +110,12 @@ def test_a_stop_on_a_closer_keeps_the_call_and_does_not_double_the_closer(serve)
     assert parts(reply.message) == ("", "", [{"name": "add", "arguments": ARGUMENTS}])
 
     client.says = "<think>\nHmm\n</think>More"
-    for stop in ({"stop": "</think>"}, {"stop": "\n</think>"}, {"stop_token_ids": [token("</think>")]}):
+    for stop in (
+        {"stop": "</think>"},
+        {"stop": "\n</think>"},
+        {"stop": "\n</think>M"},
+        {"stop_token_ids": [token("</think>")]},
+    ):
         session = client.create_session()
         first = session.chat(HI, **stop)
         assert parts(first.message) == ("Hmm", "", [])
@@ -120,10 +146,16 @@ def test_stop_strings_may_spare_gpt_osss_analysis(serve):
     client = serve(trl("gptoss"))
     client.says = "<|channel|>analysis<|message|>a is b<|end|><|start|>assistant<|channel|>final<|message|>c is d"
     assert parts(client.chat(HI, stop="is", stop_in_reasoning=False).message) == ("a is b", "c", [])
+    case = REPLIES["gpt-oss"]
+    client.says = case.output + case.end
+    reply = client.chat(HI, tools=[ADD], stop="is", stop_in_reasoning=False)
+    assert parts(reply.message) == ("Use add.", "", [{"name": "add", "arguments": ARGUMENTS}])
 
 
-@pytest.mark.parametrize(("template", "flags"), [("deepseekv3_v5", {}), ("phi4_mini", {"tool_parser": "none"})])
+@pytest.mark.parametrize("flags", [{}, {"tool_parser": "none"}])
+@pytest.mark.parametrize("template", ["deepseekv3_v5", "phi4_mini", "olmo3_think"])
 def test_tools_that_the_template_would_leave_out_are_refused(serve, template, flags):
     with pytest.raises(InvalidRequestError, match="leaves tools out") as refusal:
         serve(trl(template), **flags).chat(HI, tools=[ADD])
     assert refusal.value.field == "tools"
+    assert "--tool-parser" not in str(refusal.value)

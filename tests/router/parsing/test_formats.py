@@ -1,4 +1,4 @@
-"""The formats beside Qwen's and Nemotron's, on replies that their templates never write."""
+"""The formats of each family, on replies that their templates never write."""
 
 import json
 import random
@@ -27,7 +27,7 @@ def parse_as(source, chunks, tools=(ADD,)):
 def test_a_call_cut_off_is_no_call(family):
     source, output = REPLIES[family][:2]
     assert parse_as(source, [output])[2] == [CALL]
-    for end in range(output.rindex("kg"), len(output)):
+    for end in range(output.rindex("kg"), len(output.rstrip())):
         _, content, calls = parse_as(source, [output[:end]])
         assert not calls and "add" in content and output[:end].endswith(content)
 

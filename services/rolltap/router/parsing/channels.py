@@ -32,6 +32,9 @@ class ChannelParser(StreamParser):
             self.in_reasoning = None
             header = yield from self._read_header()
             route = form.route(header) if header.endswith(form.bodies) else None
+            if route is not None:
+                self.in_reasoning = True  # a header is no part of the answer, whatever its body is
+                yield from reader.at_end()
             self.in_reasoning = route is Part.REASONING
             if route is None:
                 yield from self._read_body(self._content, "" if self._is_cut_off(header) else header)
