@@ -174,3 +174,10 @@ def test_what_cannot_be_continued_is_refused_by_name(serve, template, last, fiel
         with pytest.raises(InvalidRequestError) as refusal:
             caller.chat([*HI, last], **ON)
         assert refusal.value.field == field
+
+
+@pytest.mark.parametrize(("text", "options"), [("<tool_call>", {"regex": "a"}), ("So", {"tool_choice": "required"})])
+def test_a_prefill_that_would_escape_the_constraint_is_refused(serve, text, options):
+    with pytest.raises(InvalidRequestError) as refusal:
+        serve(trl("qwen3")).chat([*HI, assistant(text)], tools=[ADD], **ON, **options)
+    assert refusal.value.field == "continue_final_message"

@@ -21,7 +21,6 @@ from tests.router.family_replies import ADD, ARGUMENTS, REPLIES, Reply, trl
 from tests.support.models import spell, tiny_tokenizer
 from tests.support.templates import marked_tokenizer, template_names
 
-_TAGS = "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n<parameter=unit>\nkg\n</parameter>\n</function>\n"
 _ATEM = '<atem:parameter name="a">2</atem:parameter>\n<atem:parameter name="unit">kg</atem:parameter>\n'
 
 
@@ -31,14 +30,6 @@ def first_with(text):
 
 FAMILIES = {
     **REPLIES,
-    "Qwen3": Reply(
-        trl("qwen3"),
-        f'<think>\nUse add.\n</think>\n\n<tool_call>\n{{"name": "add", "arguments": {ARGUMENTS}}}\n</tool_call>',
-        "<|im_end|>",
-        "",
-    ),
-    "Qwen3.5": Reply(trl("qwen3_5_think"), f"Use add.\n</think>\n\n{_TAGS}</tool_call>", "<|im_end|>", ""),
-    "Nemotron": Reply(trl("nemotron_3_nano"), f"Use add.\n</think>\n{_TAGS}</tool_call>\n", "<|im_end|>", ""),
     "LFM2": Reply(
         trl("lfm2_2_5"),
         '<|tool_call_start|>[add(a=2, unit="kg")]<|tool_call_end|>',
@@ -99,10 +90,13 @@ def load(name, markers_are_tokens=True):
 class Writer:
     """Writes one reply under its grammar."""
 
-    def __init__(self, name, /, tools=(), content=None, markers_are_tokens=True, **choice):
+    def __init__(self, name, /, tools=(), content=None, markers_are_tokens=True, prefill=None, **choice):
         self.tokenizer, family, self.vocabulary, table = load(name, markers_are_tokens)
         hi, variables = [Message(role="user", content="Hi")], FAMILIES[name].variables
-        conversation = Conversation(hi, tools, variables, tool_choice=ToolChoice(**choice))
+        messages = [*hi, Message(role="assistant", **prefill)] if prefill else hi
+        conversation = Conversation(
+            messages, tools, variables, continues=bool(prefill), tool_choice=ToolChoice(**choice)
+        )
         prompt = family.template.render(conversation)
         grammar = Grammar(family.phases(conversation, content, prompt), "tools", self.vocabulary)
         self.ends = [*family.stop_token_ids, self.tokenizer.eos_token_id]
@@ -190,6 +184,15 @@ def test_a_named_tool_is_called_once(name):
     for seed in range(3):
         reply = Writer(name, TOOLS, required=True, name="plot_all", parallel=False).wander(seed).parsed()
         assert [(call.name, call.arguments) for call in reply.tool_calls] == [("plot_all", "{}")]
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Qwen3.5", "gpt-oss"])
+def test_a_constraint_holds_what_follows_a_prefill(name):
+    digit = Json({"enum": [7]})
+    writer = Writer(name, content=digit, prefill={"content": "It is "}).wander(0)
+    assert (writer.free, writer.parsed().content) == ([], "7")
+    reply = Writer(name, content=digit, prefill={"reasoning_content": "So"}).wander(0).parsed()
+    assert (reply.reasoning_content, reply.content) == ("Hm.", "7")
 
 
 def test_without_parallel_calls_text_is_free_and_nothing_follows_the_call():

@@ -33,6 +33,15 @@ def check_prefill(family: ChatFamily, conversation: Conversation) -> None:
         raise unsupported(f"messages[{len(conversation.messages) - 1}].{field}", problem)
 
 
+def check_constrained_prefill(family: ChatFamily, conversation: Conversation) -> None:
+    """Refuses a prefill that has taken the reply past the point where its grammar could start."""
+    text, field = prefill_text(conversation), "continue_final_message"
+    if markers := sorted(marker for marker in family.markers if marker in text):
+        raise unsupported(field, f"a constrained reply cannot go on from a message with the marker {markers[0]}")
+    if text and conversation.tool_choice.required and not conversation.continues_reasoning:
+        raise unsupported(field, "a required call comes with no content, so the message may have only reasoning")
+
+
 class ContinuationParser:
     """A parser that has read the prefill, and whose deltas leave it out. A call that the prefill began comes whole."""
 

@@ -11,7 +11,7 @@ from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.deltas import ChoiceParsers
 from rolltap.router.chat.families.base import ChatFamily, Parser
-from rolltap.router.chat.prefill import ContinuationParser, check_prefill, prefill_text
+from rolltap.router.chat.prefill import ContinuationParser, check_constrained_prefill, check_prefill, prefill_text
 from rolltap.router.chat.variables import check_variables, default_variables
 from rolltap.router.generation.constraints import check_constraint, with_own_constraint
 from rolltap.router.generation.generator import Batches, Generator, stopping_at
@@ -98,6 +98,8 @@ class Chat:
         request, conversation = with_own_constraint(request), _with_all_tools(conversation)
         if not (request.constraint or conversation.constrains_calls):
             return request
+        if conversation.continues:
+            check_constrained_prefill(self._family, conversation)
         if self._family.parser_names["tool"] == "none":
             conversation = replace(conversation, parses_calls=False)
         content, field = request.constraint[:2] if request.constraint else (None, _calls_field(conversation))

@@ -41,10 +41,13 @@ def reply_phases(
             return Phase().until(tools.opener, Phase(calls))
         return Phase(one_of([*others, chain(lead, one_of(options))]))
 
-    prompt_end = prompt_end.rstrip()
-    if reasoning is None or prompt_end.endswith(reasoning.closer):
+    if reasoning is None:
         return answer("")
-    thinking = Phase().until(reasoning.closer, answer(SPACE))
+    thinking, prompt_end = Phase().until(reasoning.closer, answer(SPACE)), prompt_end.rstrip()
+    if conversation.continues:
+        return thinking if conversation.continues_reasoning else answer("")
+    if prompt_end.endswith(reasoning.closer):
+        return answer("")
     if reasoning.starts_inside or prompt_end.endswith(reasoning.opener):
         return thinking
     return answer("", chain(Maybe("\n"), reasoning.opener)).if_starts_with(reasoning.opener, thinking)
@@ -70,7 +73,9 @@ def channel_phases(form: ChannelFormat, conversation: Conversation, content: Nod
         first.if_starts_with(header, body)
         later.if_starts_with(form.start + header, body)
     body.until(form.closer, later)
-    return first
+    if not conversation.continues:
+        return first
+    return body if content is None or conversation.continues_reasoning else Phase(chain(content, Maybe(form.closer)))
 
 
 def _calls(form: ToolFormat, conversation: Conversation) -> Node:
