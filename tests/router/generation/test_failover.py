@@ -54,6 +54,22 @@ def test_a_rollout_goes_on_with_another_worker(canned, connect, event):
     assert after.rollouts[0].request_id == before.rollouts[0].request_id == pieces[-1].request_id
 
 
+def test_a_constrained_rollout_moves_with_its_grammar_to_a_worker_that_can_apply_it(canned, connect):
+    first, unable, able = (counting(canned(grammar=each)) for each in (True, False, True))
+    first.held = True
+    client = connect(first, unable)
+    stream = client.stream([[1, 2, 3]], max_tokens=3, regex=".*")
+    pieces = [next(stream)]
+    client.add_worker(able.url)
+    client.remove_worker(first.url)
+    pieces += stream
+
+    assert [mark for piece in pieces for mark in piece.constrained] == [1, 1, 1]
+    [before], [after] = first.submissions, able.submissions
+    assert (after.grammar, len(after.grammar.phases), after.resumed_tokens) == (before.grammar, 1, 1)
+    assert not unable.submissions
+
+
 def test_the_last_worker_keeps_its_rollouts_when_drained_and_fails_them_when_lost(canned, connect):
     worker = canned()
     worker.held = True
