@@ -104,6 +104,7 @@ def test_a_cancelled_rollout_is_stored_as_far_as_it_got(tiny_llama, client, stor
     assert_close(store.read(request_id, "resid_post", layer=0, wait=60), alone.resid_post[0])
 
 
+@pytest.mark.slow
 def test_a_real_model_through_rolltap_up(tmp_path):
     prompts = ["Hi", "The capital of France is", "One, two, three, " * 12]
     with (

@@ -20,6 +20,8 @@ from tests.support.gate import gate
 from tests.support.services import eventually, in_process, process
 from tests.support.templates import template_path
 
+pytestmark = pytest.mark.slow
+
 HOOK, LAYER = "resid_post", 1
 OPTIONS = {"max_tokens": 3, "ignore_eos": True, "capture": Capture([HOOK], [LAYER])}
 QUESTION = {"role": "user", "content": "?"}
