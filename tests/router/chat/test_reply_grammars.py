@@ -192,7 +192,8 @@ def test_a_constraint_holds_what_follows_a_prefill(name):
     writer = Writer(name, content=digit, prefill={"content": "It is "}).wander(0)
     assert (writer.free, writer.parsed().content) == ([], "7")
     reply = Writer(name, content=digit, prefill={"reasoning_content": "So"}).wander(0).parsed()
-    assert (reply.reasoning_content, reply.content) == ("Hm.", "7")
+    # gpt-oss may write several messages of reasoning.
+    assert ({*reply.reasoning_content.split("\n")}, reply.content) == ({"Hm."}, "7")
 
 
 def test_without_parallel_calls_text_is_free_and_nothing_follows_the_call():

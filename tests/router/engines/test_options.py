@@ -116,8 +116,11 @@ def test_an_undocumented_option_stays_where_it_is(fleet):
 
 def test_two_names_for_one_option_must_agree(fleet):
     _, server, client = fleet
-    for options in ({"min_new_tokens": 1, "min_tokens": 2}, {"guided_regex": "a", "regex": "b"}):
-        with pytest.raises(InvalidRequestError, match="different value"):
+    for options, problem in (
+        ({"min_new_tokens": 1, "min_tokens": 2}, "different value"),
+        ({"guided_regex": "a", "regex": "b"}, "set only one"),
+    ):
+        with pytest.raises(InvalidRequestError, match=problem):
             added(server, client, options)
 
 

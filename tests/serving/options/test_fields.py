@@ -137,7 +137,7 @@ def submission(paths):
 def test_each_field_of_the_protos_has_an_example():
     paths = set()
     for field in GenerateRequest.DESCRIPTOR.fields:
-        if field.message_type and not field.is_repeated:
+        if field.message_type and not field.is_repeated and field.name not in ROUTER_FIELDS:
             paths |= {f"{field.name}.{inner.name}" for inner in field.message_type.fields}
         else:
             paths.add(field.name)

@@ -195,7 +195,8 @@ class Worker:
         if request.adapter and not capabilities.max_adapters:
             return errors.unsupported("model", f"{self.url} was started without room for adapters")
         if request.grammar and not capabilities.grammar:
-            return errors.unsupported(request.grammar.field, f"{self.url} has no tokenizer, or is of an older release")
+            problem = f"{self.url} cannot apply a constraint: it has no tokenizer, or is of an older release"
+            return errors.unsupported(request.grammar.field, problem)
         if request.scoring and not capabilities.score:
             return errors.unsupported("items", "the worker cannot score")
         return None

@@ -44,7 +44,8 @@ def test_blocks_make_the_prompt_that_transformers_makes(agent, worker):
         {"role": "tool", "content": "4\n\nkg"},
         {"role": "tool", "content": "Error: No."},
     ]
-    assert last_prompt(worker) == rendered(messages, tools=[ADD_FUNCTION])
+    strict = ADD_FUNCTION | {"function": ADD_FUNCTION["function"] | {"strict": True}}
+    assert last_prompt(worker) == rendered(messages, tools=[strict])
     assert agent.messages.count_tokens(model="m", **fields).input_tokens == len(prompt_of(worker.submissions[0]))
     assert len(worker.submissions) == 1
 
@@ -129,12 +130,8 @@ def test_refusals_name_the_field(agent, worker):
             {"messages": [said("user", result([{"type": "tool_reference", "tool_name": "gone"}]))]},
         ),
         ("system[0].type", {"system": [IMAGE]}),
-        ("tool_choice", {"tools": [ADD], "tool_choice": {"type": "any"}}),
-        ("tool_choice", {"tools": [ADD], "tool_choice": {"type": "tool", "name": "add"}}),
-        (
-            "tool_choice.disable_parallel_tool_use",
-            {"tools": [ADD], "tool_choice": {"type": "auto", "disable_parallel_tool_use": True}},
-        ),
+        ("tool_choice", {"tool_choice": {"type": "any"}}),
+        ("tool_choice", {"tools": [ADD], "tool_choice": {"type": "tool", "name": "subtract"}}),
         ("tools[0].type", {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}),
         ("tools[0].input_schema", {"tools": [{"name": "add"}]}),
         ("tools[0].allowed_callers", {"tools": [ADD | {"allowed_callers": ["code_execution_20250825"]}]}),

@@ -126,7 +126,7 @@ def test_text_completions_stream_or_not(client, worker):
         ({"max_tokens": 1 << 40}, "max_tokens"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "required"}, "tool_choice"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"return_routed_experts": True, "return_indexer_topk": True, "routed_experts_start_len": -1}, "experts_start"),
         ({"x_probe": {"a": 0}}, "x_probe"),
