@@ -20,7 +20,10 @@ CANNOT_RUN = {
         ("development", "pytest"),
         ("reference/grpc", "npm ci"),
     ],
-    "it takes minutes, and idle cores": [("reference/benchmarks", "make bench")],
+    "it takes minutes, and idle cores": [
+        ("reference/benchmarks", "make bench"),
+        ("reference/benchmarks", "-m tests.benchmarks"),
+    ],
     "it needs a Go module proxy": [("reference/grpc", "go mod tidy")],
     "it needs Docker or Kubernetes": [("operate/kubernetes", "docker "), ("operate/kubernetes", "helm install")],
     "it needs another engine": [
