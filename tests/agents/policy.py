@@ -5,6 +5,7 @@ each, the model prefers one reply and knows some others, which only a constraint
 attends to the whole prompt, so that every token of it moves the logprobs.
 """
 
+import os
 from importlib.metadata import distribution
 
 import torch
@@ -15,7 +16,7 @@ from tests.agents.task import CODE_QUESTION, QUESTION, add
 from tests.support.models import SPECIAL_TOKENS, spell
 from tests.support.templates import template_path
 
-WINDOW, TRAINED_LAYERS, STEPS = 12, 2, 120
+WINDOW, TRAINED_LAYERS, STEPS = 12, 2, 200
 END = "<|im_end|>"
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
@@ -33,18 +34,20 @@ PROSE = CONCLUSION + f"There are 42 apples.{END}"
 JSON = CONCLUSION + f'{{"total": 42}}{END}'
 CALL_ANSWER, CALL_FINAL_RESULT = (CONCLUSION + call(name, '{"total": 42}') for name in ("Answer", "final_result"))
 CODE_ADD = CODE_PLAN + "<code>\nadd(a=20, b=22)\n</code>"
-CODE_ANSWER = CODE_CONCLUSION + "<code>\nfinal_answer(42)\n</code>"
+# If this began with "<", a required call would begin with that token too.
+CODE_ANSWER = CODE_CONCLUSION + "Done.\n<code>\nfinal_answer(42)\n</code>"
 JSON_CODE_ADD = CODE_PLAN + f'{{"thought": "Add.", "code": "add(a=20, b=22)"}}{END}'
 JSON_CODE_ANSWER = CODE_CONCLUSION + f'{{"thought": "Done.", "code": "final_answer(42)"}}{END}'
 CALL_FINAL_ANSWER = CODE_CONCLUSION + call("final_answer", '{"answer": 42}')
 
-# The end of a user's turn, and the replies to it. The first is the one that the model prefers.
+# The end of a user's turn, and the replies to it. The model prefers the first, and then the second.
 LESSONS = {
     QUESTION: [ADD],
     f"{add(20, 22)}\n</tool_response>": [PROSE, JSON, CALL_ANSWER, CALL_FINAL_RESULT],
     CODE_QUESTION: [CODE_ADD, JSON_CODE_ADD],
     add(20, 22): [CODE_ANSWER, JSON_CODE_ANSWER, CALL_FINAL_ANSWER],
 }
+PREFERENCES = [12.0, 5.0, 1.0, 1.0]  # the weight of the token at which the replies part
 
 
 def make_tokenizer():
@@ -96,10 +99,11 @@ def _batch(tokenizer):
     for cue, replies in LESSONS.items():
         context = spell(tokenizer, f"{cue}{END}\n<|im_start|>assistant\n")
         assert len(context) > seen, f"the model would see what comes before {cue!r}"
-        for reply in replies:
-            ids = spell(tokenizer, reply)
+        spelt = [spell(tokenizer, reply) for reply in replies]
+        fork = len(os.path.commonprefix(spelt))
+        for ids, preference in zip(spelt, PREFERENCES, strict=False):
             rows.append(torch.tensor(context[-seen:] + ids))
-            weights.append(torch.tensor([0.0] * seen + [8.0 if reply == replies[0] else 1.0] * len(ids)))
+            weights.append(torch.tensor([0.0] * seen + [preference if at == fork else 1.0 for at in range(len(ids))]))
     return (torch.nn.utils.rnn.pad_sequence(each, batch_first=True) for each in (rows, weights))
 
 

@@ -75,7 +75,7 @@ def test_an_agent_gives_one_exact_sample(policy, episodes, program, agent):
     if agent.startswith("typed"):
         last = slice(sample.turns[-1].start, None)
         thought = sample.token_ids[last].tolist().index(tokenizer.convert_tokens_to_ids("</think>"))
-        assert not sample.constrained[last][:thought].any()
+        assert not sample.constrained[last][1:thought].any()  # the first token opens reasoning or the answer
         assert sample.constrained[last][thought:].any()
 
 
@@ -84,7 +84,7 @@ def assert_tokens(tokenizer, sample, replies, observed):
     ids, (first, second) = sample.token_ids.tolist(), (spell(tokenizer, reply) for reply in replies)
     start = sample.turns[0].start
     prompt, between = ids[:start], ids[start + len(first) : -len(second)]
-    assert ids == prompt + first + between + second
+    assert ids == prompt + first + between + second, "¦".join(map(tokenizer.decode, ids[start:]))
     assert prompt == tokenizer.encode(tokenizer.decode(prompt))
     assert "Adds two numbers." in tokenizer.decode(prompt)
 
@@ -106,7 +106,7 @@ def assert_values(policy, sample, sampled):
     start = sampled.argmax()
     plain = solo(policy, sample.token_ids[:start], sample.token_ids[start:]).logprobs()[sampled[start:]]
     arrays = [each[sampled] for each in (sample.token_ids, sample.logprobs, sample.top_token_ids, sample.top_logprobs)]
-    marked = sample.constrained[sampled]
+    marked = sample.constrained[sampled].astype(bool)
     assert_logprobs(plain[~marked], *(each[~marked] for each in arrays))
 
     # A grammar takes tokens away, which raises the logprobs of all that are left by the same amount.

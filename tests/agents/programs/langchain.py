@@ -40,7 +40,7 @@ def typed_responses(url):
 def typed_by_hand(url):
     """A loop with only langchain-openai's own calls."""
     model, messages = _model(url), [*INPUT["messages"]]
-    reply = model.bind_tools([add]).invoke(messages)
+    reply = model.bind_tools([add], strict=True).invoke(messages)
     results = [
         {"role": "tool", "tool_call_id": call["id"], "content": add(**call["args"])} for call in reply.tool_calls
     ]
