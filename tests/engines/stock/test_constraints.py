@@ -1,6 +1,7 @@
 """A stock server applies a constraint with its own grammar library, and only after reasoning."""
 
 import json
+import shutil
 
 import jsonschema
 import pytest
@@ -22,10 +23,8 @@ def chat_client(server, weights, tmp_path):
     formats = "{# <tool_call> <function= <parameter= #}{{ tools[0].function.name if tools }}"
     (tmp_path / "short.jinja").write_text(formats + "{% for m in messages %}{{ m.content }}{% endfor %}<think>")
     settings = {"engine_token": servers.KEY, "health_timeout": 120, "chat_template": tmp_path / "short.jinja"}
-    with (
-        router(server, model=save_reasoning_tokenizer(tmp_path / "tokenizer"), **settings) as address,
-        Client(address) as client,
-    ):
+    model = save_reasoning_tokenizer(shutil.copytree(weights[0], tmp_path / "model"))
+    with router(server, model=model, **settings) as address, Client(address) as client:
         yield client
 
 
