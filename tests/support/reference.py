@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from rolltap.worker.backends.torch.model import loading
+
 TOLERANCE = 5e-4
 
 
@@ -20,7 +22,8 @@ def load(name):
 
         base = load.__wrapped__(PeftConfig.from_pretrained(name).base_model_name_or_path)
         return PeftModel.from_pretrained(base, name).get_base_model().eval()
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
+    with loading():  # tests load from several threads, and beside workers in their own process
+        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 @dataclass
