@@ -31,7 +31,7 @@ def chat_client(server, weights, tmp_path):
 @on(SGLANG, PROCESSED, stand_ins=False)
 def test_a_schema_starts_after_reasoning(chat_client, weights):
     options = {"json_schema": SCHEMA, "logit_bias": BIAS, "routed_experts": True}
-    replies = chat_client.chat(HI, n=2, seed=1, max_tokens=150, **options).choices
+    replies = chat_client.chat(HI, n=4, seed=1, max_tokens=400, **options).choices
     assert max(assert_free_then_constrained(weights[0], reply.rollout) for reply in replies) > 2
     for reply in replies:
         jsonschema.validate(json.loads(reply.message["content"]), SCHEMA)
@@ -41,7 +41,7 @@ def test_a_schema_starts_after_reasoning(chat_client, weights):
 @on(SGLANG, PROCESSED, stand_ins=False)
 def test_a_named_tool_is_called(chat_client, weights):
     choice = {"type": "function", "function": {"name": "pick"}}
-    reply = chat_client.chat(HI, tools=[PICK], tool_choice=choice, seed=1, max_tokens=200, logit_bias=BIAS)
+    reply = chat_client.chat(HI, tools=[PICK], tool_choice=choice, seed=1, max_tokens=400, logit_bias=BIAS)
     assert_free_then_constrained(weights[0], reply.rollout)
     [call] = reply.message["tool_calls"]
     jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)

@@ -15,7 +15,7 @@ from rolltap.router.parsing.formats.kinds import ChannelFormat, ReasoningFormat,
 # The names that every format's parser reads back, and that JSON writes unchanged.
 _NAME = re.compile(r"[\w.:/@+\-]+")
 # Llama's calls have no opener, so its content is told from them by the first character.
-_NOT_A_CALL = Regex(r"[^{<;\s](?s:.*)")
+_NOT_A_CALL = Regex(r"[^{<;\s][\s\S]*")
 
 
 def reply_phases(

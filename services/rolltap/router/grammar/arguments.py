@@ -118,7 +118,7 @@ def _patterns(tool: Tool, schema: Mapping[str, Any]) -> Iterator[str]:
         start, end = "" if pattern.startswith("^") else ".*", "" if pattern.endswith("$") else ".*"
         yield pattern if "|" in pattern else start + pattern + end
     if "minLength" in schema or "maxLength" in schema:
-        yield f"(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}"
+        yield rf"[\s\S]{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}"
     if (name := str(schema.get("format", ""))) in _FORMATS:
         yield _FORMATS[name]
     elif name and tool.strict:

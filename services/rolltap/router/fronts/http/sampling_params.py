@@ -13,7 +13,6 @@ from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Request
 
 Params = TypeVar("Params", bound=Strict)
-_NESTED = "engine_options[sampling_params]"
 
 
 def read_params(model: type[Params], given: Json) -> Params:
@@ -31,13 +30,10 @@ def check(generator: Generator, request: Request, prompt_count: int) -> None:
     try:
         generator.check(request, prompt_count)
     except RolltapError as refusal:
-        if refusal.field == _NESTED and refusal.reason == "UNSUPPORTED_FIELD":
+        if refusal.field == "engine_options[sampling_params]" and refusal.reason == "UNSUPPORTED_FIELD":
             nested = read_json(request.engine_options["sampling_params"], "sampling_params")
             name = min(without_idle(json_values(nested)))
             raise unsupported(f"sampling_params.{name}", "rolltap's own worker has no such option") from None
-        if (field := refusal.field) and field.startswith(f"{_NESTED}."):
-            refusal.field = field.replace(_NESTED, "sampling_params", 1)
-            refusal.args = (str(refusal).replace(_NESTED, "sampling_params"),)
         raise
 
 
