@@ -5,7 +5,6 @@ each, the model prefers one reply and knows some others, which only a constraint
 attends to the whole prompt, so that every token of it moves the logprobs.
 """
 
-import os
 from importlib.metadata import distribution
 
 import torch
@@ -100,7 +99,7 @@ def _batch(tokenizer):
         context = spell(tokenizer, f"{cue}{END}\n<|im_start|>assistant\n")
         assert len(context) > seen, f"the model would see what comes before {cue!r}"
         spelt = [spell(tokenizer, reply) for reply in replies]
-        fork = len(os.path.commonprefix(spelt))
+        fork = next((at for at, ids in enumerate(zip(*spelt, strict=False)) if len({*ids}) > 1), None)
         for ids, preference in zip(spelt, PREFERENCES, strict=False):
             rows.append(torch.tensor(context[-seen:] + ids))
             weights.append(torch.tensor([0.0] * seen + [preference if at == fork else 1.0 for at in range(len(ids))]))

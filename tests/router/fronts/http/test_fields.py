@@ -76,8 +76,8 @@ def test_rolltaps_own_worker_takes_the_defaults_of_the_engines_options(client, w
     client.generate("Hi", engine_options=defaults | {"echo": False})
     assert [dict(each.engine_options) for each in worker.submissions] == [{}, {}]
     assert "min_tokens" in refusal_of(ask(client, route, **defaults | {"min_tokens": 5}))
-    nested = {"min_new_tokens": 0, "regex": "a+"}
-    assert refusal_of(ask(client, "generate", sampling_params=nested)).startswith("sampling_params.regex: ")
+    nested = {"min_new_tokens": 0, "ebnf": 'root ::= "a"'}
+    assert refusal_of(ask(client, "generate", sampling_params=nested)).startswith("sampling_params.ebnf: ")
 
 
 def test_such_a_field_is_refused_as_an_engine_option_too(serve, open_worker):

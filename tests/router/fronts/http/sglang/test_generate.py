@@ -140,7 +140,7 @@ def test_an_abort_ends_a_stream(client, worker):
 def test_refusals_name_the_field(client, worker):
     for name, params, fields in (
         ("lora_id", {}, {"lora_id": "x"}),
-        ("sampling_params.regex", {"regex": "a+"}, {}),
+        ("sampling_params.ebnf", {"ebnf": 'root ::= "a"'}, {}),
         ("sampling_params.temperature", {"temperature": "1"}, {}),
         ("sampling_params", {}, {"sampling_params": [{}, {}]}),
         ("sampling_params.n", {}, {"input_ids": [[4], [5]], "sampling_params": [{"n": 2}, {}]}),
