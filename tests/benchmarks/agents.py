@@ -82,7 +82,7 @@ class AgentModel:
         raise NotImplementedError
 
     pause_worker = resume_worker = flush_worker = update_worker = stage_update = read_weights = _unused
-    remove_worker_adapter = _unused
+    sleep_worker = wake_worker = join_group = leave_group = remove_worker_adapter = _unused
 
     def _arrays(self, submission):
         token_ids = next(self._replies)

@@ -45,7 +45,7 @@ class GrpcWorker:
         await context.abort(grpc.StatusCode.UNIMPLEMENTED)
 
     pause_worker = resume_worker = flush_worker = update_worker = stage_update = read_weights = _unsupported
-    remove_worker_adapter = _unsupported
+    sleep_worker = wake_worker = join_group = leave_group = remove_worker_adapter = _unsupported
 
     async def serve(self, requests, context):
         steps, streams = asyncio.Queue(), {}
