@@ -19,6 +19,11 @@ _COPY_AFTER = 0.5
 _BUDGET_STEP = 256 * 1024
 
 
+def _in_memory(nbytes: int) -> int:
+    """Unread arrays take about a fifth more than their bytes, in Python's objects and the allocator's gaps."""
+    return nbytes + nbytes // 5
+
+
 @dataclass(slots=True)
 class _Message:
     """Chunks that fit in one reply together, or a single chunk that is larger than a reply."""
@@ -79,8 +84,8 @@ class Outbox:
             messages[-1].shared_bytes += size - size // chunk.sharers
             size //= chunk.sharers
         self._bytes += size
-        if self._bytes - self._account.nbytes > _BUDGET_STEP:
-            self._account.charge(self._bytes - self._account.nbytes)
+        if (uncounted := _in_memory(self._bytes) - self._account.nbytes) > _BUDGET_STEP:
+            self._account.charge(uncounted)
 
     def end(self, failure: Exception | None = None) -> None:
         """Ends the call. The reader gets the chunks that remain, and then the first failure, if there was one."""
@@ -102,8 +107,8 @@ class Outbox:
         message = self._messages.popleft()
         self._bytes -= message.nbytes - message.shared_bytes
         self._account.stalled_since = time.monotonic() if self._messages else None
-        if self._account.nbytes > self._bytes:
-            self._account.release(self._account.nbytes - self._bytes)
+        if (freed := self._account.nbytes - _in_memory(self._bytes)) > 0:
+            self._account.release(freed)
         if message.nbytes > MAX_REPLY_BYTES:
             self._in_hand = message.nbytes
             call_account.get().charge(message.nbytes)
