@@ -22,6 +22,8 @@ from tests.support.models import tiny_model
 from tests.support.services import in_process
 from tests.support.sglang import FakeSglang
 
+pytestmark = pytest.mark.slow
+
 
 def config_with(**settings):
     def change(folder):

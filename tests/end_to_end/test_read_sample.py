@@ -8,6 +8,8 @@ from rolltap.client import Capture, Client, InvalidRequestError, NotFoundError
 from tests.support.activations import assert_same, narrowed, solo_activations
 from tests.support.canned import router
 
+pytestmark = pytest.mark.slow
+
 SITES = [("resid_post", 2), ("attn_pattern", 2), ("token_ids", None)]
 ALL = Capture([hook for hook, _ in SITES], [2])
 

@@ -19,6 +19,8 @@ from tests.support.reference import assert_close, assert_logprobs, load, solo
 from tests.support.services import in_process
 from tests.support.templates import template_path
 
+pytestmark = pytest.mark.slow
+
 TEXT = "Pack my box with five dozen liquor jugs"
 MESSAGES = [{"role": "user", "content": TEXT}]
 

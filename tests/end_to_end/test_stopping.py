@@ -18,6 +18,8 @@ from tests.support.canned import router
 from tests.support.services import eventually, in_process
 from tests.support.valkey import free_port
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"seed": 3, "ignore_eos": True, "max_tokens": 200, "capture": Capture(["resid_post"], [1])}
 
 

@@ -19,6 +19,8 @@ from tests.support.services import eventually, run
 from tests.support.templates import template_path
 from tests.support.valkey import free_port
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def new(tmp_path_factory):

@@ -19,6 +19,8 @@ from tests.page.stored import gather
 from tests.support import reference
 from tests.support.models import tiny_model
 
+pytestmark = pytest.mark.slow
+
 HOOK, LAYER = "resid_post", 1
 
 
