@@ -22,9 +22,9 @@ from tokenizers import Tokenizer
 from rolltap._wire.chunks import STOP, Chunk
 from rolltap._wire.codec.worker_steps import pack_step
 from rolltap.client import AsyncClient
-from rolltap.serving.server import listen
 from rolltap.v1 import worker_pb2
 from tests.benchmarks.canned import spare_no_memory
+from tests.benchmarks.grpc_worker import BareWorker
 from tests.benchmarks.peers import EOS, MODEL, VOCAB_SIZE
 from tests.support.services import process
 
@@ -54,7 +54,7 @@ _RESULT = "    if token.kind == 'name': return self.read_name(token, depth + 1)\
 _serial = itertools.count()
 
 
-class AgentModel:
+class AgentModel(BareWorker):
     """A worker that answers at once. Its replies differ in the arguments of their call."""
 
     def __init__(self):
@@ -77,12 +77,6 @@ class AgentModel:
         async for request in requests:
             for submission in request.submissions:
                 yield pack_step([Chunk(each.key, self._arrays(submission), STOP) for each in submission.rollouts])
-
-    async def _unused(self, request, context):
-        raise NotImplementedError
-
-    pause_worker = resume_worker = flush_worker = update_worker = stage_update = read_weights = _unused
-    sleep_worker = wake_worker = join_group = leave_group = remove_worker_adapter = _unused
 
     def _arrays(self, submission):
         token_ids = next(self._replies)
@@ -173,10 +167,9 @@ def agents():
 @asynccontextmanager
 async def _services():
     template = distribution("trl").locate_file("trl/chat_templates/qwen3.jinja")
-    service = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]
-    async with listen("127.0.0.1", 0, {service: AgentModel()}) as worker:
+    async with AgentModel().listening() as url:
         with tempfile.TemporaryDirectory() as folder:
-            flags = ["--worker", f"grpc://{worker.address}", "--chat-template", template, "--data-dir", folder]
+            flags = ["--worker", url, "--chat-template", template, "--data-dir", folder]
             starting = process("router", *flags, "--http-port", 0)
             router = await asyncio.to_thread(starting.__enter__)
             try:

@@ -23,7 +23,23 @@ from tests.benchmarks.peers import EOS, MODEL, VOCAB_SIZE
 CONTEXT_LENGTH = 1 << 18
 
 
-class GrpcWorker:
+class BareWorker:
+    """A subclass adds `describe` and `serve`."""
+
+    @asynccontextmanager
+    async def listening(self):
+        service = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]
+        async with listen("127.0.0.1", 0, {service: self}) as server:
+            yield f"grpc://{server.address}"
+
+    async def _unsupported(self, request, context):
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED)
+
+    pause_worker = resume_worker = flush_worker = update_worker = stage_update = read_weights = _unsupported
+    sleep_worker = wake_worker = join_group = leave_group = remove_worker_adapter = _unsupported
+
+
+class GrpcWorker(BareWorker):
     def __init__(self, model, layers, experts_per_token):
         sizes = {"vocab_size": VOCAB_SIZE, "context_length": CONTEXT_LENGTH, "layer_count": layers}
         self._description = worker_pb2.DescribeResponse(
@@ -32,20 +48,8 @@ class GrpcWorker:
         )
         self._experts = np.random.default_rng(0).integers(0, 128, (1024, layers, experts_per_token), np.int32)
 
-    @asynccontextmanager
-    async def listening(self):
-        service = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]
-        async with listen("127.0.0.1", 0, {service: self}) as server:
-            yield f"grpc://{server.address}"
-
     async def describe(self, request, context):
         return self._description
-
-    async def _unsupported(self, request, context):
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED)
-
-    pause_worker = resume_worker = flush_worker = update_worker = stage_update = read_weights = _unsupported
-    sleep_worker = wake_worker = join_group = leave_group = remove_worker_adapter = _unsupported
 
     async def serve(self, requests, context):
         steps, streams = asyncio.Queue(), {}
