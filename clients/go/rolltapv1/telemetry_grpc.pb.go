@@ -29,6 +29,9 @@ type TelemetryServiceClient interface {
 	//
 	// Calls that overlap in time share a commit, so keep several in flight.
 	Write(ctx context.Context, in *WriteRequest, opts ...grpc.CallOption) (*WriteResponse, error)
+	// Gives requests named scores, such as rewards. A request's record may arrive before or after its scores. For each
+	// request and name, the latest value wins.
+	WriteScores(ctx context.Context, in *WriteScoresRequest, opts ...grpc.CallOption) (*WriteScoresResponse, error)
 	// Returns a series, or a window of it, whole. If any position is missing, the call fails with MISSING_ROWS before
 	// its first reply, and names the range.
 	Read(ctx context.Context, in *ReadRequest, opts ...grpc.CallOption) (TelemetryService_ReadClient, error)
@@ -58,6 +61,15 @@ func NewTelemetryServiceClient(cc grpc.ClientConnInterface) TelemetryServiceClie
 func (c *telemetryServiceClient) Write(ctx context.Context, in *WriteRequest, opts ...grpc.CallOption) (*WriteResponse, error) {
 	out := new(WriteResponse)
 	err := c.cc.Invoke(ctx, "/rolltap.v1.TelemetryService/Write", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *telemetryServiceClient) WriteScores(ctx context.Context, in *WriteScoresRequest, opts ...grpc.CallOption) (*WriteScoresResponse, error) {
+	out := new(WriteScoresResponse)
+	err := c.cc.Invoke(ctx, "/rolltap.v1.TelemetryService/WriteScores", in, out, opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -203,6 +215,9 @@ type TelemetryServiceServer interface {
 	//
 	// Calls that overlap in time share a commit, so keep several in flight.
 	Write(context.Context, *WriteRequest) (*WriteResponse, error)
+	// Gives requests named scores, such as rewards. A request's record may arrive before or after its scores. For each
+	// request and name, the latest value wins.
+	WriteScores(context.Context, *WriteScoresRequest) (*WriteScoresResponse, error)
 	// Returns a series, or a window of it, whole. If any position is missing, the call fails with MISSING_ROWS before
 	// its first reply, and names the range.
 	Read(*ReadRequest, TelemetryService_ReadServer) error
@@ -228,6 +243,9 @@ type UnimplementedTelemetryServiceServer struct {
 
 func (UnimplementedTelemetryServiceServer) Write(context.Context, *WriteRequest) (*WriteResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method Write not implemented")
+}
+func (UnimplementedTelemetryServiceServer) WriteScores(context.Context, *WriteScoresRequest) (*WriteScoresResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method WriteScores not implemented")
 }
 func (UnimplementedTelemetryServiceServer) Read(*ReadRequest, TelemetryService_ReadServer) error {
 	return status.Errorf(codes.Unimplemented, "method Read not implemented")
@@ -274,6 +292,24 @@ func _TelemetryService_Write_Handler(srv interface{}, ctx context.Context, dec f
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(TelemetryServiceServer).Write(ctx, req.(*WriteRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _TelemetryService_WriteScores_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(WriteScoresRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(TelemetryServiceServer).WriteScores(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/rolltap.v1.TelemetryService/WriteScores",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(TelemetryServiceServer).WriteScores(ctx, req.(*WriteScoresRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -402,6 +438,10 @@ var _TelemetryService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Write",
 			Handler:    _TelemetryService_Write_Handler,
+		},
+		{
+			MethodName: "WriteScores",
+			Handler:    _TelemetryService_WriteScores_Handler,
 		},
 		{
 			MethodName: "ListRequests",

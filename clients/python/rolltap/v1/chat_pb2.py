@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from rolltap.v1 import generation_pb2 as rolltap_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15rolltap/v1/chat.proto\x12\nrolltap.v1\x1a\x1brolltap/v1/generation.proto\"\x9e\x06\n\x0b\x43hatRequest\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.rolltap.v1.Message\x12\r\n\x05tools\x18\x02 \x03(\t\x12\x13\n\x0btool_choice\x18\x03 \x01(\t\x12M\n\x14\x63hat_template_kwargs\x18\x04 \x03(\x0b\x32/.rolltap.v1.ChatRequest.ChatTemplateKwargsEntry\x12\x0e\n\x01n\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12&\n\x08sampling\x18\x06 \x01(\x0b\x32\x14.rolltap.v1.Sampling\x12$\n\x07outputs\x18\x07 \x01(\x0b\x32\x13.rolltap.v1.Outputs\x12$\n\x07\x63\x61pture\x18\x08 \x01(\x0b\x32\x13.rolltap.v1.Capture\x12\x0e\n\x06stream\x18\t \x01(\x08\x12\x42\n\x0e\x65ngine_options\x18\n \x03(\x0b\x32*.rolltap.v1.ChatRequest.EngineOptionsEntry\x12\x17\n\x0fidempotency_key\x18\x0b \x01(\t\x12\x1b\n\x0eweight_version\x18\x0c \x01(\tH\x01\x88\x01\x01\x12\r\n\x05model\x18\r \x01(\t\x12\x12\n\ncache_salt\x18\x0e \x01(\t\x12\x1e\n\x11stop_in_reasoning\x18\x0f \x01(\x08H\x02\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x10 \x01(\x08\x12*\n\nconstraint\x18\x11 \x01(\x0b\x32\x16.rolltap.v1.Constraint\x12 \n\x13parallel_tool_calls\x18\x12 \x01(\x08H\x03\x88\x01\x01\x1a\x39\n\x17\x43hatTemplateKwargsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12\x45ngineOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x04\n\x02_nB\x11\n\x0f_weight_versionB\x14\n\x12_stop_in_reasoningB\x16\n\x14_parallel_tool_calls\"\x91\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x19\n\x11reasoning_content\x18\x03 \x01(\t\x12(\n\ntool_calls\x18\x04 \x03(\x0b\x32\x14.rolltap.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"5\n\x0c\x43hatResponse\x12%\n\x06\x63hunks\x18\x01 \x03(\x0b\x32\x15.rolltap.v1.ChatChunk\"\x8c\x01\n\tChatChunk\x12)\n\x07rollout\x18\x01 \x01(\x0b\x32\x18.rolltap.v1.RolloutChunk\x12\x19\n\x11reasoning_content\x18\x02 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x03 \x01(\t\x12(\n\ntool_calls\x18\x04 \x03(\x0b\x32\x14.rolltap.v1.ToolCall2J\n\x0b\x43hatService\x12;\n\x04\x43hat\x12\x17.rolltap.v1.ChatRequest\x1a\x18.rolltap.v1.ChatResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15rolltap/v1/chat.proto\x12\nrolltap.v1\x1a\x1brolltap/v1/generation.proto\"\xa3\x07\n\x0b\x43hatRequest\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.rolltap.v1.Message\x12\r\n\x05tools\x18\x02 \x03(\t\x12\x13\n\x0btool_choice\x18\x03 \x01(\t\x12M\n\x14\x63hat_template_kwargs\x18\x04 \x03(\x0b\x32/.rolltap.v1.ChatRequest.ChatTemplateKwargsEntry\x12\x0e\n\x01n\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12&\n\x08sampling\x18\x06 \x01(\x0b\x32\x14.rolltap.v1.Sampling\x12$\n\x07outputs\x18\x07 \x01(\x0b\x32\x13.rolltap.v1.Outputs\x12$\n\x07\x63\x61pture\x18\x08 \x01(\x0b\x32\x13.rolltap.v1.Capture\x12\x0e\n\x06stream\x18\t \x01(\x08\x12\x42\n\x0e\x65ngine_options\x18\n \x03(\x0b\x32*.rolltap.v1.ChatRequest.EngineOptionsEntry\x12\x17\n\x0fidempotency_key\x18\x0b \x01(\t\x12\x1b\n\x0eweight_version\x18\x0c \x01(\tH\x01\x88\x01\x01\x12\r\n\x05model\x18\r \x01(\t\x12\x12\n\ncache_salt\x18\x0e \x01(\t\x12\x1e\n\x11stop_in_reasoning\x18\x0f \x01(\x08H\x02\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x10 \x01(\x08\x12*\n\nconstraint\x18\x11 \x01(\x0b\x32\x16.rolltap.v1.Constraint\x12 \n\x13parallel_tool_calls\x18\x12 \x01(\x08H\x03\x88\x01\x01\x12\x33\n\x06labels\x18\x13 \x03(\x0b\x32#.rolltap.v1.ChatRequest.LabelsEntry\x12\x1f\n\x05\x65\x64its\x18\x14 \x03(\x0b\x32\x10.rolltap.v1.Edit\x1a\x39\n\x17\x43hatTemplateKwargsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12\x45ngineOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x04\n\x02_nB\x11\n\x0f_weight_versionB\x14\n\x12_stop_in_reasoningB\x16\n\x14_parallel_tool_calls\"\x91\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x19\n\x11reasoning_content\x18\x03 \x01(\t\x12(\n\ntool_calls\x18\x04 \x03(\x0b\x32\x14.rolltap.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"5\n\x0c\x43hatResponse\x12%\n\x06\x63hunks\x18\x01 \x03(\x0b\x32\x15.rolltap.v1.ChatChunk\"\x8c\x01\n\tChatChunk\x12)\n\x07rollout\x18\x01 \x01(\x0b\x32\x18.rolltap.v1.RolloutChunk\x12\x19\n\x11reasoning_content\x18\x02 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x03 \x01(\t\x12(\n\ntool_calls\x18\x04 \x03(\x0b\x32\x14.rolltap.v1.ToolCall2J\n\x0b\x43hatService\x12;\n\x04\x43hat\x12\x17.rolltap.v1.ChatRequest\x1a\x18.rolltap.v1.ChatResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,20 +26,24 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_CHATREQUEST_CHATTEMPLATEKWARGSENTRY']._serialized_options = b'8\001'
   _globals['_CHATREQUEST_ENGINEOPTIONSENTRY']._options = None
   _globals['_CHATREQUEST_ENGINEOPTIONSENTRY']._serialized_options = b'8\001'
+  _globals['_CHATREQUEST_LABELSENTRY']._options = None
+  _globals['_CHATREQUEST_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_CHATREQUEST']._serialized_start=67
-  _globals['_CHATREQUEST']._serialized_end=865
-  _globals['_CHATREQUEST_CHATTEMPLATEKWARGSENTRY']._serialized_start=683
-  _globals['_CHATREQUEST_CHATTEMPLATEKWARGSENTRY']._serialized_end=740
-  _globals['_CHATREQUEST_ENGINEOPTIONSENTRY']._serialized_start=742
-  _globals['_CHATREQUEST_ENGINEOPTIONSENTRY']._serialized_end=794
-  _globals['_MESSAGE']._serialized_start=868
-  _globals['_MESSAGE']._serialized_end=1013
-  _globals['_TOOLCALL']._serialized_start=1015
-  _globals['_TOOLCALL']._serialized_end=1070
-  _globals['_CHATRESPONSE']._serialized_start=1072
-  _globals['_CHATRESPONSE']._serialized_end=1125
-  _globals['_CHATCHUNK']._serialized_start=1128
-  _globals['_CHATCHUNK']._serialized_end=1268
-  _globals['_CHATSERVICE']._serialized_start=1270
-  _globals['_CHATSERVICE']._serialized_end=1344
+  _globals['_CHATREQUEST']._serialized_end=998
+  _globals['_CHATREQUEST_CHATTEMPLATEKWARGSENTRY']._serialized_start=769
+  _globals['_CHATREQUEST_CHATTEMPLATEKWARGSENTRY']._serialized_end=826
+  _globals['_CHATREQUEST_ENGINEOPTIONSENTRY']._serialized_start=828
+  _globals['_CHATREQUEST_ENGINEOPTIONSENTRY']._serialized_end=880
+  _globals['_CHATREQUEST_LABELSENTRY']._serialized_start=882
+  _globals['_CHATREQUEST_LABELSENTRY']._serialized_end=927
+  _globals['_MESSAGE']._serialized_start=1001
+  _globals['_MESSAGE']._serialized_end=1146
+  _globals['_TOOLCALL']._serialized_start=1148
+  _globals['_TOOLCALL']._serialized_end=1203
+  _globals['_CHATRESPONSE']._serialized_start=1205
+  _globals['_CHATRESPONSE']._serialized_end=1258
+  _globals['_CHATCHUNK']._serialized_start=1261
+  _globals['_CHATCHUNK']._serialized_end=1401
+  _globals['_CHATSERVICE']._serialized_start=1403
+  _globals['_CHATSERVICE']._serialized_end=1477
 # @@protoc_insertion_point(module_scope)

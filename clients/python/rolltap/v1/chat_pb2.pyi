@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ChatRequest(_message.Message):
-    __slots__ = ("messages", "tools", "tool_choice", "chat_template_kwargs", "n", "sampling", "outputs", "capture", "stream", "engine_options", "idempotency_key", "weight_version", "model", "cache_salt", "stop_in_reasoning", "continue_final_message", "constraint", "parallel_tool_calls")
+    __slots__ = ("messages", "tools", "tool_choice", "chat_template_kwargs", "n", "sampling", "outputs", "capture", "stream", "engine_options", "idempotency_key", "weight_version", "model", "cache_salt", "stop_in_reasoning", "continue_final_message", "constraint", "parallel_tool_calls", "labels", "edits")
     class ChatTemplateKwargsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,13 @@ class ChatRequest(_message.Message):
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     class EngineOptionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +47,8 @@ class ChatRequest(_message.Message):
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINT_FIELD_NUMBER: _ClassVar[int]
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    EDITS_FIELD_NUMBER: _ClassVar[int]
     messages: _containers.RepeatedCompositeFieldContainer[Message]
     tools: _containers.RepeatedScalarFieldContainer[str]
     tool_choice: str
@@ -58,7 +67,9 @@ class ChatRequest(_message.Message):
     continue_final_message: bool
     constraint: _generation_pb2.Constraint
     parallel_tool_calls: bool
-    def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., tools: _Optional[_Iterable[str]] = ..., tool_choice: _Optional[str] = ..., chat_template_kwargs: _Optional[_Mapping[str, str]] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ..., cache_salt: _Optional[str] = ..., stop_in_reasoning: bool = ..., continue_final_message: bool = ..., constraint: _Optional[_Union[_generation_pb2.Constraint, _Mapping]] = ..., parallel_tool_calls: bool = ...) -> None: ...
+    labels: _containers.ScalarMap[str, str]
+    edits: _containers.RepeatedCompositeFieldContainer[_generation_pb2.Edit]
+    def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., tools: _Optional[_Iterable[str]] = ..., tool_choice: _Optional[str] = ..., chat_template_kwargs: _Optional[_Mapping[str, str]] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ..., cache_salt: _Optional[str] = ..., stop_in_reasoning: bool = ..., continue_final_message: bool = ..., constraint: _Optional[_Union[_generation_pb2.Constraint, _Mapping]] = ..., parallel_tool_calls: bool = ..., labels: _Optional[_Mapping[str, str]] = ..., edits: _Optional[_Iterable[_Union[_generation_pb2.Edit, _Mapping]]] = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name")

@@ -11,7 +11,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class SessionSettings(_message.Message):
-    __slots__ = ("evaluation", "sampling", "outputs", "capture", "engine_options", "metadata", "strict_matching", "extend_after_length", "weight_version", "model", "cache_salt", "lock_sampling", "keep_repeated_prompts")
+    __slots__ = ("evaluation", "sampling", "outputs", "capture", "engine_options", "metadata", "strict_matching", "extend_after_length", "weight_version", "model", "cache_salt", "lock_sampling", "keep_repeated_prompts", "labels", "edits")
     class EngineOptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,13 @@ class SessionSettings(_message.Message):
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     class MetadataEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +46,8 @@ class SessionSettings(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     LOCK_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     KEEP_REPEATED_PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    EDITS_FIELD_NUMBER: _ClassVar[int]
     evaluation: bool
     sampling: _generation_pb2.Sampling
     outputs: _generation_pb2.Outputs
@@ -52,7 +61,9 @@ class SessionSettings(_message.Message):
     cache_salt: str
     lock_sampling: bool
     keep_repeated_prompts: bool
-    def __init__(self, evaluation: bool = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., engine_options: _Optional[_Mapping[str, str]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., strict_matching: bool = ..., extend_after_length: bool = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ..., cache_salt: _Optional[str] = ..., lock_sampling: bool = ..., keep_repeated_prompts: bool = ...) -> None: ...
+    labels: _containers.ScalarMap[str, str]
+    edits: _containers.RepeatedCompositeFieldContainer[_generation_pb2.Edit]
+    def __init__(self, evaluation: bool = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., engine_options: _Optional[_Mapping[str, str]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., strict_matching: bool = ..., extend_after_length: bool = ..., weight_version: _Optional[str] = ..., model: _Optional[str] = ..., cache_salt: _Optional[str] = ..., lock_sampling: bool = ..., keep_repeated_prompts: bool = ..., labels: _Optional[_Mapping[str, str]] = ..., edits: _Optional[_Iterable[_Union[_generation_pb2.Edit, _Mapping]]] = ...) -> None: ...
 
 class Session(_message.Message):
     __slots__ = ("id", "settings", "create_time")
@@ -238,7 +249,14 @@ class GetSamplesRequest(_message.Message):
     def __init__(self, session_id: _Optional[str] = ..., max_seq_len: _Optional[int] = ..., include_retried: bool = ..., session_ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GetSamplesResponse(_message.Message):
-    __slots__ = ("info", "token_ids", "loss_mask", "logprobs", "top_token_ids", "top_logprobs", "mask_sizes", "mask_token_ids", "mask_selected_logprobs", "mask_support_logprobs", "routed_experts", "indexer_topk", "constrained")
+    __slots__ = ("info", "token_ids", "loss_mask", "logprobs", "top_token_ids", "top_logprobs", "mask_sizes", "mask_token_ids", "mask_selected_logprobs", "mask_support_logprobs", "routed_experts", "indexer_topk", "constrained", "readouts")
+    class ReadoutsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
     INFO_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOSS_MASK_FIELD_NUMBER: _ClassVar[int]
@@ -252,6 +270,7 @@ class GetSamplesResponse(_message.Message):
     ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     INDEXER_TOPK_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINED_FIELD_NUMBER: _ClassVar[int]
+    READOUTS_FIELD_NUMBER: _ClassVar[int]
     info: SampleInfo
     token_ids: _tensor_pb2.Tensor
     loss_mask: _tensor_pb2.Tensor
@@ -265,7 +284,8 @@ class GetSamplesResponse(_message.Message):
     routed_experts: _tensor_pb2.Tensor
     indexer_topk: _tensor_pb2.Tensor
     constrained: _tensor_pb2.Tensor
-    def __init__(self, info: _Optional[_Union[SampleInfo, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., loss_mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_sizes: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_selected_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_support_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., routed_experts: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., indexer_topk: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., constrained: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    readouts: _containers.MessageMap[str, _tensor_pb2.Tensor]
+    def __init__(self, info: _Optional[_Union[SampleInfo, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., loss_mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., top_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_sizes: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_selected_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask_support_logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., routed_experts: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., indexer_topk: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., constrained: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., readouts: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ...) -> None: ...
 
 class SampleInfo(_message.Message):
     __slots__ = ("turns", "weight_versions", "reward", "metadata", "truncated", "captured_request_ids", "aborted", "session_id", "session_reward")

@@ -13,66 +13,99 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from rolltap.v1 import chat_pb2 as rolltap_dot_v1_dot_chat__pb2
 from rolltap.v1 import generation_pb2 as rolltap_dot_v1_dot_generation__pb2
 from rolltap.v1 import query_pb2 as rolltap_dot_v1_dot_query__pb2
 from rolltap.v1 import tensor_pb2 as rolltap_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arolltap/v1/telemetry.proto\x12\nrolltap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1brolltap/v1/generation.proto\x1a\x16rolltap/v1/query.proto\x1a\x17rolltap/v1/tensor.proto\"\xd7\x01\n\x0cWriteRequest\x12,\n\x07\x62\x61tches\x18\x01 \x03(\x0b\x32\x1b.rolltap.v1.ActivationBatch\x12*\n\x07records\x18\x02 \x03(\x0b\x32\x19.rolltap.v1.RequestRecord\x12\"\n\x05\x64rops\x18\x03 \x03(\x0b\x32\x13.rolltap.v1.Segment\x12\x1f\n\x05links\x18\x04 \x03(\x0b\x32\x10.rolltap.v1.Link\x12(\n\x0cstored_turns\x18\x05 \x03(\x0b\x32\x12.rolltap.v1.Origin\"\x0f\n\rWriteResponse\"\\\n\x06Origin\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12-\n\tcall_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xb1\x01\n\x04Link\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x1b\n\x13previous_request_id\x18\x04 \x01(\t\x12\x30\n\x0crequest_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x07running\x18\x06 \x01(\x0b\x32\x12.rolltap.v1.Origin\"\xbe\x01\n\x0f\x41\x63tivationBatch\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nshard_rank\x18\x02 \x01(\r\x12\x18\n\x0bshard_count\x18\x03 \x01(\rH\x00\x88\x01\x01\x12%\n\x08segments\x18\x04 \x03(\x0b\x32\x13.rolltap.v1.Segment\x12\'\n\x07tensors\x18\x05 \x03(\x0b\x32\x16.rolltap.v1.HookTensor\x12\x0e\n\x06padded\x18\x06 \x01(\x08\x42\x0e\n\x0c_shard_count\"\xb3\x02\n\x07Segment\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x30\n\x0crequest_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05start\x18\x04 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x05 \x01(\x03\x12\x12\n\nrecomputed\x18\x06 \x01(\x08\x12\x14\n\x0cleft_padding\x18\x07 \x01(\r\x12\x11\n\tkey_start\x18\x08 \x01(\x03\x12\x13\n\x0bkey_padding\x18\t \x01(\r\x12\x16\n\x0eweight_version\x18\n \x01(\t\x12\"\n\x06origin\x18\x0b \x01(\x0b\x32\x12.rolltap.v1.Origin\x12\x11\n\tupdate_id\x18\x0c \x01(\t\x12\x14\n\x0cupdate_order\x18\r \x01(\x03\"\xd2\x01\n\nHookTensor\x12\x0c\n\x04hook\x18\x01 \x01(\t\x12\x12\n\x05layer\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\"\n\x06tensor\x18\x03 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x17\n\nshard_axis\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x15\n\x08\x63hecksum\x18\x05 \x01(\x07H\x02\x88\x01\x01\x12(\n\tattention\x18\x06 \x01(\x0e\x32\x15.rolltap.v1.AttentionB\x08\n\x06_layerB\r\n\x0b_shard_axisB\x0b\n\t_checksum\"\xed\x05\n\rRequestRecord\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x30\n\x0crequest_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12%\n\ttoken_ids\x18\x04 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x15\n\rprompt_length\x18\x05 \x01(\x03\x12$\n\x08logprobs\x18\x06 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12&\n\x08sampling\x18\x07 \x01(\x0b\x32\x14.rolltap.v1.Sampling\x12\x14\n\x0csample_index\x18\x08 \x01(\r\x12/\n\rfinish_reason\x18\t \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12/\n\x0fweight_versions\x18\n \x03(\x0b\x32\x16.rolltap.v1.WeightSpan\x12\x0f\n\x07workers\x18\x0b \x03(\t\x12\"\n\x06series\x18\x0c \x03(\x0b\x32\x12.rolltap.v1.Series\x12\x12\n\nsession_id\x18\r \x01(\t\x12\x0c\n\x04turn\x18\x0e \x01(\r\x12\x14\n\x0c\x61ttempt_ends\x18\x0f \x03(\x03\x12*\n\x07\x64ropped\x18\x10 \x03(\x0b\x32\x19.rolltap.v1.PositionRange\x12\x19\n\x11parent_request_id\x18\x11 \x01(\t\x12\x16\n\x0emodel_settings\x18\x12 \x01(\t\x12\x14\n\x0cother_inputs\x18\x13 \x03(\t\x12,\n\x08\x65nd_time\x18\x14 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06scored\x18\x15 \x01(\x08\x12\"\n\x06origin\x18\x16 \x01(\x0b\x32\x12.rolltap.v1.Origin\x12\x0f\n\x07\x61\x64\x61pter\x18\x17 \x01(\t\x12.\n\x0b\x63onstrained\x18\x18 \x03(\x0b\x32\x19.rolltap.v1.PositionRange\"b\n\nWeightSpan\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x03\x12\x11\n\tupdate_id\x18\x04 \x01(\t\x12\x14\n\x0cupdate_order\x18\x05 \x01(\x03\"j\n\x06Series\x12\x0c\n\x04hook\x18\x01 \x01(\t\x12\x0e\n\x06layers\x18\x02 \x03(\x05\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x03\x12&\n\x06shared\x18\x05 \x03(\x0b\x32\x16.rolltap.v1.SharedRows\"<\n\nSharedRows\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x03\"\x9b\x01\n\x0bReadRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04hook\x18\x02 \x01(\t\x12\x12\n\x05layer\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\x05start\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12\x10\n\x03\x65nd\x18\x05 \x01(\x03H\x02\x88\x01\x01\x12\x14\n\x0cwait_seconds\x18\x06 \x01(\x01\x42\x08\n\x06_layerB\x08\n\x06_startB\x06\n\x04_end\"\xe9\x01\n\x0cReadResponse\x12#\n\x05\x64type\x18\x01 \x01(\x0e\x32\x14.rolltap.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12-\n\nrecomputed\x18\x05 \x03(\x0b\x32\x19.rolltap.v1.PositionRange\x12(\n\tattention\x18\x06 \x01(\x0e\x32\x15.rolltap.v1.Attention\x12/\n\x0fweight_versions\x18\x07 \x03(\x0b\x32\x16.rolltap.v1.WeightSpan\"+\n\rPositionRange\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x03\"=\n\x11GetRequestRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"?\n\x12GetRequestResponse\x12)\n\x06record\x18\x01 \x01(\x0b\x32\x19.rolltap.v1.RequestRecord\"\xbc\x02\n\x13ListRequestsRequest\x12\x12\n\x05model\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nsession_id\x18\x02 \x01(\tH\x01\x88\x01\x01\x12)\n\x05since\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1b\n\x0eweight_version\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x11\n\x04hook\x18\x06 \x01(\tH\x03\x88\x01\x01\x12\x11\n\tpage_size\x18\x07 \x01(\r\x12\x12\n\npage_token\x18\x08 \x01(\t\x12\x16\n\x0einclude_scored\x18\t \x01(\x08\x42\x08\n\x06_modelB\r\n\x0b_session_idB\x11\n\x0f_weight_versionB\x07\n\x05_hook\"]\n\x14ListRequestsResponse\x12,\n\x08requests\x18\x01 \x03(\x0b\x32\x1a.rolltap.v1.RequestSummary\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xf7\x02\n\x0eRequestSummary\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x30\n\x0crequest_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsession_id\x18\x04 \x01(\t\x12\x0c\n\x04turn\x18\x05 \x01(\r\x12\x19\n\x11parent_request_id\x18\x06 \x01(\t\x12\x15\n\rprompt_length\x18\x07 \x01(\x03\x12\x15\n\routput_length\x18\x08 \x01(\x03\x12/\n\rfinish_reason\x18\t \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12/\n\x0fweight_versions\x18\n \x03(\x0b\x32\x16.rolltap.v1.WeightSpan\x12\"\n\x06series\x18\x0b \x03(\x0b\x32\x12.rolltap.v1.Series\x12\x0e\n\x06scored\x18\x0c \x01(\x08\x12\x0f\n\x07\x61\x64\x61pter\x18\r \x01(\t\"8\n\rDeleteRequest\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\")\n\x0e\x44\x65leteResponse\x12\x17\n\x0f\x64\x65leted_records\x18\x01 \x01(\x04\"p\n\x13\x43heckSharingRequest\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x30\n\x0crequest_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\")\n\x14\x43heckSharingResponse\x12\x11\n\tshareable\x18\x01 \x01(\x08*S\n\tAttention\x12\x19\n\x15\x41TTENTION_UNSPECIFIED\x10\x00\x12\x15\n\x11\x41TTENTION_PATTERN\x10\x01\x12\x14\n\x10\x41TTENTION_SCORES\x10\x02\x32\x83\x04\n\x10TelemetryService\x12<\n\x05Write\x12\x18.rolltap.v1.WriteRequest\x1a\x19.rolltap.v1.WriteResponse\x12;\n\x04Read\x12\x17.rolltap.v1.ReadRequest\x1a\x18.rolltap.v1.ReadResponse0\x01\x12M\n\nGetRequest\x12\x1d.rolltap.v1.GetRequestRequest\x1a\x1e.rolltap.v1.GetRequestResponse0\x01\x12Q\n\x0cListRequests\x12\x1f.rolltap.v1.ListRequestsRequest\x1a .rolltap.v1.ListRequestsResponse\x12>\n\x05Query\x12\x18.rolltap.v1.QueryRequest\x1a\x19.rolltap.v1.QueryResponse0\x01\x12?\n\x06\x44\x65lete\x12\x19.rolltap.v1.DeleteRequest\x1a\x1a.rolltap.v1.DeleteResponse\x12Q\n\x0c\x43heckSharing\x12\x1f.rolltap.v1.CheckSharingRequest\x1a .rolltap.v1.CheckSharingResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arolltap/v1/telemetry.proto\x12\nrolltap.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15rolltap/v1/chat.proto\x1a\x1brolltap/v1/generation.proto\x1a\x16rolltap/v1/query.proto\x1a\x17rolltap/v1/tensor.proto\"\x89\x02\n\x0cWriteRequest\x12,\n\x07\x62\x61tches\x18\x01 \x03(\x0b\x32\x1b.rolltap.v1.ActivationBatch\x12*\n\x07records\x18\x02 \x03(\x0b\x32\x19.rolltap.v1.RequestRecord\x12\"\n\x05\x64rops\x18\x03 \x03(\x0b\x32\x13.rolltap.v1.Segment\x12\x1f\n\x05links\x18\x04 \x03(\x0b\x32\x10.rolltap.v1.Link\x12(\n\x0cstored_turns\x18\x05 \x03(\x0b\x32\x12.rolltap.v1.Origin\x12\x30\n\x0esession_scores\x18\x06 \x03(\x0b\x32\x18.rolltap.v1.SessionScore\"\x0f\n\rWriteResponse\"\xc1\x01\n\x12WriteScoresRequest\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12:\n\x06scores\x18\x02 \x03(\x0b\x32*.rolltap.v1.WriteScoresRequest.ScoresEntry\x12\x17\n\x0fidempotency_key\x18\x03 \x01(\t\x1a\x41\n\x0bScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.rolltap.v1.Tensor:\x02\x38\x01\"\x15\n\x13WriteScoresResponse\"}\n\x0cSessionScore\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\r\n\x05value\x18\x04 \x01(\x01\x12(\n\x04time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\\\n\x06Origin\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12-\n\tcall_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xb1\x01\n\x04Link\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x1b\n\x13previous_request_id\x18\x04 \x01(\t\x12\x30\n\x0crequest_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x07running\x18\x06 \x01(\x0b\x32\x12.rolltap.v1.Origin\"\xbe\x01\n\x0f\x41\x63tivationBatch\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nshard_rank\x18\x02 \x01(\r\x12\x18\n\x0bshard_count\x18\x03 \x01(\rH\x00\x88\x01\x01\x12%\n\x08segments\x18\x04 \x03(\x0b\x32\x13.rolltap.v1.Segment\x12\'\n\x07tensors\x18\x05 \x03(\x0b\x32\x16.rolltap.v1.HookTensor\x12\x0e\n\x06padded\x18\x06 \x01(\x08\x42\x0e\n\x0c_shard_count\"\xb3\x02\n\x07Segment\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x30\n\x0crequest_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05start\x18\x04 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x05 \x01(\x03\x12\x12\n\nrecomputed\x18\x06 \x01(\x08\x12\x14\n\x0cleft_padding\x18\x07 \x01(\r\x12\x11\n\tkey_start\x18\x08 \x01(\x03\x12\x13\n\x0bkey_padding\x18\t \x01(\r\x12\x16\n\x0eweight_version\x18\n \x01(\t\x12\"\n\x06origin\x18\x0b \x01(\x0b\x32\x12.rolltap.v1.Origin\x12\x11\n\tupdate_id\x18\x0c \x01(\t\x12\x14\n\x0cupdate_order\x18\r \x01(\x03\"\xd2\x01\n\nHookTensor\x12\x0c\n\x04hook\x18\x01 \x01(\t\x12\x12\n\x05layer\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\"\n\x06tensor\x18\x03 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x17\n\nshard_axis\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x15\n\x08\x63hecksum\x18\x05 \x01(\x07H\x02\x88\x01\x01\x12(\n\tattention\x18\x06 \x01(\x0e\x32\x15.rolltap.v1.AttentionB\x08\n\x06_layerB\r\n\x0b_shard_axisB\x0b\n\t_checksum\"\x91\t\n\rRequestRecord\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x30\n\x0crequest_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12%\n\ttoken_ids\x18\x04 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12\x15\n\rprompt_length\x18\x05 \x01(\x03\x12$\n\x08logprobs\x18\x06 \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12&\n\x08sampling\x18\x07 \x01(\x0b\x32\x14.rolltap.v1.Sampling\x12\x14\n\x0csample_index\x18\x08 \x01(\r\x12/\n\rfinish_reason\x18\t \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12/\n\x0fweight_versions\x18\n \x03(\x0b\x32\x16.rolltap.v1.WeightSpan\x12\x0f\n\x07workers\x18\x0b \x03(\t\x12\"\n\x06series\x18\x0c \x03(\x0b\x32\x12.rolltap.v1.Series\x12\x12\n\nsession_id\x18\r \x01(\t\x12\x0c\n\x04turn\x18\x0e \x01(\r\x12\x14\n\x0c\x61ttempt_ends\x18\x0f \x03(\x03\x12*\n\x07\x64ropped\x18\x10 \x03(\x0b\x32\x19.rolltap.v1.PositionRange\x12\x19\n\x11parent_request_id\x18\x11 \x01(\t\x12\x16\n\x0emodel_settings\x18\x12 \x01(\t\x12\x14\n\x0cother_inputs\x18\x13 \x03(\t\x12,\n\x08\x65nd_time\x18\x14 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06scored\x18\x15 \x01(\x08\x12\"\n\x06origin\x18\x16 \x01(\x0b\x32\x12.rolltap.v1.Origin\x12\x0f\n\x07\x61\x64\x61pter\x18\x17 \x01(\t\x12.\n\x0b\x63onstrained\x18\x18 \x03(\x0b\x32\x19.rolltap.v1.PositionRange\x12\x35\n\x06labels\x18\x19 \x03(\x0b\x32%.rolltap.v1.RequestRecord.LabelsEntry\x12\x10\n\x08group_id\x18\x1a \x01(\t\x12\x0c\n\x04text\x18\x1b \x01(\t\x12\x12\n\ntoken_text\x18\x1c \x01(\x0c\x12,\n\x10token_text_sizes\x18\x1d \x01(\x0b\x32\x12.rolltap.v1.Tensor\x12%\n\x08messages\x18\x1e \x03(\x0b\x32\x13.rolltap.v1.Message\x12\x1f\n\x05\x65\x64its\x18\x1f \x03(\x0b\x32\x10.rolltap.v1.Edit\x12,\n\x08readouts\x18  \x03(\x0b\x32\x1a.rolltap.v1.ReadoutSummary\x12\x35\n\x06scores\x18! \x03(\x0b\x32%.rolltap.v1.RequestRecord.ScoresEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"U\n\x0eReadoutSummary\x12$\n\x07readout\x18\x01 \x01(\x0b\x32\x13.rolltap.v1.Readout\x12\r\n\x05means\x18\x02 \x03(\x01\x12\x0e\n\x06maxima\x18\x03 \x03(\x01\"b\n\nWeightSpan\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x03\x12\x11\n\tupdate_id\x18\x04 \x01(\t\x12\x14\n\x0cupdate_order\x18\x05 \x01(\x03\"j\n\x06Series\x12\x0c\n\x04hook\x18\x01 \x01(\t\x12\x0e\n\x06layers\x18\x02 \x03(\x05\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x03\x12&\n\x06shared\x18\x05 \x03(\x0b\x32\x16.rolltap.v1.SharedRows\"<\n\nSharedRows\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x03\"\x9b\x01\n\x0bReadRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04hook\x18\x02 \x01(\t\x12\x12\n\x05layer\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\x05start\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12\x10\n\x03\x65nd\x18\x05 \x01(\x03H\x02\x88\x01\x01\x12\x14\n\x0cwait_seconds\x18\x06 \x01(\x01\x42\x08\n\x06_layerB\x08\n\x06_startB\x06\n\x04_end\"\xe9\x01\n\x0cReadResponse\x12#\n\x05\x64type\x18\x01 \x01(\x0e\x32\x14.rolltap.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12-\n\nrecomputed\x18\x05 \x03(\x0b\x32\x19.rolltap.v1.PositionRange\x12(\n\tattention\x18\x06 \x01(\x0e\x32\x15.rolltap.v1.Attention\x12/\n\x0fweight_versions\x18\x07 \x03(\x0b\x32\x16.rolltap.v1.WeightSpan\"+\n\rPositionRange\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x03\"=\n\x11GetRequestRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"?\n\x12GetRequestResponse\x12)\n\x06record\x18\x01 \x01(\x0b\x32\x19.rolltap.v1.RequestRecord\"\xa8\x03\n\x13ListRequestsRequest\x12\x12\n\x05model\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nsession_id\x18\x02 \x01(\tH\x01\x88\x01\x01\x12)\n\x05since\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1b\n\x0eweight_version\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x11\n\x04hook\x18\x06 \x01(\tH\x03\x88\x01\x01\x12\x11\n\tpage_size\x18\x07 \x01(\r\x12\x12\n\npage_token\x18\x08 \x01(\t\x12\x16\n\x0einclude_scored\x18\t \x01(\x08\x12;\n\x06labels\x18\n \x03(\x0b\x32+.rolltap.v1.ListRequestsRequest.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06_modelB\r\n\x0b_session_idB\x11\n\x0f_weight_versionB\x07\n\x05_hook\"]\n\x14ListRequestsResponse\x12,\n\x08requests\x18\x01 \x03(\x0b\x32\x1a.rolltap.v1.RequestSummary\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xd7\x04\n\x0eRequestSummary\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x30\n\x0crequest_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsession_id\x18\x04 \x01(\t\x12\x0c\n\x04turn\x18\x05 \x01(\r\x12\x19\n\x11parent_request_id\x18\x06 \x01(\t\x12\x15\n\rprompt_length\x18\x07 \x01(\x03\x12\x15\n\routput_length\x18\x08 \x01(\x03\x12/\n\rfinish_reason\x18\t \x01(\x0e\x32\x18.rolltap.v1.FinishReason\x12/\n\x0fweight_versions\x18\n \x03(\x0b\x32\x16.rolltap.v1.WeightSpan\x12\"\n\x06series\x18\x0b \x03(\x0b\x32\x12.rolltap.v1.Series\x12\x0e\n\x06scored\x18\x0c \x01(\x08\x12\x0f\n\x07\x61\x64\x61pter\x18\r \x01(\t\x12\x36\n\x06labels\x18\x0e \x03(\x0b\x32&.rolltap.v1.RequestSummary.LabelsEntry\x12\x10\n\x08group_id\x18\x0f \x01(\t\x12\x36\n\x06scores\x18\x10 \x03(\x0b\x32&.rolltap.v1.RequestSummary.ScoresEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"8\n\rDeleteRequest\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\")\n\x0e\x44\x65leteResponse\x12\x17\n\x0f\x64\x65leted_records\x18\x01 \x01(\x04\"p\n\x13\x43heckSharingRequest\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x30\n\x0crequest_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\")\n\x14\x43heckSharingResponse\x12\x11\n\tshareable\x18\x01 \x01(\x08*S\n\tAttention\x12\x19\n\x15\x41TTENTION_UNSPECIFIED\x10\x00\x12\x15\n\x11\x41TTENTION_PATTERN\x10\x01\x12\x14\n\x10\x41TTENTION_SCORES\x10\x02\x32\xd3\x04\n\x10TelemetryService\x12<\n\x05Write\x12\x18.rolltap.v1.WriteRequest\x1a\x19.rolltap.v1.WriteResponse\x12N\n\x0bWriteScores\x12\x1e.rolltap.v1.WriteScoresRequest\x1a\x1f.rolltap.v1.WriteScoresResponse\x12;\n\x04Read\x12\x17.rolltap.v1.ReadRequest\x1a\x18.rolltap.v1.ReadResponse0\x01\x12M\n\nGetRequest\x12\x1d.rolltap.v1.GetRequestRequest\x1a\x1e.rolltap.v1.GetRequestResponse0\x01\x12Q\n\x0cListRequests\x12\x1f.rolltap.v1.ListRequestsRequest\x1a .rolltap.v1.ListRequestsResponse\x12>\n\x05Query\x12\x18.rolltap.v1.QueryRequest\x1a\x19.rolltap.v1.QueryResponse0\x01\x12?\n\x06\x44\x65lete\x12\x19.rolltap.v1.DeleteRequest\x1a\x1a.rolltap.v1.DeleteResponse\x12Q\n\x0c\x43heckSharing\x12\x1f.rolltap.v1.CheckSharingRequest\x1a .rolltap.v1.CheckSharingResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rolltap.v1.telemetry_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_ATTENTION']._serialized_start=4017
-  _globals['_ATTENTION']._serialized_end=4100
-  _globals['_WRITEREQUEST']._serialized_start=154
-  _globals['_WRITEREQUEST']._serialized_end=369
-  _globals['_WRITERESPONSE']._serialized_start=371
-  _globals['_WRITERESPONSE']._serialized_end=386
-  _globals['_ORIGIN']._serialized_start=388
-  _globals['_ORIGIN']._serialized_end=480
-  _globals['_LINK']._serialized_start=483
-  _globals['_LINK']._serialized_end=660
-  _globals['_ACTIVATIONBATCH']._serialized_start=663
-  _globals['_ACTIVATIONBATCH']._serialized_end=853
-  _globals['_SEGMENT']._serialized_start=856
-  _globals['_SEGMENT']._serialized_end=1163
-  _globals['_HOOKTENSOR']._serialized_start=1166
-  _globals['_HOOKTENSOR']._serialized_end=1376
-  _globals['_REQUESTRECORD']._serialized_start=1379
-  _globals['_REQUESTRECORD']._serialized_end=2128
-  _globals['_WEIGHTSPAN']._serialized_start=2130
-  _globals['_WEIGHTSPAN']._serialized_end=2228
-  _globals['_SERIES']._serialized_start=2230
-  _globals['_SERIES']._serialized_end=2336
-  _globals['_SHAREDROWS']._serialized_start=2338
-  _globals['_SHAREDROWS']._serialized_end=2398
-  _globals['_READREQUEST']._serialized_start=2401
-  _globals['_READREQUEST']._serialized_end=2556
-  _globals['_READRESPONSE']._serialized_start=2559
-  _globals['_READRESPONSE']._serialized_end=2792
-  _globals['_POSITIONRANGE']._serialized_start=2794
-  _globals['_POSITIONRANGE']._serialized_end=2837
-  _globals['_GETREQUESTREQUEST']._serialized_start=2839
-  _globals['_GETREQUESTREQUEST']._serialized_end=2900
-  _globals['_GETREQUESTRESPONSE']._serialized_start=2902
-  _globals['_GETREQUESTRESPONSE']._serialized_end=2965
-  _globals['_LISTREQUESTSREQUEST']._serialized_start=2968
-  _globals['_LISTREQUESTSREQUEST']._serialized_end=3284
-  _globals['_LISTREQUESTSRESPONSE']._serialized_start=3286
-  _globals['_LISTREQUESTSRESPONSE']._serialized_end=3379
-  _globals['_REQUESTSUMMARY']._serialized_start=3382
-  _globals['_REQUESTSUMMARY']._serialized_end=3757
-  _globals['_DELETEREQUEST']._serialized_start=3759
-  _globals['_DELETEREQUEST']._serialized_end=3815
-  _globals['_DELETERESPONSE']._serialized_start=3817
-  _globals['_DELETERESPONSE']._serialized_end=3858
-  _globals['_CHECKSHARINGREQUEST']._serialized_start=3860
-  _globals['_CHECKSHARINGREQUEST']._serialized_end=3972
-  _globals['_CHECKSHARINGRESPONSE']._serialized_start=3974
-  _globals['_CHECKSHARINGRESPONSE']._serialized_end=4015
-  _globals['_TELEMETRYSERVICE']._serialized_start=4103
-  _globals['_TELEMETRYSERVICE']._serialized_end=4618
+  _globals['_WRITESCORESREQUEST_SCORESENTRY']._options = None
+  _globals['_WRITESCORESREQUEST_SCORESENTRY']._serialized_options = b'8\001'
+  _globals['_REQUESTRECORD_LABELSENTRY']._options = None
+  _globals['_REQUESTRECORD_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_REQUESTRECORD_SCORESENTRY']._options = None
+  _globals['_REQUESTRECORD_SCORESENTRY']._serialized_options = b'8\001'
+  _globals['_LISTREQUESTSREQUEST_LABELSENTRY']._options = None
+  _globals['_LISTREQUESTSREQUEST_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_REQUESTSUMMARY_LABELSENTRY']._options = None
+  _globals['_REQUESTSUMMARY_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_REQUESTSUMMARY_SCORESENTRY']._options = None
+  _globals['_REQUESTSUMMARY_SCORESENTRY']._serialized_options = b'8\001'
+  _globals['_ATTENTION']._serialized_start=5275
+  _globals['_ATTENTION']._serialized_end=5358
+  _globals['_WRITEREQUEST']._serialized_start=177
+  _globals['_WRITEREQUEST']._serialized_end=442
+  _globals['_WRITERESPONSE']._serialized_start=444
+  _globals['_WRITERESPONSE']._serialized_end=459
+  _globals['_WRITESCORESREQUEST']._serialized_start=462
+  _globals['_WRITESCORESREQUEST']._serialized_end=655
+  _globals['_WRITESCORESREQUEST_SCORESENTRY']._serialized_start=590
+  _globals['_WRITESCORESREQUEST_SCORESENTRY']._serialized_end=655
+  _globals['_WRITESCORESRESPONSE']._serialized_start=657
+  _globals['_WRITESCORESRESPONSE']._serialized_end=678
+  _globals['_SESSIONSCORE']._serialized_start=680
+  _globals['_SESSIONSCORE']._serialized_end=805
+  _globals['_ORIGIN']._serialized_start=807
+  _globals['_ORIGIN']._serialized_end=899
+  _globals['_LINK']._serialized_start=902
+  _globals['_LINK']._serialized_end=1079
+  _globals['_ACTIVATIONBATCH']._serialized_start=1082
+  _globals['_ACTIVATIONBATCH']._serialized_end=1272
+  _globals['_SEGMENT']._serialized_start=1275
+  _globals['_SEGMENT']._serialized_end=1582
+  _globals['_HOOKTENSOR']._serialized_start=1585
+  _globals['_HOOKTENSOR']._serialized_end=1795
+  _globals['_REQUESTRECORD']._serialized_start=1798
+  _globals['_REQUESTRECORD']._serialized_end=2967
+  _globals['_REQUESTRECORD_LABELSENTRY']._serialized_start=2875
+  _globals['_REQUESTRECORD_LABELSENTRY']._serialized_end=2920
+  _globals['_REQUESTRECORD_SCORESENTRY']._serialized_start=2922
+  _globals['_REQUESTRECORD_SCORESENTRY']._serialized_end=2967
+  _globals['_READOUTSUMMARY']._serialized_start=2969
+  _globals['_READOUTSUMMARY']._serialized_end=3054
+  _globals['_WEIGHTSPAN']._serialized_start=3056
+  _globals['_WEIGHTSPAN']._serialized_end=3154
+  _globals['_SERIES']._serialized_start=3156
+  _globals['_SERIES']._serialized_end=3262
+  _globals['_SHAREDROWS']._serialized_start=3264
+  _globals['_SHAREDROWS']._serialized_end=3324
+  _globals['_READREQUEST']._serialized_start=3327
+  _globals['_READREQUEST']._serialized_end=3482
+  _globals['_READRESPONSE']._serialized_start=3485
+  _globals['_READRESPONSE']._serialized_end=3718
+  _globals['_POSITIONRANGE']._serialized_start=3720
+  _globals['_POSITIONRANGE']._serialized_end=3763
+  _globals['_GETREQUESTREQUEST']._serialized_start=3765
+  _globals['_GETREQUESTREQUEST']._serialized_end=3826
+  _globals['_GETREQUESTRESPONSE']._serialized_start=3828
+  _globals['_GETREQUESTRESPONSE']._serialized_end=3891
+  _globals['_LISTREQUESTSREQUEST']._serialized_start=3894
+  _globals['_LISTREQUESTSREQUEST']._serialized_end=4318
+  _globals['_LISTREQUESTSREQUEST_LABELSENTRY']._serialized_start=2875
+  _globals['_LISTREQUESTSREQUEST_LABELSENTRY']._serialized_end=2920
+  _globals['_LISTREQUESTSRESPONSE']._serialized_start=4320
+  _globals['_LISTREQUESTSRESPONSE']._serialized_end=4413
+  _globals['_REQUESTSUMMARY']._serialized_start=4416
+  _globals['_REQUESTSUMMARY']._serialized_end=5015
+  _globals['_REQUESTSUMMARY_LABELSENTRY']._serialized_start=2875
+  _globals['_REQUESTSUMMARY_LABELSENTRY']._serialized_end=2920
+  _globals['_REQUESTSUMMARY_SCORESENTRY']._serialized_start=2922
+  _globals['_REQUESTSUMMARY_SCORESENTRY']._serialized_end=2967
+  _globals['_DELETEREQUEST']._serialized_start=5017
+  _globals['_DELETEREQUEST']._serialized_end=5073
+  _globals['_DELETERESPONSE']._serialized_start=5075
+  _globals['_DELETERESPONSE']._serialized_end=5116
+  _globals['_CHECKSHARINGREQUEST']._serialized_start=5118
+  _globals['_CHECKSHARINGREQUEST']._serialized_end=5230
+  _globals['_CHECKSHARINGRESPONSE']._serialized_start=5232
+  _globals['_CHECKSHARINGRESPONSE']._serialized_end=5273
+  _globals['_TELEMETRYSERVICE']._serialized_start=5361
+  _globals['_TELEMETRYSERVICE']._serialized_end=5956
 # @@protoc_insertion_point(module_scope)

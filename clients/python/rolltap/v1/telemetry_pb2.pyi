@@ -1,4 +1,5 @@
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from rolltap.v1 import chat_pb2 as _chat_pb2
 from rolltap.v1 import generation_pb2 as _generation_pb2
 from rolltap.v1 import query_pb2 as _query_pb2
 from rolltap.v1 import tensor_pb2 as _tensor_pb2
@@ -20,22 +21,59 @@ ATTENTION_PATTERN: Attention
 ATTENTION_SCORES: Attention
 
 class WriteRequest(_message.Message):
-    __slots__ = ("batches", "records", "drops", "links", "stored_turns")
+    __slots__ = ("batches", "records", "drops", "links", "stored_turns", "session_scores")
     BATCHES_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     DROPS_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
     STORED_TURNS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_SCORES_FIELD_NUMBER: _ClassVar[int]
     batches: _containers.RepeatedCompositeFieldContainer[ActivationBatch]
     records: _containers.RepeatedCompositeFieldContainer[RequestRecord]
     drops: _containers.RepeatedCompositeFieldContainer[Segment]
     links: _containers.RepeatedCompositeFieldContainer[Link]
     stored_turns: _containers.RepeatedCompositeFieldContainer[Origin]
-    def __init__(self, batches: _Optional[_Iterable[_Union[ActivationBatch, _Mapping]]] = ..., records: _Optional[_Iterable[_Union[RequestRecord, _Mapping]]] = ..., drops: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., stored_turns: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ...) -> None: ...
+    session_scores: _containers.RepeatedCompositeFieldContainer[SessionScore]
+    def __init__(self, batches: _Optional[_Iterable[_Union[ActivationBatch, _Mapping]]] = ..., records: _Optional[_Iterable[_Union[RequestRecord, _Mapping]]] = ..., drops: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., stored_turns: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., session_scores: _Optional[_Iterable[_Union[SessionScore, _Mapping]]] = ...) -> None: ...
 
 class WriteResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class WriteScoresRequest(_message.Message):
+    __slots__ = ("request_ids", "scores", "idempotency_key")
+    class ScoresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
+    request_ids: _containers.RepeatedScalarFieldContainer[str]
+    scores: _containers.MessageMap[str, _tensor_pb2.Tensor]
+    idempotency_key: str
+    def __init__(self, request_ids: _Optional[_Iterable[str]] = ..., scores: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+
+class WriteScoresResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SessionScore(_message.Message):
+    __slots__ = ("session_id", "request_id", "name", "value", "time")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    request_id: str
+    name: str
+    value: float
+    time: _timestamp_pb2.Timestamp
+    def __init__(self, session_id: _Optional[str] = ..., request_id: _Optional[str] = ..., name: _Optional[str] = ..., value: _Optional[float] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class Origin(_message.Message):
     __slots__ = ("session_id", "call_id", "call_time")
@@ -126,7 +164,21 @@ class HookTensor(_message.Message):
     def __init__(self, hook: _Optional[str] = ..., layer: _Optional[int] = ..., tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., shard_axis: _Optional[int] = ..., checksum: _Optional[int] = ..., attention: _Optional[_Union[Attention, str]] = ...) -> None: ...
 
 class RequestRecord(_message.Message):
-    __slots__ = ("request_id", "model", "request_time", "token_ids", "prompt_length", "logprobs", "sampling", "sample_index", "finish_reason", "weight_versions", "workers", "series", "session_id", "turn", "attempt_ends", "dropped", "parent_request_id", "model_settings", "other_inputs", "end_time", "scored", "origin", "adapter", "constrained")
+    __slots__ = ("request_id", "model", "request_time", "token_ids", "prompt_length", "logprobs", "sampling", "sample_index", "finish_reason", "weight_versions", "workers", "series", "session_id", "turn", "attempt_ends", "dropped", "parent_request_id", "model_settings", "other_inputs", "end_time", "scored", "origin", "adapter", "constrained", "labels", "group_id", "text", "token_text", "token_text_sizes", "messages", "edits", "readouts", "scores")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class ScoresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
@@ -151,6 +203,15 @@ class RequestRecord(_message.Message):
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINED_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    GROUP_ID_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_TEXT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_TEXT_SIZES_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    EDITS_FIELD_NUMBER: _ClassVar[int]
+    READOUTS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
     request_time: _timestamp_pb2.Timestamp
@@ -175,7 +236,26 @@ class RequestRecord(_message.Message):
     origin: Origin
     adapter: str
     constrained: _containers.RepeatedCompositeFieldContainer[PositionRange]
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prompt_length: _Optional[int] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., sample_index: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., workers: _Optional[_Iterable[str]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., attempt_ends: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[_Union[PositionRange, _Mapping]]] = ..., parent_request_id: _Optional[str] = ..., model_settings: _Optional[str] = ..., other_inputs: _Optional[_Iterable[str]] = ..., end_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., scored: bool = ..., origin: _Optional[_Union[Origin, _Mapping]] = ..., adapter: _Optional[str] = ..., constrained: _Optional[_Iterable[_Union[PositionRange, _Mapping]]] = ...) -> None: ...
+    labels: _containers.ScalarMap[str, str]
+    group_id: str
+    text: str
+    token_text: bytes
+    token_text_sizes: _tensor_pb2.Tensor
+    messages: _containers.RepeatedCompositeFieldContainer[_chat_pb2.Message]
+    edits: _containers.RepeatedCompositeFieldContainer[_generation_pb2.Edit]
+    readouts: _containers.RepeatedCompositeFieldContainer[ReadoutSummary]
+    scores: _containers.ScalarMap[str, float]
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prompt_length: _Optional[int] = ..., logprobs: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., sample_index: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., workers: _Optional[_Iterable[str]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., attempt_ends: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[_Union[PositionRange, _Mapping]]] = ..., parent_request_id: _Optional[str] = ..., model_settings: _Optional[str] = ..., other_inputs: _Optional[_Iterable[str]] = ..., end_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., scored: bool = ..., origin: _Optional[_Union[Origin, _Mapping]] = ..., adapter: _Optional[str] = ..., constrained: _Optional[_Iterable[_Union[PositionRange, _Mapping]]] = ..., labels: _Optional[_Mapping[str, str]] = ..., group_id: _Optional[str] = ..., text: _Optional[str] = ..., token_text: _Optional[bytes] = ..., token_text_sizes: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., messages: _Optional[_Iterable[_Union[_chat_pb2.Message, _Mapping]]] = ..., edits: _Optional[_Iterable[_Union[_generation_pb2.Edit, _Mapping]]] = ..., readouts: _Optional[_Iterable[_Union[ReadoutSummary, _Mapping]]] = ..., scores: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class ReadoutSummary(_message.Message):
+    __slots__ = ("readout", "means", "maxima")
+    READOUT_FIELD_NUMBER: _ClassVar[int]
+    MEANS_FIELD_NUMBER: _ClassVar[int]
+    MAXIMA_FIELD_NUMBER: _ClassVar[int]
+    readout: _generation_pb2.Readout
+    means: _containers.RepeatedScalarFieldContainer[float]
+    maxima: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, readout: _Optional[_Union[_generation_pb2.Readout, _Mapping]] = ..., means: _Optional[_Iterable[float]] = ..., maxima: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class WeightSpan(_message.Message):
     __slots__ = ("version", "start", "end", "update_id", "update_order")
@@ -272,7 +352,14 @@ class GetRequestResponse(_message.Message):
     def __init__(self, record: _Optional[_Union[RequestRecord, _Mapping]] = ...) -> None: ...
 
 class ListRequestsRequest(_message.Message):
-    __slots__ = ("model", "session_id", "since", "until", "weight_version", "hook", "page_size", "page_token", "include_scored")
+    __slots__ = ("model", "session_id", "since", "until", "weight_version", "hook", "page_size", "page_token", "include_scored", "labels")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     SINCE_FIELD_NUMBER: _ClassVar[int]
@@ -282,6 +369,7 @@ class ListRequestsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_SCORED_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
     model: str
     session_id: str
     since: _timestamp_pb2.Timestamp
@@ -291,7 +379,8 @@ class ListRequestsRequest(_message.Message):
     page_size: int
     page_token: str
     include_scored: bool
-    def __init__(self, model: _Optional[str] = ..., session_id: _Optional[str] = ..., since: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., weight_version: _Optional[str] = ..., hook: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., include_scored: bool = ...) -> None: ...
+    labels: _containers.ScalarMap[str, str]
+    def __init__(self, model: _Optional[str] = ..., session_id: _Optional[str] = ..., since: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., weight_version: _Optional[str] = ..., hook: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., include_scored: bool = ..., labels: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ListRequestsResponse(_message.Message):
     __slots__ = ("requests", "next_page_token")
@@ -302,7 +391,21 @@ class ListRequestsResponse(_message.Message):
     def __init__(self, requests: _Optional[_Iterable[_Union[RequestSummary, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class RequestSummary(_message.Message):
-    __slots__ = ("request_id", "model", "request_time", "session_id", "turn", "parent_request_id", "prompt_length", "output_length", "finish_reason", "weight_versions", "series", "scored", "adapter")
+    __slots__ = ("request_id", "model", "request_time", "session_id", "turn", "parent_request_id", "prompt_length", "output_length", "finish_reason", "weight_versions", "series", "scored", "adapter", "labels", "group_id", "scores")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class ScoresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TIME_FIELD_NUMBER: _ClassVar[int]
@@ -316,6 +419,9 @@ class RequestSummary(_message.Message):
     SERIES_FIELD_NUMBER: _ClassVar[int]
     SCORED_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    GROUP_ID_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
     request_time: _timestamp_pb2.Timestamp
@@ -329,7 +435,10 @@ class RequestSummary(_message.Message):
     series: _containers.RepeatedCompositeFieldContainer[Series]
     scored: bool
     adapter: str
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., parent_request_id: _Optional[str] = ..., prompt_length: _Optional[int] = ..., output_length: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ..., scored: bool = ..., adapter: _Optional[str] = ...) -> None: ...
+    labels: _containers.ScalarMap[str, str]
+    group_id: str
+    scores: _containers.ScalarMap[str, float]
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., session_id: _Optional[str] = ..., turn: _Optional[int] = ..., parent_request_id: _Optional[str] = ..., prompt_length: _Optional[int] = ..., output_length: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightSpan, _Mapping]]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ..., scored: bool = ..., adapter: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., group_id: _Optional[str] = ..., scores: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class DeleteRequest(_message.Message):
     __slots__ = ("request_ids", "session_id")

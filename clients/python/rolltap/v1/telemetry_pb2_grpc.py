@@ -27,6 +27,11 @@ class TelemetryServiceStub(object):
                 request_serializer=rolltap_dot_v1_dot_telemetry__pb2.WriteRequest.SerializeToString,
                 response_deserializer=rolltap_dot_v1_dot_telemetry__pb2.WriteResponse.FromString,
                 )
+        self.WriteScores = channel.unary_unary(
+                '/rolltap.v1.TelemetryService/WriteScores',
+                request_serializer=rolltap_dot_v1_dot_telemetry__pb2.WriteScoresRequest.SerializeToString,
+                response_deserializer=rolltap_dot_v1_dot_telemetry__pb2.WriteScoresResponse.FromString,
+                )
         self.Read = channel.unary_stream(
                 '/rolltap.v1.TelemetryService/Read',
                 request_serializer=rolltap_dot_v1_dot_telemetry__pb2.ReadRequest.SerializeToString,
@@ -86,6 +91,14 @@ class TelemetryServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WriteScores(self, request, context):
+        """Gives requests named scores, such as rewards. A request's record may arrive before or after its scores. For each
+        request and name, the latest value wins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Read(self, request, context):
         """Returns a series, or a window of it, whole. If any position is missing, the call fails with MISSING_ROWS before
         its first reply, and names the range.
@@ -139,6 +152,11 @@ def add_TelemetryServiceServicer_to_server(servicer, server):
                     servicer.Write,
                     request_deserializer=rolltap_dot_v1_dot_telemetry__pb2.WriteRequest.FromString,
                     response_serializer=rolltap_dot_v1_dot_telemetry__pb2.WriteResponse.SerializeToString,
+            ),
+            'WriteScores': grpc.unary_unary_rpc_method_handler(
+                    servicer.WriteScores,
+                    request_deserializer=rolltap_dot_v1_dot_telemetry__pb2.WriteScoresRequest.FromString,
+                    response_serializer=rolltap_dot_v1_dot_telemetry__pb2.WriteScoresResponse.SerializeToString,
             ),
             'Read': grpc.unary_stream_rpc_method_handler(
                     servicer.Read,
@@ -201,6 +219,23 @@ class TelemetryService(object):
         return grpc.experimental.unary_unary(request, target, '/rolltap.v1.TelemetryService/Write',
             rolltap_dot_v1_dot_telemetry__pb2.WriteRequest.SerializeToString,
             rolltap_dot_v1_dot_telemetry__pb2.WriteResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def WriteScores(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rolltap.v1.TelemetryService/WriteScores',
+            rolltap_dot_v1_dot_telemetry__pb2.WriteScoresRequest.SerializeToString,
+            rolltap_dot_v1_dot_telemetry__pb2.WriteScoresResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -205,7 +205,7 @@ class ModelInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., layer_count: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., settings: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
 
 class Capabilities(_message.Message):
-    __slots__ = ("max_running", "max_top_logprobs", "hooks", "sampling_mask", "experts_per_token", "indexer_topk", "score", "engine_options", "fields", "max_adapters", "max_adapter_rank", "grammar")
+    __slots__ = ("max_running", "max_top_logprobs", "hooks", "sampling_mask", "experts_per_token", "indexer_topk", "score", "engine_options", "fields", "max_adapters", "max_adapter_rank", "grammar", "probe_hooks", "edit_hooks")
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
     MAX_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     HOOKS_FIELD_NUMBER: _ClassVar[int]
@@ -218,6 +218,8 @@ class Capabilities(_message.Message):
     MAX_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     MAX_ADAPTER_RANK_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    PROBE_HOOKS_FIELD_NUMBER: _ClassVar[int]
+    EDIT_HOOKS_FIELD_NUMBER: _ClassVar[int]
     max_running: int
     max_top_logprobs: int
     hooks: _containers.RepeatedCompositeFieldContainer[Hook]
@@ -230,28 +232,36 @@ class Capabilities(_message.Message):
     max_adapters: int
     max_adapter_rank: int
     grammar: bool
-    def __init__(self, max_running: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., sampling_mask: bool = ..., experts_per_token: _Optional[int] = ..., indexer_topk: _Optional[int] = ..., score: bool = ..., engine_options: bool = ..., fields: _Optional[_Iterable[str]] = ..., max_adapters: _Optional[int] = ..., max_adapter_rank: _Optional[int] = ..., grammar: bool = ...) -> None: ...
+    probe_hooks: _containers.RepeatedCompositeFieldContainer[Hook]
+    edit_hooks: _containers.RepeatedCompositeFieldContainer[Hook]
+    def __init__(self, max_running: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., sampling_mask: bool = ..., experts_per_token: _Optional[int] = ..., indexer_topk: _Optional[int] = ..., score: bool = ..., engine_options: bool = ..., fields: _Optional[_Iterable[str]] = ..., max_adapters: _Optional[int] = ..., max_adapter_rank: _Optional[int] = ..., grammar: bool = ..., probe_hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., edit_hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ...) -> None: ...
 
 class Hook(_message.Message):
-    __slots__ = ("name", "layers")
+    __slots__ = ("name", "layers", "width")
     NAME_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
     name: str
     layers: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ...) -> None: ...
+    width: int
+    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., width: _Optional[int] = ...) -> None: ...
 
 class ServeRequest(_message.Message):
-    __slots__ = ("submissions", "cancel_keys", "abort_keys")
+    __slots__ = ("submissions", "cancel_keys", "abort_keys", "keep_tensors", "drop_tensors")
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     CANCEL_KEYS_FIELD_NUMBER: _ClassVar[int]
     ABORT_KEYS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    DROP_TENSORS_FIELD_NUMBER: _ClassVar[int]
     submissions: _containers.RepeatedCompositeFieldContainer[Submission]
     cancel_keys: _containers.RepeatedScalarFieldContainer[int]
     abort_keys: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancel_keys: _Optional[_Iterable[int]] = ..., abort_keys: _Optional[_Iterable[int]] = ...) -> None: ...
+    keep_tensors: _containers.RepeatedCompositeFieldContainer[_generation_pb2.SharedTensor]
+    drop_tensors: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancel_keys: _Optional[_Iterable[int]] = ..., abort_keys: _Optional[_Iterable[int]] = ..., keep_tensors: _Optional[_Iterable[_Union[_generation_pb2.SharedTensor, _Mapping]]] = ..., drop_tensors: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("prompt_token_ids", "rollouts", "sampling", "outputs", "capture", "stream", "engine_options", "cache_salt", "timeout_seconds", "request_time", "attempt", "scored_token_ids", "capture_start", "resumed_tokens", "recomputed_end", "weight_version", "trace_context", "origin", "adapter", "grammar")
+    __slots__ = ("prompt_token_ids", "rollouts", "sampling", "outputs", "capture", "stream", "engine_options", "cache_salt", "timeout_seconds", "request_time", "attempt", "scored_token_ids", "capture_start", "resumed_tokens", "recomputed_end", "weight_version", "trace_context", "origin", "adapter", "grammar", "edits")
     class EngineOptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -286,6 +296,7 @@ class Submission(_message.Message):
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    EDITS_FIELD_NUMBER: _ClassVar[int]
     prompt_token_ids: _tensor_pb2.Tensor
     rollouts: _containers.RepeatedCompositeFieldContainer[SubmittedRollout]
     sampling: _generation_pb2.Sampling
@@ -306,7 +317,8 @@ class Submission(_message.Message):
     origin: _telemetry_pb2.Origin
     adapter: str
     grammar: Grammar
-    def __init__(self, prompt_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., rollouts: _Optional[_Iterable[_Union[SubmittedRollout, _Mapping]]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., cache_salt: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., attempt: _Optional[int] = ..., scored_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., capture_start: _Optional[int] = ..., resumed_tokens: _Optional[int] = ..., recomputed_end: _Optional[int] = ..., weight_version: _Optional[str] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., origin: _Optional[_Union[_telemetry_pb2.Origin, _Mapping]] = ..., adapter: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ...) -> None: ...
+    edits: _containers.RepeatedCompositeFieldContainer[_generation_pb2.Edit]
+    def __init__(self, prompt_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., rollouts: _Optional[_Iterable[_Union[SubmittedRollout, _Mapping]]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., stream: bool = ..., engine_options: _Optional[_Mapping[str, str]] = ..., cache_salt: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., request_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., attempt: _Optional[int] = ..., scored_token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., capture_start: _Optional[int] = ..., resumed_tokens: _Optional[int] = ..., recomputed_end: _Optional[int] = ..., weight_version: _Optional[str] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., origin: _Optional[_Union[_telemetry_pb2.Origin, _Mapping]] = ..., adapter: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., edits: _Optional[_Iterable[_Union[_generation_pb2.Edit, _Mapping]]] = ...) -> None: ...
 
 class Grammar(_message.Message):
     __slots__ = ("phases",)

@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file rolltap/v1/generation.proto.
  */
 export const file_rolltap_v1_generation: GenFile = /*@__PURE__*/
-  fileDesc("Chtyb2xsdGFwL3YxL2dlbmVyYXRpb24ucHJvdG8SCnJvbGx0YXAudjEi9QMKD0dlbmVyYXRlUmVxdWVzdBIjCgdwcm9tcHRzGAEgAygLMhIucm9sbHRhcC52MS5Qcm9tcHQSDgoBbhgCIAEoBUgAiAEBEiYKCHNhbXBsaW5nGAMgASgLMhQucm9sbHRhcC52MS5TYW1wbGluZxIkCgdvdXRwdXRzGAQgASgLMhMucm9sbHRhcC52MS5PdXRwdXRzEiQKB2NhcHR1cmUYBSABKAsyEy5yb2xsdGFwLnYxLkNhcHR1cmUSDgoGc3RyZWFtGAYgASgIEkYKDmVuZ2luZV9vcHRpb25zGAcgAygLMi4ucm9sbHRhcC52MS5HZW5lcmF0ZVJlcXVlc3QuRW5naW5lT3B0aW9uc0VudHJ5EhcKD2lkZW1wb3RlbmN5X2tleRgIIAEoCRIbCg53ZWlnaHRfdmVyc2lvbhgJIAEoCUgBiAEBEg0KBW1vZGVsGAogASgJEg0KBXNlZWRzGAsgAygDEhIKCmNhY2hlX3NhbHQYDCABKAkSKgoKY29uc3RyYWludBgNIAEoCzIWLnJvbGx0YXAudjEuQ29uc3RyYWludBo0ChJFbmdpbmVPcHRpb25zRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4AUIECgJfbkIRCg9fd2VpZ2h0X3ZlcnNpb24iZQoKQ29uc3RyYWludBIYCgtqc29uX3NjaGVtYRgBIAEoCUgAiAEBEhIKBXJlZ2V4GAIgASgJSAGIAQESDwoHY2hvaWNlcxgDIAMoCUIOCgxfanNvbl9zY2hlbWFCCAoGX3JlZ2V4IlgKDEFib3J0UmVxdWVzdBITCgtyZXF1ZXN0X2lkcxgBIAMoCRILCgNhbGwYAiABKAgSFwoPaWRlbXBvdGVuY3lfa2V5GAMgASgJEg0KBW1vZGVsGAQgASgJIg8KDUFib3J0UmVzcG9uc2UilgIKDFNjb3JlUmVxdWVzdBIkCgVpdGVtcxgBIAMoCzIVLnJvbGx0YXAudjEuU2NvcmVJdGVtEhgKC3RlbXBlcmF0dXJlGAIgASgBSACIAQESJAoHb3V0cHV0cxgDIAEoCzITLnJvbGx0YXAudjEuT3V0cHV0cxIkCgdjYXB0dXJlGAQgASgLMhMucm9sbHRhcC52MS5DYXB0dXJlEhcKD2lkZW1wb3RlbmN5X2tleRgFIAEoCRIbCg53ZWlnaHRfdmVyc2lvbhgGIAEoCUgBiAEBEg0KBW1vZGVsGAcgASgJEhIKCmNhY2hlX3NhbHQYCCABKAlCDgoMX3RlbXBlcmF0dXJlQhEKD193ZWlnaHRfdmVyc2lvbiKFAQoJU2NvcmVJdGVtEiIKBnByb21wdBgBIAEoCzISLnJvbGx0YXAudjEuUHJvbXB0EiYKCmNvbXBsZXRpb24YAiABKAsyEi5yb2xsdGFwLnYxLlByb21wdBIsChBjaG9zZW5fdG9rZW5faWRzGAMgASgLMhIucm9sbHRhcC52MS5UZW5zb3IiOQoNU2NvcmVSZXNwb25zZRIoCgZjaHVua3MYASADKAsyGC5yb2xsdGFwLnYxLlJvbGxvdXRDaHVuayJOCgZQcm9tcHQSDgoEdGV4dBgBIAEoCUgAEikKCXRva2VuX2lkcxgCIAEoCzIULnJvbGx0YXAudjEuVG9rZW5JZHNIAEIJCgdjb250ZW50IhcKCFRva2VuSWRzEgsKA2lkcxgBIAMoBSLVBAoIU2FtcGxpbmcSFwoKbWF4X3Rva2VucxgBIAEoBUgAiAEBEhgKC3RlbXBlcmF0dXJlGAIgASgBSAGIAQESEgoFdG9wX2sYAyABKAVIAogBARISCgV0b3BfcBgEIAEoAUgDiAEBEhIKBW1pbl9wGAUgASgBSASIAQESEQoEc2VlZBgGIAEoA0gFiAEBEhYKDnN0b3BfdG9rZW5faWRzGAcgAygFEhcKCmlnbm9yZV9lb3MYCCABKAhIBogBARIMCgRzdG9wGAkgAygJEh8KEnJlcGV0aXRpb25fcGVuYWx0eRgKIAEoAUgHiAEBEh4KEWZyZXF1ZW5jeV9wZW5hbHR5GAsgASgBSAiIAQESHQoQcHJlc2VuY2VfcGVuYWx0eRgMIAEoAUgJiAEBEjcKCmxvZ2l0X2JpYXMYDSADKAsyIy5yb2xsdGFwLnYxLlNhbXBsaW5nLkxvZ2l0Qmlhc0VudHJ5EhcKCm1pbl90b2tlbnMYDiABKAVICogBARowCg5Mb2dpdEJpYXNFbnRyeRILCgNrZXkYASABKAUSDQoFdmFsdWUYAiABKAE6AjgBQg0KC19tYXhfdG9rZW5zQg4KDF90ZW1wZXJhdHVyZUIICgZfdG9wX2tCCAoGX3RvcF9wQggKBl9taW5fcEIHCgVfc2VlZEINCgtfaWdub3JlX2Vvc0IVChNfcmVwZXRpdGlvbl9wZW5hbHR5QhQKEl9mcmVxdWVuY3lfcGVuYWx0eUITChFfcHJlc2VuY2VfcGVuYWx0eUINCgtfbWluX3Rva2VucyLOAgoHT3V0cHV0cxIZCgx0b3BfbG9ncHJvYnMYASABKAVIAIgBARIzCg1zYW1wbGluZ19tYXNrGAIgASgOMhwucm9sbHRhcC52MS5TYW1wbGluZ01hc2tNb2RlEhsKDnJvdXRlZF9leHBlcnRzGAMgASgISAGIAQESGQoMaW5kZXhlcl90b3BrGAQgASgISAKIAQESIQoUcm91dGVkX2V4cGVydHNfc3RhcnQYBSABKAVIA4gBARIsChBjaG9zZW5fdG9rZW5faWRzGAYgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISEgoFcmFua3MYByABKAhIBIgBAUIPCg1fdG9wX2xvZ3Byb2JzQhEKD19yb3V0ZWRfZXhwZXJ0c0IPCg1faW5kZXhlcl90b3BrQhcKFV9yb3V0ZWRfZXhwZXJ0c19zdGFydEIICgZfcmFua3Mi3wEKB0NhcHR1cmUSDQoFaG9va3MYASADKAkSDgoGbGF5ZXJzGAIgAygFEioKBnRva2VucxgDIAEoDjIaLnJvbGx0YXAudjEuQ2FwdHVyZWRUb2tlbnMSDQoFc3RhcnQYBCABKA0SEAoDZW5kGAUgASgNSACIAQESFQoIZnJhY3Rpb24YBiABKAFIAYgBARIjCgVkdHlwZRgHIAEoDjIULnJvbGx0YXAudjEuRGF0YVR5cGUSFwoPYWxsb3dfcmVjb21wdXRlGAggASgIQgYKBF9lbmRCCwoJX2ZyYWN0aW9uIjwKEEdlbmVyYXRlUmVzcG9uc2USKAoGY2h1bmtzGAEgAygLMhgucm9sbHRhcC52MS5Sb2xsb3V0Q2h1bmsitAYKDFJvbGxvdXRDaHVuaxINCgVpbmRleBgBIAEoDRISCgpyZXF1ZXN0X2lkGAIgASgJEhAKCGNhcHR1cmVkGBIgASgIEgwKBHRleHQYAyABKAkSLwoNZmluaXNoX3JlYXNvbhgEIAEoDjIYLnJvbGx0YXAudjEuRmluaXNoUmVhc29uEhYKDndlaWdodF92ZXJzaW9uGAUgASgJEhEKCXVwZGF0ZV9pZBgTIAEoCRIUCgx1cGRhdGVfb3JkZXIYFCABKAMSFQoNY2FjaGVkX3Rva2VucxgGIAEoDRIsChBwcm9tcHRfdG9rZW5faWRzGAcgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJQoJdG9rZW5faWRzGAggASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJAoIbG9ncHJvYnMYCSABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIpCg10b3BfdG9rZW5faWRzGAogASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKAoMdG9wX2xvZ3Byb2JzGAsgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKwoPY2hvc2VuX2xvZ3Byb2JzGBUgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISIQoFcmFua3MYFiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchInCgtjb25zdHJhaW5lZBgXIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEiYKCm1hc2tfc2l6ZXMYDCABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIqCg5tYXNrX3Rva2VuX2lkcxgNIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEjIKFm1hc2tfc2VsZWN0ZWRfbG9ncHJvYnMYDiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIxChVtYXNrX3N1cHBvcnRfbG9ncHJvYnMYDyABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIqCg5yb3V0ZWRfZXhwZXJ0cxgQIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEigKDGluZGV4ZXJfdG9waxgRIAEoCzISLnJvbGx0YXAudjEuVGVuc29yKpQBChBTYW1wbGluZ01hc2tNb2RlEiIKHlNBTVBMSU5HX01BU0tfTU9ERV9VTlNQRUNJRklFRBAAEhsKF1NBTVBMSU5HX01BU0tfTU9ERV9OT05FEAESHwobU0FNUExJTkdfTUFTS19NT0RFX1NFTEVDVEVEEAISHgoaU0FNUExJTkdfTUFTS19NT0RFX1NVUFBPUlQQAyppCg5DYXB0dXJlZFRva2VucxIfChtDQVBUVVJFRF9UT0tFTlNfVU5TUEVDSUZJRUQQABIaChZDQVBUVVJFRF9UT0tFTlNfUFJPTVBUEAESGgoWQ0FQVFVSRURfVE9LRU5TX09VVFBVVBACKngKDEZpbmlzaFJlYXNvbhIdChlGSU5JU0hfUkVBU09OX1VOU1BFQ0lGSUVEEAASFgoSRklOSVNIX1JFQVNPTl9TVE9QEAESGAoURklOSVNIX1JFQVNPTl9MRU5HVEgQAhIXChNGSU5JU0hfUkVBU09OX0FCT1JUEAMy2gEKEUdlbmVyYXRpb25TZXJ2aWNlEkcKCEdlbmVyYXRlEhsucm9sbHRhcC52MS5HZW5lcmF0ZVJlcXVlc3QaHC5yb2xsdGFwLnYxLkdlbmVyYXRlUmVzcG9uc2UwARI+CgVTY29yZRIYLnJvbGx0YXAudjEuU2NvcmVSZXF1ZXN0Ghkucm9sbHRhcC52MS5TY29yZVJlc3BvbnNlMAESPAoFQWJvcnQSGC5yb2xsdGFwLnYxLkFib3J0UmVxdWVzdBoZLnJvbGx0YXAudjEuQWJvcnRSZXNwb25zZWIGcHJvdG8z", [file_rolltap_v1_tensor]);
+  fileDesc("Chtyb2xsdGFwL3YxL2dlbmVyYXRpb24ucHJvdG8SCnJvbGx0YXAudjEi/gQKD0dlbmVyYXRlUmVxdWVzdBIjCgdwcm9tcHRzGAEgAygLMhIucm9sbHRhcC52MS5Qcm9tcHQSDgoBbhgCIAEoBUgAiAEBEiYKCHNhbXBsaW5nGAMgASgLMhQucm9sbHRhcC52MS5TYW1wbGluZxIkCgdvdXRwdXRzGAQgASgLMhMucm9sbHRhcC52MS5PdXRwdXRzEiQKB2NhcHR1cmUYBSABKAsyEy5yb2xsdGFwLnYxLkNhcHR1cmUSDgoGc3RyZWFtGAYgASgIEkYKDmVuZ2luZV9vcHRpb25zGAcgAygLMi4ucm9sbHRhcC52MS5HZW5lcmF0ZVJlcXVlc3QuRW5naW5lT3B0aW9uc0VudHJ5EhcKD2lkZW1wb3RlbmN5X2tleRgIIAEoCRIbCg53ZWlnaHRfdmVyc2lvbhgJIAEoCUgBiAEBEg0KBW1vZGVsGAogASgJEg0KBXNlZWRzGAsgAygDEhIKCmNhY2hlX3NhbHQYDCABKAkSKgoKY29uc3RyYWludBgNIAEoCzIWLnJvbGx0YXAudjEuQ29uc3RyYWludBI3CgZsYWJlbHMYDiADKAsyJy5yb2xsdGFwLnYxLkdlbmVyYXRlUmVxdWVzdC5MYWJlbHNFbnRyeRIfCgVlZGl0cxgPIAMoCzIQLnJvbGx0YXAudjEuRWRpdBo0ChJFbmdpbmVPcHRpb25zRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARotCgtMYWJlbHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBQgQKAl9uQhEKD193ZWlnaHRfdmVyc2lvbiJlCgpDb25zdHJhaW50EhgKC2pzb25fc2NoZW1hGAEgASgJSACIAQESEgoFcmVnZXgYAiABKAlIAYgBARIPCgdjaG9pY2VzGAMgAygJQg4KDF9qc29uX3NjaGVtYUIICgZfcmVnZXgiWAoMQWJvcnRSZXF1ZXN0EhMKC3JlcXVlc3RfaWRzGAEgAygJEgsKA2FsbBgCIAEoCBIXCg9pZGVtcG90ZW5jeV9rZXkYAyABKAkSDQoFbW9kZWwYBCABKAkiDwoNQWJvcnRSZXNwb25zZSKcAwoMU2NvcmVSZXF1ZXN0EiQKBWl0ZW1zGAEgAygLMhUucm9sbHRhcC52MS5TY29yZUl0ZW0SGAoLdGVtcGVyYXR1cmUYAiABKAFIAIgBARIkCgdvdXRwdXRzGAMgASgLMhMucm9sbHRhcC52MS5PdXRwdXRzEiQKB2NhcHR1cmUYBCABKAsyEy5yb2xsdGFwLnYxLkNhcHR1cmUSFwoPaWRlbXBvdGVuY3lfa2V5GAUgASgJEhsKDndlaWdodF92ZXJzaW9uGAYgASgJSAGIAQESDQoFbW9kZWwYByABKAkSEgoKY2FjaGVfc2FsdBgIIAEoCRI0CgZsYWJlbHMYCSADKAsyJC5yb2xsdGFwLnYxLlNjb3JlUmVxdWVzdC5MYWJlbHNFbnRyeRIfCgVlZGl0cxgKIAMoCzIQLnJvbGx0YXAudjEuRWRpdBotCgtMYWJlbHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBQg4KDF90ZW1wZXJhdHVyZUIRCg9fd2VpZ2h0X3ZlcnNpb24ihQEKCVNjb3JlSXRlbRIiCgZwcm9tcHQYASABKAsyEi5yb2xsdGFwLnYxLlByb21wdBImCgpjb21wbGV0aW9uGAIgASgLMhIucm9sbHRhcC52MS5Qcm9tcHQSLAoQY2hvc2VuX3Rva2VuX2lkcxgDIAEoCzISLnJvbGx0YXAudjEuVGVuc29yIjkKDVNjb3JlUmVzcG9uc2USKAoGY2h1bmtzGAEgAygLMhgucm9sbHRhcC52MS5Sb2xsb3V0Q2h1bmsiTgoGUHJvbXB0Eg4KBHRleHQYASABKAlIABIpCgl0b2tlbl9pZHMYAiABKAsyFC5yb2xsdGFwLnYxLlRva2VuSWRzSABCCQoHY29udGVudCIXCghUb2tlbklkcxILCgNpZHMYASADKAUi1QQKCFNhbXBsaW5nEhcKCm1heF90b2tlbnMYASABKAVIAIgBARIYCgt0ZW1wZXJhdHVyZRgCIAEoAUgBiAEBEhIKBXRvcF9rGAMgASgFSAKIAQESEgoFdG9wX3AYBCABKAFIA4gBARISCgVtaW5fcBgFIAEoAUgEiAEBEhEKBHNlZWQYBiABKANIBYgBARIWCg5zdG9wX3Rva2VuX2lkcxgHIAMoBRIXCgppZ25vcmVfZW9zGAggASgISAaIAQESDAoEc3RvcBgJIAMoCRIfChJyZXBldGl0aW9uX3BlbmFsdHkYCiABKAFIB4gBARIeChFmcmVxdWVuY3lfcGVuYWx0eRgLIAEoAUgIiAEBEh0KEHByZXNlbmNlX3BlbmFsdHkYDCABKAFICYgBARI3Cgpsb2dpdF9iaWFzGA0gAygLMiMucm9sbHRhcC52MS5TYW1wbGluZy5Mb2dpdEJpYXNFbnRyeRIXCgptaW5fdG9rZW5zGA4gASgFSAqIAQEaMAoOTG9naXRCaWFzRW50cnkSCwoDa2V5GAEgASgFEg0KBXZhbHVlGAIgASgBOgI4AUINCgtfbWF4X3Rva2Vuc0IOCgxfdGVtcGVyYXR1cmVCCAoGX3RvcF9rQggKBl90b3BfcEIICgZfbWluX3BCBwoFX3NlZWRCDQoLX2lnbm9yZV9lb3NCFQoTX3JlcGV0aXRpb25fcGVuYWx0eUIUChJfZnJlcXVlbmN5X3BlbmFsdHlCEwoRX3ByZXNlbmNlX3BlbmFsdHlCDQoLX21pbl90b2tlbnMi9QIKB091dHB1dHMSGQoMdG9wX2xvZ3Byb2JzGAEgASgFSACIAQESMwoNc2FtcGxpbmdfbWFzaxgCIAEoDjIcLnJvbGx0YXAudjEuU2FtcGxpbmdNYXNrTW9kZRIbCg5yb3V0ZWRfZXhwZXJ0cxgDIAEoCEgBiAEBEhkKDGluZGV4ZXJfdG9waxgEIAEoCEgCiAEBEiEKFHJvdXRlZF9leHBlcnRzX3N0YXJ0GAUgASgFSAOIAQESLAoQY2hvc2VuX3Rva2VuX2lkcxgGIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEhIKBXJhbmtzGAcgASgISASIAQESJQoIcmVhZG91dHMYCCADKAsyEy5yb2xsdGFwLnYxLlJlYWRvdXRCDwoNX3RvcF9sb2dwcm9ic0IRCg9fcm91dGVkX2V4cGVydHNCDwoNX2luZGV4ZXJfdG9wa0IXChVfcm91dGVkX2V4cGVydHNfc3RhcnRCCAoGX3JhbmtzIjkKB1JlYWRvdXQSDAoEbmFtZRgBIAEoCRIgCgVwcm9iZRgCIAEoCzIRLnJvbGx0YXAudjEuUHJvYmUiawoFUHJvYmUSDAoEaG9vaxgBIAEoCRISCgVsYXllchgCIAEoBUgAiAEBEigKBndlaWdodBgDIAEoCzIYLnJvbGx0YXAudjEuU2hhcmVkVGVuc29yEgwKBGJpYXMYBCADKAFCCAoGX2xheWVyIssBCgRFZGl0EgwKBGhvb2sYASABKAkSDgoGbGF5ZXJzGAIgAygFEiIKBXN0ZWVyGAMgASgLMhEucm9sbHRhcC52MS5TdGVlckgAEiQKBmFibGF0ZRgEIAEoCzISLnJvbGx0YXAudjEuQWJsYXRlSAASKgoGdG9rZW5zGAUgASgOMhoucm9sbHRhcC52MS5DYXB0dXJlZFRva2VucxINCgVzdGFydBgGIAEoDRIQCgNlbmQYByABKA1IAYgBAUIGCgRraW5kQgYKBF9lbmQiTwoFU3RlZXISKAoGdmVjdG9yGAEgASgLMhgucm9sbHRhcC52MS5TaGFyZWRUZW5zb3ISEgoFc2NhbGUYAiABKAFIAIgBAUIICgZfc2NhbGUiNQoGQWJsYXRlEisKCWRpcmVjdGlvbhgBIAEoCzIYLnJvbGx0YXAudjEuU2hhcmVkVGVuc29yIkIKDFNoYXJlZFRlbnNvchIiCgZ0ZW5zb3IYASABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIOCgZkaWdlc3QYAiABKAwi3wEKB0NhcHR1cmUSDQoFaG9va3MYASADKAkSDgoGbGF5ZXJzGAIgAygFEioKBnRva2VucxgDIAEoDjIaLnJvbGx0YXAudjEuQ2FwdHVyZWRUb2tlbnMSDQoFc3RhcnQYBCABKA0SEAoDZW5kGAUgASgNSACIAQESFQoIZnJhY3Rpb24YBiABKAFIAYgBARIjCgVkdHlwZRgHIAEoDjIULnJvbGx0YXAudjEuRGF0YVR5cGUSFwoPYWxsb3dfcmVjb21wdXRlGAggASgIQgYKBF9lbmRCCwoJX2ZyYWN0aW9uIjwKEEdlbmVyYXRlUmVzcG9uc2USKAoGY2h1bmtzGAEgAygLMhgucm9sbHRhcC52MS5Sb2xsb3V0Q2h1bmsiswcKDFJvbGxvdXRDaHVuaxINCgVpbmRleBgBIAEoDRISCgpyZXF1ZXN0X2lkGAIgASgJEhAKCGNhcHR1cmVkGBIgASgIEgwKBHRleHQYAyABKAkSLwoNZmluaXNoX3JlYXNvbhgEIAEoDjIYLnJvbGx0YXAudjEuRmluaXNoUmVhc29uEhYKDndlaWdodF92ZXJzaW9uGAUgASgJEhEKCXVwZGF0ZV9pZBgTIAEoCRIUCgx1cGRhdGVfb3JkZXIYFCABKAMSFQoNY2FjaGVkX3Rva2VucxgGIAEoDRIsChBwcm9tcHRfdG9rZW5faWRzGAcgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJQoJdG9rZW5faWRzGAggASgLMhIucm9sbHRhcC52MS5UZW5zb3ISJAoIbG9ncHJvYnMYCSABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIpCg10b3BfdG9rZW5faWRzGAogASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKAoMdG9wX2xvZ3Byb2JzGAsgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKwoPY2hvc2VuX2xvZ3Byb2JzGBUgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISIQoFcmFua3MYFiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchInCgtjb25zdHJhaW5lZBgXIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEjgKCHJlYWRvdXRzGBggAygLMiYucm9sbHRhcC52MS5Sb2xsb3V0Q2h1bmsuUmVhZG91dHNFbnRyeRImCgptYXNrX3NpemVzGAwgASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKgoObWFza190b2tlbl9pZHMYDSABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIyChZtYXNrX3NlbGVjdGVkX2xvZ3Byb2JzGA4gASgLMhIucm9sbHRhcC52MS5UZW5zb3ISMQoVbWFza19zdXBwb3J0X2xvZ3Byb2JzGA8gASgLMhIucm9sbHRhcC52MS5UZW5zb3ISKgoOcm91dGVkX2V4cGVydHMYECABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIoCgxpbmRleGVyX3RvcGsYESABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchpDCg1SZWFkb3V0c0VudHJ5EgsKA2tleRgBIAEoCRIhCgV2YWx1ZRgCIAEoCzISLnJvbGx0YXAudjEuVGVuc29yOgI4ASqUAQoQU2FtcGxpbmdNYXNrTW9kZRIiCh5TQU1QTElOR19NQVNLX01PREVfVU5TUEVDSUZJRUQQABIbChdTQU1QTElOR19NQVNLX01PREVfTk9ORRABEh8KG1NBTVBMSU5HX01BU0tfTU9ERV9TRUxFQ1RFRBACEh4KGlNBTVBMSU5HX01BU0tfTU9ERV9TVVBQT1JUEAMqaQoOQ2FwdHVyZWRUb2tlbnMSHwobQ0FQVFVSRURfVE9LRU5TX1VOU1BFQ0lGSUVEEAASGgoWQ0FQVFVSRURfVE9LRU5TX1BST01QVBABEhoKFkNBUFRVUkVEX1RPS0VOU19PVVRQVVQQAip4CgxGaW5pc2hSZWFzb24SHQoZRklOSVNIX1JFQVNPTl9VTlNQRUNJRklFRBAAEhYKEkZJTklTSF9SRUFTT05fU1RPUBABEhgKFEZJTklTSF9SRUFTT05fTEVOR1RIEAISFwoTRklOSVNIX1JFQVNPTl9BQk9SVBADMtoBChFHZW5lcmF0aW9uU2VydmljZRJHCghHZW5lcmF0ZRIbLnJvbGx0YXAudjEuR2VuZXJhdGVSZXF1ZXN0Ghwucm9sbHRhcC52MS5HZW5lcmF0ZVJlc3BvbnNlMAESPgoFU2NvcmUSGC5yb2xsdGFwLnYxLlNjb3JlUmVxdWVzdBoZLnJvbGx0YXAudjEuU2NvcmVSZXNwb25zZTABEjwKBUFib3J0Ehgucm9sbHRhcC52MS5BYm9ydFJlcXVlc3QaGS5yb2xsdGFwLnYxLkFib3J0UmVzcG9uc2ViBnByb3RvMw", [file_rolltap_v1_tensor]);
 
 /**
  * @generated from message rolltap.v1.GenerateRequest
@@ -112,6 +112,22 @@ export type GenerateRequest = Message<"rolltap.v1.GenerateRequest"> & {
    * @generated from field: rolltap.v1.Constraint constraint = 13;
    */
   constraint?: Constraint | undefined;
+
+  /**
+   * Text that says where the rollouts belong, such as "run" and "step". A labelled rollout is always recorded in the
+   * telemetry service. The label "group" replaces the default group, which is one prompt's n samples.
+   * Up to 64, with names of 1 to 128 bytes and values of up to 1,024.
+   *
+   * @generated from field: map<string, string> labels = 14;
+   */
+  labels: { [key: string]: string };
+
+  /**
+   * Changes to this call's forward passes. Up to 256, whose arrays may take 2 MiB in all.
+   *
+   * @generated from field: repeated rolltap.v1.Edit edits = 15;
+   */
+  edits: Edit[];
 };
 
 /**
@@ -262,6 +278,16 @@ export type ScoreRequest = Message<"rolltap.v1.ScoreRequest"> & {
    * @generated from field: string cache_salt = 8;
    */
   cacheSalt: string;
+
+  /**
+   * @generated from field: map<string, string> labels = 9;
+   */
+  labels: { [key: string]: string };
+
+  /**
+   * @generated from field: repeated rolltap.v1.Edit edits = 10;
+   */
+  edits: Edit[];
 };
 
 /**
@@ -556,6 +582,13 @@ export type Outputs = Message<"rolltap.v1.Outputs"> & {
    * @generated from field: optional bool ranks = 7;
    */
   ranks?: boolean | undefined;
+
+  /**
+   * Up to 64, with distinct names.
+   *
+   * @generated from field: repeated rolltap.v1.Readout readouts = 8;
+   */
+  readouts: Readout[];
 };
 
 /**
@@ -564,6 +597,220 @@ export type Outputs = Message<"rolltap.v1.Outputs"> & {
  */
 export const OutputsSchema: GenMessage<Outputs> = /*@__PURE__*/
   messageDesc(file_rolltap_v1_generation, 10);
+
+/**
+ * Values for each output token, computed in the forward pass that chose it, after any edits. They need no capture.
+ *
+ * @generated from message rolltap.v1.Readout
+ */
+export type Readout = Message<"rolltap.v1.Readout"> & {
+  /**
+   * 1 to 64 ASCII letters, digits, "_", "-" and ".". The name "entropy" takes no probe. It gives the entropy, in nats
+   * and over the whole vocabulary, of the distribution that the logprobs describe.
+   *
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * Required for any other name.
+   *
+   * @generated from field: rolltap.v1.Probe probe = 2;
+   */
+  probe?: Probe | undefined;
+};
+
+/**
+ * Describes the message rolltap.v1.Readout.
+ * Use `create(ReadoutSchema)` to create a new message.
+ */
+export const ReadoutSchema: GenMessage<Readout> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_generation, 11);
+
+/**
+ * weight · row + bias, in float32, where the row is the hook's at the position before the output token.
+ *
+ * @generated from message rolltap.v1.Probe
+ */
+export type Probe = Message<"rolltap.v1.Probe"> & {
+  /**
+   * As in Capture, but not attention.
+   *
+   * @generated from field: string hook = 1;
+   */
+  hook: string;
+
+  /**
+   * Unset for a hook that belongs to no layer, or whose name has its layer.
+   *
+   * @generated from field: optional int32 layer = 2;
+   */
+  layer?: number | undefined;
+
+  /**
+   * Finite float32. [width] gives a readout of [T], and [m, width] gives [T, m], with m in [1, 256]. The width is the
+   * number of values in one row of the hook.
+   *
+   * @generated from field: rolltap.v1.SharedTensor weight = 3;
+   */
+  weight?: SharedTensor | undefined;
+
+  /**
+   * Finite. Empty for no bias, one value for all outputs, or m values.
+   *
+   * @generated from field: repeated double bias = 4;
+   */
+  bias: number[];
+};
+
+/**
+ * Describes the message rolltap.v1.Probe.
+ * Use `create(ProbeSchema)` to create a new message.
+ */
+export const ProbeSchema: GenMessage<Probe> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_generation, 12);
+
+/**
+ * Changes a hook's rows in the passes of one request. Edits of one hook apply in order. Captures and readouts see the
+ * edited rows. Requests share cached prefixes and stored rows only if their edits are equal.
+ *
+ * @generated from message rolltap.v1.Edit
+ */
+export type Edit = Message<"rolltap.v1.Edit"> & {
+  /**
+   * As in Capture, but only a hook whose values the rest of the pass uses.
+   *
+   * @generated from field: string hook = 1;
+   */
+  hook: string;
+
+  /**
+   * Empty for a hook that belongs to no layer, or whose name has its layer.
+   *
+   * @generated from field: repeated int32 layers = 2;
+   */
+  layers: number[];
+
+  /**
+   * Required.
+   *
+   * @generated from oneof rolltap.v1.Edit.kind
+   */
+  kind: {
+    /**
+     * @generated from field: rolltap.v1.Steer steer = 3;
+     */
+    value: Steer;
+    case: "steer";
+  } | {
+    /**
+     * @generated from field: rolltap.v1.Ablate ablate = 4;
+     */
+    value: Ablate;
+    case: "ablate";
+  } | { case: undefined; value?: undefined };
+
+  /**
+   * The positions to edit, as in Capture.
+   *
+   * @generated from field: rolltap.v1.CapturedTokens tokens = 5;
+   */
+  tokens: CapturedTokens;
+
+  /**
+   * @generated from field: uint32 start = 6;
+   */
+  start: number;
+
+  /**
+   * @generated from field: optional uint32 end = 7;
+   */
+  end?: number | undefined;
+};
+
+/**
+ * Describes the message rolltap.v1.Edit.
+ * Use `create(EditSchema)` to create a new message.
+ */
+export const EditSchema: GenMessage<Edit> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_generation, 13);
+
+/**
+ * Adds scale * vector to each row.
+ *
+ * @generated from message rolltap.v1.Steer
+ */
+export type Steer = Message<"rolltap.v1.Steer"> & {
+  /**
+   * Finite float32 [width].
+   *
+   * @generated from field: rolltap.v1.SharedTensor vector = 1;
+   */
+  vector?: SharedTensor | undefined;
+
+  /**
+   * Finite. Unset means 1.
+   *
+   * @generated from field: optional double scale = 2;
+   */
+  scale?: number | undefined;
+};
+
+/**
+ * Describes the message rolltap.v1.Steer.
+ * Use `create(SteerSchema)` to create a new message.
+ */
+export const SteerSchema: GenMessage<Steer> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_generation, 14);
+
+/**
+ * Removes each row's component along a direction.
+ *
+ * @generated from message rolltap.v1.Ablate
+ */
+export type Ablate = Message<"rolltap.v1.Ablate"> & {
+  /**
+   * Finite float32 [width], of any length but 0. Unset zeroes the whole row.
+   *
+   * @generated from field: rolltap.v1.SharedTensor direction = 1;
+   */
+  direction?: SharedTensor | undefined;
+};
+
+/**
+ * Describes the message rolltap.v1.Ablate.
+ * Use `create(AblateSchema)` to create a new message.
+ */
+export const AblateSchema: GenMessage<Ablate> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_generation, 15);
+
+/**
+ * An array that many requests have in common. A router sends it to each worker once, and then names it by its digest.
+ *
+ * @generated from message rolltap.v1.SharedTensor
+ */
+export type SharedTensor = Message<"rolltap.v1.SharedTensor"> & {
+  /**
+   * Callers set this.
+   *
+   * @generated from field: rolltap.v1.Tensor tensor = 1;
+   */
+  tensor?: Tensor | undefined;
+
+  /**
+   * Output only: the SHA-256 of the tensor's dtype, shape and data.
+   *
+   * @generated from field: bytes digest = 2;
+   */
+  digest: Uint8Array;
+};
+
+/**
+ * Describes the message rolltap.v1.SharedTensor.
+ * Use `create(SharedTensorSchema)` to create a new message.
+ */
+export const SharedTensorSchema: GenMessage<SharedTensor> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_generation, 16);
 
 /**
  * Which activations to store. Each hook and layer gets a row for each chosen position, from the forward pass that
@@ -638,7 +885,7 @@ export type Capture = Message<"rolltap.v1.Capture"> & {
  * Use `create(CaptureSchema)` to create a new message.
  */
 export const CaptureSchema: GenMessage<Capture> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 11);
+  messageDesc(file_rolltap_v1_generation, 17);
 
 /**
  * @generated from message rolltap.v1.GenerateResponse
@@ -657,7 +904,7 @@ export type GenerateResponse = Message<"rolltap.v1.GenerateResponse"> & {
  * Use `create(GenerateResponseSchema)` to create a new message.
  */
 export const GenerateResponseSchema: GenMessage<GenerateResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 12);
+  messageDesc(file_rolltap_v1_generation, 18);
 
 /**
  * The next piece of one rollout. To rebuild the rollout, join its chunks' texts, and concatenate each tensor along
@@ -787,6 +1034,13 @@ export type RolloutChunk = Message<"rolltap.v1.RolloutChunk"> & {
   constrained?: Tensor | undefined;
 
   /**
+   * float32 [t] or [t, m], by the readout's name. Join each name's tensors as any other's.
+   *
+   * @generated from field: map<string, rolltap.v1.Tensor> readouts = 24;
+   */
+  readouts: { [key: string]: Tensor };
+
+  /**
    * int32 [t]. How many tokens survived the filters for each output token: at least 1. Their sum is m. Sizes, unlike
    * offsets, can be concatenated.
    *
@@ -839,7 +1093,7 @@ export type RolloutChunk = Message<"rolltap.v1.RolloutChunk"> & {
  * Use `create(RolloutChunkSchema)` to create a new message.
  */
 export const RolloutChunkSchema: GenMessage<RolloutChunk> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_generation, 13);
+  messageDesc(file_rolltap_v1_generation, 19);
 
 /**
  * @generated from enum rolltap.v1.SamplingMaskMode

@@ -6,7 +6,9 @@ import type { GenEnum, GenFile, GenMessage, GenService } from "@bufbuild/protobu
 import { enumDesc, fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
 import type { Timestamp } from "@bufbuild/protobuf/wkt";
 import { file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
-import type { FinishReason, Sampling } from "./generation_pb.js";
+import type { Message as Message$1 } from "./chat_pb.js";
+import { file_rolltap_v1_chat } from "./chat_pb.js";
+import type { Edit, FinishReason, Readout, Sampling } from "./generation_pb.js";
 import { file_rolltap_v1_generation } from "./generation_pb.js";
 import type { QueryRequestSchema, QueryResponseSchema } from "./query_pb.js";
 import { file_rolltap_v1_query } from "./query_pb.js";
@@ -18,7 +20,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file rolltap/v1/telemetry.proto.
  */
 export const file_rolltap_v1_telemetry: GenFile = /*@__PURE__*/
-  fileDesc("Chpyb2xsdGFwL3YxL3RlbGVtZXRyeS5wcm90bxIKcm9sbHRhcC52MSLXAQoMV3JpdGVSZXF1ZXN0EiwKB2JhdGNoZXMYASADKAsyGy5yb2xsdGFwLnYxLkFjdGl2YXRpb25CYXRjaBIqCgdyZWNvcmRzGAIgAygLMhkucm9sbHRhcC52MS5SZXF1ZXN0UmVjb3JkEiIKBWRyb3BzGAMgAygLMhMucm9sbHRhcC52MS5TZWdtZW50Eh8KBWxpbmtzGAQgAygLMhAucm9sbHRhcC52MS5MaW5rEigKDHN0b3JlZF90dXJucxgFIAMoCzISLnJvbGx0YXAudjEuT3JpZ2luIg8KDVdyaXRlUmVzcG9uc2UiXAoGT3JpZ2luEhIKCnNlc3Npb25faWQYASABKAkSDwoHY2FsbF9pZBgCIAEoCRItCgljYWxsX3RpbWUYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIrEBCgRMaW5rEhIKCnNlc3Npb25faWQYASABKAkSEgoKcmVxdWVzdF9pZBgCIAEoCRINCgVzdGFydBgDIAEoAxIbChNwcmV2aW91c19yZXF1ZXN0X2lkGAQgASgJEjAKDHJlcXVlc3RfdGltZRgFIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASIwoHcnVubmluZxgGIAEoCzISLnJvbGx0YXAudjEuT3JpZ2luIr4BCg9BY3RpdmF0aW9uQmF0Y2gSDQoFbW9kZWwYASABKAkSEgoKc2hhcmRfcmFuaxgCIAEoDRIYCgtzaGFyZF9jb3VudBgDIAEoDUgAiAEBEiUKCHNlZ21lbnRzGAQgAygLMhMucm9sbHRhcC52MS5TZWdtZW50EicKB3RlbnNvcnMYBSADKAsyFi5yb2xsdGFwLnYxLkhvb2tUZW5zb3ISDgoGcGFkZGVkGAYgASgIQg4KDF9zaGFyZF9jb3VudCKzAgoHU2VnbWVudBISCgpyZXF1ZXN0X2lkGAEgASgJEg8KB2F0dGVtcHQYAiABKA0SMAoMcmVxdWVzdF90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBINCgVzdGFydBgEIAEoAxILCgNlbmQYBSABKAMSEgoKcmVjb21wdXRlZBgGIAEoCBIUCgxsZWZ0X3BhZGRpbmcYByABKA0SEQoJa2V5X3N0YXJ0GAggASgDEhMKC2tleV9wYWRkaW5nGAkgASgNEhYKDndlaWdodF92ZXJzaW9uGAogASgJEiIKBm9yaWdpbhgLIAEoCzISLnJvbGx0YXAudjEuT3JpZ2luEhEKCXVwZGF0ZV9pZBgMIAEoCRIUCgx1cGRhdGVfb3JkZXIYDSABKAMi0gEKCkhvb2tUZW5zb3ISDAoEaG9vaxgBIAEoCRISCgVsYXllchgCIAEoBUgAiAEBEiIKBnRlbnNvchgDIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEhcKCnNoYXJkX2F4aXMYBCABKA1IAYgBARIVCghjaGVja3N1bRgFIAEoB0gCiAEBEigKCWF0dGVudGlvbhgGIAEoDjIVLnJvbGx0YXAudjEuQXR0ZW50aW9uQggKBl9sYXllckINCgtfc2hhcmRfYXhpc0ILCglfY2hlY2tzdW0i7QUKDVJlcXVlc3RSZWNvcmQSEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIwCgxyZXF1ZXN0X3RpbWUYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiUKCXRva2VuX2lkcxgEIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEhUKDXByb21wdF9sZW5ndGgYBSABKAMSJAoIbG9ncHJvYnMYBiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchImCghzYW1wbGluZxgHIAEoCzIULnJvbGx0YXAudjEuU2FtcGxpbmcSFAoMc2FtcGxlX2luZGV4GAggASgNEi8KDWZpbmlzaF9yZWFzb24YCSABKA4yGC5yb2xsdGFwLnYxLkZpbmlzaFJlYXNvbhIvCg93ZWlnaHRfdmVyc2lvbnMYCiADKAsyFi5yb2xsdGFwLnYxLldlaWdodFNwYW4SDwoHd29ya2VycxgLIAMoCRIiCgZzZXJpZXMYDCADKAsyEi5yb2xsdGFwLnYxLlNlcmllcxISCgpzZXNzaW9uX2lkGA0gASgJEgwKBHR1cm4YDiABKA0SFAoMYXR0ZW1wdF9lbmRzGA8gAygDEioKB2Ryb3BwZWQYECADKAsyGS5yb2xsdGFwLnYxLlBvc2l0aW9uUmFuZ2USGQoRcGFyZW50X3JlcXVlc3RfaWQYESABKAkSFgoObW9kZWxfc2V0dGluZ3MYEiABKAkSFAoMb3RoZXJfaW5wdXRzGBMgAygJEiwKCGVuZF90aW1lGBQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIOCgZzY29yZWQYFSABKAgSIgoGb3JpZ2luGBYgASgLMhIucm9sbHRhcC52MS5PcmlnaW4SDwoHYWRhcHRlchgXIAEoCRIuCgtjb25zdHJhaW5lZBgYIAMoCzIZLnJvbGx0YXAudjEuUG9zaXRpb25SYW5nZSJiCgpXZWlnaHRTcGFuEg8KB3ZlcnNpb24YASABKAkSDQoFc3RhcnQYAiABKAMSCwoDZW5kGAMgASgDEhEKCXVwZGF0ZV9pZBgEIAEoCRIUCgx1cGRhdGVfb3JkZXIYBSABKAMiagoGU2VyaWVzEgwKBGhvb2sYASABKAkSDgoGbGF5ZXJzGAIgAygFEg0KBXN0YXJ0GAMgASgDEgsKA2VuZBgEIAEoAxImCgZzaGFyZWQYBSADKAsyFi5yb2xsdGFwLnYxLlNoYXJlZFJvd3MiPAoKU2hhcmVkUm93cxISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBXN0YXJ0GAIgASgDEgsKA2VuZBgDIAEoAyKbAQoLUmVhZFJlcXVlc3QSEgoKcmVxdWVzdF9pZBgBIAEoCRIMCgRob29rGAIgASgJEhIKBWxheWVyGAMgASgFSACIAQESEgoFc3RhcnQYBCABKANIAYgBARIQCgNlbmQYBSABKANIAogBARIUCgx3YWl0X3NlY29uZHMYBiABKAFCCAoGX2xheWVyQggKBl9zdGFydEIGCgRfZW5kIukBCgxSZWFkUmVzcG9uc2USIwoFZHR5cGUYASABKA4yFC5yb2xsdGFwLnYxLkRhdGFUeXBlEg0KBXNoYXBlGAIgAygDEg0KBXN0YXJ0GAMgASgDEgwKBGRhdGEYBCABKAwSLQoKcmVjb21wdXRlZBgFIAMoCzIZLnJvbGx0YXAudjEuUG9zaXRpb25SYW5nZRIoCglhdHRlbnRpb24YBiABKA4yFS5yb2xsdGFwLnYxLkF0dGVudGlvbhIvCg93ZWlnaHRfdmVyc2lvbnMYByADKAsyFi5yb2xsdGFwLnYxLldlaWdodFNwYW4iKwoNUG9zaXRpb25SYW5nZRINCgVzdGFydBgBIAEoAxILCgNlbmQYAiABKAMiPQoRR2V0UmVxdWVzdFJlcXVlc3QSEgoKcmVxdWVzdF9pZBgBIAEoCRIUCgx3YWl0X3NlY29uZHMYAiABKAEiPwoSR2V0UmVxdWVzdFJlc3BvbnNlEikKBnJlY29yZBgBIAEoCzIZLnJvbGx0YXAudjEuUmVxdWVzdFJlY29yZCK8AgoTTGlzdFJlcXVlc3RzUmVxdWVzdBISCgVtb2RlbBgBIAEoCUgAiAEBEhcKCnNlc3Npb25faWQYAiABKAlIAYgBARIpCgVzaW5jZRgDIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASKQoFdW50aWwYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEhsKDndlaWdodF92ZXJzaW9uGAUgASgJSAKIAQESEQoEaG9vaxgGIAEoCUgDiAEBEhEKCXBhZ2Vfc2l6ZRgHIAEoDRISCgpwYWdlX3Rva2VuGAggASgJEhYKDmluY2x1ZGVfc2NvcmVkGAkgASgIQggKBl9tb2RlbEINCgtfc2Vzc2lvbl9pZEIRCg9fd2VpZ2h0X3ZlcnNpb25CBwoFX2hvb2siXQoUTGlzdFJlcXVlc3RzUmVzcG9uc2USLAoIcmVxdWVzdHMYASADKAsyGi5yb2xsdGFwLnYxLlJlcXVlc3RTdW1tYXJ5EhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSL3AgoOUmVxdWVzdFN1bW1hcnkSEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIwCgxyZXF1ZXN0X3RpbWUYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEhIKCnNlc3Npb25faWQYBCABKAkSDAoEdHVybhgFIAEoDRIZChFwYXJlbnRfcmVxdWVzdF9pZBgGIAEoCRIVCg1wcm9tcHRfbGVuZ3RoGAcgASgDEhUKDW91dHB1dF9sZW5ndGgYCCABKAMSLwoNZmluaXNoX3JlYXNvbhgJIAEoDjIYLnJvbGx0YXAudjEuRmluaXNoUmVhc29uEi8KD3dlaWdodF92ZXJzaW9ucxgKIAMoCzIWLnJvbGx0YXAudjEuV2VpZ2h0U3BhbhIiCgZzZXJpZXMYCyADKAsyEi5yb2xsdGFwLnYxLlNlcmllcxIOCgZzY29yZWQYDCABKAgSDwoHYWRhcHRlchgNIAEoCSI4Cg1EZWxldGVSZXF1ZXN0EhMKC3JlcXVlc3RfaWRzGAEgAygJEhIKCnNlc3Npb25faWQYAiABKAkiKQoORGVsZXRlUmVzcG9uc2USFwoPZGVsZXRlZF9yZWNvcmRzGAEgASgEInAKE0NoZWNrU2hhcmluZ1JlcXVlc3QSEwoLcmVxdWVzdF9pZHMYASADKAkSEgoKc2Vzc2lvbl9pZBgCIAEoCRIwCgxyZXF1ZXN0X3RpbWUYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIikKFENoZWNrU2hhcmluZ1Jlc3BvbnNlEhEKCXNoYXJlYWJsZRgBIAEoCCpTCglBdHRlbnRpb24SGQoVQVRURU5USU9OX1VOU1BFQ0lGSUVEEAASFQoRQVRURU5USU9OX1BBVFRFUk4QARIUChBBVFRFTlRJT05fU0NPUkVTEAIygwQKEFRlbGVtZXRyeVNlcnZpY2USPAoFV3JpdGUSGC5yb2xsdGFwLnYxLldyaXRlUmVxdWVzdBoZLnJvbGx0YXAudjEuV3JpdGVSZXNwb25zZRI7CgRSZWFkEhcucm9sbHRhcC52MS5SZWFkUmVxdWVzdBoYLnJvbGx0YXAudjEuUmVhZFJlc3BvbnNlMAESTQoKR2V0UmVxdWVzdBIdLnJvbGx0YXAudjEuR2V0UmVxdWVzdFJlcXVlc3QaHi5yb2xsdGFwLnYxLkdldFJlcXVlc3RSZXNwb25zZTABElEKDExpc3RSZXF1ZXN0cxIfLnJvbGx0YXAudjEuTGlzdFJlcXVlc3RzUmVxdWVzdBogLnJvbGx0YXAudjEuTGlzdFJlcXVlc3RzUmVzcG9uc2USPgoFUXVlcnkSGC5yb2xsdGFwLnYxLlF1ZXJ5UmVxdWVzdBoZLnJvbGx0YXAudjEuUXVlcnlSZXNwb25zZTABEj8KBkRlbGV0ZRIZLnJvbGx0YXAudjEuRGVsZXRlUmVxdWVzdBoaLnJvbGx0YXAudjEuRGVsZXRlUmVzcG9uc2USUQoMQ2hlY2tTaGFyaW5nEh8ucm9sbHRhcC52MS5DaGVja1NoYXJpbmdSZXF1ZXN0GiAucm9sbHRhcC52MS5DaGVja1NoYXJpbmdSZXNwb25zZWIGcHJvdG8z", [file_google_protobuf_timestamp, file_rolltap_v1_generation, file_rolltap_v1_query, file_rolltap_v1_tensor]);
+  fileDesc("Chpyb2xsdGFwL3YxL3RlbGVtZXRyeS5wcm90bxIKcm9sbHRhcC52MSKJAgoMV3JpdGVSZXF1ZXN0EiwKB2JhdGNoZXMYASADKAsyGy5yb2xsdGFwLnYxLkFjdGl2YXRpb25CYXRjaBIqCgdyZWNvcmRzGAIgAygLMhkucm9sbHRhcC52MS5SZXF1ZXN0UmVjb3JkEiIKBWRyb3BzGAMgAygLMhMucm9sbHRhcC52MS5TZWdtZW50Eh8KBWxpbmtzGAQgAygLMhAucm9sbHRhcC52MS5MaW5rEigKDHN0b3JlZF90dXJucxgFIAMoCzISLnJvbGx0YXAudjEuT3JpZ2luEjAKDnNlc3Npb25fc2NvcmVzGAYgAygLMhgucm9sbHRhcC52MS5TZXNzaW9uU2NvcmUiDwoNV3JpdGVSZXNwb25zZSLBAQoSV3JpdGVTY29yZXNSZXF1ZXN0EhMKC3JlcXVlc3RfaWRzGAEgAygJEjoKBnNjb3JlcxgCIAMoCzIqLnJvbGx0YXAudjEuV3JpdGVTY29yZXNSZXF1ZXN0LlNjb3Jlc0VudHJ5EhcKD2lkZW1wb3RlbmN5X2tleRgDIAEoCRpBCgtTY29yZXNFbnRyeRILCgNrZXkYASABKAkSIQoFdmFsdWUYAiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvcjoCOAEiFQoTV3JpdGVTY29yZXNSZXNwb25zZSJ9CgxTZXNzaW9uU2NvcmUSEgoKc2Vzc2lvbl9pZBgBIAEoCRISCgpyZXF1ZXN0X2lkGAIgASgJEgwKBG5hbWUYAyABKAkSDQoFdmFsdWUYBCABKAESKAoEdGltZRgFIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXAiXAoGT3JpZ2luEhIKCnNlc3Npb25faWQYASABKAkSDwoHY2FsbF9pZBgCIAEoCRItCgljYWxsX3RpbWUYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIrEBCgRMaW5rEhIKCnNlc3Npb25faWQYASABKAkSEgoKcmVxdWVzdF9pZBgCIAEoCRINCgVzdGFydBgDIAEoAxIbChNwcmV2aW91c19yZXF1ZXN0X2lkGAQgASgJEjAKDHJlcXVlc3RfdGltZRgFIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASIwoHcnVubmluZxgGIAEoCzISLnJvbGx0YXAudjEuT3JpZ2luIr4BCg9BY3RpdmF0aW9uQmF0Y2gSDQoFbW9kZWwYASABKAkSEgoKc2hhcmRfcmFuaxgCIAEoDRIYCgtzaGFyZF9jb3VudBgDIAEoDUgAiAEBEiUKCHNlZ21lbnRzGAQgAygLMhMucm9sbHRhcC52MS5TZWdtZW50EicKB3RlbnNvcnMYBSADKAsyFi5yb2xsdGFwLnYxLkhvb2tUZW5zb3ISDgoGcGFkZGVkGAYgASgIQg4KDF9zaGFyZF9jb3VudCKzAgoHU2VnbWVudBISCgpyZXF1ZXN0X2lkGAEgASgJEg8KB2F0dGVtcHQYAiABKA0SMAoMcmVxdWVzdF90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBINCgVzdGFydBgEIAEoAxILCgNlbmQYBSABKAMSEgoKcmVjb21wdXRlZBgGIAEoCBIUCgxsZWZ0X3BhZGRpbmcYByABKA0SEQoJa2V5X3N0YXJ0GAggASgDEhMKC2tleV9wYWRkaW5nGAkgASgNEhYKDndlaWdodF92ZXJzaW9uGAogASgJEiIKBm9yaWdpbhgLIAEoCzISLnJvbGx0YXAudjEuT3JpZ2luEhEKCXVwZGF0ZV9pZBgMIAEoCRIUCgx1cGRhdGVfb3JkZXIYDSABKAMi0gEKCkhvb2tUZW5zb3ISDAoEaG9vaxgBIAEoCRISCgVsYXllchgCIAEoBUgAiAEBEiIKBnRlbnNvchgDIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEhcKCnNoYXJkX2F4aXMYBCABKA1IAYgBARIVCghjaGVja3N1bRgFIAEoB0gCiAEBEigKCWF0dGVudGlvbhgGIAEoDjIVLnJvbGx0YXAudjEuQXR0ZW50aW9uQggKBl9sYXllckINCgtfc2hhcmRfYXhpc0ILCglfY2hlY2tzdW0ikQkKDVJlcXVlc3RSZWNvcmQSEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIwCgxyZXF1ZXN0X3RpbWUYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiUKCXRva2VuX2lkcxgEIAEoCzISLnJvbGx0YXAudjEuVGVuc29yEhUKDXByb21wdF9sZW5ndGgYBSABKAMSJAoIbG9ncHJvYnMYBiABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchImCghzYW1wbGluZxgHIAEoCzIULnJvbGx0YXAudjEuU2FtcGxpbmcSFAoMc2FtcGxlX2luZGV4GAggASgNEi8KDWZpbmlzaF9yZWFzb24YCSABKA4yGC5yb2xsdGFwLnYxLkZpbmlzaFJlYXNvbhIvCg93ZWlnaHRfdmVyc2lvbnMYCiADKAsyFi5yb2xsdGFwLnYxLldlaWdodFNwYW4SDwoHd29ya2VycxgLIAMoCRIiCgZzZXJpZXMYDCADKAsyEi5yb2xsdGFwLnYxLlNlcmllcxISCgpzZXNzaW9uX2lkGA0gASgJEgwKBHR1cm4YDiABKA0SFAoMYXR0ZW1wdF9lbmRzGA8gAygDEioKB2Ryb3BwZWQYECADKAsyGS5yb2xsdGFwLnYxLlBvc2l0aW9uUmFuZ2USGQoRcGFyZW50X3JlcXVlc3RfaWQYESABKAkSFgoObW9kZWxfc2V0dGluZ3MYEiABKAkSFAoMb3RoZXJfaW5wdXRzGBMgAygJEiwKCGVuZF90aW1lGBQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIOCgZzY29yZWQYFSABKAgSIgoGb3JpZ2luGBYgASgLMhIucm9sbHRhcC52MS5PcmlnaW4SDwoHYWRhcHRlchgXIAEoCRIuCgtjb25zdHJhaW5lZBgYIAMoCzIZLnJvbGx0YXAudjEuUG9zaXRpb25SYW5nZRI1CgZsYWJlbHMYGSADKAsyJS5yb2xsdGFwLnYxLlJlcXVlc3RSZWNvcmQuTGFiZWxzRW50cnkSEAoIZ3JvdXBfaWQYGiABKAkSDAoEdGV4dBgbIAEoCRISCgp0b2tlbl90ZXh0GBwgASgMEiwKEHRva2VuX3RleHRfc2l6ZXMYHSABKAsyEi5yb2xsdGFwLnYxLlRlbnNvchIlCghtZXNzYWdlcxgeIAMoCzITLnJvbGx0YXAudjEuTWVzc2FnZRIfCgVlZGl0cxgfIAMoCzIQLnJvbGx0YXAudjEuRWRpdBIsCghyZWFkb3V0cxggIAMoCzIaLnJvbGx0YXAudjEuUmVhZG91dFN1bW1hcnkSNQoGc2NvcmVzGCEgAygLMiUucm9sbHRhcC52MS5SZXF1ZXN0UmVjb3JkLlNjb3Jlc0VudHJ5Gi0KC0xhYmVsc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaLQoLU2NvcmVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASJVCg5SZWFkb3V0U3VtbWFyeRIkCgdyZWFkb3V0GAEgASgLMhMucm9sbHRhcC52MS5SZWFkb3V0Eg0KBW1lYW5zGAIgAygBEg4KBm1heGltYRgDIAMoASJiCgpXZWlnaHRTcGFuEg8KB3ZlcnNpb24YASABKAkSDQoFc3RhcnQYAiABKAMSCwoDZW5kGAMgASgDEhEKCXVwZGF0ZV9pZBgEIAEoCRIUCgx1cGRhdGVfb3JkZXIYBSABKAMiagoGU2VyaWVzEgwKBGhvb2sYASABKAkSDgoGbGF5ZXJzGAIgAygFEg0KBXN0YXJ0GAMgASgDEgsKA2VuZBgEIAEoAxImCgZzaGFyZWQYBSADKAsyFi5yb2xsdGFwLnYxLlNoYXJlZFJvd3MiPAoKU2hhcmVkUm93cxISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBXN0YXJ0GAIgASgDEgsKA2VuZBgDIAEoAyKbAQoLUmVhZFJlcXVlc3QSEgoKcmVxdWVzdF9pZBgBIAEoCRIMCgRob29rGAIgASgJEhIKBWxheWVyGAMgASgFSACIAQESEgoFc3RhcnQYBCABKANIAYgBARIQCgNlbmQYBSABKANIAogBARIUCgx3YWl0X3NlY29uZHMYBiABKAFCCAoGX2xheWVyQggKBl9zdGFydEIGCgRfZW5kIukBCgxSZWFkUmVzcG9uc2USIwoFZHR5cGUYASABKA4yFC5yb2xsdGFwLnYxLkRhdGFUeXBlEg0KBXNoYXBlGAIgAygDEg0KBXN0YXJ0GAMgASgDEgwKBGRhdGEYBCABKAwSLQoKcmVjb21wdXRlZBgFIAMoCzIZLnJvbGx0YXAudjEuUG9zaXRpb25SYW5nZRIoCglhdHRlbnRpb24YBiABKA4yFS5yb2xsdGFwLnYxLkF0dGVudGlvbhIvCg93ZWlnaHRfdmVyc2lvbnMYByADKAsyFi5yb2xsdGFwLnYxLldlaWdodFNwYW4iKwoNUG9zaXRpb25SYW5nZRINCgVzdGFydBgBIAEoAxILCgNlbmQYAiABKAMiPQoRR2V0UmVxdWVzdFJlcXVlc3QSEgoKcmVxdWVzdF9pZBgBIAEoCRIUCgx3YWl0X3NlY29uZHMYAiABKAEiPwoSR2V0UmVxdWVzdFJlc3BvbnNlEikKBnJlY29yZBgBIAEoCzIZLnJvbGx0YXAudjEuUmVxdWVzdFJlY29yZCKoAwoTTGlzdFJlcXVlc3RzUmVxdWVzdBISCgVtb2RlbBgBIAEoCUgAiAEBEhcKCnNlc3Npb25faWQYAiABKAlIAYgBARIpCgVzaW5jZRgDIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASKQoFdW50aWwYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEhsKDndlaWdodF92ZXJzaW9uGAUgASgJSAKIAQESEQoEaG9vaxgGIAEoCUgDiAEBEhEKCXBhZ2Vfc2l6ZRgHIAEoDRISCgpwYWdlX3Rva2VuGAggASgJEhYKDmluY2x1ZGVfc2NvcmVkGAkgASgIEjsKBmxhYmVscxgKIAMoCzIrLnJvbGx0YXAudjEuTGlzdFJlcXVlc3RzUmVxdWVzdC5MYWJlbHNFbnRyeRotCgtMYWJlbHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBQggKBl9tb2RlbEINCgtfc2Vzc2lvbl9pZEIRCg9fd2VpZ2h0X3ZlcnNpb25CBwoFX2hvb2siXQoUTGlzdFJlcXVlc3RzUmVzcG9uc2USLAoIcmVxdWVzdHMYASADKAsyGi5yb2xsdGFwLnYxLlJlcXVlc3RTdW1tYXJ5EhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSLXBAoOUmVxdWVzdFN1bW1hcnkSEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIwCgxyZXF1ZXN0X3RpbWUYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEhIKCnNlc3Npb25faWQYBCABKAkSDAoEdHVybhgFIAEoDRIZChFwYXJlbnRfcmVxdWVzdF9pZBgGIAEoCRIVCg1wcm9tcHRfbGVuZ3RoGAcgASgDEhUKDW91dHB1dF9sZW5ndGgYCCABKAMSLwoNZmluaXNoX3JlYXNvbhgJIAEoDjIYLnJvbGx0YXAudjEuRmluaXNoUmVhc29uEi8KD3dlaWdodF92ZXJzaW9ucxgKIAMoCzIWLnJvbGx0YXAudjEuV2VpZ2h0U3BhbhIiCgZzZXJpZXMYCyADKAsyEi5yb2xsdGFwLnYxLlNlcmllcxIOCgZzY29yZWQYDCABKAgSDwoHYWRhcHRlchgNIAEoCRI2CgZsYWJlbHMYDiADKAsyJi5yb2xsdGFwLnYxLlJlcXVlc3RTdW1tYXJ5LkxhYmVsc0VudHJ5EhAKCGdyb3VwX2lkGA8gASgJEjYKBnNjb3JlcxgQIAMoCzImLnJvbGx0YXAudjEuUmVxdWVzdFN1bW1hcnkuU2NvcmVzRW50cnkaLQoLTGFiZWxzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARotCgtTY29yZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBIjgKDURlbGV0ZVJlcXVlc3QSEwoLcmVxdWVzdF9pZHMYASADKAkSEgoKc2Vzc2lvbl9pZBgCIAEoCSIpCg5EZWxldGVSZXNwb25zZRIXCg9kZWxldGVkX3JlY29yZHMYASABKAQicAoTQ2hlY2tTaGFyaW5nUmVxdWVzdBITCgtyZXF1ZXN0X2lkcxgBIAMoCRISCgpzZXNzaW9uX2lkGAIgASgJEjAKDHJlcXVlc3RfdGltZRgDIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXAiKQoUQ2hlY2tTaGFyaW5nUmVzcG9uc2USEQoJc2hhcmVhYmxlGAEgASgIKlMKCUF0dGVudGlvbhIZChVBVFRFTlRJT05fVU5TUEVDSUZJRUQQABIVChFBVFRFTlRJT05fUEFUVEVSThABEhQKEEFUVEVOVElPTl9TQ09SRVMQAjLTBAoQVGVsZW1ldHJ5U2VydmljZRI8CgVXcml0ZRIYLnJvbGx0YXAudjEuV3JpdGVSZXF1ZXN0Ghkucm9sbHRhcC52MS5Xcml0ZVJlc3BvbnNlEk4KC1dyaXRlU2NvcmVzEh4ucm9sbHRhcC52MS5Xcml0ZVNjb3Jlc1JlcXVlc3QaHy5yb2xsdGFwLnYxLldyaXRlU2NvcmVzUmVzcG9uc2USOwoEUmVhZBIXLnJvbGx0YXAudjEuUmVhZFJlcXVlc3QaGC5yb2xsdGFwLnYxLlJlYWRSZXNwb25zZTABEk0KCkdldFJlcXVlc3QSHS5yb2xsdGFwLnYxLkdldFJlcXVlc3RSZXF1ZXN0Gh4ucm9sbHRhcC52MS5HZXRSZXF1ZXN0UmVzcG9uc2UwARJRCgxMaXN0UmVxdWVzdHMSHy5yb2xsdGFwLnYxLkxpc3RSZXF1ZXN0c1JlcXVlc3QaIC5yb2xsdGFwLnYxLkxpc3RSZXF1ZXN0c1Jlc3BvbnNlEj4KBVF1ZXJ5Ehgucm9sbHRhcC52MS5RdWVyeVJlcXVlc3QaGS5yb2xsdGFwLnYxLlF1ZXJ5UmVzcG9uc2UwARI/CgZEZWxldGUSGS5yb2xsdGFwLnYxLkRlbGV0ZVJlcXVlc3QaGi5yb2xsdGFwLnYxLkRlbGV0ZVJlc3BvbnNlElEKDENoZWNrU2hhcmluZxIfLnJvbGx0YXAudjEuQ2hlY2tTaGFyaW5nUmVxdWVzdBogLnJvbGx0YXAudjEuQ2hlY2tTaGFyaW5nUmVzcG9uc2ViBnByb3RvMw", [file_google_protobuf_timestamp, file_rolltap_v1_chat, file_rolltap_v1_generation, file_rolltap_v1_query, file_rolltap_v1_tensor]);
 
 /**
  * @generated from message rolltap.v1.WriteRequest
@@ -54,6 +56,13 @@ export type WriteRequest = Message<"rolltap.v1.WriteRequest"> & {
    * @generated from field: repeated rolltap.v1.Origin stored_turns = 5;
    */
   storedTurns: Origin[];
+
+  /**
+   * A session's rewards, up to 100,000.
+   *
+   * @generated from field: repeated rolltap.v1.SessionScore session_scores = 6;
+   */
+  sessionScores: SessionScore[];
 };
 
 /**
@@ -75,6 +84,99 @@ export type WriteResponse = Message<"rolltap.v1.WriteResponse"> & {
  */
 export const WriteResponseSchema: GenMessage<WriteResponse> = /*@__PURE__*/
   messageDesc(file_rolltap_v1_telemetry, 1);
+
+/**
+ * @generated from message rolltap.v1.WriteScoresRequest
+ */
+export type WriteScoresRequest = Message<"rolltap.v1.WriteScoresRequest"> & {
+  /**
+   * Up to 100,000.
+   *
+   * @generated from field: repeated string request_ids = 1;
+   */
+  requestIds: string[];
+
+  /**
+   * 1 to 64 scores, by names of 1 to 128 bytes. Each is finite float64, with a value for each request id.
+   *
+   * @generated from field: map<string, rolltap.v1.Tensor> scores = 2;
+   */
+  scores: { [key: string]: Tensor };
+
+  /**
+   * Up to 256 bytes. With it, a repeat of this call never replaces a value that was written since the first try.
+   *
+   * @generated from field: string idempotency_key = 3;
+   */
+  idempotencyKey: string;
+};
+
+/**
+ * Describes the message rolltap.v1.WriteScoresRequest.
+ * Use `create(WriteScoresRequestSchema)` to create a new message.
+ */
+export const WriteScoresRequestSchema: GenMessage<WriteScoresRequest> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_telemetry, 2);
+
+/**
+ * @generated from message rolltap.v1.WriteScoresResponse
+ */
+export type WriteScoresResponse = Message<"rolltap.v1.WriteScoresResponse"> & {
+};
+
+/**
+ * Describes the message rolltap.v1.WriteScoresResponse.
+ * Use `create(WriteScoresResponseSchema)` to create a new message.
+ */
+export const WriteScoresResponseSchema: GenMessage<WriteScoresResponse> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_telemetry, 3);
+
+/**
+ * A score that a session's annotation gave. A request's own score wins over its session's score of the same name.
+ *
+ * @generated from message rolltap.v1.SessionScore
+ */
+export type SessionScore = Message<"rolltap.v1.SessionScore"> & {
+  /**
+   * Required.
+   *
+   * @generated from field: string session_id = 1;
+   */
+  sessionId: string;
+
+  /**
+   * The turn. Empty means every turn of the session, later ones included.
+   *
+   * @generated from field: string request_id = 2;
+   */
+  requestId: string;
+
+  /**
+   * @generated from field: string name = 3;
+   */
+  name: string;
+
+  /**
+   * Finite.
+   *
+   * @generated from field: double value = 4;
+   */
+  value: number;
+
+  /**
+   * Required. The latest wins, whatever the order of arrival.
+   *
+   * @generated from field: google.protobuf.Timestamp time = 5;
+   */
+  time?: Timestamp | undefined;
+};
+
+/**
+ * Describes the message rolltap.v1.SessionScore.
+ * Use `create(SessionScoreSchema)` to create a new message.
+ */
+export const SessionScoreSchema: GenMessage<SessionScore> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_telemetry, 4);
 
 /**
  * The router call that a request belongs to. The router sets it on all that it and its workers store, and other
@@ -117,7 +219,7 @@ export type Origin = Message<"rolltap.v1.Origin"> & {
  * Use `create(OriginSchema)` to create a new message.
  */
 export const OriginSchema: GenMessage<Origin> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 2);
+  messageDesc(file_rolltap_v1_telemetry, 5);
 
 /**
  * Says that only positions from `start` on are stored under `request_id`, and where to look for earlier ones.
@@ -172,7 +274,7 @@ export type Link = Message<"rolltap.v1.Link"> & {
  * Use `create(LinkSchema)` to create a new message.
  */
 export const LinkSchema: GenMessage<Link> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 3);
+  messageDesc(file_rolltap_v1_telemetry, 6);
 
 /**
  * Rows of several requests, in the order of `segments`: packed along the first axis of each tensor, or else padded.
@@ -226,7 +328,7 @@ export type ActivationBatch = Message<"rolltap.v1.ActivationBatch"> & {
  * Use `create(ActivationBatchSchema)` to create a new message.
  */
 export const ActivationBatchSchema: GenMessage<ActivationBatch> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 4);
+  messageDesc(file_rolltap_v1_telemetry, 7);
 
 /**
  * Positions [start, end) of one request. An empty range is skipped.
@@ -323,7 +425,7 @@ export type Segment = Message<"rolltap.v1.Segment"> & {
  * Use `create(SegmentSchema)` to create a new message.
  */
 export const SegmentSchema: GenMessage<Segment> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 5);
+  messageDesc(file_rolltap_v1_telemetry, 8);
 
 /**
  * @generated from message rolltap.v1.HookTensor
@@ -378,7 +480,7 @@ export type HookTensor = Message<"rolltap.v1.HookTensor"> & {
  * Use `create(HookTensorSchema)` to create a new message.
  */
 export const HookTensorSchema: GenMessage<HookTensor> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 6);
+  messageDesc(file_rolltap_v1_telemetry, 9);
 
 /**
  * What a request was, and what was stored for it. Written once the request has ended.
@@ -547,6 +649,69 @@ export type RequestRecord = Message<"rolltap.v1.RequestRecord"> & {
    * @generated from field: repeated rolltap.v1.PositionRange constrained = 24;
    */
   constrained: PositionRange[];
+
+  /**
+   * As in GenerateRequest.
+   *
+   * @generated from field: map<string, string> labels = 25;
+   */
+  labels: { [key: string]: string };
+
+  /**
+   * The label "group", or else the request id of its prompt's first sample. Empty means `request_id`.
+   *
+   * @generated from field: string group_id = 26;
+   */
+  groupId: string;
+
+  /**
+   * The output's text, as its caller got it. Empty if the producer has no tokenizer, as are the next two fields.
+   *
+   * @generated from field: string text = 27;
+   */
+  text: string;
+
+  /**
+   * The bytes of each of `token_ids`, joined, with special tokens spelled out. A token may hold part of a character.
+   *
+   * @generated from field: bytes token_text = 28;
+   */
+  tokenText: Uint8Array;
+
+  /**
+   * int32 [P + T]. How many bytes of `token_text` each token has.
+   *
+   * @generated from field: rolltap.v1.Tensor token_text_sizes = 29;
+   */
+  tokenTextSizes?: Tensor | undefined;
+
+  /**
+   * For a chat, the messages that follow its parent turn's reply, or all of them, and last its own reply.
+   *
+   * @generated from field: repeated rolltap.v1.Message messages = 30;
+   */
+  messages: Message$1[];
+
+  /**
+   * The edits that its passes ran with, and their arrays.
+   *
+   * @generated from field: repeated rolltap.v1.Edit edits = 31;
+   */
+  edits: Edit[];
+
+  /**
+   * Each readout's values are the series "readout/NAME", over positions [P, P + T).
+   *
+   * @generated from field: repeated rolltap.v1.ReadoutSummary readouts = 32;
+   */
+  readouts: ReadoutSummary[];
+
+  /**
+   * Output only: its scores, and those of its session.
+   *
+   * @generated from field: map<string, double> scores = 33;
+   */
+  scores: { [key: string]: number };
 };
 
 /**
@@ -554,7 +719,38 @@ export type RequestRecord = Message<"rolltap.v1.RequestRecord"> & {
  * Use `create(RequestRecordSchema)` to create a new message.
  */
 export const RequestRecordSchema: GenMessage<RequestRecord> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 7);
+  messageDesc(file_rolltap_v1_telemetry, 10);
+
+/**
+ * @generated from message rolltap.v1.ReadoutSummary
+ */
+export type ReadoutSummary = Message<"rolltap.v1.ReadoutSummary"> & {
+  /**
+   * A probe's weight has its digest, and its shape without data.
+   *
+   * @generated from field: rolltap.v1.Readout readout = 1;
+   */
+  readout?: Readout | undefined;
+
+  /**
+   * Over the output tokens, with a value for each of the readout's outputs. Empty if there are no output tokens.
+   *
+   * @generated from field: repeated double means = 2;
+   */
+  means: number[];
+
+  /**
+   * @generated from field: repeated double maxima = 3;
+   */
+  maxima: number[];
+};
+
+/**
+ * Describes the message rolltap.v1.ReadoutSummary.
+ * Use `create(ReadoutSummarySchema)` to create a new message.
+ */
+export const ReadoutSummarySchema: GenMessage<ReadoutSummary> = /*@__PURE__*/
+  messageDesc(file_rolltap_v1_telemetry, 11);
 
 /**
  * In a record, output tokens [start, end) were sampled by these weights, and 0 is the first output token.
@@ -600,7 +796,7 @@ export type WeightSpan = Message<"rolltap.v1.WeightSpan"> & {
  * Use `create(WeightSpanSchema)` to create a new message.
  */
 export const WeightSpanSchema: GenMessage<WeightSpan> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 8);
+  messageDesc(file_rolltap_v1_telemetry, 12);
 
 /**
  * One hook's series, for each of `layers`.
@@ -646,7 +842,7 @@ export type Series = Message<"rolltap.v1.Series"> & {
  * Use `create(SeriesSchema)` to create a new message.
  */
 export const SeriesSchema: GenMessage<Series> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 9);
+  messageDesc(file_rolltap_v1_telemetry, 13);
 
 /**
  * Positions [start, end) are the rows stored under `request_id` for the same hook, layer and positions. That request
@@ -676,7 +872,7 @@ export type SharedRows = Message<"rolltap.v1.SharedRows"> & {
  * Use `create(SharedRowsSchema)` to create a new message.
  */
 export const SharedRowsSchema: GenMessage<SharedRows> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 10);
+  messageDesc(file_rolltap_v1_telemetry, 14);
 
 /**
  * @generated from message rolltap.v1.ReadRequest
@@ -727,7 +923,7 @@ export type ReadRequest = Message<"rolltap.v1.ReadRequest"> & {
  * Use `create(ReadRequestSchema)` to create a new message.
  */
 export const ReadRequestSchema: GenMessage<ReadRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 11);
+  messageDesc(file_rolltap_v1_telemetry, 15);
 
 /**
  * The first reply describes the tensor. The `data` of all replies, joined, is its bytes, laid out as in Tensor.
@@ -791,7 +987,7 @@ export type ReadResponse = Message<"rolltap.v1.ReadResponse"> & {
  * Use `create(ReadResponseSchema)` to create a new message.
  */
 export const ReadResponseSchema: GenMessage<ReadResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 12);
+  messageDesc(file_rolltap_v1_telemetry, 16);
 
 /**
  * Positions [start, end).
@@ -815,7 +1011,7 @@ export type PositionRange = Message<"rolltap.v1.PositionRange"> & {
  * Use `create(PositionRangeSchema)` to create a new message.
  */
 export const PositionRangeSchema: GenMessage<PositionRange> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 13);
+  messageDesc(file_rolltap_v1_telemetry, 17);
 
 /**
  * @generated from message rolltap.v1.GetRequestRequest
@@ -839,7 +1035,7 @@ export type GetRequestRequest = Message<"rolltap.v1.GetRequestRequest"> & {
  * Use `create(GetRequestRequestSchema)` to create a new message.
  */
 export const GetRequestRequestSchema: GenMessage<GetRequestRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 14);
+  messageDesc(file_rolltap_v1_telemetry, 18);
 
 /**
  * @generated from message rolltap.v1.GetRequestResponse
@@ -859,7 +1055,7 @@ export type GetRequestResponse = Message<"rolltap.v1.GetRequestResponse"> & {
  * Use `create(GetRequestResponseSchema)` to create a new message.
  */
 export const GetRequestResponseSchema: GenMessage<GetRequestResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 15);
+  messageDesc(file_rolltap_v1_telemetry, 19);
 
 /**
  * A request is listed if it meets every filter that is set.
@@ -927,6 +1123,13 @@ export type ListRequestsRequest = Message<"rolltap.v1.ListRequestsRequest"> & {
    * @generated from field: bool include_scored = 9;
    */
   includeScored: boolean;
+
+  /**
+   * It has all of these labels.
+   *
+   * @generated from field: map<string, string> labels = 10;
+   */
+  labels: { [key: string]: string };
 };
 
 /**
@@ -934,7 +1137,7 @@ export type ListRequestsRequest = Message<"rolltap.v1.ListRequestsRequest"> & {
  * Use `create(ListRequestsRequestSchema)` to create a new message.
  */
 export const ListRequestsRequestSchema: GenMessage<ListRequestsRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 16);
+  messageDesc(file_rolltap_v1_telemetry, 20);
 
 /**
  * @generated from message rolltap.v1.ListRequestsResponse
@@ -960,7 +1163,7 @@ export type ListRequestsResponse = Message<"rolltap.v1.ListRequestsResponse"> & 
  * Use `create(ListRequestsResponseSchema)` to create a new message.
  */
 export const ListRequestsResponseSchema: GenMessage<ListRequestsResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 17);
+  messageDesc(file_rolltap_v1_telemetry, 21);
 
 /**
  * A request without its tokens. Fields are as in RequestRecord.
@@ -1036,6 +1239,21 @@ export type RequestSummary = Message<"rolltap.v1.RequestSummary"> & {
    * @generated from field: string adapter = 13;
    */
   adapter: string;
+
+  /**
+   * @generated from field: map<string, string> labels = 14;
+   */
+  labels: { [key: string]: string };
+
+  /**
+   * @generated from field: string group_id = 15;
+   */
+  groupId: string;
+
+  /**
+   * @generated from field: map<string, double> scores = 16;
+   */
+  scores: { [key: string]: number };
 };
 
 /**
@@ -1043,7 +1261,7 @@ export type RequestSummary = Message<"rolltap.v1.RequestSummary"> & {
  * Use `create(RequestSummarySchema)` to create a new message.
  */
 export const RequestSummarySchema: GenMessage<RequestSummary> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 18);
+  messageDesc(file_rolltap_v1_telemetry, 22);
 
 /**
  * Set either or both.
@@ -1071,7 +1289,7 @@ export type DeleteRequest = Message<"rolltap.v1.DeleteRequest"> & {
  * Use `create(DeleteRequestSchema)` to create a new message.
  */
 export const DeleteRequestSchema: GenMessage<DeleteRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 19);
+  messageDesc(file_rolltap_v1_telemetry, 23);
 
 /**
  * @generated from message rolltap.v1.DeleteResponse
@@ -1090,7 +1308,7 @@ export type DeleteResponse = Message<"rolltap.v1.DeleteResponse"> & {
  * Use `create(DeleteResponseSchema)` to create a new message.
  */
 export const DeleteResponseSchema: GenMessage<DeleteResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 20);
+  messageDesc(file_rolltap_v1_telemetry, 24);
 
 /**
  * @generated from message rolltap.v1.CheckSharingRequest
@@ -1123,7 +1341,7 @@ export type CheckSharingRequest = Message<"rolltap.v1.CheckSharingRequest"> & {
  * Use `create(CheckSharingRequestSchema)` to create a new message.
  */
 export const CheckSharingRequestSchema: GenMessage<CheckSharingRequest> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 21);
+  messageDesc(file_rolltap_v1_telemetry, 25);
 
 /**
  * @generated from message rolltap.v1.CheckSharingResponse
@@ -1142,7 +1360,7 @@ export type CheckSharingResponse = Message<"rolltap.v1.CheckSharingResponse"> & 
  * Use `create(CheckSharingResponseSchema)` to create a new message.
  */
 export const CheckSharingResponseSchema: GenMessage<CheckSharingResponse> = /*@__PURE__*/
-  messageDesc(file_rolltap_v1_telemetry, 22);
+  messageDesc(file_rolltap_v1_telemetry, 26);
 
 /**
  * A tensor whose last axis is positions too. Attention is causal, so keys after a row's own need not be stored.
@@ -1209,6 +1427,17 @@ export const TelemetryService: GenService<{
     methodKind: "unary";
     input: typeof WriteRequestSchema;
     output: typeof WriteResponseSchema;
+  },
+  /**
+   * Gives requests named scores, such as rewards. A request's record may arrive before or after its scores. For each
+   * request and name, the latest value wins.
+   *
+   * @generated from rpc rolltap.v1.TelemetryService.WriteScores
+   */
+  writeScores: {
+    methodKind: "unary";
+    input: typeof WriteScoresRequestSchema;
+    output: typeof WriteScoresResponseSchema;
   },
   /**
    * Returns a series, or a window of it, whole. If any position is missing, the call fails with MISSING_ROWS before
