@@ -11,7 +11,7 @@ from rolltap._wire.tensors import Array, to_tensor
 from rolltap.router.grammar.constraint import Constraint
 from rolltap.router.grammar.phases import Grammar, Phase
 from rolltap.router.weight_pin import WeightPin
-from rolltap.v1.generation_pb2 import Capture, Outputs, Sampling, SamplingMaskMode
+from rolltap.v1.generation_pb2 import Capture, Edit, Outputs, Sampling, SamplingMaskMode
 from rolltap.v1.telemetry_pb2 import Link, Origin, SharedRows
 from rolltap.v1.worker_pb2 import DescribeResponse
 
@@ -35,6 +35,7 @@ class Request:
     stream: bool = False
     engine_options: Mapping[str, str] = field(default_factory=dict)
     cache_salt: str = ""
+    edits: Sequence[Edit] = ()
     constraint: Constraint | None = None
     # In a chat, makes the phases of the whole reply, and names the field that their errors belong to.
     new_phases: tuple[Callable[[], Phase], str] | None = None

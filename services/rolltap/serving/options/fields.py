@@ -21,6 +21,7 @@ ROUTER_FIELDS = frozenset(
         "engine_options",
         "constraint",
         "weight_version",
+        "labels",
         "sampling.stop",
         "capture.fraction",
         "capture.allow_recompute",
