@@ -1,6 +1,5 @@
 """Checks a request's origin and token before its body is read, meters its memory, and shapes its errors."""
 
-import ipaddress
 from collections.abc import Mapping
 
 from aiohttp import web
@@ -10,7 +9,8 @@ from rolltap._wire.errors import RolltapError, error
 from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import error_response, explain
 from rolltap.router.fronts.http.session_header import SessionHeader
-from rolltap.serving.auth.access import Access, Role, is_loopback
+from rolltap.serving.auth.access import Access, Role
+from rolltap.serving.http.hosts import is_direct, needs_direct_host
 from rolltap.serving.process.call_memory import metered
 from rolltap.serving.process.callers import caller
 from rolltap.serving.process.memory_budget import MemoryBudget
@@ -25,9 +25,7 @@ class Guard:
         self._mounted = mounted
         self._access = access
         self._session_header = SessionHeader(route for _, route in mounted.values())
-        # In DNS rebinding, a web page points its own host name at 127.0.0.1, so the browser treats the router as the
-        # page's origin. That page has no token and no certificate for its name, so either makes any Host header safe.
-        self._addresses_only = is_loopback(host) and not (access.has_token or access.tls_cert)
+        self._addresses_only = needs_direct_host(host, access)
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -52,8 +50,7 @@ class Guard:
         self._access.require(role, None if token is None else f"Bearer {token}", what)
 
     def _check_origin(self, request: web.Request) -> None:
-        name = request.host.lower().rpartition("]")[0][1:] or request.host.lower().partition(":")[0]
-        direct = name == "localhost" or _is_address(name)
+        direct = is_direct(request)
         if self._addresses_only and not direct:
             problem = "a router on loopback answers only to localhost or an IP address"
             raise RolltapError(problem, reason="FOREIGN_ORIGIN")
@@ -90,11 +87,3 @@ def _no_route(request: web.Request, missing: web.HTTPException, nearest: Route) 
     if allowed := missing.headers.get("Allow"):
         response.headers["Allow"] = allowed
     return response
-
-
-def _is_address(name: str) -> bool:
-    try:
-        ipaddress.ip_address(name)
-    except ValueError:
-        return False
-    return True

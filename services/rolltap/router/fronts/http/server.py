@@ -1,48 +1,32 @@
 """The HTTP server, and the list of dialects that it mounts."""
 
-import logging
 import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from rolltap._wire.errors import NotFoundError
 from rolltap.router.fronts.http.anthropic.routes import ANTHROPIC
 from rolltap.router.fronts.http.bodies import Json, json_response
-from rolltap.router.fronts.http.connections import CONNECTIONS, Connections
 from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import openai_error
 from rolltap.router.fronts.http.guard import GUARD, Guard, Mounted
 from rolltap.router.fronts.http.miles.routes import MILES
-from rolltap.router.fronts.http.monitor import watching
 from rolltap.router.fronts.http.openai.routes import OPENAI
 from rolltap.router.fronts.http.services import MODEL_SEGMENT, SERVICES, Services, models_at
 from rolltap.router.fronts.http.sglang.routes import SGLANG
-from rolltap.router.fronts.http.silent_callers import drop_silent_callers
 from rolltap.router.fronts.http.vllm.routes import VLLM
 from rolltap.router.served import ModelFleet
 from rolltap.serving.auth.access import Access, Role
-from rolltap.serving.auth.certificates import https_context
+from rolltap.serving.http.connections import CONNECTIONS
+from rolltap.serving.http.monitor import watching
+from rolltap.serving.http.site import open_site
 from rolltap.serving.monitoring.monitor import Monitor
-from rolltap.serving.process.lifecycle import LINGER_SECONDS, Lifecycle
+from rolltap.serving.process.lifecycle import Lifecycle
 from rolltap.serving.process.memory_budget import MemoryBudget
-from rolltap.serving.process.startup import check_port, join_address
-from rolltap.serving.process.supervisor import stops_service
-from rolltap.serving.process.tasks import Tasks
-
-
-def _without_request_text(record: logging.LogRecord) -> bool:
-    """Removes the request's text from aiohttp's log of a malformed request, since it may hold a token or a prompt."""
-    if record.exc_info and isinstance(fault := record.exc_info[1], HttpProcessingError):
-        record.msg, record.args, record.exc_info = "refused malformed HTTP (%s)", (type(fault).__name__,), None
-    return True
-
-
-log = logging.getLogger(__name__)
-log.addFilter(_without_request_text)
+from rolltap.serving.process.startup import join_address
 
 
 async def _health(http: web.Request) -> web.Response:
@@ -111,19 +95,5 @@ async def listen_http(
     app[SERVICES] = services
     guard = app[GUARD] = Guard(mount(app, [*map(_with_model_prefix, DIALECTS)]), host, access, budget)
     app.middlewares.append(guard.check)
-    connections = app[CONNECTIONS] = Connections(app, lifecycle)
-    runner = web.AppRunner(
-        app, handler_cancellation=True, access_log=None, logger=log, shutdown_timeout=LINGER_SECONDS / 2
-    )
-    await runner.setup()
-    tasks = Tasks(stops_service("the task that drops silent HTTP callers"))
-    try:
-        tasks.start(drop_silent_callers(runner))
-        check_port(host, port, "--http-port")
-        tls = access.listening
-        await web.TCPSite(runner, host, port, backlog=4096, ssl_context=https_context(tls) if tls else None).start()
-        yield join_address(host, runner.addresses[0][1])
-    finally:
-        await connections.finish(runner)
-        await tasks.close()
-        await runner.cleanup()
+    async with open_site(app, host, port, "--http-port", lifecycle, access) as bound:
+        yield join_address(host, bound)

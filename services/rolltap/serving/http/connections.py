@@ -1,4 +1,4 @@
-"""Closes keep-alive connections that are too old, and lets requests finish when the router stops."""
+"""Closes keep-alive connections that are too old, and lets requests finish when the service stops."""
 
 import asyncio
 import logging
@@ -39,7 +39,7 @@ class Connections:
         return await handler(request)
 
     async def _close_if_old(self, request: web.Request, response: web.StreamResponse) -> None:
-        """Closes the connection after this response if it is too old or the router is stopping.
+        """Closes the connection after this response if it is too old or the service is stopping.
 
         The `Connection: close` header keeps the client from sending another request, which would be lost.
         """

@@ -1,0 +1,1 @@
+"""What the router's HTTP front and the UI share."""
