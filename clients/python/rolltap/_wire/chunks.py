@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rolltap._wire.codec.packed import Packed
-from rolltap._wire.output_arrays import ARRAYS, Axis
+from rolltap._wire.codec.packed import READOUT_OVERHEAD_BYTES, Packed
+from rolltap._wire.output_arrays import ARRAYS, Axis, kind_of
 from rolltap._wire.stamps import WeightSpan, stamped_span
 from rolltap._wire.tensors import Array, Shape
 from rolltap.v1 import generation_pb2
@@ -84,10 +84,10 @@ class Chunk:
         """An upper bound on the chunk's size on the wire."""
         arrays, size = self.arrays, _OVERHEAD_BYTES + 4 * (len(self.text) + len(self.weight_version))
         if type(arrays) is Packed:
-            size += arrays.layout.nbytes
+            size += arrays.layout.wire_bytes
         else:
-            for array in arrays.values():
-                size += array.nbytes
+            for name, array in arrays.items():
+                size += array.nbytes if name in ARRAYS else array.nbytes + READOUT_OVERHEAD_BYTES
         if delta := self.delta:
             size += 4 * (len(delta.reasoning_content) + len(delta.content))
             size += sum(call.ByteSize() + 8 for call in delta.tool_calls)
@@ -141,7 +141,7 @@ def split_arrays(arrays: Mapping[str, Array], tokens: int) -> tuple[dict[str, Ar
     def cut(axis: Axis, rows: int) -> int:
         return {Axis.PROMPT: rows, Axis.OUTPUT: tokens, Axis.SURVIVOR: survivors, Axis.PASS: max(rows - later, 0)}[axis]
 
-    return _split(arrays, {name: cut(ARRAYS[name].axis, len(array)) for name, array in arrays.items()})
+    return _split(arrays, {name: cut(kind_of(name).axis, len(array)) for name, array in arrays.items()})
 
 
 def weight_spans(chunks: Iterable[Chunk], start: int = 0) -> list[WeightSpan]:
@@ -186,7 +186,7 @@ def _halve(chunk: Chunk) -> tuple[Chunk, Chunk] | None:
     # The prompt and its passes' rows may be sent ahead of the first token, except the row of the pass that sampled that
     # token. `spare` counts the rows of each array that may go ahead.
     ahead = {Axis.PROMPT: 0, Axis.PASS: chunk.token_count}
-    spare = {name: len(array) - ahead.get(ARRAYS[name].axis, len(array)) for name, array in arrays.items()}
+    spare = {name: len(array) - ahead.get(kind_of(name).axis, len(array)) for name, array in arrays.items()}
     if chunk.token_count > 1:
         first, second = split_arrays(arrays, chunk.token_count // 2)
     elif max(spare.values(), default=0) > (0 if chunk.token_count else 1):

@@ -5,9 +5,9 @@ import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from rolltap._wire.errors import RolltapError, invalid
+from rolltap._wire.errors import RolltapError, invalid, unsupported
 from rolltap.v1 import telemetry_pb2, tensor_pb2
-from rolltap.v1.generation_pb2 import CAPTURED_TOKENS_OUTPUT, CAPTURED_TOKENS_PROMPT, Capture
+from rolltap.v1.generation_pb2 import CAPTURED_TOKENS_OUTPUT, CAPTURED_TOKENS_PROMPT, Capture, Edit
 from rolltap.v1.worker_pb2 import Hook
 
 # The hooks that a model has, each with its layers. A hook that belongs to no layer has none.
@@ -15,6 +15,7 @@ Available: TypeAlias = Mapping[str, Sequence[int]]
 
 MAX_HOOKS = 256
 MAX_HOOK_BYTES = 256
+MAX_LAYERS = 4096
 NO_END = 1 << 32
 NORM = ":norm"
 
@@ -146,8 +147,46 @@ def sites(capture: Capture, hooks: Available) -> tuple[Site, ...]:
     return tuple(sorted(found, key=lambda site: (site.hook, site.layer or 0)))
 
 
-def window(capture: Capture, prompt_length: int) -> range:
-    """The positions to capture. The range may run past the request's end, which is not known yet."""
+def check_row_hook(name: str, field: str) -> None:
+    """Checks the hook's name in a probe or an edit, which take whole rows of one width."""
+    if not 1 <= len(name.encode()) <= MAX_HOOK_BYTES:
+        raise invalid(field, f"name a hook, such as resid_post, in at most {MAX_HOOK_BYTES} bytes")
+    if name.endswith(NORM) or resolve(name, ATTENTION):
+        raise invalid(field, f"probes and edits take neither norms nor attention, so not {name!r}")
+
+
+def named_sites(
+    name: str, layers: Sequence[int], hooks: Sequence[Hook], field: str, layers_field: str
+) -> tuple[Hook, tuple[Site, ...]]:
+    """The hook and the sites of the probe or edit at `field`. Unlike a Capture, it must name its layers."""
+    by_name = {hook.name: hook for hook in hooks}
+    if (site := resolve(name, by_name)) is None:
+        names = ", ".join(each for each in NAMES if each in by_name) or "none"
+        raise unsupported(f"{field}.hook", f"the worker offers no hook {name!r} for this; it offers {names}")
+    hook, field = by_name[site.hook], f"{field}.{layers_field}"
+    if site.layer is not None:
+        if set(layers) - {site.layer}:
+            raise invalid(field, f"{name!r} names layer {site.layer} already")
+        layers = [site.layer]
+    if not hook.layers:
+        if layers:
+            raise invalid(field, f"{hook.name} belongs to no layer")
+        return hook, (site,)
+    if not layers:
+        raise invalid(field, f"{hook.name} needs a layer, one of {[*hook.layers]}")
+    if lacking := set(layers).difference(hook.layers):
+        raise invalid(field, f"the model has no {hook.name} on layer {min(lacking)}, only on {[*hook.layers]}")
+    return hook, tuple(Site(hook.name, layer) for layer in layers)
+
+
+def check_width(hook: Hook, shape: Sequence[int], field: str) -> None:
+    """Refuses an array whose last axis is not the hook's width, if both are known."""
+    if hook.width and shape and shape[-1] != hook.width:
+        raise invalid(field, f"its width is {shape[-1]}, and a row of {hook.name} has {hook.width} values")
+
+
+def window(capture: Capture | Edit, prompt_length: int) -> range:
+    """The positions to capture or edit. The range may run past the request's end, which is not known yet."""
     start = max(capture.start, prompt_length if capture.tokens == CAPTURED_TOKENS_OUTPUT else 0)
     end = capture.end if capture.HasField("end") else NO_END
     return range(start, min(end, prompt_length) if capture.tokens == CAPTURED_TOKENS_PROMPT else end)

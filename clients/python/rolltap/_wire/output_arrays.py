@@ -3,6 +3,9 @@
 Code that checks, frames, cuts, joins, pads or stores arrays loops over `ARRAYS` or over a request's schema. To add an
 array, give it a tensor field in RolloutChunk and in GetSamplesResponse, an entry in `ARRAYS`, and an attribute in the
 client's Rollout, Sample and Batch. Then have each engine that can produce the array do so.
+
+Readouts are named by callers, so they are not in `ARRAYS`. Each is an array called "readout/NAME", which travels in
+its message's `readouts` map. `kind_of` takes the name of any array.
 """
 
 import math
@@ -110,6 +113,19 @@ ARRAYS: Mapping[str, ArrayKind] = {
 
 PASS_ARRAYS = frozenset(name for name, kind in ARRAYS.items() if kind.axis is Axis.PASS)
 
+READOUT_PREFIX = "readout/"
+_READOUT = ArrayKind(_FLOAT32, Axis.OUTPUT, lambda outputs: bool(outputs.readouts), filler=math.nan, stored=True)
+
+
+def kind_of(name: str) -> ArrayKind:
+    """Raises KeyError if no array can have this name."""
+    return _READOUT if name.startswith(READOUT_PREFIX) else ARRAYS[name]
+
+
+def readouts_in(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """The readouts among these arrays, by their callers' names."""
+    return {name.removeprefix(READOUT_PREFIX): arrays[name] for name in arrays if name.startswith(READOUT_PREFIX)}
+
 
 class OutputArray(NamedTuple):
     """One array of one request."""
@@ -118,16 +134,20 @@ class OutputArray(NamedTuple):
     row_shape: Shape
 
 
-# The arrays that a worker sends for a request, by name, in the order of ARRAYS.
+# The arrays that a worker sends for a request, by name, in the order of ARRAYS and then of its readouts.
 Schema: TypeAlias = Mapping[str, OutputArray]
 
 
 def output_schema(outputs: Outputs, worker: DescribeResponse) -> Schema:
-    return {
+    """A probe's weight must have its shape, and need not have its data."""
+    schema = {
         name: OutputArray(kind, kind.row_shape(outputs, worker))
         for name, kind in ARRAYS.items()
         if kind.is_asked_for(outputs)
     }
+    for readout in outputs.readouts:
+        schema[READOUT_PREFIX + readout.name] = OutputArray(_READOUT, tuple(readout.probe.weight.tensor.shape[:-1]))
+    return schema
 
 
 def empty_arrays(schema: Schema) -> dict[str, Array]:

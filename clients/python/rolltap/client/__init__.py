@@ -17,9 +17,11 @@ from rolltap.client._broadcast import Broadcast
 from rolltap.client._capture import Capture
 from rolltap.client._chat import Choice, Reply
 from rolltap.client._client import AsyncClient, Client
+from rolltap.client._edits import Ablate, Steer
 from rolltap.client._fleet import ModelStatus, UpdateResults, WorkerResult, WorkerStatus
 from rolltap.client._listing import RequestSummary
 from rolltap.client._options import ChatOptions, Options, ScoreOptions, SessionOptions
+from rolltap.client._readouts import Readout
 from rolltap.client._records import RequestRecord
 from rolltap.client._rollout import Rollout, SamplingMask
 from rolltap.client._samples import Batch, Sample, Turn, pad_samples
@@ -29,6 +31,7 @@ from rolltap.client._telemetry import TelemetryClient
 from rolltap.client._weights import WeightCheck
 
 __all__ = [
+    "Ablate",
     "AdapterStatus",
     "AdapterWeights",
     "AsyncClient",
@@ -47,6 +50,7 @@ __all__ = [
     "Options",
     "PermissionDeniedError",
     "QueryResult",
+    "Readout",
     "Reply",
     "RequestRecord",
     "RequestSummary",
@@ -58,6 +62,7 @@ __all__ = [
     "Session",
     "SessionInfo",
     "SessionOptions",
+    "Steer",
     "TelemetryClient",
     "Tls",
     "Turn",

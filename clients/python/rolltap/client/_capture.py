@@ -8,12 +8,11 @@ from itertools import islice
 from typing import Any, Literal
 
 from rolltap._wire.errors import converting, invalid
-from rolltap._wire.hooks import CAPTURE_DTYPES
+from rolltap._wire.hooks import CAPTURE_DTYPES, MAX_LAYERS
 from rolltap.v1 import generation_pb2
 
-_MAX_LAYERS = 4096
 _LAYER_RANGE = re.compile(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?")
-_TOKENS = {"prompt": generation_pb2.CAPTURED_TOKENS_PROMPT, "output": generation_pb2.CAPTURED_TOKENS_OUTPUT}
+TOKENS = {"prompt": generation_pb2.CAPTURED_TOKENS_PROMPT, "output": generation_pb2.CAPTURED_TOKENS_OUTPUT}
 
 
 @dataclass(frozen=True)
@@ -45,19 +44,10 @@ def capture_message(capture: Capture) -> generation_pb2.Capture:
     with converting("capture.hooks"):
         message.hooks.extend([capture.hooks] if isinstance(capture.hooks, str) else capture.hooks)
     if capture.layers is not None:
-        with converting("capture.layers"):
-            message.layers.extend(islice(_layers(capture.layers), _MAX_LAYERS + 1))
-        if len(message.layers) > _MAX_LAYERS:
-            raise invalid("capture.layers", f"lists more than {_MAX_LAYERS} layers")
+        set_layers(message, capture.layers, "capture")
         if not message.layers:
             raise invalid("capture.layers", "is empty; pass None for every layer")
-    with converting("capture.tokens"):
-        if isinstance(capture.tokens, range) and capture.tokens.step == 1:
-            message.start, message.end = capture.tokens.start, capture.tokens.stop
-        elif capture.tokens is not None:
-            if not isinstance(capture.tokens, str) or capture.tokens not in _TOKENS:
-                raise ValueError(f'must be "prompt", "output" or a range with step 1, not {capture.tokens!r}')
-            message.tokens = _TOKENS[capture.tokens]
+    set_tokens(message, capture.tokens, "capture")
     if capture.dtype is not None:
         name = str(capture.dtype).removeprefix("torch.")
         if name not in CAPTURE_DTYPES:
@@ -68,6 +58,23 @@ def capture_message(capture: Capture) -> generation_pb2.Capture:
             message.fraction = capture.fraction
     message.allow_recompute = bool(capture.allow_recompute)
     return message
+
+
+def set_layers(message: generation_pb2.Capture | generation_pb2.Edit, layers: Any, field: str) -> None:
+    with converting(f"{field}.layers"):
+        message.layers.extend(islice(_layers(layers), MAX_LAYERS + 1))
+    if len(message.layers) > MAX_LAYERS:
+        raise invalid(f"{field}.layers", f"lists more than {MAX_LAYERS} layers")
+
+
+def set_tokens(message: generation_pb2.Capture | generation_pb2.Edit, tokens: str | range | None, field: str) -> None:
+    with converting(f"{field}.tokens"):
+        if isinstance(tokens, range) and tokens.step == 1:
+            message.start, message.end = tokens.start, tokens.stop
+        elif tokens is not None:
+            if not isinstance(tokens, str) or tokens not in TOKENS:
+                raise ValueError(f'must be "prompt", "output" or a range with step 1, not {tokens!r}')
+            message.tokens = TOKENS[tokens]
 
 
 def _layers(layers: Any) -> Iterator[int]:

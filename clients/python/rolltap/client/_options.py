@@ -8,10 +8,13 @@ from google.protobuf.message import Message
 
 from rolltap._wire import errors
 from rolltap._wire.errors import converting
+from rolltap._wire.labels import Labels, label_texts
 from rolltap._wire.logit_bias import bias_by_token
 from rolltap._wire.messages import json_values, to_json, to_messages
 from rolltap._wire.tensors import Array, to_tensor
 from rolltap.client._capture import Capture, capture_message
+from rolltap.client._edits import Edit, edit_messages
+from rolltap.client._readouts import Readout, readout_messages
 from rolltap.v1 import generation_pb2
 from rolltap.v1.chat_pb2 import ChatRequest
 from rolltap.v1.tensor_pb2 import Tensor
@@ -32,6 +35,9 @@ class _SharedOptions(TypedDict, total=False):
     capture: Capture | None
     weight_version: str | None
     cache_salt: str | None
+    labels: Labels | None
+    readouts: Sequence[Readout | str] | None
+    edits: Sequence[Edit] | None
 
 
 class ScoreOptions(_SharedOptions, total=False):
@@ -196,6 +202,9 @@ def _choices(choices: Sequence[str]) -> Sequence[str]:
 
 _CONVERTERS: Mapping[str, Callable[[Any], Any]] = {
     "capture": capture_message,
+    "labels": label_texts,
+    "readouts": readout_messages,
+    "edits": edit_messages,
     "sampling_mask": _mask_mode,
     "chosen_token_ids": _ids_tensor,
     "stop": lambda stop: [stop] if isinstance(stop, str) else stop,

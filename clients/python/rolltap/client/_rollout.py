@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
 
 from rolltap._wire.chunks import Chunk, Delta, join_arrays, weight_spans
 from rolltap._wire.codec.reply_reader import Replies
-from rolltap._wire.output_arrays import ARRAYS
+from rolltap._wire.output_arrays import ARRAYS, readouts_in
 from rolltap._wire.stamps import WeightSpan
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import FinishReason
@@ -82,6 +82,8 @@ class Rollout:
     """int32 [T], each token's place among all tokens, from 1 for the likeliest."""
     constrained: Array | None = None
     """int32 [T], if the request has a constraint. 1 on the tokens that it applied to."""
+    readouts: dict[str, Array] = field(default_factory=dict)
+    """float32 [T] or [T, m], by name. Row r is from the pass that chose output token r."""
 
 
 async def collect(call: Replies, *, stream: bool) -> AsyncGenerator[tuple[Rollout, Delta], None]:
@@ -133,6 +135,7 @@ class Collector:
             captured=self._captured,
             chosen_logprobs=arrays.get("chosen_logprobs"),
             ranks=arrays.get("ranks"),
+            readouts=readouts_in(arrays),
             **optional_arrays(arrays),
         )
         self._chunks = []

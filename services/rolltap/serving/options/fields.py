@@ -20,6 +20,7 @@ ROUTER_FIELDS = frozenset(
         "idempotency_key",
         "engine_options",
         "constraint",
+        "labels",
         "weight_version",
         "labels",
         "sampling.stop",

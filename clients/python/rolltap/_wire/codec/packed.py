@@ -11,7 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rolltap._wire.output_arrays import ARRAYS
 from rolltap._wire.tensors import Array, Shape
+
+# An upper bound on a readout's bytes on the wire, apart from its data. A chunk may have dozens of readouts.
+READOUT_OVERHEAD_BYTES = 104
 
 
 class Place(NamedTuple):
@@ -31,6 +35,7 @@ class Layout:
         for name, shape, dtype in arrays:
             start, self.nbytes = self.nbytes, self.nbytes + math.prod(shape) * dtype.itemsize
             self.shapes[name], self.places[name] = shape, Place(shape, dtype, start, self.nbytes)
+        self.wire_bytes = self.nbytes + READOUT_OVERHEAD_BYTES * len(self.shapes.keys() - ARRAYS.keys())
         self.token_count = math.prod(self.shapes.get("token_ids", [0]))
         skipped = self.places["token_ids"].start if self.token_count else 0
         self.read_token_ids = struct.Struct(f"<{skipped}x{self.token_count}I").unpack_from

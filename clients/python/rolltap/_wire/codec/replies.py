@@ -11,7 +11,7 @@ import numpy as np
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.codec.fields import field_opening
 from rolltap._wire.codec.packed import Layout, Packed
-from rolltap._wire.output_arrays import ARRAYS
+from rolltap._wire.output_arrays import READOUT_PREFIX, kind_of
 from rolltap._wire.stamps import read_stamp
 from rolltap._wire.tensors import DATA_TYPES, Shape
 from rolltap.v1.chat_pb2 import ChatChunk
@@ -71,11 +71,16 @@ def _head(index: int, finish_reason: FinishReason, weight_version: str, cached_t
 @lru_cache(maxsize=4096)
 def _tensor_field(name: str, shape: Shape) -> tuple[bytes, np.dtype[Any], int]:
     """For a tensor field of RolloutChunk: the bytes before its data, the data's dtype, and the whole field's size."""
-    dtype = ARRAYS[name].dtype
+    dtype = kind_of(name).dtype
     size = math.prod(shape) * dtype.itemsize
     inner = Tensor(dtype=DATA_TYPES[dtype], shape=shape).SerializeToString()
     inner += field_opening(Tensor.DATA_FIELD_NUMBER, size)
-    opening = field_opening(RolloutChunk.DESCRIPTOR.fields_by_name[name].number, len(inner) + size) + inner
+    if name.startswith(READOUT_PREFIX):  # an entry of the map, whose fields are 1, the key, and 2, the value
+        key, number = name.removeprefix(READOUT_PREFIX).encode(), RolloutChunk.READOUTS_FIELD_NUMBER
+        inner = field_opening(1, len(key)) + key + field_opening(2, len(inner) + size) + inner
+    else:
+        number = RolloutChunk.DESCRIPTOR.fields_by_name[name].number
+    opening = field_opening(number, len(inner) + size) + inner
     return opening, dtype, len(opening) + size
 
 

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from rolltap._wire.chunks import Chunk, Delta
 from rolltap._wire.codec.fields import field_opening, lift_fields
 from rolltap._wire.errors import InvalidRequestError
-from rolltap._wire.output_arrays import ARRAYS
+from rolltap._wire.output_arrays import ARRAYS, READOUT_PREFIX
 from rolltap._wire.stamps import Version
 from rolltap._wire.tensors import DTYPES, Array, read_layout
 from rolltap.v1.chat_pb2 import ChatChunk
@@ -24,6 +24,8 @@ Replies: TypeAlias = AsyncGenerator[Iterator[Chunk], None]
 _CHUNKS = {GenerateResponse.CHUNKS_FIELD_NUMBER}  # every response that has chunks gives them this number
 _ROLLOUT = {ChatChunk.ROLLOUT_FIELD_NUMBER}
 _ARRAY_NAMES = {RolloutChunk.DESCRIPTOR.fields_by_name[name].number: name for name in ARRAYS}
+_READOUTS = RolloutChunk.READOUTS_FIELD_NUMBER
+_TENSORS = {*_ARRAY_NAMES, _READOUTS}
 _DATA = {Tensor.DATA_FIELD_NUMBER}
 
 
@@ -51,11 +53,15 @@ def chat_chunks(reply: bytes) -> Iterator[Chunk]:
 
 
 def _chunk(message: memoryview) -> Chunk:
-    tensors, rest = lift_fields(message, _ARRAY_NAMES)
+    tensors, rest = lift_fields(message, _TENSORS)
     head = RolloutChunk.FromString(rest)
+    arrays = {}
+    for number, content in tensors:
+        name, tensor = _readout(content) if number == _READOUTS else (_ARRAY_NAMES[number], content)
+        arrays[name] = _array(tensor, name)
     return Chunk(
         head.index,
-        {_ARRAY_NAMES[number]: _array(tensor, _ARRAY_NAMES[number]) for number, tensor in tensors},
+        arrays,
         head.finish_reason,
         Version(head.weight_version, head.update_id, head.update_order).stamp,
         head.cached_tokens,
@@ -63,6 +69,12 @@ def _chunk(message: memoryview) -> Chunk:
         head.text,
         captured=head.captured,
     )
+
+
+def _readout(entry: memoryview) -> tuple[str, memoryview]:
+    """The array's name and the Tensor in an entry of the `readouts` map, whose key is field 1 and value field 2."""
+    parts = dict(lift_fields(entry, (1, 2))[0])
+    return READOUT_PREFIX + str(parts.get(1, b""), "utf-8"), parts.get(2, memoryview(b""))
 
 
 def _array(tensor: memoryview, name: str) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.codec.fields import field_opening, read_varint
 from rolltap._wire.codec.packed import Layout, Packed
-from rolltap._wire.output_arrays import ARRAYS
+from rolltap._wire.output_arrays import ARRAYS, READOUT_PREFIX, kind_of
 from rolltap._wire.tensors import Shape, is_possible_shape
 from rolltap.v1.generation_pb2 import FinishReason
 from rolltap.v1.worker_pb2 import ArrayLayout, Failure, ServeResponse
@@ -53,7 +53,7 @@ def pack_shared(chunk: Chunk, keys: Sequence[int]) -> bytes:
 
 
 def _with_payload(step: ServeResponse, chunks: Sequence[Chunk]) -> bytes:
-    arrays = [np.ascontiguousarray(a, ARRAYS[name].dtype) for chunk in chunks for name, a in chunk.arrays.items()]
+    arrays = [np.ascontiguousarray(a, kind_of(name).dtype) for chunk in chunks for name, a in chunk.arrays.items()]
     opening = field_opening(ServeResponse.PAYLOAD_FIELD_NUMBER, sum(array.nbytes for array in arrays))
     pieces: list[Any] = [opening, *arrays, step.SerializeToString()]
     return b"".join(pieces)
@@ -105,11 +105,11 @@ def _layout(*arrays: tuple[Any, ...]) -> Layout:
     """The shared Layout for these arrays. Each argument is an array's name followed by the sizes of its axes."""
     shapes = {}
     for name, *shape in arrays:
-        if name not in ARRAYS:
+        if name not in ARRAYS and not name.startswith(READOUT_PREFIX):
             raise ValueError(f"unknown array {name!r}")
         if name in shapes:
             raise ValueError(f"a chunk has {name} twice")
         if not is_possible_shape(shape):
             raise ValueError(f"{name} has an impossible shape")
         shapes[name] = tuple(shape)
-    return Layout((name, shape, ARRAYS[name].dtype) for name, shape in shapes.items())
+    return Layout((name, shape, kind_of(name).dtype) for name, shape in shapes.items())
