@@ -1,7 +1,7 @@
 """The interface between the worker's gRPC side and the engine that runs the model, and the registry of such engines.
 
-Only proto messages, `Chunk`s and plain numbers cross this line, so the gRPC side imports no torch and no engine.
-Every backend must pass the tests in tests/worker/backends/.
+Only proto messages, `Chunk`s, NumPy arrays and plain numbers cross this line, so the gRPC side imports no torch and no
+engine. Every backend must pass the tests in tests/worker/backends/.
 """
 
 import importlib
@@ -14,6 +14,7 @@ from rolltap._wire.chunks import Chunk
 from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.sender import Sender
+from rolltap._wire.shared_tensors import NO_ARRAYS, SharedArrays
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsGroup, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse, Submission
 from rolltap.worker.config import WorkerConfig
@@ -118,8 +119,11 @@ class Backend(Protocol):
     def problem(self) -> str | None:
         """Says why the worker should fail its health checks, such as a stuck step or a failed device."""
 
-    def submit(self, owner: Hashable, submission: Submission) -> None:
-        """Queues a submission that has passed `check_submission`, or raises RolltapError to refuse it."""
+    def submit(self, owner: Hashable, submission: Submission, kept: SharedArrays = NO_ARRAYS) -> None:
+        """Queues a submission that has passed `check_submission`, or raises RolltapError to refuse it.
+
+        `kept` has the arrays that it names by digest. Each is the same object for as long as the stream keeps it.
+        """
 
     def hold(self, owner: Hashable, held: bool) -> None:
         """Flow control. While an owner is held, its rollouts that have not started wait. Running ones may go on."""

@@ -6,6 +6,7 @@ and the shape but no data, and whoever needs the values looks them up by the dig
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TypeAlias
 
@@ -22,6 +23,30 @@ MAX_KEPT_BYTES = 256 << 20
 # Arrays that `read` has checked, by digest.
 Kept: TypeAlias = Mapping[bytes, Array]
 NONE_KEPT: Kept = MappingProxyType({})
+
+
+@dataclass(frozen=True, eq=False)
+class SharedArray:
+    """An array that `read` has checked, as a worker and the tap hold it. Two are equal if their digests are."""
+
+    digest: bytes
+    values: Array
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SharedArray) and other.digest == self.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+SharedArrays: TypeAlias = Mapping[bytes, SharedArray]
+NO_ARRAYS: SharedArrays = MappingProxyType({})
+
+
+def array_of(array: SharedTensor, kept: SharedArrays = NO_ARRAYS) -> SharedArray:
+    """The kept array that a checked message names, or else its own."""
+    named = digest_of(array)
+    return kept.get(named) or SharedArray(named, from_tensor(array.tensor))
 
 
 def digest(tensor: Tensor) -> bytes:

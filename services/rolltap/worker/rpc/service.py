@@ -175,6 +175,11 @@ class WorkerService:
             stream.end_of_input()
 
     def _take(self, stream: ServeStream, request: ServeRequest) -> None:
+        """A refusal of `keep_tensors` ends the stream, because its router would go on naming those arrays."""
+        stream.kept.drop(request.drop_tensors)
+        stream.kept.keep(request.keep_tensors)
+        if stream.broken:  # the arrays overdrew the memory budget
+            return
         refused: list[tuple[RolltapError, list[int]]] = []
         try:
             if len(UnknownFieldSet(request)):  # an unknown field may apply to any submission, so all are refused
@@ -200,9 +205,10 @@ class WorkerService:
         room = f"the worker holds at most {limit} rollouts (--max-running plus --max-waiting)"
         if count > limit:
             raise invalid("rollouts", f"has {count}, and {room}")
-        check_submission(submission, self._description)
+        kept = stream.kept.named_in(submission)
+        check_submission(submission, self._description, kept)
         if any(rollout.key in stream.live for rollout in submission.rollouts):
             raise invalid("rollouts", "a key is already in use on this stream")
         if count + sum(len(each.live) for each in self._streams) > limit:
             raise error("OVERLOADED", f"{room}, and has no room for {count} more")
-        stream.submit(submission)
+        stream.submit(submission, kept)

@@ -10,10 +10,12 @@ from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REPLY_BYTES, MIB
 from rolltap._wire.chunks import GOES_ON, Chunk, in_messages
 from rolltap._wire.codec.worker_steps import pack_shared, pack_step
+from rolltap._wire.shared_tensors import SharedArrays
 from rolltap.serving.monitoring.outcomes import CANCELLED, FAILED, FINISHED
 from rolltap.serving.process.memory_budget import STALL_SECONDS, MemoryBudget
 from rolltap.v1.worker_pb2 import Failure, Submission
 from rolltap.worker.backend import Backend, Report
+from rolltap.worker.rpc.kept_arrays import KeptArrays
 from rolltap.worker.rpc.monitor import LiveRollout, WorkerMonitor
 
 # The most bytes of failures that join a message of MAX_REPLY_BYTES of chunks. A key takes up to 10 bytes, so one
@@ -28,6 +30,7 @@ class ServeStream:
     def __init__(self, backend: Backend, monitor: WorkerMonitor, budget: MemoryBudget, max_unsent_mb: int) -> None:
         self.live: dict[int, LiveRollout] = {}  # by key
         self._unsent = budget.account(self.fail)
+        self.kept = KeptArrays(budget.account(self.fail))
         self._max_unsent = max_unsent_mb * MIB
         self._held = False
         self._backend = backend
@@ -42,8 +45,8 @@ class ServeStream:
     def broken(self) -> bool:
         return self._failure is not None
 
-    def submit(self, submission: Submission) -> None:
-        self._backend.submit(self, submission)
+    def submit(self, submission: Submission, kept: SharedArrays) -> None:
+        self._backend.submit(self, submission, kept)
         self.live.update(self._monitor.begin(submission))
 
     def cancel(self, keys: Iterable[int]) -> None:
@@ -100,10 +103,11 @@ class ServeStream:
         self.close()  # the call would close the stream later, but it may be blocked in a write
 
     def close(self) -> None:
-        """Cancels the live rollouts, and discards the queue."""
+        """Cancels the live rollouts, and discards the queue and the kept arrays."""
         self.cancel(list(self.live))
         self._messages.clear()
         self._unsent.close()
+        self.kept.close()
         self._control_flow()
         self._changed.set()
 

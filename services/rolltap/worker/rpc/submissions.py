@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 
+from rolltap._wire import edits, readouts
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.ids import MAX_NAME_BYTES, check_origin, is_storable_name, is_storable_time
+from rolltap._wire.shared_tensors import NO_ARRAYS, SharedArrays
 from rolltap._wire.tensors import Array, from_vector
 from rolltap.serving.options import validation
 from rolltap.serving.options.fields import check_honoured
@@ -13,7 +15,7 @@ from rolltap.serving.rpc.unknown_fields import check_known
 from rolltap.v1.worker_pb2 import DescribeResponse, ModelInfo, Submission
 
 
-def check_submission(submission: Submission, worker: DescribeResponse) -> None:
+def check_submission(submission: Submission, worker: DescribeResponse, kept: SharedArrays = NO_ARRAYS) -> None:
     """Raises RolltapError, naming the field, if the submission is bad."""
     check_known(submission)
     model, sampling = worker.model, submission.sampling
@@ -32,6 +34,12 @@ def check_submission(submission: Submission, worker: DescribeResponse) -> None:
         raise unsupported("sampling.stop", "a worker has no text; the router enforces stop strings")
     validation.check_supported(worker.capabilities, submission.outputs, capture, submission.engine_options)
     check_honoured(submission, worker.capabilities)
+    if submission.outputs.readouts or submission.edits:
+        values = {digest: array.values for digest, array in kept.items()}
+        readouts.check(submission.outputs.readouts, values)
+        readouts.sites(submission.outputs.readouts, worker.capabilities.probe_hooks)
+        edits.check(submission.edits, values)
+        edits.sites(submission.edits, worker.capabilities.edit_hooks)
     if phases := submission.grammar.phases:
         if scoring or not worker.capabilities.grammar:
             raise unsupported("grammar", "it needs a request that samples, and a model with a tokenizer")

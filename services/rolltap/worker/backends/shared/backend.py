@@ -8,6 +8,7 @@ from functools import partial
 
 from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.errors import error
+from rolltap._wire.shared_tensors import NO_ARRAYS, SharedArrays
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsGroup, WeightsSource
 from rolltap.v1.worker_pb2 import DescribeResponse, Submission
 from rolltap.worker.backend import Backend, Deliver, Group, Staged, Statistics, TokenCounts
@@ -86,8 +87,8 @@ class ThreadedBackend:
             return f"a step has taken over {self._max_step_seconds:g} seconds (--max-step-seconds)"
         return None
 
-    def submit(self, owner: Hashable, submission: Submission) -> None:
-        request = decode_request(submission, self._loop.description, owner)
+    def submit(self, owner: Hashable, submission: Submission, kept: SharedArrays = NO_ARRAYS) -> None:
+        request = decode_request(submission, self._loop.description, owner, kept)
         for rollout in request.rollouts:
             self._rollouts[owner, rollout.key] = rollout
         self._thread.submit(request)

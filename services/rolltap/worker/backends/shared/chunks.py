@@ -8,7 +8,8 @@ import numpy as np
 
 from rolltap._wire.chunks import ABORT, GOES_ON, Chunk
 from rolltap._wire.errors import RolltapError
-from rolltap._wire.output_arrays import PASS_ARRAYS, empty_arrays
+from rolltap._wire.output_arrays import READOUT_PREFIX, empty_arrays
+from rolltap._wire.readouts import ENTROPY
 from rolltap._wire.stamps import adapted_stamp
 from rolltap._wire.tensors import Array
 from rolltap.v1.generation_pb2 import FinishReason
@@ -30,6 +31,7 @@ _GATHER: Mapping[str, Callable[[Sequence[Token]], Array]] = {
     "mask_token_ids": lambda tokens: np.concatenate([t.mask_ids for t in tokens]),
     "mask_selected_logprobs": lambda tokens: np.concatenate([t.mask_logprobs[t.mask_ids == t.id] for t in tokens]),
     "mask_support_logprobs": lambda tokens: np.concatenate([t.mask_logprobs for t in tokens]),
+    READOUT_PREFIX + ENTROPY: lambda tokens: np.array([t.entropy for t in tokens], np.float32),
 }
 
 
@@ -45,6 +47,7 @@ class ChunkBuilder:
         return adapted_stamp(request.adapter.version, self.weight_version) if request.adapter else self.weight_version
 
     def add(self, rollout: DecodeRollout, token: Token, passes: dict[str, Array], finish_reason: FinishReason) -> None:
+        """`passes` has the rows that go with the token, by array: its experts, indexer picks and probes' values."""
         if not self._unsent:
             self._oldest = time.monotonic()
         self._unsent.setdefault(rollout, []).append((token, passes))
@@ -90,8 +93,10 @@ class ChunkBuilder:
     def _flush(self, rollout: DecodeRollout, finish_reason: FinishReason) -> None:
         request = rollout.request
         tokens, passes = zip(*self._unsent.pop(rollout), strict=True)
-        arrays = {name: _GATHER[name](tokens) for name in _GATHER if name in request.arrays}
-        arrays |= {name: np.concatenate([rows[name] for rows in passes]) for name in PASS_ARRAYS & set(request.arrays)}
+        arrays = {
+            name: _GATHER[name](tokens) if name in _GATHER else np.concatenate([rows[name] for rows in passes])
+            for name in request.arrays
+        }
         self._send(rollout, arrays, finish_reason)
 
     def _send(self, rollout: DecodeRollout, arrays: dict[str, Array], finish_reason: FinishReason) -> None:

@@ -26,6 +26,8 @@ def describe(
     hooks: Mapping[str, Sequence[int]],
     experts_per_token: int,
     indexer_topk: int = 0,
+    probe_hooks: Sequence[Hook] = (),
+    edit_hooks: Sequence[Hook] = (),
 ) -> DescribeResponse:
     text = model_config.get_text_config()
     return DescribeResponse(
@@ -42,6 +44,8 @@ def describe(
             max_running=config.max_running,
             max_top_logprobs=MAX_TOP_LOGPROBS,
             hooks=[Hook(name=name, layers=layers) for name, layers in hooks.items()],
+            probe_hooks=probe_hooks,
+            edit_hooks=edit_hooks,
             sampling_mask=True,
             experts_per_token=experts_per_token,
             indexer_topk=indexer_topk,

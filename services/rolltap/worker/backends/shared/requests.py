@@ -8,10 +8,15 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from rolltap._wire import edits
 from rolltap._wire.output_arrays import chosen_ids, output_schema, wants_mask
+from rolltap._wire.readouts import ENTROPY
+from rolltap._wire.shared_tensors import NO_ARRAYS, SharedArrays
 from rolltap._wire.tensors import Array, from_vector
 from rolltap.serving.options.fields import field_paths
 from rolltap.serving.options.seeds import prompt_seed
+from rolltap.tap._edits import row_edits
+from rolltap.tap._probes import row_probes
 from rolltap.v1.worker_pb2 import DescribeResponse, Submission
 from rolltap.worker.backends.shared.sampling.grammars import GrammarOptions
 from rolltap.worker.backends.shared.sampling.noise import noise_stream
@@ -24,14 +29,18 @@ from rolltap.worker.capture.options import capture_options
 FIELDS = field_paths(
     "stream",
     "cache_salt",
+    "edits",
     sampling="max_tokens min_tokens temperature top_k top_p min_p seed stop_token_ids ignore_eos logit_bias "
     "repetition_penalty frequency_penalty presence_penalty",
-    outputs="top_logprobs chosen_token_ids ranks sampling_mask routed_experts routed_experts_start indexer_topk",
+    outputs="top_logprobs chosen_token_ids ranks sampling_mask routed_experts routed_experts_start indexer_topk "
+    "readouts",
     capture="hooks layers tokens start end dtype",
 )
 
 
-def decode_request(submission: Submission, worker: DescribeResponse, owner: Hashable) -> DecodeRequest:
+def decode_request(
+    submission: Submission, worker: DescribeResponse, owner: Hashable, kept: SharedArrays = NO_ARRAYS
+) -> DecodeRequest:
     model, sampling = worker.model, submission.sampling
     prompt = from_vector(submission.prompt_token_ids, np.int32, "prompt_token_ids")
     scored = None
@@ -55,6 +64,11 @@ def decode_request(submission: Submission, worker: DescribeResponse, owner: Hash
         salt=hashlib.sha256(submission.cache_salt.encode()).digest() if submission.cache_salt else b"",
         adapter_name=submission.adapter,
     )
+    if submission.outputs.readouts:
+        request.probes = row_probes(submission.outputs.readouts, worker.capabilities.probe_hooks, kept)
+    if submission.edits and (digest := edits.digest(submission.edits, length := len(prompt) - len(request.resumed))):
+        request.edits = row_edits(submission.edits, worker.capabilities.edit_hooks, length, kept)
+        request.salt = hashlib.sha256(b"\xff" + digest + request.salt).digest()  # no cache salt's UTF-8 has that byte
     seeded = sampling.HasField("seed")
     seed = prompt_seed(sampling.seed, prompt, submission.resumed_tokens) if seeded else secrets.randbits(63)
     start = submission.outputs.routed_experts_start
@@ -92,5 +106,6 @@ def _sampling_options(submission: Submission, prompt: Array, stop_token_ids: lis
         chosen_ids=chosen_ids(submission.outputs),
         first_position=len(prompt),
         ranks=submission.outputs.ranks,
+        entropy=any(readout.name == ENTROPY for readout in submission.outputs.readouts),
         grammar=GrammarOptions(submission.grammar, stop_token_ids) if submission.grammar.phases else None,
     )

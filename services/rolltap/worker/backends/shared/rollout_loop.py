@@ -57,6 +57,7 @@ class RolloutLoop(ABC):
         self._paused_at = math.inf  # requests with this arrival number or a later one wait for a resume
         self._frozen = False  # whether earlier requests wait too, as in the mode KEEP
         self._checker: Hashable | None = None  # while new weights are checked, the one owner whose requests advance
+        self._ending: set[DecodeRequest] = set()  # requests with edits or probes that have lost a sequence in this step
         self._mark_rows()
 
     @property
@@ -180,6 +181,8 @@ class RolloutLoop(ABC):
             for request in self._requests_hit():
                 self._fail(request.rollouts, failure, keep_cached=False)
         self.steps += self.moved
+        while self._ending:
+            self._free_arrays(self._ending.pop())
         return self._chunks.take()
 
     @abstractmethod
@@ -212,6 +215,8 @@ class RolloutLoop(ABC):
         if rollout.request.sampling.grammar:  # probably the request's fault, which must not count against the worker
             causes = "logit_bias bans all that it allows, or it is too complex (see the worker's log)"
             failure = invalid("constraint", f"no token is possible: {causes}, or {problem}")
+        elif rollout.request.edits:
+            failure = invalid("edits", f"they may make values too large for the model's dtype, or else {problem}")
         self._fail([rollout], failure, keep_cached=False)
 
     def _accept(self, sequence: DecodeSequence, rollout: DecodeRollout, token: Token, passes: dict[str, Array]) -> None:
@@ -250,9 +255,17 @@ class RolloutLoop(ABC):
             del sequence.rollouts[rollout]
             if not sequence.rollouts:
                 self.scheduler.remove(sequence, keep_cached=keep_cached)
+                if sequence.request.edits or sequence.request.probes:
+                    self._ending.add(sequence.request)
                 if self._recorder and sequence.cursor:
                     self._recorder.close(sequence.cursor)
                     sequence.cursor = None
+
+    @staticmethod
+    def _free_arrays(request: DecodeRequest) -> None:
+        """A request and its rollouts refer to each other, so its arrays would stay on the device until a collection."""
+        if all(rollout.sequence is None for rollout in request.rollouts):
+            request.edits = request.probes = ()
 
     def _fail(self, rollouts: Iterable[DecodeRollout], failure: RolltapError, *, keep_cached: bool) -> None:
         for rollout in rollouts:

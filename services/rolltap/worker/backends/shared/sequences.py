@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 
 from rolltap._wire.output_arrays import Schema
 from rolltap._wire.tensors import Array
+from rolltap.tap._edits import RowEdit
+from rolltap.tap._probes import RowProbe
 from rolltap.worker.backends.shared.adapters import Adapter
 from rolltap.worker.backends.shared.sampling.grammars import GrammarCursor
 from rolltap.worker.backends.shared.sampling.sampler import SamplingOptions
@@ -34,7 +36,10 @@ class DecodeRequest:
     capture: CaptureOptions | None
     deadline: float  # on time.monotonic(); inf for none
     weight_version: str | None = None  # if set, the request fails rather than run on other weights
-    salt: bytes = b""  # a digest of the cache salt, if there is one
+    salt: bytes = b""  # a digest of the cache salt and the edits, if it has either
+    # The loop empties these two once the request has ended, which frees their arrays.
+    edits: tuple[RowEdit, ...] = ()
+    probes: tuple[RowProbe, ...] = ()
     adapter_name: str = ""
     adapter: Adapter | None = None  # the version that it runs with, which the loop sets and replaces
     rollouts: list["DecodeRollout"] = field(default_factory=list)

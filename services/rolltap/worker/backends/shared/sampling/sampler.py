@@ -48,6 +48,7 @@ class SamplingOptions:
     chosen_ids: Array | None = None  # [m], or [T, m] with a row for each position from `first_position`
     first_position: int = 0
     ranks: bool = False
+    entropy: bool = False
     grammar: GrammarOptions | None = None
 
     @property
@@ -81,13 +82,14 @@ class Token(NamedTuple):
     mask_logprobs: Array  # float32, renormalised
     chosen_logprobs: Array  # float32 [m]
     rank: int  # 0 unless it was asked for
+    entropy: float  # in nats; 0 unless it was asked for
 
 
 class Drawn(NamedTuple):
     """Some draws' results, still on the device. A row has the token, its top k, and from `mask_start` on its mask.
 
-    If any draw asks for chosen ids or ranks, the column before the mask has the rank as its id, and the chosen ids end
-    just before that column.
+    If any draw asks for chosen ids, ranks or entropy, the column before the mask has the rank as its id and the entropy
+    as its value, and the chosen ids end just before that column.
     """
 
     ids: Tensor  # int32 [R, width]; the token is -1 if its row's maximum is NaN or infinite
@@ -117,7 +119,9 @@ def read_token(options: SamplingOptions, ids: Array, logprobs: Array, mask_start
     top, mask = slice(1, 1 + options.top_logprobs), slice(mask_start, mask_start + survivors)
     chosen = logprobs[mask_start - 1 - options.chosen_count : mask_start - 1]
     rank = int(ids[mask_start - 1]) if options.ranks else 0
-    return Token(int(ids[0]), float(logprobs[0]), ids[top], logprobs[top], ids[mask], logprobs[mask], chosen, rank)
+    entropy = float(logprobs[mask_start - 1]) if options.entropy else 0.0
+    token_id, logprob = int(ids[0]), float(logprobs[0])
+    return Token(token_id, logprob, ids[top], logprobs[top], ids[mask], logprobs[mask], chosen, rank, entropy)
 
 
 def _sample(logits: Tensor, draws: Sequence[Draw]) -> Drawn:
@@ -138,6 +142,9 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Drawn:
     scaled = gaps / -temperature.clamp(_FLOAT32.tiny, _FLOAT32.max).float()  # at most 0, and 0 for the best
     weights = scaled.exp()
     total = weights.sum(1, keepdim=True)
+    entropy = None
+    if any(o.entropy for o in options):  # entr(w) is -w log w, and 0 for a banned token
+        entropy = torch.special.entr(weights).sum(1, keepdim=True) / total + total.log()
 
     reported = max(o.top_logprobs for o in options)
     masked = max(k if o.mask else 0 for k, o in zip(top_ks, options, strict=True))
@@ -165,11 +172,13 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Drawn:
     ids = [chosen.masked_fill(~valid, -1), functional.pad(top_ids, padding, value=-1), mask_ids]
     values = [functional.pad(logprobs, padding, value=-math.inf), mask_logprobs]
     mask_start = 1 + reported
-    if any(o.ranks or o.chosen_ids is not None for o in options):
+    if entropy is not None or any(o.ranks or o.chosen_ids is not None for o in options):
         asked = upload(torch.from_numpy(_chosen_ids(draws)), device)
         asked_logprobs = (scaled.gather(1, asked.clamp(min=0)) - total.log()).masked_fill(asked < 0, -math.inf)
         if any(o.ranks for o in options):
             asked[:, -1] = (gaps < gaps.gather(1, chosen)).sum(1) + 1
+        if entropy is not None:
+            asked_logprobs[:, -1:] = entropy
         ids.insert(-1, asked)
         values.insert(-1, asked_logprobs)
         mask_start += asked.shape[1]
@@ -177,7 +186,7 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Drawn:
 
 
 def _chosen_ids(draws: Sequence[Draw]) -> Array:
-    """Returns each draw's chosen ids, padded on the left with -1, and one more column for the rank."""
+    """Returns each draw's chosen ids, padded on the left with -1, and one more column for the rank and entropy."""
     table = np.full((len(draws), max(draw.options.chosen_count for draw in draws) + 1), -1, np.int64)
     for row, draw in zip(table, draws, strict=True):
         if (ids := draw.options.chosen_ids) is not None:
