@@ -3,9 +3,10 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from rolltap._wire.errors import error, invalid
+from rolltap._wire.errors import RolltapError, error, invalid
+from rolltap._wire.ids import new_id
 from rolltap.serving.process.call_memory import call_account
 from rolltap.serving.process.callers import caller
 from rolltap.serving.rpc.handlers import Context
@@ -13,7 +14,7 @@ from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.read import dropped_ranges, listing
 from rolltap.telemetry.read.series import SeriesRead, no_record
 from rolltap.telemetry.sql.queries import Queries
-from rolltap.telemetry.tables import field_checks, requests
+from rolltap.telemetry.tables import field_checks, requests, rollouts, scores
 from rolltap.telemetry.tracking import sharing
 from rolltap.telemetry.tracking.arrivals import Arrivals
 from rolltap.telemetry.write import deletion
@@ -29,9 +30,12 @@ from rolltap.v1.telemetry_pb2 import (
     GetRequestResponse,
     ListRequestsRequest,
     ListRequestsResponse,
+    PositionRange,
     ReadRequest,
     RequestRecord,
     WriteResponse,
+    WriteScoresRequest,
+    WriteScoresResponse,
 )
 
 MAX_WAIT_SECONDS = 3600
@@ -55,6 +59,22 @@ class TelemetryService:
         await self._committer.commit(parse_write(request))
         return WriteResponse()
 
+    async def write_scores(self, request: WriteScoresRequest, context: Context) -> WriteScoresResponse:
+        async def look() -> None:
+            unrecorded.difference_update(await self._store.recorded(unrecorded))
+            if unrecorded:
+                raise no_record(min(unrecorded))
+
+        _check_wait(request.wait_seconds)
+        entries = await asyncio.to_thread(scores.of_call, request, request.idempotency_key or new_id())
+        unrecorded = await self._committer.scores.write(entries)
+        del entries
+        # The scores are stored, so nothing that ends the wait fails the call.
+        if unrecorded:
+            with suppress(RolltapError), self._reading():
+                await self._arrivals.wait_for(look, unrecorded, request.wait_seconds)
+        return WriteScoresResponse(unrecorded=[at for at, each in enumerate(request.request_ids) if each in unrecorded])
+
     async def read(self, request: ReadRequest, context: Context) -> AsyncIterator[bytes]:
         _check_lookup(request)
         field_checks.check_name(request.hook, "hook")
@@ -73,13 +93,15 @@ class TelemetryService:
 
         _check_lookup(request)
         with self._reading():
-            header, token_ids, logprobs, bias = await self._arrivals.wait_for(
-                look, {request.request_id}, request.wait_seconds
-            )
-            call_account.get().charge(2 * sum(map(len, (header, token_ids, logprobs, bias))))  # the replies copy them
-            dropped = await dropped_ranges.of_record(self._store, RequestRecord.FromString(header))
-            for record in requests.in_replies(header, token_ids, logprobs, bias, dropped):
-                yield GetRequestResponse(record=record)
+            header, *columns = await self._arrivals.wait_for(look, {request.request_id}, request.wait_seconds)
+            call_account.get().charge(2 * sum(map(len, (header, *columns))))  # the replies copy them
+            record = RequestRecord.FromString(header)
+            record.group_id = rollouts.group_id(record)
+            dropped = await dropped_ranges.of_record(self._store, record)
+            record.dropped.extend(PositionRange(start=start, end=end) for start, end in dropped)
+            record.scores.update((await self._store.scores([record.request_id])).get(record.request_id, {}))
+            for reply in requests.in_replies(record, *columns):
+                yield reply
 
     async def list_requests(self, request: ListRequestsRequest, context: Context) -> ListRequestsResponse:
         with self._reading():
@@ -138,5 +160,9 @@ def _check_ids(request: DeleteRequest | CheckSharingRequest) -> None:
 
 def _check_lookup(request: ReadRequest | GetRequestRequest) -> None:
     field_checks.check_name(request.request_id, "request_id")
-    if not 0 <= request.wait_seconds <= MAX_WAIT_SECONDS:
-        raise invalid("wait_seconds", f"must be from 0 to {MAX_WAIT_SECONDS}, not {request.wait_seconds}")
+    _check_wait(request.wait_seconds)
+
+
+def _check_wait(seconds: float) -> None:
+    if not 0 <= seconds <= MAX_WAIT_SECONDS:
+        raise invalid("wait_seconds", f"must be from 0 to {MAX_WAIT_SECONDS}, not {seconds}")

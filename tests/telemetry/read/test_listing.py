@@ -30,7 +30,7 @@ def test_a_summary_has_the_records_fields(write, store, name):
     )
     versions = [WeightSpan("v1", 0, 1), WeightSpan("v2", 1, 3)]
     series = {("resid_post", 1): range(5), ("resid_post", 3): range(5)}
-    expected = RequestSummary(name, "m", MIDNIGHT, name, 2, "up", 3, 3, "stop", versions, series, scored=False)
+    expected = RequestSummary(name, "m", MIDNIGHT, name, 2, "up", 3, 3, "stop", versions, series, False, group_id=name)
     assert list(store.requests(session_id=name)) == [expected]
     assert list(store.requests(session_id=name, weight_version="v2")) == [expected]
     assert store.request(name).parent_request_id == "up"

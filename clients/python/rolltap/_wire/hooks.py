@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from rolltap._wire.errors import RolltapError, invalid, unsupported
+from rolltap._wire.output_arrays import READOUT_PREFIX
 from rolltap.v1 import telemetry_pb2, tensor_pb2
 from rolltap.v1.generation_pb2 import CAPTURED_TOKENS_OUTPUT, CAPTURED_TOKENS_PROMPT, Capture, Edit
 from rolltap.v1.worker_pb2 import Hook
@@ -99,6 +100,8 @@ def spellings(name: str) -> list[Site]:
     stem = name.removesuffix(NORM)
     suffix = name[len(stem) :]
     found = [Site(name, None)]
+    if name.startswith(READOUT_PREFIX):  # the caller chose this name, so no part of it is a layer or an alias
+        return found
     if lens := _LENS_NAME.fullmatch(stem):
         rest = lens[2].replace("hook_", "")
         meant = [rest] if lens[2] in NAMES else _LENS_NAMES.get(rest, [rest])  # our mlp_in is not their hook_mlp_in

@@ -18,7 +18,7 @@ def to_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     return [_message(message, f"messages[{index}]") for index, message in enumerate(_list(messages, "messages"))]
 
 
-def assistant_dict(reply: Delta) -> dict[str, Any]:
+def assistant_dict(reply: Delta | Message) -> dict[str, Any]:
     """The assistant message to append to a history. Empty fields are left out, except for `content`."""
     message: dict[str, Any] = {"role": "assistant", "content": reply.content}
     if reply.reasoning_content:
@@ -29,6 +29,11 @@ def assistant_dict(reply: Delta) -> dict[str, Any]:
             for call in reply.tool_calls
         ]
     return message
+
+
+def message_dict(message: Message) -> dict[str, Any]:
+    """The reverse of `to_messages`, for one message."""
+    return assistant_dict(message) | {key: text for key in _TEXT_KEYS if (text := getattr(message, key))}
 
 
 def to_json(value: Any) -> str:

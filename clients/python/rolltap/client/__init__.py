@@ -22,7 +22,7 @@ from rolltap.client._fleet import ModelStatus, UpdateResults, WorkerResult, Work
 from rolltap.client._listing import RequestSummary
 from rolltap.client._options import ChatOptions, Options, ScoreOptions, SessionOptions
 from rolltap.client._readouts import Readout
-from rolltap.client._records import RequestRecord
+from rolltap.client._records import ReadoutSummary, RequestRecord
 from rolltap.client._rollout import Rollout, SamplingMask
 from rolltap.client._samples import Batch, Sample, Turn, pad_samples
 from rolltap.client._session import AsyncSession, Session, SessionInfo
@@ -51,6 +51,7 @@ __all__ = [
     "PermissionDeniedError",
     "QueryResult",
     "Readout",
+    "ReadoutSummary",
     "Reply",
     "RequestRecord",
     "RequestSummary",

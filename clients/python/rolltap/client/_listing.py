@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from rolltap._wire.errors import converting, invalid
@@ -35,6 +35,9 @@ class RequestSummary:
     series: dict[tuple[str, int | None], range]
     scored: bool
     adapter: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    group_id: str = ""
+    scores: dict[str, float] = field(default_factory=dict)
 
 
 def list_requests(
@@ -89,4 +92,7 @@ def _summary(summary: pb.RequestSummary) -> RequestSummary:
         series=read_series(summary.series),
         scored=summary.scored,
         adapter=summary.adapter or None,
+        labels=dict(sorted(summary.labels.items())),
+        group_id=summary.group_id,
+        scores=dict(sorted(summary.scores.items())),
     )

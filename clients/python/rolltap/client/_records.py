@@ -1,18 +1,35 @@
 """A request's record, as the telemetry service has it."""
 
+import codecs
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from rolltap._wire.messages import message_dict
 from rolltap._wire.model_settings import parse_settings
 from rolltap._wire.stamps import WeightSpan, read_span
 from rolltap._wire.tensors import Array, from_tensor
+from rolltap.client._edits import Edit, read_edit
 from rolltap.client._rollout import finish_name
 from rolltap.v1 import telemetry_pb2 as pb
 from rolltap.v1.generation_pb2 import Sampling
+
+
+@dataclass(frozen=True, eq=False)
+class ReadoutSummary:
+    """A readout of a recorded request. `TelemetryClient.read(request_id, "readout/NAME")` gives its values."""
+
+    hook: str | None
+    """Where its probe read. None for "entropy"."""
+    layer: int | None
+    mean: float | Array | None
+    """Over the output tokens, and None if there are none. A probe whose weight is [m, width] has float64 [m]."""
+    maximum: float | Array | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +79,26 @@ class RequestRecord:
     """The LoRA adapter that it ran with, whose versions `weight_versions` then has."""
     constrained: Sequence[range] = ()
     """The output tokens that a constraint applied to, as indices into `token_ids`."""
+    labels: dict[str, str] = field(default_factory=dict)
+    group_id: str = ""
+    """The label "group", or else the request id of its prompt's first sample."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """Its scores when it was read, with those that its session gave."""
+    text: str = ""
+    """The output's text, as its caller got it. Empty if the producer had no tokenizer."""
+    token_bytes: Sequence[bytes] = field(default=(), repr=False)
+    """The bytes of each of `all_token_ids`, with special tokens spelled out. Empty if the producer had no tokenizer."""
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    """For a chat, the messages since its parent turn's reply, and last its own reply, as OpenAI-style dicts."""
+    edits: list[Edit] = field(default_factory=list)
+    """The edits that its passes ran with."""
+    readouts: dict[str, ReadoutSummary] = field(default_factory=dict)
+
+    @cached_property
+    def token_texts(self) -> list[str]:
+        """`token_bytes` as text. A character that spans several tokens belongs to the last of them."""
+        decoder, last = codecs.getincrementaldecoder("utf-8")("replace"), len(self.token_bytes) - 1
+        return [decoder.decode(data, final=index == last) for index, data in enumerate(self.token_bytes)]
 
     @property
     def all_token_ids(self) -> Array:
@@ -69,9 +106,11 @@ class RequestRecord:
         return np.concatenate([self.prompt_token_ids, self.token_ids])
 
 
-def read_record(parts: Sequence[pb.RequestRecord]) -> RequestRecord:
+def read_record(replies: Sequence[pb.GetRequestResponse]) -> RequestRecord:
     """Joins a record's replies. The first has every field, and later ones only continue the long fields."""
+    parts = [reply.record for reply in replies]
     first = parts[0]
+    first.MergeFromString(b"".join(reply.rest for reply in replies))
     token_ids = np.concatenate([from_tensor(part.token_ids) for part in parts if part.HasField("token_ids")])
     logprobs = [from_tensor(part.logprobs) for part in parts if part.HasField("logprobs")]
     sampling = Sampling()
@@ -106,7 +145,33 @@ def read_record(parts: Sequence[pb.RequestRecord]) -> RequestRecord:
         scored=first.scored,
         adapter=first.adapter or None,
         constrained=[range(tokens.start, tokens.end) for tokens in first.constrained],
+        labels=dict(sorted(first.labels.items())),
+        group_id=first.group_id,
+        scores=dict(sorted(first.scores.items())),
+        text=first.text,
+        token_bytes=_token_bytes(first),
+        messages=[message_dict(message) for message in first.messages],
+        edits=[read_edit(edit) for edit in first.edits],
+        readouts={summary.readout.name: _readout(summary) for summary in first.readouts},
     )
+
+
+def _token_bytes(record: pb.RequestRecord) -> list[bytes]:
+    if not record.HasField("token_text_sizes"):
+        return []
+    data, ends = record.token_text, np.cumsum(from_tensor(record.token_text_sizes)).tolist()
+    return [data[start:end] for start, end in pairwise([0, *ends])]
+
+
+def _readout(summary: pb.ReadoutSummary) -> ReadoutSummary:
+    def over_tokens(values: Sequence[float]) -> float | Array | None:
+        if len(values) == 1 and len(probe.weight.tensor.shape) < 2:
+            return values[0]
+        return np.array(values) if values else None
+
+    probe = summary.readout.probe
+    layer = probe.layer if probe.HasField("layer") else None
+    return ReadoutSummary(probe.hook or None, layer, over_tokens(summary.means), over_tokens(summary.maxima))
 
 
 def read_series(listed: Iterable[pb.Series]) -> dict[tuple[str, int | None], range]:

@@ -1,4 +1,4 @@
-"""Reads stored activations and request records."""
+"""Reads stored activations and request records, and gives requests scores."""
 
 import functools
 import time
@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 
 from rolltap._wire import errors
 from rolltap._wire.credentials import Credentials
+from rolltap._wire.labels import Labels, label_texts
 from rolltap._wire.stamps import WeightSpan, read_span
 from rolltap._wire.tensors import DTYPES, Array
 from rolltap._wire.tls import Tls
@@ -22,6 +23,7 @@ from rolltap.client._options import set_fields
 from rolltap.client._records import RequestRecord, read_record
 from rolltap.client._sample_rows import SampleRead
 from rolltap.client._samples import Sample
+from rolltap.client._scores import write_scores
 from rolltap.client._sql import QueryResult, query_request, query_result
 from rolltap.client._transport import RETRY_SECONDS, BlockingTransport
 from rolltap.v1.query_pb2 import QueryResponse
@@ -186,10 +188,7 @@ class TelemetryClient:
     def request(self, request_id: str, *, wait: float = 0, timeout: float | None = None) -> RequestRecord:
         """Returns a request's record. `wait` and `timeout` are as in `read`."""
         request = set_fields(GetRequestRequest(), request_id=request_id, wait_seconds=wait)
-        parts = self._call(
-            "GetRequest", request, GetRequestResponse, lambda replies: [r.record for r in replies], timeout
-        )
-        return read_record(parts)
+        return read_record(self._call("GetRequest", request, GetRequestResponse, list, timeout))
 
     def requests(
         self,
@@ -201,6 +200,7 @@ class TelemetryClient:
         weight_version: str | None = None,
         include_scored: bool = False,
         hook: str | None = None,
+        labels: Labels | None = None,
         limit: int | None = None,
         timeout: float | None = None,
     ) -> Iterator[RequestSummary]:
@@ -213,13 +213,33 @@ class TelemetryClient:
             weight_version: These weights sampled at least one of its tokens.
             include_scored: Lets `weight_version` also choose the requests that those weights scored.
             hook: It has a series of this hook, in any spelling that `Capture` takes.
+            labels: It has all of these labels. A number stands for its text, as in `generate`.
             timeout: Seconds for each page of up to 1,000.
         """
         request = set_fields(
             ListRequestsRequest(), model=model, session_id=session_id, weight_version=weight_version, hook=hook
         )
         set_fields(request, include_scored=include_scored)
+        if labels is not None:
+            request.labels.update(label_texts(labels))
         return list_requests(self._transport, request, since, until, limit, timeout)
+
+    def annotate(
+        self, request_ids: Iterable[str] | str, /, *, wait: float = 2, timeout: float | None = None, **scores: Any
+    ) -> list[str]:
+        """Gives requests named scores, as in `annotate(ids, reward=rewards)`. For each name, the latest value wins.
+
+        Returns the ids that still have no record after `wait`, and logs a warning if there are any. Such an id is
+        mistyped, deleted, of a rollout that is not recorded, or of a record that is late. Its scores are kept for that
+        record.
+
+        Args:
+            request_ids: Distinct ids, or one id as a string.
+            wait: Seconds to wait for records that have not arrived. The scores are stored before the wait.
+            timeout: Seconds for each 10,000 ids, waiting included.
+            scores: For each name, a finite number or a bool for each id, as a list, NumPy or torch.
+        """
+        return write_scores(self._transport, request_ids, scores, wait, timeout)
 
     def sql(
         self,

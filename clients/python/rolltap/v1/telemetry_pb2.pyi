@@ -41,7 +41,7 @@ class WriteResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class WriteScoresRequest(_message.Message):
-    __slots__ = ("request_ids", "scores", "idempotency_key")
+    __slots__ = ("request_ids", "scores", "idempotency_key", "wait_seconds")
     class ScoresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -52,14 +52,18 @@ class WriteScoresRequest(_message.Message):
     REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     request_ids: _containers.RepeatedScalarFieldContainer[str]
     scores: _containers.MessageMap[str, _tensor_pb2.Tensor]
     idempotency_key: str
-    def __init__(self, request_ids: _Optional[_Iterable[str]] = ..., scores: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+    wait_seconds: float
+    def __init__(self, request_ids: _Optional[_Iterable[str]] = ..., scores: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., idempotency_key: _Optional[str] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
 
 class WriteScoresResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("unrecorded",)
+    UNRECORDED_FIELD_NUMBER: _ClassVar[int]
+    unrecorded: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, unrecorded: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SessionScore(_message.Message):
     __slots__ = ("session_id", "request_id", "name", "value", "time")
@@ -346,10 +350,12 @@ class GetRequestRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
 
 class GetRequestResponse(_message.Message):
-    __slots__ = ("record",)
+    __slots__ = ("record", "rest")
     RECORD_FIELD_NUMBER: _ClassVar[int]
+    REST_FIELD_NUMBER: _ClassVar[int]
     record: RequestRecord
-    def __init__(self, record: _Optional[_Union[RequestRecord, _Mapping]] = ...) -> None: ...
+    rest: bytes
+    def __init__(self, record: _Optional[_Union[RequestRecord, _Mapping]] = ..., rest: _Optional[bytes] = ...) -> None: ...
 
 class ListRequestsRequest(_message.Message):
     __slots__ = ("model", "session_id", "since", "until", "weight_version", "hook", "page_size", "page_token", "include_scored", "labels")

@@ -20,7 +20,7 @@ _DECLARED = {
         "rolltap.v1.SessionService": (
             "CreateSession GetSession ListSessions DeleteSession DeleteSessions TakeTurn ListTurns Annotate GetSamples"
         ),
-        "rolltap.v1.TelemetryService": "Write Read GetRequest ListRequests CheckSharing",
+        "rolltap.v1.TelemetryService": "Write WriteScores Read GetRequest ListRequests CheckSharing",
     },
     Role.ADMIN: {
         "rolltap.v1.FleetService": (

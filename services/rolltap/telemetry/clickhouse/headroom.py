@@ -16,7 +16,7 @@ from rolltap.telemetry.tables.rowbinary import Pieces
 # What stays free beside the copy, for the notes of deletions and for a router on the same disk.
 SPARE_BYTES = 32 * MIB
 _COPY_MARGIN = 1.2  # ClickHouse asks for 1.1 times the part's size
-_TABLES_OF_DATA = ("activations", "requests")
+_TABLES_OF_DATA = ("activations", "requests", "rollout_rows", "score_log")
 _LARGEST_QUERY = "SELECT max(bytes_on_disk) FROM system.parts WHERE database = currentDatabase() AND active"
 _LOOK_SECONDS = 1.0
 

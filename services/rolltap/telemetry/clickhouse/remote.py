@@ -41,6 +41,8 @@ CLUSTER_SETTINGS = {
     # A read of one request asks only its shard, and fails if that is down.
     "optimize_skip_unused_shards": 1,
     "skip_unavailable_shards": 0,
+    # An INSERT ... SELECT sees all shards, and places its rows as any other insert does.
+    "parallel_distributed_insert_select": 0,
 }
 # Newer servers ignore `insert_deduplicate`. The first of these turns deduplication off on every version.
 _TABLE_SETTINGS = ("replicated_deduplication_window = 0", KEEP_EMPTY_PARTS)

@@ -1,6 +1,6 @@
 """The statements of writes and reads, and which threads run them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
@@ -11,6 +11,7 @@ from rolltap.telemetry.clickhouse import errors
 from rolltap.telemetry.clickhouse.headroom import DiskFullError
 from rolltap.telemetry.clickhouse.migrations import migrate
 from rolltap.telemetry.clickhouse.pool import Pool
+from rolltap.telemetry.clickhouse.statements import id_lists
 from rolltap.telemetry.tables import rowbinary
 from rolltap.telemetry.tables.ddl import Layout
 from rolltap.telemetry.tables.rowbinary import Pieces
@@ -61,8 +62,9 @@ ORDER BY token_start LIMIT {limit:UInt64}
 HEADER_QUERY = "SELECT header FROM requests FINAL WHERE request_id = {request_id:String}"
 DELETED_QUERY = "SELECT attempt_ends FROM deletions FINAL WHERE request_id = {request_id:String}"
 RECORD_QUERY = """
-SELECT header, token_ids, logprobs, logit_bias FROM requests FINAL WHERE request_id = {request_id:String}
+SELECT header, token_ids, logprobs, logit_bias, details FROM requests FINAL WHERE request_id = {request_id:String}
 """
+SCORES_QUERY = "SELECT request_id, scores FROM rollouts WHERE request_id IN {request_ids:Array(String)}"
 
 
 def _insert(client: Client, table: str, columns: Sequence[str], pieces: Pieces) -> None:
@@ -98,8 +100,11 @@ class Store:
             self._readers = Pool(connect, layout, min(READ_THREADS, max(cores, 2)), "telemetry-read")
             self._bulk_readers = Pool(connect, layout, min(BULK_THREADS, max(cores // 2, 1)), "telemetry-bulk-read")
             self._deleters = Pool(connect, layout, DELETE_THREADS, "telemetry-delete")
+            # Scores have their own too, except where all inserts must take turns.
+            self._scorers = self._writers if layout.is_replicated else Pool(connect, layout, 2, "telemetry-score")
 
     def close(self) -> None:
+        self._scorers.close()
         self._deleters.close()
         self._bulk_readers.close()
         self._readers.close()
@@ -117,15 +122,36 @@ class Store:
         if any(pieces):
             await self._writers.run(insert)
 
+    async def insert_selected(self, statement: str) -> None:
+        """Runs an INSERT ... SELECT on the threads for scores."""
+
+        def insert(client: Client) -> None:
+            with self._check():
+                client.command(statement)
+
+        await self._scorers.run(insert)
+
+    async def score_query(self, query: str) -> Sequence[Sequence[Any]]:
+        return await self._scorers.run(lambda client: client.query(query).result_rows)
+
+    async def scores(self, request_ids: Sequence[str]) -> dict[str, dict[str, float]]:
+        """The current scores of each of these requests that has a record."""
+        return {row[0]: row[1] for row in await self.query(SCORES_QUERY, {"request_ids": list(request_ids)})}
+
+    async def recorded(self, request_ids: Iterable[str]) -> set[str]:
+        """Those of the requests that have a record."""
+        queries = [f"SELECT request_id FROM requests WHERE request_id IN ({page})" for page in id_lists(request_ids)]
+        return {request_id for query in queries for (request_id,) in await self.query(query, {})}
+
     async def header(self, request_id: str) -> RequestRecord | None:
         """The record without its tensors' data."""
         data = await self._record_row(HEADER_QUERY, request_id)
         return RequestRecord.FromString(rowbinary.split(data, [1])[0]) if data else None
 
     async def record(self, request_id: str) -> list[bytes] | None:
-        """The bytes of the record's header, token ids, logprobs and long `logit_bias`."""
+        """The bytes of the record's header, token ids, logprobs, long `logit_bias` and details."""
         data = await self._record_row(RECORD_QUERY, request_id)
-        return rowbinary.split(data, [1, 4, 4, 1]) if data else None
+        return rowbinary.split(data, [1, 4, 4, 1, 1]) if data else None
 
     async def rows(self, series: SeriesKey, start: int, end: int, limit: int) -> list[Row]:
         """Returns the metadata of up to `limit` stored rows that overlap [start, end)."""

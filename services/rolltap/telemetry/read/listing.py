@@ -14,8 +14,9 @@ from rolltap._wire import hooks
 from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.errors import invalid
 from rolltap._wire.ids import MAX_NAME_BYTES, YEAR_2100
+from rolltap._wire.labels import check_labels
 from rolltap.telemetry.clickhouse.store import Store
-from rolltap.telemetry.tables import field_checks
+from rolltap.telemetry.tables import field_checks, rollouts
 from rolltap.telemetry.tables.schema import NO_LAYER
 from rolltap.v1.telemetry_pb2 import ListRequestsRequest, ListRequestsResponse, RequestRecord, RequestSummary
 
@@ -32,6 +33,9 @@ _CONDITIONS = {
     "until": "request_time < fromUnixTimestamp64Nano({until:Int64}, 'UTC')",
     "weight_version": "arrayExists(span -> span.version = {weight_version:String}, weight_versions)",
     "scored": "scored = {scored:Bool}",
+    "label_names": """arrayAll(
+        (name, value) -> mapContains(labels, name) AND labels[name] = value,
+        {label_names:Array(String)}, {label_values:Array(String)})""",
     "sites": """arrayExists(
         one -> hasAny({sites:Array(Tuple(String, Int32))}, arrayMap(
             layer -> (one.hook, layer), arrayPushBack(one.layers, {no_layer:Int32})
@@ -75,11 +79,12 @@ async def page(store: Store, request: ListRequestsRequest) -> ListRequestsRespon
 
     reply, room = ListRequestsResponse(), MAX_REPLY_BYTES
     while group := list(islice(keys, _HEADERS_PER_QUERY)):
-        found = await store.query(_HEADERS_QUERY, {"request_ids": [key.request_id for key in group]}, raw=["header"])
-        headers = {row[0]: row[1] for row in found}
+        request_ids = [key.request_id for key in group]
+        found = await store.query(_HEADERS_QUERY, {"request_ids": request_ids}, raw=["header"])
+        headers, scores = {row[0]: row[1] for row in found}, await store.scores(request_ids)
         for key in group:
             if key.request_id in headers:  # absent if the request has just been deleted
-                summary = _summary(RequestRecord.FromString(headers[key.request_id]))
+                summary = _summary(RequestRecord.FromString(headers[key.request_id]), scores.get(key.request_id, {}))
                 # The first summary always fits: see MAX_HEADER_BYTES in tables/requests.py.
                 if (room := room - summary.ByteSize()) < 0:
                     return reply
@@ -108,6 +113,9 @@ def _parameters(request: ListRequestsRequest) -> dict[str, Any]:
         field_checks.check_name(request.hook, "hook")
         sites = [(hook, NO_LAYER if layer is None else layer) for hook, layer in hooks.spellings(request.hook)]
         parameters |= {"sites": sites, "no_layer": NO_LAYER}
+    if request.labels:
+        check_labels(request.labels, "labels")
+        parameters["label_names"], parameters["label_values"] = map(list, zip(*request.labels.items(), strict=True))
     if request.page_token:
         parameters["last_time"], parameters["last_id"] = _Key.parse(request.page_token)
     return parameters
@@ -120,7 +128,7 @@ def _nanoseconds(time: Timestamp, field: str) -> int:
     return min(max(time.seconds * 10**9 + time.nanos, 0), YEAR_2100 * 10**9)
 
 
-def _summary(record: RequestRecord) -> RequestSummary:
+def _summary(record: RequestRecord, scores: dict[str, float]) -> RequestSummary:
     for series in record.series:
         series.ClearField("shared")
     return RequestSummary(
@@ -137,4 +145,7 @@ def _summary(record: RequestRecord) -> RequestSummary:
         series=record.series,
         scored=record.scored,
         adapter=record.adapter,
+        labels=record.labels,
+        group_id=rollouts.group_id(record),
+        scores=scores,
     )

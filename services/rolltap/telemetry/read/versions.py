@@ -7,7 +7,7 @@ from rolltap._wire.errors import invalid
 from rolltap._wire.stamps import Version, read_stamp, span_stamp
 from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.read.row_selection import Piece, Plan
-from rolltap.telemetry.tables.views import CANDIDATE_HOOKS
+from rolltap.telemetry.tables.views import is_of_output_tokens
 from rolltap.v1.telemetry_pb2 import RequestRecord, WeightSpan
 
 UNKNOWN = ""
@@ -47,7 +47,7 @@ def _implied(piece: Piece, record: RequestRecord | None) -> Iterator[tuple[str, 
         # An attempt that ended within the prompt may have delivered no token, so the record lacks its version.
         lost_early = attempt < len(ends) and ends[attempt] <= record.prompt_length
         if not lost_early and not (row.recomputed and len(sampled) > 1):
-            first = record.prompt_length - (piece.series.hook not in CANDIDATE_HOOKS)
+            first = record.prompt_length - (not is_of_output_tokens(piece.series.hook))
             for span in sampled:
                 if start < (end := min(first + span.end, piece.end)):
                     yield span_stamp(span), start, end

@@ -25,6 +25,11 @@ from rolltap.v1.query_pb2 import QueryRequest, QueryResponse, QueryRow
 MAX_QUERY_BYTES = 128 * 1024
 MAX_PARAMETER_BYTES = MIB
 
+# The rows that ClickHouse processes at a time. A stored row may be a MiB, and several times that when decoded. The rows
+# of _SUMMARIES are small and many, and ClickHouse reads fewer at a time where their texts are long.
+_BLOCK_ROWS, _SUMMARY_BLOCK_ROWS = 32, 8192
+_SUMMARIES = {"rollouts", "rollout_rows", "score_log"}
+
 # The limit that each code reports: TIMEOUT_EXCEEDED, TOO_SLOW, MEMORY_LIMIT_EXCEEDED and TOO_MANY_ROWS_OR_BYTES.
 _LIMITS = {159: "seconds", 160: "seconds", 241: "memory_mb", 396: "result_mb"}
 # Codes that are not the query's fault: logins, the network, replicas, the disk and a busy server.
@@ -48,8 +53,6 @@ class Queries:
             # Large parameters are written into the text, and a cluster's shards get them spelled out again.
             "max_query_size": 2 * MAX_TEXT_BYTES,
             "precise_float_parsing": 1,
-            # A stored row may be a MiB, and several times that when decoded.
-            "max_block_size": 32,
             "distributed_product_mode": "global",
             # The views expect an outer join to give empty arrays, not NULL, for a request without a record.
             "join_use_nulls": 0,
@@ -91,12 +94,13 @@ class Queries:
         try:
             # The guard has a connection without the result's limits, which would count the lines of the parse. A
             # read-only connection cannot change its limits later.
-            with self._reader() as client:
+            with self._reader(max_block_size=_BLOCK_ROWS) as client:
                 self._functions = self._functions or Functions(client)
                 text, parameters = bound(client, guard.spelled(client, request.query), parameters)
-                guard.check(client, self._functions, text, parameters)
+                tables = guard.check(client, self._functions, text, parameters)
                 deadline = time.monotonic() + self._limits.seconds
                 columns = errors.outlasting_races(lambda: results.describe(client, text, parameters))
+            block_rows = _SUMMARY_BLOCK_ROWS if tables and tables <= _SUMMARIES else _BLOCK_ROWS
             rows, size = self._limits.result_rows, self._limits.result_mb * MIB
 
             def fetch() -> list[QueryResponse]:
@@ -104,7 +108,7 @@ class Queries:
                 with cast("BinaryIO", client.raw_stream(text, parameters, fmt="Native")) as stream:
                     return self._in_replies(reader.rows(stream), deadline)
 
-            with self._reader(max_result_rows=rows, max_result_bytes=size) as client:
+            with self._reader(max_result_rows=rows, max_result_bytes=size, max_block_size=block_rows) as client:
                 replies = [QueryResponse(columns=columns), *errors.outlasting_races(fetch)]
             return [reply.SerializeToString() for reply in replies]
         except results.TooLargeError:

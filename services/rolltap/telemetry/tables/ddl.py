@@ -113,6 +113,19 @@ class View:
         return [created, _spanning(layout, self.name, "request_id", self.replaces)] if per_shard else [created]
 
 
+@dataclass(frozen=True)
+class Fill:
+    """Inserts rows that are made from stored ones. `select` names each table as `{name}`."""
+
+    table: str
+    columns: tuple[str, ...]
+    select: str
+
+    def statements(self, layout: Layout) -> list[str]:
+        select = re.sub(r"\{(\w+)\}", rf"`{layout.database}`.\1", self.select)
+        return [f"INSERT INTO `{layout.database}`.{self.table} ({', '.join(self.columns)}) {select}"]
+
+
 def _create(kind: str, replaces: bool) -> str:
     return f"CREATE OR REPLACE {kind}" if replaces else f"CREATE {kind} IF NOT EXISTS"
 
@@ -124,4 +137,4 @@ def _spanning(layout: Layout, name: str, shard_by: str, replaces: bool = False) 
     )
 
 
-Step = Table | Column | Setting | View
+Step = Table | Column | Setting | View | Fill

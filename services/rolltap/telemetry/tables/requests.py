@@ -2,7 +2,7 @@
 
 import struct
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 
 import numpy as np
@@ -11,12 +11,13 @@ from google.protobuf.json_format import MessageToJson
 from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.errors import converting, invalid
 from rolltap._wire.ids import is_storable_time
+from rolltap._wire.labels import check_labels
 from rolltap._wire.model_settings import parse_settings
 from rolltap._wire.tensors import from_tensor, from_vector, to_tensor
 from rolltap.telemetry.tables import field_checks, rowbinary
 from rolltap.telemetry.tables.schema import NO_LAYER
 from rolltap.v1.generation_pb2 import FinishReason, Sampling
-from rolltap.v1.telemetry_pb2 import PositionRange, RequestRecord, Series
+from rolltap.v1.telemetry_pb2 import GetRequestResponse, RequestRecord, Series
 
 # A reply has a third each for the header, token ids and logprobs.
 MAX_HEADER_BYTES = MAX_REPLY_BYTES // 3
@@ -24,11 +25,14 @@ _TOKENS_PER_REPLY = MAX_REPLY_BYTES // 3 // 4
 # A `logit_bias` may cover the vocabulary. With more entries than this it has its own column, and its own replies.
 _BIASES_IN_HEADER = 4096
 _BIASES_PER_REPLY = MAX_REPLY_BYTES // 32
+# These fields may be of any length. The column `details` has them, as a RequestRecord with no other field.
+_DETAILS = ("text", "token_text", "token_text_sizes", "messages", "edits", "readouts")
 
 COLUMNS = (
     *("request_id", "model", "request_time", "sample_index", "prompt_length", "token_ids", "logprobs", "sampling"),
     *("finish_reason", "weight_versions", "workers", "series", "header", "session_id", "turn", "attempt_ends"),
-    *("parent_request_id", "scored", "logit_bias", "update_ids", "update_orders", "adapter"),
+    *("parent_request_id", "scored", "logit_bias", "update_ids", "update_orders", "adapter", "labels", "details"),
+    "has_rollout_row",
 )
 
 
@@ -45,6 +49,10 @@ def encode(record: RequestRecord, path: str) -> bytes:
         parse_settings(record.model_settings)
     if record.dropped:
         raise invalid(f"{path}.dropped", "is output only; send dropped ranges in WriteRequest.drops")
+    if record.scores:
+        raise invalid(f"{path}.scores", "is output only; send scores with WriteScores")
+    check_labels(record.labels, f"{path}.labels")
+    field_checks.check_model(record.group_id, f"{path}.group_id")
     token_ids = from_vector(record.token_ids, np.int32, f"{path}.token_ids")
     if not 0 <= record.prompt_length <= len(token_ids):
         raise invalid(f"{path}.prompt_length", f"must be from 0 to {len(token_ids)}, not {record.prompt_length}")
@@ -54,14 +62,17 @@ def encode(record: RequestRecord, path: str) -> bytes:
         logprobs = from_vector(record.logprobs, np.float32, f"{path}.logprobs")
         if len(logprobs) != output_length:
             raise invalid(f"{path}.logprobs", f"has {len(logprobs)} values for {output_length} output tokens")
-    header, bias = split_header(record)
+    header, bias, details = split(record)
     if (size := header.ByteSize()) > MAX_HEADER_BYTES:
-        raise invalid(path, f"has {size} bytes beside token_ids and logit_bias; the most is {MAX_HEADER_BYTES}")
+        raise invalid(
+            path, f"has {size} bytes beside its tokens, logit_bias, texts and edits; the most is {MAX_HEADER_BYTES}"
+        )
     _check_weight_versions(record, output_length, path)
     _check_series(record, len(token_ids), path)
     _check_attempt_ends(record, len(token_ids), path)
+    _check_token_text(record, len(token_ids), path)
+    _check_readouts(record, path)
 
-    finish_reason = FinishReason.Name(record.finish_reason).removeprefix("FINISH_REASON_").lower()
     return b"".join(
         (
             rowbinary.string(record.request_id),
@@ -70,7 +81,7 @@ def encode(record: RequestRecord, path: str) -> bytes:
             rowbinary.vector(token_ids),
             rowbinary.vector(logprobs),
             rowbinary.string(MessageToJson(record.sampling, preserving_proto_field_name=True, indent=None)),
-            rowbinary.string(finish_reason),
+            rowbinary.string(finish_reason(record)),
             rowbinary.array([_span(span.version, span.start, span.end) for span in record.weight_versions]),
             rowbinary.array([rowbinary.string(worker) for worker in record.workers]),
             rowbinary.array([_series(series) for series in record.series]),
@@ -84,27 +95,38 @@ def encode(record: RequestRecord, path: str) -> bytes:
             rowbinary.array([rowbinary.string(span.update_id) for span in record.weight_versions]),
             rowbinary.numbers("q", [span.update_order for span in record.weight_versions]),
             rowbinary.string(record.adapter),
+            rowbinary.text_map(record.labels),
+            rowbinary.string(details.SerializeToString()),
+            struct.pack("?", True),
         )
     )
 
 
+def finish_reason(record: RequestRecord) -> str:
+    return FinishReason.Name(record.finish_reason).removeprefix("FINISH_REASON_").lower()
+
+
 def in_replies(
-    header: bytes, token_data: bytes, logprob_data: bytes, bias: bytes, dropped: Iterable[tuple[int, int]]
-) -> Iterator[RequestRecord]:
-    """Rebuilds a stored record, cut as GetRequestResponse describes."""
+    record: RequestRecord, token_data: bytes, logprob_data: bytes, bias: bytes, details: bytes
+) -> Iterator[GetRequestResponse]:
+    """Rebuilds a stored record from its header and its other columns, cut as GetRequestResponse describes."""
     token_ids, logprobs = np.frombuffer(token_data, np.int32), np.frombuffer(logprob_data, np.float32)
-    record = RequestRecord.FromString(header)
-    record.dropped.extend(PositionRange(start=start, end=end) for start, end in dropped)
     has_logprobs = record.HasField("logprobs")
     for start in range(0, max(1, len(token_ids)), _TOKENS_PER_REPLY):
         record.token_ids.CopyFrom(to_tensor(token_ids[start : start + _TOKENS_PER_REPLY]))
         if has_logprobs:
             record.logprobs.CopyFrom(to_tensor(logprobs[start : start + _TOKENS_PER_REPLY]))
-        yield record
+        if start == 0 and record.ByteSize() + len(details) <= MAX_REPLY_BYTES:
+            record.MergeFromString(details)
+            details = b""
+        yield GetRequestResponse(record=record)
         record = RequestRecord()
     entries = list(Sampling.FromString(bias).logit_bias.items())
     for start in range(0, len(entries), _BIASES_PER_REPLY):
-        yield RequestRecord(sampling=Sampling(logit_bias=dict(entries[start : start + _BIASES_PER_REPLY])))
+        sampling = Sampling(logit_bias=dict(entries[start : start + _BIASES_PER_REPLY]))
+        yield GetRequestResponse(record=RequestRecord(sampling=sampling))
+    for start in range(0, len(details), MAX_REPLY_BYTES):
+        yield GetRequestResponse(rest=details[start : start + MAX_REPLY_BYTES])
 
 
 def layers(series: Series) -> list[int]:
@@ -115,12 +137,13 @@ def series_of(record: RequestRecord, hook: str, layer: int) -> Series | None:
     return next((series for series in record.series if series.hook == hook and layer in layers(series)), None)
 
 
-def extends(record: RequestRecord, stored_header: RequestRecord, stored_token_ids: list[int]) -> bool:
+def extends(record: RequestRecord, stored_header: RequestRecord, stored_token_ids: list[int], details: bytes) -> bool:
     """Whether `record` equals the stored record, apart from series that it adds."""
-    header, _ = split_header(record)
+    header, _, own_details = split(record)
     header.ClearField("series")
     header.series.extend(stored_header.series)
     same = header == stored_header and from_tensor(record.token_ids).tolist() == stored_token_ids
+    same = same and own_details == RequestRecord.FromString(details)
     return same and _by_layer(stored_header).items() <= _by_layer(record).items()
 
 
@@ -143,17 +166,20 @@ def sources(request_id: str, series: Series, start: int, end: int) -> Iterator[t
         low = high
 
 
-def split_header(record: RequestRecord) -> tuple[RequestRecord, Sampling]:
-    """Returns the header, which is the record without its tensors' data, and any long `logit_bias` taken from it."""
+def split(record: RequestRecord) -> tuple[RequestRecord, Sampling, RequestRecord]:
+    """Returns the header, any long `logit_bias` and the details. The header is the rest, without its tensors' data."""
     header, bias = RequestRecord(), Sampling()
     header.CopyFrom(record)
+    details = RequestRecord(**{field.name: value for field, value in record.ListFields() if field.name in _DETAILS})
+    for name in _DETAILS:
+        header.ClearField(name)  # type: ignore[arg-type]
     header.token_ids.ClearField("data")
     if header.HasField("logprobs"):
         header.logprobs.ClearField("data")
     if len(record.sampling.logit_bias) > _BIASES_IN_HEADER:
         bias.logit_bias.MergeFrom(record.sampling.logit_bias)
         header.sampling.ClearField("logit_bias")
-    return header, bias
+    return header, bias, details
 
 
 def _by_layer(record: RequestRecord) -> dict[tuple[str, int], object]:
@@ -201,6 +227,27 @@ def _check_attempt_ends(record: RequestRecord, token_count: int, path: str) -> N
     for index, end in enumerate(ends):
         if not 0 <= end <= token_count:
             raise invalid(f"{field}[{index}]", f"must be from 0 to {token_count}, not {end}")
+
+
+def _check_token_text(record: RequestRecord, token_count: int, path: str) -> None:
+    if record.token_text or record.HasField("token_text_sizes"):
+        sizes = from_vector(record.token_text_sizes, np.int32, field := f"{path}.token_text_sizes")
+        if len(sizes) != token_count:
+            raise invalid(field, f"has {len(sizes)} sizes for {token_count} tokens")
+        if sizes.min(initial=0) < 0 or sizes.sum() != len(record.token_text):
+            raise invalid(field, "must not be negative, and must add up to the bytes of token_text")
+
+
+def _check_readouts(record: RequestRecord, path: str) -> None:
+    seen: set[str] = set()
+    for index, summary in enumerate(record.readouts):
+        field, name = f"{path}.readouts[{index}]", summary.readout.name
+        field_checks.check_name(name, f"{field}.readout.name")
+        if name in seen:
+            raise invalid(f"{field}.readout.name", f"lists {name!r} for the second time")
+        seen.add(name)
+        if len(summary.means) != len(summary.maxima):
+            raise invalid(f"{field}.maxima", f"has {len(summary.maxima)} values for {len(summary.means)} means")
 
 
 def _span(name: str, start: int, end: int) -> bytes:

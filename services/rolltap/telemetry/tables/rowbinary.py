@@ -1,7 +1,7 @@
 """ClickHouse's RowBinary format. With it, arrays and payloads are copied whole and never element by element."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from rolltap._wire.codec.fields import read_varint, varint
@@ -18,6 +18,19 @@ def string(value: str | bytes) -> bytes:
 
 def array(encoded: Sequence[bytes]) -> bytes:
     return varint(len(encoded)) + b"".join(encoded)
+
+
+def text_map(values: Mapping[str, str]) -> bytes:
+    return array([string(name) + string(values[name]) for name in sorted(values)])
+
+
+def float_map(values: Mapping[str, float]) -> bytes:
+    return array([string(name) + struct.pack("<d", value) for name, value in values.items()])
+
+
+def nullable(code: str, value: float | None) -> bytes:
+    """A Nullable of the type that `struct` calls `code`."""
+    return b"\1" if value is None else struct.pack(f"<x{code}", value)
 
 
 def numbers(code: str, values: Sequence[int]) -> bytes:

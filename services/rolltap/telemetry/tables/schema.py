@@ -1,7 +1,7 @@
 """The tables. docs/reference/sql/tables.md gives the reasons for their keys and columns."""
 
-from rolltap.telemetry.tables.ddl import KEEP_EMPTY_PARTS, Column, Setting, Step, Table
-from rolltap.telemetry.tables.views import VERSION_2_VIEWS, VIEWS
+from rolltap.telemetry.tables.ddl import KEEP_EMPTY_PARTS, Column, Fill, Setting, Step, Table
+from rolltap.telemetry.tables.views import VERSION_2_VIEWS, VERSION_3_VIEWS, VIEWS
 
 # The `layer` of a hook that belongs to no layer. A sorting key should not be nullable.
 NO_LAYER = -1
@@ -150,10 +150,99 @@ _VERSION_2: tuple[Step, ...] = (
     *VERSION_2_VIEWS,
 )
 
+# What the view `rollouts` shows, so that it needs no join. write/scores.py writes a row again when its scores change.
+_ROLLOUT_ROWS = Table(
+    "rollout_rows",
+    """
+    request_id String,
+    request_time DateTime64(9, 'UTC'),
+    model LowCardinality(String),
+    adapter LowCardinality(String),
+    session_id String,
+    turn UInt32,
+    parent_request_id String,
+    sample_index UInt32,
+    scored Bool,
+    labels Map(String, String),
+    run LowCardinality(String),
+    step Nullable(Int64),
+    scores Map(String, Float64),
+    group_id String,
+    prompt String,
+    text String,
+    prompt_length Int64,
+    length Int64,
+    finish_reason LowCardinality(String),
+    weight_versions Array(String),
+    mean_logprob Nullable(Float64),
+    readout_means Map(String, Float64),
+    readout_maxima Map(String, Float64),
+    edited Bool,
+    revision UInt64,
+    INDEX by_run run TYPE set(64) GRANULARITY 1,
+    INDEX by_step step TYPE minmax GRANULARITY 1,
+    INDEX by_group group_id TYPE bloom_filter(0.001) GRANULARITY 1,
+    INDEX by_session session_id TYPE bloom_filter(0.001) GRANULARITY 1
+    """,
+    order_by="request_id",
+    partition_by=_BY_DATE,
+    version="revision",
+    settings=f"index_granularity = 2048, {_TIDY}",
+)
+
+# Every score that was given, overridden or not. See tables/scores.py.
+_SCORE_LOG = Table(
+    "score_log",
+    """
+    request_id String,
+    session_id String,
+    scope UInt8,
+    name LowCardinality(String),
+    value Float64,
+    given_at DateTime64(9, 'UTC'),
+    call_id String,
+    request_time DateTime64(9, 'UTC'),
+    matched Bool,
+    INDEX by_session session_id TYPE bloom_filter(0.001) GRANULARITY 1
+    """,
+    order_by="request_id, session_id, scope, name, given_at, call_id, value, matched, request_time",
+    partition_by=_BY_DATE,
+    settings=f"index_granularity = 2048, {_TIDY}",
+)
+
+# Gives rows to the records that a service of an earlier schema version wrote.
+FILL_ROLLOUT_ROWS = Fill(
+    "rollout_rows",
+    (
+        *("request_id", "request_time", "model", "adapter", "session_id", "turn", "parent_request_id", "sample_index"),
+        *("scored", "group_id", "prompt_length", "length", "finish_reason", "weight_versions", "mean_logprob"),
+        "revision",
+    ),
+    """
+    SELECT request_id, request_time, model, adapter, session_id, turn, parent_request_id, sample_index, scored,
+           request_id, prompt_length, length(token_ids) - prompt_length, finish_reason,
+           arrayDistinct(arrayMap(s -> s.version, arrayFilter(s -> s.start < s.end, weight_versions))),
+           if(empty(logprobs), NULL, arrayAvg(logprobs)), bitShiftLeft(toUInt64(attempts), 32)
+    FROM {requests} FINAL
+    WHERE NOT has_rollout_row
+    """,
+)
+
+_VERSION_3: tuple[Step, ...] = (
+    Column("requests", "labels Map(String, String)"),
+    Column("requests", "details String DEFAULT ''"),
+    Column("requests", "has_rollout_row Bool DEFAULT false"),
+    _ROLLOUT_ROWS,
+    _SCORE_LOG,
+    FILL_ROLLOUT_ROWS,
+    *VERSION_3_VIEWS,
+)
+
 # Entry n takes the schema from version n to n + 1. Append entries, and never edit one that has shipped. Steps must only
 # add, and be safe to run twice or late: the service may be killed before it records the new version, and its replicas
 # take no lock.
 MIGRATIONS: tuple[tuple[Step, ...], ...] = (
     (_ACTIVATIONS, _REQUESTS, _DROPS, _DELETIONS, *VIEWS),
     _VERSION_2,
+    _VERSION_3,
 )

@@ -6,11 +6,17 @@ The views use only GROUP BY and equi-joins, because ClickHouse pushes a filter d
 No lambda captures a payload or an array of positions, because ClickHouse copies the capture for each element.
 """
 
+from rolltap._wire.output_arrays import READOUT_PREFIX
 from rolltap.telemetry.tables.ddl import View
 
-# In these series, a position's row holds the candidates for that position's token. In any other series, the row comes
-# from the pass that chose the next token.
+# In these series and in readouts, a position's row comes from the pass that chose that position's token. In any other
+# series, the row comes from the pass that chose the next token.
 CANDIDATE_HOOKS = ("top_token_ids", "top_logprobs")
+
+
+def is_of_output_tokens(hook: str) -> bool:
+    return hook in CANDIDATE_HOOKS or hook.startswith(READOUT_PREFIX)
+
 
 # Decodes a float16 from its bits `h`, because ClickHouse has no Float16. Every step is exact in Float64.
 _EXPONENT, _FRACTION = "bitAnd(bitShiftRight(h, 10), 31)", "toUInt64(bitAnd(h, 1023))"
@@ -76,9 +82,9 @@ _ROW_VERSION = f""", nullIf({_MADE_BY}.1, '') AS weight_version,
     if(weight_version IS NULL, NULL, {_MADE_BY}.4) AS update_order"""
 _VERSION_COLUMNS = "weight_version, update_id, update_order"
 # `stated` and each of `spans` are (name, end, update id, update order).
-_VERSION_FACTS = f""", (CAST(weight_version, 'String'), toInt64(0), CAST(update_id, 'String'), update_order) AS stated,
+_VERSION_FACTS = """, (CAST(weight_version, 'String'), toInt64(0), CAST(update_id, 'String'), update_order) AS stated,
     spans,
-    prompt_length - (hook NOT IN {CANDIDATE_HOOKS}) AS first_pass,
+    prompt_length - (%s) AS first_pass,
     (attempt < length(attempt_ends) AND attempt_ends[attempt + 1] <= prompt_length)
         OR (recomputed AND length(spans) > 1) AS doubtful"""
 _VERSION_JOIN = """LEFT JOIN (
@@ -89,8 +95,11 @@ _VERSION_JOIN = """LEFT JOIN (
 ) AS recorded USING (request_id)"""
 
 
-def _value_views(*, versioned: bool) -> tuple[View, ...]:
-    """Schema version 1 made these views, and version 2 replaced them with ones that have `weight_version`."""
+def _value_views(*, versioned: bool, of_passes: str = f"hook NOT IN {CANDIDATE_HOOKS}") -> tuple[View, ...]:
+    """Schema version 1 made these views, and version 2 replaced them with ones that have `weight_version`.
+
+    `of_passes` is the condition that a row belongs to the pass that consumed its position.
+    """
 
     def added(text: str) -> str:
         return text if versioned else ""
@@ -106,7 +115,7 @@ def _value_views(*, versioned: bool) -> tuple[View, ...]:
                arrayConcat({_DECODED}) AS flat,
                arraySplit((x, i) -> (i - 1) % greatest(width, 1) = 0, flat, arrayEnumerate(flat)) AS split,
                range(token_start, token_end) AS positions,
-               arrayResize(mask, length(positions)) AS counts{added(_VERSION_FACTS)}
+               arrayResize(mask, length(positions)) AS counts{added(_VERSION_FACTS % of_passes)}
         FROM {{activations}} AS stored FINAL
         JOIN {{chosen_rows}} AS chosen USING (request_id, hook, layer, token_start, token_end, attempt, shard_rank)
         {added(_VERSION_JOIN)}
@@ -249,3 +258,31 @@ VERSION_2_VIEWS = (
     _per_request("vectors", f"dtype, shape, vector, {_VERSION_COLUMNS}"),
     _per_request("norms", f"norm, nans, infs, {_VERSION_COLUMNS}"),
 )
+
+_ROLLOUTS = View(
+    "rollouts",
+    """
+    SELECT request_id, request_time, model, adapter, session_id, turn, parent_request_id, sample_index, scored, labels,
+           run, step, scores, group_id, prompt, text, prompt_length, length, finish_reason, weight_versions,
+           mean_logprob, readout_means, readout_maxima, edited
+    FROM {rollout_rows} FINAL
+    """,
+)
+
+_READOUTS = View(
+    "readouts",
+    f"""
+    SELECT request_id, position, model, request_time, readout,
+           if(outputs = 1, readout, concat(readout, '[', toString(i - 1), ']')) AS name, value, {_VERSION_COLUMNS}
+    FROM (
+        SELECT request_id, position, model, request_time, substring(hook, {len(READOUT_PREFIX) + 1}) AS readout,
+               vector, length(vector) AS outputs, {_VERSION_COLUMNS}
+        FROM {{vectors}} WHERE startsWith(hook, '{READOUT_PREFIX}')
+    ) ARRAY JOIN vector AS value, arrayEnumerate(vector) AS i
+    """,
+)
+
+_OF_PASSES = f"hook NOT IN {CANDIDATE_HOOKS} AND NOT startsWith(hook, '{READOUT_PREFIX}')"
+_SHARD_VECTORS_3, *_ = _value_views(versioned=True, of_passes=_OF_PASSES)
+
+VERSION_3_VIEWS = (_SHARD_VECTORS_3, _ROLLOUTS, _READOUTS)

@@ -68,8 +68,11 @@ def encode(claim: Claim) -> bytes:
     return b"".join(_row(kind, name, claim) for kind, name in names.items() if name)
 
 
-async def note_deleted_session(store: Store, session_id: str) -> None:
-    await store.insert(TABLE, COLUMNS, [_row(Kind.DELETED_SESSION, session_id, Claim("", time.time_ns()))])
+async def note_deleted_session(store: Store, session_id: str) -> int:
+    """Returns the time of the note."""
+    now = time.time_ns()
+    await store.insert(TABLE, COLUMNS, [_row(Kind.DELETED_SESSION, session_id, Claim("", now))])
+    return now
 
 
 async def look_up(store: Store, claims: Iterable[Claim], *, uses: bool = True) -> KnownNames:

@@ -26,8 +26,8 @@ from rolltap.v1.telemetry_pb2 import Origin, RequestRecord, Segment, WriteReques
 # A request time that is further than this ahead of the service's clock does not count as "after a deletion".
 _MAX_AHEAD_NANOSECONDS = 60 * 10**9
 
-# By request id, a stored record's header and token ids.
-_Finished: TypeAlias = Mapping[str, tuple[RequestRecord, list[int]]]
+# By request id, a stored record's header, token ids and details.
+_Finished: TypeAlias = Mapping[str, tuple[RequestRecord, list[int], bytes]]
 
 
 @dataclass(eq=False)
@@ -132,9 +132,9 @@ class Admission:
     async def _records(self, known: KnownNames) -> _Finished:
         found = {}
         for page in id_lists(known.recorded):
-            query = f"SELECT request_id, header, token_ids FROM requests FINAL WHERE request_id IN ({page})"
-            for request_id, header, token_ids in await self._store.look(query, raw=["header"]):
-                found[request_id] = RequestRecord.FromString(header), list(token_ids)
+            query = f"SELECT request_id, header, token_ids, details FROM requests FINAL WHERE request_id IN ({page})"
+            for request_id, header, token_ids, details in await self._store.look(query, raw=["header", "details"]):
+                found[request_id] = RequestRecord.FromString(header), list(token_ids), details
         return found
 
 
@@ -233,7 +233,7 @@ def _misfit(pending: PendingWrite, known: KnownNames, finished: _Finished) -> Ro
             return _refusal(pending, claim, "is stored under another request_time; delete it, or choose another id")
     if not finished:
         return None
-    latest = {request_id: header for request_id, (header, _) in finished.items()}
+    latest = {request_id: header for request_id, (header, _, _) in finished.items()}
     for index, record in enumerate(pending.request.records):
         if (stored := finished.get(record.request_id)) and len(record.attempt_ends) >= len(stored[0].attempt_ends):
             if len(record.attempt_ends) == len(stored[0].attempt_ends) and not requests.extends(record, *stored):

@@ -14,12 +14,13 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from rolltap._wire.channels import MIB
 from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap.telemetry.clickhouse.store import Store
-from rolltap.telemetry.tables import activations, drops, links, requests
+from rolltap.telemetry.tables import activations, drops, links, requests, rollouts, scores
 from rolltap.telemetry.tables.rowbinary import Pieces
 from rolltap.telemetry.tracking.arrivals import Arrivals
 from rolltap.telemetry.write.admission import Admission, PendingWrite
 from rolltap.telemetry.write.metrics import IngestMetrics
 from rolltap.telemetry.write.parsing import Write
+from rolltap.telemetry.write.scores import ScoreWriter, apply_early_scores
 from rolltap.v1.telemetry_pb2 import Link, RequestRecord, Segment
 
 Item = TypeVar("Item", Segment, RequestRecord, Link)
@@ -43,6 +44,8 @@ class _Insert:
     drops: bytes
     links: bytes
     requests: bytes
+    rollouts: bytes
+    session_scores: Sequence[scores.Entry]
     request_ids: frozenset[str]
     nbytes: int
 
@@ -58,6 +61,7 @@ class Committer:
     def __init__(self, store: Store, arrivals: Arrivals, max_queued_mb: int, ingest: IngestMetrics) -> None:
         self._store = store
         self._admission = Admission(store)
+        self.scores = ScoreWriter(store)
         self._arrivals = arrivals
         self._ingest = ingest
         self._max_queued_mb = max_queued_mb
@@ -87,7 +91,10 @@ class Committer:
                     with self._holding(write):
                         await self._admission.settle(pending, inserted=outcome != _Outcome.HELD_BACK)
                 if outcome != _Outcome.HELD_BACK:
-                    return
+                    break
+            if insert.session_scores:
+                with self._holding(write):
+                    await self.scores.write(insert.session_scores)
 
     @contextmanager
     def _holding(self, write: Write) -> Iterator[None]:
@@ -118,6 +125,7 @@ class Committer:
         """Commits the queued writes. Once it ends, for any reason, waiting and later writes fail with STOPPING."""
         try:
             async with asyncio.TaskGroup() as loops:
+                loops.create_task(self.scores.run())
                 loops.create_task(self._keep_committing(0))
                 # The second loop commits while the first waits for the disk. It runs only under load, because it
                 # would otherwise just make both commits smaller.
@@ -164,10 +172,13 @@ class Committer:
         verdicts = await self._admission.admit([insert.pending for insert in group])
         inserts = [insert for insert, verdict in zip(group, verdicts, strict=True) if verdict is True]
         pieces = [piece for insert in inserts for piece in insert.activations]
-        # Records are inserted last, so that whoever reads a record also finds the rows that came in the same call.
+        # Records are inserted last, so that whoever reads a record also finds its scores, and its call's rows.
         await self._store.insert("links", links.COLUMNS, [insert.links for insert in inserts])
         await self._store.insert("activations", activations.COLUMNS, pieces)
         await self._store.insert("drops", drops.COLUMNS, [insert.drops for insert in inserts])
+        await self._store.insert(rollouts.TABLE, rollouts.COLUMNS, [insert.rollouts for insert in inserts])
+        records = (record for insert in inserts for record in insert.pending.request.records)
+        await apply_early_scores(self._store, {record.request_id: record.session_id for record in records})
         await self._store.insert("requests", requests.COLUMNS, [insert.requests for insert in inserts])
         settled = await self._admission.confirm([insert.pending for insert in inserts])
         stored = (_Outcome.STORED if is_settled else _Outcome.STORED_UNSETTLED for is_settled in settled)
@@ -185,7 +196,7 @@ def _encode(write: Write, pending: PendingWrite | None) -> _Insert:
     rows = sum(len(batch.segments) * len(batch.tensors) for batch in request.batches)
     if rows > MAX_ROWS_PER_CALL:
         raise invalid("batches", f"segments times tensors come to {rows}; the most in one call is {MAX_ROWS_PER_CALL}")
-    for name in ("drops", "links", "stored_turns"):
+    for name in ("drops", "links", "stored_turns", "session_scores"):
         if (count := len(getattr(request, name))) > MAX_ROWS_PER_CALL:
             raise invalid(name, f"has {count} items; the most in one call is {MAX_ROWS_PER_CALL}")
     pieces = [
@@ -196,6 +207,8 @@ def _encode(write: Write, pending: PendingWrite | None) -> _Insert:
     dropped = _rows(request.drops, drops.encode, "drops", discarded)
     linked = _rows(request.links, links.encode, "links", discarded)
     recorded = _rows(request.records, requests.encode, "records", deleted)
+    summarized = _rows(request.records, rollouts.encode, "records", deleted)
+    given = list(scores.of_sessions(request.session_scores))
 
     segments = [segment for batch in request.batches for segment in batch.segments]
     _check_dates((segment.request_time for segment in segments), "batches")
@@ -205,8 +218,9 @@ def _encode(write: Write, pending: PendingWrite | None) -> _Insert:
     items: list[Segment | RequestRecord | Link] = [*segments, *request.drops, *request.records, *request.links]
     request_ids = frozenset(item.request_id for item in items)
     # `pieces` are views of the received message, so all of it stays in memory.
-    nbytes = max(write.nbytes, sum(map(len, (*pieces, dropped, linked, recorded))))
-    return _Insert(pending or PendingWrite.of(request), pieces, dropped, linked, recorded, request_ids, nbytes)
+    nbytes = max(write.nbytes, sum(map(len, (*pieces, dropped, linked, recorded, summarized))))
+    pending = pending or PendingWrite.of(request)
+    return _Insert(pending, pieces, dropped, linked, recorded, summarized, given, request_ids, nbytes)
 
 
 def _rows(items: Iterable[Item], encode: Callable[[Item, str], bytes], field: str, skipped: Container[str]) -> bytes:

@@ -12,10 +12,12 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from rolltap.telemetry.clickhouse import mutations, statements
 from rolltap.telemetry.clickhouse.statements import id_lists, literal, nanoseconds, pages
 from rolltap.telemetry.clickhouse.store import Store
-from rolltap.telemetry.tables import rowbinary
+from rolltap.telemetry.tables import rollouts, rowbinary, scores
 from rolltap.telemetry.tables.schema import NO_LAYER
 from rolltap.telemetry.tracking import names, sharing
 
+# The tables whose rows no other request can share.
+RECORD_TABLES = ("requests", rollouts.TABLE, scores.TABLE)
 _NOTE_COLUMNS = ("request_id", "attempt_ends", "noted_at")
 _ID_AND_TIME = f"request_id, {nanoseconds('request_time')}"
 
@@ -25,7 +27,7 @@ async def delete(store: Store, request_ids: Iterable[str], session_id: str = "")
     doomed = set(request_ids)
     if session_id:
         # The session is marked first, so that a turn which the next queries miss sees the mark when it is committed.
-        await names.note_deleted_session(store, session_id)
+        await erase_session_scores(store, session_id, await names.note_deleted_session(store, session_id))
         turns = await store.select(f"SELECT request_id FROM requests WHERE session_id = {literal(session_id)}")
         doomed.update((request_id for (request_id,) in turns), await names.of_session(store, session_id))
     recorded = await attempt_ends(store, doomed)
@@ -53,7 +55,8 @@ async def erase(store: Store, request_ids: Set[str]) -> set[str]:
     """Hides the stored data of requests that have a note. Returns the ids whose rows other requests still share."""
     # The records are hidden first, so that their own pointers do not keep any rows alive.
     for page in id_lists(request_ids):
-        await _hide_noted(store, "requests", f"request_id IN ({page})")
+        for table in RECORD_TABLES:
+            await _hide_noted(store, table, f"request_id IN ({page})")
     shared = await sharing.reached(store, request_ids)
     for page in id_lists(request_ids - shared.keys()):
         for table in ("activations", "drops", "links"):
@@ -66,6 +69,11 @@ async def erase(store: Store, request_ids: Set[str]) -> set[str]:
     for page in id_lists(request_ids):
         await _hide_noted(store, names.TABLE, f"request_id IN ({page}) AND kind != '{names.Kind.REQUEST}'")
     return set(shared)
+
+
+async def erase_session_scores(store: Store, session_id: str, until: int) -> None:
+    """Hides the scores that a session gave up to this time, in nanoseconds."""
+    await hide(store, scores.TABLE, f"session_id = {literal(session_id)} AND {nanoseconds('given_at')} <= {until}")
 
 
 async def forget(store: Store, request_ids: Set[str]) -> None:

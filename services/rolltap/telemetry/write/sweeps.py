@@ -14,7 +14,7 @@ from rolltap.telemetry.write import deletion
 
 log = logging.getLogger(__name__)
 
-_TABLES = ("requests", "activations", "drops", "links", names.TABLE)
+_TABLES = (*deletion.RECORD_TABLES, "activations", "drops", "links", names.TABLE)
 _NOTES_PER_ROUND = 10_000
 # The least time for which a deletion's note is kept. A producer may hold a deleted request's rows through an outage,
 # and only the note keeps them out.
@@ -51,7 +51,7 @@ async def expire(store: Store, first_kept: date) -> None:
         owners = {owner for (owner,) in await store.select(_owners_query(day, first_kept))}
         await deletion.note(store, owners, await deletion.attempt_ends(store, owners))
         for table in (table for table in _TABLES if (day, table) in stored):
-            await _clear_day(store, table, day, [] if table == "requests" else sorted(owners))
+            await _clear_day(store, table, day, [] if table in deletion.RECORD_TABLES else sorted(owners))
 
 
 async def purge(store: Store, grace_seconds: float) -> None:
