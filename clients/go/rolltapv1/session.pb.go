@@ -36,6 +36,7 @@ type SessionSettings struct {
 	// Defaults for each turn. A field that a turn sets replaces the default, as does a list or map that is not empty.
 	Sampling *Sampling `protobuf:"bytes,2,opt,name=sampling,proto3" json:"sampling,omitempty"`
 	// Default outputs for each turn, overridden as `sampling` is. The session chooses `routed_experts_start` itself.
+	// A turn's readouts add to these, and replace those of the same name.
 	Outputs *Outputs `protobuf:"bytes,3,opt,name=outputs,proto3" json:"outputs,omitempty"`
 	// The capture of turns that set none. Each turn stores only its new rows, and its record points to the earlier rows.
 	Capture *Capture `protobuf:"bytes,4,opt,name=capture,proto3" json:"capture,omitempty"`
@@ -56,13 +57,14 @@ type SessionSettings struct {
 	CacheSalt string `protobuf:"bytes,11,opt,name=cache_salt,json=cacheSalt,proto3" json:"cache_salt,omitempty"`
 	// Every turn samples with `sampling` and `engine_options` as they are here, even where they leave a field unset. Of a
 	// turn's own `sampling`, only these count: `stop`, `stop_token_ids`, and a `max_tokens` below the session's. A turn's
-	// engine option is refused, unless it asks for nothing or has the session's value.
+	// engine option is refused, unless it asks for nothing or has the session's value. So are a turn's edits.
 	LockSampling bool `protobuf:"varint,12,opt,name=lock_sampling,json=lockSampling,proto3" json:"lock_sampling,omitempty"`
 	// No turn counts as retried, so agents that share the session and send the same prompt each get their sample.
 	KeepRepeatedPrompts bool `protobuf:"varint,13,opt,name=keep_repeated_prompts,json=keepRepeatedPrompts,proto3" json:"keep_repeated_prompts,omitempty"`
 	// The labels of every turn, which a turn overrides key by key. The session's rewards then reach the telemetry service.
 	Labels map[string]string `protobuf:"bytes,14,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key,proto3" protobuf_val:"bytes,2,opt,name=value,proto3"`
-	// The edits of turns that set none.
+	// The edits of turns that set none. Their `tokens` divide at the end of the first turn's prompt, so that every turn
+	// edits a position in the same way. A session that is returned has the shapes and digests of its arrays, and no data.
 	Edits []*Edit `protobuf:"bytes,15,rep,name=edits,proto3" json:"edits,omitempty"`
 }
 

@@ -24,6 +24,7 @@ from rolltap.router.generation.metrics import read_fleet
 from rolltap.router.generation.record_spool import RecordSpool
 from rolltap.router.served import ModelFleet, ServedModels
 from rolltap.router.sessions.metrics import read_sessions
+from rolltap.router.sessions.rewards import RewardSender
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.tree_cache import TreeCache
 from rolltap.router.sessions.turns import Turns
@@ -85,7 +86,8 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
         trees = TreeCache(store, config.session_cache_mb)
         unanswered = Unanswered(trees)
         stack.push_async_callback(unanswered.close)
-        sessions, turns = Sessions(trees, unanswered, config), Turns(trees, unanswered, config)
+        rewards = RewardSender(spool, record_all=config.record_all)
+        sessions, turns = Sessions(trees, unanswered, rewards, config), Turns(trees, unanswered, rewards, config)
         read_sessions(monitor.metrics, sessions)
         services = {
             generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]: GenerationFront(models, config.access),

@@ -74,7 +74,7 @@ async def serving_model(fleet: ModelFleet, files: ModelFiles, commons: Commons) 
 
         recorder = None
         if commons.spool:
-            recorder = Recorder(commons.spool, placement, config)
+            recorder = Recorder(commons.spool, placement, vocabulary, config)
             stack.push_async_callback(recorder.close)
 
         metrics = RolloutMetrics(stack.enter_context(commons.metrics.part(model=config.model_name or "")))

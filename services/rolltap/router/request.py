@@ -4,13 +4,17 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
+from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
 from rolltap._wire.output_arrays import chosen_ids, wants_pass_arrays
+from rolltap._wire.shared_tensors import Kept
 from rolltap._wire.tensors import Array, to_tensor
 from rolltap.router.grammar.constraint import Constraint
 from rolltap.router.grammar.phases import Grammar, Phase
 from rolltap.router.weight_pin import WeightPin
+from rolltap.v1.chat_pb2 import Message
 from rolltap.v1.generation_pb2 import Capture, Edit, Outputs, Sampling, SamplingMaskMode
 from rolltap.v1.telemetry_pb2 import Link, Origin, SharedRows
 from rolltap.v1.worker_pb2 import DescribeResponse
@@ -22,6 +26,13 @@ _PROMPT_OPTIONS = (
 
 # Takes a reply's next character, and returns whether it is part of reasoning, or None if later ones will decide.
 ReasoningTracker = Callable[[str], bool | None]
+
+
+class Transcript(NamedTuple):
+    """What the record of a chat's reply keeps of the conversation."""
+
+    messages: Sequence[Message]
+    read_reply: Callable[[Chunk], Message]  # takes a whole rollout as one chunk
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,10 @@ class Request:
     engine_options: Mapping[str, str] = field(default_factory=dict)
     cache_salt: str = ""
     edits: Sequence[Edit] = ()
+    # The arrays of the edits and of the probes in `outputs`, which hold only references to them.
+    arrays: Kept = field(default_factory=dict, repr=False, compare=False)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    transcript: Transcript | None = None
     constraint: Constraint | None = None
     # In a chat, makes the phases of the whole reply, and names the field that their errors belong to.
     new_phases: tuple[Callable[[], Phase], str] | None = None
@@ -103,7 +118,13 @@ class Request:
     def rescoring(self) -> "Request":
         """The scoring request that recomputes the activations of this request's finished rollouts."""
         return Request(
-            capture=self.capture, cache_salt=self.cache_salt, scoring=True, origin=self.origin, adapter=self.adapter
+            capture=self.capture,
+            cache_salt=self.cache_salt,
+            edits=self.edits,
+            arrays=self.arrays,
+            scoring=True,
+            origin=self.origin,
+            adapter=self.adapter,
         )
 
 
@@ -126,6 +147,7 @@ class Prompt:
     lineage: Lineage = Lineage()
     first_sample: int = 0  # the first sample's index; a prompt repeated in a call continues its earlier count
     request: Request | None = None  # the prompt's own options, if they are not the call's; see `with_options_of`
+    edits_digest: bytes = b""  # of its edits, without which no worker can reuse its cached prefix
 
 
 def seconds_to_explain(deadline: float) -> float:

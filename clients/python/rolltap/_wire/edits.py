@@ -62,14 +62,15 @@ def scale_of(edit: Edit) -> float:
     return edit.steer.scale if edit.steer.HasField("scale") else 1.0
 
 
-def digest(edits: Sequence[Edit], prompt_length: int) -> bytes:
-    """Two requests' passes are edited alike at every position if this is equal. It is empty if nothing is edited.
+def digest(edits: Sequence[Edit], prompt_length: int, before: int = hooks.NO_END) -> bytes:
+    """Two requests edit the positions below `before` alike if this is equal. It is empty if they edit none.
 
     Windows count as absolute positions, so `tokens="output"` gives another digest after a prompt of another length.
     """
     parts = []
     for edit in edits:
-        if window := hooks.window(edit, prompt_length):
+        whole = hooks.window(edit, prompt_length)
+        if window := range(whole.start, min(whole.stop, before)):
             array = shared_tensors.digest_of(named[1]) if (named := _array(edit)) else b""
             place = edit.hook, sorted(edit.layers), window.start, window.stop
             parts.append((place, edit.WhichOneof("kind"), scale_of(edit), array))

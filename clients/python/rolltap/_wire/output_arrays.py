@@ -145,9 +145,14 @@ def output_schema(outputs: Outputs, worker: DescribeResponse) -> Schema:
         for name, kind in ARRAYS.items()
         if kind.is_asked_for(outputs)
     }
-    for readout in outputs.readouts:
-        schema[READOUT_PREFIX + readout.name] = OutputArray(_READOUT, tuple(readout.probe.weight.tensor.shape[:-1]))
+    if outputs.readouts:
+        schema |= {READOUT_PREFIX + name: OutputArray(_READOUT, row) for name, row in readout_shapes(outputs).items()}
     return schema
+
+
+def readout_shapes(outputs: Outputs) -> dict[str, Shape]:
+    """The shape of one row of each readout, by its caller's name."""
+    return {readout.name: tuple(readout.probe.weight.tensor.shape[:-1]) for readout in outputs.readouts}
 
 
 def empty_arrays(schema: Schema) -> dict[str, Array]:

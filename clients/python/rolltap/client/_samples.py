@@ -4,14 +4,14 @@ import json
 import math
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rolltap._wire.errors import invalid
-from rolltap._wire.output_arrays import ARRAYS, PASS_ARRAYS
+from rolltap._wire.output_arrays import ARRAYS, PASS_ARRAYS, READOUT_PREFIX, readouts_in
 from rolltap._wire.stamps import WeightSpan, read_span
 from rolltap._wire.tensors import Array, from_tensor
 from rolltap.client._rollout import OPTIONAL_ARRAYS, SamplingMask, finish_name, optional_arrays, read_mask
@@ -75,6 +75,8 @@ class Sample:
     """The reward of the whole session, whatever its turns' own are."""
     constrained: Array | None = None
     """int32 [N]. 1 on the tokens that were sampled under a constraint. A session's samples always have it."""
+    readouts: dict[str, Array] = field(default_factory=dict)
+    """float32 [N] or [N, m], by name. NaN where the token was not sampled, or its turn lacked the readout."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +107,8 @@ class Batch:
     weight_versions: list[list[WeightSpan]]
     """Each sample's spans, with their names and update ids."""
     constrained: Array | None = None
+    readouts: dict[str, Array] = field(default_factory=dict)
+    """Every readout that any sample has. NaN on padding, and for a sample that lacks it."""
 
 
 def pad_samples(samples: Sequence[Sample], *, pad_token_id: int = 0, length: int | None = None) -> Batch:
@@ -132,6 +136,7 @@ def pad_samples(samples: Sequence[Sample], *, pad_token_id: int = 0, length: int
         aborted=np.array([sample.aborted for sample in samples]),
         update_orders=_update_orders(samples, size),
         weight_versions=[sample.weight_versions for sample in samples],
+        readouts=_stack_readouts(samples, size),
         **{name: padded(name, ARRAYS[name].filler) for name in ("logprobs", *OPTIONAL_ARRAYS)},
     )
 
@@ -142,9 +147,10 @@ async def read_samples(call: AsyncGenerator[session_pb2.GetSamplesResponse, None
         async for reply in replies:
             if reply.HasField("info"):
                 gathered.append((reply.info, {}))
-            for field, value in reply.ListFields():
-                if isinstance(value, Tensor):
-                    gathered[-1][1].setdefault(field.name, []).append(from_tensor(value))
+            tensors = {each.name: value for each, value in reply.ListFields() if isinstance(value, Tensor)}
+            tensors |= {READOUT_PREFIX + name: tensor for name, tensor in reply.readouts.items()}
+            for name, tensor in tensors.items():
+                gathered[-1][1].setdefault(name, []).append(from_tensor(tensor))
     return [_sample(info, {name: np.concatenate(pieces.pop(name)) for name in [*pieces]}) for info, pieces in gathered]
 
 
@@ -170,6 +176,7 @@ def _sample(info: session_pb2.SampleInfo, arrays: dict[str, Array]) -> Sample:
         aborted=info.aborted,
         session_id=info.session_id,
         session_reward=info.session_reward if info.HasField("session_reward") else None,
+        readouts=readouts_in(arrays),
         **optional_arrays(arrays),
     )
 
@@ -208,6 +215,16 @@ def _stack(arrays: Sequence[Array], rows: int, fill: float) -> Array:
     stacked = np.full((len(arrays), rows, *row_shape), fill, arrays[0].dtype)
     for row, array in zip(stacked, arrays, strict=True):
         row[tuple(map(slice, array.shape))] = array
+    return stacked
+
+
+def _stack_readouts(samples: Sequence[Sample], size: int) -> dict[str, Array]:
+    stacked = {}
+    for name, like in {name: values for sample in samples for name, values in sample.readouts.items()}.items():
+        arrays = [sample.readouts.get(name, like[:0]) for sample in samples]
+        if any(array.shape[1:] != like.shape[1:] for array in arrays):
+            raise invalid("samples", f"their readouts named {name!r} have rows of different shapes")
+        stacked[name] = _stack(arrays, size, math.nan)
     return stacked
 
 

@@ -27,13 +27,14 @@ class StoredSession(_message.Message):
     def __init__(self, settings: _Optional[_Union[_session_pb2.SessionSettings, _Mapping]] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., request_digest: _Optional[bytes] = ..., open_mask_mode: bool = ..., tokenizer_digest: _Optional[bytes] = ..., model: _Optional[str] = ...) -> None: ...
 
 class StoredEntry(_message.Message):
-    __slots__ = ("idempotency_key", "request_digest", "time", "exchange", "annotation", "unanswered", "origin")
+    __slots__ = ("idempotency_key", "request_digest", "time", "exchange", "annotation", "unanswered", "arrays", "origin")
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_DIGEST_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     ANNOTATION_FIELD_NUMBER: _ClassVar[int]
     UNANSWERED_FIELD_NUMBER: _ClassVar[int]
+    ARRAYS_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     idempotency_key: str
     request_digest: bytes
@@ -41,8 +42,9 @@ class StoredEntry(_message.Message):
     exchange: StoredExchange
     annotation: _session_pb2.AnnotateRequest
     unanswered: StoredUnanswered
+    arrays: bool
     origin: _telemetry_pb2.Origin
-    def __init__(self, idempotency_key: _Optional[str] = ..., request_digest: _Optional[bytes] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., exchange: _Optional[_Union[StoredExchange, _Mapping]] = ..., annotation: _Optional[_Union[_session_pb2.AnnotateRequest, _Mapping]] = ..., unanswered: _Optional[_Union[StoredUnanswered, _Mapping]] = ..., origin: _Optional[_Union[_telemetry_pb2.Origin, _Mapping]] = ...) -> None: ...
+    def __init__(self, idempotency_key: _Optional[str] = ..., request_digest: _Optional[bytes] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., exchange: _Optional[_Union[StoredExchange, _Mapping]] = ..., annotation: _Optional[_Union[_session_pb2.AnnotateRequest, _Mapping]] = ..., unanswered: _Optional[_Union[StoredUnanswered, _Mapping]] = ..., arrays: bool = ..., origin: _Optional[_Union[_telemetry_pb2.Origin, _Mapping]] = ...) -> None: ...
 
 class StoredUnanswered(_message.Message):
     __slots__ = ("parent_request_id", "entries_seen")
@@ -53,7 +55,7 @@ class StoredUnanswered(_message.Message):
     def __init__(self, parent_request_id: _Optional[str] = ..., entries_seen: _Optional[int] = ...) -> None: ...
 
 class StoredExchange(_message.Message):
-    __slots__ = ("parent_request_id", "entries_seen", "message_count", "head_digest", "prompt_token_ids", "temperature", "outputs", "capture", "capture_start", "turns")
+    __slots__ = ("parent_request_id", "entries_seen", "message_count", "head_digest", "prompt_token_ids", "temperature", "outputs", "capture", "capture_start", "turns", "recorded")
     PARENT_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_SEEN_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +66,7 @@ class StoredExchange(_message.Message):
     CAPTURE_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_START_FIELD_NUMBER: _ClassVar[int]
     TURNS_FIELD_NUMBER: _ClassVar[int]
+    RECORDED_FIELD_NUMBER: _ClassVar[int]
     parent_request_id: str
     entries_seen: int
     message_count: int
@@ -74,10 +77,11 @@ class StoredExchange(_message.Message):
     capture: _generation_pb2.Capture
     capture_start: int
     turns: _containers.RepeatedCompositeFieldContainer[StoredTurn]
-    def __init__(self, parent_request_id: _Optional[str] = ..., entries_seen: _Optional[int] = ..., message_count: _Optional[int] = ..., head_digest: _Optional[bytes] = ..., prompt_token_ids: _Optional[bytes] = ..., temperature: _Optional[float] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., capture_start: _Optional[int] = ..., turns: _Optional[_Iterable[_Union[StoredTurn, _Mapping]]] = ...) -> None: ...
+    recorded: bool
+    def __init__(self, parent_request_id: _Optional[str] = ..., entries_seen: _Optional[int] = ..., message_count: _Optional[int] = ..., head_digest: _Optional[bytes] = ..., prompt_token_ids: _Optional[bytes] = ..., temperature: _Optional[float] = ..., outputs: _Optional[_Union[_generation_pb2.Outputs, _Mapping]] = ..., capture: _Optional[_Union[_generation_pb2.Capture, _Mapping]] = ..., capture_start: _Optional[int] = ..., turns: _Optional[_Iterable[_Union[StoredTurn, _Mapping]]] = ..., recorded: bool = ...) -> None: ...
 
 class StoredTurn(_message.Message):
-    __slots__ = ("request_id", "token_ids", "finish_reason", "weight_versions", "cached_tokens", "loose_key", "exact_key", "reasoning_digest", "call_ids_digest", "open_marker", "call_key", "parsed_key")
+    __slots__ = ("request_id", "token_ids", "finish_reason", "weight_versions", "cached_tokens", "loose_key", "exact_key", "reasoning_digest", "call_ids_digest", "open_marker", "call_key", "parsed_key", "edits_digest")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +94,7 @@ class StoredTurn(_message.Message):
     OPEN_MARKER_FIELD_NUMBER: _ClassVar[int]
     CALL_KEY_FIELD_NUMBER: _ClassVar[int]
     PARSED_KEY_FIELD_NUMBER: _ClassVar[int]
+    EDITS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     token_ids: bytes
     finish_reason: _generation_pb2.FinishReason
@@ -102,7 +107,8 @@ class StoredTurn(_message.Message):
     open_marker: str
     call_key: bytes
     parsed_key: bytes
-    def __init__(self, request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[_telemetry_pb2.WeightSpan, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., loose_key: _Optional[bytes] = ..., exact_key: _Optional[bytes] = ..., reasoning_digest: _Optional[bytes] = ..., call_ids_digest: _Optional[bytes] = ..., open_marker: _Optional[str] = ..., call_key: _Optional[bytes] = ..., parsed_key: _Optional[bytes] = ...) -> None: ...
+    edits_digest: bytes
+    def __init__(self, request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., weight_versions: _Optional[_Iterable[_Union[_telemetry_pb2.WeightSpan, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., loose_key: _Optional[bytes] = ..., exact_key: _Optional[bytes] = ..., reasoning_digest: _Optional[bytes] = ..., call_ids_digest: _Optional[bytes] = ..., open_marker: _Optional[str] = ..., call_key: _Optional[bytes] = ..., parsed_key: _Optional[bytes] = ..., edits_digest: _Optional[bytes] = ...) -> None: ...
 
 class StoredText(_message.Message):
     __slots__ = ("messages", "text")

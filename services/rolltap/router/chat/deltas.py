@@ -1,6 +1,6 @@
 """Parses each choice's text, and attaches the resulting deltas to its chunks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import aclosing
 
 from rolltap._wire.chunks import STOP, Chunk, Delta, merge
@@ -8,6 +8,7 @@ from rolltap.router.chat.families.base import Parser
 from rolltap.router.generation.generator import Batches
 from rolltap.router.model.vocabulary import TextDecoder
 from rolltap.router.request import ReasoningTracker
+from rolltap.v1.chat_pb2 import Message
 
 
 class ChoiceParsers:
@@ -24,6 +25,9 @@ class ChoiceParsers:
         self._held: dict[int, list[Chunk]] = {}
         self._decoder: TextDecoder | None = None
         self._sampled: dict[int, tuple[list[int], list[str]]] = {}  # each choice's tokens and text, if there are stops
+        # The id of each call, by its choice and its place. Parsers draw ids at random, and `whole_reply` has its own.
+        self._call_ids: dict[tuple[int, int], str] = {}
+        self._calls_seen: dict[int, int] = {}  # by choice
 
     def new_reasoning_tracker(self) -> ReasoningTracker:
         """The tracker has a parser of its own, because it sees the text before the stop strings have cut it."""
@@ -43,6 +47,12 @@ class ChoiceParsers:
                 if ready := [piece for chunk in batch for piece in self._take(chunk)]:
                     yield ready
 
+    def whole_reply(self, rollout: Chunk) -> Message:
+        """The message that the caller gets for a whole rollout, whether or not it has read its chunks yet."""
+        twin = ChoiceParsers(self._new_parser)
+        twin._decoder, twin._call_ids = self._decoder, self._call_ids
+        return reply_message(twin._take(rollout))
+
     def _take(self, chunk: Chunk) -> list[Chunk]:
         if chunk.sharers > 1:  # it has no text, and merging it with a later chunk would copy its arrays
             return [chunk]
@@ -59,6 +69,9 @@ class ChoiceParsers:
         elif not delta:
             self._held.setdefault(chunk.index, []).append(chunk.copy())
             return []
+        for call in delta.tool_calls:
+            place = self._calls_seen[chunk.index] = self._calls_seen.get(chunk.index, 0) + 1
+            call.id = self._call_ids.setdefault((chunk.index, place), call.id)
         held = self._held.pop(chunk.index, None)
         ready = merge([*held, chunk]) if held else [chunk]
         ready[-1].delta = delta
@@ -81,3 +94,10 @@ class ChoiceParsers:
         deltas = [parser.feed(cut_off[:used]), parser.finish()]
         parser.open_marker = trial.open_marker
         return deltas
+
+
+def reply_message(chunks: Iterable[Chunk]) -> Message:
+    said = Delta.join([chunk.delta for chunk in chunks if chunk.delta])
+    return Message(
+        role="assistant", reasoning_content=said.reasoning_content, content=said.content, tool_calls=said.tool_calls
+    )

@@ -16,7 +16,7 @@ from rolltap.router.chat.variables import check_variables, default_variables
 from rolltap.router.generation.constraints import check_constraint, with_own_constraint
 from rolltap.router.generation.generator import Batches, Generator, stopping_at
 from rolltap.router.model.long_texts import on_thread
-from rolltap.router.request import Prompt, Request
+from rolltap.router.request import Prompt, Request, Transcript
 from rolltap.v1.chat_pb2 import Message
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,8 @@ class Chat:
             text = self._generator.vocabulary.decoder(self._family.shown_tokens).decode(
                 token_ids[-32:].tolist(), last=True
             )
-        return self.generate(self.constrained(request, conversation, text), prompt, self.choices(conversation, text))
+        request, choices = self.constrained(request, conversation, text), self.choices(conversation, text)
+        return self.generate(request, prompt, choices, conversation.messages)
 
     def with_defaults(self, conversation: Conversation) -> Conversation:
         return replace(conversation, variables={**self._variables, **conversation.variables})
@@ -115,11 +116,15 @@ class Chat:
             new_parser = partial(ContinuationParser, new_parser, prefill_text(conversation))
         return ChoiceParsers(new_parser, stops_in_reasoning=conversation.stops_in_reasoning)
 
-    def generate(self, request: Request, prompt: Prompt, choices: ChoiceParsers) -> Batches:
+    def generate(
+        self, request: Request, prompt: Prompt, choices: ChoiceParsers, messages: Sequence[Message]
+    ) -> Batches:
+        """A reply that is recorded has `messages` before it in its record."""
         if not request.sampling.ignore_eos:
             # The engine stops only at the config's end tokens, and a base model's config lacks those of a template.
             request = stopping_at(request, self._family.stop_token_ids.difference(self._generator.model.eos_token_ids))
-        request = replace(request, shown_tokens=self._family.shown_tokens | request.shown_tokens)
+        shown = self._family.shown_tokens | request.shown_tokens
+        request = replace(request, shown_tokens=shown, transcript=Transcript(messages, choices.whole_reply))
         if not choices.stops_in_reasoning:
             request = replace(request, new_reasoning_tracker=choices.new_reasoning_tracker)
         has_stops = request.sampling.stop or request.sampling.stop_token_ids

@@ -18,11 +18,14 @@ from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.codec.weight_data import Part, read_data
 from rolltap._wire.codec.worker_steps import unpack_step
 from rolltap._wire.credentials import Credentials, open_channel
+from rolltap._wire.shared_tensors import NONE_KEPT, Kept
 from rolltap._wire.tensors import to_tensor
 from rolltap.router.engines.base import Job, Receiver, Update
 from rolltap.router.engines.grpc_update import GrpcUpdate
+from rolltap.router.engines.kept_arrays import KeptArrays
 from rolltap.router.engines.options.translation import without_idle
 from rolltap.router.request import Request
+from rolltap.router.shared_arrays import digests_in
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1 import worker_pb2 as pb
 from rolltap.v1.fleet_pb2 import PauseMode, WeightsGroup, WeightsSource
@@ -50,8 +53,8 @@ class GrpcEngine:
         self._rollouts: dict[int, Receiver] = {}
         self._keys: dict[Receiver, int] = {}
         # Submissions, cancels and aborts that wait to be sent. The fleet's limit on a worker's load bounds them.
-        self._short: deque[Submission] = deque()  # unsent submissions, by the length of their prompts
-        self._long: deque[Submission] = deque()
+        self._short: deque[tuple[Submission, Kept]] = deque()  # unsent submissions, by the length of their prompts
+        self._long: deque[tuple[Submission, Kept]] = deque()
         self._cancels: list[int] = []
         self._aborts: list[int] = []
         self._has_news = asyncio.Event()
@@ -86,6 +89,7 @@ class GrpcEngine:
             sampling=request.sampling,
             outputs=request.outputs,
             capture=request.capture,
+            edits=request.edits or None,
             capture_start=job.prompt.lineage.capture_start,
             stream=request.stream,
             cache_salt=request.cache_salt,
@@ -113,8 +117,11 @@ class GrpcEngine:
             key = self._keys[rollout] = next(self._new_keys)
             self._rollouts[key] = rollout
             submission.rollouts.add(key=key, request_id=rollout.request_id, sample_index=job.sample_index(rollout))
+        arrays = NONE_KEPT
+        if request.arrays:
+            arrays = {digest: request.arrays[digest] for digest in digests_in(request.outputs.readouts, request.edits)}
         # A short prompt does not wait for megabytes of long ones to be sent.
-        (self._long if len(job.prompt.token_ids) > _SHORT_TOKENS else self._short).append(submission)
+        (self._long if len(job.prompt.token_ids) > _SHORT_TOKENS else self._short).append((submission, arrays))
         self._has_news.set()
 
     def cancel(self, rollout: Receiver) -> None:
@@ -235,13 +242,10 @@ class GrpcEngine:
             call.cancel()
 
     async def _write(self, call: Any) -> None:
+        kept = KeptArrays()
         while True:
             await self._has_news.wait()
-            message, size = ServeRequest(), 0
-            for unsent in (self._short, self._long):
-                while unsent and size < MAX_REPLY_BYTES:
-                    size += unsent[0].ByteSize()
-                    message.submissions.append(unsent.popleft())
+            message = self._next_submissions(kept)
             if not (self._short or self._long):  # a cancel must not overtake its submission
                 message.cancel_keys.extend(self._cancels)
                 message.abort_keys.extend(self._aborts)
@@ -251,6 +255,23 @@ class GrpcEngine:
                 await call.write(message)
             except (grpc.RpcError, asyncio.InvalidStateError):
                 return  # the stream has ended, and `_run_link` reads its status
+
+    def _next_submissions(self, kept: KeptArrays) -> ServeRequest:
+        """Takes a message's worth of submissions. One whose arrays the worker lacks begins a new message."""
+        message, size = ServeRequest(), 0
+        for unsent in (self._short, self._long):
+            while unsent and size < MAX_REPLY_BYTES:
+                submission, arrays = unsent[0]
+                if arrays and (lacking := kept.use(arrays)):
+                    if size:
+                        return message
+                    kept.send(lacking, message)
+                    size += sum(array.nbytes for array in lacking.values())
+                else:
+                    size += submission.ByteSize()
+                    message.submissions.append(submission)
+                    unsent.popleft()
+        return message
 
     def _deliver(self, data: bytes) -> None:
         try:

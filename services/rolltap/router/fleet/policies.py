@@ -61,7 +61,7 @@ def _prefixes(prompt: Prompt) -> Iterator[tuple[int, int]]:
 
     The lengths grow by about a quarter each, and are the same for every prompt.
     """
-    checksum, start, end = 0, 0, _SHORTEST_STEP
+    checksum, start, end = zlib.crc32(prompt.edits_digest), 0, _SHORTEST_STEP
     while end <= len(prompt.token_ids):
         checksum = zlib.crc32(prompt.token_ids[start:end].data, checksum)
         yield end, end << 32 | checksum

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from rolltap._wire import errors
+from rolltap._wire import edits, errors, readouts
 from rolltap._wire.stamps import adapted_stamp, read_stamp
 from rolltap.router.engines.base import DAMAGED, Engine, Job
 from rolltap.router.engines.options.translation import without_idle
@@ -190,6 +190,8 @@ class Worker:
             self.engine.check_request(request)
             check_supported(capabilities, request.outputs, request.capture, without_idle(request.engine_options))
             check_honoured(request, capabilities)
+            readouts.sites(request.outputs.readouts, capabilities.probe_hooks)
+            edits.sites(request.edits, capabilities.edit_hooks)
         except errors.RolltapError as refusal:
             return copy.copy(refusal)  # a copy has no traceback, which would form a cycle with the request's cache
         if request.adapter and not capabilities.max_adapters:

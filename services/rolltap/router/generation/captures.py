@@ -4,6 +4,7 @@ A rollout is in the spool for all that time, so another router carries on if thi
 """
 
 import asyncio
+import copy
 import logging
 import time
 from collections import OrderedDict
@@ -22,6 +23,7 @@ from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.record_spool import Entry, LeftCaptures, RecordSpool
 from rolltap.router.generation.rescoring import Rescorer
 from rolltap.router.request import Lineage, Prompt, Request
+from rolltap.router.shared_arrays import take_arrays
 from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.spool_store_pb2 import SpooledCapture
@@ -141,7 +143,7 @@ class CapturedRollout:
             if len(record.weight_versions) > 1:
                 raise RolltapError(_MIXED)
             version = span_stamp(record.weight_versions[0])
-            scorer = await self._captures.rescorer.score(self._job(), self, version, self._worker)
+            scorer = await self._captures.rescorer.score(await self._job(), self, version, self._worker)
         except RolltapError as failure:
             self._give_up(_for_log(failure))
         except asyncio.CancelledError:
@@ -161,12 +163,16 @@ class CapturedRollout:
         self._stored.scorers.append(worker.url)
         return len(self._stored.record.attempt_ends) + len(self._stored.scorers)
 
-    def _job(self) -> Job:
+    async def _job(self) -> Job:
         stored, record = self._stored, self._stored.record
         token_ids, length = from_tensor(record.token_ids), record.prompt_length
         scored = token_ids[length : max(length, hooks.window(stored.capture, length).stop) + 1]
         prompt = Prompt(token_ids[:length], scored, Lineage(record.session_id, capture_start=stored.capture_start))
-        request = Request(capture=stored.capture, origin=record.origin, adapter=record.adapter).rescoring
+        edits = [copy.deepcopy(edit) for edit in record.edits]  # the record keeps its arrays
+        arrays = await take_arrays((), edits)
+        request = Request(
+            capture=stored.capture, edits=edits, arrays=arrays, origin=record.origin, adapter=record.adapter
+        ).rescoring
         context = dict(stored.trace_context)
         return Job(request, prompt, (), record.request_time, recomputed_end=len(token_ids), trace_context=context)
 

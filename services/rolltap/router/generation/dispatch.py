@@ -173,9 +173,11 @@ class Dispatch:
                 await self._placement.refresh()
             if self._request.unknown_name:
                 await self._placement.adapters.confirm_unknown(self._request.unknown_name)
-            unbroken = 0
+            unbroken, first_id = 0, ""
             for request, prompt, indices in self._groups:
                 rollouts = self._new_rollouts(request, prompt, indices)
+                if indices.start % request.n == 0:
+                    first_id = rollouts[0].request_id
                 await self._outbox.wait_for_reader()
                 if budget.full:
                     await budget.wait_unless_small(len(indices) * _likely_bytes(request, prompt, self._description))
@@ -186,9 +188,8 @@ class Dispatch:
                 if indices.start == 0:
                     self._placement.admit(request)
                 with self._monitor.queued(rollouts):
-                    await self._placement.place(
-                        WaitingJob(request, prompt, len(rollouts), partial(self._start, request, prompt, rollouts))
-                    )
+                    start = partial(self._start, request, prompt, rollouts, first_id)
+                    await self._placement.place(WaitingJob(request, prompt, len(rollouts), start))
                 if (unbroken := unbroken + len(prompt.token_ids)) > _TOKENS_AT_A_TIME:
                     unbroken = 0
                     await asyncio.sleep(0)
@@ -209,7 +210,10 @@ class Dispatch:
         self._monitor.expect(rollouts, prompt)
         return rollouts
 
-    def _start(self, request: Request, prompt: Prompt, rollouts: Sequence[RoutedRollout], worker: Worker) -> None:
+    def _start(
+        self, request: Request, prompt: Prompt, rollouts: Sequence[RoutedRollout], first_id: str, worker: Worker
+    ) -> None:
+        """`first_id` is the request id of the prompt's first sample, which may be in an earlier job."""
         now = Timestamp()
         now.FromMicroseconds(time.time_ns() // 1000)
         if pin := request.weight_pin:
@@ -220,7 +224,7 @@ class Dispatch:
         for rollout in rollouts:
             rollout.begin(alone, worker, shapes)
         if self._recorder and self._recorder.wants(request):
-            self._running.update(zip(rollouts, self._recorder.begin(job, worker), strict=True))
+            self._running.update(zip(rollouts, self._recorder.begin(job, worker, first_id), strict=True))
         worker.submit(job)
 
     async def _resume(self, rollout: RoutedRollout, left: Worker, cause: RolltapError | None) -> None:

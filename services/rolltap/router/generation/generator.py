@@ -8,8 +8,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
+from rolltap._wire import edits, readouts
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import context_full, converting, invalid, unsupported
+from rolltap._wire.labels import check_labels
 from rolltap._wire.tensors import Array
 from rolltap.router.config import RouterConfig
 from rolltap.router.engines.options.fixed_fields import check_engine_options
@@ -85,6 +87,13 @@ class Generator:
         check_engine_options(read_json_map(request.engine_options, "engine_options"))
         if constraint := with_own_constraint(request).constraint:
             check_constraint(request, constraint.field)
+        if request.outputs.readouts:
+            readouts.check(request.outputs.readouts, request.arrays)
+        if request.labels:
+            check_labels(request.labels)
+            if self.recorder is None:
+                problem = "labelled rollouts are recorded, and the router has nowhere to record them"
+                raise unsupported("labels", f"{problem}; start it with --telemetry")
         if request.capture is not None:
             validation.check_capture(request.capture, self.model)
             if self.recorder is None:
@@ -155,6 +164,8 @@ class Generator:
             else each
             for each in prompts
         ]
+        if request.edits:
+            prompts = [replace(each, edits_digest=edits.digest(request.edits, len(each.token_ids))) for each in prompts]
         request = self._with_stops(request)
         if (
             request.constraint

@@ -20,7 +20,8 @@ def call_origin(request: Request, prompts: Sequence[Prompt], model_name: str | N
         plain,
         *([model_name.encode()] if model_name else []),
         *([f"adapter {request.adapter}".encode()] if request.adapter else []),
-        *(message.SerializeToString(deterministic=True) for message in options),
+        *([ascii(sorted(request.labels.items())).encode()] if request.labels else []),
+        *(message.SerializeToString(deterministic=True) for message in (*options, *request.edits)),
         *(b"" if tokens is None else tokens.tobytes() for tokens in arrays),
     ]
     return _now(Origin(call_id=_digest(parts)))

@@ -7,6 +7,7 @@ the entries are still sent, and count as safe once the telemetry service has the
 import asyncio
 import copy
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +32,7 @@ T = TypeVar("T")
 _BLOCK_BYTES = 8 * MIB
 _MAX_UNWRITTEN_BYTES = 64 * MIB
 _TIDY_SECONDS = 0.5
+_WARNING_SECONDS = 60
 
 
 @dataclass(eq=False, slots=True)
@@ -61,6 +63,7 @@ class RecordSpool:
         self._unwritten_bytes = 0
         self._writing = False
         self._failing = False
+        self._next_warning = 0.0
         self._finished: list[Place] = []
         self._progress = asyncio.Event()
         self._tasks.start(self._keep_tidying())
@@ -93,6 +96,13 @@ class RecordSpool:
             self._finished.append(entry.place)
         else:
             self._announce()
+
+    async def wait_for_room(self) -> None:
+        while self.full:
+            if time.monotonic() >= self._next_warning:
+                self._next_warning = time.monotonic() + _WARNING_SECONDS
+                log.warning("the queue for telemetry is full; rollouts that would be recorded wait for room")
+            await asyncio.sleep(0.05)
 
     async def until_safe(self, entries: Iterable[Entry]) -> None:
         """Waits until the router's death could not lose these entries."""

@@ -1,7 +1,6 @@
 """Sends the telemetry service a record of each rollout: its tokens, and which activation rows it should have."""
 
 import asyncio
-import logging
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,12 +9,13 @@ from dataclasses import replace
 import grpc
 import numpy as np
 
-from rolltap._wire import hooks
+from rolltap._wire import hooks, readouts
 from rolltap._wire.chunks import ABORT, Chunk, join_arrays, weight_spans
 from rolltap._wire.codec.writes import Encoded
 from rolltap._wire.credentials import open_channel
 from rolltap._wire.ids import id_time
-from rolltap._wire.output_arrays import Axis, output_schema
+from rolltap._wire.labels import GROUP
+from rolltap._wire.output_arrays import READOUT_PREFIX, Axis, output_schema
 from rolltap._wire.rows import Rows, encode
 from rolltap._wire.sender import CALL_BYTES
 from rolltap._wire.stamps import span_fields
@@ -26,7 +26,10 @@ from rolltap.router.fleet.placement import Placement
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.captures import CapturedRollout, Captures, remember
 from rolltap.router.generation.record_spool import Entry, RecordSpool
+from rolltap.router.generation.record_texts import add_texts
+from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Prompt, Request
+from rolltap.router.shared_arrays import with_data
 from rolltap.v1.spool_store_pb2 import SpooledCapture
 from rolltap.v1.telemetry_pb2 import (
     CheckSharingRequest,
@@ -41,8 +44,6 @@ from rolltap.v1.telemetry_pb2 import (
     WriteRequest,
 )
 
-log = logging.getLogger(__name__)
-
 # While this many finished rollouts wait for their activations to be recomputed, no new prompt that allows recomputation
 # starts.
 MAX_BACKLOG = 4096
@@ -50,12 +51,12 @@ MAX_BACKLOG = 4096
 _BACKLOG_SECONDS = 30
 # How long a session's turn waits for the telemetry service to say whether the parent turn was deleted.
 _CHECK_SECONDS = 2
-_WARNING_SECONDS = 60
 
 
 class Recorder:
-    def __init__(self, spool: RecordSpool, placement: Placement, config: RouterConfig) -> None:
+    def __init__(self, spool: RecordSpool, placement: Placement, vocabulary: Vocabulary, config: RouterConfig) -> None:
         self.spool = spool
+        self.vocabulary = vocabulary
         self.model_name = config.model_name
         self.captures = Captures(spool, placement, config)
         # Request ids of recent session turns whose links this router has sent.
@@ -64,22 +65,20 @@ class Recorder:
         self._channel = open_channel(str(config.telemetry), self._credentials.tls, aio=True)
         self._placement = placement
         self._record_all = config.record_all
-        self._next_warning = 0.0
 
     def wants(self, request: Request) -> bool:
         """Whether a request is recorded.
 
-        A scoring request samples nothing, so it is recorded only if it has capture.
+        A scoring request samples nothing, so it is recorded only if it has capture or labels.
         """
-        return request.capture is not None or (self._record_all and not request.scoring)
+        return request.capture is not None or bool(request.labels) or (self._record_all and not request.scoring)
 
     async def wait_for_room(self, request: Request) -> None:
         """Waits until the queue for telemetry has room, and also the backlog if the request may add to it."""
-        while self.spool.full or (request.may_recompute and len(self.captures.backlog) >= MAX_BACKLOG):
-            if self.spool.full and time.monotonic() >= self._next_warning:
-                self._next_warning = time.monotonic() + _WARNING_SECONDS
-                log.warning("the queue for telemetry is full; rollouts that would be recorded wait for room")
+        await self.spool.wait_for_room()
+        while request.may_recompute and len(self.captures.backlog) >= MAX_BACKLOG:
             await asyncio.sleep(0.05)
+            await self.spool.wait_for_room()
 
     async def finish_backlog(self) -> None:
         """Waits until finished rollouts' activations are recomputed, which needs the weights that sampled them."""
@@ -131,14 +130,15 @@ class Recorder:
             if link.session_id:
                 remember(self.linked, link.request_id)
 
-    def begin(self, job: Job, worker: Worker) -> list["Recording"]:
-        """Starts a Recording for each of the job's rollouts."""
+    def begin(self, job: Job, worker: Worker, first_id: str) -> list["Recording"]:
+        """Starts a Recording for each of the job's rollouts. `first_id` is the request id of the prompt's first."""
+        group_id = job.request.labels.get(GROUP) or first_id
         if job.request.capture is None:
-            return [Recording(self, job, rollout, worker, (), range(0)) for rollout in job.rollouts]
+            return [Recording(self, job, rollout, worker, group_id, (), range(0)) for rollout in job.rollouts]
         capturing = worker if worker.captures else self._placement.able(job.request.rescoring)[0]
         sites = hooks.sites(job.request.capture, hooks.available(capturing.description.capabilities.hooks))
         window = hooks.window(job.request.capture, len(job.prompt.token_ids))
-        return [Recording(self, job, rollout, worker, sites, window) for rollout in job.rollouts]
+        return [Recording(self, job, rollout, worker, group_id, sites, window) for rollout in job.rollouts]
 
 
 class Recording:
@@ -150,6 +150,7 @@ class Recording:
         job: Job,
         rollout: Receiver,
         worker: Worker,
+        group_id: str,
         sites: tuple[hooks.Site, ...],
         window: range,
     ) -> None:
@@ -176,6 +177,8 @@ class Recording:
             scored=job.request.scoring,
             adapter=job.request.adapter,
             origin=job.request.origin,
+            labels=job.request.labels,
+            group_id=group_id,
         )
         self._sibling_rows = _sibling_rows(job.prompt, window, job.rollouts[0], rollout)
 
@@ -194,7 +197,7 @@ class Recording:
 
         A rollout that was cut short keeps its tokens.
         """
-        record, arrays = self._record, join_arrays(self._chunks)
+        record, request, arrays = self._record, self._job.request, join_arrays(self._chunks)
         if not len(arrays.get("token_ids", ())):
             return []
         token_ids = np.concatenate([arrays["prompt_token_ids"], arrays["token_ids"]])
@@ -205,9 +208,13 @@ class Recording:
         record.end_time.FromNanoseconds(time.time_ns())
         record.finish_reason = self._chunks[-1].finish_reason or ABORT
         record.weight_versions.extend(WeightSpan(**span_fields(span)) for span in weight_spans(self._chunks))
+        record.edits.extend(with_data(request.edits, request.arrays))
+        for readout in request.outputs.readouts:
+            record.readouts.append(readouts.summary(readout, arrays[READOUT_PREFIX + readout.name]))
+        add_texts(record, token_ids, self._chunks, self._recorder.vocabulary, request.transcript)
         entries = list(self._send_series(arrays, len(token_ids)))
         self._chunks = []
-        if self._job.request.capture is None:
+        if request.capture is None:
             return [*entries, self._recorder.spool.send_record(record)]
         rollout = CapturedRollout(self._recorder.captures, self._capture(len(token_ids)), self._worker, [])
         return entries + rollout.begin(self._sibling_rows, all_live=self._all_live)

@@ -37,7 +37,8 @@ class Vocabulary:
         # Identifies the tokenizer by each token's spelling and id. Sessions store this digest, so changing how it is
         # computed changes the stored format.
         self.digest = hashlib.sha256(json.dumps(sorted(self._backend.get_vocab().items())).encode()).digest()[:16]
-        self._longest_token = max(map(len, self.token_bytes))
+        self._token_sizes = np.fromiter(map(len, self.token_bytes), np.int32)
+        self._longest_token = int(self._token_sizes.max())
         self._tables: dict[frozenset[str], list[bytes]] = {}  # each token's bytes, by the special tokens that are shown
 
     def encode(self, texts: Sequence[str], *, start_token: bool = True, continues: bool = False) -> list[Array]:
@@ -64,6 +65,10 @@ class Vocabulary:
     def spelling(self, token_id: int) -> str:
         """A special token's name, or any other token's text."""
         return self._special_names.get(token_id) or self.token_bytes[token_id].decode(errors="replace")
+
+    def spelled(self, token_ids: Array) -> tuple[bytes, Array]:
+        """The tokens' bytes, joined and with special tokens spelled out, and how many bytes each token has."""
+        return b"".join(map(self.token_bytes.__getitem__, token_ids.tolist())), self._token_sizes[token_ids]
 
     def check_size(self, characters: int, context_length: int, field: str) -> None:
         """Refuses a text that is too long for the context under any tokenization, before time is spent on it."""

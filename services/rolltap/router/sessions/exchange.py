@@ -8,6 +8,7 @@ import numpy as np
 from rolltap._wire.chunks import Chunk, Delta, join_arrays, split_arrays, weight_spans
 from rolltap._wire.output_arrays import PASS_ARRAYS
 from rolltap._wire.stamps import span_fields, span_stamp
+from rolltap.router.chat.deltas import reply_message
 from rolltap.router.chat.families.base import Parser
 from rolltap.router.chat.prefill import ContinuationParser
 from rolltap.router.sessions.matching import History
@@ -31,10 +32,7 @@ def add_turns(
         own = [chunk for chunk in chunks if chunk.sharers == 1] if parts else chunks
         arrays = join_arrays(own) if len(own) > 1 else dict(own[0].arrays)
         token_ids, _ = arrays.pop("token_ids"), arrays.pop("prompt_token_ids", None)
-        said = Delta.join([chunk.delta for chunk in chunks if chunk.delta])
-        reply = Message(
-            role="assistant", reasoning_content=said.reasoning_content, content=said.content, tool_calls=said.tool_calls
-        )
+        reply = reply_message(chunks)
         turn = exchange.turns.add(
             request_id=chunks[0].request_id,
             token_ids=token_ids.tobytes(),

@@ -1,16 +1,27 @@
 """Builds training samples from a tree, one turn's arrays at a time."""
 
 import heapq
+import math
 from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 
 import numpy as np
 
-from rolltap._wire.output_arrays import ARRAYS, PASS_ARRAYS, Axis, Schema, output_schema, wants_pass_arrays
+from rolltap._wire.output_arrays import (
+    PASS_ARRAYS,
+    READOUT_PREFIX,
+    Axis,
+    Schema,
+    kind_of,
+    output_schema,
+    readout_shapes,
+    wants_pass_arrays,
+)
 from rolltap._wire.stamps import read_stamp, span_stamp
 from rolltap._wire.tensors import Array
 from rolltap.router.sessions.part_codec import load_part, prompt_part
 from rolltap.router.sessions.tree import Tree, TurnNode
 from rolltap.router.store.base import Store
+from rolltap.v1.generation_pb2 import Outputs
 from rolltap.v1.session_pb2 import SampleInfo
 from rolltap.v1.worker_pb2 import DescribeResponse
 
@@ -32,8 +43,7 @@ async def samples(
     for leaf in leaves:
         length = min(leaf.end, max_length or leaf.end)
         path = leaf.path()
-        outputs = max((turn.exchange.stored.outputs for turn in path), key=lambda each: each.top_logprobs)
-        widest = output_schema(outputs, DescribeResponse())  # only the rows of passes depend on the worker
+        widest = _widest(path)
         yield _info(tree, path, length, aborted=leaf in aborted)
         for turn in path:
             exchange = turn.exchange
@@ -57,16 +67,28 @@ def reading_bytes(tree: Tree) -> int:
     def size(turn: TurnNode) -> int:
         outputs = turn.exchange.stored.outputs
         per_token = 8 * outputs.top_logprobs + _PASS_BYTES * wants_pass_arrays(outputs)
+        per_token += 4 * sum(map(math.prod, readout_shapes(outputs).values()))
         return (turn.end - turn.exchange.start) * per_token
 
     return sum(heapq.nlargest(2, map(size, tree.turns.values())))
 
 
+def _widest(path: Sequence[TurnNode]) -> Schema:
+    """The schema of a sample: the most candidates of any turn, and every turn's readouts."""
+    asked = [turn.exchange.stored.outputs for turn in path]
+    readouts = {readout.name: readout for outputs in asked for readout in outputs.readouts}
+    outputs = Outputs(top_logprobs=max(each.top_logprobs for each in asked), readouts=readouts.values())
+    return output_schema(outputs, DescribeResponse())
+
+
 def _widen(arrays: dict[str, Array], widest: Schema) -> dict[str, Array]:
-    """Pads the rows of a turn's candidates to the widest rows of any turn in its sample."""
+    """Pads the rows of a turn's candidates to the widest of its sample, and fills in the readouts that it lacks."""
     widened = {}
     for name, (kind, row_shape) in widest.items():
-        if kind.axis is Axis.OUTPUT and row_shape:
+        if name.startswith(READOUT_PREFIX):
+            if name not in arrays:
+                widened[name] = np.broadcast_to(kind.dtype.type(kind.filler), (len(arrays["logprobs"]), *row_shape))
+        elif kind.axis is Axis.OUTPUT and row_shape:
             own = arrays.get(name, np.empty((len(arrays["logprobs"]), 0), kind.dtype))
             if lacking := row_shape[0] - own.shape[1]:
                 widened[name] = np.pad(own, ((0, 0), (0, lacking)), constant_values=kind.filler)
@@ -77,9 +99,9 @@ def _unsampled(token_ids: Array, like: dict[str, Array]) -> dict[str, Array]:
     """Returns the arrays for tokens that were not sampled. The fillers are broadcast, so they take no memory."""
     count = len(token_ids)
     fillers = {
-        name: np.broadcast_to(array.dtype.type(ARRAYS[name].filler), (count, *array.shape[1:]))
+        name: np.broadcast_to(array.dtype.type(kind_of(name).filler), (count, *array.shape[1:]))
         for name, array in like.items()
-        if ARRAYS[name].axis is Axis.OUTPUT
+        if kind_of(name).axis is Axis.OUTPUT
     }
     return {**fillers, "token_ids": token_ids, "loss_mask": np.zeros(count, np.int32)}
 
@@ -87,7 +109,7 @@ def _unsampled(token_ids: Array, like: dict[str, Array]) -> dict[str, Array]:
 def _sampled(token_ids: Array, arrays: dict[str, Array], *, loss: bool) -> dict[str, Array]:
     count = len(token_ids)
     survivors = int(arrays["mask_sizes"][:count].sum()) if "mask_sizes" in arrays else 0
-    cut = {name: array[: count if ARRAYS[name].axis is Axis.OUTPUT else survivors] for name, array in arrays.items()}
+    cut = {name: array[: count if kind_of(name).axis is Axis.OUTPUT else survivors] for name, array in arrays.items()}
     return {**cut, "token_ids": token_ids, "loss_mask": np.full(count, loss, np.int32)}
 
 

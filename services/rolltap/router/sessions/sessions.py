@@ -16,11 +16,14 @@ from rolltap.router.generation.generator import read_json_map
 from rolltap.router.request import Request
 from rolltap.router.served import ServedModel, ServedModels
 from rolltap.router.sessions.listing import describe
+from rolltap.router.sessions.rewards import RewardSender
 from rolltap.router.sessions.samples import samples
 from rolltap.router.sessions.settings import new_header, with_defaults
+from rolltap.router.sessions.stored_arrays import array_parts
 from rolltap.router.sessions.tree import Tree
 from rolltap.router.sessions.tree_cache import SESSION_ID, TreeCache
 from rolltap.router.sessions.unanswered import Unanswered
+from rolltap.router.shared_arrays import take_arrays
 from rolltap.v1.session_pb2 import AnnotateRequest, SampleInfo, Session, SessionSettings
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredSession
 
@@ -29,20 +32,22 @@ _DELETES_AT_ONCE = 16  # the store commits concurrent writes together
 
 
 class Sessions:
-    def __init__(self, trees: TreeCache, unanswered: Unanswered, config: RouterConfig) -> None:
+    def __init__(self, trees: TreeCache, unanswered: Unanswered, rewards: RewardSender, config: RouterConfig) -> None:
         self.trees = trees
         self.created = 0
         self._unanswered = unanswered
+        self._rewards = rewards
         self._config = config
 
     async def create(self, model: ServedModel, asked: SessionSettings, key: str) -> Session:
+        arrays = await take_arrays(asked.outputs.readouts, asked.edits)
         if asked.ByteSize() > MAX_SETTINGS_BYTES:
             raise invalid("settings", f"they take {asked.ByteSize()} bytes; the most is {MAX_SETTINGS_BYTES}")
         read_json_map(asked.metadata, "metadata")
         stored = new_header(asked, self._config)
         stored.request_digest = _digest(asked)
         stored.model, stored.tokenizer_digest = model.name, model.vocabulary.digest
-        model.generator.check_defaults(with_defaults(stored.settings, Request()))
+        model.generator.check_defaults(with_defaults(stored.settings, Request(arrays=arrays)))
         stored.create_time.GetCurrentTime()
         # The id is derived from the idempotency key, so that a repeated call finds the session that the first created.
         session_id = hashlib.sha256(key.encode()).hexdigest()[:32] if key else new_id()
@@ -50,6 +55,10 @@ class Sessions:
         first = StoredSession.FromString(header)
         if first.request_digest != stored.request_digest:
             raise invalid("idempotency_key", "it was used for a session with other settings")
+        # A router may die between the two writes. The caller then has no id yet, and its repeat stores the arrays.
+        if arrays and not (tree := await self.trees.load(session_id)).has_arrays:
+            parts = await asyncio.to_thread(array_parts, arrays)
+            await self.trees.append(tree, StoredEntry(arrays=True), parts, lambda tree: None)
         self.created += first.create_time == stored.create_time
         return describe(session_id, first)
 
@@ -115,7 +124,9 @@ class Sessions:
             if sum(AnnotateRequest(metadata=note.metadata).ByteSize() for note in notes) > MAX_METADATA_BYTES:
                 raise invalid("metadata", f"a session's annotations may have {MAX_METADATA_BYTES} bytes of it in all")
 
-        await self.trees.append(await self.trees.load(request.session_id), entry, {}, check)
+        tree, _ = await self.trees.append(await self.trees.load(request.session_id), entry, {}, check)
+        if request.HasField("reward"):
+            await self._rewards.send(tree, [request.request_id])
 
 
 def _digest(message: Message) -> bytes:

@@ -53,7 +53,9 @@ def with_defaults(settings: SessionSettings, request: Request) -> Request:
     request = replace(
         request,
         sampling=_override(settings.sampling, request.sampling),
-        outputs=_override(settings.outputs, request.outputs),
+        outputs=_outputs(settings.outputs, request.outputs),
+        labels={**settings.labels, **request.labels} if settings.labels else request.labels,
+        edits=request.edits or settings.edits,
         capture=request.capture or (settings.capture if settings.HasField("capture") else None),
         engine_options={**settings.engine_options, **request.engine_options},
         cache_salt=request.cache_salt or settings.cache_salt,
@@ -78,6 +80,15 @@ def with_defaults(settings: SessionSettings, request: Request) -> Request:
     if nested.keys() & _ENGINE_REPLAY:
         kept |= json_values({_NESTED: {name: value for name, value in nested.items() if name not in _ENGINE_REPLAY}})
     return replace(request, outputs=outputs, engine_options=kept)
+
+
+def _outputs(defaults: Outputs, own: Outputs) -> Outputs:
+    """A turn's readouts add to the session's, so an agent that asks for one cannot turn the trainer's probes off."""
+    outputs = _override(defaults, own)
+    if own.readouts:
+        named = {readout.name for readout in own.readouts}
+        outputs.readouts.extend(readout for readout in defaults.readouts if readout.name not in named)
+    return outputs
 
 
 def _session_pin(settings: SessionSettings, own: WeightPin | None) -> WeightPin | None:
@@ -127,6 +138,8 @@ def _unlocked_part(settings: SessionSettings, own: Request) -> Request:
     Agents send sampling options that their users cannot turn off, so those are dropped. Engine options are refused,
     because the router cannot tell which of them change sampling.
     """
+    if own.edits:
+        raise invalid("edits", "the session has lock_sampling, so set these at its creation")
     sampling = Sampling(stop=own.sampling.stop, stop_token_ids=own.sampling.stop_token_ids)
     if own.sampling.HasField("max_tokens"):
         sampling.max_tokens = min(own.sampling.max_tokens, settings.sampling.max_tokens or own.sampling.max_tokens)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rolltap._wire.errors import invalid
-from rolltap._wire.tensors import Array
+from rolltap._wire.output_arrays import readout_shapes
+from rolltap._wire.tensors import Array, Shape
 from rolltap.v1 import session_pb2
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredExchange, StoredSession, StoredTurn, StoredUnanswered
 
@@ -78,6 +79,7 @@ class Tree:
         self.header = header
         self.stored = StoredSession.FromString(header)
         self.tokenizer_digest = self.stored.tokenizer_digest
+        self.has_arrays = False  # whether the arrays of the settings are stored
         self.length = 0  # of the log
         self.last_entry = b""
         self.nbytes = 3 * len(header) + _OBJECT_BYTES
@@ -89,6 +91,10 @@ class Tree:
         self.annotations: list[session_pb2.AnnotateRequest] = []
         # The annotations of each turn, merged, by its request id. Those of the whole session are under "".
         self.merged_annotations: dict[str, session_pb2.AnnotateRequest] = {}
+        # When each of those got its latest reward, in microseconds. A later one is later here, whatever the clocks say.
+        self.reward_times: dict[str, int] = {}
+        self.first_recorded: Exchange | None = None
+        self.readout_shapes: dict[str, Shape] = {}  # the row shape of every readout that a turn has
         self.last_head = Head()  # cached, because most turns have the same head as the turn before
         self._entries_by_key: dict[str, StoredEntry] = {}
         self._continued: set[TurnNode | None] = set()
@@ -100,9 +106,14 @@ class Tree:
             self._add_exchange(entry.exchange, entry.time.ToMicroseconds() / 1e6)
         elif entry.HasField("unanswered"):
             self._unanswered.append(entry.unanswered)
+        elif entry.HasField("arrays"):
+            self.has_arrays = True
         else:
             self.annotations.append(note := entry.annotation)
             self.merged_annotations.setdefault(note.request_id, session_pb2.AnnotateRequest()).MergeFrom(note)
+            if note.HasField("reward"):
+                earliest = self.reward_times.get(note.request_id, 0) + 1000
+                self.reward_times[note.request_id] = max(entry.time.ToMicroseconds(), earliest)
         if entry.idempotency_key:
             self._entries_by_key[entry.idempotency_key] = entry
         self.nbytes += 3 * len(data) + _OBJECT_BYTES * (1 + len(entry.exchange.turns))
@@ -171,6 +182,10 @@ class Tree:
         end = start + len(stored.prompt_token_ids) // 4
         exchange = Exchange(stored, self.length, parent, depth, start, end, stored_at)
         self.exchanges.append(exchange)
+        if not self.first_recorded and (stored.recorded or stored.HasField("capture")):
+            self.first_recorded = exchange
+        if stored.outputs.readouts:
+            self.readout_shapes |= readout_shapes(stored.outputs)
         self._continued.add(parent)
         self.token_count += exchange.end - start
         for choice in stored.turns:

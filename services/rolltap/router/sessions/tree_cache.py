@@ -48,10 +48,11 @@ class TreeCache:
 
     async def append(
         self, tree: Tree, entry: StoredEntry, parts: Mapping[str, bytes], check: Callable[[Tree], None]
-    ) -> StoredEntry | None:
+    ) -> tuple[Tree, StoredEntry | None]:
         """Appends `entry` if `check` passes on the tree as it stands just before the append.
 
-        If the entry's idempotency key is already in the log, stores nothing and returns the earlier entry.
+        If the entry's idempotency key is already in the log, stores nothing. Returns a tree that has the entry,
+        and the earlier entry if there was one.
         """
         entry.time.GetCurrentTime()
         data = entry.SerializeToString()
@@ -68,7 +69,7 @@ class TreeCache:
             header, tree = tree.header, await self.load(tree.id)
             if tree.header != header or tree.length <= index:  # the session was recreated or restored meanwhile
                 raise await self.missing(tree.id)
-        return earlier
+        return tree, earlier
 
     async def missing(self, session_id: str) -> RolltapError:
         """The error for a session that the store does not have."""

@@ -1,7 +1,9 @@
 """Refuses a turn that would break its session's rules or limits."""
 
 from rolltap._wire.chunks import LENGTH
-from rolltap._wire.errors import error
+from rolltap._wire.errors import error, invalid
+from rolltap._wire.output_arrays import readout_shapes
+from rolltap._wire.readouts import MAX_READOUTS
 from rolltap.router.config import RouterConfig
 from rolltap.router.request import Request
 from rolltap.router.sessions import settings
@@ -12,12 +14,25 @@ def check_fit(config: RouterConfig, request: Request, parent: TurnNode | None, a
     """Runs before sampling, and again just before the turn is stored, since other turns may be stored in between."""
     _check_place(config, tree, parent)
     settings.check_fixed(tree, request)
+    if request.outputs.readouts:
+        _check_readouts(tree, request)
     for count, limit, unit in (
         (len(tree.turns) + request.n, config.max_session_turns, "turns"),
         (tree.token_count + added_tokens, config.max_session_tokens, "tokens"),
     ):
         if count > limit:
             raise error("SESSION_FULL", f"the session may have {limit} {unit} (--max-session-{unit}), not {count}")
+
+
+def _check_readouts(tree: Tree, request: Request) -> None:
+    """A sample has one array for each name that any of its turns has."""
+    shapes = readout_shapes(request.outputs)
+    if len(shapes.keys() | tree.readout_shapes.keys()) > MAX_READOUTS:
+        raise invalid("outputs.readouts", f"a session's turns may have {MAX_READOUTS} names in all")
+    for name, shape in shapes.items():
+        if (earlier := tree.readout_shapes.get(name, shape)) != shape:
+            problem = f"{name!r} has rows of {list(shape)}, and in an earlier turn of {list(earlier)}"
+            raise invalid("outputs.readouts", f"{problem}; give it another name")
 
 
 def _check_place(config: RouterConfig, tree: Tree, parent: TurnNode | None) -> None:

@@ -10,6 +10,7 @@ from rolltap.router.request import Lineage, Prompt, Request
 from rolltap.router.served import ServedModel
 from rolltap.router.sessions import settings
 from rolltap.router.sessions.attachment import Attachment, attach
+from rolltap.router.sessions.edits import keeps_rows_of, rows_digest, with_fixed_windows
 from rolltap.router.sessions.shared_rows import share_rows
 from rolltap.router.sessions.tree import Tree, TurnNode, sequence
 from rolltap.serving.options.validation import temperature_of
@@ -29,21 +30,38 @@ class TurnPrompt:
         exchange.prompt_token_ids = self.added_ids.tobytes()
         exchange.temperature = temperature_of(self.request.sampling)
         exchange.outputs.CopyFrom(self.request.outputs)
+        for readout in exchange.outputs.readouts:
+            if readout.probe.bias:
+                del readout.probe.bias[:]
+        exchange.recorded = self.request.origin is not None
         if self.request.capture:
             exchange.capture.CopyFrom(self.request.capture)
             exchange.capture_start = self.prompt.lineage.capture_start
 
+    def describe_edits(self, exchange: StoredExchange) -> None:
+        """Notes, in each of the exchange's turns, the edits that its rows were made with."""
+        length = len(self.prompt.token_ids)
+        for turn in exchange.turns:
+            turn.edits_digest = rows_digest(self.request, length, length + len(turn.token_ids) // 4)
 
-async def build_prompt(model: ServedModel, session_id: str, request: Request, attachment: Attachment) -> TurnPrompt:
+
+async def build_prompt(
+    model: ServedModel, session_id: str, request: Request, attachment: Attachment, *, own_edits: bool
+) -> TurnPrompt:
+    """`own_edits` says whether the request's edits are the turn's, and not the session's."""
     text, added = await _tokenize(model, attachment)
-    lineage = Lineage(session_id)
-    if parent := attachment.parent:
+    lineage, parent = Lineage(session_id), attachment.parent
+    length = (parent.end if parent else 0) + len(added)
+    if request.edits and not own_edits:
+        request = with_fixed_windows(request, parent, length)
+    if parent:
+        same_rows = keeps_rows_of(parent, request, length)
         lineage = Lineage(session_id, parent.exchange.depth + 1, parent.stored.request_id)
         if wants_pass_arrays(request.outputs):
             # The parent's last token has no row yet, because no forward pass has consumed it.
             request = settings.with_outputs(request, Outputs(routed_experts_start=parent.end - 1))
-        if request.capture and (recorder := model.generator.recorder) and _same_adapter(model, parent):
-            lineage = await share_rows(lineage, parent, request.capture, parent.end + len(added), recorder)
+        if request.capture and (recorder := model.generator.recorder) and same_rows and _same_adapter(model, parent):
+            lineage = await share_rows(lineage, parent, request.capture, length, recorder)
     prompt = model.generator.prompt(request, sequence(parent, added), "messages")
     return TurnPrompt(request, replace(prompt, lineage=lineage), text, added)
 

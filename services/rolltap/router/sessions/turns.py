@@ -19,6 +19,8 @@ from rolltap.router.served import ServedModel
 from rolltap.router.sessions import settings
 from rolltap.router.sessions.attachment import attach
 from rolltap.router.sessions.exchange import add_turns, stored_chunks
+from rolltap.router.sessions.rewards import RewardSender
+from rolltap.router.sessions.stored_arrays import StoredArrays
 from rolltap.router.sessions.tokenizers import check_tokenizer
 from rolltap.router.sessions.tree import Tree
 from rolltap.router.sessions.tree_cache import TreeCache
@@ -31,9 +33,11 @@ from rolltap.v1.session_store_pb2 import StoredEntry, StoredUnanswered
 
 
 class Turns:
-    def __init__(self, trees: TreeCache, unanswered: Unanswered, config: RouterConfig) -> None:
+    def __init__(self, trees: TreeCache, unanswered: Unanswered, rewards: RewardSender, config: RouterConfig) -> None:
         self._trees = trees
         self._unanswered = unanswered
+        self._rewards = rewards
+        self._arrays = StoredArrays(trees.store)
         self._config = config
         self._under_way: dict[tuple[str, str], asyncio.Event] = {}
 
@@ -59,12 +63,15 @@ class Turns:
             tree = await self._trees.load(session_id)
             await check_tokenizer(self._trees.store, tree, model.vocabulary)
             if (earlier := tree.repeated(entry)) is None:
+                own_edits = bool(request.edits)
                 request = settings.for_turn(tree, request, keep_candidates=keep_candidates)
-                async with aclosing(self._run(model, tree, entry, request, conversation)) as batches:
+                if request.edits or request.outputs.readouts:
+                    request = await self._arrays.supply(tree.id, request)
+                async with aclosing(self._run(model, tree, entry, request, conversation, own_edits)) as batches:
                     async for batch in batches:
                         yield batch
                 return
-        await _note_stored(model, earlier)  # the router that stored the turn may have died before it said so
+        await self._note_stored(model, tree, earlier)  # the router that stored the turn may have died before it said so
         for index, turn in enumerate(earlier.exchange.turns):
             yield await stored_chunks(self._trees.store, tree, tree.turns[turn.request_id], index)
 
@@ -81,7 +88,13 @@ class Turns:
             ended.set()
 
     async def _run(
-        self, model: ServedModel, tree: Tree, entry: StoredEntry, request: Request, conversation: Conversation
+        self,
+        model: ServedModel,
+        tree: Tree,
+        entry: StoredEntry,
+        request: Request,
+        conversation: Conversation,
+        own_edits: bool,
     ) -> Batches:
         """Streams a new turn. Each choice's last chunk is held back until the turn is stored."""
         exchange = entry.exchange
@@ -95,14 +108,14 @@ class Turns:
             if request.origin and request.origin.call_id:
                 entry.origin.CopyFrom(request.origin)
             model.chat.check(request, attachment.conversation)
-            turn = await build_prompt(model, tree.id, request, attachment)
+            turn = await build_prompt(model, tree.id, request, attachment, own_edits=own_edits)
             turn.describe(exchange)
             check = partial(check_fit, self._config, turn.request, attachment.parent, len(turn.added_ids))
             check(tree)
 
             choices, replies = model.chat.choices(attachment.conversation, turn.added_text), _Replies(request.n)
             request = model.chat.constrained(turn.request, attachment.conversation, turn.added_text)
-            async with aclosing(model.chat.generate(request, turn.prompt, choices)) as batches:
+            async with aclosing(model.chat.generate(request, turn.prompt, choices, attachment.new_messages)) as batches:
                 async for batch in batches:
                     if ready := replies.add(batch):
                         yield ready
@@ -112,18 +125,27 @@ class Turns:
                 yield [replace(chunk, finish_reason=ABORT) for chunk in replies.last_chunks]
                 return
             ended = [(own, choices.parsers[index]) for index, own in enumerate(replies.chunks)]
-            await self._commit(
-                tree, entry, add_turns(exchange, ended, attachment.history, attachment.new_messages), check
-            )
-            await _note_stored(model, entry)
+            parts = add_turns(exchange, ended, attachment.history, attachment.new_messages)
+            turn.describe_edits(exchange)
+            await self._note_stored(model, await self._commit(tree, entry, parts, check), entry)
             yield replies.last_chunks
 
     async def _commit(
         self, tree: Tree, entry: StoredEntry, parts: Mapping[str, bytes], check: Callable[[Tree], None]
-    ) -> None:
-        if await self._trees.append(tree, entry, parts, check):
+    ) -> Tree:
+        tree, earlier = await self._trees.append(tree, entry, parts, check)
+        if earlier:
             problem = "another router stored a call with this idempotency key first; call again for its result"
             raise error("DUPLICATE_CALL", problem, retry_after=0)
+        return tree
+
+    async def _note_stored(self, model: ServedModel, tree: Tree, entry: StoredEntry) -> None:
+        """Tells the telemetry service of a stored turn, and of any rewards from before the session was recorded."""
+        request_id = entry.exchange.turns[0].request_id
+        if (recorder := model.generator.recorder) and entry.HasField("origin"):
+            await recorder.note_stored_turn(entry.origin, request_id)
+        if tree.first_recorded and tree.first_recorded.first_request_id == request_id:
+            await self._rewards.send(tree, tree.reward_times)
 
 
 class _Replies:
@@ -143,11 +165,6 @@ class _Replies:
             if chunk.finish_reason:
                 last_chunks.append(chunks[chunk.index][-1])
         return [chunk for chunk in batch if not chunk.finish_reason]
-
-
-async def _note_stored(model: ServedModel, entry: StoredEntry) -> None:
-    if (recorder := model.generator.recorder) and entry.HasField("origin"):
-        await recorder.note_stored_turn(entry.origin, entry.exchange.turns[0].request_id)
 
 
 def _with_recording(model: ServedModel, tree: Tree, entry: StoredEntry, request: Request) -> Request:
@@ -176,6 +193,8 @@ def _request_digest(request: Request, conversation: Conversation) -> bytes:
         *([] if conversation.stops_in_reasoning else ["no stops in reasoning"]),
         *([request.constraint.digest] if request.constraint else []),
         *([tuple(conversation.tool_choice)] if conversation.constrains_calls else []),
+        *([("labels", sorted(request.labels.items()))] if request.labels else []),
+        *(edit.SerializeToString(deterministic=True) for edit in request.edits),
     ]
     hasher = hashlib.sha256(ascii(rest).encode())
     for message in (request.sampling, request.outputs, request.capture or Capture(), *conversation.messages):

@@ -22,7 +22,6 @@ ROUTER_FIELDS = frozenset(
         "constraint",
         "labels",
         "weight_version",
-        "labels",
         "sampling.stop",
         "capture.fraction",
         "capture.allow_recompute",

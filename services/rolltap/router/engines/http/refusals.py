@@ -19,6 +19,10 @@ def check_stock_limits(kind: str, request: Request) -> None:
         if wants_pass_arrays(request.outputs):
             name = "routed_experts" if request.outputs.routed_experts else "indexer_topk"
             raise needs_backend(kind, f"outputs.{name}", "a stock server returns these rows only when it samples")
+    if request.outputs.readouts:
+        raise needs_backend(kind, "outputs.readouts", "a stock server cannot compute readouts")
+    if request.edits:
+        raise needs_backend(kind, "edits", "a stock server cannot edit a forward pass")
     if request.capture is not None:
         raise needs_backend(kind, "capture", "a stock server cannot capture activations; set allow_recompute")
     for name in ("frequency_penalty", "presence_penalty"):

@@ -127,7 +127,14 @@ _HOSTED = fixed(
     web_search_options=(),
 )
 
-FIXED_FIELDS: Mapping[str, Fixed] = _PROMPT | _TEXT | _REPLY | _HOSTED
+# rolltap's own options, where a route or an engine would take them for an engine's.
+OWN_FIELDS = {
+    **fixed("labels go at the top of the body, or in the header X-Rolltap-Labels", labels=({},)),
+    **fixed("readouts go at the top of the body, on OpenAI's routes, /generate and /sessions", readouts=([],)),
+    **fixed("send edits over gRPC, in a request or in the settings of a session", edits=([],)),
+}
+
+FIXED_FIELDS: Mapping[str, Fixed] = _PROMPT | _TEXT | _REPLY | _HOSTED | OWN_FIELDS
 
 
 def check_engine_options(options: Mapping[str, Any]) -> None:

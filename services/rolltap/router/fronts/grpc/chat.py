@@ -16,5 +16,5 @@ class ChatFront:
 
     async def chat(self, message: ChatRequest, context: Context) -> AsyncIterator[bytes]:
         model = self._models.resolve(message.model, exact=True)
-        batches = await model.chat.reply(read_request(message, context), read_conversation(message))
+        batches = await model.chat.reply(await read_request(message, context), read_conversation(message))
         return responses(batches, chat_chunk_field)

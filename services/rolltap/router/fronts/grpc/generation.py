@@ -12,6 +12,7 @@ from rolltap.router.fronts.grpc.messages import deadline, read_pin, read_request
 from rolltap.router.fronts.idempotency import idempotency_key
 from rolltap.router.request import Request
 from rolltap.router.served import ServedModels
+from rolltap.router.shared_arrays import take_arrays
 from rolltap.serving.auth.access import Access, Role
 from rolltap.serving.auth.roles import authorization
 from rolltap.serving.rpc.handlers import Context
@@ -25,7 +26,7 @@ class GenerationFront:
 
     async def generate(self, message: GenerateRequest, context: Context) -> AsyncIterator[bytes]:
         generator = self._models.resolve(message.model, exact=True).generator
-        request = read_request(message, context)
+        request = await read_request(message, context)
         if message.seeds:
             if message.sampling.HasField("seed") or len(message.seeds) != len(message.prompts):
                 raise invalid("seeds", f"give one for each of the {len(message.prompts)} prompts, and no sampling.seed")
@@ -44,6 +45,9 @@ class GenerationFront:
             outputs=message.outputs,
             capture=message.capture if message.HasField("capture") else None,
             cache_salt=message.cache_salt,
+            labels=message.labels,
+            edits=message.edits,
+            arrays=await take_arrays(message.outputs.readouts, message.edits),
             weight_pin=read_pin(message),
             deadline=deadline(context),
             scoring=True,

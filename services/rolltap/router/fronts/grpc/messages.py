@@ -12,6 +12,7 @@ from rolltap.router.fronts.idempotency import idempotency_key
 from rolltap.router.generation.generator import Batches
 from rolltap.router.grammar.constraint import from_message
 from rolltap.router.request import Request
+from rolltap.router.shared_arrays import take_arrays
 from rolltap.router.weight_pin import WeightPin, pin_for
 from rolltap.serving.rpc.handlers import Context
 from rolltap.v1.chat_pb2 import ChatRequest
@@ -23,7 +24,7 @@ _CHUNKS = 1
 DEFAULT_PAGE, MAX_PAGE = 100, 1000
 
 
-def read_request(message: GenerateRequest | ChatRequest, context: Context) -> Request:
+async def read_request(message: GenerateRequest | ChatRequest, context: Context) -> Request:
     return Request(
         n=message.n if message.HasField("n") else 1,
         sampling=message.sampling,
@@ -32,6 +33,9 @@ def read_request(message: GenerateRequest | ChatRequest, context: Context) -> Re
         stream=message.stream,
         engine_options=message.engine_options,
         cache_salt=message.cache_salt,
+        labels=message.labels,
+        edits=message.edits,
+        arrays=await take_arrays(message.outputs.readouts, message.edits),
         constraint=from_message(message.constraint),
         weight_pin=read_pin(message),
         deadline=deadline(context),

@@ -7,6 +7,7 @@ from itertools import islice
 from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.codec.replies import chat_chunk_field
 from rolltap._wire.errors import invalid
+from rolltap._wire.output_arrays import READOUT_PREFIX
 from rolltap._wire.tensors import Array, to_tensor
 from rolltap.router.chat.conversation import read_conversation
 from rolltap.router.fronts.grpc.messages import page_size, read_request, responses
@@ -56,7 +57,8 @@ class SessionFront:
     async def take_turn(self, request: pb.TakeTurnRequest, context: Context) -> AsyncIterator[bytes]:
         chat, key = request.chat, idempotency_key(request.idempotency_key)
         model = await self._sessions.model_of(request.session_id, self._models)
-        batches = self._turns.take(model, request.session_id, key, read_request(chat, context), read_conversation(chat))
+        own = await read_request(chat, context)
+        batches = self._turns.take(model, request.session_id, key, own, read_conversation(chat))
         return responses(batches, chat_chunk_field)
 
     async def list_turns(self, request: pb.ListTurnsRequest, context: Context) -> pb.ListTurnsResponse:
@@ -110,5 +112,7 @@ def _replies(arrays: dict[str, Array]) -> Iterator[pb.GetSamplesResponse]:
         reply = pb.GetSamplesResponse()
         for name, array in arrays.items():
             rows = array[len(array) * part // count : len(array) * (part + 1) // count]
-            getattr(reply, name).CopyFrom(to_tensor(rows))
+            is_readout = name.startswith(READOUT_PREFIX)
+            field = reply.readouts[name.removeprefix(READOUT_PREFIX)] if is_readout else getattr(reply, name)
+            field.CopyFrom(to_tensor(rows))
         yield reply

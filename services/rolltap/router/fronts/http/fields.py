@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pydantic
 
-from rolltap._wire.errors import RolltapError, converting, invalid
+from rolltap._wire.errors import RolltapError, converting, invalid, unsupported
 from rolltap._wire.logit_bias import bias_by_token
 from rolltap._wire.output_arrays import wants_mask
+from rolltap._wire.readouts import ENTROPY
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.options.fixed_fields import FIXED_FIELDS, Fixed, check_fixed
 from rolltap.router.fronts.http.bodies import Json, Strict
@@ -21,6 +22,7 @@ from rolltap.v1.generation_pb2 import (
     SAMPLING_MASK_MODE_SUPPORT,
     SAMPLING_MASK_MODE_UNSPECIFIED,
     Outputs,
+    Readout,
     Sampling,
     SamplingMaskMode,
 )
@@ -83,8 +85,18 @@ class DecodingFields(Strict):
         return frozenset(() if self.skip_special_tokens else vocabulary.special_ids)
 
 
-class ReplayFields(Strict):
-    """SGLang's fields for replay outputs.
+class ReadoutFields(Strict):
+    readouts: list[Any] = pydantic.Field(default_factory=list)
+
+    def readout_messages(self) -> list[Readout]:
+        if any(each != ENTROPY for each in self.readouts):
+            problem = "send probes over gRPC, in a request or in the settings of a session"
+            raise unsupported("readouts", f'only "{ENTROPY}" is taken over HTTP; {problem}')
+        return [Readout(name=ENTROPY)] if self.readouts else []
+
+
+class ReplayFields(ReadoutFields):
+    """SGLang's fields for replay outputs, and rolltap's `readouts`.
 
     The two `_b64` flags default to true on OpenAI's routes and to false on /generate.
     """
@@ -122,7 +134,7 @@ class ReplayFields(Strict):
             "indexer_topk": self.return_indexer_topk,
             "routed_experts_start": None if self.experts_cut else self.routed_experts_start_len,
         }
-        return Outputs(top_logprobs=top_logprobs, **values)
+        return Outputs(top_logprobs=top_logprobs, readouts=self.readout_messages() or None, **values)
 
     def lacking(self, outputs: Outputs) -> RolltapError | None:
         """Returns an error if a field configures an output that `outputs` does not ask for, or else None."""

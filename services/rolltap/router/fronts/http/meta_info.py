@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, weight_spans
+from rolltap._wire.output_arrays import READOUT_PREFIX
 from rolltap._wire.stamps import read_stamp
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.bodies import Json
@@ -16,7 +17,7 @@ def wanted(fields: ReplayFields) -> bool:
     """Whether the request asks for something that only `meta_info` can carry."""
     replay = fields.return_sampling_mask or fields.return_routed_experts or fields.return_indexer_topk
     flat = fields.return_flat_raw_output_top_logprobs or fields.return_flat_raw_sampling_mask
-    return bool(replay or flat or fields.sampling_logprobs_mode == "support")
+    return bool(replay or flat or fields.readouts or fields.sampling_logprobs_mode == "support")
 
 
 def meta_info(
@@ -58,6 +59,9 @@ def meta_info(
         meta["output_token_logprobs_length"] = tokens
     if "constrained" in arrays:
         meta["output_token_constrained"] = numbers(arrays["constrained"])
+    if fields.readouts:  # a session's other readouts are for its trainer, and the agent does not get them
+        asked = {name: arrays.get(READOUT_PREFIX + name) for name in fields.readouts}
+        meta["readouts"] = {name: [] if each is None else numbers(each) for name, each in asked.items()}
     if "top_logprobs" in arrays:
         # A session may keep more candidates for its samples than this request asked for.
         values, ids = (arrays[name][:, : top_logprobs or None] for name in ("top_logprobs", "top_token_ids"))

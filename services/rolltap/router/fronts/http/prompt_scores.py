@@ -50,9 +50,19 @@ class Scores:
 
 
 def scoring_request(request: Request, outputs: Outputs) -> Request:
-    """The request that scores the prompts of `request`. It keeps all that can change a forward pass."""
+    """The request that scores the prompts of `request`. It keeps all that can change a forward pass.
+
+    It has no labels, because it is no rollout and must not be recorded as one.
+    """
     return replace(
-        request, scoring=True, sampling=Sampling(), outputs=outputs, stream=False, idempotency_key="", experts_cut=0
+        request,
+        scoring=True,
+        sampling=Sampling(),
+        outputs=outputs,
+        stream=False,
+        labels={},
+        idempotency_key="",
+        experts_cut=0,
     )
 
 

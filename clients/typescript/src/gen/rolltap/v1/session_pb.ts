@@ -48,6 +48,7 @@ export type SessionSettings = Message<"rolltap.v1.SessionSettings"> & {
 
   /**
    * Default outputs for each turn, overridden as `sampling` is. The session chooses `routed_experts_start` itself.
+   * A turn's readouts add to these, and replace those of the same name.
    *
    * @generated from field: rolltap.v1.Outputs outputs = 3;
    */
@@ -113,7 +114,7 @@ export type SessionSettings = Message<"rolltap.v1.SessionSettings"> & {
   /**
    * Every turn samples with `sampling` and `engine_options` as they are here, even where they leave a field unset. Of a
    * turn's own `sampling`, only these count: `stop`, `stop_token_ids`, and a `max_tokens` below the session's. A turn's
-   * engine option is refused, unless it asks for nothing or has the session's value.
+   * engine option is refused, unless it asks for nothing or has the session's value. So are a turn's edits.
    *
    * @generated from field: bool lock_sampling = 12;
    */
@@ -134,7 +135,8 @@ export type SessionSettings = Message<"rolltap.v1.SessionSettings"> & {
   labels: { [key: string]: string };
 
   /**
-   * The edits of turns that set none.
+   * The edits of turns that set none. Their `tokens` divide at the end of the first turn's prompt, so that every turn
+   * edits a position in the same way. A session that is returned has the shapes and digests of its arrays, and no data.
    *
    * @generated from field: repeated rolltap.v1.Edit edits = 15;
    */

@@ -4,11 +4,12 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 import pydantic
+from aiohttp import web
 
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.messages import json_values
 from rolltap.router.chat.conversation import Conversation, read_conversation
-from rolltap.router.engines.options.fixed_fields import check_fixed, fixed
+from rolltap.router.engines.options.fixed_fields import OWN_FIELDS, check_fixed, fixed
 from rolltap.router.fronts.http.anthropic.history import History
 from rolltap.router.fronts.http.anthropic.parts import CacheControl, read_part
 from rolltap.router.fronts.http.anthropic.thinking import read_thinking, thinking_variables
@@ -16,6 +17,7 @@ from rolltap.router.fronts.http.anthropic.tools import Tools, read_choice
 from rolltap.router.fronts.http.bodies import Json, Strict, unknown_field
 from rolltap.router.fronts.http.fields import Int64
 from rolltap.router.fronts.http.formats import read_format
+from rolltap.router.fronts.http.labels import LabelFields
 from rolltap.router.fronts.http.token_lists import Int32
 from rolltap.router.grammar.constraint import only
 from rolltap.router.request import Request
@@ -29,6 +31,7 @@ _FIXED = {
     **fixed(
         "the router never edits a history", ["compaction"], context_management=({}, {"edits": []}, *_KEEP_THINKING)
     ),
+    **{name: OWN_FIELDS[name] for name in ("readouts", "edits")},
     **fixed("send the whole history instead", ["thread"]),
     **fixed(
         "only Anthropic's own service offers this",
@@ -59,7 +62,7 @@ class PromptBody(Strict):
     output_config: Json = pydantic.Field(default_factory=dict)
     output_format: Json | None = None  # the earlier name of output_config.format
     chat_template_kwargs: Json = pydantic.Field(default_factory=dict)
-    # Labels and hints, which do not change what is sampled.
+    # Hints, which do not change what is sampled.
     cache_control: CacheControl | None = None
     metadata: Json = pydantic.Field(default_factory=dict)
     service_tier: str = ""
@@ -100,7 +103,9 @@ class PromptBody(Strict):
         )
 
 
-class MessageBody(PromptBody):
+class MessageBody(PromptBody, LabelFields):
+    model_config = PromptBody.model_config
+
     max_tokens: Annotated[Int32, pydantic.Field(ge=1)] | None = None
     stop_sequences: list[str] | None = None
     stream: bool = False
@@ -119,7 +124,7 @@ class MessageBody(PromptBody):
             raise unsupported(f"messages[{len(self.messages) - 1}].content", problem)
         return conversation
 
-    def request(self) -> Request:
+    def request(self, http: web.Request) -> Request:
         sampling = Sampling(
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
@@ -133,6 +138,7 @@ class MessageBody(PromptBody):
             sampling=sampling,
             stream=self.stream,
             cache_salt=self.cache_salt,
+            labels=self.all_labels(http),
             constraint=only(*(read_format(given, field) for field, given in formats.items())),
             weight_pin=pin_for(self.weight_version),
         )

@@ -19,7 +19,7 @@ from rolltap.router.sessions.turn_prompt import prompt_length
 async def create_message(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, MessageBody)
     model = await served(http, body.model)
-    conversation, request = await converted(lambda: body.conversation(model)), body.request()
+    conversation, request = await converted(lambda: body.conversation(model)), body.request(http)
     hides_thinking = read_thinking(body.thinking).display == "omitted"
     reply = Reply(model, body.model or model.name, request, hides_thinking=hides_thinking)
     batches = failing_on_abort(await http.app[SERVICES].converse(http, model, request, conversation))

@@ -10,7 +10,8 @@ from aiohttp import web
 from rolltap._wire.chunks import LENGTH
 from rolltap._wire.messages import json_values
 from rolltap.router.fronts.http.bodies import Json, json_response, read_body
-from rolltap.router.fronts.http.fields import Int64, SamplingFields
+from rolltap.router.fronts.http.fields import Int64, ReadoutFields, SamplingFields
+from rolltap.router.fronts.http.labels import LabelFields
 from rolltap.router.fronts.http.miles.annotations import annotation_of, shown_metadata
 from rolltap.router.fronts.http.miles.samples import SamplesBody, send_samples
 from rolltap.router.fronts.http.queries import Query, read_query
@@ -24,7 +25,7 @@ from rolltap.v1.generation_pb2 import Outputs
 from rolltap.v1.session_pb2 import SessionSettings
 
 
-class CreateBody(SamplingFields):
+class CreateBody(SamplingFields, ReadoutFields, LabelFields):
     model_config = pydantic.ConfigDict(extra="forbid")
     never_null = frozenset(
         {"evaluation", "extend_after_length", "strict_matching", "lock_sampling", "keep_repeated_prompts"}
@@ -51,6 +52,7 @@ class _Records(Query):
 async def create_session(http: web.Request) -> web.Response:
     body = await read_body(http, CreateBody)
     model = models_at(http).resolve(body.model, exact=True)
+    outputs = Outputs(top_logprobs=body.top_logprobs, readouts=body.readout_messages())
     settings = SessionSettings(
         model=body.model or http.match_info.get(MODEL_SEGMENT, ""),
         evaluation=body.evaluation,
@@ -62,7 +64,8 @@ async def create_session(http: web.Request) -> web.Response:
         weight_version=body.weight_version,
         cache_salt=body.extra_key,
         sampling=body.sampling(max_tokens=body.max_tokens, seed=body.seed),
-        outputs=None if body.top_logprobs is None else Outputs(top_logprobs=body.top_logprobs),
+        outputs=outputs if outputs.ListFields() else None,
+        labels=body.all_labels(http),
     )
     session = await http.app[SERVICES].sessions.create(model, settings, request_key(http))
     return json_response({"session_id": session.id})

@@ -19,6 +19,7 @@ from rolltap.router.fronts.http.fields import (
     salt_of,
 )
 from rolltap.router.fronts.http.formats import read_format
+from rolltap.router.fronts.http.labels import LabelFields
 from rolltap.router.fronts.http.meta_info import meta_info, wanted
 from rolltap.router.fronts.http.services import SERVICES
 from rolltap.router.grammar.constraint import Constraint
@@ -64,7 +65,9 @@ class _CacheOptions(Strict):
     ttl: str | None = None
 
 
-class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
+class OpenAiFields(SamplingFields, DecodingFields, ReplayFields, LabelFields):
+    model_config = pydantic.ConfigDict(extra="allow")
+
     seed: Int64 | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -74,7 +77,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
     weight_version: str | None = None
     cache_salt: str = ""
     extra_key: str = ""
-    # Labels and hints that clients send. They are accepted, and do not change what is sampled.
+    # Hints that clients send. They are accepted, and do not change what is sampled.
     user: str = ""
     safety_identifier: str = ""
     metadata: Json = pydantic.Field(default_factory=dict)
@@ -98,6 +101,7 @@ class OpenAiFields(SamplingFields, DecodingFields, ReplayFields):
             self.outputs(top_logprobs),
             stream=self.stream,
             cache_salt=salt_of(self.cache_salt, self.extra_key),
+            labels=self.all_labels(http),
             constraint=self.constraint(),
             weight_pin=pin_for(self.weight_version),
             engine_options=json_values(engine_fields(self, _FIXED)),

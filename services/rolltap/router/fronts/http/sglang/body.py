@@ -14,6 +14,7 @@ from rolltap.router.fronts.http.fields import (
     SamplingFields,
     salt_of,
 )
+from rolltap.router.fronts.http.labels import LabelFields
 from rolltap.router.fronts.http.sampling_params import read_params
 from rolltap.router.fronts.http.sglang.kept_tokens import take_option
 from rolltap.router.fronts.http.token_lists import Int32, TokenList
@@ -49,7 +50,8 @@ class PromptOptions:
         return self.params.max_new_tokens != 0
 
 
-class GenerateBody(ReplayFields):
+class GenerateBody(ReplayFields, LabelFields):
+    model_config = pydantic.ConfigDict(extra="allow")
     token_field = "input_ids"
 
     model: str = ""

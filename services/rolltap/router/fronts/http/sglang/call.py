@@ -20,7 +20,8 @@ _MEDIA = ("image_data", "video_data", "audio_data")
 
 
 class Call:
-    def __init__(self, generator: Generator, body: GenerateBody, prompt_count: int) -> None:
+    def __init__(self, generator: Generator, body: GenerateBody, prompt_count: int, labels: Mapping[str, str]) -> None:
+        self._labels = labels
         self._generator = generator
         self._body = body
         self._prompt_count = prompt_count
@@ -90,6 +91,7 @@ class Call:
             outputs=outputs,
             stream=body.stream,
             cache_salt=options.cache_salt,
+            labels=self._labels,
             weight_pin=pin_for(body.weight_version),
             engine_options=engine_options(extra, params),
             shown_tokens=params.shown_tokens(self._generator.vocabulary),
@@ -112,6 +114,8 @@ class Call:
             raise invalid(self._rows_field, "it needs one prompt, a logprob_start_len, and no token_ids_logprob")
         if not options.samples and (wants_mask(request.outputs) or wants_pass_arrays(request.outputs)):
             raise unsupported("sampling_params.max_new_tokens", "masks, expert rows and indexer rows need at least 1")
+        if not options.samples and request.outputs.readouts:
+            raise unsupported("readouts", "they are for sampled tokens, so max_new_tokens must be at least 1")
 
     def _wanted(self, options: PromptOptions, outputs: Outputs, token_ids: Array, field: str) -> Wanted:
         if options.start > len(token_ids):

@@ -34,7 +34,7 @@ async def generate(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, GenerateBody)
     generator = (await served(http, take_lora_path(http, body) or body.model)).generator
     inputs = _inputs(body)
-    call = await converted(lambda: Call(generator, body, len(inputs)))
+    call = await converted(lambda: Call(generator, body, len(inputs), body.all_labels(http)))
     several = call.request.n > 1 or not inputs.keys() & {"text", "input_ids"}
     if body.rid and (several or len(body.rid.encode()) > MAX_NAME_BYTES):
         raise invalid("rid", f"it names one rollout, in up to {MAX_NAME_BYTES} bytes; leave it out of a batch")

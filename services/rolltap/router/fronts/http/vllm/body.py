@@ -6,6 +6,7 @@ import pydantic
 
 from rolltap.router.fronts.http.bodies import Json, Strict
 from rolltap.router.fronts.http.fields import DecodingFields, Int64, SamplingFields
+from rolltap.router.fronts.http.labels import LabelFields
 from rolltap.router.fronts.http.ranked_logprobs import CandidateCount
 from rolltap.router.fronts.http.token_lists import Int32, TokenList
 
@@ -38,7 +39,7 @@ class StreamOptions(Strict):
     continuous_usage_stats: Literal[False] | None = None
 
 
-class GenerateBody(Strict):
+class GenerateBody(LabelFields):
     model_config = pydantic.ConfigDict(extra="allow")
     token_field = "token_ids"
 

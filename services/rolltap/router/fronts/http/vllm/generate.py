@@ -27,7 +27,7 @@ async def generate(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, GenerateBody)
     model = await served(http, body.model)
     generator, params = model.generator, read_params(SamplingParams, body.sampling_params)
-    request = _checked_request(generator, body, params)
+    request = _checked_request(generator, body, params, body.all_labels(http))
     prompt = generator.prompt(request, token_array(body.token_ids), "token_ids")
     scores = _prompt_scores(generator, request, params, prompt.token_ids)
 
@@ -40,7 +40,9 @@ async def generate(http: web.Request) -> web.StreamResponse:
     return await send_json(http, writer.reply(rollouts, name, scores.of(0) if scores else None))
 
 
-def _checked_request(generator: Generator, body: GenerateBody, params: SamplingParams) -> Request:
+def _checked_request(
+    generator: Generator, body: GenerateBody, params: SamplingParams, labels: dict[str, str]
+) -> Request:
     outputs = Outputs()
     if params.logprob_token_ids:
         if params.logprobs != len(params.logprob_token_ids):
@@ -60,6 +62,7 @@ def _checked_request(generator: Generator, body: GenerateBody, params: SamplingP
         outputs=outputs,
         stream=body.stream,
         cache_salt=body.cache_salt,
+        labels=labels,
         weight_pin=pin_for(body.weight_version),
         engine_options=engine_options(engine_fields(body), params),
         shown_tokens=params.shown_tokens(generator.vocabulary),
