@@ -57,6 +57,6 @@ def test_a_batch_is_padded_with_the_filler_of_the_table(monkeypatch):
     monkeypatch.setitem(ARRAYS, "routed_experts", replace(ARRAYS["routed_experts"], filler=-7))
     values = dict.fromkeys(field.name for field in fields(Sample))
     values |= {"token_ids": np.int32([4, 5]), "loss_mask": np.int32([0, 1]), "logprobs": np.float32([0, -1])}
-    values |= {"aborted": False, "weight_versions": [], "turns": []}
+    values |= {"aborted": False, "weight_versions": [], "turns": [], "readouts": {}}
     sample = Sample(**values | {"routed_experts": np.int32([[[1, 0]]])})
     assert pad_samples([sample], length=3).routed_experts.tolist() == [[[[1, 0]], [[-7, -7]]]]

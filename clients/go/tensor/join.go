@@ -36,6 +36,25 @@ func Concat(pieces ...*pb.Tensor) (*pb.Tensor, error) {
 	return whole, nil
 }
 
+// ConcatMaps joins the Readouts of a rollout's chunks, or of a sample's pieces: each name's tensors, as Concat does.
+func ConcatMaps(pieces ...map[string]*pb.Tensor) (map[string]*pb.Tensor, error) {
+	byName := map[string][]*pb.Tensor{}
+	for _, piece := range pieces {
+		for name, t := range piece {
+			byName[name] = append(byName[name], t)
+		}
+	}
+	whole := make(map[string]*pb.Tensor, len(byName))
+	for name, tensors := range byName {
+		joined, err := Concat(tensors...)
+		if err != nil {
+			return nil, fmt.Errorf("%q: %w", name, err)
+		}
+		whole[name] = joined
+	}
+	return whole, nil
+}
+
 // Collect receives the replies of TelemetryService.Read, and returns their tensor. The call's error comes unwrapped.
 func Collect(replies interface {
 	Recv() (*pb.ReadResponse, error)

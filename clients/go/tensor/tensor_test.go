@@ -84,6 +84,16 @@ func TestConcat(t *testing.T) {
 	equal(t, must(Concat(nil, nil)) == nil, true)
 }
 
+func TestConcatMaps(t *testing.T) {
+	first := map[string]*pb.Tensor{"a": ints([]int64{1}, 1), "b": ints([]int64{1, 2}, 2, 3)}
+	whole := must(ConcatMaps(nil, first, map[string]*pb.Tensor{"a": ints([]int64{2}, 4, 5)}))
+	equal(t, must(Int32s(whole["a"])), []int32{1, 4, 5})
+	equal(t, whole["b"].Shape, []int64{1, 2})
+	equal(t, len(must(ConcatMaps(nil))), 0)
+	_, err := ConcatMaps(first, map[string]*pb.Tensor{"b": ints([]int64{1}, 4)})
+	equal(t, strings.HasPrefix(err.Error(), `"b": piece 1`), true)
+}
+
 type replies struct {
 	left []*pb.ReadResponse
 	end  error

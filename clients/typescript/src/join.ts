@@ -30,6 +30,19 @@ export function concat(pieces: Iterable<Tensor | undefined>): Tensor | undefined
   return create(TensorSchema, { dtype: first.dtype, shape: [rows, ...rowShape], data: joinData(present) });
 }
 
+/** Joins the `readouts` of a rollout's chunks, or of a sample's pieces: each name's tensors, as `concat` does. */
+export function concatMaps(pieces: Iterable<Record<string, Tensor> | undefined>): Map<string, Tensor> {
+  const byName = new Map<string, Tensor[]>();
+  for (const piece of pieces) {
+    for (const [name, tensor] of Object.entries(piece ?? {})) {
+      const tensors = byName.get(name) ?? [];
+      tensors.push(tensor);
+      byName.set(name, tensors);
+    }
+  }
+  return new Map([...byName].map(([name, tensors]) => [name, concat(tensors) as Tensor]));
+}
+
 /** Receives the replies of TelemetryService.Read, and returns their tensor. */
 export async function collect(replies: AsyncIterable<ReadResponse>): Promise<Tensor> {
   const received = [];

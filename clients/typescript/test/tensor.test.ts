@@ -6,7 +6,17 @@ import { create, type MessageInitShape } from "@bufbuild/protobuf";
 import { ReadResponseSchema } from "../src/gen/rolltap/v1/telemetry_pb.js";
 import { TensorSchema } from "../src/gen/rolltap/v1/tensor_pb.js";
 import { bfloat16, float16 } from "../src/half.js";
-import { collect, concat, DataType, fromValues, toFloat32, toFloat64, toInt32, toInt64 } from "../src/index.js";
+import {
+  collect,
+  concat,
+  concatMaps,
+  DataType,
+  fromValues,
+  toFloat32,
+  toFloat64,
+  toInt32,
+  toInt64,
+} from "../src/index.js";
 
 const { FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64 } = DataType;
 const raw = (dtype: DataType, shape: bigint[], bytes: number[] = []) =>
@@ -63,6 +73,12 @@ test("concat", () => {
   const rows = (...values: number[]) => fromValues(INT32, [values.length / 2, 2], values);
   assert.deepEqual(concat([undefined, rows(1, 2), rows(), undefined, rows(3, 4, 5, 6)]), rows(1, 2, 3, 4, 5, 6));
   assert.equal(concat([undefined]), undefined);
+});
+
+test("concatMaps", () => {
+  const row = (...values: number[]) => fromValues(FLOAT32, [values.length], values);
+  const whole = concatMaps([undefined, { a: row(1), b: row(2) }, {}, { a: row(3, 4) }]);
+  assert.deepEqual(Object.fromEntries(whole), { a: row(1, 3, 4), b: row(2) });
 });
 
 test("collect", async () => {

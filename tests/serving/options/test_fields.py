@@ -50,6 +50,8 @@ EXAMPLES = {
     "outputs.top_logprobs": (2, {}),
     "outputs.chosen_token_ids": (to_tensor(np.int32([9, 3])), {}),
     "outputs.ranks": (True, {}),
+    "outputs.readouts": ([{"name": "entropy"}], {}),
+    "edits": ([{"hook": "resid_post", "layers": [1], "ablate": {}}], {}),
     "outputs.sampling_mask": ("SAMPLING_MASK_MODE_SUPPORT", {"sampling.temperature": 0}),
     "outputs.routed_experts": (True, {}),
     "outputs.indexer_topk": (True, {}),
@@ -62,6 +64,7 @@ EXAMPLES = {
     "capture.dtype": ("DATA_TYPE_FLOAT16", HOOKED),
 }
 CAPTURE = {path for path in EXAMPLES if path.startswith("capture.")}
+IN_THE_PASS = {"outputs.readouts", "edits", *CAPTURE}
 FILTERS = {"sampling.top_k", "sampling.top_p", "sampling.min_p"}
 PENALTIES = {path for path in EXAMPLES if "penalty" in path}
 BEFORE_LOGPROBS = {"sampling.temperature", "sampling.logit_bias", "sampling.min_tokens", *PENALTIES}
@@ -120,6 +123,7 @@ def torch_worker(fields):
             "experts_per_token": 2,
             "indexer_topk": 2,
             "hooks": [{"name": "resid_post", "layers": [0, 1]}],
+            "edit_hooks": [{"name": "resid_post", "layers": [0, 1]}],
             "fields": fields,
         },
     )
@@ -147,7 +151,7 @@ def test_each_field_of_the_protos_has_an_example():
 async def test_sglang_honours_or_refuses_each_field(model):  # noqa: F811
     async with http_parameters(FakeSglang(model).listening()) as parameters:
         assert await refused_and_ignored(parameters) == (
-            {"sampling.repetition_penalty", "outputs.ranks", *CAPTURE},
+            {"sampling.repetition_penalty", "outputs.ranks", *IN_THE_PASS},
             set(),
         )
 
@@ -156,7 +160,7 @@ async def test_sglang_honours_or_refuses_each_field(model):  # noqa: F811
 async def test_vllm_honours_or_refuses_each_field(model, mode, refused):  # noqa: F811
     async with http_parameters(vllm.StandIn(model, logprobs_mode=mode, routed_experts=True).serve()) as parameters:
         # vLLM is always asked for a stream. The adapter honours `stream` by how often it passes the tokens on.
-        assert await refused_and_ignored(parameters) == ({*refused, "outputs.indexer_topk", *CAPTURE}, {"stream"})
+        assert await refused_and_ignored(parameters) == ({*refused, "outputs.indexer_topk", *IN_THE_PASS}, {"stream"})
 
 
 async def test_the_torch_backend_honours_each_field():
@@ -198,5 +202,5 @@ def test_the_client_the_command_line_and_http_offer_each_option():
     assert set(Options.__annotations__) == expected
     with patch.object(command, "Sampler", side_effect=InterruptedError) as sampler, pytest.raises(InterruptedError):
         command.generate(Mock(), "Hello", login=None)
-    assert set(sampler.call_args.args[0]) == expected
+    assert set(sampler.call_args.args[0]) == expected - {"edits"}  # arrays are not typed on a command line
     assert {*SamplingFields.model_fields, "max_tokens", "seed"} == sampling  # each dialect has its own names for two

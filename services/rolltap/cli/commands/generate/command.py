@@ -26,6 +26,7 @@ from rolltap.cli.commands.generate.prompts.file import PromptFile, format_suffix
 from rolltap.cli.commands.generate.run import MAX_CONCURRENCY, Run, Sampler
 from rolltap.cli.flags.access import Login, LoginFlags
 from rolltap.cli.flags.common import typed_only
+from rolltap.cli.flags.labels import parse_labels
 from rolltap.cli.terminal import printable, printable_lines, progress_bar
 from rolltap.client import Options
 from rolltap.serving.process.startup import StartupError
@@ -53,6 +54,9 @@ def generate(
     chat: Annotated[bool, typer.Option("--chat", help="Send text as a user's message, through the template.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message for chats that have none.")] = None,
     chat_template_kwargs: Annotated[str | None, typer.Option(metavar="JSON", help="The template's variables.")] = None,
+    label: Annotated[
+        list[str] | None, typed_only("Record each rollout with this label. Repeatable.", metavar="NAME=VALUE")
+    ] = None,
     format: Annotated[
         Literal["text", "jsonl", "json", "csv", "tsv", "parquet"] | None,
         typed_only(
@@ -96,6 +100,7 @@ def generate(
     top_logprobs: Annotated[int | None, replay("How many top logprobs to return for each token.")] = None,
     chosen_token_ids: Annotated[str | None, replay("Tokens whose logprobs to return.", metavar="ID,ID")] = None,
     ranks: Annotated[bool, replay("Each token's place among all tokens, from 1.")] = False,
+    entropy: Annotated[bool, replay("The entropy of each token's distribution, in nats.")] = False,
     sampling_mask: Annotated[
         Literal["selected", "support"] | None, replay("Return the tokens that survived top-k, top-p and min-p.")
     ] = None,
@@ -153,6 +158,8 @@ def generate(
         top_logprobs=top_logprobs,
         chosen_token_ids=flags.token_ids("--chosen-token-ids", chosen_token_ids),
         ranks=ranks or None,
+        readouts=["entropy"] if entropy else None,
+        labels=parse_labels(label) or None,
         sampling_mask=sampling_mask,
         routed_experts=routed_experts or None,
         indexer_topk=indexer_topk or None,

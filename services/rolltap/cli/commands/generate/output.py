@@ -44,6 +44,7 @@ def rollout_record(rollout: Rollout) -> dict[str, Any]:
     del values["index"]
     values["weight_versions"] = [span_fields(span) for span in rollout.weight_versions]
     values["sampling_mask"] = rollout.sampling_mask and _plain(vars(rollout.sampling_mask))
+    values["readouts"] = _plain(rollout.readouts) or None
     return _plain(values)
 
 
@@ -105,11 +106,15 @@ def _prompt_hash(prompt: Any, fields: dict[str, Any]) -> int:
 def _check_options(path: Path, earlier: dict[str, Any], options: dict[str, Any]) -> None:
     if earlier != options:
         name = min(name for name in earlier.keys() | options.keys() if earlier.get(name) != options.get(name))
-        flag = "--" + name.replace("_", "-")
-        theirs, ours = (
-            f"{flag} {excerpt(each[name])}" if name in each else f"no {flag}" for each in (earlier, options)
-        )
+        theirs, ours = (_as_flag(name, each.get(name)) for each in (earlier, options))
         raise StartupError(f"cannot resume: {path} was sampled with {theirs}, and this run has {ours}")
+
+
+def _as_flag(name: str, value: Any) -> str:
+    flag = {"labels": "--label", "readouts": "--entropy"}.get(name, "--" + name.replace("_", "-"))
+    if value is None:
+        return f"no {flag}"
+    return flag if name == "readouts" else f"{flag} {excerpt(value)}"
 
 
 @contextmanager
