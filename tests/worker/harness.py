@@ -9,8 +9,10 @@ import torch
 
 from rolltap._wire.chunks import GOES_ON, join_arrays
 from rolltap._wire.hooks import ATTENTION
-from rolltap._wire.tensors import to_tensor
+from rolltap._wire.tensors import from_tensor, to_tensor
 from rolltap.client._capture import Capture, capture_message
+from rolltap.client._edits import edit_messages, read_edit
+from rolltap.client._readouts import read_readout, readout_messages
 from rolltap.v1.generation_pb2 import Outputs, Sampling
 from rolltap.v1.worker_pb2 import Submission, UpdateWorkerRequest
 from rolltap.worker.backends.shared.requests import decode_request
@@ -18,6 +20,8 @@ from rolltap.worker.backends.torch.build import build_decode_loop
 from rolltap.worker.config import WorkerConfig
 from rolltap.worker.rpc.submissions import check_submission
 from tests.support import reference
+from tests.support.activations import assert_same
+from tests.support.edited_passes import edited_pass
 from tests.support.models import VOCAB_SIZE, tiny_model
 from tests.worker.families import FAMILIES
 
@@ -44,9 +48,11 @@ def submission(
     outputs=None,
     scored=None,
     adapter="",
+    readouts=(),
+    edits=(),
     **sampling,
 ):
-    """`capture` is the client's Capture. `layers` is short for one of resid_post."""
+    """`capture`, `readouts` and `edits` are the client's. `layers` is short for one of resid_post."""
     keys = [next(_keys) for _ in range(n)]
     if layers is not None:
         capture = Capture(["resid_post"], layers or None)
@@ -55,8 +61,9 @@ def submission(
         rollouts=[{"key": key, "request_id": f"r{key}", "sample_index": first_index + i} for i, key in enumerate(keys)],
         sampling=Sampling(**sampling if scored else {"ignore_eos": True, "seed": 1, **sampling}),
         scored_token_ids=to_tensor(np.array(scored, np.int32)) if scored else None,
-        outputs=Outputs(top_logprobs=k, **outputs or {}),
+        outputs=Outputs(top_logprobs=k, readouts=readout_messages(readouts), **outputs or {}),
         capture=capture and capture_message(capture),
+        edits=edit_messages(edits),
         stream=stream,
         adapter=adapter,
         timeout_seconds=timeout,
@@ -248,6 +255,21 @@ def assert_rollout(model, tokens, result, temperature, k, rows, dtype="float32")
         assert values.dtype.name == dtype
         compare = reference.assert_close if dtype == "float32" else _assert_near
         compare(values.astype(np.float32), solo.resid_post[layer])
+
+
+def assert_edited(model, message, result):
+    """Compares a rollout's logprobs and readouts with a solo pass under its edits, and returns that pass."""
+    assert result.failure is None
+    assert len(result.tokens) == (message.sampling.max_tokens or message.scored_token_ids.shape[0])
+    tokens, temperature = from_tensor(message.prompt_token_ids).tolist(), message.sampling.temperature
+    length, resumed = len(tokens) - message.resumed_tokens, message.resumed_tokens
+    solo = edited_pass(model, tokens[:length], tokens[length:] + result.tokens, [*map(read_edit, message.edits)])
+    reference.assert_logprobs(solo.logprobs(temperature)[resumed:], result["token_ids"], result["logprobs"])
+    names = [f"readout/{readout.name}" for readout in message.outputs.readouts]
+    assert {name for name in result.chunks[0].arrays if name.startswith("readout/")} == {*names}
+    for name, readout in zip(names, message.outputs.readouts, strict=True):
+        assert_same(result[name], solo.readout(read_readout(readout), temperature)[resumed:], name, tolerance=2e-3)
+    return solo
 
 
 def _assert_near(actual, expected):

@@ -8,10 +8,12 @@ from rolltap._wire.tensors import from_vector
 from rolltap.v1 import worker_pb2 as pb
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_ABORT
 from rolltap.v1.worker_pb2_grpc import WorkerServiceStub
+from tests.support.activations import assert_same
 from tests.support.services import eventually
 from tests.worker.calls import Call, SteppedUpdate
 from tests.worker.harness import (
     Sink,
+    assert_edited,
     assert_rollout,
     prompt,
     submission,
@@ -131,6 +133,17 @@ class Driver:
     def rows(self, message, rollout, layer):
         length = message.prompt_token_ids.shape[0]
         return self.sink.rollout_rows(message.rollouts[0].request_id, rollout.request_id, length, layer)
+
+    def check_edited(self, message):
+        """Like `check`, for a submission with readouts or edits. It compares the first rollout's captured rows."""
+        results = self.wait(message)
+        solos = [assert_edited(self.model, message, result) for result in results]
+        if message.HasField("capture"):
+            stored = self.sink.read(0, message.rollouts[0].request_id)
+            assert {hook for hook, _ in stored} == {*message.capture.hooks}
+            for site, values in stored.items():
+                assert_same(values, solos[0].rows[site], site)
+        return results
 
     def check(self, message, model=None):
         """Waits for a submission, and compares all that it gave with a solo forward pass. Returns the results."""

@@ -2,8 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,10 @@ class Point:
     callers: bool = False
     # A module around this one that returns this output plus its own argument `residual`, as Bloom's do.
     adder: nn.Module | None = None
+    # For edits: the hook's row is `factor` times this `part` of the tensor's row.
+    part: slice = field(default_factory=lambda: slice(None))
+    factor: float = 1
+    editable: bool = True  # false if no change of the tensor would be a change of this hook alone
 
 
 def find_layers(model: nn.Module, layer_count: int) -> nn.ModuleList:
@@ -58,6 +62,32 @@ def argument_names(module: nn.Module) -> list[str]:
     return [*inspect.signature(module.forward).parameters]
 
 
+def argument_key(index: int, module: nn.Module, args: Sequence[Any], options: Any) -> int | str:
+    """Where a call has the argument of this number: its index in `args`, or its name in `options`."""
+    if index < len(args):
+        return index
+    # A wrapper's forward(*args, **kwargs) has no parameter names, and transformers' layers pass their input as
+    # `hidden_states`.
+    name = argument_names(module)[index]
+    return "hidden_states" if index == 0 and name not in options else name
+
+
+def output_key(output: Any, width: int | None) -> Any:
+    """The key or index of the tensor that a `Point` means among a module's several outputs, or None."""
+    members = output.items() if isinstance(output, dict) else enumerate(output if isinstance(output, Sequence) else ())
+    for key, each in members:
+        if isinstance(each, Tensor) and (not width or (each.is_floating_point() and each.shape[-1] == width)):
+            return key
+    return None
+
+
+def token_rows(value: Tensor, batch: int, width: int) -> Tensor | None:
+    """The tensor as [batch * width, ...], or None if it does not have a row for each token of the pass."""
+    if value.ndim > 2 and value.shape[0] in (1, batch) and value.shape[1] == width:
+        return value.expand(batch, *value.shape[1:]).flatten(0, 1)
+    return value if value.shape[:1] == (batch * width,) else None
+
+
 def named_points(model: Any, layers: nn.ModuleList) -> Iterator[tuple[Site, Point]]:
     yield Site("token_ids", None), Point(model)
     yield Site("embed", None), Point(model.get_input_embeddings())
@@ -67,13 +97,13 @@ def named_points(model: Any, layers: nn.ModuleList) -> Iterator[tuple[Site, Poin
             yield Site(hook, number), point
     owner = next(module for module in model.modules() if any(child is layers for child in module.children()))
     if factor := _multiplier(owner, "embedding_multiplier"):
-        yield Site("embed_scaled", None), Point(model.get_input_embeddings(), arrange=lambda rows: rows * factor)
+        yield Site("embed_scaled", None), _scaled(Point(model.get_input_embeddings()), factor)
     if norm := _child(owner, "word_embeddings_layernorm"):
         yield Site("embed_ln", None), Point(norm)
     if norm := _child(owner, "norm", "ln_f", "norm_f", "final_layer_norm", "final_layernorm", "embedding_norm"):
         yield from ((Site(hook, None), point) for hook, point in _norm_points("final_ln", norm))
     if model.get_output_embeddings() is not None:
-        yield Site("final_logits", None), Point(model)
+        yield Site("final_logits", None), Point(model, editable=False)
 
 
 def path_points(model: nn.Module, layers: nn.ModuleList) -> Iterator[tuple[Site, Point]]:
@@ -105,7 +135,7 @@ def _layer_points(layer: nn.Module, config: Any) -> Iterator[tuple[str, Point]]:
     elif ln2 and mlp:
         yield "resid_mid", Point(mlp, argument=0, callers=True)
     elif ln1 and attention and mlp and [each for each in layer.children() if "Norm" in type(each).__name__] == [ln1]:
-        yield "ln2_in", Point(ln1, argument=0)  # a parallel block, whose one norm feeds the MLP too
+        yield "ln2_in", Point(ln1, argument=0, editable=False)  # a parallel block, whose one norm feeds the MLP too
 
     if attention:
         yield from _attention_points(attention)
@@ -123,7 +153,7 @@ def _layer_points(layer: nn.Module, config: Any) -> Iterator[tuple[str, Point]]:
 def _norm_points(name: str, norm: nn.Module) -> Iterator[tuple[str, Point]]:
     yield f"{name}_in", Point(norm, argument=0)
     if normalize := normalizer(norm):
-        yield f"{name}_normalized", Point(norm, argument=0, arrange=normalize)
+        yield f"{name}_normalized", Point(norm, argument=0, arrange=normalize, editable=False)
     yield name, Point(norm)
 
 
@@ -138,7 +168,7 @@ def _output_points(
         added = Point(after or block)
     yield f"{name}_out", added
     if factor:
-        yield f"{name}_out_scaled", replace(added, arrange=lambda rows: rows * factor)
+        yield f"{name}_out_scaled", _scaled(added, factor)
 
 
 def _attention_points(attention: nn.Module) -> Iterator[tuple[str, Point]]:
@@ -160,12 +190,12 @@ def _attention_points(attention: nn.Module) -> Iterator[tuple[str, Point]]:
             if projection and (name != "q" or getattr(projection, "out_features", width) <= width):
                 yield name, Point(projection, arrange=partial(_heads, size, slice(None)))
         if (keys := projections["k"]) and (factor := _multiplier(attention, "key_multiplier")):
-            yield "k_scaled", Point(keys, arrange=lambda rows: _heads(size, slice(None), rows * factor))
+            yield "k_scaled", Point(keys, arrange=lambda rows: _heads(size, slice(None), rows * factor), factor=factor)
     elif type(attention).__name__ in _PLAINLY_FUSED and (fused := _child(attention, "c_attn", "qkv_proj")):
         total = getattr(fused, "out_features", None) or getattr(fused, "nf", 0)
         middle = (width + total) // 2
         for name, part in zip("qkv", (slice(width), slice(width, middle), slice(middle, total)), strict=True):
-            yield name, Point(fused, arrange=partial(_heads, size, part))
+            yield name, Point(fused, arrange=partial(_heads, size, part), part=part)
 
 
 def _mlp_points(mlp: nn.Module) -> Iterator[tuple[str, Point]]:
@@ -178,6 +208,10 @@ def _mlp_points(mlp: nn.Module) -> Iterator[tuple[str, Point]]:
         router = _child(mlp, "gate", "router")
         if router and isinstance(weight := getattr(router, "weight", None), Tensor):
             yield "router_logits", Point(router, width=len(weight))
+
+
+def _scaled(point: Point, factor: float) -> Point:
+    return replace(point, arrange=lambda rows: rows * factor, factor=factor)
 
 
 def _heads(size: int, part: slice, rows: Tensor) -> Tensor:

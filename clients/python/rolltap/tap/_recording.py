@@ -14,7 +14,7 @@ from rolltap._wire.errors import RolltapError, unsupported
 from rolltap._wire.gather import Stream, Take, slices
 from rolltap._wire.hooks import ATTENTION, CAPTURE_DTYPES, NORM, Site, overflow_error, site_text
 from rolltap.tap._attention import KernelLens, Lens, sees_later_keys
-from rolltap.tap._points import Point, argument_names
+from rolltap.tap._points import Point, argument_key, argument_names, output_key, token_rows
 
 _DTYPES: Mapping[int, torch.dtype] = {code: getattr(torch, name) for name, code in CAPTURE_DTYPES.items()}
 _ADVICE = {
@@ -47,8 +47,15 @@ _Wanted: TypeAlias = list[tuple[Site, _Group]]
 
 
 class Recording:
-    def __init__(self, points: Mapping[Site, Point], takes: Sequence[Take], lens: Lens | None = None) -> None:
-        """A caller that computes attention itself passes its own `lens`."""
+    def __init__(
+        self,
+        points: Mapping[Site, Point],
+        takes: Sequence[Take],
+        lens: Lens | None = None,
+        field: str = "capture.hooks",
+    ) -> None:
+        """A caller that computes attention itself passes its own `lens`. Refusals name `field`."""
+        self._field = field
         self.takes = [take for take in takes if take.columns]
         self._points = points
         self._lens = lens
@@ -72,7 +79,7 @@ class Recording:
             )
         else:
             problem = f"did not give one row for each token{_ADVICE.get(site.hook.removesuffix(NORM), '')}"
-        raise unsupported("capture.hooks", f"{site_text(site)} {problem}")
+        raise unsupported(self._field, f"{site_text(site)} {problem}")
 
     def attempt(self, forward: Callable[..., Any], /, **inputs: Any) -> Any:
         ids = inputs["input_ids"]
@@ -155,21 +162,15 @@ class Recording:
         self._take(point, takers, (output if isinstance(output, Tensor) else output[0]) - residual)
 
     def _on_output(self, point: Point, takers: _Wanted, _module: nn.Module, _args: Any, output: Any) -> None:
-        outputs = output.values() if isinstance(output, dict) else output if isinstance(output, Sequence) else [output]
-        tensors = (each for each in outputs if isinstance(each, Tensor))
-        if point.width:
-            tensors = (each for each in tensors if each.is_floating_point() and each.shape[-1] == point.width)
-        self._take(point, takers, next(tensors, None))
+        outputs = [output] if isinstance(output, Tensor) else output
+        if (key := output_key(outputs, point.width)) is not None:
+            self._take(point, takers, outputs[key])
 
     def _take(self, point: Point, takers: _Wanted, value: object) -> None:
         if not isinstance(value, Tensor) or value.is_complex():
             return
-        batch, width = self._shape
-        value = _local(value.detach())
-        if value.ndim > 2 and value.shape[0] in (1, batch) and value.shape[1] == width:
-            self._keep(takers, value.expand(batch, *value.shape[1:]).flatten(0, 1), point.arrange)
-        elif value.shape[:1] == (batch * width,):
-            self._keep(takers, value, point.arrange)
+        if (rows := token_rows(_local(value.detach()), *self._shape)) is not None:
+            self._keep(takers, rows, point.arrange)
 
     def _keep(self, takers: _Wanted, value: Tensor, arrange: Callable[[Tensor], Tensor] | None = None) -> None:
         for site, group in takers:
@@ -253,11 +254,8 @@ def _redo_last(count: int, head: nn.Module, args: tuple[Tensor, ...], logits: Te
 
 
 def _argument(index: int, module: nn.Module, args: Any, options: Any) -> Any:
-    if index < len(args):
-        return args[index]
-    # A wrapper's forward(*args, **kwargs) has no parameter names, and transformers' layers pass their input as
-    # `hidden_states`.
-    return options.get(argument_names(module)[index], options.get("hidden_states") if index == 0 else None)
+    key = argument_key(index, module, args, options)
+    return args[key] if isinstance(key, int) else options.get(key)
 
 
 def _hold(given: list[object], index: int, *call: Any) -> None:

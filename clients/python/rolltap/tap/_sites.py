@@ -1,5 +1,7 @@
 """The hooks that one model has."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ class Sites(dict[Site, Point]):
         self._model, self._paths, self._modules = model, paths, [*model.modules()]
         # Measured in the trial pass: how many values one position's row has, or for attention, one key of that row.
         self.sizes: dict[Site, int] = {}
+        self.widths: dict[Site, int] = {}  # the same, for only the sites whose rows are floats of a fixed size
         if paths:
             self._try(model)
         self.available: dict[str, list[int]] = {}
@@ -44,13 +47,11 @@ class Sites(dict[Site, Point]):
             self.update({site: point for site, point in points.items() if site in self})
             self._modules = modules
 
-    @torch.no_grad()
     def _try(self, model: Any) -> None:
         columns = range(_TRIAL_WIDTH)
         recording = Recording(self, [Take(Stream("", "", Timestamp(), tuple(self)), 0, columns, 0, columns)])
-        ids = torch.zeros((_TRIAL_BATCH, _TRIAL_WIDTH), dtype=torch.long, device=model.device)
-        with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):  # dropout draws from it
-            recording.attempt(model, input_ids=ids, use_cache=False)
+        with trial_inputs(model) as inputs:
+            recording.attempt(model, **inputs)
         lacking = recording.lacking()
         if "logits_to_keep" in argument_names(model):  # the head then sees only some tokens; final_logits has them all
             head = model.get_output_embeddings()
@@ -60,6 +61,17 @@ class Sites(dict[Site, Point]):
         for sites, values, _ in recording.blocks():
             for site in sites:
                 self.sizes[site] = values[0, 0].numel() // (_TRIAL_WIDTH if site.hook in ATTENTION else 1)
+                if site.hook not in ATTENTION and values.is_floating_point():
+                    self.widths[site] = self.sizes[site]
+        self.widths = {site: self.widths[site] for site in self if site in self.widths}  # in the order of the layers
+
+
+@contextmanager
+def trial_inputs(model: Any) -> Iterator[dict[str, Any]]:
+    """The inputs of a trial pass. Run it in the block, which leaves gradients and random numbers as they were."""
+    ids = torch.zeros((_TRIAL_BATCH, _TRIAL_WIDTH), dtype=torch.long, device=model.device)
+    with torch.no_grad(), torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+        yield {"input_ids": ids, "use_cache": False}
 
 
 def layers_of(model: Any) -> nn.ModuleList:

@@ -8,7 +8,7 @@ import torch
 from rolltap._wire.channels import MIB
 from rolltap._wire.sender import Sender
 from rolltap.serving.process.startup import StartupError
-from rolltap.tap._sites import Sites
+from rolltap.tap._row_hooks import RowHooks
 from rolltap.worker.backends.shared.description import describe
 from rolltap.worker.backends.torch.capture import TorchCapture
 from rolltap.worker.backends.torch.decode_loop import DecodeLoop
@@ -30,7 +30,7 @@ def build_decode_loop(config: WorkerConfig, sender: Sender | None) -> DecodeLoop
     if config.threads:
         torch.set_num_threads(config.threads)
     model = load_model(config.model, config.device, config.dtype, config.trust_remote_code)
-    sites = _find_sites(model, config) if sender else None
+    row_hooks = _find_hooks(model, config, captures=sender is not None)
     try:
         with trial_run():
             replay_rows = ReplayRows(model)
@@ -40,14 +40,16 @@ def build_decode_loop(config: WorkerConfig, sender: Sender | None) -> DecodeLoop
     prearrange_weights(model)
 
     capture = None
-    if sites and sender:
-        capture = TorchCapture(sites, CaptureRecorder(config.name, sender, capture_bytes(config)))
+    if row_hooks and sender:
+        capture = TorchCapture(row_hooks.sites, CaptureRecorder(config.name, sender, capture_bytes(config)))
 
     description = describe(
         *(config, model.config, model.generation_config, runner.context_length),
-        hooks=sites.available if sites else {},
+        hooks=row_hooks.sites.available if row_hooks and sender else {},
         experts_per_token=replay_rows.experts_per_token,
         indexer_topk=replay_rows.indexer_topk,
+        probe_hooks=row_hooks.probe_hooks if row_hooks else (),
+        edit_hooks=row_hooks.edit_hooks if row_hooks else (),
     )
     description.dtype = str(model.dtype).removeprefix("torch.")
     log.info(
@@ -55,14 +57,17 @@ def build_decode_loop(config: WorkerConfig, sender: Sender | None) -> DecodeLoop
         *(config.model, model.device, model.dtype, runner.context_length, runner.cache_bytes / MIB),
     )
     scheduler = Scheduler(runner.memory, config.max_running, config.max_step_tokens, capture_bytes(config))
-    return DecodeLoop(model, description, scheduler, runner, capture)
+    return DecodeLoop(model, description, scheduler, runner, capture, row_hooks)
 
 
-def _find_sites(model: Any, config: WorkerConfig) -> Sites:
+def _find_hooks(model: Any, config: WorkerConfig, captures: bool) -> RowHooks | None:
     try:
         with trial_run():
-            return Sites(model, paths=True)
+            return RowHooks(model)
     except UnsupportedModelError as problem:
+        if not captures:
+            log.info("%s has %s, so it takes no probes or edits", config.model, str(problem))
+            return None
         raise StartupError(
             f"cannot capture from {config.model!r}, which has {problem}: leave out --telemetry"
         ) from None

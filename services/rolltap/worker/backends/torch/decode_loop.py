@@ -2,10 +2,15 @@
 
 import operator
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
+from torch import Tensor
+
+from rolltap._wire.errors import RolltapError
 from rolltap._wire.output_arrays import PASS_ARRAYS
 from rolltap._wire.tensors import Array
+from rolltap.tap._device_arrays import DeviceArrays
+from rolltap.tap._row_hooks import RowHooks
 from rolltap.v1.worker_pb2 import DescribeResponse
 from rolltap.worker.backends.shared.queues import Gate
 from rolltap.worker.backends.shared.residency import Resident
@@ -16,9 +21,13 @@ from rolltap.worker.backends.shared.sequences import DecodeRequest, DecodeRollou
 from rolltap.worker.backends.torch.adapters import TorchAdapters
 from rolltap.worker.backends.torch.capture import TorchCapture
 from rolltap.worker.backends.torch.device_memory import move_memory
+from rolltap.worker.backends.torch.edits_and_probes import EditsAndProbes
 from rolltap.worker.backends.torch.model import device_works
-from rolltap.worker.backends.torch.runners.base import Runner
+from rolltap.worker.backends.torch.runners.base import PassWatcher, Runner
 from rolltap.worker.backends.torch.scheduler import Scheduler
+
+# By sequence: the position of the first row, and the rows of each array.
+_Rows: TypeAlias = dict[DecodeSequence, tuple[int, dict[str, Array]]]
 
 
 class DecodeLoop(RolloutLoop):
@@ -31,6 +40,7 @@ class DecodeLoop(RolloutLoop):
         scheduler: Scheduler,
         runner: Runner,
         capture: TorchCapture | None,
+        row_hooks: RowHooks | None,
     ) -> None:
         super().__init__(description, scheduler, capture.recorder if capture else None)
         self.model = model
@@ -39,7 +49,17 @@ class DecodeLoop(RolloutLoop):
         self.token_table: TokenTable | None = None  # for grammars
         self._runner = runner
         self._capture = capture
+        self._row_hooks = row_hooks
+        self._arrays = DeviceArrays()
         self._spans: list[TokenSpan] = []  # of the step under way
+
+    def submit(self, request: DecodeRequest) -> None:
+        super().submit(request)
+        try:
+            if self._row_hooks:
+                self._row_hooks.check_widths(request.edits, request.probes)
+        except RolltapError as failure:
+            self._fail(request.rollouts, failure, keep_cached=True)
 
     def _advance(self, gate: Gate | None) -> bool:
         self._spans = self.scheduler.plan(*gate) if gate else []
@@ -50,6 +70,7 @@ class DecodeLoop(RolloutLoop):
 
     def _move_memory(self, resident: Resident) -> None:
         weights = [*self.model.parameters(), *self.model.buffers(), *self.adapter_host.tensors()]
+        self._arrays.clear()
         move_memory(resident, self._device, weights, self._runner)
 
     def _requests_hit(self) -> set[DecodeRequest]:
@@ -64,8 +85,7 @@ class DecodeLoop(RolloutLoop):
             sequence.row_bytes = self._capture.row_bytes(sequence.cursor.stream.sites)
 
     def _run(self, spans: list[TokenSpan]) -> None:
-        watch = self._capture.watch if self._capture else lambda *_: operator.call
-        logits = self._runner.run(spans, partial(self.adapter_host.watch, watch))
+        logits, probed = self._forward(spans)
         for span in spans:
             self.scheduler.memory.advance(span.sequence, span.end)
 
@@ -87,9 +107,22 @@ class DecodeLoop(RolloutLoop):
                 start, rows = passes.get(rollout.sequence, (0, {}))
                 own = {name: array[rollout.next_pass - start : draw.position - start] for name, array in rows.items()}
                 rollout.next_pass = draw.position
+                if rollout.sequence in probed:
+                    first, values = probed[rollout.sequence]
+                    own |= {name: array[draw.position - first, None] for name, array in values.items()}
                 self._accept(rollout.sequence, rollout, token, own)
 
-    def _passes(self, spans: list[TokenSpan]) -> dict[DecodeSequence, tuple[int, dict[str, Array]]]:
+    def _forward(self, spans: list[TokenSpan]) -> tuple[Tensor, _Rows]:
+        """Returns the logits, and the probes' values with the position of the token that their first row chose."""
+        watch: PassWatcher = self._capture.watch if self._capture else lambda *_: operator.call
+        watch = partial(self.adapter_host.watch, watch)
+        if not (self._row_hooks and any(s.sequence.request.edits or s.sequence.request.probes for s in spans)):
+            return self._runner.run(spans, watch), {}
+        hooked = EditsAndProbes(self._row_hooks, self._arrays, watch)
+        logits, values = self._runner.run(spans, hooked.watch), hooked.probe_values()
+        return logits, {s.sequence: (s.end - s.logits + 1, values[s.sequence]) for s in spans if s.sequence in values}
+
+    def _passes(self, spans: list[TokenSpan]) -> _Rows:
         """Returns, by sequence, the expert and indexer rows to send with this step's tokens, and where they start."""
         wanted = [
             (span.sequence, next(iter(span.sequence.rollouts)).next_pass, span.end)
