@@ -12,9 +12,9 @@ import numpy as np
 
 from rolltap._wire.errors import RolltapError, context_full
 from rolltap._wire.tensors import Array
+from rolltap._wire.token_bytes import special_ids, token_bytes
 from rolltap.router.model.continuations import continuing
 from rolltap.router.model.long_texts import has_more_tokens
-from rolltap.serving.model.token_bytes import special_ids, token_bytes
 from rolltap.serving.model.tokenizer import load_tokenizer
 
 __all__ = ["TextDecoder", "Vocabulary", "load_tokenizer"]

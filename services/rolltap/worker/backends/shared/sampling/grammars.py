@@ -13,7 +13,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from rolltap._wire.tensors import Array
-from rolltap.serving.model.token_bytes import special_ids, token_bytes
+from rolltap._wire.token_bytes import special_ids, token_bytes
 from rolltap.serving.options.phases import PhaseTracker
 from rolltap.v1.worker_pb2 import Grammar, ModelInfo
 
