@@ -15,7 +15,9 @@ from rolltap.client import InvalidRequestError, NotFoundError
 from rolltap.data import ActivationDataset
 from rolltap.data._shares import batch_sizes, share, stretch
 from rolltap.data._shuffle import shuffled
-from tests.telemetry.messages import HOOK, values
+from rolltap.v1.telemetry_pb2 import Series, WriteRequest
+from tests.telemetry.messages import HOOK, record, values
+from tests.telemetry.messages import batch as sent_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -51,6 +53,54 @@ def test_an_epoch_is_every_row_in_a_seeded_order(store, stored):
     assert rows(ActivationDataset(store, ids, HOOK, 2, batch_size=100, buffer_mb=0.01, seed=1)) != first
     dataset.set_epoch(1)
     assert (second := rows(dataset)) != first and sorted(second) == expected
+
+
+def test_several_series_stay_aligned_with_their_labels_scores_and_updates(store, run):
+    sites = [(HOOK, 0), (HOOK, 3), ("mlp_out", 0), ("mlp_out", 3), ("readout/a.1", None)]
+    ids = []
+    for step in range(3):
+        arrays = {site: values(40, 2 + at, seed=10 * step + at) for at, site in enumerate(sites)}
+        labels = {"run": run.model, "step": str(step)}
+        ids.append(run.add(arrays, labels=labels, group_id=f"g{step}", stamp=f"v@{step + 1}.{step:016}"))
+    store.annotate(ids, reward=[0.1, 1.1, 2.1])
+    wanted = {"hook": [HOOK, ("blocks.0.hook_mlp_out", None), "readout/a.1"], "layer": [0, 3], "scores": ["reward"]}
+    dataset = ActivationDataset(store, **wanted, labels={"run": run.model}, batch_size=32, dtype=torch.bfloat16)
+    assert dataset.row_shape == {sites[0]: (2,), sites[1]: (3,), sites[2]: (4,), sites[4]: (6,)}
+    assert (dataset.rows, dataset.request_ids) == (120, sorted(ids))
+    for batch in pickle.loads(pickle.dumps(list(DataLoader(dataset, batch_size=None)))):
+        keys = list(zip(batch.request_ids, batch.positions.tolist(), strict=True))
+        for site, found in batch.activations.items():
+            sent = np.stack([np.frombuffer(run.expected[site][key][1], np.float32) for key in keys])
+            assert torch.equal(found, torch.tensor(sent).bfloat16())
+        steps = [ids.index(name) for name in batch.request_ids]
+        assert batch.scores["reward"].tolist() == [step + 0.1 for step in steps]
+        assert batch.labels == [{"run": run.model, "step": str(step)} for step in steps]
+        assert batch.group_ids == [f"g{step}" for step in steps]
+        assert batch.update_ids == [f"{step:016}" for step in steps]
+        assert batch.update_orders.tolist() == [step + 1 for step in steps]
+    with pytest.raises(KeyError, match=r"scores=\['other'\]"):
+        batch.scores["other"]
+    assert ActivationDataset(store, hook=HOOK, layer=0, labels={"run": run.model, "step": 1}).request_ids == [ids[1]]
+
+
+def test_series_of_different_windows_give_the_positions_that_they_share(store, run):
+    wide, narrow = values(9, 2), values(4)
+    series = [Series(hook=HOOK, layers=[0], end=9), Series(hook="readout/x", start=6, end=10)]
+    sent = [sent_batch(run.model, wide), sent_batch(run.model, narrow, 6, hook="readout/x", layer=None)]
+    run.stub.Write(WriteRequest(batches=sent, records=[record(run.model, 9, series=series)]))
+    [batch] = ActivationDataset(store, [run.model], [HOOK, "readout/x"], 0)
+    assert sorted(at := batch.positions.numpy()) == [6, 7, 8]
+    assert (batch.activations[HOOK, 0].numpy() == wide[at]).all()
+    assert (batch.activations["readout/x", None].numpy() == narrow[at - 6]).all()
+
+
+def test_a_dtype_leaves_integers_alone_and_refuses_what_it_cannot_hold(store, run):
+    name = run.add({(HOOK, 0): np.array([[-np.inf], [7e4]], np.float32), ("ids", None): np.array([70_001, 70_001])})
+    [batch] = ActivationDataset(store, [name], [HOOK, "ids"], 0, dtype=torch.bfloat16)
+    assert batch.activations["ids", None].tolist() == [70_001] * 2
+    assert batch.activations[HOOK, 0].min() == -np.inf
+    with pytest.raises(InvalidRequestError, match="beyond 65504"):
+        list(ActivationDataset(store, [name], HOOK, 0, dtype=torch.float16))
 
 
 def test_ranks_share_the_rows_and_take_equal_steps(store, stored):
@@ -144,6 +194,14 @@ def test_shared_rows_can_be_left_out(store, run):
         ({"request_ids": []}, "no rows"),
         ({"request_ids": ["unknown"]}, "no record"),
         ({"layer": 5}, "layer 5 of request .* it has 'resid_post' layer 2"),
+        ({"layer": [2, 5]}, "layer 5 of request"),
+        ({"hook": [(HOOK, "2")]}, "pair"),
+        ({"hook": []}, "at least one"),
+        ({"scores": ["reward"]}, "the score 'reward' of request .* is missing; it has none"),
+        ({"scores": "reward"}, "list of names"),
+        ({"labels": {"run": "a"}}, "either request ids or labels"),
+        ({"request_ids": None, "labels": {"run": "unknown"}}, "no request has the labels"),
+        ({"dtype": torch.int32}, "floating-point"),
         ({"batch_size": 0}, "batch_size"),
         ({"buffer_mb": 0}, "buffer_mb"),
         ({"rank": 2, "world_size": 2}, "rank"),

@@ -5,9 +5,10 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from rolltap._wire import errors
 from rolltap._wire.hooks import Site
@@ -15,18 +16,25 @@ from rolltap.client._telemetry import TelemetryClient
 from rolltap.client._windows import Layout, Rows, ahead, patiently, read_rows
 
 
+class Window(NamedTuple):
+    """The same positions of each series, and what their request's record says."""
+
+    series: list[Rows]
+    labels: Mapping[str, str]
+    group_id: str
+
+
 @dataclass(frozen=True)
 class Reader:
     store: TelemetryClient
-    site: Site
-    layout: Layout
+    layouts: Mapping[Site, Layout]
     windows: Sequence[tuple[str, range]]
     wait: float
 
-    def here(self) -> Generator[Rows, None, None]:
+    def here(self) -> Generator[Window, None, None]:
         return ahead(self._read, self.windows)
 
-    def in_new_process(self) -> Generator[Rows, None, None]:
+    def in_new_process(self) -> Generator[Window, None, None]:
         """Reads the windows in a new process.
 
         A forked process needs that, since gRPC can hang or crash there on the locks and threads that it inherited.
@@ -48,10 +56,15 @@ class Reader:
             finally:
                 child.kill()
 
-    def _read(self, item: tuple[str, range]) -> Rows:
+    def _read(self, item: tuple[str, range]) -> Window:
         request_id, window = item
-        token_ids = patiently(partial(self.store.request, request_id)).all_token_ids
-        return read_rows(self.store, self.site, self.layout, request_id, window, token_ids, self.wait)
+        record = patiently(partial(self.store.request, request_id))
+        token_ids = record.all_token_ids
+        series = [
+            read_rows(self.store, site, layout, request_id, window, token_ids, self.wait)
+            for site, layout in self.layouts.items()
+        ]
+        return Window(series, record.labels, record.group_id)
 
 
 def main() -> None:
@@ -60,12 +73,12 @@ def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     reader: Reader = pickle.load(sys.stdin.buffer)
     try:
-        for rows in reader.here():
-            _reply(rows)
+        for window in reader.here():
+            _reply(window)
     except errors.RolltapError as failure:
         _reply(failure)
 
 
-def _reply(reply: Rows | errors.RolltapError) -> None:
+def _reply(reply: Window | errors.RolltapError) -> None:
     pickle.dump(reply, sys.stdout.buffer)
     sys.stdout.buffer.flush()

@@ -14,7 +14,7 @@ import numpy as np
 from rolltap._wire import errors, hooks
 from rolltap._wire.channels import MIB
 from rolltap._wire.hooks import Site
-from rolltap._wire.stamps import WeightSpan
+from rolltap._wire.stamps import WeightSpan, span_stamp
 from rolltap._wire.tensors import Array
 from rolltap.client._ranges import cut
 from rolltap.client._records import RequestRecord
@@ -54,10 +54,10 @@ class Rows(NamedTuple):
     start: int
     token_ids: Array
     values: Array
-    weight_versions: Array  # of strings, one for each row
+    stamps: Array  # of strings: which weights made each row
 
     def part(self, start: int, end: int | None = None) -> "Rows":
-        columns = self.token_ids, self.values, self.weight_versions
+        columns = self.token_ids, self.values, self.stamps
         return Rows(self.request_id, self.start + start, *(column[start:end] for column in columns))
 
 
@@ -109,8 +109,8 @@ def read_rows(
     if (found := Layout(values.dtype, values.shape[1:])) != layout:
         problem = f"{label(site)} is {found} in request {request_id!r}, but {layout} in others"
         raise errors.invalid("requests", f"{problem}: select them separately")
-    versions = np.array([span.version for span in spans], object).repeat([span.end - span.start for span in spans])
-    return Rows(request_id, start, token_ids[start:end], values, versions)
+    stamps = np.array([span_stamp(span) for span in spans], object).repeat([span.end - span.start for span in spans])
+    return Rows(request_id, start, token_ids[start:end], values, stamps)
 
 
 def patiently(call: Callable[[], R]) -> R:
