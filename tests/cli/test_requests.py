@@ -66,6 +66,9 @@ def test_json_has_every_field(listed):
         "finish_reason": None,
         "scored": False,
         "adapter": None,
+        "labels": {},
+        "group_id": NEW,
+        "scores": {},
         "weight_versions": [{"version": "v2", "start": 0, "end": 1, "update_id": "", "update_order": 0}],
         "series": [{"hook": "resid_post", "layer": 0, "start": 0, "end": 3}],
     }
@@ -87,6 +90,30 @@ def test_filters(listed, flag, value, expected):
     result = listed("--json", flag, value)
     assert result.exit_code == 0
     assert [json.loads(line)["request_id"] for line in result.stdout.splitlines()] == expected
+
+
+def test_labels_filter_and_are_shown_with_the_group_and_scores(telemetry):
+    run, ids = uuid.uuid4().hex, [uuid.uuid4().hex for _ in range(2)]
+    with closing(Sender(telemetry)) as sender:
+        for step, request_id in enumerate(ids):
+            labels = {"run": run, "step": str(step), "note": "a=b,\x1b[2J"}
+            sender.send_record(record(request_id, 3, labels=labels, group_id="g\n"))
+    with TelemetryClient(telemetry) as store:
+        store.annotate(ids, **{"re\award": [0.25, -1]})
+
+    def listed(*labels, flags=()):
+        return CliRunner().invoke(
+            app, ["requests", "--telemetry", telemetry, *flags, *(f"--label={x}" for x in labels)]
+        )
+
+    heading, row = listed(f"run={run}", "step=1", "note=a=b,\x1b[2J").stdout.splitlines()
+    assert heading.split()[-3:] == ["Group", "Scores", "Labels"]
+    assert row.split()[-3:] == [r"g\n", r"re\x07ward=-1", rf"note=a=b,\x1b[2J,run={run},step=1"]
+    found = json.loads(listed(f"run={run}", "step=0", flags=["--json"]).stdout)
+    assert (found["request_id"], found["group_id"], found["scores"]) == (ids[0], "g\n", {"re\award": 0.25})
+    for labels, problem in ((["run"], "NAME=VALUE"), (["a=1", "a=2"], "two values"), (["=1"], "a name must")):
+        refused = listed(*labels)
+        assert refused.exit_code == 2 and problem in refused.stderr
 
 
 def test_a_time_is_local_unless_it_names_a_zone():

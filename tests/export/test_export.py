@@ -14,6 +14,8 @@ from typer.testing import CliRunner
 
 from rolltap._wire.channels import MIB
 from rolltap.cli.main import app
+from rolltap.client import Ablate
+from rolltap.client._edits import edit_messages
 from rolltap.export.safetensors_shard import SafetensorsShard
 from rolltap.v1.telemetry_pb2 import ATTENTION_PATTERN, WriteRequest
 from tests.telemetry.messages import HOOK, batch, record, values
@@ -107,6 +109,41 @@ def test_windows_and_shards_cut_requests_anywhere(run, export, out, form):
         assert pq.read_table(out)["layer"].to_pylist() == [0] * 791
 
 
+@FORMATS
+def test_a_labelled_run_comes_with_its_scores_updates_and_readouts(run, store, export, out, form):
+    labels, ids = {"run": run.model, "step": "1"}, []
+    for order, edits in ((1, []), (2, edit_messages([Ablate(HOOK, 0)]))):
+        arrays = {(HOOK, 0): values(4, 2), ("readout/a.1", None): values(4, seed=order)}
+        ids.insert(0, run.add(arrays, labels=labels, group_id="g", edits=edits, stamp=f"same@{order}.{order:016}"))
+    store.annotate(ids[:1], reward=[0.5])
+    expected = dict(run.expected["readout/a.1", None])
+    run.add({("readout/a.1", None): values(4)}, labels={"run": run.model, "step": "2"})
+    export("--label", f"run={run.model}", "--label", "step=1", "--hook", "readout/a.1", "--format", form)
+    assert exported(out) == {("readout/a.1", None): expected}
+
+    lines = {
+        line.pop("request_id"): line for line in map(json.loads, (out / "_requests.jsonl").read_text().splitlines())
+    }
+    both = {"labels": labels, "group_id": "g", "prompt_length": 2}
+    assert lines == {
+        ids[0]: {**both, "scores": {"reward": 0.5}, "edited": True},
+        ids[1]: {**both, "scores": {}, "edited": False},
+    }
+    if form == "parquet":
+        table = pq.read_table(out).to_pydict()
+        assert set(table["hook"]) == {"readout/a.1"}
+        found = zip(
+            *(table[name] for name in ("request_id", "weight_version", "update_id", "update_order")), strict=True
+        )
+    else:
+        with safe_open(out / "hook=readout%2Fa.1/000000.safetensors", "numpy") as file:
+            lists = {name: json.loads(text) for name, text in file.metadata().items()}
+            updates = [*zip(lists["weight_versions"], lists["update_ids"], lists["update_orders"], strict=True)]
+            rows = zip(file.get_tensor("request_index"), file.get_tensor("weight_version_index"), strict=True)
+            found = [(lists["request_ids"][request], *updates[update]) for request, update in rows]
+    assert set(found) == {(ids[0], "same", f"{2:016}", 2), (ids[1], "same", f"{1:016}", 1)}
+
+
 def test_hooks_and_layers_narrow_it(run, export, out):
     run.add({site: values(4, 2) for site in [(HOOK, 0), (HOOK, 1), ("mlp_out", 0), ("q", 1), ("embed", None)]})
     other = run.add({("k", 0): values(4, 2)})
@@ -173,6 +210,7 @@ def test_attention_is_refused_by_name(run, export, out, hook):
 def test_bad_selections_are_named(run, export):
     export("--model", run.model, fails="no request matches")
     export("a", "--model", "m", fails="not both")
+    export("a", "--label", "run=a", fails="not both")
     export("--layers", "x", fails="neither a layer nor a range")
     export(run.add({(HOOK, 0): values(1, 300_000)}), "--shard-mb", 1, fails="too small for one row")
 

@@ -14,6 +14,7 @@ from rich.progress import Progress, TaskID
 
 from rolltap._wire.errors import invalid
 from rolltap._wire.hooks import Site
+from rolltap._wire.stamps import read_stamp
 from rolltap.client import TelemetryClient
 from rolltap.client._ranges import cut
 from rolltap.client._windows import Rows, ahead, read_layout, read_rows
@@ -24,6 +25,8 @@ from rolltap.serving.process.private_files import GROUP_AND_OTHERS
 
 # Readers of Parquet folders pass over names that begin with "_" or ".".
 MANIFEST = "_manifest.json"
+REQUESTS = "_requests.jsonl"
+FORMAT = 2
 STAGE = ".unfinished"
 
 
@@ -36,7 +39,8 @@ def export(
         def read(item: tuple[Entry, range]) -> Rows:
             entry, window = item
             rows = read_rows(store, site, layout, entry.request_id, window, entry.token_ids, selection.wait)
-            if selection.weight_version is not None and (rows.weight_versions != selection.weight_version).any():
+            versions = {read_stamp(stamp).name for stamp in set(rows.stamps)}
+            if selection.weight_version is not None and versions != {selection.weight_version}:
                 problem = f"an earlier attempt's rows of request {entry.request_id!r} arrived during the export"
                 raise invalid("--weight-version", f"{problem}, from other weights: export again")
             progress.advance(task, len(window))
@@ -58,6 +62,7 @@ def export(
         progress.remove_task(checking)
         writing = progress.add_task("Writing rows", total=plan.rows.total())
         manifest = {
+            "format": FORMAT,
             "requests": plan.requests,
             "requests_without_rows": plan.without_rows,
             "skip_shared": selection.skip_shared,
@@ -66,6 +71,9 @@ def export(
             "skipped": plan.skipped,
             "series": [write_series(site, writing) for site in sorted(plan.rows, key=order)],
         }
+        with (stage / REQUESTS).open("w") as file:
+            file.writelines(json.dumps(entry.about) + "\n" for entry in plan.entries())
+        sync(stage / REQUESTS)
         (stage / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         sync(stage / MANIFEST)
     return manifest

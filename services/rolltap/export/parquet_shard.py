@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rolltap._wire.channels import MIB
+from rolltap._wire.stamps import read_stamp
 from rolltap._wire.tensors import Array
 from rolltap.client._windows import Layout, Rows
 
@@ -28,15 +29,15 @@ class ParquetShard:
             path,
             empty.schema.with_metadata(metadata),
             compression="zstd",
-            use_dictionary=["request_id", "weight_version"],
-            write_statistics=["request_id", "position", "token_id", "weight_version"],
+            use_dictionary=["request_id", "weight_version", "update_id", "update_order"],
+            write_statistics=["request_id", "position", "token_id", "weight_version", "update_order"],
         )
         self._group: list[Any] = []
         self._group_bytes = 0
 
     @staticmethod
     def row_bytes(layout: Layout) -> int:
-        return layout.nbytes * (2 if layout.dtype == ml_dtypes.bfloat16 else 1) + 16
+        return layout.nbytes * (2 if layout.dtype == ml_dtypes.bfloat16 else 1) + 24
 
     def add(self, rows: Rows) -> None:
         self._group.append(table := _table(rows))
@@ -61,13 +62,17 @@ def _table(rows: Rows) -> Any:
     values = pa.array(_widened(rows.values).reshape(-1))
     for size in reversed(rows.values.shape[1:]):
         values = pa.FixedSizeListArray.from_arrays(values, size)
+    stamps = pa.array(rows.stamps, pa.string()).dictionary_encode()
+    versions = [*map(read_stamp, stamps.dictionary.to_pylist())]
     return pa.table(
         {
             "request_id": pa.repeat(rows.request_id, count),
             "position": np.arange(rows.start, rows.start + count, dtype=np.int64),
             "token_id": rows.token_ids,
             "values": values,
-            "weight_version": pa.array(rows.weight_versions, pa.string()),
+            "weight_version": pa.array([each.name for each in versions], pa.string()).take(stamps.indices),
+            "update_id": pa.array([each.update_id for each in versions], pa.string()).take(stamps.indices),
+            "update_order": pa.array([each.update_order for each in versions], pa.int64()).take(stamps.indices),
         }
     )
 

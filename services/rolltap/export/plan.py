@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from rolltap._wire import errors, hooks
 from rolltap._wire.hooks import Site
@@ -35,6 +35,8 @@ class Entry(NamedTuple):
     token_ids: Array
     positions: dict[Site, list[range]]
     other_rows: Counter[str]
+    about: dict[str, Any]
+    """Its line in the list of requests."""
 
 
 class Plan:
@@ -70,10 +72,12 @@ class Plan:
         if lacking := self._choose(self.rows)[1]:
             raise errors.error("NOT_FOUND", f"no selected request has {lacking[0]}")
 
-    def entries(self, site: Site) -> Iterator[Entry]:
+    def entries(self, site: Site | None = None) -> Iterator[Entry]:
+        """The requests with rows of this series, or of any."""
         self._spool.seek(0)
         for _ in range(self.requests):
-            if site in (entry := pickle.load(self._spool)).positions:
+            entry = pickle.load(self._spool)
+            if site is None or site in entry.positions:
                 yield entry
 
     def _try(self, request_id: str) -> tuple[str, Entry | NotFoundError]:
@@ -90,7 +94,9 @@ class Plan:
         sites, lacking = self._choose([Site(*site) for site in record.series])
         if selection.named and (lacking or not sites):
             raise errors.error("NOT_FOUND", f"request {request_id!r} has no {lacking[0] if lacking else 'series'}")
-        entry = Entry(request_id, record.all_token_ids, {}, Counter())
+        about = {name: getattr(record, name) for name in ("request_id", "labels", "group_id", "scores")}
+        about |= {"edited": bool(record.edits), "prompt_length": len(record.prompt_token_ids)}
+        entry = Entry(request_id, record.all_token_ids, {}, Counter(), about)
         for site in sites:
             stored = positions(record, site, selection.skip_shared)
             for version, start, end in version_spans(self._store, request_id, site, stored, selection.wait):

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 from safetensors import safe_open
 
+from rolltap._wire.stamps import read_stamp
 from rolltap.client._windows import Layout, Rows
 
 _DTYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64", "int32": "I32"}
@@ -29,7 +30,7 @@ class SafetensorsShard:
         self._columns = dict(sorted(columns.items(), key=lambda column: -column[1].dtype.itemsize))
         self._spools = {name: tempfile.TemporaryFile(dir=path.parent) for name in columns}  # noqa: SIM115
         self._requests: dict[str, int] = {}
-        self._versions: dict[str, int] = {}
+        self._stamps: dict[str, int] = {}
         self._count = 0
 
     @staticmethod
@@ -42,13 +43,20 @@ class SafetensorsShard:
         self._spools["position"].write(np.arange(rows.start, rows.start + count, dtype=_INT64.dtype).tobytes())
         self._spools["token_id"].write(rows.token_ids.tobytes())
         self._spools["request_index"].write(np.full(count, index, _INT32.dtype).tobytes())
-        for version, run in groupby(rows.weight_versions):
-            index = self._versions.setdefault(version, len(self._versions))
+        for stamp, run in groupby(rows.stamps):
+            index = self._stamps.setdefault(stamp, len(self._stamps))
             self._spools["weight_version_index"].write(np.full(len(list(run)), index, _INT32.dtype).tobytes())
         self._count += count
 
     def finish(self) -> None:
-        names = {"request_ids": json.dumps([*self._requests]), "weight_versions": json.dumps([*self._versions])}
+        versions = [*map(read_stamp, self._stamps)]
+        lists = {
+            "request_ids": [*self._requests],
+            "weight_versions": [each.name for each in versions],
+            "update_ids": [each.update_id for each in versions],
+            "update_orders": [each.update_order for each in versions],
+        }
+        names = {name: json.dumps(values) for name, values in lists.items()}
         header: dict[str, Any] = {"__metadata__": {**self._metadata, **names}}
         end = 0
         for name, layout in self._columns.items():

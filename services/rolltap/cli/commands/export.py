@@ -13,6 +13,7 @@ from rolltap.cli.extras import check_extra
 from rolltap.cli.flags import common, filters
 from rolltap.cli.flags.access import LoginFlags
 from rolltap.cli.flags.common import typed_only
+from rolltap.cli.flags.labels import parse_labels
 from rolltap.cli.terminal import progress_bar
 from rolltap.client import Capture, RolltapError, TelemetryClient
 from rolltap.client._capture import capture_message
@@ -40,6 +41,7 @@ def export(
     layers: Annotated[str | None, typed_only("The layers to export. By default, all.", metavar="0,4-7")] = None,
     model: filters.Model = None,
     session: filters.Session = None,
+    label: filters.Labels = None,
     since: filters.Since = None,
     until: filters.Until = None,
     weight_version: Annotated[str | None, typed_only("Only the rows that this weight version computed.")] = None,
@@ -61,6 +63,7 @@ def export(
     from rolltap.export.plan import Selection
 
     chosen: dict[str, Any] = {"model": model, "session_id": session, "since": since, "until": until}
+    chosen["labels"] = parse_labels(label) or None
     if request_ids and any(value is not None for value in chosen.values()):
         raise StartupError("give request ids or filters, not both")
     hooks, numbers = hook or [], _layers(layers)

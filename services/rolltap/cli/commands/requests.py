@@ -10,18 +10,21 @@ from rolltap._wire.stamps import span_fields
 from rolltap.cli.flags import filters
 from rolltap.cli.flags.access import LoginFlags
 from rolltap.cli.flags.common import DEFAULT_TELEMETRY, TelemetryAddress
+from rolltap.cli.flags.labels import parse_labels
 from rolltap.cli.terminal import aligned, printable
 from rolltap.client import RequestSummary, TelemetryClient
 
 _TABLE_ROWS = 50
 _PAGE_TIMEOUT = 120
 _HEADINGS = ("Request", "Time", "Session", "Turn", "Prompt", "Output", "Finish", "Weights", "Model", "Stored")
+_RUN_HEADINGS = ("Group", "Scores", "Labels")
 
 
 def requests(
     telemetry: TelemetryAddress = DEFAULT_TELEMETRY,
     model: filters.Model = None,
     session: filters.Session = None,
+    label: filters.Labels = None,
     since: filters.Since = None,
     until: filters.Until = None,
     weight_version: filters.WeightVersion = None,
@@ -40,6 +43,7 @@ def requests(
     chosen: dict[str, Any] = {
         "model": model,
         "session_id": session,
+        "labels": parse_labels(label),
         "since": since,
         "until": until,
         "weight_version": weight_version,
@@ -53,10 +57,13 @@ def requests(
         limit = limit or _TABLE_ROWS
         found = list(store.requests(**chosen, limit=limit + 1, timeout=_PAGE_TIMEOUT))
     if not found:
-        advice = "The router records a rollout if it is captured, or with --record-all."
+        advice = "The router records a rollout if it is captured or labelled, or with --record-all."
         typer.echo(f"No requests{' match' if any(chosen.values()) else ''}. {advice}", err=True)
         return
-    for line in aligned([_HEADINGS, *map(_cells, found[:limit])]):
+    rows = [(*_HEADINGS, *_RUN_HEADINGS), *map(_cells, found[:limit])]
+    if not any(each.labels or each.scores for each in found[:limit]):
+        rows = [row[: len(_HEADINGS)] for row in rows]
+    for line in aligned(rows):
         typer.echo(line)
     if len(found) > limit:
         typer.echo(f"These are the newest {limit}. Raise --limit for more.", err=True)
@@ -74,7 +81,7 @@ def _plain(summary: RequestSummary) -> dict[str, Any]:
     }
 
 
-def _cells(summary: RequestSummary) -> list[str]:
+def _cells(summary: RequestSummary) -> tuple[str, ...]:
     cells = (
         summary.request_id,
         summary.request_time.astimezone().isoformat(timespec="seconds"),
@@ -86,5 +93,8 @@ def _cells(summary: RequestSummary) -> list[str]:
         ",".join(dict.fromkeys(span.version for span in summary.weight_versions)),
         summary.model,
         ",".join(dict.fromkeys(hook for hook, _ in summary.series)),
+        summary.group_id,
+        ",".join(f"{name}={value:g}" for name, value in sorted(summary.scores.items())),
+        ",".join(f"{name}={value}" for name, value in sorted(summary.labels.items())),
     )
-    return [printable(cell or "-") for cell in cells]
+    return tuple(printable(cell or "-") for cell in cells)

@@ -35,3 +35,6 @@ Since = Annotated[datetime | None, _time("Only requests from this time on: an IS
 Until = Annotated[datetime | None, _time("Only requests before this time.")]
 WeightVersion = Annotated[str | None, typed_only("Only requests with tokens from these weights.")]
 Hook = Annotated[str | None, typed_only("Only requests that captured this hook.")]
+Labels = Annotated[
+    list[str] | None, typed_only("Only requests with this label. Repeat it for more.", "--label", metavar="NAME=VALUE")
+]
