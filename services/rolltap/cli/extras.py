@@ -23,6 +23,7 @@ _MODULES = {
     "parquet": ("pyarrow",),
     "export": ("pyarrow", "safetensors"),
     "telemetry": (*_SERVING, "chdb", "clickhouse_connect", "filelock"),
+    "ui": (*_SERVING, "aiohttp", "jinja2"),
 }
 _MODULES["all"] = tuple(dict.fromkeys(module for modules in _MODULES.values() for module in modules))
 # The engines pin other versions of the same packages, so no environment has both, and "all" has neither.

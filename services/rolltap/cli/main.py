@@ -17,6 +17,7 @@ from rolltap.cli.commands.router import router
 from rolltap.cli.commands.show import show
 from rolltap.cli.commands.sql import sql
 from rolltap.cli.commands.telemetry import telemetry
+from rolltap.cli.commands.ui import ui
 from rolltap.cli.commands.up import up
 from rolltap.cli.commands.worker import worker
 from rolltap.cli.commands.workers import workers
@@ -26,7 +27,8 @@ from rolltap.serving.process.startup import StartupError
 # Help is plain text, because Rich markup would read the brackets in http[s]://HOST[/DATABASE] as tags.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for command in (up, router, worker, telemetry, workers, check_template, generate, requests, show, audit, sql, export):
+_SERVICES = (up, router, worker, telemetry, ui)
+for command in (*_SERVICES, workers, check_template, generate, requests, show, audit, sql, export):
     # Gives each flag an environment variable, the same in every command: --data-dir is ROLLTAP_DATA_DIR.
     app.command(context_settings={"auto_envvar_prefix": "ROLLTAP"})(with_groups(command))
 

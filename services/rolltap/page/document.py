@@ -8,10 +8,11 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
+from rolltap._wire.output_arrays import READOUT_PREFIX
 from rolltap._wire.strict_json import spell_non_finite
 from rolltap.client import RequestRecord
-from rolltap.page import maps, tokens
-from rolltap.page.source import Source
+from rolltap.page import edits, maps, tokens
+from rolltap.page.source import WINDOW_FLAGS, Source
 from rolltap.serving.process.startup import StartupError
 
 MAX_POSITIONS = 4096
@@ -19,7 +20,7 @@ MAX_POSITIONS = 4096
 _SCRIPTS = ("common.js", "grid.js", "text.js", "maps.js", "summary.js")
 
 
-def choose_window(record: RequestRecord, start: int | None, end: int | None) -> range:
+def choose_window(record: RequestRecord, start: int | None, end: int | None, options: str = WINDOW_FLAGS) -> range:
     """As many positions as a page holds: from `start`, or else up to the end, where the output is."""
     length = len(record.prompt_token_ids) + len(record.token_ids)
     if end is None:
@@ -28,23 +29,23 @@ def choose_window(record: RequestRecord, start: int | None, end: int | None) -> 
     if start is None:
         start = max(0, end - MAX_POSITIONS)
     if start >= end:
-        raise StartupError(f"no position is in [{start}, {end}): the request has {length} tokens; check --start, --end")
+        raise StartupError(f"no position is in [{start}, {end}): the request has {length} tokens; check {options}")
     if end - start > MAX_POSITIONS:
-        raise StartupError(f"--start and --end span {end - start} positions, and a page holds {MAX_POSITIONS}")
+        raise StartupError(f"{options} span {end - start} positions, and a page holds {MAX_POSITIONS}")
     return range(start, end)
 
 
 def gather(
     source: Source, record: RequestRecord, token_bytes: Sequence[bytes] | None, audit: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """All that the page shows. `token_bytes` spells each token id."""
+    """All that the page shows. `token_bytes` spells each token id, and so the candidates that the record lacks."""
     window, length = source.window, len(record.prompt_token_ids) + len(record.token_ids)
     if len(window) < length:
         source.note(
             f"Positions {window.start} to {window.stop - 1} are shown, of {length} tokens. A page holds "
-            f"{MAX_POSITIONS}; choose others with --start and --end."
+            f"{MAX_POSITIONS}; choose others with {source.window_options}."
         )
-    if not record.series:
+    if all(hook.startswith(READOUT_PREFIX) for hook, _ in record.series):
         source.note("Nothing was captured, so there are no candidates, norms, experts or attention.")
     path = tokens.turns_up_to(source, record)
     return {
@@ -56,9 +57,14 @@ def gather(
         "outputLength": len(record.token_ids),
         "finishReason": record.finish_reason,
         "sampling": {name: json.dumps(value, ensure_ascii=False) for name, value in record.sampling.items()},
+        "scored": record.scored,
+        "labels": record.labels,
+        "scores": record.scores,
+        "edits": [edits.describe(edit) for edit in record.edits],
         "start": window.start,
         "end": window.stop,
         **tokens.text(source, path, token_bytes),
+        "readouts": maps.readouts(source, path),
         "norms": maps.norms(source, record),
         "experts": maps.experts(source, path),
         "attention": maps.attention(source, record),
@@ -70,7 +76,7 @@ def gather(
 
 def render(data: dict[str, Any]) -> str:
     """The data enters as JSON without a "<", and the scripts only ever set it as text."""
-    style, script = _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
+    style, script = _asset("theme.css") + _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
     return Template(_asset("page.html")).substitute(
         style=style,
         style_hash=_hash(style),

@@ -1,10 +1,11 @@
-"""The page's maps: norms, expert choices and attention. Arrays are little-endian, in base64."""
+"""The page's readouts, and its maps: norms, expert choices and attention. Arrays are little-endian, in base64."""
 
 import base64
 from typing import Any
 
 import numpy as np
 
+from rolltap._wire.output_arrays import READOUT_PREFIX
 from rolltap._wire.stamps import WeightSpan
 from rolltap._wire.tensors import Array
 from rolltap.client import RequestRecord
@@ -12,6 +13,7 @@ from rolltap.client._ranges import overlap
 from rolltap.page.source import Rows, Source
 from rolltap.page.tokens import Turns
 
+MAX_READOUT_VALUES = 4_000_000
 MAX_NORM_HOOKS = 8
 MAX_ATTENTION_POSITIONS = 256
 MAX_ATTENTION_WEIGHTS = 12_000_000
@@ -23,9 +25,33 @@ _SHOWN_ELSEWHERE = {"token_ids", *_CANDIDATES, *_ATTENTION, *_EXPERTS}
 _NOT_SHOWN = {"indexer_topk", "final_logits"}
 
 
+def readouts(source: Source, path: Turns) -> list[dict[str, Any]]:
+    """For each readout, float32 [positions, outputs], over the tokens that the request and its earlier turns sampled."""
+    hooks = sorted({hook for turn, _ in path for hook, _ in turn.series if hook.startswith(READOUT_PREFIX)})
+    found: list[dict[str, Any]] = []
+    values = 0
+    for hook in hooks:
+        pieces = [
+            piece
+            for turn, sampled in path
+            if (hook, None) in turn.series
+            for piece in source.rows(turn, hook, window=overlap(sampled, source.window)).pieces
+        ]
+        if not pieces:
+            continue
+        shape = pieces[0][1].shape[1:]  # an earlier turn may have given the name to a probe of another size
+        rows = Rows([(part, array) for part, array in pieces if array.shape[1:] == shape])
+        if (values := values + sum(array.size for _, array in rows.pieces)) > MAX_READOUT_VALUES:
+            source.note(f"{len(found)} of {len(hooks)} readouts are shown: the limit is {MAX_READOUT_VALUES:,} values.")
+            break
+        name, outputs = hook.removeprefix(READOUT_PREFIX), shape[0] if shape else None
+        found.append(_layer(None, rows, "<f4") | {"name": name, "outputs": outputs})
+    return found
+
+
 def norms(source: Source, record: RequestRecord) -> list[dict[str, Any]]:
     """For each hook and layer, float32 [positions]. A ":norm" series holds norms already."""
-    stored = {hook for hook, _ in record.series} - _SHOWN_ELSEWHERE
+    stored = {hook for hook, _ in record.series if not hook.startswith(READOUT_PREFIX)} - _SHOWN_ELSEWHERE
     stored -= {hook.removesuffix(":norm") for hook in stored if hook.endswith(":norm")}
     hooks = sorted(stored - _NOT_SHOWN, key=lambda hook: (not hook.startswith("resid_post"), hook))
     if left_out := [*hooks[MAX_NORM_HOOKS:], *sorted(stored & _NOT_SHOWN)]:
@@ -63,7 +89,7 @@ def attention(source: Source, record: RequestRecord) -> dict[str, Any] | None:
     if window != stored:
         source.note(
             f"Attention is shown among positions {window.start} to {window.stop - 1} only: the limit is "
-            f"{MAX_ATTENTION_POSITIONS}. Choose others with --start and --end."
+            f"{MAX_ATTENTION_POSITIONS}. Choose others with {source.window_options}."
         )
     if hook == "attn_scores":
         source.note("Attention is the softmax of attn_scores over the keys that are shown.")
@@ -76,7 +102,8 @@ def attention(source: Source, record: RequestRecord) -> dict[str, Any] | None:
         if weights > MAX_ATTENTION_WEIGHTS and found:
             source.note(
                 f"Attention is shown for {len(found)} of {len(layers)} layers: the limit is "
-                f"{MAX_ATTENTION_WEIGHTS:,} weights. Fewer positions (--start, --end) leave room for more layers."
+                f"{MAX_ATTENTION_WEIGHTS:,} weights. Fewer positions leave room for more layers: "
+                f"choose them with {source.window_options}."
             )
             break
         if len(rows.pieces) > 1 or any(part != window for part, _ in rows.pieces):
@@ -88,7 +115,8 @@ def attention(source: Source, record: RequestRecord) -> dict[str, Any] | None:
 
 def row_versions(source: Source) -> list[WeightSpan]:
     """The weights that made the maps' rows, by position. Call it after the maps. Two hooks may differ at a position."""
-    spans = {span for hook, own in source.row_versions.items() if hook not in _CANDIDATES for span in own}
+    drawn = [hook for hook in source.row_versions if hook not in _CANDIDATES and not hook.startswith(READOUT_PREFIX)]
+    spans = {span for hook in drawn for span in source.row_versions[hook]}
     if len(names := dict.fromkeys(span.version for span in sorted(spans, key=lambda span: span.start))) > 1:
         named = ", ".join(repr(name) if name else "an unknown one" for name in names)
         source.note(f"The maps mix rows from several weight versions: {named}. Point at a position to see its own.")

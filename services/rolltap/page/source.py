@@ -15,6 +15,7 @@ from rolltap.client._ranges import overlap
 MAX_GAPS = 64
 # Wide rows are reduced piece by piece, so that a series is never in memory whole.
 _PIECE = 1024
+WINDOW_FLAGS = "--start and --end"
 
 
 @dataclass
@@ -25,8 +26,14 @@ class Rows:
 
 
 class Source:
-    def __init__(self, store: TelemetryClient, window: range, deadline: float) -> None:
-        """Rows that have not arrived are waited for until `deadline`, on the monotonic clock."""
+    def __init__(
+        self, store: TelemetryClient, window: range, deadline: float, window_options: str = WINDOW_FLAGS
+    ) -> None:
+        """Rows that have not arrived are waited for until `deadline`, on the monotonic clock.
+
+        `window_options` names what chooses the window, for the notes.
+        """
+        self.window_options = window_options
         self.store = store
         self.window = window
         self.notes: list[str] = []

@@ -1,7 +1,7 @@
 """The page's text: its tokens, who sampled them, and their candidates."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,21 +32,23 @@ def text(source: Source, path: Turns, token_bytes: Sequence[bytes] | None) -> di
         for version, start, end in turn.weight_versions:
             for position in overlap(range(first + start, first + end), shown):
                 tokens[position]["version"] = version
-        for position, candidates in _candidates(source, turn, shown).items():
-            tokens[position]["candidates"] = candidates
+        for position, best in _candidates(source, turn, shown).items():
+            tokens[position]["candidates"] = best
         if turn.logprobs is None and span:
             source.note("The record has no logprobs, so its output is not shaded by them.")
 
-    spellings = {}
-    if token_bytes is not None:
-        named = {token["id"] for token in tokens.values()}
-        named |= {each for token in tokens.values() for each, _ in token.get("candidates", ())}
-        known = {each: token_bytes[each] for each in named if 0 <= each < len(token_bytes) and token_bytes[each]}
-        spellings = {each: data.decode(errors="backslashreplace") for each, data in known.items()}
-        if len(known) < len(named):
-            source.note("The tokenizer lacks some of these tokens, which are shown as ids. Is it the model's own?")
-        for position, piece in _pieces(ids, window, token_bytes).items():
-            tokens[position]["text"] = piece
+    named = {token["id"] for token in tokens.values()}
+    candidates = {each for token in tokens.values() for each, _ in token.get("candidates", ())}
+    known = _spellings(path[0][0], token_bytes)
+    spellings = {each: data.decode(errors="backslashreplace") for each in named | candidates if (data := known(each))}
+    if token_bytes is not None and len(spellings) < len(named | candidates):
+        source.note("The tokenizer lacks some of these tokens, which are shown as ids. Is it the model's own?")
+    elif token_bytes is None and not path[0][0].token_bytes:
+        source.note("Tokens are shown as ids, since the record has no text. Give the model's tokenizer with --model.")
+    elif token_bytes is None and candidates - spellings.keys():
+        source.note("Candidates that are not in the text are shown as ids. Give the model's tokenizer with --model.")
+    for position, piece in _pieces(ids, window, known).items():
+        tokens[position]["text"] = piece
     return {"tokens": list(tokens.values()), "turns": turns, "spellings": spellings}
 
 
@@ -90,12 +92,18 @@ def _candidates(source: Source, record: RequestRecord, window: range) -> dict[in
     }
 
 
-def _pieces(ids: Array, window: range, token_bytes: Sequence[bytes]) -> dict[int, str]:
+def _spellings(record: RequestRecord, token_bytes: Sequence[bytes] | None) -> Callable[[int], bytes]:
+    """Gives a token id's bytes, from the record or else from the tokenizer. They are empty if neither has them."""
+    own, table = dict(zip(record.all_token_ids.tolist(), record.token_bytes, strict=False)), token_bytes or ()
+    return lambda token_id: own.get(token_id) or (table[token_id] if 0 <= token_id < len(table) else b"")
+
+
+def _pieces(ids: Array, window: range, spell: Callable[[int], bytes]) -> dict[int, str]:
     """The text that each token completes. A character that is split over tokens goes to the last of them."""
     decoder, pieces = codecs.getincrementaldecoder("utf-8")("backslashreplace"), {}
     # A character has up to 4 bytes, so one may have begun 3 tokens before the window.
     for position in range(max(0, window.start - 3), window.stop):
-        data = token_bytes[ids[position]] if 0 <= ids[position] < len(token_bytes) else b""
+        data = spell(int(ids[position]))
         piece = decoder.decode(data, final=position == window.stop - 1)
         if data and position in window:
             pieces[position] = piece

@@ -4,17 +4,16 @@ import os
 import re
 import sys
 import time
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rolltap.cli.extras import hide_torch
 from rolltap.cli.flags import common
 from rolltap.cli.flags.access import LoginFlags, TrustRemoteCode
 from rolltap.cli.flags.common import typed_only
 from rolltap.cli.terminal import printable
+from rolltap.cli.token_table import load_token_bytes
 from rolltap.serving.process.private_files import PRIVATE_FILE, open_private
 from rolltap.serving.process.startup import StartupError
 
@@ -36,7 +35,7 @@ def show(
     login: LoginFlags,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Write one HTML page about a request: its tokens, candidates, norms, experts and attention."""
+    """Write one HTML page about a request: its tokens, readouts, candidates, norms, experts and attention."""
     from rolltap.client import TelemetryClient
     from rolltap.page import document
     from rolltap.page.audits import read_audit
@@ -49,14 +48,16 @@ def show(
         record = store.request(request_id, wait=wait)
         source = Source(store, document.choose_window(record, start, end), deadline)
         audited = read_audit(audit, record) if audit else None
+        # The record spells its own tokens, but not their candidates.
+        needs_tokenizer = model or not record.token_bytes or ("top_token_ids", None) in record.series
         try:
-            token_bytes = _token_bytes(model or record.model, trust_remote_code)
+            token_bytes = load_token_bytes(model or record.model, trust_remote_code) if needs_tokenizer else None
         except StartupError as failure:
             if model:
                 raise
             token_bytes = None
-            source.note("Tokens are shown as ids, since the model's tokenizer could not be loaded. Try --model.")
-            print(f"rolltap: showing token ids: {printable(str(failure))}", file=sys.stderr)
+            lacking = "candidates as ids" if record.token_bytes else "token ids"
+            print(f"rolltap: showing {lacking}: {printable(str(failure))}", file=sys.stderr)
         page = document.render(document.gather(source, record, token_bytes, audited))
 
     # An id may hold any character, so a slash in it must not become part of the path.
@@ -81,13 +82,3 @@ def _write(path: Path, page: str) -> None:
             output.write(page)
     except OSError as failure:
         raise StartupError(f"cannot write {path} ({failure.strerror}): choose another --output") from None
-
-
-def _token_bytes(model: str, trust_remote_code: bool) -> list[bytes]:
-    if find_spec("transformers") is None:
-        raise StartupError("token text needs transformers: run pip install '.[router]' in a rolltap checkout")
-    hide_torch()
-    from rolltap.router.model.vocabulary import Vocabulary, load_tokenizer
-
-    tokenizer = load_tokenizer(model, trust_remote_code)
-    return Vocabulary(tokenizer, max(tokenizer.get_vocab().values()) + 1).token_bytes

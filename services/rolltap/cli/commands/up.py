@@ -1,5 +1,6 @@
 """`rolltap up`, which runs every service on one machine."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -43,6 +44,9 @@ def up(
     port: Port = 7400,
     telemetry_port: Port = 7401,
     http_port: Annotated[int, typer.Option(min=0, max=65535, help="The HTTP port. 0 takes any free one.")] = 7480,
+    ui_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Also serve the web UI on this port. 0 takes any free one.")
+    ] = None,
     clickhouse: ClickHouse = None,
     retention_days: RetentionDays = None,
     record_all: RecordAll = False,
@@ -63,11 +67,12 @@ def up(
     WorkerConfig(model, backend=backend, backend_options=options)  # refuses options that the backend does not take
     access.check_host(host)
     share_access(access)
-    ports = {"--port": port, "--telemetry-port": telemetry_port, "--http-port": http_port}
-    if first := monitoring.metrics_port:  # in order: the router, the telemetry service, each worker
-        if first + workers + 1 > 65535:
-            raise StartupError(f"--metrics-port is the first of {workers + 2} ports: choose a lower one")
-        ports |= {f"--metrics-port (it takes {first + place} too)": first + place for place in range(1, workers + 2)}
+    ports = {"--port": port, "--telemetry-port": telemetry_port, "--http-port": http_port, "--ui-port": ui_port or 0}
+    if first := monitoring.metrics_port:  # in order: the router, the telemetry service, each worker, the UI
+        count = workers + 2 + (ui_port is not None)
+        if first + count - 1 > 65535:
+            raise StartupError(f"--metrics-port is the first of {count} ports: choose a lower one")
+        ports |= {f"--metrics-port (it takes {first + place} too)": first + place for place in range(1, count)}
         ports["--metrics-port"] = first
     ports["--health-port"] = lifecycle.health_port or 0
     for flag, value in ports.items():
@@ -84,12 +89,13 @@ def up(
 
     probes = pass_to_children(lifecycle)
     children: list[Child] = []
+    places = itertools.count(1)
     # The stack stops the children in reverse order, so that the router and the workers can still flush to the telemetry
     # service.
     with ExitStack() as stack:
 
         def start(name: str, *arguments: object, **keywords: Any) -> Child:
-            arguments += tuple(child_flags(monitoring, 0 if name == "router" else len(children) + 1))
+            arguments += tuple(child_flags(monitoring, 0 if name == "router" else next(places)))
             children.append(Child(name, arguments, **keywords))
             stack.callback(children[-1].stop, lifecycle.stop_seconds)
             return children[-1]
@@ -112,6 +118,9 @@ def up(
             listening = ("--host", host, "--port", port, "--http-port", http_port)
             switches = ["--reset-fleet", "--record-all"] if record_all else ["--reset-fleet"]
             router = start("router", *shared, *listening, "--data-dir", data_dir, *switches, *probes, *urls)
+            if ui_port is not None:
+                ui = start("ui", *shared, "--host", host, "--port", ui_port)
+                print(ready_prefix("ui") + ui.wait_until_ready(), flush=True)
             router.wait_until_ready()
             for name, address in router.addresses.items():
                 print(ready_prefix(name) + address, flush=True)
@@ -148,6 +157,8 @@ def _watch(children: list[Child]) -> NoReturn:
         for child in [child for child in children if child.process.poll() is not None]:
             children.remove(child)
             ending = f"the {child.name} ended with status {child.process.returncode}"
-            if not any(other.name == child.name for other in children):
+            if child.name != "ui" and not any(other.name == child.name for other in children):
                 raise StartupError(f"{ending}: see its log above, and start again")
-            typer.echo(f"rolltap: {ending}; the other workers go on", err=True)
+            typer.echo(
+                f"rolltap: {ending}; the other {'workers' if child.name == 'worker' else 'services'} go on", err=True
+            )

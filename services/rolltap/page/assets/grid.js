@@ -4,6 +4,9 @@
 const SEQUENTIAL = ["#440154", "#3b528b", "#21918c", "#5ec962", "#fde725"];
 const DIVERGING = ["#14508f", "#74add9", "#f2f2f0", "#f5a54a", "#a34a06"];
 
+// The least height and width of a cell whose row and column each have a label.
+const LABELLED_PIXELS = 12;
+
 // Returns a function from [0, 1] to a colour.
 function scale(stops) {
   const channels = stops.map((stop) => [1, 3, 5].map((at) => parseInt(stop.slice(at, at + 2), 16)));
@@ -70,6 +73,7 @@ class Series {
 }
 
 // Draws what `view()` returns: { labels, height, legend, cell(row, position) -> { colour, state }, read(row, position) }.
+// With `column(position)`, that text is under each column in place of its number.
 class Grid {
   constructor(section, label, start, end, view) {
     Object.assign(this, { section, start, end, view, row: 0 });
@@ -110,8 +114,10 @@ class Grid {
     const { labels, height, legend, cell } = (this.shown = this.view());
     const columns = this.end - this.start;
     // Never under 3 pixels, so that one bad cell stays visible. A wide map scrolls.
-    this.width = clamp(this.scroll.clientWidth / columns, 3, 28);
-    this.height = clamp(Math.floor(height / labels.length), 3, 18);
+    const least = this.shown.column ? LABELLED_PIXELS : 3;
+    this.width = clamp(this.scroll.clientWidth / columns, least, 28);
+    this.height = clamp(Math.floor(height / labels.length), least, 18);
+    this.section.classList.toggle("spelled", Boolean(this.shown.column));
     this.row = clamp(this.row, 0, Math.max(0, labels.length - 1));
     Object.assign(this.canvas, { width: Math.floor(columns * this.width), height: labels.length * this.height });
 
@@ -135,17 +141,19 @@ class Grid {
 
   drawAxes(labels) {
     const placed = (node, style) => (Object.assign(node.style, style), node);
-    const every = Math.ceil(16 / this.height);
+    const { column } = this.shown;
+    const every = column ? 1 : Math.ceil(16 / this.height);
     this.labels.replaceChildren(
       ...labels.flatMap((label, row) =>
         row % every ? [] : [placed(make("span", "", label), { top: `${(row + 0.5) * this.height}px` })],
       ),
     );
-    const step = [2, 5, 10, 20].find((each) => each * this.width >= 50);
+    const step = column ? 1 : [2, 5, 10, 20].find((each) => each * this.width >= 50);
     const ticks = [];
     for (let position = Math.ceil(this.start / step) * step; position < this.end; position += step) {
       const left = (position - this.start) * this.width;
-      if (left + 30 < this.canvas.width) ticks.push(placed(make("span", "tick", position), { left: `${left}px` }));
+      if (column) ticks.push(placed(make("span", "tick", column(position)), { left: `${left + this.width / 2}px` }));
+      else if (left + 30 < this.canvas.width) ticks.push(placed(make("span", "tick", position), { left: `${left}px` }));
     }
     this.plot.replaceChildren(this.canvas, this.cursor, ...ticks);
   }

@@ -77,6 +77,11 @@ function showExperts() {
   });
 }
 
+function onAxis(position) {
+  const letters = [...spelling(tokenAt(position).id)];
+  return letters.length > 13 ? `${letters.slice(0, 12).join("")}…` : letters.join("");
+}
+
 function showAttention() {
   const section = find("#attention");
   const { start, end, layers } = data.attention;
@@ -97,8 +102,10 @@ function showAttention() {
   // Rows are keys, so that a column is the position in focus, as in the other maps.
   const grid = new Grid(section, "Attention by key and query", start, end, () => {
     series = new Series(layers[layer.selectedIndex], Uint8Array);
+    const spelled = axes.selectedIndex === 0;
     return {
-      labels: Array.from({ length: end - start }, (_, row) => `key ${start + row}`),
+      labels: Array.from({ length: end - start }, (_, row) => (spelled ? onAxis(start + row) : `key ${start + row}`)),
+      column: spelled ? onAxis : null,
       height: 360,
       legend: ramp("weight 0", SEQUENTIAL, "1 (square-root scale)"),
       cell(row, query) {
@@ -117,6 +124,7 @@ function showAttention() {
   });
   const layer = picker(section, "Layer", layers.map(({ layer }) => layer), () => grid.draw());
   const head = picker(section, "Head", ["mean", ...heads], () => grid.draw());
+  const axes = picker(section, "Axes", ["tokens", "positions"], () => grid.draw());
   grid.draw();
   details.push((query) => {
     const keys = Array.from({ length: end - start }, (_, row) => [start + row, weight(query, start + row)]);

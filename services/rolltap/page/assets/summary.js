@@ -11,11 +11,28 @@ function showHeading() {
       ["Began", data.time],
       ["Session", session],
       ["Prompt + output", `${data.promptLength} + ${data.outputLength} tokens`],
-      ["Finish", data.finishReason],
+      ["Finish", data.scored ? "scored, not sampled" : data.finishReason],
       ["Sampling", sampling.join(" ") || null],
     ]),
   );
+  const labels = Object.entries(data.labels).map(([name, value]) => visible(`${name}=${value}`));
+  find("#results").append(
+    ...facts([
+      ...Object.entries(data.scores).map(([name, value]) => [visible(name), figure(value)]),
+      ["Labels", labels.join(" · ") || null],
+      ["Edits", data.edits.map(visible).join("; ") || null],
+    ]),
+  );
   find("#notes").append(...data.notes.map((note) => make("li", "", note)));
+}
+
+// Only the page that `rolltap ui` serves has links.
+function showLinks({ trail, neighbours }) {
+  const link = ([text, href]) => Object.assign(make("a", "", visible(text)), { href });
+  find(".top").hidden = false;
+  find(".trail").append(...trail.map(link), make("span", "", "Request"));
+  find("h1 span").replaceWith("Request");
+  find("#neighbours").append(...neighbours.map(link));
 }
 
 function showAudit(audit) {
@@ -35,6 +52,7 @@ function showAudit(audit) {
 }
 
 showHeading();
+if (data.links) showLinks(data.links);
 if (data.audit) showAudit(data.audit);
 showText();
 if (data.norms.length) showNorms();

@@ -1,6 +1,15 @@
 // The tokens as running text, and the inspector's part about one of them.
 
 const DARKEST_LOGPROB = -6;
+const MAX_LISTED_READOUTS = 12;
+
+// Each output of each readout, as { name, at(position) }.
+const readouts = data.readouts.flatMap(({ name, outputs, ...rows }) => {
+  const series = new Series(rows, Float32Array);
+  const output = (suffix, index) => ({ name: name + suffix, at: (position) => series.row(position)?.[index] });
+  return outputs === null ? [output("", 0)] : Array.from({ length: outputs }, (_, index) => output(`[${index}]`, index));
+});
+let shading;
 
 function gapAt(position) {
   return data.audit?.logprob_gaps[position - data.promptLength] ?? undefined;
@@ -25,24 +34,48 @@ function tokenNode(token, position) {
   return node;
 }
 
-function shade(nodes, byGap) {
-  const gaps = nodes.map((_, index) => Math.abs(gapAt(data.start + index))).filter(Number.isFinite);
-  // The floor keeps rounding noise pale.
-  const darkest = byGap ? Math.max(0.01, ...gaps) : -DARKEST_LOGPROB;
+// What the tokens can be shaded by: { key, name, at(position), scale(the finite values) }. A scale gives a value's
+// share of full colour, which is negative for the cold colour, and its legend.
+const WARM = ["transparent", "var(--warm)"];
+const SHADINGS = [
+  {
+    key: "logprob",
+    name: "logprob",
+    at: (position) => tokenAt(position).logprob,
+    scale: () => [(value) => value / DARKEST_LOGPROB, ramp("logprob 0", WARM, `≤ ${DARKEST_LOGPROB}`)],
+  },
+  ...readouts.map(({ name, at }) => ({ key: `readout:${name}`, name, at, scale: readoutScale })),
+  ...(data.audit?.logprob_gaps.length ? [{ key: "gap", name: "audit gap", at: gapAt, scale: gapScale }] : []),
+];
+
+function gapScale(gaps) {
+  const darkest = Math.max(0.01, ...gaps.map(Math.abs)); // the floor keeps rounding noise pale
+  return [(gap) => Math.abs(gap) / darkest, ramp("gap 0", WARM, `±${figure(darkest)}`)];
+}
+
+function readoutScale(values) {
+  const [low, high] = values.length ? [Math.min(...values), Math.max(...values)] : [0, 0];
+  if (low >= 0 || high <= 0) return [(value) => (value - low) / (high - low), ramp(figure(low), WARM, figure(high))];
+  const reach = Math.max(-low, high);
+  return [(value) => value / reach, ramp(figure(-reach), ["var(--cold)", ...WARM], figure(reach))];
+}
+
+function shade(nodes, { at, scale }) {
+  const values = nodes.map((_, index) => at(data.start + index));
+  const [shareOf, legend] = scale(values.filter(Number.isFinite));
   nodes.forEach((node, index) => {
-    const value = byGap ? gapAt(data.start + index) : data.tokens[index].logprob;
-    const share = Math.min(1, Math.abs(value) / darkest) || 0;
-    node.classList.toggle("broken", value !== undefined && !Number.isFinite(value));
-    node.style.backgroundColor = share ? `color-mix(in srgb, var(--warm) ${100 * share}%, transparent)` : "";
+    const share = clamp(shareOf(Number(values[index])), -1, 1) || 0;
+    const colour = `var(--${share < 0 ? "cold" : "warm"}) ${100 * Math.abs(share)}%`;
+    node.classList.toggle("broken", values[index] !== undefined && !Number.isFinite(values[index]));
+    node.style.backgroundColor = share ? `color-mix(in srgb, ${colour}, transparent)` : "";
   });
-  const colours = ["transparent", "var(--warm)"];
   const key = (kind, text) => (find(`#tokens .${kind}`) ? [make("span", `token ${kind}`, text)] : []);
   find("#text .legend").replaceChildren(
     make("span", "token", "prompt"),
     ...key("sampled", "sampled"),
     ...key("broken", "NaN or inf"),
     ...key("parted", "\u00a0first to differ"),
-    byGap ? ramp("gap 0", colours, `±${figure(darkest)}`) : ramp("logprob 0", colours, `≤ ${DARKEST_LOGPROB}`),
+    legend,
   );
 }
 
@@ -73,9 +106,16 @@ function showText() {
     list.append(nodes[index]);
   });
 
-  shade(nodes, false);
-  if (data.audit?.logprob_gaps.length) {
-    const by = picker(find("#text"), "Shade by", ["logprob", "audit gap"], () => shade(nodes, by.selectedIndex === 1));
+  const asked = new URLSearchParams(location.hash.slice(1)).get("shade");
+  shading = SHADINGS.find(({ key }) => key === asked) ?? SHADINGS[0];
+  shade(nodes, shading);
+  if (SHADINGS.length > 1) {
+    const by = picker(find("#text"), "Shade by", SHADINGS.map(({ name }) => name), () => {
+      shading = SHADINGS[by.selectedIndex];
+      shade(nodes, shading);
+      history.replaceState(null, "", `#shade=${encodeURIComponent(shading.key)}`);
+    });
+    by.selectedIndex = SHADINGS.indexOf(shading);
   }
   list.addEventListener("mouseleave", () => spot.restore());
   onArrows(list, data.start, data.end - 1, (step) =>
@@ -103,6 +143,9 @@ function tokenDetails(position) {
     ["Audit gap", figure(gapAt(position))],
   ]);
   const nodes = [make("div", "spelling", spelling(token.id)), make("dl", "facts", ...about)];
+  const listed = readouts.filter(({ at }, index) => index < MAX_LISTED_READOUTS || at === shading.at);
+  const values = facts(listed.map(({ name, at }) => [name, figure(at(position))]));
+  if (values.length) nodes.push(make("h3", "", "Readouts"), Object.assign(make("dl", "facts", ...values), { id: "readouts" }));
   if (!token.candidates) return nodes;
   const candidates = [...token.candidates];
   if (token.logprob !== undefined && !candidates.some(([id]) => id === token.id)) {
