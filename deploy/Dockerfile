@@ -50,10 +50,10 @@ USER 10001:10001
 EXPOSE 7410
 CMD ["worker"]
 
-# The router and the telemetry service, without torch.
+# The router, the telemetry service and the UI, without torch.
 FROM base AS services
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    pip install --no-cache-dir --constraint /wheel/pins.txt "$(echo /wheel/*.whl)[router,telemetry,traces]"
+    pip install --no-cache-dir --constraint /wheel/pins.txt "$(echo /wheel/*.whl)[router,telemetry,ui,traces]"
 USER 10001:10001
-EXPOSE 7400 7401 7480
+EXPOSE 7400 7401 7470 7480
 CMD ["router"]

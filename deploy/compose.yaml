@@ -68,6 +68,18 @@ services:
     depends_on:
       clickhouse: { condition: service_healthy }
 
+  ui:
+    <<: *rolltap
+    command: [ui]
+    environment:
+      <<: [*tokens, *model]
+      ROLLTAP_TELEMETRY: telemetry:7401
+    ports: ["127.0.0.1:7470:7470"]
+    volumes: ["cache:/cache"]
+    healthcheck:
+      <<: *listens
+      test: [CMD, python, -c, *connect, 127.0.0.1, "7470"]
+
   clickhouse:
     <<: *confined
     image: clickhouse/clickhouse-server:25.8

@@ -3,6 +3,7 @@
 from rolltap.client import Capture
 from tests.support import reference
 from tests.support.services import eventually
+from tests.web.visitor import Visitor
 
 PROMPT = [5, 9, 33, 12, 7, 21]
 
@@ -20,6 +21,14 @@ def check_rows(rollout, store, model):
     solo = reference.solo(model, rollout.prompt_token_ids, rollout.token_ids)
     reference.assert_close(store.read(rollout.request_id, "resid_post", 1, wait=120), solo.resid_post[1])
     return solo
+
+
+def check_ui(address, token):
+    """Call it after `check_capture`, whose rollout it must find."""
+    with Visitor(base_url=f"http://{address}", trust_env=False, timeout=120) as ui:
+        ui.page("/", 401)
+        ui.post("/login", data={"token": token})
+        assert ui.page("/search").column("length") == ["5"]
 
 
 def check_session(writer, reader):

@@ -12,7 +12,8 @@ from tests.deploy.variants import AUTOSCALED, ENGINES, EXTERNAL, MUTUAL_TLS, OPE
 
 pytestmark = pytest.mark.deploy
 
-OURS = {"router", "telemetry", "worker"}
+SCALED = {"router", "telemetry", "worker"}
+OURS = {*SCALED, "ui"}
 EVERYTHING = values(REPLICATED, ENGINES, MUTUAL_TLS, AUTOSCALED, stopSeconds=120)
 
 
@@ -70,8 +71,8 @@ def test_budgets_autoscalers_and_monitors_find_their_pods(namespace):
     namespace.install(EVERYTHING)
     pods, services = templates(namespace), namespace.get("services")
     budgets, autoscalers = namespace.get("pdb"), namespace.get("hpa")
-    assert budgets.keys() == autoscalers.keys() == OURS
-    for name in OURS:
+    assert budgets.keys() == autoscalers.keys() == SCALED
+    for name in SCALED:
         assert [each for each in pods if selects(budgets[name]["spec"]["selector"]["matchLabels"], pods[each])] == [
             name
         ]
@@ -142,7 +143,7 @@ def test_only_a_component_s_callers_reach_it(namespace):
             peers = [peer["podSelector"]["matchLabels"] for peer in rule["from"]]
             callers = [each for each in pods if any(selects(peer, pods[each]) for peer in peers)]
             allowed |= {(caller, f"rolltap-{name}:{port['port']}") for caller in callers for port in rule["ports"]}
-    assert len(allowed) == 7
+    assert len(allowed) == 8
     assert allowed == {
         (name, address) for name in pods for address in re.findall(r"rolltap-\w+:\d{4}", json.dumps(pods[name]))
     }
@@ -153,7 +154,7 @@ def test_upgrades_keep_secrets_and_volumes(namespace):
         return {name: each["spec"]["strategy"]["type"] for name, each in namespace.get("deployments").items()}
 
     shared = {"router": {"persistence": {"accessMode": "ReadWriteMany"}}}
-    embedded = {"router": "Recreate", "telemetry": "Recreate", "worker": "RollingUpdate"}
+    embedded = {"router": "Recreate", "telemetry": "Recreate", "worker": "RollingUpdate", "ui": "RollingUpdate"}
     namespace.install(values(shared))
     secrets, claims = read_secrets(namespace)["rolltap-auth"], namespace.get("pvc")
     assert len(set(secrets.values())) == 5
@@ -201,6 +202,7 @@ REFUSALS = [
     ("workers.rolltap.autoscaling.enabled=true", "needs metrics"),
     ("workers.vllm.args={--api-key=1}", "arguments are not secret"),
     ("router.args={--stop-seconds=5}", "which the chart sets"),
+    ("ui.args={--token=1}", "arguments are not secret"),
     ("router.replica=2", "replica'? (is )?not allowed"),
     ("valkey.mode=redis", "embedded.*single.*external"),
 ]

@@ -9,7 +9,7 @@ import pytest
 from rolltap.client import Client, TelemetryClient
 from tests.deploy.cluster import ROOT, RefusedError, output, tool
 from tests.deploy.containers import Container
-from tests.deploy.jobs import await_workers, check_capture, check_session
+from tests.deploy.jobs import await_workers, check_capture, check_session, check_ui
 
 pytestmark = pytest.mark.deploy
 
@@ -17,7 +17,7 @@ SECRETS = {
     name: secrets.token_hex()
     for name in ("ROLLTAP_TOKEN", "ROLLTAP_ADMIN_TOKEN", "VALKEY_PASSWORD", "CLICKHOUSE_PASSWORD")
 }
-PORTS = {"router": 7400, "telemetry": 7401, "worker": 7410, "valkey": 6379, "clickhouse": 8123}
+PORTS = {"router": 7400, "telemetry": 7401, "ui": 7470, "worker": 7410, "valkey": 6379, "clickhouse": 8123}
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 BASE_STAGE = re.search(r" AS base\n.*?^FROM", DOCKERFILE, re.M | re.S)[0]
 
@@ -51,6 +51,7 @@ def test_a_captured_request_passes_through(machine, model):
         await_workers(client)
         check_capture(client, store, model)
         check_session(client, client)
+    check_ui(machine.addresses["ui:7470"], SECRETS["ROLLTAP_TOKEN"])
 
 
 @pytest.mark.parametrize("missing", SECRETS)

@@ -31,7 +31,7 @@ def requirements(extras):
 def test_every_requirement_of_the_images_has_a_pin_that_fits():
     pinned = pins("deploy/pins.txt")
     extras = {extra for listed in re.findall(r"\.whl\)\[(.+)\]", DOCKERFILE) for extra in listed.split(",")}
-    assert extras >= {"router", "telemetry", "worker"}
+    assert extras >= {"router", "telemetry", "ui", "worker"}
     for each in requirements(extras):
         pin = pinned.get(canonicalize_name(each.name))
         assert pin and pin in each.specifier, f"{each}: run `make pins`"

@@ -18,7 +18,7 @@ from rolltap.client import (
 )
 from tests.deploy import pods
 from tests.deploy.containers import http_get
-from tests.deploy.jobs import PROMPT, await_workers, check_capture, check_rows, check_session
+from tests.deploy.jobs import PROMPT, await_workers, check_capture, check_rows, check_session, check_ui
 from tests.deploy.stand_ins import CLICKHOUSE_PORTS
 from tests.deploy.variants import ENGINES, EXTERNAL, MUTUAL_TLS, ON_CPU, REPLICATED, values
 from tests.support import clickhouse
@@ -64,6 +64,7 @@ def test_embedded_stores(namespace, machine, model):
     await_workers(admin)
     check_capture(client, store, model)
     check_session(client, client)
+    check_ui(machine.addresses["rolltap-ui:7470"], secrets["token"])
     with pytest.raises(PermissionDeniedError):
         client.flush_cache()
     with pytest.raises(UnauthenticatedError):
@@ -72,7 +73,7 @@ def test_embedded_stores(namespace, machine, model):
     for container in machine.containers:
         assert "rolltap-metrics:7490" in container.names
         assert "rolltap_" in http_get(f"http://{container.host}:7490/metrics")
-    for component in ("router", "worker", "telemetry"):
+    for component in ("ui", "router", "worker", "telemetry"):
         machine.stop(component)
     assert (machine.volume("rolltap-router") / "sessions/sessions.sqlite").exists()
     assert any(machine.volume("rolltap-telemetry").iterdir())

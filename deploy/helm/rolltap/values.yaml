@@ -63,6 +63,17 @@ telemetry:
   startupSeconds: 600
   args: []
 
+# The web UI, which runs only with the telemetry service. Visitors sign in with either token.
+ui:
+  enabled: true
+  replicas: 1
+  service: { type: ClusterIP, annotations: {} }
+  resources:
+    requests: { cpu: 100m, memory: 256Mi }
+    limits: { memory: 2Gi }
+  startupSeconds: 300
+  args: [] # Such as --model=NAME, whose tokenizer spells a token's candidates.
+
 # Any mix of the three serves one model. `sglang` and `vllm` are the engines' stock servers.
 workers:
   rolltap:
@@ -121,7 +132,7 @@ valkey:
 networkPolicy:
   enabled: true
   # NetworkPolicy peers. An empty list admits nobody.
-  clients: [{ podSelector: {} }] # Who may call the router and the telemetry service: this namespace.
+  clients: [{ podSelector: {} }] # Who may call the router, the telemetry service and the UI: this namespace.
   monitoring: [{ namespaceSelector: {} }] # Who may read metrics: any pod.
 
 serviceMonitor:

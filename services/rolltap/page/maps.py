@@ -26,7 +26,7 @@ _NOT_SHOWN = {"indexer_topk", "final_logits"}
 
 
 def readouts(source: Source, path: Turns) -> list[dict[str, Any]]:
-    """For each readout, float32 [positions, outputs], over the tokens that the request and its earlier turns sampled."""
+    """For each readout, float32 [positions, outputs], over the tokens that the turns on the path sampled."""
     hooks = sorted({hook for turn, _ in path for hook, _ in turn.series if hook.startswith(READOUT_PREFIX)})
     found: list[dict[str, Any]] = []
     values = 0

@@ -8,8 +8,10 @@ import promql_parser
 import pytest
 
 from rolltap.client import Capture, TelemetryClient
+from rolltap.serving.monitoring.config import MonitoringConfig
 from tests.serving.monitoring.harness import Scrape, fetch
 from tests.support.services import eventually
+from tests.web.visitor import visiting
 
 ROOT = Path(__file__).parents[3]
 PANELS = json.loads((ROOT / "deploy/grafana/rolltap.json").read_text())["panels"]
@@ -25,7 +27,10 @@ def families(services):
         store.read(rollout.request_id, "resid_post", layer=0, wait=60)
     eventually(lambda: Scrape(services.telemetry_metrics)("telemetry_grpc_calls_total", method="Write"))
     fetch(services.router.http, "/v1/models")
-    scrapes = map(Scrape, (services.router_metrics, services.worker_metrics, services.telemetry_metrics))
+    with visiting(services.telemetry, monitoring=MonitoringConfig(0)) as ui:
+        ui.page("/")
+        scrapes = [Scrape(ui.server.metrics_address)]
+    scrapes += map(Scrape, (services.router_metrics, services.worker_metrics, services.telemetry_metrics))
     found = [family for scrape in scrapes for family in scrape.families if family.name.startswith("rolltap_")]
     return [family for family in found if not family.name.endswith("_created") or family.type == "counter"]
 

@@ -179,7 +179,7 @@ livenessProbe: { {{ .alive }}, periodSeconds: 10, timeoutSeconds: 10, failureThr
             {{- range .secretEnv }}
             {{- include "rolltap.secretEnv" . | nindent 12 }}
             {{- end }}
-            {{- $flags := dict "host" "0.0.0.0" "port" .ports.grpc "health-port" 7402 "metrics-port" 7490 }}
+            {{- $flags := dict "host" "0.0.0.0" "port" (.ports.grpc | default .ports.http) "health-port" 7402 "metrics-port" 7490 }}
             {{- $flags = merge $flags .flags (dict "stop-seconds" (int $all.stopSeconds | toString)) }}
             {{- $flags = merge $flags (dict "log-format" $all.logs.format "log-level" $all.logs.level "otlp-endpoint" $all.otlpEndpoint) }}
             {{- if $all.tls.existingSecret }}

@@ -52,12 +52,12 @@
 {{- end }}
 {{- end }}
 
-{{- $components := dict "router" .Values.router "telemetry" .Values.telemetry }}
+{{- $components := dict "router" .Values.router "telemetry" .Values.telemetry "ui" .Values.ui }}
 {{- range $engine, $values := $workers }}
 {{- $_ := set $components (print "workers." $engine) $values }}
 {{- end }}
 {{- range $path, $values := $components }}
-{{- if and $values.autoscaling.enabled (not $values.autoscaling.metrics) }}
+{{- if and ($values.autoscaling).enabled (not $values.autoscaling.metrics) }}
 {{- fail (printf "%s.autoscaling needs metrics to scale by" $path) }}
 {{- end }}
 {{- range $values.args }}

@@ -34,7 +34,10 @@ spec:
 {{- if .Values.networkPolicy.enabled }}
 {{- include "rolltap.networkPolicy" (dict "root" . "name" "router" "ports" (list 7400 7480) "own" true "public" true) }}
 {{- if .Values.telemetry.enabled }}
-{{- include "rolltap.networkPolicy" (dict "root" . "name" "telemetry" "ports" (list 7401) "own" true "public" true "callers" (list "router" "worker")) }}
+{{- include "rolltap.networkPolicy" (dict "root" . "name" "telemetry" "ports" (list 7401) "own" true "public" true "callers" (list "router" "worker" "ui")) }}
+{{- if .Values.ui.enabled }}
+{{- include "rolltap.networkPolicy" (dict "root" . "name" "ui" "ports" (list 7470) "own" true "public" true) }}
+{{- end }}
 {{- if eq .Values.clickhouse.mode "single" }}
 {{- include "rolltap.networkPolicy" (dict "root" . "name" "clickhouse" "ports" (list (include "rolltap.clickhousePort" .)) "callers" (list "telemetry")) }}
 {{- end }}

@@ -61,7 +61,7 @@ function show(answers) {
     before = charts.get(key).node;
   }
   for (const key of curves.keys()) {
-    const series = answers.map(({ steps, curves, versions }) => ({
+    const series = answers.map(({ steps, curves, version_names: versions }) => ({
       steps,
       values: curves.find((each) => each.key === key)?.values ?? steps.map(() => null),
       texts: key === "versions" ? versions.map((names) => names.join(", ") || "unknown") : null,

@@ -80,7 +80,7 @@ async def curves(request: web.Request) -> web.Response:
     return web.json_response(
         {
             "steps": [row["step"] for row in stepped],
-            "versions": [row["versions"] for row in stepped],
+            "version_names": [row["versions"] for row in stepped],
             "scores": (scores := sorted({name for row in stepped for name in row["folded"]["means"]})),
             "unstepped": sum(row["rollouts"] for row in steps if row["step"] is None),
             "curves": list(_curves(stepped, scores, readouts, reward)),

@@ -44,7 +44,7 @@ def _page(address: Address, tokens: ModelTokens | None, client: TelemetryClient)
 
 
 def _token_bytes(record: RequestRecord, tokens: ModelTokens | None) -> Sequence[bytes] | None:
-    """The tokenizer of --model, if it spells the record's tokens as the record does, or else is the record's model's."""
+    """The tokenizer of --model, if it agrees with the record's text or, for a record with none, with its model."""
     if tokens is None:
         return None
     if not record.token_bytes:

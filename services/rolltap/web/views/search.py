@@ -118,7 +118,7 @@ async def _rollouts(store: Store, chosen: list[Row], address: Address) -> list[R
     match = "toInt64(positionCaseInsensitiveUTF8(%s, {words:String}))"
     prompt = "rightUTF8(prompt, 160)"
     if words and address.text("in") in ("prompt", "both"):
-        prompt = f"substringUTF8(prompt, greatest(1, {match % 'prompt'} - {_BEFORE_MATCH}), 160 + lengthUTF8({{words:String}}))"
+        prompt = f"substringUTF8(prompt, greatest(1, {match % 'prompt'} - {_BEFORE_MATCH}), {160 + len(words)})"
     query = _ROLLOUTS.format(
         match=match % "text", before=_BEFORE_MATCH, characters=_EXCERPT + len(words), prompt=prompt
     )
