@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,13 @@ def test_the_installed_package_runs_the_demo(full_venv, wheel, source):
     printed = full_venv.output("python", shutil.copy(ROOT / "clients/examples/demo.py", full_venv.folder))
     assert len(re.findall(r"layer 11: \[\d+, 576\]", printed)) == 8
     assert printed.endswith("Every service has stopped.\n")
+
+
+def test_the_wheel_has_every_file_of_the_pages(wheel):
+    folders = [ROOT / "services/rolltap" / name for name in ("web/assets", "web/templates", "page/assets")]
+    files = {str(path.relative_to(ROOT / "services")) for each in folders for path in each.rglob("*") if path.is_file()}
+    assert "rolltap/web/assets/vendor/uplot/LICENSE" in files
+    assert files <= set(zipfile.ZipFile(wheel).namelist())
 
 
 def test_the_installed_wheel_runs_each_command(full_venv, wheel, tiny_llama, tmp_path):

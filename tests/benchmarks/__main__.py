@@ -27,6 +27,7 @@ MODULES = (
     "growth_scheduling",
     "growth_storage",
     "isolation",
+    "run_pages",
 )
 GOALS = {
     "delivery_vs_smg_flat": 1.2,

@@ -31,7 +31,7 @@ LAST = [
     "guides/broadcast-weights",
     "guides/go-back",
 ]
-DEFAULT_PORTS = {"router": 7400, "telemetry": 7401, "worker": 7410, "http": 7480}
+DEFAULT_PORTS = {"router": 7400, "telemetry": 7401, "worker": 7410, "ui": 7470, "http": 7480}
 # The scripts' own defaults are the usual ports, and minutes of work.
 SCRIPT_FLAGS = {
     "clients/examples/grpo.py": "--router 127.0.0.1:7400 --steps 1",
@@ -96,11 +96,13 @@ def run_shell(text, addresses):
     with ExitStack() as started:
         for line in shell_lines(text):
             match words(localized(line, addresses)):
-                case ["rolltap", "up", "--model", model] if model == SMOLLM2:
+                case ["rolltap", "up", "--model", model] | ["rolltap", "up", "--model", model, "--ui-port", _] if (
+                    model == SMOLLM2
+                ):
                     pass  # the one that is running
                 case ["rolltap", "up", *flags]:
                     started.enter_context(up(*flags))
-                case ["rolltap", ("router" | "worker" | "telemetry") as name, *flags]:
+                case ["rolltap", ("router" | "worker" | "telemetry" | "ui") as name, *flags]:
                     service = started.enter_context(process(name, *flags, "--port", 0))  # the last --port wins
                     addresses = {**addresses, f"127.0.0.1:{DEFAULT_PORTS[name]}": service.address}
                 case ["python", script]:

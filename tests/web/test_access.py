@@ -58,7 +58,7 @@ def test_a_cookie_outlives_a_restart_but_not_its_time_or_its_token(locked, telem
         return ui.get("/run", headers={"Cookie": f"{name}={cookie}"}).status_code
 
     with visiting(telemetry, access=TOKENS) as same, visiting(telemetry, access=Access("new", "admin-secret")) as other:
-        assert [status(same, value), status(same, "9" + value), status(same, "1.\u007f"), status(other, value)] == [
+        assert [status(same, value), status(same, "9" + value), status(same, "1.x"), status(other, value)] == [
             200,
             401,
             401,

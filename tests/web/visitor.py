@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from html.parser import HTMLParser
 from xml.etree.ElementTree import TreeBuilder
 
-import httpx2 as httpx
+import httpx2
 
 from rolltap.web.app import serve
 from rolltap.web.config import UiConfig
@@ -45,7 +45,7 @@ def text_of(node):
     return " ".join("".join(node.itertext()).split())
 
 
-class Visitor(httpx.Client):
+class Visitor(httpx2.Client):
     def page(self, path, status=200, **parameters):
         response = self.get(path, params=parameters or None, follow_redirects=True)
         assert response.status_code == status, response.text

@@ -34,6 +34,9 @@ class TurnTree:
             found.append(parent)
         return [self.turns[name] for name in reversed(found)]
 
+    def parent(self, name: str) -> Row | None:
+        return self.turns.get(self._parents[name] or "")
+
     def siblings(self, name: str) -> list[Row]:
         """The turns that share this one's parent, itself included."""
         return [self.turns[each] for each in self._children[self._parents[name]]]

@@ -51,7 +51,7 @@ async def session_page(request: web.Request) -> web.Response:
     readouts, *contents = await asyncio.gather(
         store.sql(_READOUTS, parameters | {"ids": [turn["request_id"] for turn in shown]}),
         *(
-            store.read(functools.partial(_content, turn, tree.turns.get(turn["parent_request_id"]), by))
+            store.read(functools.partial(_content, turn, tree.parent(turn["request_id"]), by))
             for turn in shown
         ),
     )
