@@ -150,3 +150,22 @@ def test_retention_is_off_unless_set(server, database, replica, sql):
     with service(server.config(database), retention_days=2):
         eventually(lambda: all(ids == {"new"} for ids in stored_ids(sql).values()))
     assert_same_bits(replica.read("new", HOOK, 0), values(3, 4))
+
+
+def test_scores_expire_on_the_day_that_their_record_does(replica, sql, store):
+    def kept():
+        logged = {request_id for (request_id,) in sql.query("SELECT request_id FROM score_log").result_rows}
+        return logged, dict(replica.sql("SELECT request_id, scores['reward'] FROM rollouts").rows)
+
+    past, future = Timestamp(seconds=10**9), Timestamp(seconds=4 * 10**9)  # in 2001 and 2096
+    replica.annotate(["early past", "early future", "typo"], reward=[1, 2, 3], wait=0)
+    replica.write(session_scores=[{"session_id": "s", "name": "reward", "value": 5, "time": past}])
+    times = {"early past": past, "past": past, "early future": future, "turn": future}
+    replica.write(records=[record(k, 1, request_time=v, session_id="s" * (k == "turn")) for k, v in times.items()])
+    replica.annotate("past", reward=4)
+    run(sweeps.expire(store, date(2002, 1, 1)))
+    assert kept() == ({"early future", "typo", "turn", ""}, {"early future": 2, "turn": 5})
+    run(sweeps.expire(store, date(2090, 1, 1)))
+    replica.annotate("early future", other=0)
+    replica.write(records=[record("next turn", 1, request_time=future, session_id="s")])
+    assert kept() == ({"early future", "turn", "next turn"}, {"early future": 2, "turn": 5, "next turn": 5})

@@ -15,6 +15,8 @@ from rolltap.telemetry.clickhouse.migrations import migrate
 from rolltap.telemetry.clickhouse.remote import open_server
 from rolltap.telemetry.tables import schema
 from rolltap.telemetry.tables.ddl import KEEP_EMPTY_PARTS, Column, Layout, Table
+from rolltap.telemetry.write import sweeps
+from tests.support.services import run
 from tests.telemetry.clickhouse.harness import service
 from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, values
 
@@ -71,7 +73,7 @@ def test_a_migration_that_is_cut_short_goes_on_at_the_next_start(server, databas
         migrate(sql, other_layout)
 
 
-def test_version_1_data_works_with_what_version_2_adds(server, database, monkeypatch):
+def test_version_1_data_works_with_what_later_versions_add(server, database, monkeypatch):
     """tests/releases opens a whole store that the last release wrote. This one is on a server."""
     with monkeypatch.context() as released:
         released.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
@@ -94,9 +96,39 @@ def test_version_1_data_works_with_what_version_2_adds(server, database, monkeyp
             assert [name.removesuffix("_local") for (name,) in lacking] == ["schema_versions"]
             assert upgraded.sql("SELECT request_id, vector FROM request_vectors").rows == [("old", [1.0])]
             assert upgraded.sql("SELECT logprob FROM tokens WHERE sampled").rows == [(-0.5,)]
+            query = "SELECT request_id, group_id, length, mean_logprob, step FROM rollouts"
+            assert upgraded.sql(query).rows == [("old", "old", 1, -0.5, None)]
             for name, problem in (("old", "another request_time"), ("deleted", "was deleted")):
                 with pytest.raises(InvalidRequestError, match=problem):
                     upgraded.write(batch(name, values(1, 1), time=Timestamp(seconds=5)))
+
+
+def test_version_2_records_become_rollouts_also_if_an_old_replica_writes_them_later(server, database, monkeypatch):
+    def write_as_version_2(request_id):
+        header = record(request_id, 2, session_id="s").SerializeToString()
+        sql.command(
+            "INSERT INTO requests (request_id, request_time, session_id, token_ids, prompt_length, logprobs, adapter, "
+            f"finish_reason, weight_versions, header) VALUES ('{request_id}', 1800000000, 's', [5, 6, 7], 1, [-1, -2], "
+            f"'lora', 'stop', [('a', 0, 1), ('b', 1, 2)], unhex('{header.hex()}'))"
+        )
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:2])
+        start(server, database)
+    query = "SELECT request_id, scores['reward'], session_id, adapter, length, finish_reason, weight_versions, "
+    query += "mean_logprob FROM rollouts ORDER BY request_id"
+    alike = ("s", "lora", 2, "stop", ["a", "b"], -1.5)
+    with closing(server.client(database)) as sql:
+        write_as_version_2("before")
+        with open_server(server.config(database)) as store:
+            assert sql.query(query).result_rows == [("before", 0, *alike)]
+            with service(server.config(database)) as upgraded:
+                upgraded.annotate(["before", "late"], reward=[1, 2], wait=0)
+                write_as_version_2("late")
+                run(sweeps.add_missing_rollouts(store))
+                assert upgraded.sql(query).rows == [("before", 1, *alike), ("late", 2, *alike)]
+                old = upgraded.request("before")
+                assert (old.scores, old.labels, old.group_id, old.token_texts) == ({"reward": 1}, {}, "before", [])
 
 
 def test_rows_with_one_key_are_on_one_shard():

@@ -11,6 +11,7 @@ from rolltap.client._edits import edit_messages
 from rolltap.client._readouts import readout_messages
 from rolltap.v1.generation_pb2 import FINISH_REASON_LENGTH
 from rolltap.v1.telemetry_pb2 import GetRequestRequest, Series, WeightSpan
+from tests.telemetry.documented import DOCUMENTED
 from tests.telemetry.messages import TIME, assert_same_bits, batch, record, values
 
 TOKENS = [b"<s>", "é?".encode(), b" \xe2\x82", b"\xac", b"!"]
@@ -101,6 +102,28 @@ def test_a_readouts_row_belongs_to_its_output_token(store, full, name):
     for key, column in (("entropy", [1, 2, 6]), ("pair.1[1]", [-1, -2, -6])):
         expected = list(zip([2, 3, 4], [2, 3, 4], column, ["old", "old", "new"], strict=True))
         assert store.sql(query, {"id": name, "name": key}).rows == expected
+
+
+def test_the_documented_query_gives_a_readout_beside_its_tokens(store, full, name):
+    found = store.sql(DOCUMENTED["A readout for each token"], {"request_id": name, "readout": "entropy"})
+    assert found.rows == [(2, 2, -1, 1), (3, 3, -2, 2), (4, 4, -6, 6)]
+
+
+def test_the_documented_queries_on_a_run_leave_out_rollouts_without_a_reward(store, write, name):
+    def rollout(index, length):
+        probe = {"readout": {"name": "hack"}, "means": [0], "maxima": [-index]}
+        fields = {"labels": {"run": name, "step": "7"}, "group_id": str(index // 2), "text": str(index)}
+        reason = FINISH_REASON_LENGTH if length == 9 else 0
+        return record(f"{name}{index}", length, prompt_length=1, finish_reason=reason, readouts=[probe], **fields)
+
+    lengths, rewards, run = [1, 9, 4, 2], [0, 1, 0.5, 0.5], {"run": name}
+    write(records=[rollout(index, length) for index, length in enumerate([*lengths, 5])])
+    store.annotate([f"{name}{index}" for index in range(4)], reward=rewards)
+    correlation = pytest.approx(np.corrcoef(rewards, lengths)[0, 1])
+    assert store.sql(DOCUMENTED["Reward against length by step"], run).rows == [(7, 4, 0.5, 4, correlation, 0.25)]
+    assert store.sql(DOCUMENTED["Groups without reward variance"], run).rows == [(7, 2, 0.5)]
+    found = store.sql(DOCUMENTED["High reward and high probe"], run | {"readout": "hack"})
+    assert found.rows == [(f"{name}{index}", 7, rewards[index], -index, str(index)) for index in (1, 2, 3)]
 
 
 def test_a_readouts_name_has_no_other_spelling(store, write, name):

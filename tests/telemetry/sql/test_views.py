@@ -12,10 +12,8 @@ from rolltap._wire.tensors import to_tensor
 from rolltap.telemetry.tables.ddl import Layout
 from rolltap.telemetry.tables.views import VIEWS
 from rolltap.v1.telemetry_pb2 import ATTENTION_SCORES, Series, SharedRows, WeightSpan
+from tests.telemetry.documented import DOCUMENTED, PAGE
 from tests.telemetry.messages import HOOK, batch, record, values
-
-PAGE = (Path(__file__).parents[3] / "docs/reference/sql.md").read_text()
-DOCUMENTED = dict(re.findall(r"### (.*?)\n.*?```sql\n(.*?)```", PAGE, re.DOTALL))
 
 DTYPES = ("float32", ml_dtypes.bfloat16, "float16", "float64")
 TRUE = {np.dtype(dtype).name: values(6, 2, 4, seed=seed).astype(dtype) for seed, dtype in enumerate(DTYPES)}
@@ -86,7 +84,7 @@ def norms(array):
 
 
 def test_each_documented_query_has_a_test():
-    source = Path(__file__).read_text()
+    source = "".join(path.read_text() for path in Path(__file__).parents[1].rglob("test_*.py"))
     assert PAGE.count("```sql") == len(DOCUMENTED)
     assert [title for title in DOCUMENTED if f'DOCUMENTED["{title}"]' not in source] == []
 

@@ -187,3 +187,14 @@ def test_a_request_has_a_limited_number_of_names(store, write, scores, name, mon
         store.annotate(name, a=5, c=3)
     store.annotate(name, b=4)
     assert scores(name) == {"a": 1, "b": 4}
+
+
+def test_scores_go_with_the_try_that_a_repeated_call_replaces(store, write, sql, name):
+    def tried(request_id, seconds):
+        return labelled(request_id, origin={"call_id": name, "call_time": {"seconds": seconds}})
+
+    write(records=[tried(f"{name}first", 1)])
+    store.annotate(f"{name}first", reward=1)
+    write(records=[tried(f"{name}second", 2)])
+    assert store.sql(f"SELECT request_id FROM rollouts WHERE request_id LIKE '{name}%'").rows == [(f"{name}second",)]
+    assert sql.query(f"SELECT * FROM score_log WHERE request_id LIKE '{name}%'").row_count == 0

@@ -60,7 +60,7 @@ def spelled(client: Client, query: str) -> str:
 
 
 def check(client: Client, functions: Functions, text: str, parameters: Mapping[str, Any]) -> set[str]:
-    """Returns the tables and views that the query may read, which are those that it names anywhere."""
+    """Returns the tables and views that the query selects from."""
     try:
         # Only a SELECT can be a subquery, and it takes no INTO OUTFILE or FORMAT there.
         tree = client.raw_query(f"EXPLAIN AST SELECT * FROM (\n{text}\n)", dict(parameters), fmt="TabSeparatedRaw")
@@ -76,7 +76,7 @@ def check(client: Client, functions: Functions, text: str, parameters: Mapping[s
         if parent == "TableExpression" and kind not in ("TableIdentifier", "Subquery"):
             raise _refusal(f"the table function {name}")
         _check_node(kind, name, scope, functions)
-    named = {name.removeprefix(f"{scope.database}.") for kind, name in nodes if kind.endswith("Identifier")}
+    named = {name.removeprefix(f"{scope.database}.") for kind, name in nodes if kind == "TableIdentifier"}
     return named.intersection(_our_tables())
 
 

@@ -210,7 +210,7 @@ _SCORE_LOG = Table(
     settings=f"index_granularity = 2048, {_TIDY}",
 )
 
-# Gives rows to the records that a service of an earlier schema version wrote.
+# Gives rows to the records that a service of an earlier schema version wrote. Sweeps append a condition to it.
 FILL_ROLLOUT_ROWS = Fill(
     "rollout_rows",
     (

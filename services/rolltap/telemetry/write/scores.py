@@ -39,7 +39,8 @@ FROM (
 ) AS shared GLOBAL JOIN held USING (session_id)
 """
 _KEPT = ", ".join(name for name in rollouts.COLUMNS if name != "revision")
-# A session's entries have no call id, and each stands alone.
+# A session's entries have no call id, and each stands alone. The rows, whose texts may be long, must stream
+# through the join and not be its hash table.
 _PUBLISH = f"""
 INSERT INTO rollout_rows ({_KEPT}, scores, revision)
 SELECT {_KEPT}, current, revision - revision %% {rollouts.REVISIONS_PER_ATTEMPT} + seen
@@ -58,6 +59,7 @@ GLOBAL JOIN (
         ) GROUP BY request_id, request_time, name
     ) GROUP BY request_id, request_time
 ) AS merged USING (request_id, request_time)
+SETTINGS query_plan_join_swap_table = false
 """
 
 

@@ -6,11 +6,13 @@ import time
 from datetime import UTC, date, datetime, timedelta
 
 from rolltap._wire.errors import RolltapError
-from rolltap.telemetry.clickhouse.statements import literal, pages
+from rolltap.telemetry.clickhouse.statements import id_lists, literal, pages
 from rolltap.telemetry.clickhouse.store import Store
+from rolltap.telemetry.tables import schema, scores
 from rolltap.telemetry.tracking import names
 from rolltap.telemetry.tracking.sharing import POINTERS
 from rolltap.telemetry.write import deletion
+from rolltap.telemetry.write.scores import apply_early_scores
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ async def keep_sweeping(store: Store, retention_days: int | None, seconds: float
     while True:
         store.refused_for_space = False
         try:
+            await add_missing_rollouts(store)
             if retention_days is not None:
                 await expire(store, datetime.now(UTC).date() - timedelta(retention_days))
             await purge(store, max(seconds, NOTE_SECONDS))
@@ -41,6 +44,20 @@ async def keep_sweeping(store: Store, retention_days: int | None, seconds: float
                 break
 
 
+async def add_missing_rollouts(store: Store) -> None:
+    """Puts in `rollouts` the records that replicas of the last release wrote after the schema's migration."""
+    for (day,) in await store.select("SELECT DISTINCT toDate(request_time) FROM requests WHERE NOT has_rollout_row"):
+        of_day = f"toDate(request_time) = '{day}'"
+        missing = await store.select(
+            f"SELECT request_id, session_id FROM requests WHERE {of_day} AND NOT has_rollout_row "
+            f"AND request_id GLOBAL NOT IN (SELECT request_id FROM rollout_rows WHERE {of_day})"
+        )
+        [fill] = schema.FILL_ROLLOUT_ROWS.statements(store.layout)
+        for page in id_lists(request_id for request_id, _ in missing):
+            await store.insert_selected(f"{fill} AND request_id IN ({page})")
+        await apply_early_scores(store, {row[0]: row[1] for row in missing})
+
+
 async def expire(store: Store, first_kept: date) -> None:
     """Deletes the requests from before `first_kept`. Those that later requests point to are left to `purge`."""
     stored = []
@@ -50,6 +67,7 @@ async def expire(store: Store, first_kept: date) -> None:
     for day in sorted({day for day, _ in stored}):
         owners = {owner for (owner,) in await store.select(_owners_query(day, first_kept))}
         await deletion.note(store, owners, await deletion.attempt_ends(store, owners))
+        await _hide_early_scores(store, day)
         for table in (table for table in _TABLES if (day, table) in stored):
             await _clear_day(store, table, day, [] if table in deletion.RECORD_TABLES else sorted(owners))
 
@@ -68,6 +86,15 @@ async def purge(store: Store, grace_seconds: float) -> None:
         for table in _TABLES:
             await store.command(f"ALTER TABLE {store.layout.stored(table)} APPLY DELETED MASK", mutations_sync=0)
         await deletion.forget(store, {request_id for request_id, old in notes if old} - shared)
+
+
+async def _hide_early_scores(store: Store, day: date) -> None:
+    """Hides the entries for a day's requests that came on a later day, though still before their records."""
+    early = f"NOT matched AND toDate(request_time) > '{day}'"
+    of_day = f"SELECT request_id FROM rollout_rows WHERE toDate(request_time) = '{day}'"
+    query = f"SELECT DISTINCT request_id FROM {scores.TABLE} WHERE {early} AND request_id GLOBAL IN ({of_day})"
+    for page in id_lists(request_id for (request_id,) in await store.select(query)):
+        await deletion.hide(store, scores.TABLE, f"{early} AND request_id IN ({page})")
 
 
 def _owners_query(day: date, first_kept: date) -> str:
