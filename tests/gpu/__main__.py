@@ -8,11 +8,11 @@ import sys
 
 import torch
 
-_OP = "tests/worker/backends/engine/test_capture_op.py"
+_OP = "tests/worker/backends/engine/test_row_op.py"
 # Each step's description, its limit in minutes, and its arguments for pytest.
 STEPS = {
     "1": ("The torch backend and tap()", 6, ["tests/worker", "tests/gpu/test_tap.py", "--ignore", _OP]),
-    "2": ("The capture op in a replayed CUDA graph, against an eager pass", 4, [_OP]),
+    "2": ("Captures, probes and edits in a replayed CUDA graph, against an eager pass", 4, [_OP]),
     "3": ("bfloat16 against a plain forward pass, on each installed backend", 8, ["tests/gpu/test_bfloat16.py"]),
     "4": ("An 8B model's speed at batch 1, 32 and 256", 6, ["tests/gpu/test_large_model.py::test_speed"]),
     "5": ("An 8B weight update under load", 4, ["tests/gpu/test_large_model.py::test_updates_under_load"]),

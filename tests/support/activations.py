@@ -70,7 +70,7 @@ def _solo_activations(folder, token_ids):
     if model.config.model_type == "gpt2":
         x, blocks, last_norm, run, extra = embed + base.wpe(positions), base.h, base.ln_f, _gpt2_block, None
     else:
-        x, blocks, last_norm, run = embed, base.layers, base.norm, _llama_block
+        x, blocks, last_norm, run = embed, base.layers, base.norm, llama_block
         extra = [each[0, :, None] for each in base.rotary_emb(embed, positions[None])]
     for layer, block in enumerate(blocks):
         values = run(block, x, extra)
@@ -114,7 +114,7 @@ def _gpt2_block(block, resid_pre, _):
     return {**values, "resid_post": values["resid_mid"] + values["mlp_out"]}
 
 
-def _llama_block(block, resid_pre, rotation):
+def llama_block(block, resid_pre, rotation):
     attention, mlp = block.self_attn, block.mlp
     ln1 = block.input_layernorm(resid_pre)
     projections = attention.q_proj, attention.k_proj, attention.v_proj
@@ -126,12 +126,15 @@ def _llama_block(block, resid_pre, rotation):
     values["attn_out"] = attention.o_proj(values["z"].flatten(1))
     values["resid_mid"] = resid_pre + values["attn_out"]
     x = values["ln2"] = values["mlp_in"] = block.post_attention_layernorm(values["resid_mid"])
-    if hasattr(mlp, "experts"):
-        values |= _mixture(mlp, x)
-    else:
-        values["mlp_post"] = mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)
-        values["mlp_out"] = mlp.down_proj(values["mlp_post"])
+    values |= mlp_values(mlp, x)
     return {**values, "resid_post": values["resid_mid"] + values["mlp_out"]}
+
+
+def mlp_values(mlp, x):
+    if hasattr(mlp, "experts"):
+        return _mixture(mlp, x)
+    mlp_post = mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)
+    return {"mlp_post": mlp_post, "mlp_out": mlp.down_proj(mlp_post)}
 
 
 def _rotate(x, cos, sin):

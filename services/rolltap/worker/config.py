@@ -23,6 +23,7 @@ class WorkerConfig:
     lifecycle: Lifecycle = field(default_factory=lambda: Lifecycle(max_connection_age=0))
     backend: str = "torch"
     backend_options: Mapping[str, Any] = field(default_factory=dict)
+    no_hooks: bool = False
     device: str = "auto"
     dtype: str = "auto"
     telemetry: str | None = None
@@ -47,6 +48,12 @@ class WorkerConfig:
         self.access.check_host(self.host)
         if self.backend_options and self.backend == "torch":
             raise StartupError("--backend-option sets an argument of vLLM or SGLang: add --backend vllm or sglang")
+        if self.no_hooks and self.backend == "torch":
+            raise StartupError(
+                "--no-hooks is for --backend vllm and sglang: unused hooks cost the torch backend nothing"
+            )
+        if self.no_hooks and self.telemetry:
+            raise StartupError("a worker with --no-hooks cannot capture: remove it, or --telemetry")
 
     @property
     def adapter_limit(self) -> int:

@@ -1,10 +1,9 @@
-"""The real vLLM's hooks on more model families and under torch.compile, and its refusals at start."""
+"""The real vLLM's hooks and edits on more model families and under torch.compile, and its refusals at start."""
 
 import json
 import pickle
 import re
 import subprocess
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from rolltap.tap._points import find_layers, named_points
 from tests.engines.processes import environment, needs, program
 from tests.support.activations import assert_same
 from tests.support.models import tiny_model
-from tests.support.reference import assert_logprobs, load, routed_experts, solo
+from tests.support.reference import assert_logprobs, load, routed_experts
 from tests.worker.backends.test_capture import HOOKS
 from tests.worker.harness import FAMILIES, prompt
 
@@ -54,20 +53,25 @@ def on_two_ranks(name):
     return {"tensor_parallel_size": 2, "model_class_overrides": {"Qwen3ForCausalLM": f"deferred_sums:{name}"}}
 
 
-def transformers_rows(folder, token_ids):
-    """{(hook, layer): rows} of a plain transformers pass, at the places where the torch backend captures."""
+def transformers_pass(folder, token_ids, edits):
+    """The logprobs, and {(hook, layer): rows} at the places where the torch backend captures, under plain hooks."""
     model, found = load.__wrapped__(folder), {}
 
-    def keep(site, point, _module, inputs, output):
-        value = output if point.argument is None else inputs[point.argument]
-        found[site] = (value[0] if isinstance(value, tuple) else value)[0].numpy()
+    def visit(site, value):
+        rows = (value[0] if isinstance(value, tuple) else value).flatten(0, -2)
+        for edit in (edit for edit in edits if edit.site == site):
+            vector, own = torch.tensor(edit.change.array.values), rows[edit.window.start :]
+            is_steer = edit.change.kind == "steer"
+            own += edit.change.scale * vector if is_steer else -torch.outer(own @ vector, vector) / (vector @ vector)
+        found[tuple(site)] = rows.numpy().copy()
 
     for site, point in named_points(model, find_layers(model, model.config.num_hidden_layers)):
-        if site.hook in HOOKS:
-            point.module.register_forward_hook(partial(keep, tuple(site), point))
+        if site.hook in HOOKS and point.argument is not None:
+            point.module.register_forward_pre_hook(lambda _, inputs, s=site, p=point: visit(s, inputs[p.argument]))
+        elif site.hook in HOOKS:
+            point.module.register_forward_hook(lambda _, __, output, s=site: visit(s, output))
     with torch.no_grad():
-        model(torch.tensor([token_ids]), use_cache=False)
-    return found
+        return model(torch.tensor([token_ids]), use_cache=False).logits[0].log_softmax(1).numpy(), found
 
 
 @pytest.fixture(scope="module")
@@ -106,17 +110,18 @@ def outcomes(models, tmp_path_factory):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_logprobs_and_every_offered_hook_equal_a_solo_pass_also_after_an_update(outcomes, models, case, family, hooks):
+def test_logprobs_and_every_hook_equal_a_solo_pass_also_with_an_update_and_edits(outcomes, models, case, family, hooks):
     assert isinstance(outcomes[case], list), outcomes[case]
     for outcome, model in zip(outcomes[case], models[family], strict=True):
         tokens = outcome["tokens"]
-        assert_logprobs(solo(model, PROMPT, tokens).logprobs(), tokens, outcome["logprobs"])
-        expected = transformers_rows(model, PROMPT + tokens[:-1])
+        logprobs, expected = transformers_pass(model, PROMPT + tokens[:-1], outcome["edits"])
+        assert_logprobs(logprobs[len(PROMPT) - 1 :], tokens, outcome["logprobs"])
         assert {site for site in expected if site[0] in hooks} <= outcome["rows"].keys()
         for site, values in outcome["rows"].items():
             assert_same(values, expected[site], site)
-        if family == "qwen3_moe":
+        if family == "qwen3_moe" and not outcome["edits"]:
             assert np.array_equal(np.concatenate(outcome["experts"]), routed_experts(model, PROMPT + tokens[:-1]))
+    assert {*outcome["edit_sites"]} == outcome["rows"].keys()
 
 
 @pytest.mark.parametrize("refusal", REFUSED)

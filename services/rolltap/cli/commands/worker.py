@@ -24,6 +24,9 @@ def worker(
     port: Port = WorkerConfig.port,
     backend: BackendName = "torch",
     backend_option: BackendOptions = None,
+    no_hooks: Annotated[
+        bool, typer.Option("--no-hooks", help="Leave vLLM's or SGLang's model as it is, and refuse probes and edits.")
+    ] = False,
     device: Annotated[
         str, typer.Option(help="cpu, cuda or cuda:N. auto uses CUDA if it is available.")
     ] = WorkerConfig.device,
@@ -84,6 +87,7 @@ def worker(
         monitoring=monitoring,
         backend=backend,
         backend_options=parse_backend_options(backend_option),
+        no_hooks=no_hooks,
         device=device,
         dtype=dtype,
         telemetry=telemetry,

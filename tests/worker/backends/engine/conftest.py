@@ -25,7 +25,7 @@ def on_stand_in(monkeypatch):
 
             monkeypatch.setattr(app, "Sender", lambda *_, **__: sink)
             monkeypatch.setattr(app, "find_backend", lambda name: partial(open_engine_backend, start_engine))
-            server = stack.enter_context(start(model, telemetry="unused", **settings))
+            server = stack.enter_context(start(model, **{"telemetry": "unused", **settings}))
             driver = Driver(stack.enter_context(grpc.insecure_channel(server.address)), model, sink)
             stack.callback(driver.call.requests.put, None)
             driver.engine = engines[0]

@@ -68,7 +68,7 @@ def test_norms_and_dtypes_and_a_prompt_that_overflows_the_buffer(on_stand_in, ti
     worker = on_stand_in(tiny_llama, capture_buffer_mb=0.03)
     message = submission(prompt(30), capture=Capture(["mlp_out", "resid_post:norm"], dtype="float16"), max_tokens=3)
     [result] = worker.run(message)
-    assert [len(run.token_ids) for run in worker.engine.started[1:]] == [*range(4, 30, 4), 30]
+    assert [len(run.token_ids) for run in worker.engine.started[2:]] == [*range(4, 30, 4), 30]
     expected = solo_activations(tiny_llama, prompt(30) + result.tokens[:-1])
     stored = worker.sink.read(0, message.rollouts[0].request_id)
     assert len(stored) == 6

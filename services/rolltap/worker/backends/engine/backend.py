@@ -4,7 +4,7 @@ import asyncio
 import logging
 import queue
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -14,10 +14,14 @@ from typing import Any
 
 import transformers
 
+from rolltap._wire.channels import MIB
+from rolltap._wire.hooks import Site
 from rolltap._wire.sender import Sender
 from rolltap.serving.process.startup import model_error
+from rolltap.v1.worker_pb2 import Hook
 from rolltap.worker.backend import Backend
 from rolltap.worker.backends.engine.adapters import EngineAdapters, engine_layers, engine_targets
+from rolltap.worker.backends.engine.array_files import ArrayFiles
 from rolltap.worker.backends.engine.channel import Channel
 from rolltap.worker.backends.engine.interface import StartEngine
 from rolltap.worker.backends.engine.loop import EngineLoop, RunFailures
@@ -32,6 +36,9 @@ from rolltap.worker.capture.recorder import CaptureRecorder
 from rolltap.worker.config import WorkerConfig
 
 log = logging.getLogger(__name__)
+
+# The most for the buffer of rows on a worker that cannot capture, where only probes use it.
+_PROBE_BUFFER_BYTES = 32 * MIB
 
 
 @asynccontextmanager
@@ -57,18 +64,25 @@ def _start(
     stack.callback((channel := Channel(folder)).close)
     failures: RunFailures = queue.SimpleQueue()
     layers = engine_layers(config, model_config)
-    settings = HookSettings(channel.address, capture_bytes(config) if sender else 0, engine_targets(layers))
+    buffer_bytes = capture_bytes(config) if sender else min(capture_bytes(config), _PROBE_BUFFER_BYTES)
+    settings = HookSettings(channel.address, 0 if config.no_hooks else buffer_bytes, engine_targets(layers))
     engine = start_engine(config, pack(settings), lambda run_id, cause: failures.put((run_id, cause)))
     stack.callback(engine.close)
     stack.callback(channel.drop_results)
 
-    text = model_config.get_text_config()
-    found = Trial(engine, channel, failures, config.max_step_seconds).run(text.vocab_size, text.num_hidden_layers)
-    hooks: dict[str, list[int]] = defaultdict(list)
-    for hook, layer in found.sites:
-        hooks[hook] += [] if layer is None else [layer]
+    text, files = model_config.get_text_config(), ArrayFiles(folder)
+    trial = Trial(engine, channel, files, failures, config.max_step_seconds)
+    found = trial.run(text.vocab_size, text.num_hidden_layers)
+    probe_hooks = _hooks(found.sites, found.greeting.width)
     description = describe(
-        config, model_config, generation_config, engine.context_length, hooks, found.experts_per_token
+        config,
+        model_config,
+        generation_config,
+        engine.context_length,
+        {hook.name: hook.layers for hook in probe_hooks if sender},
+        found.experts_per_token,
+        probe_hooks=probe_hooks,
+        edit_hooks=_hooks(found.edit_sites, found.greeting.width),
     )
     description.dtype = str(engine.dtype).removeprefix("torch.")
     description.sleep_refusal = engine.sleep_refusal or ""
@@ -76,7 +90,7 @@ def _start(
         "loaded %s into %s in %s: a context of %d tokens",
         *(config.model, config.backend, engine.dtype, engine.context_length),
     )
-    scheduler = EngineScheduler(engine, channel, found.greeting, config.max_running)
+    scheduler = EngineScheduler(engine, channel, files, found.greeting, config.max_running)
     recorder = CaptureRecorder(config.name, sender, capture_bytes(config)) if sender else None
     tokenizer_check, token_table = read_tokenizer(config, description)
     if token_table:
@@ -85,6 +99,13 @@ def _start(
     stack.callback(weights.close)
     adapters = EngineAdapters(engine, layers, folder, scheduler.send_stops)
     return EngineLoop(description, scheduler, recorder, engine, channel, failures), weights, adapters
+
+
+def _hooks(sites: Iterable[Site], width: int) -> list[Hook]:
+    layers: dict[str, list[int]] = defaultdict(list)
+    for hook, layer in sites:
+        layers[hook] += [] if layer is None else [layer]
+    return [Hook(name=name, layers=own, width=width) for name, own in layers.items()]
 
 
 def _read_configs(config: WorkerConfig) -> tuple[Any, Any]:

@@ -44,11 +44,15 @@ class CapturedRows:
 
     def _add(self, cursor: Cursor, group: Captured, values: Array) -> None:
         if group.lacking:
-            problem = "did not give one row for each token in this pass; the engine may split its batches"
-            raise unsupported("capture.hooks", f"{site_text(group.lacking[0])} {problem}")
+            raise lacking_error("capture.hooks", group.lacking[0])
         take = Take(cursor.stream, 0, range(values.shape[1]), cursor.position)
         self._blocks += [(sites, array, [take]) for sites, array in _series(cursor.stream, group.sites, values)]
         self.taken[cursor] = take
+
+
+def lacking_error(field: str, site: Site) -> RolltapError:
+    problem = "did not give one row for each token in this pass; the engine may split its batches"
+    return unsupported(field, f"{site_text(site)} {problem}")
 
 
 def _series(stream: Stream, copied: tuple[Site, ...], values: Array) -> Iterator[tuple[tuple[Site, ...], Array]]:

@@ -4,13 +4,14 @@ Models differ in how they carry the residual, and an engine may fuse its sum int
 A hook that reads the wrong tensor breaks one of the identities here, and is then not offered.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import ml_dtypes
 import numpy as np
 
 from rolltap._wire.hooks import Site
 from rolltap._wire.tensors import Array
+from rolltap.worker.backends.engine.messages import edited_site
 
 # The share of values that must satisfy a sum to within their rounding.
 _AGREEING = 0.99
@@ -18,8 +19,11 @@ _AGREEING = 0.99
 _NORM_ERROR = 0.02
 
 
-def trusted_sites(rows: Mapping[Site, Array], layer_count: int) -> list[Site]:
-    """`rows` has [tokens, hidden], in the model's dtype, for each site that gave a row for every token."""
+def trusted_sites(rows: Mapping[Site, Array], layer_count: int, steered: Mapping[Site, Array] = {}) -> list[Site]:
+    """`rows` has [tokens, hidden], in the model's dtype, for each site that gave a row for every token.
+
+    `steered` has the vector that an edit added at each site.
+    """
     values = {site: each.astype(np.float64) for site, each in rows.items()}
     rounding = 2 * max((float(ml_dtypes.finfo(each.dtype).eps) for each in rows.values()), default=0) + 1e-5
 
@@ -27,7 +31,7 @@ def trusted_sites(rows: Mapping[Site, Array], layer_count: int) -> list[Site]:
         """None if a site has no rows."""
         if not {total, *terms} <= values.keys():
             return None
-        parts = np.stack([values[term] for term in terms])
+        parts = np.stack(np.broadcast_arrays(steered.get(total, 0), *(values[term] for term in terms)))
         return bool(np.mean(abs(values[total] - parts.sum(0)) <= rounding * abs(parts).sum(0)) >= _AGREEING)
 
     layers = range(layer_count)
@@ -50,6 +54,17 @@ def trusted_sites(rows: Mapping[Site, Array], layer_count: int) -> list[Site]:
     if pre[0] in trusted and is_sum(pre[0], embed):
         trusted.append(embed)
     return trusted
+
+
+def editable_sites(
+    sites: Sequence[Site], rows: Mapping[Site, Array], layer_count: int, steered: Mapping[Site, Array]
+) -> list[Site]:
+    """Those of the trusted `sites` whose edited rows the rest of a steered trial used, so that the identities hold."""
+    lost = {edited_site(site) for site in {*sites}.difference(trusted_sites(rows, layer_count, steered))}
+    if Site("final_ln", None) in lost:
+        lost.add(Site("resid_post", layer_count - 1))
+    usable = steered.keys() - lost
+    return [site for site in sites if edited_site(site) in usable]
 
 
 def _is_norm_of(normed: Array, rows: Array) -> bool:

@@ -1,5 +1,6 @@
 """What the worker needs of vLLM or SGLang, on its own side of the engine's process boundary."""
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,13 @@ import torch
 
 from rolltap.worker.backends.shared.residency import Resident
 from rolltap.worker.config import WorkerConfig
+
+_numbers = itertools.count()
+
+
+def new_run_id() -> str:
+    """Each is above all earlier ones, as text."""
+    return f"rolltap-{next(_numbers):016x}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,10 +10,11 @@ import numpy as np
 from rolltap._wire.errors import error
 from rolltap._wire.tensors import Array
 from rolltap.v1.worker_pb2 import DescribeResponse
-from rolltap.worker.backends.engine.captured_rows import CapturedRows
+from rolltap.worker.backends.engine.captured_rows import CapturedRows, lacking_error
 from rolltap.worker.backends.engine.channel import Channel
 from rolltap.worker.backends.engine.interface import Engine
-from rolltap.worker.backends.engine.messages import Experts, PassResult, Span, Tokens
+from rolltap.worker.backends.engine.messages import Captured, Experts, PassResult, RowResults, Span, Tokens
+from rolltap.worker.backends.engine.pass_readouts import PassReadouts
 from rolltap.worker.backends.engine.runs import LiveRun
 from rolltap.worker.backends.engine.scheduler import EngineScheduler
 from rolltap.worker.backends.shared.queues import Gate
@@ -63,6 +64,9 @@ class EngineLoop(RolloutLoop):
         if loss := self._loss():
             raise EngineLostError(loss)
         self.scheduler.plan(gate)
+        while self.scheduler.refused:
+            sequence, refusal = self.scheduler.refused.pop()
+            self._fail([*sequence.rollouts], refusal, keep_cached=True)
         if result := self._channel.take():
             self.scheduler.heard = time.monotonic()
             self._take_in(result)
@@ -80,21 +84,38 @@ class EngineLoop(RolloutLoop):
     def _take_in(self, result: PassResult) -> None:
         runs = self.scheduler.runs
         prefilled = [live for span in result.spans if (live := runs.get(span.run_id)) and self._follow(live, span)]
-        if result.captured and self._recorder:
-            rows = CapturedRows(result.captured, runs)
-            self._recorder.add(rows.taken, rows)
-            for live, failure in rows.failures.items():
-                self._fail(live.rollouts, failure, keep_cached=True)
-            for span in result.spans:
-                if (live := runs.get(span.run_id)) and live.sequence.cursor and live.sequence.cursor.done:
-                    live.sequence.cursor = None
+        readouts = self._take_rows(result.rows, result.spans) if result.rows else None
         if result.experts:
             self._add_experts(result.experts)
         for tokens in result.tokens:
-            self._add_tokens(tokens)
+            self._add_tokens(tokens, readouts)
         for live in prefilled:
             if live.run.id in runs and live.over:  # it ran only the first part of its sequence
                 self.scheduler.requeue(live.sequence)
+        self.scheduler.files.sweep(result.spans[-1].run_id)
+        if result.rows and result.rows.unedited:  # the prefix cache has unedited keys and values under the edits' key
+            self.scheduler.flush_cache()
+
+    def _take_rows(self, rows: RowResults, spans: list[Span]) -> PassReadouts:
+        readouts = PassReadouts(rows.probed)
+        failures = readouts.failures | {run_id: lacking_error("edits", site) for run_id, site in rows.unedited}
+        for run_id, failure in failures.items():
+            if live := self.scheduler.runs.get(run_id):
+                self._fail(live.rollouts, failure, keep_cached=True)
+        if rows.captured:
+            self._record(rows.captured, spans)
+        return readouts
+
+    def _record(self, captured: list[Captured], spans: list[Span]) -> None:
+        assert self._recorder
+        runs = self.scheduler.runs
+        rows = CapturedRows(captured, runs)
+        self._recorder.add(rows.taken, rows)
+        for live, failure in rows.failures.items():
+            self._fail(live.rollouts, failure, keep_cached=True)
+        for span in spans:
+            if (own := runs.get(span.run_id)) and own.sequence.cursor and own.sequence.cursor.done:
+                own.sequence.cursor = None
 
     def _follow(self, live: LiveRun, span: Span) -> bool:
         """Notes how far the engine has come with a run. Returns whether this pass ended its first prefill."""
@@ -120,7 +141,7 @@ class EngineLoop(RolloutLoop):
                 failure = error("INTERNAL", "the engine's kernel for this batch did not give its routed experts")
                 self._fail(live.rollouts, failure, keep_cached=True)
 
-    def _add_tokens(self, tokens: Tokens) -> None:
+    def _add_tokens(self, tokens: Tokens, readouts: PassReadouts | None) -> None:
         for (run_id, index), ids, logprobs in zip(tokens.owners, tokens.ids, tokens.logprobs, strict=True):
             if not (live := self.scheduler.runs.get(run_id)):
                 continue
@@ -133,7 +154,11 @@ class EngineLoop(RolloutLoop):
                 continue
             if run.max_tokens > 1:
                 live.over = token.id in run.stop_token_ids or position + 1 == len(run.token_ids) + run.max_tokens
-            self._accept(sequence, rollout, token, self._experts_for(live, rollout, position))
+            passes = self._experts_for(live, rollout, position)
+            if sequence.request.probes:
+                assert readouts
+                passes |= readouts.of_token(run_id, position)
+            self._accept(sequence, rollout, token, passes)
 
     def _experts_for(self, live: LiveRun, rollout: DecodeRollout, position: int) -> dict[str, Array]:
         """Returns the rows to send with the rollout's token at `position`."""

@@ -20,7 +20,7 @@ class HookSettings:
     """From the worker to every rank, before the model loads."""
 
     address: str  # the Unix socket on which the worker listens
-    capture_bytes: int  # the size of the buffer for one pass's captured rows; 0 puts no capture in the model
+    buffer_bytes: int  # for the rows that one pass captures and probes; 0 puts no hook in the model
     adapter_targets: tuple[str, ...] = ()  # the layers to give LoRA support, such as "qkv_proj"
 
     @property
@@ -46,6 +46,14 @@ class RunPlan:
     sites: tuple[Site, ...] = ()
     captured: range = range(0)  # the positions whose rows to copy
     experts_start: int | None = None  # the first position whose routed experts to send
+    # These are from `ArrayFiles.dumps`.
+    edits: bytes = b""
+    probes: bytes = b""
+
+
+def edited_site(site: Site) -> Site:
+    """Where the engine edits `site`. A layer's input is the previous layer's output."""
+    return Site("resid_post", site.layer - 1) if site.hook == "resid_pre" and site.layer else site
 
 
 def pack(message: HookSettings | RunPlan | TokenTable) -> str:
@@ -63,8 +71,9 @@ def unpack(text: str, kind: type[_T]) -> _T:
 class Greeting:
     """The first message on the socket."""
 
-    sites: tuple[Site, ...]  # those that may be captured, if they pass the trial
-    capture_rows: int  # how many rows, over all sites, one pass may capture
+    sites: tuple[Site, ...]  # those that may be captured, probed and edited, if they pass the trial
+    width: int  # of a row at any site
+    capture_rows: int  # how many rows, over all sites, one pass may copy for captures and probes
     max_pass_tokens: int
     experts_per_token: int
     caches_experts: bool  # whether the routed experts of a cached prefix can be read
@@ -96,6 +105,20 @@ class Captured(NamedTuple):
     lacking: list[Site]  # the sites that the model did not pass once, with a row for each token
 
 
+class Probed(NamedTuple):
+    """The values of the runs that have the same probes."""
+
+    spans: list[Span]  # the positions that were read
+    values: dict[str, Array]  # float32 [rows] or [rows, m], by the probe's name
+    lacking: list[Site]
+
+
+class RowResults(NamedTuple):
+    captured: list[Captured]
+    probed: list[Probed]
+    unedited: list[tuple[str, Site]]  # each run with a site that lacked rows to edit
+
+
 class Experts(NamedTuple):
     spans: list[Span]
     ids: Array  # int16 [rows, layers, k]
@@ -105,5 +128,5 @@ class Experts(NamedTuple):
 class PassResult(NamedTuple):
     spans: list[Span]  # what the pass consumed
     tokens: list[Tokens]
-    captured: list[Captured]
+    rows: RowResults | None
     experts: Experts | None

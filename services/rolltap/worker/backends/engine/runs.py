@@ -1,20 +1,15 @@
 """Turns a sequence, as far as it has come, into a run for the engine."""
 
-import itertools
 from dataclasses import dataclass
 
 from rolltap._wire.hooks import NORM, Site
 from rolltap._wire.output_arrays import empty_arrays
+from rolltap._wire.shared_tensors import SharedArray
 from rolltap._wire.tensors import Array
-from rolltap.worker.backends.engine.interface import Run
+from rolltap.worker.backends.engine.array_files import ArrayFiles
+from rolltap.worker.backends.engine.interface import Run, new_run_id
 from rolltap.worker.backends.engine.messages import RunPlan, pack
 from rolltap.worker.backends.shared.sequences import DecodeRollout, DecodeSequence
-
-_numbers = itertools.count()
-
-
-def new_run_id() -> str:
-    return f"rolltap-{next(_numbers):016x}"
 
 
 @dataclass(eq=False, slots=True)
@@ -24,8 +19,8 @@ class LiveRun:
     run: Run
     sequence: DecodeSequence
     rollouts: list[DecodeRollout]  # by the index of their noise stream; some may have left the sequence since
-    sites: tuple[Site, ...]  # whose rows it copies
-    reserved_rows: int  # the most rows that it captures in one pass, from now on
+    reserved_rows: int  # the most rows that it copies in one pass, from now on
+    arrays: frozenset[SharedArray]  # of its edits and probes
     experts_start: int  # the position of the first row in `experts`
     experts: list[Array]
     computed: int = 0
@@ -38,7 +33,18 @@ def copied_sites(sequence: DecodeSequence) -> tuple[Site, ...]:
     return tuple(dict.fromkeys(Site(hook.removesuffix(NORM), layer) for hook, layer in sites))
 
 
-def make_run(sequence: DecodeSequence, end: int, reserved_rows: int, caches_experts: bool) -> LiveRun:
+def probed_site_count(sequence: DecodeSequence) -> int:
+    return len({probe.site for probe in sequence.request.probes})
+
+
+def make_run(
+    sequence: DecodeSequence,
+    end: int,
+    reserved_rows: int,
+    caches_experts: bool,
+    arrays: frozenset[SharedArray],
+    files: ArrayFiles,
+) -> LiveRun:
     """Returns a run over the sequence's first `end` tokens. A run that stops short only captures or scores."""
     request, cursor, rollouts = sequence.request, sequence.cursor, [*sequence.rollouts]
     prompt_length, first = len(request.prompt), sequence.next_logits + 1
@@ -66,13 +72,15 @@ def make_run(sequence: DecodeSequence, end: int, reserved_rows: int, caches_expe
         noise_streams=[rollout.noise_stream for rollout in rollouts],
         earlier_output=request.resumed + sequence.output if request.sampling.reads_output else [],
         scored=scored,
-        sites=(sites := copied_sites(sequence)),
+        sites=copied_sites(sequence),
         captured=range(cursor.position, min(cursor.end, end + max_tokens - 1)) if cursor else range(0),
         experts_start=next_pass if wants_experts else None,
+        edits=files.dumps(request.edits),
+        probes=files.dumps(request.probes),
     )
     stop_token_ids = request.stop_token_ids if max_tokens > 1 else frozenset()
     reusable, salt = min(limits, default=None), request.salt.hex() or None
     adapter = request.adapter.number if request.adapter else 0
     run = Run(new_run_id(), sequence.tokens(0, end), max_tokens, stop_token_ids, reusable, pack(plan), salt, adapter)
     experts = [empty_arrays(request.arrays)["routed_experts"]] if wants_experts else []
-    return LiveRun(run, sequence, rollouts, sites, reserved_rows, next_pass, experts)
+    return LiveRun(run, sequence, rollouts, reserved_rows, arrays, next_pass, experts)

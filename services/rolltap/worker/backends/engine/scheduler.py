@@ -4,10 +4,13 @@ import math
 import time
 from bisect import insort
 
+from rolltap._wire.errors import RolltapError, error
+from rolltap._wire.shared_tensors import SharedArray
+from rolltap.worker.backends.engine.array_files import ArrayFiles, arrays_of
 from rolltap.worker.backends.engine.channel import Channel
 from rolltap.worker.backends.engine.interface import Engine
 from rolltap.worker.backends.engine.messages import Greeting
-from rolltap.worker.backends.engine.runs import LiveRun, copied_sites, make_run
+from rolltap.worker.backends.engine.runs import LiveRun, copied_sites, make_run, probed_site_count
 from rolltap.worker.backends.shared.queues import RANK, Gate, SequenceQueues, discard
 from rolltap.worker.backends.shared.sequences import DecodeSequence
 
@@ -18,10 +21,14 @@ class EngineScheduler(SequenceQueues):
     Whatever the engine still computes for a stopped run is ignored, so a sequence stands still at once.
     """
 
-    def __init__(self, engine: Engine, channel: Channel, greeting: Greeting, max_running: int) -> None:
+    def __init__(
+        self, engine: Engine, channel: Channel, files: ArrayFiles, greeting: Greeting, max_running: int
+    ) -> None:
         super().__init__()
         self.runs: dict[str, LiveRun] = {}
         self.heard = 0.0  # when the engine last gave a result, or got work after it had none
+        self.files = files
+        self.refused: list[tuple[DecodeSequence, RolltapError]] = []  # for the loop to fail after `plan`
         self._engine = engine
         self._channel = channel
         self._greeting = greeting
@@ -30,7 +37,7 @@ class EngineScheduler(SequenceQueues):
         # The engine queues the second half, so that a seat is not empty while the worker hears that it is free.
         self._free_seats = 2 * max_running
         # Half of the buffer is kept for runs that have been stopped and are still in a pass.
-        fits_any_pass = greeting.capture_rows >= len(greeting.sites) * greeting.max_pass_tokens
+        fits_any_pass = greeting.capture_rows >= 2 * len(greeting.sites) * greeting.max_pass_tokens
         self._free_rows = self._all_rows = math.inf if fits_any_pass else greeting.capture_rows // 2
 
     @property
@@ -45,6 +52,7 @@ class EngineScheduler(SequenceQueues):
         del self.runs[live.run.id]
         self._free_seats += len(live.rollouts)
         self._free_rows += live.reserved_rows
+        self.files.release(live.arrays)
         if not live.over:
             self._stopped.append(live.run.id)
 
@@ -56,8 +64,10 @@ class EngineScheduler(SequenceQueues):
         self._engine.clear_cache()
 
     def prefilled(self, live: LiveRun) -> None:
-        """From here on, the run captures at most one position in a pass."""
-        rows = min(live.reserved_rows, len(live.sites))
+        """From here on, the run copies at most one position in a pass."""
+        if not live.reserved_rows:
+            return
+        rows = min(live.reserved_rows, len(copied_sites(live.sequence)) + probed_site_count(live.sequence))
         self._free_rows += live.reserved_rows - rows
         live.reserved_rows = rows
 
@@ -73,21 +83,24 @@ class EngineScheduler(SequenceQueues):
     def _admit(self, gate: Gate) -> None:
         if not self.runs:
             self.heard = time.monotonic()
-        started, index, buffer_full = [], 0, False
+        started, index, is_full = [], 0, False
         while self._free_seats > 0 and index < len(self.waiting) and self.waiting[index].rank[0] < gate.arrived_before:
             sequence = self.waiting[index]
             index += 1
             if not gate.lets_advance(sequence) or sequence.request.owner in self.held_owners:
                 continue
-            end, rows = sequence.length, 0
-            if sequence.cursor:
-                if not buffer_full:  # later sequences that capture wait too, or a large capture might never fit
-                    end, rows = self._capture_needs(sequence, sequence.cursor.position, sequence.cursor.end)
-                if buffer_full := buffer_full or rows > self._free_rows:
+            request, end, rows = sequence.request, sequence.length, 0
+            arrays: frozenset[SharedArray] = frozenset()
+            if sequence.cursor or request.probes or request.edits:
+                if not is_full:  # later sequences of this kind wait too, or a large one might never fit
+                    (end, rows), arrays = self._row_needs(sequence), arrays_of(request.edits, request.probes)
+                if is_full := is_full or rows > self._free_rows or not self.files.fit(arrays):
+                    continue
+                if not self._hold(sequence, arrays):
                     continue
             index -= 1
             insort(self.running, self.waiting.pop(index), key=RANK)
-            live = make_run(sequence, end, rows, self._greeting.caches_experts)
+            live = make_run(sequence, end, rows, self._greeting.caches_experts, arrays, self.files)
             self.runs[live.run.id] = self._run_of[sequence] = live
             self._free_seats -= len(live.rollouts)
             self._free_rows -= rows
@@ -96,17 +109,30 @@ class EngineScheduler(SequenceQueues):
             self._channel.wanted = True
             self._engine.start(started)
 
-    def _capture_needs(self, sequence: DecodeSequence, start: int, stop: int) -> tuple[int, int]:
-        """Returns where the sequence's next run ends, and the most rows that it captures in one pass.
+    def _hold(self, sequence: DecodeSequence, arrays: frozenset[SharedArray]) -> bool:
+        try:
+            self.files.hold(arrays)
+        except OSError as failure:
+            problem = f"the worker cannot write the arrays of probes and edits under TMPDIR: {failure.strerror}"
+            self.refused.append((sequence, error("INTERNAL", problem)))
+            return False
+        return True
+
+    def _row_needs(self, sequence: DecodeSequence) -> tuple[int, int]:
+        """Returns where the sequence's next run ends, and the most rows that it copies in one pass.
 
         A prompt whose rows could overflow the buffer is cut into several runs, since the worker cannot cut a pass.
         """
-        sites = len(copied_sites(sequence))
-        tokens = min(max(min(stop, sequence.length) - start, 1), self._greeting.max_pass_tokens)
-        if 2 * sites * tokens <= self._all_rows:
-            return sequence.length, sites * tokens
-        tokens = max(int(self._all_rows) // (2 * sites), 1)
-        return min(start + tokens, sequence.length), sites * tokens
+        cursor, length = sequence.cursor, sequence.length
+        start, stop = (cursor.position, min(cursor.end, length)) if cursor else (length, length)
+        sites, once = len(copied_sites(sequence)), probed_site_count(sequence)
+        if once and sequence.request.scored is not None:  # its probes read many positions in a pass
+            start, stop, sites, once = min(start, sequence.next_logits), length, sites + once, 0
+        tokens = min(max(stop - start, 1), self._greeting.max_pass_tokens)
+        if not sites or 2 * (sites * tokens + once) <= self._all_rows:
+            return length, sites * tokens + once
+        tokens = max((int(self._all_rows) // 2 - once) // sites, 1)
+        return min(start + tokens, length), sites * tokens + once
 
     def send_stops(self) -> None:
         if self._stopped:

@@ -139,7 +139,7 @@ def _lora_arguments(launch: Launch) -> dict[str, Any]:
 
 def _compile_key(launch: Launch) -> str:
     """vLLM finds a compiled model in its cache by its config, which must therefore say what rolltap adds to it."""
-    digest = hashlib.sha256(bytes([bool(unpack(launch.hook_settings, HookSettings).capture_bytes)]))
+    digest = hashlib.sha256(bytes([bool(unpack(launch.hook_settings, HookSettings).buffer_bytes)]))
     for folder in (Path(inside.__file__).parent, Path(__file__).with_name("inside")):
         for file in sorted(folder.glob("*.py")):
             digest.update(file.read_bytes())

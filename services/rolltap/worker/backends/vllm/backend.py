@@ -22,7 +22,7 @@ def _environment(launch: Launch) -> dict[str, str]:
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine's core runs in the process that the worker starts
     }
-    if launch.config.telemetry:  # in a long pass, some models would give each rank only some tokens' residual stream
+    if not launch.config.no_hooks:  # in a long pass, some models would give each rank only some tokens' residual stream
         defaults["VLLM_RESIDUAL_SP_MIN_TOKENS"] = "0"
     if launch.config.device == "cpu":
         fixed["VLLM_TARGET_DEVICE"] = "cpu"

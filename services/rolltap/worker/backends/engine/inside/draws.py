@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rolltap.tap._probes import RowProbe
+from rolltap.worker.backends.engine.inside.edits import RunEdits
 from rolltap.worker.backends.engine.messages import RunPlan, Span
 from rolltap.worker.backends.shared.devices import upload
 from rolltap.worker.backends.shared.sampling.grammars import GrammarCursor
@@ -14,6 +16,14 @@ from rolltap.worker.backends.shared.sampling.sampler import Draw, Drawn, sample_
 
 # The most rows of logits that scoring computes at once.
 _SCORED_ROWS = 128
+
+
+class RunProbes:
+    """Runs with equal probes share one."""
+
+    def __init__(self, probes: Sequence[RowProbe]) -> None:
+        self.all = probes
+        self.sites = tuple(dict.fromkeys(probe.site for probe in probes))
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +37,8 @@ class RunState:
     # The plan's earlier output, and then the run's own. The outbox's thread appends each token once it is on the host.
     output: list[int] = field(default_factory=list)
     grammar: GrammarCursor | None = None
+    edits: RunEdits | None = None
+    probes: RunProbes | None = None
 
 
 class Seat(NamedTuple):

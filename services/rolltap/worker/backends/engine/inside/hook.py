@@ -1,6 +1,5 @@
 """The one object that a backend's code inside the engine calls, on every rank that has the logits."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,14 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rolltap._wire.hooks import Site
-from rolltap.tap._host_copy import to_numpy
 from rolltap.worker.backends.engine.inside.draws import DrawnFor, RunState, Seat, sample_seats, score_seats
 from rolltap.worker.backends.engine.inside.experts import ExpertTap
 from rolltap.worker.backends.engine.inside.outbox import HostCopies, Outbox
+from rolltap.worker.backends.engine.inside.pass_rows import PassRows
 from rolltap.worker.backends.engine.inside.rows import RowTap
 from rolltap.worker.backends.engine.messages import (
-    Captured,
     Experts,
     Greeting,
     HookSettings,
@@ -62,11 +59,12 @@ class PassHook:
         self._settings = unpack(settings, HookSettings)
         self._shape = shape
         self._reports = reports
-        self.rows = self.experts = None
-        if size := self._settings.capture_bytes:
+        self.rows = self.experts = self._pass_rows = None
+        if size := self._settings.buffer_bytes:
             self.rows = RowTap(
                 shape.layer_count, shape.hidden_size, shape.max_pass_tokens, size, shape.dtype, shape.device
             )
+            self._pass_rows = PassRows(self.rows, reports=reports)
         if shape.expert_layers:
             self.experts = ExpertTap(
                 shape.layer_count, shape.expert_layers, shape.experts_per_token, shape.max_pass_tokens, shape.device
@@ -74,7 +72,6 @@ class PassHook:
         self._runs: dict[str, RunState] = {}
         self._seats: list[Seat] = []
         self._tokens = 0
-        self._captured: list[tuple[tuple[Site, ...], list[Span], Tensor]] = []
         self._outbox: Outbox
 
     def connect(self, slot_count: int) -> None:
@@ -87,6 +84,7 @@ class PassHook:
             self.experts.keep_slots(slot_count)
         greeting = Greeting(
             sites=self.rows.sites if self.rows else (),
+            width=self._shape.hidden_size,
             capture_rows=len(self.rows.buffer) if self.rows else 0,
             max_pass_tokens=self._shape.max_pass_tokens,
             experts_per_token=self.experts.per_token if self.experts else 0,
@@ -100,9 +98,12 @@ class PassHook:
         if run_id not in self._runs:
             own = unpack(plan, RunPlan)
             grammar = GrammarCursor(own.sampling.grammar, self._token_table) if own.sampling.grammar else None
-            self._runs[run_id] = RunState(
+            self._runs[run_id] = state = RunState(
                 own, own.draws.start, own.captured.start, own.experts_start, own.earlier_output, grammar
             )
+            if own.edits or own.probes:
+                assert self._pass_rows
+                state.edits, state.probes = self._pass_rows.edits.get(own.edits), self._pass_rows.probes.get(own.probes)
 
     def drop_run(self, run_id: str) -> None:
         """Call it once a run has left the engine for good, and not when it is preempted."""
@@ -111,33 +112,25 @@ class PassHook:
     def before(self, spans: Sequence[Span]) -> None:
         """Call it before each real pass, with its spans in the order of their rows. Unknown runs get the token 0."""
         self._seats, self._tokens = [], 0
-        groups: dict[tuple[Site, ...], list[int]] = defaultdict(list)
-        taken: dict[tuple[Site, ...], list[Span]] = defaultdict(list)
         for number, span in enumerate(spans):
             if state := self._runs.get(span.run_id):
                 self._seats.append(Seat(number, self._tokens, span, state))
                 _check_reuse(span, state)
-                if (start := state.next_captured) < (end := min(span.end, state.plan.captured.stop)):
-                    shift = self._tokens - span.start
-                    groups[state.plan.sites] += range(start + shift, end + shift)
-                    taken[state.plan.sites].append(Span(span.run_id, start, end))
-                    state.next_captured = end
             self._tokens += span.end - span.start
-        self._captured = (
-            [*zip(groups, taken.values(), self.rows.want(groups), strict=True)] if self.rows and groups else []
-        )
+        if self._pass_rows:
+            self._pass_rows.before(self._seats)
         if self.experts:
             self.experts.begin(self._tokens)
 
     def after(self, output: PassOutput) -> Tensor:
         """Call it in place of the engine's sampler. Returns the next token of each span, as int64 on the device."""
         vocabulary, copies = self._shape.vocab_size, HostCopies()
-        captured = self._take_rows(copies)
+        rows = self._pass_rows.after(self._tokens, copies) if self._pass_rows else lambda: None
         experts = self._take_experts(output, copies)
         if not self._seats:
             return torch.zeros(len(output.logits), dtype=torch.int64, device=output.logits.device)
         tokens, results = sample_seats(self._seats, output.logits[:, :vocabulary], self._outbox.wait)
-        results += score_seats(self._seats, lambda rows: output.logits_at(rows)[:, :vocabulary], self._shape.device)
+        results += score_seats(self._seats, lambda own: output.logits_at(own)[:, :vocabulary], self._shape.device)
         results = [
             DrawnFor(owners, drawn._replace(ids=copies.add(drawn.ids), logprobs=copies.add(drawn.logprobs)))
             for owners, drawn in results
@@ -146,7 +139,7 @@ class PassHook:
 
         def build() -> PassResult:
             copies.wait()
-            return PassResult(spans, [*map(_land_tokens, results)], captured(), experts())
+            return PassResult(spans, [*map(_land_tokens, results)], rows(), experts())
 
         self._outbox.put(build)
         return tokens
@@ -154,24 +147,6 @@ class PassHook:
     @cached_property
     def _token_table(self) -> TokenTable:
         return unpack(self._settings.token_table_file.read_text(), TokenTable)
-
-    def _take_rows(self, copies: HostCopies) -> Callable[[], list[Captured]]:
-        if not (self.rows and self._captured):
-            return list
-        tap, tokens, marks = self.rows, self._tokens, self.rows.finish()
-        if not self._reports:
-            return list
-        marks = copies.add(marks)
-        groups = [(sites, spans, copies.add(tap.buffer[places])) for sites, spans, places in self._captured]
-
-        def land() -> list[Captured]:
-            good = dict(zip(tap.sites, ((marks[:, 0] == 1) & (marks[:, 1] >= tokens)).tolist(), strict=True))
-            return [
-                Captured(sites, spans, to_numpy(values), [site for site in sites if not good[site]])
-                for sites, spans, values in groups
-            ]
-
-        return land
 
     def _take_experts(self, output: PassOutput, copies: HostCopies) -> Callable[[], Experts | None]:
         if not (self.experts and self._reports):

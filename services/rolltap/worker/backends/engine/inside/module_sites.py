@@ -28,7 +28,10 @@ def find_layers(model: nn.Module, layer_count: int, attention: type) -> Sequence
 
 
 def watch_ends(tap: RowTap, model: nn.Module, layers: Sequence[nn.Module], with_norm: bool = True) -> nn.Module | None:
-    """Notes `embed`, and `final_ln` if `with_norm`. Returns the final norm."""
+    """Notes `embed`, and `final_ln` if `with_norm`. Returns the final norm.
+
+    Call it before watching the first layer, whose input may be both `embed` and `resid_pre`.
+    """
     body = next(module for module in model.modules() if any(id(child) == id(layers) for child in module.children()))
     if getattr(getattr(body, "config", None), "model_type", None) in _SCALED_LATER:
         watch_input(tap, layers[0], tap.index("embed"))
@@ -55,8 +58,8 @@ def carries_pair(layer: nn.Module) -> bool:
     return takes_residual and not type(layer).__name__.startswith(_STALE_RESIDUAL)
 
 
-def watch_blocks(tap: RowTap, layer: nn.Module, number: int) -> None:
-    """Notes `attn_out` and `mlp_out`."""
+def watch_blocks(tap: RowTap, layer: nn.Module, number: int, *, copies: bool = True) -> None:
+    """Notes `attn_out` and `mlp_out`. Without `copies`, this rank only edits them."""
     if mlp := _child(layer, "post_feedforward_layernorm", "post_mlp_layernorm"):  # as in Gemma 2
         attention = _child(layer, "post_self_attn_layernorm", "post_attention_layernorm")
     else:
@@ -64,7 +67,7 @@ def watch_blocks(tap: RowTap, layer: nn.Module, number: int) -> None:
         mlp = _child(layer, "mlp", "feed_forward", "block_sparse_moe")
     for block, hook in ((attention, "attn_out"), (mlp, "mlp_out")):
         if block:
-            watch_output(tap, block, tap.index(hook, number))
+            watch_output(tap, block, tap.index(hook, number), copies=copies)
 
 
 def watch_input(tap: RowTap, layer: nn.Module, site: int) -> None:
@@ -75,8 +78,8 @@ def watch_input(tap: RowTap, layer: nn.Module, site: int) -> None:
     )
 
 
-def watch_output(tap: RowTap, module: nn.Module, site: int) -> None:
-    module.register_forward_hook(lambda _, __, output: tap.note(site, _as_tuple(output)[0]))
+def watch_output(tap: RowTap, module: nn.Module, site: int, *, copies: bool = True) -> None:
+    module.register_forward_hook(lambda _, __, output: tap.note(site, _as_tuple(output)[0], copies=copies))
 
 
 def argument(module: nn.Module, name: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:

@@ -2,7 +2,7 @@
 
 With tensor parallelism, some models leave a block's output as partial sums, for a fused kernel in the next norm to add.
 Summing them in the model would cost every pass a collective. So each rank notes its own part, only the first rank adds
-the residual to its part, and `finish` sums the captured rows alone.
+the residual to its part, and `finish` sums the copied rows alone. Edits need no sum.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class ModelSites:
         self._tap, self._group = tap, get_tp_group()
         self._split = _split_sites(tap, layers) if self._group.world_size > 1 else frozenset()
         if self._group.rank_in_group:
-            tap.omits_residual = self._split
+            tap.follows = self._split
         # The fused kernel also takes the place of the final norm's module.
         self._fuses_final_norm = tap.index("resid_post", len(layers) - 1) in self._split
         module_sites.watch_ends(tap, model, layers, with_norm=not self._fuses_final_norm)
@@ -34,12 +34,12 @@ class ModelSites:
             module_sites.watch_blocks(tap, layer, number)
 
     def finish(self, hidden_states: Tensor) -> None:
-        """Every rank calls it after each pass, with the model's output."""
+        """Every rank calls it after each pass, with the model's output, before it computes the logits."""
+        if self._fuses_final_norm:
+            self._tap.note(self._tap.index("final_ln"), hidden_states)
         if self._group.world_size == 1 or not (places := self._tap.places()):
             return
         buffer = self._tap.buffer
-        if self._fuses_final_norm:
-            self._tap.note(self._tap.index("final_ln"), hidden_states)
         if parts := [torch.arange(rows.start, rows.stop) for site, rows in places.items() if site in self._split]:
             rows = upload(torch.cat(parts), buffer.device)
             buffer[rows] = self._group.all_reduce(buffer[rows].float()).to(buffer.dtype)

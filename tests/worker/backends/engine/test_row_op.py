@@ -1,4 +1,4 @@
-"""The capture op gives the same rows in an eager pass, in a compiled pass, and in a replayed CUDA graph."""
+"""Edits, captures and probes are the same in an eager pass, in a compiled pass, and in a replayed CUDA graph."""
 
 import subprocess
 from pathlib import Path
@@ -8,16 +8,22 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests.engines.processes import environment, needs, program
-from tests.worker.backends.engine.graphs import TOKENS, WIDTH, Model, assert_captures
+from tests.worker.backends.engine.graphs import (
+    TOKENS,
+    WIDTH,
+    Model,
+    assert_ranks_edit_their_parts,
+    assert_serves_every_pass,
+)
 from tests.worker.conftest import needs_gpu
 
 
 def test_an_eager_pass(device, dtype):
     model = Model(device, getattr(torch, dtype))
-    assert_captures(model, model)
+    assert_serves_every_pass(model, model)
 
 
-def test_an_eager_pass_that_captures_nothing_never_calls_the_op():
+def test_an_eager_pass_that_wants_nothing_never_calls_the_op():
     model = Model("cpu", torch.float32)
     with torch.profiler.profile() as profile:
         model(torch.zeros(TOKENS, WIDTH))
@@ -26,17 +32,21 @@ def test_an_eager_pass_that_captures_nothing_never_calls_the_op():
     assert "rolltap::note_rows" not in names
 
 
+def test_ranks_edit_their_parts_of_a_sum(device):
+    assert_ranks_edit_their_parts(device)
+
+
 @pytest.mark.slow
-def test_one_compiled_graph_serves_every_choice_of_rows(device):
+def test_one_compiled_graph_serves_every_pass(device):
     model, compiler = Model(device, torch.float32), CompileCounterWithBackend("inductor")
-    assert_captures(model, torch.compile(model, fullgraph=True, backend=compiler))
+    assert_serves_every_pass(model, torch.compile(model, fullgraph=True, backend=compiler))
     assert compiler.frame_count == 1
 
 
 @needs_gpu
 @pytest.mark.parametrize("compiled", [False, True])
 @torch.inference_mode()
-def test_one_cuda_graph_serves_every_choice_of_rows(dtype, compiled):
+def test_one_cuda_graph_serves_every_pass(dtype, compiled):
     model = Model("cuda", getattr(torch, dtype))
     run = torch.compile(model, fullgraph=True) if compiled else model
     fixed = torch.zeros(TOKENS, WIDTH, device="cuda", dtype=getattr(torch, dtype))
@@ -49,28 +59,31 @@ def test_one_cuda_graph_serves_every_choice_of_rows(dtype, compiled):
         graph.replay()
         return output
 
-    assert_captures(model, replay)
+    assert_serves_every_pass(model, replay)
 
 
 _INTERPRETED = """
 import torch
 from rolltap.worker.backends.engine.inside import row_kernel, rows
-from tests.worker.backends.engine.graphs import Model, assert_captures
-rows.copy_rows = row_kernel.copy_rows
-model = Model("cpu", torch.float32)
+from tests.worker.backends.engine import graphs
+rows.visit_rows = row_kernel.visit_rows
+model = graphs.Model("cpu", torch.float32)
 model.rows.is_active = lambda site: True
-assert_captures(model, model)
+graphs.assert_serves_every_pass(model, model)
+graphs.assert_ranks_edit_their_parts("cpu")
 """
 
 
 _COMPILED = """
 import triton
 from triton.backends.compiler import GPUTarget
-from rolltap.worker.backends.engine.inside.row_kernel import _copy_rows as kernel
-types = dict.fromkeys(["value", "residual", "buffer"], "*bf16") | dict.fromkeys(["bounds", "sources", "marks"], "*i64")
+from rolltap.worker.backends.engine.inside.row_kernel import _visit_rows as kernel
+tables = ["edited_rows", "row_edits", "bounds", "sources", "marks"]
+types = dict.fromkeys(["value", "residual", "buffer"], "*bf16") | dict.fromkeys(tables, "*i64")
 signature = {name: types.get(name, "constexpr" if name.isupper() else "i32") for name in kernel.arg_names}
-source = triton.compiler.ASTSource(kernel, signature, {"ADD": True, "BLOCK": 1024, "PROGRAMS": 64})
-assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
+for pair in (False, True):
+    source = triton.compiler.ASTSource(kernel, signature, {"PAIR": pair, "BLOCK": 4096, "PROGRAMS": 64})
+    assert triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 8}).asm["cubin"]
 """
 
 
