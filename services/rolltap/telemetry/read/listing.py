@@ -33,9 +33,6 @@ _CONDITIONS = {
     "until": "request_time < fromUnixTimestamp64Nano({until:Int64}, 'UTC')",
     "weight_version": "arrayExists(span -> span.version = {weight_version:String}, weight_versions)",
     "scored": "scored = {scored:Bool}",
-    "label_names": """arrayAll(
-        (name, value) -> mapContains(labels, name) AND labels[name] = value,
-        {label_names:Array(String)}, {label_values:Array(String)})""",
     "sites": """arrayExists(
         one -> hasAny({sites:Array(Tuple(String, Int32))}, arrayMap(
             layer -> (one.hook, layer), arrayPushBack(one.layers, {no_layer:Int32})
@@ -43,6 +40,9 @@ _CONDITIONS = {
     "last_time": """request_time <= fromUnixTimestamp64Nano({last_time:Int64}, 'UTC')
         AND (toUnixTimestamp64Nano(request_time) < {last_time:Int64} OR request_id < {last_id:String})""",
 }
+# A map gives an empty value for a name that it lacks.
+_LABEL = """labels[{name_%(n)d:String}] = {value_%(n)d:String}
+    AND ({value_%(n)d:String} != '' OR mapContains(labels, {name_%(n)d:String}))"""
 _KEYS_QUERY = """
 SELECT toUnixTimestamp64Nano(request_time), request_id FROM requests FINAL WHERE %s
 ORDER BY request_time DESC, request_id DESC LIMIT {limit:UInt64}
@@ -73,7 +73,8 @@ async def page(store: Store, request: ListRequestsRequest) -> ListRequestsRespon
     if request.page_size > MAX_PAGE_SIZE:
         raise invalid("page_size", f"must be at most {MAX_PAGE_SIZE}, not {request.page_size}")
     size, parameters = request.page_size or DEFAULT_PAGE_SIZE, _parameters(request)
-    where = " AND ".join(condition for name, condition in _CONDITIONS.items() if name in parameters) or "1"
+    conditions = [condition for name, condition in _CONDITIONS.items() if name in parameters]
+    where = " AND ".join([*conditions, *(_LABEL % {"n": n} for n in range(len(request.labels)))]) or "1"
     rows = await store.query(_KEYS_QUERY % where, {**parameters, "limit": size + 1})
     keys = (_Key(*row) for row in rows[:size])
 
@@ -113,9 +114,9 @@ def _parameters(request: ListRequestsRequest) -> dict[str, Any]:
         field_checks.check_name(request.hook, "hook")
         sites = [(hook, NO_LAYER if layer is None else layer) for hook, layer in hooks.spellings(request.hook)]
         parameters |= {"sites": sites, "no_layer": NO_LAYER}
-    if request.labels:
-        check_labels(request.labels, "labels")
-        parameters["label_names"], parameters["label_values"] = map(list, zip(*request.labels.items(), strict=True))
+    check_labels(request.labels)
+    for n, (name, value) in enumerate(request.labels.items()):
+        parameters |= {f"name_{n}": name, f"value_{n}": value}
     if request.page_token:
         parameters["last_time"], parameters["last_id"] = _Key.parse(request.page_token)
     return parameters

@@ -3,10 +3,11 @@
 import asyncio
 import os
 import re
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, BinaryIO, cast
 
 from clickhouse_connect.driver.client import Client
@@ -42,9 +43,12 @@ class Queries:
         self._threads = ThreadPoolExecutor(limits.at_once, "telemetry-query")
         self._running = 0
         self._functions: Functions | None = None
+        self._idle: dict[Hashable, Client] = {}
+        self._usual, self._on_summaries = {"max_block_size": _BLOCK_ROWS}, {"max_block_size": _SUMMARY_BLOCK_ROWS}
+        if embedded:  # it shares its cores with commits
+            half = (os.cpu_count() or 1) // 2
+            self._usual["max_threads"], self._on_summaries["max_threads"] = max(1, half), max(2, half)
         self._settings: dict[str, Any] = {
-            # The embedded engine shares its cores with commits.
-            **({"max_threads": max(1, (os.cpu_count() or 1) // 2)} if embedded else {}),
             "max_execution_time": limits.seconds,
             "max_memory_usage": limits.memory_mb * MIB,
             "max_bytes_before_external_group_by": limits.memory_mb * MIB // 4,
@@ -66,6 +70,8 @@ class Queries:
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+        while self._idle:
+            self._idle.popitem()[1].close()
 
     async def replies(self, request: QueryRequest) -> list[bytes]:
         """Runs the query, and returns its encoded QueryResponses."""
@@ -94,13 +100,13 @@ class Queries:
         try:
             # The guard has a connection without the result's limits, which would count the lines of the parse. A
             # read-only connection cannot change its limits later.
-            with self._reader(max_block_size=_BLOCK_ROWS) as client:
+            with self._reader(**self._usual) as client:
                 self._functions = self._functions or Functions(client)
                 text, parameters = bound(client, guard.spelled(client, request.query), parameters)
                 tables = guard.check(client, self._functions, text, parameters)
                 deadline = time.monotonic() + self._limits.seconds
                 columns = errors.outlasting_races(lambda: results.describe(client, text, parameters))
-            block_rows = _SUMMARY_BLOCK_ROWS if tables and tables <= _SUMMARIES else _BLOCK_ROWS
+            tuning = self._on_summaries if tables and tables <= _SUMMARIES else self._usual
             rows, size = self._limits.result_rows, self._limits.result_mb * MIB
 
             def fetch() -> list[QueryResponse]:
@@ -108,7 +114,7 @@ class Queries:
                 with cast("BinaryIO", client.raw_stream(text, parameters, fmt="Native")) as stream:
                     return self._in_replies(reader.rows(stream), deadline)
 
-            with self._reader(max_result_rows=rows, max_result_bytes=size, max_block_size=block_rows) as client:
+            with self._reader(max_result_rows=rows, max_result_bytes=size, **tuning) as client:
                 replies = [QueryResponse(columns=columns), *errors.outlasting_races(fetch)]
             return [reply.SerializeToString() for reply in replies]
         except results.TooLargeError:
@@ -118,11 +124,21 @@ class Queries:
 
     @contextmanager
     def _reader(self, **settings: int) -> Iterator[Client]:
-        with closing(self._connect()) as client:
-            client.database = self._database
-            for name, value in (settings | self._settings).items():
-                client.set_client_setting(name, value)
+        """Lends a read-only connection with these settings. One that saw no failure is kept for this thread.
+
+        Opening a connection takes several times as long as a small query.
+        """
+        key = threading.get_ident(), *settings.items()
+        with ExitStack() as on_failure:
+            idle = self._idle.pop(key, None)
+            client = on_failure.enter_context(closing(idle or self._connect()))
+            if idle is None:
+                client.database = self._database
+                for name, value in (settings | self._settings).items():
+                    client.set_client_setting(name, value)
             yield client
+            on_failure.pop_all()
+        self._idle[key] = client
 
     def _in_replies(self, rows: Iterator[QueryRow], deadline: float) -> list[QueryResponse]:
         replies, size = [QueryResponse()], 0
