@@ -70,8 +70,8 @@ class Placement:
         refusals = {w: w.refusal(request) for w in self._members.workers.values() if w.description.model.name}
         able = [worker for worker, refusal in refusals.items() if refusal is None]
         if refusals and not able:
-            # For a capture, prefer the refusal of a worker that can capture, which says what is wrong with the request.
-            ranked = sorted(refusals, key=lambda worker: request.capture is not None and not worker.captures)
+            # Prefer the refusal of a worker that has the hooks, which says what is wrong with the request.
+            ranked = sorted(refusals, key=lambda worker: worker.lacks_hooks_for(request))
             raise copy.copy(next(filter(None, map(refusals.get, ranked))))
         if refusals and request.may_recompute:
             if not any(worker.captures for worker in refusals):

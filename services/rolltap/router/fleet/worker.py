@@ -181,6 +181,15 @@ class Worker:
             request.refusals[self.url] = self.description, refusal
         return refusal
 
+    def lacks_hooks_for(self, request: Request) -> bool:
+        """Whether the request captures, probes or edits, and the worker does that on no hook at all."""
+        capabilities = self.description.capabilities
+        return bool(
+            (request.capture is not None and not self.captures)
+            or (request.outputs.readouts and not capabilities.probe_hooks)
+            or (request.edits and not capabilities.edit_hooks)
+        )
+
     def _own_part(self, request: Request) -> Request:
         return request.uncaptured if request.may_recompute and not self.captures else request
 

@@ -1,6 +1,7 @@
 """Passes the rewards of recorded sessions on to the telemetry service, through the spool."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Mapping
 
 from rolltap._wire import hooks
 from rolltap._wire.codec.writes import Encoded
@@ -18,14 +19,21 @@ class RewardSender:
 
     async def send(self, tree: Tree, request_ids: Iterable[str]) -> None:
         """Spools the present rewards of these turns, where "" is the whole session. Sending one twice is harmless."""
-        rewarded = [request_id for request_id in request_ids if request_id in tree.reward_times]
-        if not (self._spool and rewarded and self._is_recorded(tree)):
+        notes, times = tree.merged_annotations, tree.reward_times
+        await self._send(tree, {each: (notes[each].reward, times[each]) for each in request_ids if each in times})
+
+    async def send_unstored(self, tree: Tree, reward: float) -> None:
+        """Spools a reward for the whole session that is not in its log. It replaces those that are."""
+        await self._send(tree, {"": (reward, tree.reward_time("", time.time_ns() // 1000))})
+
+    async def _send(self, tree: Tree, rewards: Mapping[str, tuple[float, int]]) -> None:
+        """`rewards` has each turn's reward, and its time in microseconds."""
+        if not (self._spool and rewards and self._is_recorded(tree)):
             return
         write = WriteRequest()
-        for request_id in rewarded:
-            reward = tree.merged_annotations[request_id].reward
+        for request_id, (reward, microseconds) in rewards.items():
             score = write.session_scores.add(session_id=tree.id, request_id=request_id, name=SCORE_NAME, value=reward)
-            score.time.FromMicroseconds(tree.reward_times[request_id])
+            score.time.FromMicroseconds(microseconds)
         await self._spool.wait_for_room()
         await self._spool.until_safe([self._spool.send(tree.id, Encoded.of(write))])
 

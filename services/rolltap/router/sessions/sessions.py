@@ -36,7 +36,7 @@ class Sessions:
         self.trees = trees
         self.created = 0
         self._unanswered = unanswered
-        self._rewards = rewards
+        self.rewards = rewards
         self._config = config
 
     async def create(self, model: ServedModel, asked: SessionSettings, key: str) -> Session:
@@ -126,7 +126,7 @@ class Sessions:
 
         tree, _ = await self.trees.append(await self.trees.load(request.session_id), entry, {}, check)
         if request.HasField("reward"):
-            await self._rewards.send(tree, [request.request_id])
+            await self.rewards.send(tree, [request.request_id])
 
 
 def _digest(message: Message) -> bytes:

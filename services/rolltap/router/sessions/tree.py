@@ -91,7 +91,7 @@ class Tree:
         self.annotations: list[session_pb2.AnnotateRequest] = []
         # The annotations of each turn, merged, by its request id. Those of the whole session are under "".
         self.merged_annotations: dict[str, session_pb2.AnnotateRequest] = {}
-        # When each of those got its latest reward, in microseconds. A later one is later here, whatever the clocks say.
+        # When each of those got its latest reward, in microseconds.
         self.reward_times: dict[str, int] = {}
         self.first_recorded: Exchange | None = None
         self.readout_shapes: dict[str, Shape] = {}  # the row shape of every readout that a turn has
@@ -112,13 +112,16 @@ class Tree:
             self.annotations.append(note := entry.annotation)
             self.merged_annotations.setdefault(note.request_id, session_pb2.AnnotateRequest()).MergeFrom(note)
             if note.HasField("reward"):
-                earliest = self.reward_times.get(note.request_id, 0) + 1000
-                self.reward_times[note.request_id] = max(entry.time.ToMicroseconds(), earliest)
+                self.reward_times[note.request_id] = self.reward_time(note.request_id, entry.time.ToMicroseconds())
         if entry.idempotency_key:
             self._entries_by_key[entry.idempotency_key] = entry
         self.nbytes += 3 * len(data) + _OBJECT_BYTES * (1 + len(entry.exchange.turns))
         self.length += 1
         self.last_entry = data
+
+    def reward_time(self, request_id: str, clock: int) -> int:
+        """The time of a new reward. It follows the last one's, even if another replica's clock was ahead."""
+        return max(clock, self.reward_times.get(request_id, 0) + 1000)
 
     def repeated(self, entry: StoredEntry) -> StoredEntry | None:
         """Returns the stored entry with the same idempotency key, or None. Raises if its request was different."""

@@ -8,9 +8,11 @@ import pydantic
 from aiohttp import web
 
 from rolltap._wire.chunks import LENGTH
+from rolltap._wire.errors import PermissionDeniedError
 from rolltap._wire.messages import json_values
 from rolltap.router.fronts.http.bodies import Json, json_response, read_body
 from rolltap.router.fronts.http.fields import Int64, ReadoutFields, SamplingFields
+from rolltap.router.fronts.http.guard import GUARD
 from rolltap.router.fronts.http.labels import LabelFields
 from rolltap.router.fronts.http.miles.annotations import annotation_of, shown_metadata
 from rolltap.router.fronts.http.miles.samples import SamplesBody, send_samples
@@ -20,6 +22,7 @@ from rolltap.router.fronts.http.token_lists import Int32
 from rolltap.router.sessions.part_codec import load_part, prompt_part
 from rolltap.router.sessions.tokenizers import check_tokenizer
 from rolltap.router.sessions.tree import Tree, TurnNode
+from rolltap.serving.auth.access import Role
 from rolltap.v1.chat_pb2 import Message
 from rolltap.v1.generation_pb2 import Outputs
 from rolltap.v1.session_pb2 import SessionSettings
@@ -98,8 +101,19 @@ async def get_samples(http: web.Request) -> web.StreamResponse:
     vocabulary = (await served(http)).vocabulary
     # The file has each sample's text, which only the session's own tokenizer decodes correctly.
     await check_tokenizer(services.sessions.trees.store, tree, vocabulary)
+    if isinstance(reward := body.metadata.get("reward"), int | float) and _may_reward(http):
+        await services.sessions.rewards.send_unstored(tree, float(reward))
     spans = services.catalog.models.default.config.miles_weight_spans
     return await send_samples(http, services.sessions, tree, vocabulary, body, spans=spans)
+
+
+def _may_reward(http: web.Request) -> bool:
+    """An agent's API key is the client token, and it must not give itself a score."""
+    try:
+        http.app[GUARD].require(http, Role.ADMIN, "a reward")
+    except PermissionDeniedError:
+        return False
+    return True
 
 
 def _annotated(tree: Tree, request_id: str) -> Json:
