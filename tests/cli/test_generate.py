@@ -165,6 +165,8 @@ def test_resuming_adds_only_what_is_missing(generate, worker, tmp_path):
         (["--temperature", 0.7], "with --temperature 0.5, and this run has --temperature 0.7"),
         (["--chat"], "with no --chat, and this run has --chat"),
         (["--logit-bias", "8=1"], "with --logit-bias"),
+        (["--label", "run=a"], "with no --label, and this run has --label {'run': 'a'}"),
+        (["--entropy"], "with no --entropy, and this run has --entropy"),
     ],
 )
 def test_resuming_with_other_options_is_refused(generate, tmp_path, changed, problem):

@@ -3,6 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from rolltap.client import Client
+from tests.router.probing import Inbox, ProbingWorker
 from tests.support.canned import CannedWorker, router
 from tests.support.services import in_process
 
@@ -21,6 +22,19 @@ def canned(stack, tiny_llama):
         return stack.enter_context(in_process(CannedWorker(model, **settings).listening(port)))
 
     return start
+
+
+@pytest.fixture
+def probing(stack, tiny_llama):
+    """Starts a canned worker that takes readouts and edits."""
+    return lambda port=0, **settings: stack.enter_context(
+        in_process(ProbingWorker(tiny_llama, **settings).listening(port))
+    )
+
+
+@pytest.fixture
+def inbox(stack):
+    return stack.enter_context(in_process(Inbox().listening()))
 
 
 @pytest.fixture

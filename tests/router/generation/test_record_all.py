@@ -11,8 +11,7 @@ from rolltap.client import DeadlineError, TelemetryClient
 from rolltap.router import app
 from rolltap.router.config import RouterConfig
 from rolltap.serving.process.startup import StartupError
-from rolltap.serving.server import listen
-from rolltap.v1 import telemetry_pb2
+from tests.router.probing import Inbox
 from tests.support import vllm
 from tests.support.services import eventually, in_process
 from tests.support.sglang import FakeSglang
@@ -22,20 +21,6 @@ from tests.support.templates import template_path
 @pytest.fixture
 def store(stack, telemetry):
     return stack.enter_context(TelemetryClient(telemetry))
-
-
-class Inbox:
-    """A telemetry service that only notes which records come."""
-
-    def __init__(self):
-        self.request_ids = set()
-
-    async def write(self, request, context):
-        self.request_ids.update(record.request_id for record in request.records)
-        return telemetry_pb2.WriteResponse()
-
-    def __getattr__(self, other_rpc):
-        return self.write
 
 
 def test_it_needs_telemetry():
@@ -117,9 +102,8 @@ def test_while_telemetry_is_down_rollouts_wait_only_with_the_flag(stack, canned,
         assert len(worker.submissions) == 1
         for _ in range(2):
             plain.generate([[1]])
-    service = telemetry_pb2.DESCRIPTOR.services_by_name["TelemetryService"]
-    with in_process(listen("127.0.0.1", port, {service: inbox})):
+    with in_process(inbox.listening(port)):
         [later] = recording.generate([[1]])
-        eventually(lambda: later.request_id in inbox.request_ids)
+        inbox.record(later.request_id)
         stack.close()
-    assert inbox.request_ids == {queued.request_id, later.request_id}
+    assert inbox.records.keys() == {queued.request_id, later.request_id}
