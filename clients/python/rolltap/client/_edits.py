@@ -62,7 +62,8 @@ def _message(edit: Edit, field: str) -> generation_pb2.Edit:
     message = generation_pb2.Edit()
     with converting(f"{field}.hook"):
         message.hook = edit.hook
-    if (layer := edit.layer.tolist() if hasattr(edit.layer, "tolist") else edit.layer) is not None:
+    if (layer := edit.layer) is not None:
+        layer = layer.tolist() if hasattr(layer, "tolist") else layer
         set_layers(message, [layer] if isinstance(layer, int) else layer, field)
         if not message.layers:
             raise invalid(f"{field}.layers", "is empty")
