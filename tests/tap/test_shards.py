@@ -13,9 +13,10 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
-from rolltap.client import Capture, NotFoundError, RolltapError, TelemetryClient
+from rolltap.client import Ablate, Capture, NotFoundError, Readout, RolltapError, Steer, TelemetryClient
 from rolltap.tap import tap
 from tests.support.activations import solo_activations
+from tests.support.edited_passes import edited_pass, vector
 from tests.support.reference import assert_close, load
 from tests.support.tapping import LAYER, PROMPTS, assert_request, padded
 
@@ -26,6 +27,8 @@ WHOLE = ["resid_pre", "ln1", "attn_out", "resid_mid", "ln2", "mlp_in", "mlp_out"
 WITHOUT_LAYER = ["token_ids", "embed", "final_ln", "final_logits"]
 UP, DOWN = (f"model.layers.{LAYER}.mlp.{name}_proj" for name in ("up", "down"))
 UNJOINABLE = ["mlp_post:norm", f"{UP}:norm", "model.layers.*.mlp.act_fn"]
+EDITS = [Steer("attn_out", LAYER, vector=vector(32), scale=3), Ablate("resid_post", 0, direction=vector(32))]
+PROBE = Readout("p", "mlp_out", 2, weight=vector(32) / 32)
 
 
 def rank_main(rank, folder, address, nobody, scratch):
@@ -45,6 +48,12 @@ def rank_main(rank, folder, address, nobody, scratch):
         with pytest.raises(RolltapError) as refusal, tap(model, address, Capture([hook])):
             pass
         report["refusals"].append(str(refusal.value))
+
+    with tap(model, address, readouts=[PROBE], edits=EDITS) as taken:
+        model.generate(**padded(PROMPTS[:1]), max_new_tokens=3, eos_token_id=None)
+    report["edited"] = taken.request_ids[0]
+    with pytest.raises(RolltapError, match="z is split"), tap(model, address, edits=[Ablate("z", 0)]):
+        pass
 
     own, timeout = (nobody, 0.2) if rank else (address, 60)
     with pytest.raises(RolltapError) as loss, tap(model, own, Capture(["z", "resid_post"]), timeout=timeout) as taken:
@@ -95,6 +104,12 @@ def test_reads_join_the_shards(reports, store, tiny_llama):
         up = load(tiny_llama).get_submodule(UP)(torch.from_numpy(expected["ln2", LAYER]))
         assert_close(store.read(request_id, UP), up.detach().numpy())
         assert_close(store.read(request_id, DOWN), expected["mlp_out", LAYER])
+
+
+def test_every_rank_makes_the_edits(reports, store, tiny_llama):
+    record = store.request(reports[0]["edited"])
+    solo = edited_pass(tiny_llama, PROMPTS[0], record.token_ids, EDITS)
+    assert_close(store.read(record.request_id, "readout/p"), solo.readout(PROBE))
 
 
 def test_what_cannot_be_joined_is_refused(reports):

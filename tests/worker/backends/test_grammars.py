@@ -10,8 +10,9 @@ from rolltap._wire.chunks import STOP
 from rolltap.router.grammar.nodes import Regex
 from rolltap.router.grammar.phases import Grammar, Phase
 from rolltap.router.model.vocabulary import Vocabulary
+from tests.support.edited_passes import entropy
 from tests.support.models import EOS, VOCAB_SIZE, tiny_tokenizer
-from tests.support.reference import assert_logprobs, solo
+from tests.support.reference import assert_close, assert_logprobs, solo
 from tests.worker.harness import prompt, submission
 
 WORD, CLOSER = "[a-z]{9,14}", "<|im_end|>"
@@ -23,7 +24,7 @@ def vocabulary():
 
 
 def constrained(vocabulary, first, tokens, n=1, **options):
-    message = submission(tokens, n, k=5, **{"ignore_eos": False, "max_tokens": 40, **options})
+    message = submission(tokens, n, k=5, readouts=["entropy"], **{"ignore_eos": False, "max_tokens": 40, **options})
     message.grammar.CopyFrom(Grammar(first, "constraint", vocabulary).message)
     return message
 
@@ -42,6 +43,7 @@ def assert_word(worker, vocabulary, tokens, result, free=0, begun="", bias=()):
     assert (result.tokens[-1], result.chunks[-1].finish_reason) == (EOS, STOP)
     expected = torch.from_numpy(logits).log_softmax(-1).numpy()
     assert_logprobs(expected, *(result[name] for name in ("token_ids", "logprobs", "top_token_ids", "top_logprobs")))
+    assert_close(result["readout/entropy"], entropy(logits))
 
 
 def test_logprobs_are_those_of_the_allowed_tokens_through_preemptions(cramped, vocabulary):

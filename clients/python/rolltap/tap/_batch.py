@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,15 @@ from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.gather import Gatherer, Stream, Take
 from rolltap._wire.hooks import Site
 from rolltap._wire.sender import Sender
-from rolltap._wire.tensors import to_tensor
+from rolltap._wire.tensors import Array, to_tensor
+from rolltap.tap._edit_hooks import PassEdits
+from rolltap.tap._edits import RowEdit
 from rolltap.tap._host_copy import TorchHostCopy
+from rolltap.tap._probe_reading import ProbeReading
+from rolltap.tap._readouts_and_edits import ENTROPY_ARRAY, ReadoutsAndEdits
 from rolltap.tap._recording import Recording
 from rolltap.tap._sites import Sites
+from rolltap.tap._texts import Texts
 from rolltap.v1.generation_pb2 import FinishReason
 from rolltap.v1.telemetry_pb2 import RequestRecord
 
@@ -97,6 +103,8 @@ class Request:
         self.streams = list(streams)  # the streams that this rank sends
         self._open = streams
         self.logprobs: list[float] | None = None
+        self.edits: Sequence[RowEdit] = ()
+        self.readouts: list[dict[str, Array]] = []  # for each output token, by array
 
     def takes(self, row: int, new: range, past: int) -> Iterator[Take]:
         """Yields what to capture from a pass.
@@ -131,22 +139,42 @@ class Outlet:
     gatherer: Gatherer
     timeout: float | None
     sends_records: bool
+    texts: Texts | None
 
 
 class Batch:
     """The requests of one call."""
 
-    def __init__(self, prompts: Prompts, requests: Sequence[Request], sites: Sites, outlet: Outlet) -> None:
+    def __init__(
+        self, prompts: Prompts, requests: Sequence[Request], sites: Sites, asked: ReadoutsAndEdits, outlet: Outlet
+    ) -> None:
         self.running = dict(enumerate(requests))  # by row
         self.token_ids = prompts.token_ids
         self.seen = prompts.cached  # how many columns have passed through the model
-        self.takes_logits = any(site.hook.startswith("final_logits") for each in requests for site in each.sites)
+        taken = [*(site for each in requests for site in each.sites), *(probe.site for probe in asked.probes)]
+        self.takes_logits = any(site.hook.startswith("final_logits") for site in taken)
         sites.follow_changes()
         self._sites = sites
+        self._asked = asked
         self._outlet = outlet
+        self._probed: dict[int, dict[str, Array]] = {}  # by row: the values for the token that is being sampled
 
-    def run(self, forward: Callable[..., Any], inputs: Mapping[str, Any], past: int) -> Any:
-        """Runs a pass whose input begins at column `past`."""
+    def run(self, forward: Callable[..., Any], inputs: Mapping[str, Any], past: int, samples: bool = False) -> Any:
+        """Runs a pass whose input begins at column `past`. If it `samples`, its last column chooses the next tokens."""
+        if not (row_hooks := self._asked.hooks):
+            return self._record(forward, past, **inputs)
+        self._asked.check_gradients()
+        width = inputs["input_ids"].shape[1]
+        edits, reading = PassEdits(row_hooks, self._asked.arrays), ProbeReading[int](self._sites, self._asked.arrays)
+        for row, request in self.running.items():
+            first, end = (bisect_left(request.columns, column) for column in (past, past + width))
+            edits.add(request.edits, [row * width + column - past for column in request.columns[first:end]], first)
+            reading.add(row, self._asked.probes if samples else (), row, range(width - 1, width))
+        output = edits.run(partial(self._record, partial(reading.run, forward) if reading else forward, past), **inputs)
+        self._probed = reading.values
+        return output
+
+    def _record(self, forward: Callable[..., Any], past: int, /, **inputs: Any) -> Any:
         new = range(self.seen, past + inputs["input_ids"].shape[1])
         takes = [take for row, request in self.running.items() for take in request.takes(row, new, past)]
         if takes:
@@ -162,12 +190,14 @@ class Batch:
         self.seen = max(self.seen, new.stop)
         return output
 
-    def append(self, token_ids: Tensor, logprobs: Sequence[float] | None) -> None:
+    def append(self, token_ids: Tensor, logprobs: Sequence[float] | None, entropies: Array | None) -> None:
         """Adds a column of sampled tokens."""
         for row, request in self.running.items():
             request.columns.append(self.token_ids.shape[1])
             if logprobs is not None and request.logprobs is not None:
                 request.logprobs.append(logprobs[row])
+            values = {name: own[0] for name, own in self._probed.get(row, {}).items()}
+            request.readouts.append(values if entropies is None else {**values, ENTROPY_ARRAY: entropies[row]})
         self.token_ids = torch.cat([self.token_ids, token_ids.cpu()[:, None]], 1)
 
     def finish(self, row: int, reason: FinishReason) -> None:
@@ -178,10 +208,15 @@ class Batch:
             return
         record = request.record
         record.finish_reason = reason
-        record.token_ids.CopyFrom(to_tensor(self.token_ids[row, request.columns].numpy().astype(np.int32)))
+        token_ids = self.token_ids[row, request.columns]
+        record.token_ids.CopyFrom(to_tensor(token_ids.numpy().astype(np.int32)))
+        if self._outlet.texts:
+            self._outlet.texts.fill(record, token_ids.tolist())
         if request.logprobs is not None:
             record.logprobs.CopyFrom(to_tensor(np.array(request.logprobs, np.float32)))
         record.series.extend(hooks.series(request.sites, request.window, bisect_left(request.columns, self.seen)))
+        for rows in self._asked.finish(record, request.readouts):
+            self._outlet.sender.send_rows(rows)
         self._outlet.sender.send_record(record)
 
     def finish_all(self, reason: FinishReason) -> None:

@@ -18,6 +18,7 @@ from rolltap._wire.errors import invalid, unsupported
 from rolltap.tap._batch import Batch, Prompts, cached_columns
 from rolltap.tap._generation import Generation
 from rolltap.tap._points import argument_names
+from rolltap.tap._readouts_and_edits import ReadoutsAndEdits, checkpointing_refusal
 from rolltap.tap._sites import layers_of
 from rolltap.v1.generation_pb2 import FINISH_REASON_ABORT, FINISH_REASON_UNSPECIFIED
 
@@ -38,8 +39,9 @@ class _Uncopyable:
 
 
 class Calls:
-    def __init__(self, begin: Callable[[Prompts], Batch]) -> None:
+    def __init__(self, begin: Callable[[Prompts], Batch], asked: ReadoutsAndEdits) -> None:
         self._begin = begin
+        self._asked = asked
         self._generation: Generation | None = None
         self._lock = threading.RLock()
         self._entered: set[Method] | None = None  # during a pass, the forward() of each model that it has run
@@ -109,6 +111,8 @@ class Calls:
             if self._entered is None and not _is_backward():
                 problem = "a layer was called by itself, so its rows have no token ids; call the model with input_ids"
                 raise unsupported("model", problem)
+            if self._asked.edits and _is_backward():
+                raise checkpointing_refusal()
             return forward(*args, **kwargs)
 
         return torch.compiler.disable(call)  # type: ignore[no-any-return]
@@ -164,7 +168,7 @@ class Calls:
     def _generate(self, generate: Method, arguments: dict[str, Any]) -> Any:
         if self._generation:
             raise unsupported("generate", "was called inside itself, as token_healing does")
-        self._generation = generation = Generation(arguments, self._begin)
+        self._generation = generation = Generation(arguments, self._begin, self._asked.entropy)
         try:
             return generate(**arguments)
         finally:

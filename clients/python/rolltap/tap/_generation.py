@@ -44,9 +44,9 @@ _REFUSED_OPTIONS: Mapping[str, tuple[tuple[object, ...], str]] = {
 
 
 class Generation:
-    """`arguments` are generate()'s, by name. `begin` makes the batch."""
+    """`arguments` are generate()'s, by name. `begin` makes the batch. `entropy` asks for that readout."""
 
-    def __init__(self, arguments: Mapping[str, Any], begin: Callable[[Prompts], Batch]) -> None:
+    def __init__(self, arguments: Mapping[str, Any], begin: Callable[[Prompts], Batch], entropy: bool) -> None:
         for name, problem in _REFUSED_ARGUMENTS.items():
             if arguments.get(name) is not None:
                 raise unsupported(name, problem)
@@ -54,6 +54,7 @@ class Generation:
             raise unsupported("cache_implementation", "continuous batching packs several sequences in one row")
         self._mask: Tensor | None = arguments.get("attention_mask")  # generate() drops one that is all ones
         self._begin = begin
+        self._entropy = entropy
         self._batch: Batch | None = None
         self._decoding = False
         self._logprobs: Tensor | None = None  # [rows, vocabulary], of the step under way
@@ -70,12 +71,16 @@ class Generation:
 
         prompt_ids = settled["encoder_input_ids"].repeat_interleave(config.num_return_sequences, 0)
         width = max(prompt_ids.shape[1], 0 if self._mask is None else self._mask.shape[1])
-        self._batch = self._begin(Prompts.of(prompt_ids, width, inputs))
         place = _before_filters(processors)
+        if place is None and self._entropy:
+            raise unsupported("outputs.readouts", "a logits processor runs after a filter, so entropy is not defined")
+        self._batch = self._begin(Prompts.of(prompt_ids, width, inputs))
         if place is not None:
             processors = LogitsProcessorList([*processors[:place], self._keep_logprobs, *processors[place:]])
         for row, request in self._batch.running.items():
             request.record.sample_index = row % config.num_return_sequences
+            first = self._batch.running[row - request.record.sample_index]
+            request.record.group_id = request.record.group_id or first.record.request_id
             request.record.sampling.CopyFrom(_sampling(config))
             request.logprobs = None if place is None else []
         return processors
@@ -94,7 +99,7 @@ class Generation:
         past = batch.token_ids.shape[1] - input_ids.shape[1] if self._decoding else batch.seen
         if past < 0 or not torch.equal(input_ids.cpu(), batch.token_ids[:, past : past + input_ids.shape[1]]):
             raise unsupported("generate", "the model was run on other tokens than the batch's next ones")
-        return batch.run(forward, inputs, past)
+        return batch.run(forward, inputs, past, samples=past + input_ids.shape[1] == batch.token_ids.shape[1])
 
     def end(self) -> None:
         """Ends the call. Rows that are still running were cut short by an exception."""
@@ -108,10 +113,12 @@ class Generation:
     def _sampled(self, token_ids: Tensor, ended: Mapping[FinishReason, Tensor]) -> None:
         assert self._batch
         self._decoding = True
-        logprobs = self._logprobs
+        logprobs, entropies = self._logprobs, None
+        if logprobs is not None and self._entropy:
+            entropies = torch.special.entr(logprobs.exp()).sum(1).cpu().numpy()
         if logprobs is not None:  # a finished row gets the pad token, which may lie outside the vocabulary
             logprobs = logprobs.gather(1, token_ids[:, None].clamp(0, logprobs.shape[1] - 1))[:, 0]
-        self._batch.append(token_ids, None if logprobs is None else logprobs.tolist())
+        self._batch.append(token_ids, None if logprobs is None else logprobs.tolist(), entropies)
         for reason, rows in zip(ended, torch.stack(list(ended.values())).tolist(), strict=True):
             for row in [row for row in self._batch.running if rows[row]]:
                 self._batch.finish(row, reason)

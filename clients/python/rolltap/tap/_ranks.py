@@ -1,7 +1,7 @@
 """Tensor parallelism: the ranks that run one batch together, and which of them sends what."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -77,7 +77,13 @@ class Ranks:
             whole = tuple(site for site in whole if site.hook.removesuffix(NORM) == "final_logits")
         return {shard: own for shard, own in [(None, whole), (Shard(self.rank, self.total), split)] if own}
 
-    def _is_split(self, site: Site, sites: Sites) -> bool:
+    def check_whole(self, wanted: Iterable[Site], sites: Sites, field: str) -> None:
+        """Probes and edits need whole rows on every rank."""
+        for site in wanted if self.total > 1 else ():
+            if self._is_split(site, sites, field):
+                raise unsupported(field, f"{site.hook} is split over the ranks, so none of them has its whole row")
+
+    def _is_split(self, site: Site, sites: Sites, field: str = "capture.hooks") -> bool:
         hook = site.hook.removesuffix(NORM)
         module = self._head if hook == "final_logits" else sites.module(Site(hook, site.layer))
         if hook in _INSIDE_BLOCK:
@@ -89,7 +95,7 @@ class Ranks:
             split = hook not in NAMES and style == "colwise"
             joinable = split or style == "rowwise" or (style in _WHOLE and not self._is_in_split_block(module))
         if not joinable:
-            raise unsupported("capture.hooks", f"the tensor-parallel plan does not say how the shards of {hook} join")
+            raise unsupported(field, f"the tensor-parallel plan does not say how the shards of {hook} join")
         if split and hook != site.hook:
             raise unsupported("capture.hooks", f"{hook} is split over the ranks, so none of them has its norm")
         return split

@@ -3,10 +3,10 @@
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from google.protobuf.timestamp_pb2 import Timestamp
 from torch import nn
@@ -18,14 +18,20 @@ from rolltap._wire.credentials import Credentials
 from rolltap._wire.errors import RolltapError, invalid, unsupported
 from rolltap._wire.gather import Gatherer, Stream
 from rolltap._wire.ids import MAX_NAME_BYTES, is_storable_name, new_id
+from rolltap._wire.labels import GROUP, Labels, label_texts
 from rolltap._wire.model_settings import settings_text
 from rolltap._wire.sender import Sender
 from rolltap._wire.tls import Tls
 from rolltap.client._capture import Capture, capture_message
+from rolltap.client._edits import Edit
+from rolltap.client._readouts import Readout
 from rolltap.tap._batch import Batch, Outlet, Prompts, Request
 from rolltap.tap._calls import Calls, is_tapped
 from rolltap.tap._ranks import Ranks, ShardsOnly
+from rolltap.tap._readouts_and_edits import ReadoutsAndEdits
 from rolltap.tap._sites import Sites
+from rolltap.tap._texts import Texts
+from rolltap.v1.generation_pb2 import Capture as CaptureMessage
 from rolltap.v1.telemetry_pb2 import RequestRecord
 
 
@@ -45,8 +51,12 @@ class Taken:
 def tap(
     model: nn.Module,
     address: str,
-    capture: Capture,
+    capture: Capture | None = None,
     *,
+    labels: Labels | None = None,
+    readouts: Iterable[Readout | str] = (),
+    edits: Iterable[Edit] = (),
+    tokenizer: Any = None,
     request_ids: Sequence[str] | None = None,
     model_name: str | None = None,
     when_full: Literal["block", "drop"] = "block",
@@ -62,6 +72,9 @@ def tap(
     Args:
         model: A decoder-only transformers model, or a module that wraps one, as PEFT's do.
         address: The telemetry service.
+        capture: None stores only records and readouts.
+        labels, readouts, edits: As in `Client.generate`, for every request of the block.
+        tokenizer: The model's tokenizer, which gives the records their text.
         request_ids: One for each row of each call, in order. None makes them up.
         model_name: Stored with each request. None means the name that the model was loaded by.
         when_full: Whether the model waits, or rows are given up, while `buffer_mb` are not yet stored.
@@ -78,15 +91,21 @@ def tap(
     if timeout is not None and not timeout > 0:
         raise invalid("timeout", f"must be above 0 or None, not {timeout}")
     model = _unwrap(model)
-    requests = _Requests(model, capture, request_ids, model_name)
+    texts = None if tokenizer is None else Texts(tokenizer)
+    try:
+        requests = _Requests(model, capture, readouts, edits, {} if labels is None else labels, request_ids, model_name)
+    except LookupError as lookup:
+        raise unsupported("model", str(lookup)) from lookup
     max_bytes = max(1, int(buffer_mb * MIB))
     sender = Sender(address, max_bytes, when_full, credentials=Credentials.of(token, tls))
     try:
         sender.check_token()
         leads = requests.ranks.rank == 0
         gatherer = Gatherer(sender if leads else ShardsOnly(sender), max_bytes)
-        outlet = Outlet(sender, gatherer, timeout, sends_records=leads)
-        with Calls(lambda prompts: Batch(prompts, requests.begin(prompts), requests.sites, outlet)).around(model):
+        outlet = Outlet(sender, gatherer, timeout, sends_records=leads, texts=texts)
+        asked = requests.asked
+        calls = Calls(lambda prompts: Batch(prompts, requests.begin(prompts), requests.sites, asked, outlet), asked)
+        with calls.around(model):
             yield requests.taken
     except BaseException:
         sender.close(timeout)  # logs its own failure, since raising would hide the block's exception
@@ -122,18 +141,31 @@ def _unwrap(model: nn.Module) -> PreTrainedModel:
 class _Requests:
     """Names the rows of each call, and says what to take of each."""
 
-    def __init__(self, model: PreTrainedModel, capture: Capture, given: Sequence[str] | None, name: str | None) -> None:
-        self._capture = capture_message(capture)
-        hooks.check(self._capture)
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        capture: Capture | None,
+        readouts: Iterable[Readout | str],
+        edits: Iterable[Edit],
+        labels: Labels,
+        given: Sequence[str] | None,
+        name: str | None,
+    ) -> None:
+        """Raises LookupError if the model's layers cannot be identified."""
+        self._capture = CaptureMessage() if capture is None else capture_message(capture)
+        if capture is not None:
+            hooks.check(self._capture)
+        self._labels = label_texts(labels)
         self._given = None if given is None else _checked_ids(given)
         self._model_name = (model.name_or_path or type(model).__name__) if name is None else name
         self._settings = settings_text(model.config.to_dict())
         self.ranks = Ranks(model)
+        self.asked = asked = ReadoutsAndEdits(model, readouts, edits)
         stems = [hook.removesuffix(hooks.NORM) for hook in self._capture.hooks]
-        try:
-            self.sites = Sites(model, paths=not all(hooks.resolve(stem, hooks.NAMES) for stem in stems))
-        except LookupError as failure:
-            raise unsupported("model", str(failure)) from failure
+        paths = not all(hooks.resolve(stem, hooks.NAMES) for stem in stems)
+        self.sites = asked.hooks.sites if asked.hooks else Sites(model, paths)
+        self.ranks.check_whole((probe.site for probe in asked.probes), self.sites, "outputs.readouts")
+        self.ranks.check_whole(asked.edited_sites, self.sites, "edits")
         self._captured = hooks.sites(self._capture, self.sites.available)
         self._shares = self.ranks.shares(self._captured, self.sites)
         self.taken = Taken()
@@ -142,8 +174,12 @@ class _Requests:
         ids, nanoseconds = self.ranks.gather((self._next_ids(len(prompts.columns)), time.time_ns()))[0]
         now = Timestamp()
         now.FromNanoseconds(nanoseconds)
+        edits = {length: self.asked.edits_after(length) for length in {*map(len, prompts.columns)}}
         self.taken.request_ids += ids
-        return [self._request(*row, prompts, now) for row in zip(ids, prompts.columns, strict=True)]
+        requests = [self._request(*row, prompts, now) for row in zip(ids, prompts.columns, strict=True)]
+        for request in requests:
+            request.edits = edits[len(request.columns)]
+        return requests
 
     def end(self, dropped_ranges: int, failure: RolltapError | None) -> None:
         """Raises on every rank if any rank failed, since a request is stored only once every rank's part is."""
@@ -167,7 +203,9 @@ class _Requests:
         record = RequestRecord(request_id=request_id, model=model, request_time=now, prompt_length=len(columns))
         record.model_settings = self._settings
         record.other_inputs.extend(prompts.other_inputs)
-        if not hooks.is_chosen(self._capture, request_id):
+        record.labels.update(self._labels)
+        record.group_id = self._labels.get(GROUP, "")
+        if not (self._captured and hooks.is_chosen(self._capture, request_id)):
             return Request(record, columns, range(0), (), [])
         self.taken.captured.append(request_id)
         window = hooks.window(self._capture, len(columns))
