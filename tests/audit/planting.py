@@ -29,6 +29,12 @@ def sample(client, hooks=("resid_post",), **options):
     return client.generate([PROMPT], **options)[0]
 
 
+def trainers_logprobs(model, sample, temperature=1.0):
+    tokens = torch.tensor(sample.token_ids).long()
+    logprobs = (model(tokens[None, :-1]).logits[0] / temperature).log_softmax(-1)
+    return torch.cat([torch.zeros(1), logprobs.gather(1, tokens[1:, None])[:, 0]])
+
+
 @contextmanager
 def sampler(folder, telemetry, **settings):
     """A client of a router and a real worker."""

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from rolltap._wire.errors import converting, error, invalid
+from rolltap._wire.errors import error, invalid, unsupported
 from rolltap._wire.hooks import CAPTURE_DTYPES
 from rolltap._wire.stamps import span_stamp
 from rolltap._wire.tensors import Array
 from rolltap.audit import _causes
+from rolltap.audit._given import for_request
 from rolltap.audit._logprobs import gaps, k3
 from rolltap.audit._measure import Measurement
 from rolltap.audit._model import borrowed, compute_dtype
@@ -21,6 +22,7 @@ from rolltap.audit._noise import LOGPROBS, Errors, Noise, coarsest
 from rolltap.audit._report import Audit, Cause, Comparison
 from rolltap.audit._wording import describe_left_out, dtype_name, left_out, notes, verdict
 from rolltap.client import RequestRecord, TelemetryClient
+from rolltap.tap._row_hooks import RowHooks
 
 
 def audit(
@@ -52,7 +54,7 @@ def audit(
     with borrowed(model) as model:
         auditor = Auditor(store, model, temperature, sampler_dtype, weight_version, wait)
         record = store.request(request_id, wait=wait)
-        given = None if logprobs is None else _given(logprobs, record)
+        given = None if logprobs is None else for_request(logprobs, record)
         return auditor.audit(record, auditor.choose_version([record]), given)
 
 
@@ -70,10 +72,16 @@ class Auditor:
     def __post_init__(self) -> None:
         if self.temperature is not None and not 0 <= self.temperature < math.inf:
             raise invalid("temperature", f"must be finite and at least 0, not {self.temperature}")
-        if self.sampler_dtype is not None and dtype_name(self.sampler_dtype) not in CAPTURE_DTYPES:
-            raise invalid("sampler_dtype", f"must be one of {', '.join(CAPTURE_DTYPES)}, not {self.sampler_dtype!r}")
-        if not isinstance(self.weight_version, str | None):
-            raise invalid("weight_version", f"must be a string, not {type(self.weight_version).__name__}")
+        check_sampler(self.sampler_dtype, self.weight_version)
+
+    def choose_among(self, records: Sequence[RequestRecord]) -> tuple[str | None, dict[str, str]]:
+        """Returns the version to audit, and for each request that it did not sample, which versions did."""
+        version, others = self.choose_version(records), {}
+        for record in records:
+            names = [*dict.fromkeys(span.version for span in record.weight_versions)]
+            if names and version not in [*map(span_stamp, record.weight_versions)]:
+                others[record.request_id] = f"sampled by weight version {', '.join(map(repr, names))}"
+        return version, others
 
     def choose_version(self, records: Sequence[RequestRecord]) -> str | None:
         """Chooses the weight version to audit, among those that sampled `records` (oldest first).
@@ -118,10 +126,10 @@ class Auditor:
             given = given[scored.compared]
             if cause := _causes.in_trainer(scored, given, noise):
                 series[-1] = replace(scored.errors(given, scored.theirs), systematic=True)
-                causes.append(cause)
+                causes.append(_causes.in_edits(record) if record.edits and cause.kind == "trainer" else cause)
         if cause := _causes.in_versions(record, plain.logprobs):
             causes.append(cause)
-        comparisons = [_comparison(each, noise) for each in series]
+        comparisons = [comparison(each, noise) for each in series]
         return _summarize(plain, comparisons, causes, given, compute_dtype(self.model), sampler, remarks)
 
     def _measure(
@@ -129,10 +137,18 @@ class Auditor:
     ) -> Measurement:
         _check_fit(record, self.model)
         temperature = record.sampling.get("temperature") if self.temperature is None else self.temperature
-        return Measurement(self.store, record, version, self.model, temperature or 1.0, wait, replay)
+        row_hooks = self._row_hooks if record.edits else None
+        return Measurement(self.store, record, version, self.model, temperature or 1.0, wait, replay, row_hooks)
+
+    @cached_property
+    def _row_hooks(self) -> RowHooks:
+        try:
+            return RowHooks(self.model)
+        except LookupError as failure:
+            raise unsupported("edits", f"the request ran with edits, which this model cannot take: {failure}") from None
 
     def _sampler_dtype(self, plain: Measurement) -> torch.dtype:
-        stated: torch.dtype | None = getattr(torch, dtype_name(self.sampler_dtype)) if self.sampler_dtype else None
+        stated = check_sampler(self.sampler_dtype, self.weight_version)
         return stated or coarsest(*plain.dtypes or [compute_dtype(self.model)])
 
     def _noise(self, plain: Measurement) -> Noise:
@@ -157,14 +173,13 @@ class Auditor:
         return series, [cause] if cause else []
 
 
-def _given(logprobs: Any, record: RequestRecord) -> Array:
-    with converting("logprobs"):
-        values = torch.as_tensor(logprobs).detach().float().cpu().numpy()
-    if record.logprobs is None:
-        raise invalid("logprobs", "the request has none to compare them with")
-    if values.shape != record.logprobs.shape:
-        raise invalid("logprobs", f"has shape {[*values.shape]}, for {len(record.logprobs)} output tokens")
-    return values
+def check_sampler(sampler_dtype: str | torch.dtype | None, weight_version: str | None) -> torch.dtype | None:
+    """Checks what a caller says about the sampler. Returns the dtype, if the caller gave one."""
+    if sampler_dtype is not None and dtype_name(sampler_dtype) not in CAPTURE_DTYPES:
+        raise invalid("sampler_dtype", f"must be one of {', '.join(CAPTURE_DTYPES)}, not {sampler_dtype!r}")
+    if not isinstance(weight_version, str | None):
+        raise invalid("weight_version", f"must be a string, not {type(weight_version).__name__}")
+    return getattr(torch, dtype_name(sampler_dtype)) if sampler_dtype else None
 
 
 def _check_fit(record: RequestRecord, model: Any) -> None:
@@ -189,7 +204,7 @@ def _first(series: Sequence[Errors], noise: Noise) -> Errors | None:
     return next((each for each in series if noise.first_beyond(each) is not None), None)
 
 
-def _comparison(errors: Errors, noise: Noise) -> Comparison:
+def comparison(errors: Errors, noise: Noise) -> Comparison:
     single, typical = noise.limits(errors.site, errors.depth, errors.stored_as)
     hook, layer = errors.site
     return Comparison(

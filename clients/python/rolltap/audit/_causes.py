@@ -60,19 +60,17 @@ def in_logprobs(logprobs: Logprobs, target: Array, whose: str, noise: Noise) -> 
     Half precision has wide limits, and a wrong temperature may stay inside them. So this looks there too.
     """
     ours, count = logprobs.ours, len(target)
-    if count < _MIN_TOKENS:
-        return None
     before = logprobs.errors(ours, target)
-    faint = noise.first_beyond(before) is None
-    if faint and (count < _MIN_FAINT_TOKENS or before.typical < noise.limits(LOGPROBS, 1)[1] / 10):
+    if not _is_worth_explaining(before, noise):
         return None
-    for shift, name in ((1, "next"), (-1, "previous")):
+
+    def after(shift: int) -> Errors:
         first, other = max(shift, 0), max(-shift, 0)
-        after = logprobs.errors(ours[first : count - other], target[other : count - first], first)
-        if _explains(before, after, noise):
-            return Cause(
-                "logprob_shift", f"the {whose}'s logprobs are off by one, each being the {name} token's", shift
-            )
+        return logprobs.errors(ours[first : count - other], target[other : count - first], first)
+
+    if cause := in_shift(before, after, whose, noise):
+        return cause
+    faint = noise.first_beyond(before) is None
     fitted = logprobs.fit_temperature(target)
     if faint and abs(fitted / logprobs.temperature - 1) < _MIN_FAINT_CHANGE:
         return None
@@ -83,6 +81,21 @@ def in_logprobs(logprobs: Logprobs, target: Array, whose: str, noise: Noise) -> 
         text = f"the {whose}'s logprobs fit temperature {fitted:.3g}, not {logprobs.temperature:.3g}"
         return Cause("temperature", text, fitted)
     return None
+
+
+def in_shift(before: Errors, after: Callable[[int], Errors], whose: str, noise: Noise) -> Cause | None:
+    """`after(1)` gives the errors if each logprob of the party `whose` is taken as the next token's."""
+    for shift, name in ((1, "next"), (-1, "previous")):
+        if _is_worth_explaining(before, noise) and _explains(before, after(shift), noise):
+            text = f"the {whose}'s logprobs are off by one, each being the {name} token's"
+            return Cause("logprob_shift", text, shift)
+    return None
+
+
+def in_edits(record: RequestRecord) -> Cause:
+    """For logprobs that the trainer computed, and that differ from an edited rollout's."""
+    hooks = ", ".join(dict.fromkeys(edit.hook for edit in record.edits))
+    return Cause("edits", f"the rollout was sampled with edits of {hooks}, which the trainer's own pass must make too")
 
 
 def in_trainer(logprobs: Logprobs, given: Array, noise: Noise) -> Cause | None:
@@ -135,6 +148,12 @@ def in_weights(weight_version: str | None, series: Sequence[Errors], first: Erro
     else:
         text = f"nothing before it agrees, as when the weights are not the sampler's{version}"
     return Cause("weights", text)
+
+
+def _is_worth_explaining(errors: Errors, noise: Noise) -> bool:
+    if noise.first_beyond(errors) is not None:
+        return len(errors.values) >= _MIN_TOKENS
+    return len(errors.values) >= _MIN_FAINT_TOKENS and errors.typical >= noise.limits(LOGPROBS, 1)[1] / 10
 
 
 def _explains(before: Errors, after: Errors, noise: Noise) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rolltap._wire.hooks import ATTENTION, NAMES, NORM, Site
+from rolltap._wire.output_arrays import READOUT_PREFIX
 from rolltap._wire.stamps import WeightSpan, read_stamp, span_stamp
 from rolltap._wire.tensors import Array
 from rolltap.audit._experts import Router, Routing
@@ -19,7 +20,10 @@ from rolltap.audit._model import Head, Watch
 from rolltap.audit._noise import Errors, Noise, distances, narrowest_holding, relative
 from rolltap.audit._report import site_name
 from rolltap.client import NotFoundError, RequestRecord, TelemetryClient
+from rolltap.client._edits import edit_messages
+from rolltap.tap._edit_hooks import edited
 from rolltap.tap._points import Point
+from rolltap.tap._row_hooks import RowHooks
 from rolltap.tap._sites import Sites
 
 EXPERTS = "router_experts"
@@ -38,7 +42,7 @@ class _Stored(NamedTuple):
 class Measurement:
     """Compares what the weights `version` made, or everything if that is None.
 
-    With `replay`, experts that flipped within that noise take the sampler's side.
+    With `replay`, experts that flipped within that noise take the sampler's side. Edits need `row_hooks`.
     """
 
     def __init__(
@@ -50,6 +54,7 @@ class Measurement:
         temperature: float,
         wait: float,
         replay: Noise | None = None,
+        row_hooks: RowHooks | None = None,
     ) -> None:
         self.record = record
         self.stamp, self.version = version, version and read_stamp(version).name
@@ -61,7 +66,11 @@ class Measurement:
         self.dtypes: set[torch.dtype] = set()  # the narrowest that holds each stored series
         self.flips = self.choices = 0
         self._store, self._wait = store, wait
-        self._windows = {Site(*key): window for key, window in record.series.items() if window}
+        self._windows = {
+            Site(*key): window
+            for key, window in record.series.items()
+            if window and not key[0].startswith(READOUT_PREFIX)
+        }
         self._points = _points(model, paths=any("." in site.hook for site in self._windows))
         self._layer_count: int = model.config.get_text_config().num_hidden_layers
         self._depth = 0
@@ -73,6 +82,9 @@ class Measurement:
         token_ids = record.all_token_ids.tolist()
         needed = max([len(token_ids) - 1, 1, *(window.stop for window in watched.values())])
         with ExitStack() as hooks:
+            if row_hooks:  # first, so that the other hooks see the edited rows
+                edits = edit_messages(record.edits)
+                hooks.enter_context(edited(row_hooks, edits, len(record.prompt_token_ids), (1, needed)))
             self._watch_experts(hooks, replay)
             head.run(token_ids[:needed], Watch(self._points, watched, self._compare).attempt)
         for site in [site for site in self._windows if site.hook.removesuffix(NORM) == "final_logits"]:

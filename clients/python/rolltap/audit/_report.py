@@ -33,6 +33,7 @@ class Cause:
         "position_ids",
         "weight_update",
         "expert_ties",
+        "edits",
         "trainer",
         "weights",
     ]
@@ -54,7 +55,7 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class Audit:
-    """A model against the sampler of one request, or of a session's turns."""
+    """A model against the sampler of one request, of a session's turns, or of the requests with some labels."""
 
     request_id: str
     """For a session, the first turn that differs, or else the last."""

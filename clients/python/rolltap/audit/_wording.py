@@ -17,11 +17,13 @@ def dtype_name(dtype: str | torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def verdict(comparisons: Sequence[Comparison], causes: Sequence[Cause], partly: bool, only: str | None) -> str:
+def verdict(
+    comparisons: Sequence[Comparison], causes: Sequence[Cause], partly: bool, only: str | None, subject: str = "model"
+) -> str:
     """Returns the audit's one sentence. `only` is the audited version, if what other versions made was left out."""
     first = next((each for each in comparisons if each.first_position is not None), None)
     if first is None:
-        finding = "The model agrees with the sampler within rounding noise"
+        finding = f"The {subject} agrees with the sampler within rounding noise"
         finding += ", in what could be compared" if partly else ""
     elif first.hook == LOGPROBS.hook:
         finding = f"Logprobs first differ at position {first.first_position}"
@@ -64,6 +66,8 @@ def notes(
     record = plain.record
     found = [f"Not compared: {each}." for each in plain.describe_skipped()]
     found += [f"Left out: {each}." for each in describe_left_out(left_out(plain))]
+    if record.edits:
+        found.append("The request ran with edits, and the audit made the same edits in the model's pass.")
     if count := int(under_bans(record).sum()):
         found.append(f"Left out: the logprobs of {count} tokens that were sampled under a constraint or min_tokens.")
     if not plain.logprobs:

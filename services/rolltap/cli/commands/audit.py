@@ -1,5 +1,6 @@
 """`rolltap audit`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -8,8 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from rolltap.cli.extras import check_extra
+from rolltap.cli.flags import filters
 from rolltap.cli.flags.access import LoginFlags, TrustRemoteCode
 from rolltap.cli.flags.common import DEFAULT_TELEMETRY, TelemetryAddress, typed_only
+from rolltap.cli.flags.labels import parse_labels
 from rolltap.cli.terminal import printable
 from rolltap.client import TelemetryClient
 from rolltap.worker.config import DTYPES
@@ -26,6 +29,10 @@ def audit(
     request_id: Annotated[str | None, typer.Argument(help="The request to audit.")] = None,
     session: Annotated[
         str | None, typed_only("Audit the turns in this session's samples instead.", metavar="ID")
+    ] = None,
+    label: filters.Labels = None,
+    limit: Annotated[
+        int | None, typed_only("With --label, audit this many of the newest requests. By default 16.", min=1)
     ] = None,
     telemetry: TelemetryAddress = DEFAULT_TELEMETRY,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto uses CUDA if it is available.")] = "auto",
@@ -49,22 +56,28 @@ def audit(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Run a recorded request through a checkpoint, and report where its results differ from the sampler's."""
-    if bool(request_id) == bool(session):
-        raise typer.BadParameter("give either a request id or --session")
+    labels = parse_labels(label)
+    if sum(map(bool, (request_id, session, labels))) != 1:
+        raise typer.BadParameter("give either a request id or --session or --label")
+    if limit and not labels:
+        raise typer.BadParameter("it needs --label", param_hint="--limit")
     check_extra("tap")
-    from rolltap.audit import _audit, _session
+    from rolltap.audit import _audit, _labelled, _session
     from rolltap.worker.backends.torch.model import load_model
 
     with TelemetryClient(telemetry, **login) as store:
         # A wrong id is refused before the model loads, which may take minutes.
-        name = session or store.request(request_id or "", wait=wait).request_id
+        run: partial[Audit]
         if session:
             _session.recorded_turns(store, session)
-        run = _session.audit_session if session else _audit.audit
+            run = partial(_session.audit_session, store, session)
+        elif labels:
+            _labelled.newest(store, labels, 1, weight_version)
+            run = partial(_labelled.audit_labelled, store, labels, limit=limit or _labelled.DEFAULT_LIMIT)
+        else:
+            run = partial(_audit.audit, store, store.request(request_id or "", wait=wait).request_id)
         loaded = load_model(model, device, dtype, trust_remote_code)
         report = run(
-            store,
-            name,
             loaded,
             temperature=temperature,
             sampler_dtype=sampler_dtype,
