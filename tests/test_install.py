@@ -86,7 +86,7 @@ def test_the_installed_package_runs_the_demo(full_venv, wheel, source):
 
     printed = full_venv.output("python", shutil.copy(ROOT / "clients/examples/demo.py", full_venv.folder))
     assert len(re.findall(r"layer 11: \[\d+, 576\]", printed)) == 8
-    assert printed.endswith("Every service has stopped.\n")
+    assert "rolltap ui --data-dir rolltap-demo\n" in printed
 
 
 def test_the_wheel_has_every_file_of_the_pages(wheel):
