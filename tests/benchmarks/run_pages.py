@@ -10,12 +10,14 @@ import shutil
 import tempfile
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+from rolltap.client import TelemetryClient
 from rolltap.web.addresses import link
 from tests.benchmarks.measure import Comparison, cpu_seconds
-from tests.benchmarks.run_pages_data import NEEDLE, PER_STEP, RUN, fill, session_id
+from tests.benchmarks.run_pages_data import NEEDLE, RUN, fill
 from tests.support.services import process
 from tests.web.runs import Writer
 
@@ -29,7 +31,11 @@ def pages(telemetry, steps):
     readouts = {"entropy": range(512), "hack": range(-256, 256)}
     for index in range(8):
         stored = writer.add(middle | {"group": "shaded"}, "word" * 128, {"reward": index}, readouts=readouts)
+    for step in range(20):
+        writer.add({"run": "short", "step": step}, "word", {"reward": step / 20})
     writer.send()
+    with TelemetryClient(telemetry) as store:
+        [(session,)] = store.sql("SELECT max(session_id) FROM rollouts WHERE step = {step:Int64}", {"step": steps // 2})
     return {
         "runs": ("/", "tbody tr"),
         "curves": (link("/run", run=RUN), ".chart canvas"),
@@ -37,7 +43,7 @@ def pages(telemetry, steps):
         "step": (link("/step", **middle), "tbody tr"),
         "group": (link("/group", **middle, id="shaded"), "article"),
         "shaded_group": (link("/group", **middle, id="shaded", shade="readout:hack"), ".warm8"),
-        "session": (link("/session", id=session_id(steps // 2)), "article"),
+        "session": (link("/session", id=session), "article"),
         "request": (link("/request", id=stored.id), ".token"),
         "latest": ("/search", "tbody tr"),
         "sorted": (link("/search", run=RUN, sort="max:hack"), "tbody tr"),
@@ -55,10 +61,10 @@ def await_idle(pid):
 
 
 def run(rounds=5):
-    with tempfile.TemporaryDirectory() as folder, process("telemetry", "--data-dir", folder) as store:
-        steps = fill(store.address, ROLLOUTS)
-        fill(store.address, 20 * PER_STEP, "short")
-        return measure(store, pages(store.address, steps), rounds)
+    with tempfile.TemporaryDirectory() as folder:
+        steps = fill(Path(folder), ROLLOUTS)
+        with process("telemetry", "--data-dir", folder) as store:
+            return measure(store, pages(store.address, steps), rounds)
 
 
 def measure(store, addresses, rounds):

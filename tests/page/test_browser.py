@@ -74,6 +74,11 @@ def test_a_session_turn_shows_what_a_plain_forward_pass_gives(telemetry, view, t
     assert float(norm) == pytest.approx(solo["resid_post:norm", 1][at], rel=1e-3)
     page.select_option("#experts select", "2")
     assert "experts: {} {}.".format(*solo["router_experts", 2][at]) in readout(page, "experts")
+    spelled = [
+        text.replace(" ", "␣").replace("\n", "↵") for text in map(AutoTokenizer.from_pretrained(model).decode, ids[:5])
+    ]
+    for axis in (".rows span", ".tick"):
+        assert page.locator(f"#attention {axis}").all_text_contents()[:5] == spelled
     page.select_option("#attention [aria-label=Layer]", "1")
     for head, weights in (("mean", solo["attn_pattern", 1].mean(0)), ("2", solo["attn_pattern", 1][2])):
         page.select_option("#attention [aria-label=Head]", head)

@@ -5,13 +5,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from rolltap.client import TelemetryClient
+from rolltap.client import Ablate, Steer, TelemetryClient
+from rolltap.client._edits import edit_messages
 from rolltap.page import maps, source
 from rolltap.page.audits import read_audit
 from rolltap.serving.process.startup import StartupError
 from rolltap.v1 import telemetry_pb2 as pb
 from tests.page.stored import Stored, audit_of
 from tests.support.services import run_command
+from tests.web.runs import rollout
 
 
 def values(layer, dtype):
@@ -44,6 +46,24 @@ def test_earlier_turns_are_shaded_as_far_as_their_tokens_are_the_same(telemetry)
     assert column(data, "turn") == [None, 0, 0, None, 1, None, 2]
     assert column(data, "version")[:3] == [None, "a", "b"]
     assert noted(data, "Turn 1 had other tokens from position 5") and noted(data, "deleted has no record")
+
+
+def test_a_record_spells_itself_and_has_its_turns_readouts_and_its_edits(telemetry):
+    first = rollout(telemetry, {}, "ab", prompt="q", readouts={"pair": [[1, 2], [3, 4]]}).send()
+    stored = rollout(telemetry, {}, "é", "qab ", readouts={"pair": [[5, 6], [7, 8]]}, parent_request_id=first.id)
+    stored.record.edits.extend(
+        edit_messages([Steer("embed", vector=[3, 4], scale=2), Ablate("mlp_out", [1, 2], end=3)])
+    )
+    data = stored.send().gather(token_bytes=None)
+    assert column(data, "text") == ["q", "a", "b", " ", "", "é"]
+    [readout] = data["readouts"]
+    assert (readout["name"], readout["outputs"]) == ("pair", 2)
+    assert sorted(values(readout, "<f4")) == [(1, [1, 2, 3, 4]), (4, [5, 6, 7, 8])]
+    assert data["edits"] == [
+        "steer embed by 2 times a vector of norm 5 at all positions",
+        "zero mlp_out, layer [1, 2], at all positions from 0 to 2",
+    ]
+    assert not data["norms"] and not noted(data, "as ids")
 
 
 def test_a_request_that_is_its_own_parent_ends(telemetry, monkeypatch):

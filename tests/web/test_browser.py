@@ -62,7 +62,7 @@ def test_from_the_runs_to_a_token_with_the_mouse(page, made):
 
 
 def test_the_same_way_with_the_keyboard(page, made):
-    page.goto(link("/run", run=made.a))
+    page.goto(link("/run", run=made.a, smooth=5))
     chart(page, "length").focus()
     page.keyboard.press("Home")
     expect(chart(page, "score:reward").locator(".reading > *")).to_have_text(["step 0", "0.7"])

@@ -5,11 +5,14 @@ import uuid
 
 import numpy as np
 import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from rolltap.web import shading
 from rolltap.web.config import ModelTokens
+from rolltap.web.rendering import question
 from rolltap.web.views import curves, group, search, session, step
 from tests.page.stored import TOKEN_BYTES, Stored
+from tests.support.templates import template_path
 from tests.web.runs import NASTY, Writer
 from tests.web.visitor import visiting
 
@@ -59,7 +62,7 @@ def test_a_long_run_and_a_wide_probe_say_what_is_left_out(ui, telemetry, monkeyp
 def test_the_list_of_runs_leads_to_rollouts_with_no_run_or_step(ui, made):
     page = ui.page("/", name=made.tag.upper())
     row = page.column("Run").index(made.a)
-    assert [page.column(name)[row] for name in ("Steps", "Sampled", "Scored")] == ["0 \u2013 1", "11", "1"]
+    assert [page.column(name)[row] for name in ("Steps", "Sampled", "Rescored")] == ["0 \u2013 1", "11", "1"]
     assert ui.page(ui.page("/").link("No run label")).texts("h1")
     for run, text in ((made.a, "no step"), ("", f"stray {made.tag}")):
         assert ui.page(ui.page("/step", run=run, step="none").link("Q:")).texts(REPLIES) == [text]
@@ -75,6 +78,15 @@ def test_a_step_lists_its_own_groups_in_the_order_asked_for(ui, made, monkeypatc
     assert (later.column("episodes"), later.column("reward")) == (["2"], ["0.375"])
     monkeypatch.setattr(step, "PAGE_SIZE", 1)
     assert ui.page(ui.page("/step", run=made.a, step=0, sort="size").link("Next page →")).column("episodes") == ["2"]
+
+
+@pytest.mark.parametrize("template", ["qwen3", "llama3", "gemma3"])
+def test_a_list_shows_a_chat_prompt_s_question(template):
+    turns = [("user", "Hi"), ("assistant", "Hello"), ("user", "Why is\nthe sky blue?")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    source = template_path(template).read_text()
+    [prompt], _ = render_jinja_template([messages], chat_template=source, add_generation_prompt=True, bos_token="")
+    assert question(prompt).strip() == "Why is\nthe sky blue?"
 
 
 def test_a_group_shows_its_episodes_by_reward(ui, made, monkeypatch):

@@ -16,6 +16,7 @@ from rolltap.serving.server import Server
 from rolltap.web.config import UiConfig
 from rolltap.web.guard import Guard, add_headers
 from rolltap.web.login import LOGIN, Login
+from rolltap.web.rendering import HAS_LOGIN
 from rolltap.web.routes import ROUTES
 from rolltap.web.store import STORE, Store
 
@@ -32,7 +33,7 @@ async def serve(config: UiConfig) -> AsyncIterator[Server]:
         with closing(Store(_client(config), config.telemetry, config.tokens)) as store:
             guard = Guard(config.host, config.access)
             app = web.Application(middlewares=[watching(monitor), guard.check], client_max_size=_MAX_BODY_BYTES)
-            app[STORE], app[LOGIN] = store, Login(config.access)
+            app[STORE], app[LOGIN], app[HAS_LOGIN] = store, Login(config.access), config.access.has_token
             app.on_response_prepare.append(add_headers)
             app.add_routes(ROUTES)
             async with open_site(app, config.host, config.port, "--port", config.lifecycle, config.access) as port:

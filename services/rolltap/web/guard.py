@@ -10,7 +10,7 @@ from rolltap.serving.auth.access import Access
 from rolltap.serving.http.hosts import is_direct, needs_direct_host
 from rolltap.web import login
 from rolltap.web.problems import Problem, explain
-from rolltap.web.rendering import SIGNED_IN, render
+from rolltap.web.rendering import render
 from rolltap.web.store import STORE
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,6 @@ async def add_headers(request: web.Request, response: web.StreamResponse) -> Non
 class Guard:
     def __init__(self, host: str, access: Access) -> None:
         self._addresses_only = needs_direct_host(host, access)
-        self._has_token = access.has_token
         self._under_way = 0
 
     @web.middleware
@@ -53,7 +52,6 @@ class Guard:
                 if request.path.endswith(".json"):
                     raise Problem(401, "You are signed out", "Reload the page, and sign in.")
                 return login.form(request, request.raw_path)
-            request[SIGNED_IN] = self._has_token
             return await self._counted(request, handler)
         except Problem as raised:
             problem = raised

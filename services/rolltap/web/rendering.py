@@ -11,12 +11,15 @@ from aiohttp import web
 
 from rolltap.web.addresses import MAX_PAGE, link, request_link
 
-SIGNED_IN = "signed_in"  # a key of the request
+HAS_LOGIN = web.AppKey("has_login", bool)
 
 # Everything but tab, newline and printable ASCII. Few of these characters turn out to need an escape.
 _UNUSUAL = re.compile(r"[^\t\n -~]")
-# ChatML's, Llama's and Gemma's markers, each with the role that follows it.
-_MARKERS = re.compile(r"(?:<\|\w+\|>|<(?:start|end)_of_turn>)(?:(?:system|user|assistant|model)(?=\n|<\|))?")
+# The user's message in ChatML's, Llama's and Gemma's templates.
+_USER_MESSAGE = re.compile(
+    r"(?:<\|\w+\|>|<start_of_turn>)user(?:<\|\w+\|>)?\n(.*?)(?:<\|\w+\|>|<end_of_turn>)", re.DOTALL
+)
+_QUESTION_CHARACTERS = 180
 
 
 def figure(value: float | None) -> str:
@@ -37,9 +40,12 @@ def visible(text: str | bytes) -> str:
     return _UNUSUAL.sub(spell, text if isinstance(text, str) else text.decode(errors="backslashreplace"))
 
 
-def plain(prompt: str | bytes) -> str:
-    """A prompt for a list, without the markers of a chat template, which every row would repeat."""
-    return _MARKERS.sub(" ", prompt if isinstance(prompt, str) else prompt.decode(errors="replace")).strip()
+def question(prompt: str | bytes) -> str:
+    """The part of a prompt that tells it from others in a list: its last user message, or else its end."""
+    prompt = prompt if isinstance(prompt, str) else prompt.decode(errors="replace")
+    if messages := _USER_MESSAGE.findall(prompt):
+        return str(messages[-1])[: 2 * _QUESTION_CHARACTERS]
+    return prompt if len(prompt) <= _QUESTION_CHARACTERS else "…" + prompt[-_QUESTION_CHARACTERS:]
 
 
 def _moment(time: datetime) -> str:
@@ -54,10 +60,17 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.filters |= {"figure": figure, "visible": visible, "plain": plain, "moment": _moment, "commas": "{:,}".format}
+_TEMPLATES.filters |= {
+    "figure": figure,
+    "visible": visible,
+    "question": question,
+    "moment": _moment,
+    "commas": "{:,}".format,
+}
 _TEMPLATES.globals |= {"link": link, "request_link": request_link, "MAX_PAGE": MAX_PAGE}
 
 
 def render(request: web.Request, template: str, status: int = 200, **values: Any) -> web.Response:
-    html = _TEMPLATES.get_template(f"{template}.html").render(signed_in=request.get(SIGNED_IN, False), **values)
+    signed_in = request.app[HAS_LOGIN] and status == 200
+    html = _TEMPLATES.get_template(f"{template}.html").render(signed_in=signed_in, **values)
     return web.Response(body=html.encode(errors="replace"), status=status, content_type="text/html", charset="utf-8")

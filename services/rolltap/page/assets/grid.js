@@ -73,19 +73,20 @@ class Series {
 }
 
 // Draws what `view()` returns: { labels, height, legend, cell(row, position) -> { colour, state }, read(row, position) }.
-// With `column(position)`, that text is under each column in place of its number.
+// With `column(position)`, that text is above each column, in place of the numbers below.
 class Grid {
   constructor(section, label, start, end, view) {
     Object.assign(this, { section, start, end, view, row: 0 });
     this.canvas = make("canvas");
     this.cell = make("div", "cell");
     this.cursor = make("div", "cursor", this.cell);
-    this.plot = make("div", "plot");
+    this.plot = make("div", "plot", this.canvas, this.cursor);
     this.labels = make("div", "rows");
-    this.scroll = make("div", "scroll", this.plot);
+    this.ticks = make("div", "ticks");
+    this.scroll = make("div", "scroll", make("div", "grid", this.labels, make("div", "columns", this.plot, this.ticks)));
     this.readout = make("p", "readout");
     Object.assign(this.scroll, { tabIndex: 0, role: "application", ariaLabel: label });
-    section.append(make("div", "grid", this.labels, this.scroll), this.readout);
+    section.append(this.scroll, this.readout);
     section.hidden = false;
 
     const point = (event) => {
@@ -100,6 +101,7 @@ class Grid {
     onArrows(this.scroll, start, end - 1, (step) => {
       this.row = clamp(this.row + step, 0, this.shown.labels.length - 1);
       spot.restore();
+      this.cell.scrollIntoView({ block: "nearest", inline: "nearest" });
     });
     spot.listeners.push((position, keep) => this.follow(position, keep));
     const redraw = () => {
@@ -115,9 +117,9 @@ class Grid {
     const columns = this.end - this.start;
     // Never under 3 pixels, so that one bad cell stays visible. A wide map scrolls.
     const least = this.shown.column ? LABELLED_PIXELS : 3;
-    this.width = clamp(this.scroll.clientWidth / columns, least, 28);
-    this.height = clamp(Math.floor(height / labels.length), least, 18);
     this.section.classList.toggle("spelled", Boolean(this.shown.column));
+    this.width = clamp((this.scroll.clientWidth - this.labels.offsetWidth) / columns, least, 28);
+    this.height = clamp(Math.floor(height / labels.length), least, 18);
     this.row = clamp(this.row, 0, Math.max(0, labels.length - 1));
     Object.assign(this.canvas, { width: Math.floor(columns * this.width), height: labels.length * this.height });
 
@@ -155,7 +157,7 @@ class Grid {
       if (column) ticks.push(placed(make("span", "tick", column(position)), { left: `${left + this.width / 2}px` }));
       else if (left + 30 < this.canvas.width) ticks.push(placed(make("span", "tick", position), { left: `${left}px` }));
     }
-    this.plot.replaceChildren(this.canvas, this.cursor, ...ticks);
+    this.ticks.replaceChildren(...ticks);
   }
 
   follow(position, keep) {
@@ -164,7 +166,7 @@ class Grid {
     const left = (position - this.start) * this.width;
     Object.assign(this.cursor.style, { left: `${left}px`, width: `${this.width - 1}px` });
     Object.assign(this.cell.style, { top: `${this.row * this.height}px`, height: `${this.height}px` });
-    const { scrollLeft, clientWidth } = this.scroll;
+    const [{ scrollLeft }, clientWidth] = [this.scroll, this.scroll.clientWidth - this.labels.offsetWidth];
     if (keep && (left < scrollLeft || left >= scrollLeft + clientWidth)) this.scroll.scrollLeft = left - clientWidth / 2;
   }
 }

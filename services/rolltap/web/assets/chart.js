@@ -1,8 +1,10 @@
 // One chart: a curve for each run, by step. All charts share the cursor and the zoom.
 
 const HEIGHT = 170;
+const MAX_MARKED_POINTS = 60;
 const charts = new Set();
 let zoom = null; // [first step, last step]
+const within = (step) => !zoom || (zoom[0] <= step && step <= zoom[1]);
 
 export function make(tag, className, ...children) {
   const node = Object.assign(document.createElement(tag), { className });
@@ -18,6 +20,16 @@ function figure(value, unit, digits) {
   const size = Math.abs(value);
   if (size && (size < 1e-4 || size >= 1e9)) return value.toExponential(1);
   return value.toLocaleString("en", size >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits });
+}
+
+// An exponential moving average, corrected so that its start is not pulled toward 0.
+function smoothed(values, points) {
+  let [sum, weight] = [0, 0];
+  return values.map((value) => {
+    if (value === null) return null;
+    [sum, weight] = [sum * (1 - 1 / points) + value, weight * (1 - 1 / points) + 1];
+    return sum / weight;
+  });
 }
 
 function setZoom(range) {
@@ -47,9 +59,11 @@ export class Chart {
   }
 
   // Each of `runs` is { steps, values }, and may have `texts` to show in place of the values.
-  update(runs) {
-    this.runs = runs;
-    this.data = uPlot.join(runs.map(({ steps, values }) => [steps, values]));
+  // With `smoothing`, each curve is faint, under its moving average over about that many points.
+  update(runs, smoothing) {
+    Object.assign(this, { runs, smoothing: this.unit === "count" ? 0 : smoothing });
+    const averages = this.smoothing ? runs.map(({ steps, values }) => [steps, smoothed(values, smoothing)]) : [];
+    this.data = uPlot.join([...runs.map(({ steps, values }) => [steps, values]), ...averages]);
     this.draw();
   }
 
@@ -65,11 +79,12 @@ export class Chart {
     const whole = [1, 2, 5].flatMap((digit) => Array.from({ length: 19 }, (_, power) => digit * 10 ** power));
     whole.sort((a, b) => a - b);
     const fromZero = (_, low, high) => [0, 1.05 * high || 1];
-    const series = (_, index) => ({
-      stroke: colourOf(index),
-      width: 1.5,
-      spanGaps: true,
-      points: { size: 4, fill: colourOf(index) },
+    const curve = (_, run) => ({ stroke: colourOf(run), width: 1.5, spanGaps: true, points: { show: false } });
+    const inView = (run) => this.runs[run].steps.filter((step, at) => this.runs[run].values[at] !== null && within(step));
+    const raw = (_, run) => ({
+      ...curve(_, run),
+      alpha: this.smoothing ? 0.25 : 1,
+      points: { size: 4, fill: colourOf(run), show: () => inView(run).length <= MAX_MARKED_POINTS },
     });
     return {
       width: this.canvas.clientWidth,
@@ -90,8 +105,14 @@ export class Chart {
           ...(this.unit === "count" && { incrs: whole }),
         },
       ],
-      series: [{}, ...this.runs.map(series)],
-      cursor: { y: false, sync: { key: "steps" }, drag: { setScale: false, dist: 6 }, points: { size: 8 } },
+      series: [{}, ...this.runs.map(raw), ...(this.smoothing ? this.runs.map(curve) : [])],
+      cursor: {
+        y: false,
+        sync: { key: "steps" },
+        drag: { setScale: false, dist: 6 },
+        points: { size: 8 },
+        dataIdx: (plot, series, index) => (series > this.runs.length || plot.data[series][index] === undefined ? null : index),
+      },
       hooks: { setCursor: [(plot) => this.read(plot.cursor.idx)], ready: [(plot) => this.listen(plot)] },
     };
   }
@@ -135,7 +156,7 @@ export class Chart {
     event.preventDefault();
     this.run = (this.run + ({ ArrowUp: -1, ArrowDown: 1 }[event.key] ?? 0) + this.runs.length) % this.runs.length;
     const step = this.data[0][Math.min(last, Math.max(0, index))];
-    if (zoom && (step < zoom[0] || step > zoom[1])) setZoom(null);
+    if (!within(step)) setZoom(null);
     queueMicrotask(() => {
       for (const { plot } of charts) plot.setCursor({ left: plot.valToPos(step, "x"), top: 10 });
     });

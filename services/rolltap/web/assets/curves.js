@@ -66,14 +66,15 @@ function show(answers) {
       values: curves.find((each) => each.key === key)?.values ?? steps.map(() => null),
       texts: key === "versions" ? versions.map((names) => names.join(", ") || "unknown") : null,
     }));
-    charts.get(key).update(series);
+    charts.get(key).update(series, Number(here.get("smooth")));
   }
 }
 
 async function refresh() {
   const began = performance.now();
   try {
-    const ask = (run) => getJson(`/curves.json?${new URLSearchParams([...[...here].filter(([name]) => name !== "run"), ["run", run]])}`);
+    const options = [...here].filter(([name]) => name !== "run");
+    const ask = (run) => getJson(`/curves.json?${new URLSearchParams([...options, ["run", run]])}`);
     show(await Promise.all(runs.map(ask)));
   } catch (failure) {
     if (!failure.advice) throw failure;

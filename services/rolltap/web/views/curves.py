@@ -36,14 +36,15 @@ _WANTED_OUTPUTS = (
     "mapFilter((k, v) -> toUInt32OrZero(extract(k, '([0-9]+)]$')) < {outputs:UInt32} "
     "OR has({named:Array(String)}, k), avgMap(%s))"
 )
-_PARAMETERS = "run from to reward readout"
+_PARAMETERS = "run from to reward readout smooth"
 
 
 async def run_page(request: web.Request) -> web.Response:
     address = Address(request, _PARAMETERS)
     _steps(address)
+    smoothing = address.integer("smooth", 2, MAX_STEPS)
     runs = [Scope(run, None) for run in address.every("run", MAX_RUNS) or [""]]
-    return render(request, "run", address=address, runs=runs, may_add=len(runs) < MAX_RUNS)
+    return render(request, "run", address=address, runs=runs, smoothing=smoothing, may_add=len(runs) < MAX_RUNS)
 
 
 async def curves(request: web.Request) -> web.Response:

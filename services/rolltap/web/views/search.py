@@ -1,5 +1,6 @@
 """Rollouts, searched by text, and sorted and filtered by any score or readout."""
 
+import asyncio
 import re
 from typing import Any
 
@@ -9,9 +10,9 @@ from rolltap.web import filters
 from rolltap.web.addresses import Address
 from rolltap.web.filters import COLUMNS, MAX_FILTERS, Bound
 from rolltap.web.measures import Measure, columns, measures_in
-from rolltap.web.rendering import render
+from rolltap.web.rendering import question, render
 from rolltap.web.scope import Scope
-from rolltap.web.store import STORE, Row, Store
+from rolltap.web.store import QUERIES_AT_ONCE, STORE, Row, Store
 
 PAGE_SIZE = 50
 MAX_NAMES = 2000
@@ -21,14 +22,14 @@ _PARAMETERS = "q in run step label kind finish where high low sort order page by
 
 # The rollouts are chosen first, so that only one page of them has its text read.
 _CHOSEN = """
-SELECT request_id, run, step FROM rollouts WHERE {condition}
+SELECT request_id FROM rollouts WHERE {condition}
 ORDER BY {key} {order} NULLS LAST, request_id LIMIT {limit} OFFSET {offset}
 """
 _ROLLOUTS = """
 SELECT request_id, request_time, run, step, group_id, session_id, turn, scored, edited, length, finish_reason,
     mean_logprob, scores, readout_means, readout_maxima, greatest(1, {match} - {before}) AS offset,
     substringUTF8(text, offset, {characters}) AS excerpt, {prompt} AS prompt_excerpt
-FROM rollouts WHERE run IN {{runs:Array(String)}} AND request_id IN {{ids:Array(String)}}
+FROM rollouts WHERE request_id IN {{ids:Array(String)}}
 """
 _NAMES = f"""
 SELECT groupUniqArrayArray({MAX_NAMES})(mapKeys(scores)) AS score_names,
@@ -116,17 +117,22 @@ async def _rollouts(store: Store, chosen: list[Row], address: Address) -> list[R
         return []
     words, ids = address.text("q"), [row["request_id"] for row in chosen]
     match = "toInt64(positionCaseInsensitiveUTF8(%s, {words:String}))"
-    prompt = "rightUTF8(prompt, 160)"
-    if words and address.text("in") in ("prompt", "both"):
+    prompt = "rightUTF8(prompt, 4000)"
+    if in_prompt := words and address.text("in") in ("prompt", "both"):
         prompt = f"substringUTF8(prompt, greatest(1, {match % 'prompt'} - {_BEFORE_MATCH}), {160 + len(words)})"
     query = _ROLLOUTS.format(
         match=match % "text", before=_BEFORE_MATCH, characters=_EXCERPT + len(words), prompt=prompt
     )
-    rows = await store.sql(query, {"words": words, "ids": ids, "runs": list({row["run"] for row in chosen})})
+    # Each id may cost a block of texts to decompress, so the ids are shared among the queries that may run at once.
+    size = -(-len(ids) // QUERIES_AT_ONCE)
+    shares = [sorted(ids)[start : start + size] for start in range(0, len(ids), size)]
+    found = await asyncio.gather(*(store.sql(query, {"words": words, "ids": share}) for share in shares))
+    rows = [row for each in found for row in each]
     return [
         row
         | {"scope": Scope(row["run"], row["step"])}
-        | {name: _marked(row[name], words) for name in ("excerpt", "prompt_excerpt")}
+        | {"excerpt": _marked(row["excerpt"], words)}
+        | {"prompt_excerpt": _marked(row["prompt_excerpt"], words) if in_prompt else [question(row["prompt_excerpt"])]}
         for row in sorted(rows, key=lambda row: ids.index(row["request_id"]))
     ]
 

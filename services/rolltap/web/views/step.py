@@ -12,7 +12,7 @@ from rolltap.web.scope import Scope, episodes
 from rolltap.web.store import STORE
 
 PAGE_SIZE = 50
-MAX_DOTS = 64
+MAX_BARS = 64
 
 # The groups are chosen first, by the sort key alone, so that only one page of them has its other columns made.
 _ORDERED = """
@@ -21,12 +21,12 @@ ORDER BY {key} {order} NULLS LAST, group_id LIMIT {limit} OFFSET {offset}
 """
 _GROUPS = """
 SELECT group_id, count() AS size, argMin(first_id, (began, sample_index)) AS prompt_id, avg(length) AS mean_length,
-    sum(cut) AS cuts, stddevPopStable({reward}) AS deviation, groupArray({dots})({reward}) AS rewards,
+    sum(cut) AS cuts, stddevPopStable({reward}) AS deviation, groupArray({bars})({reward}) AS rewards,
     avgMap(scores) AS all_scores, avgMap(readout_means) AS means, avgMap(readout_maxima) AS maxima
 FROM {episodes} WHERE has({{groups:Array(String)}}, group_id) GROUP BY group_id
 """
 _PROMPTS = """
-SELECT request_id, rightUTF8(prompt, 400) AS prompt_end, lengthUTF8(prompt) > 400 AS longer, prompt_length
+SELECT request_id, rightUTF8(prompt, 4000) AS prompt_end
 FROM rollouts WHERE {condition} AND request_id IN {{ids:Array(String)}}
 """
 _NEIGHBOURS = """
@@ -59,7 +59,7 @@ async def step_page(request: web.Request) -> web.Response:
     groups = []
     if ids := [row["group_id"] for row in chosen]:
         rows = await store.sql(
-            _GROUPS.format(episodes=every, reward=rewards, dots=MAX_DOTS), parameters | {"groups": ids}
+            _GROUPS.format(episodes=every, reward=rewards, bars=MAX_BARS), parameters | {"groups": ids}
         )
         prompt_ids = {"ids": [row["prompt_id"] for row in rows]}
         found = await store.sql(_PROMPTS.format(condition=scope.condition), parameters | prompt_ids)
@@ -68,7 +68,7 @@ async def step_page(request: web.Request) -> web.Response:
             maps = {"scores": row["all_scores"], "readout_means": row["means"], "readout_maxima": row["maxima"]}
             groups.append(row | maps | {"prompt": prompts.get(row["prompt_id"])})
 
-    dots = [value for group in groups for value in group["rewards"]]
+    drawn = [value for group in groups for value in group["rewards"]]
     total = chosen[0]["total"] if chosen else 0
     return render(
         request,
@@ -80,7 +80,7 @@ async def step_page(request: web.Request) -> web.Response:
         more=total > PAGE_SIZE * address.page,
         measures=columns(measures_in(groups), [sort]),
         reward=reward,
-        span=(min(dots), max(dots)) if dots else None,
+        span=(min(drawn), max(drawn)) if drawn else None,
         sort=sort,
         order=order,
         beside=beside,
