@@ -27,12 +27,14 @@ function showHeading() {
 }
 
 // Only the page that `rolltap ui` serves has links.
-function showLinks({ trail, neighbours }) {
+function showLinks({ trail, neighbours, search }) {
   const link = ([text, href]) => Object.assign(make("a", "", visible(text)), { href });
   find(".top").hidden = false;
   find(".trail").append(...trail.map(link), make("span", "", "Request"));
   find("h1 span").replaceWith("Request");
   find("#neighbours").append(...neighbours.map(link));
+  find("#search").href = search;
+  addEventListener("keydown", (event) => event.key === "/" && find("#search").click());
 }
 
 function showAudit(audit) {

@@ -40,7 +40,8 @@ def _page(address: Address, tokens: ModelTokens | None, client: TelemetryClient)
         neighbours.append(("← Earlier positions", address.but(start=None, end=window.start)))
     if window.stop < len(record.all_token_ids):
         neighbours.append(("Later positions →", address.but(start=window.stop, end=None)))
-    return document.render(data | {"links": {"trail": _trail(record), "neighbours": neighbours}})
+    search = link("/search", run=record.labels.get("run", ""))
+    return document.render(data | {"links": {"trail": _trail(record), "neighbours": neighbours, "search": search}})
 
 
 def _token_bytes(record: RequestRecord, tokens: ModelTokens | None) -> Sequence[bytes] | None:
@@ -56,7 +57,7 @@ def _token_bytes(record: RequestRecord, tokens: ModelTokens | None) -> Sequence[
 
 def _trail(record: RequestRecord) -> list[tuple[str, str]]:
     step = record.labels.get("step", "")
-    scope = Scope(record.labels.get("run", ""), int(step) if re.fullmatch(r"[+-]?[0-9]{1,18}", step) else None)
+    scope = Scope(record.labels.get("run", ""), int(step) if re.fullmatch(r"-?[0-9]{1,18}", step) else None)
     trail = [(scope.run_title, link("/run", run=scope.run)), (scope.step_title, scope.link("/step"))]
     if record.session_id:
         trail.append(("Session", link("/session", id=record.session_id, turn=record.request_id)))
