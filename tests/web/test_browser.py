@@ -43,7 +43,7 @@ def test_from_the_runs_to_a_token_with_the_mouse(page, made):
     box = plot.bounding_box()
     plot.hover(position={"x": box["width"] / 2, "y": 5})
     expect(reward.locator(".reading > *")).to_have_text(["step 1", "0.25", "0.375"])
-    expect(chart(page, "versions").locator(".reading > *")).to_have_text(["step 1", "v0", "v1"])
+    expect(chart(page, "versions").locator(".reading > *")).to_have_text(["step 1", "“v0”", "“v1”"])
     plot.click(position={"x": box["width"] / 2, "y": box["height"] - 2})
     expect(page).to_have_url(link("/step", run=made.b, step=1))
     page.go_back()

@@ -64,7 +64,7 @@ function show(answers) {
     const series = answers.map(({ steps, curves, version_names: versions }) => ({
       steps,
       values: curves.find((each) => each.key === key)?.values ?? steps.map(() => null),
-      texts: key === "versions" ? versions.map((names) => names.join(", ") || "unknown") : null,
+      texts: key === "versions" ? versions.map((names) => names.map((name) => `“${name}”`).join(", ") || "unknown") : null,
     }));
     charts.get(key).update(series, Number(here.get("smooth")));
   }
