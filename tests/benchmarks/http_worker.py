@@ -1,6 +1,6 @@
 """An SGLang-style worker that computes nothing: `stand_in("http_worker")`. It says what the gRPC one does.
 
-It serves /generate with `input_ids`, `n`, top logprobs as base64 arrays or nested rows, and incremental streams.
+It serves /generate with `input_ids`, `n` or a batch, top logprobs as base64 arrays or nested rows, and incremental streams.
 A request for one sample takes the sample's index from its seed.
 """
 
@@ -60,6 +60,12 @@ class HttpWorker:
     async def _generate(self, request):
         body = orjson.loads(await request.read())
         sampling = body["sampling_params"]
+        if isinstance(sampling, list):
+            reply, response = _batch(body), web.StreamResponse(headers={"Content-Type": "application/json"})
+            response.content_length = len(reply)  # so this reply is copied once, as aiohttp copies a cached one
+            await response.prepare(request)
+            await response.write(reply)
+            return response
         first = sampling.get("sampling_seed", 0) % SAMPLES
         prompts = len(body["input_ids"]) if isinstance(body["input_ids"][0], list) else 1
         samples = tuple(range(first, first + sampling.get("n", 1))) * prompts
@@ -75,6 +81,22 @@ class HttpWorker:
                 await stream.write(event)
         await stream.write_eof(b"data: [DONE]\n\n")
         return stream
+
+
+def _batch(body):
+    """Each prompt has its own options, and its reply has its `rid`."""
+    pieces, flat = [], body.get("return_flat_raw_top_logprobs_b64", False)
+    for rid, sampling in zip(body["rid"], body["sampling_params"], strict=True):
+        sample = sampling.get("sampling_seed", 0) % SAMPLES
+        head, tail = _around_id(sample, sampling["max_new_tokens"], body.get("top_logprobs_num", 0), flat)
+        pieces += b"," if pieces else b"[", head, orjson.dumps(rid), tail
+    return b"".join([*pieces, b"]"])
+
+
+@cache
+def _around_id(sample, tokens, k, flat):
+    head, key, tail = _whole((sample,), tokens, k, flat).partition(b'"meta_info":{')
+    return head + key + b'"id":', b"," + tail
 
 
 @cache

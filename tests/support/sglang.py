@@ -44,7 +44,8 @@ class FakeSglang:
         self.hold_at = None  # rollouts stand still when they have this many tokens
         self.running = {}  # rid: the tokens so far
         self.aborted = set()  # the rid of every request that was ever aborted
-        self.bodies, self.paths = [], []
+        self.bodies, self.paths = [], []  # a batch adds a body for each of its prompts
+        self.batches = []  # the rids of each
         self.cached_versions = set()
         self.refuse = None  # a status
         self.tamper = lambda meta: None
@@ -135,6 +136,8 @@ class FakeSglang:
         return True
 
     async def _generate(self, request, body):
+        if isinstance(body.get("sampling_params"), list):
+            return await self._batch(request, body)
         self.bodies.append(body)
         if self.refuse:
             return reply({"error": {"message": "not today"}}, self.refuse)
@@ -160,6 +163,7 @@ class FakeSglang:
                 # The echo of an abort repeats every row, even in an incremental stream.
                 cut = sent if body.get("stream") and self.incremental and not is_echo else 0
                 out = rollout.output(self.version, finish, cut, is_echo)
+                out["meta_info"]["id"] = rid
                 self.tamper(out["meta_info"])
                 if not body.get("stream"):
                     return reply(out)
@@ -172,6 +176,15 @@ class FakeSglang:
             del self.running[rid]
             self._to_abort.discard(rid)
             self._retracted.discard(rid)
+
+    async def _batch(self, request, body):
+        """Answers when every prompt has ended, or with the first failure."""
+        self.batches.append(body["rid"])
+        own = zip(body["rid"], body["input_ids"], body["sampling_params"], strict=True)
+        bodies = [body | {"rid": rid, "input_ids": ids, "sampling_params": params} for rid, ids, params in own]
+        replies = await asyncio.gather(*(self._generate(request, each) for each in bodies))
+        failures = [each for each in replies if each.status != 200]
+        return failures[0] if failures else reply([orjson.loads(each.body) for each in replies])
 
     async def _advance(self, rid, rollout):
         """Samples up to two tokens. Returns the finish reason, and whether the request was aborted in the queue."""

@@ -32,6 +32,28 @@ def test_an_abort_returns_the_tokens_so_far_with_their_rows(server, client, weig
     assert_experts(weights[0], rollout)
 
 
+@on(SGLANG)
+def test_the_samples_of_a_batch_go_through_an_update_and_an_abort(server, client, weights):
+    options = {"n": 3, "max_tokens": server.long, "ignore_eos": True, "top_logprobs": 4, "cache_salt": "a"}
+    with ThreadPoolExecutor(1) as pool:
+        server.hold_at(4)
+        running = pool.submit(client.generate, [PROMPT], top_k=5, sampling_mask="support", **options)
+        eventually(lambda: client.workers()[0].load or running.done())
+        client.generate([PROMPT[:5]], max_tokens=3, ignore_eos=True)
+        client.update_weights(weights[1], version="new")
+        server.hold_at(8)
+        client.generate([PROMPT[:5]], max_tokens=7, ignore_eos=True)
+        client.abort_all()
+        rollouts = running.result()
+        server.hold_at(None)
+    for rollout in rollouts:
+        old, new = rollout.weight_versions
+        assert (rollout.finish_reason, old.version, new.version) == ("abort", "default", "new")
+        assert_exact(weights[0], rollout, slice(new.start))
+        assert_exact(weights[1], rollout, slice(new.start, None))
+    assert len({tuple(rollout.token_ids) for rollout in rollouts}) == 3
+
+
 @on(SGLANG, RAW)
 def test_a_pause_that_times_out_leaves_the_server_running(server, client, weights):
     with under_way(server, client):

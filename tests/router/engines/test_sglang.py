@@ -1,4 +1,5 @@
 import asyncio
+import base64
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -453,3 +454,91 @@ def test_through_the_router_a_missing_output_fails_only_its_call(model):
             assert rollout.top_token_ids.tolist() == expected(5, 4)["top_token_ids"]
             assert rollout.routed_experts[:, 1:].tolist() == passes(7, 0)[:, 1:].tolist()
             assert rollout.weight_versions[0][:3] == ("default", 0, 5)
+
+
+def start_group(engine, request, count=3):
+    rollouts = [Rollout(index) for index in range(count)]
+    engine.submit(Job(request, PROMPT, rollouts, Timestamp()))
+    return rollouts
+
+
+async def held_group(server, engine):
+    server.hold_at = 2
+    rollouts = start_group(engine, ask())
+    await until(lambda: [len(tokens) for tokens in server.running.values()] == [2, 2, 2])
+    return rollouts
+
+
+async def test_a_batch_asks_for_what_requests_of_their_own_would(model):
+    request = replace(ask({"top_logprobs": 4, "sampling_mask": SUPPORT}, top_k=3, seed=1), cache_salt="a")
+    async with serving(model) as (server, engine):
+        for rollout in start_group(engine, request):
+            assert await checked(engine, request, rollout) == expected(5, 4, SUPPORT)
+        for index in range(3):
+            await start(engine, request, index).ended()
+    assert [len({*rids}) for rids in server.batches] == [3]
+    bodies = [body | {"rid": ""} for body in server.bodies]
+    assert bodies[:3] == bodies[3:]
+
+
+@pytest.mark.parametrize(
+    "asked", [ask(stream=True), ask(stop=["x"]), ask({"routed_experts": True}), ask(options={"priority": "1"})]
+)
+async def test_some_samples_need_a_request_each(model, asked):
+    async with serving(model) as (server, engine):
+        for rollout in start_group(engine, asked):
+            assert (await rollout.ended()).failure is None
+        assert not server.batches
+
+
+async def test_samples_that_may_be_long_do_not_wait_for_each_other(model):
+    async with serving(model, context=2000) as (server, engine):
+        for rollout in start_group(engine, ask(max_tokens=1025, stop_token_ids=[token_at(4)])):
+            assert (await rollout.ended()).chunks[-1].finish_reason == STOP
+        assert not server.batches
+
+
+async def test_batches_hold_at_most_half_of_what_the_server_can_run(model):
+    async with serving(model) as (server, engine):
+        for _ in range(2):
+            for rollout in [*start_group(engine, ask(), 20), *start_group(engine, ask(), 20)]:
+                assert (await rollout.ended()).failure is None
+            await engine.check(60)
+        assert sorted(map(len, server.batches)) == [4, 4, 20, 20]
+
+
+async def test_an_aborted_batch_returns_each_partial_output(model):
+    async with serving(model) as (server, engine):
+        for rollout in (rollouts := await held_group(server, engine)):
+            engine.abort(rollout)
+        for rollout in rollouts:
+            assert await checked(engine, ask(), rollout) == expected(3)
+            assert rollout.chunks[-1].finish_reason == ABORT
+
+
+async def test_a_cancel_and_an_update_leave_the_rest_of_a_batch_running(model, v2):
+    async with serving(model) as (server, engine):
+        first, *rest = await held_group(server, engine)
+        engine.cancel(first)
+        await until(lambda: len(server.running) == 2)
+        await engine.update_weights(v2, None)
+        server.hold_at = None
+        for rollout in rest:
+            assert await checked(engine, ask(), rollout) == expected(5)
+            assert weight_spans(rollout.chunks) == [("default", 0, 2), ("v2", 2, 5)]
+        assert (first.chunks, first.failure, server.aborted) == ([], None, {server.batches[0][0]})
+
+
+async def test_a_bad_reply_in_a_batch_fails_its_sample_and_a_bad_batch_fails_all(model):
+    async def fields(request):
+        return [getattr((await each.ended()).failure, "field", None) for each in start_group(engine, request)]
+
+    nan = base64.b64encode(np.full(10, np.nan, np.float32)).decode()
+    async with serving(model) as (server, engine):
+        change = {"output_top_logprobs_val_flat_b64": nan}
+        server.tamper = lambda meta: meta["id"] == server.batches[-1][1] and meta.update(change)
+        assert await fields(ask({"top_logprobs": 2})) == [None, "top_logprobs", None]
+        change = {"id": "another"}
+        assert await fields(ask()) == ["meta_info"] * 3
+        server.refuse = 503
+        assert {(await each.ended()).failure.reason for each in start_group(engine, ask())} == {"WORKER_LOST"}

@@ -1,13 +1,17 @@
-"""The engine for a stock HTTP server, with a request and a task for each rollout. An Adapter knows the server's API."""
+"""The engine for a stock HTTP server, with a request and a task for each rollout or batch of rollouts.
+
+An Adapter knows the server's API.
+"""
 
 import asyncio
 import copy
 import logging
-import uuid
-from collections.abc import AsyncGenerator, Callable, Collection, Sequence
+import secrets
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from functools import partial
+from typing import Protocol, runtime_checkable
 
 from rolltap._wire.chunks import ABORT, Chunk
 from rolltap._wire.codec.weight_data import Part
@@ -85,18 +89,36 @@ class Adapter(Protocol):
         """
 
 
+@runtime_checkable
+class Batching(Protocol):
+    """An Adapter whose server takes several samples of a prompt in one request, and answers when all have ended."""
+
+    def batch_size(self, job: Job) -> int:
+        """The most of the job's samples that one request may carry."""
+
+    async def generate_batch(
+        self, job: Job, sample_indices: Sequence[int], names: Sequence[str]
+    ) -> Iterator[list[Chunk]]:
+        """Returns each sample's chunks. If one sample's reply is bad, its `next` raises, and the others' still work."""
+
+
 _ADAPTERS: Sequence[Callable[[Transport], Adapter]] = (SglangAdapter, VllmAdapter)
+
+
+def _new_name() -> str:
+    return secrets.token_hex(16)
 
 
 @dataclass
 class _Run:
-    """One rollout's request to the server."""
+    """One rollout's request to the server, or its part of a batch."""
 
     adapter: Adapter
     lora_name: str  # of the request's LoRA adapter, if it has one
     lora: Loaded | None = None  # the version of that adapter that it runs with
     task: asyncio.Task[None] = field(init=False)
-    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    name: str = field(default_factory=_new_name)
+    batch: Sequence[Receiver] = ()  # the rollouts that share its request and its task
     aborted: bool = False
     weight_version: str = ""
     cached_tokens: int = 0
@@ -113,6 +135,8 @@ class HttpEngine:
         self.connected = self.flushed = False
         self._transport = Transport(url, model, credentials, trust_remote_code)
         self._adapter: Adapter | None = None
+        self._batching: Batching | None = None  # the adapter, if it has batches
+        self._batched = self._max_batched = 0  # rollouts in batches
         self._was_down = True
         self._model = ModelInfo()
         self._weight_version = ""  # at the last check
@@ -142,6 +166,10 @@ class HttpEngine:
         description.capabilities.grammar = True
         self._adapter, self.kind, self._was_down, self.connected = adapter, adapter.kind, False, True
         self._model, self._weight_version = description.model, description.weight_version
+        self._batching = adapter if isinstance(adapter, Batching) else None
+        # A rollout that has ended keeps its place on the worker until its batch ends. The router sends a worker more
+        # than it can run, so this many places can be held without starving the worker.
+        self._max_batched = description.capabilities.max_running // 2
         self._max_loras = description.capabilities.max_adapters
         description.adapters.clear()
         description.adapters.update({name: each.stamp for name, each in loras.items()})
@@ -157,13 +185,14 @@ class HttpEngine:
                 self._adapter.check_request(part)
 
     def submit(self, job: Job) -> None:
-        for rollout in job.rollouts:
+        for rollout in self._submit_batches(job):
             run = self._runs[rollout] = _Run(self._known(), job.request.adapter)
             run.task = self._tasks.start(self._follow(job, rollout, run))
 
     def cancel(self, rollout: Receiver) -> None:
         if run := self._runs.pop(rollout, None):
-            run.task.cancel()
+            if not any(other.task is run.task for other in map(self._runs.get, run.batch) if other):
+                run.task.cancel()
             self._tasks.start(self._stop(run))
 
     def abort(self, rollout: Receiver) -> None:
@@ -285,7 +314,7 @@ class HttpEngine:
         def generate(part: Job) -> AsyncGenerator[Chunk]:
             if part.request.resumed_tokens > job.request.resumed_tokens:
                 self._tasks.start(self._stop(copy.copy(run)))
-                run.name = uuid.uuid4().hex
+                run.name = _new_name()
             return run.adapter.generate(part, job.sample_index(rollout), run.name)
 
         return run_phases(job, grammar, run.adapter.kind, self._model.context_length, generate)
@@ -319,27 +348,73 @@ class HttpEngine:
                 return adapter
         raise self._transport.lost("it answers as neither SGLang nor vLLM; give rolltap's own worker as grpc://")
 
+    def _submit_batches(self, job: Job) -> Sequence[Receiver]:
+        """Starts batches of the job's rollouts, and returns the rollouts that need a request each."""
+        rest, request = job.rollouts, job.request
+        if not self._batching or len(rest) < 2 or request.scoring or request.grammar or request.adapter:
+            return rest
+        size = self._batching.batch_size(job)
+        while (count := min(size, len(rest), self._max_batched - self._batched)) > 1:
+            batch, rest = rest[:count], rest[count:]
+            runs = {rollout: _Run(self._known(), "", batch=batch) for rollout in batch}
+            task = self._tasks.start(self._follow_batch(self._batching, job, runs))
+            task.add_done_callback(partial(self._batch_ended, count))
+            for run in runs.values():
+                run.task = task
+            self._runs |= runs
+            self._batched += count
+        return rest
+
+    def _batch_ended(self, count: int, _: asyncio.Task[None]) -> None:
+        self._batched -= count
+
+    async def _follow_batch(self, adapter: Batching, job: Job, runs: dict[Receiver, _Run]) -> None:
+        names = [run.name for run in runs.values()]
+        try:
+            replies = await adapter.generate_batch(job, list(map(job.sample_index, runs)), names)
+        except Exception as fault:
+            for rollout, run in runs.items():
+                self._fail(rollout, run, fault)
+            return
+        for rollout, run in runs.items():
+            try:
+                for chunk in next(replies):
+                    self._deliver(rollout, run, chunk)
+                self._fail(rollout, run, None)
+            except Exception as fault:
+                self._fail(rollout, run, fault)
+
     async def _follow(self, job: Job, rollout: Receiver, run: _Run) -> None:
         try:
             chunks = self._adapted(job, rollout, run) if run.lora_name else self._chunks(job, rollout, run)
             async with aclosing(chunks):
                 async for chunk in chunks:
-                    if self._runs.get(rollout) is not run:
+                    if not self._deliver(rollout, run, chunk):
                         return
-                    if chunk.finish_reason:
-                        del self._runs[rollout]
-                    run.weight_version, run.cached_tokens = chunk.weight_version, chunk.cached_tokens
-                    rollout.receive(chunk)
-            failure = self._transport.lost("its reply ended before the rollout did")
-        except RolltapError as raised:
-            failure = raised
+            self._fail(rollout, run, None)
         except Exception as fault:
-            log.exception("could not handle a reply from %s", self.url, extra={"request_id": rollout.request_id})
-            failure = self._transport.bad_reply("body", f"cannot be read ({type(fault).__name__}: {fault})")
+            self._fail(rollout, run, fault)
+
+    def _deliver(self, rollout: Receiver, run: _Run, chunk: Chunk) -> bool:
+        """Returns False, and delivers nothing, if the run has ended."""
+        if self._runs.get(rollout) is not run:
+            return False
+        if chunk.finish_reason:
+            del self._runs[rollout]
+        run.weight_version, run.cached_tokens = chunk.weight_version, chunk.cached_tokens
+        rollout.receive(chunk)
+        return True
+
+    def _fail(self, rollout: Receiver, run: _Run, fault: Exception | None) -> None:
+        """Fails a run unless it has ended. `fault` is None if its reply is over."""
+        if fault and not isinstance(fault, RolltapError):
+            extra = {"request_id": rollout.request_id}
+            log.error("could not handle a reply from %s", self.url, exc_info=fault, extra=extra)
+            fault = self._transport.bad_reply("body", f"cannot be read ({type(fault).__name__}: {fault})")
         if self._runs.get(rollout) is run:
             del self._runs[rollout]
             self._tasks.start(self._stop(run))
-            rollout.fail(failure)
+            rollout.fail(fault or self._transport.lost("its reply ended before the rollout did"))
 
     async def _stop(self, run: _Run) -> None:
         """Tells the server to stop a rollout whose output is not wanted. A server that does not answer is ignored."""
@@ -348,7 +423,10 @@ class HttpEngine:
                 await run.adapter.abort(run.name)
 
     async def _abort(self, rollout: Receiver, run: _Run) -> None:
-        """Aborts a rollout on the server. If no last chunk comes within ABORT_SECONDS, it makes an empty one."""
+        """Aborts a rollout on the server. If no last chunk comes within ABORT_SECONDS, it makes an empty one.
+
+        The rollouts of a batch are aborted together, since no caller learns their ids until the batch has ended.
+        """
         with suppress(RolltapError, TimeoutError):
             async with asyncio.timeout(ABORT_SECONDS):
                 await run.adapter.abort(run.name)

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
@@ -23,7 +23,10 @@ MAX_REPLY_BYTES = 1 << 31  # for one reply or event, which may hold every expert
 _ERROR_BYTES = 1 << 14
 _DENIALS = (401, 403)
 _CONNECT_SECONDS = 10
+_READ_AHEAD_BYTES = 1 << 21  # with aiohttp's default, a large reply stops and starts its socket many times
 _IDLE_SECONDS = 3  # SGLang and vLLM both close a connection that has been idle for 5 seconds
+
+Parser = Callable[[bytes], Any]
 
 _describe_model = functools.lru_cache(maxsize=16)(describe_model)
 _load_config = functools.lru_cache(maxsize=16)(load_config)
@@ -78,9 +81,11 @@ class Transport:
     async def get(self, path: str) -> Any:
         return await self._call("GET", path, None)
 
-    async def post(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Any:
+    async def post(
+        self, path: str, body: object = None, headers: Mapping[str, str] | None = None, parse: Parser = orjson.loads
+    ) -> Any:
         """The reply's JSON, or None if the reply is of another type."""
-        return await self._call("POST", path, body, headers)
+        return await self._call("POST", path, body, headers, parse)
 
     async def events(self, path: str, body: object, headers: Mapping[str, str] | None = None) -> AsyncGenerator[Any]:
         """Posts, and yields each event's JSON until [DONE]. Wrap it in `aclosing`."""
@@ -99,7 +104,7 @@ class Transport:
                         yield self._parse(memoryview(line)[5:])
                     line = bytearray()
                 line += rest
-                self._check_size(line)
+                self._check_size(len(line))
         raise self.lost("its stream broke off")
 
     async def close(self) -> None:
@@ -139,14 +144,26 @@ class Transport:
         except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as fault:
             raise self.bad_reply(field, f"cannot be read ({str(fault)[:200]})") from None
 
-    async def _call(self, method: str, path: str, body: object, headers: Mapping[str, str] | None = None) -> Any:
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        body: object,
+        headers: Mapping[str, str] | None = None,
+        parse: Parser = orjson.loads,
+    ) -> Any:
         async with self._open(method, path, body, headers) as response:
             await self._check_status(response)
-            reply = bytearray()
-            async for data in response.content.iter_any():
-                reply += data
-                self._check_size(reply)
-            return self._parse(reply) if reply and response.content_type == "application/json" else None
+            pieces, size = [], 0
+            async for data, _ in response.content.iter_chunks():  # `iter_any` would join the pieces that wait
+                pieces.append(data)
+                self._check_size(size := size + len(data))
+        if not size or response.content_type != "application/json":
+            return None
+        reply = b"".join(pieces)
+        pieces.clear()
+        with self.reading("body"):
+            return parse(reply)
 
     @asynccontextmanager
     async def _open(
@@ -163,6 +180,7 @@ class Transport:
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             trust_env=False,
+            read_bufsize=_READ_AHEAD_BYTES,
         )
         options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
         data = None if body is None else orjson.dumps(body, option=options)
@@ -198,10 +216,10 @@ class Transport:
             data = short.partial
         return data.decode(errors="replace")
 
-    def _parse(self, data: bytearray | memoryview) -> Any:
+    def _parse(self, data: memoryview) -> Any:
         with self.reading("body"):
             return orjson.loads(data)
 
-    def _check_size(self, data: bytearray) -> None:
-        if len(data) > MAX_REPLY_BYTES:
+    def _check_size(self, size: int) -> None:
+        if size > MAX_REPLY_BYTES:
             raise self.bad_reply("body", f"is over {MAX_REPLY_BYTES} bytes")

@@ -6,7 +6,7 @@ unhealthy.
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -18,7 +18,7 @@ from rolltap.router.engines.base import DAMAGED, Job
 from rolltap.router.engines.http.lora import LoraRules
 from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.router.engines.http.transport import Transport, release_number
-from rolltap.router.engines.sglang.request import FIELDS, Launch, check_request
+from rolltap.router.engines.sglang.request import FIELDS, Launch, batch_size, check_request
 from rolltap.router.engines.sglang.rollouts import POLL_SECONDS, SglangRollouts
 from rolltap.router.engines.sglang.scoring import score
 from rolltap.router.request import Request
@@ -72,6 +72,14 @@ class SglangAdapter:
 
     def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
         return self._rollouts.generate(job, sample_index, name, self._worker, self._launch)
+
+    def batch_size(self, job: Job) -> int:
+        return batch_size(job, self._launch)
+
+    async def generate_batch(
+        self, job: Job, sample_indices: Sequence[int], names: Sequence[str]
+    ) -> Iterator[list[Chunk]]:
+        return await self._rollouts.generate_batch(job, sample_indices, names, self._worker, self._launch)
 
     async def score(self, job: Job, name: str) -> Chunk:
         return await score(self._transport, job, name, self._launch)

@@ -65,6 +65,8 @@ class Candidates:
 
     def _check_exact(self, logprobs: Array, field: str) -> None:
         low = logprobs[:, : self._allowed]
+        if low.min(initial=0) >= _LOWEST_EXACT:
+            return
         low = low[low < _LOWEST_EXACT]
         if (low > _UNDERFLOW).any() or (np.isneginf(low).any() and not self._trusts_bans):
             raise needs_backend(

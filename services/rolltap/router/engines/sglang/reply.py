@@ -1,9 +1,12 @@
 """Turns the replies of SGLang's /generate into chunks."""
 
-from typing import Any
+import math
+from functools import lru_cache
+from itertools import chain
+from operator import itemgetter
+from typing import Any, TypeVar
 
 import numpy as np
-import pybase64
 
 from rolltap._wire.chunks import ABORT, GOES_ON, LENGTH, STOP, Chunk, split_arrays
 from rolltap._wire.output_arrays import PASS_ARRAYS, chosen_ids, output_schema, wants_mask
@@ -11,6 +14,7 @@ from rolltap._wire.tensors import Array
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.router.engines.http.transport import Transport, token_count
+from rolltap.router.engines.sglang.body_arrays import BodyArrays, Entries
 from rolltap.router.engines.sglang.candidates import Candidates
 from rolltap.serving.options.validation import mask_mode
 from rolltap.v1.generation_pb2 import FinishReason
@@ -18,10 +22,13 @@ from rolltap.v1.worker_pb2 import DescribeResponse
 
 _ENDINGS = {"stop": STOP, "length": LENGTH, "abort": ABORT}
 _IMPOSSIBLE = -1e20  # a logprob below this comes from a banned token or a clamped -inf
+_LOGPROB, _TOKEN_ID = itemgetter(0), itemgetter(1)  # of an entry
+
+_Rows = TypeVar("_Rows", list[Any], Array)
 
 
 class SglangReply:
-    """Reads the replies to one request."""
+    """Reads the replies to one request. `body` must parse a reply that is not streamed."""
 
     def __init__(self, transport: Transport, job: Job, worker: DescribeResponse, max_tokens: int) -> None:
         self._transport = transport
@@ -30,14 +37,22 @@ class SglangReply:
         self._schema = output_schema(self._outputs, worker)
         self._pass_arrays = [name for name in self._schema if name in PASS_ARRAYS]
         self._candidates = Candidates(job.request, worker.model.vocab_size)
+        self._mask_mode = mask_mode(self._outputs) if wants_mask(self._outputs) else ""
+        self._chosen = chosen_ids(self._outputs)
         self._max_tokens = max_tokens
         self._stop_token_ids = job.request.stop_token_ids
         if not job.request.sampling.ignore_eos:
             self._stop_token_ids += worker.model.eos_token_ids
+        self.body = BodyArrays()
         self._cached_tokens = 0
         self._labels: list[str] = []  # the weight version that each token so far was given
         self._meta: dict[str, Any] = {}
         self._start = self._end = 0  # the range of output tokens that the current reply adds
+
+    def read_whole(self, reply: Any) -> list[Chunk]:
+        """Takes the reply for any one sample of a batch."""
+        self._labels, self._cached_tokens, self._end = [], 0, 0
+        return self.read(reply)
 
     def read(self, reply: Any) -> list[Chunk]:
         """Takes a whole reply or the next event of a stream."""
@@ -88,16 +103,18 @@ class SglangReply:
 
     def _arrays(self) -> dict[str, Array]:
         with self._transport.reading("logprobs"):
-            rows = self._new(self._meta["output_token_logprobs"])
-            arrays: dict[str, Array] = {"token_ids": np.array([row[1] for row in rows], np.int32)}
-            arrays["logprobs"] = read_floats([row[0] for row in rows])
-        if wants_mask(self._outputs):
+            rows = self._meta["output_token_logprobs"]
+            logprobs, token_ids = (
+                map(self._new, columns) if (columns := self.body.entries(rows)) else _columns(self._new(rows))
+            )
+            arrays = {"token_ids": token_ids, "logprobs": logprobs}
+        if self._mask_mode:
             with self._transport.reading("sampling_mask"):
-                arrays |= self._mask(mask_mode(self._outputs))
+                arrays |= self._mask(self._mask_mode)
         if self._candidates.width:
             with self._transport.reading("top_logprobs"):
                 self._candidates.apply(arrays, *self._top(self._candidates.width))
-        if (chosen := chosen_ids(self._outputs)) is not None:
+        if (chosen := self._chosen) is not None:
             with self._transport.reading("chosen_logprobs"):
                 arrays["chosen_logprobs"] = read_chosen(self._new(self._meta["output_token_ids_logprobs"]), chosen)
             self._candidates.check_chosen(arrays["chosen_logprobs"], chosen)
@@ -106,7 +123,7 @@ class SglangReply:
                 arrays[name] = self._passes(name)
         return arrays
 
-    def _new(self, rows: list[Any]) -> list[Any]:
+    def _new(self, rows: _Rows) -> _Rows:
         """Picks the current reply's rows from a list that is either incremental or cumulative.
 
         A cumulative list starts at token 0, and may run past the reply's last token. Even an incremental stream can end
@@ -119,8 +136,8 @@ class SglangReply:
         return rows
 
     def _flat(self, key: str, dtype: str) -> Array:
-        sent = np.dtype(self._meta.get(f"{key}_b64_dtype", dtype)).newbyteorder("<")
-        values = np.frombuffer(pybase64.b64decode(self._meta[f"{key}_b64"], validate=True), sent)
+        sent = _little_endian(self._meta.get(f"{key}_b64_dtype", dtype))
+        values = np.frombuffer(self.body.decoded(self._meta[f"{key}_b64"]), sent)
         return values.astype(dtype, casting="same_kind", copy=False)
 
     def _top(self, k: int) -> tuple[Array, Array]:
@@ -129,12 +146,9 @@ class SglangReply:
             ids = self._flat("output_top_logprobs_idx_flat", "int32")
             values = self._flat("output_top_logprobs_val_flat", "float32")
         else:
-            entries = [entry for row in self._new(self._meta["output_top_logprobs"]) for entry in row]
-            ids, values = (
-                np.array([entry[1] for entry in entries], np.int32),
-                read_floats([each[0] for each in entries]),
-            )
-        if (impossible := values < _IMPOSSIBLE).any():
+            values, ids = _columns(list(chain.from_iterable(self._new(self._meta["output_top_logprobs"]))))
+        if _lowest(values) < _IMPOSSIBLE:
+            impossible = values < _IMPOSSIBLE
             ids, values = np.where(impossible, np.int32(-1), ids), np.where(impossible, np.float32("-inf"), values)
         return ids.reshape(self._end - self._start, k), values.reshape(self._end - self._start, k)
 
@@ -154,7 +168,7 @@ class SglangReply:
 
     def _passes(self, name: str) -> Array:
         layers, k = self._schema[name].row_shape
-        rows = np.frombuffer(pybase64.b64decode(self._meta[name], validate=True), "<i4").reshape(-1, layers, k)
+        rows = np.frombuffer(self.body.decoded(self._meta[name]), "<i4").reshape(-1, layers, k)
         start, end = self._outputs.routed_experts_start, self._prompt_length + self._end - 1
         if name == "indexer_topk":  # these rows always start at position 0
             rows = rows[start:]
@@ -190,8 +204,23 @@ def read_chosen(rows: list[Any], chosen: Array) -> Array:
     return np.where((chosen < 0) | (values < _IMPOSSIBLE), np.float32("-inf"), values)
 
 
+@lru_cache(maxsize=16)
+def _little_endian(name: str) -> np.dtype[Any]:
+    return np.dtype(name).newbyteorder("<")
+
+
+def _columns(entries: list[Any]) -> Entries:
+    logprobs = read_floats(np.fromiter(map(_LOGPROB, entries), np.float32, len(entries)))
+    return Entries(logprobs, np.fromiter(map(_TOKEN_ID, entries), np.int32, len(entries)))
+
+
 def read_floats(values: Any) -> Array:
-    floats = np.array(values, np.float32)
-    if np.isnan(floats).any():  # JSON has NaN as null. SGLang sends -inf as the lowest float32.
-        raise ValueError("a logprob is not a number")
+    _lowest(floats := np.asarray(values, np.float32))
     return floats
+
+
+def _lowest(logprobs: Array) -> float:
+    """Raises ValueError for a NaN, which JSON has as null. SGLang sends -inf as the lowest float32."""
+    if math.isnan(lowest := float(logprobs.min(initial=0))):
+        raise ValueError("a logprob is not a number")
+    return lowest

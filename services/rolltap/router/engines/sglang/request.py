@@ -1,9 +1,12 @@
 """The body of SGLang's /generate, and the requests that it cannot honour."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+import orjson
 
 from rolltap._wire.errors import invalid
 from rolltap._wire.output_arrays import chosen_ids, wants_mask, wants_pass_arrays
@@ -32,6 +35,10 @@ _PENALTIES = ("frequency_penalty", "presence_penalty")
 # SGLang takes top_k=1 for greedy decoding, and leaves the temperature out of the logprobs of a batch that is all
 # greedy. These filters also keep only the best token.
 _BEST_ONLY = {"top_k": 2, "top_p": 1e-6}
+
+# A batch is answered when its last sample ends, so only short samples wait for each other.
+_BATCHED_TOKENS = 1024
+_BATCH_VALUES = 1 << 20  # the most prompt tokens and candidates in a batch, which makes a reply of about 11 MB
 
 _refusal = partial(needs_backend, "sglang")
 
@@ -78,16 +85,34 @@ def max_tokens(job: Job, launch: Launch) -> int:
     return min(job.request.sampling.max_tokens or room, room)
 
 
+def batch_size(job: Job, launch: Launch) -> int:
+    """The most of the job's samples that one request may carry."""
+    request, tokens = job.request, max_tokens(job, launch)
+    if tokens > _BATCHED_TOKENS or _streams(request) or wants_pass_arrays(request.outputs):
+        return 1
+    # In a batch, SGLang reads a list at the top of the body as having an item for each prompt.
+    if read_options(request, SGLANG)[0].keys() - {"cache_salt"} or chosen_ids(request.outputs) is not None:
+        return 1
+    width = max(request.outputs.top_logprobs, request.sampling.top_k if wants_mask(request.outputs) else 0, 1)
+    return max(_BATCH_VALUES // (len(job.prompt.token_ids) + tokens * width), 1)
+
+
+def batch_body(job: Job, sample_indices: Sequence[int], names: Sequence[str], launch: Launch) -> dict[str, Any]:
+    """Repeats the prompt for each sample. With SGLang's `n`, the samples would get names that no abort could use."""
+    body = generate_body(job, sample_indices[0], names[0], launch)
+    return body | {
+        "rid": names,
+        "input_ids": [orjson.Fragment(orjson.dumps(body["input_ids"]))] * len(names),
+        "sampling_params": [body["sampling_params"] | _seed(job, index, launch) for index in sample_indices],
+    }
+
+
 def generate_body(job: Job, sample_index: int, name: str, launch: Launch) -> dict[str, Any]:
-    request = job.request
+    request, stream = job.request, _streams(job.request)
     options, params = read_options(request, SGLANG)
-    params = _sampling_params(job, sample_index, launch) | params
+    params = _sampling_params(job, launch) | _seed(job, sample_index, launch) | params
     if params["top_k"] == 1 and params["temperature"] not in (0, 1):
         params |= _BEST_ONLY
-    # Stop strings need a stream, or the rollout would run to its full length before the router saw any text. But SGLang
-    # sends expert and indexer rows only at the end, and no token may be delivered ahead of its rows, so a request for
-    # those rows is never streamed.
-    stream = (request.stream or bool(request.sampling.stop)) and not wants_pass_arrays(request.outputs)
     return {
         **options,
         **({"lora_path": job.loaded_as} if job.loaded_as else {}),
@@ -100,7 +125,16 @@ def generate_body(job: Job, sample_index: int, name: str, launch: Launch) -> dic
     }
 
 
-def _sampling_params(job: Job, sample_index: int, launch: Launch) -> dict[str, Any]:
+def _streams(request: Request) -> bool:
+    """Stop strings need a stream, or the rollout would run to its full length before the router saw any text.
+
+    But SGLang sends expert and indexer rows only at the end, and no token may be delivered ahead of its rows, so a
+    request for those rows is never streamed.
+    """
+    return (request.stream or bool(request.sampling.stop)) and not wants_pass_arrays(request.outputs)
+
+
+def _sampling_params(job: Job, launch: Launch) -> dict[str, Any]:
     sampling = job.request.sampling
     params: dict[str, Any] = {
         "max_new_tokens": max_tokens(job, launch),
@@ -114,11 +148,14 @@ def _sampling_params(job: Job, sample_index: int, launch: Launch) -> dict[str, A
         params["stop_token_ids"] = stop_token_ids
     if sampling.logit_bias:
         params["logit_bias"] = {str(token): max(bias, _BAN) for token, bias in sampling.logit_bias.items()}
-    if job.seed is not None:
-        params["sampling_seed"] = (job.seed + sample_index) % (1 << 31)
-    elif launch.deterministic:  # in this mode, SGLang gives every unseeded request the same seed
-        params["sampling_seed"] = secrets.randbits(31)
     return params
+
+
+def _seed(job: Job, sample_index: int, launch: Launch) -> dict[str, int]:
+    if job.seed is not None:
+        return {"sampling_seed": (job.seed + sample_index) % (1 << 31)}
+    # In deterministic mode, SGLang gives every unseeded request the same seed.
+    return {"sampling_seed": secrets.randbits(31)} if launch.deterministic else {}
 
 
 def _output_fields(outputs: Outputs, candidates: int, flat: bool) -> dict[str, Any]:

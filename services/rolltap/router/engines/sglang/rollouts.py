@@ -6,7 +6,7 @@ request is aborted, which returns the rows so far, and a new request continues f
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +19,7 @@ from rolltap._wire.output_arrays import wants_pass_arrays
 from rolltap.router.engines.base import Job
 from rolltap.router.engines.http.transport import Transport
 from rolltap.router.engines.sglang.reply import SglangReply
-from rolltap.router.engines.sglang.request import Launch, check_request, generate_body, max_tokens
+from rolltap.router.engines.sglang.request import Launch, batch_body, check_request, generate_body, max_tokens
 from rolltap.v1.worker_pb2 import DescribeResponse
 
 POLL_SECONDS = 0.1
@@ -89,6 +89,24 @@ class SglangRollouts:
         finally:
             del self._aborted[name]
 
+    async def generate_batch(
+        self, job: Job, sample_indices: Sequence[int], names: Sequence[str], worker: DescribeResponse, launch: Launch
+    ) -> Iterator[list[Chunk]]:
+        """A batch has no expert or indexer rows, so it is never cut."""
+        reader = SglangReply(self._transport, job, worker, max_tokens(job, launch))
+        body = batch_body(job, sample_indices, names, launch)
+        self._aborted |= dict.fromkeys(names, False)
+        try:
+            await self._may_start.wait()
+            replies = await self._transport.post("/generate", body, job.trace_context, reader.body.parse)
+        finally:
+            for name in names:
+                del self._aborted[name]
+        with self._transport.reading("meta_info"):
+            if [reply["meta_info"]["id"] for reply in replies] != list(names):
+                raise ValueError("the replies are not those of the samples that were sent")
+        return map(reader.read_whole, replies)
+
     async def abort(self, name: str) -> None:
         if name in self._aborted:
             self._aborted[name] = True
@@ -118,15 +136,15 @@ class SglangRollouts:
     ) -> AsyncGenerator[Chunk]:
         body = generate_body(part.job, sample_index, name, part.launch)
         reader = SglangReply(self._transport, part.job, worker, max_tokens(part.job, part.launch))
-        async with aclosing(self._replies(body, part.job)) as replies:
+        async with aclosing(self._replies(body, part.job, reader)) as replies:
             async for reply in replies:
                 for chunk in reader.read(reply):
                     yield chunk
 
-    async def _replies(self, body: dict[str, Any], job: Job) -> AsyncGenerator[Any]:
+    async def _replies(self, body: dict[str, Any], job: Job, reader: SglangReply) -> AsyncGenerator[Any]:
         if body["stream"]:
             async with aclosing(self._transport.events("/generate", body, job.trace_context)) as events:
                 async for event in events:
                     yield event
         else:
-            yield await self._transport.post("/generate", body, job.trace_context)
+            yield await self._transport.post("/generate", body, job.trace_context, reader.body.parse)

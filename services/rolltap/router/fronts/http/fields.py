@@ -192,4 +192,9 @@ def _listed(array: Array) -> list[Any]:
 
 def finite(logprobs: Array) -> list[Any]:
     """Converts logprobs to nested lists that JSON can hold, with IMPOSSIBLE in place of -inf."""
-    return list(np.where(np.isneginf(logprobs), np.float32(IMPOSSIBLE), logprobs).tolist())
+    values: list[Any] = without_inf(logprobs).tolist()
+    return values
+
+
+def without_inf(logprobs: Array) -> Array:
+    return np.where(logprobs == -np.inf, np.float32(IMPOSSIBLE), logprobs)

@@ -58,15 +58,22 @@ class Base64(Later):
     """A string with the bytes of an array."""
 
     def __init__(self, array: Array) -> None:
-        super().__init__(array.nbytes // BYTES_PER_COST, lambda: pybase64.b64encode_as_string(array.tobytes()))
+        super().__init__(array.nbytes // BYTES_PER_COST, lambda: self.letters().decode())
         self._array = array
 
+    def letters(self) -> bytes:
+        """The string without its quotes."""
+        return pybase64.b64encode(self._data())
+
     def pieces(self) -> Iterator[bytes]:
-        data = np.ascontiguousarray(self._array).reshape(-1).view(np.uint8).data
+        data = self._data()
         yield b'"'
         for start in range(0, len(data), _BASE64_BYTES):
             yield pybase64.b64encode(data[start : start + _BASE64_BYTES])
         yield b'"'
+
+    def _data(self) -> memoryview:
+        return np.ascontiguousarray(self._array).reshape(-1).view(np.uint8).data
 
 
 def array_of(items: Iterable[Later]) -> Joined:
@@ -91,10 +98,10 @@ class Encoder:
 
     def __init__(self) -> None:
         self._allowance = _PIECE_COST
-        self._left_out: list[Later] = []
+        self._left_out: Parts = []
 
     def encode(self, value: Any) -> Parts:
-        """Returns JSON text, with a lazy value between each two texts. orjson writes -inf as null."""
+        """Returns the pieces of the JSON text. The first and the last are not lazy. orjson writes -inf as null."""
         text = orjson.dumps(value, default=self._make)
         if not self._left_out:
             return [text]
@@ -104,10 +111,13 @@ class Encoder:
 
     def _make(self, value: Later) -> Any:
         self._allowance -= value.cost
-        if self._allowance >= 0:
-            return value.make()
-        self._left_out.append(value)
-        return orjson.Fragment(_GAP)
+        if self._allowance < 0:
+            self._left_out.append(value)
+            return orjson.Fragment(_GAP)
+        if isinstance(value, Base64):  # orjson would scan it for characters to escape, and copy it as its buffer grows
+            self._left_out.append(value.letters())
+            return orjson.Fragment(b'"%b"' % _GAP)
+        return value.make()
 
 
 def expand(parts: Iterable[bytes | Later]) -> Iterator[bytes]:

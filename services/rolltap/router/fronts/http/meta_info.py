@@ -1,14 +1,19 @@
 """Formats a rollout's arrays as SGLang's `meta_info`. The large values are lazy."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import orjson
 
 from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, weight_spans
 from rolltap._wire.output_arrays import READOUT_PREFIX
 from rolltap._wire.stamps import read_stamp
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.bodies import Json
-from rolltap.router.fronts.http.fields import ReplayFields, by_token, finite, numbers
+from rolltap.router.fronts.http.fields import ReplayFields, by_token, finite, numbers, without_inf
 from rolltap.router.fronts.http.lazy_json import Base64, Joined, in_slices
 from rolltap.router.model.vocabulary import Vocabulary
 
@@ -39,8 +44,8 @@ def meta_info(
     def in_base64(flag: bool | None) -> bool:
         return base64_default if flag is None else flag
 
-    rows = partial(triples, vocabulary if texts else None)
-    arrays = join_arrays(chunks)
+    rows = partial(triples, vocabulary) if texts else _textless_triples
+    arrays = dict(chunks[0].arrays) if len(chunks) == 1 else join_arrays(chunks)
     tokens = sum(chunk.token_count for chunk in chunks)
     stamp = next((chunk.weight_version for chunk in reversed(chunks) if chunk.weight_version), "")
     meta: Json = {
@@ -93,8 +98,17 @@ def _finish_reason(last: Chunk, tokens: int) -> Json | None:
 
 def triples(vocabulary: Vocabulary | None, logprobs: Array, token_ids: Array) -> list[tuple[float, int, str | None]]:
     """SGLang's entries of a logprob, a token id, and the token's text if there is a `vocabulary`."""
-    pairs = zip(finite(logprobs), token_ids.tolist(), strict=True)
-    return [(value, token, _text(vocabulary, token) if vocabulary else None) for value, token in pairs]
+    tokens = token_ids.tolist()
+    texts = map(partial(_text, vocabulary), tokens) if vocabulary else repeat(None, len(tokens))
+    return list(zip(finite(logprobs), tokens, texts, strict=True))
+
+
+def _textless_triples(logprobs: Array, token_ids: Array) -> list[Any]:
+    """The same JSON as `triples`, with no Python object for any entry. orjson writes NaN as null."""
+    table = np.full((len(token_ids), 3), np.nan)
+    table[:, 0], table[:, 1] = without_inf(logprobs), token_ids
+    text = orjson.dumps(table, option=orjson.OPT_SERIALIZE_NUMPY).replace(b".0,null]", b",null]")
+    return [orjson.Fragment(text[1:-1])] if len(table) else []
 
 
 def _text(vocabulary: Vocabulary, token_id: int) -> str:
@@ -128,7 +142,13 @@ def _mask(arrays: Mapping[str, Array], flat: bool, in_base64: bool) -> Json:
     }
 
 
+@cache
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to make a name."""
+    return dtype.name
+
+
 def _flat(key: str, array: Array, in_base64: bool) -> Json:
     if in_base64:
-        return {f"{key}_b64": Base64(array), f"{key}_b64_dtype": array.dtype.name}
+        return {f"{key}_b64": Base64(array), f"{key}_b64_dtype": _dtype_name(array.dtype)}
     return {key: numbers(array.ravel())}

@@ -15,6 +15,7 @@ from rolltap.serving.process.call_memory import call_account
 # One thread builds all large replies in turns. More would only take the GIL from the event loop more often.
 _BUILDER = ThreadPoolExecutor(1, "replies")
 _PIECE_BYTES = MIB
+_JOINED_BYTES = MIB // 4  # copying this much costs about as much as a second write to the socket
 # What a reply holds while it waits for its reader: a piece, the socket's copy, and the chunks that it is made from.
 _SENDING_BYTES = 6 * MIB
 
@@ -22,11 +23,17 @@ _SENDING_BYTES = 6 * MIB
 async def send_json(http: web.Request, body: Any) -> web.StreamResponse:
     """`body` may hold the values of lazy_json.py."""
     parts = Encoder().encode(body)
-    if len(parts) == 1:
-        return web.Response(body=parts[0], content_type="application/json")
+    texts = [part for part in parts if isinstance(part, bytes)]
+    size = sum(map(len, texts)) if len(texts) == len(parts) else None
+    if size is not None and (len(texts) == 1 or size <= _JOINED_BYTES):
+        return web.Response(body=b"".join(texts), content_type="application/json")
     response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    response.content_length = size
     async with sending(http, response):
-        await write_parts(response, parts)
+        if size is None:
+            await write_parts(response, parts)
+        elif http.transport and not http.transport.is_closing():
+            http.transport.writelines(texts)  # a body with a length needs no framing, and aiohttp would join the texts
     return response
 
 

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 from rolltap._wire.chunks import STOP, Chunk, merge
 from rolltap._wire.output_arrays import PASS_ARRAYS
@@ -74,7 +75,7 @@ class ReplyWriter:
             meta |= ScoredMeta(self.body, options, self.vocabulary).keys(chunks, scores)
         meta["id"] = self.body.rid or meta["id"]
         text = "".join(chunk.text for chunk in chunks)
-        token_ids = [token for chunk in chunks for token in chunk.token_ids]
+        token_ids = list(chain.from_iterable(chunk.token_ids for chunk in chunks))
         if chunks[-1].finish_reason == STOP and token_ids:
             meta["finish_reason"]["matched"] = stop_string(self.vocabulary, request, token_ids) or token_ids[-1]
         reply: Json = {"text": text, "output_ids": token_ids, "meta_info": meta}

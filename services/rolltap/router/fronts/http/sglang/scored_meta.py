@@ -23,10 +23,13 @@ class ScoredMeta:
     vocabulary: Vocabulary
 
     def keys(self, chunks: Sequence[Chunk], scores: Scores | None) -> Json:
-        options, chosen = self.options, np.array(self.options.chosen_ids, np.int32)
+        options = self.options
         meta: Json = {"input_token_logprobs": []}
         if options.top_logprobs and not self.body.return_flat_raw_top_logprobs:
             meta["input_top_logprobs"] = []
+        if not (scores or options.chosen_ids):
+            return meta
+        chosen = np.array(options.chosen_ids, np.int32)
         if scores and scores.wanted.chosen_rows is not None:
             meta["input_token_ids_logprobs"] = meta["output_token_ids_logprobs"] = []
         if options.chosen_ids:
