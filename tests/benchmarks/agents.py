@@ -3,7 +3,7 @@
 The agent has a system prompt and six tools, and resends its whole history with each turn. In every turn the model
 reasons and calls a tool in about 130 tokens, and the tool's result adds about 150. The model has the shape of
 Qwen3-30B-A3B (48 layers, 8 of 128 experts), Qwen3's chat template and SmolLM2's tokenizer. Sessions keep the experts
-and 128 candidates, so a turn stores about 0.55 MB.
+and 128 candidates, which come to about 0.55 MB a turn.
 """
 
 import asyncio

@@ -12,6 +12,7 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_KEYS = ("role", "name", "tool_call_id")
 _KEYS = {*_TEXT_KEYS, "content", "reasoning_content", "reasoning", "tool_calls"}
 _PART_KEYS = {"type", "text", "cache_control", "prompt_cache_breakpoint"}  # the last two are hints to hosted caches
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
 def to_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -37,7 +38,7 @@ def message_dict(message: Message) -> dict[str, Any]:
 
 
 def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    return _ENCODER.encode(value)
 
 
 def json_values(values: Mapping[str, Any]) -> dict[str, str]:

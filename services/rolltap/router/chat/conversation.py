@@ -1,8 +1,10 @@
 """A chat's messages, tools and template variables, and the checks on them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.messages import ROLES
@@ -12,6 +14,21 @@ from rolltap.v1.chat_pb2 import ChatRequest, Message, ToolCall
 
 MAX_MESSAGES = 65_536
 MAX_TOOLS = 4096
+_REMEMBERED_CHARACTERS = 1 << 17  # the longest list of tools that is kept for later requests
+
+
+class Tools(list[Mapping[str, Any]]):
+    """A request's tools. An agent sends the same ones with every turn, so requests share them: never change one."""
+
+    def __init__(self, tools: Iterable[Mapping[str, Any]]) -> None:
+        super().__init__(tools)
+        self.escaped: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # by the tokenizer that escaped them
+        self._text = ""
+
+    def __repr__(self) -> str:
+        """A plain list's. Digests are made from it."""
+        self._text = self._text or super().__repr__()
+        return self._text
 
 
 class ToolChoice(NamedTuple):
@@ -62,7 +79,8 @@ def read_conversation(request: ChatRequest) -> Conversation:
         calls = (call.arguments for message in messages for call in message.tool_calls)
         check_json_parts("".join(request.tools).encode(), "tools")
         check_json_parts("".join(calls).encode(), "messages")
-    tools = [_tool(text, f"tools[{index}]") for index, text in enumerate(request.tools)]
+    texts = tuple(request.tools)
+    tools = (_recent_tools if sum(map(len, texts)) <= _REMEMBERED_CHARACTERS else _read_tools)(texts)
     variables = read_json_map(request.chat_template_kwargs, "chat_template_kwargs")
     return Conversation(
         messages,
@@ -115,6 +133,13 @@ def _tool_choice(request: ChatRequest, tools: Sequence[Mapping[str, Any]]) -> To
             return ToolChoice(required=True, name=name, parallel=False)
     problem = 'give "auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
     raise unsupported("tool_choice", f"{problem}, not {given!r}")
+
+
+def _read_tools(texts: tuple[str, ...]) -> Tools:
+    return Tools(_tool(text, f"tools[{index}]") for index, text in enumerate(texts))
+
+
+_recent_tools = lru_cache(maxsize=32)(_read_tools)
 
 
 def _tool(text: str, path: str) -> dict[str, Any]:

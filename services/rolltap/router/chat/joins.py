@@ -32,6 +32,11 @@ class Joiner:
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
+        self._end_of_turn = template.added_tokens.get(
+            NO_TOKEN if template.end_of_turn is None else template.end_of_turn, ""
+        )
+        # What the template was last seen to write from a call's mark through the end of the turn.
+        self._call_ending = ""
 
     def head(self, conversation: Conversation) -> bytes:
         """Returns a digest of the text that the template writes before the first user message."""
@@ -80,8 +85,12 @@ class Joiner:
                 break
         else:  # Llama 3.1's template refuses two calls in a reply, but the model can make them
             return after(plain)
+        if (ending := self._call_ending) and after_calls.startswith(ending):
+            return after_calls[len(ending) - len(self._end_of_turn) :]
         with suppress(RolltapError):
             if after_calls.endswith(text := after(plain)):
+                if self._end_of_turn and text.startswith(self._end_of_turn):
+                    self._call_ending = after_calls.removesuffix(text) + self._end_of_turn
                 return text
         # The calls affect the text after them: the template either reads them to write their results, or ends a turn
         # with calls differently. So keep the calls in the stand-in, and cut their text off.
@@ -104,6 +113,12 @@ def head_inputs(conversation: Conversation) -> bytes:
     """Returns a digest of the parts of a conversation that a chat family's `head` may depend on."""
     instructions = [message.SerializeToString() for message in _instructions(conversation.messages)]
     return hashlib.sha256(ascii([instructions, conversation.tools, conversation.variables]).encode()).digest()
+
+
+def head_size(conversation: Conversation) -> int:
+    """About how much text a join renders before the recorded reply."""
+    instructions = sum(message.ByteSize() for message in _instructions(conversation.messages))
+    return instructions + len(repr([conversation.tools, conversation.variables]))
 
 
 def _instructions(messages: Sequence[Message]) -> list[Message]:

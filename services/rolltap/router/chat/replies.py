@@ -11,6 +11,7 @@ from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.deltas import ChoiceParsers
 from rolltap.router.chat.families.base import ChatFamily, Parser
+from rolltap.router.chat.joins import head_size
 from rolltap.router.chat.prefill import ContinuationParser, check_constrained_prefill, check_prefill, prefill_text
 from rolltap.router.chat.variables import check_variables, default_variables
 from rolltap.router.generation.constraints import check_constraint, with_own_constraint
@@ -22,6 +23,9 @@ from rolltap.v1.chat_pb2 import Message
 log = logging.getLogger(__name__)
 
 _PROMPT_END = 256  # how many of its last characters say where a prompt leaves the reply
+# Within these bytes of new messages and of instructions and tools, a join takes a millisecond or two. A thread would
+# add as much again.
+_QUICK_ADDED, _QUICK_HEAD, _QUICK_MESSAGES = 4096, 32_768, 8
 
 
 class Chat:
@@ -92,7 +96,10 @@ class Chat:
             self._generator.vocabulary.check_fits(text, self._generator.model.context_length, "messages")
             return self._family.join(conversation, reply_index, last_token_id, open_marker)
 
-        return await on_thread(sum(message.ByteSize() for message in added), work)
+        size = sum(message.ByteSize() for message in added)
+        if size <= _QUICK_ADDED and len(added) <= _QUICK_MESSAGES and head_size(conversation) <= _QUICK_HEAD:
+            return work()
+        return await on_thread(size, work)
 
     def constrained(self, request: Request, conversation: Conversation, prompt_text: str) -> Request:
         """Gives the request the grammar of a whole reply, if it or the conversation asks for a constraint."""

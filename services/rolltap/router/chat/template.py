@@ -11,7 +11,7 @@ import jinja2
 
 from rolltap._wire.errors import RolltapError, converting, invalid, unsupported
 from rolltap._wire.messages import to_json
-from rolltap.router.chat.conversation import Conversation, arguments
+from rolltap.router.chat.conversation import Conversation, Tools, arguments
 from rolltap.router.chat.escaping import PromptTokenizer
 from rolltap.serving.process.startup import StartupError
 from rolltap.v1.chat_pb2 import Message
@@ -139,6 +139,13 @@ class ChatTemplate:
                     escaped["content"] = escaped["content"].replace(self.tokens.escape(marker), marker)
         return escaped
 
+    def _escaped_tools(self, tools: Sequence[Mapping[str, Any]]) -> Any:
+        if not isinstance(tools, Tools):
+            return self.tokens.escape(tools)
+        if self.tokens not in tools.escaped:
+            tools.escaped[self.tokens] = self.tokens.escape(tools)
+        return tools.escaped[self.tokens]
+
     def _as_dict(self, message: Message, path: str) -> dict[str, Any]:
         role = "system" if message.role == "developer" and "developer" not in self.source else message.role
         calls = [
@@ -176,7 +183,7 @@ class ChatTemplate:
         self, messages: Sequence[dict[str, Any]], conversation: Conversation, *, generation_prompt: bool = True
     ) -> str:
         with converting("messages"):
-            tools = self.tokens.escape(conversation.tools) or None
+            tools = self._escaped_tools(conversation.tools) or None
             source, variables = self._override, self.tokens.escape(conversation.variables)
         if callable(clock := variables.get("strftime_now")):
             del variables["strftime_now"]

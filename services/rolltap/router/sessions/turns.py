@@ -58,7 +58,7 @@ class Turns:
         """
         if request.idempotency_key:
             raise invalid("chat.idempotency_key", "in a session, set the idempotency_key of TakeTurnRequest")
-        entry = StoredEntry(idempotency_key=key, request_digest=_request_digest(request, conversation))
+        entry = StoredEntry(idempotency_key=key, request_digest=_request_digest(request, conversation) if key else b"")
         async with self._alone(session_id, key):
             tree = await self._trees.load(session_id)
             await check_tokenizer(self._trees.store, tree, model.vocabulary)

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from rolltap._wire.errors import error
 from rolltap.router.store.base import Log, Value
 from rolltap.router.store.database import Database
-from rolltap.router.store.part_files import COMMIT_SECONDS, DamagedError, PartFiles, file_name, part_name
+from rolltap.router.store.part_files import COMMIT_SECONDS, INLINE_BYTES, DamagedError, PartFiles, file_name, part_name
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,11 @@ class DurableStore:
         urgent: bool = False,
     ) -> bool:
         began = time.time()
-        with _disk():
-            records = await asyncio.to_thread(self._parts.pack, session_id, parts)
+        if sum(map(len, parts.values())) <= INLINE_BYTES:  # they need no file, and take less time than a thread would
+            records = self._parts.pack(session_id, parts)
+        else:
+            with _disk():
+                records = await asyncio.to_thread(self._parts.pack, session_id, parts)
         if time.time() - began > COMMIT_SECONDS:
             raise error("STORE_UNAVAILABLE", f"writing to --data-dir took over {COMMIT_SECONDS} s", retry_after=1.0)
         return await self._database.append(session_id, index, entry, records, hold=hold, urgent=urgent)

@@ -3,13 +3,14 @@
 import asyncio
 import sqlite3
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
-from dataclasses import dataclass
-from functools import partial
+from contextlib import AsyncExitStack, asynccontextmanager, closing, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rolltap._wire.errors import error
 from rolltap.router.store.database import check_format
@@ -22,6 +23,8 @@ T = TypeVar("T")
 _BUSY_SECONDS = 10.0
 _WAL_BYTES = 64 * 1024 * 1024
 _MAX_PAGES = (1 << 31) - 1
+_PAGE_BYTES = 16384  # in a new file. Each page of a part takes several system calls.
+_MOST_IN_A_COMMIT = 32
 _NO_SPACE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)  # a full quota is an I/O error
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
@@ -52,19 +55,52 @@ class Lane:
             return work(self.connection)
 
 
+@dataclass(eq=False)
+class _Write:
+    work: Callable[[sqlite3.Connection], Any]
+    done: bool = False
+    result: Any = None
+
+
 @dataclass(frozen=True)
 class WriteLane(Lane):
     path: Path
     reserve: Reserve
+    _waiting: deque[_Write] = field(default_factory=deque, init=False)
 
     async def __call__(self, work: Callable[[sqlite3.Connection], T], *, urgent: bool = False) -> T:
-        """Runs `work` in one transaction, perhaps twice. An `urgent` one is small, and may use the reserve."""
-        return await self._run(partial(self._write, work, urgent))
+        """Runs `work` in one transaction, perhaps again after a rollback.
+
+        It shares its commit with the writes that wait behind it. An `urgent` one is small, and may use the reserve.
+        """
+        self._waiting.append(write := _Write(work))
+        try:
+            result: T = await self._run(partial(self._write_with_others, write, urgent))
+        finally:
+            write.done = True  # so that no later commit takes up a cancelled write
+        return result
+
+    def _write_with_others(self, own: _Write, urgent: bool) -> Any:
+        """If a shared transaction fails, each of its writes runs alone when its turn comes, and gets its own error."""
+        group = []
+        while not own.done and self._waiting and len(group) < _MOST_IN_A_COMMIT:
+            if not (write := self._waiting.popleft()).done:
+                group.append(write)
+        if own in group and len(group) > 1:
+            with suppress(Exception):
+                results = self._write(lambda db: [write.work(db) for write in group], urgent=False)
+                for write, result in zip(group, results, strict=True):
+                    write.result, write.done = result, True
+        return own.result if own.done else self._write(own.work, urgent)
+
+    @cached_property
+    def _page_size(self) -> int:
+        return self._pragma("page_size")
 
     def _write(self, work: Callable[[sqlite3.Connection], T], urgent: bool) -> T:
         # A new page takes its space twice: in the log, and then in the file. Until the file has it, the log cannot be
         # reused, and every later write would need more space.
-        size = (self.path.stat().st_size + self.reserve.spare() // 2) // self._pragma("page_size")
+        size = (self.path.stat().st_size + self.reserve.spare() // 2) // self._page_size
         self._pragma(f"max_page_count = {_MAX_PAGES if urgent else min(max(size, 1), _MAX_PAGES)}")
         try:
             return self._transact("BEGIN IMMEDIATE", work)
@@ -91,6 +127,17 @@ class Sqlite(NamedTuple):
 
     read: Lane
     write: WriteLane
+    on_loop: sqlite3.Connection
+
+    def glance(self, query: str, values: tuple[object, ...]) -> Any:
+        """Returns the row of a look-up by key, or None if there is none or it cannot be had at once.
+
+        It runs on the event loop, since passing it to a thread would take many times as long. It waits for no lock.
+        """
+        try:
+            return self.on_loop.execute(query, values).fetchone()
+        except sqlite3.Error:
+            return None
 
 
 @asynccontextmanager
@@ -108,13 +155,14 @@ async def open_sqlite(path: Path, schema: str, reserve: Reserve) -> AsyncIterato
         try:
             write = WriteLane(*await connect(f"BEGIN IMMEDIATE; {schema}; COMMIT"), path, reserve)
             read = Lane(*await connect("PRAGMA query_only = ON"))
+            on_loop = stack.enter_context(closing(sqlite3.connect(path, timeout=0, isolation_level=None)))
         except sqlite3.Error as failure:
             if _code(failure) in _DAMAGED:
                 advice = "restore it from a backup, or move it away to start with no sessions"
             else:
                 advice = "give --data-dir a writable folder on a local disk"
             raise StartupError(f"cannot open {path} ({failure}): {advice}") from None
-        yield Sqlite(read, write)
+        yield Sqlite(read, write, on_loop)
 
 
 def _connect(path: Path, script: str) -> sqlite3.Connection:
@@ -122,6 +170,7 @@ def _connect(path: Path, script: str) -> sqlite3.Connection:
     try:
         restrict(path)  # SQLite gives its other files the same mode
         check_format(connection.execute("PRAGMA user_version").fetchone()[0], str(path))
+        connection.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
         _use_wal(connection)
         # fullfsync is for macOS, where a plain fsync stops at the drive's cache.
         for pragma in (

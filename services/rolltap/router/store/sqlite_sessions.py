@@ -61,6 +61,13 @@ class SqliteSessions:
         return await self._sqlite.write(work)
 
     async def read(self, session_id: str, start: int) -> Log | None:
+        # Most reads only confirm that the caller has the last entry, which the file's cache then has too.
+        last = """SELECT header, entry, deadline, held FROM sessions JOIN entries ON session = id
+            WHERE id = ?1 AND length = ?2 + 1 AND position = ?2"""
+        row = self._sqlite.glance(last, (session_id, start))
+        if row and row[2] - time.time() >= self._lifetime.least(row[3]):
+            return Log(row[0], [row[1]])
+
         def work(db: Connection) -> Log:
             query = "SELECT entry FROM entries WHERE session = ? AND position >= ? ORDER BY position"
             return Log(_header(db, session_id), [entry for (entry,) in db.execute(query, (session_id, start))])
@@ -72,10 +79,12 @@ class SqliteSessions:
     ) -> bool:
         def work(db: Connection) -> bool:
             grow = "UPDATE sessions SET length = length + 1 WHERE id = ? AND length = ?"
-            if not (self._renew(db, session_id) and db.execute(grow, (session_id, index)).rowcount):
-                return False
-            if hold:
-                self._set_held(db, session_id, index + 1, held=True)
+            needs_no_more = (session_id, index, hold, time.time() + self._lifetime.least(hold))
+            if not db.execute(f"{grow} AND held = ? AND deadline >= ?", needs_no_more).rowcount:
+                if not (self._renew(db, session_id) and db.execute(grow, (session_id, index)).rowcount):
+                    return False
+                if hold:
+                    self._set_held(db, session_id, index + 1, held=True)
             db.execute("INSERT INTO entries VALUES (?, ?, ?)", (session_id, index, entry))
             db.executemany("REPLACE INTO parts VALUES (?, ?, ?)", ((session_id, *each) for each in records.items()))
             return True
