@@ -2,8 +2,8 @@
 
 Delivery is the work of delivery.py, with the router and smg in front of the same SGLang-style worker, which answers
 in base64 arrays. We are read once with our client, and once through our own /generate with the peer's client. The
-router asks the worker for each rollout apart, and decodes and checks its arrays; smg forwards the bytes. The peer gets
-a request for each rollout, or one for each prompt, and the better of the two counts in each round.
+router asks for a prompt's samples in one batch, and decodes and checks their arrays; smg forwards the bytes. The peer
+gets a request for each rollout, or one for each prompt, and the better of the two counts in each round.
 
 Session turns are those of agents.py, by the clock: 16 agents at once take 10 turns each on the OpenAI route.
 """

@@ -1,7 +1,7 @@
 """An SGLang-style worker that computes nothing: `stand_in("http_worker")`. It says what the gRPC one does.
 
-It serves /generate with `input_ids`, `n` or a batch, top logprobs as base64 arrays or nested rows, and incremental streams.
-A request for one sample takes the sample's index from its seed.
+It serves /generate with `input_ids`, `n` or a batch, top logprobs as base64 arrays or nested rows, and incremental
+streams. A request for one sample takes the sample's index from its seed.
 """
 
 import asyncio

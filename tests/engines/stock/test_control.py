@@ -37,7 +37,7 @@ def test_the_samples_of_a_batch_go_through_an_update_and_an_abort(server, client
     options = {"n": 3, "max_tokens": server.long, "ignore_eos": True, "top_logprobs": 4, "cache_salt": "a"}
     with ThreadPoolExecutor(1) as pool:
         server.hold_at(4)
-        running = pool.submit(client.generate, [PROMPT], top_k=5, sampling_mask="support", **options)
+        running = pool.submit(client.generate, [PROMPT], top_k=5, sampling_mask="support", seed=1, **options)
         eventually(lambda: client.workers()[0].load or running.done())
         client.generate([PROMPT[:5]], max_tokens=3, ignore_eos=True)
         client.update_weights(weights[1], version="new")

@@ -55,9 +55,10 @@ class Lane:
             return work(self.connection)
 
 
-@dataclass(eq=False)
+@dataclass
 class _Write:
     work: Callable[[sqlite3.Connection], Any]
+    taken: bool = False  # from the queue
     done: bool = False
     result: Any = None
 
@@ -82,11 +83,13 @@ class WriteLane(Lane):
 
     def _write_with_others(self, own: _Write, urgent: bool) -> Any:
         """If a shared transaction fails, each of its writes runs alone when its turn comes, and gets its own error."""
-        group = []
-        while not own.done and self._waiting and len(group) < _MOST_IN_A_COMMIT:
-            if not (write := self._waiting.popleft()).done:
-                group.append(write)
-        if own in group and len(group) > 1:
+        group: list[_Write] = []
+        if not own.taken:
+            while self._waiting and len(group) < _MOST_IN_A_COMMIT:
+                (write := self._waiting.popleft()).taken = True
+                if not write.done:
+                    group.append(write)
+        if len(group) > 1:
             with suppress(Exception):
                 results = self._write(lambda db: [write.work(db) for write in group], urgent=False)
                 for write, result in zip(group, results, strict=True):
