@@ -407,14 +407,15 @@ class HttpEngine:
 
     def _fail(self, rollout: Receiver, run: _Run, fault: Exception | None) -> None:
         """Fails a run unless it has ended. `fault` is None if its reply is over."""
-        if fault and not isinstance(fault, RolltapError):
+        failure = fault if isinstance(fault, RolltapError) else None
+        if fault and not failure:
             extra = {"request_id": rollout.request_id}
             log.error("could not handle a reply from %s", self.url, exc_info=fault, extra=extra)
-            fault = self._transport.bad_reply("body", f"cannot be read ({type(fault).__name__}: {fault})")
+            failure = self._transport.bad_reply("body", f"cannot be read ({type(fault).__name__}: {fault})")
         if self._runs.get(rollout) is run:
             del self._runs[rollout]
             self._tasks.start(self._stop(run))
-            rollout.fail(fault or self._transport.lost("its reply ended before the rollout did"))
+            rollout.fail(failure or self._transport.lost("its reply ended before the rollout did"))
 
     async def _stop(self, run: _Run) -> None:
         """Tells the server to stop a rollout whose output is not wanted. A server that does not answer is ignored."""

@@ -5,7 +5,9 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+
+import numpy as np
+import orjson
 
 from rolltap._wire.chunks import STOP, Chunk, merge
 from rolltap._wire.output_arrays import PASS_ARRAYS
@@ -21,6 +23,8 @@ from rolltap.router.fronts.http.sglang.scored_meta import ScoredMeta
 from rolltap.router.generation.generator import Batches
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.serving.process.call_memory import kept, release
+
+_NO_TOKENS = np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -75,10 +79,11 @@ class ReplyWriter:
             meta |= ScoredMeta(self.body, options, self.vocabulary).keys(chunks, scores)
         meta["id"] = self.body.rid or meta["id"]
         text = "".join(chunk.text for chunk in chunks)
-        token_ids = list(chain.from_iterable(chunk.token_ids for chunk in chunks))
-        if chunks[-1].finish_reason == STOP and token_ids:
-            meta["finish_reason"]["matched"] = stop_string(self.vocabulary, request, token_ids) or token_ids[-1]
-        reply: Json = {"text": text, "output_ids": token_ids, "meta_info": meta}
+        token_ids = np.concatenate([chunk.arrays.get("token_ids", _NO_TOKENS) for chunk in chunks])
+        if chunks[-1].finish_reason == STOP and (tokens := token_ids.tolist()):
+            meta["finish_reason"]["matched"] = stop_string(self.vocabulary, request, tokens) or tokens[-1]
+        output_ids = orjson.Fragment(orjson.dumps(token_ids, option=orjson.OPT_SERIALIZE_NUMPY))
+        reply: Json = {"text": text, "output_ids": output_ids, "meta_info": meta}
         if self.body.return_prompt_token_ids:
             reply["prompt_token_ids"] = prompt_token_ids(chunks)
         return reply
