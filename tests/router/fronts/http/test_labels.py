@@ -60,6 +60,8 @@ def test_prompt_logprobs_add_no_record(client, inbox):
     bodies_of(ask(client, "generate", return_logprob=True, logprob_start_len=0, labels={"run": "a"}))
     inbox.record(client.generate([[4]], labels={"run": "a"})[0].request_id)
     assert [record.scored for record in inbox.records.values()] == [False, False]
+    assert "labels" in refusal_of(ask(client, "generate", sampling_params={"max_new_tokens": 0}, labels={"a": 1}))
+    assert "labels" in refusal_of(ask(client, "completions", echo=True, max_tokens=0, labels={"a": 1}))
 
 
 def test_a_session_takes_labels_and_entropy_at_creation_and_passes_on_its_reward(client, inbox):

@@ -114,8 +114,9 @@ class Call:
             raise invalid(self._rows_field, "it needs one prompt, a logprob_start_len, and no token_ids_logprob")
         if not options.samples and (wants_mask(request.outputs) or wants_pass_arrays(request.outputs)):
             raise unsupported("sampling_params.max_new_tokens", "masks, expert rows and indexer rows need at least 1")
-        if not options.samples and request.outputs.readouts:
-            raise unsupported("readouts", "they are for sampled tokens, so max_new_tokens must be at least 1")
+        for name in ("readouts", "labels"):
+            if not options.samples and getattr(self._body, name):
+                raise unsupported(name, "they are for sampled rollouts, so max_new_tokens must be at least 1")
 
     def _wanted(self, options: PromptOptions, outputs: Outputs, token_ids: Array, field: str) -> Wanted:
         if options.start > len(token_ids):
