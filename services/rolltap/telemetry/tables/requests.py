@@ -172,7 +172,7 @@ def split(record: RequestRecord) -> tuple[RequestRecord, Sampling, RequestRecord
     header.CopyFrom(record)
     details = RequestRecord(**{field.name: value for field, value in record.ListFields() if field.name in _DETAILS})
     for name in _DETAILS:
-        header.ClearField(name)  # type: ignore[arg-type]
+        header.ClearField(name)
     header.token_ids.ClearField("data")
     if header.HasField("logprobs"):
         header.logprobs.ClearField("data")

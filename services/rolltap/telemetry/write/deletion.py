@@ -72,8 +72,12 @@ async def erase(store: Store, request_ids: Set[str]) -> set[str]:
 
 
 async def erase_session_scores(store: Store, session_id: str, until: int) -> None:
-    """Hides the scores that a session gave up to this time, in nanoseconds."""
-    await hide(store, scores.TABLE, f"session_id = {literal(session_id)} AND {nanoseconds('given_at')} <= {until}")
+    """Hides the scores that a session gave up to this time, in nanoseconds. Matched entries go with their turns.
+
+    A turn that stays must keep all of its entries, since its row's revision counts them.
+    """
+    given = f"session_id = {literal(session_id)} AND {nanoseconds('given_at')} <= {until}"
+    await hide(store, scores.TABLE, f"{given} AND NOT matched")
 
 
 async def forget(store: Store, request_ids: Set[str]) -> None:
