@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+from rolltap._wire.chunks import weight_spans
 from rolltap.client import Ablate, Capture, Readout, Steer
-from tests.support.edited_passes import SITES, vector
-from tests.worker.harness import prompt, submission
+from tests.support.activations import assert_same
+from tests.support.edited_passes import SITES, edited_pass, vector
+from tests.support.models import tiny_adapter
+from tests.worker.harness import assert_edited, from_folder, prompt, submission
 
 V, W = vector(32), vector(32, seed=1)
 STEER = Steer("resid_post", 0, vector=V, scale=4)
@@ -91,3 +94,24 @@ def test_an_edit_that_overflows_fails_only_its_request_and_is_not_the_workers_fa
 def test_refusals(worker, options, field):
     [result] = worker.run(submission(prompt(4), **options))
     assert (result.failure.field, result.chunks) == (field, [])
+
+
+def test_edits_and_probes_come_after_an_adapter(worker, tmp_path):
+    folder = tiny_adapter(tmp_path, worker.model)
+    worker.update([{"source": {"version": "1", "folder": folder, "adapter": "a"}}, {"end": True}])
+    options = {"edits": [Ablate("mlp_out", 0, direction=V), STEER], "readouts": PROBES, "max_tokens": 3}
+    adapted, base = submission(prompt(6), adapter="a", **options), submission(prompt(6), **options)
+    worker.call.send(adapted, base)
+    assert_edited(folder, adapted, *worker.wait(adapted))
+    worker.check_edited(base)
+
+
+def test_keys_that_are_recomputed_after_a_weight_update_are_edited_again(moe_worker, moe):
+    edits, probe = [Steer("resid_post", 0, vector=V, scale=4, start=10)], PROBES[-1]
+    message, [result] = moe_worker.stall(prompt(20), max_tokens=12, edits=edits, readouts=[probe])
+    moe_worker.update(from_folder(moe[1]))
+    moe_worker.sink.make_room()
+    moe_worker.wait(message)
+    for model, (_, start, end) in zip(moe, weight_spans(result.chunks), strict=True):
+        expected = edited_pass(model, prompt(20), result.tokens, edits).readout(probe)
+        assert_same(result[f"readout/{probe.name}"][start:end], expected[start:end], tolerance=2e-3)
