@@ -64,9 +64,9 @@ def test_one_cuda_graph_serves_every_pass(dtype, compiled):
 
 _INTERPRETED = """
 import torch
-from rolltap.worker.backends.engine.inside import row_kernel, rows
+from rolltap.worker.backends.engine.inside import rows
 from tests.worker.backends.engine import graphs
-rows.visit_rows = row_kernel.visit_rows
+rows.visit_rows = rows.visit_in_kernel
 model = graphs.Model("cpu", torch.float32)
 model.rows.is_active = lambda site: True
 graphs.assert_serves_every_pass(model, model)

@@ -1,11 +1,12 @@
 """The row op's kernel for GPUs. This module needs Triton, which both engines install."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from rolltap.worker.backends.engine.inside.edits import KINDS, STEP_FIELDS
-from rolltap.worker.backends.engine.inside.rows import RowTap, Visit
 
 # Each program takes every _PROGRAMS-th row. A small grid keeps the launch cheap in a pass that wants nothing.
 _PROGRAMS = 64
@@ -89,12 +90,11 @@ def _visit_rows(  # type: ignore[no-untyped-def]
             place += stride
 
 
-def visit_rows(tap: RowTap, value: Tensor, residual: Tensor | None, visit: Visit, marks: Tensor) -> None:
-    """Does what `rows.visit_rows` does, without reading any table on the host, so that a CUDA graph can replay it."""
+def launch(value: Tensor, residual: Tensor | None, visit: Sequence[int], tables: Sequence[Tensor]) -> None:
+    """`visit` is the kernel's arguments from `site` to `leads`, and `tables` those from `edited_rows` to `marks`."""
     other = value if residual is None else residual
     _visit_rows[(_PROGRAMS,)](
-        *(value, *value.stride(), other, *other.stride(), *value.shape, *map(int, visit)),
-        *(tap.edits.edited_rows, tap.edits.row_edits, tap.bounds, tap.sources, tap.buffer, marks),
+        *(value, *value.stride(), other, *other.stride(), *value.shape, *map(int, visit), *tables),
         PAIR=residual is not None,
         BLOCK=triton.next_power_of_2(value.shape[1]),
         PROGRAMS=_PROGRAMS,

@@ -43,10 +43,7 @@ def _note_rows(
     copies: bool,
     leads: bool,
 ) -> None:
-    if value.is_cuda:
-        from rolltap.worker.backends.engine.inside.row_kernel import visit_rows as visit
-    else:
-        visit = visit_rows
+    visit = visit_in_kernel if value.is_cuda else visit_rows
     if value.ndim == 3:  # a compiler might copy a view that was made outside of the op
         value, residual = value[0], None if residual is None else residual[0]
     visit(_taps[number], value, residual, Visit(site, edits, copies, leads), marks)
@@ -71,6 +68,14 @@ def visit_rows(tap: "RowTap", value: Tensor, residual: Tensor | None, visit: Vis
         marks[site, 1] = len(value)
         rows = tap.sources[start:end].clamp(max=len(value) - 1)
         tap.buffer[start:end] = value[rows] + residual[rows] if residual is not None and visit.leads else value[rows]
+
+
+def visit_in_kernel(tap: "RowTap", value: Tensor, residual: Tensor | None, visit: Visit, marks: Tensor) -> None:
+    """Does what `visit_rows` does, without reading any table on the host, so that a CUDA graph can replay it."""
+    from rolltap.worker.backends.engine.inside.row_kernel import launch
+
+    tables = tap.edits.edited_rows, tap.edits.row_edits, tap.bounds, tap.sources, tap.buffer, marks
+    launch(value, residual, visit, tables)
 
 
 class RowTap:
