@@ -46,12 +46,12 @@ class Wanted:
         if not named:
             raise errors.invalid("hook", "name at least one, such as resid_post")
         with errors.converting("layer"):
-            layers = [] if layer is None else [*map(operator.index, layer if np.iterable(layer) else [layer])]  # type: ignore[arg-type,list-item]
+            layers = [] if layer is None else [*map(operator.index, layer if np.iterable(layer) else [layer])]
         if isinstance(scores, str) or not isinstance(scores, Sequence) or not all(isinstance(s, str) for s in scores):
             raise errors.invalid("scores", f"give a list of names, such as ['reward'], not {scores!r}")
         if not isinstance(version, str | None):
             raise errors.invalid("weight_version", f"must be a string, not {type(version).__name__}")
-        return cls(named, layers, np.iterable(layer) or not isinstance(hook, str), [*scores], skip_shared, version)
+        return cls([*named], layers, np.iterable(layer) or not isinstance(hook, str), [*scores], skip_shared, version)
 
     def sites(self, record: RequestRecord) -> Iterator[Site]:
         """The series under their stored names. As in `Capture`, the layers apply only to the hooks that need them."""
@@ -59,7 +59,7 @@ class Wanted:
         for each in self.hooks:
             name, layer = (each, None) if isinstance(each, str) else each
             if not self.several:
-                [layer] = self.layers or [None]
+                layer = next(iter(self.layers), None)
             site = hooks.resolve(name, known) or Site(name, None)
             if layer is not None:
                 if site.layer not in (None, layer):
