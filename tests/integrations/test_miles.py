@@ -1,13 +1,18 @@
 """Miles is not installed here, so a stand-in has the parts of each version that the integration touches."""
 
+import asyncio
 import sys
 from argparse import ArgumentParser, Namespace
 from types import SimpleNamespace
 
+import httpx2
 import pydantic
 import pytest
 
+from rolltap.client import TelemetryClient
 from rolltap.integrations import miles
+from tests.support.services import eventually
+from tests.trainers.policy import save_policy, served
 
 
 class Instance(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -76,6 +81,51 @@ async def test_sessions_that_would_miss_miless_adapter_are_refused(agentic, lora
         await miles.generate(SimpleNamespace(args=args))
     args.lora_train_only = True
     assert await miles.generate(SimpleNamespace(args=args, addresses=addresses)) == ["router:7480"]
+
+
+@pytest.mark.slow
+def test_a_named_run_labels_sessions_and_single_turns(monkeypatch, telemetry, tmp_path):
+    utils = SimpleNamespace(http_utils=SimpleNamespace())
+
+    async def post(path, body):
+        return (await utils.http_utils._http_client.post(client.url + path, json=body)).raise_for_status().json()
+
+    async def agent(_):
+        session = (await post("/sessions", {}))["session_id"]
+        turn = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        await post(f"/sessions/{session}/v1/chat/completions", turn)
+
+    def single_turn(_):
+        return post("/generate", {"input_ids": [5, 6], "sampling_params": {"max_new_tokens": 1}})
+
+    hub = {"agentic_tool_call": SimpleNamespace(generate=agent), "single_turn": SimpleNamespace(generate=single_turn)}
+    monkeypatch.setitem(sys.modules, "miles.rollout.generate_hub", SimpleNamespace(**hub))
+    monkeypatch.setitem(sys.modules, "miles.utils", utils)
+    run = f"{tmp_path.name}, é=1"
+
+    async def step():
+        miles.connect(args := Namespace(**VERSIONS["addrs"][0]), client.url, run=run)
+        calls = [(miles.generate, 0, False), (miles.generate_single_turn, 1, False), (miles.generate, None, True)]
+        async with httpx2.AsyncClient(trust_env=False, timeout=60) as utils.http_utils._http_client:
+            await asyncio.gather(
+                *(
+                    generate(
+                        SimpleNamespace(args=args, sample=SimpleNamespace(group_index=group), evaluation=evaluation)
+                    )
+                    for generate, group, evaluation in calls
+                )
+            )
+
+    with served(policy := save_policy(tmp_path), telemetry=telemetry) as client, TelemetryClient(telemetry) as store:
+        asyncio.run(step())
+        eventually(lambda: len(list(store.requests(model=policy))) == 3)
+        found = {
+            (each.labels["run"], each.labels.get("group"), bool(each.session_id))
+            for each in store.requests(model=policy)
+        }
+    assert found == {(run, f"{run}/0", True), (run, f"{run}/1", False), (f"{run}/eval", None, True)}
+    with pytest.raises(ValueError, match="--use-distributed-post"):
+        miles.connect(Namespace(use_distributed_post=True), "http://a:1", run="a")
 
 
 def test_each_of_several_models_needs_a_router():

@@ -56,7 +56,7 @@ def save_policy(folder, model_type="qwen3", seed=0, markers=True, **overrides):
 def served(folder, **settings):
     """Yields a client of a router with one worker. It has the router's `address`, and the `url` of its HTTP port."""
     with (
-        in_process(serve(WorkerConfig(folder, port=0, device="cpu"))) as worker,
+        in_process(serve(WorkerConfig(folder, port=0, device="cpu", telemetry=settings.get("telemetry")))) as worker,
         router(f"grpc://{worker.address}", model=folder, http_port=0, health_interval=1, **settings) as address,
         Client(address) as client,
     ):

@@ -4,16 +4,17 @@ import json
 import os
 import subprocess
 import sys
+from collections import defaultdict
 
 import numpy as np
 import pytest
 from peft import LoraConfig
 from transformers import TrainerCallback
 
-from rolltap.client import ConflictError, InvalidRequestError
+from rolltap.client import ConflictError, InvalidRequestError, TelemetryClient
 from tests.docs.pages import blocks
 from tests.support.reference import TOLERANCE, load
-from tests.trainers.policy import add, assert_sampled, save_policy
+from tests.trainers.policy import add, assert_sampled, save_policy, served
 from tests.trainers.trl.training import DIFFERENCE, PROMPTS, logged, make_trainer
 
 PROBE = list(range(40, 60))
@@ -23,6 +24,27 @@ CHATS = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
 @pytest.fixture(scope="module")
 def policy(tmp_path_factory):
     return save_policy(tmp_path_factory.mktemp("policy"), markers=False)
+
+
+@pytest.fixture
+def recording(policy, telemetry):
+    """A client of a router that has a telemetry service, with that service's `store`."""
+    with served(policy, telemetry=telemetry) as client, TelemetryClient(telemetry) as client.store:
+        yield client
+
+
+def stored_groups(store, run):
+    """For each step, its groups. A group is a list of each rollout's tokens and scores."""
+    steps = defaultdict(lambda: defaultdict(list))
+    for each in store.requests(labels={"run": run}):
+        if each.scores:
+            rollout = store.request(each.request_id).token_ids.tolist(), each.scores
+            steps[int(each.labels["step"])][each.group_id].append(rollout)
+    return {step: list(groups.values()) for step, groups in steps.items()}
+
+
+def reward_of(ids):
+    return sum(token % 7 for token in ids) / 10
 
 
 def score(client, model=None):
@@ -68,8 +90,44 @@ def test_the_guides_example(policy, client, tmp_path, monkeypatch):
     assert_agree(logged(names["trainer"], DIFFERENCE), 2)
 
 
-def test_two_processes(policy, client, tmp_path):
-    command = [sys.executable, "-m", "tests.trainers.trl.training", policy, client.address, tmp_path]
+def test_a_store_gets_the_run_its_groups_and_its_rewards(policy, recording, tmp_path):
+    def odd(completion_ids, **_):
+        return [1.0 if ids[0] % 2 else None for ids in completion_ids]
+
+    config = {"run_name": tmp_path.name, "max_steps": 2, "reward_weights": [1, 3], "per_device_eval_batch_size": 16}
+    trainer = make_trainer(policy, recording, tmp_path, config, more_rewards=[odd], store=recording.store)
+    trainer.train()
+    trainer.evaluate()
+    steps = stored_groups(recording.store, tmp_path.name)
+    assert steps.keys() == {0, 1}
+    for step, groups in steps.items():
+        sampled = trainer.sampled[step]
+        assert sorted(sorted(ids for ids, _ in group) for group in groups) == sorted(
+            map(sorted, [sampled[:4], sampled[4:]])
+        )
+        for ids, scores in (rollout for group in groups for rollout in group):
+            expected = {"reward": reward_of(ids) + 3 * (ids[0] % 2), "reward/reward": reward_of(ids)}
+            assert scores == pytest.approx(expected | ({"reward/odd": 1} if ids[0] % 2 else {}))
+    assert [*map(len, stored_groups(recording.store, f"{tmp_path.name}/eval")[2])] == [4] * 4
+
+
+def test_an_episode_with_tools_has_its_reward_on_its_first_request(policy, recording, tmp_path):
+    config = {"max_steps": 1, "max_completion_length": 120, "max_tool_calling_iterations": 2}
+    trainer = make_trainer(policy, recording, tmp_path, config, prompts=CHATS, tools=[add], store=recording.store)
+    trainer.train()
+    [groups] = stored_groups(recording.store, tmp_path.name).values()
+    assert [*map(len, groups)] == [4, 4] and len(list(recording.store.requests(labels={"run": tmp_path.name}))) > 8
+    for ids, scores in groups[0] + groups[1]:
+        assert any(
+            scores["reward"] == pytest.approx(reward_of(whole))
+            for whole in trainer.sampled[0]
+            if whole[: len(ids)] == ids
+        )
+
+
+def test_two_processes(policy, recording, telemetry, tmp_path):
+    client = recording
+    command = [sys.executable, "-m", "tests.trainers.trl.training", policy, client.address, telemetry, tmp_path]
     both = {**os.environ, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
     ranks = [subprocess.Popen([*command, rank], env={**both, "RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
     try:
@@ -81,6 +139,10 @@ def test_two_processes(policy, client, tmp_path):
     assert_agree(first["differences"], 3)
     assert all(ours != theirs for ours, theirs in zip(first["sampled"], second["sampled"], strict=True))
     assert_serves(client, tmp_path / "trained")
+    for step, [group] in stored_groups(client.store, tmp_path.name).items():
+        assert sorted(ids for ids, _ in group) == sorted(first["sampled"][step] + second["sampled"][step])
+        assert all(scores == pytest.approx({"reward": reward_of(ids)}) for ids, scores in group)
+    assert len(list(client.store.requests(labels={"run": tmp_path.name}))) == 12
     assert "absent" in first["error"] and first["error"] == second["error"]
 
 

@@ -9,14 +9,14 @@ import torch
 import trl
 from datasets import Dataset
 
-from rolltap.client import Client, RolltapError
+from rolltap.client import Client, RolltapError, TelemetryClient
 from rolltap.integrations.trl import GRPOTrainer
 
 DIFFERENCE = "sampling/sampling_logp_difference/max"
 PROMPTS = ["The quick brown fox", "count every token", "the lazy dog", "while the user"]
 
 
-def make_trainer(policy, client, folder, config=None, prompts=PROMPTS, **keywords):
+def make_trainer(policy, client, folder, config=None, prompts=PROMPTS, more_rewards=(), **keywords):
     """Its `sampled` lists the completions of each batch. Without a client it is TRL's own trainer."""
     sampled = []
 
@@ -42,7 +42,7 @@ def make_trainer(policy, client, folder, config=None, prompts=PROMPTS, **keyword
     args = trl.GRPOConfig(str(folder), **settings | (config or {}))
     data = Dataset.from_dict({"prompt": prompts})
     kind = partial(GRPOTrainer, client=client) if client else trl.GRPOTrainer
-    trainer = kind(policy, reward, args, train_dataset=data, eval_dataset=data, **keywords)
+    trainer = kind(policy, [reward, *more_rewards], args, train_dataset=data, eval_dataset=data, **keywords)
     trainer.sampled = sampled
     return trainer
 
@@ -51,11 +51,11 @@ def logged(trainer, name):
     return [entry[name] for entry in trainer.state.log_history if name in entry]
 
 
-def main(policy, address, folder, rank):
+def main(policy, address, telemetry, folder, rank):
     torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/ranks", rank=int(rank), world_size=2)
-    with Client(address) as client:
+    with Client(address) as client, TelemetryClient(telemetry) as store:
         # Each process has half of a group.
-        trainer = make_trainer(policy, client, folder, {"per_device_train_batch_size": 2})
+        trainer = make_trainer(policy, client, folder, {"per_device_train_batch_size": 2}, store=store)
         trainer.train()
         trainer.save_model(f"{folder}/trained")
         report = {"differences": logged(trainer, DIFFERENCE), "sampled": trainer.sampled}

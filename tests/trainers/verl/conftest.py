@@ -64,16 +64,28 @@ def policy(new_policy):
 
 
 @pytest.fixture(scope="package")
-def address(policy, tmp_path_factory):
+def start():
+    """Starts a service, and returns its address."""
     with ExitStack() as stack:
 
         def start(name, *flags):
-            service = Service(name, ["--port", 0, "--model", policy, *flags])
+            service = Service(name, ["--port", 0, *flags])
             stack.callback(service.stop)
             return service.wait_until_ready()
 
-        worker = start("worker", "--device", "cpu")
-        yield start("router", "--worker", f"grpc://{worker}", "--data-dir", tmp_path_factory.mktemp("router"))
+        yield start
+
+
+@pytest.fixture(scope="package")
+def store_address(start, tmp_path_factory):
+    return start("telemetry", "--data-dir", tmp_path_factory.mktemp("telemetry"))
+
+
+@pytest.fixture(scope="package")
+def address(start, policy, store_address, tmp_path_factory):
+    worker = start("worker", "--model", policy, "--device", "cpu")
+    flags = ["--model", policy, "--telemetry", store_address, "--data-dir", tmp_path_factory.mktemp("router")]
+    return start("router", "--worker", f"grpc://{worker}", *flags)
 
 
 @pytest.fixture

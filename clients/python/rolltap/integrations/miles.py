@@ -5,26 +5,35 @@ Call `connect` on Miles's parsed arguments. For agents in sessions, also give Mi
 """
 
 from argparse import ArgumentParser
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
-__all__ = ["connect", "generate"]
+__all__ = ["connect", "generate", "generate_single_turn"]
+
+# The labels of the sample that the current task generates, as the value of the router's header.
+_labels: ContextVar[str] = ContextVar("labels")
 
 
-def connect(args: Any, url: str | Mapping[str, str]) -> None:
+def connect(args: Any, url: str | Mapping[str, str], *, run: str | None = None) -> None:
     """Makes Miles send its rollouts to the router at `url`, and register its engines there.
 
     Args:
         args: What Miles's `parse_args` returned, before Miles starts any actor.
         url: The router's `http://HOST:PORT`. If `--sglang-config` names the models, give a router's URL for each name,
             in that file's order.
+        run: Makes this module's generate functions label each rollout with this run, and with its group.
     """
     if isinstance(url, str) and getattr(args, "sglang_config", None):
         raise ValueError("with --sglang-config, give a dict with a router's URL for each of its models")
     routers = {name: _address(each) for name, each in ({"default": url} if isinstance(url, str) else url).items()}
     if not routers:
         raise ValueError("give at least one router's URL")
+    if run and getattr(args, "use_distributed_post", False):
+        raise ValueError("with --use-distributed-post, other processes send the requests, and cannot label them")
+    args.rolltap_run = run
     # Miles takes addresses that are already on `args` as resolved.
     args.sglang_router_ip, args.sglang_router_port = next(iter(routers.values()))
     args.sglang_model_routers = routers
@@ -36,7 +45,16 @@ async def generate(input: Any) -> Any:  # Miles recognises its interface by the 
 
     _refuse_lora(input.args)
     _use_router_for_sessions(input.args)
-    return await agentic_tool_call.generate(input)
+    with _labelled(input):
+        return await agentic_tool_call.generate(input)
+
+
+async def generate_single_turn(input: Any) -> Any:
+    """Miles's `single_turn.generate`, with the labels that `connect` asked for."""
+    from miles.rollout.generate_hub import single_turn
+
+    with _labelled(input):
+        return await single_turn.generate(input)
 
 
 def _add_arguments(parser: ArgumentParser) -> None:
@@ -46,6 +64,31 @@ def _add_arguments(parser: ArgumentParser) -> None:
 
 
 generate.add_arguments = _add_arguments  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _labelled(input: Any) -> Iterator[None]:
+    """Miles's generate functions take no headers, so a hook on its HTTP client adds the labels."""
+    if not (run := getattr(input.args, "rolltap_run", None)):
+        yield
+        return
+    from miles.utils import http_utils
+
+    if _add_labels not in (hooks := http_utils._http_client.event_hooks["request"]):
+        hooks.append(_add_labels)
+    labels = {"run": f"{run}/eval" if input.evaluation else run}
+    if input.sample.group_index is not None:
+        labels["group"] = f"{labels['run']}/{input.sample.group_index}"
+    token = _labels.set(",".join(f"{name}={quote(value, safe='')}" for name, value in labels.items()))
+    try:
+        yield
+    finally:
+        _labels.reset(token)
+
+
+async def _add_labels(request: Any) -> None:
+    if request.url.path in ("/generate", "/sessions") and (labels := _labels.get(None)):
+        request.headers["X-Rolltap-Labels"] = labels
 
 
 def _address(url: str) -> tuple[str, int]:

@@ -3,8 +3,10 @@
 import hashlib
 from collections import Counter, deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from itertools import pairwise
+from itertools import groupby, pairwise
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import trl
@@ -12,7 +14,8 @@ from accelerate.utils import broadcast_object_list, is_peft_model
 from transformers import TrainerCallback
 from trl.generation.vllm_generation import VLLMGeneration
 
-from rolltap.client import AdapterWeights, Client, Options, Rollout
+from rolltap.client import AdapterWeights, Client, Options, Rollout, TelemetryClient
+from rolltap.integrations._scores import send_scores
 
 __all__ = ["GRPOTrainer"]
 
@@ -34,6 +37,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         adapter: Sends only a PEFT model's LoRA adapter, under this name. None sends all the weights, with any adapter
             merged into them.
         options: Further keywords for `Client.generate`, such as `model`, `stop` or `capture`.
+        store: Labels each rollout with its run, step and group, and sends its rewards to this telemetry service.
 
     The other arguments are TRL's.
     """
@@ -47,6 +51,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         client: Client,
         adapter: str | None = None,
         options: Options | None = None,
+        store: TelemetryClient | None = None,
         **keywords: Any,
     ) -> None:
         for name in ("use_vllm", "use_transformers_continuous_batching"):
@@ -55,9 +60,26 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         super().__init__(model, reward_funcs, args, *others, **keywords)
         # TRL's path for a vLLM server has the tool loop, the importance sampling correction and their metrics.
         self.use_vllm, self.vllm_mode = True, "server"
-        self.vllm_generation = _Sampler(self, client, adapter, _options(self, options or {}))
+        self.vllm_generation = _Sampler(self, client, adapter, _options(self, options or {}), labelled=bool(store))
+        self._store = store
         self._last_loaded_step = -1
         self.add_callback(_Resend(self))
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        self.vllm_generation.begin_batch()
+        return super()._generate(prompts)
+
+    def _calculate_rewards(self, inputs: Any, prompts: list[Any], *others: Any) -> Any:
+        everyones = super()._calculate_rewards(inputs, prompts, *others)  # [all processes' episodes, functions]
+        if self._store and (request_ids := self.vllm_generation.first_request_ids):
+            first = self.accelerator.process_index * len(prompts)
+            own = everyones[first : first + len(prompts)].cpu()
+            total = (own * self.reward_weights.cpu()).nansum(1).masked_fill(own.isnan().all(1), float("nan"))
+            scores = {"reward": total.tolist()}
+            if len(self.reward_func_names) > 1:
+                scores |= {f"reward/{name}": own[:, at].tolist() for at, name in enumerate(self.reward_func_names)}
+            send_scores(self._store, request_ids, scores)
+        return everyones
 
 
 class _Resend(TrainerCallback):
@@ -87,7 +109,9 @@ class _Samples(NamedTuple):
 class _Sampler(VLLMGeneration):  # type: ignore[misc]
     """Keeps TRL's code that gathers sharded weights and merges adapters, and replaces what talks to vLLM."""
 
-    def __init__(self, trainer: GRPOTrainer, client: Client, adapter: str | None, options: Options) -> None:
+    def __init__(
+        self, trainer: GRPOTrainer, client: Client, adapter: str | None, options: Options, labelled: bool
+    ) -> None:
         super().__init__(trainer.model, trainer.accelerator, trainer.processing_class, mode="server")
         if adapter is not None and not is_peft_model(self.model):
             raise ValueError("adapter needs a PEFT model, or peft_config")
@@ -96,6 +120,12 @@ class _Sampler(VLLMGeneration):  # type: ignore[misc]
         self._trainer, self._client, self._adapter, self._options = trainer, client, adapter, options
         self._update_id = ""
         self._calls: Counter[bool] = Counter()  # since the last update, by whether the model was training
+        self._labelled = labelled
+        self.first_request_ids: list[str] | None = None
+        """Each episode's first request, in the latest batch. A tool call leads to more requests."""
+
+    def begin_batch(self) -> None:
+        self.first_request_ids = None
 
     def _init_vllm(self) -> None:
         pass
@@ -136,8 +166,16 @@ class _Sampler(VLLMGeneration):  # type: ignore[misc]
             n = 1
         options: Options = {**self._options, "n": n, "seed": self._next_seed(), "weight_version": self._update_id}
         options["model"] = self._adapter or options.get("model")
+        first_turn = self.first_request_ids is None and self._trainer.rollout_func is None
+        if self._labelled:
+            options["labels"] = self._labels()
         with profiler or nullcontext():
-            rollouts = self._client.generate(prompts[::n], **options) if prompts else []
+            if self._labelled and first_turn and n < num_generations:
+                rollouts = self._generate_parts_of_groups(prompts, num_generations, options)
+            else:
+                rollouts = self._client.generate(prompts[::n], **options) if prompts else []
+        if first_turn:
+            self.first_request_ids = [each.request_id for each in rollouts]
         if aborted := [each.request_id for each in rollouts if each.finish_reason == "abort"]:
             raise RuntimeError(f"{len(aborted)} rollouts were aborted, such as {aborted[0]}. TRL cannot continue them.")
         return _Samples(
@@ -147,6 +185,27 @@ class _Sampler(VLLMGeneration):  # type: ignore[misc]
             None,
             [_survivors(each) for each in rollouts] if "sampling_mask" in options else None,
         )
+
+    def _labels(self) -> dict[str, Any]:
+        """An evaluation is a run of its own, so that its rewards stay out of the training curves."""
+        args, given = self._trainer.args, self._options.get("labels") or {}
+        run = given.get("run") or args.run_name or Path(args.output_dir).resolve().name
+        return {**given, "run": run if self.model.training else f"{run}/eval", "step": self._trainer.state.global_step}
+
+    def _generate_parts_of_groups(self, prompts: list[list[int]], size: int, options: Options) -> list[Rollout]:
+        """Makes a call for each group, under a label that the other processes give their parts of that group too."""
+        first = self.accelerator.process_index * len(prompts)
+        parts = [(group, len([*rows])) for group, rows in groupby(range(len(prompts)), lambda at: (first + at) // size)]
+        batch = f"{self._update_id}-{'train' if self.model.training else 'eval'}-{self._calls[self.model.training]}"
+
+        def generate(part: tuple[int, int]) -> list[Rollout]:
+            group, count = part
+            labels = {**(options["labels"] or {}), "group": f"{batch}-{group}"}
+            own: Options = {**options, "n": count, "labels": labels, "seed": cast(int, options["seed"]) + group}
+            return self._client.generate([prompts[max(0, group * size - first)]], **own)
+
+        with ThreadPoolExecutor(len(parts)) as pool:
+            return [each for rollouts in pool.map(generate, parts) for each in rollouts]
 
     def _adapter_tensors(self) -> Iterator[tuple[str, Any]]:
         from peft import get_peft_model_state_dict  # TRL does not require PEFT

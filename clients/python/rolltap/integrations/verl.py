@@ -8,6 +8,7 @@ import hashlib
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from types import SimpleNamespace
@@ -32,6 +33,7 @@ class _Settings:
     model: str | None = None
     adapter: str = "verl"
     share_gpus: bool = False
+    telemetry: str = "127.0.0.1:7401"
 
     @classmethod
     def of(cls, config: Any) -> Self:
@@ -42,6 +44,17 @@ class _Settings:
         if settings.share_gpus and not config.free_cache_engine:
             raise ValueError("share_gpus needs rollout.free_cache_engine=True, or verl would not wake the workers")
         return settings
+
+
+@dataclass
+class _Episode:
+    """One run of an agent loop. Only `verl_runs` makes them."""
+
+    labels: dict[str, Any]
+    last_request_id: str | None = None
+
+
+_episode: ContextVar[_Episode] = ContextVar("episode")
 
 
 class Server:
@@ -78,8 +91,12 @@ class Server:
         if self._seed is not None:  # the request's id then numbers the sample in its batch
             digest = hashlib.sha256(f"{self._seed} {request_id}".encode()).digest()
             options.setdefault("seed", int.from_bytes(digest[:7]))
+        if episode := _episode.get(None):
+            options["labels"] = episode.labels | dict(options.get("labels") or {})
         client = _async_client(self._router, asyncio.get_running_loop())
         [rollout] = await client.generate([prompt_ids], **cast(Options, options))
+        if episode:
+            episode.last_request_id = rollout.request_id
         return replica.TokenOutput(
             token_ids=rollout.token_ids.tolist(),
             log_probs=rollout.logprobs.tolist() if with_logprobs else None,
