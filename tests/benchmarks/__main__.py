@@ -16,6 +16,7 @@ MODULES = (
     "delivery",
     "streaming",
     "turns",
+    "routing",
     "ingest",
     "capture",
     "worker",

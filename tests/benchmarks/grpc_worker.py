@@ -6,7 +6,7 @@ answered at once. Those that are streamed get a token each per step, and no expe
 
 import argparse
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cache
 
 import grpc
@@ -52,8 +52,9 @@ class GrpcWorker(BareWorker):
         return self._description
 
     async def serve(self, requests, context):
-        steps, streams = asyncio.Queue(), {}
-        tasks = [asyncio.create_task(job) for job in (self._read(requests, steps, streams), _step(steps, streams))]
+        steps, streams, started = asyncio.Queue(), {}, asyncio.Event()
+        jobs = self._read(requests, steps, streams, started), _step(steps, streams, started)
+        tasks = list(map(asyncio.create_task, jobs))
         try:
             while True:
                 chunks = [*await steps.get()]
@@ -65,13 +66,14 @@ class GrpcWorker(BareWorker):
             for task in tasks:
                 task.cancel()
 
-    async def _read(self, requests, steps, streams):
+    async def _read(self, requests, steps, streams, started):
         async for request in requests:
             for submission in request.submissions:
                 sampling, outputs = submission.sampling, submission.outputs
                 work = (sampling.max_tokens, outputs.top_logprobs, sampling.ignore_eos)
                 if submission.stream:
                     streams |= {r.key: iter(_token_by_token(r.sample_index, *work)) for r in submission.rollouts}
+                    started.set()
                     continue
                 chunks = [Chunk(r.key, *_whole(r.sample_index, *work), "default") for r in submission.rollouts]
                 if outputs.routed_experts:
@@ -84,8 +86,9 @@ class GrpcWorker(BareWorker):
                 streams.pop(key, None)
 
 
-async def _step(steps, streams):
+async def _step(steps, streams, started):
     while True:
+        await started.wait()
         await asyncio.sleep(STEP_SECONDS)
         chunks = [Chunk(key, *next(tokens), "default") for key, tokens in streams.items()]
         for chunk in chunks:
@@ -111,9 +114,18 @@ def _token_by_token(sample_index, tokens, k, ignore_eos):
     ]
 
 
+@asynccontextmanager
+async def _on_several_ports(worker, copies):
+    async with AsyncExitStack() as stack:
+        yield " ".join([await stack.enter_async_context(worker.listening()) for _ in range(copies)])
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--model", default=MODEL, help="Its tokenizer must have the default's size and end token.")
     parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--experts-per-token", type=int, default=8)
-    serve_forever(GrpcWorker(**vars(parser.parse_args())).listening())
+    parser.add_argument("--copies", type=int, default=1, help="How many ports to serve. Their URLs share one line.")
+    options = vars(parser.parse_args())
+    copies = options.pop("copies")
+    serve_forever(_on_several_ports(GrpcWorker(**options), copies))

@@ -125,7 +125,7 @@ class CatchUps:
         earlier = worker.catch_up_failure(adapter)
         wait = min(2 * earlier.wait, _LAST_RETRY_SECONDS) if earlier and problems else _FIRST_RETRY_SECONDS
         worker.note_catch_up_failure(adapter, target, "; ".join(problems) or "no folder or peer has them", wait)
-        self._members.on_change()
+        self._members.on_change(None)
 
     async def _unload(self, worker: Worker, adapter: str) -> None:
         stamp = worker.loaded(adapter)

@@ -33,7 +33,8 @@ class Members:
         # The model of the first healthy worker. Its context length is lowered to the shortest of any worker, so that
         # every worker can take every request.
         self.model = ModelInfo()
-        self.on_change: Callable[[], None] = lambda: None
+        # Hears of the worker that was checked, or of None when any worker or the list of them may have changed.
+        self.on_change: Callable[[Worker | None], None] = lambda _: None
         # Gives the name of another model that has a worker of this URL, if there is one.
         self.other_owner: Callable[[str], str | None] = lambda _: None
         self._shared = shared
@@ -125,10 +126,12 @@ class Members:
             worker.forgive()  # calls that failed because the worker went down do not count against it
             worker.recompute_unstored()
         else:
+            refit = answer.model.context_length != worker.description.model.context_length or before
             worker.description = answer
             self._shared.note_weights(answer.weight_version)
             self._shared.note_adapters(answer.adapters)
-            self.model.context_length = min(_contexts([worker, *self.workers.values()]))
+            if refit:
+                self._fit_context()
             worker.note_stored(began - answer.unstored_seconds)
             if worker.condition()[0] in (DRAINING, STALE):
                 for rollout in list(worker.engine.rollouts):
@@ -137,7 +140,10 @@ class Members:
             stopped = isinstance(answer, str) and worker.engine.flushed
             level = logging.WARNING if worker.problem and not stopped else logging.INFO
             log.log(level, "%s: %s", worker.url, worker.problem or "healthy")
-        self.on_change()
+        self.on_change(worker)
+
+    def _fit_context(self) -> None:
+        self.model.context_length = min(_contexts(self.workers.values()), default=self.model.context_length)
 
     def _other_model(self, theirs: ModelInfo) -> str | None:
         ours = self.model
@@ -174,7 +180,6 @@ class Members:
             for worker in self.workers.values():
                 worker.doubted_at = time.monotonic()
                 worker.check_now.set()
-        self.on_change()
 
     def _sync(self, *, monitor: bool = True) -> None:
         state = self._shared.state
@@ -192,6 +197,8 @@ class Members:
             self.workers[url] = worker
             if monitor and worker not in self._monitors:
                 self._monitors[worker] = self._tasks.start(self._monitor(worker))
+        self._fit_context()
+        self.on_change(None)
 
     async def _monitor(self, worker: Worker) -> None:
         while self.workers.get(worker.url) is worker:
@@ -212,7 +219,6 @@ class Members:
             before = set(self.configured())
             await self._look_up()
             self._sync()
-            self.on_change()
             # Forget drains and removals of addresses that left DNS, because a new pod may get the same address.
             if gone := before - set(self.configured()):
                 with suppress(RolltapError):

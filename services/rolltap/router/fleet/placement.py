@@ -4,7 +4,8 @@ import asyncio
 import copy
 import itertools
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -12,9 +13,10 @@ from rolltap._wire import errors
 from rolltap._wire.stamps import read_stamp
 from rolltap.router.config import RouterConfig
 from rolltap.router.fleet.adapter_names import AdapterNames
+from rolltap.router.fleet.load_order import LoadOrder
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.pause_status import PauseStatus
-from rolltap.router.fleet.policies import new_policy
+from rolltap.router.fleet.policies import Candidates, new_policy
 from rolltap.router.fleet.shared import SharedState
 from rolltap.router.fleet.worker import PAUSED, SERVING, STALE, UPDATING, Worker
 from rolltap.router.request import Prompt, Request
@@ -33,6 +35,10 @@ class WaitingJob:
     since: float = field(default_factory=time.monotonic)
     weight_version: str | None = None  # set if the job must run on this version
 
+    @property
+    def avoided(self) -> Worker | None:
+        return self.left if self.left and self.left.checked_at < self.since else None
+
 
 class Placement:
     def __init__(self, members: Members, shared: SharedState, config: RouterConfig) -> None:
@@ -46,9 +52,12 @@ class Placement:
         # Jobs that move between workers go before new jobs. A call queues one new job at a time.
         self._moving: FairQueue[tuple[WaitingJob, asyncio.Future[None]]] = FairQueue()
         self._new: FairQueue[tuple[WaitingJob, asyncio.Future[None]]] = FairQueue()
+        self._sizes: Counter[int] = Counter()  # how many waiting jobs have each number of rollouts
+        self._order = LoadOrder(members.workers)
         self._review_due = False
+        self._swept_at = 0.0  # when every waiting job was last tried
         self._jobs = itertools.count()
-        members.on_change = self.review
+        members.on_change = self.note_change
 
     @property
     def queued_calls(self) -> int:
@@ -63,37 +72,28 @@ class Placement:
         """Whether some worker serves, or will once a pause or an update has ended."""
         return any(worker.condition()[0] in (SERVING, PAUSED, UPDATING) for worker in self._members.workers.values())
 
-    def able(self, request: Request) -> list[Worker]:
-        """Returns the known workers that can honour a request, healthy or not. If all refuse it, raises a refusal."""
+    def first_able(self, request: Request) -> Worker | None:
+        """Returns a worker that can honour a request, healthy or not. If all refuse it, raises a refusal.
+
+        Returns None if no worker has answered yet.
+        """
         if request.adapter:
             self.adapters.require(request.adapter)
-        refusals = {w: w.refusal(request) for w in self._members.workers.values() if w.description.model.name}
-        able = [worker for worker, refusal in refusals.items() if refusal is None]
-        if refusals and not able:
+        if (found := next(self.able(request), None)) is None:
             # Prefer the refusal of a worker that has the hooks, which says what is wrong with the request.
-            ranked = sorted(refusals, key=lambda worker: worker.lacks_hooks_for(request))
-            raise copy.copy(next(filter(None, map(refusals.get, ranked))))
-        if refusals and request.may_recompute:
-            if not any(worker.captures for worker in refusals):
+            ranked = sorted(self._known(), key=lambda worker: worker.lacks_hooks_for(request))
+            if refusal := next((worker.refusal(request) for worker in ranked), None):
+                raise copy.copy(refusal)
+        elif request.may_recompute:
+            if not any(worker.captures for worker in self._known()):
                 problem = "no worker can capture; add one of rolltap's own, started with --telemetry"
                 raise errors.unsupported("capture.allow_recompute", problem)
-            self.able(request.rescoring)
-        return able
+            self.first_able(request.rescoring)
+        return found
 
-    def serving(self, request: Request, left: Worker | None = None, version: str | None = None) -> list[Worker]:
-        """Returns the workers that can take a request now.
-
-        The list is empty if the request must wait for a paused or updating worker. Raises NO_WORKER if there is no
-        worker to wait for.
-        """
-        conditions = {
-            worker: self._condition(worker, request, version) for worker in self.able(request) if worker is not left
-        }
-        if not any(state in (SERVING, PAUSED, UPDATING) for state, _ in conditions.values()):
-            problems = "; ".join(f"{worker.url}: {detail}" for worker, (_, detail) in conditions.items())
-            message = f"no worker can take this request ({problems or 'none has answered'})"
-            raise errors.error("NO_WORKER", message, retry_after=1)
-        return [worker for worker, (state, _) in conditions.items() if state == SERVING]
+    def able(self, request: Request) -> Iterator[Worker]:
+        """Yields the workers that can honour a request, healthy or not."""
+        return (worker for worker in self._known() if worker.refusal(request) is None)
 
     def has_destination(self, request: Request) -> bool:
         """Whether some worker could take over a rollout. An updating worker does not count: its update may fail."""
@@ -103,9 +103,11 @@ class Placement:
 
     def admit(self, request: Request) -> None:
         """Refuses a new call that no worker can take, or that finds the queue full."""
-        has_room = any(worker.has_room(request, request.n) for worker in self.serving(request))
+        self._require_hope(request)
         limit = self._config.max_queued_calls
-        if len(self._new) >= limit and (self._new or not has_room):
+        with_room = (worker for worker in self.able(request) if worker.has_room(request, request.n))
+        states = (self._condition(worker, request)[0] for worker in with_room)
+        if len(self._new) >= limit and (self._new or SERVING not in states):
             cause = self.pause if self.pause.paused else "they are full or paused"
             message = f"{limit} calls wait for the workers (--max-queued-calls): {cause}"
             raise errors.error("OVERLOADED", message, retry_after=1)
@@ -120,18 +122,27 @@ class Placement:
         queue = self._moving if job.left else self._new
         placed = asyncio.get_running_loop().create_future()
         queue.add((job, placed))
+        self._sizes[job.rollouts] += 1
         if len(self._moving) + len(self._new) == 1:
             self._place_all()
         else:
-            self.review()
+            self._review()
         try:
             await placed
         finally:
+            self._sizes[job.rollouts] -= 1
+            if not self._sizes[job.rollouts]:
+                del self._sizes[job.rollouts]
             if queue.remove((job, placed)):  # the job was cancelled, and may have been holding later jobs back
-                self.review()
+                self._review()
 
-    def review(self) -> None:
-        """Schedules another attempt to place the waiting jobs. Call it when a worker's load or condition changes."""
+    def note_change(self, worker: Worker | None = None) -> None:
+        """Call it when a worker's load or condition changes, or with no worker when any may have changed."""
+        self._order.note_change(worker)
+        self._review()
+
+    def _review(self) -> None:
+        """Schedules another attempt to place the waiting jobs."""
         if (self._moving or self._new) and not self._review_due:
             self._review_due = True
             asyncio.get_running_loop().call_soon(self._place_all)
@@ -146,58 +157,107 @@ class Placement:
             return STALE, f"it has the weights {read_stamp(own)}, not {read_stamp(version or '')}"
         if request.may_recompute and not worker.captures:
             scorers = (other for other in self._members.workers.values() if not other.refusal(request.rescoring))
-            states = {self._condition(scorer, request.rescoring, own)[0] for scorer in scorers}
-            if not states & {SERVING, PAUSED}:
-                problem = f"no worker that captures serves its weights {read_stamp(own)}"
-                return UPDATING if UPDATING in states else STALE, problem
+            states = set()
+            for scorer in scorers:
+                states.add(self._condition(scorer, request.rescoring, own)[0])
+                if states & {SERVING, PAUSED}:
+                    return state, detail
+            problem = f"no worker that captures serves its weights {read_stamp(own)}"
+            return UPDATING if UPDATING in states else STALE, problem
         return state, detail
 
-    def _pinned(self, serving: list[Worker], pin: WeightPin, request: Request) -> list[Worker]:
-        """Returns those of the serving workers that have the pinned weights. Raises if no worker is worth waiting for.
+    def _require_hope(self, request: Request, left: Worker | None = None, version: str | None = None) -> None:
+        """Raises unless some worker can take the request now, or will once a pause or an update has ended."""
+        self.first_able(request)
+        problems = []
+        for worker in self.able(request):
+            if worker is not left:
+                state, detail = self._condition(worker, request, version)
+                if state in (SERVING, PAUSED, UPDATING):
+                    return
+                problems.append(f"{worker.url}: {detail}")
+        message = f"no worker can take this request ({'; '.join(problems) or 'none has answered'})"
+        raise errors.error("NO_WORKER", message, retry_after=1)
+
+    def _require_pinned(self, job: WaitingJob, pin: WeightPin) -> None:
+        """Raises if workers serve the job's request, and none that has the pinned weights is worth waiting for.
 
         Workers can serve different weights only before the fleet's first update.
         """
-        holders = [worker for worker in self.able(request) if _has(worker, request) and not worker.behind]
+        request, holders = job.request, []
+        for worker in self.able(request):
+            if _has(worker, request) and not worker.behind:
+                if worker.condition()[0] in (SERVING, PAUSED):
+                    return
+                holders.append(worker)
+        if (serving := next((worker for worker in self.able(request) if self._serves(job, worker)), None)) is None:
+            return
         if not holders:
-            raise pin.refusal(f"the fleet has {read_stamp(serving[0].stamp(request.adapter))}")
-        if not any(worker.condition()[0] in (SERVING, PAUSED) for worker in holders):
-            problem = (
-                f"no worker that has its weight_version is serving ({holders[0].url}: {holders[0].condition()[1]})"
-            )
-            raise errors.error("NO_WORKER", f"no worker can take this request: {problem}", retry_after=1)
-        return [worker for worker in serving if worker in holders]
+            raise pin.refusal(f"the fleet has {read_stamp(serving.stamp(request.adapter))}")
+        problem = f"no worker that has its weight_version is serving ({holders[0].url}: {holders[0].condition()[1]})"
+        raise errors.error("NO_WORKER", f"no worker can take this request: {problem}", retry_after=1)
+
+    def _serves(self, job: WaitingJob, worker: Worker) -> bool:
+        """Whether the worker serves the job's request now, whatever its load and the request's pin."""
+        if worker is job.avoided or not worker.description.model.name or worker.refusal(job.request):
+            return False
+        return self._condition(worker, job.request, job.weight_version)[0] == SERVING
+
+    def _with_room(self, rollouts: int) -> Iterator[Worker]:
+        return iter(()) if self._shared.state.paused else self._order.with_room(rollouts)
 
     def _place_all(self) -> None:
+        """Places the waiting jobs in order, and stops when no worker is left that a later job could have.
+
+        Once in each health interval it goes on to the end, to fail the jobs that have lost all their workers.
+        """
         self._review_due = False
-        reserved: set[Worker] = set()  # workers that an earlier job waits for, so that small jobs cannot starve it
-        serving = {worker for worker in self._members.workers.values() if worker.condition()[0] == SERVING}
+        # Once a job has to wait, later jobs get only the workers that it cannot use, so small jobs cannot starve it.
+        spare: set[Worker] | None = None
         for queue in (self._moving, self._new):
             for job, placed in queue:
                 try:
-                    if not placed.done() and self._try(job, reserved):
+                    if not placed.done() and self._try(job, spare):
                         placed.set_result(None)
                 except Exception as failure:
                     placed.set_exception(failure)
                 if placed.done():
                     queue.remove((job, placed))
-                elif serving and reserved >= serving:
+                    continue
+                if spare is None:
+                    spare = {each for each in self._with_room(min(self._sizes)) if each.condition()[0] == SERVING}
+                spare = {worker for worker in spare if not self._waits_for(job, worker)}
+                if not spare and time.monotonic() < self._swept_at + self._config.health_interval:
                     return
+        self._swept_at = time.monotonic()
 
-    def _try(self, job: WaitingJob, reserved: set[Worker]) -> bool:
-        left = job.left if job.left and job.left.checked_at < job.since else None
-        workers = self.serving(job.request, left, job.weight_version)
-        if workers and (pin := job.request.weight_pin):
-            workers = self._pinned(workers, pin, job.request)
-        choices = [
-            worker for worker in workers if worker not in reserved and worker.has_room(job.request, job.rollouts)
-        ]
-        if not choices:
-            reserved.update(worker for worker in workers if not (job.request.capture and worker.stalled))
+    def _waits_for(self, job: WaitingJob, worker: Worker) -> bool:
+        stalled = job.request.capture is not None and worker.stalled
+        return not stalled and self._serves(job, worker) and _has(worker, job.request)
+
+    def _try(self, job: WaitingJob, spare: set[Worker] | None) -> bool:
+        """Starts the job if a worker can take it. Raises if the job should not wait."""
+        request = job.request
+
+        def can_take(worker: Worker) -> bool:
+            free = (spare is None or worker in spare) and worker.has_room(request, job.rollouts)
+            return free and self._serves(job, worker) and _has(worker, request)
+
+        self.first_able(request)
+        by_load = iter(()) if spare == set() else self._with_room(job.rollouts)
+        worker = self._policy(Candidates(by_load, self._members.workers, can_take), job.prompt, job.rollouts)
+        if worker is None:
+            self._require_hope(request, job.avoided, job.weight_version)
+            if request.weight_pin:
+                self._require_pinned(job, request.weight_pin)
             return False
-        worker = self._policy(choices, job.prompt, job.rollouts)
         worker.last_job = next(self._jobs)
+        self._order.note_change(worker)
         job.start(worker)
         return True
+
+    def _known(self) -> Iterator[Worker]:
+        return (worker for worker in self._members.workers.values() if worker.description.model.name)
 
 
 def _has(worker: Worker, request: Request) -> bool:

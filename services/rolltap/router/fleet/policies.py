@@ -3,25 +3,40 @@
 import hashlib
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import TypeAlias
 
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.request import Prompt
 
-# Chooses a worker, given the candidates, the prompt and the number of the prompt's rollouts.
-Policy: TypeAlias = Callable[[Sequence[Worker], Prompt, int], Worker]
-
 _REMEMBERED_PREFIXES = 200_000
 _SHORTEST_STEP = 16
 
 
-def round_robin(workers: Sequence[Worker], prompt: Prompt, rollouts: int) -> Worker:
-    return min(workers, key=lambda worker: worker.last_job)
+@dataclass(frozen=True, slots=True)
+class Candidates:
+    """The workers that a job may go to. Checking a worker takes time, so a policy checks only until one passes."""
+
+    by_load: Iterator[Worker]  # the least loaded first
+    by_url: Mapping[str, Worker]
+    can_take: Callable[[Worker], bool]
+
+    def first(self, workers: Iterable[Worker | None]) -> Worker | None:
+        return next(filter(self.can_take, filter(None, workers)), None)
 
 
-def least_loaded(workers: Sequence[Worker], prompt: Prompt, rollouts: int) -> Worker:
-    return min(workers, key=lambda worker: (worker.load / worker.capacity, worker.last_job))
+# Chooses a worker, given the candidates, the prompt and the number of the prompt's rollouts. None if none can take it.
+Policy: TypeAlias = Callable[[Candidates, Prompt, int], Worker | None]
+
+
+def round_robin(workers: Candidates, prompt: Prompt, rollouts: int) -> Worker | None:
+    return workers.first(sorted(workers.by_load, key=attrgetter("last_job")))
+
+
+def least_loaded(workers: Candidates, prompt: Prompt, rollouts: int) -> Worker | None:
+    return workers.first(workers.by_load)
 
 
 class PrefixAware:
@@ -33,18 +48,18 @@ class PrefixAware:
     def __init__(self) -> None:
         self._urls: OrderedDict[int | str, str] = OrderedDict()  # by prefix or session, least recently used first
 
-    def __call__(self, workers: Sequence[Worker], prompt: Prompt, rollouts: int) -> Worker:
+    def __call__(self, workers: Candidates, prompt: Prompt, rollouts: int) -> Worker | None:
+        if (idlest := least_loaded(workers, prompt, rollouts)) is None:
+            return None
         session, prefixes = prompt.lineage.session_id, list(_prefixes(prompt))
         # Only a prefix of at least half the prompt counts, or a shared system prompt would draw every request to one
         # worker.
         hints: list[int | str] = [key for length, key in reversed(prefixes) if 2 * length >= len(prompt.token_ids)]
-        by_url = {worker.url: worker for worker in workers}
-        known = (by_url.get(self._urls.get(key, "")) for key in ([session] if session else hints))
-        chosen = next(filter(None, known), None)
+        chosen = workers.first(workers.by_url.get(self._urls.get(key, "")) for key in ([session] if session else hints))
         if chosen is None and session:  # rendezvous hashing, so that every replica chooses the same worker
-            chosen = max(workers, key=lambda worker: hashlib.sha256(f"{session} {worker.url}".encode()).digest())
+            urls = sorted(workers.by_url, key=lambda url: hashlib.sha256(f"{session} {url}".encode()).digest())
+            chosen = workers.first(map(workers.by_url.get, reversed(urls)))
 
-        idlest = least_loaded(workers, prompt, rollouts)
         fair_load = idlest.load / idlest.capacity * (chosen or idlest).capacity
         if chosen is None or chosen.load > 1.5 * fair_load + 2 * max(rollouts, 4):
             chosen = idlest

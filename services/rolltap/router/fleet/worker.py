@@ -29,7 +29,7 @@ DOWN = fleet_pb2.WORKER_STATE_DOWN
 
 # A worker is sent up to this many times the rollouts that it can run at once. The surplus keeps it busy between
 # messages. Further rollouts wait in the router for whichever worker has room first.
-_OVERFILL = 2
+OVERFILL = 2
 # A worker that passes its health checks but fails this many calls in a row gets no work for this many seconds.
 _FAILED_CALLS, _BENCH_SECONDS = 3, 30
 _MAX_UNSTORED = 16_384
@@ -128,7 +128,7 @@ class Worker:
         load = self.load
         if self.stalled and request.capture is None:
             load = sum(not rollout.captured for rollout in self.engine.rollouts)
-        return not load or load + rollouts <= _OVERFILL * self.capacity
+        return not load or load + rollouts <= OVERFILL * self.capacity
 
     def submit(self, job: Job) -> None:
         self.engine.submit(replace(job, request=self._own_part(job.request)))

@@ -58,7 +58,8 @@ class Dispatch:
         self._monitor = monitor
         self._max_attempts = config.max_attempts
         self._outbox = Outbox(config.max_unread_mb)
-        self._description = next((worker.description for worker in placement.able(request)), DescribeResponse())
+        able = placement.first_able(request)
+        self._description = able.description if able else DescribeResponse()
         # Groups of samples that have not been dispatched.
         self._groups: Iterator[tuple[Request, Prompt, range]] = iter(())
         self._running: dict[RoutedRollout, Recording | None] = {}
@@ -142,6 +143,7 @@ class Dispatch:
 
     def move(self, rollout: RoutedRollout, left: Worker, failure: RolltapError | None) -> None:
         """Continues a rollout that has left its worker, or fails the call if the rollout cannot go on."""
+        self._placement.note_change(left)
         if rollout not in self._running:
             return
         self._monitor.leave(rollout, failure)
@@ -253,9 +255,9 @@ class Dispatch:
         """Frees a rollout's place on its worker, and sends its record to telemetry."""
         if rollout.worker:
             rollout.worker.engine.cancel(rollout)
+            self._placement.note_change(rollout.worker)
         if recording := self._running.pop(rollout):
             self._spooled[rollout.index] = recording.send()
-        self._placement.review()
 
     def _stop(self, failure: Exception | None = None) -> None:
         self._unfinished = 0

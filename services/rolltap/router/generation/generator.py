@@ -98,7 +98,7 @@ class Generator:
             validation.check_capture(request.capture, self.model)
             if self.recorder is None:
                 raise unsupported("capture", "the router has nowhere to record requests; start it with --telemetry")
-        self._placement.able(self._resolved(request))
+        self._placement.first_able(self._resolved(request))
 
     async def tokenize(
         self, inputs: Mapping[str, str | Array], *, start_token: bool = True, continues: bool = False
@@ -142,7 +142,7 @@ class Generator:
         outputs.CopyFrom(request.outputs)
         outputs.chosen_token_ids.CopyFrom(chosen)
         validation.check_chosen(outputs, self.model, prompt.scored, field)
-        self._placement.able(self._resolved(own := replace(request, outputs=outputs)))
+        self._placement.first_able(self._resolved(own := replace(request, outputs=outputs)))
         return replace(prompt, request=own)
 
     def with_ranks(self, request: Request) -> Request:
@@ -177,11 +177,11 @@ class Generator:
 
     async def _run_constrained(self, request: Request, prompts: Sequence[Prompt]) -> Batches:
         """Compiles every grammar before any rollout starts. That may take a second, so it is not part of `check`."""
-        self._placement.able(request := await compiled(request, self.vocabulary))
+        self._placement.first_able(request := await compiled(request, self.vocabulary))
         ready = []
         for prompt in prompts:
             if prompt.request:
-                self._placement.able(own := await compiled(prompt.request, self.vocabulary))
+                self._placement.first_able(own := await compiled(prompt.request, self.vocabulary))
             ready.append(replace(prompt, request=own) if prompt.request else prompt)
         async with aclosing(self._run(request, ready)) as batches:
             async for batch in batches:

@@ -135,7 +135,7 @@ class Recorder:
         group_id = job.request.labels.get(GROUP) or first_id
         if job.request.capture is None:
             return [Recording(self, job, rollout, worker, group_id, (), range(0)) for rollout in job.rollouts]
-        capturing = worker if worker.captures else self._placement.able(job.request.rescoring)[0]
+        capturing = worker if worker.captures else self._placement.first_able(job.request.rescoring) or worker
         sites = hooks.sites(job.request.capture, hooks.available(capturing.description.capabilities.hooks))
         window = hooks.window(job.request.capture, len(job.prompt.token_ids))
         return [Recording(self, job, rollout, worker, group_id, sites, window) for rollout in job.rollouts]

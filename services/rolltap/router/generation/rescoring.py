@@ -61,11 +61,13 @@ class Rescorer:
                     raise
             finally:
                 scoring.stop()
-                self._placement.review()
+                if scoring.worker:
+                    self._placement.note_change(scoring.worker)
             if not scoring.worker:
                 await asyncio.sleep(self._config.health_interval)
 
     def _may_return(self, job: Job, version: str) -> bool:
+        self._placement.first_able(job.request)
         return any(worker.stamp(job.request.adapter) == version for worker in self._placement.able(job.request))
 
 
