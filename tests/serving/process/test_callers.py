@@ -51,3 +51,11 @@ async def test_a_burst_starts_in_order_and_after_another_callers_later_call():
     burst = [("a", index) for index in range(3 * FREE_CALLS)]
     await asyncio.gather(*(call(*each) for each in [*burst, ("b", 0)]))
     assert started == [*burst[:FREE_CALLS], ("b", 0), *burst[FREE_CALLS:]]
+
+
+async def test_a_steady_flow_of_calls_is_no_burst():
+    bursts, calls = Bursts(), []
+    for _ in range(3 * FREE_CALLS):
+        calls.append(asyncio.create_task(bursts.let_in("a")))
+        await asyncio.sleep(0.003)
+    assert sum(not call.done() for call in calls) <= 1
