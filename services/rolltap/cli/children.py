@@ -68,6 +68,10 @@ class Child:
 
     def stop(self, stop_seconds: float = Lifecycle.stop_seconds) -> None:
         self.process.terminate()
+        self.wait_for_exit(stop_seconds)
+
+    def wait_for_exit(self, stop_seconds: float = Lifecycle.stop_seconds) -> None:
+        """Waits for a child that has been told to stop, and kills it if it takes too long."""
         try:
             self.process.wait(stop_seconds + FLUSH_SECONDS + _EXIT_SECONDS)
         except subprocess.TimeoutExpired:

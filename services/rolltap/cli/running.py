@@ -57,6 +57,8 @@ async def _serve(name: str, service: "AbstractAsyncContextManager[Server]") -> N
             collect_less()
         if name != "worker":
             switch_threads_sooner()
+        if server.private_metrics_address:
+            print(ready_prefix("metrics") + server.private_metrics_address, flush=True)
         if server.http_address:
             print(ready_prefix("http") + server.http_address, flush=True)
         print(ready_prefix(name) + server.address, flush=True)

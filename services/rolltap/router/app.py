@@ -48,7 +48,7 @@ _FLUSH_TIMEOUT = 8
 async def serve(config: RouterConfig) -> AsyncIterator[Server]:
     files = await read_files(config.of_model())
     async with AsyncExitStack() as stack:
-        monitor = await stack.enter_async_context(monitoring("router", config.host, config.monitoring))
+        monitor = await stack.enter_async_context(monitoring("router", config.host, config.monitoring, config.siblings))
         store = await stack.enter_async_context(
             open_store(
                 config.data_dir,
@@ -109,6 +109,7 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
                     budget,
                     lifecycle=config.lifecycle,
                     access=config.access,
+                    siblings=config.siblings,
                 )
             )
         server = await grpc_port.enter_async_context(
@@ -120,6 +121,7 @@ async def serve(config: RouterConfig) -> AsyncIterator[Server]:
                 lifecycle=config.lifecycle,
                 access=config.access,
                 budget=budget,
+                siblings=config.siblings,
             )
         )
         await stack.enter_async_context(reporting_health(server, models))

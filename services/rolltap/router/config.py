@@ -11,6 +11,7 @@ from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
 from rolltap.serving.auth.access import OPEN, Access
 from rolltap.serving.monitoring.config import MonitoringConfig
 from rolltap.serving.process.lifecycle import Lifecycle
+from rolltap.serving.process.siblings import Siblings
 from rolltap.serving.process.startup import StartupError
 from rolltap.v1.generation_pb2 import SAMPLING_MASK_MODE_SELECTED
 
@@ -78,6 +79,7 @@ class RouterConfig:
     access: Access = OPEN
     engine_token: str | None = field(default=None, repr=False)
     trust_remote_code: bool = False
+    siblings: Siblings | None = None  # set with --processes
 
     def __post_init__(self) -> None:
         self.access.check_host(self.host)

@@ -186,15 +186,25 @@ def to_status(failure: RolltapError) -> status_pb2.Status:
 
 def from_rpc(failure: Any, address: str) -> RolltapError:
     """Reads a `grpc.RpcError`, blocking or asyncio, from a call to `address`."""
-    code = failure.code()
+    code, trailers = failure.code(), failure.trailing_metadata() or ()
+    status = status_pb2.Status.FromString(next((value for key, value in trailers if key == STATUS_TRAILER), b""))
+    return _read_details(status, code, failure.details(), f"{address}: {code.name}: ")
+
+
+def from_status(data: bytes) -> RolltapError:
+    """Reads a serialized google.rpc.Status."""
+    status = status_pb2.Status.FromString(data)
+    return _read_details(status, next(code for code in _Code if code.value[0] == status.code), status.message)
+
+
+def _read_details(status: status_pb2.Status, code: grpc.StatusCode, message: str, prefix: str = "") -> RolltapError:
+    """`prefix` goes before a message that is not rolltap's own."""
     info, bad, retry = error_details_pb2.ErrorInfo(), error_details_pb2.BadRequest(), error_details_pb2.RetryInfo()
-    for key, value in failure.trailing_metadata() or ():
-        if key == STATUS_TRAILER:
-            for detail in status_pb2.Status.FromString(value).details:
-                for kind in (info, bad, retry):
-                    detail.Unpack(kind)
+    for detail in status.details:
+        for kind in (info, bad, retry):
+            detail.Unpack(kind)
     return _CLASSES.get(code, RolltapError)(
-        failure.details() if info.reason else f"{address}: {code.name}: {failure.details()}",
+        message if info.reason else f"{prefix}{message}",
         code,
         info.reason or code.name,
         bad.field_violations[0].field if bad.field_violations else None,

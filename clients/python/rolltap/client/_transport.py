@@ -18,9 +18,11 @@ from google.protobuf.message import Message
 
 from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REQUEST_BYTES, MIB
+from rolltap._wire.codec.shared_calls import SHARED_METHODS
 from rolltap._wire.credentials import Credentials, open_channel
 from rolltap._wire.timeouts import finite
 from rolltap.client._replicas import Replicas
+from rolltap.client._shared_calls import MAX_SHARED_BYTES, SHARE_RPC, CallFailed, SharedStream
 
 R = TypeVar("R")
 Reply = TypeVar("Reply", bound=Message)
@@ -31,6 +33,8 @@ Uploaded: TypeAlias = Message | bytes | Future[Any]
 RETRY_SECONDS = 10.0
 # The reasons that mean one replica is down, so that another may answer. UNAVAILABLE comes from gRPC itself.
 _REPLICA_DOWN = ("UNAVAILABLE", "STOPPING")
+# After an address has declined a shared stream, its calls go one by one for this long.
+_UNSHARED_SECONDS = 300
 
 
 class Transport(ABC):
@@ -51,7 +55,7 @@ class Transport(ABC):
 
     @abstractmethod
     def stream(
-        self, rpc: str, request: Message, parse: Callable[[bytes], R], timeout: float | None
+        self, rpc: str, request: Message, parse: Callable[[Any], R], timeout: float | None
     ) -> AsyncGenerator[R, None]:
         """Makes a call that streams its replies. Closing the generator cancels the call."""
 
@@ -142,8 +146,9 @@ class Transport(ABC):
         address = address or self._replicas.pick()
         try:
             yield address
-        except grpc.RpcError as rpc_error:
-            failure = errors.from_rpc(rpc_error, address)
+        except (grpc.RpcError, CallFailed) as rpc_error:
+            is_shared = isinstance(rpc_error, CallFailed)
+            failure = errors.from_status(rpc_error.args[0]) if is_shared else errors.from_rpc(rpc_error, address)
             if failure.reason == "CANCELLED" and not self._closed:  # the call arrived as its server shut down
                 failure = errors.UnavailableError(str(failure), grpc.StatusCode.UNAVAILABLE, "UNAVAILABLE")
             if failure.reason in _REPLICA_DOWN:
@@ -167,7 +172,7 @@ class BlockingTransport(Transport):
             )
 
     async def stream(
-        self, rpc: str, request: Message, parse: Callable[[bytes], R], timeout: float | None
+        self, rpc: str, request: Message, parse: Callable[[Any], R], timeout: float | None
     ) -> AsyncGenerator[R, None]:
         with self._replica() as address:
             call = self._method(address, "unary_stream", rpc)(_encode(request), timeout=finite(timeout))
@@ -227,6 +232,13 @@ class AsyncTransport(Transport):
 
     _aio = True
 
+    def __init__(self, address: str, credentials: Credentials, retry_seconds: float = 0) -> None:
+        super().__init__(address, credentials, retry_seconds)
+        self._under_way = 0  # calls that stream their replies. A call that overlaps another goes on a shared stream.
+        self._streams: set[SharedStream] = set()
+        self._newest_streams: dict[str, SharedStream] = {}  # by address, as is the next
+        self._unshared_until: dict[str, float] = {}
+
     async def call(self, rpc: str, request: Message, reply: type[Reply], timeout: float | None) -> Reply:
         with self._replica() as address:
             return reply.FromString(
@@ -234,16 +246,41 @@ class AsyncTransport(Transport):
             )
 
     async def stream(
-        self, rpc: str, request: Message, parse: Callable[[bytes], R], timeout: float | None
+        self, rpc: str, request: Message, parse: Callable[[Any], R], timeout: float | None
     ) -> AsyncGenerator[R, None]:
-        with self._replica() as address:
-            call = self._method(address, "unary_stream", rpc)(_encode(request), timeout=finite(timeout))
-            try:
-                async for data in call:
-                    self._replicas.last_answered = address
-                    yield parse(data)
-            finally:
-                call.cancel()
+        encoded, timeout = _encode(request), finite(timeout)
+        may_share = rpc in SHARED_METHODS and len(encoded) <= MAX_SHARED_BYTES
+        self._under_way += 1
+        try:
+            with self._replica() as address:
+                if may_share and self._under_way > 1 and time.monotonic() > self._unshared_until.get(address, 0):
+                    try:
+                        async with aclosing(self._shared_stream(address).call(rpc, encoded, timeout)) as replies:
+                            async for data in replies:
+                                self._replicas.last_answered = address
+                                yield parse(data)
+                        return
+                    except grpc.aio.AioRpcError as failure:
+                        if failure.code() != grpc.StatusCode.UNIMPLEMENTED:
+                            raise
+                        self._unshared_until[address] = time.monotonic() + _UNSHARED_SECONDS
+                call = self._method(address, "unary_stream", rpc)(encoded, timeout=timeout)
+                try:
+                    async for data in call:
+                        self._replicas.last_answered = address
+                        yield parse(data)
+                finally:
+                    call.cancel()
+        finally:
+            self._under_way -= 1
+
+    def _shared_stream(self, address: str) -> SharedStream:
+        stream = self._newest_streams.get(address)
+        if not (stream and stream.takes_calls):
+            rpc = self._method(address, "stream_stream", SHARE_RPC)()
+            stream = self._newest_streams[address] = SharedStream(rpc, address, self._streams.discard)
+            self._streams.add(stream)
+        return stream
 
     async def upload(self, rpc: str, requests: Iterator[Uploaded], reply: type[Reply], timeout: float | None) -> Reply:
         with self._replica(self._replicas.last_answered) as address:
@@ -270,6 +307,8 @@ class AsyncTransport(Transport):
         self._closed = True
         for channel in [*self._channels.values()]:
             await channel.close()
+        if self._streams:
+            await asyncio.wait([stream.task for stream in self._streams])
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

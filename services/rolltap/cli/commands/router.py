@@ -11,6 +11,7 @@ from rolltap.cli.flags.common import DataDir, Host, MemoryBudgetMb, Port, Record
 from rolltap.cli.flags.lifecycle import DAY, ReplicaLifecycle, not_nan
 from rolltap.cli.flags.models import OPTIONS, split_models
 from rolltap.cli.flags.monitoring import Monitoring
+from rolltap.cli.processes import as_sibling, serve_in_processes
 from rolltap.cli.running import prepare_service, run_service
 from rolltap.router.config import HISTORIES, POLICIES, REPLAY, RouterConfig
 from rolltap.router.parsing import REASONING_FORMATS, TOOL_FORMATS
@@ -45,6 +46,9 @@ def router(
         int | None,
         typer.Option(min=0, max=65535, help="Also serve OpenAI's, SGLang's and Miles's routes on this port."),
     ] = None,
+    processes: Annotated[
+        int, typer.Option(min=1, max=256, help="How many processes share the ports. Each has the limits of a replica.")
+    ] = 1,
     telemetry: Telemetry = None,
     record_all: RecordAll = False,
     chat_template: Annotated[
@@ -200,11 +204,15 @@ def router(
         update_idle_seconds=update_idle_seconds,
         pause_alarm_seconds=pause_alarm_seconds,
     )
-    check_port(host, port)
-    check_port(host, lifecycle.health_port or 0, "--health-port")
-    check_port(host, http_port or 0, "--http-port")
+    if (sibling := as_sibling(config)) is None:
+        check_port(host, port)
+        check_port(host, lifecycle.health_port or 0, "--health-port")
+        check_port(host, http_port or 0, "--http-port")
     prepare_service("router", monitoring)
     hide_torch()
     from rolltap.router.app import serve
 
-    run_service("router", serve(config))
+    if sibling or processes == 1:
+        run_service("router", serve(sibling or config))
+    else:
+        run_service("router", serve_in_processes(serve, config, processes))

@@ -17,6 +17,7 @@ _DECLARED = {
         # Abort's handler requires the admin role if `all` is set.
         "rolltap.v1.GenerationService": "Generate Score Abort",
         "rolltap.v1.ChatService": "Chat",
+        "rolltap.v1.SharedCallService": "ShareCalls",  # it carries only RPCs of this role
         "rolltap.v1.SessionService": (
             "CreateSession GetSession ListSessions DeleteSession DeleteSessions TakeTurn ListTurns Annotate GetSamples"
         ),

@@ -24,7 +24,7 @@ async def drop_silent_callers(runner: web.AppRunner) -> None:
         await asyncio.sleep(1)
         before, known = known, {each.transport for each in server.connections if each.transport}
         for transport in known:
-            with suppress(OSError):  # it has just closed
+            with suppress(OSError):  # it has just closed, or is a Unix socket
                 if connection := transport.get_extra_info("socket"):
                     for option in KEEPALIVE if transport not in before else ():
                         connection.setsockopt(*option)

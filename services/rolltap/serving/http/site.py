@@ -12,6 +12,7 @@ from rolltap.serving.auth.certificates import https_context
 from rolltap.serving.http.connections import CONNECTIONS, Connections
 from rolltap.serving.http.silent_callers import drop_silent_callers
 from rolltap.serving.process.lifecycle import LINGER_SECONDS, Lifecycle
+from rolltap.serving.process.siblings import Siblings
 from rolltap.serving.process.startup import check_port
 from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks
@@ -30,7 +31,13 @@ log.addFilter(_without_request_text)
 
 @asynccontextmanager
 async def open_site(
-    app: web.Application, host: str, port: int, port_flag: str, lifecycle: Lifecycle, access: Access
+    app: web.Application,
+    host: str,
+    port: int,
+    port_flag: str,
+    lifecycle: Lifecycle,
+    access: Access,
+    siblings: Siblings | None = None,
 ) -> AsyncIterator[int]:
     """Serves until the context exits, and yields the port. Port 0 takes any free port."""
     connections = app[CONNECTIONS] = Connections(app, lifecycle)
@@ -41,9 +48,13 @@ async def open_site(
     tasks = Tasks(stops_service("the task that drops silent HTTP callers"))
     try:
         tasks.start(drop_silent_callers(runner))
-        check_port(host, port, port_flag)
+        if siblings is None or siblings.is_first:
+            check_port(host, port, port_flag)
         tls = access.listening
-        await web.TCPSite(runner, host, port, backlog=4096, ssl_context=https_context(tls) if tls else None).start()
+        context = https_context(tls) if tls else None
+        await web.TCPSite(runner, host, port, backlog=4096, ssl_context=context, reuse_port=bool(siblings)).start()
+        if siblings and siblings.is_first:
+            await web.UnixSite(runner, siblings.first_socket).start()
         yield runner.addresses[0][1]
     finally:
         await connections.finish(runner)

@@ -11,6 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rolltap._wire.sender import Sender
+from rolltap.serving.monitoring.families import merge_families
+from rolltap.serving.monitoring.sibling_metrics import SiblingMetrics
 from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.serving.process.startup import check_port, join_address
 
@@ -78,10 +80,16 @@ class Metrics:
         self.read_counter("memory_refusals", "Calls refused or dropped for lack of memory.", lambda: budget.refusals)
 
     @asynccontextmanager
-    async def listen(self, host: str, port: int) -> AsyncIterator[str]:
-        """Serves the metrics and yields the address. A thread serves them, so a busy event loop delays no scrape."""
+    async def listen(self, host: str, port: int, others: Mapping[int, str] | None = None) -> AsyncIterator[str]:
+        """Serves the metrics and yields the address. A thread serves them, so a busy event loop delays no scrape.
+
+        `others` has the addresses of the service's other processes, whose metrics are then served too.
+        """
+        registry = self.registry
+        if others is not None:
+            (registry := CollectorRegistry()).register(SiblingMetrics(self.registry, others))
         check_port(host, port, "--metrics-port")
-        server, _ = start_http_server(port, host, self.registry)
+        server, _ = start_http_server(port, host, registry)
         try:
             yield join_address(host, server.server_port)
         finally:
@@ -94,12 +102,7 @@ class _Parts(Collector):
         self.labels: dict[CollectorRegistry, Mapping[str, str]] = {}
 
     def collect(self) -> Iterator[Metric]:
-        merged: dict[str, Metric] = {}
-        for registry, labels in self.labels.copy().items():
-            for own in registry.collect():
-                family = merged.setdefault(own.name, Metric(own.name, own.documentation, own.type))
-                family.samples += (sample._replace(labels={**sample.labels, **labels}) for sample in own.samples)
-        return iter(merged.values())
+        return merge_families((registry.collect(), labels) for registry, labels in self.labels.copy().items())
 
 
 @dataclass(frozen=True, eq=False)

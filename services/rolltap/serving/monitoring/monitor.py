@@ -16,6 +16,7 @@ from rolltap._wire.errors import RolltapError
 from rolltap.serving.monitoring.config import MonitoringConfig
 from rolltap.serving.monitoring.metrics import Metrics
 from rolltap.serving.monitoring.traces import Tracer, call_span
+from rolltap.serving.process.siblings import Siblings
 from rolltap.serving.process.startup import StartupError
 from rolltap.serving.rpc.handlers import Context
 
@@ -31,6 +32,7 @@ class Monitor(grpc.aio.ServerInterceptor):
         self.metrics = metrics
         self.tracer = tracer
         self.metrics_address: str | None = None
+        self.private_metrics_address: str | None = None  # where the service's first process reads this one's metrics
         self._calls = metrics.counter("grpc_calls", "gRPC calls that have ended.", "method", "code")
         self._seconds = metrics.seconds("grpc_call", "The duration of gRPC calls.", "method")
 
@@ -46,11 +48,11 @@ class Monitor(grpc.aio.ServerInterceptor):
         )
 
         async def watched(request: Any, context: Context) -> Any:
-            return await self._watch(details.method[1:], getattr(handler, shape), request, context)
+            return await self.watch(details.method[1:], getattr(handler, shape), request, context)
 
         return handler._replace(**{shape: watched})
 
-    async def _watch(self, name: str, run: Callable[..., Awaitable[Any]], request: Any, context: Context) -> Any:
+    async def watch(self, name: str, run: Callable[..., Awaitable[Any]], request: Any, context: Context) -> Any:
         service, _, method = name.partition("/")
         headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
         span = self.tracer.serve(name, headers, {"rpc.system": "grpc", "rpc.service": service, "rpc.method": method})
@@ -88,13 +90,18 @@ def _request_id(rpc: str, request: object) -> str:
 
 
 @asynccontextmanager
-async def monitoring(service: str, host: str, config: MonitoringConfig) -> AsyncIterator[Monitor]:
+async def monitoring(
+    service: str, host: str, config: MonitoringConfig, siblings: Siblings | None = None
+) -> AsyncIterator[Monitor]:
     """Starts a service's metrics and tracer. Enter it first, so that they outlast the rest of the service."""
     async with AsyncExitStack() as stack:
         monitor = Monitor(Metrics(service), _tracer(service, config.otlp_endpoint))
         stack.push_async_callback(asyncio.to_thread, monitor.tracer.close)
-        if config.metrics_port is not None:
-            monitor.metrics_address = await stack.enter_async_context(monitor.metrics.listen(host, config.metrics_port))
+        if config.metrics_port is not None and siblings and not siblings.is_first:
+            monitor.private_metrics_address = await stack.enter_async_context(monitor.metrics.listen("127.0.0.1", 0))
+        elif config.metrics_port is not None:
+            listening = monitor.metrics.listen(host, config.metrics_port, siblings.metrics if siblings else None)
+            monitor.metrics_address = await stack.enter_async_context(listening)
             log.info("metrics are at http://%s/metrics", monitor.metrics_address)
         yield monitor
 

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from rolltap._wire import errors
+from rolltap._wire.codec.fields import Pieces
 from rolltap.serving.process.call_memory import metered
 from rolltap.serving.process.callers import caller
 from rolltap.serving.process.memory_budget import UNLIMITED_MB, Account, MemoryBudget
@@ -37,7 +38,8 @@ def method_handlers(
     """Serves the RPC `GetThing` with `implementation.get_thing(request, context)`.
 
     A reply is a message, or bytes that are already encoded. A method that streams is an async generator, or returns
-    one. A method refuses a call by raising RolltapError. Any other exception is logged and sent as INTERNAL.
+    one, and may also yield Pieces. A method refuses a call by raising RolltapError. Any other exception is logged and
+    sent as INTERNAL.
 
     A single request has been checked for unknown fields. A stream of requests has not, so that the method can refuse
     one item and go on. If `request` is annotated as bytes, or `requests` as an AsyncIterator of them, the method gets
@@ -109,7 +111,7 @@ def _handler(
                     replies = run(await accept(received, context, account), context)
                     async with aclosing(await replies if isawaitable(replies) else replies) as replies:
                         async for reply in replies:
-                            if not await writer.write(_encoded(reply), account):
+                            if not await writer.write(_in_pieces(reply), account):
                                 return
             except Exception as failure:
                 if await writer.finish():
@@ -122,6 +124,10 @@ def _handler(
 
 def _encoded(reply: Message | bytes) -> bytes:
     return reply if isinstance(reply, bytes) else reply.SerializeToString()
+
+
+def _in_pieces(reply: Message | bytes | Pieces) -> Pieces:
+    return reply if isinstance(reply, Pieces) else Pieces([data := _encoded(reply)], len(data))
 
 
 async def _abort(method: MethodDescriptor, context: Context, failure: Exception) -> NoReturn:

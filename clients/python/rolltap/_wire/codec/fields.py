@@ -2,10 +2,17 @@
 
 from collections.abc import Container
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}  # by wire type
+
+
+class Pieces(NamedTuple):
+    """An encoded message as buffers that are not joined yet, so that a message around it needs no second copy."""
+
+    pieces: list[Any]
+    size: int
 
 
 @lru_cache(maxsize=4096)

@@ -26,7 +26,10 @@ _Split: TypeAlias = Callable[[bytes, int], tuple[bytes, ...]]
 
 
 def chunk_field(number: int, chunk: Chunk) -> list[Any]:
-    """The pieces that, joined, encode `chunk` as a RolloutChunk in field `number` of an outer message."""
+    """The pieces that, joined, encode `chunk` as a RolloutChunk in field `number` of an outer message.
+
+    Each piece's `len` is its size in bytes.
+    """
     head = _head(chunk.index, chunk.finish_reason, chunk.weight_version, chunk.cached_tokens, chunk.captured)
     if chunk.request_id:
         request_id = chunk.request_id.encode()
@@ -40,7 +43,7 @@ def chunk_field(number: int, chunk: Chunk) -> list[Any]:
     size = len(head) + len(text)
     for name, array in arrays.items():
         opening, dtype, field_size = _tensor_field(name, array.shape)
-        pieces += (opening, np.ascontiguousarray(array, dtype))
+        pieces += (opening, np.ascontiguousarray(array, dtype).ravel().view(np.uint8))
         size += field_size
     pieces[0] = field_opening(number, size)
     return pieces
@@ -52,7 +55,7 @@ def chat_chunk_field(number: int, chunk: Chunk) -> list[Any]:
     if delta := chunk.delta:
         rest = ChatChunk(reasoning_content=delta.reasoning_content, content=delta.content, tool_calls=delta.tool_calls)
         pieces.append(rest.SerializeToString())
-    size = sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
+    size = sum(map(len, pieces))
     return [field_opening(number, size), *pieces]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 
+from rolltap._wire.codec.fields import Pieces
 from rolltap._wire.codec.replies import chat_chunk_field
 from rolltap.router.chat.conversation import read_conversation
 from rolltap.router.fronts.grpc.messages import read_request, responses
@@ -14,7 +15,7 @@ class ChatFront:
     def __init__(self, models: ServedModels) -> None:
         self._models = models
 
-    async def chat(self, message: ChatRequest, context: Context) -> AsyncIterator[bytes]:
+    async def chat(self, message: ChatRequest, context: Context) -> AsyncIterator[Pieces]:
         model = self._models.resolve(message.model, exact=True)
         batches = await model.chat.reply(await read_request(message, context), read_conversation(message))
         return responses(batches, chat_chunk_field)

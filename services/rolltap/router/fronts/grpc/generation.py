@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rolltap._wire.codec.fields import Pieces
 from rolltap._wire.codec.replies import chunk_field
 from rolltap._wire.errors import invalid
 from rolltap._wire.tensors import Array
@@ -24,7 +25,7 @@ class GenerationFront:
         self._models = models
         self._access = access
 
-    async def generate(self, message: GenerateRequest, context: Context) -> AsyncIterator[bytes]:
+    async def generate(self, message: GenerateRequest, context: Context) -> AsyncIterator[Pieces]:
         generator = self._models.resolve(message.model, exact=True).generator
         request = await read_request(message, context)
         if message.seeds:
@@ -38,7 +39,7 @@ class GenerationFront:
             prompts[index] = replace(prompts[index], request=_seeded(request, seed))
         return responses(generator.generate(request, prompts), chunk_field, measured=True)
 
-    async def score(self, message: ScoreRequest, context: Context) -> AsyncIterator[bytes]:
+    async def score(self, message: ScoreRequest, context: Context) -> AsyncIterator[Pieces]:
         generator = self._models.resolve(message.model, exact=True).generator
         request = Request(
             sampling=Sampling(temperature=message.temperature if message.HasField("temperature") else None),

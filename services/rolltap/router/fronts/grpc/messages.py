@@ -7,6 +7,7 @@ from typing import Any
 
 from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.chunks import Chunk, in_messages
+from rolltap._wire.codec.fields import Pieces
 from rolltap._wire.errors import invalid
 from rolltap.router.fronts.idempotency import idempotency_key
 from rolltap.router.generation.generator import Batches
@@ -54,7 +55,7 @@ def deadline(context: Context) -> float | None:
 
 async def responses(
     batches: Batches, encode: Callable[[int, Chunk], list[Any]], *, measured: bool = False
-) -> AsyncGenerator[bytes, None]:
+) -> AsyncGenerator[Pieces, None]:
     """Encodes batches of chunks as serialized responses that each fit the size limit.
 
     Set `measured` if the batches come unchanged from an outbox. An outbox puts several chunks in a batch only if they
@@ -66,7 +67,7 @@ async def responses(
                 pieces: list[Any] = []
                 for chunk in chunks:
                     pieces += encode(_CHUNKS, chunk)
-                yield b"".join(pieces)
+                yield Pieces(pieces, sum(map(len, pieces)))
 
 
 def page_size(size: int) -> int:

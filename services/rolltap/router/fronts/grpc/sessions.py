@@ -5,6 +5,7 @@ from contextlib import aclosing
 from itertools import islice
 
 from rolltap._wire.channels import MAX_REPLY_BYTES
+from rolltap._wire.codec.fields import Pieces
 from rolltap._wire.codec.replies import chat_chunk_field
 from rolltap._wire.errors import invalid
 from rolltap._wire.output_arrays import READOUT_PREFIX
@@ -54,7 +55,7 @@ class SessionFront:
         session_ids, key = _distinct(request.session_ids), idempotency_key(request.idempotency_key)
         return pb.DeleteSessionsResponse(deleted=await self._sessions.delete_many(session_ids, key))
 
-    async def take_turn(self, request: pb.TakeTurnRequest, context: Context) -> AsyncIterator[bytes]:
+    async def take_turn(self, request: pb.TakeTurnRequest, context: Context) -> AsyncIterator[Pieces]:
         chat, key = request.chat, idempotency_key(request.idempotency_key)
         model = await self._sessions.model_of(request.session_id, self._models)
         own = await read_request(chat, context)

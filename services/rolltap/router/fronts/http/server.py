@@ -12,6 +12,7 @@ from rolltap.router.fronts.http.anthropic.routes import ANTHROPIC
 from rolltap.router.fronts.http.bodies import Json, json_response
 from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import openai_error
+from rolltap.router.fronts.http.forwarding import with_admin_routes_forwarded
 from rolltap.router.fronts.http.guard import GUARD, Guard, Mounted
 from rolltap.router.fronts.http.miles.routes import MILES
 from rolltap.router.fronts.http.openai.routes import OPENAI
@@ -26,6 +27,7 @@ from rolltap.serving.http.site import open_site
 from rolltap.serving.monitoring.monitor import Monitor
 from rolltap.serving.process.lifecycle import Lifecycle
 from rolltap.serving.process.memory_budget import MemoryBudget
+from rolltap.serving.process.siblings import Siblings
 from rolltap.serving.process.startup import join_address
 
 
@@ -89,11 +91,16 @@ async def listen_http(
     *,
     lifecycle: Lifecycle,
     access: Access,
+    siblings: Siblings | None = None,
 ) -> AsyncIterator[str]:
     """Serves every dialect until the context exits, and yields the address that it listens on."""
+    dialects = list(DIALECTS)
+    if siblings and not siblings.is_first:
+        for engine in (SGLANG, VLLM):
+            dialects[dialects.index(engine)] = with_admin_routes_forwarded(engine, siblings.first_socket)
     app = web.Application(middlewares=[watching(monitor)])
     app[SERVICES] = services
-    guard = app[GUARD] = Guard(mount(app, [*map(_with_model_prefix, DIALECTS)]), host, access, budget)
+    guard = app[GUARD] = Guard(mount(app, [*map(_with_model_prefix, dialects)]), host, access, budget)
     app.middlewares.append(guard.check)
-    async with open_site(app, host, port, "--http-port", lifecycle, access) as bound:
+    async with open_site(app, host, port, "--http-port", lifecycle, access, siblings) as bound:
         yield join_address(host, bound)
