@@ -46,6 +46,7 @@ class GrpcWorker(BareWorker):
             model={"name": model, "eos_token_ids": [EOS], **sizes},
             capabilities={"max_running": 1024, "max_top_logprobs": 128, "experts_per_token": experts_per_token},
         )
+        self._description.capabilities.checks_on_stream = True
         self._experts = np.random.default_rng(0).integers(0, 128, (1024, layers, experts_per_token), np.int32)
 
     async def describe(self, request, context):
@@ -57,9 +58,15 @@ class GrpcWorker(BareWorker):
         tasks = list(map(asyncio.create_task, jobs))
         try:
             while True:
-                chunks = [*await steps.get()]
+                ready = [await steps.get()]
                 while not steps.empty():  # as in a real worker, all that is ready shares a step
-                    chunks += steps.get_nowait()
+                    ready.append(steps.get_nowait())
+                chunks = []
+                for each in ready:
+                    if isinstance(each, list):
+                        chunks += each
+                    else:
+                        yield each
                 for message in in_messages(chunks, MAX_REPLY_BYTES):
                     yield pack_step(message)
         finally:
@@ -82,6 +89,9 @@ class GrpcWorker(BareWorker):
                     for chunk in chunks:
                         chunk.arrays = chunk.arrays | {"routed_experts": experts}
                 steps.put_nowait(chunks)
+            if request.check:
+                answer = {"number": request.check, "description": self._description}
+                steps.put_nowait(worker_pb2.ServeResponse(check=answer))
             for key in request.cancel_keys:
                 streams.pop(key, None)
 

@@ -6,13 +6,16 @@ import grpc
 import pytest
 
 from rolltap._wire.chunks import LENGTH
+from rolltap.client import Client, UnavailableError
 from rolltap.v1 import worker_pb2 as pb
 from rolltap.v1.fleet_pb2 import PAUSE_MODE_WAIT
 from rolltap.v1.worker_pb2_grpc import WorkerServiceStub
 from rolltap.worker.backends.shared.backend import ThreadedBackend
 from rolltap.worker.backends.torch.decode_loop import DecodeLoop
 from rolltap.worker.backends.torch.runners.packed import PackedRunner
+from rolltap.worker.rpc.service import WorkerService
 from rolltap.worker.rpc.stream import ServeStream
+from tests.support.canned import router
 from tests.support.services import eventually
 from tests.worker.calls import Call, failure_of, healthy, start
 from tests.worker.harness import from_folder, prompt, submission, update_requests
@@ -42,6 +45,25 @@ def test_a_worker_is_unhealthy_while_a_step_is_stuck(channel, call, monkeypatch)
     eventually(lambda: not healthy(channel))
     unstuck.set()
     eventually(lambda: healthy(channel))
+
+
+def test_a_router_checks_on_the_stream_and_still_learns_of_a_stuck_step(tiny_llama, monkeypatch):
+    unstuck, run, asked, described = threading.Event(), PackedRunner.run, [], []
+    monkeypatch.setattr(PackedRunner, "run", lambda *step: unstuck.wait(60) and run(*step))
+    for owner, name, calls in ((ServeStream, "answer_check", asked), (WorkerService, "describe", described)):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, real=real, calls=calls: calls.append(1) or real(*given))
+    with (
+        start(tiny_llama, max_step_seconds=0.5) as server,
+        router(f"grpc://{server.address}") as address,
+        Client(address, retry_seconds=0) as client,
+    ):
+        eventually(lambda: len(asked) >= 5)
+        assert len(described) == 1
+        with pytest.raises(UnavailableError, match="not serving"):
+            client.generate([[5]], max_tokens=1)
+        unstuck.set()
+        eventually(lambda: client.workers()[0].state == "serving")
 
 
 def test_a_worker_is_unhealthy_once_its_device_is_broken(channel, call, monkeypatch):

@@ -7,6 +7,7 @@ import grpc
 import pytest
 
 from rolltap.client import Capture, DeadlineError, InvalidRequestError, UnavailableError
+from rolltap.router.fleet.worker import Worker
 from rolltap.serving.monitoring.config import MonitoringConfig
 from rolltap.v1.generation_pb2 import GenerateRequest
 from rolltap.v1.generation_pb2_grpc import GenerationServiceStub
@@ -44,6 +45,38 @@ def test_idle_workers_take_turns(canned, connect):
     for _ in range(6):
         client.generate([[1]])
     assert [len(worker.submissions) for worker in workers] == [2, 2, 2]
+
+
+def test_placing_a_prompt_checks_few_of_many_workers(canned, connect, monkeypatch):
+    workers = [canned() for _ in range(24)]
+    client, checked, refusal = connect(*workers), [], Worker._refusal
+    monkeypatch.setattr(Worker, "_refusal", lambda worker, request: checked.append(worker) or refusal(worker, request))
+    for token in range(24):
+        client.generate([[token]])
+    assert [len(worker.submissions) for worker in workers] == [1] * 24
+    assert len(checked) <= 4 * 24
+
+
+def test_small_jobs_do_not_pass_a_large_one_but_use_the_workers_that_it_cannot(canned, connect):
+    wide, narrow = canned(max_running=2), canned(max_running=1, max_top_logprobs=0)
+    wide.held = narrow.held = True
+    client = connect(wide, narrow, monitoring=MonitoringConfig(0))
+
+    def queued(count):
+        return eventually(lambda: Scrape(client.address.metrics)("router_queued_calls") == count)
+
+    with ThreadPoolExecutor(2) as threads:
+        first = started(client, top_logprobs=1)
+        large = threads.submit(client.generate, [[2]], n=4, top_logprobs=1)
+        queued(1)
+        small = threads.submit(client.generate, [[3]], top_logprobs=1)
+        queued(2)
+        started(client).close()
+        assert (len(wide.submissions), len(narrow.submissions)) == (1, 1)
+        wide.held = False
+        assert (len(large.result()), len(small.result())) == (4, 1)
+    first.close()
+    assert [len(submission.rollouts) for submission in wide.submissions] == [1, 4, 1]
 
 
 def test_closing_a_stream_cancels_its_rollouts_and_no_others(canned, connect):

@@ -205,7 +205,7 @@ class ModelInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., layer_count: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., settings: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
 
 class Capabilities(_message.Message):
-    __slots__ = ("max_running", "max_top_logprobs", "hooks", "sampling_mask", "experts_per_token", "indexer_topk", "score", "engine_options", "fields", "max_adapters", "max_adapter_rank", "grammar", "probe_hooks", "edit_hooks")
+    __slots__ = ("max_running", "max_top_logprobs", "hooks", "sampling_mask", "experts_per_token", "indexer_topk", "score", "engine_options", "fields", "max_adapters", "max_adapter_rank", "grammar", "probe_hooks", "edit_hooks", "checks_on_stream")
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
     MAX_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     HOOKS_FIELD_NUMBER: _ClassVar[int]
@@ -220,6 +220,7 @@ class Capabilities(_message.Message):
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     PROBE_HOOKS_FIELD_NUMBER: _ClassVar[int]
     EDIT_HOOKS_FIELD_NUMBER: _ClassVar[int]
+    CHECKS_ON_STREAM_FIELD_NUMBER: _ClassVar[int]
     max_running: int
     max_top_logprobs: int
     hooks: _containers.RepeatedCompositeFieldContainer[Hook]
@@ -234,7 +235,8 @@ class Capabilities(_message.Message):
     grammar: bool
     probe_hooks: _containers.RepeatedCompositeFieldContainer[Hook]
     edit_hooks: _containers.RepeatedCompositeFieldContainer[Hook]
-    def __init__(self, max_running: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., sampling_mask: bool = ..., experts_per_token: _Optional[int] = ..., indexer_topk: _Optional[int] = ..., score: bool = ..., engine_options: bool = ..., fields: _Optional[_Iterable[str]] = ..., max_adapters: _Optional[int] = ..., max_adapter_rank: _Optional[int] = ..., grammar: bool = ..., probe_hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., edit_hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ...) -> None: ...
+    checks_on_stream: bool
+    def __init__(self, max_running: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., sampling_mask: bool = ..., experts_per_token: _Optional[int] = ..., indexer_topk: _Optional[int] = ..., score: bool = ..., engine_options: bool = ..., fields: _Optional[_Iterable[str]] = ..., max_adapters: _Optional[int] = ..., max_adapter_rank: _Optional[int] = ..., grammar: bool = ..., probe_hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., edit_hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., checks_on_stream: bool = ...) -> None: ...
 
 class Hook(_message.Message):
     __slots__ = ("name", "layers", "width")
@@ -247,18 +249,20 @@ class Hook(_message.Message):
     def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., width: _Optional[int] = ...) -> None: ...
 
 class ServeRequest(_message.Message):
-    __slots__ = ("submissions", "cancel_keys", "abort_keys", "keep_tensors", "drop_tensors")
+    __slots__ = ("submissions", "cancel_keys", "abort_keys", "keep_tensors", "drop_tensors", "check")
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     CANCEL_KEYS_FIELD_NUMBER: _ClassVar[int]
     ABORT_KEYS_FIELD_NUMBER: _ClassVar[int]
     KEEP_TENSORS_FIELD_NUMBER: _ClassVar[int]
     DROP_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    CHECK_FIELD_NUMBER: _ClassVar[int]
     submissions: _containers.RepeatedCompositeFieldContainer[Submission]
     cancel_keys: _containers.RepeatedScalarFieldContainer[int]
     abort_keys: _containers.RepeatedScalarFieldContainer[int]
     keep_tensors: _containers.RepeatedCompositeFieldContainer[_generation_pb2.SharedTensor]
     drop_tensors: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancel_keys: _Optional[_Iterable[int]] = ..., abort_keys: _Optional[_Iterable[int]] = ..., keep_tensors: _Optional[_Iterable[_Union[_generation_pb2.SharedTensor, _Mapping]]] = ..., drop_tensors: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    check: int
+    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancel_keys: _Optional[_Iterable[int]] = ..., abort_keys: _Optional[_Iterable[int]] = ..., keep_tensors: _Optional[_Iterable[_Union[_generation_pb2.SharedTensor, _Mapping]]] = ..., drop_tensors: _Optional[_Iterable[bytes]] = ..., check: _Optional[int] = ...) -> None: ...
 
 class Submission(_message.Message):
     __slots__ = ("prompt_token_ids", "rollouts", "sampling", "outputs", "capture", "stream", "engine_options", "cache_salt", "timeout_seconds", "request_time", "attempt", "scored_token_ids", "capture_start", "resumed_tokens", "recomputed_end", "weight_version", "trace_context", "origin", "adapter", "grammar", "edits")
@@ -355,14 +359,24 @@ class SubmittedRollout(_message.Message):
     def __init__(self, key: _Optional[int] = ..., request_id: _Optional[str] = ..., sample_index: _Optional[int] = ...) -> None: ...
 
 class ServeResponse(_message.Message):
-    __slots__ = ("payload", "chunks", "failures")
+    __slots__ = ("payload", "chunks", "failures", "check")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
+    CHECK_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     chunks: _containers.RepeatedCompositeFieldContainer[WorkerChunk]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
-    def __init__(self, payload: _Optional[bytes] = ..., chunks: _Optional[_Iterable[_Union[WorkerChunk, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
+    check: CheckAnswer
+    def __init__(self, payload: _Optional[bytes] = ..., chunks: _Optional[_Iterable[_Union[WorkerChunk, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., check: _Optional[_Union[CheckAnswer, _Mapping]] = ...) -> None: ...
+
+class CheckAnswer(_message.Message):
+    __slots__ = ("number", "description")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    description: DescribeResponse
+    def __init__(self, number: _Optional[int] = ..., description: _Optional[_Union[DescribeResponse, _Mapping]] = ...) -> None: ...
 
 class WorkerChunk(_message.Message):
     __slots__ = ("key", "finish_reason", "weight_version", "cached_tokens", "arrays", "more_keys", "shared_arrays")

@@ -16,7 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REPLY_BYTES
 from rolltap._wire.codec.weight_data import Part, read_data
-from rolltap._wire.codec.worker_steps import unpack_step
+from rolltap._wire.codec.worker_steps import read_check, unpack_step
 from rolltap._wire.credentials import Credentials, open_channel
 from rolltap._wire.shared_tensors import NONE_KEPT, Kept
 from rolltap._wire.tensors import to_tensor
@@ -24,6 +24,7 @@ from rolltap.router.engines.base import Job, Receiver, Update
 from rolltap.router.engines.grpc_update import GrpcUpdate
 from rolltap.router.engines.kept_arrays import KeptArrays
 from rolltap.router.engines.options.translation import without_idle
+from rolltap.router.engines.stream_checks import StreamChecks
 from rolltap.router.request import Request
 from rolltap.router.shared_arrays import digests_in
 from rolltap.serving.process.tasks import Tasks
@@ -58,6 +59,8 @@ class GrpcEngine:
         self._cancels: list[int] = []
         self._aborts: list[int] = []
         self._has_news = asyncio.Event()
+        self._checks_on_stream = False
+        self._checks = StreamChecks(self._has_news)
 
     @property
     def rollouts(self) -> Collection[Receiver]:
@@ -68,14 +71,20 @@ class GrpcEngine:
         return self._link is not None
 
     async def check(self, timeout: float) -> DescribeResponse:
-        asked = health_pb2.HealthCheckRequest(service=_SERVICE)
-        with self._translating():
-            health = await health_pb2_grpc.HealthStub(self._channel).Check(asked, timeout=timeout)
-        if health.status != health.SERVING:
-            raise errors.error("WORKER_LOST", "it says that it is not serving")
-        description = DescribeResponse.FromString(await self._call("Describe", pb.DescribeRequest(), timeout))
-        self._eos_token_ids = frozenset(description.model.eos_token_ids)
-        self._link = self._link or self._tasks.start(self._run_link())
+        description = None
+        if self._link and self._checks_on_stream:
+            description, timeout = await self._checks.ask(timeout / 4), timeout * 3 / 4
+        if description is None:  # these RPCs say what is wrong
+            asked = health_pb2.HealthCheckRequest(service=_SERVICE)
+            with self._translating():
+                health = await health_pb2_grpc.HealthStub(self._channel).Check(asked, timeout=timeout)
+            if health.status != health.SERVING:
+                raise errors.error("WORKER_LOST", "it says that it is not serving")
+            description = DescribeResponse.FromString(await self._call("Describe", pb.DescribeRequest(), timeout))
+            self._eos_token_ids = frozenset(description.model.eos_token_ids)
+            self._link = self._link or self._tasks.start(self._run_link())
+        # A write that meets the end of the stream can lose the status with which a stopping worker ends it.
+        self._checks_on_stream = description.capabilities.checks_on_stream and not description.stopping
         return description
 
     def check_request(self, request: Request) -> None:
@@ -217,6 +226,7 @@ class GrpcEngine:
         rollouts = list(self._keys)
         self._link, self._rollouts, self._keys, self._short, self._long = None, {}, {}, deque(), deque()
         self._cancels, self._aborts = [], []
+        self._checks.give_up()
         for rollout in rollouts:
             rollout.fail(failure)
 
@@ -246,6 +256,7 @@ class GrpcEngine:
         while True:
             await self._has_news.wait()
             message = self._next_submissions(kept)
+            message.check = self._checks.take_unsent()
             if not (self._short or self._long):  # a cancel must not overtake its submission
                 message.cancel_keys.extend(self._cancels)
                 message.abort_keys.extend(self._aborts)
@@ -275,6 +286,9 @@ class GrpcEngine:
 
     def _deliver(self, data: bytes) -> None:
         try:
+            if check := read_check(data):
+                self._checks.receive(check)
+                return
             chunks, failures = unpack_step(data)
         except (ValueError, DecodeError) as fault:
             message = f"the worker {self.url} sent a malformed message: {fault}"

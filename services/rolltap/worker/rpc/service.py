@@ -38,7 +38,11 @@ class WorkerService:
         self._farewell: RolltapError | None = None
 
     async def describe(self, request: DescribeRequest, context: Context) -> DescribeResponse:
+        return self._describe()
+
+    def _describe(self) -> DescribeResponse:
         description = self._backend.describe()
+        description.capabilities.checks_on_stream = True
         description.stopping, description.launch_digest = self._stopping, self._launch_digest
         description.weight_version, description.updating = self._updates.version, self._updates.under_way
         description.adapters.clear()
@@ -169,6 +173,9 @@ class WorkerService:
                 if stream.broken:
                     return
                 self._take(stream, request)
+                if request.check:
+                    healthy = not (self._farewell or self._backend.problem())
+                    stream.answer_check(request.check, self._describe() if healthy else None)
         except Exception as failure:
             stream.fail(failure)
         else:

@@ -13,7 +13,7 @@ from rolltap._wire.codec.worker_steps import pack_shared, pack_step
 from rolltap._wire.shared_tensors import SharedArrays
 from rolltap.serving.monitoring.outcomes import CANCELLED, FAILED, FINISHED
 from rolltap.serving.process.memory_budget import STALL_SECONDS, MemoryBudget
-from rolltap.v1.worker_pb2 import Failure, Submission
+from rolltap.v1.worker_pb2 import CheckAnswer, DescribeResponse, Failure, ServeResponse, Submission
 from rolltap.worker.backend import Backend, Report
 from rolltap.worker.rpc.kept_arrays import KeptArrays
 from rolltap.worker.rpc.monitor import LiveRollout, WorkerMonitor
@@ -78,6 +78,9 @@ class ServeStream:
         for part, group in zip_longest(parts, groups):
             self._queue(pack_step(part or (), group or ()))
         self._changed.set()
+
+    def answer_check(self, number: int, description: DescribeResponse | None) -> None:
+        self._queue(ServeResponse(check=CheckAnswer(number=number, description=description)).SerializeToString())
 
     def check_reader(self) -> None:
         """Fails the stream if too much of it is unread, and the router has stopped reading.

@@ -17,9 +17,10 @@ from rolltap._wire.codec.packed import Layout, Packed
 from rolltap._wire.output_arrays import ARRAYS, READOUT_PREFIX, kind_of
 from rolltap._wire.tensors import Shape, is_possible_shape
 from rolltap.v1.generation_pb2 import FinishReason
-from rolltap.v1.worker_pb2 import ArrayLayout, Failure, ServeResponse
+from rolltap.v1.worker_pb2 import ArrayLayout, CheckAnswer, Failure, ServeResponse
 
 _PAYLOAD_TAG = field_opening(ServeResponse.PAYLOAD_FIELD_NUMBER, 0)[:1]
+_CHECK_TAG = field_opening(ServeResponse.CHECK_FIELD_NUMBER, 0)[:1]
 
 
 def pack_step(chunks: Sequence[Chunk], failures: Iterable[Failure] = ()) -> bytes:
@@ -57,6 +58,11 @@ def _with_payload(step: ServeResponse, chunks: Sequence[Chunk]) -> bytes:
     opening = field_opening(ServeResponse.PAYLOAD_FIELD_NUMBER, sum(array.nbytes for array in arrays))
     pieces: list[Any] = [opening, *arrays, step.SerializeToString()]
     return b"".join(pieces)
+
+
+def read_check(data: bytes) -> CheckAnswer | None:
+    """The answer to a health check, if that is what a ServeResponse holds."""
+    return ServeResponse.FromString(data).check if data.startswith(_CHECK_TAG) else None
 
 
 def unpack_step(data: bytes) -> tuple[list[Chunk], Sequence[Failure]]:
