@@ -13,7 +13,7 @@ PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-gpu test-slow test-install test-deploy lint format stubs check-stubs clean
 .PHONY: test-clickhouse
-.PHONY: bench fuzz soak soak-short test-clients client-stubs check-client-stubs check-breaking release-protos
+.PHONY: bench bench-check fuzz soak soak-short test-clients client-stubs check-client-stubs check-breaking release-protos
 .PHONY: engines test-engines trainers test-trainers test-agents pins
 
 demo: $(DEMO_VENV)/ready  ## Start everything, run one job and stop. BACKEND=vllm or sglang runs that engine on the CPU
@@ -66,6 +66,10 @@ test-clickhouse-%: .venv/ready build/clickhouse/ready
 
 bench: .venv/ready build/peers/ready engines  ## Compare with the peers, and write the ratios to build/bench.json
 	$(BIN)/python -m tests.benchmarks
+
+bench-check: .venv/ready  ## Fail if a ratio in build/bench.json misses its goal. It runs the benchmarks first if they have not run
+	@test -f build/bench.json || $(MAKE) bench
+	$(BIN)/python -m tests.benchmarks.goals build/bench.json
 
 soak: .venv/ready  ## Five minutes of mixed load with kill -9, checked against a ledger
 	$(BIN)/python -m tests.benchmarks.soak

@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
+from tests.benchmarks.goals import GOALS
 from tests.benchmarks.measure import describe, run_module
 
 MODULES = (
@@ -17,6 +18,7 @@ MODULES = (
     "streaming",
     "turns",
     "routing",
+    "processes",
     "ingest",
     "capture",
     "worker",
@@ -30,20 +32,6 @@ MODULES = (
     "isolation",
     "run_pages",
 )
-GOALS = {
-    "delivery_vs_smg_flat": 1.2,
-    "delivery_vs_smg_nested": 16,
-    "delivery_vs_bare_relay": 0.8,
-    "stream_vs_smg": 1,
-    "late_turn_vs_early": 0.5,
-    "ingest_vs_fsynced_file": 0.3,
-    "capture_on_vs_off": 0.95,
-    "worker_vs_generate": 2,
-    "vllm_backend_vs_direct": 0.95,
-    "vllm_capture_vs_direct": 0.9,
-    "sglang_backend_vs_direct": 0.95,
-    "sglang_capture_vs_direct": 0.9,
-}
 
 
 def main():
@@ -55,7 +43,8 @@ def main():
     if unknown := set(arguments.modules) - set(MODULES):
         parser.error(f"there is no benchmark {min(unknown)!r}")
 
-    ratios = {}
+    # A run of some modules keeps the other modules' ratios.
+    ratios = json.loads(arguments.output.read_text()) if arguments.modules and arguments.output.exists() else {}
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     for module in arguments.modules or MODULES:
         # A process each, so that none inherits another's threads, imports or garbage.
