@@ -1,9 +1,11 @@
 import random
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
+from rolltap.router.model.text_decoder import TextDecoder, TextTable
 from rolltap.router.model.vocabulary import Vocabulary, load_tokenizer
 from tests.support.models import SMOLLM2
 
@@ -25,6 +27,22 @@ def test_byte_level_text_equals_the_tokenizers_own(smol):
     for _ in range(1000):
         ids = [rng.randrange(rng.choice([300, len(tokenizer)])) for _ in range(12)]  # the low ids are single bytes
         assert "".join(by_token(vocabulary, ids)) == tokenizer.backend_tokenizer.decode(ids)
+
+
+def test_an_array_of_ids_gives_the_tokenizers_own_text_too(smol):
+    tokenizer, vocabulary = smol
+    rng = random.Random(0)
+    longest = sorted(range(len(tokenizer)), key=lambda token: len(vocabulary.token_bytes[token]))[-400:]
+    for _ in range(300):
+        ids = [rng.choice(rng.choice([range(300), range(len(tokenizer)), longest])) for _ in range(80)]
+        decoder, (first, second) = vocabulary.decoder(), np.split(np.array(ids, np.uint32), 2)
+        text = decoder.decode_array(first, last=False) + decoder.decode_array(second, last=True)
+        assert text == tokenizer.backend_tokenizer.decode(ids)
+    with pytest.raises(IndexError):
+        vocabulary.decoder().decode_array(np.array([5, -1], np.int32).view(np.uint32), last=True)
+    every_byte = TextTable([bytes([value]) for value in range(256)])
+    ids = np.array([rng.randrange(128, 256) for _ in range(5000)], np.uint32)
+    assert TextDecoder(every_byte).decode_array(ids, last=True) == bytes(ids.tolist()).decode(errors="replace")
 
 
 def test_half_a_character_waits_for_the_rest(smol):

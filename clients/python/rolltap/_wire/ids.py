@@ -1,6 +1,6 @@
 """Names for requests and sessions, and which names and times the telemetry service can store."""
 
-import secrets
+import os
 import time
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -14,7 +14,7 @@ YEAR_2100 = 4_102_444_800
 
 def new_id() -> str:
     """Makes an id. Ids have one length, so none is a prefix of another, and sort by time, so stored rows cluster."""
-    return f"{time.time_ns() // 1_000_000:012x}{secrets.token_hex(10)}"
+    return f"{time.time_ns() // 1_000_000:012x}{os.urandom(10).hex()}"
 
 
 def id_time(made: str) -> Timestamp:

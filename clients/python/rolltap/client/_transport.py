@@ -252,6 +252,8 @@ class AsyncTransport(Transport):
         may_share = rpc in SHARED_METHODS and len(encoded) <= MAX_SHARED_BYTES
         self._under_way += 1
         try:
+            if may_share and self._under_way == 1:
+                await asyncio.sleep(0)  # calls that were started together all share the stream
             with self._replica() as address:
                 if may_share and self._under_way > 1 and time.monotonic() > self._unshared_until.get(address, 0):
                     try:

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from rolltap._wire.chunks import STOP, Chunk, Delta, merge
 from rolltap.router.chat.families.base import Parser
 from rolltap.router.generation.generator import Batches
-from rolltap.router.model.vocabulary import TextDecoder
+from rolltap.router.model.text_decoder import TextDecoder
 from rolltap.router.request import ReasoningTracker
 from rolltap.v1.chat_pb2 import Message
 

@@ -24,10 +24,10 @@ class RolloutMetrics:
         # Start each series at 0, or Prometheus's rate() would miss its first increase.
         for reason in (*MOVABLE, "DRAINED"):
             self.failovers.labels(reason)
-        self.queue_seconds = metrics.seconds("queue", "How long a prompt waited for a worker.")
+        self.queue_seconds = metrics.seconds("queue", "How long a prompt waited for a worker.").labels()
         first = metrics.seconds("time_to_first_token", "From a call's start to a rollout's first chunk.", "stream")
         self.first_token_seconds = {True: first.labels("true"), False: first.labels("false")}
-        self.rollout_seconds = metrics.seconds("rollout", "From a call's start to a finished rollout's end.")
+        self.rollout_seconds = metrics.seconds("rollout", "From a call's start to a finished rollout's end.").labels()
 
 
 def read_fleet(metrics: Metrics, members: Members, placement: Placement) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from rolltap._wire.chunks import LENGTH, STOP, Chunk
+from rolltap._wire.codec.packed import Layout
 from rolltap._wire.output_arrays import Axis, output_schema
 from rolltap._wire.tensors import Shape
 from rolltap.router.request import Prompt, Request
@@ -38,12 +39,12 @@ class ReplyShapes:
 class ReplyCheck:
     """Checks the chunks of one attempt at one rollout, in order."""
 
-    __slots__ = ("_expected", "_passes_due", "_scored", "_tokens", "next_pass")
+    __slots__ = ("_expected", "_passes_due", "_scored", "next_pass", "tokens")
 
     def __init__(self, request: Request, prompt: Prompt, shapes: ReplyShapes) -> None:
         self._expected = shapes
         self._scored = None if prompt.scored is None else len(prompt.scored)
-        self._tokens = 0
+        self.tokens = 0
         self.next_pass = request.outputs.routed_experts_start
         # How many rows of forward passes must have come by the next token. They may come in earlier chunks.
         self._passes_due = len(prompt.token_ids) - request.outputs.routed_experts_start
@@ -54,11 +55,15 @@ class ReplyCheck:
             raise BadReply("finish_reason", f"has the unknown value {reason}")
         shapes = chunk.shapes
         if shapes is self._expected.sound:
-            self._tokens += self._expected.sound_tokens
+            self.tokens += self._expected.sound_tokens
         elif shapes:
             self._check_arrays(chunk, shapes)
-        if reason in _COMPLETE and self._tokens != (self._scored or self._tokens or 1):
-            raise BadReply("token_ids", f"has {self._tokens} tokens at the end")
+        if reason in _COMPLETE and self.tokens != (self._scored or self.tokens or 1):
+            raise BadReply("token_ids", f"has {self.tokens} tokens at the end")
+
+    def passes_alike(self, layout: Layout) -> bool:
+        """Whether any chunk with this layout would pass, so that its tokens need only be added to `tokens`."""
+        return layout.shapes is self._expected.sound and layout.token_count > 0
 
     def _check_arrays(self, chunk: Chunk, shapes: Mapping[str, Shape]) -> None:
         expected = self._expected
@@ -80,7 +85,7 @@ class ReplyCheck:
             self.next_pass += passes
         if not expected.per_survivor and not expected.per_pass:
             expected.sound, expected.sound_tokens = shapes, tokens
-        self._tokens += tokens
+        self.tokens += tokens
 
 
 def _check_rows(shapes: Mapping[str, Shape], row_shapes: Iterable[tuple[str, Shape]], rows: int) -> None:

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from rolltap._wire import errors
 from rolltap._wire.chunks import ABORT, GOES_ON, STOP, Chunk, split_arrays
+from rolltap._wire.codec.packed import Layout, Packed
 from rolltap._wire.ids import new_id
 from rolltap._wire.stamps import read_stamp
 from rolltap._wire.tensors import Array
@@ -17,6 +18,7 @@ from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.constraints import has_engine_grammar
 from rolltap.router.generation.reply_checks import BadReply, ReplyCheck, ReplyShapes
 from rolltap.router.generation.stops import Stops, new_stops
+from rolltap.router.model.text_decoder import ARRAY_TOKENS
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Prompt, Request
 from rolltap.v1.generation_pb2 import FinishReason
@@ -57,6 +59,9 @@ class RoutedRollout:
         self._stops = new_stops(request)
         self._phases = request.grammar.tracker() if request.grammar else None
         self._marks_tokens = request.grammar is not None or has_engine_grammar(request)
+        self._prompt_length = len(prompt.token_ids)
+        self._is_plain = self._stops is None and not self._marks_tokens
+        self._usual: tuple[Layout, FinishReason, str] | None = None  # see `_receive_usual`
 
     def begin(self, job: Job, worker: Worker, shapes: ReplyShapes) -> None:
         """Starts an attempt on `worker`.
@@ -64,12 +69,16 @@ class RoutedRollout:
         `job` must list no rollouts: a reference cycle would keep this rollout in memory until a full garbage
         collection.
         """
-        self.worker, self._job, self._leaving = worker, job, False
+        self.worker, self._job, self._leaving, self._usual = worker, job, False, None
         self.attempt_began = time.monotonic()
         self._check = ReplyCheck(job.request, job.prompt, shapes)
 
     def receive(self, chunk: Chunk) -> None:
         if (worker := self.worker) is None:
+            return
+        arrays = chunk.arrays
+        if type(arrays) is Packed and self._usual == (arrays.layout, chunk.finish_reason, chunk.weight_version):
+            self._receive_usual(chunk, arrays)
             return
         moves = chunk.finish_reason == ABORT and self._leaving and not self._aborted
         if moves:
@@ -80,6 +89,8 @@ class RoutedRollout:
             if (pin := self._request.weight_pin) and chunk.token_count and not pin.accepts(chunk.weight_version):
                 raise pin.refusal(f"the weights of {worker.url} changed to {read_stamp(chunk.weight_version)}")
             self._add_text(chunk)
+            if type(arrays) is Packed and self._check.passes_alike(arrays.layout) and self._is_plain:
+                self._usual = arrays.layout, GOES_ON, chunk.weight_version
             if chunk.finish_reason and chunk.finish_reason != ABORT:
                 worker.forgive()
             if not moves or chunk.arrays:
@@ -90,6 +101,25 @@ class RoutedRollout:
             message = f"bad reply from the worker {worker.url}: {fault}"
             self.fail(errors.error("BAD_WORKER_REPLY", message, field=fault.field, worker=worker.url))
         except Exception as fault:  # an engine forgets a rollout before its last chunk, so it could not fail the call
+            self._owner.fail(fault)
+
+    def _receive_usual(self, chunk: Chunk, arrays: Packed) -> None:
+        """`receive` for most chunks of a stream: those with the shapes and the weights of one that has passed."""
+        try:
+            token_ids = arrays.layout.read_token_ids(arrays.data, arrays.start)
+            chunk.text = self._decoder.decode(token_ids, False)
+        except IndexError:
+            self._usual = None
+            self.receive(chunk)  # which reports the bad id
+            return
+        self._check.tokens += len(token_ids)
+        self._output += token_ids
+        chunk.index = self.index
+        if chunk.cached_tokens > self._prompt_length:
+            chunk.cached_tokens = self._prompt_length
+        try:
+            self._owner.deliver(self, chunk)
+        except Exception as fault:
             self._owner.fail(fault)
 
     def fail(self, failure: errors.RolltapError) -> None:
@@ -179,24 +209,27 @@ class RoutedRollout:
             chunk.arrays |= {"prompt_token_ids": self._prompt.token_ids}
         # After a move, the worker's prompt includes earlier output, which the caller must not see counted as cached
         # prompt.
-        if chunk.cached_tokens and chunk.cached_tokens > len(self._prompt.token_ids):
-            chunk.cached_tokens = len(self._prompt.token_ids)
+        if chunk.cached_tokens > self._prompt_length:
+            chunk.cached_tokens = self._prompt_length
         self._owner.deliver(self, chunk)
 
     def _add_text(self, chunk: Chunk) -> None:
-        token_ids = chunk.token_ids
+        whole = self._stops is None and chunk.token_count >= ARRAY_TOKENS
+        token_ids: Any = chunk.arrays["token_ids"].astype(np.uint32) if whole else chunk.token_ids
         shown = token_ids[:-1] if chunk.finish_reason == STOP and not self._request.keeps_stop_token else token_ids
         try:  # decoding raises IndexError for an id outside the vocabulary; the last token may not be decoded
-            if token_ids and token_ids[-1] >= self._vocabulary.size:
+            if len(token_ids) and token_ids[-1] >= self._vocabulary.size:
                 raise IndexError
-            if self._stops is None:
+            if whole:
+                chunk.text = self._decoder.decode_array(shown, chunk.finish_reason != GOES_ON)
+            elif self._stops is None:
                 chunk.text = self._decoder.decode(shown, chunk.finish_reason != GOES_ON)
             elif len(token_ids) < 4 or not self._passes_whole(chunk, shown, self._stops):
                 chunk.text = "".join(self._until_stop(chunk, token_ids, len(shown), self._stops))
         except IndexError:
             raise BadReply("token_ids", "has an id outside the vocabulary") from None
         if not chunk.finish_reason:
-            self._output += token_ids
+            self._output += token_ids.tolist() if whole else token_ids
 
     def _passes_whole(self, chunk: Chunk, shown: Sequence[int], stops: Stops) -> bool:
         """Sets the text of a chunk that has no stop string, which is far cheaper than `_until_stop`.

@@ -1,11 +1,9 @@
 """Text to token ids, and token ids to text."""
 
-import codecs
 import hashlib
 import json
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,9 +13,10 @@ from rolltap._wire.tensors import Array
 from rolltap._wire.token_bytes import special_ids, token_bytes
 from rolltap.router.model.continuations import continuing
 from rolltap.router.model.long_texts import has_more_tokens
+from rolltap.router.model.text_decoder import TextDecoder, TextTable
 from rolltap.serving.model.tokenizer import load_tokenizer
 
-__all__ = ["TextDecoder", "Vocabulary", "load_tokenizer"]
+__all__ = ["Vocabulary", "load_tokenizer"]
 
 
 class Vocabulary:
@@ -39,7 +38,7 @@ class Vocabulary:
         self.digest = hashlib.sha256(json.dumps(sorted(self._backend.get_vocab().items())).encode()).digest()[:16]
         self._token_sizes = np.fromiter(map(len, self.token_bytes), np.int32)
         self._longest_token = int(self._token_sizes.max())
-        self._tables: dict[frozenset[str], list[bytes]] = {}  # each token's bytes, by the special tokens that are shown
+        self._tables: dict[frozenset[str], TextTable] = {}  # by the special tokens that are shown
 
     def encode(self, texts: Sequence[str], *, start_token: bool = True, continues: bool = False) -> list[Array]:
         """Returns each text's token ids. It releases the GIL, and may run on several threads at once.
@@ -83,47 +82,18 @@ class Vocabulary:
         if has_more_tokens(context_length, text, encode or (lambda piece: self.encode([piece])[0])):
             raise _too_long(len(text), context_length, field)
 
-    def decoder(self, shown: frozenset[str] = frozenset()) -> "TextDecoder":
+    def decoder(self, shown: frozenset[str] = frozenset()) -> TextDecoder:
         """Returns a decoder that omits all special tokens except those in `shown`."""
         if shown not in self._tables:
             hidden = {token_id for name, token_id in self.special_ids.items() if name not in shown}
-            self._tables[shown] = [
-                b"" if token_id in hidden else data for token_id, data in enumerate(self.token_bytes)
-            ]
+            self._tables[shown] = TextTable(
+                [b"" if token_id in hidden else data for token_id, data in enumerate(self.token_bytes)]
+            )
         return TextDecoder(self._tables[shown])
 
     @cached_property
     def _continuing(self) -> Any:
         return continuing(self._backend)
-
-
-class TextDecoder:
-    """Decodes one rollout piece by piece, in linear time. What it has returned never changes."""
-
-    __slots__ = ("_token_bytes", "_unfinished")
-
-    def __init__(self, token_bytes: Sequence[bytes]) -> None:
-        self._token_bytes = token_bytes
-        self._unfinished = b""  # the start of a UTF-8 character
-
-    def copy(self) -> "TextDecoder":
-        twin = TextDecoder(self._token_bytes)
-        twin._unfinished = self._unfinished
-        return twin
-
-    def hides(self, token_id: int) -> bool:
-        return not self._token_bytes[token_id]
-
-    def decode(self, token_ids: Sequence[int], last: bool) -> str:
-        """Raises IndexError for an id past the vocabulary."""
-        data = self._unfinished
-        if len(token_ids) == 1:
-            data += self._token_bytes[token_ids[0]]
-        elif token_ids:  # itemgetter does the look-ups in one C loop, where their cache misses overlap
-            data += b"".join(itemgetter(*token_ids)(self._token_bytes))
-        text, used = codecs.utf_8_decode(data, "replace", last)
-        self._unfinished = data[used:]
-        return text
 
 
 def _too_long(characters: int, context_length: int, field: str) -> RolltapError:

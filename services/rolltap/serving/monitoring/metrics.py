@@ -6,18 +6,16 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from rolltap._wire.sender import Sender
+from rolltap.serving.monitoring.durations import Durations
 from rolltap.serving.monitoring.families import merge_families
 from rolltap.serving.monitoring.sibling_metrics import SiblingMetrics
 from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.serving.process.startup import check_port, join_address
-
-# Histogram buckets, from the time of one decode step to that of a long rollout.
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 
 
 class Metrics:
@@ -49,8 +47,9 @@ class Metrics:
     def counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(self._prefix + name, meaning, labels, registry=self.registry)
 
-    def seconds(self, name: str, meaning: str, *labels: str) -> Histogram:
-        return Histogram(f"{self._prefix}{name}_seconds", meaning, labels, registry=self.registry, buckets=_SECONDS)
+    def seconds(self, name: str, meaning: str, *labels: str) -> Durations:
+        self.registry.register(durations := Durations(f"{self._prefix}{name}_seconds", meaning, labels))
+        return durations
 
     def read_counter(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         self.registry.register(_Read(CounterMetricFamily, self._prefix + name, meaning, (), lambda: {(): read()}))

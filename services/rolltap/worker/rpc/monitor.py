@@ -27,7 +27,9 @@ class WorkerMonitor:
         self._tracer = monitor.tracer
         ended = metrics.counter("rollouts", "Rollouts that have ended.", "outcome")
         self._ended = {outcome: ended.labels(outcome) for outcome in OUTCOMES}
-        self._first_token = metrics.seconds("time_to_first_token", "From a rollout's arrival to its first token.")
+        self._first_token = metrics.seconds(
+            "time_to_first_token", "From a rollout's arrival to its first token."
+        ).labels()
         if sender:
             metrics.read_sender(sender)
             metrics.read_counter("dropped_bytes", "Activations that were dropped.", lambda: sender.dropped_bytes)

@@ -17,7 +17,8 @@ from rolltap._wire.tensors import Array, runs_of_ones
 from rolltap.router.fronts.http.bodies import Json, Strict
 from rolltap.router.fronts.http.miles.sample_reader import WIDE, Sample, SampleReader
 from rolltap.router.fronts.http.miles.tensor_file import Streamed, send_tensors
-from rolltap.router.model.vocabulary import TextDecoder, Vocabulary
+from rolltap.router.model.text_decoder import TextDecoder, TextTable
+from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.sessions.sessions import Sessions
 from rolltap.router.sessions.tree import Tree
 from rolltap.v1.session_pb2 import SampleInfo
@@ -101,7 +102,7 @@ def _file(
         response = own["tokens"][info.turns[0].start :]
         described.append(
             {
-                "response": TextDecoder(vocabulary.token_bytes).decode(response.tolist(), last=True),
+                "response": TextDecoder(TextTable(vocabulary.token_bytes)).decode(response.tolist(), last=True),
                 "response_length": len(response),
                 "nulls": [field for name, field in _OPTIONAL.items() if name in _arrays(extras) - sample.arrays.keys()],
                 **_describe(info, tree, body, spans="weight_spans" in extras),
