@@ -1,9 +1,10 @@
 """GRPO on one machine: rolltap samples, torch trains, and the new weights go back after every step.
 
-    rolltap up --model HuggingFaceTB/SmolLM2-135M-Instruct
+    rolltap up --model HuggingFaceTB/SmolLM2-135M-Instruct --ui-port 7470
     python clients/examples/grpo.py --telemetry 127.0.0.1:7401
 
-The task is to go on from "3 + 4 =" with the sum and nothing else. With --telemetry, each step also stores the last
+The task is to go on from "3 + 4 =" with the sum and nothing else. With --telemetry, the rollouts are stored with
+their run, step and reward, so http://127.0.0.1:7470 shows the run as it goes. Each step then also stores the last
 layer's residual stream, and reads it back to show its norm.
 """
 
@@ -20,7 +21,7 @@ import torch
 from rich.progress import Progress
 from transformers import AutoModelForCausalLM
 
-from rolltap.client import Capture, Client, Rollout, TelemetryClient
+from rolltap.client import Capture, Client, Options, Rollout, TelemetryClient
 
 PROMPTS, GROUP, MAX_TOKENS = 6, 8, 3
 LEARNING_RATE = 2e-5
@@ -48,21 +49,26 @@ def residual_norm(store: TelemetryClient, rollouts: Sequence[Rollout], layer: in
 
 
 def train_step(
-    client: Client, store: TelemetryClient | None, model: Any, optimizer: torch.optim.Optimizer, step: int
+    client: Client, store: TelemetryClient | None, model: Any, optimizer: torch.optim.Optimizer, run: str, step: int
 ) -> str:
-    """Returns a line with the mean reward, and the largest gap between the sampler's logprobs and the trainer's."""
+    """Returns a line with the mean reward and entropy, and the largest gap between the two sides' logprobs."""
     version = f"step-{step}"
     client.update_weights(model.state_dict(), version=version)
 
     pairs = [(random.randint(0, 5), random.randint(0, 4)) for _ in range(PROMPTS)]
     prompts = [f"{a} + {b} =" for a, b in pairs]
     layer = model.config.num_hidden_layers - 1
-    capture = Capture(["resid_post"], layers=[layer]) if store else None
-    rollouts = client.generate(prompts, n=GROUP, max_tokens=MAX_TOKENS, ignore_eos=True, seed=step, capture=capture)
+    options: Options = {"n": GROUP, "max_tokens": MAX_TOKENS, "ignore_eos": True, "seed": step}
+    options["readouts"] = ["entropy"]
+    if store:
+        options |= {"labels": {"run": run, "step": step}, "capture": Capture(["resid_post"], layers=[layer])}
+    rollouts = client.generate(prompts, **options)
     if any(span.version != version for rollout in rollouts for span in rollout.weight_versions):
         raise SystemExit("a rollout came from other weights; is another trainer using this router?")
     rewards = torch.tensor([reward(r.text, sum(pairs[r.index // GROUP])) for r in rollouts]).view(PROMPTS, GROUP)
     advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)).view(-1, 1)
+    if store:
+        store.annotate([r.request_id for r in rollouts], reward=rewards.flatten(), advantage=advantages.flatten())
 
     log_ratio = trainer_logprobs(model, rollouts) - torch.tensor(np.stack([r.logprobs for r in rollouts]))
     gap = log_ratio.abs().max().item()
@@ -74,7 +80,8 @@ def train_step(
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
-    line = f"reward {rewards.mean():.2f}  logprob gap {gap:.0e}"
+    entropy = np.mean([r.readouts["entropy"] for r in rollouts])
+    line = f"reward {rewards.mean():.2f}  entropy {entropy:.2f}  logprob gap {gap:.0e}"
     return f"{line}  residual norm {residual_norm(store, rollouts, layer):.1f}" if store else line
 
 
@@ -83,6 +90,7 @@ def main() -> None:
     parser.add_argument("--router", default="127.0.0.1:7400")
     parser.add_argument("--telemetry", help="HOST:PORT of the telemetry service.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--run", default=time.strftime("grpo-%Y%m%d-%H%M%S"), help="The run's name in the store.")
     parser.add_argument("--steps", type=int, default=15)
     arguments = parser.parse_args()
 
@@ -96,7 +104,7 @@ def main() -> None:
         Progress() as progress,
     ):
         for step in progress.track(range(arguments.steps), description="Training"):
-            line = train_step(client, store, model, optimizer, step)
+            line = train_step(client, store, model, optimizer, arguments.run, step)
             print(f"step {step:2}  {line}  {time.monotonic() - began:.0f} s", flush=True)
 
 

@@ -25,6 +25,7 @@ LAST = [
     "operate/storage/clickhouse",  # deletes the placeholders' requests
     "reference/python/tap",  # stores another model's rows, which an export refuses to mix with SmolLM2's
     "guides/lora",  # needs the original weights, and makes the router refuse unknown names for a while
+    "guides/probe-and-steer",  # needs the original weights, and puts them back
     "guides/train",  # needs the original weights, and changes them
     "guides/share-gpus",
     "guides/update-weights",
@@ -136,3 +137,7 @@ def test_page(page, services, ids):
             run_python(block, text, addresses, names)
         else:
             run_shell(text, addresses)
+    if page == "guides/probe-and-steer":  # what its text claims
+        (_, first_reward, first_mood), *_, (_, last_reward, last_mood) = names["curve"]
+        assert names["accuracy"] > 0.8 and last_reward > first_reward + 0.3 and last_mood > first_mood
+        assert names["texts"][0] != names["texts"][-60]

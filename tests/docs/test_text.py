@@ -25,6 +25,7 @@ FOREIGN = {
     "guides/update-weights": {"--served-model-name"},
     "reference/tested-setups": {"--logprobs-mode"},
     "guides/miles": {
+        "--use-distributed-post",
         *("--sglang-router-ip", "--sglang-router-port", "--sglang-config", "--use-session-server"),
         *("--apply-chat-template-kwargs", "--custom-generate-function-path", "--rollout-top-p", "--admin-api-key"),
     },
