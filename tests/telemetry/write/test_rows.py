@@ -46,6 +46,17 @@ def test_large_rows_are_cut_across_pieces_and_not_copied():
     assert all(np.shares_memory(message.buffers[-1], array) for message in encode(rows, 3 * array[0].nbytes))
 
 
+def test_a_hooks_small_tensors_share_a_batch_up_to_half_a_message():
+    tensors = {(hook, layer): [values(2, 125, seed=layer)] for hook in (HOOK, "z") for layer in range(4)}
+    batches = parsed(Rows("m", "r", 0, TIME, 5, tensors), 7000)
+    assert [len(each.tensors) for each in batches] == [3, 1, 3, 1]
+    assert {(segment.start, segment.end) for each in batches for segment in each.segments} == {(5, 7)}
+    sent = {(tensor.hook, tensor.layer): tensor for each in batches for tensor in each.tensors}
+    for key, [array] in tensors.items():
+        assert_same_bits(from_tensor(sent[key].tensor), array)
+        assert sent[key].checksum == zlib.crc32(array.tobytes())
+
+
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("rows_per_message", [1, 3, 8])
 @pytest.mark.parametrize(

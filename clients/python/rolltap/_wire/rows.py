@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from rolltap._wire.codec.writes import Encoded, encode_write
+from rolltap._wire.codec.writes import Encoded, encode_tensor, encode_write
 from rolltap._wire.hooks import ATTENTION
 from rolltap._wire.stamps import read_stamp
 from rolltap._wire.tensors import Array
@@ -46,6 +47,10 @@ class Rows:
         return sum(piece.nbytes for pieces in self.tensors.values() for piece in pieces)
 
     @property
+    def is_sharded(self) -> bool:
+        return self.shard not in (None, (0, 1))
+
+    @property
     def lengths(self) -> set[int]:
         return {sum(map(len, pieces)) for pieces in self.tensors.values()}
 
@@ -64,7 +69,29 @@ class Rows:
 
 
 def encode(rows: Rows, max_bytes: int) -> Iterator[Encoded]:
-    """A WriteRequest for each tensor, and for each range of a tensor that is larger than `max_bytes`."""
+    """WriteRequests for the rows. A tensor that is larger than `max_bytes` is cut into ranges.
+
+    A hook's small tensors share a batch, whose segment is then made and checked only once.
+    """
+    for (hook, first, last), tensors in groupby(_tensors(rows, max_bytes), lambda each: each[0]):
+        batch = ActivationBatch(model=rows.model, segments=[rows.segment(first, last)])
+        if hook in ATTENTION:
+            batch.segments[0].key_start = rows.key_start
+        if rows.shard and rows.is_sharded:
+            batch.shard_rank, batch.shard_count = rows.shard
+        shared: list[Encoded] = []
+        size = 0
+        for _, tensor in tensors:
+            if shared and size + tensor.size > max_bytes // 2:  # so that two batches fill a call
+                yield encode_write(batch, shared)
+                shared, size = [], 0
+            shared.append(tensor)
+            size += tensor.size
+        yield encode_write(batch, shared)
+
+
+def _tensors(rows: Rows, max_bytes: int) -> Iterator[tuple[tuple[str, int, int], Encoded]]:
+    """Yields each range of each tensor as a HookTensor, after its hook and the range."""
     length, *others = lengths = sorted(rows.lengths) or [0]
     if others:
         raise ValueError(f"the tensors have different lengths: {lengths}")
@@ -76,17 +103,13 @@ def encode(rows: Rows, max_bytes: int) -> Iterator[Encoded]:
         step = max(1, max_bytes // max(1, pieces[-1][:1].nbytes))  # no row is wider than the last
         for first in range(0, length, step):
             last = min(first + step, length)
-            segment, tensor = rows.segment(first, last), HookTensor(hook=hook, layer=layer)
+            tensor = HookTensor(hook=hook, layer=layer, shard_axis=1 if rows.is_sharded else None)
             window = pieces if step >= length else _window(pieces, first, last)
             if hook in ATTENTION:
-                segment.key_start, tensor.attention = rows.key_start, ATTENTION[hook]
+                tensor.attention = ATTENTION[hook]
                 later = -np.inf if tensor.attention == ATTENTION_SCORES else 0
-                window = _with_keys(window, segment.end - rows.key_start, later)
-            batch = ActivationBatch(model=rows.model, segments=[segment])
-            if rows.shard and rows.shard != (0, 1):
-                batch.shard_rank, batch.shard_count = rows.shard
-                tensor.shard_axis = 1
-            yield encode_write(batch, tensor, window)
+                window = _with_keys(window, rows.start + last - rows.key_start, later)
+            yield (hook, first, last), encode_tensor(tensor, window)
 
 
 def _check(rows: Rows, hook: str, pieces: Sequence[Array]) -> None:

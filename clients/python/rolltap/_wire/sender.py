@@ -25,8 +25,9 @@ __all__ = ["Rows", "Sender", "Shard", "WhenFull"]
 log = logging.getLogger(__name__)
 
 CALL_BYTES = 4 * MIB
-# Calls that overlap share a commit. This many let the service receive one commit's calls while it writes another's.
-CALLS_IN_FLIGHT = 16
+# Calls that overlap share a commit. This many let the service receive one commit's calls while it writes two others.
+CALLS_IN_FLIGHT = 56
+_LEAST_WINDOW, _WINDOW_GROWTH = 4, 0.125
 CALL_TIMEOUT = 60.0
 _CHECK_TIMEOUT = 2.0
 FIRST_BACKOFF, MAX_BACKOFF = 0.05, 2.0
@@ -111,6 +112,9 @@ class Sender:
         self._parts: deque[_Part] = deque()
         self._resends: deque[list[_Part]] = deque()
         self._in_flight: set[grpc.Future[bytes]] = set()  # gRPC cancels a call whose future is collected
+        # The most calls in flight. It halves when calls fail and grows as they succeed, so that many senders to one
+        # full service do not each resend a whole queue.
+        self._window: float = CALLS_IN_FLIGHT
         self._backoff = FIRST_BACKOFF
         self._resume_at = 0.0
         self._last_refused: str | None = None
@@ -281,7 +285,7 @@ class Sender:
     def _send_until_closed(self) -> None:
         while not self._closed:
             pause = self._resume_at - time.monotonic()
-            while pause <= 0 and len(self._in_flight) < CALLS_IN_FLIGHT and (call := self._next_call()):
+            while pause <= 0 and len(self._in_flight) < self._window and (call := self._next_call()):
                 data = b"".join(buffer for part in call for buffer in part.data.buffers)
                 future = self._write.future(data, timeout=CALL_TIMEOUT, metadata=self._metadata)
                 self._in_flight.add(future)
@@ -343,6 +347,7 @@ class Sender:
             if self._outage and not self._resends:
                 log.info("telemetry at %s takes writes again", self._address)
                 self._outage, self._backoff = None, FIRST_BACKOFF
+            self._window = min(self._window + _WINDOW_GROWTH, CALLS_IN_FLIGHT)
             for part in call:
                 self._release(part.receipt, part.data.size)
         elif not isinstance(failure, errors.InvalidRequestError):
@@ -357,6 +362,7 @@ class Sender:
             if (now := time.monotonic()) >= self._resume_at:  # calls that fail together count once
                 self._resume_at = now + max(self._backoff, failure.retry_after or 0)
                 self._backoff = min(2 * self._backoff, MAX_BACKOFF)
+                self._window = max(self._window / 2, min(_LEAST_WINDOW, CALLS_IN_FLIGHT))
         elif len(call) > 1:
             # A refusal stores nothing of its call. Halving finds the part at fault and delivers the rest.
             self._resends += _halves(call)

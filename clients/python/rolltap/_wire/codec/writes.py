@@ -36,8 +36,8 @@ class Encoded(NamedTuple):
         return Encoded([head, *self.buffers], len(head) + self.size)
 
 
-def encode_write(batch: ActivationBatch, tensor: HookTensor, pieces: Sequence[Array]) -> Encoded:
-    """A WriteRequest of one batch with one tensor, whose data is the concatenation of `pieces`. Sets the checksum."""
+def encode_tensor(tensor: HookTensor, pieces: Sequence[Array]) -> Encoded:
+    """`tensor` with the concatenation of `pieces` as its data. Sets the checksum."""
     header = to_tensor(pieces[0][:0])
     header.shape[0] = sum(map(len, pieces))
     buffers = [np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data for piece in pieces]
@@ -45,13 +45,16 @@ def encode_write(batch: ActivationBatch, tensor: HookTensor, pieces: Sequence[Ar
     for buffer in buffers:
         checksum = crc32(buffer, checksum)
     tensor.checksum = checksum
-    return (
-        Encoded(buffers, sum(map(len, buffers)))
-        .inside(header, Tensor.DATA_FIELD_NUMBER)
-        .inside(tensor, HookTensor.TENSOR_FIELD_NUMBER)
-        .inside(batch, ActivationBatch.TENSORS_FIELD_NUMBER)
-        .inside(WriteRequest(), WriteRequest.BATCHES_FIELD_NUMBER)
-    )
+    data = Encoded(buffers, sum(map(len, buffers)))
+    return data.inside(header, Tensor.DATA_FIELD_NUMBER).inside(tensor, HookTensor.TENSOR_FIELD_NUMBER)
+
+
+def encode_write(batch: ActivationBatch, tensors: Sequence[Encoded]) -> Encoded:
+    """A WriteRequest of one batch, with these results of `encode_tensor`."""
+    buffers: list[bytes | memoryview] = [batch.SerializeToString()]
+    for tensor in tensors:
+        buffers += (field_opening(ActivationBatch.TENSORS_FIELD_NUMBER, tensor.size), *tensor.buffers)
+    return Encoded(buffers, sum(map(len, buffers))).inside(WriteRequest(), WriteRequest.BATCHES_FIELD_NUMBER)
 
 
 def lift_tensor_data(request: bytes, lifted: LiftedData) -> bytes:
