@@ -29,6 +29,7 @@ MODULES = (
     "growth_router",
     "growth_scheduling",
     "growth_storage",
+    "sharding",
     "isolation",
     "run_pages",
 )

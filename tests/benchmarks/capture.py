@@ -3,7 +3,9 @@
 SmolLM2-135M in float32, a router and the telemetry service with embedded ClickHouse share the machine. A round has 4
 fresh prompts of 256 tokens with 8 samples each, of 16, 32, 48 and 64 tokens, and k=128. With capture that is 157 MB of
 `resid_post`, and the round ends when the worker has had every row acknowledged. Each round starts once the telemetry
-service is idle, so that none pays for the one before.
+service is idle, so that none pays for the one before. `capture_worker_cpu` counts the CPU time of the worker's process
+alone, which is what capture costs a worker whose telemetry service is on another machine, plus any time for which its
+threads spin while the service has a core.
 """
 
 import time
@@ -51,13 +53,19 @@ def run(rounds=7):
         client, stub = enter(Client(router.address)), WorkerServiceStub(enter(grpc.insecure_channel(worker.address)))
 
         def rate(capture):
+            """Tokens for each second, and for each CPU second of the worker."""
             _wait_until_idle(telemetry.process.pid)
-            prompts, start = fresh_prompts(), time.perf_counter()
+            prompts, used, start = fresh_prompts(), cpu_seconds(worker.process.pid), time.perf_counter()
             roll_out(client, prompts, capture=capture)
             while stub.Describe(DescribeRequest()).unstored_seconds:
                 time.sleep(0.005)
-            return USEFUL_TOKENS / (time.perf_counter() - start)
+            seconds = time.perf_counter() - start
+            return USEFUL_TOKENS / seconds, USEFUL_TOKENS / (cpu_seconds(worker.process.pid) - used)
 
         _check(client, enter(TelemetryClient(telemetry.address)))
         rates = in_turns({"on": lambda: rate(_RESIDUALS), "off": lambda: rate(None)}, rounds, warm_up=False)
-    return {"capture_on_vs_off": Comparison("tokens/s", rates["on"], rates["off"])}
+    (on, on_cpu), (off, off_cpu) = (map(list, zip(*rates[side], strict=True)) for side in ("on", "off"))
+    return {
+        "capture_on_vs_off": Comparison("tokens/s", on, off),
+        "capture_worker_cpu": Comparison("tokens/CPU s", on_cpu, off_cpu),
+    }
