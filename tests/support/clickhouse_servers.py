@@ -82,6 +82,7 @@ class Server:
 
     port: int
     process: subprocess.Popen
+    folder: Path
 
     def url(self, database=""):
         return f"http://{USER}:{quote(PASSWORD, safe='')}@127.0.0.1:{self.port}/{database}"
@@ -112,14 +113,15 @@ def newest_server(folder):
 
 
 @contextmanager
-def cluster(folder, shards, replicas):
+def cluster(folder, shards, replicas, weights=None):
     """Runs ZooKeeper and the cluster CLUSTER, of the pinned version. Yields a list of servers for each shard."""
     program = _pinned_program()
     ports = [[free_port() for _ in range(replicas)] for _ in range(shards)]
     member = "<replica><host>127.0.0.1</host><port>{}</port></replica>".format
     members = "".join(
-        f"<shard><internal_replication>true</internal_replication>{''.join(map(member, each))}</shard>"
-        for each in ports
+        f"<shard><weight>{weight}</weight><internal_replication>true</internal_replication>"
+        f"{''.join(map(member, each))}</shard>"
+        for each, weight in zip(ports, weights or [1] * shards, strict=True)
     )
     with ExitStack() as stack:
         shared = {"keeper_port": stack.enter_context(_zookeeper(folder / "zookeeper")), "shards": members}
@@ -131,6 +133,14 @@ def cluster(folder, shards, replicas):
 
         waits = [[start(shard, replica) for replica in range(replicas)] for shard in range(shards)]
         yield [[wait() for wait in shard] for shard in waits]
+
+
+@contextmanager
+def started_again(server):
+    """Runs a server that was killed, with its data and on its ports."""
+    with _running(server.process.args, server.folder, CLICKHOUSE_WATCHDOG_ENABLE="0") as (server.process, wait_until):
+        wait_until(lambda: _pings(server.port))
+        yield
 
 
 def _pinned_program():
@@ -156,7 +166,7 @@ def _starting(folder, program, overrides, users):
 
         def wait(answers=None):
             wait_until(answers or (lambda: _pings(port)))
-            return Server(port, process)
+            return Server(port, process, folder)
 
         yield wait
 

@@ -20,6 +20,8 @@ class ServerConfig:
     key_file: Path | None = None
     cluster: str | None = None
     server_name: str | None = None
+    # HOST:PORT for each shard of `cluster`, in order. Activations are then written straight to their shards.
+    shards: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

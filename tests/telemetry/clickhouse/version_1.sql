@@ -108,9 +108,11 @@ CAST(reinterpret(if(dtype = 'float64', payload, ''), 'Array(Float64)'), 'Array(F
 CAST(reinterpret(if(dtype = 'int32', payload, ''), 'Array(Int32)'), 'Array(Float64)'),
 CAST(reinterpret(if(dtype = 'int64', payload, ''), 'Array(Int64)'), 'Array(Float64)')) AS flat,
                arraySplit((x, i) -> (i - 1) % greatest(width, 1) = 0, flat, arrayEnumerate(flat)) AS split,
-               range(token_start, token_end) AS positions, arrayResize(mask, length(positions)) AS counts
+               range(token_start, token_end) AS positions,
+               arrayResize(mask, length(positions)) AS counts
         FROM `rolltap`.activations AS stored FINAL
         JOIN `rolltap`.chosen_rows AS chosen USING (request_id, hook, layer, token_start, token_end, attempt, shard_rank)
+        
     ) ARRAY JOIN positions AS position, arrayResize(split, length(positions)) AS vector, counts AS counted
     WHERE counted = 1
     ;
@@ -137,7 +139,8 @@ CREATE VIEW IF NOT EXISTS `rolltap`.vectors AS
 
 CREATE VIEW IF NOT EXISTS `rolltap`.norms AS 
     SELECT request_id, hook, layer, position, model, request_time, sqrt(sum(L2SquaredNorm(vector))) AS norm,
-           sum(arrayCount(x -> isNaN(x), vector)) AS nans, sum(arrayCount(x -> isInfinite(x), vector)) AS infs
+           sum(arrayCount(x -> isNaN(x), vector)) AS nans,
+           sum(arrayCount(x -> isInfinite(x), vector)) AS infs
     FROM `rolltap`.shard_vectors GROUP BY request_id, hook, layer, position, model, request_time
     ;
 

@@ -180,7 +180,10 @@ def test_waiting_also_finds_what_another_process_wrote(store, sql, name, monkeyp
         with pytest.raises(DeadlineError):
             store.request(name, wait=3600, timeout=0.2)
         sql.raw_insert(
-            "activations", activations.COLUMNS, b"".join(activations.encode(batch(name, A), "", {})), fmt="RowBinary"
+            "activations",
+            activations.COLUMNS,
+            b"".join(activations.pieces(activations.encode(batch(name, A), "", {}))),
+            fmt="RowBinary",
         )
         assert_same_bits(tensor.result(), A)
 

@@ -52,6 +52,10 @@ def telemetry(
         Path | None, typer.Option(help="The client certificate's key, if it is in a separate file.")
     ] = None,
     cluster: Annotated[str | None, typer.Option(help="Shard and replicate over this ClickHouse cluster.")] = None,
+    clickhouse_shards: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT,...", help="A node of each shard, in order, to write activations straight to."),
+    ] = None,
     retention_days: RetentionDays = None,
     sweep_seconds: Annotated[
         float, typer.Option(min=1, help="Seconds between removals of expired and deleted data from the disk.")
@@ -65,8 +69,10 @@ def telemetry(
     files = (clickhouse_ca_file, clickhouse_cert_file, clickhouse_key_file)
     server = None
     if clickhouse is not None:
-        server = ServerConfig(clickhouse, clickhouse_user, clickhouse_password, *files, cluster, clickhouse_server_name)
-    elif any((clickhouse_user, clickhouse_password, *files, cluster, clickhouse_server_name)):
+        login = (clickhouse, clickhouse_user, clickhouse_password)
+        shards = tuple(map(str.strip, clickhouse_shards.split(","))) if clickhouse_shards else ()
+        server = ServerConfig(*login, *files, cluster, clickhouse_server_name, shards)
+    elif any((clickhouse_user, clickhouse_password, *files, cluster, clickhouse_server_name, clickhouse_shards)):
         raise StartupError("--cluster and the --clickhouse-* flags are for a server: give --clickhouse URL too")
     config = TelemetryConfig(
         host=host,

@@ -3,13 +3,14 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
 import clickhouse_connect
 import filelock
+from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from rolltap.serving.process.private_files import make_private
@@ -18,12 +19,17 @@ from rolltap.serving.process.supervisor import stops_service
 from rolltap.telemetry.clickhouse.disk_check import TABLE_SETTINGS, DiskCheck, remove_short_mutations
 from rolltap.telemetry.clickhouse.headroom import Headroom
 from rolltap.telemetry.clickhouse.insert_files import InsertFiles
+from rolltap.telemetry.clickhouse.page_cache import PageCache
 from rolltap.telemetry.clickhouse.store import SETTINGS, Store
 from rolltap.telemetry.tables.ddl import Layout
+from rolltap.telemetry.tables.rowbinary import Pieces
 
 log = logging.getLogger(__name__)
 
 _CHORE_SECONDS = 1.0
+# The options of the engine's own jemalloc. By default it unmaps each freed buffer of 64 MiB or more, and keeps other
+# buffers apart by core, so an insert faults on every page of every copy that it makes.
+_ALLOCATOR = "oversize_threshold:0,percpu_arena:disabled,narenas:1"
 
 
 @contextmanager
@@ -31,6 +37,7 @@ def open_embedded(folder: Path) -> Iterator[Store]:
     folder = folder.resolve()
     if "?" in str(folder):  # chdb takes what follows it for options
         raise StartupError(f"ClickHouse cannot use {folder}: choose a --data-dir without a ?")
+    os.environ.setdefault("JE_MALLOC_CONF", _ALLOCATOR)  # the first connection loads the engine, which reads this
     engine, layout = folder / "clickhouse", Layout(settings=TABLE_SETTINGS)
     connect = partial(clickhouse_connect.get_client, interface="chdb", path=str(engine), settings=SETTINGS)
     with ExitStack() as stack:
@@ -44,10 +51,17 @@ def open_embedded(folder: Path) -> Iterator[Store]:
             files = InsertFiles(folder)
             stack.callback(files.close_idle, 0)
             headroom = Headroom(folder, files.insert)
-            store = Store(connect, layout, headroom.insert, check.writing, os.cpu_count() or 1)
+            cache = PageCache(client)
+
+            def insert(client: Client, table: str, columns: Sequence[str], pieces: Pieces) -> None:
+                headroom.insert(client, table, columns, pieces)
+                if table == "activations":
+                    cache.note_insert()
+
+            store = Store(connect, layout, insert, check.writing, os.cpu_count() or 1)
             stack.enter_context(closing(store))
             check.recover()
-            stack.enter_context(_repeating(check.look, files.close_idle))
+            stack.enter_context(_repeating(check.look, files.close_idle, cache.release))
         except filelock.Timeout:
             raise StartupError(
                 f"{folder} is in use by another rolltap: stop it, or choose another --data-dir"

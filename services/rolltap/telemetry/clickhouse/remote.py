@@ -14,7 +14,7 @@ from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.httpclient import HttpClient
 
 from rolltap.serving.process.keepalive import CALLING
-from rolltap.serving.process.startup import StartupError
+from rolltap.serving.process.startup import StartupError, split_address
 from rolltap.telemetry.clickhouse import errors
 from rolltap.telemetry.clickhouse.store import SETTINGS, Store
 from rolltap.telemetry.config import ServerConfig
@@ -44,6 +44,14 @@ CLUSTER_SETTINGS = {
     # An INSERT ... SELECT sees all shards, and places its rows as any other insert does.
     "parallel_distributed_insert_select": 0,
 }
+# Of one or two replicas, a majority is all. Each then has every acknowledged insert, so inserts need not take turns.
+_FEW_REPLICAS = 2
+_FEW_REPLICAS_SETTINGS = {
+    "insert_quorum_parallel": 1,
+    "select_sequential_consistency": 0,
+    # A replica shows an insert before the other has it. Asking the same replica keeps a read's queries in step.
+    "load_balancing": "in_order",
+}
 # Newer servers ignore `insert_deduplicate`. The first of these turns deduplication off on every version.
 _TABLE_SETTINGS = ("replicated_deduplication_window = 0", KEEP_EMPTY_PARTS)
 
@@ -53,7 +61,9 @@ _PORTS = {"http": 8123, "https": 8443}
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _ENGINE_QUERY = "SELECT engine FROM system.databases WHERE name = {database:String}"
 _SHARDS_QUERY = "SELECT uniqExact(shard_num) FROM system.clusters WHERE cluster = {database:String}"
-_REPLICAS_QUERY = "SELECT replica_num, internal_replication FROM system.clusters WHERE cluster = {cluster:String}"
+_REPLICAS_QUERY = """
+SELECT count(), min(internal_replication) FROM system.clusters WHERE cluster = {cluster:String} GROUP BY shard_num
+"""
 
 
 @contextmanager
@@ -61,11 +71,13 @@ def open_server(config: ServerConfig) -> Iterator[Store]:
     login, database = _parse_url(config)
     if config.cluster is not None and not _NAME.fullmatch(config.cluster):
         raise StartupError("--cluster must be 1 to 128 letters, digits, _ and -")
+    shards = _shard_addresses(config)
+    settings = {**SETTINGS, **REPLICA_SETTINGS, **(CLUSTER_SETTINGS if config.cluster else {})}
     connect = partial(
         _open_client,
         **login,
         **_tls(config, login),
-        settings={**SETTINGS, **REPLICA_SETTINGS, **(CLUSTER_SETTINGS if config.cluster else {})},
+        settings=settings,
         compress=False,  # activations barely compress
         autogenerate_session_id=False,  # a session stays locked after a timeout, and ties a client to one server
         send_receive_timeout=_TIMEOUT,
@@ -73,7 +85,11 @@ def open_server(config: ServerConfig) -> Iterator[Store]:
     try:
         with closing(connect()) as client:
             layout = _layout(client, database, config.cluster)
-        store = Store(connect, layout)
+            settings |= _quorum_settings(client, layout)
+        in_turns = layout.is_replicated and not settings["insert_quorum_parallel"]
+        connect = partial(connect, settings=settings)
+        shard_connects = [partial(connect, host=host, port=port) for host, port in shards]
+        store = Store(connect, layout, in_turns=in_turns, shard_connects=shard_connects)
     except errors.FAILURES as failure:
         raise StartupError(
             f"cannot use ClickHouse at {login['host']}:{login['port']} ({errors.describe(failure)}): "
@@ -113,6 +129,15 @@ def _parse_url(config: ServerConfig) -> tuple[dict[str, Any], str]:
     }, database
 
 
+def _shard_addresses(config: ServerConfig) -> list[tuple[str, int]]:
+    if config.shards and not config.cluster:
+        raise StartupError("--clickhouse-shards needs --cluster")
+    addresses = [address for text in config.shards if (address := split_address(text))]
+    if len(addresses) < len(config.shards):
+        raise StartupError("--clickhouse-shards must be HOST:PORT for each shard, with commas between them")
+    return [(f"[{host}]" if ":" in host else host, port) for host, port in addresses]
+
+
 def _tls(config: ServerConfig, login: dict[str, Any]) -> dict[str, Any]:
     files = {"ca_cert": config.ca_file, "client_cert": config.cert_file, "client_cert_key": config.key_file}
     if not (any(files.values()) or config.server_name):
@@ -143,14 +168,24 @@ def _layout(client: Client, database: str, cluster: str | None) -> Layout:
             f"the database {database} has the engine Replicated, which rolltap can use only on one shard and without "
             "--cluster: for several shards, give --cluster and a database that does not exist yet"
         )
-    if cluster:
-        _check_cluster(client, cluster)
     return Layout(database, cluster, _TABLE_SETTINGS, replicated)
 
 
-def _check_cluster(client: Client, cluster: str) -> None:
-    replicas = client.query(_REPLICAS_QUERY, {"cluster": cluster}).result_rows
-    if not replicas:
+def _quorum_settings(client: Client, layout: Layout) -> dict[str, Any]:
+    """Checks the cluster, and returns the settings that depend on how many replicas its shards have."""
+    if not layout.is_replicated:
+        return {}
+    cluster = layout.cluster or layout.database
+    shards = client.query(_REPLICAS_QUERY, {"cluster": cluster}).result_rows
+    counts = {count for count, _ in shards}
+    # With a single replica, ClickHouse 25.8 waits for a majority until the insert times out.
+    quorum = {"insert_quorum": 0} if counts == {1} else {}
+    if not layout.cluster:
+        return quorum
+    if not shards:
         raise StartupError(f"the server knows no cluster {cluster}: give --cluster a name from system.clusters")
-    if any(number > 1 and not internal for number, internal in replicas):
+    if any(count > 1 and not internal for count, internal in shards):
         raise StartupError(f"the cluster {cluster} would write each row to every replica: set its internal_replication")
+    if 1 in counts and len(counts) > 1:
+        raise StartupError(f"the cluster {cluster} replicates only some of its shards: give each a second replica")
+    return quorum | (_FEW_REPLICAS_SETTINGS if max(counts) <= _FEW_REPLICAS else {})

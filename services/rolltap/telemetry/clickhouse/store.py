@@ -7,12 +7,14 @@ from typing import Any
 from clickhouse_connect.driver.client import Client
 
 from rolltap._wire.channels import MIB
-from rolltap.telemetry.clickhouse import errors
+from rolltap.telemetry.clickhouse import errors, streamed_inserts
 from rolltap.telemetry.clickhouse.headroom import DiskFullError
 from rolltap.telemetry.clickhouse.migrations import migrate
 from rolltap.telemetry.clickhouse.pool import Pool
+from rolltap.telemetry.clickhouse.shards import Shards
 from rolltap.telemetry.clickhouse.statements import id_lists
-from rolltap.telemetry.tables import rowbinary
+from rolltap.telemetry.tables import activations, rowbinary
+from rolltap.telemetry.tables.activations import EncodedRow
 from rolltap.telemetry.tables.ddl import Layout
 from rolltap.telemetry.tables.rowbinary import Pieces
 from rolltap.telemetry.tables.stored_rows import Row, RowKey, SeriesKey
@@ -24,7 +26,7 @@ Check = Callable[[], AbstractContextManager[None]]
 READ_THREADS = 4
 # Payloads of over _BULK_BYTES are fetched on threads of their own, so that a small read does not queue behind them.
 BULK_THREADS, _BULK_BYTES = 4, MIB // 4
-# Replicated tables get one write thread instead, because their inserts must take turns.
+# There is one write thread instead where inserts must take turns.
 WRITE_THREADS = 2
 # One for the sweep, and one for calls of Delete.
 DELETE_THREADS = 2
@@ -67,10 +69,6 @@ SELECT header, token_ids, logprobs, logit_bias, details FROM requests FINAL WHER
 SCORES_QUERY = "SELECT request_id, scores FROM rollouts WHERE request_id IN {request_ids:Array(String)}"
 
 
-def _insert(client: Client, table: str, columns: Sequence[str], pieces: Pieces) -> None:
-    client.raw_insert(table, columns, b"".join(pieces), fmt="RowBinary")
-
-
 class Store:
     """Runs statements on ClickHouse, with separate threads for writes, reads and deletions.
 
@@ -78,15 +76,20 @@ class Store:
     writes, and raises if the statement's data may not have reached the disk.
 
     `cores` is how many cores run the statements, if they are few. More reads at once would only slow each of them.
+
+    `in_turns` says that a table takes one insert at a time. `shard_connects` are as `connect`, for each shard.
     """
 
     def __init__(
         self,
         connect: Callable[[], Client],
         layout: Layout,
-        insert: Insert = _insert,
+        insert: Insert = streamed_inserts.insert,
         check: Check = nullcontext,
         cores: int = READ_THREADS + BULK_THREADS,
+        *,
+        in_turns: bool = False,
+        shard_connects: Sequence[Callable[[], Client]] = (),
     ) -> None:
         self.connect = connect
         self.layout = layout
@@ -95,13 +98,15 @@ class Store:
         self._check = check
         with closing(connect()) as client:
             migrate(client, layout)
+            writers = 1 if in_turns else WRITE_THREADS
+            self._shards = Shards(client, layout, shard_connects, writers) if shard_connects else None
             # Reads have threads of their own, so that they never delay a commit.
-            self._writers = Pool(connect, layout, 1 if layout.is_replicated else WRITE_THREADS, "telemetry-write")
+            self._writers = Pool(connect, layout, writers, "telemetry-write")
             self._readers = Pool(connect, layout, min(READ_THREADS, max(cores, 2)), "telemetry-read")
             self._bulk_readers = Pool(connect, layout, min(BULK_THREADS, max(cores // 2, 1)), "telemetry-bulk-read")
             self._deleters = Pool(connect, layout, DELETE_THREADS, "telemetry-delete")
             # Scores have their own too, except where all inserts must take turns.
-            self._scorers = self._writers if layout.is_replicated else Pool(connect, layout, 2, "telemetry-score")
+            self._scorers = self._writers if in_turns else Pool(connect, layout, 2, "telemetry-score")
 
     def close(self) -> None:
         self._scorers.close()
@@ -109,6 +114,8 @@ class Store:
         self._bulk_readers.close()
         self._readers.close()
         self._writers.close()
+        if self._shards:
+            self._shards.close()
 
     async def insert(self, table: str, columns: Sequence[str], pieces: Pieces) -> None:
         def insert(client: Client) -> None:
@@ -121,6 +128,12 @@ class Store:
 
         if any(pieces):
             await self._writers.run(insert)
+
+    async def insert_activations(self, rows: Sequence[EncodedRow]) -> None:
+        if rows and (shards := self._shards):
+            request_ids = {row.request_id for row in rows}
+            rows = await shards.insert(rows, await self._writers.run(lambda client: shards.place(client, request_ids)))
+        await self.insert("activations", activations.COLUMNS, activations.pieces(rows))
 
     async def insert_selected(self, statement: str) -> None:
         """Runs an INSERT ... SELECT on the threads for scores."""

@@ -1,8 +1,10 @@
 """Checks activation batches and cuts them into rows of the table `activations`."""
 
 import struct
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import accumulate
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -10,8 +12,9 @@ from zlib_ng.zlib_ng import crc32
 from rolltap._wire.channels import MIB
 from rolltap._wire.codec.fields import varint
 from rolltap._wire.errors import invalid
-from rolltap._wire.tensors import Array, from_tensor
+from rolltap._wire.tensors import DATA_TYPES, Array, from_tensor
 from rolltap.telemetry.tables import attention, field_checks, rowbinary
+from rolltap.telemetry.tables.rowbinary import Pieces
 from rolltap.telemetry.tables.schema import NO_LAYER
 from rolltap.v1.telemetry_pb2 import ActivationBatch, HookTensor, Segment
 
@@ -24,12 +27,30 @@ COLUMNS = (
     *("update_id", "update_order", "shape", "payload"),
 )
 _LAYER_TO_KEY_START = struct.Struct("<iqqIIIBqI?Bq")
+_DTYPE_NAMES = {dtype: rowbinary.string(dtype.name) for dtype in DATA_TYPES}  # NumPy is slow to name a dtype
+
+
+class EncodedRow(NamedTuple):
+    """A row as RowBinary: `head`, and then `payload`."""
+
+    key: tuple[str, str, int, int, int, int, int]  # the table's sorting key, which begins with the request id
+    head: bytes
+    payload: memoryview
+
+    @property
+    def request_id(self) -> str:
+        return self.key[0]
+
+
+def pieces(rows: Iterable[EncodedRow]) -> Pieces:
+    """The rows in the table's order. ClickHouse would copy every payload to sort them."""
+    return [piece for row in sorted(rows, key=attrgetter("key")) for piece in (row.head, row.payload)]
 
 
 def encode(
     batch: ActivationBatch, path: str, data: Mapping[int, memoryview], skipped: Container[str] = ()
-) -> Iterator[bytes | memoryview]:
-    """Checks the batch and yields its rows as RowBinary, in pieces.
+) -> Iterator[EncodedRow]:
+    """Checks the batch and yields its rows.
 
     `data` holds, by tensor index, the bytes that parsing took out of large tensors. The rows of the request ids in
     `skipped` are left out.
@@ -54,7 +75,7 @@ def encode(
             raise invalid(f"{path}.tensors[{index}]", "an earlier tensor of the batch has the same hook and layer")
         seen.add((tensor.hook, layer))
 
-        hook, labels = rowbinary.string(tensor.hook), rowbinary.string(batch.model) + rowbinary.string(array.dtype.name)
+        hook, labels = rowbinary.string(tensor.hook), rowbinary.string(batch.model) + _DTYPE_NAMES[array.dtype]
         shard = batch.shard_rank, shard_count, tensor.shard_axis if shard_count > 1 else 0
         cut = attention.cut if tensor.attention else _cut
         for segment, offset, version in zip(batch.segments, offsets, versions, strict=True):
@@ -68,7 +89,7 @@ def encode(
                 reusable = tensor.HasField("checksum") and not tensor.attention and values.shape == array.shape
                 checksum = tensor.checksum if reusable else crc32(payload)
                 place = layer, start, start + len(values), segment.attempt, *shard, time
-                yield (
+                head = (
                     rowbinary.string(segment.request_id)
                     + hook
                     + _LAYER_TO_KEY_START.pack(*place, checksum, segment.recomputed, *keys)
@@ -77,7 +98,7 @@ def encode(
                     + rowbinary.numbers("q", values.shape)
                     + varint(len(payload))
                 )
-                yield payload
+                yield EncodedRow((segment.request_id, tensor.hook, *place[:5]), head, payload)
 
 
 def _cut(segment: Segment, rows: Array, max_bytes: int) -> Iterator[tuple[int, Array]]:

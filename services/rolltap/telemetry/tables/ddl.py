@@ -8,6 +8,8 @@ _DURABLE = "fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_
 # With `select_sequential_consistency`, a replica refuses every read of a table while it lacks the part that was last
 # inserted into any partition. So a part must stay even when a deletion has emptied it.
 KEEP_EMPTY_PARTS = "remove_empty_parts = 0"
+# The function of a table's `shard_by` that chooses a row's shard.
+SHARD_HASH = "cityHash64"
 
 
 @dataclass(frozen=True)
@@ -81,14 +83,15 @@ class Column:
 
 @dataclass(frozen=True)
 class Setting:
-    """Gives an existing table a setting, if the layout gives it to new tables."""
+    """Gives an existing table a setting, if it is for `every_layout` or the layout gives it to new tables."""
 
     table: str
     setting: str
+    every_layout: bool = False
 
     def statements(self, layout: Layout) -> list[str]:
         modified = f"ALTER TABLE {layout.stored(self.table)} MODIFY SETTING {self.setting}"
-        return [modified] if self.setting in layout.settings else []
+        return [modified] if self.every_layout or self.setting in layout.settings else []
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,7 @@ def _create(kind: str, replaces: bool) -> str:
 def _spanning(layout: Layout, name: str, shard_by: str, replaces: bool = False) -> str:
     return (
         f"{_create('TABLE', replaces)} {layout.distributed(name)} AS `{layout.database}`.{name}_local "
-        f"ENGINE = Distributed('{layout.cluster}', '{layout.database}', '{name}_local', cityHash64({shard_by}))"
+        f"ENGINE = Distributed('{layout.cluster}', '{layout.database}', '{name}_local', {SHARD_HASH}({shard_by}))"
     )
 
 

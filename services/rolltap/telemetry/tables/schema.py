@@ -228,6 +228,18 @@ FILL_ROLLOUT_ROWS = Fill(
     """,
 )
 
+# A hundred full commits become one part, which is too large to be merged with another hundred.
+_FEW_MERGES = ", ".join(
+    (
+        "min_parts_to_merge_at_once = 100",
+        f"max_bytes_to_merge_at_max_space_in_pool = {7 << 30}",
+        # Newer versions lower this as parts pile up, and would merge nothing once it is below the least.
+        "max_parts_to_merge_at_once = 128",
+        # This would cut the new parts off a chosen range, and leave the old ones to be written again.
+        "merge_selector_enable_heuristic_to_remove_small_parts_at_right = 0",
+    )
+)
+
 _VERSION_3: tuple[Step, ...] = (
     Column("requests", "labels Map(String, String)"),
     Column("requests", "details String DEFAULT ''"),
@@ -235,6 +247,7 @@ _VERSION_3: tuple[Step, ...] = (
     _ROLLOUT_ROWS,
     _SCORE_LOG,
     FILL_ROLLOUT_ROWS,
+    Setting("activations", _FEW_MERGES, every_layout=True),
     *VERSION_3_VIEWS,
 )
 

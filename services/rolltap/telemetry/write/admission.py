@@ -53,6 +53,11 @@ class PendingWrite:
         return cls(request, claims)
 
     @property
+    def is_routed(self) -> bool:
+        """Whether all of it comes from a router's calls."""
+        return bool(self.claims) and all(claim.call_time is not None for claim in self.claims)
+
+    @property
     def live_claims(self) -> list[Claim]:
         return [claim for claim in self.claims if claim.request_id not in self.deleted]
 

@@ -1,6 +1,7 @@
 """Group commit: the Write calls that arrive during one commit are stored together by the next."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -15,7 +16,6 @@ from rolltap._wire.channels import MIB
 from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.tables import activations, drops, links, requests, rollouts, scores
-from rolltap.telemetry.tables.rowbinary import Pieces
 from rolltap.telemetry.tracking.arrivals import Arrivals
 from rolltap.telemetry.write.admission import Admission, PendingWrite
 from rolltap.telemetry.write.metrics import IngestMetrics
@@ -25,10 +25,14 @@ from rolltap.v1.telemetry_pb2 import Link, RequestRecord, Segment
 
 Item = TypeVar("Item", Segment, RequestRecord, Link)
 
-# A commit takes calls until it has this many bytes. At this size, an insert's fixed cost is negligible.
-GROUP_BYTES = 32 * MIB
+# The most bytes in a commit, which runs about ten statements whatever its size. The merges in tables/schema.py are
+# sized for it.
+GROUP_BYTES = 64 * MIB
 # After a write of 2 MiB or more, wait up to 30 ms for more writes to commit with it.
 _LARGE_CALL_BYTES, _LINGER_SECONDS = 2 * MIB, 0.03
+# Routers and workers do not wait for their writes, which come in bursts of many calls. Such a write waits the first of
+# these times for the rest of its burst, and until the second has passed since the last commit began.
+_BURST_SECONDS, _PACE_SECONDS = 0.05, 0.25
 # The most segments times tensors in one call. Without a limit, a small message could expand to millions of rows.
 MAX_ROWS_PER_CALL = 100_000
 # Each date is a partition, for which ClickHouse writes and syncs a separate part.
@@ -40,7 +44,7 @@ class _Insert:
     """One call, checked and encoded."""
 
     pending: PendingWrite
-    activations: Pieces
+    activations: Sequence[activations.EncodedRow]
     drops: bytes
     links: bytes
     requests: bytes
@@ -70,6 +74,8 @@ class Committer:
         self._waiting_bytes = 0
         self._enough_bytes = min(GROUP_BYTES, max_queued_mb * MIB // 4)  # lingering must not fill the queue
         self._more_until = 0.0
+        self._due = math.inf  # the earliest time at which a queued write wants its commit
+        self._began = 0.0  # when the last commit began
         self._work = asyncio.Event()
         self._unanswered: set[asyncio.Future[_Outcome]] = set()  # of the calls in the queue or in a commit
         self._stopped = False
@@ -108,8 +114,11 @@ class Committer:
     async def _enqueue(self, write: Write, insert: _Insert) -> _Outcome:
         if self._stopped:
             raise _not_committing()
+        now = time.monotonic()
         if write.nbytes >= _LARGE_CALL_BYTES:
-            self._more_until = time.monotonic() + _LINGER_SECONDS
+            self._more_until = now + _LINGER_SECONDS
+        due = max(now + _BURST_SECONDS, self._began + _PACE_SECONDS) if insert.pending.is_routed else now
+        self._due = min(self._due, due)
         self._queued_bytes += insert.nbytes
         self._waiting_bytes += insert.nbytes
         committed: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
@@ -141,17 +150,19 @@ class Committer:
             await self._work.wait()
             self._work.clear()
             while self._queue and self._waiting_bytes >= least_bytes:
-                if self._waiting_bytes < self._enough_bytes and time.monotonic() < self._more_until:
+                if self._waiting_bytes < self._enough_bytes and time.monotonic() < max(self._more_until, self._due):
                     await asyncio.sleep(_LINGER_SECONDS / 5)
                 else:
                     await self._commit_group()
 
     async def _commit_group(self) -> None:
         group, size = [], 0
-        while self._queue and size < GROUP_BYTES:
+        while self._queue and (not group or size + self._queue[0][0].nbytes <= GROUP_BYTES):
             group.append(self._queue.popleft())
             size += group[-1][0].nbytes
         self._waiting_bytes -= size
+        self._began = time.monotonic()
+        self._due = self._due if self._queue else math.inf
         inserts, callers = zip(*group, strict=True)
         outcomes: Sequence[_Outcome | Exception]
         try:
@@ -171,10 +182,9 @@ class Committer:
     async def _store_group(self, group: Sequence[_Insert]) -> list[_Outcome | Exception]:
         verdicts = await self._admission.admit([insert.pending for insert in group])
         inserts = [insert for insert, verdict in zip(group, verdicts, strict=True) if verdict is True]
-        pieces = [piece for insert in inserts for piece in insert.activations]
         # Records are inserted last, so that whoever reads a record also finds its scores, and its call's rows.
         await self._store.insert("links", links.COLUMNS, [insert.links for insert in inserts])
-        await self._store.insert("activations", activations.COLUMNS, pieces)
+        await self._store.insert_activations([row for insert in inserts for row in insert.activations])
         await self._store.insert("drops", drops.COLUMNS, [insert.drops for insert in inserts])
         await self._store.insert(rollouts.TABLE, rollouts.COLUMNS, [insert.rollouts for insert in inserts])
         records = (record for insert in inserts for record in insert.pending.request.records)
@@ -199,10 +209,10 @@ def _encode(write: Write, pending: PendingWrite | None) -> _Insert:
     for name in ("drops", "links", "stored_turns", "session_scores"):
         if (count := len(getattr(request, name))) > MAX_ROWS_PER_CALL:
             raise invalid(name, f"has {count} items; the most in one call is {MAX_ROWS_PER_CALL}")
-    pieces = [
-        piece
+    encoded = [
+        row
         for index, batch in enumerate(request.batches)
-        for piece in activations.encode(batch, f"batches[{index}]", write.data.get(index, {}), discarded)
+        for row in activations.encode(batch, f"batches[{index}]", write.data.get(index, {}), discarded)
     ]
     dropped = _rows(request.drops, drops.encode, "drops", discarded)
     linked = _rows(request.links, links.encode, "links", discarded)
@@ -217,10 +227,11 @@ def _encode(write: Write, pending: PendingWrite | None) -> _Insert:
     _check_dates((origin.call_time for origin in request.stored_turns), "stored_turns")
     items: list[Segment | RequestRecord | Link] = [*segments, *request.drops, *request.records, *request.links]
     request_ids = frozenset(item.request_id for item in items)
-    # `pieces` are views of the received message, so all of it stays in memory.
-    nbytes = max(write.nbytes, sum(map(len, (*pieces, dropped, linked, recorded, summarized))))
+    row_bytes = sum(len(row.head) + len(row.payload) for row in encoded)
+    # The payloads are views of the received message, so all of it stays in memory.
+    nbytes = max(write.nbytes, row_bytes + sum(map(len, (dropped, linked, recorded, summarized))))
     pending = pending or PendingWrite.of(request)
-    return _Insert(pending, pieces, dropped, linked, recorded, summarized, given, request_ids, nbytes)
+    return _Insert(pending, encoded, dropped, linked, recorded, summarized, given, request_ids, nbytes)
 
 
 def _rows(items: Iterable[Item], encode: Callable[[Item, str], bytes], field: str, skipped: Container[str]) -> bytes:
