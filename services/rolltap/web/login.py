@@ -60,7 +60,7 @@ async def sign_in(request: web.Request) -> web.Response:
     if not re.fullmatch(r"/[a-z]*(\?[!-~]*)?", destination):  # only a page of the UI's
         destination = "/"
     try:
-        login.access.require(Role.CLIENT, f"Bearer {fields.get('token', '')}", "the UI")
+        login.access.require(Role.CLIENT, f"Bearer {fields.get('token', '')!s}", "the UI")
     except UnauthenticatedError:
         return form(request, destination, refused=True)
     response = web.Response(status=303, headers={"Location": destination})

@@ -51,7 +51,7 @@ async def curves(request: web.Request) -> web.Response:
     address, store = Address(request, _PARAMETERS), request.app[STORE]
     first, last = _steps(address)
     reward = address.text("reward") or REWARD
-    parameters = {"run": address.text("run"), "first": first, "last": last}
+    parameters: dict[str, Any] = {"run": address.text("run"), "first": first, "last": last}
     parameters |= {"outputs": MAX_OUTPUTS, "named": address.every("readout", 64)}
     condition = "run = {run:String}" + "".join(
         f" AND step {sign} {{{name}:Int64}}"

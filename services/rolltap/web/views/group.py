@@ -53,9 +53,9 @@ async def group_page(request: web.Request) -> web.Response:
 
     ids = {"shown": members[0]["first_id"], "ids": [row[end] for row in members for end in ("first_id", "last_id")]}
     by = address.text("shade")
-    rows, *values = await asyncio.gather(
+    rows, values = await asyncio.gather(
         store.sql(_TEXTS.format(condition=scope.condition, characters=MAX_CHARACTERS), parameters | ids),
-        *(store.read(functools.partial(_values, row["last_id"], by)) for row in members if by),
+        asyncio.gather(*(store.read(functools.partial(_values, row["last_id"], by)) for row in members if by)),
     )
     texts = {row["request_id"]: row for row in rows}
     if not texts.keys() >= set(ids["ids"]):

@@ -48,9 +48,11 @@ async def session_page(request: web.Request) -> web.Response:
         page = 1 + path.index(tree.turns[chosen]) // PAGE_SIZE
     shown = path[PAGE_SIZE * (page - 1) : PAGE_SIZE * page]
 
-    readouts, *contents = await asyncio.gather(
+    readouts, contents = await asyncio.gather(
         store.sql(_READOUTS, parameters | {"ids": [turn["request_id"] for turn in shown]}),
-        *(store.read(functools.partial(_content, turn, tree.parent(turn["request_id"]), by)) for turn in shown),
+        asyncio.gather(
+            *(store.read(functools.partial(_content, turn, tree.parent(turn["request_id"]), by)) for turn in shown)
+        ),
     )
     of_turn = {row["request_id"]: row for row in readouts}
     shaded, scale = shading.shade([content["values"] for content in contents], by)

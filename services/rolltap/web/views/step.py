@@ -9,7 +9,7 @@ from rolltap.web.addresses import Address
 from rolltap.web.measures import REWARD, Measure, columns, measures_in
 from rolltap.web.rendering import render
 from rolltap.web.scope import Scope, episodes
-from rolltap.web.store import STORE
+from rolltap.web.store import STORE, Row
 
 PAGE_SIZE = 50
 MAX_BARS = 64
@@ -56,7 +56,7 @@ async def step_page(request: web.Request) -> web.Response:
         return {} if scope.step is None else (await store.sql(_NEIGHBOURS, parameters))[0]
 
     chosen, beside = await asyncio.gather(store.sql(ordered, parameters), neighbours())
-    groups = []
+    groups: list[Row] = []
     if ids := [row["group_id"] for row in chosen]:
         rows = await store.sql(
             _GROUPS.format(episodes=every, reward=rewards, bars=MAX_BARS), parameters | {"groups": ids}
