@@ -23,6 +23,7 @@ _SENDING_BYTES = 6 * MIB
 async def send_json(http: web.Request, body: Any) -> web.StreamResponse:
     """`body` may hold the values of lazy_json.py."""
     parts = Encoder().encode(body)
+    del body  # what has been encoded need not wait for the reader
     texts = [part for part in parts if isinstance(part, bytes)]
     size = sum(map(len, texts)) if len(texts) == len(parts) else None
     if size is not None and (len(texts) == 1 or size <= _JOINED_BYTES):

@@ -1,7 +1,5 @@
 """SGLang's /generate and /abort_request."""
 
-from functools import partial
-
 import numpy as np
 from aiohttp import web
 
@@ -15,9 +13,8 @@ from rolltap.router.fronts.http.fields import (
     token_array,
 )
 from rolltap.router.fronts.http.guard import GUARD
-from rolltap.router.fronts.http.lazy_json import Later, array_of
 from rolltap.router.fronts.http.sending import send_json
-from rolltap.router.fronts.http.services import cost_of, gather, keyed, models_at, request_key, served
+from rolltap.router.fronts.http.services import gather, keyed, models_at, request_key, served
 from rolltap.router.fronts.http.sglang.adapters import take_lora_path
 from rolltap.router.fronts.http.sglang.body import GenerateBody
 from rolltap.router.fronts.http.sglang.call import Call
@@ -45,8 +42,7 @@ async def generate(http: web.Request) -> web.StreamResponse:
     writer = ReplyWriter(body, call, generator.vocabulary)
     if body.stream:
         return await send_events(http, writer.events(batches, several), sglang_error)
-    replies = [Later(cost_of(chunks), partial(writer.reply, chunks)) for chunks in await gather(batches)]
-    return await send_json(http, array_of(replies) if several else replies[0])
+    return await send_json(http, writer.whole(await gather(batches), several))
 
 
 async def abort_request(http: web.Request) -> web.StreamResponse:

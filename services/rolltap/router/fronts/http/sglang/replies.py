@@ -12,7 +12,7 @@ import orjson
 from rolltap._wire.chunks import STOP, Chunk, merge
 from rolltap._wire.output_arrays import PASS_ARRAYS
 from rolltap.router.fronts.http.bodies import Json
-from rolltap.router.fronts.http.lazy_json import Later
+from rolltap.router.fronts.http.lazy_json import Later, array_of
 from rolltap.router.fronts.http.meta_info import meta_info
 from rolltap.router.fronts.http.sampling_params import stop_string
 from rolltap.router.fronts.http.services import cost_of, prompt_token_ids
@@ -56,6 +56,10 @@ class ReplyWriter:
                     )
                 yield events
                 release(ended)
+
+    def whole(self, rollouts: Sequence[Sequence[Chunk]], several: bool) -> Later:
+        replies = [Later(cost_of(chunks), partial(self.reply, chunks)) for chunks in rollouts]
+        return array_of(replies) if several else replies[0]
 
     def _event(self, chunks: Sequence[Chunk], index: int | None) -> Json:
         return self.reply(chunks) | ({} if index is None else {"index": index})
