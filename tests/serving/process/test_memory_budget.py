@@ -92,3 +92,15 @@ async def test_a_drop_frees_both_accounts_of_a_call_before_another_call_is_dropp
     for account, megabytes in ((request, 35), (output, 25), (other, 30), (budget.account(), 60)):
         account.charge(megabytes * MIB)
     assert (len(dropped), budget.refusals, other.nbytes, budget.used) == (2, 1, 30 * MIB, 90 * MIB)
+
+
+async def test_memory_is_given_back_only_once_it_stays_free(monkeypatch):
+    await asyncio.sleep(0.15)  # the budgets of earlier tests may still give memory back
+    budget, used_when_given = MemoryBudget(16), []
+    monkeypatch.setattr(memory_budget, "return_free_memory", lambda: used_when_given.append(budget.used))
+    async with budget.reserved(8 * MIB):
+        pass
+    async with budget.reserved(8 * MIB):
+        await asyncio.sleep(0.15)
+    await asyncio.sleep(0.15)
+    assert used_when_given == [0]

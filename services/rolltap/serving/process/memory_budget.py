@@ -191,8 +191,17 @@ class MemoryBudget:
     def _shrink(self) -> None:
         """Gives memory back to the system after a quarter of the budget was freed. The calls first drop their data."""
         if self._peak - self.used > self.limit // 4:
+            asyncio.get_running_loop().call_later(0.1, self._shrink_unless_refilled, self._peak)
             self._peak = self.used
-            asyncio.get_running_loop().call_later(0.1, return_free_memory)
+
+    def _shrink_unless_refilled(self, peak: int) -> None:
+        """Under a steady stream of large calls, memory that is given back would only be faulted in again."""
+        self._peak = max(self._peak, self.used)
+        if peak - self._peak > self.limit // 4:
+            return_free_memory()
+        else:
+            self._peak = max(self._peak, peak)
+            self._shrink()
 
     def _drop_stalled(self) -> None:
         """Drops stalled calls, largest first, until no call waits. It repeats for as long as calls wait."""
