@@ -3,12 +3,15 @@
 import asyncio
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from rolltap._wire.errors import error
 from rolltap._wire.sender import Rows, Sender
 from rolltap.client import DeadlineError, InvalidRequestError, NotFoundError
 from rolltap.telemetry.write.commits import Committer
@@ -155,3 +158,28 @@ def test_notes_and_records_fill_their_reserve_and_are_kept(stalled, gate, filler
 def test_a_bad_option_is_refused(address, option):
     with pytest.raises(InvalidRequestError, match=next(iter(option))):
         Sender(address, **option)
+
+
+def test_after_refusals_a_sender_resends_half_as_many_calls_at_once(address, gate, store, name, monkeypatch):
+    monkeypatch.setattr("rolltap._wire.sender.CALLS_IN_FLIGHT", 12)
+    monkeypatch.setattr("rolltap._wire.sender.CALL_BYTES", ROW_BYTES)
+    refused, held = [], Committer.commit
+
+    async def refusing(self, write):
+        if len(refused) == 12:
+            return await held(self, write)
+        refused.append(write)
+        while len(refused) < 12:
+            await asyncio.sleep(0.01)
+        raise error("OVERLOADED", "full", retry_after=1.0)
+
+    monkeypatch.setattr(Committer, "commit", refusing)
+    with closing(Sender(address)) as sender:
+        try:
+            sender.send_rows(rows(name, 0, 12))
+            eventually(lambda: len(gate.calls) >= 4)
+            time.sleep(0.1)
+            assert len(gate.calls) <= 6
+        finally:
+            gate.opened.set()
+    assert_same_bits(store.read(name, HOOK, 0, start=0, end=12), ARRAY[:12])

@@ -156,7 +156,8 @@ class Committer:
                     await self._commit_group()
 
     async def _commit_group(self) -> None:
-        group, size = [], 0
+        group: list[tuple[_Insert, asyncio.Future[_Outcome]]] = []
+        size = 0
         while self._queue and (not group or size + self._queue[0][0].nbytes <= GROUP_BYTES):
             group.append(self._queue.popleft())
             size += group[-1][0].nbytes
