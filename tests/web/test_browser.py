@@ -78,6 +78,13 @@ def test_the_same_way_with_the_keyboard(page, made):
     expect(page.locator("mark")).to_have_text("found")
 
 
+def test_the_menu_overlays_a_run(page, made):
+    page.goto(link("/run", run=made.a))
+    page.focus("#add-run")
+    page.select_option("#add-run", made.b)
+    expect(chart(page, "score:reward").locator(".reading b")).to_have_text(["0.375", "0.5"])
+
+
 def test_a_run_is_live_from_before_its_first_step(page, telemetry):
     run = uuid.uuid4().hex
     page.clock.install()

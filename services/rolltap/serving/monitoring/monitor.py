@@ -5,15 +5,18 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cached_property
 from typing import Any
 
 import grpc
 from google.protobuf import descriptor_pool
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
+from prometheus_client import Counter
 
 from rolltap._wire.errors import RolltapError
 from rolltap.serving.monitoring.config import MonitoringConfig
+from rolltap.serving.monitoring.durations import Durations
 from rolltap.serving.monitoring.metrics import Metrics
 from rolltap.serving.monitoring.traces import Tracer, call_span
 from rolltap.serving.process.siblings import Siblings
@@ -33,8 +36,15 @@ class Monitor(grpc.aio.ServerInterceptor):
         self.tracer = tracer
         self.metrics_address: str | None = None
         self.private_metrics_address: str | None = None  # where the service's first process reads this one's metrics
-        self._calls = metrics.counter("grpc_calls", "gRPC calls that have ended.", "method", "code")
-        self._seconds = metrics.seconds("grpc_call", "The duration of gRPC calls.", "method")
+
+    # These two are made at the first call, so that the UI, which takes no gRPC calls, does not list them.
+    @cached_property
+    def _calls(self) -> Counter:
+        return self.metrics.counter("grpc_calls", "gRPC calls that have ended.", "method", "code")
+
+    @cached_property
+    def _seconds(self) -> Durations:
+        return self.metrics.seconds("grpc_call", "The duration of gRPC calls.", "method")
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails

@@ -65,7 +65,15 @@ if (overlay) {
   update();
 }
 
-// The search page knows only its own rows' scores and readouts. The rest cost a query, which waits until they are wanted.
+// Calls `fill` once, when one of the menus is first pointed at or focused, since its options cost a query.
+export function whenWanted(menus, fill) {
+  let filling;
+  for (const menu of menus) {
+    for (const name of ["focus", "pointerenter"]) menu.addEventListener(name, () => (filling ??= fill()));
+  }
+}
+
+// The search page knows only its own rows' scores and readouts.
 async function addMeasures() {
   const measures = await getJson(`/measures.json${location.search}`).catch(() => []);
   for (const select of all("[data-measures]")) {
@@ -73,8 +81,5 @@ async function addMeasures() {
     select.append(...measures.filter(([key]) => !known.has(key)).map(([key, title]) => new Option(title, key)));
   }
 }
-let measuresAdded;
-for (const select of all("[data-measures]")) {
-  for (const name of ["focus", "pointerenter"]) select.addEventListener(name, () => (measuresAdded ??= addMeasures()));
-}
+whenWanted(all("[data-measures]"), addMeasures);
 if (!location.search) document.getElementById("words")?.focus();

@@ -1,6 +1,6 @@
 // The run page: fetches each run's curves, draws them, and fetches them again while the tab is in view.
 
-import { getJson } from "./app.js";
+import { getJson, whenWanted } from "./app.js";
 import { Chart, make } from "./chart.js";
 
 const REFRESH_SECONDS = 5;
@@ -98,5 +98,5 @@ async function offerRuns(select) {
   addEventListener("pageshow", () => Object.assign(select, { name: "", selectedIndex: 0 }));
 }
 
-await refresh();
-if (find("#add-run")) offerRuns(find("#add-run"));
+whenWanted(document.querySelectorAll("#add-run"), () => offerRuns(find("#add-run")));
+refresh();
