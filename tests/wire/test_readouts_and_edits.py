@@ -1,5 +1,7 @@
 """Labels, readouts and edits: their conversion from Python, their checks, and the digest of edits."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -151,3 +153,16 @@ def test_readouts_cross_both_hops_within_the_size_that_a_chunk_claims(width):
     parsed = GenerateResponse.FromString(reply).chunks[0].readouts
     np.testing.assert_equal({name: from_tensor(tensor) for name, tensor in parsed.items()}, values)
     np.testing.assert_equal(next(rollout_chunks(reply)).arrays, arrays)
+
+
+def test_edits_that_together_could_overflow_float16_are_refused():
+    half = steer(vector=[1, -2], scale=-4000)
+    edits.check_size(edit_messages([half, half]), "float16")
+    for asked, index in (
+        ([half, half, steer(scale=200)], 2),
+        ([steer(layer=[0, 1], scale=4100)], 0),
+        ([half, half, Ablate("embed", direction=[1, 1])], 1),
+    ):
+        messages = edit_messages(asked)
+        edits.check_size(messages, "bfloat16")
+        assert refused_field(partial(edits.check_size, messages, "float16")) == f"edits[{index}].steer.scale"

@@ -8,6 +8,7 @@ from rolltap.client import Ablate, Capture, Readout, Steer
 from tests.support.activations import assert_same
 from tests.support.edited_passes import SITES, edited_pass, vector
 from tests.support.models import tiny_adapter
+from tests.worker import calls
 from tests.worker.harness import assert_edited, from_folder, prompt, submission
 
 V, W = vector(32), vector(32, seed=1)
@@ -70,19 +71,22 @@ def test_an_edited_output_is_not_edited_when_it_comes_back_in_a_prompt(worker):
         worker.check_edited(worker.submit(submission(prompt(5) + first.tokens, edits=own, max_tokens=2)))
 
 
-def test_an_edit_that_overflows_fails_only_its_request_and_is_not_the_workers_fault(worker):
+def test_an_edit_that_overflows_fails_only_its_request_and_is_not_the_workers_fault(tiny_llama, monkeypatch):
+    monkeypatch.setattr("rolltap._wire.edits._MAX_SHIFT", np.inf)
     huge = Steer("resid_post", 0, vector=np.full(32, 3e38, np.float32))
     bad, good = submission(prompt(20), edits=[huge, huge], max_tokens=3), submission(prompt(20), max_tokens=3)
-    worker.call.send(bad, good)
-    [result] = worker.wait(bad)
-    assert (result.failure.reason, result.failure.field) == ("INVALID_FIELD", "edits")
-    worker.check_edited(good)
+    with calls.start(tiny_llama) as worker, calls.connect(worker.address) as call:
+        call.send(bad, good)
+        [result] = call.wait(bad)
+        assert (result.failure.reason, result.failure.field) == ("INVALID_FIELD", "edits")
+        assert_edited(tiny_llama, good, *call.wait(good))
 
 
 @pytest.mark.parametrize(
     ("options", "field"),
     [
         ({"edits": [Steer("resid_post", 0, vector=vector(31))]}, "edits[0].steer.vector"),
+        ({"edits": [STEER, Steer("resid_post", 0, vector=V, scale=1e20)]}, "edits[1].steer.scale"),
         ({"edits": [Ablate("resid_post", 3)]}, "edits[0].layers"),
         ({"edits": [Ablate("resid_post", 0, start=4, end=4)]}, "edits[0].end"),
         ({"edits": [STEER, Ablate("ln1_normalized", 0)]}, "edits[1].hook"),

@@ -16,6 +16,8 @@ MAX_EDITS = 256
 MAX_ARRAY_BYTES = 2 << 20
 
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
+_MAX_SHIFT_FLOAT16 = 16384.0  # a quarter of its range, which leaves room for the model's own values
+_MAX_SHIFT = 1e15  # a norm sums a row's squares in float32
 
 
 def check(edits: Sequence[Edit], kept: Kept = NONE_KEPT) -> None:
@@ -56,6 +58,23 @@ def sites(edits: Sequence[Edit], edit_hooks: Sequence[Hook]) -> list[tuple[Site,
             hooks.check_width(hook, named[1].tensor.shape, f"edits[{index}].{named[0]}")
         found.append(own)
     return found
+
+
+def check_size(edits: Sequence[Edit], dtype: str, kept: Kept = NONE_KEPT) -> None:
+    """Refuses checked edits that together add enough to overflow a model of this dtype.
+
+    An overflow leaves NaN in the KV cache, and an engine's attention may read it in a page that another request reuses.
+    """
+    limit, total = _MAX_SHIFT_FLOAT16 if dtype == "float16" else _MAX_SHIFT, 0.0
+    # A projection can move all of a vector's length into one channel.
+    order = 2 if any(edit.ablate.HasField("direction") for edit in edits) else np.inf
+    for index, edit in enumerate(edits):
+        if edit.HasField("steer"):
+            vector = shared_tensors.read(edit.steer.vector, f"edits[{index}].steer.vector", kept).astype(np.float64)
+            total += abs(scale_of(edit)) * float(np.linalg.norm(vector, order)) * max(len(edit.layers), 1)
+            if total > limit:
+                problem = f"over all their layers, the edits can add {total:.3g} to a value"
+                raise invalid(f"edits[{index}].steer.scale", f"{problem}; the most in {dtype} is {limit:g}")
 
 
 def scale_of(edit: Edit) -> float:

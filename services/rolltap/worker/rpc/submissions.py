@@ -39,6 +39,7 @@ def check_submission(submission: Submission, worker: DescribeResponse, kept: Sha
         readouts.check(submission.outputs.readouts, values)
         readouts.sites(submission.outputs.readouts, worker.capabilities.probe_hooks)
         edits.check(submission.edits, values)
+        edits.check_size(submission.edits, worker.dtype, values)
         edits.sites(submission.edits, worker.capabilities.edit_hooks)
     if phases := submission.grammar.phases:
         if scoring or not worker.capabilities.grammar:
