@@ -6,6 +6,7 @@ import pytest
 from rolltap._wire import shared_tensors
 from rolltap._wire.channels import MIB
 from rolltap.client import Readout, Steer
+from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.v1.generation_pb2 import SharedTensor
 from rolltap.v1.worker_pb2 import ServeRequest
 from rolltap.worker.rpc import kept_arrays
@@ -79,4 +80,30 @@ def test_kept_arrays_count_in_the_memory_budget(address):
     with connect(address) as call:
         for seed in range(5):
             send(call, keep=[shared_tensors.shared(vector(MIB, seed=seed))])
+        assert "--memory-budget-mb" in str(failure_of(call.read))
+
+
+async def test_an_array_counts_in_the_budget_until_it_is_dropped_and_no_rollout_uses_it():
+    budget = MemoryBudget(16)
+    kept = kept_arrays.KeptArrays(budget.account())
+    kept.keep(KEPT)
+    both = budget.used
+    kept.use([1, 2], kept.named_in(by_digest()[1]))
+    kept.drop(array.digest for array in KEPT)
+    kept.finish(1)
+    assert budget.used == both > PROBE.weight.nbytes
+    kept.finish(2)
+    assert budget.used == 0
+
+
+def test_arrays_inside_submissions_count_in_the_memory_budget_while_they_are_in_use(tiny_llama):
+    def large(seed):
+        probes = [Readout(f"p{n}", "embed", weight=vector(256, 32, seed=20 * seed + n)) for n in range(20)]  # 640 KiB
+        return submission(prompt(3), readouts=probes, max_tokens=1)
+
+    with start(tiny_llama, memory_budget_mb=1) as worker, connect(worker.address) as call:
+        for seed in range(2):
+            call.send(message := large(seed))
+            assert call.wait(message)[0].failure is None
+        call.send(large(0), large(1))
         assert "--memory-budget-mb" in str(failure_of(call.read))

@@ -10,7 +10,7 @@ from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REPLY_BYTES, MIB
 from rolltap._wire.chunks import GOES_ON, Chunk, in_messages
 from rolltap._wire.codec.worker_steps import pack_shared, pack_step
-from rolltap._wire.shared_tensors import SharedArrays
+from rolltap._wire.shared_tensors import SharedArray, SharedArrays, array_of, arrays_in
 from rolltap.serving.monitoring.outcomes import CANCELLED, FAILED, FINISHED
 from rolltap.serving.process.memory_budget import STALL_SECONDS, MemoryBudget
 from rolltap.v1.worker_pb2 import CheckAnswer, DescribeResponse, Failure, ServeResponse, Submission
@@ -46,8 +46,15 @@ class ServeStream:
         return self._failure is not None
 
     def submit(self, submission: Submission, kept: SharedArrays) -> None:
-        self._backend.submit(self, submission, kept)
+        """`kept` has the kept arrays that the checked submission names."""
+        arrays: dict[bytes, SharedArray] = {}
+        for _, tensor in arrays_in(submission.outputs.readouts, submission.edits):
+            array = array_of(tensor, kept)
+            arrays.setdefault(array.digest, array)
+        self._backend.submit(self, submission, arrays)
         self.live.update(self._monitor.begin(submission))
+        if arrays:
+            self.kept.use((rollout.key for rollout in submission.rollouts), arrays)
 
     def cancel(self, keys: Iterable[int]) -> None:
         if live := self._still_live(keys):
@@ -152,6 +159,7 @@ class ServeStream:
         self._changed.set()
         live = self._still_live(keys)
         for key in live:
+            self.kept.finish(key)
             self._monitor.end(self.live.pop(key), self._backend.release(self, key), outcome, reason)
         return live
 
