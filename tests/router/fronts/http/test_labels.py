@@ -62,6 +62,12 @@ def test_prompt_logprobs_add_no_record(client, inbox):
     assert [record.scored for record in inbox.records.values()] == [False, False]
     assert "labels" in refusal_of(ask(client, "generate", sampling_params={"max_new_tokens": 0}, labels={"a": 1}))
     assert "labels" in refusal_of(ask(client, "completions", echo=True, max_tokens=0, labels={"a": 1}))
+    for route, own in (
+        ("generate", {"sampling_params": {"max_new_tokens": 0}}),
+        ("completions", {"echo": True, "max_tokens": 0}),
+    ):
+        path, body = ROUTES[route]
+        assert "labels" in refusal_of(client.http.post(path, json=body | own, headers={LABELS_HEADER: "run=a"}))
 
 
 def test_a_session_takes_labels_and_entropy_at_creation_and_passes_on_its_reward(client, inbox):

@@ -103,7 +103,7 @@ async def completions(http: web.Request) -> web.StreamResponse:
     echoes, samples = fields.echo and not fields.return_token_ids, not (fields.echo and fields.max_tokens == 0)
     if not samples and fields.wants_meta_info:
         raise unsupported("max_tokens", "meta_info and the replay fields need at least 1")
-    if not samples and fields.labels:
+    if not samples and request.labels:
         raise unsupported("labels", "only sampled rollouts are recorded, so max_tokens must be at least 1")
     generator.check(request if samples else scoring_request(request, request.outputs), len(given))
     encoded = await generator.tokenize(given, start_token=fields.add_special_tokens)

@@ -114,8 +114,8 @@ class Call:
             raise invalid(self._rows_field, "it needs one prompt, a logprob_start_len, and no token_ids_logprob")
         if not options.samples and (wants_mask(request.outputs) or wants_pass_arrays(request.outputs)):
             raise unsupported("sampling_params.max_new_tokens", "masks, expert rows and indexer rows need at least 1")
-        for name in ("readouts", "labels"):
-            if not options.samples and getattr(self._body, name):
+        for name, asked in (("readouts", request.outputs.readouts), ("labels", request.labels)):
+            if asked and not options.samples:
                 raise unsupported(name, "they are for sampled rollouts, so max_new_tokens must be at least 1")
 
     def _wanted(self, options: PromptOptions, outputs: Outputs, token_ids: Array, field: str) -> Wanted:
