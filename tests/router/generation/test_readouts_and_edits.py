@@ -6,12 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from rolltap._wire import shared_tensors
 from rolltap._wire.tensors import from_tensor
 from rolltap.client import Ablate, Capture, InvalidRequestError, RolltapError
+from rolltap.client._edits import edit_messages
 from rolltap.router import app
 from rolltap.router.engines import kept_arrays
 from rolltap.router.generation import captures
+from rolltap.router.shared_arrays import as_record_field, take_arrays
 from rolltap.v1.generation_pb2 import CAPTURED_TOKENS_OUTPUT
+from rolltap.v1.telemetry_pb2 import RequestRecord
 from tests.router.probing import ProbingWorker, probe, steer
 from tests.support import vllm
 from tests.support.models import spell, tiny_tokenizer
@@ -148,3 +152,16 @@ def test_rows_are_recomputed_from_the_spool_with_their_edits(monkeypatch, probin
         [scoring] = worker.submissions
         assert [edit.tokens for edit in scoring.edits] == [CAPTURED_TOKENS_OUTPUT]
         assert (scoring.prompt_token_ids.shape, worker.sent[0].tolist(), worker.unknown) == ([2], [7, 0], 0)
+
+
+async def test_records_hold_their_edits_without_a_copy_of_the_arrays():
+    asked = [steer(7, scale=2), Ablate("embed"), Ablate("resid_post", 0, direction=[3, 4], tokens="output")]
+    messages = edit_messages(asked)
+    arrays = await take_arrays((), messages)
+    buffers = as_record_field(messages, arrays).buffers
+    for array in arrays.values():
+        assert any(np.shares_memory(array, np.frombuffer(buffer, np.uint8)) for buffer in buffers)
+    expected = edit_messages(asked)
+    for _, array in shared_tensors.arrays_in((), expected):
+        array.digest = shared_tensors.digest_of(array)
+    assert [*RequestRecord.FromString(b"".join(buffers)).edits] == [*expected]

@@ -13,7 +13,9 @@ from contextlib import suppress
 from typing import Any
 
 from rolltap._wire import hooks
+from rolltap._wire.codec.writes import Encoded
 from rolltap._wire.errors import CODES, RolltapError
+from rolltap._wire.shared_tensors import Kept
 from rolltap._wire.stamps import span_stamp
 from rolltap._wire.tensors import from_tensor
 from rolltap.router.config import RouterConfig
@@ -23,7 +25,7 @@ from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.record_spool import Entry, LeftCaptures, RecordSpool
 from rolltap.router.generation.rescoring import Rescorer
 from rolltap.router.request import Lineage, Prompt, Request
-from rolltap.router.shared_arrays import take_arrays
+from rolltap.router.shared_arrays import as_record_field, digests_in, take_arrays
 from rolltap.serving.process.supervisor import stops_service
 from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.spool_store_pb2 import SpooledCapture
@@ -84,17 +86,24 @@ class Captures:
             await asyncio.sleep(0.2)
         for found in by_request.values():
             latest = max((stored for _, stored in found), key=lambda stored: (len(stored.scorers), stored.listed))
-            rollout = CapturedRollout(self, latest, None, [entry for entry, _ in found])
+            rollout = CapturedRollout(self, latest, Request(), None, [entry for entry, _ in found])
             self.add_to_backlog(rollout.carry_on(self._model_name or self._placement.model.name))
 
 
 class CapturedRollout:
-    """One finished rollout whose activations may not be stored yet. `worker` ran its last attempt."""
+    """One finished rollout whose activations may not be stored yet. `worker` ran its last attempt.
 
-    def __init__(self, captures: Captures, stored: SpooledCapture, worker: Worker | None, entries: list[Entry]) -> None:
+    The edits are those of `request`, whose arrays its rollouts share. A record from the spool has its own.
+    """
+
+    def __init__(
+        self, captures: Captures, stored: SpooledCapture, request: Request, worker: Worker | None, entries: list[Entry]
+    ) -> None:
         self._captures = captures
         self._spool = captures.spool
         self._stored = stored
+        self._edits = [*map(copy.deepcopy, request.edits)]  # a part of the caller's message would keep all of it
+        self._arrays: Kept = {digest: request.arrays[digest] for digest in digests_in((), self._edits)}
         self.request_id = stored.record.request_id
         self._worker = worker
         self._entries = entries
@@ -168,8 +177,10 @@ class CapturedRollout:
         token_ids, length = from_tensor(record.token_ids), record.prompt_length
         scored = token_ids[length : max(length, hooks.window(stored.capture, length).stop) + 1]
         prompt = Prompt(token_ids[:length], scored, Lineage(record.session_id, capture_start=stored.capture_start))
-        edits = [copy.deepcopy(edit) for edit in record.edits]  # the record keeps its arrays
-        arrays = await take_arrays((), edits)
+        edits, arrays = self._edits, self._arrays
+        if record.edits:  # it was read from the spool
+            edits = [copy.deepcopy(edit) for edit in record.edits]  # the record keeps its arrays
+            arrays = await take_arrays((), edits)
         request = Request(
             capture=stored.capture, edits=edits, arrays=arrays, origin=record.origin, adapter=record.adapter
         ).rescoring
@@ -185,7 +196,7 @@ class CapturedRollout:
         record.workers.extend(stored.scorers)
         record.attempt_ends.extend([record.token_ids.shape[0]] * len(stored.scorers))
         stored.listed, self._worker = True, worker
-        self._record_entries.append(self._spool.send_record(record))
+        self._record_entries.append(self._spool.send_record(record, self._encoded_edits()))
         self._keep()
         worker.expect_rows(self)
         if record.session_id and stored.capture.allow_recompute:
@@ -210,11 +221,14 @@ class CapturedRollout:
         """
         log.warning("%s has no activations: %s", self.request_id, why, extra={"request_id": self.request_id})
         self._captures.settled.pop(self.request_id, None)
-        self._record_entries.append(self._spool.send_record(self._stored.record))
+        self._record_entries.append(self._spool.send_record(self._stored.record, self._encoded_edits()))
 
     def _keep(self) -> None:
         self._spooled_attempts = len(self._stored.scorers)
-        self._entries.append(self._spool.keep(self._stored))
+        self._entries.append(self._spool.keep(self._stored, self._encoded_edits()))
+
+    def _encoded_edits(self) -> Encoded:
+        return as_record_field(self._edits, self._arrays)
 
 
 def remember(latest: OrderedDict[str, None], request_id: str) -> None:

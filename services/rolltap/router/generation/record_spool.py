@@ -78,15 +78,16 @@ class RecordSpool:
         self._add(entry, encoded, partial(self._deliver, entry, request_id, write))
         return entry
 
-    def send_record(self, record: RequestRecord) -> Entry:
-        return self.send(
-            record.request_id, Encoded.of(record).inside(WriteRequest(), WriteRequest.RECORDS_FIELD_NUMBER)
-        )
+    def send_record(self, record: RequestRecord, edits: Encoded) -> Entry:
+        """`edits` is from `as_record_field`, here and in `keep`."""
+        whole = Encoded.merged(Encoded.of(record), edits)
+        return self.send(record.request_id, whole.inside(WriteRequest(), WriteRequest.RECORDS_FIELD_NUMBER))
 
-    def keep(self, capture: SpooledCapture) -> Entry:
+    def keep(self, capture: SpooledCapture, edits: Encoded) -> Entry:
         """Spools a capture until `finish` is called."""
         entry, header = Entry(), SpoolEntry(request_id=capture.record.request_id)
-        self._add(entry, Encoded.of(capture).inside(header, SpoolEntry.CAPTURE_FIELD_NUMBER), None)
+        whole = edits.inside(capture, SpooledCapture.RECORD_FIELD_NUMBER)
+        self._add(entry, whole.inside(header, SpoolEntry.CAPTURE_FIELD_NUMBER), None)
         return entry
 
     def finish(self, entry: Entry) -> None:

@@ -29,7 +29,7 @@ from rolltap.router.generation.record_spool import Entry, RecordSpool
 from rolltap.router.generation.record_texts import add_texts
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Prompt, Request
-from rolltap.router.shared_arrays import with_data
+from rolltap.router.shared_arrays import as_record_field
 from rolltap.v1.spool_store_pb2 import SpooledCapture
 from rolltap.v1.telemetry_pb2 import (
     CheckSharingRequest,
@@ -208,15 +208,14 @@ class Recording:
         record.end_time.FromNanoseconds(time.time_ns())
         record.finish_reason = self._chunks[-1].finish_reason or ABORT
         record.weight_versions.extend(WeightSpan(**span_fields(span)) for span in weight_spans(self._chunks))
-        record.edits.extend(with_data(request.edits, request.arrays))
         for readout in request.outputs.readouts:
             record.readouts.append(readouts.summary(readout, arrays[READOUT_PREFIX + readout.name]))
         add_texts(record, token_ids, self._chunks, self._recorder.vocabulary, request.transcript)
         entries = list(self._send_series(arrays, len(token_ids)))
         self._chunks = []
         if request.capture is None:
-            return [*entries, self._recorder.spool.send_record(record)]
-        rollout = CapturedRollout(self._recorder.captures, self._capture(len(token_ids)), self._worker, [])
+            return [*entries, self._recorder.spool.send_record(record, as_record_field(request.edits, request.arrays))]
+        rollout = CapturedRollout(self._recorder.captures, self._capture(len(token_ids)), request, self._worker, [])
         return entries + rollout.begin(self._sibling_rows, all_live=self._all_live)
 
     def _send_series(self, arrays: Mapping[str, Array], length: int) -> Iterator[Entry]:

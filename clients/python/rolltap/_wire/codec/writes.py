@@ -30,6 +30,11 @@ class Encoded(NamedTuple):
         data = message.SerializeToString()
         return cls([data], len(data))
 
+    @classmethod
+    def merged(cls, *parts: "Encoded") -> "Encoded":
+        """Messages of one type, which a parser reads as one message."""
+        return cls([buffer for part in parts for buffer in part.buffers], sum(part.size for part in parts))
+
     def inside(self, message: Message, field: int) -> "Encoded":
         """Encodes `message` with this encoded message added as its field number `field`."""
         head = message.SerializeToString() + field_opening(field, self.size)
