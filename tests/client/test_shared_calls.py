@@ -1,20 +1,25 @@
 """Calls that overlap in one AsyncClient share a stream, and each still behaves as it would alone."""
 
 import asyncio
-from contextlib import ExitStack
+import time
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from types import SimpleNamespace
 
 import grpc
 import httpx2
 import pytest
 
 from rolltap._wire import errors
-from rolltap._wire.codec.shared_calls import SHARED_METHODS, read_response
+from rolltap._wire.channels import CHANNEL_OPTIONS
+from rolltap._wire.codec.shared_calls import SHARED_METHODS, WINDOW_BYTES, read_response
 from rolltap.client import AsyncClient, DeadlineError, InvalidRequestError, RolltapError, UnavailableError
 from rolltap.serving import server
 from rolltap.serving.auth.access import Role
 from rolltap.serving.auth.roles import RPC_ROLES
 from rolltap.serving.monitoring.config import MonitoringConfig
-from rolltap.v1.generation_pb2 import GenerateRequest, GenerateResponse
+from rolltap.serving.process.call_memory import call_account
+from rolltap.serving.process.lifecycle import Lifecycle
+from rolltap.v1.generation_pb2 import DESCRIPTOR, GenerateRequest, GenerateResponse
 from rolltap.v1.shared_calls_pb2 import ShareCallsRequest, ShareCallsResponse
 from rolltap.v1.shared_calls_pb2_grpc import SharedCallServiceStub
 from tests.router.generation.test_delivery import assert_canned
@@ -160,6 +165,93 @@ def test_calls_move_to_another_replica_when_theirs_is_killed(start, worker, tmp_
     with process("router", "--worker", worker.url, "--data-dir", tmp_path) as doomed:
         for index, [rollout] in enumerate(sharing(f"{doomed.address},{start()}", use)):
             assert_canned(rollout, [index], 0, 3, 0)
+
+
+@asynccontextmanager
+async def one_shared_call(generate, **start):
+    """Serves `generate`, and yields a stream that has started one call of it. The server stops first."""
+    service = DESCRIPTOR.services_by_name["GenerationService"]
+    methods = SimpleNamespace(**{method.name.lower(): generate for method in service.methods})
+    async with AsyncExitStack() as stack:
+        listening = server.listen("127.0.0.1", 0, {service: methods}, lifecycle=Lifecycle(stop_seconds=5))
+        async with listening as served:
+            channel = await stack.enter_async_context(grpc.aio.insecure_channel(served.address, CHANNEL_OPTIONS))
+            stream = SharedCallServiceStub(channel).ShareCalls()
+            await stream.write(ShareCallsRequest(starts=[{"method": "GenerationService/Generate", **start}]))
+            yield stream
+
+
+@pytest.mark.parametrize("timeout", [None, 0.2])
+def test_a_call_is_cancelled_once_and_a_stopping_server_waits_for_its_cleanup(timeout):
+    steps = []
+
+    async def generate(request, context):
+        try:
+            yield b""
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.4)
+            steps.append("cleaned up")
+
+    async def main():
+        async with one_shared_call(generate, timeout_seconds=timeout) as stream:
+            await stream.read()
+            await stream.write(ShareCallsRequest(cancels=[0]))
+            await stream.done_writing()
+        steps.append("stopped")
+
+    run(main())
+    assert steps == ["cleaned up", "stopped"]
+
+
+def test_cancelling_a_large_call_that_waits_for_credit_leaves_no_task():
+    def writes():
+        return [task for task in asyncio.all_tasks() if task.get_coro().__qualname__ == "ReplyWriter._write"]
+
+    async def main():
+        stalled, closed = asyncio.Event(), asyncio.Event()
+
+        async def generate(request, context):
+            call_account.get().charge(WINDOW_BYTES)
+            try:
+                yield bytes(WINDOW_BYTES)
+                stalled.set()
+                yield b""
+            finally:
+                closed.set()
+
+        async with one_shared_call(generate) as stream:
+            await stalled.wait()
+            await until(writes)
+            waiting = writes()
+            stream.cancel()
+            await closed.wait()
+            return (await asyncio.wait(waiting, timeout=2))[1]
+
+    assert not run(main())
+
+
+def test_a_stream_with_no_calls_does_not_hold_up_a_stop(caplog):
+    async def generate(request, context):
+        yield b""
+
+    async def main():
+        async with one_shared_call(generate) as stream:  # it stays open, as if the client's event loop were blocked
+            while not (await stream.read()).ends:
+                pass
+
+    run(main())
+    assert "outlasted --stop-seconds" not in caplog.text
+
+
+def test_a_stream_takes_no_calls_after_the_event_loop_was_blocked(start):
+    async def use(client):
+        stream = client._transport._shared_stream(address)
+        time.sleep(0.3)
+        return stream is client._transport._shared_stream(address)
+
+    address = start()
+    assert not sharing(address, use)
 
 
 def test_the_stream_carries_only_methods_of_its_own_role():

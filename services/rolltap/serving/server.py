@@ -101,9 +101,9 @@ async def listen(
     )
     names = [service.full_name for service in services]
     handlers = {service.full_name: method_handlers(service, each, budget) for service, each in services.items()}
-    if shared := _shared_handlers(handlers, monitor):
-        handlers[_SHARING.full_name] = method_handlers(_SHARING, SharedCalls(shared), budget)
     calls = Calls()
+    if shared := _shared_handlers(handlers, monitor):
+        handlers[_SHARING.full_name] = method_handlers(_SHARING, SharedCalls(shared, calls), budget)
     grpc_server = grpc.aio.server(
         interceptors=[Counted(handlers.keys(), calls), *([monitor] if monitor else []), Gate(access)],
         options=[*options.items()],

@@ -1,6 +1,7 @@
 """Sends an asyncio client's overlapping calls on one stream. See shared_calls.proto."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
@@ -46,7 +47,8 @@ class _Call:
 class SharedStream:
     def __init__(self, rpc: Any, address: str, on_close: Callable[["SharedStream"], None]) -> None:
         """`rpc` is a new ShareCalls call, whose messages are bytes."""
-        self.takes_calls = True
+        self._is_open = True
+        self._open_until = time.monotonic() + _OPEN_SECONDS
         self._rpc = rpc
         self._address = address
         self._calls: dict[int, _Call] = {}
@@ -57,6 +59,11 @@ class SharedStream:
         self._timer = self._loop.call_later(_OPEN_SECONDS, self._take_no_more)
         self.task = self._loop.create_task(self._run())
         self.task.add_done_callback(lambda _: on_close(self))
+
+    @property
+    def takes_calls(self) -> bool:
+        """It reads the clock, because the timer is late if the event loop was blocked, as during a training step."""
+        return self._is_open and time.monotonic() < self._open_until
 
     async def call(
         self, method: str, request: bytes, timeout: float | None
@@ -101,7 +108,7 @@ class SharedStream:
             self._has_news.set()
 
     def _take_no_more(self) -> None:
-        self.takes_calls = False
+        self._is_open = False
         self._timer.cancel()
         self._has_news.set()
 
@@ -130,11 +137,12 @@ class SharedStream:
                 call.end(failure)
 
     async def _write(self) -> None:
-        with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the stream has ended, and `_run` reads its status
+        # Each of these errors means that the stream has ended, and `_run` reads its status.
+        with suppress(grpc.RpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
             # gRPC can replace a stream's status with INTERNAL if a write fails, so a refused stream gets no write.
             if not (await self._rpc.initial_metadata()).get(ACCEPTED_HEADER):
                 return
-            while self.takes_calls or self._calls or self._has_news.is_set():
+            while self._is_open or self._calls or self._has_news.is_set():
                 await self._has_news.wait()
                 self._has_news.clear()
                 request, self._unsent = self._unsent.SerializeToString(), ShareCallsRequest()
@@ -152,5 +160,5 @@ class SharedStream:
         for end in ends:
             if call := self._calls.pop(end.id, None):
                 call.end(CallFailed(end.status) if end.status else None)
-        if not (self._calls or self.takes_calls):
+        if not (self._calls or self._is_open):
             self._has_news.set()

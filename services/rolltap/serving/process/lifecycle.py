@@ -1,7 +1,7 @@
 """How a service stops, and how long its connections live. Imports nothing outside the standard library."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,15 @@ class Calls:
         if task := asyncio.current_task():
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
+
+    async def uncounted(self, wait: Awaitable[object]) -> None:
+        """Leaves the current call out of the count while it waits, so that the wait does not hold up a stop."""
+        counted = self._tasks & {asyncio.current_task()}
+        self._tasks -= counted
+        try:
+            await wait
+        finally:
+            self._tasks |= counted
 
 
 async def until(condition: Callable[[], bool], seconds: float) -> bool:

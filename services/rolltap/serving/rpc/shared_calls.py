@@ -15,6 +15,7 @@ from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REPLY_BYTES, MIB
 from rolltap._wire.codec.fields import Pieces
 from rolltap._wire.codec.shared_calls import ACCEPTED_HEADER, MAX_SHARED_CALLS, WINDOW_BYTES, end_field, reply_opening
+from rolltap.serving.process.lifecycle import Calls
 from rolltap.serving.process.tasks import Tasks
 from rolltap.serving.rpc.bursts import paced
 from rolltap.serving.rpc.handlers import Context
@@ -31,8 +32,9 @@ _STARTS_PER_TURN = 8
 
 
 class SharedCalls:
-    def __init__(self, handlers: Mapping[str, Handler]) -> None:
+    def __init__(self, handlers: Mapping[str, Handler], under_way: Calls) -> None:
         self._handlers = handlers
+        self._under_way = under_way
 
     async def share_calls(self, requests: AsyncIterator[ShareCallsRequest], context: Context) -> AsyncIterator[bytes]:
         if any(key == "traceparent" for key, _ in context.invocation_metadata() or ()):
@@ -40,21 +42,23 @@ class SharedCalls:
                 "traced calls cannot share a stream", grpc.StatusCode.UNIMPLEMENTED, "UNIMPLEMENTED"
             )
         await context.send_initial_metadata([(ACCEPTED_HEADER, "1")])
-        stream = _Stream(self._handlers, context)
-        stream.tasks.start(stream.read(requests))
+        stream = _Stream(self._handlers, self._under_way, context)
+        reader = stream.tasks.start(stream.read(requests))
         try:
             while message := await stream.next_message():
                 yield message
         finally:
-            stream.tasks.cancel()
+            reader.cancel()
+            stream.cancel_all()
 
 
 class _Stream:
-    def __init__(self, handlers: Mapping[str, Handler], context: Context) -> None:
+    def __init__(self, handlers: Mapping[str, Handler], under_way: Calls, context: Context) -> None:
         self.peer, self.metadata = context.peer(), context.invocation_metadata()
         self.tasks = Tasks(self._fail)
         self.queued_bytes = 0
         self._handlers = handlers
+        self._under_way = under_way
         self._calls: dict[int, _CallContext] = {}
         self._used_ids: set[int] = set()
         # Each reply or end with its size, and the future of a write that waits until it is sent.
@@ -73,8 +77,7 @@ class _Stream:
                     if not count % _STARTS_PER_TURN:
                         await asyncio.sleep(0)
                 for call_id in request.cancels:
-                    if call := self._calls.pop(call_id, None):
-                        call.task.cancel()
+                    self._cancel(call_id)
                 for credit in request.credits:
                     if call := self._calls.get(credit.id):
                         call.credit(credit.read_bytes)
@@ -88,11 +91,21 @@ class _Stream:
         self.queued_bytes += size
         self._changed.set()
 
+    def withdraw(self, sent: asyncio.Future[None]) -> None:
+        """Drops the queued reply of a write that has ended, because the memory budget no longer counts that reply."""
+        self._queue = deque(each for each in self._queue if each[2] is not sent)
+        self.queued_bytes = sum(size for _, size, _ in self._queue)
+
+    def cancel_all(self) -> None:
+        for call_id in list(self._calls):
+            self._cancel(call_id)
+
     async def next_message(self) -> bytes:
         """Waits for the next ShareCallsResponse. It is empty when the client is done and all calls have ended."""
         while not (self._queue or self._failure or (self._all_read and not self._calls)):
             self._changed.clear()
-            await self._changed.wait()
+            # A stop waits for the calls, but not for a stream that a client with a blocked event loop has left open.
+            await self._under_way.uncounted(self._changed.wait())
         if self._failure:
             raise self._failure
         message: list[Any] = []
@@ -117,17 +130,30 @@ class _Stream:
         self._used_ids.add(start.id)
         call = self._calls[start.id] = _CallContext(self, start.id, timeout)
         call.task = self.tasks.start(self._run(partial(handler, start.request), call))
+        if timeout is not None:
+            call.timer = asyncio.get_running_loop().call_later(timeout, self._expire, start.id)
 
     async def _run(self, handler: Callable[[Any], Awaitable[None]], call: "_CallContext") -> None:
-        try:
-            async with asyncio.timeout(call.time_remaining()):
-                with suppress(grpc.aio.AbortError):
-                    await handler(call)
-        except TimeoutError:
-            late = errors.error("DEADLINE_EXCEEDED", "the call's deadline passed")
-            call.status = errors.to_status(late).SerializeToString()
-        if self._calls.pop(call.id, None):
+        self._under_way.add_current()
+        with suppress(grpc.aio.AbortError):
+            await handler(call)
+        if self._forget(call.id):
             self.send([end := end_field(call.id, call.status)], len(end))
+
+    def _expire(self, call_id: int) -> None:
+        self._cancel(call_id)
+        late = errors.to_status(errors.error("DEADLINE_EXCEEDED", "the call's deadline passed"))
+        self.send([end := end_field(call_id, late.SerializeToString())], len(end))
+
+    def _cancel(self, call_id: int) -> None:
+        """Cancels a call at most once, as gRPC does. A second cancellation would interrupt the call's cleanup."""
+        if call := self._forget(call_id):
+            call.cancel()
+
+    def _forget(self, call_id: int) -> "_CallContext | None":
+        if (call := self._calls.pop(call_id, None)) and call.timer:
+            call.timer.cancel()
+        return call
 
     def _fail(self, failure: Exception) -> None:
         self._failure = self._failure or failure
@@ -138,6 +164,7 @@ class _CallContext:
     """The methods of grpc.aio.ServicerContext that handlers use."""
 
     task: asyncio.Task[None]
+    timer: asyncio.TimerHandle | None = None
 
     def __init__(self, stream: _Stream, call_id: int, timeout: float | None) -> None:
         self.id = call_id
@@ -147,6 +174,8 @@ class _CallContext:
         self._code: grpc.StatusCode | None = None
         self._uncredited = 0
         self._credited: asyncio.Future[None] | None = None
+        self._sent: asyncio.Future[None] | None = None
+        self._cancelled = False
 
     def peer(self) -> str:
         return self._stream.peer
@@ -160,9 +189,21 @@ class _CallContext:
     def code(self) -> grpc.StatusCode | None:
         return self._code
 
+    def set_code(self, code: grpc.StatusCode) -> None:
+        self._code = code
+
     async def abort(self, code: grpc.StatusCode, details: str, trailers: Sequence[tuple[str, bytes]]) -> NoReturn:
         self._code, self.status = code, dict(trailers)[errors.STATUS_TRAILER]
         raise grpc.aio.AbortError
+
+    def cancel(self) -> None:
+        """Cancels the handler, and also its write, which ReplyWriter may run in a task of its own."""
+        self._cancelled = True
+        self.task.cancel()
+        if self._sent:
+            self._stream.withdraw(self._sent)
+        for waited in filter(None, (self._credited, self._sent)):
+            waited.cancel()
 
     def credit(self, read_bytes: int) -> None:
         self._uncredited = max(self._uncredited - read_bytes, 0)
@@ -170,13 +211,18 @@ class _CallContext:
             self._credited.set_result(None)
 
     async def write_pieces(self, reply: Pieces) -> None:
-        if self._uncredited >= WINDOW_BYTES:
+        if self._uncredited >= WINDOW_BYTES and not self._cancelled:
+            reply.pieces[:] = [b"".join(reply.pieces)]  # they may be views, which would keep larger messages in memory
             self._credited = asyncio.get_running_loop().create_future()
             await self._credited
+        if self._cancelled:
+            raise ConnectionError("the call was cancelled")
         self._uncredited += reply.size
         pieces = [opening := reply_opening(self.id, reply.size), *reply.pieces]
         size = len(opening) + reply.size
-        sent = asyncio.get_running_loop().create_future() if self._stream.queued_bytes + size > _QUEUED_BYTES else None
-        self._stream.send(pieces, size, sent)
-        if sent:
-            await sent
+        if self._stream.queued_bytes + size > _QUEUED_BYTES:
+            self._sent = asyncio.get_running_loop().create_future()
+        self._stream.send(pieces, size, self._sent)
+        if self._sent:
+            await self._sent
+            self._sent = None
