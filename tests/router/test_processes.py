@@ -2,6 +2,9 @@
 
 import re
 import socket
+import ssl
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx2
@@ -12,6 +15,7 @@ from rolltap.cli.children import Child
 from rolltap.client import Client
 from tests.router.generation.test_delivery import assert_canned
 from tests.support.canned import CannedWorker
+from tests.support.certificates import Authority
 from tests.support.services import eventually, in_process, one_line_error, run_command
 from tests.support.templates import template_path
 
@@ -115,6 +119,32 @@ def test_a_killed_process_is_started_again_and_the_fleet_is_not_reset(router, wo
         assert [each.state for each in client.workers()] == ["draining"]
         client.add_worker(worker.url)
     generate_until_both_serve(router)
+
+
+def test_a_forwarded_request_keeps_its_scheme_and_its_caller(stack, worker, tmp_path):
+    tls = Authority(tmp_path).issue("127.0.0.1")
+    router = start(stack, worker, tmp_path / "data", "--tls-cert", tls.cert, "--tls-key", tls.key)
+    url = f"https://{router.addresses['http']}"
+    options = {"verify": ssl.create_default_context(cafile=tls.ca), "trust_env": False, "timeout": 60}
+    while not by_process(router, "rolltap_router_http_requests_total").get("1"):
+        listed = httpx2.get(f"{url}/list_workers", headers={"rolltap-forwarded": "ftp 10.0.0.1"}, **options)
+        assert listed.json() == {"urls": [url]}
+
+
+def test_a_process_that_is_signalled_twice_still_stops_in_order(router, worker):
+    """systemd and Slurm signal every process, and the first process then signals the others too."""
+    [second] = psutil.Process(router.process.pid).children()
+    worker.held = True
+    with ThreadPoolExecutor(32) as threads:
+        calls = []
+        while not by_process(router, "rolltap_router_running_rollouts").get("1"):
+            calls.append(threads.submit(http, router, "POST", "/v1/completions", json={"prompt": [1], "max_tokens": 3}))
+            eventually(lambda: len(worker.running) == len(calls))
+        for _ in range(2):
+            second.terminate()
+            time.sleep(0.5)
+        worker.held = False
+        assert {call.result().status_code for call in calls} == {200}
 
 
 @pytest.mark.parametrize("signal", ["terminate", "kill"])

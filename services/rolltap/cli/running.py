@@ -33,20 +33,20 @@ def watch_parent() -> None:
         threading.Thread(target=_stop_with_stdin, daemon=True).start()
 
 
-def run_service(name: str, service: "AbstractAsyncContextManager[Server]") -> None:
-    """Serves until SIGINT or SIGTERM, then stops in order. A second signal ends the process at once."""
+def run_service(name: str, service: "AbstractAsyncContextManager[Server]", *, patient: bool = False) -> None:
+    """Serves until SIGINT or SIGTERM, then stops in order. A second signal ends it at once, unless it is `patient`."""
     import uvloop
 
     from rolltap.serving.process.event_loop import ServiceLoop
 
-    uvloop.run(_serve(name, service), loop_factory=ServiceLoop)
+    uvloop.run(_serve(name, service, patient), loop_factory=ServiceLoop)
 
 
 def ready_prefix(name: str) -> str:
     return f"rolltap {name} is ready on "
 
 
-async def _serve(name: str, service: "AbstractAsyncContextManager[Server]") -> None:
+async def _serve(name: str, service: "AbstractAsyncContextManager[Server]", patient: bool) -> None:
     stop = asyncio.Event()
     async with AsyncExitStack() as last, service as server:
         await last.enter_async_context(server.probes())  # keeps the health port open until the service has flushed
@@ -63,7 +63,8 @@ async def _serve(name: str, service: "AbstractAsyncContextManager[Server]") -> N
             print(ready_prefix("http") + server.http_address, flush=True)
         print(ready_prefix(name) + server.address, flush=True)
         await stop.wait()
-        _end_on_signals()
+        if not patient:
+            _end_on_signals()
 
 
 def _end_on_signals() -> None:

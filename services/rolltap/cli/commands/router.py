@@ -213,6 +213,7 @@ def router(
     from rolltap.router.app import serve
 
     if sibling or processes == 1:
-        run_service("router", serve(sibling or config))
+        # systemd and Slurm signal every process, so a sibling gets their signal and then the first process's.
+        run_service("router", serve(sibling or config), patient=sibling is not None)
     else:
         run_service("router", serve_in_processes(serve, config, processes))

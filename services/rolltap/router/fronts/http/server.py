@@ -12,7 +12,7 @@ from rolltap.router.fronts.http.anthropic.routes import ANTHROPIC
 from rolltap.router.fronts.http.bodies import Json, json_response
 from rolltap.router.fronts.http.dialect import Dialect, Route
 from rolltap.router.fronts.http.errors import openai_error
-from rolltap.router.fronts.http.forwarding import with_admin_routes_forwarded
+from rolltap.router.fronts.http.forwarding import as_first_received, with_admin_routes_forwarded
 from rolltap.router.fronts.http.guard import GUARD, Guard, Mounted
 from rolltap.router.fronts.http.miles.routes import MILES
 from rolltap.router.fronts.http.openai.routes import OPENAI
@@ -99,6 +99,8 @@ async def listen_http(
         for engine in (SGLANG, VLLM):
             dialects[dialects.index(engine)] = with_admin_routes_forwarded(engine, siblings.first_socket)
     app = web.Application(middlewares=[watching(monitor)])
+    if siblings and siblings.is_first:
+        app.middlewares.insert(0, as_first_received)
     app[SERVICES] = services
     guard = app[GUARD] = Guard(mount(app, [*map(_with_model_prefix, dialects)]), host, access, budget)
     app.middlewares.append(guard.check)
