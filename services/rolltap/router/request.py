@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
@@ -109,6 +109,11 @@ class Request:
     def with_options_of(self, other: "Request") -> "Request":
         """A copy with those of `other`'s options that may differ between the prompts of a call."""
         return replace(self, **{name: getattr(other, name) for name in _PROMPT_OPTIONS})
+
+    @cached_property
+    def derived(self) -> dict[object, Any]:
+        """A cache of what other modules work out from this request. `replace` gives the copy an empty cache."""
+        return {}
 
     @cached_property
     def uncaptured(self) -> "Request":

@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.messages import json_values
@@ -12,6 +13,8 @@ from rolltap.router.grammar import constraint as constraints
 from rolltap.router.grammar.phases import Grammar, Phase
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Request
+
+T = TypeVar("T")
 
 # The keys of vLLM's `structured_outputs` that rolltap applies itself.
 _READERS = {
@@ -30,11 +33,7 @@ def with_own_constraint(request: Request) -> Request:
     asked = _grammar_options(request)
     if not asked or any(key not in _READERS for key, _, _ in asked):
         return request
-    constraint = constraints.only(request.constraint, *(_READERS[key](value, field) for key, value, field in asked))
-    options = _without_grammars(_options(request))
-    if isinstance(nested := options.get("sampling_params"), dict):
-        options["sampling_params"] = _without_grammars(nested)
-    return replace(request, constraint=constraint, engine_options=json_values(options))
+    return _once(_move_grammars, request)
 
 
 def has_engine_grammar(request: Request) -> bool:
@@ -60,15 +59,34 @@ async def compiled(request: Request, vocabulary: Vocabulary) -> Request:
     return replace(request, grammar=await asyncio.to_thread(lambda: Grammar(new_phases(), field, vocabulary)))
 
 
+def _once(work: Callable[[Request], T], request: Request) -> T:
+    """Keeps the result with the request, since each check and each rollout asks for it, and a schema can be large."""
+    if work not in request.derived:
+        request.derived[work] = work(request)
+    result: T = request.derived[work]
+    return result
+
+
+def _move_grammars(request: Request) -> Request:
+    asked = _grammar_options(request)
+    constraint = constraints.only(request.constraint, *(_READERS[key](value, field) for key, value, field in asked))
+    options = _without_grammars(_once(_options, request))
+    if isinstance(nested := options.get("sampling_params"), dict):
+        options["sampling_params"] = _without_grammars(nested)
+    return replace(request, constraint=constraint, engine_options=json_values(options))
+
+
 def _options(request: Request) -> dict[str, Any]:
     return {name: json.loads(text) for name, text in request.engine_options.items()}
 
 
 def _grammar_options(request: Request) -> list[tuple[str, Any, str]]:
     """Each grammar option that asks for something, as a key of `structured_outputs` with its value and its field."""
-    if not request.engine_options:
-        return []
-    options = _options(request)
+    return _once(_find_grammar_options, request) if request.engine_options else []
+
+
+def _find_grammar_options(request: Request) -> list[tuple[str, Any, str]]:
+    options = _once(_options, request)
     nested = options.get("sampling_params")
     places = {
         "engine_options[{}]": options,
