@@ -1,5 +1,6 @@
 """Scores reach a request's record, its summary and its row in `rollouts`, whenever they come."""
 
+import asyncio
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire.tensors import to_tensor
 from rolltap.client import InvalidRequestError, _scores
+from rolltap.telemetry.clickhouse.store import Store
+from rolltap.telemetry.write import deletion
 from rolltap.telemetry.write import scores as score_writes
 from rolltap.v1.telemetry_pb2 import SessionScore, WriteRequest, WriteScoresRequest
 from tests.telemetry.messages import record
@@ -95,6 +98,13 @@ def test_a_sessions_reward_reaches_every_turn_and_yields_to_narrower_ones(store,
     store.annotate(first, reward=1)
     stub.Write(WriteRequest(session_scores=[reward(name, 4, 30), reward(name, 3, 40, first)]))
     assert [scores(each).get("reward") for each in (first, second, later)] == [1, 7, 4]
+
+
+def test_a_turn_gets_no_copy_of_the_rewards_that_its_session_has_replaced(stub, write, scores, sql, name):
+    stub.Write(WriteRequest(session_scores=[reward(name, -second, second) for second in (1, 3, 2)]))
+    write(records=[labelled(name, session_id=name)])
+    assert scores(name) == {"reward": -3}
+    assert sql.query(f"SELECT value FROM score_log WHERE request_id = '{name}'").result_rows == [(-3,)]
 
 
 def test_scores_are_deleted_with_their_request_or_session(store, stub, write, scores, sql, name):
@@ -183,10 +193,43 @@ def test_a_request_has_a_limited_number_of_names(store, write, scores, name, mon
     monkeypatch.setattr(score_writes, "MAX_NAMES_PER_REQUEST", 2)
     write(records=[labelled(name)])
     store.annotate(name, a=1, b=2)
-    with pytest.raises(InvalidRequestError, match="would have 3 scores; the most is 2"):
+    with pytest.raises(InvalidRequestError, match="would have 3 scores beside reward; the most is 2"):
         store.annotate(name, a=5, c=3)
     store.annotate(name, b=4)
     assert scores(name) == {"a": 1, "b": 4}
+
+
+def test_the_limit_on_names_refuses_a_whole_write_and_never_a_reward(store, stub, write, scores, name, monkeypatch):
+    monkeypatch.setattr(score_writes, "MAX_NAMES_PER_REQUEST", 1)
+    write(records=[labelled(name, session_id=name)])
+    store.annotate(name, a=1)
+    other = reward(name, 2, 1, name)
+    other.name = "b"
+    with pytest.raises(grpc.RpcError, match=r"session_scores: .* would have 2 scores"):
+        stub.Write(WriteRequest(records=[labelled(f"{name}b")], session_scores=[other]))
+    assert list(store.requests(labels={"id": f"{name}b"})) == []
+    stub.Write(WriteRequest(session_scores=[reward(name, 3, 1, name)]))
+    assert scores(name) == {"a": 1, "reward": 3}
+
+
+def test_a_score_does_not_bring_back_the_row_of_a_request_that_is_being_deleted(store, write, name, monkeypatch):
+    """The score's commit reads the row after the deletion's note, and would insert it after the row is hidden."""
+    erase, insert_selected, late = deletion.erase, Store.insert_selected, []
+
+    async def score_then_erase(service_store, request_ids):
+        await asyncio.to_thread(store.annotate, name, reward=2, wait=0)
+        return await erase(service_store, request_ids)
+
+    async def noting(self, statement):
+        late.append(statement)
+        await insert_selected(self, statement)
+
+    write(records=[labelled(name)])
+    store.annotate(name, reward=1)
+    monkeypatch.setattr(deletion, "erase", score_then_erase)
+    monkeypatch.setattr(Store, "insert_selected", noting)
+    assert store.delete([name]) == 1
+    assert not [statement for statement in late if name in statement]
 
 
 def test_scores_go_with_the_try_that_a_repeated_call_replaces(store, write, sql, name):

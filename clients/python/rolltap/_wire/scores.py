@@ -9,6 +9,9 @@ from rolltap._wire.errors import invalid
 from rolltap._wire.ids import MAX_NAME_BYTES, is_storable_name
 from rolltap._wire.tensors import Array
 
+# The score that a session's reward becomes, and that the UI treats as the reward.
+REWARD = "reward"
+
 MAX_SCORES_PER_CALL = 64
 MAX_SCORE_NAME_BYTES = 128
 

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Mapping
 
 from rolltap._wire import hooks
 from rolltap._wire.codec.writes import Encoded
+from rolltap._wire.scores import REWARD
 from rolltap.router.generation.record_spool import RecordSpool
 from rolltap.router.sessions.tree import Tree
 from rolltap.v1.telemetry_pb2 import WriteRequest
-
-SCORE_NAME = "reward"
 
 
 class RewardSender:
@@ -32,7 +31,7 @@ class RewardSender:
             return
         write = WriteRequest()
         for request_id, (reward, microseconds) in rewards.items():
-            score = write.session_scores.add(session_id=tree.id, request_id=request_id, name=SCORE_NAME, value=reward)
+            score = write.session_scores.add(session_id=tree.id, request_id=request_id, name=REWARD, value=reward)
             score.time.FromMicroseconds(microseconds)
         await self._spool.wait_for_room()
         await self._spool.until_safe([self._spool.send(tree.id, Encoded.of(write))])

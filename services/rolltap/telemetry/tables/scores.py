@@ -2,7 +2,8 @@
 
 An entry is `matched` if it has its request's `request_time`, by which retention drops the two together. An entry that
 comes before its record, or is for a whole session, has the time of its arrival there. It gets a matched copy for each
-record that it applies to. Only matched entries count toward a request's scores.
+record that it applies to, unless a later entry has replaced it. Only matched entries count toward a request's
+scores.
 """
 
 import math

@@ -92,6 +92,7 @@ class Committer:
             while True:
                 with self._holding(write):
                     insert = await asyncio.to_thread(_encode, write, pending)
+                    await self.scores.check_names(insert.session_scores)
                 pending, outcome = insert.pending, await self._enqueue(write, insert)
                 if outcome != _Outcome.STORED:
                     with self._holding(write):

@@ -7,10 +7,11 @@ then looks for the other's, so at least one of them finds both, and writes the r
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from rolltap._wire.errors import RolltapError, error, invalid
+from rolltap._wire.scores import REWARD
 from rolltap.telemetry.clickhouse.statements import id_lists, literal, nanoseconds, pages
 from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.tables import rollouts, scores
@@ -19,10 +20,12 @@ from rolltap.telemetry.tracking import names
 from rolltap.telemetry.tracking.names import Claim, KnownNames
 from rolltap.telemetry.write import deletion
 
+# REWARD does not count, so that no other score can keep a session's reward out.
 MAX_NAMES_PER_REQUEST = 256
 MAX_QUEUED_VALUES = 2 * scores.MAX_VALUES_PER_CALL
 
 _GIVEN = "scope, name, value, given_at, call_id"
+# Of a whole session's entries only the latest is copied, since an agent may replace its reward after every turn.
 _MATCH = f"""
 INSERT INTO score_log (request_id, request_time, matched, session_id, {_GIVEN})
 WITH held AS (SELECT DISTINCT request_id, session_id, request_time FROM rollout_rows WHERE request_id IN (%(ids)s))
@@ -34,8 +37,9 @@ FROM (
 UNION ALL
 SELECT request_id, request_time, true, session_id, {_GIVEN}
 FROM (
-    SELECT DISTINCT session_id, {_GIVEN} FROM score_log
+    SELECT session_id, {_GIVEN} FROM score_log
     WHERE scope = {Scope.SESSION} AND session_id GLOBAL IN (SELECT session_id FROM held WHERE session_id != '')
+    ORDER BY given_at DESC, value LIMIT 1 BY session_id, name
 ) AS shared GLOBAL JOIN held USING (session_id)
 """
 _KEPT = ", ".join(name for name in rollouts.COLUMNS if name != "revision")
@@ -89,6 +93,12 @@ class ScoreWriter:
         self._work = asyncio.Event()
         self._stopped = False
 
+    async def check_names(self, entries: Sequence[Entry]) -> None:
+        """Raises if sessions' scores have too many names. Call it before storing anything else of their Write."""
+        counted = [entry for entry in entries if entry.name != REWARD]
+        if refusal := _take_names(counted, await self._look_up(_claims(counted))):
+            raise refusal
+
     async def write(self, entries: Sequence[Entry]) -> set[str]:
         """Returns once the scores are on disk and in their rows, with the request ids that had no record."""
         if self._stopped:
@@ -120,7 +130,7 @@ class ScoreWriter:
 
     async def _commit(self, group: Sequence[_Call]) -> None:
         store = self._store
-        claims = {Claim(*key) for call in group for key in {(e.request_id, 0, e.session_id) for e in call.entries}}
+        claims = _claims(entry for call in group for entry in call.entries)
         known, stored = await names.look_up(store, claims, uses=False), await self._look_up(claims)
         rows, refusals = await asyncio.to_thread(_encode, group, known, stored)
         await store.insert(scores.TABLE, scores.COLUMNS, rows)
@@ -128,7 +138,8 @@ class ScoreWriter:
         turns: set[str] = set()
         for page in id_lists({claim.session_id for claim in claims if not claim.request_id}):
             turns |= await _ids(store, f"SELECT DISTINCT request_id FROM rollout_rows WHERE session_id IN ({page})")
-        named = {claim.request_id for claim in claims} - {""}
+        # A deletion may be under way, and would not hide a row that is written again behind it.
+        named = {claim.request_id for claim in claims} - {""} - known.deleted.keys()
         await _run(store, _MATCH, turns | (named - stored.request_times.keys()))
         await _run(store, _PUBLISH, turns | named)
 
@@ -179,6 +190,10 @@ async def apply_early_scores(store: Store, sessions: Mapping[str, str]) -> None:
     await _run(store, _PUBLISH, scored)
 
 
+def _claims(entries: Iterable[Entry]) -> set[Claim]:
+    return {Claim(*key) for key in {(entry.request_id, 0, entry.session_id) for entry in entries}}
+
+
 async def _ids(store: Store, query: str) -> set[str]:
     return {request_id for (request_id,) in await store.score_query(query)}
 
@@ -196,7 +211,8 @@ def _encode(
     # Another replica's clock may be ahead of this one's, and the later call must still win.
     for now, call in enumerate(group, max(time.time_ns(), stored.latest + 1)):
         live = [entry for entry in call.entries if not _is_deleted(entry, known)]
-        refusals.append(refusal := _take_names(live, stored))
+        # Sessions' scores have passed `check_names`, and the rest of their Write is stored by now.
+        refusals.append(refusal := _take_names([entry for entry in live if not entry.session_id], stored))
         if not refusal:
             rows.append(b"".join(scores.encode(each, now, stored.request_times.get(each.request_id)) for each in live))
     return rows, refusals
@@ -215,9 +231,10 @@ def _take_names(entries: Sequence[Entry], stored: _Stored) -> RolltapError | Non
         wanted[entry.request_id, "" if entry.request_id else entry.session_id].add(entry.name)
     for (request_id, session_id), new in wanted.items():
         taken = stored.names.get((request_id, session_id), set())
-        if not new <= taken and (count := len(new | taken)) > MAX_NAMES_PER_REQUEST:
+        if new - taken - {REWARD} and (count := len((new | taken) - {REWARD})) > MAX_NAMES_PER_REQUEST:
             owner = f"request {request_id!r}" if request_id else f"session {session_id!r}"
-            return invalid("scores", f"{owner} would have {count} scores; the most is {MAX_NAMES_PER_REQUEST}")
+            problem = f"{owner} would have {count} scores beside {REWARD}; the most is {MAX_NAMES_PER_REQUEST}"
+            return invalid("session_scores" if entries[0].session_id else "scores", problem)
     for key, new in wanted.items():
         stored.names[key] |= new
     return None
