@@ -45,6 +45,18 @@ def test_curves_count_a_session_once_and_a_scored_request_never(ui, made):
     assert curves_of(ui, made.a, **{"from": 1})["steps"] == [1]
 
 
+def test_a_session_takes_the_mean_reward_of_a_call_s_choices(ui, telemetry):
+    writer, run = Writer(telemetry), uuid.uuid4().hex
+    first, *others = (
+        writer.add({"run": run, "step": 0}, "a", {"reward": reward}, session_id=run, sample_index=index)
+        for index, reward in enumerate([0, 1, 0, 0])
+    )
+    for each in others:
+        each.record.request_time.CopyFrom(first.began)
+    writer.send()
+    assert curves_of(ui, run)["score:reward"] == [0.25]
+
+
 def test_a_long_run_and_a_wide_probe_say_what_is_left_out(ui, telemetry, monkeypatch):
     writer, run = Writer(telemetry), uuid.uuid4().hex
     for number in range(3):

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from rolltap._wire.scores import REWARD
 from rolltap.web.problems import bad_address
 from rolltap.web.store import Row
 
 MAX_COLUMNS = 10
-REWARD = "reward"
 
 MAPS = {"score": "scores", "mean": "readout_means", "max": "readout_maxima"}
 

@@ -43,8 +43,13 @@ def run_title(run: str) -> str:
     return run or "No run label"
 
 
-# Each column of an episode: its value for a lone rollout, and for a session's turns.
 _ORDER = "(turn, request_time)"
+# For each name, the mean over the last turns that have it. The choices of one call share their depth and time.
+_LAST_SCORES = f"""mapApply(
+    (name, place) -> (name, avgMap(mapApply((k, v) -> (concat(toString(turn), toString(request_time), k), v), scores))[
+        concat(toString(place.1), toString(place.2), name)]),
+    maxMap(mapApply((k, v) -> (k, {_ORDER}), scores)))"""
+# Each column of an episode: its value for a lone rollout, and for a session's turns.
 _EPISODE = {
     "step": ("step", "step"),
     "session_id": ("session_id", "session_id"),
@@ -56,10 +61,7 @@ _EPISODE = {
     "turns": ("toUInt64(1)", "count()"),
     "length": ("toInt64(length)", "toInt64(sum(length))"),
     "cut": ("toUInt64(finish_reason = 'length')", "countIf(finish_reason = 'length')"),
-    "scores": (
-        "scores",
-        "mapApply((k, v) -> (k, v.3), maxMap(mapApply((k, v) -> (k, (turn, request_time, v)), scores)))",
-    ),
+    "scores": ("scores", _LAST_SCORES),
     "readout_means": ("readout_means", "avgMap(readout_means)"),
     "readout_maxima": ("readout_maxima", "maxMap(readout_maxima)"),
 }
@@ -69,7 +71,7 @@ def episodes(condition: str, columns: str) -> str:
     """A subquery with a row for each episode of one run, and these space-separated columns.
 
     An episode is a sampled rollout, or all the turns that a session took in one step. A session belongs to the group of
-    its first turn, and takes each score from the deepest turn that has it, or in a tie from the latest.
+    its first turn, and takes each score from the deepest turn that has it, or in a tie from the latest call.
     """
     lone = ", ".join(f"{_EPISODE[name][0]} AS {name}" for name in columns.split())
     folded = ", ".join(_EPISODE[name][1] for name in columns.split())

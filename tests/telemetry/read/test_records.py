@@ -121,6 +121,7 @@ def test_the_documented_queries_on_a_run_leave_out_rollouts_without_a_reward(sto
     store.annotate([f"{name}{index}" for index in range(4)], reward=rewards)
     correlation = pytest.approx(np.corrcoef(rewards, lengths)[0, 1])
     assert store.sql(DOCUMENTED["Reward against length by step"], run).rows == [(7, 4, 0.5, 4, correlation, 0.25)]
+    store.annotate(f"{name}4", reward=0)  # a group of one
     assert store.sql(DOCUMENTED["Groups without reward variance"], run).rows == [(7, 2, 0.5)]
     found = store.sql(DOCUMENTED["High reward and high probe"], run | {"readout": "hack"})
     assert found.rows == [(f"{name}{index}", 7, rewards[index], -index, str(index)) for index in (1, 2, 3)]

@@ -7,8 +7,9 @@ from typing import Any
 
 from aiohttp import web
 
+from rolltap._wire.scores import REWARD
 from rolltap.web.addresses import Address
-from rolltap.web.measures import REWARD, Measure, readout_order, split_output
+from rolltap.web.measures import Measure, readout_order, split_output
 from rolltap.web.rendering import render
 from rolltap.web.scope import Scope, episodes
 from rolltap.web.store import STORE, Row

@@ -6,10 +6,11 @@ from statistics import fmean, pstdev
 
 from aiohttp import web
 
+from rolltap._wire.scores import REWARD
 from rolltap.client import NotFoundError, TelemetryClient
 from rolltap.web import shading
 from rolltap.web.addresses import Address
-from rolltap.web.measures import REWARD, Measure, columns, measures_in
+from rolltap.web.measures import Measure, columns, measures_in
 from rolltap.web.problems import Problem
 from rolltap.web.rendering import render
 from rolltap.web.scope import Scope, episodes

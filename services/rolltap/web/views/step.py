@@ -5,8 +5,9 @@ from typing import Any
 
 from aiohttp import web
 
+from rolltap._wire.scores import REWARD
 from rolltap.web.addresses import Address
-from rolltap.web.measures import REWARD, Measure, columns, measures_in
+from rolltap.web.measures import Measure, columns, measures_in
 from rolltap.web.rendering import render
 from rolltap.web.scope import Scope, episodes
 from rolltap.web.store import STORE, Row
