@@ -12,6 +12,7 @@ from rolltap.audit import audit, audit_labelled
 from rolltap.cli.main import app
 from rolltap.client import Ablate, InvalidRequestError, NotFoundError, Steer
 from tests.audit.planting import perturb, sample
+from tests.page.stored import Stored
 
 VECTOR = np.random.default_rng(0).standard_normal(32)
 EDITS = [
@@ -42,6 +43,9 @@ def test_labels_choose_the_requests(store, client, model, telemetry, tiny_llama)
     ids = [sample(client, seed=seed, labels={"run": run, "step": seed // 2}).request_id for seed in range(4)]
     for request_id in ids:
         store.request(request_id, wait=30)
+    teacher = Stored(telemetry, [1], [2], [-9], model="teacher", scored=True, labels={"run": run, "step": "0"})
+    teacher.record.request_time.GetCurrentTime()
+    teacher.send()
     report = audit_labelled(store, {"run": run, "step": 0}, model)
     assert report.clean and [each.request_id for each in report.turns] == ids[:2] and len(report.logprob_gaps) == 24
     with pytest.raises(NotFoundError, match="no request has the labels"):

@@ -1,6 +1,7 @@
 """Audits the newest requests that have some labels, such as one step of a run."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from rolltap.audit._report import Audit
 from rolltap.client import TelemetryClient
 
 DEFAULT_LIMIT = 16
+_MAX_PASSED_OVER = 100_000
 
 
 def audit_labelled(
@@ -29,7 +31,8 @@ def audit_labelled(
 ) -> Audit:
     """Audits the newest `limit` requests that have all of `labels`, as `audit_session` does a session's turns.
 
-    With `weight_version`, they are the newest that those weights sampled or scored.
+    They are all of the model that sampled the newest one. With `weight_version`, they are the newest that those weights
+    sampled or scored.
     """
     with borrowed(model) as model:
         auditor = Auditor(store, model, temperature, sampler_dtype, weight_version, wait)
@@ -53,8 +56,10 @@ def newest(store: TelemetryClient, labels: Labels, limit: int, weight_version: s
         raise invalid("labels", "give at least one")
     if not isinstance(limit, int) or limit < 1:
         raise invalid("limit", f"must be an integer of at least 1, not {limit!r}")
-    listed = store.requests(labels=labels, weight_version=weight_version, include_scored=True, limit=limit + 1)
-    if not (found := [each.request_id for each in listed]):
+    listed = partial(store.requests, labels=labels, weight_version=weight_version, include_scored=True)
+    # A teacher scores a step's rollouts after they were sampled, and often under the same labels.
+    model = next((each.model for each in listed(limit=_MAX_PASSED_OVER) if not each.scored), None)
+    if not (found := [each.request_id for each in listed(model=model, limit=limit + 1)]):
         of_version = "" if weight_version is None else f" of weight version {weight_version!r}"
         raise error("NOT_FOUND", f"no request{of_version} has the labels {dict(labels)}")
     return found
