@@ -121,7 +121,7 @@ def test_a_killed_process_is_started_again_and_the_fleet_is_not_reset(router, wo
     generate_until_both_serve(router)
 
 
-def test_a_forwarded_request_keeps_its_scheme_and_its_caller(stack, worker, tmp_path):
+def test_a_forwarded_request_keeps_its_scheme(stack, worker, tmp_path):
     tls = Authority(tmp_path).issue("127.0.0.1")
     router = start(stack, worker, tmp_path / "data", "--tls-cert", tls.cert, "--tls-key", tls.key)
     url = f"https://{router.addresses['http']}"
