@@ -225,7 +225,7 @@ type GenerateRequest struct {
 	// telemetry service. The label "group" replaces the default group, which is one prompt's n samples.
 	// Up to 64, with names of 1 to 128 bytes and values of up to 1,024.
 	Labels map[string]string `protobuf:"bytes,14,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key,proto3" protobuf_val:"bytes,2,opt,name=value,proto3"`
-	// Changes to this call's forward passes. Up to 256, whose arrays may take 2 MiB in all.
+	// Changes to this call's forward passes. Up to 256, whose arrays may take 8 MiB in all.
 	Edits []*Edit `protobuf:"bytes,15,rep,name=edits,proto3" json:"edits,omitempty"`
 }
 

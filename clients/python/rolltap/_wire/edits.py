@@ -13,7 +13,7 @@ from rolltap.v1.generation_pb2 import Edit, SharedTensor
 from rolltap.v1.worker_pb2 import Hook
 
 MAX_EDITS = 256
-MAX_ARRAY_BYTES = 2 << 20
+MAX_ARRAY_BYTES = 8 << 20  # a vector for each of 126 layers of 16,384 values
 
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 _MAX_SHIFT_FLOAT16 = 16384.0  # a quarter of its range, which leaves room for the model's own values

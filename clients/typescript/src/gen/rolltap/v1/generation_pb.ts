@@ -123,7 +123,7 @@ export type GenerateRequest = Message<"rolltap.v1.GenerateRequest"> & {
   labels: { [key: string]: string };
 
   /**
-   * Changes to this call's forward passes. Up to 256, whose arrays may take 2 MiB in all.
+   * Changes to this call's forward passes. Up to 256, whose arrays may take 8 MiB in all.
    *
    * @generated from field: repeated rolltap.v1.Edit edits = 15;
    */
