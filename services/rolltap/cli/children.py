@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO
 
-from rolltap.cli.running import STOP_WITH_STDIN, ready_prefix
+from rolltap.cli.running import PATIENT, STOP_WITH_STDIN, ready_prefix
 from rolltap.serving.process.lifecycle import FLUSH_SECONDS, Lifecycle
 
 # Seconds that a service gets to exit, beyond those for its work and for flushing, before it is killed.
@@ -51,7 +51,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=stderr,
             start_new_session=True,
-            env={**(environment or {}), **os.environ, STOP_WITH_STDIN: "1"},
+            env={PATIENT: "1", **(environment or {}), **os.environ, STOP_WITH_STDIN: "1"},
         )
         log = os.dup(stderr.fileno() if stderr else 2)  # a copy, since the caller may close its file
         self._reader = threading.Thread(target=self._read_output, args=(log,), name=f"{name} output", daemon=True)

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 # `rolltap up` sets this for its children, and holds their standard input open for as long as it lives.
 STOP_WITH_STDIN = "ROLLTAP_STOP_WITH_STDIN"
+# Set for a service that another command started. systemd and Slurm signal every process, so such a service gets their
+# signal and then its parent's, and must not take the second as an order to end at once.
+PATIENT = "ROLLTAP_PATIENT"
 
 
 def prepare_service(name: str, monitoring: MonitoringConfig) -> None:
@@ -33,20 +36,20 @@ def watch_parent() -> None:
         threading.Thread(target=_stop_with_stdin, daemon=True).start()
 
 
-def run_service(name: str, service: "AbstractAsyncContextManager[Server]", *, patient: bool = False) -> None:
-    """Serves until SIGINT or SIGTERM, then stops in order. A second signal ends it at once, unless it is `patient`."""
+def run_service(name: str, service: "AbstractAsyncContextManager[Server]") -> None:
+    """Serves until SIGINT or SIGTERM, then stops in order. A second signal ends it at once, unless PATIENT is set."""
     import uvloop
 
     from rolltap.serving.process.event_loop import ServiceLoop
 
-    uvloop.run(_serve(name, service, patient), loop_factory=ServiceLoop)
+    uvloop.run(_serve(name, service), loop_factory=ServiceLoop)
 
 
 def ready_prefix(name: str) -> str:
     return f"rolltap {name} is ready on "
 
 
-async def _serve(name: str, service: "AbstractAsyncContextManager[Server]", patient: bool) -> None:
+async def _serve(name: str, service: "AbstractAsyncContextManager[Server]") -> None:
     stop = asyncio.Event()
     async with AsyncExitStack() as last, service as server:
         await last.enter_async_context(server.probes())  # keeps the health port open until the service has flushed
@@ -63,7 +66,7 @@ async def _serve(name: str, service: "AbstractAsyncContextManager[Server]", pati
             print(ready_prefix("http") + server.http_address, flush=True)
         print(ready_prefix(name) + server.address, flush=True)
         await stop.wait()
-        if not patient:
+        if not os.environ.get(PATIENT):
             _end_on_signals()
 
 

@@ -51,7 +51,7 @@ def array_of(array: SharedTensor, kept: SharedArrays = NO_ARRAYS) -> SharedArray
 
 def digest(tensor: Tensor) -> bytes:
     """The SHA-256 of a tensor's dtype, shape and data."""
-    hashed = hashlib.sha256(np.array([tensor.dtype, len(tensor.shape), *tensor.shape], "<i8"))
+    hashed = hashlib.sha256(np.array([tensor.dtype, len(tensor.shape), *tensor.shape], "<i8").tobytes())
     hashed.update(tensor.data)
     return hashed.digest()
 

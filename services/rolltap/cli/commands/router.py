@@ -213,7 +213,6 @@ def router(
     from rolltap.router.app import serve
 
     if sibling or processes == 1:
-        # systemd and Slurm signal every process, so a sibling gets their signal and then the first process's.
-        run_service("router", serve(sibling or config), patient=sibling is not None)
+        run_service("router", serve(sibling or config))
     else:
         run_service("router", serve_in_processes(serve, config, processes))

@@ -18,11 +18,11 @@ class StreamChecks:
         """Returns None unless the worker says in time that it is healthy."""
         self._unsent = number = next(self._numbers)
         loop = asyncio.get_running_loop()
-        answer = self._waiting[number] = loop.create_future()
+        self._waiting[number] = loop.create_future()
         self._has_news.set()
         timer = loop.call_later(timeout, self.receive, CheckAnswer(number=number))
         try:
-            return await answer
+            return await self._waiting[number]
         finally:
             timer.cancel()
             del self._waiting[number]
