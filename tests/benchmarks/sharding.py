@@ -8,7 +8,7 @@ too little to start a merge of activations. ZooKeeper's CPU time is left out.
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 
@@ -23,8 +23,9 @@ REQUESTS = 60
 PARTS = ("sender", "service", "clickhouse")
 
 
-def _costs(size, rounds, layers):
-    """For each round, the CPU seconds for each GB of each of PARTS."""
+@contextmanager
+def _side(size, layers):
+    """Yields a function that runs a round, and returns the CPU seconds for each GB of each of PARTS."""
     with ExitStack() as stack:
         enter = stack.enter_context
         nodes = [node for [node] in enter(cluster(enter(scratch()), shards=size, replicas=1))]
@@ -51,12 +52,13 @@ def _costs(size, rounds, layers):
             assert all(store.read(each, HOOK, 0).tobytes() == layers[0].tobytes() for each in last_ids)
             return seconds / (size * REQUESTS * layers.nbytes / 1e9)
 
-        return np.array(in_turns({size: cost}, rounds)[size])
+        yield cost
 
 
 def run(rounds=3):
     layers = np.random.default_rng(0).standard_normal((30, TOKENS, 576), np.float32)
-    one, two = (_costs(size, rounds, layers) for size in (1, 2))
+    with _side(1, layers) as small, _side(2, layers) as large:
+        one, two = map(np.array, in_turns({1: small, 2: large}, rounds).values())
     figures = {
         f"{part}_cpu_with_{name}": Comparison("s/GB", list(costs[:, index]))
         for name, costs in (("one_shard", one), ("two_shards", two))

@@ -93,6 +93,7 @@ class Store:
     ) -> None:
         self.connect = connect
         self.layout = layout
+        self.shard_count = len(shard_connects) or 1  # of the shards that activations are written straight to
         self.refused_for_space = False  # whether an insert has found the disk full since the last sweep
         self._insert = insert
         self._check = check

@@ -25,8 +25,8 @@ from rolltap.v1.telemetry_pb2 import Link, RequestRecord, Segment
 
 Item = TypeVar("Item", Segment, RequestRecord, Link)
 
-# The most bytes in a commit, which runs about ten statements whatever its size. The merges in tables/schema.py are
-# sized for it.
+# The most bytes in a commit for each shard, on which it runs about ten statements whatever its size. The merges in
+# tables/schema.py are sized for it.
 GROUP_BYTES = 64 * MIB
 # After a write of 2 MiB or more, wait up to 30 ms for more writes to commit with it.
 _LARGE_CALL_BYTES, _LINGER_SECONDS = 2 * MIB, 0.03
@@ -72,7 +72,9 @@ class Committer:
         self._queue: deque[tuple[_Insert, asyncio.Future[_Outcome]]] = deque()
         self._queued_bytes = 0  # of the calls that are being encoded, waiting or being committed
         self._waiting_bytes = 0
-        self._enough_bytes = min(GROUP_BYTES, max_queued_mb * MIB // 4)  # lingering must not fill the queue
+        self._group_bytes = GROUP_BYTES * store.shard_count
+        # Lingering must not fill the queue.
+        self._enough_bytes = min(self._group_bytes, max_queued_mb * MIB // (4 if store.shard_count == 1 else 2))
         self._more_until = 0.0
         self._due = math.inf  # the earliest time at which a queued write wants its commit
         self._began = 0.0  # when the last commit began
@@ -159,7 +161,7 @@ class Committer:
     async def _commit_group(self) -> None:
         group: list[tuple[_Insert, asyncio.Future[_Outcome]]] = []
         size = 0
-        while self._queue and (not group or size + self._queue[0][0].nbytes <= GROUP_BYTES):
+        while self._queue and (not group or size + self._queue[0][0].nbytes <= self._group_bytes):
             group.append(self._queue.popleft())
             size += group[-1][0].nbytes
         self._waiting_bytes -= size
