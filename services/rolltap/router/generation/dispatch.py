@@ -66,6 +66,7 @@ class Dispatch:
         # By the index of a rollout that has ended: what must be safe before its last chunk goes out.
         self._spooled: dict[int, list[Entry]] = {}
         self._unfinished = 0
+        self._records = False  # whether any rollout has a Recording
         self._tasks = Tasks(self._outbox.end)  # a dead task fails the call
 
     async def run(
@@ -131,6 +132,19 @@ class Dispatch:
             self._unfinished -= 1
             if not self._unfinished:
                 self._outbox.end()
+
+    def deliver_usual(self, rollout: RoutedRollout, chunk: Chunk, tokens: int) -> None:
+        if not self._unfinished:
+            return
+        try:
+            self._outbox.put(chunk)
+        except RolltapError as failure:
+            self.fail(failure)
+            return
+        rollout.output_tokens += tokens
+        self._monitor.metrics.output_tokens += tokens
+        if self._records and (recording := self._running[rollout]):
+            recording.add(chunk)
 
     def fail(self, failure: Exception) -> None:
         """Stops every rollout, and ends the call with `failure` once the caller has read the earlier chunks."""
@@ -226,6 +240,7 @@ class Dispatch:
         for rollout in rollouts:
             rollout.begin(alone, worker, shapes)
         if self._recorder and self._recorder.wants(request):
+            self._records = True
             self._running.update(zip(rollouts, self._recorder.begin(job, worker, first_id), strict=True))
         worker.submit(job)
 

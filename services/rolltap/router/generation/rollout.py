@@ -1,5 +1,6 @@
 """One rollout in the router. It checks a worker's chunks, adds their text, and can continue on another worker."""
 
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -29,6 +30,9 @@ class Owner(Protocol):
 
     def deliver(self, rollout: "RoutedRollout", chunk: Chunk) -> None: ...
 
+    def deliver_usual(self, rollout: "RoutedRollout", chunk: Chunk, tokens: int) -> None:
+        """`deliver` for a chunk with this many tokens, which are neither the rollout's first nor its last."""
+
     def fail(self, failure: Exception) -> None: ...
 
     def can_move(self, request: Request) -> bool: ...
@@ -37,6 +41,12 @@ class Owner(Protocol):
 
 
 class RoutedRollout:
+    __slots__ = (
+        *("worker", "index", "output_tokens", "_owner", "_output", "_decoder", "_prompt_length", "_usual_layout"),
+        *("_usual_version", "_usual_tokens", "request_id", "sample_index", "captured", "outputs", "failures"),
+        *("attempt_began", "_request", "_prompt", "_started", "_aborted", "_leaving", "_vocabulary", "_stops"),
+        *("_phases", "_marks_tokens", "_is_plain", "_job", "_check", "__weakref__"),
+    )
     _job: Job  # these three belong to the latest attempt
     _check: ReplyCheck
     attempt_began: float
@@ -48,6 +58,7 @@ class RoutedRollout:
         self.outputs = request.outputs
         self.worker: Worker | None = None
         self.failures = 0
+        self.output_tokens = 0  # how many its owner has passed on
         self._owner = owner
         self._request = request
         self.index = index
@@ -61,7 +72,9 @@ class RoutedRollout:
         self._marks_tokens = request.grammar is not None or has_engine_grammar(request)
         self._prompt_length = len(prompt.token_ids)
         self._is_plain = self._stops is None and not self._marks_tokens
-        self._usual: tuple[Layout, FinishReason, str] | None = None  # see `_receive_usual`
+        self._usual_layout: Layout | None = None  # see `_receive_usual`
+        self._usual_version = ""
+        self._usual_tokens = 0  # how many tokens `_check` has not counted yet
 
     def begin(self, job: Job, worker: Worker, shapes: ReplyShapes) -> None:
         """Starts an attempt on `worker`.
@@ -69,7 +82,8 @@ class RoutedRollout:
         `job` must list no rollouts: a reference cycle would keep this rollout in memory until a full garbage
         collection.
         """
-        self.worker, self._job, self._leaving, self._usual = worker, job, False, None
+        self.worker, self._job, self._leaving = worker, job, False
+        self._usual_layout, self._usual_tokens = None, 0
         self.attempt_began = time.monotonic()
         self._check = ReplyCheck(job.request, job.prompt, shapes)
 
@@ -77,9 +91,15 @@ class RoutedRollout:
         if (worker := self.worker) is None:
             return
         arrays = chunk.arrays
-        if type(arrays) is Packed and self._usual == (arrays.layout, chunk.finish_reason, chunk.weight_version):
-            self._receive_usual(chunk, arrays)
+        if (
+            type(arrays) is Packed
+            and arrays.layout is self._usual_layout
+            and not chunk.finish_reason
+            and chunk.weight_version == self._usual_version
+            and self._receive_usual(chunk, arrays)
+        ):
             return
+        self._count_usual()
         moves = chunk.finish_reason == ABORT and self._leaving and not self._aborted
         if moves:
             chunk.finish_reason = GOES_ON
@@ -90,7 +110,7 @@ class RoutedRollout:
                 raise pin.refusal(f"the weights of {worker.url} changed to {read_stamp(chunk.weight_version)}")
             self._add_text(chunk)
             if type(arrays) is Packed and self._check.passes_alike(arrays.layout) and self._is_plain:
-                self._usual = arrays.layout, GOES_ON, chunk.weight_version
+                self._usual_layout, self._usual_version = arrays.layout, sys.intern(chunk.weight_version)
             if chunk.finish_reason and chunk.finish_reason != ABORT:
                 worker.forgive()
             if not moves or chunk.arrays:
@@ -103,24 +123,31 @@ class RoutedRollout:
         except Exception as fault:  # an engine forgets a rollout before its last chunk, so it could not fail the call
             self._owner.fail(fault)
 
-    def _receive_usual(self, chunk: Chunk, arrays: Packed) -> None:
-        """`receive` for most chunks of a stream: those with the shapes and the weights of one that has passed."""
+    def _receive_usual(self, chunk: Chunk, arrays: Packed) -> bool:
+        """`receive` for most chunks of a stream: those with the shapes and the weights of one that has passed.
+
+        Each step visits every rollout once, so the time goes to cache misses. This touches few of the rollout's objects.
+        Returns False, and changes nothing, if the chunk has a bad id.
+        """
         try:
             token_ids = arrays.layout.read_token_ids(arrays.data, arrays.start)
             chunk.text = self._decoder.decode(token_ids, False)
         except IndexError:
-            self._usual = None
-            self.receive(chunk)  # which reports the bad id
-            return
-        self._check.tokens += len(token_ids)
+            return False
+        self._usual_tokens += len(token_ids)
         self._output += token_ids
         chunk.index = self.index
         if chunk.cached_tokens > self._prompt_length:
             chunk.cached_tokens = self._prompt_length
         try:
-            self._owner.deliver(self, chunk)
+            self._owner.deliver_usual(self, chunk, len(token_ids))
         except Exception as fault:
             self._owner.fail(fault)
+        return True
+
+    def _count_usual(self) -> None:
+        self._check.tokens += self._usual_tokens
+        self._usual_tokens = 0
 
     def fail(self, failure: errors.RolltapError) -> None:
         try:

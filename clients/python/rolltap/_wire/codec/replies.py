@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rolltap._wire.chunks import Chunk
-from rolltap._wire.codec.fields import field_opening
+from rolltap._wire.codec.fields import field_opening, varint
 from rolltap._wire.codec.packed import Layout, Packed
 from rolltap._wire.output_arrays import READOUT_PREFIX, kind_of
 from rolltap._wire.stamps import read_stamp
@@ -19,6 +19,7 @@ from rolltap.v1.generation_pb2 import FinishReason, RolloutChunk
 from rolltap.v1.tensor_pb2 import Tensor
 
 _REQUEST_ID, _TEXT = RolloutChunk.REQUEST_ID_FIELD_NUMBER, RolloutChunk.TEXT_FIELD_NUMBER
+_INDEX_TAG = RolloutChunk.INDEX_FIELD_NUMBER << 3
 # Up to this size, copying a chunk's arrays costs less than making views of them.
 _SMALL_BYTES = 4096
 
@@ -30,7 +31,9 @@ def chunk_field(number: int, chunk: Chunk) -> list[Any]:
 
     Each piece's `len` is its size in bytes.
     """
-    head = _head(chunk.index, chunk.finish_reason, chunk.weight_version, chunk.cached_tokens, chunk.captured)
+    head = _index_field(chunk.index) + _head(
+        chunk.finish_reason, chunk.weight_version, chunk.cached_tokens, chunk.captured
+    )
     if chunk.request_id:
         request_id = chunk.request_id.encode()
         head += field_opening(_REQUEST_ID, len(request_id)) + request_id
@@ -59,11 +62,20 @@ def chat_chunk_field(number: int, chunk: Chunk) -> list[Any]:
     return [field_opening(number, size), *pieces]
 
 
-@lru_cache(maxsize=16384)
-def _head(index: int, finish_reason: FinishReason, weight_version: str, cached_tokens: int, captured: bool) -> bytes:
+def _index_field(index: int) -> bytes:
+    if index < 1 << 7:
+        return b"%c%c" % (_INDEX_TAG, index) if index else b""
+    return (
+        b"%c%c%c" % (_INDEX_TAG, index & 0x7F | 0x80, index >> 7)
+        if index < 1 << 14
+        else b"%c%b" % (_INDEX_TAG, varint(index))
+    )
+
+
+@lru_cache(maxsize=4096)
+def _head(finish_reason: FinishReason, weight_version: str, cached_tokens: int, captured: bool) -> bytes:
     """The fields of a RolloutChunk that seldom change from one token to the next."""
     return RolloutChunk(
-        index=index,
         finish_reason=finish_reason,
         cached_tokens=cached_tokens,
         captured=captured,
