@@ -80,7 +80,7 @@ def test_a_variable_means_the_same_to_every_command():
         for option in command.params:
             if option.param_type_name == "option" and (option.allow_from_autoenv or option.envvar):
                 readers[option.opts[0]].add(name)
-    services = {"up", "router", "worker", "telemetry"}
+    services = {"up", "router", "worker", "telemetry", "ui"}
     assert {flag for flag, names in readers.items() if len(names) > 1 and names - services} == {
         *("--router", "--telemetry", "--token", "--tls-ca", "--tls-cert", "--tls-key", "--tls-server-name"),
         *("--chat-template", "--chat-template-kwargs", "--device", "--json", "--trust-remote-code", "--wait"),

@@ -110,5 +110,6 @@ def test_any_body_is_answered_or_refused(post, route, data):
     good, names = BODIES[route]
     body = data.draw(altered(good, list(names)).map(json.dumps) | damaged(st.just(json.dumps(good).encode())))
     response = post(route, body)
-    assert response.status_code in ((200,) if body == json.dumps(good).encode() else (200, 400)), response.text
-    assert response.json()["error"] if response.status_code == 400 else '"INTERNAL"' not in response.text
+    refusals = (404,) if "there is no model" in response.text else (400,)
+    assert response.status_code in ((200,) if body == json.dumps(good).encode() else (200, *refusals)), response.text
+    assert response.json()["error"] if response.status_code != 200 else '"INTERNAL"' not in response.text

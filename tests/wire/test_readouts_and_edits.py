@@ -99,7 +99,7 @@ def test_a_bad_readout_is_refused_by_name(given, field):
         ([steer(start=-1)], "[0].start"),
         ([steer(tokens=range(2, 5), end=2)], "[0].end"),
         ([Ablate("embed", direction=[0, 0])], "[0].ablate.direction"),
-        ([steer(vector=np.ones(8192))] * 65, ""),
+        ([steer(vector=np.ones(32768))] * 65, ""),
     ],
 )
 def test_a_bad_edit_is_refused_by_name(given, field):
