@@ -72,7 +72,7 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "prompts.txt").write_text("2 + 2 =\nThe capital of France is\n")
     (tmp_path / "prompts.csv").write_text("prompt,answer\nWhat is 2 + 2? Give only the number.,4\n")
     (tmp_path / "norms.sql").write_text(
-        next(block.text for block in blocks("reference/sql") if block.language == "sql")
+        next(block.text for block in blocks("reference/sql") if block.language == "sql" and "{hook:" in block.text)
     )
     (tmp_path / "my-template.jinja").write_text(
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -101,7 +101,7 @@ STORE = {
         ("model.*4096", lambda: one_batch(model=text())),
         ("1970 to 2099", lambda: one_batch(segments=[segment("r", 0, 1, time={"seconds": 2**62})])),
         ("axes.*8", lambda: one_batch(tensors=[{"hook": HOOK, "tensor": {"dtype": 1, "shape": [1] * (FULL // 2)}}])),
-        ("beside token_ids.*1048576", lambda: {"records": [record("r", 1, workers=[text()])]}),
+        ("beside its tokens.*1048576", lambda: {"records": [record("r", 1, workers=[text()])]}),
     ],
     "TelemetryService.Read": [("wait_seconds.*3600", lambda: {"request_id": "r", "hook": HOOK, "wait_seconds": 3601})],
     "TelemetryService.ListRequests": [
