@@ -113,4 +113,4 @@ def test_up_hands_the_flags_to_every_service(tiny_llama, tmp_path, capfd):
         found = {line["service"]: line["message"].split("/")[2] for line in written if "/metrics" in line["message"]}
         assert found.keys() == {"router", "worker", "telemetry"}
         for service, address in found.items():
-            assert f"rolltap_{service}_grpc_calls_total" in Scrape(address).text
+            assert f"rolltap_{service}_memory_usage_ratio" in Scrape(address).text
