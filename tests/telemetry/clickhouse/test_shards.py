@@ -108,7 +108,7 @@ def test_a_sender_spreads_over_the_replicas(nodes, fronts, replicas, monkeypatch
     monkeypatch.setattr(Store, "insert_activations", lambda store, rows: stores.add(store) or insert(store, rows))
     # gRPC makes the same list of addresses from this as from a DNS name.
     with closing(Sender(f"ipv4:{replicas[0].address},{replicas[1].address}")) as sender:
-        for _ in range(2):
+        while len(stores) < 2 and len(requests) < 400:  # gRPC takes turns only over the connections that are up
             requests |= (new := new_requests(20))
             for name, rows in new.items():
                 sender.send_rows(Rows("m", name, 0, TIME, 0, {(HOOK, 0): [rows]}))
