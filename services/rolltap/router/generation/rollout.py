@@ -126,7 +126,7 @@ class RoutedRollout:
     def _receive_usual(self, chunk: Chunk, arrays: Packed) -> bool:
         """`receive` for most chunks of a stream: those with the shapes and the weights of one that has passed.
 
-        Each step visits every rollout once, so the time goes to cache misses. This touches few of the rollout's objects.
+        Each step visits every rollout once, so the time goes to cache misses. This touches few objects.
         Returns False, and changes nothing, if the chunk has a bad id.
         """
         try:
