@@ -119,7 +119,8 @@ def test_an_altered_reply_is_read_or_refused(read, reply, data):
     check(read, data.draw(altered(reply, names=["error"])))
 
 
-@given(damaged(st.just(npy(EXPERTS))))
+# With no file the reply has no rows, which ReplyCheck refuses.
+@given(damaged(st.just(npy(EXPERTS))).filter(len))
 @example(npy(EXPERTS))
 def test_damaged_expert_rows_are_read_as_numpy_reads_them_or_refused(file):
     try:

@@ -83,6 +83,8 @@ ANSWERS = {
     "/sessions": b'"session_id"',
     "/sessions/{}/samples": b'"empty_reason": "no_records"',
 }
+# A well-formed body may name something that the fleet lacks. Every other refusal is a 400.
+ABSENT = {"there is no model": 404, "but the fleet has": 409}
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +112,6 @@ def test_any_body_is_answered_or_refused(post, route, data):
     good, names = BODIES[route]
     body = data.draw(altered(good, list(names)).map(json.dumps) | damaged(st.just(json.dumps(good).encode())))
     response = post(route, body)
-    refusals = (404,) if "there is no model" in response.text else (400,)
-    assert response.status_code in ((200,) if body == json.dumps(good).encode() else (200, *refusals)), response.text
+    refusal = next((status for words, status in ABSENT.items() if words in response.text), 400)
+    assert response.status_code in ((200,) if body == json.dumps(good).encode() else (200, refusal)), response.text
     assert response.json()["error"] if response.status_code != 200 else '"INTERNAL"' not in response.text
