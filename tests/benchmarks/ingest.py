@@ -22,6 +22,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from rolltap._wire.sender import Rows, Sender
 from rolltap._wire.tensors import to_tensor
 from rolltap.client import TelemetryClient
+from rolltap.serving.process.allocator import reuse_buffers
 from rolltap.telemetry.write.commits import GROUP_BYTES
 from rolltap.v1.telemetry_pb2 import RequestRecord, Series
 from tests.benchmarks.measure import Comparison, in_turns
@@ -82,6 +83,7 @@ def repeating(activations, seconds):
 
 def ingest(address, activations, seconds):
     """Returns the MB/s, having checked a few of the requests."""
+    reuse_buffers()  # as the sender's process does when it is a worker
     with closing(Sender(address)) as sender:
         began = time.perf_counter()
         sent = [(send(sender, layers), layers) for layers in repeating(activations, seconds)]

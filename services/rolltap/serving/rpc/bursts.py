@@ -17,6 +17,8 @@ from dataclasses import dataclass, field
 FREE_CALLS = 64
 # A tick lasts this long, or one turn of a busy loop. A burst has ended once a few ticks bring no call of it.
 _TICK_SECONDS, _QUIET_TICKS = 0.001, 8
+# While no call is held, ticks only lower the counts, and need not wake the loop so often.
+_SLOW_TICK_SECONDS = 0.01
 _STARTS_PER_TICK = 4
 # Calls that have been held for this long start, even if the burst goes on.
 _HOLD_SECONDS = 3.0
@@ -59,7 +61,8 @@ class Bursts:
 
     def _schedule(self) -> None:
         self._idle_at_last_tick = _idle_seconds()
-        asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        holding = any(burst.held for burst in self._bursts.values())
+        asyncio.get_running_loop().call_later(_TICK_SECONDS if holding else _SLOW_TICK_SECONDS, self._tick)
 
     def _tick(self) -> None:
         now, idle = time.monotonic(), _idle_seconds() - self._idle_at_last_tick

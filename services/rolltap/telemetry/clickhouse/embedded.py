@@ -28,8 +28,9 @@ log = logging.getLogger(__name__)
 
 _CHORE_SECONDS = 1.0
 # The options of the engine's own jemalloc. By default it unmaps each freed buffer of 64 MiB or more, and keeps other
-# buffers apart by core, so an insert faults on every page of every copy that it makes.
-_ALLOCATOR = "oversize_threshold:0,percpu_arena:disabled,narenas:1"
+# buffers apart by core, so an insert faults on every page of every copy that it makes. It also starts to return freed
+# memory within a second. Here that takes a minute, so that the next commit reuses the memory.
+_ALLOCATOR = "oversize_threshold:0,percpu_arena:disabled,narenas:1,dirty_decay_ms:60000"
 
 
 @contextmanager
