@@ -25,7 +25,7 @@ from rolltap.router.generation.record_spool import RecordSpool
 from rolltap.router.generation.recorder import Recorder
 from rolltap.router.model.vocabulary import Vocabulary, load_tokenizer
 from rolltap.router.served import ModelFleet, ServedModel
-from rolltap.serving.model.checkpoints import TokenizerCheck
+from rolltap.serving.model.same_model import TokenizerCheck
 from rolltap.serving.monitoring.metrics import Metrics
 from rolltap.serving.process.memory_budget import MemoryBudget
 

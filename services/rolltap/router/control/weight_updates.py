@@ -19,8 +19,8 @@ from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.shared import SPREAD_SECONDS, SharedState
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation.recorder import Recorder
-from rolltap.serving.model.checkpoints import TokenizerCheck
 from rolltap.serving.model.lora import check_adapter_source
+from rolltap.serving.model.same_model import TokenizerCheck
 from rolltap.serving.options.broadcasts import amend, check_group, tensor_sizes
 from rolltap.serving.options.weight_check import read_check
 from rolltap.serving.process.tasks import run_to_end

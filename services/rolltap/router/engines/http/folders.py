@@ -18,8 +18,9 @@ from safetensors import safe_open
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.model_settings import Settings
 from rolltap.router.engines.http.refusals import needs_backend
-from rolltap.serving.model.checkpoints import FOLDER_FIELD, check_config, reading, shard_files
+from rolltap.serving.model.checkpoints import FOLDER_FIELD, reading, shard_files
 from rolltap.serving.model.lora import refuse_adapter_folder
+from rolltap.serving.model.same_model import check_config
 
 _HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte)\.weight")

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rolltap._wire.model_settings import settings_text
-from rolltap.serving.model.checkpoints import TokenizerCheck
 from rolltap.serving.model.limits import eos_token_ids
+from rolltap.serving.model.same_model import TokenizerCheck
 from rolltap.serving.model.tokenizer import load_tokenizer
 from rolltap.serving.options.validation import MAX_TOP_LOGPROBS
 from rolltap.serving.process.startup import StartupError

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.errors import invalid
-from rolltap.serving.model.checkpoints import FOLDER_FIELD, TokenizerCheck, check_config
+from rolltap.serving.model.checkpoints import FOLDER_FIELD
 from rolltap.serving.model.lora import refuse_adapter_folder
+from rolltap.serving.model.same_model import TokenizerCheck, check_config
 from rolltap.v1.fleet_pb2 import WeightsSource
 
 

@@ -11,7 +11,8 @@ from transformers.utils.hub import cached_file
 
 from rolltap._wire.codec.weight_data import Part
 from rolltap._wire.errors import RolltapError, error, invalid, unsupported
-from rolltap.serving.model.checkpoints import FOLDER_FIELD, INDEX_FILE, SINGLE_FILE, TokenizerCheck, reading
+from rolltap.serving.model.checkpoints import FOLDER_FIELD, INDEX_FILE, SINGLE_FILE, reading
+from rolltap.serving.model.same_model import TokenizerCheck
 from rolltap.serving.process.startup import StartupError
 from rolltap.serving.process.tasks import run_to_end
 from rolltap.v1.fleet_pb2 import WeightsSource

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from rolltap._wire.errors import invalid
 from rolltap._wire.module_names import unwrapped
-from rolltap.serving.model.checkpoints import FOLDER_FIELD, TokenizerCheck, reading, shard_files
+from rolltap.serving.model.checkpoints import FOLDER_FIELD, reading, shard_files
+from rolltap.serving.model.same_model import TokenizerCheck
 from rolltap.worker.backends.shared.tensor_names import TensorNames
 from rolltap.worker.backends.shared.weights import check_folder, check_name_and_shape, some_names
 from rolltap.worker.backends.torch.model import loading

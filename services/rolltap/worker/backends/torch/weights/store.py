@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from rolltap._wire.codec.weight_data import Part
-from rolltap.serving.model.checkpoints import TokenizerCheck
+from rolltap.serving.model.same_model import TokenizerCheck
 from rolltap.serving.process.tasks import run_to_end
 from rolltap.v1.fleet_pb2 import WeightsSource
 from rolltap.worker.backends.shared.tensor_names import TensorNames, Translating
