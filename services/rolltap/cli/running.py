@@ -16,7 +16,7 @@ from rolltap.serving.process.allocator import collect_less, reuse_buffers, switc
 if TYPE_CHECKING:
     from rolltap.serving.server import Server
 
-# `rolltap up` sets this for its children, and holds their standard input open for as long as it lives.
+# A command sets this for the services that it starts, and holds their standard input open for as long as it lives.
 STOP_WITH_STDIN = "ROLLTAP_STOP_WITH_STDIN"
 # Set for a service that another command started. systemd and Slurm signal every process, so such a service gets their
 # signal and then its parent's, and must not take the second as an order to end at once.

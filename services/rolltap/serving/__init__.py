@@ -1,1 +1,1 @@
-"""What the three services share: the gRPC server, access control, monitoring, request checks and the process's life."""
+"""What the services share: the gRPC and HTTP servers, access control, monitoring, checks and the process's life."""

@@ -44,7 +44,11 @@ def router(
     port: Port = RouterConfig.port,
     http_port: Annotated[
         int | None,
-        typer.Option(min=0, max=65535, help="Also serve OpenAI's, SGLang's and Miles's routes on this port."),
+        typer.Option(
+            min=0,
+            max=65535,
+            help="Also serve HTTP on this port: the routes of OpenAI, Anthropic, vLLM, SGLang and Miles.",
+        ),
     ] = None,
     processes: Annotated[
         int, typer.Option(min=1, max=256, help="How many processes share the ports. Each has the limits of a replica.")

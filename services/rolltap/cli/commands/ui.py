@@ -62,7 +62,7 @@ def _start_telemetry(data_dir: Path, access: Access, monitoring: MonitoringConfi
     if not (data_dir / "telemetry").is_dir():
         raise StartupError(f"{data_dir} holds no telemetry: give the --data-dir of `rolltap up` or `rolltap telemetry`")
     share_access(access)
-    # The ports are the UI's. The other two would make the service read another store, or delete from this one.
+    # The UI listens on these ports. CLICKHOUSE would choose another store, and RETENTION_DAYS delete from this one.
     for name in ("METRICS_PORT", "HEALTH_PORT", "CLICKHOUSE", "RETENTION_DAYS"):
         os.environ.pop(f"ROLLTAP_{name}", None)
     logging = child_flags(replace(monitoring, metrics_port=None), 0)

@@ -1,4 +1,4 @@
-"""Turns a Submission that has been checked into the decode loop's request."""
+"""Turns a Submission that has been checked into the rollout loop's request."""
 
 import hashlib
 import math

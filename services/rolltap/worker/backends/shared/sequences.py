@@ -1,4 +1,4 @@
-"""The decode loop's units of work.
+"""The rollout loop's units of work.
 
 A request is a prompt with its options, and a rollout is one sample of that prompt. A sequence is a run of tokens that
 has its own keys and values.

@@ -12,9 +12,8 @@ from rolltap.worker.backends.vllm.names import TITLE
 
 def main() -> None:
     worker, launch = join_worker()
-    logging.basicConfig(
-        level=os.environ["VLLM_LOGGING_LEVEL"].upper()
-    )  # vLLM sets its own level only after its imports
+    # vLLM sets its own level only after its imports.
+    logging.basicConfig(level=os.environ["VLLM_LOGGING_LEVEL"].upper())
     with ending_on_failure(TITLE, launch.folder, logging.INFO):
         check_hook_points("vllm", TESTED_VERSION, HOOK_POINTS)
         # Importing vLLM is slow and may fail, so it comes after the steps above.

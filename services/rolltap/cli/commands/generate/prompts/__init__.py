@@ -1,1 +1,1 @@
-"""Reads files of prompts: text, JSON, JSON Lines, CSV and TSV."""
+"""Reads files of prompts: text, JSON, JSON Lines, CSV, TSV and Parquet."""

@@ -29,7 +29,7 @@ class BroadcastGroup:
         self._settings = settings
         device = torch.device("cpu") if settings.kind == GROUP_KIND_GLOO else nccl_device(device_name)
         self._group = NcclGroup(device) if settings.kind == GROUP_KIND_VLLM else TorchGroup(device)
-        self._store: TCPStore | None = None
+        self._store: TCPStore | None = None  # never read; it keeps the connection to the trainer's store open
 
     async def join(self) -> None:
         await self._blocking(self._join, "could not join the trainer's group")

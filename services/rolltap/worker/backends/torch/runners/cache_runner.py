@@ -22,7 +22,6 @@ class CacheRunner:
     """Raises UnsupportedModelError if the model gives wrong results on its own cache too."""
 
     def __init__(self, model: Any, replay_rows: ReplayRows, kv_cache_mb: float | None, max_running: int) -> None:
-        self._model = model
         self._replay_rows = replay_rows
         self._cached = CacheModel(model)
         size = Footprint(self._cached.footprint.fixed, self._cached.footprint.per_token + replay_rows.row_bytes)
