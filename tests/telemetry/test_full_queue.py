@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import pytest
 
 from rolltap._wire.errors import error
-from rolltap._wire.sender import Rows, Sender
+from rolltap._wire.rows import Rows
+from rolltap._wire.sender import Sender
 from rolltap.client import DeadlineError, InvalidRequestError, NotFoundError
 from rolltap.telemetry.write.commits import Committer
 from tests.support.services import eventually

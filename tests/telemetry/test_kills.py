@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 from rolltap._wire.channels import CHANNEL_OPTIONS, MIB
-from rolltap._wire.sender import Rows, Sender
+from rolltap._wire.rows import Rows
+from rolltap._wire.sender import Sender
 from rolltap.cli.children import Child
 from rolltap.client import TelemetryClient
 from rolltap.v1.telemetry_pb2 import WriteRequest

@@ -7,7 +7,8 @@ from contextlib import closing
 import clickhouse_connect
 import pytest
 
-from rolltap._wire.sender import Rows, Sender
+from rolltap._wire.rows import Rows
+from rolltap._wire.sender import Sender
 from rolltap.client import DeadlineError, TelemetryClient
 from rolltap.serving.process.startup import StartupError
 from rolltap.telemetry.clickhouse.embedded import open_embedded

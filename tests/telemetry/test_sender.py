@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from rolltap._wire.sender import Rows, Sender, Shard
+from rolltap._wire.rows import Rows, Shard
+from rolltap._wire.sender import Sender
 from rolltap.client import InvalidRequestError, NotFoundError, RolltapError
 from rolltap.telemetry.tables import requests
 from rolltap.telemetry.write.commits import Committer

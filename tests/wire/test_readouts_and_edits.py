@@ -15,9 +15,10 @@ from rolltap._wire.labels import label_texts
 from rolltap._wire.tensors import from_tensor
 from rolltap.client import Ablate, InvalidRequestError, Readout, Steer
 from rolltap.client._edits import edit_messages, read_edit
-from rolltap.client._readouts import read_readout, readout_messages
+from rolltap.client._readouts import readout_messages
 from rolltap.v1.generation_pb2 import GenerateResponse
 from rolltap.v1.worker_pb2 import Hook
+from tests.support.probe_messages import read_readout, with_digest
 
 HOOKS = [Hook(name="resid_post", layers=[0, 1], width=2), Hook(name="embed", width=2)]
 
@@ -139,7 +140,7 @@ def test_a_summary_has_each_outputs_mean_and_maximum_and_no_weights():
     (message,) = readout_messages(probe(weight=np.eye(2)))
     summary = readouts.summary(message, np.float32([[1, -4], [3, -2]]))
     assert (summary.means, summary.maxima) == ([2, -3], [3, -2])
-    assert summary.readout.probe.weight.digest == shared_tensors.shared(np.eye(2, dtype=np.float32)).digest
+    assert summary.readout.probe.weight.digest == with_digest(np.eye(2, dtype=np.float32)).digest
     assert not summary.readout.probe.weight.tensor.data
 
 

@@ -12,7 +12,7 @@ from rolltap._wire.hooks import ATTENTION
 from rolltap._wire.tensors import from_tensor, to_tensor
 from rolltap.client._capture import Capture, capture_message
 from rolltap.client._edits import edit_messages, read_edit
-from rolltap.client._readouts import read_readout, readout_messages
+from rolltap.client._readouts import readout_messages
 from rolltap.v1.generation_pb2 import Outputs, Sampling
 from rolltap.v1.worker_pb2 import Submission, UpdateWorkerRequest
 from rolltap.worker.backends.shared.requests import decode_request
@@ -23,6 +23,7 @@ from tests.support import reference
 from tests.support.activations import assert_same
 from tests.support.edited_passes import edited_pass
 from tests.support.models import VOCAB_SIZE, tiny_model
+from tests.support.probe_messages import read_readout
 from tests.worker.families import FAMILIES
 
 # The tiny Llama's keys and values for 16 tokens: 3 layers of 2 heads of 8 floats.

@@ -5,7 +5,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from rolltap._wire.sender import Rows, Sender
+from rolltap._wire.rows import Rows
+from rolltap._wire.sender import Sender
 from rolltap.client import UnavailableError
 from rolltap.serving.process.startup import StartupError
 from rolltap.telemetry.clickhouse import shards

@@ -11,12 +11,13 @@ from rolltap.v1.generation_pb2 import SharedTensor
 from rolltap.v1.worker_pb2 import ServeRequest
 from rolltap.worker.rpc import kept_arrays
 from tests.support.edited_passes import vector
+from tests.support.probe_messages import with_digest
 from tests.worker.calls import connect, failure_of, start
 from tests.worker.harness import assert_edited, prompt, submission
 
 STEER = Steer("resid_post", 0, vector=vector(32), scale=3)
 PROBE = Readout("p", "resid_post", 1, weight=vector(4, 32))
-KEPT = [shared_tensors.shared(array) for array in (STEER.vector, PROBE.weight)]
+KEPT = [with_digest(array) for array in (STEER.vector, PROBE.weight)]
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +56,7 @@ def test_a_digest_names_its_array_on_one_stream_until_it_is_dropped(address, tin
     "tensor",
     [
         SharedTensor(tensor=KEPT[0].tensor, digest=KEPT[1].digest),
-        shared_tensors.shared(np.float32([np.nan])),
+        with_digest(np.float32([np.nan])),
         shared_tensors.reference(KEPT[0]),
     ],
 )
@@ -67,7 +68,7 @@ def test_a_bad_array_ends_the_stream(address, tensor):
 
 def test_the_limit_counts_each_array_once_and_no_dropped_one(address, monkeypatch):
     monkeypatch.setattr(kept_arrays, "MAX_KEPT_BYTES", MIB)
-    first, second = (shared_tensors.shared(vector(MIB // 4, seed=seed)) for seed in range(2))
+    first, second = (with_digest(vector(MIB // 4, seed=seed)) for seed in range(2))
     with connect(address) as call:
         send(call, keep=[first, first])
         send(call, message := submission(prompt(3), max_tokens=1), drop=[first.digest], keep=[second])
@@ -79,7 +80,7 @@ def test_the_limit_counts_each_array_once_and_no_dropped_one(address, monkeypatc
 def test_kept_arrays_count_in_the_memory_budget(address):
     with connect(address) as call:
         for seed in range(5):
-            send(call, keep=[shared_tensors.shared(vector(MIB, seed=seed))])
+            send(call, keep=[with_digest(vector(MIB, seed=seed))])
         assert "--memory-budget-mb" in str(failure_of(call.read))
 
 

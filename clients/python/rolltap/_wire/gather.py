@@ -14,7 +14,7 @@ import numpy as np
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire.hooks import ATTENTION, Site
-from rolltap._wire.sender import Rows, Shard
+from rolltap._wire.rows import Rows, Shard
 from rolltap._wire.tensors import Array
 from rolltap.v1.telemetry_pb2 import Origin
 

@@ -16,18 +16,18 @@ GROUP = "group"  # the label that replaces a rollout's default group
 Labels: TypeAlias = Mapping[str, Any]
 
 
-def label_texts(labels: Labels, field: str = "labels") -> dict[str, str]:
+def label_texts(labels: Labels) -> dict[str, str]:
     """The labels as checked text. Equal numbers give equal text, so 40, 40.0 and `torch.tensor(40)` are all "40"."""
     if not isinstance(labels, Mapping):
-        raise invalid(field, f"must map names to values, and not be a {type(labels).__name__}")
+        raise invalid("labels", f"must map names to values, and not be a {type(labels).__name__}")
     texts = {}
     for name, value in labels.items():
         if not isinstance(name, str):
-            raise invalid(field, f"a name must be text, not {type(name).__name__}")
-        with converting(f"{field}[{name}]"):
+            raise invalid("labels", f"a name must be text, not {type(name).__name__}")
+        with converting(f"labels[{name}]"):
             texts[name] = _text(value)
-    with converting(field):  # a lone surrogate is not text
-        check_labels(texts, field)
+    with converting("labels"):  # a lone surrogate is not text
+        check_labels(texts)
     return texts
 
 

@@ -16,11 +16,9 @@ from rolltap._wire import errors
 from rolltap._wire.channels import MAX_REQUEST_BYTES, MIB
 from rolltap._wire.codec.writes import Encoded
 from rolltap._wire.credentials import ANONYMOUS, Credentials, open_channel
-from rolltap._wire.rows import Rows, Shard, encode
+from rolltap._wire.rows import Rows, encode
 from rolltap._wire.timeouts import finite
 from rolltap.v1.telemetry_pb2 import RequestRecord, Segment, WriteRequest
-
-__all__ = ["Rows", "Sender", "Shard", "WhenFull"]
 
 log = logging.getLogger(__name__)
 

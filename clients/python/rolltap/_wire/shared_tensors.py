@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from rolltap._wire.errors import invalid
-from rolltap._wire.tensors import Array, from_tensor, to_tensor
+from rolltap._wire.tensors import Array, from_tensor
 from rolltap.v1.generation_pb2 import Edit, Readout, SharedTensor
 from rolltap.v1.tensor_pb2 import Tensor
 
@@ -54,12 +54,6 @@ def digest(tensor: Tensor) -> bytes:
     hashed = hashlib.sha256(np.array([tensor.dtype, len(tensor.shape), *tensor.shape], "<i8").tobytes())
     hashed.update(tensor.data)
     return hashed.digest()
-
-
-def shared(array: Array) -> SharedTensor:
-    """The array with its data and its digest."""
-    tensor = to_tensor(array)
-    return SharedTensor(tensor=tensor, digest=digest(tensor))
 
 
 def digest_of(array: SharedTensor) -> bytes:

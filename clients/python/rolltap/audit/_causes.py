@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from rolltap._wire.hooks import site_text
 from rolltap._wire.model_settings import differences, forward_settings
 from rolltap._wire.tensors import Array
 from rolltap.audit._logprobs import Logprobs
 from rolltap.audit._measure import Measurement
 from rolltap.audit._noise import LOGPROBS, Errors, Noise
 from rolltap.audit._positions import Shift, encoders, shifted
-from rolltap.audit._report import Cause, site_name
+from rolltap.audit._report import Cause
 from rolltap.client import RequestRecord
 
 # An explanation must cut the mean error by this factor, so that an error just over its limit is not explained by
@@ -144,7 +145,7 @@ def in_weights(weight_version: str | None, series: Sequence[Errors], first: Erro
     version = f" version {weight_version!r}" if weight_version else ""
     earlier = [each for each in series[: series.index(first)] if each.site.hook not in ("token_ids", "router_experts")]
     if earlier:
-        text = f"all agrees up to {site_name(*earlier[-1].site)}, so look at the weights and code just after that"
+        text = f"all agrees up to {site_text(earlier[-1].site)}, so look at the weights and code just after that"
     else:
         text = f"nothing before it agrees, as when the weights are not the sampler's{version}"
     return Cause("weights", text)

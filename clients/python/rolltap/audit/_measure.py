@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rolltap._wire.hooks import ATTENTION, NAMES, NORM, Site
+from rolltap._wire.hooks import ATTENTION, NAMES, NORM, Site, site_text
 from rolltap._wire.output_arrays import READOUT_PREFIX
 from rolltap._wire.stamps import WeightSpan, read_stamp, span_stamp
 from rolltap._wire.tensors import Array
@@ -18,7 +18,6 @@ from rolltap.audit._experts import Router, Routing
 from rolltap.audit._logprobs import Logprobs, under_bans
 from rolltap.audit._model import Head, Watch
 from rolltap.audit._noise import Errors, Noise, distances, narrowest_holding, relative
-from rolltap.audit._report import site_name
 from rolltap.client import NotFoundError, RequestRecord, TelemetryClient
 from rolltap.client._edits import edit_messages
 from rolltap.tap._edit_hooks import edited
@@ -260,7 +259,7 @@ class Measurement:
         for site, why in sorted(self.skipped.items(), key=_rank):
             alike.setdefault((site.hook, why), []).append(site)
         return [
-            f"{site_name(*sites[0])}{f' and {len(sites) - 1} more layers' if sites[1:] else ''}: {why}"
+            f"{site_text(sites[0])}{f' and {len(sites) - 1} more layers' if sites[1:] else ''}: {why}"
             for (_, why), sites in alike.items()
         ]
 

@@ -101,7 +101,3 @@ class Audit:
     def to_json(self) -> str:
         """Strict JSON, in which a number that is not finite is the string "NaN", "Infinity" or "-Infinity"."""
         return json.dumps(spell_non_finite(asdict(self)), allow_nan=False)
-
-
-def site_name(hook: str, layer: int | None) -> str:
-    return hook if layer is None else f"{hook} on layer {layer}"

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
+from rolltap._wire.hooks import Site, site_text
 from rolltap.audit._logprobs import under_bans
 from rolltap.audit._measure import Measurement
 from rolltap.audit._noise import LOGPROBS, Errors, Noise
-from rolltap.audit._report import Cause, Comparison, LeftOut, site_name
+from rolltap.audit._report import Cause, Comparison, LeftOut
 from rolltap.client import TelemetryClient
 
 _RANGES_NAMED = 8
@@ -28,7 +29,8 @@ def verdict(
     elif first.hook == LOGPROBS.hook:
         finding = f"Logprobs first differ at position {first.first_position}"
     else:
-        finding = f"Activations first differ in {site_name(first.hook, first.layer)} at position {first.first_position}"
+        place = site_text(Site(first.hook, first.layer))
+        finding = f"Activations first differ in {place} at position {first.first_position}"
     finding += "" if only is None else f", counting only what version {only!r} made"
     return f"{finding}: {'; '.join(cause.text for cause in causes)}." if causes else f"{finding}."
 

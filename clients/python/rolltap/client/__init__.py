@@ -13,6 +13,7 @@ from rolltap._wire.errors import (
 from rolltap._wire.stamps import WeightSpan
 from rolltap._wire.tls import Tls
 from rolltap.client._adapters import AdapterStatus, AdapterWeights
+from rolltap.client._batch import Batch, pad_samples
 from rolltap.client._broadcast import Broadcast
 from rolltap.client._capture import Capture
 from rolltap.client._chat import Choice, Reply
@@ -24,7 +25,7 @@ from rolltap.client._options import ChatOptions, Options, ScoreOptions, SessionO
 from rolltap.client._readouts import Readout
 from rolltap.client._records import ReadoutSummary, RequestRecord
 from rolltap.client._rollout import Rollout, SamplingMask
-from rolltap.client._samples import Batch, Sample, Turn, pad_samples
+from rolltap.client._samples import Sample, Turn
 from rolltap.client._session import AsyncSession, Session, SessionInfo
 from rolltap.client._sql import QueryResult
 from rolltap.client._telemetry import TelemetryClient

@@ -94,8 +94,8 @@ class _Calls(BulkSessionCalls, FleetCalls):
         """Samples a reply to OpenAI-style messages, through the model's chat template.
 
         Args:
-            options: tools, tool_choice, chat_template_kwargs, stop_in_reasoning, continue_final_message, and those
-                of `generate`.
+            options: tools, tool_choice, chat_template_kwargs and the others in `ChatOptions`, which has those of
+                `generate` too.
         """
         request = chat_request(messages, options, stream=False)
         return await self._whole(read_reply, self._attempt("ChatService/Chat", request, chat_chunks), timeout)
@@ -141,7 +141,7 @@ class _Calls(BulkSessionCalls, FleetCalls):
             extend_after_length: Lets a turn that was cut by length be continued.
             lock_sampling: Ignores a turn's own sampling options, except its stops and a lower `max_tokens`.
             keep_repeated_prompts: Gives a sample for each turn with the same prompt, as if none were a retry.
-            options: Defaults for each turn: those of `generate`, less `n`.
+            options: Defaults for each turn: those in `SessionOptions`.
         """
         request = set_fields(pb.CreateSessionRequest(), idempotency_key=new_key(idempotency_key))
         settings = request.settings

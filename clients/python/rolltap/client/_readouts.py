@@ -55,16 +55,6 @@ def _message(readout: Readout | str, field: str) -> generation_pb2.Readout:
     return message
 
 
-def read_readout(message: generation_pb2.Readout) -> Readout | str:
-    """The name of a built-in readout, or a probe. Its weight is None if the message has no data, as in a record."""
-    if not message.HasField("probe"):
-        return message.name
-    probe = message.probe
-    layer = probe.layer if probe.HasField("layer") else None
-    bias = np.array(probe.bias, np.float32) if len(probe.bias) > 1 else sum(probe.bias, 0.0)
-    return Readout(message.name, probe.hook, layer, weight=read_shared(probe.weight), bias=bias)
-
-
 def shared_tensor(values: Any, field: str) -> SharedTensor:
     return SharedTensor(tensor=to_tensor(float32_array(values, field)))
 

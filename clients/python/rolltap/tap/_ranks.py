@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 
 from rolltap._wire.errors import unsupported
 from rolltap._wire.hooks import ATTENTION, NAMES, NORM, Site
-from rolltap._wire.sender import Rows, Sender, Shard
+from rolltap._wire.rows import Rows, Shard
+from rolltap._wire.sender import Sender
 from rolltap.tap._sites import Sites
 
 T = TypeVar("T")

@@ -106,7 +106,7 @@ class Store:
             self._readers = Pool(connect, layout, min(READ_THREADS, max(cores, 2)), "telemetry-read")
             self._bulk_readers = Pool(connect, layout, min(BULK_THREADS, max(cores // 2, 1)), "telemetry-bulk-read")
             self._deleters = Pool(connect, layout, DELETE_THREADS, "telemetry-delete")
-            # Scores have their own too, except where all inserts must take turns.
+            # Scores have their own threads too, except where all inserts must take turns.
             self._scorers = self._writers if in_turns else Pool(connect, layout, 2, "telemetry-score")
 
     def close(self) -> None:

@@ -233,7 +233,7 @@ _FEW_MERGES = ", ".join(
     (
         "min_parts_to_merge_at_once = 100",
         f"max_bytes_to_merge_at_max_space_in_pool = {7 << 30}",
-        # Newer versions lower this as parts pile up, and would merge nothing once it is below the least.
+        # Newer versions lower this as parts pile up, and would merge nothing once it is below the minimum above.
         "max_parts_to_merge_at_once = 128",
         # This would cut the new parts off a chosen range, and leave the old ones to be written again.
         "merge_selector_enable_heuristic_to_remove_small_parts_at_right = 0",

@@ -67,7 +67,7 @@ class Admission:
         self._store = store
         self._admitting = asyncio.Lock()  # without it, two commits could each bind one id to a different request
         self._settling = asyncio.Lock()  # without it, every write of a repeated call would erase the same rows
-        self._waiting: set[PendingWrite] = set()  # for that lock
+        self._waiting: set[PendingWrite] = set()  # the writes that wait for `_settling`
 
     async def admit(self, group: Sequence[PendingWrite]) -> list[bool | RolltapError]:
         """Returns for each write True if it may be inserted now, False if it must `settle` first, or its refusal."""

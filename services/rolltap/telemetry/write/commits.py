@@ -25,8 +25,8 @@ from rolltap.v1.telemetry_pb2 import Link, RequestRecord, Segment
 
 Item = TypeVar("Item", Segment, RequestRecord, Link)
 
-# The most bytes in a commit for each shard, on which it runs about ten statements whatever its size. The merges in
-# tables/schema.py are sized for it.
+# The most bytes in a commit, for each shard. A commit runs about ten statements whatever its size, so larger commits
+# cost less. The merge settings in tables/schema.py assume this size.
 GROUP_BYTES = 64 * MIB
 # After a write of 2 MiB or more, wait up to 30 ms for more writes to commit with it.
 _LARGE_CALL_BYTES, _LINGER_SECONDS = 2 * MIB, 0.03

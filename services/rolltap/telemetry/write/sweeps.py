@@ -45,7 +45,7 @@ async def keep_sweeping(store: Store, retention_days: int | None, seconds: float
 
 
 async def add_missing_rollouts(store: Store) -> None:
-    """Puts in `rollouts` the records that replicas of the last release wrote after the schema's migration."""
+    """Puts in `rollouts` the records that replicas on an earlier schema version wrote after the migration."""
     for (day,) in await store.select("SELECT DISTINCT toDate(request_time) FROM requests WHERE NOT has_rollout_row"):
         of_day = f"toDate(request_time) = '{day}'"
         missing = await store.select(
