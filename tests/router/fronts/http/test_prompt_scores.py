@@ -7,8 +7,8 @@ import pytest
 
 from rolltap._wire.chunks import ABORT, LENGTH, Chunk
 from rolltap._wire.errors import RolltapError, error
+from rolltap.router.fronts.http.batches import gather
 from rolltap.router.fronts.http.prompt_scores import PromptScores, Wanted, scoring_request
-from rolltap.router.fronts.http.services import gather
 from rolltap.router.generation.generator import Generator
 from rolltap.router.request import Request
 from rolltap.v1.generation_pb2 import Outputs

@@ -1,7 +1,6 @@
 """The body fields that all generating routes share, and their conversion to the router's options."""
 
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -14,7 +13,6 @@ from rolltap._wire.readouts import ENTROPY
 from rolltap._wire.tensors import Array
 from rolltap.router.engines.options.fixed_fields import FIXED_FIELDS, Fixed, check_fixed
 from rolltap.router.fronts.http.bodies import Json, Strict
-from rolltap.router.fronts.http.lazy_json import Joined, in_slices
 from rolltap.router.fronts.http.token_lists import Int32, TokenList
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.v1.generation_pb2 import (
@@ -28,9 +26,6 @@ from rolltap.v1.generation_pb2 import (
 )
 
 Int64 = Annotated[int, pydantic.Field(ge=-(1 << 63), lt=1 << 63)]
-
-# JSON has no infinity, so a logprob of -inf is sent as this value.
-IMPOSSIBLE = -9999.0
 
 _MASK_MODES = {
     None: SAMPLING_MASK_MODE_UNSPECIFIED,
@@ -167,34 +162,3 @@ def salt_of(cache_salt: str, extra_key: str) -> str:
 
 def token_array(token_ids: TokenList) -> Array:
     return np.asarray(token_ids, np.int32)
-
-
-def numbers(array: Array) -> Joined:
-    """A vector as a JSON array, with IMPOSSIBLE in place of -inf."""
-    return Joined(in_slices(len(array), 1, lambda cut: _listed(array[cut])))
-
-
-def by_token(sizes: Array, survivors: Array) -> Joined:
-    """A sampling mask's ids or logprobs as a JSON array, with a list of `sizes[t]` items for each token t."""
-    offsets = np.pad(sizes, (1, 0)).cumsum()
-
-    def rows(cut: slice) -> list[list[Any]]:
-        ends = offsets[cut.start : cut.stop + 1]
-        items = _listed(survivors[ends[0] : ends[-1]])
-        return [items[start:end] for start, end in pairwise((ends - ends[0]).tolist())]
-
-    return Joined(in_slices(len(sizes), int(sizes.max(initial=1)), rows))
-
-
-def _listed(array: Array) -> list[Any]:
-    return finite(array) if array.dtype.kind == "f" else list(array.tolist())
-
-
-def finite(logprobs: Array) -> list[Any]:
-    """Converts logprobs to nested lists that JSON can hold, with IMPOSSIBLE in place of -inf."""
-    values: list[Any] = without_inf(logprobs).tolist()
-    return values
-
-
-def without_inf(logprobs: Array) -> Array:
-    return np.where(logprobs == -np.inf, np.float32(IMPOSSIBLE), logprobs)

@@ -13,7 +13,8 @@ from rolltap._wire.output_arrays import READOUT_PREFIX
 from rolltap._wire.stamps import read_stamp
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.bodies import Json
-from rolltap.router.fronts.http.fields import ReplayFields, by_token, finite, numbers, without_inf
+from rolltap.router.fronts.http.fields import ReplayFields
+from rolltap.router.fronts.http.json_arrays import by_token, finite, numbers, without_inf
 from rolltap.router.fronts.http.lazy_json import Base64, Joined, in_slices
 from rolltap.router.model.vocabulary import Vocabulary
 

@@ -12,7 +12,7 @@ from rolltap._wire.ids import new_id
 from rolltap._wire.output_arrays import empty_arrays, output_schema
 from rolltap._wire.stamps import read_stamp
 from rolltap._wire.tensors import Array, to_tensor
-from rolltap.router.fronts.http.services import failing_on_abort, gather
+from rolltap.router.fronts.http.batches import failing_on_abort, gather
 from rolltap.router.generation.generator import Batches, Generator
 from rolltap.router.request import Prompt, Request
 from rolltap.router.weight_pin import WeightPin

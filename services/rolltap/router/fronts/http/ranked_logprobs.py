@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeAlias
 import pydantic
 
 from rolltap._wire.tensors import Array
-from rolltap.router.fronts.http.fields import finite
+from rolltap.router.fronts.http.json_arrays import finite
 from rolltap.router.fronts.http.lazy_json import Joined, Later, in_slices
 from rolltap.router.fronts.http.prompt_scores import PromptScores, Scores, Wanted, scoring_request
 from rolltap.router.generation.generator import Generator

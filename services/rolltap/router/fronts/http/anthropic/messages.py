@@ -9,10 +9,11 @@ from rolltap.router.fronts.http.anthropic.body import MessageBody, PromptBody
 from rolltap.router.fronts.http.anthropic.errors import anthropic_error
 from rolltap.router.fronts.http.anthropic.reply import Reply
 from rolltap.router.fronts.http.anthropic.thinking import read_thinking
+from rolltap.router.fronts.http.batches import failing_on_abort
 from rolltap.router.fronts.http.bodies import Json, converted, json_response, read_body
 from rolltap.router.fronts.http.events import send_events
 from rolltap.router.fronts.http.sending import send_json
-from rolltap.router.fronts.http.services import SERVICES, failing_on_abort, served
+from rolltap.router.fronts.http.services import SERVICES, served
 from rolltap.router.sessions.turn_prompt import prompt_length
 
 

@@ -11,6 +11,7 @@ from aiohttp import web
 from rolltap._wire.chunks import LENGTH, STOP, Chunk
 from rolltap._wire.errors import unsupported
 from rolltap._wire.ids import new_id
+from rolltap.router.fronts.http.batches import cost_of, failing_on_abort, gather, prompt_token_ids
 from rolltap.router.fronts.http.bodies import Json
 from rolltap.router.fronts.http.errors import openai_error
 from rolltap.router.fronts.http.events import send_events
@@ -19,7 +20,6 @@ from rolltap.router.fronts.http.openai.fields import OpenAiFields
 from rolltap.router.fronts.http.prompt_scores import PromptScores
 from rolltap.router.fronts.http.ranked_logprobs import CandidateCount, prompt_logprobs
 from rolltap.router.fronts.http.sending import send_json
-from rolltap.router.fronts.http.services import cost_of, failing_on_abort, gather, prompt_token_ids
 from rolltap.router.fronts.http.token_lists import Int32
 from rolltap.router.fronts.http.usage import Usage
 from rolltap.router.generation.generator import Batches

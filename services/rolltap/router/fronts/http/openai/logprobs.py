@@ -8,7 +8,7 @@ from operator import mod
 import orjson
 
 from rolltap._wire.tensors import Array
-from rolltap.router.fronts.http.fields import finite
+from rolltap.router.fronts.http.json_arrays import finite
 from rolltap.router.fronts.http.lazy_json import Later, in_slices
 from rolltap.router.fronts.http.ranked_logprobs import ENTRY_COST, id_name
 from rolltap.router.model.vocabulary import Vocabulary

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from rolltap._wire.chunks import LENGTH, STOP, Chunk, Delta
 from rolltap._wire.errors import RolltapError
+from rolltap.router.fronts.http.batches import failing_on_abort
 from rolltap.router.fronts.http.bodies import Json, converted, read_body
 from rolltap.router.fronts.http.errors import openai_error
 from rolltap.router.fronts.http.events import send_events
@@ -18,7 +19,7 @@ from rolltap.router.fronts.http.openai.logprobs import token_entries
 from rolltap.router.fronts.http.openai.responses_input import ResponseFields, translate
 from rolltap.router.fronts.http.openai.responses_output import Output
 from rolltap.router.fronts.http.sending import send_json
-from rolltap.router.fronts.http.services import SERVICES, failing_on_abort, served
+from rolltap.router.fronts.http.services import SERVICES, served
 from rolltap.router.generation.generator import Batches
 from rolltap.router.served import ServedModel
 from rolltap.serving.options.validation import temperature_of

@@ -6,7 +6,7 @@ from itertools import repeat
 
 from rolltap._wire.tensors import Array
 from rolltap.router.fronts.http.bodies import Json
-from rolltap.router.fronts.http.fields import finite
+from rolltap.router.fronts.http.json_arrays import finite
 from rolltap.router.fronts.http.lazy_json import Joined, Later, in_slices
 from rolltap.router.fronts.http.prompt_scores import Scores
 from rolltap.router.fronts.http.ranked_logprobs import ENTRY_COST, id_name

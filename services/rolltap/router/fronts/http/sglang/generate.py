@@ -6,6 +6,7 @@ from aiohttp import web
 from rolltap._wire.errors import invalid
 from rolltap._wire.ids import MAX_NAME_BYTES
 from rolltap._wire.tensors import Array
+from rolltap.router.fronts.http.batches import gather
 from rolltap.router.fronts.http.bodies import Strict, converted, read_body
 from rolltap.router.fronts.http.errors import sglang_error
 from rolltap.router.fronts.http.events import send_events
@@ -14,7 +15,7 @@ from rolltap.router.fronts.http.fields import (
 )
 from rolltap.router.fronts.http.guard import GUARD
 from rolltap.router.fronts.http.sending import send_json
-from rolltap.router.fronts.http.services import gather, keyed, models_at, request_key, served
+from rolltap.router.fronts.http.services import keyed, models_at, request_key, served
 from rolltap.router.fronts.http.sglang.adapters import take_lora_path
 from rolltap.router.fronts.http.sglang.body import GenerateBody
 from rolltap.router.fronts.http.sglang.call import Call

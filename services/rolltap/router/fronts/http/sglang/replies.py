@@ -11,11 +11,11 @@ import orjson
 
 from rolltap._wire.chunks import STOP, Chunk, merge
 from rolltap._wire.output_arrays import PASS_ARRAYS
+from rolltap.router.fronts.http.batches import cost_of, prompt_token_ids
 from rolltap.router.fronts.http.bodies import Json
 from rolltap.router.fronts.http.lazy_json import Later, array_of
 from rolltap.router.fronts.http.meta_info import meta_info
 from rolltap.router.fronts.http.sampling_params import stop_string
-from rolltap.router.fronts.http.services import cost_of, prompt_token_ids
 from rolltap.router.fronts.http.sglang.body import GenerateBody
 from rolltap.router.fronts.http.sglang.call import Call
 from rolltap.router.fronts.http.sglang.kept_tokens import split_mask

@@ -5,6 +5,7 @@ from aiohttp import web
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.ids import new_id
 from rolltap._wire.tensors import Array, to_tensor
+from rolltap.router.fronts.http.batches import gather
 from rolltap.router.fronts.http.bodies import read_body
 from rolltap.router.fronts.http.errors import vllm_error
 from rolltap.router.fronts.http.events import send_events
@@ -12,7 +13,7 @@ from rolltap.router.fronts.http.fields import engine_fields, token_array
 from rolltap.router.fronts.http.prompt_scores import PromptScores, Wanted, padded_rows, scoring_request
 from rolltap.router.fronts.http.sampling_params import check, engine_options, read_params
 from rolltap.router.fronts.http.sending import send_json
-from rolltap.router.fronts.http.services import gather, keyed, served
+from rolltap.router.fronts.http.services import keyed, served
 from rolltap.router.fronts.http.vllm.body import GenerateBody, SamplingParams
 from rolltap.router.fronts.http.vllm.replies import ReplyWriter
 from rolltap.router.generation.generator import Generator

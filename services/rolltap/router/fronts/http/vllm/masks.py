@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from rolltap._wire.tensors import Array
-from rolltap.router.fronts.http.fields import by_token
+from rolltap.router.fronts.http.json_arrays import by_token
 from rolltap.router.fronts.http.lazy_json import Joined
 
 

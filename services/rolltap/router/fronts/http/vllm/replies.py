@@ -12,13 +12,13 @@ import numpy as np
 
 from rolltap._wire.chunks import ABORT, LENGTH, STOP, Chunk, join_arrays, weight_spans
 from rolltap._wire.tensors import Array
+from rolltap.router.fronts.http.batches import cost_of, prompt_token_ids
 from rolltap.router.fronts.http.bodies import Json
-from rolltap.router.fronts.http.fields import finite
+from rolltap.router.fronts.http.json_arrays import finite
 from rolltap.router.fronts.http.lazy_json import Base64, Joined, Later, array_of, in_slices
 from rolltap.router.fronts.http.prompt_scores import Scores
 from rolltap.router.fronts.http.ranked_logprobs import ENTRY_COST, Ranked, id_name, prompt_logprobs, ranked_rows
 from rolltap.router.fronts.http.sampling_params import stop_string
-from rolltap.router.fronts.http.services import cost_of, prompt_token_ids
 from rolltap.router.fronts.http.usage import Usage
 from rolltap.router.fronts.http.vllm.body import GenerateBody, SamplingParams
 from rolltap.router.fronts.http.vllm.masks import after_filters, mask_rows

@@ -11,7 +11,8 @@ from rolltap._wire.messages import json_values, to_json, to_messages
 from rolltap._wire.tensors import Array
 from rolltap.router.chat.conversation import Conversation, read_conversation
 from rolltap.router.fronts.http.bodies import Json, Strict, converted, read_body, unknown_field
-from rolltap.router.fronts.http.fields import engine_fields, numbers, token_array
+from rolltap.router.fronts.http.fields import engine_fields, token_array
+from rolltap.router.fronts.http.json_arrays import numbers
 from rolltap.router.fronts.http.lazy_json import Joined, in_slices
 from rolltap.router.fronts.http.sending import send_json
 from rolltap.router.fronts.http.services import served
