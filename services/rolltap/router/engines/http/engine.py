@@ -7,11 +7,10 @@ import asyncio
 import copy
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol, runtime_checkable
 
 from rolltap._wire.chunks import ABORT, Chunk
 from rolltap._wire.codec.weight_data import Part
@@ -20,13 +19,14 @@ from rolltap._wire.errors import RolltapError, error, invalid
 from rolltap._wire.model_settings import parse_settings
 from rolltap._wire.stamps import adapted_stamp
 from rolltap.router.engines.base import Job, Receiver, Update
-from rolltap.router.engines.http.folders import check_folder
-from rolltap.router.engines.http.lora import Loaded, LoraRules, StockAdapters
+from rolltap.router.engines.http.adapter import Adapter, Batching
+from rolltap.router.engines.http.folders import check_folder, check_values
+from rolltap.router.engines.http.lora import Loaded, StockAdapters
 from rolltap.router.engines.http.phased import requests_to_check, run_phases
 from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.router.engines.http.scoring import score
 from rolltap.router.engines.http.transport import Transport
-from rolltap.router.engines.http.update import FolderUpdate, check_values
+from rolltap.router.engines.http.update import FolderUpdate
 from rolltap.router.engines.sglang.adapter import SglangAdapter
 from rolltap.router.engines.vllm.adapter import VllmAdapter
 from rolltap.router.request import Request
@@ -40,66 +40,6 @@ log = logging.getLogger(__name__)
 
 ABORT_SECONDS = 3.0  # how long an aborted rollout waits for the worker's last tokens
 _LORA_OPTIONS = {"lora_path", "lora_id", "model"}
-
-
-class Adapter(Protocol):
-    """The routes and JSON of one kind of server. A new adapter is made each time that the server comes up.
-
-    The methods that have no docstring are as in Engine.
-    """
-
-    kind: str
-    lora: LoraRules  # set by `describe`
-
-    async def recognises(self) -> bool:
-        """Whether the server is of this kind."""
-
-    async def describe(self) -> DescribeResponse:
-        """Fails unless the server is healthy. The methods below are called only after this has succeeded."""
-
-    def check_request(self, request: Request) -> None: ...
-
-    def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]:
-        """Yields one rollout's chunks, the last with a finish reason. `name` is 32 hex digits, new for each attempt."""
-
-    async def score(self, job: Job, name: str) -> Chunk:
-        """Scores the job's tokens in one request, which leaves room in the context for one more token."""
-
-    async def abort(self, name: str) -> None:
-        """Asks the server to end a rollout. If `generate` does not end soon after, the engine closes its connection."""
-
-    async def pause(self, mode: PauseMode) -> None: ...
-
-    async def resume(self) -> None: ...
-
-    async def flush_cache(self) -> None: ...
-
-    async def sleep(self) -> None: ...
-
-    async def wake(self, *, only_weights: bool) -> None: ...
-
-    async def check_update(self) -> None:
-        """Fails, with no effect on the server, if the server would refuse any update from this router."""
-
-    async def update_weights(self, source: WeightsSource, previous: WeightsSource | None) -> None:
-        """Loads the weights in `source.folder`, which is always set.
-
-        After a failure it loads the old weights again: from `previous` if the server had those, or from the folder of
-        its launch. If it cannot, the server stays paused, with the weight version DAMAGED.
-        """
-
-
-@runtime_checkable
-class Batching(Protocol):
-    """An Adapter whose server takes several samples of a prompt in one request, and answers when all have ended."""
-
-    def batch_size(self, job: Job) -> int:
-        """The most of the job's samples that one request may carry."""
-
-    async def generate_batch(
-        self, job: Job, sample_indices: Sequence[int], names: Sequence[str]
-    ) -> Iterator[list[Chunk]]:
-        """Returns each sample's chunks. If one sample's reply is bad, its `next` raises, and the others' still work."""
 
 
 _ADAPTERS: Sequence[Callable[[Transport], Adapter]] = (SglangAdapter, VllmAdapter)

@@ -4,6 +4,7 @@ A stock server loads in place, under the config that it was launched with. SGLan
 tensor that the folder lacks, and reports success. So the router compares the folder with the served checkpoint.
 """
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,19 +13,22 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from huggingface_hub import get_safetensors_metadata, try_to_load_from_cache
 from safetensors import safe_open
 
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.model_settings import Settings
 from rolltap.router.engines.http.refusals import needs_backend
-from rolltap.serving.model.checkpoints import FOLDER_FIELD, reading, shard_files
+from rolltap.serving.model.checkpoints import FOLDER_FIELD, fingerprint, reading, shard_files
 from rolltap.serving.model.lora import refuse_adapter_folder
 from rolltap.serving.model.same_model import check_config
 
 _HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte)\.weight")
 _COMPARED_ROWS = 64
+_BLOCK_ELEMENTS = 1 << 22
+_FLOATS = ("F64", "F32", "F16", "BF16")
 # Checkpoints differ in whether their names start with the base model's attribute.
 _BASE_MODEL = re.compile(r"^(model|transformer)\.")
 # Published checkpoints may hold buffers and a draft head, which trainers do not save and no logprob depends on.
@@ -65,6 +69,28 @@ def check_readable(folder: str, kind: str) -> None:
     ):
         problem = f"the router cannot read {folder!r} to check it; mount it at the same path on the router's host"
         raise needs_backend(kind, FOLDER_FIELD, problem)
+
+
+def check_values(folder: str, *, quantized: bool) -> None:
+    """Refuses NaN, infinity and integer weights, all of which a stock server would load."""
+    with reading(folder):
+        _check_values(folder, fingerprint(folder), quantized)
+
+
+@lru_cache(maxsize=2)  # every worker of an update asks about the same files
+def _check_values(folder: str, _fingerprint: bytes, quantized: bool) -> None:
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        with safe_open(path, "numpy") as file:
+            for name in file.keys():  # noqa: SIM118
+                tensor = file.get_slice(name)
+                dtype, shape = tensor.get_dtype(), tensor.get_shape()
+                if dtype.startswith(("I", "U", "BOOL")) and name.endswith(".weight") and not quantized:
+                    raise invalid(FOLDER_FIELD, f"{name!r} is {dtype}, and the model's is floating-point")
+                if dtype in _FLOATS and math.prod(shape):
+                    rows = max(_BLOCK_ELEMENTS // math.prod(shape[1:]), 1)
+                    blocks = (tensor[at : min(at + rows, shape[0])] for at in range(0, shape[0], rows)) if shape else ()
+                    if not all(np.isfinite(block).all() for block in blocks):
+                        raise invalid(FOLDER_FIELD, f"{name!r} has values that are NaN or infinite")
 
 
 def served_tensors(kind: str, checkpoints: Sequence[str]) -> _Tensors:

@@ -15,11 +15,10 @@ from safetensors import safe_open
 
 from rolltap._wire.errors import RolltapError, invalid, unsupported
 from rolltap._wire.stamps import read_stamp
-from rolltap.router.engines.http.folders import check_readable, served_tensors
+from rolltap.router.engines.http.folders import check_readable, check_values, served_tensors
 from rolltap.router.engines.http.fresh_read import FreshRead
 from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.router.engines.http.transport import Transport
-from rolltap.router.engines.http.update import check_values
 from rolltap.serving.model import lora
 from rolltap.serving.model.checkpoints import FOLDER_FIELD, reading
 from rolltap.v1.fleet_pb2 import WeightsSource

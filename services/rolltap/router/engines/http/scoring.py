@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Protocol
 
 import numpy as np
 
@@ -11,21 +10,12 @@ from rolltap._wire.chunks import ABORT, LENGTH, Chunk, join_arrays
 from rolltap._wire.output_arrays import chosen_ids
 from rolltap._wire.tensors import Array, to_tensor
 from rolltap.router.engines.base import Job
+from rolltap.router.engines.http.adapter import Adapter
 from rolltap.router.engines.http.refusals import needs_backend
 from rolltap.v1.generation_pb2 import Outputs, Sampling
 
 
-class Server(Protocol):
-    """The part of an Adapter that scoring uses."""
-
-    kind: str
-
-    def generate(self, job: Job, sample_index: int, name: str) -> AsyncGenerator[Chunk]: ...
-
-    async def score(self, job: Job, name: str) -> Chunk: ...
-
-
-async def score(server: Server, job: Job, name: str, context_length: int, version: str) -> AsyncGenerator[Chunk]:
+async def score(server: Adapter, job: Job, name: str, context_length: int, version: str) -> AsyncGenerator[Chunk]:
     """Yields the job's only chunk. `version` is a weight version that the server had before the job began.
 
     A server names only the weights that it had at the end of a request. So if those are not `version`, some rows may be
@@ -52,7 +42,7 @@ def scored(job: Job) -> Array:
     return job.prompt.scored
 
 
-async def _score_once(server: Server, job: Job, name: str, context_length: int) -> list[Chunk]:
+async def _score_once(server: Adapter, job: Job, name: str, context_length: int) -> list[Chunk]:
     tokens, outputs = scored(job), job.request.outputs
     if len(job.prompt.token_ids) + len(tokens) < context_length:
         return [await server.score(job, name)]
@@ -85,7 +75,7 @@ async def _score_once(server: Server, job: Job, name: str, context_length: int) 
     return chunks
 
 
-async def _sample_one(server: Server, job: Job, name: str, outputs: Outputs) -> Chunk:
+async def _sample_one(server: Adapter, job: Job, name: str, outputs: Outputs) -> Chunk:
     """Samples one greedy token, whose logprobs are those of temperature 1."""
     request = replace(job.request, scoring=False, sampling=Sampling(max_tokens=1, temperature=0), outputs=outputs)
     job = replace(job, request=request, prompt=replace(job.prompt, scored=None))
