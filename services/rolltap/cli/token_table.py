@@ -10,7 +10,8 @@ def load_token_bytes(model: str, trust_remote_code: bool) -> list[bytes]:
     if find_spec("transformers") is None:
         raise StartupError("a tokenizer needs transformers: run pip install '.[router]' in a rolltap checkout")
     hide_torch()
-    from rolltap.router.model.vocabulary import Vocabulary, load_tokenizer
+    from rolltap.router.model.vocabulary import Vocabulary
+    from rolltap.serving.model.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(model, trust_remote_code)
     return Vocabulary(tokenizer, max(tokenizer.get_vocab().values()) + 1).token_bytes

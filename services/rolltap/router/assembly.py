@@ -23,9 +23,10 @@ from rolltap.router.generation.generator import Generator
 from rolltap.router.generation.metrics import RolloutMetrics
 from rolltap.router.generation.record_spool import RecordSpool
 from rolltap.router.generation.recorder import Recorder
-from rolltap.router.model.vocabulary import Vocabulary, load_tokenizer
+from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.served import ModelFleet, ServedModel
 from rolltap.serving.model.same_model import TokenizerCheck
+from rolltap.serving.model.tokenizer import load_tokenizer
 from rolltap.serving.monitoring.metrics import Metrics
 from rolltap.serving.process.memory_budget import MemoryBudget
 

@@ -92,7 +92,7 @@ class ServedModels:
         return iter([self.default, *(fleet for _, fleet in sorted(self.others.items()))])
 
     def resolve(self, name: str = "", *, exact: bool = False) -> ServedModel:
-        """Returns the model with the adapter `name`, or as `fleet` finds it. Raises NO_WORKER if it is not ready."""
+        """Looks `name` up as an adapter, and then as a model (see `fleet`). Raises NO_WORKER if that is not ready."""
         owner = self.owner(name)
         fleet = owner or self.fleet(name, exact=exact)
         if fleet.served is None:
@@ -149,7 +149,7 @@ class ServedModels:
             await fleet.aborts.publish(request_ids, key)
 
     def only(self, name: str) -> "ServedModels":
-        """Returns the models as a router would have them that served only `name`."""
+        """Returns a view in which the model `name` is the default and the only model."""
         alone = ServedModels(self.fleet(name, exact=True))
         alone.foreign = self.foreign.union(filter(None, (fleet.config.model_name for fleet in self)))
         alone.foreign = alone.foreign.union(*(fleet.shared.adapters for fleet in self if fleet is not alone.default))

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from rolltap._wire.errors import InvalidRequestError
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.families.registry import load_family
-from rolltap.router.model.vocabulary import load_tokenizer
+from rolltap.serving.model.tokenizer import load_tokenizer
 from rolltap.v1.chat_pb2 import Message, ToolCall
 from tests.support.models import SMOLLM2, tiny_tokenizer
 from tests.support.templates import family_tokenizer

@@ -6,7 +6,7 @@ from tokenizers import AddedToken
 from rolltap.router.chat.conversation import Conversation
 from rolltap.router.chat.families.registry import load_family
 from rolltap.router.chat.template import read_template
-from rolltap.router.model.vocabulary import load_tokenizer
+from rolltap.serving.model.tokenizer import load_tokenizer
 from rolltap.serving.process.startup import StartupError
 from rolltap.v1.chat_pb2 import Message
 from tests.support.models import SMOLLM2, tiny_tokenizer

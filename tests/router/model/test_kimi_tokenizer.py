@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from rolltap.router.model.vocabulary import Vocabulary, load_tokenizer
+from rolltap.router.model.vocabulary import Vocabulary
+from rolltap.serving.model.tokenizer import load_tokenizer
 from rolltap.serving.process.startup import StartupError
 
 WORDS = ["bc", "ab", "abc", " a", "12", "123", "1234", "aB", "xyz", "山".encode()[:2], "山", "山a", "'s", "a's"]

@@ -6,7 +6,8 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from rolltap.router.model.text_decoder import TextDecoder, TextTable
-from rolltap.router.model.vocabulary import Vocabulary, load_tokenizer
+from rolltap.router.model.vocabulary import Vocabulary
+from rolltap.serving.model.tokenizer import load_tokenizer
 from tests.support.models import SMOLLM2
 
 

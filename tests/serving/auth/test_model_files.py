@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from rolltap.cli.main import app
 from rolltap.client import Capture, Client, InvalidRequestError
 from rolltap.router.model.hf_config import describe_model
-from rolltap.router.model.vocabulary import load_tokenizer
+from rolltap.serving.model.tokenizer import load_tokenizer
 from rolltap.serving.process.startup import StartupError
 from rolltap.worker.backends.torch.model import load_model
 from rolltap.worker.backends.torch.weights.folder import stage_folder

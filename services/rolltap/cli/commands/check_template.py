@@ -24,7 +24,7 @@ def check_template(
     from rolltap.router.chat.families.registry import load_family
     from rolltap.router.chat.template import read_template
     from rolltap.router.chat.template_check import TemplateCheck
-    from rolltap.router.model.vocabulary import load_tokenizer
+    from rolltap.serving.model.tokenizer import load_tokenizer
 
     source = read_template(chat_template) if chat_template else None
     family = load_family(load_tokenizer(model, trust_remote_code, flag=None), source)

@@ -20,7 +20,7 @@ from rolltap.serving.process.tasks import Tasks
 from rolltap.v1.fleet_pb2 import ModelStatus, WorkerStatus
 from rolltap.v1.fleet_store_pb2 import StoredFleet, StoredOtherModel
 
-MAX_NAMES = 1024  # of other models, removed ones included
+MAX_NAMES = 1024  # the most other models that the store lists, removed ones included
 # A new model's first worker is acknowledged after this long, by which time every replica has polled the store twice.
 _SPREAD_SECONDS = 0.5
 
@@ -184,9 +184,8 @@ class Catalog:
         while True:
             changed.clear()
             self._sync()
-            with suppress(
-                RolltapError
-            ):  # another replica's --reset-fleet has cleared the names; the next change retries
+            # Another replica's --reset-fleet may have cleared the names. If this fails, the next change retries.
+            with suppress(RolltapError):
                 await self._list_flagged()
             await changed.wait()
 

@@ -1,1 +1,1 @@
-"""Calls that change the fleet: its members, pauses and weight updates."""
+"""Calls that change the fleet: its members, pauses, sleeps, weights and adapters."""

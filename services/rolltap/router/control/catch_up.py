@@ -48,7 +48,7 @@ class _Source:
 
 
 class CatchUps:
-    """Every replica runs one. rolltap's worker takes one update at a time, and stock servers need the lease."""
+    """Runs on every replica. rolltap's worker refuses overlapping loads, and the lease protects stock servers."""
 
     def __init__(self, members: Members, shared: SharedState) -> None:
         self._members = members

@@ -33,7 +33,7 @@ class Lease:
         self._renew(state)
 
     async def try_for_upkeep(self) -> bool:
-        """Takes the lease if it is free, for work that an update waits for and is not refused by."""
+        """Takes the lease if it is free, for a catch-up, a sleep or a wake. An update then waits instead of failing."""
 
         def begin(state: StoredFleet) -> None:
             if not self._shared.is_leased(state):

@@ -30,7 +30,7 @@ class Sleeps:
         self._pauses = pauses
 
     async def sleep(self, mode: PauseMode, caller: str, deadline: float | None) -> list[WorkerResult]:
-        """Is undone as a pause is."""
+        """Undoes the sleep if it raises or is cancelled, as `Pauses.pause` does."""
         await self._shared.refresh()
         for worker in self._members.workers.values():
             if not worker.problem:

@@ -48,7 +48,7 @@ class Upload:
     async def send(self, parts: AsyncIterator[Part]) -> None:
         """Returns at `end`, or once no reader is left. Raises RolltapError if the stream stops before its end.
 
-        After a `broadcast`, it takes the next part only once every reader has asked for it. It returns if one has left.
+        After a `broadcast` part it waits until every reader has finished that part, and returns if any reader has left.
         """
         place = "before any tensor"
         async for part in parts:
@@ -87,5 +87,5 @@ class Upload:
 
 
 async def no_tensors() -> AsyncIterator[Part]:
-    """What follows a folder."""
+    """The parts of an update from a folder: only the end."""
     yield WeightsPart(end=True)

@@ -1,4 +1,4 @@
-"""The steps that pauses and weight updates share."""
+"""Makes control calls to workers: the steps that pauses, sleeps and weight updates share."""
 
 import asyncio
 import logging

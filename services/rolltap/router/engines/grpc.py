@@ -74,7 +74,7 @@ class GrpcEngine:
         description = None
         if self._link and self._checks_on_stream:
             description, timeout = await self._checks.ask(timeout / 4), timeout * 3 / 4
-        if description is None:  # these RPCs say what is wrong
+        if description is None:  # the stream gave no healthy answer, and these RPCs find the cause
             asked = health_pb2.HealthCheckRequest(service=_SERVICE)
             with self._translating():
                 health = await health_pb2_grpc.HealthStub(self._channel).Check(asked, timeout=timeout)

@@ -33,7 +33,7 @@ class Members:
         # The model of the first healthy worker. Its context length is lowered to the shortest of any worker, so that
         # every worker can take every request.
         self.model = ModelInfo()
-        # Hears of the worker that was checked, or of None when any worker or the list of them may have changed.
+        # Called with the worker that was checked, or with None when any worker or the list of them may have changed.
         self.on_change: Callable[[Worker | None], None] = lambda _: None
         # Gives the name of another model that has a worker of this URL, if there is one.
         self.other_owner: Callable[[str], str | None] = lambda _: None

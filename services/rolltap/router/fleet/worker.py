@@ -38,7 +38,7 @@ _STALL_SECONDS = 2
 
 
 class Unstored(Protocol):
-    """A captured rollout whose worker may still hold its rows. It hears one of these two, once."""
+    """A captured rollout whose worker may still hold its rows. Exactly one of these methods is called, once."""
 
     def rows_stored(self) -> None: ...
 
@@ -206,7 +206,7 @@ class Worker:
         if request.adapter and not capabilities.max_adapters:
             return errors.unsupported("model", f"{self.url} was started without room for adapters")
         if request.grammar and not capabilities.grammar:
-            problem = f"{self.url} cannot apply a constraint: it has no tokenizer, or is of an older release"
+            problem = f"{self.url} cannot apply a constraint: it has no tokenizer"
             return errors.unsupported(request.grammar.field, problem)
         if request.scoring and not capabilities.score:
             return errors.unsupported("items", "the worker cannot score")

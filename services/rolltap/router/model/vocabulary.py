@@ -14,9 +14,6 @@ from rolltap._wire.token_bytes import special_ids, token_bytes
 from rolltap.router.model.continuations import continuing
 from rolltap.router.model.long_texts import has_more_tokens
 from rolltap.router.model.text_decoder import TextDecoder, TextTable
-from rolltap.serving.model.tokenizer import load_tokenizer
-
-__all__ = ["Vocabulary", "load_tokenizer"]
 
 
 class Vocabulary:

@@ -179,7 +179,7 @@ class HttpEngine:
         raise needs_backend(self.kind, "part.source.group", f"{self.url} takes weights only from a folder")
 
     async def leave_group(self, name: str) -> None:
-        """It is in none."""
+        """Does nothing, since a stock server joins no group."""
 
     async def remove_adapter(self, adapter: str, stamp: str) -> None:
         versions = [each for each in await self._loras.versions.read() if each.adapter == adapter]

@@ -48,4 +48,4 @@ class FolderUpdate:
         await self._engine.update_weights(self._source, previous.source if intact else None)
 
     def close(self) -> None:
-        """The server holds nothing."""
+        """Does nothing, since staging leaves nothing on the server."""

@@ -61,7 +61,7 @@ class VllmAdapter:
                     raise self._transport.unfit(f"has no {path}: start it with {switch}")
             self._release = release_number((await self._transport.get("/version"))["version"])
         description = await self._settings()
-        description.paused = await self._is_paused()
+        description.paused = await self._control.is_paused()
         description.weight_version = await self._version.read()
         self._description = description
         return description
@@ -135,7 +135,7 @@ class VllmAdapter:
         """`describe` has already used the control routes."""
 
     async def update_weights(self, source: WeightsSource, previous: WeightsSource | None) -> None:
-        was_paused, old = await self._is_paused(), await self._version.read()
+        was_paused, old = await self._control.is_paused(), await self._version.read()
         self._updating = True
         try:
             await self.pause(PAUSE_MODE_KEEP)
@@ -178,9 +178,6 @@ class VllmAdapter:
     async def _read_version(self) -> str:
         with self._transport.reading("weight_version"):
             return str((await self._transport.get("/weight_info"))["weight_version"])
-
-    async def _is_paused(self) -> bool:
-        return await self._control.is_paused()
 
     async def _settings(self) -> DescribeResponse:
         """Reads the server's settings. This runs at every health check, since a server may restart with other flags."""

@@ -1,4 +1,4 @@
-"""Serves FleetService: the lists of models and workers, pauses and weight updates."""
+"""Serves FleetService: models, workers, adapters, pauses, sleeps and weight updates."""
 
 import asyncio
 from collections.abc import AsyncIterator

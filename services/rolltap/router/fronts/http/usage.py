@@ -1,4 +1,4 @@
-"""Counts a call's tokens, for the `usage` of OpenAI's and vLLM's replies."""
+"""Counts a call's tokens, for the `usage` of OpenAI's, Anthropic's and vLLM's replies."""
 
 from collections.abc import Iterable
 

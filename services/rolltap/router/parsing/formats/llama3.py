@@ -10,7 +10,7 @@ from rolltap.router.parsing.schemas import ToolSchemas
 
 def _read_calls(reader: Reader, schemas: ToolSchemas) -> Reading[list[Call]]:
     yield from reader.space()
-    yield from reader.accept("<|python_tag|>", ";")  # the model may write the one before calls, and the other between
+    yield from reader.accept("<|python_tag|>", ";")  # the tag may precede the calls, and ";" may separate them
     call = yield from read_json(reader)
     # Any other JSON is an answer.
     if not isinstance(call, dict) or call.keys() - {"type", "name", "parameters", "arguments"}:

@@ -1,4 +1,4 @@
-"""Takes and shows the rewards and metadata of a session and its turns. Miles's own server has no such route."""
+"""Stores and formats the rewards and metadata of a session and its turns. Miles's own server has no such route."""
 
 import json
 from collections.abc import Mapping
@@ -35,8 +35,8 @@ async def annotate(http: web.Request) -> web.Response:
     return web.Response(status=204)
 
 
-def annotation_of(tree: Tree, request_id: str = "") -> Json | None:
-    """The reward and metadata that a turn, or else the whole session, was given. None if it has no annotation."""
+def annotation_of(tree: Tree, request_id: str) -> Json | None:
+    """A turn's reward and metadata, or the session's if `request_id` is empty. None if it has no annotation."""
     if (note := tree.merged_annotations.get(request_id)) is None:
         return None
     return {"reward": note.reward if note.HasField("reward") else None, "metadata": shown_metadata(note.metadata)}

@@ -33,9 +33,7 @@ class TextFields(CompletionFields):
         """Returns each prompt's text or token ids, keyed by its field path so that an error can name the field."""
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "the router returns its n samples and nothing else")
-        if isinstance(self.prompt, str):
-            return {"prompt": self.prompt}
-        if isinstance(self.prompt, np.ndarray):
+        if isinstance(self.prompt, str | np.ndarray):
             return {"prompt": self.prompt}
         if ids := [each for each in self.prompt if isinstance(each, int)]:
             return {"prompt": token_array(ids)}

@@ -1,1 +1,1 @@
-"""SGLang's dialect: /generate, /abort_request, and sgl-router's routes for workers."""
+"""SGLang's dialect: /generate, the server's control routes, and sgl-router's routes for workers."""

@@ -32,7 +32,7 @@ class Call:
         extra = {name: value for name, value in engine_fields(body).items() if not _is_no_media(name, value)}
         self._requests = [self._request_for(options, extra) for options in self._options]
         self._scorings = list(map(_scoring_for, self._options, self._requests))
-        # What the prompts share. It is that of a prompt that samples, if there is one.
+        # The call's request is that of the first prompt that samples, or else of the first prompt.
         pairs = zip(self._options, self._requests, strict=True)
         self.request = next((request for options, request in pairs if options.samples), self._requests[0])
         self.scores: PromptScores | None = None

@@ -10,9 +10,7 @@ from rolltap.router.fronts.http.batches import gather
 from rolltap.router.fronts.http.bodies import Strict, converted, read_body
 from rolltap.router.fronts.http.errors import sglang_error
 from rolltap.router.fronts.http.events import send_events
-from rolltap.router.fronts.http.fields import (
-    token_array,
-)
+from rolltap.router.fronts.http.fields import token_array
 from rolltap.router.fronts.http.guard import GUARD
 from rolltap.router.fronts.http.sending import send_json
 from rolltap.router.fronts.http.services import keyed, models_at, request_key, served

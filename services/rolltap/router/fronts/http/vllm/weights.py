@@ -1,7 +1,6 @@
 """vLLM's routes for weight updates, applied to a model's whole fleet. Each worker stands for one of vLLM's ranks."""
 
 import base64
-import binascii
 from typing import Annotated, Any
 
 from aiohttp import web
@@ -82,7 +81,7 @@ async def init_engine(http: web.Request) -> web.Response:
     info = (await read_body(http, InitBody)).init_info
     try:
         nccl_id = base64.b64decode(info.nccl_unique_id_b64 or "", validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise invalid("init_info.nccl_unique_id_b64", "must be standard base64") from None
     group = WeightsGroup(name=_GROUP, kind=GROUP_KIND_VLLM, rank=info.rank_offset, size=info.world_size)
     group.host, group.port, group.nccl_id = info.master_address or "", info.master_port or 0, nccl_id
