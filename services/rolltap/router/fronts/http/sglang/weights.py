@@ -8,7 +8,7 @@ from rolltap._wire.errors import RolltapError, error, invalid, unsupported
 from rolltap.router.fronts.http.bodies import Json, Strict, json_response, read_body
 from rolltap.router.fronts.http.dialect import Route
 from rolltap.router.fronts.http.errors import plain_error
-from rolltap.router.fronts.http.services import models_at
+from rolltap.router.fronts.http.services import caller_of, models_at
 from rolltap.router.fronts.http.weight_fields import Port, Rank, Shape, VersionFields, refusing, tensor_headers
 from rolltap.router.served import ServedModel
 from rolltap.serving.auth.access import Role
@@ -83,7 +83,7 @@ async def from_disk(http: web.Request) -> web.Response:
     await _abort_if(body.abort_all_requests, model)
     await model.control.weights.load_folder(source)
     if body.keep_pause:
-        await model.control.pauses.pause(PAUSE_MODE_KEEP, http.remote or "", None)
+        await model.control.pauses.pause(PAUSE_MODE_KEEP, caller_of(http), None)
     return _success("Succeeded to update model weights.", num_paused_requests=0)
 
 
