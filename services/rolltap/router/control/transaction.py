@@ -21,6 +21,9 @@ class Transaction:
         self, members: Members, source: WeightsSource, previous: StoredUpdate, ranks: Sequence[Worker] = ()
     ) -> None:
         """`ranks` are the workers in a trainer's group. A broadcast needs them all, so staging fails if one does."""
+        # A rank may have been removed while the update waited for the lease.
+        if gone := [worker.url for worker in ranks if members.workers.get(worker.url) is not worker]:
+            raise errors.error("WORKER_FAILED", f"{gone[0]} has left the fleet, and the broadcast needs every rank")
         self.folder_fingerprints: set[bytes] = set()
         self._members = members
         self._together = bool(ranks)
