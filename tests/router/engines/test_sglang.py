@@ -101,8 +101,8 @@ async def checked(engine, request, rollout):
     """Its arrays, once the router's own check has passed them."""
     assert (await rollout.ended()).failure is None
     check = ReplyCheck(request, PROMPT, ReplyShapes(request, await engine.check(60)))
-    for chunk in rollout.chunks:
-        check.check(chunk)
+    for index, chunk in enumerate(rollout.chunks):
+        check.check(chunk, sum(each.token_count for each in rollout.chunks[:index]))
     return {name: array.astype(float).round(3).tolist() for name, array in join_arrays(rollout.chunks).items()}
 
 

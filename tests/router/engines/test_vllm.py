@@ -60,8 +60,8 @@ class Rollout:
         eventually(lambda: self.failure or (self.chunks and self.chunks[-1].finish_reason))
         if self.failure:
             raise self.failure
-        for chunk in self.chunks:
-            self.check.check(chunk)
+        for index, chunk in enumerate(self.chunks):
+            self.check.check(chunk, sum(each.token_count for each in self.chunks[:index]))
         return join_arrays(self.chunks)
 
 

@@ -255,26 +255,40 @@ class AsyncTransport(Transport):
             if may_share and self._under_way == 1:
                 await asyncio.sleep(0)  # calls that were started together all share the stream
             with self._replica() as address:
-                if may_share and self._under_way > 1 and time.monotonic() > self._unshared_until.get(address, 0):
-                    try:
-                        async with aclosing(self._shared_stream(address).call(rpc, encoded, timeout)) as replies:
-                            async for data in replies:
-                                self._replicas.last_answered = address
-                                yield parse(data)
-                        return
-                    except grpc.aio.AioRpcError as failure:
-                        if failure.code() != grpc.StatusCode.UNIMPLEMENTED:
-                            raise
-                        self._unshared_until[address] = time.monotonic() + _UNSHARED_SECONDS
-                call = self._method(address, "unary_stream", rpc)(encoded, timeout=timeout)
-                try:
-                    async for data in call:
+                shares = may_share and self._under_way > 1 and time.monotonic() > self._unshared_until.get(address, 0)
+                source = self._shared_replies if shares else self._own_replies
+                async with aclosing(source(address, rpc, encoded, timeout)) as replies:
+                    async for data in replies:
                         self._replicas.last_answered = address
                         yield parse(data)
-                finally:
-                    call.cancel()
         finally:
             self._under_way -= 1
+
+    async def _own_replies(
+        self, address: str, rpc: str, request: bytes, timeout: float | None
+    ) -> AsyncGenerator[bytes | memoryview, None]:
+        call = self._method(address, "unary_stream", rpc)(request, timeout=timeout)
+        try:
+            async for data in call:
+                yield data
+        finally:
+            call.cancel()
+
+    async def _shared_replies(
+        self, address: str, rpc: str, request: bytes, timeout: float | None
+    ) -> AsyncGenerator[bytes | memoryview, None]:
+        """Makes the call on a shared stream, or on its own if the address declines the stream."""
+        try:
+            async with aclosing(self._shared_stream(address).call(rpc, request, timeout)) as replies:
+                async for data in replies:
+                    yield data
+        except grpc.aio.AioRpcError as failure:
+            if failure.code() != grpc.StatusCode.UNIMPLEMENTED:
+                raise
+            self._unshared_until[address] = time.monotonic() + _UNSHARED_SECONDS
+            async with aclosing(self._own_replies(address, rpc, request, timeout)) as replies:
+                async for data in replies:
+                    yield data
 
     def _shared_stream(self, address: str) -> SharedStream:
         stream = self._newest_streams.get(address)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from rolltap._wire.chunks import Chunk
 from rolltap._wire.errors import RolltapError
-from rolltap.router.engines.base import Job, Receiver
+from rolltap.router.engines.base import Job
 from rolltap.router.generation.metrics import RolloutMetrics
 from rolltap.router.generation.rollout import RoutedRollout
 from rolltap.router.request import Prompt
@@ -30,7 +30,6 @@ class _Attempt:
 
 @dataclass(slots=True)
 class _Progress:
-    rollout: RoutedRollout
     prompt: Prompt
     earlier_tokens: int = 0  # how many of its output tokens came from earlier attempts
     worker: str = ""
@@ -43,10 +42,10 @@ class CallMonitor:
         self._first_token_seconds = metrics.first_token_seconds[stream]
         self._span = call_span.get()
         self._began = time.monotonic()
-        self._rollouts: dict[Receiver, _Progress] = {}
+        self._rollouts: dict[RoutedRollout, _Progress] = {}
 
     def expect(self, rollouts: Sequence[RoutedRollout], prompt: Prompt) -> None:
-        self._rollouts |= {rollout: _Progress(rollout, prompt) for rollout in rollouts}
+        self._rollouts |= {rollout: _Progress(prompt) for rollout in rollouts}
 
     @contextmanager
     def queued(self, rollouts: Sequence[RoutedRollout]) -> Iterator[None]:
@@ -58,10 +57,10 @@ class CallMonitor:
             if span is not NO_SPAN:
                 span.end({"rolltap.request_ids": [rollout.request_id for rollout in rollouts]})
 
-    def attempt(self, job: Job, worker: str) -> Job:
-        """Notes that a job starts on `worker`. If the call is traced, the job is returned with its trace context."""
+    def attempt(self, job: Job, rollouts: Sequence[RoutedRollout], worker: str) -> Job:
+        """Notes that a job's rollouts start on `worker`. Returns the job, with its trace context if it is traced."""
         attempt = None
-        live = [self._rollouts[rollout] for rollout in job.rollouts if rollout in self._rollouts]
+        live = {rollout: self._rollouts[rollout] for rollout in rollouts if rollout in self._rollouts}
         if live and self._span is not NO_SPAN:
             attributes: dict[str, str | int | list[str]] = {
                 "rolltap.request_ids": [rollout.request_id for rollout in job.rollouts],
@@ -71,12 +70,12 @@ class CallMonitor:
             }
             attempt = _Attempt(self._span.child("attempt", attributes, remote=True), len(live))
             job = replace(job, trace_context=attempt.span.headers)
-        for progress in live:
-            progress.worker, progress.attempt, progress.earlier_tokens = worker, attempt, progress.rollout.output_tokens
+        for rollout, progress in live.items():
+            progress.worker, progress.attempt, progress.earlier_tokens = worker, attempt, rollout.output_tokens
         return job
 
     def add(self, rollout: RoutedRollout, chunk: Chunk) -> None:
-        """Counts a chunk's tokens. This is the only method here that runs for every chunk, so keep it cheap."""
+        """Counts a chunk's tokens. `Dispatch.deliver_usual` counts those from the middle of a stream itself."""
         if count := chunk.token_count:
             if not rollout.output_tokens:
                 self._first_token_seconds.observe(time.monotonic() - self._began)

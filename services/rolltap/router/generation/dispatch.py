@@ -235,7 +235,7 @@ class Dispatch:
         if pin := request.weight_pin:
             pin.stamp = worker.stamp(request.adapter)
         job = Job(request, prompt, rollouts, now, weight_version=pin.stamp if pin else None)
-        job = self._monitor.attempt(job, worker.url)
+        job = self._monitor.attempt(job, rollouts, worker.url)
         shapes, alone = ReplyShapes(request, worker.description), replace(job, rollouts=())
         for rollout in rollouts:
             rollout.begin(alone, worker, shapes)
@@ -250,7 +250,7 @@ class Dispatch:
         def start(worker: Worker) -> None:
             if rollout in self._running:
                 self._monitor.move(rollout, worker.url, cause)
-                job = self._monitor.attempt(rest, worker.url)
+                job = self._monitor.attempt(rest, [rollout], worker.url)
                 rollout.begin(replace(job, rollouts=()), worker, ReplyShapes(job.request, worker.description))
                 if recording := self._running[rollout]:
                     recording.move(

@@ -30,39 +30,36 @@ class ReplyShapes:
             [(name, row) for name, (kind, row) in schema.items() if kind.axis is axis]
             for axis in (Axis.OUTPUT, Axis.SURVIVOR, Axis.PASS)
         )
-        # The last shapes that passed the check, and their number of tokens. They are kept only if they would pass in
-        # any chunk of the job, so that the next chunk with the same shapes needs no check.
+        # The last shapes that passed the check. They are kept only if they would pass in any chunk of the job, so that
+        # the next chunk with the same shapes needs no check.
         self.sound: Mapping[str, Shape] | None = None
-        self.sound_tokens = 0
 
 
 class ReplyCheck:
     """Checks the chunks of one attempt at one rollout, in order."""
 
-    __slots__ = ("_expected", "_passes_due", "_scored", "next_pass", "tokens")
+    __slots__ = ("_expected", "_passes_due", "_scored", "next_pass")
 
     def __init__(self, request: Request, prompt: Prompt, shapes: ReplyShapes) -> None:
         self._expected = shapes
         self._scored = None if prompt.scored is None else len(prompt.scored)
-        self.tokens = 0
         self.next_pass = request.outputs.routed_experts_start
         # How many rows of forward passes must have come by the next token. They may come in earlier chunks.
         self._passes_due = len(prompt.token_ids) - request.outputs.routed_experts_start
 
-    def check(self, chunk: Chunk) -> None:
+    def check(self, chunk: Chunk, earlier_tokens: int) -> None:
+        """`earlier_tokens` counts the tokens of the attempt's earlier chunks."""
         reason = chunk.finish_reason
         if reason and reason not in FINISHED:
             raise BadReply("finish_reason", f"has the unknown value {reason}")
         shapes = chunk.shapes
-        if shapes is self._expected.sound:
-            self.tokens += self._expected.sound_tokens
-        elif shapes:
+        if shapes and shapes is not self._expected.sound:
             self._check_arrays(chunk, shapes)
-        if reason in _COMPLETE and self.tokens != (self._scored or self.tokens or 1):
-            raise BadReply("token_ids", f"has {self.tokens} tokens at the end")
+        if reason in _COMPLETE and (tokens := earlier_tokens + chunk.token_count) != (self._scored or tokens or 1):
+            raise BadReply("token_ids", f"has {tokens} tokens at the end")
 
     def passes_alike(self, layout: Layout) -> bool:
-        """Whether any chunk with this layout would pass, so that its tokens need only be added to `tokens`."""
+        """Whether any chunk with this layout would pass, so that it needs no check."""
         return layout.shapes is self._expected.sound and layout.token_count > 0
 
     def _check_arrays(self, chunk: Chunk, shapes: Mapping[str, Shape]) -> None:
@@ -84,8 +81,7 @@ class ReplyCheck:
             self._passes_due += tokens - passes
             self.next_pass += passes
         if not expected.per_survivor and not expected.per_pass:
-            expected.sound, expected.sound_tokens = shapes, tokens
-        self.tokens += tokens
+            expected.sound = shapes
 
 
 def _check_rows(shapes: Mapping[str, Shape], row_shapes: Iterable[tuple[str, Shape]], rows: int) -> None:

@@ -43,11 +43,12 @@ class Owner(Protocol):
 class RoutedRollout:
     __slots__ = (
         *("worker", "index", "output_tokens", "_owner", "_output", "_decoder", "_prompt_length", "_usual_layout"),
-        *("_usual_version", "_usual_tokens", "request_id", "sample_index", "captured", "outputs", "failures"),
+        *("_usual_version", "_attempt_start", "request_id", "sample_index", "captured", "outputs", "failures"),
         *("attempt_began", "_request", "_prompt", "_started", "_aborted", "_leaving", "_vocabulary", "_stops"),
         *("_phases", "_marks_tokens", "_is_plain", "_job", "_check", "__weakref__"),
     )
-    _job: Job  # these three belong to the latest attempt
+    _job: Job  # these four belong to the latest attempt
+    _attempt_start: int  # how many tokens of `_output` came from earlier attempts
     _check: ReplyCheck
     attempt_began: float
 
@@ -74,7 +75,6 @@ class RoutedRollout:
         self._is_plain = self._stops is None and not self._marks_tokens
         self._usual_layout: Layout | None = None  # see `_receive_usual`
         self._usual_version = ""
-        self._usual_tokens = 0  # how many tokens `_check` has not counted yet
 
     def begin(self, job: Job, worker: Worker, shapes: ReplyShapes) -> None:
         """Starts an attempt on `worker`.
@@ -83,7 +83,7 @@ class RoutedRollout:
         collection.
         """
         self.worker, self._job, self._leaving = worker, job, False
-        self._usual_layout, self._usual_tokens = None, 0
+        self._usual_layout, self._attempt_start = None, len(self._output)
         self.attempt_began = time.monotonic()
         self._check = ReplyCheck(job.request, job.prompt, shapes)
 
@@ -99,12 +99,11 @@ class RoutedRollout:
             and self._receive_usual(chunk, arrays)
         ):
             return
-        self._count_usual()
         moves = chunk.finish_reason == ABORT and self._leaving and not self._aborted
         if moves:
             chunk.finish_reason = GOES_ON
         try:
-            self._check.check(chunk)
+            self._check.check(chunk, len(self._output) - self._attempt_start)
             # rolltap's worker stops before it uses other weights, but a stock server only reports them.
             if (pin := self._request.weight_pin) and chunk.token_count and not pin.accepts(chunk.weight_version):
                 raise pin.refusal(f"the weights of {worker.url} changed to {read_stamp(chunk.weight_version)}")
@@ -134,7 +133,6 @@ class RoutedRollout:
             chunk.text = self._decoder.decode(token_ids, False)
         except IndexError:
             return False
-        self._usual_tokens += len(token_ids)
         self._output += token_ids
         chunk.index = self.index
         if chunk.cached_tokens > self._prompt_length:
@@ -144,10 +142,6 @@ class RoutedRollout:
         except Exception as fault:
             self._owner.fail(fault)
         return True
-
-    def _count_usual(self) -> None:
-        self._check.tokens += self._usual_tokens
-        self._usual_tokens = 0
 
     def fail(self, failure: errors.RolltapError) -> None:
         try:
