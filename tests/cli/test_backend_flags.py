@@ -35,3 +35,9 @@ def test_a_malformed_option_is_named(pairs, problem):
 def test_the_torch_backend_refuses_an_engines_option():
     with pytest.raises(StartupError, match="add --backend vllm or sglang"):
         WorkerConfig("model", backend_options={"tp_size": 2})
+
+
+@pytest.mark.parametrize("backend", ["vllm", "sglang"])
+def test_a_revision_that_only_the_engine_would_load_is_refused(backend):
+    with pytest.raises(StartupError, match="revision is refused"):
+        WorkerConfig("model", backend=backend, backend_options={"revision": "step-1000"})

@@ -48,6 +48,11 @@ class WorkerConfig:
         self.access.check_host(self.host)
         if self.backend_options and self.backend == "torch":
             raise StartupError("--backend-option sets an argument of vLLM or SGLang: add --backend vllm or sglang")
+        if "revision" in self.backend_options:
+            raise StartupError(
+                "--backend-option revision is refused, since the router would read another revision's tokenizer: "
+                "download the revision, and give its folder as --model"
+            )
         if self.no_hooks and self.backend == "torch":
             raise StartupError(
                 "--no-hooks is for --backend vllm and sglang: unused hooks cost the torch backend nothing"

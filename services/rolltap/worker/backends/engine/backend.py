@@ -110,14 +110,11 @@ def _hooks(sites: Iterable[Site], width: int) -> list[Hook]:
 
 def _read_configs(config: WorkerConfig) -> tuple[Any, Any]:
     """Returns the model's config, and its generation config or None."""
-    source: dict[str, Any] = {"revision": config.backend_options.get("revision") or "main"}
     transformers.logging.set_verbosity_error()
     try:
-        found = transformers.AutoConfig.from_pretrained(
-            config.model, trust_remote_code=config.trust_remote_code, **source
-        )
+        found = transformers.AutoConfig.from_pretrained(config.model, trust_remote_code=config.trust_remote_code)
     except Exception as failure:
         raise model_error(config.model, failure) from None
     with suppress(OSError):
-        return found, transformers.GenerationConfig.from_pretrained(config.model, **source)
+        return found, transformers.GenerationConfig.from_pretrained(config.model)
     return found, None

@@ -152,13 +152,11 @@ class _Swap:
 
 def _model_folder(config: WorkerConfig) -> Path:
     """The folder that the engine loaded, which for a Hugging Face name is in the cache."""
-    options = config.backend_options
     for name in (SINGLE_FILE, INDEX_FILE):
         if file := cached_file(
             config.model,
             name,
-            revision=options.get("revision"),
-            cache_dir=options.get("download_dir"),
+            cache_dir=config.backend_options.get("download_dir"),
             local_files_only=True,
             _raise_exceptions_for_missing_entries=False,
             _raise_exceptions_for_connection_errors=False,
