@@ -19,7 +19,8 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from rolltap._wire.sender import Rows, Sender
+from rolltap._wire.rows import Rows
+from rolltap._wire.sender import Sender
 from rolltap._wire.tensors import to_tensor
 from rolltap.client import TelemetryClient
 from rolltap.serving.process.allocator import reuse_buffers

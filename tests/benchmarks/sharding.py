@@ -14,6 +14,7 @@ import numpy as np
 
 from rolltap._wire.sender import Sender
 from rolltap.client import TelemetryClient
+from rolltap.serving.process.allocator import reuse_buffers
 from tests.benchmarks.ingest import HOOK, TOKENS, scratch, send
 from tests.benchmarks.measure import Comparison, cpu_seconds, in_turns
 from tests.support.clickhouse_servers import CLUSTER, cluster
@@ -56,6 +57,7 @@ def _side(size, layers):
 
 
 def run(rounds=3):
+    reuse_buffers()  # as the sender's process does when it is a worker
     layers = np.random.default_rng(0).standard_normal((30, TOKENS, 576), np.float32)
     with _side(1, layers) as small, _side(2, layers) as large:
         one, two = map(np.array, in_turns({1: small, 2: large}, rounds).values())
