@@ -35,7 +35,8 @@ class _Message:
 
 
 class Outbox:
-    _account: Account  # set by `metered`
+    _account: Account  # `metered` sets these two
+    _loop: asyncio.AbstractEventLoop
 
     def __init__(self, limit_mb: int) -> None:
         self._limit = limit_mb * MIB
@@ -45,7 +46,8 @@ class Outbox:
         self._ended = False
         self._failure: Exception | None = None
         self._dropped: errors.RolltapError | None = None
-        self._changed = asyncio.Event()
+        # The reader waits on a bare future. An Event would look the loop up, with a system call, at every step.
+        self._reader: asyncio.Future[None] | None = None
         self._taken = asyncio.Event()
 
     def metered(self, budget: MemoryBudget, stop: Callable[[Exception], None]) -> Account:
@@ -56,9 +58,9 @@ class Outbox:
             self._bytes = 0
             self._dropped = failure
             self.end(failure)
-            asyncio.get_running_loop().call_soon(stop, failure)  # not at once, since a `put` may be under way
+            self._loop.call_soon(stop, failure)  # not at once, since a `put` may be under way
 
-        self._account = budget.account(drop)
+        self._account, self._loop = budget.account(drop), asyncio.get_running_loop()
         self._account.pair_with(call_account.get())
         return self._account
 
@@ -71,7 +73,7 @@ class Outbox:
             raise errors.error("SLOW_READER", message)
         messages, now, size = self._messages, time.monotonic(), chunk.nbytes
         if not messages:
-            self._changed.set()
+            self._wake_reader()
             self._account.stalled_since = now
         elif now - messages[0].since > _COPY_AFTER:
             chunk = chunk.copy()
@@ -90,7 +92,7 @@ class Outbox:
     def end(self, failure: Exception | None = None) -> None:
         """Ends the call. The reader gets the chunks that remain, and then the first failure, if there was one."""
         self._ended, self._failure = True, self._failure or failure
-        self._changed.set()
+        self._wake_reader()
 
     async def take(self) -> list[Chunk]:
         """Waits for the next reply's chunks. Returns an empty list when the call has ended."""
@@ -98,8 +100,8 @@ class Outbox:
             call_account.get().release(self._in_hand)
             self._in_hand = 0
         while not self._messages and not self._ended:
-            self._changed.clear()
-            await self._changed.wait()
+            self._reader = self._loop.create_future()
+            await self._reader
         if not self._messages:
             if self._failure:
                 raise self._failure
@@ -120,3 +122,7 @@ class Outbox:
         while self._bytes > self._limit // 8:
             self._taken.clear()
             await self._taken.wait()
+
+    def _wake_reader(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
