@@ -26,7 +26,7 @@ from tests.benchmarks.soak.watch import Watch
 FAULTS_SHOWN = 20
 
 
-async def soak(folder, logs, seconds, seed):
+async def soak(folder, logs, seconds, gap, seed):
     loop, ledger = asyncio.get_running_loop(), Ledger()
     loop.set_default_executor(ThreadPoolExecutor(16))  # its threads only wait
     loop.add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
@@ -43,7 +43,7 @@ async def soak(folder, logs, seconds, seed):
         stack.callback(activations.close)
         await watch.until_quiet(PATIENCE)
         print(f"Soaking for {seconds:g} s with the seed {seed}. The services' logs are in {logs}.", flush=True)
-        storm = Storm(cluster, watch, Updates(cluster, ledger), ledger, seconds, seed)
+        storm = Storm(cluster, watch, Updates(cluster, ledger), ledger, seconds, gap, seed)
         await storm.run(Load(cluster, client, own_clients, ledger, activations, storm.over))
 
         await watch.until_quiet(PATIENCE)
@@ -71,6 +71,7 @@ def report(ledger, memory):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks.soak", description=__doc__)
     parser.add_argument("--seconds", type=float, default=300, help="How long the load lasts, at least.")
+    parser.add_argument("--gap", type=float, default=40, help="The longest pause before a service's next kill.")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--logs", type=Path, default=Path("build/soak"), help="Gets each service's log.")
     arguments = parser.parse_args()
@@ -79,7 +80,7 @@ def main():
     arguments.logs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         try:
-            faults = asyncio.run(soak(Path(folder), arguments.logs, arguments.seconds, arguments.seed))
+            faults = asyncio.run(soak(Path(folder), arguments.logs, arguments.seconds, arguments.gap, arguments.seed))
         except (KeyboardInterrupt, asyncio.CancelledError):
             sys.exit("The soak was interrupted.")
     sys.exit(1 if faults else 0)

@@ -12,12 +12,13 @@ _LEAST_READINGS = 8
 
 
 class Storm:
-    def __init__(self, cluster, watch, updates, ledger, seconds, seed):
+    def __init__(self, cluster, watch, updates, ledger, seconds, gap, seed):
         self._cluster = cluster
         self._watch = watch
         self._updates = updates
         self._ledger = ledger
         self._seconds = seconds
+        self._gap = gap
         self._seed = seed
         self._rounds = max(1, int(seconds / 100))  # scales the quotas
         self.over = asyncio.Event()
@@ -45,7 +46,7 @@ class Storm:
 
     async def _kill(self, service, rng):
         """Sends kill -9 and restarts, again and again. Telemetry is spared after half time, to watch its memory."""
-        gap = min(self._seconds / 3, 40)
+        gap = min(self._seconds / 3, self._gap)
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.over.wait(), rng.uniform(gap / 4, gap))
