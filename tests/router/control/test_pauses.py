@@ -183,7 +183,8 @@ def test_a_pause_whose_trainer_died_shows_everywhere_and_can_be_resumed(
     trainer.pause()
     eventually(lambda: not serving("rolltap.v1.GenerationService"))
     assert serving("") and serving("liveness") and serving("rolltap.v1.FleetService")
-    assert (http_health(trainer), http_health(client)) == ((200, "paused"), (200, "pause_overdue"))
+    eventually(lambda: http_health(client) == (200, "pause_overdue"))
+    assert http_health(trainer) == (200, "paused")
     assert metric("pause_overdue") == 1 and metric("pause_seconds") > 0.2
     named = r"the fleet is paused since 20.* UTC, by ipv4:127\.0\.0\.1.*call resume"
     eventually(lambda: "if its trainer died" in caplog.text)

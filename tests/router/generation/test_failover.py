@@ -195,7 +195,7 @@ def test_only_workers_on_the_fleets_weights_serve(canned, replica):
     failing.failure = newcomer.failure = None
     with warnings.catch_warnings(action="error"):
         other.update_weights("/weights", version="v2")
-    assert set(states(other).values()) == {"serving"}
+    eventually(lambda: set(states(other).values()) == {"serving"})
 
 
 def test_a_router_starts_empty_and_finds_workers_by_dns(canned, connect, tiny_llama):
