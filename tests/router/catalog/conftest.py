@@ -6,7 +6,7 @@ from tests.support.templates import template_path
 
 @pytest.fixture(autouse=True)
 def no_wait_for_replicas(monkeypatch):
-    monkeypatch.setattr("rolltap.router.catalog.catalog._SPREAD_SECONDS", 0)
+    monkeypatch.setattr("rolltap.router.catalog.catalog.SPREAD_SECONDS", 0)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from rolltap.router.assembly import Commons
 from rolltap.router.catalog.running import RunningModel
 from rolltap.router.config import MAX_OTHER_MODELS, MODEL_NAME, MODEL_NAME_RULE, RouterConfig
 from rolltap.router.control.membership import worker_url
+from rolltap.router.fleet.shared import SPREAD_SECONDS
 from rolltap.router.served import ModelFleet, ServedModels
 from rolltap.router.store import Store
 from rolltap.serving.process.startup import StartupError
@@ -21,8 +22,6 @@ from rolltap.v1.fleet_pb2 import ModelStatus, WorkerStatus
 from rolltap.v1.fleet_store_pb2 import StoredFleet, StoredOtherModel
 
 MAX_NAMES = 1024  # the most other models that the store lists, removed ones included
-# A new model's first worker is acknowledged after this long, by which time every replica has polled the store twice.
-_SPREAD_SECONDS = 0.5
 
 
 class Catalog:
@@ -87,7 +86,7 @@ class Catalog:
             advice = f"name its tokenizer with the router's --model-option {name}:model=FOLDER"
             raise invalid("model", f"the router cannot serve {name!r} ({advice}): {failure}") from None
         if fleet is None:
-            await asyncio.sleep(_SPREAD_SECONDS)
+            await asyncio.sleep(SPREAD_SECONDS)  # so that every replica knows the new model before its caller does
         return status
 
     async def drain_worker(self, url: str) -> None:
