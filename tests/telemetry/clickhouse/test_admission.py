@@ -4,13 +4,17 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from rolltap._wire.errors import error
 from rolltap.client import InvalidRequestError, NotFoundError
 from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.write import deletion, sweeps
-from rolltap.v1.telemetry_pb2 import Series
+from rolltap.telemetry.write.admission import Admission
+from rolltap.telemetry.write.commits import Committer
+from rolltap.v1.telemetry_pb2 import Series, WriteRequest
 from tests.support.services import eventually, run
 from tests.telemetry.clickhouse.harness import service, stored_ids
 from tests.telemetry.messages import HOOK, assert_same_bits, batch, record, values
@@ -107,7 +111,9 @@ def test_a_late_turn_of_a_deleted_session_goes_with_its_rows(replica, other, sql
     assert_same_bits(replica.read("later", HOOK, 0), NEW)
 
 
-def test_a_deletion_that_falls_inside_a_commit_is_not_missed(replica, other, sql, monkeypatch):
+@pytest.fixture
+def delete_inside_commit(other, monkeypatch):
+    """Starts a write, deletes its request once it is admitted, and lets its inserts go on after `meanwhile(call)`."""
     admitted, deleted, insert = threading.Event(), threading.Event(), Store.insert
 
     async def held(self, table, columns, pieces):
@@ -116,15 +122,66 @@ def test_a_deletion_that_falls_inside_a_commit_is_not_missed(replica, other, sql
             await asyncio.to_thread(deleted.wait)
         await insert(self, table, columns, pieces)
 
-    monkeypatch.setattr(Store, "insert", held)
-    with ThreadPoolExecutor() as pool:
-        call = pool.submit(write, replica, "r", OLD, now())
+    def race(start, meanwhile=lambda call: None):
+        call = start()
         eventually(admitted.is_set)
         try:
             other.delete(["r"])
+            meanwhile(call)
         finally:
             deleted.set()
-        call.result()
+        return call
+
+    monkeypatch.setattr(Store, "insert", held)
+    return race
+
+
+def test_a_deletion_that_falls_inside_a_commit_is_not_missed(replica, sql, delete_inside_commit):
+    with ThreadPoolExecutor() as pool:
+        delete_inside_commit(lambda: pool.submit(write, replica, "r", OLD, now())).result()
+    assert stored_ids(sql) == {"deletions": {"r"}}
+
+
+def test_a_deletion_inside_a_commit_is_finished_though_the_writer_has_gone(
+    replica, sql, delete_inside_commit, monkeypatch
+):
+    left, inserted, commit, confirm = threading.Event(), threading.Event(), Committer.commit, Admission.confirm
+
+    async def watched(*given):
+        try:
+            await commit(*given)
+        finally:
+            left.set()
+
+    def leave(call):
+        call.cancel()
+        eventually(left.is_set)
+
+    monkeypatch.setattr(Committer, "commit", watched)
+    monkeypatch.setattr(Admission, "confirm", lambda *given: inserted.set() or confirm(*given))
+    request = WriteRequest(batches=[batch("r", OLD)], records=[record("r", 3)])
+    with grpc.insecure_channel(replica.address) as channel:
+        send = channel.unary_unary("/rolltap.v1.TelemetryService/Write")
+        delete_inside_commit(lambda: send.future(request.SerializeToString()), leave)
+    eventually(inserted.is_set)
+    eventually(lambda: stored_ids(sql) == {"deletions": {"r"}})
+
+
+def test_a_repeated_write_erases_what_its_failed_commit_stored_after_a_deletion(
+    replica, other, sql, delete_inside_commit, monkeypatch
+):
+    async def fail(*_):
+        raise error("INTERNAL", "the replica died after its inserts")
+
+    def send(to):
+        to.write(sent["rows"], records=[sent["record"]])
+
+    sent = routed("r", call_time={"seconds": 1})
+    with ThreadPoolExecutor() as pool, monkeypatch.context() as patch:
+        patch.setattr(Admission, "confirm", fail)
+        assert "replica died" in str(delete_inside_commit(lambda: pool.submit(send, replica)).exception())
+    assert stored_ids(sql)["requests"] == {"r"}
+    send(other)
     assert stored_ids(sql) == {"deletions": {"r"}}
 
 

@@ -105,6 +105,8 @@ class Admission:
                 await deletion.delete(store, erased)
             if inserted:
                 return
+            # An earlier try of this write may have inserted after the deletion, and failed before it could settle.
+            await deletion.erase(store, doomed_ids - erased)
             # Requests that share a deleted request's rows need to know where its attempts end.
             moved = (record for record in pending.request.records if record.attempt_ends)
             ends = {record.request_id: record.attempt_ends for record in moved if record.request_id in doomed_ids}

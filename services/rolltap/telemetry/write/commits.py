@@ -14,6 +14,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolltap._wire.channels import MIB
 from rolltap._wire.errors import RolltapError, error, invalid
+from rolltap.serving.process.supervisor import stops_service
+from rolltap.serving.process.tasks import Tasks
 from rolltap.telemetry.clickhouse.store import Store
 from rolltap.telemetry.tables import activations, drops, links, requests, rollouts, scores
 from rolltap.telemetry.tracking.arrivals import Arrivals
@@ -56,9 +58,8 @@ class _Insert:
 
 class _Outcome(Enum):
     STORED = auto()
-    # After the next two outcomes the call must run `Admission.settle`. A call that was held back then queues again.
-    STORED_UNSETTLED = auto()
-    HELD_BACK = auto()
+    STORED_UNSETTLED = auto()  # `Admission.settle` must run before the call is answered
+    HELD_BACK = auto()  # the call must run `Admission.settle`, and then queue again
 
 
 class Committer:
@@ -80,6 +81,7 @@ class Committer:
         self._began = 0.0  # when the last commit began
         self._work = asyncio.Event()
         self._unanswered: set[asyncio.Future[_Outcome]] = set()  # of the calls in the queue or in a commit
+        self._settles = Tasks(stops_service("a task that settles a stored write"))
         self._stopped = False
 
     async def commit(self, write: Write) -> None:
@@ -96,17 +98,16 @@ class Committer:
                     insert = await asyncio.to_thread(_encode, write, pending)
                     await self.scores.check_names(insert.session_scores)
                 pending, outcome = insert.pending, await self._enqueue(write, insert)
-                if outcome != _Outcome.STORED:
-                    with self._holding(write):
-                        await self._admission.settle(pending, inserted=outcome != _Outcome.HELD_BACK)
-                if outcome != _Outcome.HELD_BACK:
+                if outcome == _Outcome.STORED:
                     break
+                with self._holding(write):
+                    await self._admission.settle(pending, inserted=False)
             if insert.session_scores:
                 with self._holding(write):
                     await self.scores.write(insert.session_scores)
 
     @contextmanager
-    def _holding(self, write: Write) -> Iterator[None]:
+    def _holding(self, write: Write | _Insert) -> Iterator[None]:
         """Counts a call toward --max-queued-mb while it is being encoded or settled, outside the queue."""
         self._queued_bytes += write.nbytes
         try:
@@ -145,8 +146,8 @@ class Committer:
         finally:
             self._stopped = True
             for committed in self._unanswered:
-                if not committed.done():
-                    committed.set_exception(_not_committing())
+                _answer(committed, _not_committing())
+            await self._settles.close()
 
     async def _keep_committing(self, least_bytes: int) -> None:
         while True:
@@ -167,7 +168,7 @@ class Committer:
         self._waiting_bytes -= size
         self._began = time.monotonic()
         self._due = self._due if self._queue else math.inf
-        inserts, callers = zip(*group, strict=True)
+        inserts = [insert for insert, _ in group]
         outcomes: Sequence[_Outcome | Exception]
         try:
             outcomes = await self._store_group(inserts)
@@ -175,13 +176,21 @@ class Committer:
             outcomes = [failure] * len(inserts)
         self._queued_bytes -= size
         self._arrivals.announce({request_id for insert in inserts for request_id in insert.request_ids})
-        for committed, outcome in zip(callers, outcomes, strict=True):
-            if committed.cancelled():
-                continue
-            if isinstance(outcome, Exception):
-                committed.set_exception(outcome)
+        for (insert, committed), outcome in zip(group, outcomes, strict=True):
+            if outcome == _Outcome.STORED_UNSETTLED:
+                self._settles.start(self._settle_stored(insert, committed))
             else:
-                committed.set_result(outcome)
+                _answer(committed, outcome)
+
+    async def _settle_stored(self, insert: _Insert, committed: asyncio.Future[_Outcome]) -> None:
+        """Runs apart from the call, whose caller may be gone: the inserts may have brought a deleted request back."""
+        try:
+            with self._holding(insert):
+                await self._admission.settle(insert.pending, inserted=True)
+        except Exception as failure:
+            _answer(committed, failure)
+        else:
+            _answer(committed, _Outcome.STORED)
 
     async def _store_group(self, group: Sequence[_Insert]) -> list[_Outcome | Exception]:
         verdicts = await self._admission.admit([insert.pending for insert in group])
@@ -197,6 +206,15 @@ class Committer:
         settled = await self._admission.confirm([insert.pending for insert in inserts])
         stored = (_Outcome.STORED if is_settled else _Outcome.STORED_UNSETTLED for is_settled in settled)
         return [next(stored) if verdict is True else verdict or _Outcome.HELD_BACK for verdict in verdicts]
+
+
+def _answer(committed: asyncio.Future[_Outcome], outcome: _Outcome | Exception) -> None:
+    if committed.done():
+        return
+    if isinstance(outcome, Exception):
+        committed.set_exception(outcome)
+    else:
+        committed.set_result(outcome)
 
 
 def _not_committing() -> RolltapError:
