@@ -27,6 +27,7 @@ from tests.benchmarks.canned import spare_no_memory
 from tests.benchmarks.grpc_worker import BareWorker
 from tests.benchmarks.peers import EOS, MODEL, VOCAB_SIZE
 from tests.support.services import process
+from tests.support.stand_in_workers import capabilities, check_answer
 
 LAYERS, EXPERTS, K = 48, 8, 128
 
@@ -70,13 +71,15 @@ class AgentModel(BareWorker):
         sizes = {"vocab_size": VOCAB_SIZE, "context_length": 1 << 20, "layer_count": LAYERS}
         return worker_pb2.DescribeResponse(
             model={"name": MODEL, "eos_token_ids": [EOS], **sizes},
-            capabilities={"max_running": 256, "max_top_logprobs": K, "experts_per_token": EXPERTS},
+            capabilities=capabilities(max_running=256, max_top_logprobs=K, experts_per_token=EXPERTS),
         )
 
     async def serve(self, requests, context):
         async for request in requests:
             for submission in request.submissions:
                 yield pack_step([Chunk(each.key, self._arrays(submission), STOP) for each in submission.rollouts])
+            if request.check:
+                yield check_answer(request, await self.describe(None, context))
 
     def _arrays(self, submission):
         token_ids = next(self._replies)

@@ -19,6 +19,7 @@ from rolltap.serving.server import listen
 from rolltap.v1 import worker_pb2
 from tests.benchmarks.canned import STEP_SECONDS, sampled, serve_forever
 from tests.benchmarks.peers import EOS, MODEL, VOCAB_SIZE
+from tests.support.stand_in_workers import capabilities, check_answer
 
 CONTEXT_LENGTH = 1 << 18
 
@@ -44,9 +45,8 @@ class GrpcWorker(BareWorker):
         sizes = {"vocab_size": VOCAB_SIZE, "context_length": CONTEXT_LENGTH, "layer_count": layers}
         self._description = worker_pb2.DescribeResponse(
             model={"name": model, "eos_token_ids": [EOS], **sizes},
-            capabilities={"max_running": 1024, "max_top_logprobs": 128, "experts_per_token": experts_per_token},
+            capabilities=capabilities(max_running=1024, experts_per_token=experts_per_token),
         )
-        self._description.capabilities.checks_on_stream = True
         self._experts = np.random.default_rng(0).integers(0, 128, (1024, layers, experts_per_token), np.int32)
 
     async def describe(self, request, context):
@@ -90,8 +90,7 @@ class GrpcWorker(BareWorker):
                         chunk.arrays = chunk.arrays | {"routed_experts": experts}
                 steps.put_nowait(chunks)
             if request.check:
-                answer = {"number": request.check, "description": self._description}
-                steps.put_nowait(worker_pb2.ServeResponse(check=answer))
+                steps.put_nowait(check_answer(request, self._description))
             for key in request.cancel_keys:
                 streams.pop(key, None)
 

@@ -4,15 +4,20 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import grpc
 import httpx2
 import numpy as np
 import pytest
 from peft import get_peft_model_state_dict
 
+from rolltap._wire.errors import error
 from rolltap.audit import weight_check
 from rolltap.client import AdapterWeights, Capture, ConflictError, InvalidRequestError, NotFoundError, UnavailableError
+from rolltap.v1.fleet_pb2 import RemoveAdapterRequest
+from rolltap.v1.fleet_pb2_grpc import FleetServiceStub
 from rolltap.worker.app import serve
 from rolltap.worker.config import WorkerConfig
+from rolltap.worker.rpc.updates import Updates
 from tests.support import reference
 from tests.support.models import tiny_adapter, tiny_model, tiny_peft_model
 from tests.support.services import eventually, in_process
@@ -170,6 +175,18 @@ def test_a_request_that_waits_in_a_pause_fails_if_its_adapter_is_removed(connect
         client.remove_adapter("policy")
         with pytest.raises(NotFoundError):
             waiting.result()
+
+
+def test_a_removal_that_every_worker_fails_is_an_error_in_any_language(connect, worker, adapters, monkeypatch):
+    async def refuse(*_):
+        raise error("WORKER_FAILED", "the engine cannot unload it")
+
+    client = connect(worker())
+    client.update_weights(adapters[0], version="1", adapter="policy")
+    monkeypatch.setattr(Updates, "remove_adapter", refuse)
+    with grpc.insecure_channel(client.address) as channel, pytest.raises(grpc.RpcError, match="cannot unload it"):
+        FleetServiceStub(channel).RemoveAdapter(RemoveAdapterRequest(adapter="policy"))
+    assert client.adapters() == []
 
 
 def test_a_session_keeps_its_adapter_and_shares_no_rows_with_a_replaced_version(

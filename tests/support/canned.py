@@ -17,6 +17,7 @@ from rolltap.v1 import generation_pb2, worker_pb2
 from tests.support.canned_updates import CannedUpdates
 from tests.support.models import EOS, VOCAB_SIZE
 from tests.support.services import in_process
+from tests.support.stand_in_workers import capabilities, check_answer
 
 
 def canned_arrays(prompt, sample_index, tokens, k):
@@ -56,13 +57,13 @@ def canned_rows(consumed):
 
 
 class CannedWorker(CannedUpdates):
-    def __init__(self, model, *, context_length=1 << 21, vocab_size=VOCAB_SIZE, eos=(EOS,), hooks=(), **capabilities):
+    def __init__(self, model, *, context_length=1 << 21, vocab_size=VOCAB_SIZE, eos=(EOS,), hooks=(), **able):
         sizes = {"vocab_size": vocab_size, "context_length": context_length, "layer_count": 3}
         replay = {"sampling_mask": True, "experts_per_token": 2, "indexer_topk": 2}
-        capabilities["hooks"] = [{"name": name, "layers": range(3)} for name in hooks]
+        able["hooks"] = [{"name": name, "layers": range(3)} for name in hooks]
         self.description = worker_pb2.DescribeResponse(
             model={"name": model, "eos_token_ids": eos, **sizes},
-            capabilities={"max_running": 64, "max_top_logprobs": 128, **replay, **capabilities},
+            capabilities=capabilities(**{"max_running": 64, **replay, **able}),
         )
         self.script = None  # gives the tokens to say, from the submission and the sample's index
         self.weight_version = lambda token: "canned"
@@ -132,6 +133,11 @@ class CannedWorker(CannedUpdates):
                 if tasks[key].cancel():
                     last = {"key": key, "finish_reason": generation_pb2.FINISH_REASON_ABORT}
                     await replies.put(worker_pb2.ServeResponse(chunks=[last]))
+            if request.check:
+                tasks["check"] = asyncio.create_task(self._answer(request, replies))
+
+    async def _answer(self, check, replies):
+        await replies.put(check_answer(check, await self.describe(None, None)))
 
     async def _run(self, submission, rollout, replies):
         if self.failure:

@@ -18,6 +18,7 @@ from rolltap._wire.tensors import from_tensor
 from rolltap.cli.running import run_service, watch_parent
 from rolltap.serving.server import listen
 from rolltap.v1 import worker_pb2 as pb
+from tests.support.stand_in_workers import capabilities, check_answer
 
 # The tiny model's. Its module would load torch.
 VOCAB_SIZE, LAYERS, CONTEXT_LENGTH = 320, 3, 8192
@@ -60,7 +61,9 @@ class _Rollout:
 class _Stream:
     """One router's rollouts."""
 
-    def __init__(self):
+    def __init__(self, description):
+        self._description = description
+        self._answers = []
         self._running = {}
         self._aborted = []
         self._failures = []
@@ -72,6 +75,8 @@ class _Stream:
             for key in request.cancel_keys:
                 self._running.pop(key, None)
             self._aborted += [key for key in request.abort_keys if self._running.pop(key, None)]
+            if request.check:
+                self._answers.append(check_answer(request, self._description))
 
     def step(self):
         """Returns this step's messages."""
@@ -99,7 +104,8 @@ class _Stream:
             payloads[-1] += b"".join(array.tobytes() for array in arrays.values())
         for message, payload in zip(messages, payloads, strict=True):
             message.payload = bytes(payload)
-        return [message for message in messages if message.chunks or message.failures]
+        answers, self._answers = self._answers, []
+        return [message for message in messages if message.chunks or message.failures] + answers
 
     def _submit(self, submission):
         if "pace" not in submission.engine_options:
@@ -121,7 +127,7 @@ class _Service:
         sizes = {"vocab_size": VOCAB_SIZE, "context_length": CONTEXT_LENGTH, "layer_count": LAYERS}
         self._description = pb.DescribeResponse(
             model={"name": model, "eos_token_ids": [0], **sizes},
-            capabilities={"max_running": 1024, "max_top_logprobs": 128, "experts_per_token": 2, "engine_options": True},
+            capabilities=capabilities(max_running=1024, experts_per_token=2, engine_options=True),
             weight_version="0",
         )
 
@@ -129,7 +135,7 @@ class _Service:
         return self._description
 
     async def serve(self, requests, context):
-        stream = _Stream()
+        stream = _Stream(self._description)
         reader = asyncio.create_task(stream.read(requests))
         try:
             while not reader.done():

@@ -238,7 +238,5 @@ def _results(reply: Any) -> list[WorkerResult]:
     ]
     if failed := [result for result in results if result.error]:
         message = f"{len(failed)} of {len(results)} workers failed, such as {failed[0].url}: {failed[0].error}"
-        if len(failed) == len(results):  # the router reports this as a success for RemoveAdapter
-            raise errors.error("WORKER_FAILED", message, worker=failed[0].url)
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return results

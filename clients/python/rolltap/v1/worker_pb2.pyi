@@ -205,7 +205,7 @@ class ModelInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., layer_count: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., settings: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
 
 class Capabilities(_message.Message):
-    __slots__ = ("max_running", "max_top_logprobs", "hooks", "sampling_mask", "experts_per_token", "indexer_topk", "score", "engine_options", "fields", "max_adapters", "max_adapter_rank", "grammar", "probe_hooks", "edit_hooks", "checks_on_stream")
+    __slots__ = ("max_running", "max_top_logprobs", "hooks", "sampling_mask", "experts_per_token", "indexer_topk", "score", "engine_options", "fields", "max_adapters", "max_adapter_rank", "grammar", "probe_hooks", "edit_hooks")
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
     MAX_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     HOOKS_FIELD_NUMBER: _ClassVar[int]
@@ -220,7 +220,6 @@ class Capabilities(_message.Message):
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     PROBE_HOOKS_FIELD_NUMBER: _ClassVar[int]
     EDIT_HOOKS_FIELD_NUMBER: _ClassVar[int]
-    CHECKS_ON_STREAM_FIELD_NUMBER: _ClassVar[int]
     max_running: int
     max_top_logprobs: int
     hooks: _containers.RepeatedCompositeFieldContainer[Hook]
@@ -235,8 +234,7 @@ class Capabilities(_message.Message):
     grammar: bool
     probe_hooks: _containers.RepeatedCompositeFieldContainer[Hook]
     edit_hooks: _containers.RepeatedCompositeFieldContainer[Hook]
-    checks_on_stream: bool
-    def __init__(self, max_running: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., sampling_mask: bool = ..., experts_per_token: _Optional[int] = ..., indexer_topk: _Optional[int] = ..., score: bool = ..., engine_options: bool = ..., fields: _Optional[_Iterable[str]] = ..., max_adapters: _Optional[int] = ..., max_adapter_rank: _Optional[int] = ..., grammar: bool = ..., probe_hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., edit_hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., checks_on_stream: bool = ...) -> None: ...
+    def __init__(self, max_running: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., sampling_mask: bool = ..., experts_per_token: _Optional[int] = ..., indexer_topk: _Optional[int] = ..., score: bool = ..., engine_options: bool = ..., fields: _Optional[_Iterable[str]] = ..., max_adapters: _Optional[int] = ..., max_adapter_rank: _Optional[int] = ..., grammar: bool = ..., probe_hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ..., edit_hooks: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ...) -> None: ...
 
 class Hook(_message.Message):
     __slots__ = ("name", "layers", "width")

@@ -84,7 +84,7 @@ class GrpcEngine:
             self._eos_token_ids = frozenset(description.model.eos_token_ids)
             self._link = self._link or self._tasks.start(self._run_link())
         # A write that meets the end of the stream can lose the status with which a stopping worker ends it.
-        self._checks_on_stream = description.capabilities.checks_on_stream and not description.stopping
+        self._checks_on_stream = not description.stopping
         return description
 
     def check_request(self, request: Request) -> None:

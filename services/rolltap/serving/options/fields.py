@@ -7,7 +7,7 @@ they travel in `Capabilities.fields`. An engine may still refuse some values of 
 from collections.abc import Iterator
 
 from rolltap._wire.errors import unsupported
-from rolltap.v1.generation_pb2 import Capture, GenerateRequest, Outputs, Sampling
+from rolltap.v1.generation_pb2 import GenerateRequest
 from rolltap.v1.worker_pb2 import Capabilities
 
 # The router applies these itself, whatever the engine. `engine_options` and `constraint` are checked elsewhere.
@@ -30,14 +30,6 @@ ROUTER_FIELDS = frozenset(
 
 _OPTIONS = [field for field in GenerateRequest.DESCRIPTOR.fields if field.name not in ROUTER_FIELDS]
 
-# A worker that declares nothing was built before Capabilities.fields, and reads the fields up to these numbers.
-_UNDECLARED = {"stream"} | {
-    f"{part}.{field.name}"
-    for part, message, last in (("sampling", Sampling, 13), ("outputs", Outputs, 5), ("capture", Capture, 8))
-    for field in message.DESCRIPTOR.fields
-    if field.number <= last
-}
-
 
 def field_paths(*names: str, **parts: str) -> frozenset[str]:
     """`field_paths("stream", sampling="top_k top_p")` is {"stream", "sampling.top_k", "sampling.top_p"}."""
@@ -49,7 +41,7 @@ def check_honoured(request: object, capabilities: Capabilities) -> None:
 
     `request` has GenerateRequest's options as attributes, as the router's Request and a Submission do.
     """
-    declared = capabilities.fields[:] or _UNDECLARED
+    declared = capabilities.fields[:]
     for path in _set_paths(request):
         if path not in declared and path not in ROUTER_FIELDS:
             raise unsupported(path, "the worker's engine does not support this field")

@@ -42,7 +42,6 @@ class WorkerService:
 
     def _describe(self) -> DescribeResponse:
         description = self._backend.describe()
-        description.capabilities.checks_on_stream = True
         description.stopping, description.launch_digest = self._stopping, self._launch_digest
         description.weight_version, description.updating = self._updates.version, self._updates.under_way
         description.adapters.clear()
