@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import numpy as np
+from grpc_health.v1.health_pb2 import HealthCheckRequest
 
 from rolltap._wire.chunks import split_arrays
 from rolltap._wire.errors import to_message
@@ -18,6 +19,8 @@ from tests.support.canned_updates import CannedUpdates
 from tests.support.models import EOS, VOCAB_SIZE
 from tests.support.services import in_process
 from tests.support.stand_in_workers import capabilities, check_answer
+
+_SERVICE = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]
 
 
 def canned_arrays(prompt, sample_index, tokens, k):
@@ -79,8 +82,7 @@ class CannedWorker(CannedUpdates):
 
     @asynccontextmanager
     async def listening(self, port=0):
-        service = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]
-        async with listen("127.0.0.1", port, {service: self}) as self.server:
+        async with listen("127.0.0.1", port, {_SERVICE: self}) as self.server:
             self.url = f"grpc://{self.server.address}"
             yield self
 
@@ -137,7 +139,9 @@ class CannedWorker(CannedUpdates):
                 tasks["check"] = asyncio.create_task(self._answer(request, replies))
 
     async def _answer(self, check, replies):
-        await replies.put(check_answer(check, await self.describe(None, None)))
+        health = await self.server._health.Check(HealthCheckRequest(service=_SERVICE.full_name), None)
+        description = await self.describe(None, None) if health.status == health.SERVING else None
+        await replies.put(check_answer(check, description))
 
     async def _run(self, submission, rollout, replies):
         if self.failure:
