@@ -1,12 +1,15 @@
 """Labels, readouts and edits over a session's turns, and its rewards on their way to the telemetry service."""
 
+import asyncio
 import shutil
 
 import numpy as np
 import pytest
 
-from rolltap.client import Capture, InvalidRequestError, pad_samples
+from rolltap.client import Capture, Client, InvalidRequestError, RolltapError, pad_samples
 from rolltap.router import app
+from rolltap.router.generation.recorder import Recorder
+from rolltap.router.sessions.exchange import add_turns
 from rolltap.router.sessions.tree import Tree
 from rolltap.v1.session_store_pb2 import StoredEntry
 from tests.router.probing import probe, steer
@@ -115,6 +118,25 @@ def test_the_rewards_of_recorded_sessions_reach_telemetry(client, inbox):
         (late.id, reply.rollout.request_id, "reward", 2),
         (labelled.id, "", "reward", 0),
     }
+
+
+def test_earlier_rewards_reach_telemetry_though_the_first_recorded_turn_is_cancelled(client, inbox, monkeypatch):
+    async def cancelled(*_):
+        turn.cancel()
+        await asyncio.sleep(0)
+
+    def note_task(*given):
+        nonlocal turn
+        turn = asyncio.current_task()
+        return add_turns(*given)
+
+    session, turn = client.create_session(), None
+    session.annotate(reward=1)
+    monkeypatch.setattr("rolltap.router.sessions.turns.add_turns", note_task)
+    monkeypatch.setattr(Recorder, "note_stored_turn", cancelled)
+    with Client(client.address, retry_seconds=0) as once, pytest.raises(RolltapError):
+        once.session(session.id).chat([user("Hi")], labels={"a": 1}, timeout=2)
+    assert [each.value for each in eventually(lambda: inbox.scores)] == [1]
 
 
 def test_an_acknowledged_reward_outlives_its_router(monkeypatch, replica, inbox, tmp_path):

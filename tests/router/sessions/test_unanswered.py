@@ -1,6 +1,8 @@
 """An episode that was cut short says so in its sample."""
 
+import asyncio
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -9,6 +11,7 @@ import safetensors.numpy
 
 from rolltap._wire.errors import error
 from rolltap.client import Client, InvalidRequestError, RolltapError, pad_samples
+from rolltap.router.sessions import turns
 from tests.router.sessions.script import converse, trained, user
 from tests.support.services import eventually, process
 from tests.support.templates import template_path
@@ -80,6 +83,29 @@ def test_a_fleet_with_no_worker_cuts_an_episode_short_and_a_refusal_does_not(cli
     with pytest.raises(RolltapError, match="worker"):
         session.chat([*messages, user("On")])
     assert marks(session) == [True]
+
+
+@pytest.mark.parametrize("beside_it", [None, cancel])
+def test_a_slow_refusal_takes_back_its_own_mark_and_no_other(replica, worker, monkeypatch, beside_it):
+    async def refuse_late(*_, **__):
+        monkeypatch.undo()
+        await asyncio.to_thread(due.wait)
+        raise error("INVALID_FIELD", "too long")
+
+    client, other, due = replica(), replica(), threading.Event()
+    session = client.create_session()
+    messages, _ = converse(session, 1)
+    monkeypatch.setattr(turns, "build_prompt", refuse_late)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(session.chat, [*messages, user("Long")])
+        try:
+            eventually(lambda: marks(other.session(session.id)) == [True])
+            if beside_it:
+                beside_it(client, worker, session, [*messages, user("On")])
+        finally:
+            due.set()
+        assert "too long" in str(call.exception())
+    assert marks(session) == marks(other.session(session.id)) == [bool(beside_it)]
 
 
 def test_only_the_branch_that_was_cut_is_marked_and_the_other_keeps_the_shared_loss(client, worker):

@@ -101,7 +101,7 @@ async def test_sqlite_reuses_the_space_of_deleted_sessions(tmp_path):
     for name in "abc":
         async with open_store(tmp_path, None, 600) as store:
             await store.create(name, b"")
-            await store.append(name, 0, LARGE, {"p": LARGE[1:]})
+            await store.append(name, b"", 0, LARGE, {"p": LARGE[1:]})
             await store.delete(name, "")
         sizes.append((tmp_path / "sessions/sessions.sqlite").stat().st_size)
     assert sizes == sizes[:1] * 3
@@ -118,7 +118,7 @@ async def test_a_store_leaves_the_files_of_another_alone(tmp_path, valkey_url, f
     url = emptied(valkey_url + "/15")
     async with open_store(tmp_path, url, 600) as old:
         await old.create("s", b"")
-        await old.append("s", 0, b"", {"p": LARGE})
+        await old.append("s", b"", 0, b"", {"p": LARGE})
         monkeypatch.setattr(part_files, "_hour", lambda: 10**9)
         async with open_store(tmp_path, emptied(url), 600) as new:
             await new.sweep()
@@ -133,13 +133,13 @@ async def test_turns_outlive_a_killed_server(tmp_path):
         url = server.enter_context(valkey(tmp_path / "server", port=port))
         async with open_store(tmp_path, url, 600) as store:
             await store.create("s", b"h")
-            await store.append("s", 0, b"first", {"small": b"1", "large": LARGE})
+            await store.append("s", b"h", 0, b"first", {"small": b"1", "large": LARGE})
             server.close()
             with pytest.raises(RolltapError) as caught:
-                await store.append("s", 1, b"unheard", {})
+                await store.append("s", b"h", 1, b"unheard", {})
             assert caught.value.reason == "STORE_UNAVAILABLE"
             server.enter_context(valkey(tmp_path / "server", port=port))
-            assert await store.append("s", 1, b"second", {})
+            assert await store.append("s", b"h", 1, b"second", {})
             assert await store.read("s", 0) == (b"h", [b"first", b"second"])
             assert (await store.part("s", "small"), await store.part("s", "large")) == (b"1", LARGE)
 
@@ -169,7 +169,7 @@ async def test_the_store_follows_a_failover(tmp_path, first_call):
                 primary[0] = urlsplit(urls[1]).netloc
                 if first_call == "read":
                     assert await asyncio.gather(*(store.value("fleet").get() for _ in range(8))) == [b"paused"] * 8
-                assert await store.append("s", 0, b"first", {})
+                assert await store.append("s", b"h", 0, b"first", {})
                 logs = await asyncio.gather(*(store.read("s", 0) for _ in range(8)))
                 assert logs == [(b"h", [b"first"])] * 8
 
@@ -199,10 +199,10 @@ async def test_a_lost_reply_neither_repeats_a_write_nor_denies_it(tmp_path, valk
     async with lossy(emptied(valkey_url + "/15"), losses) as url, open_store(tmp_path, url, 600) as store:
         await store.create("s", b"")
         losses.append(true)
-        assert await store.append("s", 0, b"resent", {})
+        assert await store.append("s", b"", 0, b"resent", {})
         losses += [true, true]
         with pytest.raises(RolltapError) as caught:
-            await store.append("s", 1, b"never confirmed", {})
+            await store.append("s", b"", 1, b"never confirmed", {})
         assert caught.value.reason == "STORE_UNAVAILABLE"
         assert (await store.read("s", 0)).entries == [b"resent", b"never confirmed"]
         losses.append(true)

@@ -27,7 +27,7 @@ class StoredSession(_message.Message):
     def __init__(self, settings: _Optional[_Union[_session_pb2.SessionSettings, _Mapping]] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., request_digest: _Optional[bytes] = ..., open_mask_mode: bool = ..., tokenizer_digest: _Optional[bytes] = ..., model: _Optional[str] = ...) -> None: ...
 
 class StoredEntry(_message.Message):
-    __slots__ = ("idempotency_key", "request_digest", "time", "exchange", "annotation", "unanswered", "arrays", "origin")
+    __slots__ = ("idempotency_key", "request_digest", "time", "exchange", "annotation", "unanswered", "arrays", "refused", "origin")
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_DIGEST_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,7 @@ class StoredEntry(_message.Message):
     ANNOTATION_FIELD_NUMBER: _ClassVar[int]
     UNANSWERED_FIELD_NUMBER: _ClassVar[int]
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     idempotency_key: str
     request_digest: bytes
@@ -43,16 +44,19 @@ class StoredEntry(_message.Message):
     annotation: _session_pb2.AnnotateRequest
     unanswered: StoredUnanswered
     arrays: bool
+    refused: StoredUnanswered
     origin: _telemetry_pb2.Origin
-    def __init__(self, idempotency_key: _Optional[str] = ..., request_digest: _Optional[bytes] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., exchange: _Optional[_Union[StoredExchange, _Mapping]] = ..., annotation: _Optional[_Union[_session_pb2.AnnotateRequest, _Mapping]] = ..., unanswered: _Optional[_Union[StoredUnanswered, _Mapping]] = ..., arrays: bool = ..., origin: _Optional[_Union[_telemetry_pb2.Origin, _Mapping]] = ...) -> None: ...
+    def __init__(self, idempotency_key: _Optional[str] = ..., request_digest: _Optional[bytes] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., exchange: _Optional[_Union[StoredExchange, _Mapping]] = ..., annotation: _Optional[_Union[_session_pb2.AnnotateRequest, _Mapping]] = ..., unanswered: _Optional[_Union[StoredUnanswered, _Mapping]] = ..., arrays: bool = ..., refused: _Optional[_Union[StoredUnanswered, _Mapping]] = ..., origin: _Optional[_Union[_telemetry_pb2.Origin, _Mapping]] = ...) -> None: ...
 
 class StoredUnanswered(_message.Message):
-    __slots__ = ("parent_request_id", "entries_seen")
+    __slots__ = ("parent_request_id", "entries_seen", "running")
     PARENT_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_SEEN_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
     parent_request_id: str
     entries_seen: int
-    def __init__(self, parent_request_id: _Optional[str] = ..., entries_seen: _Optional[int] = ...) -> None: ...
+    running: bool
+    def __init__(self, parent_request_id: _Optional[str] = ..., entries_seen: _Optional[int] = ..., running: bool = ...) -> None: ...
 
 class StoredExchange(_message.Message):
     __slots__ = ("parent_request_id", "entries_seen", "message_count", "head_digest", "prompt_token_ids", "temperature", "outputs", "capture", "capture_start", "turns", "recorded")

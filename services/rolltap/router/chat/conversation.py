@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from rolltap._wire.errors import invalid, unsupported
 from rolltap._wire.messages import ROLES
-from rolltap.router.generation.generator import read_json, read_json_map
+from rolltap.router.json_fields import read_json, read_json_map
 from rolltap.serving.rpc.size_limits import MAX_JSON_PARTS, check_json_parts
 from rolltap.v1.chat_pb2 import ChatRequest, Message, ToolCall
 

@@ -92,12 +92,15 @@ class ChatTemplate:
         """False if the template is known to leave a request's tools out of the prompt."""
         return self._shows_tools or (bool(variables) and self._writes_probe_tool(variables))
 
-    def render(self, conversation: Conversation, first_index: int = 0) -> str:
-        """Returns the prompt's text, escaped for `tokens.encode`. Errors number the messages from `first_index`."""
-        return self.render_after(conversation, "", 0, first_index)
+    def render(self, conversation: Conversation) -> str:
+        """Returns the prompt's text, escaped for `tokens.encode`."""
+        return self.render_after(conversation, "", 0, 0)
 
     def render_after(self, conversation: Conversation, mark: str, start: int, first_index: int) -> str:
-        """Returns the prompt's text after the last `mark`. Refuses if that text lacks a message from `start` on."""
+        """Returns the prompt's text after the last `mark`. Refuses if that text lacks a message from `start` on.
+
+        Errors number the messages from `first_index`.
+        """
         messages = self._prepare(conversation, first_index)
 
         def written(given: Sequence[dict[str, Any]]) -> str:

@@ -53,7 +53,7 @@ class GrpcEngine:
         self._new_keys = itertools.count()
         self._rollouts: dict[int, Receiver] = {}
         self._keys: dict[Receiver, int] = {}
-        # Submissions, cancels and aborts that wait to be sent. The fleet's limit on a worker's load bounds them.
+        # Submissions, cancels and aborts that wait to be sent.
         self._short: deque[tuple[Submission, Kept]] = deque()  # unsent submissions, by the length of their prompts
         self._long: deque[tuple[Submission, Kept]] = deque()
         self._cancels: list[int] = []

@@ -1,16 +1,15 @@
 """Generator, which every front calls. It checks a whole request, and only then starts any work."""
 
 import copy
-import json
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from rolltap._wire import edits, readouts
 from rolltap._wire.chunks import Chunk
-from rolltap._wire.errors import context_full, converting, invalid, unsupported
+from rolltap._wire.errors import context_full, invalid, unsupported
 from rolltap._wire.labels import check_labels
 from rolltap._wire.tensors import Array
 from rolltap.router.config import RouterConfig
@@ -23,6 +22,7 @@ from rolltap.router.generation.dispatch import Dispatch
 from rolltap.router.generation.metrics import RolloutMetrics
 from rolltap.router.generation.origins import call_origin
 from rolltap.router.generation.recorder import Recorder
+from rolltap.router.json_fields import read_json_map
 from rolltap.router.model.long_texts import on_thread
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Prompt, Request
@@ -31,7 +31,6 @@ from rolltap.serving.process.memory_budget import MemoryBudget
 from rolltap.v1.generation_pb2 import Outputs
 from rolltap.v1.tensor_pb2 import Tensor
 
-_MAX_JSON_MAP_CHARACTERS = 1 << 20
 _GROUP_CHARACTERS = 1 << 20
 
 Batches: TypeAlias = AsyncGenerator[list[Chunk], None]
@@ -232,17 +231,3 @@ def _groups(texts: Mapping[str, str]) -> Iterator[dict[str, str]]:
 
 def stopping_at(request: Request, token_ids: Collection[int]) -> Request:
     return replace(request, end_token_ids=request.end_token_ids.union(token_ids)) if token_ids else request
-
-
-def read_json_map(values: Mapping[str, str], field: str) -> dict[str, Any]:
-    if sum(len(name) + len(value) for name, value in values.items()) > _MAX_JSON_MAP_CHARACTERS:
-        raise invalid(field, f"they take more than {_MAX_JSON_MAP_CHARACTERS} characters")
-    return {name: read_json(value, f"{field}[{name}]") for name, value in values.items()}
-
-
-def read_json(text: str, field: str) -> Any:
-    with converting(field):
-        try:
-            return json.loads(text)
-        except json.JSONDecodeError as fault:
-            raise invalid(field, f"must be JSON text ({fault})") from None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from rolltap._wire.channels import MAX_REPLY_BYTES, MIB
 from rolltap._wire.errors import converting, invalid
-from rolltap.router.generation.generator import read_json_map
+from rolltap.router.json_fields import read_json_map
 from rolltap.router.sessions.tree_cache import SESSION_ID
 from rolltap.router.store.base import Store
 from rolltap.v1.session_pb2 import Session

@@ -12,7 +12,7 @@ from rolltap._wire.errors import UnavailableError, error, invalid
 from rolltap._wire.ids import new_id
 from rolltap._wire.tensors import Array
 from rolltap.router.config import RouterConfig
-from rolltap.router.generation.generator import read_json_map
+from rolltap.router.json_fields import read_json_map
 from rolltap.router.request import Request
 from rolltap.router.served import ServedModel, ServedModels
 from rolltap.router.sessions.listing import describe

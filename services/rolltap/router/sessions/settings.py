@@ -11,7 +11,7 @@ from rolltap._wire.output_arrays import wants_mask
 from rolltap._wire.stamps import read_stamp, span_stamp
 from rolltap.router.config import REPLAY, RouterConfig
 from rolltap.router.engines.options.translation import without_idle
-from rolltap.router.generation.generator import read_json_map
+from rolltap.router.json_fields import read_json_map
 from rolltap.router.request import Request
 from rolltap.router.sessions.tree import Tree
 from rolltap.router.weight_pin import WeightPin, pin_for

@@ -106,6 +106,9 @@ class Tree:
             self._add_exchange(entry.exchange, entry.time.ToMicroseconds() / 1e6)
         elif entry.HasField("unanswered"):
             self._unanswered.append(entry.unanswered)
+        elif entry.HasField("refused"):
+            if entry.refused in self._unanswered:
+                self._unanswered.remove(entry.refused)
         elif entry.HasField("arrays"):
             self.has_arrays = True
         else:
@@ -168,6 +171,11 @@ class Tree:
     def aborted_leaves(self, pending: Iterable[StoredUnanswered] = ()) -> set[TurnNode]:
         """Returns the leaves whose next request has no answer, according to the stored notes and to `pending`."""
         return {turn for request in (*self._unanswered, *pending) for turn in self._cut_short_by(request)}
+
+    def lacks(self, note: StoredUnanswered) -> bool:
+        """Whether the note marks a leaf that no stored note does. A note that may be taken back is not relied on."""
+        lasting = (other for other in self._unanswered if note.running or not other.running)
+        return not {turn for other in lasting for turn in self._cut_short_by(other)} >= {*self._cut_short_by(note)}
 
     def _cut_short_by(self, request: StoredUnanswered) -> list[TurnNode]:
         parent = self.turns.get(request.parent_request_id)

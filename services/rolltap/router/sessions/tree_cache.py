@@ -59,8 +59,8 @@ class TreeCache:
         while (earlier := tree.repeated(entry)) is None:
             check(tree)
             index = tree.length
-            hold, urgent = not tree.stored.settings.evaluation, entry.HasField("unanswered")
-            if await self.store.append(tree.id, index, data, parts, hold=hold, urgent=urgent):
+            hold, urgent = not tree.stored.settings.evaluation, entry.WhichOneof("kind") in ("unanswered", "refused")
+            if await self.store.append(tree.id, tree.header, index, data, parts, hold=hold, urgent=urgent):
                 self.stored_turns += len(entry.exchange.turns)
                 if tree.length == index:
                     tree.add(data)

@@ -28,6 +28,7 @@ from rolltap.router.sessions.turn_checks import check_fit
 from rolltap.router.sessions.turn_prompt import build_prompt
 from rolltap.router.sessions.unanswered import Unanswered
 from rolltap.serving.process.call_memory import kept
+from rolltap.serving.process.tasks import run_to_end
 from rolltap.v1.generation_pb2 import Capture
 from rolltap.v1.session_store_pb2 import StoredEntry, StoredUnanswered
 
@@ -127,17 +128,24 @@ class Turns:
             ended = [(own, choices.parsers[index]) for index, own in enumerate(replies.chunks)]
             parts = add_turns(exchange, ended, attachment.history, attachment.new_messages)
             turn.describe_edits(exchange)
-            await self._note_stored(model, await self._commit(tree, entry, parts, check), entry)
+            storing = self._commit(model, tree, entry, parts, check)
+            # Only the first recorded turn sends the earlier rewards, so a cancellation must not cut it short.
+            await (run_to_end(storing) if tree.reward_times and not tree.first_recorded else storing)
             yield replies.last_chunks
 
     async def _commit(
-        self, tree: Tree, entry: StoredEntry, parts: Mapping[str, bytes], check: Callable[[Tree], None]
-    ) -> Tree:
+        self,
+        model: ServedModel,
+        tree: Tree,
+        entry: StoredEntry,
+        parts: Mapping[str, bytes],
+        check: Callable[[Tree], None],
+    ) -> None:
         tree, earlier = await self._trees.append(tree, entry, parts, check)
         if earlier:
             problem = "another router stored a call with this idempotency key first; call again for its result"
             raise error("DUPLICATE_CALL", problem, retry_after=0)
-        return tree
+        await self._note_stored(model, tree, entry)
 
     async def _note_stored(self, model: ServedModel, tree: Tree, entry: StoredEntry) -> None:
         """Tells the telemetry service of a stored turn, and of any rewards from before the session was recorded."""
@@ -180,7 +188,7 @@ def _with_recording(model: ServedModel, tree: Tree, entry: StoredEntry, request:
 def _request_digest(request: Request, conversation: Conversation) -> bytes:
     """Returns a digest that tells a repeated call from another with the same key.
 
-    It omits `stream` and the deadline, which do not affect the result.
+    It omits what does not affect the tokens, such as `stream`, `cache_salt` and the deadline.
     """
     rest = [
         request.n,
@@ -188,6 +196,7 @@ def _request_digest(request: Request, conversation: Conversation) -> bytes:
         conversation.tools,
         sorted(conversation.variables.items()),
         *([request.weight_pin.wanted] if request.weight_pin else []),  # stored digests of other turns stay valid
+        *([("deferred", conversation.deferred_tools)] if conversation.deferred_tools else []),
         *([] if conversation.parses_calls else ["no calls"]),
         *(["continues"] if conversation.continues else []),
         *([] if conversation.stops_in_reasoning else ["no stops in reasoning"]),

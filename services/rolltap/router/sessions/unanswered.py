@@ -36,17 +36,19 @@ class Unanswered:
     async def watch(self, tree: Tree, request: StoredUnanswered) -> AsyncIterator[None]:
         """Wraps the running of a request, and stores the note `request` if the request is slow or ends unanswered.
 
-        A refused request needs no note. A note has no effect once the request's turns are stored.
+        A refused request takes its note back. A note has no effect once the request's turns are stored.
         """
         self._pending.setdefault(tree.id, []).append(request)
         writing: asyncio.Task[None] | None = None
 
-        def write() -> None:
+        def write(running: bool) -> None:
             nonlocal writing
-            if writing is None and not tree.aborted_leaves([request]) <= tree.aborted_leaves():
-                writing = self._tasks.start(self._store(tree, request))
+            if writing is None:
+                request.running = running
+                if tree.lacks(request):
+                    writing = self._tasks.start(self._store(tree, StoredEntry(unanswered=request)))
 
-        timer = asyncio.get_running_loop().call_later(NOTE_AFTER_SECONDS, write)
+        timer = asyncio.get_running_loop().call_later(NOTE_AFTER_SECONDS, write, True)
         refused = False
         try:
             yield
@@ -56,7 +58,9 @@ class Unanswered:
         finally:
             timer.cancel()
             if not refused:
-                write()
+                write(False)
+            elif writing:
+                writing = self._tasks.start(self._take_back(tree, request, writing))
             if writing is None:
                 self._drop(tree.id, request)
             else:
@@ -66,11 +70,15 @@ class Unanswered:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def _store(self, tree: Tree, request: StoredUnanswered) -> None:
+    async def _take_back(self, tree: Tree, request: StoredUnanswered, writing: asyncio.Task[None]) -> None:
+        await writing
+        await self._store(tree, StoredEntry(refused=request))
+
+    async def _store(self, tree: Tree, entry: StoredEntry) -> None:
         give_up = time.monotonic() + _RETRY_SECONDS
         while True:
             try:
-                await self._trees.append(tree, StoredEntry(unanswered=request), {}, lambda _: None)
+                await self._trees.append(tree, entry, {}, lambda _: None)
                 return
             except NotFoundError:  # the session was deleted
                 return
@@ -81,6 +89,6 @@ class Unanswered:
             await asyncio.sleep(1)
 
     def _drop(self, session_id: str, request: StoredUnanswered) -> None:
-        self._pending[session_id].remove(request)
+        self._pending[session_id] = [each for each in self._pending[session_id] if each is not request]
         if not self._pending[session_id]:
             del self._pending[session_id]

@@ -43,6 +43,7 @@ class Store(Protocol):
     async def append(
         self,
         session_id: str,
+        header: bytes,
         index: int,
         entry: bytes,
         parts: Mapping[str, bytes],
@@ -50,7 +51,9 @@ class Store(Protocol):
         hold: bool = False,
         urgent: bool = False,
     ) -> bool:
-        """Stores an entry and its parts, all or nothing, if the session exists and has exactly `index` entries.
+        """Stores an entry and its parts, all or nothing, if the session has this header and `index` entries.
+
+        The header tells the session from a deleted one that had its id.
 
         After False, the caller may try again with the same parts. A small entry that must not be lost is `urgent`,
         and is taken even by a store that is full.

@@ -43,7 +43,15 @@ class Database(Protocol):
     async def read(self, session_id: str, start: int) -> Log | None: ...
 
     async def append(
-        self, session_id: str, index: int, entry: bytes, records: Mapping[str, bytes], *, hold: bool, urgent: bool
+        self,
+        session_id: str,
+        header: bytes,
+        index: int,
+        entry: bytes,
+        records: Mapping[str, bytes],
+        *,
+        hold: bool,
+        urgent: bool,
     ) -> bool: ...
 
     async def release(self, session_id: str, length: int) -> None: ...

@@ -35,6 +35,7 @@ class DurableStore:
     async def append(
         self,
         session_id: str,
+        header: bytes,
         index: int,
         entry: bytes,
         parts: Mapping[str, bytes],
@@ -50,7 +51,7 @@ class DurableStore:
                 records = await asyncio.to_thread(self._parts.pack, session_id, parts)
         if time.time() - began > COMMIT_SECONDS:
             raise error("STORE_UNAVAILABLE", f"writing to --data-dir took over {COMMIT_SECONDS} s", retry_after=1.0)
-        return await self._database.append(session_id, index, entry, records, hold=hold, urgent=urgent)
+        return await self._database.append(session_id, header, index, entry, records, hold=hold, urgent=urgent)
 
     async def release(self, session_id: str, length: int) -> None:
         await self._database.release(session_id, length)

@@ -75,13 +75,21 @@ class SqliteSessions:
         return await self._look(session_id, work, use=True)
 
     async def append(
-        self, session_id: str, index: int, entry: bytes, records: Mapping[str, bytes], *, hold: bool, urgent: bool
+        self,
+        session_id: str,
+        header: bytes,
+        index: int,
+        entry: bytes,
+        records: Mapping[str, bytes],
+        *,
+        hold: bool,
+        urgent: bool,
     ) -> bool:
         def work(db: Connection) -> bool:
-            grow = "UPDATE sessions SET length = length + 1 WHERE id = ? AND length = ?"
-            needs_no_more = (session_id, index, hold, time.time() + self._lifetime.least(hold))
+            grow = "UPDATE sessions SET length = length + 1 WHERE id = ? AND header = ? AND length = ?"
+            needs_no_more = (session_id, header, index, hold, time.time() + self._lifetime.least(hold))
             if not db.execute(f"{grow} AND held = ? AND deadline >= ?", needs_no_more).rowcount:
-                if not (self._renew(db, session_id) and db.execute(grow, (session_id, index)).rowcount):
+                if not (self._renew(db, session_id) and db.execute(grow, (session_id, header, index)).rowcount):
                     return False
                 if hold:
                     self._set_held(db, session_id, index + 1, held=True)

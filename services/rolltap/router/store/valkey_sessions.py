@@ -94,13 +94,13 @@ end
 return found
 """,
     "append": f"""
-local id, index, writer, entry, hold, urgent = unpack(args, 1, 6)
-if seconds_left(id) <= 0 then return 0 end
+local id, header, index, writer, entry, hold, urgent = unpack(args, 1, 7)
+if seconds_left(id) <= 0 or redis.call('HGET', key(id), 'header') ~= header then return 0 end
 if redis.call('HGET', key(id), 'length') ~= index then
   return redis.call('HGET', key(id), 'writer:' .. index) == writer and 1 or 0
 end
 if urgent == '1' then {PAST_MEMORY_LIMIT} end
-for i = 7, #args, 2 do redis.call('HSET', key(id), 'part:' .. args[i], args[i + 1]) end
+for i = 8, #args, 2 do redis.call('HSET', key(id), 'part:' .. args[i], args[i + 1]) end
 redis.call('HSET', key(id), 'entry:' .. index, entry, 'writer:' .. index, writer, 'length', index + 1)
 if hold == '1' and held(id) ~= hold then extend(id, hold) else renew(id) end
 return 1
@@ -173,11 +173,20 @@ class ValkeySessions:
         return None if found is None else Log(found[0], found[1:])
 
     async def append(
-        self, session_id: str, index: int, entry: bytes, records: Mapping[str, bytes], *, hold: bool, urgent: bool
+        self,
+        session_id: str,
+        header: bytes,
+        index: int,
+        entry: bytes,
+        records: Mapping[str, bytes],
+        *,
+        hold: bool,
+        urgent: bool,
     ) -> bool:
         writer = secrets.token_bytes(16)  # lets a resent script recognise the entry that it already wrote
         pairs = [each for name, record in records.items() for each in (name.encode(), record)]
-        return bool(await self._run("append", session_id, index, writer, entry, int(hold), int(urgent), *pairs))
+        flags = int(hold), int(urgent)
+        return bool(await self._run("append", session_id, header, index, writer, entry, *flags, *pairs))
 
     async def release(self, session_id: str, length: int) -> None:
         await self._run("release", session_id, length)

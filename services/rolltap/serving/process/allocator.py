@@ -31,6 +31,7 @@ def collect_less() -> None:
     """
     gc.collect()
     gc.freeze()
+    gc.collect()  # a full collection waits for a quarter as many new objects as the last one kept, and this keeps none
     # With the default of 10 for the older generations, the cycles that long gRPC calls leave would stay for minutes.
     gc.set_threshold(10_000, 1, 1)
 

@@ -8,7 +8,8 @@ from rolltap._wire.messages import json_values
 from rolltap.router.engines.options.translation import without_idle
 from rolltap.router.fronts.http.bodies import Json, Strict, parse
 from rolltap.router.fronts.http.fields import engine_fields
-from rolltap.router.generation.generator import Generator, read_json
+from rolltap.router.generation.generator import Generator
+from rolltap.router.json_fields import read_json
 from rolltap.router.model.vocabulary import Vocabulary
 from rolltap.router.request import Request
 
