@@ -1,6 +1,7 @@
 """What commits leave in ClickHouse and in the page cache."""
 
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -64,16 +65,21 @@ def test_a_routers_writes_wait_for_each_other_and_any_other_write_ends_the_wait(
 
 @pytest.mark.embedded
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="the system cannot release cached pages")
-def test_only_older_parts_leave_the_page_cache(write, store, sql, name, monkeypatch):
+def test_only_older_parts_and_a_merges_output_leave_the_page_cache(write, store, sql, name, monkeypatch):
     released, rows = set(), values(256, 1024)
     monkeypatch.setattr(page_cache, "KEPT_BYTES", rows.nbytes * 3 // 2)
+    monkeypatch.setattr(page_cache, "STEP_BYTES", rows.nbytes)
     monkeypatch.setattr(
         os, "posix_fadvise", lambda fd, *_: released.add(Path(f"/proc/self/fd/{fd}").resolve().parent.name)
     )
-    for age in ("old", "new"):
-        write(batch(f"{name}{age}", rows))
+    write(batch(f"{name}old", rows))
+    table = Path(sql.command("SELECT any(path) FROM system.parts WHERE table = 'activations' AND active")).parent
+    (merging := table / "tmp_merge_planted").mkdir()
+    (merging / "data.bin").touch()
+    write(batch(f"{name}new", rows))
+    shutil.rmtree(merging)
     query = f"SELECT _part FROM activations WHERE request_id LIKE '{name}%' ORDER BY request_id"
     (new,), (old,) = sql.query(query).result_rows
-    eventually(lambda: old in released)
+    assert {old, merging.name} <= released
     assert new not in released
     assert_same_bits(store.read(f"{name}old", HOOK, 0, start=0, end=256), rows)

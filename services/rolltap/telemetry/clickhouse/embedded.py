@@ -52,17 +52,17 @@ def open_embedded(folder: Path) -> Iterator[Store]:
             files = InsertFiles(folder)
             stack.callback(files.close_idle, 0)
             headroom = Headroom(folder, files.insert)
-            cache = PageCache(client)
+            cache = PageCache()
 
             def insert(client: Client, table: str, columns: Sequence[str], pieces: Pieces) -> None:
                 headroom.insert(client, table, columns, pieces)
                 if table == "activations":
-                    cache.note_insert()
+                    cache.note_insert(client, sum(map(len, pieces)))
 
             store = Store(connect, layout, insert, check.writing, os.cpu_count() or 1)
             stack.enter_context(closing(store))
             check.recover()
-            stack.enter_context(_repeating(check.look, files.close_idle, cache.release))
+            stack.enter_context(_repeating(check.look, files.close_idle))
         except filelock.Timeout:
             raise StartupError(
                 f"{folder} is in use by another rolltap: stop it, or choose another --data-dir"

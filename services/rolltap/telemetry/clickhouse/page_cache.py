@@ -6,8 +6,12 @@ on the same machine, and each write would need pages that the system must first 
 
 import logging
 import os
+import threading
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from clickhouse_connect.driver.client import Client
 
@@ -18,6 +22,10 @@ log = logging.getLogger(__name__)
 
 # The newest parts stay cached up to this size, since rows are often read soon after they were written.
 KEPT_BYTES = 1024 * MIB
+# Pages are released in step with the inserts, which then reuse them. A virtual machine may hand pages that stay free
+# back to its host, and faulting those in again doubles the cost of a write.
+STEP_BYTES = 32 * MIB
+_CAN_RELEASE = hasattr(os, "posix_fadvise")  # macOS cannot
 _PARTS_QUERY = """
 SELECT path, bytes_on_disk FROM system.parts WHERE database = currentDatabase() AND table = 'activations' AND active
 ORDER BY max_block_number DESC
@@ -25,31 +33,31 @@ ORDER BY max_block_number DESC
 
 
 class PageCache:
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._released: set[str] = set()  # parts' folders; what a read brings back into the cache may stay
-        self._due = False
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._released: set[Path] = set()  # parts' folders; what a read brings back into the cache may stay
+        self._inserted = 0  # bytes since the last release
 
-    def note_insert(self) -> None:
-        self._due = True
+    def note_insert(self, client: Client, nbytes: int) -> None:
+        """Call it after each insert of activations, on any thread."""
+        self._inserted += nbytes
+        if self._inserted >= STEP_BYTES and _CAN_RELEASE and self._lock.acquire(blocking=False):
+            try:
+                self._inserted = 0
+                self._release(client.query(_PARTS_QUERY).result_rows)
+            except errors.FAILURES as failure:
+                log.debug("cannot list the parts: %s", errors.describe(failure))
+            finally:
+                self._lock.release()
 
-    def release(self) -> None:
-        """Takes older parts out of the cache, if there was an insert since the last call."""
-        due, self._due = self._due, False
-        if not due or not hasattr(os, "posix_fadvise"):  # macOS lacks it
-            return
-        try:
-            parts = self._client.query(_PARTS_QUERY).result_rows
-        except errors.FAILURES as failure:
-            log.debug("cannot list the parts: %s", errors.describe(failure))
-            return
-        older, size = set(), 0
-        for path, nbytes in parts:
-            if (size := size + nbytes) > KEPT_BYTES:
-                older.add(path)
-        for folder in older - self._released:
+    def _release(self, parts: Sequence[Sequence[Any]]) -> None:
+        """Takes the older parts out of the cache, and what merges have written so far."""
+        sizes = accumulate(nbytes for _, nbytes in parts)
+        older = {Path(path) for (path, _), size in zip(parts, sizes, strict=True) if size > KEPT_BYTES}
+        merging = Path(parts[0][0]).parent.glob("tmp_merge_*") if parts else ()
+        for folder in {*merging} | (older - self._released):
             with suppress(OSError):  # a merge may have removed the part
-                for path in Path(folder).glob("*.bin"):
+                for path in folder.glob("*.bin"):
                     with path.open("rb") as file:
                         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self._released = older

@@ -237,6 +237,8 @@ _FEW_MERGES = ", ".join(
         "max_parts_to_merge_at_once = 128",
         # This would cut the new parts off a chosen range, and leave the old ones to be written again.
         "merge_selector_enable_heuristic_to_remove_small_parts_at_right = 0",
+        # A large merge reads past the page cache, since the parts that it reads are about to be deleted.
+        f"min_merge_bytes_to_use_direct_io = {1 << 30}",
     )
 )
 
