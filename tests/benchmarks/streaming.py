@@ -81,7 +81,7 @@ def run(rounds=5):
         main = in_turns({"ours": partial(ours, ROLLOUTS), "smg": partial(peer, ROLLOUTS)}, rounds)
         sides = {("ours", size): partial(ours, size) for size in (GROUP, ROLLOUTS)}
         sides |= {("smg", size): partial(peer, size) for size in (1, GROUP)}
-        others = in_turns(sides, min(rounds, 2), warm_up=False)
+        others = in_turns(sides, min(rounds, 3), warm_up=False)
     compare = partial(Comparison, "tokens per CPU second")
     return {
         "stream_vs_smg": compare(main["ours"], main["smg"]),

@@ -58,7 +58,7 @@ INSERT INTO `rolltap`.rollout_rows (request_id, request_time, model, adapter, se
     WHERE NOT has_rollout_row
     ;
 
-ALTER TABLE `rolltap`.activations MODIFY SETTING min_parts_to_merge_at_once = 100, max_bytes_to_merge_at_max_space_in_pool = 7516192768, max_parts_to_merge_at_once = 128, merge_selector_enable_heuristic_to_remove_small_parts_at_right = 0;
+ALTER TABLE `rolltap`.activations MODIFY SETTING min_parts_to_merge_at_once = 100, max_bytes_to_merge_at_max_space_in_pool = 7516192768, max_parts_to_merge_at_once = 128, merge_selector_enable_heuristic_to_remove_small_parts_at_right = 0, min_merge_bytes_to_use_direct_io = 1073741824;
 
 CREATE OR REPLACE VIEW `rolltap`.shard_vectors AS 
     SELECT request_id, hook, layer, position, model, request_time, dtype, shard_rank, shard_count, shard_axis,

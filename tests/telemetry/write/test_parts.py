@@ -73,8 +73,8 @@ def test_only_older_parts_and_a_merges_output_leave_the_page_cache(write, store,
         os, "posix_fadvise", lambda fd, *_: released.add(Path(f"/proc/self/fd/{fd}").resolve().parent.name)
     )
     write(batch(f"{name}old", rows))
-    table = Path(sql.command("SELECT any(path) FROM system.parts WHERE table = 'activations' AND active")).parent
-    (merging := table / "tmp_merge_planted").mkdir()
+    [(part,)] = sql.query("SELECT any(path) FROM system.parts WHERE table = 'activations' AND active").result_rows
+    (merging := Path(part).parent / "tmp_merge_planted").mkdir()
     (merging / "data.bin").touch()
     write(batch(f"{name}new", rows))
     shutil.rmtree(merging)

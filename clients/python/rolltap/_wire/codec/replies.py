@@ -31,15 +31,14 @@ def chunk_field(number: int, chunk: Chunk) -> list[Any]:
 
     Each piece's `len` is its size in bytes.
     """
-    head = _index_field(chunk.index) + _head(
-        chunk.finish_reason, chunk.weight_version, chunk.cached_tokens, chunk.captured
-    )
+    index, arrays, text = chunk.index, chunk.arrays, chunk.text.encode()
+    head = _INDEX_FIELDS[index] if index < _LISTED_INDEXES else _index_field(index)
+    head += _head(chunk.finish_reason, chunk.weight_version, chunk.cached_tokens, chunk.captured)
     if chunk.request_id:
         request_id = chunk.request_id.encode()
         head += field_opening(_REQUEST_ID, len(request_id)) + request_id
-    arrays, text = chunk.arrays, chunk.text.encode()
-    if type(arrays) is Packed and arrays.layout.nbytes <= _SMALL_BYTES:
-        template, split = _template(number, arrays.layout, len(head), len(text))
+    if type(arrays) is Packed and (layout := arrays.layout).nbytes <= _SMALL_BYTES:
+        template, split = _template(number, layout, len(head), len(text))
         return [template % ((head, text) + split(arrays.data, arrays.start))]  # noqa: RUF005 (quicker than unpacking)
     head += _text_opening(len(text))
     pieces: list[Any] = [b"", head, text]
@@ -63,13 +62,11 @@ def chat_chunk_field(number: int, chunk: Chunk) -> list[Any]:
 
 
 def _index_field(index: int) -> bytes:
-    if index < 1 << 7:
-        return b"%c%c" % (_INDEX_TAG, index) if index else b""
-    return (
-        b"%c%c%c" % (_INDEX_TAG, index & 0x7F | 0x80, index >> 7)
-        if index < 1 << 14
-        else b"%c%b" % (_INDEX_TAG, varint(index))
-    )
+    return b"%c%b" % (_INDEX_TAG, varint(index)) if index else b""
+
+
+_LISTED_INDEXES = 4096
+_INDEX_FIELDS = [_index_field(index) for index in range(_LISTED_INDEXES)]
 
 
 @lru_cache(maxsize=4096)
