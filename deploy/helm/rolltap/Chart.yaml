@@ -2,6 +2,6 @@ apiVersion: v2
 name: rolltap
 description: Exact RL rollouts through a gRPC router, with their activations in ClickHouse
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.30.0-0" # for preStop's sleep
