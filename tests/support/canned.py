@@ -136,7 +136,9 @@ class CannedWorker(CannedUpdates):
                     last = {"key": key, "finish_reason": generation_pb2.FINISH_REASON_ABORT}
                     await replies.put(worker_pb2.ServeResponse(chunks=[last]))
             if request.check:
-                tasks["check"] = asyncio.create_task(self._answer(request, replies))
+                answer = asyncio.create_task(self._answer(request, replies))
+                tasks[answer] = answer
+                answer.add_done_callback(tasks.pop)
 
     async def _answer(self, check, replies):
         health = await self.server._health.Check(HealthCheckRequest(service=_SERVICE.full_name), None)
