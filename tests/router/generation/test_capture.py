@@ -9,6 +9,7 @@ from rolltap.client import Capture, DeadlineError, NotFoundError, TelemetryClien
 from rolltap.router.fleet.worker import Worker
 from rolltap.router.generation import recorder
 from rolltap.v1 import generation_pb2
+from tests.support.canned import CannedWorker
 from tests.support.services import eventually
 from tests.support.templates import template_path
 
@@ -84,12 +85,16 @@ def test_a_turn_points_to_recomputed_rows_only_once_they_exist(sampler, new_scor
     assert bool(scorer.submissions[-1].capture_start) == scored
 
 
-def test_a_failed_scoring_is_retried_elsewhere(sampler, new_scorer, connect, telemetry, store):
-    broken, sound = new_scorer(), new_scorer()
-    broken.failure = errors.error("INTERNAL", "out of memory")
-    client = connect(sampler, broken, sound, telemetry=telemetry, policy="round_robin")
-    [rollout] = client.generate([[1, 2]], **LATER)
+def test_a_failed_scoring_is_retried_elsewhere(sampler, new_scorer, connect, telemetry, store, monkeypatch):
+    def fail_the_first_scoring(worker, submission, *rest):
+        worker.failure = errors.error("INTERNAL", "out of memory") if submission.attempt == 1 else None
+        return run(worker, submission, *rest)
+
+    scorers, run = (new_scorer(), new_scorer()), CannedWorker._run
+    monkeypatch.setattr(CannedWorker, "_run", fail_the_first_scoring)
+    [rollout] = connect(sampler, *scorers, telemetry=telemetry).generate([[1, 2]], **LATER)
     record = store.request(rollout.request_id, wait=60)
+    sound, broken = sorted(scorers, key=lambda worker: worker.failure is not None)
     assert record.workers == [sampler.url, broken.url, sound.url]
     assert record.series
     assert not sampler.submissions[0].HasField("capture")
