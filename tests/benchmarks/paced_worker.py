@@ -21,6 +21,7 @@ from rolltap.v1.worker_pb2 import UPDATE_STEP_COMMIT, Failure, StageUpdateRespon
 from tests.benchmarks.canned import sampled, serve_forever
 from tests.benchmarks.grpc_worker import GrpcWorker
 from tests.benchmarks.peers import EOS, MODEL
+from tests.support.stand_in_workers import check_answer
 
 LAYERS, EXPERTS = 61, 8
 FAILING_SEED, FAILING_ROLLOUTS = 13, 8
@@ -47,13 +48,15 @@ class _Rollout:
 
 class PacedWorker(GrpcWorker):
     async def serve(self, requests, context):
-        running, failing, submitted = {}, [], asyncio.Event()
-        reader = asyncio.create_task(_read(requests, running, failing, submitted))
+        running, failing, checks, submitted = {}, [], [], asyncio.Event()
+        reader = asyncio.create_task(_read(requests, running, failing, checks, submitted))
         try:
             while True:
                 if not running:
                     await submitted.wait()
                 submitted.clear()
+                while checks:
+                    yield check_answer(checks.pop(), self._description)
                 await asyncio.sleep(_STEP_SECONDS)
                 due = nsmallest(_STEP_ROLLOUTS, running.values(), key=lambda rollout: rollout.chunks)
                 chunks = [rollout.chunk(_STEP_TOKENS // len(due)) for rollout in due]
@@ -78,9 +81,10 @@ class PacedWorker(GrpcWorker):
                 yield StageUpdateResponse()
 
 
-async def _read(requests, running, failing, submitted):
+async def _read(requests, running, failing, checks, submitted):
     async for request in requests:
         submitted.set()
+        checks += [request] if request.check else []
         for submission in request.submissions:
             if submission.sampling.seed == FAILING_SEED:
                 failing += [rollout.key for rollout in submission.rollouts]

@@ -51,7 +51,8 @@ type FleetServiceClient interface {
 	UpdateWeights(ctx context.Context, opts ...grpc.CallOption) (FleetService_UpdateWeightsClient, error)
 	// Lists the LoRA adapters that UpdateWeights has loaded.
 	ListAdapters(ctx context.Context, in *ListAdaptersRequest, opts ...grpc.CallOption) (*ListAdaptersResponse, error)
-	// Unloads an adapter. Its rollouts under way, and later requests for it, fail with NOT_FOUND.
+	// Unloads an adapter. Its rollouts under way, and later requests for it, fail with NOT_FOUND. The removal stands
+	// even if the workers fail the call.
 	RemoveAdapter(ctx context.Context, in *RemoveAdapterRequest, opts ...grpc.CallOption) (*RemoveAdapterResponse, error)
 }
 
@@ -252,7 +253,8 @@ type FleetServiceServer interface {
 	UpdateWeights(FleetService_UpdateWeightsServer) error
 	// Lists the LoRA adapters that UpdateWeights has loaded.
 	ListAdapters(context.Context, *ListAdaptersRequest) (*ListAdaptersResponse, error)
-	// Unloads an adapter. Its rollouts under way, and later requests for it, fail with NOT_FOUND.
+	// Unloads an adapter. Its rollouts under way, and later requests for it, fail with NOT_FOUND. The removal stands
+	// even if the workers fail the call.
 	RemoveAdapter(context.Context, *RemoveAdapterRequest) (*RemoveAdapterResponse, error)
 	mustEmbedUnimplementedFleetServiceServer()
 }

@@ -46,7 +46,7 @@ def test_a_fault_in_moving_a_failed_rollout_fails_its_call(canned, connect, monk
 def test_a_dead_reader_of_a_workers_stream_fails_its_rollouts(canned, connect, monkeypatch):
     monkeypatch.setattr(GrpcEngine, "_deliver", die)
     with pytest.raises(RolltapError, match="could not handle its stream"):
-        generate(connect(canned(), max_attempts=1))
+        generate(connect(canned(), max_attempts=1, health_interval=3600))
 
 
 def test_a_dead_writer_of_a_workers_stream_fails_its_rollouts(canned, connect, monkeypatch):
@@ -56,7 +56,7 @@ def test_a_dead_writer_of_a_workers_stream_fails_its_rollouts(canned, connect, m
 
     monkeypatch.setattr(GrpcEngine, "_write", die_at_the_first_submission)
     with pytest.raises(RolltapError, match="could not handle its stream"):
-        generate(connect(canned(), max_attempts=1))
+        generate(connect(canned(), max_attempts=1, health_interval=3600))
 
 
 def test_a_dead_task_that_recomputes_activations_stops_the_router(canned, telemetry, monkeypatch, tmp_path):

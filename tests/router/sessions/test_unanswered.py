@@ -108,6 +108,15 @@ def test_a_slow_refusal_takes_back_its_own_mark_and_no_other(replica, worker, mo
     assert marks(session) == marks(other.session(session.id)) == [bool(beside_it)]
 
 
+def test_the_removal_of_its_adapter_cuts_an_episode_short(client, worker):
+    session = client.create_session()
+    messages, _ = converse(session, 1)
+    worker.failure = error("NOT_FOUND", "the worker has no adapter 'a'", field="model")
+    with pytest.raises(RolltapError, match="no adapter"):
+        session.chat([*messages, user("On")])
+    assert marks(session) == [True]
+
+
 def test_only_the_branch_that_was_cut_is_marked_and_the_other_keeps_the_shared_loss(client, worker):
     session = client.create_session()
     messages, _ = converse(session, 1)

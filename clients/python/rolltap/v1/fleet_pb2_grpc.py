@@ -203,7 +203,8 @@ class FleetServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RemoveAdapter(self, request, context):
-        """Unloads an adapter. Its rollouts under way, and later requests for it, fail with NOT_FOUND.
+        """Unloads an adapter. Its rollouts under way, and later requests for it, fail with NOT_FOUND. The removal stands
+        even if the workers fail the call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -173,8 +173,8 @@ class Tree:
         return {turn for request in (*self._unanswered, *pending) for turn in self._cut_short_by(request)}
 
     def lacks(self, note: StoredUnanswered) -> bool:
-        """Whether the note marks a leaf that no stored note does. A note that may be taken back is not relied on."""
-        lasting = (other for other in self._unanswered if note.running or not other.running)
+        """Whether the note marks a leaf that no ended request has marked. A running request may take its mark back."""
+        lasting = (other for other in self._unanswered if not other.running)
         return not {turn for other in lasting for turn in self._cut_short_by(other)} >= {*self._cut_short_by(note)}
 
     def _cut_short_by(self, request: StoredUnanswered) -> list[TurnNode]:

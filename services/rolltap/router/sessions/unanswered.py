@@ -41,26 +41,29 @@ class Unanswered:
         self._pending.setdefault(tree.id, []).append(request)
         writing: asyncio.Task[None] | None = None
 
-        def write(running: bool) -> None:
+        def write(entry: StoredEntry) -> None:
             nonlocal writing
-            if writing is None:
-                request.running = running
-                if tree.lacks(request):
-                    writing = self._tasks.start(self._store(tree, StoredEntry(unanswered=request)))
+            writing = self._tasks.start(self._store(tree, entry, writing))
 
-        timer = asyncio.get_running_loop().call_later(NOTE_AFTER_SECONDS, write, True)
+        def note(running: bool) -> None:
+            request.running = running
+            if tree.lacks(request):
+                write(StoredEntry(unanswered=request))
+
+        timer = asyncio.get_running_loop().call_later(NOTE_AFTER_SECONDS, note, True)
         refused = False
         try:
             yield
         except (InvalidRequestError, ConflictError, NotFoundError) as failure:
-            refused = failure.reason != "OTHER_WEIGHTS"  # an update cuts the episode short, as an abort does
+            # An update, or the removal of the model or adapter, cuts the episode short as an abort does.
+            refused = failure.reason != "OTHER_WEIGHTS" and (failure.reason, failure.field) != ("NOT_FOUND", "model")
             raise
         finally:
             timer.cancel()
             if not refused:
-                write(False)
+                note(False)
             elif writing:
-                writing = self._tasks.start(self._take_back(tree, request, writing))
+                write(StoredEntry(refused=request))
             if writing is None:
                 self._drop(tree.id, request)
             else:
@@ -70,11 +73,9 @@ class Unanswered:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def _take_back(self, tree: Tree, request: StoredUnanswered, writing: asyncio.Task[None]) -> None:
-        await writing
-        await self._store(tree, StoredEntry(refused=request))
-
-    async def _store(self, tree: Tree, entry: StoredEntry) -> None:
+    async def _store(self, tree: Tree, entry: StoredEntry, earlier: asyncio.Task[None] | None) -> None:
+        if earlier:
+            await earlier
         give_up = time.monotonic() + _RETRY_SECONDS
         while True:
             try:

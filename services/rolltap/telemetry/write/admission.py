@@ -105,12 +105,12 @@ class Admission:
                 await deletion.delete(store, erased)
             if inserted:
                 return
-            # An earlier try of this write may have inserted after the deletion, and failed before it could settle.
-            await deletion.erase(store, doomed_ids - erased)
             # Requests that share a deleted request's rows need to know where its attempts end.
             moved = (record for record in pending.request.records if record.attempt_ends)
             ends = {record.request_id: record.attempt_ends for record in moved if record.request_id in doomed_ids}
             await deletion.note(store, ends.keys(), ends)
+            # An earlier try of this write may have inserted after the deletion, and failed before it could settle.
+            await deletion.erase(store, doomed_ids - erased)
             if chosen := next((claim for claim in doomed if claim.call_time is None), None):
                 problem = "was deleted; to use its id again, give a request_time after the deletion"
                 raise _refusal(pending, chosen, problem)

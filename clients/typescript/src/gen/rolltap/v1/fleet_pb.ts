@@ -1350,7 +1350,8 @@ export const FleetService: GenService<{
     output: typeof ListAdaptersResponseSchema;
   },
   /**
-   * Unloads an adapter. Its rollouts under way, and later requests for it, fail with NOT_FOUND.
+   * Unloads an adapter. Its rollouts under way, and later requests for it, fail with NOT_FOUND. The removal stands
+   * even if the workers fail the call.
    *
    * @generated from rpc rolltap.v1.FleetService.RemoveAdapter
    */
