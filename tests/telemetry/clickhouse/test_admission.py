@@ -210,6 +210,42 @@ def test_many_repeated_calls_take_about_as_many_statements_as_one(server, replic
     assert stored_ids(sql)["requests"] == {f"{call} 2" for call in calls}
 
 
+def test_a_write_that_another_deletion_covered_does_not_wait_for_later_deletions(replica, sql, monkeypatch):
+    rounds, go, settling, delete, settle = [], threading.Semaphore(0), [], deletion.delete, Admission.settle
+
+    async def gated(store, request_ids):
+        rounds.append(request_ids)
+        await asyncio.to_thread(go.acquire)
+        await delete(store, request_ids)
+
+    def attempt(call, at):
+        return record(f"{call}{at}", 3, origin={"call_id": call, "call_time": {"seconds": at}})
+
+    def repeat(call):
+        before, future = len(settling), pool.submit(replica.write, records=[attempt(call, 2)])
+        eventually(lambda: len(settling) > before)
+        return future
+
+    replica.write(records=[attempt(call, 1) for call in "abcd"])
+    monkeypatch.setattr(deletion, "delete", gated)
+    monkeypatch.setattr(Admission, "settle", lambda *given, **named: settling.append(1) or settle(*given, **named))
+    with ThreadPoolExecutor(4) as pool:
+        try:
+            repeat("a")
+            eventually(lambda: rounds)
+            repeat("b")
+            covered = repeat("c")
+            go.release()
+            eventually(lambda: len(rounds) == 2)
+            repeat("d")
+            go.release()
+            covered.result(timeout=60)
+        finally:
+            go.release(10)
+    assert rounds == [{"a1"}, {"b1", "c1"}, {"d1"}]
+    assert stored_ids(sql)["requests"] == {"a2", "b2", "c2", "d2"}
+
+
 def test_in_a_session_the_stored_try_is_kept_even_if_another_began_later(replica):
     tries = [routed(f"try {at}", session_id="s", call_id="c", call_time={"seconds": at}) for at in (1, 2, 3)]
     for each in tries[:2]:

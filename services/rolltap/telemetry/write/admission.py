@@ -93,14 +93,12 @@ class Admission:
         """Carries out the deletions that a write implies, and notes what it must leave out. Raises to refuse it."""
         async with self._turn_to_settle(pending):
             store, claims = self._store, pending.live_claims
-            # A router's death repeats all its calls at once, and a deletion takes as long for one try as for many. So
-            # this one also covers the writes that wait.
-            all_claims = [*(claim for each in self._waiting for claim in each.live_claims), *claims]
-            known = await names.look_up(store, all_claims)
+            known = await names.look_up(store, claims)
             doomed = [claim for claim in claims if _is_deleted(claim, known)]
             doomed_ids = {claim.request_id for claim in doomed}
             erased = (doomed_ids | pending.deleted) if inserted else doomed_ids - known.deleted.keys()
-            erased |= await names.of_other_tries(store, _repeated_calls(all_claims, known))
+            if calls := _repeated_calls(claims, known):
+                erased |= await names.of_other_tries(store, await self._repeated_by_waiting() | calls)
             if erased:
                 await deletion.delete(store, erased)
             if inserted:
@@ -117,6 +115,14 @@ class Admission:
             pending.deleted |= doomed_ids
             pending.discarded |= doomed_ids - await sharing.with_followers(store, doomed_ids)
             await self._free_ids(pending, known)
+
+    async def _repeated_by_waiting(self) -> dict[str, tuple[int, bool]]:
+        """A deletion takes as long for one try as for many, so it also covers the writes that wait for their turn.
+
+        Those writes then have nothing to delete, and must not be held up by covering later arrivals in turn.
+        """
+        claims = [claim for each in self._waiting for claim in each.live_claims if claim.call_id]
+        return _repeated_calls(claims, await names.look_up(self._store, claims, uses=False))
 
     @asynccontextmanager
     async def _turn_to_settle(self, pending: PendingWrite) -> AsyncIterator[None]:
