@@ -184,3 +184,30 @@ def test_after_refusals_a_sender_resends_half_as_many_calls_at_once(address, gat
         finally:
             gate.opened.set()
     assert_same_bits(store.read(name, HOOK, 0, start=0, end=12), ARRAY[:12])
+
+
+@pytest.mark.parametrize(("reason", "window"), [("OVERLOADED", 7), ("STOPPING", 12)])
+def test_the_window_regrows_quickly_unless_the_service_was_full(address, gate, name, monkeypatch, reason, window):
+    monkeypatch.setattr("rolltap._wire.sender.CALLS_IN_FLIGHT", 12)
+    monkeypatch.setattr("rolltap._wire.sender.CALL_BYTES", ROW_BYTES)
+    seen, held = [], Committer.commit
+
+    async def refuse_12_and_acknowledge_6(self, write):
+        seen.append(write)
+        if len(seen) <= 12:
+            while len(seen) < 12:
+                await asyncio.sleep(0.01)
+            raise error(reason, "not now", retry_after=1.0)
+        if len(seen) > 18:
+            await held(self, write)
+
+    monkeypatch.setattr(Committer, "commit", refuse_12_and_acknowledge_6)
+    with closing(Sender(address)) as sender:
+        try:
+            for each in "ab":
+                sender.send_rows(rows(name + each, 0, 12))
+            eventually(lambda: len(gate.calls) >= window)
+            time.sleep(0.1)
+            assert len(gate.calls) == window
+        finally:
+            gate.opened.set()

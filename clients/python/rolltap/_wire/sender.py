@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 CALL_BYTES = 4 * MIB
 # Calls that overlap share a commit. This many let the service receive one commit's calls while it writes two others.
 CALLS_IN_FLIGHT = 56
-_LEAST_WINDOW, _WINDOW_GROWTH = 4, 0.125
+_LEAST_WINDOW = 4
+# What each acknowledged call adds to the window: little after the service was full, and more after it was only away.
+_SLOW_GROWTH, _QUICK_GROWTH = 0.125, 1.0
 CALL_TIMEOUT = 60.0
 _CHECK_TIMEOUT = 2.0
 FIRST_BACKOFF, MAX_BACKOFF = 0.05, 2.0
@@ -113,6 +115,7 @@ class Sender:
         # The most calls in flight. It halves when calls fail and grows as they succeed, so that many senders to one
         # full service do not each resend a whole queue.
         self._window: float = CALLS_IN_FLIGHT
+        self._growth = _SLOW_GROWTH
         self._backoff = FIRST_BACKOFF
         self._resume_at = 0.0
         self._last_refused: str | None = None
@@ -345,7 +348,7 @@ class Sender:
             if self._outage and not self._resends:
                 log.info("telemetry at %s takes writes again", self._address)
                 self._outage, self._backoff = None, FIRST_BACKOFF
-            self._window = min(self._window + _WINDOW_GROWTH, CALLS_IN_FLIGHT)
+            self._window = min(self._window + self._growth, CALLS_IN_FLIGHT)
             for part in call:
                 self._release(part.receipt, part.data.size)
         elif not isinstance(failure, errors.InvalidRequestError):
@@ -355,6 +358,7 @@ class Sender:
             elif not self._outage:
                 log.warning("telemetry is not taking writes; resending until it does: %s", failure)
             self._outage = failure
+            self._growth = _QUICK_GROWTH if failure.reason in ("UNAVAILABLE", "STOPPING") else _SLOW_GROWTH
             # After INTERNAL the call is split, so that one part that the service fails on cannot block the others.
             self._resends += _halves(call) if failure.reason == "INTERNAL" else [call]
             if (now := time.monotonic()) >= self._resume_at:  # calls that fail together count once
