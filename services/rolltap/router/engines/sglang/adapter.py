@@ -34,6 +34,10 @@ _FUSED = {"q_proj": ["v_proj"], "k_proj": ["q_proj"], "v_proj": ["q_proj"], "up_
 _DTYPES = {"half": "float16", "float": "float32", **{name: name for name in ("float16", "bfloat16", "float32")}}
 _BEGAN_LOADING = "Failed to update weights"  # how SGLang reports a failure that came after it had changed tensors
 
+# SGLang labels a streamed token with the version that it has when the token leaves its detokenizer, and a pause does
+# not wait for that. A small model loads sooner. If this wait is too short, the rollout's last reply shows it and fails.
+_DETOKENIZER_SECONDS = 0.3
+
 
 class SglangAdapter:
     kind = "sglang"
@@ -212,6 +216,8 @@ class SglangAdapter:
         """Pauses the server, and frees the keys and values of its requests, which compute them again afterwards."""
         async with self._rollouts.cut(self._paused):
             await self._transport.post("/pause_generation", {"mode": "retract"})
+        if self._rollouts.running:
+            await asyncio.sleep(_DETOKENIZER_SECONDS)
 
     @asynccontextmanager
     async def _retracted(self) -> AsyncIterator[None]:
