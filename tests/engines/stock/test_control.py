@@ -58,7 +58,7 @@ def test_the_samples_of_a_batch_go_through_an_update_and_an_abort(server, client
 def test_a_pause_that_times_out_leaves_the_server_running(server, client, weights):
     with under_way(server, client):
         with pytest.raises(DeadlineError):
-            client.pause("wait", timeout=1)
+            client.pause("wait", timeout=0.2)  # a real server on an idle core ends the rollout within a second
         assert_serves(client, weights[0], "default")
         assert client.workers()[0].state == "serving"
         client.abort_all()
