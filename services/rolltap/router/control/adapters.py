@@ -5,7 +5,7 @@ from functools import partial
 
 from rolltap._wire import errors
 from rolltap._wire.stamps import adapted_stamp, read_stamp
-from rolltap.router.control.worker_calls import call_worker, finish_backlog, resuming_if_lost, some_succeeded
+from rolltap.router.control.worker_calls import call_workers, finish_backlog, resuming_if_lost, some_succeeded
 from rolltap.router.fleet.fleet_adapters import by_name, set_adapter, set_removed
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.shared import SharedState
@@ -58,8 +58,7 @@ class Adapters:
         await asyncio.gather(*map(self._members.check, workers))
         holders = [worker for worker in workers if worker.loaded(name) and not self._shared.stamp(name)]
         async with resuming_if_lost(self._shared, holders):
-            calls = (call_worker(self._members, each, partial(unload, name)) for each in holders)
-            return some_succeeded(await asyncio.gather(*calls))
+            return some_succeeded(await call_workers(self._members, holders, partial(unload, name)))
 
 
 async def unload(adapter: str, worker: Worker) -> None:

@@ -15,7 +15,7 @@ from rolltap._wire import errors
 from rolltap._wire.codec.weight_data import Part
 from rolltap.router.control.transaction import broadcast_failure
 from rolltap.router.control.weight_updates import WeightUpdates
-from rolltap.router.control.worker_calls import call_worker
+from rolltap.router.control.worker_calls import call_worker, call_workers
 from rolltap.router.fleet.members import Members
 from rolltap.router.fleet.worker import Worker
 from rolltap.serving.options.broadcasts import MAX_GROUPS, check_group
@@ -92,9 +92,7 @@ class Broadcasts:
         """Leaving a group that is not there does nothing."""
         self._groups.pop(name, None)
         workers = [worker for worker in self._members.workers.values() if not worker.problem]
-        await asyncio.gather(
-            *(call_worker(self._members, w, lambda each: each.engine.leave_group(name)) for w in workers)
-        )
+        await call_workers(self._members, workers, lambda each: each.engine.leave_group(name))
 
     def group(self, name: str) -> JoinedGroup:
         if name not in self._groups:

@@ -86,10 +86,8 @@ class Outbox:
             messages[-1].shared_bytes += size - size // chunk.sharers
             size //= chunk.sharers
         self._bytes += size
-        if self._bytes > _BUDGET_STEP // 2:  # spares a streamed token the rest
-            uncounted = _in_memory(self._bytes) - self._account.nbytes
-            if uncounted > _BUDGET_STEP:
-                self._account.charge(uncounted)
+        if (uncounted := _in_memory(self._bytes) - self._account.nbytes) > _BUDGET_STEP:
+            self._account.charge(uncounted)
 
     def end(self, failure: Exception | None = None) -> None:
         """Ends the call. The reader gets the chunks that remain, and then the first failure, if there was one."""

@@ -174,8 +174,8 @@ class Tree:
 
     def lacks(self, note: StoredUnanswered) -> bool:
         """Whether the note marks a leaf that no ended request has marked. A running request may take its mark back."""
-        lasting = (other for other in self._unanswered if not other.running)
-        return not {turn for other in lasting for turn in self._cut_short_by(other)} >= {*self._cut_short_by(note)}
+        marked = {turn for other in self._unanswered if not other.running for turn in self._cut_short_by(other)}
+        return any(turn not in marked for turn in self._cut_short_by(note))
 
     def _cut_short_by(self, request: StoredUnanswered) -> list[TurnNode]:
         parent = self.turns.get(request.parent_request_id)

@@ -31,8 +31,8 @@ def chunk_field(number: int, chunk: Chunk) -> list[Any]:
 
     Each piece's `len` is its size in bytes.
     """
-    index, arrays, text = chunk.index, chunk.arrays, chunk.text.encode()
-    head = _INDEX_FIELDS[index] if index < _LISTED_INDEXES else _index_field(index)
+    arrays, text = chunk.arrays, chunk.text.encode()
+    head = _index_field(chunk.index)
     head += _head(chunk.finish_reason, chunk.weight_version, chunk.cached_tokens, chunk.captured)
     if chunk.request_id:
         request_id = chunk.request_id.encode()
@@ -61,12 +61,9 @@ def chat_chunk_field(number: int, chunk: Chunk) -> list[Any]:
     return [field_opening(number, size), *pieces]
 
 
+@lru_cache(maxsize=4096)
 def _index_field(index: int) -> bytes:
     return b"%c%b" % (_INDEX_TAG, varint(index)) if index else b""
-
-
-_LISTED_INDEXES = 4096
-_INDEX_FIELDS = [_index_field(index) for index in range(_LISTED_INDEXES)]
 
 
 @lru_cache(maxsize=4096)
